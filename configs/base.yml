@@ -1,0 +1,177 @@
+# Every key that is implemented, with its default. docs/configuration.md says how files and arguments combine.
+# "auto" leaves a choice to the trainer, which prints what it chose.
+
+# ---- Run ----
+run_name: ""                        # The run's folder. Reusing a name resumes; empty makes a new name from the time.
+base_output_directory: ""           # Holds the run folders. Empty is ./maxtext_output.
+steps: 150001                       # The total, counted from step 0.
+conventions: maxtext                # maxtext, olmo_core or huggingface: the defaults in conventions.yml.
+hardware: auto                      # auto, cpu, gpu or tpu. A device that is named must be present.
+metrics_file: ""                    # JSON lines, one record a step.
+enable_tensorboard: true
+log_period: 100                     # Steps between TensorBoard flushes. Every step is logged.
+log_config: false                   # Print every setting at the start.
+jax_cache_dir: ~/jax_cache          # Compiled programs. Empty turns the cache off.
+profiler: ""                        # xplane writes a trace to the run's tensorboard folder.
+skip_first_n_steps_for_profiler: 1  # Counted from the step at which this process starts.
+profiler_steps: 5
+profile_periodically_period: -1     # Steps between traces. Not positive: one trace.
+
+# ---- Architecture ----
+model_name: default                 # A file of models/, a folder with a Hugging Face config.json, or hf://org/name.
+override_model_config: false        # Allow values that differ from the named model's.
+decoder_block: llama2               # A name in blocks.yml. It only sets defaults for the keys below.
+global_parameter_scale: 1           # A power of two, by which the base_ sizes grow the parameter count.
+base_emb_dim: 2048
+base_num_decoder_layers: 16
+base_num_query_heads: 16
+base_num_kv_heads: 16
+head_dim: 128
+base_mlp_dim: 7168
+vocab_size: 32000
+mlp_activations: [silu, linear]     # One for each input projection, multiplied: silu, gelu (tanh form), relu, linear.
+logits_via_embedding: false         # Tie the output matrix to the embedding.
+normalize_embedding_logits: true    # Divide tied logits by sqrt(emb_dim).
+scale_embedding: false              # Multiply embedded tokens by sqrt(emb_dim).
+final_logits_soft_cap: 0.0          # cap * tanh(logits / cap). 0 is none.
+normalization_layer_epsilon: 1.0e-5
+norm_gain_offset: 0.0               # A norm multiplies by offset + its weight. The product starts at 1.
+use_pre_norm: true                  # Norms on the inputs of attention and the MLP.
+use_post_attn_norm: false           # A norm on attention's output, before the residual sum.
+use_post_ffw_norm: false            # The same for the MLP.
+use_qk_norm: false
+qk_norm_scope: head                 # head: each head alone. projection: all heads as one vector.
+query_pre_attn_scalar: auto         # Attention scores are divided by its root. auto is head_dim.
+attn_logits_soft_cap: 0.0
+attention_pattern: G                # Repeated over the layers: G sees the whole row, L a sliding window.
+attention_type: global              # local_sliding makes every layer L.
+sliding_window_size: 0              # Tokens that an L layer sees, its own included.
+rope_type: default                  # default, llama3.1 or yarn.
+rope_max_timescale: 10000           # Theta.
+local_rope_max_timescale: -1        # Theta of L layers. Not positive: the same.
+local_rope_scaling: true            # Apply rope_type to L layers too.
+rope_factor: auto                   # auto is 8 for llama3.1 and 40 for yarn.
+original_max_position_embeddings: auto  # auto is 8192 for llama3.1 and 4096 for yarn.
+rope_low_freq_factor: 1.0           # llama3.1
+rope_high_freq_factor: 4.0          # llama3.1
+beta_fast: 32                       # yarn
+beta_slow: 1                        # yarn
+rope_truncate: true                 # yarn: round the ends of the ramp to whole dimensions.
+rope_attention_scaling: false       # yarn: multiply queries and keys by rope_attention_factor.
+rope_attention_factor: auto         # auto is 1 + 0.1 ln(rope_factor).
+
+# ---- Initial weights and precision ----
+init_weights_seed: 0
+init_std: auto                      # auto: MaxText's fan-in scaling. A number: every matrix is normal with that spread.
+fold_query_scale: true              # Put the attention scale in the query weights. Not where use_qk_norm undoes it.
+dtype: bfloat16                     # Activations and matmul inputs: bfloat16 or float32.
+weight_dtype: float32
+logits_dot_in_fp32: false           # float32 inputs to the output matmul. Logits and softmaxes are always float32.
+matmul_precision: default           # default, high or highest. Exact float32 on a GPU or TPU needs highest.
+
+# ---- Batch ----
+per_device_batch_size: 12           # Rows a device in each micro-batch.
+gradient_accumulation_steps: 1      # Micro-batches a step.
+max_target_length: 2048             # Tokens a row.
+
+# ---- Data ----
+dataset_type: synthetic             # synthetic, grain (text) or olmo_grain (token files).
+grain_train_files: ""               # Paths or globs, separated by commas.
+grain_eval_files: ""
+grain_file_type: arrayrecord        # MaxText's default, which is not read here: set text or jsonl.
+train_data_columns: [text]          # The field of each JSON line.
+eval_data_columns: [text]
+tokenizer_type: sentencepiece       # MaxText's default, which is not read here: set bytes or huggingface.
+tokenizer_path: ""                  # A tokenizer.json, its folder, or a hub id. A named model sets its own.
+add_bos: true                       # If the tokenizer has one. auto: only if its own template adds one.
+add_eos: true
+bos_token_id: auto                  # auto asks the tokenizer.
+eos_token_id: auto
+packing: true                       # Several documents a row, kept apart.
+max_segments_per_seq: -1            # Documents a row at most. Not positive: no limit.
+use_truncation: false               # Cut long documents short instead of splitting them.
+data_cache_dir: ~/.cache/maxtext-pretrain  # Line indexes and unpacked copies of JSONL files.
+olmo_train_files: ""                # Paths or globs, separated by commas.
+olmo_eval_files: ""
+olmo_token_dtype: auto              # uint8, uint16, uint32 or uint64. auto is the smallest that holds vocab_size - 1.
+num_epoch: 1
+enable_data_shuffling: true
+data_shuffle_seed: 0
+token_order: grain                  # How token files are shuffled: grain or olmo_core.
+reuse_example_batch: false          # Train on the first batch for ever, to time the step alone.
+
+# ---- Held-out evaluation ----
+eval_interval: -1                   # Steps between evaluations. Not positive: none.
+eval_start_step: 0
+eval_steps: -1                      # Batches each time. Not positive: all of the data.
+eval_per_device_batch_size: 0       # 0 is per_device_batch_size.
+
+# ---- Objective and optimizer ----
+z_loss_multiplier: 0.0
+opt_type: adamw                     # A file of src/maxtext/optimizers/.
+adam_b1: 0.9
+adam_b2: 0.95
+adam_eps: 1.0e-8
+adam_eps_root: 0.0
+adam_weight_decay: 0.1
+adamw_mask: []                      # Regular expressions. Weights whose MaxText path matches one get no decay.
+mu_dtype: ""                        # Adam's first moment. Empty is weight_dtype.
+gradient_clipping_threshold: 1.0    # Global L2 norm. 0 is none.
+gradient_clipping_epsilon: 0.0      # Added to the norm in the clipping factor. PyTorch adds 1e-6.
+
+# ---- Learning rate (docs/training.md has the formulas) ----
+learning_rate: 3.0e-5               # The peak.
+lr_schedule_type: cosine            # cosine, linear, wsd or constant.
+lr_schedule_form: maxtext           # maxtext, olmo_core or huggingface: rounding and end points.
+lr_schedule_first_step: 0           # Step s uses the rate of s plus this.
+learning_rate_schedule_steps: -1    # -1 is steps.
+learning_rate_final_fraction: 0.1
+warmup_steps_fraction: 0.1
+warmup_steps: auto                  # A count, in place of the fraction.
+wsd_decay_steps_fraction: 0.1
+wsd_decay_steps: auto               # A count, in place of the fraction.
+wsd_decay_style: linear             # linear or cosine.
+
+# ---- Mesh: ici inside a slice, dcn across slices. One -1 in each group takes what is left. ----
+ici_data_parallelism: 1
+ici_fsdp_parallelism: -1
+dcn_data_parallelism: -1
+dcn_fsdp_parallelism: 1
+num_slices: -1                      # -1 asks the devices. CPU devices are divided into this many.
+allow_split_physical_axes: false    # Let one axis of a TPU torus serve several mesh axes.
+
+# ---- Speed and memory: none of these changes the maths ----
+attention: autoselected             # dot_product (plain), blocked, cudnn_flash_jax, or flash (the device's own).
+scan_layers: auto
+num_vocab_tiling: auto              # Parts of a row whose logits exist at one time. 1 is the plain loss.
+rows_per_pass: auto                 # Rows a device takes through the model at once. It divides per_device_batch_size.
+remat_policy: auto                  # What is kept for the backward pass: see docs/performance.md.
+decoder_layer_input: device         # With remat_policy=custom: device or offload.
+query_proj: remat                   # With remat_policy=custom: remat, device or offload. So are the rest.
+key_proj: remat
+value_proj: remat
+qkv_proj: remat                     # All three of the above.
+context: remat                      # Attention's output.
+out_proj: remat
+mlpwi_0: remat
+mlpwi_1: remat
+mlpwi: remat                        # Both of the above.
+mlpwo: remat
+
+# ---- Checkpoints ----
+enable_checkpointing: true          # Save, and resume from the newest checkpoint of the run.
+checkpoint_period: 10000
+async_checkpointing: true
+save_checkpoint_on_start: true      # After step 0.
+save_checkpoint_on_completion: true
+max_num_checkpoints_to_keep: none   # none keeps all.
+load_parameters_path: ""            # First weights: one of our checkpoints, a Hugging Face folder or hf://org/name.
+load_full_state_path: ""            # One of our checkpoints, to continue it under another run name.
+
+# ---- generate ----
+prompt: I love to
+max_new_tokens: 64
+decode_sampling_strategy: greedy    # greedy, weighted, topk or nucleus.
+decode_sampling_temperature: 1.0
+decode_sampling_top_k: 0
+decode_sampling_nucleus_p: -1

@@ -1,0 +1,17 @@
+# Qwen3 1.7B
+decoder_block: qwen3
+base_emb_dim: 2048
+base_num_decoder_layers: 28
+base_num_query_heads: 16
+base_num_kv_heads: 8
+head_dim: 128
+base_mlp_dim: 6144
+vocab_size: 151936
+mlp_activations: [silu, linear]
+logits_via_embedding: true
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 1000000
+normalize_embedding_logits: false
+use_qk_norm: true
+tokenizer_type: huggingface
+tokenizer_path: Qwen/Qwen3-1.7B

@@ -1,0 +1,29 @@
+"""`maxtext NAME ...`, which is the same as `python -m maxtext.NAME ...`."""
+
+import importlib
+import sys
+
+from maxtext.command import run
+from maxtext.errors import suggestion
+
+COMMANDS = {
+    "train": "train a model, or resume a run",
+    "generate": "sample text from a model's weights",
+}
+
+
+def main() -> None:
+    name = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if name in COMMANDS:
+        run(importlib.import_module(f"maxtext.{name}").main, sys.argv[1:])
+    if name not in ("-h", "--help"):
+        print(f"error: {name} is not a command.{suggestion(name, COMMANDS)} See maxtext --help.", file=sys.stderr)
+        sys.exit(2)
+    print("usage: maxtext COMMAND [CONFIG.yml] [key=value ...]\n")
+    for command, summary in COMMANDS.items():
+        print(f"  {command:<15}{summary}")
+    print("\nExample: maxtext train --help")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""Moves weights between two parametrisations of one architecture, so that the model computes the same function."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from maxtext.specs.model import ModelSpec, Scales
+from maxtext.specs.names import weight_names
+
+
+class Affine(NamedTuple):
+    times: float = 1.0
+    plus: float = 0.0
+
+    def __call__(self, weight: Any) -> Any:
+        return weight if self == Affine() else (weight.astype("float32") * self.times + self.plus).astype(weight.dtype)
+
+
+def architecture(spec: ModelSpec) -> ModelSpec:
+    """The spec without what two models may differ in and still share weights."""
+    return replace(
+        spec, scales=Scales(1, 1, 1, 0), folded_query_scale=1, init_std=None, dtype="", weight_dtype="", head_dtype=""
+    )
+
+
+def conversions(source: ModelSpec, target: ModelSpec) -> dict[str, Affine]:
+    """For each weight, what turns the source's value into the target's."""
+    old, new = source.scales, target.scales
+    embedding = old.embedding / new.embedding
+    times = defaultdict(lambda: 1.0, embedding=embedding)
+    # A factor on queries or logits goes into the last weight before them that is free to take it.
+    query = "layers.attention.query_norm.scale" if target.qk_norm else "layers.attention.query.kernel"
+    times[query] = old.query / new.query
+    times["final_norm.scale"] = old.logits / new.logits / (embedding if target.tied else 1)
+    return {
+        name: Affine(times[name], old.gain_offset * times[name] - new.gain_offset if name.endswith(".scale") else 0.0)
+        for name in weight_names(target)
+    }

@@ -1,0 +1,102 @@
+"""What a checkpoint says about itself, and whether a run may continue from it."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maxtext.configs import hub, pyconfig
+from maxtext.configs.schema import Batching, Config, Model, Optimization
+from maxtext.errors import InputError, brief
+
+FORMAT_VERSION = 1
+
+
+def describe(config: Config, data: dict[str, Any], global_batch: int) -> dict[str, Any]:
+    """The manifest of a run's checkpoints. `data` is the identity of its training stream."""
+    settings = config.model_dump(mode="json")
+    return {"format_version": FORMAT_VERSION, "settings": settings, "data": data, "global_batch": global_batch}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One step's folder."""
+
+    path: Path
+    config: Config
+    data: dict[str, Any]
+    global_batch: int
+
+    @property
+    def cursor(self) -> dict[str, int]:
+        return hub.read_json(self.path / "iter" / "metadata")
+
+
+def newest_step(folder: Path) -> Path | None:
+    """Orbax gives a step's folder its plain number only once all of it is written."""
+    steps = [path for path in folder.glob("*") if path.name.isdecimal() and path.is_dir()]
+    return max(steps, key=lambda path: int(path.name), default=None)
+
+
+def find(path: Path) -> Path | None:
+    """The step folder meant by a path to its items, to itself, to a checkpoints folder or to a run."""
+    if path.name == "items" and path.is_dir():
+        return path.parent
+    return path if (path / "items").is_dir() else newest_step(path / "checkpoints") or newest_step(path)
+
+
+def read(path: Path) -> Checkpoint:
+    file = path / "manifest" / "metadata"
+    if not file.is_file():
+        raise InputError(
+            f"{path} has no manifest, so it is damaged or another program wrote it. "
+            "Move it away, or use another run_name or path."
+        )
+    manifest = hub.read_json(file)
+    if manifest.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {manifest.get('format_version')}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade maxtext-pretrain."
+        )
+    try:
+        # A key added since the checkpoint was written has its default, which keeps the earlier behaviour.
+        settings = pyconfig.resolve({})[0].model_dump() | manifest["settings"]
+        config = Config(**{key: settings[key] for key in Config.model_fields})
+        return Checkpoint(path, config, dict(manifest["data"]), int(manifest["global_batch"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{file} is damaged ({brief(error)}). Move {path} away to use an earlier step.") from error
+
+
+def differences(keys: Iterable[str], theirs: Any, ours: Any) -> str:
+    """Names the keys in which two configs differ."""
+    return ", ".join(
+        f"{key}={json.dumps(getattr(theirs, key))} (here {json.dumps(getattr(ours, key))})"
+        for key in keys
+        if getattr(theirs, key) != getattr(ours, key)
+    )
+
+
+def check_same_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, config: Config) -> None:
+    """A cursor means nothing in another stream, and other batches would make another run."""
+    changed = [
+        key if key.endswith(("_files", "tokenizer")) else f"{key} (was {saved.data[key]})"
+        for key in saved.data
+        if key in data and saved.data[key] != data[key]
+    ]
+    if saved.global_batch != global_batch and config.dataset_type != "synthetic":
+        changed.append(
+            f"the global batch, devices x per_device_batch_size x gradient_accumulation_steps (was "
+            f"{saved.global_batch}, is {global_batch})"
+        )
+    if changed:
+        raise InputError(
+            f"Cannot resume {saved.path} on other data. These changed: {'; '.join(changed)}. Change them back, "
+            f"or start a new run_name with load_parameters_path={saved.path}."
+        )
+
+
+def changed_training(saved: Checkpoint, config: Config) -> str:
+    """The settings that change the maths from here on, which a resumed run is free to do."""
+    precision = [key for key in Model.model_fields if "dtype" in key or "precision" in key]
+    return differences([*Optimization.model_fields, *Batching.model_fields, *precision], saved.config, config)

@@ -1,0 +1,180 @@
+"""Rules that span several keys, one small function each."""
+
+from collections.abc import Callable
+from pathlib import Path, PurePath
+
+from maxtext.configs.derived import phases
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError, suggestion
+
+FILE_TYPES = ("text", "jsonl")
+TOKENIZER_TYPES = ("bytes", "huggingface")
+RULES: list[Callable[[Config], str | None]] = []
+
+
+def rule(function: Callable[[Config], str | None]) -> Callable[[Config], str | None]:
+    """Registers a function that returns what is wrong with a config, if anything."""
+    RULES.append(function)
+    return function
+
+
+def check(config: Config) -> None:
+    problems = [problem for function in RULES if (problem := function(config))]
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def divisors(number: int) -> list[int]:
+    low = [factor for factor in range(1, int(number**0.5) + 1) if number % factor == 0]
+    return sorted({*low, *(number // factor for factor in low)})
+
+
+@rule
+def _heads(config: Config) -> str | None:
+    if config.base_num_query_heads % config.base_num_kv_heads == 0:
+        return None
+    return (
+        f"base_num_kv_heads={config.base_num_kv_heads} must divide base_num_query_heads="
+        f"{config.base_num_query_heads}. Use one of {divisors(config.base_num_query_heads)}."
+    )
+
+
+@rule
+def _scale(config: Config) -> str | None:
+    scale = config.global_parameter_scale
+    return f"global_parameter_scale={scale} must be a power of two." if scale.bit_count() != 1 else None
+
+
+@rule
+def _window(config: Config) -> str | None:
+    if "L" in config.layer_pattern and not config.sliding_window_size:
+        return "This model has sliding-window layers. Set sliding_window_size, or attention_pattern=G."
+    return None
+
+
+@rule
+def _rope_bands(config: Config) -> str | None:
+    if config.rope_high_freq_factor <= config.rope_low_freq_factor:
+        return "rope_high_freq_factor must be larger than rope_low_freq_factor."
+    if 0 < config.local_rope_max_timescale <= 1:
+        return "local_rope_max_timescale must be larger than 1, or -1 for rope_max_timescale."
+    return "beta_fast must not be smaller than beta_slow." if config.beta_fast < config.beta_slow else None
+
+
+@rule
+def _whole_rows(config: Config) -> str | None:
+    for key in ("per_device_batch_size", "eval_per_device_batch_size"):
+        if getattr(config, key) % 1:
+            return f"{key}={getattr(config, key)}: every mesh axis splits the batch, so use a whole number."
+    if config.rows_per_pass and config.per_device_batch_size % config.rows_per_pass:
+        rows = int(config.per_device_batch_size)
+        return f"rows_per_pass={config.rows_per_pass} must divide per_device_batch_size. Use one of {divisors(rows)}."
+    return None
+
+
+@rule
+def _tiles(config: Config) -> str | None:
+    if config.num_vocab_tiling and config.max_target_length % config.num_vocab_tiling:
+        return (
+            f"num_vocab_tiling={config.num_vocab_tiling} must divide max_target_length={config.max_target_length}. "
+            f"Use one of {divisors(config.max_target_length)[:8]}, or auto."
+        )
+    return None
+
+
+@rule
+def _mesh_sizes(config: Config) -> str | None:
+    sizes = {key: value for key, value in config if key.endswith("_parallelism") or key == "num_slices"}
+    for key, size in sizes.items():
+        if size < 1 and size != -1:
+            return f"{key}={size} must be positive, or -1 for what is left."
+    for group in ("ici_", "dcn_"):
+        unknown = [key for key, size in sizes.items() if key.startswith(group) and size == -1]
+        if len(unknown) > 1:
+            return f"{' and '.join(unknown)} are both -1. Only one can take what is left: give the other a size."
+    return None
+
+
+@rule
+def _schedule(config: Config) -> str | None:
+    total, warmup, decay = phases(config)
+    if total == 0:
+        return "learning_rate_schedule_steps=0 must be positive, or -1 for steps."
+    if config.lr_schedule_type == "wsd" and warmup + decay > total:
+        return (
+            f"The warm-up ({warmup} steps) and the decay ({decay}) overlap in a schedule of {total}. "
+            "Lower warmup_steps_fraction or wsd_decay_steps_fraction."
+        )
+    return None
+
+
+@rule
+def _optimizer(config: Config) -> str | None:
+    folder = Path(__file__).parents[1] / "optimizers"  # Listed, not imported: importing it would load JAX.
+    known = sorted(path.stem for path in folder.glob("*.py") if path.stem not in ("__init__", "schedules"))
+    if config.opt_type in known:
+        return None
+    hint = suggestion(config.opt_type, known)
+    return f"opt_type={config.opt_type} is not supported.{hint} These are: {', '.join(known)}."
+
+
+@rule
+def _data_files(config: Config) -> str | None:
+    if config.dataset_type == "synthetic":
+        return None
+    if not getattr(config, config.files_key("train")):
+        return f"dataset_type={config.dataset_type} needs {config.files_key('train')}: a path or a glob."
+    if config.eval_interval > 0 and not getattr(config, config.files_key("eval")):
+        return f"eval_interval={config.eval_interval} needs held-out data in {config.files_key('eval')}."
+    return None
+
+
+@rule
+def _file_type(config: Config) -> str | None:
+    if config.dataset_type == "grain" and config.grain_file_type.lower() not in FILE_TYPES:
+        return f"grain_file_type={config.grain_file_type} is not supported. Set {' or '.join(FILE_TYPES)}."
+    return None
+
+
+@rule
+def _tokenizer(config: Config) -> str | None:
+    return tokenizer_problem(config) if config.dataset_type == "grain" else None
+
+
+def tokenizer_problem(config: Config) -> str | None:
+    if config.tokenizer_type not in TOKENIZER_TYPES:
+        return f"tokenizer_type={config.tokenizer_type} is not supported. Set {' or '.join(TOKENIZER_TYPES)}."
+    if config.tokenizer_type == "huggingface" and not config.tokenizer_path:
+        return "tokenizer_type=huggingface needs tokenizer_path: a tokenizer.json, its folder, or a hub id."
+    return None
+
+
+@rule
+def _run_name(config: Config) -> str | None:
+    name = PurePath(config.run_name)
+    if name.is_absolute() or ".." in name.parts:
+        return f"run_name={config.run_name} leaves base_output_directory. Put the path in that key, and a name here."
+    return None
+
+
+@rule
+def _first_weights(config: Config) -> str | None:
+    if config.load_parameters_path and config.load_full_state_path:
+        return "load_parameters_path and load_full_state_path are both set. Keep one."
+    return None
+
+
+@rule
+def _profile_period(config: Config) -> str | None:
+    if config.profiler and 0 < config.profile_periodically_period < config.profiler_steps:
+        return "profile_periodically_period is shorter than profiler_steps, so traces would overlap. Raise it."
+    return None
+
+
+@rule
+def _sampling(config: Config) -> str | None:
+    if config.decode_sampling_strategy == "topk" and not config.decode_sampling_top_k:
+        return "decode_sampling_strategy=topk needs a positive decode_sampling_top_k."
+    if config.decode_sampling_strategy == "nucleus" and config.decode_sampling_nucleus_p <= 0:
+        return "decode_sampling_strategy=nucleus needs a decode_sampling_nucleus_p between 0 and 1."
+    return None

@@ -1,0 +1,54 @@
+"""MaxText's keys that are not implemented here. maxtext_keys.yml says of each whether it is harmless or refused."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from maxtext.configs.files import Settings
+from maxtext.configs.values import NULLS
+from maxtext.errors import InputError, brief
+
+
+class Entry(NamedTuple):
+    reason: str
+    accepted: str | None  # The one value that asks for nothing new. None: the key has no effect at any value.
+
+
+@cache
+def table() -> dict[str, Entry]:
+    sections = yaml.safe_load(Path(__file__).with_name("maxtext_keys.yml").read_text())
+    entries = {key: Entry(reason, None) for reason, keys in sections["no_effect"].items() for key in keys.split()}
+    for reason, pairs in sections["refused"].items():
+        for pair in pairs.split():
+            key, _, accepted = pair.partition("=")
+            entries[key] = Entry(reason, accepted)
+    return entries
+
+
+def review(settings: Settings) -> list[str]:
+    """Refuses the settings that ask for something we don't do, and returns phrases that name those without effect."""
+    harmless: dict[str, list[str]] = {}
+    refused = []
+    for key, (value, origin) in settings.items():
+        reason, accepted = table()[key.partition(".")[0]]
+        if accepted is None:
+            harmless.setdefault(reason, []).append(key)
+        elif _plain(value) != _plain(accepted):
+            shown = key if key.endswith("access_token") else f"{key}={brief(value, 80)}"
+            refused.append(f"{shown} ({origin}): {reason}. Remove it{f', or set {accepted}' if accepted else ''}.")
+    if refused:
+        raise InputError("\n".join(refused))
+    return [f"{', '.join(keys)} ({reason})" for reason, keys in harmless.items()]
+
+
+def _plain(value: Any) -> Any:
+    """One spelling for each value, so that True, yes and 1.0 compare equal."""
+    text = "".join(character for character in str(value).lower() if character not in " '\"")
+    if text in (*NULLS, "[]", "{}"):
+        return None
+    try:
+        return float({"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}.get(text, text))
+    except ValueError:
+        return text

@@ -1,0 +1,97 @@
+"""Finds and reads YAML config files.
+
+Values stay the text that was typed. The schema gives them their types, so `run_name: 007` and `1e-7` both survive.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from maxtext.errors import InputError, accessing, brief
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries the top-level configs folder inside this package.
+CONFIGS = _PACKAGE if (_PACKAGE / "base.yml").exists() else _PACKAGE.parents[2] / "configs"
+MAXTEXT_FOLDERS = ("src/maxtext/configs/", "src/MaxText/configs/", "MaxText/configs/", "maxtext/configs/", "configs/")
+MAX_BYTES = 2**20
+MAX_DEPTH = 8
+
+
+class Setting(NamedTuple):
+    value: Any
+    origin: str  # Completes "steps=ten (...)".
+
+
+Settings = dict[str, Setting]
+
+
+class _Loader(yaml.BaseLoader):
+    """Refuses a key that is given twice, deep nesting, and aliases of lists or maps, which can grow without bound."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        alias, mark = self.check_event(yaml.AliasEvent), self.peek_event().start_mark
+        if self.depth == MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=mark)
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if alias and not isinstance(node, yaml.ScalarNode):
+            raise yaml.MarkedYAMLError(problem="an alias can only stand for a single value", problem_mark=mark)
+        return node
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice; keep one", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(text: str, source: object) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{source}{line} is not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{source} is not valid YAML: {brief(error)}.") from error
+
+
+def read_text(path: Path) -> str:
+    with accessing(path):
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config file.")
+        return path.read_text(encoding="utf-8-sig")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    content = parse_yaml(read_text(path), path) or {}
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold lines of the form `key: value`.")
+    return content
+
+
+def find(name: str, beside: Path = Path()) -> Path:
+    """The file `name`, from the folder `beside` or else from the packaged configs."""
+    packaged = next((name.removeprefix(folder) for folder in MAXTEXT_FOLDERS if name.startswith(folder)), name)
+    with accessing(f"Config file {brief(name)}"):
+        for path in (beside / Path(name).expanduser(), CONFIGS / packaged):
+            if path.is_file():
+                return path
+    raise InputError(f"Config file {name} does not exist in {beside.absolute()} or {CONFIGS}. Check the path.")
+
+
+def load(path: Path, children: tuple[Path, ...] = ()) -> Settings:
+    """The settings of a file over those of its `base_config` parents, short of base.yml, which is under everything."""
+    if path.resolve() in children:
+        raise InputError(f"base_config of {children[-1]} leads back to {path}. Remove the loop.")
+    if path.resolve() == (CONFIGS / "base.yml").resolve():
+        return {}
+    content = read_yaml(path)
+    parent = str(content.pop("base_config", ""))
+    inherited = load(find(parent, path.parent), (*children, path.resolve())) if parent else {}
+    return inherited | {key: Setting(value, f"in {path}") for key, value in content.items()}

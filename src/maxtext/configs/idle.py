@@ -1,0 +1,44 @@
+"""Implemented keys that do nothing unless another key turns them on."""
+
+from collections.abc import Iterable
+
+from maxtext.configs.schema import Config, KeptTensors
+
+
+def review(config: Config, changed: Iterable[str]) -> list[str]:
+    """A phrase for each of the `changed` keys that does nothing as the other keys stand."""
+    text, tokens = config.dataset_type == "grain", config.dataset_type == "olmo_grain"
+    strategy = config.decode_sampling_strategy
+    needs: list[tuple[str, bool, str]] = [
+        ("dataset_type=grain", text, "grain_train_files grain_eval_files grain_file_type use_truncation add_eos"),
+        ("dataset_type=grain", text, "train_data_columns eval_data_columns"),
+        ("grain_file_type=jsonl", config.grain_file_type != "text", "train_data_columns eval_data_columns"),
+        ("dataset_type=olmo_grain", tokens, "olmo_train_files olmo_eval_files olmo_token_dtype token_order"),
+        ("text or synthetic data", not tokens, "packing max_segments_per_seq"),
+        ("data from files", text or tokens, "num_epoch enable_data_shuffling"),
+        ("packing=true", config.packing, "max_segments_per_seq"),
+        ("tokenizer_type=huggingface", config.tokenizer_type == "huggingface", "tokenizer_path"),
+        ("eval_interval", config.eval_interval > 0, "eval_steps eval_start_step eval_per_device_batch_size"),
+        ("eval_interval", config.eval_interval > 0, "grain_eval_files olmo_eval_files eval_data_columns"),
+        ("an L in attention_pattern", "L" in config.layer_pattern, "sliding_window_size local_rope_max_timescale"),
+        ("another rope_type", config.rope_type != "default", "rope_factor original_max_position_embeddings"),
+        ("rope_type=llama3.1", config.rope_type == "llama3.1", "rope_low_freq_factor rope_high_freq_factor"),
+        ("rope_type=yarn", config.rope_type == "yarn", "beta_fast beta_slow rope_truncate rope_attention_scaling"),
+        ("rope_attention_scaling=true", config.rope_attention_scaling, "rope_attention_factor"),
+        ("use_qk_norm=true", config.use_qk_norm, "qk_norm_scope"),
+        ("logits_via_embedding=true", config.logits_via_embedding, "normalize_embedding_logits"),
+        ("remat_policy=custom", config.remat_policy == "custom", " ".join(KeptTensors.model_fields)),
+        ("lr_schedule_type=wsd", config.lr_schedule_type == "wsd", "wsd_decay_steps_fraction wsd_decay_steps"),
+        ("lr_schedule_type=wsd", config.lr_schedule_type == "wsd", "wsd_decay_style"),
+        ("a schedule that decays", config.lr_schedule_type != "constant", "learning_rate_final_fraction"),
+        ("warmup_steps=auto", config.warmup_steps is None, "warmup_steps_fraction"),
+        ("wsd_decay_steps=auto", config.wsd_decay_steps is None, "wsd_decay_steps_fraction"),
+        ("profiler=xplane", bool(config.profiler), "profiler_steps skip_first_n_steps_for_profiler"),
+        ("profiler=xplane", bool(config.profiler), "profile_periodically_period"),
+        ("enable_checkpointing=true", config.enable_checkpointing, "checkpoint_period max_num_checkpoints_to_keep"),
+        ("another decode_sampling_strategy", strategy != "greedy", "decode_sampling_temperature"),
+        ("decode_sampling_strategy=topk", strategy == "topk", "decode_sampling_top_k"),
+        ("decode_sampling_strategy=nucleus", strategy == "nucleus", "decode_sampling_nucleus_p"),
+    ]
+    missing = {key: need for need, met, keys in reversed(needs) if not met for key in keys.split()}
+    return [f"{key} (needs {missing[key]})" for key in changed if key in missing]

@@ -1,0 +1,100 @@
+"""Builds the config. Weakest first: base.yml, conventions, block, model, the user's file, arguments and M_ variables."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from maxtext.configs import checks, compat, files, idle, presets, values
+from maxtext.configs.files import CONFIGS, Setting, Settings
+from maxtext.configs.schema import Architecture, Config
+from maxtext.errors import InputError, brief, note, suggestion
+
+
+def initialize(argv: Sequence[Any], **overrides: Any) -> Config:
+    """The config of a command line: argv[0] is ignored, then comes an optional YAML file, then key=value pairs."""
+    arguments = [str(argument) for argument in argv[1:]]
+    path = CONFIGS / "base.yml"
+    if arguments and arguments[0].lower().endswith((".yml", ".yaml")) and not re.match(r"\w+=", arguments[0]):
+        path = files.find(arguments.pop(0))
+    direct = _from_arguments(arguments) | {key: Setting(value, "an argument") for key, value in overrides.items()}
+    config, unused = resolve(files.load(path) | _with_environment(direct), path.parent)
+    if unused:
+        note(f"without effect here: {'; '.join(unused)}")
+    return config
+
+
+initialize_pydantic = initialize
+
+
+def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]:
+    """The config in which the user gave these settings, and what to tell them about those that do nothing."""
+    base = {key: Setting(value, "the default") for key, value in files.read_yaml(CONFIGS / "base.yml").items()}
+    model = presets.model_settings(_peek("model_name", base | given), beside)
+    for key, setting in (model | given).items():
+        _require_known(key, setting)
+    chosen = base | model | given
+    conventions = presets.named_defaults("conventions.yml", "conventions", _peek("conventions", chosen))
+    block = presets.named_defaults("blocks.yml", "decoder_block", _peek("decoder_block", chosen).lower())
+    settings = values.interpolate(base | conventions | block | model | given)
+
+    unused = compat.review({key: setting for key, setting in settings.items() if key not in base})
+    config = Config(**{key: values.typed(key, settings[key]) for key in base})
+    _check_clashes(config, model, given)
+    checks.check(config)
+    changed = [key for key in given if key in base and getattr(config, key) != values.typed(key, base[key])]
+    return config, unused + idle.review(config, changed)
+
+
+def _peek(key: str, settings: Settings) -> str:
+    """The value of a key that decides which other settings there are."""
+    return values.typed(key, values.interpolate(settings, only=key)[key])
+
+
+def _from_arguments(arguments: Sequence[str]) -> Settings:
+    settings = {}
+    for position, argument in enumerate(arguments):
+        key, equals, text = argument.partition("=")
+        if key.startswith("-"):
+            fixed = f"{key.lstrip('-').replace('-', '_')}={brief(text) or 'VALUE'}"
+            raise InputError(f"{brief(argument)}: settings take no dashes. Write {fixed}.")
+        if key.lower().endswith((".yml", ".yaml")):
+            raise InputError(f"{argument}: give one config file, before the settings. It can name a base_config.")
+        if not equals or not key:
+            following = next((word for word in arguments[position + 1 : position + 3] if "=" not in word), "VALUE")
+            example = f"{key}={following}" if key in Config.model_fields else "steps=10"
+            raise InputError(f"{brief(argument)!r} is not key=value. Write it without spaces, as in {example}.")
+        settings[key] = Setting(values.unquote(key, text), "on the command line")
+    return settings
+
+
+def _with_environment(arguments: Settings) -> Settings:
+    settings = dict(arguments)
+    for variable, text in os.environ.items():
+        if variable.startswith("M_"):
+            key = variable.removeprefix("M_").lower()
+            if key in arguments:
+                raise InputError(f"{key} is set both on the command line and by {variable}. Remove one.")
+            settings[key] = Setting(values.unquote(key, text), f"from the variable {variable}")
+    return settings
+
+
+def _require_known(key: str, setting: Setting) -> None:
+    if key not in Config.model_fields and key.partition(".")[0] not in compat.table():
+        hint = suggestion(key, Config.model_fields) or suggestion(key, compat.table()) or " base.yml lists the keys."
+        raise InputError(f"Unknown key {brief(key, 80)} ({setting.origin}).{hint}")
+
+
+def _check_clashes(config: Config, model: Settings, given: Settings) -> None:
+    fixed = {key: values.typed(key, model[key]) for key in given if key in model and key in Architecture.model_fields}
+    clashes = [
+        f"{key}={getattr(config, key)} ({given[key].origin}) against {value}"
+        for key, value in fixed.items()
+        if getattr(config, key) != value
+    ]
+    if clashes and not config.override_model_config:
+        raise InputError(
+            f"model_name={config.model_name} sets other values: {'; '.join(clashes)}. "
+            "Remove yours, or add override_model_config=true."
+        )

@@ -1,0 +1,306 @@
+"""The type of every key. Defaults and meanings are in configs/base.yml.
+
+Keys are flat: `Config` inherits every group, and a part of the trainer asks only for the group that it reads.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _whole(value: Any) -> Any:
+    """Lets a count be typed as 1e6."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return float(value)
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_whole), Field(gt=-(2**31), lt=2**31)]
+Count = Annotated[Integer, Field(ge=1)]
+Natural = Annotated[Integer, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Paths = Annotated[str, BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, list) else value)]
+Dtype = Literal["bfloat16", "float32"]
+Kept = Literal["remat", "device", "offload"]
+Library = Literal["maxtext", "olmo_core", "huggingface"]
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=(), defer_build=True
+    )
+
+
+class Run(Group):
+    run_name: str
+    base_output_directory: str
+    steps: Count
+    conventions: Library
+    hardware: Literal["auto", "cpu", "gpu", "tpu"]
+    metrics_file: str
+    enable_tensorboard: bool
+    log_period: Count
+    log_config: bool
+    jax_cache_dir: str
+    profiler: Literal["", "xplane"]
+    skip_first_n_steps_for_profiler: Natural
+    profiler_steps: Count
+    profile_periodically_period: Integer
+
+    @property
+    def run_directory(self) -> Path:
+        return (Path(self.base_output_directory or "maxtext_output").expanduser() / self.run_name).absolute()
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        return self.run_directory / "checkpoints"
+
+    @property
+    def tensorboard_dir(self) -> Path:
+        return self.run_directory / "tensorboard"
+
+
+class Architecture(Group):
+    """The keys that a named model fixes."""
+
+    decoder_block: str
+    global_parameter_scale: Count
+    base_emb_dim: Count
+    base_num_decoder_layers: Annotated[Count, Field(le=10_000)]
+    base_num_query_heads: Count
+    base_num_kv_heads: Count
+    head_dim: Annotated[Count, Field(multiple_of=2)]
+    base_mlp_dim: Count
+    vocab_size: Count
+    mlp_activations: Annotated[tuple[Literal["silu", "gelu", "relu", "linear"], ...], Field(min_length=1, max_length=2)]
+    logits_via_embedding: bool
+    normalize_embedding_logits: bool
+    scale_embedding: bool
+    final_logits_soft_cap: NonNegative | None
+    normalization_layer_epsilon: Positive
+    norm_gain_offset: float
+    use_pre_norm: bool
+    use_post_attn_norm: bool
+    use_post_ffw_norm: bool
+    use_qk_norm: bool
+    qk_norm_scope: Literal["head", "projection"]
+    query_pre_attn_scalar: Positive | None
+    attn_logits_soft_cap: NonNegative | None
+    attention_pattern: Annotated[str, BeforeValidator(lambda value: str(value).upper()), Field(pattern="^[LG]+$")]
+    attention_type: Literal["global", "local_sliding"]
+    sliding_window_size: Natural
+    rope_type: Literal["default", "llama3.1", "yarn"]
+    rope_max_timescale: Annotated[float, Field(gt=1)]
+    local_rope_max_timescale: float
+    local_rope_scaling: bool
+    rope_factor: Annotated[float, Field(ge=1)] | None
+    original_max_position_embeddings: Count | None
+    rope_low_freq_factor: Positive
+    rope_high_freq_factor: Positive
+    beta_fast: Positive
+    beta_slow: Positive
+    rope_truncate: bool
+    rope_attention_scaling: bool
+    rope_attention_factor: Positive | None
+
+    def _growth(self, turn: int) -> int:
+        """Each doubling of the parameters goes in turn to heads and MLP (0), the width (1) and the depth (2)."""
+        rounds, extra = divmod(self.global_parameter_scale.bit_length() - 1, 3)
+        return 1 << (rounds + (extra > turn))
+
+    @property
+    def num_query_heads(self) -> int:
+        return self.base_num_query_heads * self._growth(0)
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.base_num_kv_heads * self._growth(0)
+
+    @property
+    def mlp_dim(self) -> int:
+        return self.base_mlp_dim * self._growth(0)
+
+    @property
+    def emb_dim(self) -> int:
+        return self.base_emb_dim * self._growth(1)
+
+    @property
+    def num_decoder_layers(self) -> int:
+        return self.base_num_decoder_layers * self._growth(2)
+
+    @property
+    def layer_pattern(self) -> str:
+        """L or G for each layer."""
+        pattern = "L" if self.attention_type == "local_sliding" else self.attention_pattern
+        return "".join(pattern[layer % len(pattern)] for layer in range(self.num_decoder_layers))
+
+
+class Model(Architecture):
+    model_name: str
+    override_model_config: bool
+    init_weights_seed: Seed
+    init_std: Positive | None
+    fold_query_scale: bool
+    dtype: Dtype
+    weight_dtype: Dtype
+    logits_dot_in_fp32: bool
+    matmul_precision: Literal["default", "high", "highest"]
+
+
+class Batching(Group):
+    per_device_batch_size: Positive
+    eval_per_device_batch_size: NonNegative
+    gradient_accumulation_steps: Count
+    max_target_length: Annotated[Integer, Field(ge=2)]
+
+
+class Tokenization(Group):
+    tokenizer_type: Literal["bytes", "huggingface", "sentencepiece", "tiktoken"]
+    tokenizer_path: str
+    add_bos: bool | None
+    add_eos: bool
+    bos_token_id: Natural | None
+    eos_token_id: Natural | None
+    vocab_size: Count
+
+
+class Data(Batching, Tokenization):
+    dataset_type: Literal["synthetic", "grain", "olmo_grain"]
+    grain_train_files: Paths
+    grain_eval_files: Paths
+    grain_file_type: str
+    train_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=1)]
+    eval_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=1)]
+    packing: bool
+    max_segments_per_seq: Integer
+    use_truncation: bool
+    data_cache_dir: Annotated[str, Field(min_length=1)]
+    olmo_train_files: Paths
+    olmo_eval_files: Paths
+    olmo_token_dtype: Literal["auto", "uint8", "uint16", "uint32", "uint64"]
+    num_epoch: Count
+    enable_data_shuffling: bool
+    data_shuffle_seed: Seed
+    token_order: Literal["grain", "olmo_core"]
+    reuse_example_batch: bool
+    eval_interval: Integer
+    eval_start_step: Natural
+    eval_steps: Integer
+
+    @property
+    def packed(self) -> bool:
+        """Whether a row can hold several documents that must not see each other."""
+        if self.dataset_type == "synthetic":
+            return self.packing and self.max_segments_per_seq >= 2
+        return self.packing and self.dataset_type == "grain"
+
+    def files_key(self, split: Literal["train", "eval"]) -> str:
+        return f"{'grain' if self.dataset_type == 'grain' else 'olmo'}_{split}_files"
+
+
+class Schedule(Group):
+    steps: Count
+    learning_rate: NonNegative
+    lr_schedule_type: Literal["cosine", "linear", "wsd", "constant"]
+    lr_schedule_form: Library
+    lr_schedule_first_step: Natural
+    learning_rate_schedule_steps: Annotated[Integer, Field(ge=-1)]
+    learning_rate_final_fraction: Fraction
+    warmup_steps_fraction: Fraction
+    warmup_steps: Natural | None
+    wsd_decay_steps_fraction: Fraction
+    wsd_decay_steps: Natural | None
+    wsd_decay_style: Literal["linear", "cosine"]
+
+
+class Optimization(Schedule):
+    z_loss_multiplier: NonNegative
+    opt_type: str
+    adam_b1: Decay
+    adam_b2: Decay
+    adam_eps: NonNegative
+    adam_eps_root: NonNegative
+    adam_weight_decay: NonNegative
+    adamw_mask: tuple[str, ...]
+    mu_dtype: Literal["", "bfloat16", "float32"]
+    gradient_clipping_threshold: NonNegative
+    gradient_clipping_epsilon: NonNegative
+
+
+class Parallelism(Batching):
+    ici_data_parallelism: Integer
+    ici_fsdp_parallelism: Integer
+    dcn_data_parallelism: Integer
+    dcn_fsdp_parallelism: Integer
+    num_slices: Integer
+    allow_split_physical_axes: bool
+
+
+class KeptTensors(Group):
+    """The per-tensor keys of remat_policy=custom."""
+
+    decoder_layer_input: Literal["device", "offload"]
+    query_proj: Kept
+    key_proj: Kept
+    value_proj: Kept
+    qkv_proj: Kept
+    context: Kept
+    out_proj: Kept
+    mlpwi_0: Kept
+    mlpwi_1: Kept
+    mlpwi: Kept
+    mlpwo: Kept
+
+
+class Speed(Batching, KeptTensors):
+    attention: Literal["autoselected", "dot_product", "blocked", "flash", "cudnn_flash_jax"]
+    scan_layers: bool | None
+    num_vocab_tiling: Count | None
+    rows_per_pass: Count | None
+    remat_policy: Literal[
+        "auto",
+        "none",
+        "full",
+        "minimal",
+        "minimal_with_context",
+        "minimal_flash",
+        "save_dot_with_context_except_mlp",
+        "save_dot_except_mlpwi",
+        "save_dot_except_mlp",
+        "save_qkv_proj",
+        "save_out_proj",
+        "qkv_proj_offloaded",
+        "minimal_offloaded",
+        "custom",
+    ]
+
+
+class Checkpointing(Group):
+    enable_checkpointing: bool
+    checkpoint_period: Count
+    async_checkpointing: bool
+    save_checkpoint_on_start: bool
+    save_checkpoint_on_completion: bool
+    max_num_checkpoints_to_keep: Count | None
+    load_parameters_path: str
+    load_full_state_path: str
+
+
+class Sampling(Group):
+    prompt: str
+    max_new_tokens: Count
+    decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus"]
+    decode_sampling_temperature: Positive
+    decode_sampling_top_k: Natural
+    decode_sampling_nucleus_p: Annotated[float, Field(le=1)]
+
+
+class Config(Run, Model, Data, Optimization, Parallelism, Speed, Checkpointing, Sampling):
+    """Every setting of a job."""

@@ -1,0 +1,53 @@
+"""Batches, made ahead of the step on another thread. Batch N depends only on the data, the seed and N."""
+
+import itertools
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from maxtext.configs.schema import Data
+from maxtext.data.batch import Batch, assemble
+from maxtext.data.streams import Cursor, Split, Stream, SyntheticStream, TextStream, TokenStream
+
+STREAMS = {"synthetic": SyntheticStream, "grain": TextStream, "olmo_grain": TokenStream}
+PREFETCH_TOKENS, PREFETCH_BATCHES = 2**21, 32  # Enough to cover the pause in which a window of text is tokenized.
+
+
+class Loader:
+    def __init__(self, config: Data, split: Split, size: int) -> None:
+        """Opens and checks the data. `size` is the rows of a batch."""
+        self.config, self.size = config, size
+        self.stream: Stream = STREAMS[config.dataset_type](config, split, size)
+        self.limit = config.eval_steps if split == "eval" and config.eval_steps > 0 else None
+        self.reuse = config.reuse_example_batch and split == "train"
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self.stream.identity
+
+    @property
+    def total_batches(self) -> int | None:
+        rows = self.stream.total_rows
+        return None if rows is None or self.reuse else -(-rows // self.size)
+
+    def batches(self, cursor: Cursor) -> Generator[tuple[Batch, Cursor]]:
+        """Each batch with the cursor that follows it. A last batch that the data does not fill is padded."""
+        source = itertools.islice(self._read(cursor), self.limit)
+        depth = max(2, min(PREFETCH_TOKENS // (self.size * self.config.max_target_length), PREFETCH_BATCHES))
+        thread = ThreadPoolExecutor(1)
+        try:
+            ahead = deque(thread.submit(next, source, None) for _ in range(depth))
+            while item := ahead.popleft().result():
+                ahead.append(thread.submit(next, source, None))
+                yield item
+        finally:
+            thread.shutdown(wait=False, cancel_futures=True)
+
+    def _read(self, cursor: Cursor) -> Iterator[tuple[Batch, Cursor]]:
+        stream = self.stream.rows(cursor)
+        while taken := list(itertools.islice(stream, self.size)):
+            batch = assemble([row for row, _ in taken], self.size, self.config.max_target_length, self.config.packed)
+            if self.reuse:
+                yield from itertools.repeat((batch, cursor))
+            yield batch, taken[-1][1]

@@ -1,0 +1,27 @@
+"""A text file, which is one document."""
+
+import hashlib
+from pathlib import Path
+
+from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, opened, too_long
+from maxtext.errors import InputError
+
+
+class TextFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        text = self[0]
+        self.count = 1 if text.strip() else 0
+        self.fingerprint = hashlib.sha256(text.encode()).hexdigest()
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> str:
+        with opened(self.path, "rt", encoding="utf-8-sig") as file:
+            text = file.read(MAX_DOCUMENT_BYTES + 1)
+        if len(text) > MAX_DOCUMENT_BYTES:
+            raise too_long(self.path)
+        if "\0" in text:
+            raise InputError(f"{self.path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+        return text

@@ -1,0 +1,50 @@
+"""Matrix products. `nn`, `nt` and `tn` say which operand is transposed; all three accumulate in float32."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxtext.kernels.target import Target
+
+
+def nn(a: Array, b: Array) -> Array:
+    return jnp.einsum("...ik,...kj->...ij", a, b, preferred_element_type=jnp.float32)
+
+
+def nt(a: Array, b: Array) -> Array:
+    return jnp.einsum("...ik,...jk->...ij", a, b, preferred_element_type=jnp.float32)
+
+
+def tn(a: Array, b: Array) -> Array:
+    def plain(a: Array, b: Array) -> Array:
+        return jnp.einsum("...ki,...kj->...ij", a, b, preferred_element_type=jnp.float32)
+
+    def transposed_first(a: Array, b: Array) -> Array:
+        """XLA's CPU kernels are slow on a transposed left operand, so the narrower one is transposed in memory."""
+        if a.shape[-1] <= b.shape[-1]:
+            return nn(jax.lax.optimization_barrier(a.mT), b)
+        return nn(jax.lax.optimization_barrier(b.mT), a).mT
+
+    return jax.lax.platform_dependent(a, b, cpu=transposed_first, default=plain)
+
+
+def project(x: Array, weight: Array, target: Target) -> Array:
+    """x [row, token, in] times a stored weight [in, out], in the type of x."""
+    weight = target.rules.gather(weight, x.dtype)
+    if target.tuning.platform != "cpu":
+        return target.rules.rows(x @ weight)
+    return target.rules.rows(cpu_product(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1))
+
+
+@jax.custom_vjp
+def cpu_product(x: Array, weight: Array) -> Array:
+    """x @ weight, with the weight's gradient through `tn`."""
+    return nn(x, weight).astype(x.dtype)
+
+
+def _cpu_product_backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    x, weight = operands
+    return nt(gradient, weight).astype(x.dtype), tn(x, gradient).astype(weight.dtype)
+
+
+cpu_product.defvjp(lambda x, weight: (nn(x, weight).astype(x.dtype), (x, weight)), _cpu_product_backward)

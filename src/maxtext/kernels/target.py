@@ -1,0 +1,12 @@
+"""The devices that a program is built for, which need not be those of this process."""
+
+from dataclasses import dataclass
+
+from maxtext.parallel.rules import Rules
+from maxtext.specs.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class Target:
+    tuning: Tuning
+    rules: Rules

@@ -1,0 +1,1 @@
+"""One decoder, driven by the features of a ModelSpec."""

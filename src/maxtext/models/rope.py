@@ -1,0 +1,46 @@
+"""Rotary position embeddings. Element i of a head is paired with element i + dim / 2."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from maxtext.specs.model import Llama3Scaling, RopeSpec, YarnScaling
+
+
+class Rotation(NamedTuple):
+    cos: Array  # [row or 1, token, 1, dim / 2]
+    sin: Array
+
+    def __call__(self, x: Array) -> Array:
+        """x [row, token, head, dim], rotated, in float32."""
+        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin], axis=-1)
+
+
+def rotation(rope: RopeSpec, head_dim: int, positions: Array) -> Rotation:
+    angles = positions[:, :, None, None] * frequencies(rope, head_dim).astype(np.float32)
+    # Without the barrier XLA computes the sines again for every head of every layer.
+    return jax.lax.optimization_barrier(Rotation(rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)))
+
+
+def frequencies(rope: RopeSpec, head_dim: int) -> np.ndarray:
+    """Both scalings slow the long waves by `factor`, leave the short ones, and blend those between."""
+    pairs = np.arange(head_dim // 2)
+    plain = rope.theta ** (-2 * pairs / head_dim)
+    match rope.scaling:
+        case None:
+            return plain
+        case Llama3Scaling(factor, length, low, high):
+            slowed = (high - length * plain / (2 * math.pi)) / (high - low)
+        case YarnScaling(factor, length, fast, slow, truncate):
+            start, end = (head_dim / 2 * math.log(length / (2 * math.pi * turns), rope.theta) for turns in (fast, slow))
+            if truncate:
+                start, end = math.floor(start), math.ceil(end)
+            start, end = max(start, 0), min(end, head_dim - 1)
+            slowed = (pairs - start) / ((end - start) or 1e-3)
+    slowed = slowed.clip(0, 1)
+    return plain * (1 - slowed + slowed / factor)

@@ -1,0 +1,69 @@
+"""How layers declare weights, and how a model and its values come apart and together.
+
+A module holds only the shape, logical axes and initial distribution of each weight. The values live in one flat
+dictionary, which is all that optimizers, checkpoints and shardings see; `bind` puts them in the model inside a step.
+"""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from maxtext.specs.model import ModelSpec
+
+Params = dict[str, Any]
+M = TypeVar("M", bound=nnx.Module)
+TRUNCATED_STD = 0.87962566103423978  # Of a standard normal cut off at two standard deviations.
+
+
+@dataclass(frozen=True)
+class Init:
+    mean: float = 0.0
+    std: float = 0.0
+    truncated: bool = False
+
+    def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+        if not self.std:
+            return jnp.full(shape, self.mean)
+        if self.truncated:
+            return self.mean + self.std / TRUNCATED_STD * jax.random.truncated_normal(key, -2, 2, shape)
+        return self.mean + self.std * jax.random.normal(key, shape)
+
+
+def matrix_init(spec: ModelSpec, fan_in: int, truncated: bool, gain: float = 1.0) -> Init:
+    """MaxText's distribution for a matrix, unless the model gives all of them one spread."""
+    return Init(std=gain * spec.init_std) if spec.init_std else Init(std=gain * fan_in**-0.5, truncated=truncated)
+
+
+def declare(spec: ModelSpec, init: Init, **sizes: int) -> nnx.Param[Any]:
+    """A weight whose dimensions are given in order, each under its logical name."""
+    shape = jax.ShapeDtypeStruct(tuple(sizes.values()), spec.weight_dtype)
+    return nnx.Param(shape, logical_axes=tuple(sizes), distribution=init)
+
+
+def stacked(module: M, count: int) -> M:
+    """The module with `count` of every weight, along a new first axis."""
+    return jax.tree.map(lambda weight: jax.ShapeDtypeStruct((count, *weight.shape), weight.dtype), module)
+
+
+def declared(model: nnx.Module) -> dict[str, nnx.Param[Any]]:
+    leaves = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Param))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): weight for path, weight in leaves}
+
+
+def bind(model: M, params: Params) -> M:
+    return jax.tree.unflatten(jax.tree.structure(model), [params[name] for name in declared(model)])
+
+
+def initial_values(model: nnx.Module, seed: int) -> Params:
+    """Each weight's random key comes from its name, so a new weight leaves the others as they were."""
+    root = jax.random.key(seed, impl="threefry2x32")
+    values = {}
+    for name, weight in declared(model).items():
+        key = jax.random.fold_in(root, jnp.uint32(zlib.crc32(name.encode())))
+        values[name] = weight.distribution.draw(key, weight.shape).astype(weight.dtype)
+    return values

@@ -1,0 +1,42 @@
+"""Arranges devices into a mesh whose ICI axes stay inside a slice."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
+
+from maxtext.configs.schema import Parallelism
+from maxtext.errors import InputError, brief
+from maxtext.specs.layout import AXES, Layout
+
+
+def count_slices(config: Parallelism, devices: Sequence[jax.Device]) -> int:
+    if devices[0].platform == "cpu":
+        return max(config.num_slices, 1)
+    found = len({getattr(device, "slice_index", 0) for device in devices})
+    if config.num_slices not in (-1, found):
+        raise InputError(f"num_slices={config.num_slices}, but the devices form {found}. Set num_slices=-1.")
+    return found
+
+
+def build_mesh(config: Parallelism, layout: Layout, devices: Sequence[jax.Device]) -> Mesh:
+    ordered = sorted(devices, key=lambda device: (getattr(device, "slice_index", 0), device.id))
+    size = len(ordered) // layout.slices
+    try:
+        slices = [
+            mesh_utils.create_device_mesh(
+                layout.ici, ordered[start : start + size], allow_split_physical_axes=config.allow_split_physical_axes
+            )
+            for start in range(0, len(ordered), size)
+        ]
+    except NotImplementedError as error:
+        raise InputError(
+            f"The mesh {layout} does not map onto this torus: {brief(error)} "
+            "Change the ici_ sizes, or set allow_split_physical_axes=true."
+        ) from error
+    # [*dcn, *ici] to [dcn 0, ici 0, dcn 1, ici 1, ...], so that each axis is its DCN part times its ICI part.
+    paired = [axis + offset for axis in range(len(AXES)) for offset in (0, len(AXES))]
+    grid = np.array(slices).reshape(*layout.dcn, *layout.ici).transpose(paired)
+    return Mesh(grid.reshape(tuple(layout.sizes.values())), AXES)

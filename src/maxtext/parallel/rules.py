@@ -1,0 +1,58 @@
+"""Maps the logical axes that arrays declare to the axes of the mesh."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from maxtext.errors import InputError
+
+BATCH = ("data", "fsdp")
+FSDP_CHOICES = ("embed", "mlp", "heads", "vocab")  # A matrix is split along the first of these that divides evenly.
+
+
+@dataclass(frozen=True)
+class Rules:
+    mesh: Mesh
+
+    def sharding(self, *axes: str | tuple[str, ...] | None) -> NamedSharding:
+        """With no axes, a copy on every device."""
+        return NamedSharding(self.mesh, PartitionSpec(*axes))
+
+    def weight(self, name: str, shape: Sequence[int], axes: Sequence[str]) -> NamedSharding:
+        """Where a weight is stored. `axes` name its last dimensions; any before them stack layers."""
+        ways = self.mesh.shape["fsdp"]
+        choices = [axes.index(axis) - len(axes) for axis in FSDP_CHOICES if axis in axes]
+        if not choices:
+            return self.sharding()
+        for dimension in choices:
+            if shape[dimension] % ways == 0:
+                return self.sharding(*[None] * (len(shape) + dimension), "fsdp")
+        raise InputError(
+            f"{name} of shape {tuple(shape)} cannot be split {ways} ways. Choose an ici_fsdp_parallelism (times "
+            "dcn_fsdp_parallelism) that divides base_emb_dim, and give the other devices to ici_data_parallelism."
+        )
+
+    def rows(self, x: jax.Array) -> jax.Array:
+        """Keeps an activation [row, ...] split by rows."""
+        return jax.lax.with_sharding_constraint(x, self.sharding(BATCH))
+
+    def gather(self, weight: jax.Array, dtype: Any) -> jax.Array:
+        """A weight, whole on every device. It is cast first, so that bfloat16 crosses the network and not float32."""
+        return jax.lax.with_sharding_constraint(weight.astype(dtype), self.sharding())
+
+    def per_device(self, function: Callable[..., Any], whole: Sequence[int] = ()) -> Callable[..., Any]:
+        """`function` on each device's own rows of every argument and result, except the arguments numbered `whole`."""
+        if self.mesh.size == 1:
+            return function
+
+        def call(*arguments: Any) -> Any:
+            specs = tuple(PartitionSpec(None if index in whole else BATCH) for index in range(len(arguments)))
+            mapped = jax.shard_map(
+                function, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(BATCH), check_vma=False
+            )
+            return mapped(*arguments)
+
+        return call

@@ -1,0 +1,62 @@
+"""How a job's devices and rows are divided."""
+
+import math
+from dataclasses import dataclass
+
+from maxtext.configs.checks import divisors
+from maxtext.configs.schema import Parallelism
+from maxtext.errors import InputError
+
+AXES = ("data", "fsdp")
+
+
+@dataclass(frozen=True)
+class Layout:
+    ici: tuple[int, ...]  # A size for each of AXES.
+    dcn: tuple[int, ...]
+    micro_batch: int  # Rows over all devices.
+    global_batch: int
+    eval_batch: int
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: ici * dcn for axis, ici, dcn in zip(AXES, self.ici, self.dcn, strict=True)}
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.sizes.values())
+
+    @property
+    def slices(self) -> int:
+        return math.prod(self.dcn)
+
+    def __str__(self) -> str:
+        return " x ".join(f"{axis} {size}" for axis, size in self.sizes.items() if size > 1) or "one device"
+
+
+def layout(config: Parallelism, devices: int, slices: int) -> Layout:
+    if devices % slices:
+        raise InputError(f"num_slices={slices} must divide the {devices} devices. Use one of {divisors(devices)}.")
+    micro_batch = int(devices * config.per_device_batch_size)
+    return Layout(
+        ici=_sizes(config, "ici", devices // slices, "devices of a slice"),
+        dcn=_sizes(config, "dcn", slices, "slices"),
+        micro_batch=micro_batch,
+        global_batch=micro_batch * config.gradient_accumulation_steps,
+        eval_batch=int(devices * config.eval_per_device_batch_size) or micro_batch,
+    )
+
+
+def _sizes(config: Parallelism, group: str, total: int, what: str) -> tuple[int, ...]:
+    given = {f"{group}_{axis}_parallelism": getattr(config, f"{group}_{axis}_parallelism") for axis in AXES}
+    known = math.prod(size for size in given.values() if size != -1)
+    sizes = tuple(total // known if size == -1 else size for size in given.values())
+    if math.prod(sizes) != total:
+        listed = (
+            " x ".join(f"{key}={size}" for key, size in given.items() if size != 1) or f"The {group}_ sizes, all 1,"
+        )
+        raise InputError(
+            f"{listed} must multiply to {total}, the number of {what}. "
+            f"Use sizes from {divisors(total)}, and -1 for the one that takes what is left."
+        )
+    return sizes

@@ -1,0 +1,102 @@
+"""From a config and some devices to the model, the shapes of its state, and the steps that run on them."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maxtext import optimizers
+from maxtext.configs.schema import Config
+from maxtext.data.batch import Batch, assemble
+from maxtext.kernels.target import Target
+from maxtext.metrics.report import Work
+from maxtext.models.transformer import Transformer
+from maxtext.models.weights import Params, declared, initial_values
+from maxtext.parallel.mesh import build_mesh, count_slices
+from maxtext.parallel.rules import BATCH, Rules
+from maxtext.specs import counts
+from maxtext.specs.layout import layout
+from maxtext.specs.model import model_spec
+from maxtext.specs.names import undecayed
+from maxtext.specs.tuning import tune
+from maxtext.trainers.state import TrainState
+from maxtext.trainers.step import eval_step, train_step
+
+
+class Program:
+    """Building one allocates nothing on the devices."""
+
+    def __init__(self, config: Config, devices: Sequence[jax.Device]) -> None:
+        self.config, self.spec = config, model_spec(config)
+        self.layout = layout(config, len(devices), count_slices(config, devices))
+        self.tuning = tune(config, self.spec, devices[0].platform)
+        self.rules = Rules(build_mesh(config, self.layout, devices))
+        self.model = Transformer(self.spec, Target(self.tuning, self.rules))
+        self.optimizer = optimizers.build(config, undecayed(self.spec, config.adamw_mask))
+        self.shapes = self._state_shapes()
+        self.shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes)
+
+    def __str__(self) -> str:
+        return (
+            f"{counts.parameters(self.spec):,} parameters on {self.layout.devices} {self.tuning.platform} device(s) "
+            f"({self.layout}), {self.layout.global_batch} rows of {self.config.max_target_length} tokens a step\n"
+            f"{self.tuning}"
+        )
+
+    @property
+    def work(self) -> Work:
+        length = self.config.max_target_length
+        tokens = self.layout.global_batch * length / self.layout.devices
+        return Work(tokens, tokens * counts.flops_per_token(self.spec, length).total / 1e12)
+
+    def initial_params(self) -> Params:
+        draw = partial(initial_values, self.model, self.config.init_weights_seed)
+        return jax.jit(draw, out_shardings=self.shardings.params)()
+
+    def initial_state(self, params: Params) -> TrainState:
+        return jax.jit(self._new_state, out_shardings=self.shardings, donate_argnums=0)(params)
+
+    def lower_train_step(self) -> jax.stages.Lowered:
+        step = partial(train_step, self.model, self.optimizer, self.config)
+        options = {"out_shardings": (self.shardings, self.rules.sharding()), "donate_argnums": 0}
+        return self._lower(step, self.layout.global_batch, **options)
+
+    def lower_eval_step(self) -> jax.stages.Lowered:
+        return self._lower(partial(eval_step, self.model, self.optimizer), self.layout.eval_batch)
+
+    def place(self, batch: Batch) -> Batch:
+        """A batch of the loader, on the devices as [pass, row, token]."""
+        passes = jax.tree.map(lambda array: array.reshape(self._passes(len(array))), batch)
+        return jax.device_put(passes, self.rules.sharding(None, BATCH))
+
+    def _passes(self, rows: int) -> tuple[int, int, int]:
+        size = math.gcd(rows, self.tuning.rows_per_pass * self.layout.devices)
+        return rows // size, size, self.config.max_target_length
+
+    def _lower(self, step: Callable[..., Any], rows: int, **options: Any) -> jax.stages.Lowered:
+        def shape(array: np.ndarray) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(self._passes(rows), array.dtype, sharding=self.rules.sharding(None, BATCH))
+
+        batch = jax.tree.map(shape, assemble([], 1, 1, self.config.packed))
+        with jax.default_matmul_precision(self.config.matmul_precision):
+            return jax.jit(step, **options).lower(self.shapes, batch)
+
+    def _new_state(self, params: Params) -> TrainState:
+        return TrainState(jnp.zeros((), jnp.int32), params, self.optimizer.transformation.init(params))
+
+    def _state_shapes(self) -> TrainState:
+        """An optimizer's array for a weight is sharded like that weight. Its other arrays are on every device."""
+        weights = declared(self.model)
+
+        def with_sharding(path: tuple[Any, ...], array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            name, sharding = getattr(path[-1], "key", ""), self.rules.sharding()
+            if name in weights and weights[name].shape == array.shape:
+                sharding = self.rules.weight(name, array.shape, weights[name].logical_axes)
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+        params = {name: weight.get_value() for name, weight in weights.items()}
+        return jax.tree.map_with_path(with_sharding, jax.eval_shape(self._new_state, params))

@@ -1,0 +1,90 @@
+"""Where a run starts: its own newest checkpoint, else what the config says to load, else random weights."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from maxtext.checkpoint import manifest
+from maxtext.checkpoint.conversion import architecture, conversions
+from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.configs import hub, pyconfig
+from maxtext.configs.files import Setting
+from maxtext.configs.schema import Architecture, Config
+from maxtext.data.streams import Cursor
+from maxtext.errors import InputError, accessing, note
+from maxtext.models.weights import Params
+from maxtext.specs.model import model_spec
+from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.state import TrainState
+
+
+class Start(NamedTuple):
+    state: TrainState
+    cursor: Cursor
+
+
+def starting_point(program: Program, data: dict[str, Any]) -> Start:
+    """`data` is the identity of the training stream."""
+    config = program.config
+    path = manifest.newest_step(config.checkpoint_dir) if config.enable_checkpointing else None
+    if path is None and config.load_full_state_path:
+        path = _find("load_full_state_path", config.load_full_state_path)
+    if path is None:
+        source = config.load_parameters_path
+        return Start(program.initial_state(load_params(program, source) if source else program.initial_params()), {})
+
+    saved = manifest.read(path)
+    _check_same_model(saved, config)
+    manifest.check_same_data(saved, data, program.layout.global_batch, config)
+    start = Start(_restore(path, program.shapes), saved.cursor)
+    changed = manifest.changed_training(saved, config)
+    note(f"resuming from {path}" + (f", which was trained with {changed}" if changed else ""))
+    return start
+
+
+def load_params(program: Program, source: str) -> Params:
+    """The weights to evaluate of one of our checkpoints, or those of a Hugging Face model."""
+    if source.startswith(hub.PREFIX) or hub.locate(source, "config.json"):
+        from maxtext.checkpoint import hf
+
+        folder = source if source.startswith(hub.PREFIX) else str(Path(source).expanduser().absolute())
+        theirs, _ = pyconfig.resolve({"model_name": Setting(folder, "from load_parameters_path")})
+        _check_same_architecture(source, theirs, program.config, f"Set model_name={source}")
+        return hf.load(source, model_spec(theirs), program.spec, program.shapes.params)
+
+    saved = manifest.read(_find("load_parameters_path", source))
+    _check_same_architecture(saved.path, saved.config, program.config, "Use those values")
+    params = _restore(saved.path, program.shapes.params, prefix="params.")
+    changes = conversions(model_spec(saved.config), program.spec)
+    return {name: changes[name](weight) for name, weight in params.items()}
+
+
+def _restore(path: Path, shapes: Any, prefix: str = "") -> Any:
+    from maxtext.checkpoint import store  # Orbax takes a second to import.
+
+    return store.restore(path, shapes, prefix)
+
+
+def _find(key: str, source: str) -> Path:
+    with accessing(key):
+        path = manifest.find(Path(source).expanduser().absolute())
+    if path is None:
+        other = ", a folder with a config.json, or hf://org/name" if key == "load_parameters_path" else ""
+        raise InputError(f"{key}={source} holds no checkpoint. Give a local RUN/checkpoints/STEP/items{other}.")
+    return path
+
+
+def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: str) -> None:
+    if architecture(model_spec(theirs)) != architecture(model_spec(ours)) and not ours.override_model_config:
+        raise InputError(
+            f"{source} holds another architecture: {manifest.differences(Architecture.model_fields, theirs, ours)}. "
+            f"{fix}, or add override_model_config=true if the change is meant."
+        )
+
+
+def _check_same_model(saved: Checkpoint, config: Config) -> None:
+    theirs, ours = model_spec(saved.config), model_spec(config)
+    stored = ("weight_dtype", "mu_dtype", "opt_type")
+    same = architecture(theirs) == architecture(ours) and theirs.scales == ours.scales
+    if not same or manifest.differences(stored, saved.config, config):
+        changed = manifest.differences([*Architecture.model_fields, "fold_query_scale", *stored], saved.config, config)
+        raise InputError(f"Cannot resume {saved.path}, which has {changed}. Use those values, or another run_name.")

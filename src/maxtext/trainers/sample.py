@@ -1,0 +1,61 @@
+"""Samples text. It keeps no cache of keys and values: it is the training forward pass, run once a token."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from maxtext.configs.schema import Config, Sampling
+from maxtext.data.tokenizers import Tokenizer
+from maxtext.errors import InputError, RunError
+from maxtext.models.weights import Params, bind
+from maxtext.parallel import hosts
+from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train.start import load_params
+
+
+def complete(config: Config, weights: str) -> str:
+    """The prompt and its continuation."""
+    tokenizer = Tokenizer(config)
+    tokens = tokenizer.prompt(config.prompt)
+    if not 0 < len(tokens) < config.max_target_length:
+        raise InputError(
+            f"prompt has {len(tokens)} tokens. It needs 1 or more, and fewer than "
+            f"max_target_length={config.max_target_length}."
+        )
+    end = min(len(tokens) + config.max_new_tokens, config.max_target_length)
+    program = Program(config, hosts.start(config))
+    params = load_params(program, weights)
+
+    @jax.jit
+    def next_token(params: Params, rows: Array, count: Array) -> tuple[Array, Array]:
+        model = bind(program.model, params)
+        logits = model.logits(model(rows)[0, count - 1][None])[0]
+        key = jax.random.fold_in(jax.random.key(config.init_weights_seed), count)
+        return choose(logits[: tokenizer.size], config, key), jnp.isfinite(logits).all()
+
+    rows = np.zeros((program.layout.devices, -(-end // 128) * 128 if end > 64 else 64), np.int32)
+    with jax.default_matmul_precision(config.matmul_precision):
+        while len(tokens) < end:
+            rows[:, : len(tokens)] = tokens
+            token, finite = jax.device_get(next_token(params, rows, len(tokens)))
+            if not finite:
+                raise RunError(f"The weights of {weights} give logits that are not finite.")
+            if token == tokenizer.eos:
+                break
+            tokens.append(int(token))
+    return tokenizer.vocabulary.decode(tokens)
+
+
+def choose(logits: Array, config: Sampling, key: Array) -> Array:
+    if config.decode_sampling_strategy == "greedy":
+        return logits.argmax()
+    logits /= config.decode_sampling_temperature
+    ranked = jnp.sort(logits, descending=True)
+    allowed: int | Array = len(logits)
+    if config.decode_sampling_strategy == "topk":
+        allowed = min(config.decode_sampling_top_k, len(logits))
+    if config.decode_sampling_strategy == "nucleus":
+        probabilities = jax.nn.softmax(ranked)
+        allowed = (probabilities.cumsum() - probabilities < config.decode_sampling_nucleus_p).sum()
+    return jax.random.categorical(key, jnp.where(logits >= ranked[allowed - 1], logits, -jnp.inf))

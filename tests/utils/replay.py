@@ -1,0 +1,63 @@
+"""Prints, one a line, the settings with which `maxtext.train base.yml` replays a PyTorch run on one device.
+
+Usage: python tests/utils/replay.py CASE, where CASE is a folder in the format of tests/goldens/replay/.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from maxtext.configs.pyconfig import initialize
+from maxtext.specs.model import model_spec
+from maxtext.specs.names import weight_names
+
+
+def settings(case):
+    case = Path(case).absolute()
+    run = json.loads((case / "run.json").read_text())
+    data, optimizer, schedule = run["data"], run["optimizer"], run["schedule"]
+    if optimizer["name"] != "adamw" or data["instance_filter"] or "diloco" in run:
+        sys.exit(f"{case}: only AdamW runs without an instance filter or DiLoCo can be replayed")
+    values = {
+        "model_name": case / "hf",
+        "load_parameters_path": case / "hf",
+        "conventions": "huggingface" if run["produced_by"]["library"] == "transformers" else "olmo_core",
+        "dtype": run["dtype"],
+        "matmul_precision": "highest",
+        "enable_checkpointing": False,
+        "dataset_type": "olmo_grain",
+        "olmo_train_files": case / data["file"],
+        "olmo_token_dtype": data["token_dtype"],
+        "enable_data_shuffling": data["shuffle"],
+        "max_target_length": run["sequence_length"],
+        "per_device_batch_size": run["global_batch_size"] // run["micro_batches"],
+        "gradient_accumulation_steps": run["micro_batches"],
+        "steps": run["steps"],
+        "z_loss_multiplier": run["loss"]["z_loss_weight"],
+        "adam_b1": optimizer["b1"],
+        "adam_b2": optimizer["b2"],
+        "adam_eps": optimizer["eps"],
+        "adam_weight_decay": optimizer["weight_decay"],
+        "adamw_mask": json.dumps(_undecayed_paths(case, optimizer["no_decay_tensors"]), separators=(",", ":")),
+        "gradient_clipping_threshold": optimizer["clip_norm"] or 0,
+        "lr_schedule_form": "olmo_core",
+        "lr_schedule_first_step": 1,
+        "lr_schedule_type": schedule["kind"],
+        "learning_rate": schedule["peak_learning_rate"],
+        "learning_rate_schedule_steps": schedule["total_steps"],
+        "warmup_steps": schedule["warmup_steps"],
+    }
+    if schedule["kind"] != "constant":
+        values["learning_rate_final_fraction"] = schedule.get("final_fraction", 0)
+    if schedule["kind"] == "wsd":
+        values["wsd_decay_steps"] = schedule["decay_steps"]
+    return [f"{key}={value}" for key, value in values.items()]
+
+
+def _undecayed_paths(case, tensors):
+    names = weight_names(model_spec(initialize([None, f"model_name={case / 'hf'}"]))).values()
+    return [name.maxtext for name in names if name.huggingface.format(layer=0) in tensors]
+
+
+if __name__ == "__main__":
+    print(*settings(sys.argv[1]), sep="\n")
