@@ -1,4 +1,4 @@
-"""Reads Hugging Face safetensors. Each device's part of a weight is read straight from the files, one weight at a time."""
+"""Reads Hugging Face safetensors. Each device's part of a weight comes straight from the files."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Builds the config. Weakest first: base.yml, conventions, block, model, the user's file, arguments and M_ variables."""
+"""Builds the config. Weakest first: base.yml, conventions, block, model, the user's file, arguments and variables."""
 
 import os
 import re

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def split(document: np.ndarray, length: int, truncate: bool) -> Iterator[np.ndarray]:
-    """Pieces that fill at most `length` positions. Neighbours share a token, so every token but the first is a target."""
+    """Pieces that fill at most `length` positions. Neighbours share a token, so no target is lost."""
     for start in range(0, min(len(document) - 1, length) if truncate else len(document) - 1, length):
         yield document[start : start + length + 1]
 

@@ -57,7 +57,7 @@ def _run(program: Program, data: Loader, held_out: Loader | None) -> None:
         write = enter(all_writers(config, first, program.layout.devices))
         log = enter(closing(StepLog(write, config.z_loss_multiplier, program.work)))
         batches = enter(closing(data.batches(cursor)))
-        train_step = program.lower_train_step().compile()
+        train_step = program.trace_train_step().lower().compile()
         evaluation = _evaluation(program, held_out) if held_out else None
 
         def save(step: int) -> None:
@@ -106,7 +106,7 @@ def _open_store(program: Program, data: Loader) -> Any:
 
 
 def _evaluation(program: Program, held_out: Loader) -> Callable[[TrainState], Record]:
-    eval_step = program.lower_eval_step().compile()
+    eval_step = program.trace_eval_step().lower().compile()
 
     def run(state: TrainState) -> Record:
         with closing(held_out.batches({})) as batches:

@@ -60,13 +60,13 @@ class Program:
     def initial_state(self, params: Params) -> TrainState:
         return jax.jit(self._new_state, out_shardings=self.shardings, donate_argnums=0)(params)
 
-    def lower_train_step(self) -> jax.stages.Lowered:
+    def trace_train_step(self) -> jax.stages.Traced:
         step = partial(train_step, self.model, self.optimizer, self.config)
         options = {"out_shardings": (self.shardings, self.rules.sharding()), "donate_argnums": 0}
-        return self._lower(step, self.layout.global_batch, **options)
+        return self._trace(step, self.layout.global_batch, **options)
 
-    def lower_eval_step(self) -> jax.stages.Lowered:
-        return self._lower(partial(eval_step, self.model, self.optimizer), self.layout.eval_batch)
+    def trace_eval_step(self) -> jax.stages.Traced:
+        return self._trace(partial(eval_step, self.model, self.optimizer), self.layout.eval_batch)
 
     def place(self, batch: Batch) -> Batch:
         """A batch of the loader, on the devices as [pass, row, token]."""
@@ -77,13 +77,13 @@ class Program:
         size = math.gcd(rows, self.tuning.rows_per_pass * self.layout.devices)
         return rows // size, size, self.config.max_target_length
 
-    def _lower(self, step: Callable[..., Any], rows: int, **options: Any) -> jax.stages.Lowered:
+    def _trace(self, step: Callable[..., Any], rows: int, **options: Any) -> jax.stages.Traced:
         def shape(array: np.ndarray) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(self._passes(rows), array.dtype, sharding=self.rules.sharding(None, BATCH))
 
         batch = jax.tree.map(shape, assemble([], 1, 1, self.config.packed))
         with jax.default_matmul_precision(self.config.matmul_precision):
-            return jax.jit(step, **options).lower(self.shapes, batch)
+            return jax.jit(step, **options).trace(self.shapes, batch)
 
     def _new_state(self, params: Params) -> TrainState:
         return TrainState(jnp.zeros((), jnp.int32), params, self.optimizer.transformation.init(params))

@@ -1,0 +1,23 @@
+# Sourced by the other scripts. Makes .venv if it is missing, and activates it.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# install EXTRAS: installs this checkout with pinned dependencies, unless that is done already.
+install() {
+  local stamp
+  stamp="$root/.venv/installed-$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum | cut -d' ' -f1)$1"
+  if [[ ! -e $stamp ]]; then
+    echo "Installing into $root/.venv" >&2
+    (cd "$root" && python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".$1")
+    touch "$stamp"
+  fi
+}
+
+if [[ ! -e $root/.venv/bin/activate ]]; then
+  # Current JAX needs Python 3.12. On 3.11 the constraints choose an older one.
+  for python in python3.12 python3.13 python3.14 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[2-4]*/bin/python python3 python ""; do
+    [[ -n $python ]] || { echo "error: Python 3.11 or later is needed." >&2; exit 2; }
+    "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
+  done
+  "$python" -m venv "$root/.venv"
+fi
+source "$root/.venv/bin/activate"

@@ -1,0 +1,169 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from maxtext.errors import InputError, RunError
+from maxtext.trainers.pre_train.start import load_params
+from tests.utils.test_helpers import (
+    GOLDENS,
+    column,
+    maths,
+    program,
+    records,
+    run_arguments,
+    saved_steps,
+    text_settings,
+    tiny_config,
+    train,
+)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """An unbroken run of six steps, with a checkpoint after steps 0, 2, 4 and 5."""
+    folder = tmp_path_factory.mktemp("finished")
+    settings = text_settings(folder) | {"checkpoint_period": 2}
+    train(folder, **settings)
+    return folder, settings
+
+
+@pytest.fixture
+def interrupted(finished, tmp_path):
+    """The settings of a copy, in tmp_path, whose newest checkpoint is that of step 2."""
+    shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
+    for step in (4, 5):
+        shutil.rmtree(tmp_path / f"run/checkpoints/{step}")
+    return finished[1]
+
+
+def test_three_steps_and_three_more_are_six_bit_for_bit(finished, interrupted, tmp_path):
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 6, "learning/lo')
+    assert maths(train(tmp_path, **interrupted)) == maths(records(finished[0]))
+    assert saved_steps(tmp_path) == saved_steps(finished[0]) == [0, 2, 4, 5]
+    built = program(tiny_config())
+    ours, unbroken = (load_params(built, str(folder / "run")) for folder in (tmp_path, finished[0]))
+    jax.tree.map(np.testing.assert_array_equal, ours, unbroken)
+
+
+@pytest.mark.cpu_only
+def test_a_run_moves_between_meshes_and_layer_layouts(finished, interrupted, tmp_path, four_devices):
+    mesh = {"ici_data_parallelism": 2, "per_device_batch_size": 1, "scan_layers": True}
+    four_devices(train, tmp_path, **interrupted | mesh, steps=5, learning_rate_schedule_steps=6)
+    for name in ("learning/loss", "learning/param_norm"):
+        wanted = column(records(finished[0]), name)
+        np.testing.assert_allclose(column(train(tmp_path, **interrupted), name), wanted, rtol=1e-5)
+
+
+def test_a_finished_run_does_nothing(interrupted, tmp_path, capsys):
+    train(tmp_path, **interrupted, steps=2)
+    assert "done 3 steps already" in capsys.readouterr().err
+    assert saved_steps(tmp_path) == [0, 2]
+
+
+def test_a_new_run_takes_the_weights_or_the_whole_state(finished, tmp_path):
+    folder, settings = finished
+    items = folder / "run/checkpoints/2/items"
+    rows = train(tmp_path / "full", **settings, load_full_state_path=items, max_num_checkpoints_to_keep=1)
+    assert maths(rows) == maths(records(folder))[3:]
+    assert saved_steps(tmp_path / "full") == [5]
+    (row,) = train(tmp_path / "weights", **settings, load_parameters_path=items, steps=1, learning_rate=0)
+    assert (row["step"], row["learning/param_norm"]) == (0, pytest.approx(records(folder)[2]["learning/param_norm"]))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"base_mlp_dim": 128}, r"base_mlp_dim=48 \(here 128\)"),
+        ({"base_num_decoder_layers": 1}, "base_num_decoder_layers=2"),
+        ({"rope_max_timescale": 500}, "rope_max_timescale"),
+        ({"fold_query_scale": False}, "fold_query_scale"),
+        ({"data_shuffle_seed": 1}, r"data_shuffle_seed \(was 0\)"),
+        ({"add_bos": False}, "the tokenizer"),
+        ({"per_device_batch_size": 2}, "global batch"),
+        ({"dataset_type": "synthetic"}, "dataset_type"),
+    ],
+)
+def test_a_resume_with_another_model_or_stream_is_refused(change, message, interrupted, tmp_path):
+    with pytest.raises(InputError, match=message):
+        train(tmp_path, **interrupted | change)
+    assert len(records(tmp_path)) == 6
+
+
+def test_a_resume_on_other_text_is_refused(interrupted, tmp_path):
+    with pytest.raises(InputError, match=r"other data.*grain_train_files.*load_parameters_path"):
+        train(tmp_path, **interrupted | text_settings(tmp_path, seed=1))
+
+
+def test_a_missing_array_is_named(interrupted, tmp_path):
+    items = tmp_path / "run/checkpoints/2/items"
+    arrays = ocp.PyTreeCheckpointer().restore(items)
+    del arrays["params.final_norm.scale"]
+    ocp.PyTreeCheckpointer().save(items, arrays, force=True)
+    with pytest.raises(InputError, match=r"nothing for the array params\.final_norm\.scale"):
+        train(tmp_path, **interrupted)
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused(interrupted, tmp_path):
+    step = tmp_path / "run/checkpoints/2"
+    shutil.rmtree(step / "items/ocdbt.process_0")
+    with pytest.raises(InputError, match="damaged"):
+        train(tmp_path, **interrupted)
+    (step / "manifest/metadata").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match="format version 99"):
+        train(tmp_path, **interrupted)
+
+
+def test_format_1_stays_readable(tmp_path):
+    """tests/goldens/format1 was written once, and must never be written again."""
+    shutil.copytree(GOLDENS / "format1", tmp_path, dirs_exist_ok=True)
+    unbroken = column(records(tmp_path), "learning/loss")
+    data = {"dataset_type": "grain", "grain_file_type": "jsonl", "grain_train_files": tmp_path / "text0.jsonl"}
+    resumed = train(tmp_path, **data, tokenizer_type="bytes", base_emb_dim=8, base_mlp_dim=8, head_dim=2)
+    np.testing.assert_allclose(column(resumed, "learning/loss"), unbroken, rtol=1e-5)
+    assert saved_steps(tmp_path) == [2, 5]
+
+
+@pytest.mark.parametrize("failing", [4, 5])
+def test_a_failed_background_save_fails_the_run(failing, interrupted, tmp_path, monkeypatch):
+    finalize = ocp.JsonCheckpointHandler.finalize
+
+    def fail(handler, directory):
+        if directory.parent.name.startswith(f"{failing}."):
+            raise OSError("No space left on device")
+        finalize(handler, directory)
+
+    monkeypatch.setattr(ocp.JsonCheckpointHandler, "finalize", fail)
+    with pytest.raises(RunError, match="No space left"):
+        train(tmp_path, **interrupted)
+    assert saved_steps(tmp_path) == [0, 2, 4][: failing - 2]
+
+
+@pytest.mark.cpu_only
+def test_sigterm_saves_and_the_run_survives_kill_9_too(tmp_path):
+    settings = text_settings(tmp_path) | {"num_epoch": 10**6, "learning_rate_schedule_steps": 9999, "steps": 10**6}
+
+    def stop(number, after_steps, **more):
+        words = run_arguments(tmp_path / "broken", **settings | more)
+        with subprocess.Popen([sys.executable, "-m", "maxtext.train", *words], stderr=subprocess.PIPE) as process:
+            for line in process.stderr:
+                after_steps -= b"completed step:" in line
+                if not after_steps:
+                    break
+            process.send_signal(number)
+            assert b"Traceback" not in process.stderr.read()
+        return process.returncode, records(tmp_path / "broken")[-1]["step"]
+
+    code, last = stop(signal.SIGTERM, 5)
+    assert (code, saved_steps(tmp_path / "broken")) == (143, [0, last])
+    code, last = stop(signal.SIGKILL, 8, checkpoint_period=3)
+    assert code == -signal.SIGKILL
+    settings["steps"] = last + 3
+    assert maths(train(tmp_path / "broken", **settings)) == maths(train(tmp_path / "whole", **settings))

@@ -1,0 +1,34 @@
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+
+def pytest_runtest_setup(item):
+    for platform in ("cpu", "gpu", "tpu"):
+        if item.get_closest_marker(f"{platform}_only"):
+            import jax
+
+            if jax.default_backend() != platform:
+                pytest.skip(f"needs a {platform.upper()}")
+
+
+@pytest.fixture(scope="session")
+def four_devices():
+    """Calls a module-level function in a process that has four CPU devices."""
+    from tests.utils.test_helpers import use_cpu_devices
+
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, use_cpu_devices, (4,)) as worker:
+        yield lambda function, *arguments, **options: worker.submit(function, *arguments, **options).result()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Keeps the default caches out of the user's home, and shares one compilation cache between the tests."""
+    root = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(root.parent if "PYTEST_XDIST_WORKER" in os.environ else root))
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        yield

@@ -1,0 +1,49 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from maxtext.kernels.cross_entropy import plain, tiled
+from maxtext.kernels.matmul import cpu_product
+from tests.utils.test_helpers import program, tiny_config
+
+pytestmark = pytest.mark.cpu_only
+KERNELS = {"plain": plain, "tiled": partial(tiled, tiles=3)}
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("tokens", [4, 16])
+def test_zero_logits_give_the_logarithm_of_the_vocabulary_for_each_token(kernel, tokens):
+    hidden, table = np.zeros((20, 5), np.float32), np.ones((8, 5), np.float32)
+    sums = KERNELS[kernel](hidden, table, np.zeros(20, np.int32), np.arange(20) < tokens, 0.5, None)
+    np.testing.assert_allclose(np.array(sums) / tokens, [2.0794 + 4.3241 / 2, 2.0794, 4.3241], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("z_weight", "cap"), [(0.0, None), (0.1, 3.0)])
+def test_tiled_matches_plain(z_weight, cap):
+    random = np.random.default_rng(0)
+    hidden, table = random.normal(size=(50, 16)).astype("f4"), random.normal(size=(37, 16)).astype("f4")
+    rest = random.integers(37, size=50), random.random(50) < 0.7, z_weight, cap
+
+    def results(kernel):
+        objective = jax.value_and_grad(lambda *inputs: 3 * kernel(*inputs, *rest).objective, argnums=(0, 1))
+        return jax.tree.leaves(jax.jit(objective)(hidden, table))
+
+    for ours, wanted in zip(results(KERNELS["tiled"]), results(plain), strict=True):
+        np.testing.assert_allclose(ours, wanted, rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("width", [3, 9])
+def test_the_cpu_product_has_the_usual_gradients(width):
+    random = np.random.default_rng(0)
+    x, weight, gradient = (random.normal(size=shape).astype("f4") for shape in ((7, 5), (5, width), (7, width)))
+    d_x, d_weight = jax.vjp(cpu_product, x, weight)[1](gradient)
+    np.testing.assert_allclose(d_x, gradient @ weight.T, atol=1e-5)
+    np.testing.assert_allclose(d_weight, x.T @ gradient, atol=1e-5)
+
+
+def test_the_step_never_holds_all_logits():
+    built = program(tiny_config(vocab_size=2**17, max_target_length=2048, per_device_batch_size=1, scan_layers=True))
+    all_logits = 4 * 2048 * 2**17
+    assert built.trace_train_step().lower().compile().memory_analysis().temp_size_in_bytes < all_logits / 2

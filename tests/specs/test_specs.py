@@ -1,0 +1,102 @@
+import math
+
+import pytest
+
+from maxtext.configs.files import CONFIGS
+from maxtext.configs.pyconfig import initialize
+from maxtext.errors import InputError
+from maxtext.models.weights import declared
+from maxtext.specs import counts
+from maxtext.specs.layout import layout
+from maxtext.specs.model import model_spec
+from maxtext.specs.names import undecayed, weight_names
+from maxtext.specs.tuning import tune
+from tests.utils.test_helpers import program, tiny_config
+
+# The sizes of the publishers' checkpoints, with a tied table counted once.
+PUBLISHED = {
+    "llama2-7b": 6_738_415_616,
+    "llama2-70b": 68_976_648_192,
+    "llama3-8b": 8_030_261_248,
+    "llama3-70b": 70_553_706_496,
+    "llama3.1-8b": 8_030_261_248,
+    "llama3.1-70b": 70_553_706_496,
+    "llama3.1-405b": 405_853_388_800,
+    "mistral-7b": 7_241_732_096,
+    "qwen3-0.6b": 596_049_920,
+    "qwen3-1.7b": 1_720_574_976,
+    "qwen3-4b": 4_022_468_096,
+    "qwen3-8b": 8_190_735_360,
+    "qwen3-14b": 14_768_307_200,
+    "qwen3-32b": 32_762_123_264,
+    "gemma2-2b": 2_614_341_888,
+    "gemma2-9b": 9_241_705_984,
+    "gemma2-27b": 27_227_128_320,
+    "olmo3-7b": 7_298_011_136,
+    "olmo3-7b-pt": 7_298_011_136,
+    "olmo3-32b": 32_233_522_176,
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (CONFIGS / "models").glob("*.yml")))
+def test_each_preset_declares_the_weights_that_are_counted(name):
+    built = program(initialize([None, f"model_name={name}"]))
+    weights = declared(built.model)
+    total = sum(math.prod(weight.shape) for weight in weights.values())
+    assert total == counts.parameters(built.spec) == PUBLISHED.get(name.removesuffix("-base"), total)
+    assert set(weights) == set(weight_names(built.spec))
+
+
+def test_flops_leave_out_the_masked_half_of_attention():
+    flops = counts.flops_per_token(model_spec(initialize([None, "model_name=llama2-7b"])), 8192)
+    assert flops.attention / flops.weights == pytest.approx(211.11 / 1299.00, rel=1e-4)
+
+
+def test_flops_of_a_window():
+    spec = model_spec(tiny_config(attention_pattern="L", sliding_window_size=8))
+    band = 32 * 32 / 2 - 24 * 24 / 2
+    assert counts.flops_per_token(spec, 32).attention == 2 * 12 * 4 * 8 * band / 32
+
+
+@pytest.mark.parametrize(
+    ("scale", "sizes"), [(2, (2048, 32, 14336, 16)), (4, (4096, 32, 14336, 16)), (16, (4096, 64, 28672, 32))]
+)
+def test_global_parameter_scale(scale, sizes):
+    config = initialize([None, f"global_parameter_scale={scale}"])
+    assert (config.emb_dim, config.num_query_heads, config.mlp_dim, config.num_decoder_layers) == sizes
+
+
+def test_the_decay_mask_uses_maxtext_paths():
+    spec = model_spec(tiny_config())
+    assert undecayed(spec, ["token_embedder/embedding", "wi_0"]) == {"embedding", "layers.mlp.gate.kernel"}
+    assert undecayed(spec, ["post_self_attention"]) == {"layers.pre_mlp_norm.scale"}
+    with pytest.raises(InputError, match="regular expression"):
+        undecayed(spec, ["*norm"])
+
+
+def test_the_layout_gives_what_is_left_to_one_axis():
+    found = layout(tiny_config(ici_data_parallelism=2, gradient_accumulation_steps=3), devices=16, slices=2)
+    assert (found.sizes["data"], found.sizes["fsdp"], found.global_batch) == (4, 4, 192)
+    with pytest.raises(InputError, match=r"ici_fsdp_parallelism=3 must multiply to 4.*\[1, 2, 4\]"):
+        layout(tiny_config(ici_fsdp_parallelism=3), devices=4, slices=1)
+
+
+@pytest.mark.parametrize(
+    ("platform", "settings", "kernel"),
+    [
+        ("cpu", {}, "blocked"),
+        ("gpu", {"dtype": "bfloat16"}, "cudnn"),
+        ("gpu", {}, "blocked"),
+        ("gpu", {"dtype": "bfloat16", "attn_logits_soft_cap": 50}, "blocked"),
+        ("gpu", {"dtype": "bfloat16", "attention": "dot_product"}, "dot_product"),
+    ],
+)
+def test_the_attention_kernel_follows_the_target(platform, settings, kernel):
+    config = tiny_config(**settings)
+    assert tune(config, model_spec(config), platform).attention == kernel
+
+
+def test_a_kernel_that_is_asked_for_never_falls_back():
+    config = tiny_config(attention="cudnn_flash_jax", attn_logits_soft_cap=50)
+    with pytest.raises(InputError, match="dtype=bfloat16; attn_logits_soft_cap=0"):
+        tune(config, model_spec(config), "gpu")

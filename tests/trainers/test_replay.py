@@ -1,0 +1,42 @@
+"""PyTorch's runs, replayed through the real command."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.utils import replay
+from tests.utils.test_helpers import GOLDENS, column, train
+
+ON_FOUR = {"per_device_batch_size": 2}
+
+
+def assert_replays(case, rows):
+    expected = json.loads((GOLDENS / "replay" / case / "expected.json").read_text())["steps"]
+    for name in expected[0]:
+        tolerance = 1e-6 if "learning_rate" in name else 1e-4 if "norm" in name or "perplexity" in name else 2e-5
+        np.testing.assert_allclose(column(rows, name), column(expected, name), rtol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("case", "settings"),
+    [
+        ("llama3", {}),
+        ("qwen3", {"scan_layers": True, "remat_policy": "full", "attention": "dot_product", "num_vocab_tiling": 1}),
+        ("gemma2", {"scan_layers": True, "per_device_batch_size": 2, "gradient_accumulation_steps": 4}),
+        ("olmo3", {"remat_policy": "minimal_with_context", "rows_per_pass": 4, "num_vocab_tiling": 4}),
+    ],
+)
+def test_on_one_device(case, settings, tmp_path):
+    assert_replays(case, train(tmp_path, *replay.settings(GOLDENS / "replay" / case), **settings))
+
+
+@pytest.mark.parametrize(
+    ("case", "settings"),
+    [
+        ("llama3", {"per_device_batch_size": 1, "gradient_accumulation_steps": 2, "scan_layers": True}),
+        ("qwen3", ON_FOUR | {"num_slices": 2, "scan_layers": True}),
+    ],
+)
+def test_on_four_devices(case, settings, tmp_path, four_devices):
+    assert_replays(case, four_devices(train, tmp_path, *replay.settings(GOLDENS / "replay" / case), **settings))

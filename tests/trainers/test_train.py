@@ -1,0 +1,165 @@
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from maxtext import generate
+from maxtext.errors import InputError, RunError
+from maxtext.trainers.pre_train.start import load_params
+from maxtext.trainers.pre_train.train import main
+from maxtext.trainers.sample import choose
+from tests.reference import decoder
+from tests.utils.test_helpers import (
+    TINY,
+    arguments,
+    column,
+    program,
+    records,
+    run_arguments,
+    saved_steps,
+    text_settings,
+    tiny_config,
+    train,
+    write_documents,
+)
+
+
+def mean_loss(config, params, texts):
+    documents = [np.array([256, *text.encode(), 257]) for text in texts]
+    return np.concatenate([decoder.token_losses(config, params, document) for document in documents]).mean()
+
+
+def test_tokens_weigh_the_same_in_any_micro_batch_and_in_any_eval_batch(tmp_path):
+    texts, held_out = ["a", "nine byte"], ["b", "a much longer document", "cd"]
+    settings = text_settings(tmp_path) | {
+        "grain_train_files": write_documents(tmp_path / "train.jsonl", texts),
+        "grain_eval_files": write_documents(tmp_path / "eval.jsonl", held_out),
+        "packing": False,
+        "num_epoch": 3,
+        "steps": 3,
+        "eval_interval": 2,
+    }
+    whole = train(tmp_path / "whole", **settings, per_device_batch_size=2)
+    split = train(tmp_path / "split", **settings, per_device_batch_size=1, gradient_accumulation_steps=2)
+    for name in ("learning/loss", "learning/raw_grad_norm", "learning/total_weights"):
+        np.testing.assert_allclose(column(split, name), column(whole, name), rtol=1e-5)
+
+    config = tiny_config()
+    built = program(config)
+    assert split[0]["learning/loss"] == pytest.approx(mean_loss(config, built.initial_params(), texts), rel=1e-5)
+    wanted = mean_loss(config, load_params(built, str(tmp_path / "whole/run")), held_out)
+    for rows in (whole, split):
+        assert ["eval/avg_loss" in row for row in rows] == [True, False, True]
+        assert (rows[2]["eval/avg_loss"], rows[2]["eval/total_weights"]) == (pytest.approx(wanted, rel=1e-5), 28)
+
+
+@pytest.mark.cpu_only
+def test_accumulation_takes_the_memory_of_one_micro_batch():
+    def scratch(steps):
+        config = tiny_config(
+            max_target_length=256, gradient_accumulation_steps=steps, rows_per_pass=4, scan_layers=True
+        )
+        return program(config).trace_train_step().lower().compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(16) < 1.2 * scratch(1)
+
+
+def test_bfloat16_trains_close_to_float32_and_writes_every_output(tmp_path, capsys):
+    exact = train(tmp_path / "exact", enable_checkpointing=False)
+    capsys.readouterr()
+    outputs = {"enable_tensorboard": True, "profiler": "xplane", "profiler_steps": 2}
+    rows = train(tmp_path, dtype="bfloat16", weight_dtype="bfloat16", rows_per_pass=2, **outputs)
+    np.testing.assert_allclose(column(rows, "learning/loss"), column(exact, "learning/loss"), rtol=0.02)
+    assert rows[-1]["learning/loss"] < rows[0]["learning/loss"] - 0.5
+    assert rows[0]["learning/grad_norm"] == pytest.approx(min(1, rows[0]["learning/raw_grad_norm"]))
+
+    number = r"\d+\.\d{3}"
+    line = (
+        rf"completed step: (\d), seconds: {number}, TFLOP/s/device: {number}, Tokens/s/device: {number}, "
+        rf"total_weights: 128, loss: {number}, lm_loss: {number}, perplexity: {number}\n"
+    )
+    assert re.findall(line, capsys.readouterr().err) == list("012345")
+    (events,) = (tmp_path / "run/tensorboard").glob("events.out.*")
+    assert events.read_bytes().count(b"learning/ce_loss") == 6
+    assert list((tmp_path / "run/tensorboard").rglob("*.xplane.pb"))
+
+
+def test_main_needs_no_run_name_and_runs_twice(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        main((None, *arguments(**TINY)))
+    assert len(list(tmp_path.glob("maxtext_output/*/checkpoints/5"))) == 2
+
+
+def test_a_state_that_is_not_finite_is_never_saved(tmp_path):
+    with pytest.raises(RunError, match="at step 1"):
+        train(tmp_path, learning_rate=1e30, warmup_steps=1, checkpoint_period=1)
+    assert saved_steps(tmp_path) == [0]
+    assert np.isfinite(column(train(tmp_path), "learning/loss")).all()
+
+
+def test_data_that_runs_out_saves_and_fails_and_another_epoch_continues(tmp_path):
+    settings = text_settings(tmp_path, count=10)
+    with pytest.raises(RunError, match=r"ran out after \d of 6 steps.*num_epoch"):
+        train(tmp_path, **settings)
+    assert saved_steps(tmp_path)[-1] == records(tmp_path)[-1]["step"] > 0
+    assert column(train(tmp_path, **settings, num_epoch=9), "step") == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"metrics_file": "/dev/null/metrics"}, "metrics_file"),
+        ({"base_output_directory": "/dev/null/out"}, "base_output_directory"),
+        ({"base_output_directory": "gs://bucket"}, "base_output_directory"),
+        ({"load_parameters_path": "nowhere"}, "load_parameters_path=nowhere holds no checkpoint"),
+        ({"ici_fsdp_parallelism": 3}, "ici_fsdp_parallelism=3"),
+    ],
+)
+def test_bad_settings_stop_the_run_before_it_starts(settings, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        train(tmp_path, **settings)
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    ours, theirs = pty.openpty()
+    words = [sys.executable, "-m", "maxtext.train", *run_arguments(tmp_path, enable_checkpointing=False)]
+    with subprocess.Popen(words, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        with pytest.raises(OSError):  # How Linux says that the other end has closed.
+            while True:
+                shown += os.read(ours, 4096)
+    assert process.returncode == 0
+    assert b"tokens/s" in shown
+    assert b"completed step" not in shown
+
+
+def test_generate_recites_what_was_learnt(tmp_path, capsys):
+    settings = text_settings(tmp_path) | {"num_epoch": 999, "steps": 60}
+    settings["grain_train_files"] = write_documents(tmp_path / "one.jsonl", ["the quick brown fox"])
+    train(tmp_path, **settings)
+    generate.main([None, *run_arguments(tmp_path, **settings, prompt="the q")])
+    assert capsys.readouterr().out == "the quick brown fox\n"
+    with pytest.raises(InputError, match="no checkpoint"):
+        generate.main([None, *run_arguments(tmp_path, **settings, run_name="other")])
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [
+        ({"strategy": "weighted"}, [0.1, 0.5, 0.15, 0.25]),
+        ({"strategy": "topk", "top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
+        ({"strategy": "nucleus", "nucleus_p": 0.8}, [0, 5 / 9, 1.5 / 9, 2.5 / 9]),
+    ],
+)
+def test_sampling(settings, shares):
+    config = tiny_config(**{f"decode_sampling_{key}": value for key, value in settings.items()})
+    logits = jax.numpy.log(np.array([0.1, 0.5, 0.15, 0.25]))
+    draws = jax.vmap(lambda key: choose(logits, config, key))(jax.random.split(jax.random.key(0), 4000))
+    np.testing.assert_allclose(np.bincount(draws, minlength=4) / 4000, shares, atol=0.03)
