@@ -1,5 +1,6 @@
 """Reads Hugging Face safetensors. Each device's part of a weight comes straight from the files."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -65,11 +66,17 @@ def _check(source: str, files: dict[str, Path], tensor: str, shape: tuple[int, .
             )
 
 
-def _tensor_files(source: str) -> dict[str, Path]:
+def _shards(source: str) -> list[str]:
+    with suppress(InputError):  # Offline or through a mirror, a file that does not exist is a failure to fetch.
+        if hub.locate(source, "model.safetensors"):
+            return ["model.safetensors"]
     index = hub.locate(source, "model.safetensors.index.json")
-    shards = sorted(set(hub.read_json(index).get("weight_map", {}).values())) if index else ["model.safetensors"]
-    files = {}
-    for shard in shards:
+    return sorted(set(hub.read_json(index).get("weight_map", {}).values())) if index else ["model.safetensors"]
+
+
+def _tensor_files(source: str) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for shard in _shards(source):
         path = hub.locate(source, shard)
         if path is None:
             raise InputError(f"{source} lacks {shard}. Weights are read from safetensors files only.")

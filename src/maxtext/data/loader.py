@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,7 +10,11 @@ from maxtext.configs.schema import Data
 from maxtext.data.batch import Batch, assemble
 from maxtext.data.streams import Cursor, Split, Stream, SyntheticStream, TextStream, TokenStream
 
-STREAMS = {"synthetic": SyntheticStream, "grain": TextStream, "olmo_grain": TokenStream}
+STREAMS: dict[str, Callable[[Data, Split, int], Stream]] = {
+    "synthetic": SyntheticStream,
+    "grain": TextStream,
+    "olmo_grain": TokenStream,
+}
 PREFETCH_TOKENS, PREFETCH_BATCHES = 2**21, 32  # Enough to cover the pause in which a window of text is tokenized.
 
 
@@ -18,7 +22,7 @@ class Loader:
     def __init__(self, config: Data, split: Split, size: int) -> None:
         """Opens and checks the data. `size` is the rows of a batch."""
         self.config, self.size = config, size
-        self.stream: Stream = STREAMS[config.dataset_type](config, split, size)
+        self.stream = STREAMS[config.dataset_type](config, split, size)
         self.limit = config.eval_steps if split == "eval" and config.eval_steps > 0 else None
         self.reuse = config.reuse_example_batch and split == "train"
 

@@ -13,7 +13,7 @@ def expand(key: str, patterns: str) -> list[Path]:
         raise InputError(f"{key}={brief(patterns)}: only local files are read. Mount the bucket, and give that path.")
     if ";" in patterns:
         raise InputError(f"{key}={brief(patterns)}: weighted mixtures are not supported. Separate files by commas.")
-    files = []
+    files: list[Path] = []
     with accessing(key):
         for pattern in [patterns] if os.path.isfile(patterns) else filter(None, map(str.strip, patterns.split(","))):
             path = str(Path(pattern).expanduser())

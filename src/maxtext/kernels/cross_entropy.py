@@ -68,14 +68,14 @@ def tiled(
 
 @partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def _tiled(hidden: Array, table: Array, targets: Array, counted: Array, z_weight: float, cap: float | None) -> Sums:
-    sums = jax.lax.map(lambda tile: plain(tile[0], table, *tile[1:], z_weight, cap), (hidden, targets, counted))
+    sums = jax.lax.map(lambda tile: plain(tile[0], table, tile[1], tile[2], z_weight, cap), (hidden, targets, counted))
     return jax.tree.map(jnp.sum, sums)
 
 
 def _forward(
     hidden: Array, table: Array, targets: Array, counted: Array, z_weight: float, cap: float | None
 ) -> tuple[Sums, tuple[Array, Array]]:
-    def one_tile(d_table: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, tuple[Sums, Array]]:
+    def one_tile(d_table: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         hidden, targets, counted = tile
         scores = logits(hidden, table, cap)
         top = scores.max(1)

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import Any, Protocol
 
 from maxtext.errors import InputError, accessing, brief
 
@@ -46,7 +46,7 @@ def is_compressed(path: Path) -> bool:
 
 
 @contextmanager
-def opened(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
+def opened(path: Path, mode: str, **options: Any) -> Iterator[Any]:
     with accessing(path):
         try:
             with (gzip.open if is_compressed(path) else open)(path, mode, **options) as file:
