@@ -34,20 +34,20 @@ def ours(command: str, settings: Sequence[str]) -> Measurement:
     return _measure([sys.executable, "-m", f"maxtext.{command}", "base.yml", *settings])
 
 
-def maxtext(python: str, command: str, settings: Sequence[str]) -> Measurement:
+def maxtext(python: str, command: str, settings: Sequence[str], **variables: str) -> Measurement:
     """`python` is that of an environment with maxtext[tpu]==0.2.7."""
     module = f"maxtext.trainers.pre_train.{command}"
-    return _measure([str(Path(python).absolute()), "-m", module, *settings, *MAXTEXT_KEYS])
+    return _measure([str(Path(python).absolute()), "-m", module, *settings, *MAXTEXT_KEYS], **variables)
 
 
-def _measure(command: Sequence[str]) -> Measurement:
+def _measure(command: Sequence[str], **variables: str) -> Measurement:
     """Each run starts in an empty folder, with an empty compilation cache."""
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         process = subprocess.Popen(
             [*ISOLATED, *command, f"base_output_directory={folder}/out", f"jax_cache_dir={folder}/cache"],
             cwd=folder,
-            env=os.environ | OFFLINE | {"PYTHONUNBUFFERED": "1"},
+            env=os.environ | OFFLINE | variables | {"PYTHONUNBUFFERED": "1"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -141,7 +141,7 @@ num_slices: -1                      # -1 asks the devices. CPU devices are divid
 allow_split_physical_axes: false    # Let one axis of a TPU torus serve several mesh axes.
 
 # ---- Speed and memory: none of these changes the maths ----
-attention: autoselected             # dot_product (plain), blocked, cudnn_flash_jax, or flash (the device's own).
+attention: autoselected             # dot_product (plain), blocked, splash, cudnn_flash_jax, or flash (the device's own).
 scan_layers: auto
 num_vocab_tiling: auto              # Parts of a row whose logits exist at one time. 1 is the plain loss.
 rows_per_pass: auto                 # Rows a device takes through the model at once. It divides per_device_batch_size.
@@ -157,6 +157,27 @@ mlpwi_0: remat
 mlpwi_1: remat
 mlpwi: remat                        # Both of the above.
 mlpwo: remat
+optimizer_memory_host_offload: false  # Keep the optimizer's state in host memory between updates.
+shard_optimizer_over_data: false    # Split the optimizer's state over the data axis as well as fsdp.
+compile_xla_flags: ""               # "--name=value ...", over the chip's flags in hardware.yml.
+sa_block_q: auto                    # Splash's tiles, in multiples of 128 tokens: the forward pass,
+sa_block_kv: auto
+sa_block_kv_compute: auto
+sa_block_q_dkv: auto                # the gradients of keys and values,
+sa_block_kv_dkv: auto
+sa_block_kv_dkv_compute: auto
+sa_block_q_dq: auto                 # and that of queries.
+sa_block_kv_dq: auto
+sa_use_fused_bwd_kernel: false      # One backward kernel, without the dq tiles. It is faster, and takes more memory.
+sa_q_layout: head_dim_minor         # Or seq_minor.
+sa_k_layout: head_dim_minor
+sa_v_layout: head_dim_minor
+
+# ---- train_compile ----
+compile_topology: ""                # Such as v5p-8, v6e-256 or h100-8. Empty with `hardware` set: this machine.
+compile_topology_num_slices: -1     # Slices, or GPU nodes. -1 is one.
+compiled_trainstep_file: ""         # train_compile writes the step here, and train loads it instead of compiling.
+report_file: ""                     # The report, as .json or .html.
 
 # ---- Checkpoints ----
 enable_checkpointing: true          # Save, and resume from the newest checkpoint of the run.

@@ -1,5 +1,7 @@
 # Sourced by the other scripts. Makes .venv if it is missing, and activates it.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# The tests use the real TPU compiler where it exists.
+dev_extras=$([[ $(uname -sm) == "Linux x86_64" ]] && echo "[dev,tpu]" || echo "[dev]")
 
 # install EXTRAS: installs this checkout with pinned dependencies, unless that is done already.
 install() {

@@ -4,6 +4,16 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
+# JAX reads this when it is imported.
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def pytest_sessionstart(session):
+    from maxtext.parallel import hosts
+
+    if not hosts.has_tpu():
+        hosts.keep_libtpu_offline()
+
 
 def pytest_runtest_setup(item):
     for platform in ("cpu", "gpu", "tpu"):
@@ -30,5 +40,4 @@ def private_home(tmp_path_factory):
     root = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(root.parent if "PYTEST_XDIST_WORKER" in os.environ else root))
-        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         yield

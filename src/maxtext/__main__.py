@@ -8,6 +8,7 @@ from maxtext.errors import suggestion
 
 COMMANDS = {
     "train": "train a model, or resume a run",
+    "train_compile": "compile a job for a TPU or GPU cluster, and see whether it fits",
     "generate": "sample text from a model's weights",
 }
 

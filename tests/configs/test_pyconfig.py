@@ -190,7 +190,8 @@ def test_a_config_error_comes_before_jax_loads_and_without_a_traceback():
 
 
 @pytest.mark.parametrize(
-    "words", ["maxtext", "maxtext train", "maxtext.train", "maxtext.trainers.pre_train.train", "maxtext.generate"]
+    "words",
+    ["maxtext", "maxtext train_compile", "maxtext.train", "maxtext.trainers.pre_train.train", "maxtext.generate"],
 )
 def test_help_has_an_example(words):
     result = command(*words.split(), "--help")

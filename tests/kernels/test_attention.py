@@ -7,6 +7,9 @@ import pytest
 
 from maxtext.kernels import blocked_attention
 from maxtext.kernels.attention import cudnn, dot_product
+from maxtext.kernels.splash_attention import splash
+from maxtext.specs.model import model_spec
+from maxtext.specs.tuning import tune
 from tests.reference import decoder
 from tests.utils.test_helpers import program, tiny_config
 
@@ -57,6 +60,16 @@ def test_blocked_matches_plain(case, keep, monkeypatch):
     assert_matches_plain(blocked_attention.blocked, operands(300, packed, spread=8 if cap else 1), window, cap, 2e-5)
 
 
+@pytest.mark.parametrize(("case", "fused"), [("causal", False), ("window", True), ("everything", False)])
+def test_splash_matches_plain(case, fused):
+    packed, window, cap = CASES[case].values()
+    config = tiny_config(max_target_length=200, sa_block_q=128, sa_block_kv_dkv=128, sa_use_fused_bwd_kernel=fused)
+    tiles = tune(config, model_spec(config), "tpu").splash
+    on_tpu = jax.default_backend() == "tpu"
+    kernel = partial(splash, tiles=tiles, interpret=not on_tpu)
+    assert_matches_plain(kernel, operands(200, packed, spread=8 if cap else 1), window, cap, 3e-2 if on_tpu else 2e-5)
+
+
 @pytest.mark.cpu_only
 def test_blocked_skips_the_masked_work():
     def flops(kernel, window):
@@ -77,7 +90,6 @@ def test_cudnn_matches_plain(packed, window):
 def test_the_gpu_step_lowers_to_cudnn_forward_and_backward(monkeypatch):
     from jax._src.cudnn import fused_attention_stablehlo as library
 
-    from maxtext.specs.tuning import tune
     from maxtext.trainers.pre_train import program as module
 
     monkeypatch.setattr(library, "check_cudnn_version", lambda: 91500)

@@ -7,6 +7,7 @@ from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError
 from maxtext.models.weights import declared
 from maxtext.specs import counts
+from maxtext.specs.hardware import topology
 from maxtext.specs.layout import layout
 from maxtext.specs.model import model_spec
 from maxtext.specs.names import undecayed, weight_names
@@ -86,6 +87,7 @@ def test_the_layout_gives_what_is_left_to_one_axis():
     [
         ("cpu", {}, "blocked"),
         ("gpu", {"dtype": "bfloat16"}, "cudnn"),
+        ("tpu", {"attn_logits_soft_cap": 50}, "splash"),
         ("gpu", {}, "blocked"),
         ("gpu", {"dtype": "bfloat16", "attn_logits_soft_cap": 50}, "blocked"),
         ("gpu", {"dtype": "bfloat16", "attention": "dot_product"}, "dot_product"),
@@ -94,6 +96,30 @@ def test_the_layout_gives_what_is_left_to_one_axis():
 def test_the_attention_kernel_follows_the_target(platform, settings, kernel):
     config = tiny_config(**settings)
     assert tune(config, model_spec(config), platform).attention == kernel
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"sa_block_q": 384}, "sa_block_q=384 must divide"), ({"sa_block_kv_compute": 1024}, "must divide sa_block_kv=")],
+)
+def test_splash_tiles_must_divide(settings, message):
+    config = tiny_config(max_target_length=2048, **settings)
+    with pytest.raises(InputError, match=message):
+        tune(config, model_spec(config), "tpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "devices", "wrap"),
+    [
+        ("v4-8", (2, 2, 1), 4, (False, False, False)),
+        ("v5p-17920", (16, 20, 28), 8960, (True, True, True)),
+        ("V6E-128", (8, 16), 128, (False, True, False)),
+        ("tpu7x-2", (1, 1, 1), 2, (False, False, False)),
+        ("tpu7x-8x8x32", (8, 8, 32), 4096, (True, True, True)),
+    ],
+)
+def test_topologies(name, shape, devices, wrap):
+    assert (topology(name).shape, topology(name).devices, topology(name).wrap) == (shape, devices, wrap)
 
 
 def test_a_kernel_that_is_asked_for_never_falls_back():

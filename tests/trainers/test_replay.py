@@ -21,7 +21,7 @@ def assert_replays(case, rows):
 @pytest.mark.parametrize(
     ("case", "settings"),
     [
-        ("llama3", {}),
+        ("llama3", {"optimizer_memory_host_offload": True}),
         ("qwen3", {"scan_layers": True, "remat_policy": "full", "attention": "dot_product", "num_vocab_tiling": 1}),
         ("gemma2", {"scan_layers": True, "per_device_batch_size": 2, "gradient_accumulation_steps": 4}),
         ("olmo3", {"remat_policy": "minimal_with_context", "rows_per_pass": 4, "num_vocab_tiling": 4}),
@@ -35,7 +35,8 @@ def test_on_one_device(case, settings, tmp_path):
     ("case", "settings"),
     [
         ("llama3", {"per_device_batch_size": 1, "gradient_accumulation_steps": 2, "scan_layers": True}),
-        ("qwen3", ON_FOUR | {"num_slices": 2, "scan_layers": True}),
+        ("qwen3", ON_FOUR | {"num_slices": 2, "scan_layers": True, "shard_optimizer_over_data": True}),
+        ("olmo3", ON_FOUR | {"attention": "splash", "remat_policy": "minimal_offloaded", "scan_layers": True}),
     ],
 )
 def test_on_four_devices(case, settings, tmp_path, four_devices):

@@ -1,5 +1,6 @@
 """Rules that span several keys, one small function each."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
@@ -84,7 +85,7 @@ def _tiles(config: Config) -> str | None:
 
 @rule
 def _mesh_sizes(config: Config) -> str | None:
-    sizes = {key: value for key, value in config if key.endswith("_parallelism") or key == "num_slices"}
+    sizes = {key: value for key, value in config if key.endswith(("_parallelism", "num_slices"))}
     for key, size in sizes.items():
         if size < 1 and size != -1:
             return f"{key}={size} must be positive, or -1 for what is left."
@@ -168,6 +169,21 @@ def _first_weights(config: Config) -> str | None:
 def _profile_period(config: Config) -> str | None:
     if config.profiler and 0 < config.profile_periodically_period < config.profiler_steps:
         return "profile_periodically_period is shorter than profiler_steps, so traces would overlap. Raise it."
+    return None
+
+
+@rule
+def _xla_flags(config: Config) -> str | None:
+    for flag in config.compile_xla_flags.split():
+        if not re.fullmatch(r"--\w+=\S+", flag):
+            return f"compile_xla_flags: write {flag} as --name=value."
+    return None
+
+
+@rule
+def _report_file(config: Config) -> str | None:
+    if config.report_file and not config.report_file.lower().endswith((".json", ".html")):
+        return f"report_file={config.report_file} must end in .json or .html."
     return None
 
 

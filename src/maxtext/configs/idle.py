@@ -30,6 +30,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("remat_policy=custom", config.remat_policy == "custom", " ".join(KeptTensors.model_fields)),
         ("lr_schedule_type=wsd", config.lr_schedule_type == "wsd", "wsd_decay_steps_fraction wsd_decay_steps"),
         ("lr_schedule_type=wsd", config.lr_schedule_type == "wsd", "wsd_decay_style"),
+        ("sa_use_fused_bwd_kernel=false", not config.sa_use_fused_bwd_kernel, "sa_block_q_dq sa_block_kv_dq"),
         ("a schedule that decays", config.lr_schedule_type != "constant", "learning_rate_final_fraction"),
         ("warmup_steps=auto", config.warmup_steps is None, "warmup_steps_fraction"),
         ("wsd_decay_steps=auto", config.wsd_decay_steps is None, "wsd_decay_steps_fraction"),

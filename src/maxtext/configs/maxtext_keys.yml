@@ -53,17 +53,16 @@ no_effect:
     local_sa_fuse_reciprocal local_sa_k_layout local_sa_q_layout local_sa_use_base2_exp local_sa_use_fused_bwd_kernel
     local_sa_v_layout local_use_splash_scheduler log_step_diagnostics max_inflight_computations max_position_embeddings
     param_scan_axis prng_impl profile_cleanly profile_power_events pure_nnx rope_direct_position_freqs rope_dot_pairwise
-    rope_interleave rope_pairwise sa_block_kv sa_block_kv_compute sa_block_kv_dkv sa_block_kv_dkv_compute sa_block_kv_dq
-    sa_block_q sa_block_q_dkv sa_block_q_dq sa_bwd_dkv_megacore sa_bwd_vmem_dkv_gqa sa_compact_residuals
+    rope_interleave rope_pairwise sa_bwd_dkv_megacore sa_bwd_vmem_dkv_gqa sa_compact_residuals
     sa_context_split_device_heads sa_diag_band_skip sa_dkv_reuse_scaled_q sa_dq_transposed sa_fuse_reciprocal
-    sa_gqa_head_stacking sa_k_layout sa_num_stacked_q_heads sa_q_layout sa_q_prescaled_log2e sa_qk_diag_grid
-    sa_qk_diag_skip sa_qproj_bwd_bf16 sa_sv_diag_skip sa_use_base2_exp sa_use_fused_bwd_kernel sa_v_layout
-    safetensors_dynamic_streaming scan_remat_prevent_cse tie_lm_head_cotangents tpu_num_chips_to_profile_per_task
-    tpu_num_sparse_core_tiles_to_trace tpu_num_sparse_cores_to_trace train_interleave_cycle_length train_shard_in_read
-    use_fused_out_kernel use_fused_qkv_kernel use_iota_embed use_jax_splash use_max_logit_estimate use_splash_scheduler
-    use_tokamax_splash warm_eval_input_reshard_before_run_start warm_input_reshard_before_run_start
-    warmup_programs_in_init warmup_skip_train_dropless xprof_e2e_enable_fw_power_level_event
-    xprof_e2e_enable_fw_thermal_event xprof_e2e_enable_fw_throttle_event xprof_tpu_power_trace_level
+    sa_gqa_head_stacking sa_num_stacked_q_heads sa_q_prescaled_log2e sa_qk_diag_grid sa_qk_diag_skip sa_qproj_bwd_bf16
+    sa_sv_diag_skip sa_use_base2_exp safetensors_dynamic_streaming scan_remat_prevent_cse tie_lm_head_cotangents
+    tpu_num_chips_to_profile_per_task tpu_num_sparse_core_tiles_to_trace tpu_num_sparse_cores_to_trace
+    train_interleave_cycle_length train_shard_in_read use_fused_out_kernel use_fused_qkv_kernel use_iota_embed
+    use_jax_splash use_max_logit_estimate use_splash_scheduler use_tokamax_splash
+    warm_eval_input_reshard_before_run_start warm_input_reshard_before_run_start warmup_programs_in_init
+    warmup_skip_train_dropless xprof_e2e_enable_fw_power_level_event xprof_e2e_enable_fw_thermal_event
+    xprof_e2e_enable_fw_throttle_event xprof_tpu_power_trace_level
   for a feature that is off: >
     act_quantization_calibration_method activation_dropout_for_audio activation_function_for_audio ar_cache_axis_order
     async_scheduling attention_dropout_for_audio attention_for_vit attn_module_name audio_decoder_block
@@ -235,6 +234,15 @@ refused:
     lora_input_adapters_path model_call_mode mtp_num_layers=0 param_update_stochastic_rounding=false
     skip_step_on_spikes=false target_eval_loss=0.0 trainable_parameters_mask training_objective=causal_lm
     use_audio=false use_chat_template=false use_dpo=false use_grpo use_multimodal=false use_qk_clip=false use_sft=false
+  this way of running or saving is not supported: >
+    checkpoint_conversion_fn checkpoint_todelete_full_path checkpoint_todelete_subdir
+    colocated_python_checkpointing=false colocated_python_data_input=false dcn_bandwidth_limit dump_hlo=false
+    dump_jaxpr=false elastic_enabled=false enable_continuous_checkpointing=false enable_continuous_profiling=false
+    enable_emergency_checkpoint=false enable_jax_profiler=false enable_mllog=false enable_multi_tier_checkpointing=false
+    enable_single_controller=false enable_wandb=false internal_compile=false internal_compile_num_devices=-1
+    jax_debug_log_modules load_checkpoint_only_once=false max_checkify=false parameter_memory_host_offload=false
+    record_internal_nn_metrics=0 source_checkpoint_layout=orbax subslice_shape use_replicator_service=false
+    write_estimator_result=false
   it is derived; set the base_ or per_device_ key, or base_output_directory, that it comes from: >
     checkpoint_dir dcn_parallelism emb_dim global_batch_size_to_eval_on global_batch_size_to_load
     global_batch_size_to_load_eval global_batch_size_to_load_increment global_batch_size_to_load_start
@@ -243,16 +251,6 @@ refused:
     moe_mlp_dim num_decoder_layers num_diloco_replicas num_kv_heads num_query_heads num_target_devices
     padded_base_moe_mlp_dim rampup_end_step rampup_samples_per_increment_to_load tensorboard_dir tensors_on_device
     tensors_to_offload using_pipeline_parallelism
-  this way of running or saving is not supported: >
-    checkpoint_conversion_fn checkpoint_todelete_full_path checkpoint_todelete_subdir
-    colocated_python_checkpointing=false colocated_python_data_input=false compile_topology
-    compile_topology_num_slices=-1 compile_xla_flags compiled_trainstep_file dcn_bandwidth_limit dump_hlo=false
-    dump_jaxpr=false elastic_enabled=false enable_continuous_checkpointing=false enable_continuous_profiling=false
-    enable_emergency_checkpoint=false enable_jax_profiler=false enable_mllog=false enable_multi_tier_checkpointing=false
-    enable_single_controller=false enable_wandb=false internal_compile=false internal_compile_num_devices=-1
-    jax_debug_log_modules load_checkpoint_only_once=false max_checkify=false optimizer_memory_host_offload=false
-    parameter_memory_host_offload=false record_internal_nn_metrics=0 shard_optimizer_over_data=false
-    source_checkpoint_layout=orbax subslice_shape use_replicator_service=false write_estimator_result=false
   this model feature is not supported: >
     attention_bias=false attention_output_dim=-1 attention_sink=false attn_res_block_size=12 chunk_attn_window_size=0
     compress_ratios ds41_engram_layers ds41_index_source_layers ds41_kv_source_layers engram_layers full_attn_layers

@@ -29,6 +29,8 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Paths = Annotated[str, BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, list) else value)]
 Dtype = Literal["bfloat16", "float32"]
 Kept = Literal["remat", "device", "offload"]
+Tile = Annotated[Count, Field(multiple_of=128)]
+TileLayout = Literal["head_dim_minor", "seq_minor"]
 Library = Literal["maxtext", "olmo_core", "huggingface"]
 
 
@@ -259,8 +261,26 @@ class KeptTensors(Group):
     mlpwo: Kept
 
 
-class Speed(Batching, KeptTensors):
-    attention: Literal["autoselected", "dot_product", "blocked", "flash", "cudnn_flash_jax"]
+class Splash(Group):
+    sa_block_q: Tile | None
+    sa_block_kv: Tile | None
+    sa_block_kv_compute: Tile | None
+    sa_block_q_dkv: Tile | None
+    sa_block_kv_dkv: Tile | None
+    sa_block_kv_dkv_compute: Tile | None
+    sa_block_q_dq: Tile | None
+    sa_block_kv_dq: Tile | None
+    sa_use_fused_bwd_kernel: bool
+    sa_q_layout: TileLayout
+    sa_k_layout: TileLayout
+    sa_v_layout: TileLayout
+
+
+class Speed(Batching, KeptTensors, Splash):
+    optimizer_memory_host_offload: bool
+    shard_optimizer_over_data: bool
+    compile_xla_flags: str
+    attention: Literal["autoselected", "dot_product", "blocked", "flash", "splash", "cudnn_flash_jax"]
     scan_layers: bool | None
     num_vocab_tiling: Count | None
     rows_per_pass: Count | None
@@ -293,6 +313,13 @@ class Checkpointing(Group):
     load_full_state_path: str
 
 
+class Compilation(Group):
+    compile_topology: str
+    compile_topology_num_slices: Integer
+    compiled_trainstep_file: str
+    report_file: str
+
+
 class Sampling(Group):
     prompt: str
     max_new_tokens: Count
@@ -302,5 +329,5 @@ class Sampling(Group):
     decode_sampling_nucleus_p: Annotated[float, Field(le=1)]
 
 
-class Config(Run, Model, Data, Optimization, Parallelism, Speed, Checkpointing, Sampling):
+class Config(Run, Model, Data, Optimization, Parallelism, Speed, Checkpointing, Compilation, Sampling):
     """Every setting of a job."""

@@ -4,6 +4,7 @@ Every kernel takes query [row, token, head, dim], already scaled, key and value 
 segments [row, token] or None. A token sees those before it in its segment, up to `window` with itself.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -24,10 +25,20 @@ def attend(
     cap: float | None,
     target: Target,
 ) -> Array:
-    kernel = {"dot_product": dot_product, "blocked": blocked, "cudnn": cudnn}[target.tuning.attention]
     if window and window >= query.shape[1]:
         window = None
-    return target.rules.per_device(partial(kernel, window=window, cap=cap))(query, key, value, segments)
+    return target.rules.per_device(partial(_kernel(target), window=window, cap=cap))(query, key, value, segments)
+
+
+def _kernel(target: Target) -> Callable[..., Array]:
+    tuning = target.tuning
+    if tuning.splash:
+        from maxtext.kernels.splash_attention import splash  # Pallas is slow to import.
+
+        return partial(splash, tiles=tuning.splash, interpret=tuning.platform != "tpu")
+    if tuning.attention == "cudnn":
+        return cudnn_stand_in if target.stand_ins else cudnn
+    return blocked if tuning.attention == "blocked" else dot_product
 
 
 def dot_product(
@@ -61,3 +72,15 @@ def cudnn(
         implementation="cudnn",
     )
     return checkpoint_name(output, "context")
+
+
+def cudnn_stand_in(
+    query: Array, key: Array, value: Array, segments: Array | None, window: int | None, cap: float | None
+) -> Array:
+    """Not attention. It only makes the compiler hold, forward and backward, the buffers that `cudnn` does."""
+    mask = None if segments is None else (segments[:, :, None] == segments[:, None, :]).astype(query.dtype)
+    query, key, value, mask = jax.lax.optimization_barrier((query, key, value, mask))
+    output = jnp.tanh(query * (key * value).mean(axis=2, keepdims=True))
+    if mask is not None:
+        output *= mask.mean(axis=2)[:, :, None, None]
+    return checkpoint_name(jax.lax.optimization_barrier(output), "context")

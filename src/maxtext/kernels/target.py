@@ -10,3 +10,5 @@ from maxtext.specs.tuning import Tuning
 class Target:
     tuning: Tuning
     rules: Rules
+    # Replaces the kernels that can be compiled only on a real device by stand-ins with the same buffers.
+    stand_ins: bool = False

@@ -12,10 +12,17 @@ def rematerialised(layer: Callable[..., Any], kept: Kept | None, alone_in_loop: 
     """A layer that is the whole body of a scan needs no barrier to keep XLA from undoing the recomputation."""
     if kept is None:
         return layer
-    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+    by_name = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=kept.device,
         names_which_can_be_offloaded=kept.host,
         offload_src="device",
         offload_dst="pinned_host",
     )
+
+    def policy(primitive: Any, *operands: Any, **params: Any) -> Any:
+        # Splash's softmax statistics share the name of its output. They are small, and the compiler fails to move them.
+        if params.get("name") == "context" and "context" in kept.host and operands[0].ndim < 4:
+            return True
+        return by_name(primitive, *operands, **params)
+
     return jax.checkpoint(layer, policy=policy, prevent_cse=not alone_in_loop)

@@ -1,6 +1,6 @@
 """The decoder: embedding, layers, final norm and output matrix."""
 
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from maxtext.kernels.target import Target
 from maxtext.models.block import Block
 from maxtext.models.norm import RMSNorm
 from maxtext.models.remat import rematerialised
-from maxtext.models.rope import Rotation, rotation
+from maxtext.models.rope import rotation
 from maxtext.models.weights import Params, declare, matrix_init, stacked
 from maxtext.specs.model import LayerSpec, ModelSpec
 
@@ -36,17 +36,24 @@ class Transformer(nnx.Module):
         rotations = {layer.rope: rotation(layer.rope, spec.head_dim, positions) for layer in dict.fromkeys(spec.layers)}
         x = self.target.rules.rows((self.embedding[...][tokens] * spec.scales.embedding).astype(spec.dtype))
 
-        def run(x: Array, blocks: Block, layers: tuple[LayerSpec, ...]) -> Array:
-            for index, layer in enumerate(layers):
-                x = self._layer(layer)(_nth(blocks, index), x, rotations[layer.rope], segments)
-            return x
+        tuning = self.target.tuning
 
-        if self.target.tuning.scan_layers:
-            period = spec.layers[: spec.period]
-            groups = jax.tree.map(lambda weight: weight.reshape(-1, len(period), *weight.shape[1:]), self.layers)
-            x, _ = jax.lax.scan(lambda x, group: (run(x, _as_tuples(group), period), None), x, groups)
+        def apply(layer: LayerSpec, index: int | None, blocks: Block, x: Array) -> Array:
+            block, x = blocks if index is None else _nth(blocks, index), checkpoint_name(x, "decoder_layer_input")
+            return block(x, rotations[layer.rope], segments, layer.window, self.target)
+
+        def period(x: Array, blocks: Block) -> tuple[Array, None]:
+            for index, layer in enumerate(spec.layers[: spec.period]):
+                # The layer is picked inside the recomputed part, or a copy of its weights would be kept.
+                x = rematerialised(partial(apply, layer, index), tuning.kept, spec.period == 1)(blocks, x)
+            return x, None
+
+        if tuning.scan_layers:
+            groups = jax.tree.map(lambda weight: weight.reshape(-1, spec.period, *weight.shape[1:]), self.layers)
+            x, _ = jax.lax.scan(period, x, groups)
         else:
-            x = run(x, self.layers, spec.layers)
+            for index, layer in enumerate(spec.layers):
+                x = rematerialised(partial(apply, layer, None), tuning.kept, False)(_nth(self.layers, index), x)
         return self.final_norm(x.astype(spec.head_dtype)) * spec.scales.logits
 
     @property
@@ -56,13 +63,6 @@ class Transformer(nnx.Module):
 
     def logits(self, hidden: Array) -> Array:
         return cross_entropy.logits(hidden, self.output_matrix.astype(hidden.dtype), self.spec.logits_cap)
-
-    def _layer(self, layer: LayerSpec) -> Any:
-        def apply(block: Block, x: Array, rotate: Rotation, segments: Array | None) -> Array:
-            return block(checkpoint_name(x, "decoder_layer_input"), rotate, segments, layer.window, self.target)
-
-        tuning = self.target.tuning
-        return rematerialised(apply, tuning.kept, alone_in_loop=tuning.scan_layers and self.spec.period == 1)
 
 
 def unstack_layers(params: Params) -> Params:
@@ -75,10 +75,6 @@ def unstack_layers(params: Params) -> Params:
 
 def stack_layers(params: Params) -> Params:
     return {name: jnp.stack(value) if isinstance(value, tuple) else value for name, value in params.items()}
-
-
-def _as_tuples(blocks: Block) -> Block:
-    return jax.tree.map(lambda weight: tuple(jnp.unstack(weight)), blocks)
 
 
 def _nth(blocks: Block, index: int) -> Block:

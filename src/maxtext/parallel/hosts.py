@@ -1,6 +1,7 @@
 """Sets up this process: its devices, its memory allocator and its compilation cache."""
 
 import ctypes
+import glob
 import os
 import platform
 from pathlib import Path
@@ -10,11 +11,21 @@ import jax
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, accessing, brief
 
+# Without these, libtpu asks a cloud metadata server what machine it is on, and allows one process at a time.
+OFFLINE_LIBTPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5e-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+
 
 def start(config: Run) -> list[jax.Device]:
     """Returns the devices to run on."""
     _require_one_host()
-    _use_cache(config.jax_cache_dir)
+    use_cache(config.jax_cache_dir)
+    if not has_tpu():
+        keep_libtpu_offline()
     if config.hardware == "cpu" and not jax.config.jax_platforms:
         jax.config.update("jax_platforms", "cpu")  # Otherwise JAX would claim the accelerators as well.
     try:
@@ -29,6 +40,16 @@ def start(config: Run) -> list[jax.Device]:
     return devices
 
 
+def has_tpu() -> bool:
+    """Whether a TPU driver's device files are here. Asking JAX would load libtpu."""
+    return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
+
+
+def keep_libtpu_offline() -> None:
+    for variable, value in OFFLINE_LIBTPU.items():
+        os.environ.setdefault(variable, value)
+
+
 def _require_one_host() -> None:
     hosts = {
         "TPU_WORKER_HOSTNAMES": str(os.environ.get("TPU_WORKER_HOSTNAMES", "").count(",") + 1),
@@ -39,7 +60,7 @@ def _require_one_host() -> None:
             raise InputError(f"{variable} describes a job of {count} processes. Training runs on one host only.")
 
 
-def _use_cache(folder: str) -> None:
+def use_cache(folder: str) -> None:
     path = Path(folder).expanduser().absolute()
     if folder:
         with accessing(f"jax_cache_dir={folder}"):

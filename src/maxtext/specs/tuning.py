@@ -1,5 +1,6 @@
 """The choices that change speed and memory but not the maths, made for the target device. Explicit settings win."""
 
+import math
 from dataclasses import dataclass
 
 from maxtext.configs.checks import divisors
@@ -16,9 +17,22 @@ MIN_TOKENS_PER_TILE = 256  # Every tile reads and writes the whole gradient of t
 
 
 @dataclass(frozen=True)
+class SplashTiles:
+    sizes: tuple[tuple[str, int], ...]  # Under the library's names.
+    layouts: tuple[tuple[str, str], ...]
+    fused_backward: bool
+
+    @property
+    def multiple(self) -> int:
+        """Rows are padded to a multiple of this."""
+        return math.lcm(*(size for _, size in self.sizes))
+
+
+@dataclass(frozen=True)
 class Tuning:
     platform: str
-    attention: str  # "dot_product", "blocked" or "cudnn"
+    attention: str  # "dot_product", "blocked", "splash" or "cudnn"
+    splash: SplashTiles | None
     scan_layers: bool
     remat_policy: str
     kept: remat.Kept | None
@@ -53,9 +67,11 @@ def tune(config: Speed, model: ModelSpec, platform: str) -> Tuning:
     if tiles is None:
         tokens = max(LOGITS_PER_TILE[platform] // model.vocab_size, MIN_TOKENS_PER_TILE)
         tiles = max(-(-rows * length // tokens), 1)
+    attention = _attention(config, model, platform)
     return Tuning(
         platform=platform,
-        attention=_attention(config, model, platform),
+        attention=attention,
+        splash=_splash_tiles(config, model) if attention == "splash" else None,
         scan_layers=scan_layers,
         remat_policy=policy,
         kept=remat.kept(policy, config),
@@ -66,6 +82,8 @@ def tune(config: Speed, model: ModelSpec, platform: str) -> Tuning:
 
 def _attention(config: Speed, model: ModelSpec, platform: str) -> str:
     obstacles = _cudnn_obstacles(config, model, platform)
+    if config.attention in ("autoselected", "flash") and platform == "tpu":
+        return "splash"
     if config.attention == "autoselected":
         return "blocked" if obstacles else "cudnn"
     if config.attention == "flash" and platform != "gpu":
@@ -75,6 +93,25 @@ def _attention(config: Speed, model: ModelSpec, platform: str) -> str:
             raise InputError(f"attention={config.attention} needs {'; '.join(obstacles)}. Use attention=autoselected.")
         return "cudnn"
     return config.attention
+
+
+def _splash_tiles(config: Speed, model: ModelSpec) -> SplashTiles:
+    length = -(-config.max_target_length // 128) * 128
+    # Larger tiles run faster, until they overflow on-chip memory or mostly cover masked scores.
+    largest = 1024 if length >= 4096 and model.head_dim <= 128 and model.dtype == "bfloat16" else 512
+    default = max(size for size in range(128, largest + 1, 128) if length % size == 0)
+    sizes = {}
+    for name in ("q", "kv", "q_dkv", "kv_dkv", *(() if config.sa_use_fused_bwd_kernel else ("q_dq", "kv_dq"))):
+        size = sizes[f"block_{name}"] = min(getattr(config, f"sa_block_{name}") or default, length)
+        if length % size:
+            raise InputError(f"sa_block_{name}={size} must divide the row of {length} tokens. Use {default} or auto.")
+    for name in ("kv", "kv_dkv"):
+        outer, given = sizes[f"block_{name}"], getattr(config, f"sa_block_{name}_compute")
+        inner = sizes[f"block_{name}_compute"] = min(given, length) if given else math.gcd(outer, 512)
+        if outer % inner:
+            raise InputError(f"sa_block_{name}_compute={given} must divide sa_block_{name}={outer}. Change one.")
+    layouts = tuple((f"{name}_layout", getattr(config, f"sa_{name}_layout")) for name in "qkv")
+    return SplashTiles(tuple(sizes.items()), layouts, config.sa_use_fused_bwd_kernel)
 
 
 def _cudnn_obstacles(config: Speed, model: ModelSpec, platform: str) -> list[str]:

@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from maxtext.metrics.report import Record, evaluation_record
 from maxtext.metrics.writers import all_writers
 from maxtext.parallel import hosts
 from maxtext.trainers.evaluate import evaluate
+from maxtext.trainers.pre_train import compiled_file
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.signals import stop_requests
 from maxtext.trainers.pre_train.start import starting_point
@@ -43,6 +45,8 @@ def train(config: Config) -> None:
 
 def _run(program: Program, data: Loader, held_out: Loader | None) -> None:
     config = program.config
+    file = config.compiled_trainstep_file
+    loaded = compiled_file.load(Path(file).expanduser(), program) if file else None
     state, cursor = starting_point(program, data.identity)
     first = int(state.step)
     if first >= config.steps:
@@ -57,7 +61,7 @@ def _run(program: Program, data: Loader, held_out: Loader | None) -> None:
         write = enter(all_writers(config, first, program.layout.devices))
         log = enter(closing(StepLog(write, config.z_loss_multiplier, program.work)))
         batches = enter(closing(data.batches(cursor)))
-        train_step = program.trace_train_step().lower().compile()
+        train_step = loaded or program.compile(program.trace_train_step().lower())
         evaluation = _evaluation(program, held_out) if held_out else None
 
         def save(step: int) -> None:
@@ -106,7 +110,7 @@ def _open_store(program: Program, data: Loader) -> Any:
 
 
 def _evaluation(program: Program, held_out: Loader) -> Callable[[TrainState], Record]:
-    eval_step = program.trace_eval_step().lower().compile()
+    eval_step = program.compile(program.trace_eval_step().lower())
 
     def run(state: TrainState) -> Record:
         with closing(held_out.batches({})) as batches:

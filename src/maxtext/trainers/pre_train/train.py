@@ -30,6 +30,8 @@ def main(argv: Sequence[Any]) -> None:
             raise InputError(f"{key}={getattr(config, key)}: only local paths are written. Mount the bucket.")
     if config.log_config:
         print(*(f"{key}: {value}" for key, value in sorted(config)), sep="\n", file=sys.stderr)
+    if unused := [key for key in ("compile_topology", "report_file") if getattr(config, key)]:
+        note(f"without effect here: {', '.join(unused)} (for train_compile)")
     if config.dataset_type == "olmo_grain":
         note("every row is trained on: MaxText's olmo_apply_ngram_filter is not supported")
 

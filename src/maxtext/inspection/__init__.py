@@ -1,0 +1,1 @@
+"""What a compiled program does, read from the compiler's own output."""

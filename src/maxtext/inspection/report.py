@@ -1,0 +1,81 @@
+"""The result of compiling a job: as a table, as JSON and as a page."""
+
+import html
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from maxtext.errors import accessing
+from maxtext.inspection.collectives import Collective
+
+
+@dataclass
+class Report:
+    target: str
+    mesh: dict[str, int]
+    parameters: int
+    tokens_per_step: int
+    kernels: str
+    capacity_bytes_per_device: int
+    peak_bytes_per_device: int
+    weight_bytes_per_device: int
+    optimizer_bytes_per_device: int
+    model_flops_per_step: float
+    matmul_flops_per_step: float
+    host_bytes_per_device: int = 0
+    collectives: list[Collective] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes_per_device <= self.capacity_bytes_per_device
+
+    @property
+    def activation_bytes_per_device(self) -> int:
+        """The rest of the peak: activations, gradients and gathered weights."""
+        return max(self.peak_bytes_per_device - self.weight_bytes_per_device - self.optimizer_bytes_per_device, 0)
+
+    def rows(self) -> list[tuple[str, str]]:
+        mesh = " x ".join(f"{axis} {size}" for axis, size in self.mesh.items() if size > 1) or "one device"
+        peak, capacity = self.peak_bytes_per_device, self.capacity_bytes_per_device
+        verdict = "fits" if self.fits else "DOES NOT FIT"
+        return [
+            ("Target", f"{self.target}: {mesh}"),
+            ("Job", f"{self.parameters:,} parameters, {self.tokens_per_step:,} tokens a step"),
+            ("Kernels", self.kernels),
+            ("Peak memory a device", f"{size(peak)} of {size(capacity)} ({peak / capacity:.0%}): {verdict}"),
+            ("  weights", size(self.weight_bytes_per_device)),
+            ("  optimizer state", size(self.optimizer_bytes_per_device)),
+            ("  activations, gradients", size(self.activation_bytes_per_device)),
+            *([("Host memory a device", size(self.host_bytes_per_device))] if self.host_bytes_per_device else []),
+            ("FLOPs a step", f"{self.model_flops_per_step:.3e} for the model, without recomputation"),
+            ("", f"{self.matmul_flops_per_step:.3e} compiled, with recomputation, outside Pallas and cuDNN kernels"),
+            ("Collectives a step", "calls, and bytes a device" if self.collectives else "none listed"),
+            *((f"  {each.kind}", f"over {each.axes}: {each.calls:,}, {size(each.bytes)}") for each in self.collectives),
+            *(("Note", note) for note in self.notes),
+        ]
+
+    def __str__(self) -> str:
+        return "\n".join(f"{label:<26}{value}" for label, value in self.rows())
+
+    def write(self, path: Path) -> None:
+        with accessing(f"report_file={path}"):
+            path.write_text(self._page() if path.suffix.lower() == ".html" else self._json(), encoding="utf-8")
+
+    def _json(self) -> str:
+        derived = {"fits": self.fits, "activation_bytes_per_device": self.activation_bytes_per_device}
+        collectives = [each._asdict() for each in self.collectives]
+        return json.dumps(asdict(self) | derived | {"collectives": collectives}, indent=2) + "\n"
+
+    def _page(self) -> str:
+        rows = "".join(f"<tr><th>{html.escape(label)}<td>{html.escape(value)}\n" for label, value in self.rows())
+        style = "body{font:15px system-ui;margin:2em} th{text-align:left;white-space:pre;padding:.2em 2em .2em 0}"
+        return (
+            f'<!doctype html><html lang="en"><meta charset="utf-8"><title>train_compile</title><style>{style}</style>\n'
+            f"<h1>{html.escape(self.target)}</h1>\n<table>\n{rows}</table></html>\n"
+        )
+
+
+def size(count: float) -> str:
+    unit = max(min((int(count).bit_length() - 1) // 10, 4), 0)
+    return f"{count / 1024**unit:.{2 if unit else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[unit]}"

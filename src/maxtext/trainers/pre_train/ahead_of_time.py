@@ -1,0 +1,163 @@
+"""Compiles the training step for devices that need not be here, and reports on the result."""
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError, RunError, brief, note
+from maxtext.inspection.collectives import collectives
+from maxtext.inspection.flops import matmul_flops
+from maxtext.inspection.report import Report, size
+from maxtext.parallel import hosts
+from maxtext.parallel.topologies import described_devices
+from maxtext.specs import counts
+from maxtext.specs.hardware import Topology
+from maxtext.specs.layout import AXES
+from maxtext.trainers.pre_train import compiled_file
+from maxtext.trainers.pre_train.program import Program
+
+STAND_IN = (
+    "cuDNN attention was lowered, which checks its types and shapes, but it compiles only on a real GPU. "
+    "A stand-in with the same buffers was compiled in its place."
+)
+
+
+def compile_and_report(config: Config, topology: Topology | None) -> None:
+    """With no topology, the target is this machine."""
+    program, notes = _program(config, topology)
+    note(f"compiling {program}")
+    lowered = program.trace_train_step().lower()
+    report = _expected(program, lowered, notes)
+    state = report.weight_bytes_per_device + report.optimizer_bytes_per_device
+    compiled = None
+    if state > report.capacity_bytes_per_device:
+        report.peak_bytes_per_device = state
+        report.notes.append("The state alone is too large, so nothing was compiled. The true peak is higher.")
+    else:
+        compiled = _compile(program, lowered, report)
+
+    print(report)
+    if config.report_file:
+        report.write(Path(config.report_file).expanduser())
+    if compiled is None or not report.fits:
+        needed, capacity = size(report.peak_bytes_per_device), size(report.capacity_bytes_per_device)
+        tips = "".join(f"\n  {tip}" for tip in _remedies(program, report))
+        raise RunError(f"The job does not fit: it needs {needed} a device, of {capacity}. These would help:{tips}")
+    if config.compiled_trainstep_file:
+        compiled_file.write(Path(config.compiled_trainstep_file).expanduser(), program, compiled)
+        note(f"wrote {config.compiled_trainstep_file}")
+
+
+def _program(config: Config, topology: Topology | None) -> tuple[Program, list[str]]:
+    if topology is None:
+        # The cache is off, as a CPU program that was read from it cannot be written out again.
+        return Program(config, hosts.start(config.model_copy(update={"jax_cache_dir": ""}))), []
+    hosts.use_cache("")  # A cached program can be read only with real devices.
+    slices = max(config.compile_topology_num_slices, 1)
+    devices = described_devices(topology, slices)
+    program = Program(config, devices, slices)
+    if program.tuning.attention != "cudnn":
+        return program, []
+    if config.compiled_trainstep_file:
+        raise InputError(
+            "compiled_trainstep_file: cuDNN attention compiles only on a real GPU. Run this there with hardware=gpu "
+            "and no compile_topology, or set attention=blocked."
+        )
+    program.trace_train_step().lower()
+    return Program(config, devices, slices, stand_ins=True), [STAND_IN]
+
+
+def _expected(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -> Report:
+    """What is known without compiling."""
+    config, layout, chip = program.config, program.layout, program.chip
+    if chip:
+        capacity = chip.memory_bytes
+    else:
+        limits = program.rules.mesh.devices.flat[0].memory_stats() or {}
+        capacity = limits.get("bytes_limit", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // layout.devices)
+    return Report(
+        target=f"{layout.slices} x {config.compile_topology or program.tuning.platform}, {layout.devices} device(s)",
+        mesh=layout.sizes,
+        parameters=counts.parameters(program.spec),
+        tokens_per_step=layout.global_batch * config.max_target_length,
+        kernels=str(program.tuning),
+        capacity_bytes_per_device=capacity,
+        peak_bytes_per_device=0,
+        weight_bytes_per_device=_bytes_on_device(program.shapes.params),
+        optimizer_bytes_per_device=_bytes_on_device(program.shapes.opt_state),
+        model_flops_per_step=program.work.tflops * 1e12 * layout.devices,
+        matmul_flops_per_step=matmul_flops(lowered.compiler_ir(), layout.devices),
+        notes=notes,
+    )
+
+
+def _bytes_on_device(shapes: Any) -> int:
+    return sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for array in jax.tree.leaves(shapes)
+        if array.sharding.memory_kind != "pinned_host"
+    )
+
+
+def _compile(program: Program, lowered: jax.stages.Lowered, report: Report) -> jax.stages.Compiled | None:
+    """Completes the report. The TPU compiler gives no program if it does not fit, only a message."""
+    try:
+        compiled = program.compile(lowered)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        report.peak_bytes_per_device, report.capacity_bytes_per_device = _needed_and_available(str(error), report)
+        report.notes.append(f"The compiler stopped: {brief(str(error).removeprefix('RESOURCE_EXHAUSTED: '))}")
+        return None
+    memory: Any = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    # A TPU states the peak of its schedule. The others allocate all temporaries as one block.
+    on_tpu = program.tuning.platform == "tpu"
+    report.peak_bytes_per_device = memory.peak_memory_in_bytes if on_tpu else held + memory.temp_size_in_bytes
+    report.host_bytes_per_device = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
+    between_slices = " ".join(axis for axis, ways in zip(AXES, program.layout.dcn, strict=True) if ways > 1)
+    # A TPU slice runs its own copy of the program, in which devices are numbered within the slice.
+    sizes = dict(zip(AXES, program.layout.ici, strict=True)) if on_tpu else program.layout.sizes
+    report.collectives = collectives(compiled.as_text() or "", sizes, between_slices)
+    return compiled
+
+
+def _needed_and_available(message: str, report: Report) -> tuple[int, int]:
+    def to_bytes(number: str, unit: str) -> int:
+        return int(float(number) * 1024 ** (1 + "KMGT".index(unit)))
+
+    capacity = report.capacity_bytes_per_device
+    if both := re.search(r"([\d.]+)([KMGT])\)? (?:of|exceeds available HBM \() ?([\d.]+)([KMGT])", message):
+        needed, available = to_bytes(both[1], both[2]), to_bytes(both[3], both[4])
+        # A message about temporaries alone leaves out the state, which the compiler has set aside.
+        state = report.weight_bytes_per_device + report.optimizer_bytes_per_device
+        return max(needed + (state if "temporaries" in message[:300] else 0), available + 1), available
+    single = re.search(r"size=(\d+)", message)
+    return max(int(single[1]) if single else 0, capacity + 1), capacity
+
+
+def _remedies(program: Program, report: Report) -> list[str]:
+    config, tuning, sizes = program.config, program.tuning, program.layout.sizes
+    optimizer = report.optimizer_bytes_per_device
+    activations = report.activation_bytes_per_device > 0
+    inputs_on_host = tuning.kept and "decoder_layer_input" in tuning.kept.host
+    tips = {
+        "remat_policy=full": activations and (tuning.kept is None or bool(tuning.kept.device)),
+        "rows_per_pass=1, which keeps the batch, or a lower per_device_batch_size": activations
+        and tuning.rows_per_pass > 1,
+        "attention=autoselected": activations and tuning.attention == "dot_product",
+        "num_vocab_tiling=auto": activations and not tuning.loss_tiles,
+        "remat_policy=custom decoder_layer_input=offload": activations and not inputs_on_host,
+        "a shorter max_target_length": activations,
+        "ici_fsdp_parallelism or dcn_fsdp_parallelism in place of data parallelism": sizes["data"] > 1,
+        "shard_optimizer_over_data=true": sizes["data"] > 1 and not config.shard_optimizer_over_data,
+        f"optimizer_memory_host_offload=true, which moves {size(optimizer)}": not config.optimizer_memory_host_offload,
+        "mu_dtype=bfloat16": (config.mu_dtype or config.weight_dtype) == "float32",
+        "a larger compile_topology": True,
+    }
+    return [tip for tip, helps in tips.items() if helps]

@@ -1,0 +1,73 @@
+"""`compiled_trainstep_file`: a zip of a compiled step and of what it was compiled for."""
+
+import hashlib
+import json
+import zipfile
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+import maxtext
+from maxtext.configs.derived import phases
+from maxtext.configs.schema import Model, Optimization, Speed
+from maxtext.errors import InputError, accessing, brief
+from maxtext.specs.hardware import chip_of
+from maxtext.trainers.pre_train.program import Program
+
+NOT_IN_THE_STEP = {"model_name", "override_model_config", "init_weights_seed", "init_std", "eval_per_device_batch_size"}
+NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps"}  # Only the schedule's length is, whichever sets it.
+
+
+def write(path: Path, program: Program, compiled: jax.stages.Compiled) -> None:
+    draft = path.with_name(f"{path.name}.partial")
+    with accessing(f"compiled_trainstep_file={path}"):
+        with zipfile.ZipFile(draft, "w") as archive:
+            archive.writestr("made_for.json", json.dumps(_made_for(program), indent=1))
+            archive.writestr("executable", serialize_executable.serialize(compiled)[0])
+        draft.replace(path)
+
+
+def load(path: Path, program: Program) -> jax.stages.Compiled:
+    """The file holds code and a pickle, so it must come from someone whom you trust."""
+    again = "Run train_compile again with these settings, or remove compiled_trainstep_file."
+    try:
+        with accessing(f"compiled_trainstep_file={path}"), zipfile.ZipFile(path) as archive:
+            theirs, executable = json.loads(archive.read("made_for.json")), archive.read("executable")
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise InputError(
+            f"compiled_trainstep_file={path} is damaged, or not from our train_compile. {again}"
+        ) from error
+    changed = [
+        f"{key}={theirs.get(key)} (here {ours})" for key, ours in _made_for(program).items() if theirs.get(key) != ours
+    ]
+    if changed:
+        raise InputError(f"compiled_trainstep_file={path} was made for {brief(', '.join(changed), 400)}. {again}")
+    traced = program.trace_train_step()
+    trees = jax.tree.structure(traced.args_info), jax.tree.structure(traced.out_info)
+    devices = list(program.rules.mesh.devices.flat)
+    return serialize_executable.deserialize_and_load(executable, *trees, devices[0].client, devices)
+
+
+def _made_for(program: Program) -> dict[str, Any]:
+    config, device = program.config, program.rules.mesh.devices.flat[0]
+    chip = chip_of(device.device_kind)
+    libraries = ("jax", "jaxlib", "optax", *(["libtpu"] if device.platform == "tpu" else []))
+    keys = {*Model.model_fields, *Optimization.model_fields, *Speed.model_fields}
+    sources = sorted(Path(maxtext.__file__).parent.rglob("*.py"))
+    return {
+        "chip": chip.name if chip else device.device_kind,
+        "mesh": f"{program.layout} in {program.layout.slices} slice(s)",
+        "device order": _digest(str(program.rules.mesh.device_ids.tolist()).encode()),
+        **{f"{library} version": metadata.version(library) for library in libraries},
+        "maxtext-pretrain source": _digest(b"".join(path.read_bytes() for path in sources)),
+        "packed rows (dataset_type, packing)": config.packed,
+        **config.model_dump(mode="json", include=keys - NOT_IN_THE_STEP),
+        "schedule length (steps)": phases(config).total,
+    }
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
