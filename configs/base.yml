@@ -39,14 +39,17 @@ norm_gain_offset: 0.0               # A norm multiplies by offset + its weight. 
 use_pre_norm: true                  # Norms on the inputs of attention and the MLP.
 use_post_attn_norm: false           # A norm on attention's output, before the residual sum.
 use_post_ffw_norm: false            # The same for the MLP.
+use_embedding_norm: false           # A norm on the embedded tokens.
 use_qk_norm: false
-qk_norm_scope: head                 # head: each head alone. projection: all heads as one vector.
+qk_norm_scope: head                 # head: each alone, with shared gains. head_gains: with its own. projection: all as one.
+use_attention_gate: false           # Multiply attention's output by a sigmoid of its input.
+use_scalable_softmax: false         # Multiply each query by ln(position + 1) and a weight for its head.
 query_pre_attn_scalar: auto         # Attention scores are divided by its root. auto is head_dim.
 attn_logits_soft_cap: 0.0
-attention_pattern: G                # Repeated over the layers: G sees the whole row, L a sliding window.
+attention_pattern: G                # Repeated over the layers: G sees the whole row, L a sliding window, K is KDA.
 attention_type: global              # local_sliding makes every layer L.
 sliding_window_size: 0              # Tokens that an L layer sees, its own included.
-rope_type: default                  # default, llama3.1 or yarn.
+rope_type: default                  # default, llama3.1, yarn, or nope for no position encoding.
 rope_max_timescale: 10000           # Theta.
 local_rope_max_timescale: -1        # Theta of L layers. Not positive: the same.
 local_rope_scaling: true            # Apply rope_type to L layers too.
@@ -60,9 +63,46 @@ rope_truncate: true                 # yarn: round the ends of the ramp to whole 
 rope_attention_scaling: false       # yarn: multiply queries and keys by rope_attention_factor.
 rope_attention_factor: auto         # auto is 1 + 0.1 ln(rope_factor).
 
+# ---- Architecture: KDA layers ----
+kda_num_heads: auto                 # auto is the number of query heads.
+kda_key_dim: auto                   # auto is head_dim.
+kda_value_dim: auto                 # auto is twice the key size.
+kda_conv_taps: 4
+kda_allow_negative_eigenvalues: true  # Beta reaches 2, and not 1.
+kda_norm_epsilon: 1.0e-5
+
+# ---- Architecture: mixture of experts ----
+num_experts: 1                      # More than 1 routes every layer after the dense ones.
+num_experts_per_tok: 1
+base_moe_mlp_dim: -1                # The hidden width of an expert. -1 is base_mlp_dim.
+first_num_dense_layers: 0
+shared_experts: 0                   # Experts that every token uses, at the model's full width.
+moe_latent_dim: 0                   # Routed experts work at this width. 0 is the model's.
+routed_score_func: softmax          # softmax or sigmoid.
+norm_topk_prob: true                # Make the weights of a token's experts sum to 1.
+routed_scaling_factor: 1.0          # A factor on those weights. auto is num_experts_per_tok.
+routed_bias: false                  # A bias on the choice of experts, not on their weights.
+
+# ---- Routing ----
+capacity_factor: -1                 # Positive: in training, an expert takes this many times its even share of a row.
+use_random_routing: false           # Choose experts at random in training, for benchmarks.
+emo_min_document_expert_pool: 0     # EMO: each document draws the size of its pool from this range. 0 is no pools.
+emo_max_document_expert_pool: 0
+emo_eval_document_expert_pool: auto # auto is the middle of the range.
+emo_eos_rule: ends                  # In token files, eos_token_id ends its document, or opens the next.
+load_balance_loss_weight: 0.0
+load_balance_form: maxtext          # maxtext, huggingface, olmo_local or olmo_global: see docs/moe.md.
+load_balance_group_seqs: auto       # Rows that are balanced together. auto is 1 for maxtext, else the global batch.
+router_z_loss_weight: 0.0
+routed_bias_update_rate: 0.0        # Each step moves routed_bias by this much towards an even load.
+olmo_data_parallel_ranks: 1         # The ranks of the OLMo-core run to follow. It has nothing to do with our mesh.
+olmoe3_router_metrics: false        # Log each block's router losses and imbalance.
+router_metrics_group_seqs: auto     # Rows in each rank's load_imbalance. auto is the global batch over those ranks.
+
 # ---- Initial weights and precision ----
 init_weights_seed: 0
 init_std: auto                      # auto: MaxText's fan-in scaling. A number: every matrix is normal with that spread.
+init_cutoff: 0                      # With init_std: draw again beyond this many spreads. 0 is never.
 fold_query_scale: true              # Put the attention scale in the query weights. Not where use_qk_norm undoes it.
 dtype: bfloat16                     # Activations and matmul inputs: bfloat16 or float32.
 weight_dtype: float32
@@ -86,7 +126,7 @@ tokenizer_path: ""                  # A tokenizer.json, its folder, or a hub id.
 add_bos: true                       # If the tokenizer has one. auto: only if its own template adds one.
 add_eos: true
 bos_token_id: auto                  # auto asks the tokenizer.
-eos_token_id: auto
+eos_token_id: auto                  # Token files need it for EMO and for perplexity sets.
 packing: true                       # Several documents a row, kept apart.
 max_segments_per_seq: -1            # Documents a row at most. Not positive: no limit.
 use_truncation: false               # Cut long documents short instead of splitting them.
@@ -135,13 +175,18 @@ wsd_decay_style: linear             # linear or cosine.
 # ---- Mesh: ici inside a slice, dcn across slices. One -1 in each group takes what is left. ----
 ici_data_parallelism: 1
 ici_fsdp_parallelism: -1
+ici_expert_parallelism: 1
 dcn_data_parallelism: -1
 dcn_fsdp_parallelism: 1
+dcn_expert_parallelism: 1
 num_slices: -1                      # -1 asks the devices. CPU devices are divided into this many.
 allow_split_physical_axes: false    # Let one axis of a TPU torus serve several mesh axes.
 
 # ---- Speed and memory: none of these changes the maths ----
 attention: autoselected             # dot_product (plain), blocked, splash, cudnn_flash_jax, or flash (the device's own).
+sparse_matmul: true                 # false, without capacity_factor, is the plain form: every expert on every token.
+megablox: auto                      # The Pallas kernel for experts. auto: on a TPU.
+kda_chunk_size: 64                  # A power of two. 1 is the plain recurrence.
 scan_layers: auto
 num_vocab_tiling: auto              # Parts of a row whose logits exist at one time. 1 is the plain loss.
 rows_per_pass: auto                 # Rows a device takes through the model at once. It divides per_device_batch_size.

@@ -6,7 +6,9 @@ olmo_core:
   gradient_clipping_epsilon: 1.0e-6
   fold_query_scale: false
   token_order: olmo_core
+  load_balance_form: olmo_global
 huggingface:
   lr_schedule_form: huggingface
+  load_balance_form: huggingface
   gradient_clipping_epsilon: 1.0e-6
   fold_query_scale: false

@@ -93,7 +93,7 @@ def test_the_gpu_step_lowers_to_cudnn_forward_and_backward(monkeypatch):
     from maxtext.trainers.pre_train import program as module
 
     monkeypatch.setattr(library, "check_cudnn_version", lambda: 91500)
-    monkeypatch.setattr(module, "tune", lambda config, spec, platform: tune(config, spec, "gpu"))
+    monkeypatch.setattr(module, "tune", lambda config, spec, *rest: tune(config, spec, "gpu"))
     built = program(tiny_config(dtype="bfloat16", head_dim=64, max_segments_per_seq=2))
     text = built.trace_train_step().lower(lowering_platforms=("cuda",)).as_text()
     assert "__cudnn$fmha" in text or "CustomSPMDPartitioning" in text

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import jax
@@ -7,6 +8,7 @@ import pytest
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.batch import assemble
 from maxtext.models.weights import bind
+from maxtext.specs import counts
 from maxtext.trainers.pre_train.start import load_params
 from tests.reference import decoder
 from tests.utils.test_helpers import GOLDENS, program, tiny_config
@@ -36,7 +38,7 @@ FEATURES = {
 def logits(built, params, *inputs):
     def forward(params):
         model = bind(built.model, params)
-        return model.logits(model(*inputs))
+        return model.logits(model(*inputs)[0])
 
     with jax.default_matmul_precision("highest"):
         return np.asarray(jax.jit(forward)(params))
@@ -58,13 +60,16 @@ def test_each_packed_document_gets_the_logits_that_numpy_gives_it_alone(features
     np.testing.assert_allclose(got[12:29], decoder.logits(config, params, second[:-1]), atol=2e-5)
 
 
-@pytest.mark.parametrize("case", ["llama3", "qwen3", "gemma2", "olmo3"])
+@pytest.mark.parametrize(
+    "case", ["llama3", "qwen3", "gemma2", "olmo3", "qwen3_moe", "mixtral", "olmoe3_emo", "olmoe3_hybrid"]
+)
 def test_imported_weights_give_pytorchs_logits(case):
     folder = GOLDENS / "replay" / case
     built = program(initialize([None, f"model_name={folder / 'hf'}", "dtype=float32"]))
-    tokens = np.fromfile(folder / "tokens.npy", "<u2")[:128].reshape(2, 64)
-    got = logits(built, load_params(built, str(folder / "hf")), tokens)
-    np.testing.assert_allclose(got, np.load(folder / "logits.npy"), atol=1e-4)
+    wanted = np.load(folder / "logits.npy")
+    tokens = np.fromfile(folder / "tokens.npy", "<u2")[: 2 * wanted.shape[1]].reshape(2, -1)
+    np.testing.assert_allclose(logits(built, load_params(built, str(folder / "hf")), tokens), wanted, atol=1e-4)
+    assert counts.parameters(built.spec) == json.loads((folder / "expected.json").read_text())["info"]["parameters"]
 
 
 def test_olmo3_has_yarn_on_its_full_layers_only(tmp_path):

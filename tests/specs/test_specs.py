@@ -35,6 +35,13 @@ PUBLISHED = {
     "gemma2-27b": 27_227_128_320,
     "olmo3-7b": 7_298_011_136,
     "olmo3-7b-pt": 7_298_011_136,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3-235b-a22b": 235_093_634_560,
+    "mixtral-8x7b": 46_702_792_704,
+    "mixtral-8x22b": 140_620_634_112,
+    "olmoe3-30m": 32_323_589,
+    "olmo35-tiny": 12_496_341_632,
+    "olmo35-small": 72_237_847_936,
     "olmo3-32b": 32_233_522_176,
 }
 
@@ -51,6 +58,15 @@ def test_each_preset_declares_the_weights_that_are_counted(name):
 def test_flops_leave_out_the_masked_half_of_attention():
     flops = counts.flops_per_token(model_spec(initialize([None, "model_name=llama2-7b"])), 8192)
     assert flops.attention / flops.weights == pytest.approx(211.11 / 1299.00, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "active", "flops"),
+    [("olmo35-tiny", 794_233_472, 4_358_934_624), ("olmo35-small", 3_780_515_200, 22_809_296_352)],
+)
+def test_olmo_cores_published_counts(name, active, flops):
+    spec = model_spec(initialize([None, f"model_name={name}"]))
+    assert (counts.active_parameters(spec), counts.flops_per_token(spec, 8192, "olmo_core").total) == (active, flops)
 
 
 def test_flops_of_a_window():

@@ -4,12 +4,13 @@ Usage: python tests/utils/replay.py CASE, where CASE is a folder in the format o
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
 from maxtext.configs.pyconfig import initialize
 from maxtext.specs.model import model_spec
-from maxtext.specs.names import weight_names
+from maxtext.specs.names import usual_name, weight_names
 
 
 def settings(case):
@@ -28,6 +29,8 @@ def settings(case):
         "dataset_type": "olmo_grain",
         "olmo_train_files": case / data["file"],
         "olmo_token_dtype": data["token_dtype"],
+        "eos_token_id": data["eos_token_id"],
+        "olmo_data_parallel_ranks": run["data_parallel_ranks"],
         "enable_data_shuffling": data["shuffle"],
         "max_target_length": run["sequence_length"],
         "per_device_batch_size": run["global_batch_size"] // run["micro_batches"],
@@ -51,12 +54,24 @@ def settings(case):
         values["learning_rate_final_fraction"] = schedule.get("final_fraction", 0)
     if schedule["kind"] == "wsd":
         values["wsd_decay_steps"] = schedule["decay_steps"]
+    if router := run["router"]:
+        values |= {
+            "load_balance_form": {"hf_pooled": "huggingface"}.get(router["load_balancing"], router["load_balancing"]),
+            "load_balance_loss_weight": router["load_balancing_weight"],
+            "load_balance_group_seqs": run["global_batch_size"] // run["micro_batches"],
+            "router_z_loss_weight": router["z_loss_weight"],
+            "olmoe3_router_metrics": router["load_balancing"].startswith("olmo"),
+        }
+    if router and (emo := router.get("emo")):
+        values |= {f"emo_{which}_document_expert_pool": emo[f"{which}_pool"] for which in ("min", "max", "eval")}
+        values["emo_eos_rule"] = "ends" if emo["eos_belongs_to"] == "the document it ends" else "opens"
     return [f"{key}={value}" for key, value in values.items()]
 
 
 def _undecayed_paths(case, tensors):
     names = weight_names(model_spec(initialize([None, f"model_name={case / 'hf'}"]))).values()
-    return [name.maxtext for name in names if name.huggingface.format(layer=0) in tensors]
+    exempt = {re.sub(r"\.\d+\.", ".0.", usual_name(tensor)) for tensor in tensors}
+    return sorted({name.maxtext for name in names if name.huggingface.format(layer=0, expert=0) in exempt})
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from maxtext.specs.model import ModelSpec, Scales
+from maxtext.specs.model import ModelSpec, RoutingSpec, Scales
 from maxtext.specs.names import weight_names
 
 
@@ -19,7 +19,15 @@ class Affine(NamedTuple):
 def architecture(spec: ModelSpec) -> ModelSpec:
     """The spec without what two models may differ in and still share weights."""
     return replace(
-        spec, scales=Scales(1, 1, 1, 0), folded_query_scale=1, init_std=None, dtype="", weight_dtype="", head_dtype=""
+        spec,
+        scales=Scales(1, 1, 1, 0),
+        routing=RoutingSpec(),
+        folded_query_scale=1,
+        init_std=None,
+        init_cutoff=0,
+        dtype="",
+        weight_dtype="",
+        head_dtype="",
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maxtext.configs import hub, pyconfig
-from maxtext.configs.schema import Batching, Config, Model, Optimization
+from maxtext.configs.schema import Batching, Config, Model, Optimization, Routing
 from maxtext.errors import InputError, brief
 
 FORMAT_VERSION = 1
@@ -99,4 +99,6 @@ def check_same_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, 
 def changed_training(saved: Checkpoint, config: Config) -> str:
     """The settings that change the maths from here on, which a resumed run is free to do."""
     precision = [key for key in Model.model_fields if "dtype" in key or "precision" in key]
-    return differences([*Optimization.model_fields, *Batching.model_fields, *precision], saved.config, config)
+    return differences(
+        [*Optimization.model_fields, *Routing.model_fields, *Batching.model_fields, *precision], saved.config, config
+    )

@@ -42,8 +42,40 @@ def _heads(config: Config) -> str | None:
 
 @rule
 def _scale(config: Config) -> str | None:
-    scale = config.global_parameter_scale
-    return f"global_parameter_scale={scale} must be a power of two." if scale.bit_count() != 1 else None
+    for key in ("global_parameter_scale", "kda_chunk_size"):
+        if getattr(config, key).bit_count() != 1:
+            return f"{key}={getattr(config, key)} must be a power of two."
+    return None
+
+
+@rule
+def _experts(config: Config) -> str | None:
+    if config.num_experts_per_tok > config.num_experts:
+        return f"num_experts_per_tok={config.num_experts_per_tok} must not exceed num_experts={config.num_experts}."
+    if config.num_experts == 1:
+        return None
+    if config.first_num_dense_layers >= config.num_decoder_layers:
+        return f"first_num_dense_layers={config.first_num_dense_layers} leaves no layer for the experts. Lower it."
+    return "Experts are gated, so mlp_activations needs two entries." if len(config.mlp_activations) != 2 else None
+
+
+@rule
+def _pools(config: Config) -> str | None:
+    keys = [f"emo_{which}_document_expert_pool" for which in ("min", "max", "eval")]
+    if not config.emo_min_document_expert_pool and not config.emo_max_document_expert_pool:
+        return None
+    for key in keys:
+        size = getattr(config, key)
+        if size is not None and not config.num_experts_per_tok <= size <= config.num_experts:
+            return (
+                f"{key}={size} must be from num_experts_per_tok={config.num_experts_per_tok} "
+                f"to num_experts={config.num_experts}."
+            )
+    if config.emo_min_document_expert_pool > config.emo_max_document_expert_pool:
+        return f"{keys[0]} must not exceed {keys[1]}."
+    if config.dataset_type == "olmo_grain" and config.eos_token_id is None:
+        return "EMO's pools need eos_token_id, to find the documents in token files."
+    return None
 
 
 @rule

@@ -14,6 +14,15 @@ FAMILIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "llama": ({"decoder_block": "llama2"}, {}),
     "mistral": ({"decoder_block": "mistral"}, {"sliding_window": 4096, "num_key_value_heads": 8, "pattern": "L"}),
     "qwen3": ({"decoder_block": "qwen3", "use_qk_norm": True}, {"head_dim": 128, "num_key_value_heads": 32}),
+    "mixtral": (
+        {"decoder_block": "mixtral"},
+        {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "norm_topk_prob": True, "pattern": "L"},
+    ),
+    "qwen3_moe": (
+        {"decoder_block": "qwen3_moe", "use_qk_norm": True},
+        {"max_window_layers": 0, "norm_topk_prob": False},
+    ),
+    "olmo3moe": ({"decoder_block": "olmoe3"}, {}),
     "gemma2": (
         {"decoder_block": "gemma2", "scale_embedding": True, "norm_gain_offset": 1.0, **_NORMS_AFTER},
         {
@@ -32,7 +41,7 @@ FAMILIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "olmo3": (_OLMO, {"rms_norm_eps": 1e-5, "rope_theta": 500_000, "sliding_window": 4096, "pattern": "LLLG"}),
 }
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "relu": "relu"}
-LAYER_TYPES = {"full_attention": "G", "sliding_attention": "L"}
+LAYER_TYPES = {"full_attention": "G", "sliding_attention": "L", "linear_attention": "K"}
 ROPE_TYPES = {"default": "default", "llama3": "llama3.1", "yarn": "yarn"}
 UNSUPPORTED = (
     "attention_bias",
@@ -41,6 +50,10 @@ UNSUPPORTED = (
     "quantization_config",
     "rope_interleaved",
     "use_bidirectional_attention",
+    "router_jitter_noise",
+    "latent_moe_bias",
+    "latent_moe_up_proj_input_norm",
+    "original_num_experts_per_tok",
 )
 
 
@@ -77,7 +90,7 @@ def _translate(fields: dict[str, Any]) -> dict[str, Any]:
         "base_num_query_heads": heads,
         "base_num_kv_heads": fields.get("num_key_value_heads") or heads,
         "head_dim": fields.get("head_dim") or fields["hidden_size"] // heads,
-        "base_mlp_dim": fields["intermediate_size"],
+        "base_mlp_dim": fields.get("dense_mlp_intermediate_size") or fields["intermediate_size"],
         "vocab_size": fields["vocab_size"],
         "mlp_activations": [_choose("hidden_act", activation, ACTIVATIONS), "linear"],
         "logits_via_embedding": fields.get("tie_word_embeddings", False),
@@ -90,7 +103,62 @@ def _translate(fields: dict[str, Any]) -> dict[str, Any]:
         "init_std": fields.get("initializer_range", 0.02),
         **_windows(fields),
         **_rope(fields),
+        **(_experts(fields) if "num_experts_per_tok" in fields else {}),
+        **(_olmoe3(fields) if fields["model_type"] == "olmo3moe" else {}),
         **fixed,
+    }
+
+
+def _experts(fields: dict[str, Any]) -> dict[str, Any]:
+    dense = sorted(fields.get("mlp_only_layers") or fields.get("dense_layers_indices") or [])
+    if dense != list(range(len(dense))) or fields.get("decoder_sparse_step", 1) != 1:
+        raise InputError("dense layers (mlp_only_layers, decoder_sparse_step) are supported only before routed ones.")
+    return {
+        "num_experts": fields.get("num_experts") or fields.get("n_routed_experts") or fields["num_local_experts"],
+        "num_experts_per_tok": fields["num_experts_per_tok"],
+        "base_moe_mlp_dim": fields.get("moe_intermediate_size") or fields["intermediate_size"],
+        "first_num_dense_layers": len(dense),
+        "norm_topk_prob": fields.get("norm_topk_prob"),
+    }
+
+
+def _olmoe3(fields: dict[str, Any]) -> dict[str, Any]:
+    shared, uneven = divmod(fields.get("shared_expert_intermediate_size") or 0, fields["moe_intermediate_size"])
+    scale, heads = fields.get("embed_scale") or 1, fields.get("linear_num_key_heads")
+    unsupported = {
+        "shared_expert_intermediate_size": uneven,
+        "embed_scale": scale != 1 and abs(scale**2 - fields["hidden_size"]) > 1e-3,
+        "normalize_expert_weights": fields.get("normalize_expert_weights") not in (None, 1),
+        "attention_gate_type": fields.get("attention_gate_type") not in (None, "elementwise"),
+        "linear_num_value_heads": fields.get("linear_num_value_heads") != heads,
+        "use_rope": fields.get("use_rope", True) and "L" in _windows(fields)["attention_pattern"],
+    }
+    for field in filter(unsupported.get, unsupported):
+        raise InputError(f"{field}={fields.get(field)} is not supported with this model's other fields.")
+    own_gains = "head_gains" if fields.get("qk_norm_per_head_gains") else "head"
+    return {
+        "scale_embedding": scale != 1,
+        "use_embedding_norm": fields["embed_norm"],
+        "use_pre_norm": fields["use_peri_ln"],
+        "qk_norm_scope": own_gains if fields["use_head_qk_norm"] else "projection",
+        "use_attention_gate": bool(fields.get("attention_gate_type")),
+        "use_scalable_softmax": fields.get("scalable_softmax", False),
+        **({} if fields.get("use_rope", True) else {"rope_type": "nope"}),
+        "kda_num_heads": heads,
+        "kda_key_dim": fields.get("linear_key_head_dim"),
+        "kda_value_dim": fields.get("linear_value_head_dim"),
+        "kda_conv_taps": fields.get("linear_conv_kernel_dim", 4),
+        "kda_allow_negative_eigenvalues": fields.get("linear_allow_neg_eigval", False),
+        "kda_norm_epsilon": fields.get("linear_norm_eps", 1e-5),
+        "shared_experts": shared,
+        "moe_latent_dim": fields.get("latent_moe_dim") or 0,
+        "routed_score_func": fields["gating_function"],
+        "norm_topk_prob": fields.get("normalize_expert_weights") == 1,
+        "routed_scaling_factor": None if fields["restore_weight_scale"] else 1,
+        "emo_min_document_expert_pool": fields.get("emo_min_document_expert_pool") or 0,
+        "emo_max_document_expert_pool": fields.get("emo_max_document_expert_pool") or 0,
+        "emo_eval_document_expert_pool": fields.get("emo_eval_document_expert_pool"),
+        "eos_token_id": fields.get("emo_eos_token_id"),
     }
 
 
@@ -101,7 +169,7 @@ def _windows(fields: dict[str, Any]) -> dict[str, Any]:
     elif fields.get("use_sliding_window"):
         pattern = ("G" * fields.get("max_window_layers", 28)).ljust(fields["num_hidden_layers"], "L")
     window = fields.get("sliding_window") if "L" in pattern else None
-    return {"attention_pattern": pattern if window else "G", "sliding_window_size": window or 0}
+    return {"attention_pattern": pattern if window else pattern.replace("L", "G"), "sliding_window_size": window or 0}
 
 
 def _rope(fields: dict[str, Any]) -> dict[str, Any]:
@@ -117,7 +185,7 @@ def _rope(fields: dict[str, Any]) -> dict[str, Any]:
         if rope.get(field, fields.get(field)) not in (None, 1):
             raise InputError(f"{field} other than 1 is not supported.")
     kind = _choose("rope_type", rope.get("rope_type") or rope.get("type") or "default", ROPE_TYPES)
-    values |= {"rope_type": kind, "rope_max_timescale": rope.get("rope_theta") or fields.get("rope_theta", 10_000)}
+    values |= {"rope_type": kind, "rope_max_timescale": rope.get("rope_theta") or fields.get("rope_theta") or 10_000}
     if kind != "default":
         original = rope.get("original_max_position_embeddings") or fields["max_position_embeddings"]
         values |= {"rope_factor": rope["factor"], "original_max_position_embeddings": original}

@@ -8,6 +8,7 @@ from maxtext.configs.schema import Config, KeptTensors
 def review(config: Config, changed: Iterable[str]) -> list[str]:
     """A phrase for each of the `changed` keys that does nothing as the other keys stand."""
     text, tokens = config.dataset_type == "grain", config.dataset_type == "olmo_grain"
+    moe, pools = config.num_experts > 1, config.emo_max_document_expert_pool > 0
     strategy = config.decode_sampling_strategy
     needs: list[tuple[str, bool, str]] = [
         ("dataset_type=grain", text, "grain_train_files grain_eval_files grain_file_type use_truncation add_eos"),
@@ -21,10 +22,23 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("eval_interval", config.eval_interval > 0, "eval_steps eval_start_step eval_per_device_batch_size"),
         ("eval_interval", config.eval_interval > 0, "grain_eval_files olmo_eval_files eval_data_columns"),
         ("an L in attention_pattern", "L" in config.layer_pattern, "sliding_window_size local_rope_max_timescale"),
-        ("another rope_type", config.rope_type != "default", "rope_factor original_max_position_embeddings"),
+        ("another rope_type", config.rope_type in ("llama3.1", "yarn"), "rope_factor original_max_position_embeddings"),
         ("rope_type=llama3.1", config.rope_type == "llama3.1", "rope_low_freq_factor rope_high_freq_factor"),
         ("rope_type=yarn", config.rope_type == "yarn", "beta_fast beta_slow rope_truncate rope_attention_scaling"),
         ("rope_attention_scaling=true", config.rope_attention_scaling, "rope_attention_factor"),
+        ("a K in attention_pattern", "K" in config.layer_pattern, " ".join(k for k, _ in config if k[:4] == "kda_")),
+        ("num_experts above 1", moe, "base_moe_mlp_dim first_num_dense_layers shared_experts moe_latent_dim megablox"),
+        (
+            "num_experts above 1",
+            moe,
+            "routed_score_func norm_topk_prob routed_scaling_factor routed_bias sparse_matmul",
+        ),
+        ("num_experts above 1", moe, "capacity_factor use_random_routing router_z_loss_weight olmoe3_router_metrics"),
+        ("num_experts above 1", moe, "load_balance_loss_weight load_balance_form load_balance_group_seqs"),
+        ("num_experts above 1", moe, "router_metrics_group_seqs"),
+        ("routed_bias=true", config.routed_bias, "routed_bias_update_rate"),
+        ("emo_max_document_expert_pool", pools, "emo_eval_document_expert_pool emo_eos_rule"),
+        ("init_std", config.init_std is not None, "init_cutoff"),
         ("use_qk_norm=true", config.use_qk_norm, "qk_norm_scope"),
         ("logits_via_embedding=true", config.logits_via_embedding, "normalize_embedding_logits"),
         ("remat_policy=custom", config.remat_policy == "custom", " ".join(KeptTensors.model_fields)),

@@ -92,13 +92,16 @@ class Architecture(Group):
     use_post_attn_norm: bool
     use_post_ffw_norm: bool
     use_qk_norm: bool
-    qk_norm_scope: Literal["head", "projection"]
+    qk_norm_scope: Literal["head", "head_gains", "projection"]
+    use_embedding_norm: bool
+    use_attention_gate: bool
+    use_scalable_softmax: bool
     query_pre_attn_scalar: Positive | None
     attn_logits_soft_cap: NonNegative | None
-    attention_pattern: Annotated[str, BeforeValidator(lambda value: str(value).upper()), Field(pattern="^[LG]+$")]
+    attention_pattern: Annotated[str, BeforeValidator(lambda value: str(value).upper()), Field(pattern="^[LGK]+$")]
     attention_type: Literal["global", "local_sliding"]
     sliding_window_size: Natural
-    rope_type: Literal["default", "llama3.1", "yarn"]
+    rope_type: Literal["default", "llama3.1", "yarn", "nope"]
     rope_max_timescale: Annotated[float, Field(gt=1)]
     local_rope_max_timescale: float
     local_rope_scaling: bool
@@ -111,6 +114,22 @@ class Architecture(Group):
     rope_truncate: bool
     rope_attention_scaling: bool
     rope_attention_factor: Positive | None
+    kda_num_heads: Count | None
+    kda_key_dim: Count | None
+    kda_value_dim: Count | None
+    kda_conv_taps: Annotated[Count, Field(le=64)]
+    kda_allow_negative_eigenvalues: bool
+    kda_norm_epsilon: Positive
+    num_experts: Count
+    num_experts_per_tok: Count
+    base_moe_mlp_dim: Integer
+    first_num_dense_layers: Natural
+    shared_experts: Natural
+    moe_latent_dim: Natural
+    routed_score_func: Literal["", "softmax", "sigmoid"]
+    norm_topk_prob: bool
+    routed_scaling_factor: Positive | None
+    routed_bias: bool
 
     def _growth(self, turn: int) -> int:
         """Each doubling of the parameters goes in turn to heads and MLP (0), the width (1) and the depth (2)."""
@@ -130,6 +149,10 @@ class Architecture(Group):
         return self.base_mlp_dim * self._growth(0)
 
     @property
+    def moe_mlp_dim(self) -> int:
+        return self.base_moe_mlp_dim * self._growth(0) if self.base_moe_mlp_dim > 0 else self.mlp_dim
+
+    @property
     def emb_dim(self) -> int:
         return self.base_emb_dim * self._growth(1)
 
@@ -139,16 +162,27 @@ class Architecture(Group):
 
     @property
     def layer_pattern(self) -> str:
-        """L or G for each layer."""
+        """L, G or K for each layer."""
         pattern = "L" if self.attention_type == "local_sliding" else self.attention_pattern
         return "".join(pattern[layer % len(pattern)] for layer in range(self.num_decoder_layers))
 
 
-class Model(Architecture):
+class Routing(Group):
+    capacity_factor: float
+    use_random_routing: bool
+    emo_min_document_expert_pool: Natural
+    emo_max_document_expert_pool: Natural
+    emo_eval_document_expert_pool: Count | None
+    emo_eos_rule: Literal["ends", "opens"]
+    eos_token_id: Natural | None
+
+
+class Model(Architecture, Routing):
     model_name: str
     override_model_config: bool
     init_weights_seed: Seed
     init_std: Positive | None
+    init_cutoff: NonNegative
     fold_query_scale: bool
     dtype: Dtype
     weight_dtype: Dtype
@@ -222,8 +256,19 @@ class Schedule(Group):
     wsd_decay_style: Literal["linear", "cosine"]
 
 
-class Optimization(Schedule):
+class Objective(Group):
     z_loss_multiplier: NonNegative
+    load_balance_loss_weight: NonNegative
+    load_balance_form: Literal["maxtext", "huggingface", "olmo_local", "olmo_global"]
+    load_balance_group_seqs: Count | None
+    router_z_loss_weight: NonNegative
+    olmo_data_parallel_ranks: Count
+    olmoe3_router_metrics: bool
+    router_metrics_group_seqs: Count | None
+
+
+class Optimization(Schedule, Objective):
+    routed_bias_update_rate: NonNegative
     opt_type: str
     adam_b1: Decay
     adam_b2: Decay
@@ -239,8 +284,10 @@ class Optimization(Schedule):
 class Parallelism(Batching):
     ici_data_parallelism: Integer
     ici_fsdp_parallelism: Integer
+    ici_expert_parallelism: Integer
     dcn_data_parallelism: Integer
     dcn_fsdp_parallelism: Integer
+    dcn_expert_parallelism: Integer
     num_slices: Integer
     allow_split_physical_axes: bool
 
@@ -281,6 +328,9 @@ class Speed(Batching, KeptTensors, Splash):
     shard_optimizer_over_data: bool
     compile_xla_flags: str
     attention: Literal["autoselected", "dot_product", "blocked", "flash", "splash", "cudnn_flash_jax"]
+    sparse_matmul: bool
+    megablox: bool | None
+    kda_chunk_size: Annotated[Count, Field(le=256)]
     scan_layers: bool | None
     num_vocab_tiling: Count | None
     rows_per_pass: Count | None

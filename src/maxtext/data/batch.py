@@ -7,14 +7,18 @@ import numpy as np
 
 # A row is a list of pieces of documents. A piece of n tokens fills n - 1 positions, each token predicting the next.
 Row = Sequence[np.ndarray]
+NO_TARGET = -1  # Ends a piece whose last real token goes through the model, but predicts nothing.
 
 
 class Batch(NamedTuple):
-    """Arrays of [row, token]. Padding is known by `counted`, and never by its token id."""
+    """Arrays of [row, token], except where stated. Padding is known by `real`, and never by its token id."""
 
     inputs: Any
     targets: Any
+    real: Any  # True where the input is a token of the data.
     counted: Any  # True where the target adds to the loss.
+    weight: Any  # [row]: a factor on the row's losses.
+    share: Any  # [row]: what the row adds to the divisor of the loss. Usually its number of counted targets.
     positions: Any = None  # None when a row is one document, whose positions are 0, 1, 2, ...
     segments: Any = None  # Documents are numbered from 1, and padding is 0. None along with `positions`.
 
@@ -29,4 +33,6 @@ def assemble(rows: Sequence[Row], size: int, length: int, packed: bool) -> Batch
             inputs[span], targets[span] = piece[:-1], piece[1:]
             positions[span], segments[span] = np.arange(len(piece) - 1), segment
             start += len(piece) - 1
-    return Batch(inputs, targets, segments > 0, *((positions, segments) if packed else ()))
+    counted = (segments > 0) & (targets != NO_TARGET)
+    losses = counted, np.ones(size, np.float32), counted.sum(1, dtype=np.int32)
+    return Batch(inputs, targets.clip(0), segments > 0, *losses, *((positions, segments) if packed else ()))

@@ -9,7 +9,7 @@ import numpy as np
 
 from maxtext.configs.schema import Data
 from maxtext.data import packing, paths
-from maxtext.data.batch import Row
+from maxtext.data.batch import NO_TARGET, Row
 from maxtext.data.order import OlmoCoreOrder, Order, grain_order
 from maxtext.data.sources.documents import Documents, Source
 from maxtext.data.sources.jsonl import JsonlFile
@@ -79,7 +79,7 @@ class TokenStream:
 
     def rows(self, cursor: Cursor) -> Iterator[tuple[Row, Cursor]]:
         for position in range(cursor.get("row", 0), len(self.order)):
-            yield [self.files[self.order[position]]], {"row": position + 1}
+            yield [np.append(self.files[self.order[position]], NO_TARGET)], {"row": position + 1}
 
 
 class TextStream:

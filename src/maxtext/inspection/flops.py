@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 
 
 def matmul_flops(module: ir.Module, devices: int) -> float:
-    """Over all devices, recomputation included. Products inside Pallas and cuDNN kernels are not seen."""
+    """Over all devices, with recomputation. Of branches, the costliest counts. Pallas and cuDNN kernels are unseen."""
     operations = [operation.operation for operation in module.body.operations]
     functions = {op.attributes["sym_name"].value: op for op in operations if op.name == "func.func"}
 
@@ -30,6 +30,10 @@ def matmul_flops(module: ir.Module, devices: int) -> float:
                 return inside(functions[operation.attributes["callee"].value])
             case "stablehlo.while":
                 return _trips(operation) * inside(operation)
+            case "stablehlo.case" | "stablehlo.if":
+                return max(
+                    sum(count(inner.operation) for inner in branch.blocks[0].operations) for branch in operation.regions
+                )
             case "sdy.manual_computation":
                 return devices * inside(operation)
         return inside(operation)

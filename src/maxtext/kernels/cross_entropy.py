@@ -12,7 +12,7 @@ from maxtext.kernels.target import Target
 
 
 class Sums(NamedTuple):
-    """Over the tokens that count. Only `objective` has a gradient."""
+    """Weighted, over the tokens. Only `objective` has a gradient."""
 
     objective: Array  # cross_entropy + z_weight * z
     cross_entropy: Array
@@ -20,17 +20,17 @@ class Sums(NamedTuple):
 
 
 def cross_entropy(
-    hidden: Array, table: Array, targets: Array, counted: Array, z_weight: float, cap: float | None, target: Target
+    hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None, target: Target
 ) -> Sums:
-    """hidden [row, token, emb], the stored output matrix [vocab, emb], targets and counted [row, token]."""
+    """hidden [row, token, emb], the stored output matrix [vocab, emb], targets and weights [row, token]."""
     tiles = target.tuning.loss_tiles
     kernel = partial(tiled, tiles=tiles) if tiles else plain
 
-    def local(hidden: Array, table: Array, targets: Array, counted: Array) -> Sums:
-        sums = kernel(hidden.reshape(-1, hidden.shape[-1]), table, targets.ravel(), counted.ravel(), z_weight, cap)
+    def local(hidden: Array, targets: Array, weights: Array, table: Array) -> Sums:
+        sums = kernel(hidden.reshape(-1, hidden.shape[-1]), table, targets.ravel(), weights.ravel(), z_weight, cap)
         return jax.tree.map(jnp.atleast_1d, sums)
 
-    sums = target.rules.per_device(local, whole=[1])(hidden, target.rules.gather(table, hidden.dtype), targets, counted)
+    sums = target.rules.per_device(local, [None])(hidden, targets, weights, target.rules.gather(table, hidden.dtype))
     return jax.tree.map(jnp.sum, sums)
 
 
@@ -39,20 +39,20 @@ def logits(hidden: Array, table: Array, cap: float | None) -> Array:
     return cap * jnp.tanh(raw / cap) if cap else raw
 
 
-def _sums(log_partition: Array, picked: Array, counted: Array, z_weight: float) -> Sums:
-    entropy, z = jnp.sum(log_partition - picked, where=counted), jnp.sum(log_partition**2, where=counted)
+def _sums(log_partition: Array, picked: Array, weights: Array, z_weight: float) -> Sums:
+    entropy, z = (jnp.sum(weights * x, where=weights != 0) for x in (log_partition - picked, log_partition**2))
     return Sums(entropy + z_weight * z, *jax.lax.stop_gradient((entropy, z)))
 
 
-def plain(hidden: Array, table: Array, targets: Array, counted: Array, z_weight: float, cap: float | None) -> Sums:
+def plain(hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None) -> Sums:
     """The plain twin, on hidden [token, emb]."""
     scores = logits(hidden, table, cap)
     picked = jnp.take_along_axis(scores, targets[:, None], axis=1)[:, 0]
-    return _sums(jax.nn.logsumexp(scores, axis=1), picked, counted, z_weight)
+    return _sums(jax.nn.logsumexp(scores, axis=1), picked, weights, z_weight)
 
 
 def tiled(
-    hidden: Array, table: Array, targets: Array, counted: Array, z_weight: float, cap: float | None, tiles: int
+    hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None, tiles: int
 ) -> Sums:
     """Takes the tokens a tile at a time, and makes both gradients while the tile's logits are at hand.
 
@@ -63,20 +63,20 @@ def tiled(
         x = jnp.pad(x, [(0, -len(x) % tiles)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(tiles, -1, *x.shape[1:])
 
-    return _tiled(cut(hidden), table, cut(targets), cut(counted), z_weight, cap)
+    return _tiled(cut(hidden), table, cut(targets), cut(weights), z_weight, cap)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def _tiled(hidden: Array, table: Array, targets: Array, counted: Array, z_weight: float, cap: float | None) -> Sums:
-    sums = jax.lax.map(lambda tile: plain(tile[0], table, tile[1], tile[2], z_weight, cap), (hidden, targets, counted))
+def _tiled(hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None) -> Sums:
+    sums = jax.lax.map(lambda tile: plain(tile[0], table, tile[1], tile[2], z_weight, cap), (hidden, targets, weights))
     return jax.tree.map(jnp.sum, sums)
 
 
 def _forward(
-    hidden: Array, table: Array, targets: Array, counted: Array, z_weight: float, cap: float | None
+    hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None
 ) -> tuple[Sums, tuple[Array, Array]]:
     def one_tile(d_table: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, Any]:
-        hidden, targets, counted = tile
+        hidden, targets, weights = tile
         scores = logits(hidden, table, cap)
         top = scores.max(1)
         exponentials = jnp.exp(scores - top[:, None])
@@ -84,18 +84,18 @@ def _forward(
         log_partition = jnp.log(partition) + top
         picked = jnp.take_along_axis(scores, targets[:, None], axis=1, mode="promise_in_bounds")[:, 0]
 
-        # The gradient of the scores is (softmax * (1 + 2 z_weight log_partition) - one_hot), for tokens that count.
+        # The gradient of the scores is (softmax * (1 + 2 z_weight log_partition) - one_hot), times the weight.
         # It is kept as `unscaled` times a factor for each token, which is cheaper to apply to the narrow operands.
         unscaled = exponentials * (1 + 2 * z_weight * log_partition)[:, None] if z_weight else exponentials
         unscaled = _subtract_at(unscaled, targets, partition)
         if cap:
             unscaled *= 1 - (scores / cap) ** 2
-        unscaled, factor = unscaled.astype(hidden.dtype), (counted / partition)[:, None]
+        unscaled, factor = unscaled.astype(hidden.dtype), (weights / partition)[:, None]
         d_hidden = (nn(unscaled, table) * factor).astype(hidden.dtype)
         d_table += tn(unscaled, (hidden * factor).astype(hidden.dtype))
-        return d_table, (_sums(log_partition, picked, counted, z_weight), d_hidden)
+        return d_table, (_sums(log_partition, picked, weights, z_weight), d_hidden)
 
-    d_table, (sums, d_hidden) = jax.lax.scan(one_tile, jnp.zeros(table.shape), (hidden, targets, counted))
+    d_table, (sums, d_hidden) = jax.lax.scan(one_tile, jnp.zeros(table.shape), (hidden, targets, weights))
     return jax.tree.map(jnp.sum, sums), (d_hidden, d_table.astype(table.dtype))
 
 

@@ -1,15 +1,18 @@
 """Grouped-query self-attention."""
 
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from maxtext.kernels.attention import attend
-from maxtext.kernels.target import Target
+from maxtext.models.context import Context
 from maxtext.models.linear import Linear
 from maxtext.models.norm import NoNorm, RMSNorm, norm_if
-from maxtext.models.rope import Rotation
-from maxtext.models.weights import matrix_init
-from maxtext.specs.model import ModelSpec
+from maxtext.models.weights import Init, declare, matrix_init
+from maxtext.specs.model import AttentionSpec, ModelSpec
 
 
 class Attention(nnx.Module):
@@ -22,18 +25,32 @@ class Attention(nnx.Module):
         self.key = Linear(spec, "key_proj", init, embed=width, heads=keys)
         self.value = Linear(spec, "value_proj", init, embed=width, heads=keys)
         self.out = Linear(spec, "out_proj", matrix_init(spec, queries, truncated=False), heads=queries, embed=width)
-        whole = spec.qk_norm == "projection"
-        self.query_norm = norm_if(bool(spec.qk_norm), spec, queries if whole else spec.head_dim)
-        self.key_norm = norm_if(bool(spec.qk_norm), spec, keys if whole else spec.head_dim)
+        self.query_norm = norm_if(bool(spec.qk_norm), spec, *spec.qk_gains(spec.query_heads))
+        self.key_norm = norm_if(bool(spec.qk_norm), spec, *spec.qk_gains(spec.kv_heads))
+        if spec.attention_gate:
+            self.gate = Linear(spec, "query_proj", init, embed=width, heads=queries)
+        if spec.scalable_softmax:
+            self.softmax_scale = declare(spec, Init(mean=1), head=spec.query_heads)
 
-    def __call__(self, x: Array, rotate: Rotation, segments: Array | None, window: int | None, target: Target) -> Array:
-        query = rotate(self._heads(self.query(x, target), self.query_norm)) * self.spec.scales.query
-        key = rotate(self._heads(self.key(x, target), self.key_norm))
+    def __call__(self, x: Array, context: Context) -> Array:
+        spec, target = self.spec, context.target
+        scale: Any = spec.scales.query
+        if spec.scalable_softmax:
+            scale *= jnp.log1p(context.positions)[:, :, None, None] * self.softmax_scale[...][:, None]
+
+        def mix(layer: AttentionSpec, query: Array, key: Array, value: Array) -> Array:
+            if layer.rope:
+                query, key = map(context.rotations[layer.rope], (query, key))
+            query, key = (query.astype(jnp.float32) * scale).astype(x.dtype), key.astype(x.dtype)
+            return attend(query, key, value, context.segments, layer.window, spec.attention_cap, target)
+
+        query = self._heads(self.query(x, target), self.query_norm)
+        key = self._heads(self.key(x, target), self.key_norm)
         value = self._heads(self.value(x, target), NoNorm())
-        mixed = attend(
-            query.astype(x.dtype), key.astype(x.dtype), value, segments, window, self.spec.attention_cap, target
-        )
-        return self.out(mixed.reshape(*x.shape[:2], -1), target)
+        mixed = context.switch(lambda layer: layer.attention, mix, query, key, value).reshape(*x.shape[:2], -1)
+        if spec.attention_gate:
+            mixed = (mixed * jax.nn.sigmoid(self.gate(x, target).astype(jnp.float32))).astype(x.dtype)
+        return self.out(mixed, target)
 
     def _heads(self, x: Array, norm: RMSNorm | NoNorm) -> Array:
         """[row, token, head * dim] to [row, token, head, dim], normalised."""

@@ -1,25 +1,44 @@
-"""One decoder layer."""
+"""One decoder layer: a mixer of tokens and a feed-forward part, each added to the residual stream."""
+
+from typing import Any
 
 from flax import nnx
 from jax import Array
 
-from maxtext.kernels.target import Target
 from maxtext.models.attention import Attention
+from maxtext.models.context import Context
+from maxtext.models.delta_attention import DeltaAttention
+from maxtext.models.experts import MixtureOfExperts
 from maxtext.models.mlp import Mlp
-from maxtext.models.norm import norm_if
-from maxtext.models.rope import Rotation
+from maxtext.models.norm import RMSNorm
+from maxtext.models.router import RouterSums
 from maxtext.specs.model import ModelSpec
 
+Parts = dict[str, Any]  # Modules, by name.
 
-class Block(nnx.Module):
-    def __init__(self, spec: ModelSpec) -> None:
-        self.pre_attention_norm = norm_if(spec.pre_norm, spec, spec.emb_dim)
-        self.attention = Attention(spec)
-        self.post_attention_norm = norm_if(spec.post_attention_norm, spec, spec.emb_dim)
-        self.pre_mlp_norm = norm_if(spec.pre_norm, spec, spec.emb_dim)
-        self.mlp = Mlp(spec)
-        self.post_mlp_norm = norm_if(spec.post_mlp_norm, spec, spec.emb_dim)
 
-    def __call__(self, x: Array, rotate: Rotation, segments: Array | None, window: int | None, target: Target) -> Array:
-        x += self.post_attention_norm(self.attention(self.pre_attention_norm(x), rotate, segments, window, target))
-        return x + self.post_mlp_norm(self.mlp(self.pre_mlp_norm(x), target))
+def declare_part(name: str, spec: ModelSpec) -> nnx.Module:
+    """One layer's part of this name. `ModelSpec.owners` says which layers have it."""
+    match name:
+        case "attention":
+            return Attention(spec)
+        case "delta_attention" if spec.delta:
+            return DeltaAttention(spec, spec.delta)
+        case "mlp":
+            return Mlp(spec, spec.mlp_dim)
+        case "moe" if spec.moe:
+            return MixtureOfExperts(spec, spec.moe)
+    return RMSNorm(spec, spec.emb_dim)
+
+
+def run_layer(parts: Parts, x: Array, context: Context) -> tuple[Array, RouterSums | None]:
+    def norm(name: str, x: Array) -> Array:
+        return parts[name](x) if name in parts else x
+
+    def mix(name: str, x: Array) -> Array:
+        return parts[name](x, context)
+
+    x += norm("post_attention_norm", context.switch(lambda layer: layer.mixer, mix, norm("pre_attention_norm", x)))
+    hidden = norm("pre_mlp_norm", x)
+    output, sums = parts["moe"](hidden, context) if "moe" in parts else (parts["mlp"](hidden, context.target), None)
+    return x + norm("post_mlp_norm", output), sums

@@ -20,9 +20,9 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class Mlp(nnx.Module):
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, hidden: int) -> None:
         self.activations = spec.activations
-        width, hidden = spec.emb_dim, spec.mlp_dim
+        width = spec.emb_dim
         init = matrix_init(spec, width, truncated=True)
         if len(spec.activations) == 2:
             self.gate = Linear(spec, "mlpwi_0", init, embed=width, mlp=hidden)

@@ -10,9 +10,11 @@ from maxtext.specs.model import ModelSpec
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, spec: ModelSpec, size: int) -> None:
-        self.epsilon, self.offset = spec.norm_epsilon, spec.scales.gain_offset
-        self.scale = declare(spec, Init(mean=1 - self.offset), norm=size)
+    def __init__(self, spec: ModelSpec, *shape: int, epsilon: float | None = None) -> None:
+        """The norm is over the last axis. `shape` is that of the gains: [size], or [head, size]."""
+        self.epsilon, self.offset = epsilon or spec.norm_epsilon, spec.scales.gain_offset
+        sizes = dict(zip(("head", "norm")[-len(shape) :], shape, strict=True))
+        self.scale = declare(spec, Init(mean=1 - self.offset), **sizes)
 
     def __call__(self, x: Array) -> Array:
         exact = x.astype(jnp.float32)
@@ -25,5 +27,5 @@ class NoNorm(nnx.Module):
         return x
 
 
-def norm_if(wanted: bool, spec: ModelSpec, size: int) -> RMSNorm | NoNorm:
-    return RMSNorm(spec, size) if wanted else NoNorm()
+def norm_if(wanted: bool, spec: ModelSpec, *shape: int) -> RMSNorm | NoNorm:
+    return RMSNorm(spec, *shape) if wanted else NoNorm()

@@ -8,7 +8,7 @@ import jax
 from maxtext.specs.remat import Kept
 
 
-def rematerialised(layer: Callable[..., Any], kept: Kept | None, alone_in_loop: bool) -> Callable[..., Any]:
+def rematerialised(layer: Callable[..., Any], kept: Kept | None, in_loop: bool) -> Callable[..., Any]:
     """A layer that is the whole body of a scan needs no barrier to keep XLA from undoing the recomputation."""
     if kept is None:
         return layer
@@ -25,4 +25,4 @@ def rematerialised(layer: Callable[..., Any], kept: Kept | None, alone_in_loop: 
             return True
         return by_name(primitive, *operands, **params)
 
-    return jax.checkpoint(layer, policy=policy, prevent_cse=not alone_in_loop)
+    return jax.checkpoint(layer, policy=policy, prevent_cse=not in_loop)

@@ -1,6 +1,7 @@
 """The decoder: embedding, layers, final norm and output matrix."""
 
-from functools import partial
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,14 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.kernels import cross_entropy
 from maxtext.kernels.target import Target
-from maxtext.models.block import Block
-from maxtext.models.norm import RMSNorm
+from maxtext.models.block import Parts, declare_part, run_layer
+from maxtext.models.context import Context
+from maxtext.models.norm import RMSNorm, norm_if
 from maxtext.models.remat import rematerialised
 from maxtext.models.rope import rotation
+from maxtext.models.router import RouterSums
 from maxtext.models.weights import Params, declare, matrix_init, stacked
-from maxtext.specs.model import LayerSpec, ModelSpec
+from maxtext.specs.model import ModelSpec
 
 
 class Transformer(nnx.Module):
@@ -23,38 +26,35 @@ class Transformer(nnx.Module):
         self.spec, self.target = spec, target
         table = {"vocab": spec.vocab_size, "embed": spec.emb_dim}
         self.embedding = declare(spec, matrix_init(spec, 1, truncated=False), **table)
-        self.layers = stacked(Block(spec), len(spec.layers))
+        self.embedding_norm = norm_if(spec.embedding_norm, spec, spec.emb_dim)
+        # Each part of a layer is stacked over the layers that have it.
+        self.layers = nnx.Dict({name: stacked(declare_part(name, spec), len(by)) for name, by in spec.owners.items()})
         self.final_norm = RMSNorm(spec, spec.emb_dim)
         if not spec.tied:
             self.head = declare(spec, matrix_init(spec, spec.emb_dim, truncated=True), **table)
 
-    def __call__(self, tokens: Array, positions: Array | None = None, segments: Array | None = None) -> Array:
-        """Tokens [row, token] to the hidden states [row, token, emb] that `output_matrix` turns into logits."""
+    def __call__(
+        self,
+        tokens: Array,
+        positions: Array | None = None,
+        segments: Array | None = None,
+        real: Array | None = None,
+        keys: Array | None = None,
+    ) -> tuple[Array, RouterSums | None]:
+        """Tokens [row, token] to hidden states [row, token, emb], and the sums of all routers, stacked by layer.
+
+        `Context` explains the other arguments.
+        """
         spec = self.spec
-        if positions is None:
-            positions = jnp.arange(tokens.shape[1])[None]
-        rotations = {layer.rope: rotation(layer.rope, spec.head_dim, positions) for layer in dict.fromkeys(spec.layers)}
+        positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
+        real = jnp.ones(tokens.shape, bool) if real is None else real
+        ropes = dict.fromkeys(layer.attention.rope for layer in spec.layers if layer.attention)
+        rotations = {rope: rotation(rope, spec.head_dim, positions) for rope in ropes if rope}
+        context = Context(self.target, tokens, real, positions, segments, keys, rotations, layers={}, number=0)
+
         x = self.target.rules.rows((self.embedding[...][tokens] * spec.scales.embedding).astype(spec.dtype))
-
-        tuning = self.target.tuning
-
-        def apply(layer: LayerSpec, index: int | None, blocks: Block, x: Array) -> Array:
-            block, x = blocks if index is None else _nth(blocks, index), checkpoint_name(x, "decoder_layer_input")
-            return block(x, rotations[layer.rope], segments, layer.window, self.target)
-
-        def period(x: Array, blocks: Block) -> tuple[Array, None]:
-            for index, layer in enumerate(spec.layers[: spec.period]):
-                # The layer is picked inside the recomputed part, or a copy of its weights would be kept.
-                x = rematerialised(partial(apply, layer, index), tuning.kept, spec.period == 1)(blocks, x)
-            return x, None
-
-        if tuning.scan_layers:
-            groups = jax.tree.map(lambda weight: weight.reshape(-1, spec.period, *weight.shape[1:]), self.layers)
-            x, _ = jax.lax.scan(period, x, groups)
-        else:
-            for index, layer in enumerate(spec.layers):
-                x = rematerialised(partial(apply, layer, None), tuning.kept, False)(_nth(self.layers, index), x)
-        return self.final_norm(x.astype(spec.head_dtype)) * spec.scales.logits
+        x, sums = (self._scanned if self.target.tuning.scan_layers else self._unrolled)(self.embedding_norm(x), context)
+        return self.final_norm(x.astype(spec.head_dtype)) * spec.scales.logits, sums
 
     @property
     def output_matrix(self) -> Array:
@@ -63,6 +63,42 @@ class Transformer(nnx.Module):
 
     def logits(self, hidden: Array) -> Array:
         return cross_entropy.logits(hidden, self.output_matrix.astype(hidden.dtype), self.spec.logits_cap)
+
+    def _unrolled(self, x: Array, context: Context) -> tuple[Array, RouterSums | None]:
+        routed = []
+        for number, layer in enumerate(self.spec.layers):
+            x, sums = self._run({number: layer}, {}, x, number, context)
+            routed += [sums] if sums else []
+        return x, jax.tree.map(lambda *sums: jnp.stack(sums), *routed) if routed else None
+
+    def _scanned(self, x: Array, context: Context) -> tuple[Array, RouterSums | None]:
+        """The dense layers that lead a mixture of experts are one scan, and the rest another."""
+        owners, sums = self.spec.owners, None
+        for numbers in (owners[name] for name in ("mlp", "moe") if name in owners):
+            layers = {number: self.spec.layers[number] for number in numbers}
+            own = {name: self.layers[name] for name in owners if owners[name] == numbers}
+
+            def body(x: Array, item: tuple[Parts, Array], layers: Any = layers) -> tuple[Array, RouterSums | None]:
+                return self._run(layers, item[0], x, item[1], context)
+
+            x, sums = jax.lax.scan(body, x, (own, jnp.array(numbers)))
+        return x, sums
+
+    def _run(self, layers: Any, given: Parts, x: Array, number: Any, context: Context) -> tuple[Array, Any]:
+        """Layer `number`, which is one of `layers`. The parts that are not `given` are picked from their stacks."""
+        tuning = self.target.tuning
+
+        def apply(x: Array) -> tuple[Array, RouterSums | None]:
+            # Picking is inside the recomputed part, or a scan would keep a copy of each layer's weights.
+            picked = {
+                name: _nth(self.layers[name], sum(owner < number for owner in owners[:-1]))
+                for name, owners in self.spec.owners.items()
+                if name not in given and set(owners) & set(layers)
+            }
+            x = checkpoint_name(x, "decoder_layer_input")
+            return run_layer(given | picked, x, replace(context, layers=layers, number=number))
+
+        return rematerialised(apply, tuning.kept, in_loop=len(layers) > 1)(x)
 
 
 def unstack_layers(params: Params) -> Params:
@@ -77,5 +113,5 @@ def stack_layers(params: Params) -> Params:
     return {name: jnp.stack(value) if isinstance(value, tuple) else value for name, value in params.items()}
 
 
-def _nth(blocks: Block, index: int) -> Block:
-    return jax.tree.map(lambda weight: weight[index], blocks, is_leaf=lambda node: isinstance(node, tuple))
+def _nth(part: nnx.Module, index: int | Array) -> nnx.Module:
+    return jax.tree.map(lambda weight: weight[index], part, is_leaf=lambda node: isinstance(node, tuple))

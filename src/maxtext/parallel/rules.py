@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from maxtext.configs.checks import divisors
 from maxtext.errors import InputError
 
-BATCH = ("data", "fsdp")
+BATCH = ("data", "fsdp", "expert")
 FSDP_CHOICES = ("embed", "mlp", "heads", "vocab")  # A matrix is split along the first of these that divides evenly.
 
 
@@ -25,14 +26,23 @@ class Rules:
 
     def weight(self, name: str, shape: Sequence[int], axes: Sequence[str], over_data: bool = False) -> NamedSharding:
         """Where a weight is stored. `axes` name its last dimensions; any before them stack layers."""
-        over = ("fsdp", "data") if over_data else ("fsdp",)
+        # Experts are dealt out over the expert axis. For all other weights, that axis is more FSDP.
+        over = ("fsdp", *(() if "expert" in axes else ("expert",)), *(("data",) if over_data else ()))
+        places: list[Any] = [None] * (len(shape) - len(axes)) + [axis if axis == "expert" else None for axis in axes]
+        if "expert" in axes and shape[places.index("expert")] % self.mesh.shape["expert"]:
+            count = shape[places.index("expert")]
+            raise InputError(
+                f"ici_expert_parallelism x dcn_expert_parallelism is {self.mesh.shape['expert']}, which must divide "
+                f"num_experts={count}. Use one of {divisors(count)}."
+            )
         ways = math.prod(self.mesh.shape[axis] for axis in over)
         choices = [axes.index(axis) - len(axes) for axis in FSDP_CHOICES if axis in axes]
         if not choices:
             return self.sharding()
         for dimension in choices:
             if shape[dimension] % ways == 0:
-                return self.sharding(*[None] * (len(shape) + dimension), over)
+                places[dimension] = over
+                return self.sharding(*places)
         if over_data:
             raise InputError(f"shard_optimizer_over_data cannot split {name} {tuple(shape)} {ways} ways. Turn it off.")
         raise InputError(
@@ -44,28 +54,31 @@ class Rules:
         """Keeps an activation [row, ...] split by rows."""
         return jax.lax.with_sharding_constraint(x, self.sharding(BATCH))
 
-    def gather(self, weight: jax.Array, dtype: Any) -> jax.Array:
-        """A weight, whole on every device. It is cast first, so that bfloat16 crosses the network and not float32."""
+    def gather(self, weight: jax.Array, dtype: Any, first_axis: str | None = None) -> jax.Array:
+        """A weight, whole on every device but for its first axis. It is cast first, so bfloat16 crosses the network."""
         stored = weight.dtype
 
         def forward(weight: jax.Array) -> jax.Array:
             if stored != dtype:
                 # Given a plain cast, the TPU compiler casts all layers' weights before their loop, and holds that copy.
                 weight = jax.lax.reduce_precision(weight, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
-            return jax.lax.with_sharding_constraint(weight.astype(dtype), self.sharding())
+            return jax.lax.with_sharding_constraint(weight.astype(dtype), self.sharding(first_axis))
 
         # The gradient is left unconstrained. Whole on every device, it would be all-reduced and not reduce-scattered.
         gathered = jax.custom_vjp(forward)
         gathered.defvjp(lambda weight: (forward(weight), None), lambda _, gradient: (gradient.astype(stored),))
         return gathered(weight)
 
-    def per_device(self, function: Callable[..., Any], whole: Sequence[int] = ()) -> Callable[..., Any]:
-        """`function` on each device's own rows of every argument and result, except the arguments numbered `whole`."""
+    def per_device(self, function: Callable[..., Any], weights: Sequence[str | None] = ()) -> Callable[..., Any]:
+        """`function` on each device's own rows of its arguments and results.
+
+        Its last arguments may be weights. `weights` has the mesh axis, if any, that splits each one's first axis.
+        """
         if self.mesh.size == 1:
             return function
 
         def call(*arguments: Any) -> Any:
-            specs = tuple(PartitionSpec(None if index in whole else BATCH) for index in range(len(arguments)))
+            specs = tuple(map(PartitionSpec, [*[BATCH] * (len(arguments) - len(weights)), *weights]))
             mapped = jax.shard_map(
                 function, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(BATCH), check_vma=False
             )

@@ -7,7 +7,7 @@ from maxtext.configs.checks import divisors
 from maxtext.configs.schema import Parallelism
 from maxtext.errors import InputError
 
-AXES = ("data", "fsdp")
+AXES = ("data", "fsdp", "expert")
 
 
 @dataclass(frozen=True)

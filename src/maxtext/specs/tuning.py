@@ -9,7 +9,7 @@ from maxtext.errors import InputError
 from maxtext.specs import remat
 from maxtext.specs.model import ModelSpec
 
-CPU_TOKENS_PER_PASS = 512  # Activations of about this many tokens stay in cache.
+CPU_TOKENS_PER_PASS = 512  # Their activations stay in cache. With experts, it is the tokens that each one gets.
 CPU_ACTIVATION_BYTES = 2**31  # Above this, a CPU recomputes layers as accelerators do.
 CPU_UNROLLED_LAYERS = 8  # Unrolled layers run faster, but compile in time proportional to their number.
 LOGITS_PER_TILE = {"cpu": 2**24, "gpu": 2**28, "tpu": 2**28}
@@ -33,6 +33,8 @@ class Tuning:
     platform: str
     attention: str  # "dot_product", "blocked", "splash" or "cudnn"
     splash: SplashTiles | None
+    experts: str | None  # "plain", "looped tiles", "batched tiles" or "megablox"
+    delta_chunk: int  # 0: no delta attention.
     scan_layers: bool
     remat_policy: str
     kept: remat.Kept | None
@@ -42,21 +44,29 @@ class Tuning:
     def __str__(self) -> str:
         loss = f"loss in {self.loss_tiles} tile(s)" if self.loss_tiles else "plain loss"
         layers = "scanned" if self.scan_layers else "unrolled"
+        experts = f", {self.experts} for experts" if self.experts else ""
+        delta = f", KDA in chunks of {self.delta_chunk}" if self.delta_chunk else ""
         return (
-            f"{self.attention} attention, {loss}, {layers} layers, remat_policy={self.remat_policy}, "
+            f"{self.attention} attention{delta}{experts}, {loss}, {layers} layers, remat_policy={self.remat_policy}, "
             f"rows_per_pass={self.rows_per_pass}"
         )
 
 
-def tune(config: Speed, model: ModelSpec, platform: str) -> Tuning:
+def tune(config: Speed, model: ModelSpec, platform: str, devices: int = 1, rows_at_once: int = 1) -> Tuning:
+    """A pass over all `devices` must hold a multiple of `rows_at_once` rows."""
     on_cpu, length = platform == "cpu", config.max_target_length
-    rows = config.rows_per_pass or int(config.per_device_batch_size)
+    whole = [size for size in divisors(int(config.per_device_batch_size)) if size * devices % rows_at_once == 0]
+    rows = config.rows_per_pass or whole[-1]
+    if rows not in whole:
+        raise InputError(f"rows_per_pass={rows} would split a group of load_balance_group_seqs. Use one of {whole}.")
     if on_cpu and not config.rows_per_pass:
-        rows = max(size for size in divisors(rows) if size == 1 or size * length <= CPU_TOKENS_PER_PASS)
+        tokens = CPU_TOKENS_PER_PASS * (model.moe.experts // model.moe.top_k if model.moe else 1)
+        rows = max(size for size in whole if size == whole[0] or size * length <= tokens)
 
     policy: str = config.remat_policy
     if policy == "auto":
-        activation_bytes = 4 * rows * length * len(model.layers) * (12 * model.emb_dim + 4 * model.mlp_dim)
+        hidden = model.moe.top_k * (model.moe.mlp_dim + model.emb_dim) if model.moe else model.mlp_dim
+        activation_bytes = 4 * rows * length * len(model.layers) * (12 * model.emb_dim + 4 * hidden)
         policy = "none" if on_cpu and activation_bytes <= CPU_ACTIVATION_BYTES else "full"
 
     scan_layers = config.scan_layers
@@ -72,12 +82,24 @@ def tune(config: Speed, model: ModelSpec, platform: str) -> Tuning:
         platform=platform,
         attention=attention,
         splash=_splash_tiles(config, model) if attention == "splash" else None,
+        experts=_experts(config, model, platform) if model.moe else None,
+        delta_chunk=config.kda_chunk_size if model.delta else 0,
         scan_layers=scan_layers,
         remat_policy=policy,
         kept=remat.kept(policy, config),
         rows_per_pass=rows,
         loss_tiles=None if config.num_vocab_tiling == 1 else tiles,
     )
+
+
+def _experts(config: Speed, model: ModelSpec, platform: str) -> str:
+    if not config.sparse_matmul and model.routing.capacity_factor is None:
+        return "plain"
+    if config.megablox or (config.megablox is None and platform == "tpu"):
+        if platform == "gpu":
+            raise InputError("megablox=true is a TPU kernel. Set megablox=auto.")
+        return "megablox"
+    return "looped tiles" if platform == "cpu" else "batched tiles"
 
 
 def _attention(config: Speed, model: ModelSpec, platform: str) -> str:

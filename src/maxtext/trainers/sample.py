@@ -29,8 +29,8 @@ def complete(config: Config, weights: str) -> str:
 
     @jax.jit
     def next_token(params: Params, rows: Array, count: Array) -> tuple[Array, Array]:
-        model = bind(program.model, params)
-        logits = model.logits(model(rows)[0, count - 1][None])[0]
+        model, real = bind(program.model, params), jnp.broadcast_to(jnp.arange(rows.shape[1]) < count, rows.shape)
+        logits = model.logits(model(rows, real=real)[0][0, count - 1][None])[0]
         key = jax.random.fold_in(jax.random.key(config.init_weights_seed), count)
         return choose(logits[: tokenizer.size], config, key), jnp.isfinite(logits).all()
 

@@ -1,4 +1,4 @@
-"""The training and evaluation steps, as pure functions. Their batches are [pass, row, token]."""
+"""The training and evaluation steps, as pure functions. Their batches are [pass, row, ...]."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,31 +6,48 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from maxtext.configs.schema import Optimization
 from maxtext.data.batch import Batch
+from maxtext.models.olmoe3 import emo_eval_pools
+from maxtext.models.router import RouterSums
 from maxtext.models.transformer import Transformer, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind
 from maxtext.optimizers import Optimizer, clipping_factor, global_norm
 from maxtext.optimizers.schedules import learning_rate_schedule
-from maxtext.trainers.loss import Sums, loss_sums
+from maxtext.specs.names import ROUTER_BIAS
+from maxtext.trainers.balancing import bias_update, router_stats
+from maxtext.trainers.loss import Loss, Sums, token_sums
 from maxtext.trainers.state import TrainState
 
 
 def train_step(
-    model: Transformer, optimizer: Optimizer, config: Optimization, state: TrainState, batch: Batch
+    model: Transformer,
+    loss: Loss,
+    optimizer: Optimizer,
+    config: Optimization,
+    state: TrainState,
+    batch: Batch,
+    key: Array,
 ) -> tuple[TrainState, Sums]:
-    gradients, sums = summed_gradients(model, config.z_loss_multiplier, state.params, batch)
-    tokens = jnp.maximum(sums["tokens"], 1)
-    norm = global_norm(gradients) / tokens
+    gradients, stats, routers = summed_gradients(model, loss, state.params, batch, key)
+    divisor = loss.totals(batch).divisor
+    norm = global_norm(gradients) / divisor
     clipping = clipping_factor(config, norm)
-    gradients = jax.tree.map(lambda gradient: gradient * (clipping / tokens), gradients)
+    gradients = jax.tree.map(lambda gradient: gradient * (clipping / divisor), gradients)
 
     updates, opt_state = optimizer.transformation.update(gradients, state.opt_state, state.params)
+    if routers and loss.balancing and model.spec.moe:
+        stats |= router_stats(routers, batch.real.sum(-1).ravel(), divisor, model.spec.moe, loss.balancing)
+        if model.spec.moe.bias:
+            updates[ROUTER_BIAS] = bias_update(routers, config.routed_bias_update_rate)
     params = optax.apply_updates(state.params, updates)
     # Gradients are float32, and would otherwise widen the moments of bfloat16 weights.
     opt_state = jax.tree.map(lambda new, old: new.astype(old.dtype), opt_state, state.opt_state)
-    stats = sums | {
+    stats |= {
+        "divisor": divisor,
+        "masked_rows": (batch.real.any(-1) & ~batch.counted.any(-1)).mean(),
         "raw_grad_norm": norm,
         "grad_norm": norm * clipping,
         "param_norm": global_norm(params),
@@ -40,32 +57,47 @@ def train_step(
 
 
 def eval_step(model: Transformer, optimizer: Optimizer, state: TrainState, batch: Batch) -> Sums:
-    params = optimizer.eval_params(state.opt_state, state.params)
-    return _sum_over_passes(lambda params, rows: loss_sums(bind(model, params), rows, 0.0)[1], params, batch)
+    def one_pass(params: Params, rows: Batch) -> tuple[Sums, None]:
+        return token_sums(bind(model, params), rows, 0.0)[1] | {"divisor": rows.share.sum()}, None
+
+    with emo_eval_pools():
+        return _over_passes(one_pass, optimizer.eval_params(state.opt_state, state.params), batch)[0]
 
 
-def summed_gradients(model: Transformer, z_weight: float, params: Params, batch: Batch) -> tuple[Params, Sums]:
-    """The float32 gradient of the objective summed over all tokens."""
+def summed_gradients(
+    model: Transformer, loss: Loss, params: Params, batch: Batch, key: Array
+) -> tuple[Params, Sums, RouterSums | None]:
+    """The float32 gradient of the objective times its divisor, the loss's sums, and the routers' for all rows."""
+    totals = loss.totals(batch)
+    # A row's key comes from its number in the global batch, so it is the same on any mesh.
+    numbers = jnp.arange(batch.share.size).reshape(batch.share.shape)
 
-    def one_pass(params: Params, rows: Batch) -> tuple[Params, Sums]:
-        gradients, sums = jax.grad(lambda params: loss_sums(bind(model, params), rows, z_weight), has_aux=True)(params)
-        return jax.tree.map(lambda gradient: gradient.astype(jnp.float32), gradients), sums
+    def one_pass(params: Params, item: tuple[Batch, Array]) -> tuple[tuple[Params, Sums], RouterSums | None]:
+        rows, keys = item[0], jax.vmap(jax.random.fold_in, (None, 0))(key, item[1])
+        gradient = jax.grad(lambda params: loss(bind(model, params), rows, keys, totals), has_aux=True)
+        gradients, (sums, routers) = gradient(params)
+        return (jax.tree.map(lambda gradient: gradient.astype(jnp.float32), gradients), sums), routers
 
-    if model.target.tuning.scan_layers:
-        return _sum_over_passes(one_pass, params, batch)
-    gradients, sums = _sum_over_passes(one_pass, unstack_layers(params), batch)
-    return stack_layers(gradients), sums
+    unrolled = not model.target.tuning.scan_layers
+    (gradients, sums), routers = _over_passes(
+        one_pass, unstack_layers(params) if unrolled else params, (batch, numbers)
+    )
+    # [pass, layer, row, ...] to [layer, pass * row, ...]
+    routers = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], numbers.size, *x.shape[3:]), routers)
+    return stack_layers(gradients), sums, routers
 
 
-def _sum_over_passes(function: Callable[[Params, Batch], Any], params: Params, batch: Batch) -> Any:
+def _over_passes(function: Callable[[Params, Any], tuple[Any, Any]], params: Params, passes: Any) -> tuple[Any, Any]:
+    """The sum of each pass's first result, and the stack of its second."""
     function = jax.jit(function, inline=True)  # Traced once, for both its shapes and the loop.
-    first = jax.tree.map(lambda array: array[0], batch)
-    if len(batch.inputs) == 1:
-        return function(params, first)
+    first = jax.tree.map(lambda array: array[0], passes)
+    if len(jax.tree.leaves(passes)[0]) == 1:
+        summed, kept = function(params, first)
+        return summed, jax.tree.map(lambda array: array[None], kept)
 
-    def add(total: Any, rows: Batch) -> tuple[Any, None]:
+    def add(total: Any, rows: Any) -> tuple[Any, Any]:
         # The barrier keeps XLA from hoisting the cast and gathered weights of every layer out of the loop.
-        return jax.tree.map(jnp.add, total, function(*jax.lax.optimization_barrier((params, rows)))), None
+        summed, kept = function(*jax.lax.optimization_barrier((params, rows)))
+        return jax.tree.map(jnp.add, total, summed), kept
 
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, params, first))
-    return jax.lax.scan(add, zeros, batch)[0]
+    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, params, first)[0]), passes)

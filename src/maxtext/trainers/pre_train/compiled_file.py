@@ -17,7 +17,14 @@ from maxtext.errors import InputError, accessing, brief
 from maxtext.specs.hardware import chip_of
 from maxtext.trainers.pre_train.program import Program
 
-NOT_IN_THE_STEP = {"model_name", "override_model_config", "init_weights_seed", "init_std", "eval_per_device_batch_size"}
+NOT_IN_THE_STEP = {
+    "model_name",
+    "override_model_config",
+    "init_weights_seed",
+    "init_std",
+    "init_cutoff",
+    "eval_per_device_batch_size",
+}
 NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps"}  # Only the schedule's length is, whichever sets it.
 
 
@@ -63,6 +70,7 @@ def _made_for(program: Program) -> dict[str, Any]:
         "device order": _digest(str(program.rules.mesh.device_ids.tolist()).encode()),
         **{f"{library} version": metadata.version(library) for library in libraries},
         "maxtext-pretrain source": _digest(b"".join(path.read_bytes() for path in sources)),
+        "seed of the routers (init_weights_seed)": config.init_weights_seed if program.spec.moe else None,
         "packed rows (dataset_type, packing)": config.packed,
         **config.model_dump(mode="json", include=keys - NOT_IN_THE_STEP),
         "schedule length (steps)": phases(config).total,

@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader
 from maxtext.errors import CommandError, InputError, RunError, Stopped, brief, note
 from maxtext.metrics.profiler import Profiler
-from maxtext.metrics.report import Record, evaluation_record
+from maxtext.metrics.report import Record, evaluation_record, training_record
 from maxtext.metrics.writers import all_writers
 from maxtext.parallel import hosts
 from maxtext.trainers.evaluate import evaluate
@@ -59,7 +60,8 @@ def _run(program: Program, data: Loader, held_out: Loader | None) -> None:
         profiler = enter(closing(Profiler(config, first)))
         store = enter(closing(_open_store(program, data))) if config.enable_checkpointing else None
         write = enter(all_writers(config, first, program.layout.devices))
-        log = enter(closing(StepLog(write, config.z_loss_multiplier, program.work)))
+        describe = partial(training_record, config, program.spec.owners.get("moe", ()), program.work)
+        log = enter(closing(StepLog(write, describe)))
         batches = enter(closing(data.batches(cursor)))
         train_step = loaded or program.compile(program.trace_train_step().lower())
         evaluation = _evaluation(program, held_out) if held_out else None

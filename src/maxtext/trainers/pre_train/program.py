@@ -22,11 +22,13 @@ from maxtext.models.weights import Params, declared, initial_values
 from maxtext.parallel.mesh import build_mesh, count_slices
 from maxtext.parallel.rules import BATCH, Rules
 from maxtext.specs import counts
+from maxtext.specs.balancing import balancing
 from maxtext.specs.hardware import chip_of
 from maxtext.specs.layout import layout
 from maxtext.specs.model import model_spec
 from maxtext.specs.names import undecayed
 from maxtext.specs.tuning import tune
+from maxtext.trainers.loss import Loss
 from maxtext.trainers.state import TrainState
 from maxtext.trainers.step import eval_step, train_step
 
@@ -40,7 +42,11 @@ class Program:
         self.config, self.spec = config, model_spec(config)
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
         self.chip = chip_of(devices[0].device_kind)
-        self.tuning = tune(config, self.spec, devices[0].platform)
+        groups = balancing(config, self.layout) if self.spec.moe else None
+        self.loss = Loss(config.z_loss_multiplier, groups)
+        self.tuning = tune(config, self.spec, devices[0].platform, len(devices), groups.rows_at_once if groups else 1)
+        if not self.spec.moe and self.layout.sizes["expert"] > 1:
+            raise InputError("ici_expert_parallelism and dcn_expert_parallelism need num_experts above 1. Use fsdp.")
         self.rules = Rules(build_mesh(config, self.layout, devices))
         self.model = Transformer(self.spec, Target(self.tuning, self.rules, stand_ins))
         self.optimizer = optimizers.build(config, undecayed(self.spec, config.adamw_mask))
@@ -69,7 +75,9 @@ class Program:
 
     def trace_train_step(self) -> jax.stages.Traced:
         def step(state: TrainState, batch: Batch) -> tuple[TrainState, Any]:
-            return train_step(self.model, self.optimizer, self.config, self._on_device(state), batch)
+            # The key follows from the seed and the step's number, so a resumed run draws the same.
+            key = jax.random.fold_in(jax.random.key(self.config.init_weights_seed, impl="threefry2x32"), state.step)
+            return train_step(self.model, self.loss, self.optimizer, self.config, self._on_device(state), batch, key)
 
         options = {"out_shardings": (self.shardings, self.rules.sharding()), "donate_argnums": 0}
         return self._trace(step, self.layout.global_batch, **options)
@@ -103,7 +111,7 @@ class Program:
 
     def place(self, batch: Batch) -> Batch:
         """A batch of the loader, on the devices as [pass, row, token]."""
-        passes = jax.tree.map(lambda array: array.reshape(self._passes(len(array))), batch)
+        passes = jax.tree.map(lambda array: array.reshape(self._passes(len(array), array)), batch)
         return jax.device_put(passes, self.rules.sharding(None, BATCH))
 
     def _idle_tiles(self) -> str:
@@ -116,15 +124,17 @@ class Program:
         shardings = jax.tree.map(lambda sharding: sharding.with_memory_kind("device"), self.shardings.opt_state)
         return state._replace(opt_state=jax.device_put(state.opt_state, shardings))
 
-    def _passes(self, rows: int) -> tuple[int, int, int]:
+    def _passes(self, rows: int, array: np.ndarray) -> tuple[int, ...]:
         size = math.gcd(rows, self.tuning.rows_per_pass * self.layout.devices)
-        return rows // size, size, self.config.max_target_length
+        return rows // size, size, *array.shape[1:]
 
     def _trace(self, step: Callable[..., Any], rows: int, **options: Any) -> jax.stages.Traced:
         def shape(array: np.ndarray) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(self._passes(rows), array.dtype, sharding=self.rules.sharding(None, BATCH))
+            return jax.ShapeDtypeStruct(
+                self._passes(rows, array), array.dtype, sharding=self.rules.sharding(None, BATCH)
+            )
 
-        batch = jax.tree.map(shape, assemble([], 1, 1, self.config.packed))
+        batch = jax.tree.map(shape, assemble([], 1, self.config.max_target_length, self.config.packed))
         with jax.default_matmul_precision(self.config.matmul_precision):
             return jax.jit(step, **options).trace(self.shapes, batch)
 

@@ -2,19 +2,21 @@
 
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 
 from maxtext.errors import RunError
-from maxtext.metrics.report import Record, Work, training_record
+from maxtext.metrics.report import Record, Stats
 from maxtext.metrics.writers import Writer
 from maxtext.trainers.loss import Sums
 
 
 class StepLog:
-    def __init__(self, write: Writer, z_weight: float, work: Work) -> None:
-        self.write, self.z_weight, self.work = write, z_weight, work
+    def __init__(self, write: Writer, describe: Callable[[Stats, float], Record]) -> None:
+        """`describe` makes the record of a step's stats and its seconds."""
+        self.write, self.describe = write, describe
         self.watcher = ThreadPoolExecutor(1)
         self.pending: tuple[int, Future[Record]] | None = None
         self.last_end = 0.0
@@ -48,6 +50,6 @@ class StepLog:
 
     def _wait(self, stats: Sums, began: float) -> Record:
         """Runs on its own thread, which sees the moment at which the step ends whatever the loop is doing."""
-        values = {name: float(value) for name, value in jax.device_get(stats).items()}
+        values = {name: value.tolist() for name, value in jax.device_get(stats).items()}
         start, self.last_end = max(began, self.last_end), time.perf_counter()
-        return training_record(values, self.z_weight, self.work, self.last_end - start)
+        return self.describe(values, self.last_end - start)

@@ -1,0 +1,39 @@
+"""What a layer needs besides its weights and its input."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxtext.kernels.target import Target
+from maxtext.models.rope import Rotation
+from maxtext.specs.model import LayerSpec, RopeSpec
+
+
+@dataclass(frozen=True)
+class Context:
+    target: Target
+    tokens: Array  # [row, token]
+    real: Array  # False on padding.
+    positions: Array  # [row or 1, token]
+    segments: Array | None
+    keys: Array | None  # A random key for each row, in training only.
+    rotations: Mapping[RopeSpec, Rotation]
+    layers: Mapping[int, LayerSpec]  # Those that this may be, by number: one, or all the layers of a scan.
+    number: int | Array
+
+    def switch(self, feature: Callable[[LayerSpec], Hashable], function: Callable[..., Any], *operands: Any) -> Any:
+        """`function(feature(layer), *operands)` for this layer. Layers whose feature is None never get here.
+
+        A scan compiles one layer, whatever the pattern, and branches only where its layers differ.
+        """
+        features = {number: feature(layer) for number, layer in self.layers.items()}
+        kinds = [kind for kind in dict.fromkeys(features.values()) if kind is not None]
+        if len(kinds) == 1:
+            return function(kinds[0], *operands)
+        table = [kinds.index(features[n]) if features.get(n) in kinds else 0 for n in range(max(features) + 1)]
+        return jax.lax.switch(jnp.array(table)[self.number], [partial(function, kind) for kind in kinds], *operands)

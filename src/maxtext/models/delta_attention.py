@@ -1,0 +1,81 @@
+"""Kimi delta attention (KDA): linear attention whose state decays separately in each key channel."""
+
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from maxtext.kernels.delta_rule import chunked, recurrent
+from maxtext.models.context import Context
+from maxtext.models.linear import Linear
+from maxtext.models.norm import RMSNorm
+from maxtext.models.weights import Init, declare, matrix_init
+from maxtext.specs.model import DeltaSpec, ModelSpec
+
+FORGET = -1e4  # A log decay that leaves nothing of the state.
+
+
+class DeltaAttention(nnx.Module):
+    def __init__(self, spec: ModelSpec, delta: DeltaSpec) -> None:
+        self.delta = delta
+        width, rank = spec.emb_dim, delta.value_dim
+        keys, values = delta.heads * delta.key_dim, delta.heads * delta.value_dim
+        init = partial(matrix_init, spec, truncated=False)
+        self.query = Linear(spec, "query_proj", init(width), embed=width, heads=keys)
+        self.key = Linear(spec, "key_proj", init(width), embed=width, heads=keys)
+        self.value = Linear(spec, "value_proj", init(width), embed=width, heads=values)
+        self.out = Linear(spec, "out_proj", init(values), heads=values, embed=width)
+        self.query_conv = declare(spec, init(delta.taps), channel=keys, one=1, tap=delta.taps)
+        self.key_conv = declare(spec, init(delta.taps), channel=keys, one=1, tap=delta.taps)
+        self.value_conv = declare(spec, init(delta.taps), channel=values, one=1, tap=delta.taps)
+        self.beta = Linear(spec, "key_proj", init(width), embed=width, head=delta.heads)
+        self.decay_in = Linear(spec, "key_proj", init(width), embed=width, rank=rank)
+        self.decay_out = Linear(spec, "key_proj", init(rank), rank=rank, heads=keys)
+        self.decay_bias = declare(spec, Init(), channel=keys)
+        self.log_rate = declare(spec, Init(log_of_uniform=(1, 16)), head=delta.heads)
+        self.gate_in = Linear(spec, "query_proj", init(width), embed=width, rank=rank)
+        self.gate_out = Linear(spec, "query_proj", init(rank), rank=rank, heads=values)
+        self.gate_bias = declare(spec, Init(), channel=values)
+        self.out_norm = RMSNorm(spec, delta.value_dim, epsilon=delta.norm_epsilon)
+
+    def __call__(self, x: Array, context: Context) -> Array:
+        target = context.target
+
+        def heads(flat: Array) -> Array:
+            return flat.astype(jnp.float32).reshape(*x.shape[:2], self.delta.heads, -1)
+
+        def convolved(projection: Linear, taps: nnx.Param[Array]) -> Array:
+            return heads(jax.nn.silu(_causal_convolution(projection(x, target), taps[...], context.positions)))
+
+        query = _unit(convolved(self.query, self.query_conv)) * self.delta.key_dim**-0.5
+        key = _unit(convolved(self.key, self.key_conv))
+        value = convolved(self.value, self.value_conv)
+        steps = self.decay_out(self.decay_in(x, target), target).astype(jnp.float32) + self.decay_bias[...]
+        log_decay = -jnp.exp(self.log_rate[...].astype(jnp.float32))[:, None] * jax.nn.softplus(heads(steps))
+        if context.segments is not None:
+            log_decay = jnp.where(context.positions[:, :, None, None] == 0, FORGET, log_decay)
+        beta = self.delta.beta_limit * jax.nn.sigmoid(heads(self.beta(x, target)))
+
+        size = target.tuning.delta_chunk
+        rule = target.rules.per_device(partial(chunked, size=size) if size > 1 else recurrent)
+        mixed = checkpoint_name(rule(*(a.astype(x.dtype) for a in (query, key, value)), log_decay, beta), "context")
+        gate = jax.nn.sigmoid(heads(self.gate_out(self.gate_in(x, target), target) + self.gate_bias[...]))
+        return self.out((self.out_norm(mixed) * gate).astype(x.dtype).reshape(*x.shape[:2], -1), target)
+
+
+def _causal_convolution(x: Array, taps: Array, positions: Array) -> Array:
+    """Each channel alone, in float32. The last tap is the current token, and none reaches before position 0."""
+    count, length = taps.shape[-1], x.shape[1]
+    padded = jnp.pad(x.astype(jnp.float32), ((0, 0), (count - 1, 0), (0, 0)))
+    terms = (
+        jnp.where(positions[:, :, None] >= count - 1 - tap, padded[:, tap : tap + length], 0) * taps[:, 0, tap]
+        for tap in range(count)
+    )
+    return reduce(jnp.add, terms)
+
+
+def _unit(x: Array) -> Array:
+    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)

@@ -1,0 +1,84 @@
+"""The mixture-of-experts layer: routed experts, optionally at a narrower latent width, plus a shared one."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from maxtext.kernels import dispatch
+from maxtext.kernels.grouped_matmul import grouped_matmul
+from maxtext.kernels.target import Target
+from maxtext.models.context import Context
+from maxtext.models.linear import Linear
+from maxtext.models.mlp import ACTIVATIONS, Mlp
+from maxtext.models.router import Router, RouterSums
+from maxtext.models.weights import declare, matrix_init
+from maxtext.specs.model import ModelSpec, MoeSpec
+
+
+class MixtureOfExperts(nnx.Module):
+    def __init__(self, spec: ModelSpec, moe: MoeSpec) -> None:
+        self.moe = moe
+        self.router = Router(spec, moe)
+        self.experts = Experts(spec, moe)
+        if moe.shared_dim:
+            self.shared = Mlp(spec, moe.shared_dim)
+        if moe.latent_dim:
+            init, width = partial(matrix_init, spec, truncated=True), spec.emb_dim
+            self.latent_down = Linear(spec, "mlpwi_1", init(width), embed=width, latent=moe.latent_dim)
+            self.latent_up = Linear(spec, "mlpwo", init(moe.latent_dim), latent=moe.latent_dim, embed=width)
+
+    def __call__(self, x: Array, context: Context) -> tuple[Array, RouterSums]:
+        target = context.target
+        choices, weights, sums = self.router(x, context)
+        routed = self.experts(self.latent_down(x, target) if self.moe.latent_dim else x, choices, weights, target)
+        if self.moe.latent_dim:
+            routed = self.latent_up(routed, target)
+        return routed + self.shared(x, target) if self.moe.shared_dim else routed, sums
+
+
+class Experts(nnx.Module):
+    def __init__(self, spec: ModelSpec, moe: MoeSpec) -> None:
+        self.count, self.activations = moe.experts, spec.activations
+        width, hidden = moe.latent_dim or spec.emb_dim, moe.mlp_dim
+        init = partial(matrix_init, spec, truncated=True)
+        self.gate_kernel = declare(spec, init(width), expert=moe.experts, embed=width, mlp=hidden)
+        self.up_kernel = declare(spec, init(width), expert=moe.experts, embed=width, mlp=hidden)
+        self.down_kernel = declare(spec, init(hidden), expert=moe.experts, mlp=hidden, embed=width)
+
+    def __call__(self, x: Array, choices: Array, weights: Array, target: Target) -> Array:
+        """The weighted sum of each token's experts."""
+        rules, kernels = target.rules, (self.gate_kernel, self.up_kernel, self.down_kernel)
+        if target.tuning.experts == "plain":
+            output = self._plain(x, choices, weights, *(rules.gather(kernel[...], x.dtype) for kernel in kernels))
+        else:
+            own = (rules.gather(kernel[...], x.dtype, "expert") for kernel in kernels)
+            output = rules.per_device(partial(self._routed, target), ["expert"] * 3)(x, choices, weights, *own)
+        return checkpoint_name(output.astype(x.dtype), "mlpwo")
+
+    def _hidden(self, gate: Array, up: Array) -> Array:
+        gate, up = checkpoint_name(gate, "mlpwi_0"), checkpoint_name(up, "mlpwi_1")
+        return ACTIVATIONS[self.activations[0]](gate) * ACTIVATIONS[self.activations[1]](up)
+
+    def _plain(self, x: Array, choices: Array, weights: Array, gate: Array, up: Array, down: Array) -> Array:
+        """The plain twin: every expert on every token."""
+        hidden = self._hidden(jnp.einsum("rtd,edh->rteh", x, gate), jnp.einsum("rtd,edh->rteh", x, up))
+        shares = (jax.nn.one_hot(choices, self.count) * weights[..., None]).sum(2)
+        return jnp.einsum("rteh,ehd->rtd", (hidden * shares[..., None]).astype(x.dtype), down)
+
+    def _routed(
+        self, target: Target, x: Array, choices: Array, weights: Array, gate: Array, up: Array, down: Array
+    ) -> Array:
+        """On one device, with its rows and its experts."""
+
+        def compute(rows: Array, sizes: Array) -> Array:
+            product = partial(grouped_matmul, sizes=sizes, tuning=target.tuning)
+            return product(self._hidden(product(rows, gate), product(rows, up)), down)
+
+        tokens, choices, weights = (array.reshape(-1, array.shape[-1]) for array in (x, choices, weights))
+        if len(gate) < self.count:
+            return dispatch.across_devices(compute, self.count, tokens, choices, weights).reshape(x.shape)
+        return dispatch.weighted_sum(dispatch.on_device(compute, self.count, tokens, choices), weights).reshape(x.shape)

@@ -1,0 +1,73 @@
+"""Chooses each token's experts, and sums what the balancing losses and the metrics need."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from maxtext.models.context import Context
+from maxtext.models.olmoe3 import in_pool
+from maxtext.models.weights import Init, declare, matrix_init
+from maxtext.specs.model import ModelSpec, MoeSpec, RoutingSpec
+
+
+class RouterSums(NamedTuple):
+    """Over the real tokens of each row. Keeping rows apart lets a loss group them as it likes."""
+
+    counts: Array  # [row, expert]: times chosen.
+    probabilities: Array  # [row, expert]: over all experts, whatever the pool.
+    z: Array  # [row]: the squared log-partition of the logits.
+    dropped: Array  # [row]: choices beyond an expert's capacity.
+
+
+class Router(nnx.Module):
+    def __init__(self, spec: ModelSpec, moe: MoeSpec) -> None:
+        self.moe, self.routing = moe, spec.routing
+        init = matrix_init(spec, spec.emb_dim, truncated=True)
+        self.kernel = declare(spec, init, embed=spec.emb_dim, choice=moe.experts)
+        if moe.bias:
+            self.bias = declare(spec, Init(), "float32", choice=moe.experts)
+
+    def __call__(self, x: Array, context: Context) -> tuple[Array, Array, RouterSums]:
+        """Choices and their weights, both [row, token, k]. An unused choice is the number of experts."""
+        moe, real = self.moe, context.real[..., None]
+        kernel = context.target.rules.gather(self.kernel[...], jnp.float32)
+        logits = jnp.matmul(x.astype(jnp.float32), kernel, precision="highest")
+        scores = jax.nn.sigmoid(logits) if moe.sigmoid else jax.nn.softmax(logits)
+        choices = self._choose(jax.lax.stop_gradient(scores), context)
+
+        chosen = choices[..., None] == jnp.arange(moe.experts)  # [row, token, k, expert]
+        weights = jnp.where(chosen, scores[:, :, None], 0).sum(-1)
+        if moe.normalize:
+            weights /= weights.sum(-1, keepdims=True) + 1e-20
+        taken = chosen.any(2) & real
+        used = real & _within_capacity(taken, choices, self.routing) if context.keys is not None else real
+        sums = RouterSums(
+            counts=taken.sum(1, dtype=jnp.float32),
+            probabilities=jnp.where(real, scores / (scores.sum(-1, keepdims=True) + 1e-20), 0).sum(1),
+            z=jnp.where(context.real, jax.nn.logsumexp(logits, -1) ** 2, 0).sum(1),
+            dropped=(real & ~used).sum((1, 2), dtype=jnp.float32),
+        )
+        return jnp.where(used, choices, moe.experts), weights * moe.scale, sums
+
+    def _choose(self, scores: Array, context: Context) -> Array:
+        keys = context.keys
+        if keys is not None:
+            keys = jax.vmap(jax.random.fold_in, (0, None))(keys, context.number)
+        ranking = scores + jax.lax.stop_gradient(self.bias[...]) if self.moe.bias else scores
+        if self.routing.random and keys is not None:
+            ranking = jax.vmap(lambda key: jax.random.uniform(key, scores.shape[1:]))(keys)
+        elif self.routing.pools:
+            ranking = jnp.where(in_pool(scores, self.routing.pools, keys, context), ranking, -jnp.inf)
+        return context.target.rules.per_device(lambda ranking: jax.lax.top_k(ranking, self.moe.top_k)[1])(ranking)
+
+
+def _within_capacity(taken: Array, choices: Array, routing: RoutingSpec) -> Array:
+    """Each row has its own capacity, which its earlier tokens fill first. So no batch split changes what is dropped."""
+    if routing.capacity_factor is None:
+        return jnp.ones((), bool)
+    (length, k), experts = choices.shape[1:], taken.shape[-1]
+    capacity = max(int(-(-length * k // experts) * routing.capacity_factor), 1)
+    return jnp.take_along_axis(taken.cumsum(1), choices, axis=2) <= capacity

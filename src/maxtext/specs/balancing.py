@@ -1,0 +1,43 @@
+"""The groups of rows over which the routers' losses and metrics are taken."""
+
+from dataclasses import dataclass
+
+from maxtext.configs.checks import divisors
+from maxtext.configs.schema import Objective
+from maxtext.errors import InputError
+from maxtext.specs.layout import Layout
+
+
+@dataclass(frozen=True)
+class Balancing:
+    form: str
+    weight: float
+    z_weight: float
+    rows: int  # Consecutive rows that are balanced together.
+    ranks: int  # Local balancing deals those rows out to this many groups.
+    metric_ranks: int
+
+    @property
+    def rows_at_once(self) -> int:
+        """A group's gradient needs all of the group's choices, so a pass holds whole groups."""
+        return self.rows if self.weight else 1
+
+
+def balancing(config: Objective, layout: Layout) -> Balancing:
+    form, batch = config.load_balance_form, layout.global_batch
+    rows = config.load_balance_group_seqs or (1 if form == "maxtext" else batch)
+    ranks = config.olmo_data_parallel_ranks if form == "olmo_local" else 1
+    within = layout.micro_batch if config.load_balance_loss_weight else batch
+    if within % rows:
+        raise InputError(
+            f"The {form} balancing loss is over groups of {rows} rows, and a micro-batch of {layout.micro_batch} would "
+            f"split one. Set load_balance_group_seqs to one of {divisors(layout.micro_batch)}."
+        )
+    if rows % ranks:
+        raise InputError(f"olmo_data_parallel_ranks={ranks} must divide load_balance_group_seqs, which is {rows}.")
+    metric_rows = config.router_metrics_group_seqs or batch // config.olmo_data_parallel_ranks
+    if not metric_rows or batch % metric_rows:
+        raise InputError(f"router_metrics_group_seqs must divide the global batch. Use one of {divisors(batch)}.")
+    return Balancing(
+        form, config.load_balance_loss_weight, config.router_z_loss_weight, rows, ranks, batch // metric_rows
+    )
