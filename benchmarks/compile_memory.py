@@ -22,6 +22,7 @@ COMMON = "compile_topology_num_slices=1 per_device_batch_size=1 remat_policy=ful
 CASES = {
     "llama3.1-8b": "compile_topology=v5p-8 max_target_length=8192",
     "olmo3-7b": "compile_topology=v5p-8 max_target_length=8192",
+    "qwen3-30b-a3b": "compile_topology=v5p-32 max_target_length=4096 ici_expert_parallelism=8",
 }
 
 

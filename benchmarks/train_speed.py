@@ -10,6 +10,7 @@ Steps are timed from outside, between log lines, because the seconds that MaxTex
 import argparse
 import itertools
 import statistics
+from collections import defaultdict
 from typing import NamedTuple
 
 import peer
@@ -20,13 +21,16 @@ COMMON = (
     "weight_dtype=float32 base_emb_dim=256 base_num_decoder_layers=4 base_num_query_heads=4 base_num_kv_heads=4 "
     "head_dim=64 vocab_size=8192 max_target_length=512 per_device_batch_size=8"
 )
-MODELS = {"dense": "decoder_block=llama2 base_mlp_dim=1024"}
-MAXTEXT_SETTINGS = (
-    "remat_policy=full scan_layers=true",
-    "remat_policy=full scan_layers=false",
-    "remat_policy=minimal scan_layers=false",
-    "remat_policy=none scan_layers=false",
-)
+MODELS = {
+    "dense": "decoder_block=llama2 base_mlp_dim=1024",
+    "moe": "decoder_block=qwen3_moe base_mlp_dim=256 base_moe_mlp_dim=256 num_experts=16 num_experts_per_tok=2 "
+    "use_qk_norm=true norm_topk_prob=true",
+}
+MAXTEXT_SETTINGS = {
+    "dense": [f"remat_policy={policy} scan_layers=false" for policy in ("full", "minimal", "none")],
+    "moe": [f"remat_policy=none scan_layers=false megablox=false sparse_matmul={on}" for on in ("true", "false")],
+}
+OUR_VARIANTS = {"dense": [], "moe": ["num_experts=64", "olmoe3_router_metrics=true metrics_file=metrics.jsonl"]}
 
 
 class Result(NamedTuple):
@@ -51,19 +55,21 @@ def main() -> None:
     options = parser.parse_args()
 
     shared = f"{COMMON} {MODELS[options.model]} steps={options.steps}".split()
-    runs: dict[str, list[Result]] = {name: [] for name in ("ours", *MAXTEXT_SETTINGS)}
+    runs: dict[str, list[Result]] = defaultdict(list)
     for _ in range(options.rounds):
         runs["ours"].append(summarise(peer.ours("train", shared)))
-        for settings in MAXTEXT_SETTINGS:
+        for settings in OUR_VARIANTS[options.model]:
+            runs[f"ours, `{settings}`"].append(summarise(peer.ours("train", [*shared, *settings.split()])))
+        for settings in MAXTEXT_SETTINGS[options.model]:
             arguments = [*shared, "attention=dot_product", *settings.split()]
-            runs[settings].append(summarise(peer.maxtext(options.maxtext_python, "train", arguments)))
+            runs[f"MaxText, `{settings}`"].append(summarise(peer.maxtext(options.maxtext_python, "train", arguments)))
 
     medians = {name: Result(*map(statistics.median, zip(*results, strict=True))) for name, results in runs.items()}
     print("| Trainer | Tokens/s | Peak MiB | Seconds to first step |\n|---|--:|--:|--:|")
     for name, (speed, memory, first) in medians.items():
-        print(f"| {name if name == 'ours' else f'MaxText, `{name}`'} | {speed:,.0f} | {memory:,.0f} | {first:.1f} |")
-    mine = medians.pop("ours")
-    speeds, memories, firsts = zip(*medians.values(), strict=True)
+        print(f"| {name} | {speed:,.0f} | {memory:,.0f} | {first:.1f} |")
+    mine, theirs = medians["ours"], [result for name, result in medians.items() if name.startswith("MaxText")]
+    speeds, memories, firsts = zip(*theirs, strict=True)
     print(
         f"| ours / MaxText's best | {mine.tokens_per_second / max(speeds):.2f} | {mine.peak_mib / min(memories):.2f} "
         f"| {mine.first_step_seconds / min(firsts):.2f} |"

@@ -9,6 +9,11 @@ conventions: maxtext                # maxtext, olmo_core or huggingface: the def
 hardware: auto                      # auto, cpu, gpu or tpu. A device that is named must be present.
 metrics_file: ""                    # JSON lines, one record a step.
 enable_tensorboard: true
+enable_wandb: false                 # Weights & Biases. It needs the wandb extra.
+wandb_project_name: maxtext
+wandb_run_name: ""                  # Empty is run_name.
+peak_device_tflops: auto            # For perf/mfu. auto is the chip's bfloat16 peak, if it is known and dtype is that.
+flops_form: maxtext                 # How FLOPs are counted: maxtext or olmo_core.
 log_period: 100                     # Steps between TensorBoard flushes. Every step is logged.
 log_config: false                   # Print every setting at the start.
 jax_cache_dir: ~/jax_cache          # Compiled programs. Empty turns the cache off.
@@ -132,7 +137,16 @@ max_segments_per_seq: -1            # Documents a row at most. Not positive: no 
 use_truncation: false               # Cut long documents short instead of splitting them.
 data_cache_dir: ~/.cache/maxtext-pretrain  # Line indexes and unpacked copies of JSONL files.
 olmo_train_files: ""                # Paths or globs, separated by commas.
+olmo_index_path: ""                 # MaxText's JSON index of token files, in place of olmo_train_files.
+olmo_path_remap_from: ""            # A start of the index's paths,
+olmo_path_remap_to: ""              # and what replaces it.
 olmo_eval_files: ""
+olmo_apply_ngram_filter: true       # Take the targets from rows of token files that repeat an n-gram.
+olmo_ngram_min_period: 1
+olmo_ngram_max_period: 13
+olmo_ngram_max_count: 32            # Repeats that mask a row.
+loss_divisor: targets               # With masked rows: targets leaves them out, olmo_core counts them.
+olmo_max_target_sequence_length: auto  # A multiple of max_target_length. OLMo-core's order shuffles runs that long.
 olmo_token_dtype: auto              # uint8, uint16, uint32 or uint64. auto is the smallest that holds vocab_size - 1.
 num_epoch: 1
 enable_data_shuffling: true
@@ -145,6 +159,13 @@ eval_interval: -1                   # Steps between evaluations. Not positive: n
 eval_start_step: 0
 eval_steps: -1                      # Batches each time. Not positive: all of the data.
 eval_per_device_batch_size: 0       # 0 is per_device_batch_size.
+
+# ---- OLMo-core's perplexity sets (docs/olmo_replay.md) ----
+olmo_ppl_eval_interval: -1          # Evaluate after every this many steps. Not positive: never.
+olmo_ppl_eval_on_finish: false      # And after the last.
+olmo_ppl_eval_files: ""             # Token files: NAME=PATH or bare paths or globs, separated by commas.
+olmo_ppl_eval_boundaries: auto      # eos, sidecar (FILE.csv.gz), or auto: the sidecar where there is one.
+olmo_ppl_eval_drop_last_batch: 0    # Leave out the documents that OLMo-core drops with batches of this many. 0 is none.
 
 # ---- Objective and optimizer ----
 z_loss_multiplier: 0.0
@@ -189,6 +210,7 @@ megablox: auto                      # The Pallas kernel for experts. auto: on a 
 kda_chunk_size: 64                  # A power of two. 1 is the plain recurrence.
 scan_layers: auto
 num_vocab_tiling: auto              # Parts of a row whose logits exist at one time. 1 is the plain loss.
+vocab_tiling_seq_major: false       # A tile is a span of positions in all rows, and not a run of consecutive tokens.
 rows_per_pass: auto                 # Rows a device takes through the model at once. It divides per_device_batch_size.
 remat_policy: auto                  # What is kept for the backward pass: see docs/performance.md.
 decoder_layer_input: device         # With remat_policy=custom: device or offload.

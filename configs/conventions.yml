@@ -6,6 +6,8 @@ olmo_core:
   gradient_clipping_epsilon: 1.0e-6
   fold_query_scale: false
   token_order: olmo_core
+  loss_divisor: olmo_core
+  flops_form: olmo_core
   load_balance_form: olmo_global
 huggingface:
   lr_schedule_form: huggingface

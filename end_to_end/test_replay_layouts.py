@@ -1,5 +1,7 @@
 """Every replay case in every layout. The quick tests take a sample of these."""
 
+import json
+
 import pytest
 
 from tests.conftest import four_devices  # noqa: F401
@@ -8,17 +10,22 @@ from tests.utils import replay
 from tests.utils.test_helpers import GOLDENS, train
 
 CASES = sorted(path.parent.name for path in GOLDENS.glob("replay/*/run.json"))
-LAYOUTS = {
-    "whole": (1, {}),
+ON_FOUR = {"per_device_batch_size": 2, "gradient_accumulation_steps": 1}
+DENSE = {
     "accumulated": (1, {"per_device_batch_size": 2, "gradient_accumulation_steps": 4}),
-    "fsdp": (4, {"per_device_batch_size": 2}),
     "data and fsdp": (4, {"per_device_batch_size": 1, "gradient_accumulation_steps": 2, "ici_data_parallelism": 2}),
 }
+ROUTED = {f"expert {ways}": (4, ON_FOUR | {"ici_expert_parallelism": ways}) for ways in (2, 4)}
+LAYOUTS = {"as it was": (1, {}), "fsdp": (4, ON_FOUR), **DENSE, **ROUTED}
 
 
-@pytest.mark.parametrize("scan", [False, True])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("case", CASES)
+def layouts(case):
+    routed = json.loads((GOLDENS / "replay" / case / "run.json").read_text())["router"]
+    return [(case, layout) for layout in LAYOUTS if layout not in (DENSE if routed else ROUTED)]
+
+
+@pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scanned"])
+@pytest.mark.parametrize(("case", "layout"), [pair for case in CASES for pair in layouts(case)])
 def test_replay(case, layout, scan, tmp_path, four_devices):  # noqa: F811
     devices, settings = LAYOUTS[layout]
     words = [*replay.settings(GOLDENS / "replay" / case), f"scan_layers={scan}"]

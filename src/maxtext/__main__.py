@@ -1,14 +1,14 @@
 """`maxtext NAME ...`, which is the same as `python -m maxtext.NAME ...`."""
 
-import importlib
+import runpy
 import sys
 
-from maxtext.command import run
 from maxtext.errors import suggestion
 
 COMMANDS = {
     "train": "train a model, or resume a run",
     "train_compile": "compile a job for a TPU or GPU cluster, and see whether it fits",
+    "compare": "compare two runs metric by metric",
     "generate": "sample text from a model's weights",
 }
 
@@ -16,7 +16,8 @@ COMMANDS = {
 def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if name in COMMANDS:
-        run(importlib.import_module(f"maxtext.{name}").main, sys.argv[1:])
+        del sys.argv[0]
+        runpy.run_module(f"maxtext.{name}", run_name="__main__")
     if name not in ("-h", "--help"):
         print(f"error: {name} is not a command.{suggestion(name, COMMANDS)} See maxtext --help.", file=sys.stderr)
         sys.exit(2)

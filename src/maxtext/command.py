@@ -16,10 +16,10 @@ base.yml lists every key with its default: {base}
 Exit codes: 0 finished, 1 failed, 2 bad input, 143 stopped by SIGTERM."""
 
 
-def run(main: Callable[[Sequence[str]], object], argv: Sequence[str]) -> NoReturn:
+def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_config: bool = True) -> NoReturn:
     """Exits with the command's code. The help is the docstring of `main`."""
     if {"-h", "--help"} & set(argv[1:]):
-        print(inspect.getdoc(main), ARGUMENTS.format(base=CONFIGS / "base.yml"), sep="\n")
+        print(inspect.getdoc(main), ARGUMENTS.format(base=CONFIGS / "base.yml") if takes_config else "", sep="\n")
         sys.exit(0)
     # Until training starts there is nothing to save. The loop then installs its own handler.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from maxtext.command import run
 from maxtext.configs import hub
 from maxtext.configs.checks import tokenizer_problem
+from maxtext.configs.files import user_path
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
@@ -38,7 +38,7 @@ def _weights(config: Config) -> str:
         return config.load_parameters_path or config.load_full_state_path
     if config.run_name:
         raise InputError(f"{config.checkpoint_dir} has no checkpoint. Check run_name, or set load_parameters_path.")
-    if config.model_name.startswith(hub.PREFIX) or Path(config.model_name).expanduser().is_dir():
+    if config.model_name.startswith(hub.PREFIX) or user_path(config.model_name).is_dir():
         return config.model_name
     raise InputError("There are no weights to sample from. Set load_parameters_path, or the run_name of a trained run.")
 

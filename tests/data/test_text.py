@@ -71,10 +71,10 @@ def test_a_fresh_loader_continues_from_any_cursor_and_at_any_batch_size(tmp_path
     monkeypatch.setattr(streams, "WINDOW_CHARACTERS", 200)
     path = text_settings(tmp_path, count=20)["grain_train_files"]
     whole = list(loader(path, 3, num_epoch=2).batches({}))
-    rows = np.concatenate([batch.inputs[batch.counted.any(axis=1)] for batch, _ in whole])
+    rows = [batch.inputs[batch.counted.any(axis=1)] for batch, _ in whole]
     for done, (_, cursor) in enumerate(whole[:-1], start=1):
         rest = batches(loader(path, 1, num_epoch=2), json.loads(json.dumps(cursor)))
-        np.testing.assert_array_equal(np.concatenate([batch.inputs for batch in rest]), rows[3 * done :])
+        np.testing.assert_array_equal(np.concatenate([batch.inputs for batch in rest]), np.concatenate(rows[done:]))
 
 
 @pytest.mark.parametrize("file_type", ["jsonl", "text"])
@@ -87,6 +87,14 @@ def test_a_file_as_windows_saves_it_or_gzipped_is_the_same_data(file_type, tmp_p
     first, *others = (loader(tmp_path / name, grain_file_type=file_type) for name in ("clean", "messy [1]", "messy.GZ"))
     for other in others:
         assert (targets(other), other.identity) == (targets(first), first.identity)
+
+
+@pytest.mark.parametrize("file_type", ["jsonl", "text"])
+def test_a_file_that_changes_during_a_run_stops_it(file_type, tmp_path):
+    source = loader(write_documents(tmp_path / "a", ["old"]), grain_file_type=file_type)
+    write_documents(tmp_path / "a", ["newer"])
+    with pytest.raises(InputError, match="has changed"):
+        batches(source)
 
 
 def test_a_file_that_changes_is_indexed_again(tmp_path):

@@ -15,7 +15,7 @@ def loader(files, size=2, **settings):
     return Loader(tiny_config(dataset_type="olmo_grain", olmo_train_files=files, **settings), "train", size)
 
 
-@pytest.mark.parametrize("case", [case for case in ORDERS if not case["max_target_sequence_length"]])
+@pytest.mark.parametrize("case", ORDERS)
 def test_the_order_is_that_of_olmo_cores_loader(case, tmp_path):
     for index, count in enumerate(case["file_tokens"]):
         (10000 * index + np.arange(count)).astype(case["token_dtype"]).tofile(tmp_path / f"{index}.npy")
@@ -28,6 +28,7 @@ def test_the_order_is_that_of_olmo_cores_loader(case, tmp_path):
         max_target_length=case["sequence_length"],
         data_shuffle_seed=case["seed"],
         enable_data_shuffling=case["shuffle"],
+        olmo_max_target_sequence_length=case["max_target_sequence_length"],
         num_epoch=case["epoch"],
     )
     firsts = [batch.inputs[:, 0].tolist() for batch, _ in source.batches({})]
@@ -51,9 +52,10 @@ def test_rows_are_shifted_within_themselves_and_resume_from_a_cursor(tmp_path):
         (np.arange(200, dtype="<u4").tobytes(), "uint16", "wider olmo_token_dtype"),
         (np.arange(300, dtype="<u2").tobytes(), "auto", "id 299 at token 299, beyond vocab_size=264"),
         (b"abc", "uint16", "whole number"),
+        (b"some plain text " * 30, "uint16", "holds text"),
         (b"", "uint16", "no file of max_target_length"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_bad_files_are_refused_at_the_start(content, dtype, message, tmp_path):
     (tmp_path / "a.npy").write_bytes(content)

@@ -12,9 +12,20 @@ ON_FOUR = {"per_device_batch_size": 2}
 
 
 def assert_replays(case, rows):
-    expected = json.loads((GOLDENS / "replay" / case / "expected.json").read_text())["steps"]
+    golden = json.loads((GOLDENS / "replay" / case / "expected.json").read_text())
+    expected = golden["steps"]
+    for name, value in golden.get("eval", {}).items():
+        assert rows[-1][name] == pytest.approx(value, rel=1e-4 if name.endswith("PPL") else 2e-5), name
+    for name in {"total_tokens", "total_petaflops"} & set(golden["info"]):
+        assert rows[-1][f"perf/{name}"] == pytest.approx(golden["info"][name], rel=1e-12)
     for name in expected[0]:
-        tolerance = 1e-6 if "learning_rate" in name or "imbalance" in name else 1e-4 if "norm" in name or "perplexity" in name else 2e-5
+        tolerance = (
+            1e-6
+            if "learning_rate" in name or "imbalance" in name
+            else 1e-4
+            if "norm" in name or "perplexity" in name
+            else 2e-5
+        )
         np.testing.assert_allclose(column(rows, name), column(expected, name), rtol=tolerance, err_msg=name)
 
 
@@ -24,10 +35,13 @@ def assert_replays(case, rows):
         ("llama3", {"optimizer_memory_host_offload": True}),
         ("qwen3", {"scan_layers": True, "remat_policy": "full", "attention": "dot_product", "num_vocab_tiling": 1}),
         ("gemma2", {"scan_layers": True, "per_device_batch_size": 2, "gradient_accumulation_steps": 4}),
-        ("olmo3", {"remat_policy": "minimal_with_context", "rows_per_pass": 4, "num_vocab_tiling": 4}),
+        (
+            "olmo3_masked",
+            {"remat_policy": "minimal_with_context", "num_vocab_tiling": 4, "vocab_tiling_seq_major": True},
+        ),
         ("qwen3_moe", {}),
         ("mixtral", {"sparse_matmul": False, "scan_layers": True}),
-        ("olmoe3_hybrid", {"scan_layers": True, "remat_policy": "full"}),
+        ("olmoe3_hybrid_ranks", {"scan_layers": True, "remat_policy": "full"}),
     ],
 )
 def test_on_one_device(case, settings, tmp_path):
@@ -41,7 +55,7 @@ def test_on_one_device(case, settings, tmp_path):
         ("qwen3", ON_FOUR | {"num_slices": 2, "scan_layers": True, "shard_optimizer_over_data": True}),
         ("olmo3", ON_FOUR | {"attention": "splash", "remat_policy": "minimal_offloaded", "scan_layers": True}),
         ("mixtral", ON_FOUR | {"ici_expert_parallelism": 4, "scan_layers": True, "remat_policy": "full"}),
-        ("olmoe3_emo", ON_FOUR | {"ici_expert_parallelism": 2}),
+        ("olmoe3_emo_ranks", ON_FOUR | {"gradient_accumulation_steps": 1} | {"ici_expert_parallelism": 2}),
     ],
 )
 def test_on_four_devices(case, settings, tmp_path, four_devices):

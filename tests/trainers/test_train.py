@@ -1,6 +1,7 @@
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from maxtext import generate
-from maxtext.errors import InputError, RunError
+from maxtext.errors import InputError, RunError, Stopped
 from maxtext.trainers.pre_train.start import load_params
 from maxtext.trainers.pre_train.train import main
 from maxtext.trainers.sample import choose
@@ -18,6 +19,7 @@ from tests.utils.test_helpers import (
     TINY,
     arguments,
     column,
+    maths,
     program,
     records,
     run_arguments,
@@ -108,7 +110,7 @@ def test_data_that_runs_out_saves_and_fails_and_another_epoch_continues(tmp_path
     with pytest.raises(RunError, match=r"ran out after \d of 6 steps.*num_epoch"):
         train(tmp_path, **settings)
     assert saved_steps(tmp_path)[-1] == records(tmp_path)[-1]["step"] > 0
-    assert column(train(tmp_path, **settings, num_epoch=9), "step") == list(range(6))
+    assert maths(train(tmp_path, **settings, num_epoch=9)) == maths(train(tmp_path / "whole", **settings, num_epoch=9))
 
 
 @pytest.mark.parametrize(
@@ -163,3 +165,36 @@ def test_sampling(settings, shares):
     logits = jax.numpy.log(np.array([0.1, 0.5, 0.15, 0.25]))
     draws = jax.vmap(lambda key: choose(logits, config, key))(jax.random.split(jax.random.key(0), 4000))
     np.testing.assert_allclose(np.bincount(draws, minlength=4) / 4000, shares, atol=0.03)
+
+
+def test_evaluating_and_logging_change_nothing_in_training(tmp_path, monkeypatch):
+    np.tile(np.arange(1, 10, dtype="<u2"), 3).tofile(tmp_path / "web.npy")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    sets = {"olmo_ppl_eval_files": tmp_path / "web.npy", "olmo_ppl_eval_interval": 1, "eos_token_id": 9}
+    rows = train(tmp_path, **sets, enable_wandb=True, peak_device_tflops=0.5, checkpoint_period=4)
+    for row, plain in zip(maths(rows), maths(train(tmp_path / "plain")), strict=True):
+        assert {name: row[name] for name in plain} == plain
+    assert ["eval/lm/web-validation/PPL" in row for row in rows] == [False] + [True] * 5
+    assert [row["step"] for row in rows if "perf/checkpoint_save_seconds" in row] == [0, 4, 5]
+    assert rows[3]["perf/mfu"] == pytest.approx(100 * rows[3]["perf/per_device_tflops_per_sec"] / 0.5)
+    (log,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
+    assert log.read_bytes().count(b"eval/lm/web-validation/PPL") >= 5
+
+
+def test_sigterm_in_an_evaluation_saves_without_finishing_it(tmp_path, monkeypatch):
+    from maxtext.trainers.pre_train import evaluation
+
+    after = evaluation.Evaluation.after
+    monkeypatch.setattr(evaluation.Evaluation, "after", lambda *a: signal.raise_signal(signal.SIGTERM) or after(*a))
+    with pytest.raises(Stopped):
+        train(tmp_path, eval_interval=9, eval_start_step=2, eval_steps=10**9)
+    assert saved_steps(tmp_path) == [0, 2]
+
+
+@pytest.mark.parametrize("content", ["my only copy of a book\n", '{"text": "a document"}\n'])
+def test_metrics_file_never_overwrites_something_else(content, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text(content)
+    with pytest.raises(InputError, match="something other than metrics"):
+        train(tmp_path)
+    assert (tmp_path / "metrics.jsonl").read_text() == content

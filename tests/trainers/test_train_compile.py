@@ -4,13 +4,20 @@ import math
 import re
 import zipfile
 
+import jax
 import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from maxtext.errors import InputError, RunError
+from maxtext.kernels.grouped_matmul import grouped_matmul
+from maxtext.specs.hardware import topology
+from maxtext.specs.model import model_spec
+from maxtext.specs.tuning import tune
 from maxtext.trainers.pre_train import ahead_of_time
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.train_compile import main
-from tests.utils.test_helpers import TINY, arguments, maths, train
+from tests.utils.test_helpers import TINY, arguments, maths, tiny_config, train
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
 SMALL = {
@@ -63,6 +70,22 @@ def test_a_tpu_step_has_splash_and_sharded_weights_and_never_all_logits(tmp_path
 
 
 @needs_libtpu
+@pytest.mark.parametrize("name", ["v5p-8", "v6e-1", "tpu7x-2"])
+def test_the_compiled_expert_product_is_never_dense(name):
+    device = ahead_of_time.described_devices(topology(name), 1)[0]
+    config = tiny_config(num_experts=32)
+    tuning, sharding = tune(config, model_spec(config), device.platform), NamedSharding(Mesh([device], "x"), P())
+
+    def gradients(x, weights, sizes):
+        return jax.grad(lambda *both: (grouped_matmul(*both, sizes, tuning) ** 2).sum(), (0, 1))(x, weights)
+
+    arrays = ((1024, 256), "bfloat16"), ((32, 256, 256), "bfloat16"), ((32,), "int32")
+    compiled = jax.jit(gradients).lower(*(jax.ShapeDtypeStruct(*a, sharding=sharding) for a in arrays)).compile()
+    assert compiled.as_text().count('custom_call_target="tpu_custom_call"') == 3
+    assert compiled.cost_analysis()["flops"] < 1.5 * 3 * 2 * 1024 * 256 * 256
+
+
+@needs_libtpu
 def test_offloading_moves_activations_and_optimizer_state_to_the_host(tmp_path):
     offload = {"remat_policy": "custom", "decoder_layer_input": "offload", "context": "offload"}
     small = SMALL | {"vocab_size": 512, "per_device_batch_size": 1, "compile_topology": "v5e-1"}
@@ -108,7 +131,6 @@ def test_bad_settings(settings, message, tmp_path):
 @pytest.mark.parametrize(("name", "extra"), [("v5e-4", "tpu"), ("h100-8", "cuda13")])
 def test_a_missing_compiler_gets_the_install_command(name, extra, monkeypatch):
     from maxtext.parallel import topologies
-    from maxtext.specs.hardware import topology
 
     monkeypatch.setattr(topologies, "find_spec", lambda name: None)
     monkeypatch.setattr(topologies, "_cuda_plugins", list)

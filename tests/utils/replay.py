@@ -17,8 +17,8 @@ def settings(case):
     case = Path(case).absolute()
     run = json.loads((case / "run.json").read_text())
     data, optimizer, schedule = run["data"], run["optimizer"], run["schedule"]
-    if optimizer["name"] != "adamw" or data["instance_filter"] or "diloco" in run:
-        sys.exit(f"{case}: only AdamW runs without an instance filter or DiLoCo can be replayed")
+    if optimizer["name"] != "adamw" or "diloco" in run:
+        sys.exit(f"{case}: only AdamW runs without DiLoCo can be replayed")
     values = {
         "model_name": case / "hf",
         "load_parameters_path": case / "hf",
@@ -54,6 +54,11 @@ def settings(case):
         values["learning_rate_final_fraction"] = schedule.get("final_fraction", 0)
     if schedule["kind"] == "wsd":
         values["wsd_decay_steps"] = schedule["decay_steps"]
+    values["olmo_apply_ngram_filter"] = bool(data["instance_filter"])
+    values |= {f"olmo_ngram_{name}": limit for name, limit in (data["instance_filter"] or {}).items()}
+    if evaluation := run["eval"]:
+        values["olmo_ppl_eval_files"] = ",".join(f"{name}={case / path}" for name, path in evaluation["sets"].items())
+        values["olmo_ppl_eval_interval"] = evaluation["after_step"] + 1
     if router := run["router"]:
         values |= {
             "load_balance_form": {"hf_pooled": "huggingface"}.get(router["load_balancing"], router["load_balancing"]),

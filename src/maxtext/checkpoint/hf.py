@@ -89,7 +89,10 @@ def _shards(source: str) -> list[str]:
         if hub.locate(source, "model.safetensors"):
             return ["model.safetensors"]
     index = hub.locate(source, "model.safetensors.index.json")
-    return sorted(set(hub.read_json(index).get("weight_map", {}).values())) if index else ["model.safetensors"]
+    shards = hub.read_json(index).get("weight_map") if index else {"": "model.safetensors"}
+    if not isinstance(shards, dict):
+        raise InputError(f"{index} has no weight_map from tensors to files. Fetch it again.")
+    return sorted(set(map(str, shards.values())))
 
 
 def _stored_tensors(source: str) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maxtext.configs import hub, pyconfig
-from maxtext.configs.schema import Batching, Config, Model, Optimization, Routing
+from maxtext.configs.schema import Batching, Config, Data, Model, Optimization, Routing
 from maxtext.errors import InputError, brief
 
 FORMAT_VERSION = 1
@@ -77,8 +77,8 @@ def differences(keys: Iterable[str], theirs: Any, ours: Any) -> str:
     )
 
 
-def check_same_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, config: Config) -> None:
-    """A cursor means nothing in another stream, and other batches would make another run."""
+def changed_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, config: Config) -> str:
+    """What would give other batches than the saved run's. Its cursor means nothing in another stream."""
     changed = [
         key if key.endswith(("_files", "tokenizer")) else f"{key} (was {saved.data[key]})"
         for key in saved.data
@@ -89,16 +89,15 @@ def check_same_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, 
             f"the global batch, devices x per_device_batch_size x gradient_accumulation_steps (was "
             f"{saved.global_batch}, is {global_batch})"
         )
-    if changed:
-        raise InputError(
-            f"Cannot resume {saved.path} on other data. These changed: {'; '.join(changed)}. Change them back, "
-            f"or start a new run_name with load_parameters_path={saved.path}."
-        )
+    return "; ".join(changed)
 
 
 def changed_training(saved: Checkpoint, config: Config) -> str:
     """The settings that change the maths from here on, which a resumed run is free to do."""
+    filtering = [key for key in Data.model_fields if "ngram" in key or key == "loss_divisor"]
     precision = [key for key in Model.model_fields if "dtype" in key or "precision" in key]
     return differences(
-        [*Optimization.model_fields, *Routing.model_fields, *Batching.model_fields, *precision], saved.config, config
+        [*Optimization.model_fields, *Routing.model_fields, *Batching.model_fields, *filtering, *precision],
+        saved.config,
+        config,
     )

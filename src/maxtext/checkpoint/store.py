@@ -34,16 +34,15 @@ class Store:
         with accessing(f"base_output_directory: {folder}"):
             self.manager = ocp.CheckpointManager(folder, options=options)
 
-    def save(self, step: int, state: Any, cursor: dict[str, int]) -> None:
-        """Returns once the arrays are copied off the devices. Does nothing if the step is saved already."""
+    def save(self, step: int, state: Any, cursor: dict[str, int]) -> bool:
+        """Returns once the arrays are copied off the devices: False if the step was saved already."""
         items = ocp.args.Composite(
             items=ocp.args.PyTreeSave(by_name(state)),
             iter=ocp.args.JsonSave(cursor),
             manifest=ocp.args.JsonSave(self.manifest),
         )
         with self._reporting():
-            if step not in self.manager.all_steps():
-                self.manager.save(step, args=items, force=True)
+            return step not in self.manager.all_steps() and self.manager.save(step, args=items, force=True)
 
     def check(self) -> None:
         """Raises the failure of a save that ran in the background."""

@@ -155,10 +155,28 @@ def _optimizer(config: Config) -> str | None:
 def _data_files(config: Config) -> str | None:
     if config.dataset_type == "synthetic":
         return None
-    if not getattr(config, config.files_key("train")):
+    indexed = config.dataset_type == "olmo_grain" and config.olmo_index_path
+    if indexed and config.olmo_train_files:
+        return "olmo_index_path and olmo_train_files are both set. Keep one."
+    if indexed and bool(config.olmo_path_remap_from) != bool(config.olmo_path_remap_to):
+        return "olmo_path_remap_from and olmo_path_remap_to go together. Set both."
+    if not indexed and not getattr(config, config.files_key("train")):
         return f"dataset_type={config.dataset_type} needs {config.files_key('train')}: a path or a glob."
     if config.eval_interval > 0 and not getattr(config, config.files_key("eval")):
         return f"eval_interval={config.eval_interval} needs held-out data in {config.files_key('eval')}."
+    return None
+
+
+@rule
+def _olmo_data(config: Config) -> str | None:
+    if config.olmo_ppl_eval_interval > 0 and not config.olmo_ppl_eval_files.strip(", "):
+        return "olmo_ppl_eval_interval needs olmo_ppl_eval_files, as in web=web.npy,books=books.npy."
+    if config.olmo_ngram_min_period > config.olmo_ngram_max_period:
+        return "olmo_ngram_min_period must not exceed olmo_ngram_max_period."
+    if (config.olmo_max_target_sequence_length or 0) % config.max_target_length:
+        return "olmo_max_target_sequence_length must be a multiple of max_target_length."
+    if config.olmo_max_target_sequence_length and config.token_order != "olmo_core":
+        return "olmo_max_target_sequence_length needs token_order=olmo_core."
     return None
 
 

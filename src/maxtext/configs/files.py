@@ -3,6 +3,7 @@
 Values stay the text that was typed. The schema gives them their types, so `run_name: 007` and `1e-7` both survive.
 """
 
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +52,11 @@ class _Loader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
+def user_path(text: str) -> Path:
+    """A path as typed, in which ~ is the home folder. Unlike Path.expanduser, it never raises."""
+    return Path(os.path.expanduser(text))
+
+
 def parse_yaml(text: str, source: object) -> Any:
     try:
         return yaml.load(text, _Loader)
@@ -79,7 +85,7 @@ def find(name: str, beside: Path = Path()) -> Path:
     """The file `name`, from the folder `beside` or else from the packaged configs."""
     packaged = next((name.removeprefix(folder) for folder in MAXTEXT_FOLDERS if name.startswith(folder)), name)
     with accessing(f"Config file {brief(name)}"):
-        for path in (beside / Path(name).expanduser(), CONFIGS / packaged):
+        for path in (beside / user_path(name), CONFIGS / packaged):
             if path.is_file():
                 return path
     raise InputError(f"Config file {name} does not exist in {beside.absolute()} or {CONFIGS}. Check the path.")

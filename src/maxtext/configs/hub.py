@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from maxtext.configs.files import user_path
 from maxtext.errors import InputError, accessing, brief
 
 PREFIX = "hf://"
@@ -12,7 +13,7 @@ PREFIX = "hf://"
 def locate(source: str, name: str) -> Path | None:
     """The file `name` of the model, downloaded if need be, or None if the model has no such file."""
     if not source.startswith(PREFIX):
-        path = Path(source).expanduser() / name
+        path = user_path(source) / name
         with accessing(brief(source)):
             return path if path.is_file() else None
 

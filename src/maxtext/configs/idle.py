@@ -9,17 +9,32 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
     """A phrase for each of the `changed` keys that does nothing as the other keys stand."""
     text, tokens = config.dataset_type == "grain", config.dataset_type == "olmo_grain"
     moe, pools = config.num_experts > 1, config.emo_max_document_expert_pool > 0
+    sets = config.olmo_ppl_eval_interval > 0
     strategy = config.decode_sampling_strategy
     needs: list[tuple[str, bool, str]] = [
         ("dataset_type=grain", text, "grain_train_files grain_eval_files grain_file_type use_truncation add_eos"),
         ("dataset_type=grain", text, "train_data_columns eval_data_columns"),
         ("grain_file_type=jsonl", config.grain_file_type != "text", "train_data_columns eval_data_columns"),
-        ("dataset_type=olmo_grain", tokens, "olmo_train_files olmo_eval_files olmo_token_dtype token_order"),
+        ("dataset_type=olmo_grain", tokens, "olmo_train_files olmo_eval_files token_order"),
+        ("dataset_type=olmo_grain", tokens, "olmo_index_path olmo_apply_ngram_filter olmo_max_target_sequence_length"),
+        ("dataset_type=olmo_grain or perplexity sets", tokens or sets, "olmo_token_dtype"),
+        ("olmo_index_path", bool(config.olmo_index_path), "olmo_path_remap_from olmo_path_remap_to"),
+        ("the n-gram filter", config.filtered, "olmo_ngram_min_period olmo_ngram_max_period olmo_ngram_max_count"),
+        ("the n-gram filter", config.filtered, "loss_divisor"),
+        ("the n-gram filter or experts", config.filtered or moe, "olmo_data_parallel_ranks"),
+        ("olmo_ppl_eval_interval", sets, "olmo_ppl_eval_files olmo_ppl_eval_on_finish olmo_ppl_eval_boundaries"),
+        ("olmo_ppl_eval_interval", sets, "olmo_ppl_eval_drop_last_batch"),
+        ("an evaluation", sets or config.eval_interval > 0, "eval_per_device_batch_size"),
+        ("text, EMO's pools or perplexity sets", not tokens or pools or sets, "eos_token_id"),
+        ("text", not tokens, "add_bos bos_token_id"),
+        ("an eval_start_step below steps", config.eval_start_step < config.steps, "eval_interval"),
+        ("enable_wandb=true", config.enable_wandb, "wandb_project_name wandb_run_name"),
+        ("a tiled loss", config.num_vocab_tiling != 1, "vocab_tiling_seq_major"),
         ("text or synthetic data", not tokens, "packing max_segments_per_seq"),
         ("data from files", text or tokens, "num_epoch enable_data_shuffling"),
         ("packing=true", config.packing, "max_segments_per_seq"),
         ("tokenizer_type=huggingface", config.tokenizer_type == "huggingface", "tokenizer_path"),
-        ("eval_interval", config.eval_interval > 0, "eval_steps eval_start_step eval_per_device_batch_size"),
+        ("eval_interval", config.eval_interval > 0, "eval_steps eval_start_step"),
         ("eval_interval", config.eval_interval > 0, "grain_eval_files olmo_eval_files eval_data_columns"),
         ("an L in attention_pattern", "L" in config.layer_pattern, "sliding_window_size local_rope_max_timescale"),
         ("another rope_type", config.rope_type in ("llama3.1", "yarn"), "rope_factor original_max_position_embeddings"),

@@ -193,9 +193,8 @@ no_effect:
     video_max_grid_h video_max_grid_t video_max_grid_w video_path video_placeholder vision_connector_activation
     vision_connector_hidden_size vision_connector_num_layers vision_connector_use_bias vision_encoder_block
     vision_output_dim_for_vit vision_output_length vision_projector_type vllm_additional_config vllm_block_size
-    vllm_hf_config_path vllm_hf_overrides vllm_load_format wandb_project_name wandb_run_name weight_block_size
-    weight_quantization_calibration_method weight_sparsity_start_step weight_sparsity_update_step weight_sync_debug
-    weight_sync_manifest_check
+    vllm_hf_config_path vllm_hf_overrides vllm_load_format weight_block_size weight_quantization_calibration_method
+    weight_sparsity_start_step weight_sparsity_update_step weight_sync_debug weight_sync_manifest_check
 
 refused:
   a token on the command line ends up in logs; export HF_TOKEN: >
@@ -204,9 +203,9 @@ refused:
     abort_on_inf_loss=true abort_on_nan_loss=true skip_step_on_nan=false
   this way of reading data is not supported: >
     data_replica_index=0 eod_mask_loss=false expansion_factor_real_data=-1.0 grain_packing_type=first_fit
-    grain_train_mixture_config_path num_data_replicas_per_process=1 olmo_apply_ngram_filter=false olmo_index_path
-    olmo_path_remap_from olmo_path_remap_to reset_attention_mask=true sa_ignore_segment_ids=false
-    tokenize_eval_data=true tokenize_train_data=true tokenizer_trust_remote_code=false use_stream_chunking
+    grain_train_mixture_config_path num_data_replicas_per_process=1 reset_attention_mask=true
+    sa_ignore_segment_ids=false tokenize_eval_data=true tokenize_train_data=true tokenizer_trust_remote_code=false
+    use_stream_chunking
   quantization is not supported: >
     checkpoint_is_quantized=false experimental_sa_quant_k_fp8=false experimental_sa_quant_q_fp8=false fp8_moe=false
     fp8_moe_fake_quant=false jax_mx_gradient_mode quantization quantize_kvcache=false sa_bwd_fp8_dov=false
@@ -239,10 +238,9 @@ refused:
     colocated_python_checkpointing=false colocated_python_data_input=false dcn_bandwidth_limit dump_hlo=false
     dump_jaxpr=false elastic_enabled=false enable_continuous_checkpointing=false enable_continuous_profiling=false
     enable_emergency_checkpoint=false enable_jax_profiler=false enable_mllog=false enable_multi_tier_checkpointing=false
-    enable_single_controller=false enable_wandb=false internal_compile=false internal_compile_num_devices=-1
-    jax_debug_log_modules load_checkpoint_only_once=false max_checkify=false parameter_memory_host_offload=false
-    record_internal_nn_metrics=0 source_checkpoint_layout=orbax subslice_shape use_replicator_service=false
-    write_estimator_result=false
+    enable_single_controller=false internal_compile=false internal_compile_num_devices=-1 jax_debug_log_modules
+    load_checkpoint_only_once=false max_checkify=false parameter_memory_host_offload=false record_internal_nn_metrics=0
+    source_checkpoint_layout=orbax subslice_shape use_replicator_service=false write_estimator_result=false
   it is derived; set the base_ or per_device_ key, or base_output_directory, that it comes from: >
     checkpoint_dir dcn_parallelism emb_dim global_batch_size_to_eval_on global_batch_size_to_load
     global_batch_size_to_load_eval global_batch_size_to_load_increment global_batch_size_to_load_start

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from maxtext.configs.files import user_path
+
 
 def _whole(value: Any) -> Any:
     """Lets a count be typed as 1e6."""
@@ -18,15 +20,22 @@ def _whole(value: Any) -> Any:
     return value
 
 
+def _joined(value: Any) -> Any:
+    """Lets files be a YAML list, or a map from names."""
+    items = [f"{name}={path}" for name, path in value.items()] if isinstance(value, dict) else value
+    return ",".join(map(str, items)) if isinstance(items, list) else items
+
+
 Integer = Annotated[int, BeforeValidator(_whole), Field(gt=-(2**31), lt=2**31)]
 Count = Annotated[Integer, Field(ge=1)]
 Natural = Annotated[Integer, Field(ge=0)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**32)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-Paths = Annotated[str, BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, list) else value)]
+Paths = Annotated[str, BeforeValidator(_joined)]
+Activation = Annotated[Literal["silu", "gelu", "relu", "linear"], BeforeValidator(lambda name: str(name).lower())]
 Dtype = Literal["bfloat16", "float32"]
 Kept = Literal["remat", "device", "offload"]
 Tile = Annotated[Count, Field(multiple_of=128)]
@@ -41,13 +50,16 @@ class Group(BaseModel):
 
 
 class Run(Group):
-    run_name: str
+    run_name: Annotated[str, Field(max_length=200)]
     base_output_directory: str
     steps: Count
     conventions: Library
     hardware: Literal["auto", "cpu", "gpu", "tpu"]
     metrics_file: str
     enable_tensorboard: bool
+    enable_wandb: bool
+    wandb_project_name: str
+    wandb_run_name: str
     log_period: Count
     log_config: bool
     jax_cache_dir: str
@@ -58,7 +70,7 @@ class Run(Group):
 
     @property
     def run_directory(self) -> Path:
-        return (Path(self.base_output_directory or "maxtext_output").expanduser() / self.run_name).absolute()
+        return (user_path(self.base_output_directory or "maxtext_output") / self.run_name).absolute()
 
     @property
     def checkpoint_dir(self) -> Path:
@@ -81,7 +93,7 @@ class Architecture(Group):
     head_dim: Annotated[Count, Field(multiple_of=2)]
     base_mlp_dim: Count
     vocab_size: Count
-    mlp_activations: Annotated[tuple[Literal["silu", "gelu", "relu", "linear"], ...], Field(min_length=1, max_length=2)]
+    mlp_activations: Annotated[tuple[Activation, ...], Field(min_length=1, max_length=2)]
     logits_via_embedding: bool
     normalize_embedding_logits: bool
     scale_embedding: bool
@@ -219,7 +231,23 @@ class Data(Batching, Tokenization):
     use_truncation: bool
     data_cache_dir: Annotated[str, Field(min_length=1)]
     olmo_train_files: Paths
+    olmo_index_path: str
+    olmo_path_remap_from: str
+    olmo_path_remap_to: str
     olmo_eval_files: Paths
+    olmo_apply_ngram_filter: bool
+    olmo_ngram_min_period: Count
+    olmo_ngram_max_period: Count
+    olmo_ngram_max_count: Annotated[Integer, Field(ge=2)]
+    olmo_max_target_sequence_length: Count | None
+    olmo_ppl_eval_interval: Integer
+    olmo_ppl_eval_on_finish: bool
+    olmo_ppl_eval_files: Paths
+    olmo_ppl_eval_boundaries: Literal["auto", "eos", "sidecar"]
+    olmo_ppl_eval_drop_last_batch: Natural
+    loss_divisor: Literal["targets", "olmo_core"]
+    olmo_data_parallel_ranks: Count
+    num_experts: Count
     olmo_token_dtype: Literal["auto", "uint8", "uint16", "uint32", "uint64"]
     num_epoch: Count
     enable_data_shuffling: bool
@@ -236,6 +264,10 @@ class Data(Batching, Tokenization):
         if self.dataset_type == "synthetic":
             return self.packing and self.max_segments_per_seq >= 2
         return self.packing and self.dataset_type == "grain"
+
+    @property
+    def filtered(self) -> bool:
+        return self.dataset_type == "olmo_grain" and self.olmo_apply_ngram_filter
 
     def files_key(self, split: Literal["train", "eval"]) -> str:
         return f"{'grain' if self.dataset_type == 'grain' else 'olmo'}_{split}_files"
@@ -267,6 +299,11 @@ class Objective(Group):
     router_metrics_group_seqs: Count | None
 
 
+class Reporting(Objective, Data):
+    peak_device_tflops: NonNegative | None
+    flops_form: Literal["maxtext", "olmo_core"]
+
+
 class Optimization(Schedule, Objective):
     routed_bias_update_rate: NonNegative
     opt_type: str
@@ -290,6 +327,7 @@ class Parallelism(Batching):
     dcn_expert_parallelism: Integer
     num_slices: Integer
     allow_split_physical_axes: bool
+    olmo_data_parallel_ranks: Count
 
 
 class KeptTensors(Group):
@@ -333,6 +371,7 @@ class Speed(Batching, KeptTensors, Splash):
     kda_chunk_size: Annotated[Count, Field(le=256)]
     scan_layers: bool | None
     num_vocab_tiling: Count | None
+    vocab_tiling_seq_major: bool
     rows_per_pass: Count | None
     remat_policy: Literal[
         "auto",
@@ -379,5 +418,5 @@ class Sampling(Group):
     decode_sampling_nucleus_p: Annotated[float, Field(le=1)]
 
 
-class Config(Run, Model, Data, Optimization, Parallelism, Speed, Checkpointing, Compilation, Sampling):
+class Config(Run, Model, Optimization, Reporting, Parallelism, Speed, Checkpointing, Compilation, Sampling):
     """Every setting of a job."""

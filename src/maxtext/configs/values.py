@@ -62,6 +62,8 @@ def _spelling(key: str, annotation: Any, text: str) -> Any:
         return "" if word in NULLS and "" in get_args(annotation) else word
     if get_origin(annotation) is tuple:
         return () if word in NULLS else parse_yaml(text, f"The value of {key}") if word.startswith("[") else (text,)
+    if key.endswith("_files") and word[:1] + word[-1:] in ("[]", "{}"):
+        return parse_yaml(text, f"The value of {key}")
     if annotation is str:
         return "" if word in NULLS[:-1] else text
     return None if type(None) in get_args(annotation) and word in (*NULLS, "auto") else word

@@ -8,6 +8,7 @@ from typing import Any
 
 from maxtext.configs.schema import Data
 from maxtext.data.batch import Batch, assemble
+from maxtext.data.instance_filter import filtered
 from maxtext.data.streams import Cursor, Split, Stream, SyntheticStream, TextStream, TokenStream
 
 STREAMS: dict[str, Callable[[Data, Split, int], Stream]] = {
@@ -24,6 +25,7 @@ class Loader:
         self.config, self.size = config, size
         self.stream = STREAMS[config.dataset_type](config, split, size)
         self.limit = config.eval_steps if split == "eval" and config.eval_steps > 0 else None
+        self.filter = config.filtered and split == "train"
         self.reuse = config.reuse_example_batch and split == "train"
 
     @property
@@ -32,11 +34,10 @@ class Loader:
 
     @property
     def total_batches(self) -> int | None:
-        rows = self.stream.total_rows
-        return None if rows is None or self.reuse else -(-rows // self.size)
+        return None if self.reuse else self.stream.total_batches
 
     def batches(self, cursor: Cursor) -> Generator[tuple[Batch, Cursor]]:
-        """Each batch with the cursor that follows it. A last batch that the data does not fill is padded."""
+        """Each batch with the cursor that follows it. The last of an epoch is padded, so num_epoch changes none."""
         source = itertools.islice(self._read(cursor), self.limit)
         depth = max(2, min(PREFETCH_TOKENS // (self.size * self.config.max_target_length), PREFETCH_BATCHES))
         thread = ThreadPoolExecutor(1)
@@ -49,9 +50,11 @@ class Loader:
             thread.shutdown(wait=False, cancel_futures=True)
 
     def _read(self, cursor: Cursor) -> Iterator[tuple[Batch, Cursor]]:
-        stream = self.stream.rows(cursor)
-        while taken := list(itertools.islice(stream, self.size)):
-            batch = assemble([row for row, _ in taken], self.size, self.config.max_target_length, self.config.packed)
-            if self.reuse:
-                yield from itertools.repeat((batch, cursor))
-            yield batch, taken[-1][1]
+        config = self.config
+        for _, epoch in itertools.groupby(self.stream.rows(cursor), key=lambda item: item.epoch):
+            while taken := list(itertools.islice(epoch, self.size)):
+                batch = assemble([item.row for item in taken], self.size, config.max_target_length, config.packed)
+                batch = filtered(batch, config) if self.filter else batch
+                if self.reuse:
+                    yield from itertools.repeat((batch, cursor))
+                yield batch, taken[-1].cursor

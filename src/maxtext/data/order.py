@@ -23,8 +23,9 @@ def grain_order(items: int, epochs: int, seed: int | None) -> Order:
 class OlmoCoreOrder:
     """OLMo-core's loader: NumPy's shuffle with the seed plus the epoch, less the rows that fill no last batch."""
 
-    def __init__(self, items: int, epochs: int, seed: int | None, batch: int) -> None:
-        self.items, self.epochs, self.seed = items, epochs, seed
+    def __init__(self, items: int, epochs: int, seed: int | None, batch: int, run: int = 1) -> None:
+        """The shuffle moves runs of `run` neighbours."""
+        self.items, self.epochs, self.seed, self.run = items, epochs, seed, run
         self.used = items - items % batch
         self.permutation = lru_cache(maxsize=1)(self._permutation)
 
@@ -33,9 +34,11 @@ class OlmoCoreOrder:
 
     def __getitem__(self, position: int) -> int:
         epoch, index = divmod(position, self.used)
-        return index if self.seed is None else int(self.permutation(self.seed + epoch + 1)[index])
+        if self.seed is None:
+            return index
+        return int(self.permutation(self.seed + epoch + 1)[index // self.run]) * self.run + index % self.run
 
     def _permutation(self, seed: int) -> np.ndarray:
-        indices = np.arange(self.items, dtype=np.uint32)
+        indices = np.arange(self.items // self.run, dtype=np.uint32)
         np.random.Generator(np.random.PCG64(seed)).shuffle(indices)
         return indices

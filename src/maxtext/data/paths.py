@@ -4,6 +4,7 @@ import glob
 import os
 from pathlib import Path
 
+from maxtext.configs.files import user_path
 from maxtext.errors import InputError, accessing, brief
 
 
@@ -16,7 +17,7 @@ def expand(key: str, patterns: str) -> list[Path]:
     files: list[Path] = []
     with accessing(key):
         for pattern in [patterns] if os.path.isfile(patterns) else filter(None, map(str.strip, patterns.split(","))):
-            path = str(Path(pattern).expanduser())
+            path = str(user_path(pattern))
             matches = (
                 [path] if os.path.isfile(path) else sorted(filter(os.path.isfile, glob.glob(path, recursive=True)))
             )

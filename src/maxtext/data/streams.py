@@ -3,16 +3,18 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data import packing, paths
 from maxtext.data.batch import NO_TARGET, Row
 from maxtext.data.order import OlmoCoreOrder, Order, grain_order
 from maxtext.data.sources.documents import Documents, Source
 from maxtext.data.sources.jsonl import JsonlFile
+from maxtext.data.sources.olmo_index import open_index
 from maxtext.data.sources.text import TextFile
 from maxtext.data.sources.token_files import TokenFiles
 from maxtext.data.tokenizers import Tokenizer
@@ -24,11 +26,17 @@ Split = Literal["train", "eval"]
 WINDOW_CHARACTERS, WINDOW_DOCUMENTS = 2**22, 2**14
 
 
+class Item(NamedTuple):
+    epoch: int
+    row: Row
+    cursor: Cursor  # Of what follows the row.
+
+
 class Stream(Protocol):
     identity: dict[str, Any]  # Everything that decides the rows, under the keys that set it.
-    total_rows: int | None  # None if it is not known in advance.
+    total_batches: int | None  # None if it is not known in advance.
 
-    def rows(self, cursor: Cursor) -> Iterator[tuple[Row, Cursor]]: ...
+    def rows(self, cursor: Cursor) -> Iterator[Item]: ...
 
 
 def _epochs_and_seed(config: Data, split: Split) -> tuple[int, int | None]:
@@ -53,39 +61,45 @@ class SyntheticStream:
         piece = -(-length // config.max_segments_per_seq) if config.packed else length
         self.batch = [list(packing.split(row, piece, truncate=False)) for row in tokens]
         self.identity: dict[str, Any] = {"dataset_type": config.dataset_type}
-        self.total_rows = None if split == "train" else batch * max(config.eval_steps, 1)
+        self.total_batches = None if split == "train" else max(config.eval_steps, 1)
 
-    def rows(self, cursor: Cursor) -> Iterator[tuple[Row, Cursor]]:
-        return ((row, {}) for row in itertools.islice(itertools.cycle(self.batch), self.total_rows))
+    def rows(self, cursor: Cursor) -> Iterator[Item]:
+        epochs = itertools.islice(itertools.count(), self.total_batches)
+        return (Item(epoch, row, {}) for epoch in epochs for row in self.batch)
 
 
 class TokenStream:
     def __init__(self, config: Data, split: Split, batch: int) -> None:
         key, length = config.files_key(split), config.max_target_length
-        self.files = TokenFiles(
-            paths.expand(key, getattr(config, key)), config.olmo_token_dtype, length, config.vocab_size
-        )
+        if split == "train" and config.olmo_index_path:
+            key, self.files = "olmo_index_path", open_index(config)
+        else:
+            self.files = TokenFiles(paths.expand(key, getattr(config, key)), config.olmo_token_dtype, config)
         if not len(self.files):
             raise InputError(f"{key}={getattr(config, key)} has no file of max_target_length={length} tokens or more.")
-        self.identity = _identity(config, "token_order") | {key: self.files.fingerprint}
+        self.identity = _identity(config, "token_order", "olmo_max_target_sequence_length")
+        self.identity[config.files_key(split)] = self.files.fingerprint
         self.order: Order
         if config.token_order == "olmo_core" and split == "train":
             if len(self.files) < batch:
                 raise InputError(f"{key} has {len(self.files)} rows, fewer than a batch of {batch}. Add data.")
-            self.order = OlmoCoreOrder(len(self.files), *_epochs_and_seed(config, split), batch)
+            self.order = OlmoCoreOrder(len(self.files), *_epochs_and_seed(config, split), batch, self.files.run)
         else:
             self.order = grain_order(len(self.files), *_epochs_and_seed(config, split))
-        self.total_rows: int | None = len(self.order)
+        epochs, _ = _epochs_and_seed(config, split)
+        self.epoch_rows = len(self.order) // epochs
+        self.total_batches: int | None = epochs * -(-self.epoch_rows // batch)
 
-    def rows(self, cursor: Cursor) -> Iterator[tuple[Row, Cursor]]:
+    def rows(self, cursor: Cursor) -> Iterator[Item]:
         for position in range(cursor.get("row", 0), len(self.order)):
-            yield [np.append(self.files[self.order[position]], NO_TARGET)], {"row": position + 1}
+            row = [np.append(self.files[self.order[position]], NO_TARGET)]
+            yield Item(position // self.epoch_rows, row, {"row": position + 1})
 
 
 class TextStream:
     """Reads a window of documents, tokenizes and packs it, and shuffles its rows, so a long document is spread out."""
 
-    total_rows: int | None = None
+    total_batches: int | None = None
 
     def __init__(self, config: Data, split: Split, batch: int) -> None:
         self.config, self.key = config, config.files_key(split)
@@ -104,15 +118,15 @@ class TextStream:
     def _open(self, path: Path, column_key: str) -> Source:
         if self.config.grain_file_type.lower() == "text":
             return TextFile(path)
-        cache = Path(self.config.data_cache_dir).expanduser()
+        cache = user_path(self.config.data_cache_dir)
         return JsonlFile(path, getattr(self.config, column_key)[0], column_key, cache)
 
-    def rows(self, cursor: Cursor) -> Iterator[tuple[Row, Cursor]]:
+    def rows(self, cursor: Cursor) -> Iterator[Item]:
         start, first = cursor.get("document", 0), cursor.get("row", 0)
         while start < len(self.order):
             rows, end = self._window(start)
             for index in range(first, len(rows)):
-                yield rows[index], {"document": start, "row": index + 1}
+                yield Item(start // len(self.documents), rows[index], {"document": start, "row": index + 1})
             start, first = end, 0
 
     def _window(self, start: int) -> tuple[list[Row], int]:

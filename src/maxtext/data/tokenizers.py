@@ -5,11 +5,11 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from maxtext.configs import hub
+from maxtext.configs.files import user_path
 from maxtext.configs.schema import Tokenization
 from maxtext.errors import InputError, brief, note
 
@@ -77,7 +77,7 @@ def _huggingface(config: Tokenization) -> Vocabulary:
     import tokenizers
 
     source = config.tokenizer_path
-    local = Path(source).expanduser()
+    local = user_path(source)
     if not local.exists() and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", source) and not local.parent.exists():
         source = hub.PREFIX + source  # MaxText's form of a hub id.
     path, source = (local, str(local.parent)) if local.is_file() else (hub.locate(source, "tokenizer.json"), source)

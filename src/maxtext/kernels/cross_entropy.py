@@ -27,6 +27,8 @@ def cross_entropy(
     kernel = partial(tiled, tiles=tiles) if tiles else plain
 
     def local(hidden: Array, targets: Array, weights: Array, table: Array) -> Sums:
+        if target.tuning.tiles_span_rows:
+            hidden, targets, weights = (x.swapaxes(0, 1) for x in (hidden, targets, weights))
         sums = kernel(hidden.reshape(-1, hidden.shape[-1]), table, targets.ravel(), weights.ravel(), z_weight, cap)
         return jax.tree.map(jnp.atleast_1d, sums)
 

@@ -4,10 +4,10 @@ import ctypes
 import glob
 import os
 import platform
-from pathlib import Path
 
 import jax
 
+from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, accessing, brief
 
@@ -61,7 +61,7 @@ def _require_one_host() -> None:
 
 
 def use_cache(folder: str) -> None:
-    path = Path(folder).expanduser().absolute()
+    path = user_path(folder).absolute()
     if folder:
         with accessing(f"jax_cache_dir={folder}"):
             path.mkdir(parents=True, exist_ok=True)

@@ -38,11 +38,19 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
     if devices % slices:
         raise InputError(f"num_slices={slices} must divide the {devices} devices. Use one of {divisors(devices)}.")
     micro_batch = int(devices * config.per_device_batch_size)
+    global_batch = micro_batch * config.gradient_accumulation_steps
+    if max(global_batch, devices * config.eval_per_device_batch_size) * config.max_target_length >= 2**31:
+        raise InputError(
+            "A batch is over the limit of 2^31 tokens. "
+            "Lower per_device_batch_size, gradient_accumulation_steps or max_target_length."
+        )
+    if global_batch % config.olmo_data_parallel_ranks:
+        raise InputError(f"olmo_data_parallel_ranks must divide the global batch. Use one of {divisors(global_batch)}.")
     return Layout(
         ici=_sizes(config, "ici", devices // slices, "devices of a slice"),
         dcn=_sizes(config, "dcn", slices, "slices"),
         micro_batch=micro_batch,
-        global_batch=micro_batch * config.gradient_accumulation_steps,
+        global_batch=global_batch,
         eval_batch=int(devices * config.eval_per_device_batch_size) or micro_batch,
     )
 

@@ -40,6 +40,7 @@ class Tuning:
     kept: remat.Kept | None
     rows_per_pass: int  # Of each device.
     loss_tiles: int | None  # None: the plain loss.
+    tiles_span_rows: bool
 
     def __str__(self) -> str:
         loss = f"loss in {self.loss_tiles} tile(s)" if self.loss_tiles else "plain loss"
@@ -89,6 +90,7 @@ def tune(config: Speed, model: ModelSpec, platform: str, devices: int = 1, rows_
         kept=remat.kept(policy, config),
         rows_per_pass=rows,
         loss_tiles=None if config.num_vocab_tiling == 1 else tiles,
+        tiles_span_rows=config.vocab_tiling_seq_major,
     )
 
 

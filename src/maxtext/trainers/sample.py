@@ -25,7 +25,7 @@ def complete(config: Config, weights: str) -> str:
         )
     end = min(len(tokens) + config.max_new_tokens, config.max_target_length)
     program = Program(config, hosts.start(config))
-    params = load_params(program, weights)
+    params = load_params(program, weights, tokenizer.fingerprint)
 
     @jax.jit
     def next_token(params: Params, rows: Array, count: Array) -> tuple[Array, Array]:

@@ -41,6 +41,23 @@ class Documents:
         return self.sources[file][index - self.starts[file]]
 
 
+class Unchanged:
+    """Notices a file that is written to after the run has taken its fingerprint."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.stamp = path, self._stamp(path)
+
+    def check(self) -> None:
+        if self._stamp(self.path) != self.stamp:
+            raise InputError(f"{self.path} has changed since the run began. Restore it, and run again.")
+
+    @staticmethod
+    def _stamp(path: Path) -> tuple[int, int]:
+        with accessing(path):
+            stat = path.stat()
+        return stat.st_size, stat.st_mtime_ns
+
+
 def is_compressed(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, is_compressed, opened, too_long
+from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, Unchanged, is_compressed, opened, too_long
 from maxtext.errors import InputError, accessing, brief
 
 
@@ -22,7 +22,7 @@ class JsonlFile:
         self.path, self.column, self.column_key = path, column, column_key
         with accessing(path):
             stat = path.stat()
-        identity = repr((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, column))
+        identity = repr((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ino, column))
         entry = cache / f"jsonl-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
         self.lines = entry / "lines" if is_compressed(path) else path
         with accessing(f"data_cache_dir={cache}"):
@@ -30,14 +30,16 @@ class JsonlFile:
                 self._index(entry)
             self.offsets = np.fromfile(entry / "offsets", "<i8")
             self.fingerprint = (entry / "fingerprint").read_text()
+        self.unchanged = Unchanged(self.lines)
 
     def __len__(self) -> int:
         return len(self.offsets)
 
     def __getitem__(self, index: int) -> str:
+        self.unchanged.check()
         with accessing(self.lines), self.lines.open("rb") as file:
             file.seek(self.offsets[index])
-            return self._text(file.readline(), f"{self.path}, which has changed since the run began,")
+            return self._text(file.readline(), str(self.path))
 
     def _index(self, entry: Path) -> None:
         """Builds the entry under another name and renames it, so that an interrupted run leaves no half of one."""
@@ -76,6 +78,12 @@ class JsonlFile:
             raise InputError(f"{where} is not UTF-8 text ({error.args[-1]}). Save the file as UTF-8.") from error
         except (ValueError, RecursionError) as error:
             problem = getattr(error, "msg", brief(error))
-            raise InputError(f"{where} is not valid JSON ({problem}). Each line must be one JSON object.") from error
+            raise InputError(
+                f"{where} is not valid JSON ({problem}). Each line must be one JSON object, ended by LF."
+            ) from error
+        if isinstance(record, dict) and self.column in record:
+            raise InputError(
+                f"{where} has no text in the field {self.column!r}, but {brief(text, 40)}. Remove the line."
+            )
         found = f"Its fields are {brief(list(record))}" if isinstance(record, dict) else "It is not a JSON object"
         raise InputError(f"{where} has no text in the field {self.column!r}. {found}; {self.column_key} names the one.")

@@ -3,13 +3,13 @@
 import hashlib
 from pathlib import Path
 
-from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, opened, too_long
+from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, Unchanged, opened, too_long
 from maxtext.errors import InputError
 
 
 class TextFile:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.unchanged = path, Unchanged(path)
         text = self[0]
         self.count = 1 if text.strip() else 0
         self.fingerprint = hashlib.sha256(text.encode()).hexdigest()
@@ -18,6 +18,7 @@ class TextFile:
         return self.count
 
     def __getitem__(self, index: int) -> str:
+        self.unchanged.check()
         with opened(self.path, "rt", encoding="utf-8-sig") as file:
             text = file.read(MAX_DOCUMENT_BYTES + 1)
         if len(text) > MAX_DOCUMENT_BYTES:

@@ -3,11 +3,11 @@
 import math
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 import jax
 
+from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief, note
 from maxtext.inspection.collectives import collectives
@@ -43,13 +43,13 @@ def compile_and_report(config: Config, topology: Topology | None) -> None:
 
     print(report)
     if config.report_file:
-        report.write(Path(config.report_file).expanduser())
+        report.write(user_path(config.report_file))
     if compiled is None or not report.fits:
         needed, capacity = size(report.peak_bytes_per_device), size(report.capacity_bytes_per_device)
         tips = "".join(f"\n  {tip}" for tip in _remedies(program, report))
         raise RunError(f"The job does not fit: it needs {needed} a device, of {capacity}. These would help:{tips}")
     if config.compiled_trainstep_file:
-        compiled_file.write(Path(config.compiled_trainstep_file).expanduser(), program, compiled)
+        compiled_file.write(user_path(config.compiled_trainstep_file), program, compiled)
         note(f"wrote {config.compiled_trainstep_file}")
 
 
@@ -75,6 +75,7 @@ def _program(config: Config, topology: Topology | None) -> tuple[Program, list[s
 def _expected(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -> Report:
     """What is known without compiling."""
     config, layout, chip = program.config, program.layout, program.chip
+    tokens = layout.global_batch * config.max_target_length
     if chip:
         capacity = chip.memory_bytes
     else:
@@ -84,13 +85,14 @@ def _expected(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -
         target=f"{layout.slices} x {config.compile_topology or program.tuning.platform}, {layout.devices} device(s)",
         mesh=layout.sizes,
         parameters=counts.parameters(program.spec),
-        tokens_per_step=layout.global_batch * config.max_target_length,
+        tokens_per_step=tokens,
         kernels=str(program.tuning),
         capacity_bytes_per_device=capacity,
         peak_bytes_per_device=0,
         weight_bytes_per_device=_bytes_on_device(program.shapes.params),
         optimizer_bytes_per_device=_bytes_on_device(program.shapes.opt_state),
-        model_flops_per_step=program.work.tflops * 1e12 * layout.devices,
+        model_flops_per_step=tokens
+        * counts.flops_per_token(program.spec, config.max_target_length, config.flops_form).total,
         matmul_flops_per_step=matmul_flops(lowered.compiler_ir(), layout.devices),
         notes=notes,
     )

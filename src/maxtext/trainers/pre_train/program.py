@@ -16,7 +16,6 @@ from maxtext.configs.schema import Config, Splash
 from maxtext.data.batch import Batch, assemble
 from maxtext.errors import InputError, RunError, brief
 from maxtext.kernels.target import Target
-from maxtext.metrics.report import Work
 from maxtext.models.transformer import Transformer
 from maxtext.models.weights import Params, declared, initial_values
 from maxtext.parallel.mesh import build_mesh, count_slices
@@ -59,12 +58,6 @@ class Program:
             f"({self.layout}), {self.layout.global_batch} rows of {self.config.max_target_length} tokens a step\n"
             f"{self.tuning}{self._idle_tiles()}"
         )
-
-    @property
-    def work(self) -> Work:
-        length = self.config.max_target_length
-        tokens = self.layout.global_batch * length / self.layout.devices
-        return Work(tokens, tokens * counts.flops_per_token(self.spec, length).total / 1e12)
 
     def initial_params(self) -> Params:
         draw = partial(initial_values, self.model, self.config.init_weights_seed)

@@ -7,8 +7,8 @@ from maxtext.checkpoint import manifest
 from maxtext.checkpoint.conversion import architecture, conversions
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import hub, pyconfig
-from maxtext.configs.files import Setting
-from maxtext.configs.schema import Architecture, Config
+from maxtext.configs.files import Setting, user_path
+from maxtext.configs.schema import Architecture, Config, Tokenization
 from maxtext.data.streams import Cursor
 from maxtext.errors import InputError, accessing, note
 from maxtext.models.weights import Params
@@ -25,34 +25,45 @@ class Start(NamedTuple):
 def starting_point(program: Program, data: dict[str, Any]) -> Start:
     """`data` is the identity of the training stream."""
     config = program.config
-    path = manifest.newest_step(config.checkpoint_dir) if config.enable_checkpointing else None
+    path = own = manifest.newest_step(config.checkpoint_dir) if config.enable_checkpointing else None
     if path is None and config.load_full_state_path:
         path = _find("load_full_state_path", config.load_full_state_path)
     if path is None:
         source = config.load_parameters_path
-        return Start(program.initial_state(load_params(program, source) if source else program.initial_params()), {})
+        params = load_params(program, source, data.get("the tokenizer")) if source else program.initial_params()
+        return Start(program.initial_state(params), {})
 
     saved = manifest.read(path)
     _check_same_model(saved, config)
-    manifest.check_same_data(saved, data, program.layout.global_batch, config)
-    start = Start(_restore(path, program.shapes), saved.cursor)
+    other_data = manifest.changed_data(saved, data, program.layout.global_batch, config)
+    if other_data and own:
+        raise InputError(
+            f"Cannot resume {path} on other data. These changed: {other_data}. Change them back, or give that "
+            "path to a new run_name as load_parameters_path or load_full_state_path."
+        )
+    if other_data:
+        note(f"the data starts from its beginning, as these differ from the checkpoint's: {other_data}")
+    start = Start(_restore(path, program.shapes), {} if other_data else saved.cursor)
     changed = manifest.changed_training(saved, config)
     note(f"resuming from {path}" + (f", which was trained with {changed}" if changed else ""))
     return start
 
 
-def load_params(program: Program, source: str) -> Params:
-    """The weights to evaluate of one of our checkpoints, or those of a Hugging Face model."""
+def load_params(program: Program, source: str, tokenizer: str | None = None) -> Params:
+    """The weights of one of our checkpoints, or of a Hugging Face model. `tokenizer` is this run's fingerprint."""
     if source.startswith(hub.PREFIX) or hub.locate(source, "config.json"):
         from maxtext.checkpoint import hf
 
-        folder = source if source.startswith(hub.PREFIX) else str(Path(source).expanduser().absolute())
+        folder = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
         theirs, _ = pyconfig.resolve({"model_name": Setting(folder, "from load_parameters_path")})
         _check_same_architecture(source, theirs, program.config, f"Set model_name={source}")
         return hf.load(source, model_spec(theirs), program.spec, program.shapes.params)
 
     saved = manifest.read(_find("load_parameters_path", source))
     _check_same_architecture(saved.path, saved.config, program.config, "Use those values")
+    if tokenizer and saved.data.get("the tokenizer", tokenizer) != tokenizer:
+        keys = manifest.differences(Tokenization.model_fields, saved.config, program.config)
+        note(f"these weights were trained with another tokenizer: {keys or 'its file has changed'}")
     params = _restore(saved.path, program.shapes.params, prefix="params.")
     changes = conversions(model_spec(saved.config), program.spec)
     return {name: changes[name](weight) for name, weight in params.items()}
@@ -66,7 +77,7 @@ def _restore(path: Path, shapes: Any, prefix: str = "") -> Any:
 
 def _find(key: str, source: str) -> Path:
     with accessing(key):
-        path = manifest.find(Path(source).expanduser().absolute())
+        path = manifest.find(user_path(source).absolute())
     if path is None:
         other = ", a folder with a config.json, or hf://org/name" if key == "load_parameters_path" else ""
         raise InputError(f"{key}={source} holds no checkpoint. Give a local RUN/checkpoints/STEP/items{other}.")

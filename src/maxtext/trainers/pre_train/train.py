@@ -4,9 +4,11 @@ import re
 import sys
 from collections.abc import Sequence
 from datetime import datetime
+from importlib.util import find_spec
 from typing import Any
 
 from maxtext.command import run
+from maxtext.configs.derived import phases
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
@@ -32,8 +34,10 @@ def main(argv: Sequence[Any]) -> None:
         print(*(f"{key}: {value}" for key, value in sorted(config)), sep="\n", file=sys.stderr)
     if unused := [key for key in ("compile_topology", "report_file") if getattr(config, key)]:
         note(f"without effect here: {', '.join(unused)} (for train_compile)")
-    if config.dataset_type == "olmo_grain":
-        note("every row is trained on: MaxText's olmo_apply_ngram_filter is not supported")
+    if phases(config).warmup > phases(config).total:
+        note("warmup_steps is longer than the schedule, so the peak learning_rate is never reached")
+    if config.enable_wandb and not find_spec("wandb"):
+        raise InputError("enable_wandb=true needs Weights & Biases. Run: pip install wandb")
 
     from maxtext.trainers.pre_train.loop import train
 

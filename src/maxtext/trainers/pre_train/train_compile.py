@@ -3,13 +3,13 @@
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from maxtext.command import run
+from maxtext.configs.files import user_path
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, accessing
+from maxtext.errors import InputError, accessing, note
 from maxtext.specs.hardware import Topology, topology
 from maxtext.specs.layout import layout
 from maxtext.specs.model import model_spec
@@ -47,6 +47,8 @@ def _target(config: Config) -> Topology | None:
     if config.num_slices not in (-1, slices):
         raise InputError(f"num_slices={config.num_slices} differs from compile_topology_num_slices. Remove it.")
     target = topology(config.compile_topology, slices)
+    if config.hardware not in ("auto", target.chip.platform):
+        note(f"without effect here: hardware (compile_topology={config.compile_topology} is the target)")
     layout(config, target.devices * slices, slices)
     return target
 
@@ -57,7 +59,7 @@ def _check_writable(key: str, name: str) -> None:
         return
     if "://" in name:
         raise InputError(f"{key}={name}: only local paths are written.")
-    path = Path(name).expanduser()
+    path = user_path(name)
     with accessing(f"{key}={name}"):
         path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir() or not os.access(path.parent, os.W_OK):

@@ -1,0 +1,1 @@
+"""Comparing the metrics of two runs. Nothing here imports JAX."""

@@ -1,0 +1,64 @@
+"""A run's progress on stderr: a line a step, or a bar on a terminal."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from maxtext.configs.schema import Run
+from maxtext.metrics.report import Record, Writer
+
+
+def log_line(step: int, record: Record) -> None:
+    """MaxText's line, which scripts parse."""
+    if "learning/loss" not in record:
+        return _log_evaluation(step, record)
+    print(
+        f"completed step: {step}, seconds: {record['perf/step_time_seconds']:.3f}, "
+        f"TFLOP/s/device: {record['perf/per_device_tflops_per_sec']:.3f}, "
+        f"Tokens/s/device: {record['perf/per_device_tokens_per_sec']:.3f}, "
+        f"total_weights: {record['learning/total_weights']:.0f}, loss: {record['learning/loss']:.3f}, "
+        f"lm_loss: {record['learning/lm_loss']:.3f}, perplexity: {record['learning/perplexity']:.3f}"
+        + (f", moe_lb_loss: {record['learning/moe_lb_loss']:.6f}" if "learning/moe_lb_loss" in record else ""),
+        file=sys.stderr,
+        flush=True,
+    )
+
+
+def _log_evaluation(step: int, record: Record) -> None:
+    for name, value in record.items():
+        if name.endswith("/CE loss"):
+            print(f"After train step {step}, {name}={value:.3f}", file=sys.stderr, flush=True)
+    if "eval/avg_loss" in record:
+        print(
+            f"Completed eval after train step {step}, loss={record['eval/avg_loss']:.3f}, "
+            f"perplexity={record['eval/avg_perplexity']:.3f}, total_weights={record['eval/total_weights']:.0f}, "
+            f"avg_z_loss={record['eval/avg_z_loss']:.3f}",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+@contextmanager
+def progress_bar(config: Run, first_step: int, devices: int) -> Iterator[Writer]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.MofNCompleteColumn(),
+        progress.BarColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), speed_estimate_period=3600) as bar:
+        task = bar.add_task("starting", total=config.steps, completed=first_step)
+
+        def write(step: int, record: Record) -> None:
+            if "learning/loss" not in record:
+                return _log_evaluation(step, record)
+            speed = record["perf/per_device_tokens_per_sec"] * devices
+            bar.update(
+                task, completed=step + 1, description=f"loss {record['learning/loss']:.3f}  {speed:,.0f} tokens/s"
+            )
+
+        yield write

@@ -1,0 +1,57 @@
+"""`metrics_file`: one flat JSON object a step."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from maxtext.configs.files import user_path
+from maxtext.configs.schema import Run
+from maxtext.errors import InputError, accessing
+from maxtext.metrics.report import Record, Writer
+
+
+@contextmanager
+def json_lines(config: Run, first_step: int) -> Iterator[Writer]:
+    """A resumed run first drops the records of the steps that it will repeat."""
+    path = user_path(config.metrics_file)
+    with accessing(f"metrics_file={config.metrics_file}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0)  # noqa: SIM115
+    last_step, on_disk = None, path.is_file()
+
+    def write(step: int, record: Record) -> None:
+        nonlocal last_step
+        if step == last_step and on_disk:  # One write continues the last line, so it is whole at every moment.
+            file.seek(-len("}\n"), os.SEEK_CUR)
+            file.write(f", {json.dumps(record)[1:]}\n".encode())
+        else:
+            file.write(f"{json.dumps({'step': step, 'run_name': config.run_name, **record})}\n".encode())
+        last_step = step
+
+    with file:
+        if on_disk:
+            file.seek(file.truncate(_bytes_to_keep(path, first_step, config.run_name)))
+        yield write
+
+
+def _bytes_to_keep(path: Path, first_step: int, run_name: str) -> int:
+    """Where the last whole record of a step before `first_step` ends."""
+    end = 0
+    with path.open("rb") as file:
+        start = file.readline(2**20).strip()
+        if start and not (b'"step"' in start or b'{"step"'.startswith(start)):
+            raise InputError(f"metrics_file={path} holds something other than metrics. Give another path.")
+        file.seek(0)
+        while first_step and (line := file.readline()).endswith(b"\n"):
+            step, name = -1, run_name
+            with suppress(ValueError, KeyError, TypeError):
+                record = json.loads(line)
+                step, name = int(record["step"]), record["run_name"]
+            if name != run_name:
+                raise InputError(f"metrics_file={path} holds the records of the run {name}. Give another path.")
+            if step >= first_step:
+                break
+            end = file.tell()
+    return end

@@ -1,0 +1,95 @@
+import csv
+import json
+
+import pytest
+
+from maxtext.compare import main
+from maxtext.errors import InputError, RunError
+from tests.utils.test_helpers import GOLDENS, command
+
+STEPS = json.loads((GOLDENS / "replay/olmoe3_hybrid_ranks/expected.json").read_text())["steps"]
+OLMO = {
+    "learning/ce_loss": "train/CE loss",
+    "learning/z_loss_unscaled": "train/Z loss unscaled",
+    "learning/raw_grad_norm": "optim/total grad norm",
+    "learning/current_learning_rate": "optim/LR (group 0)",
+    "learning/block_01/router_z_loss": "train/block 01/router Z loss",
+    "learning/block_02/router_z_loss": "train/block 02/router Z loss",
+    "learning/router_z_loss": "train/router Z loss",
+}
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    """One run as we log it, as OLMo-core does, and as Weights & Biases exports that."""
+    monkeypatch.chdir(tmp_path)
+    write("ours.jsonl", STEPS)
+    write("olmo.jsonl", [{"step": row["step"] + 1} | {OLMO[name]: row[name] for name in OLMO} for row in STEPS])
+    with open("olmo.CSV", "w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+        writer.writerow(["Step", *(f"a - run - {name}{end}" for name in OLMO.values() for end in ("", "__MIN"))])
+        writer.writerows([row["step"] + 1, *(x for name in OLMO for x in (row[name], 0))] for row in STEPS)
+        writer.writerows([[], [13, *[""] * 14]])
+
+
+def write(name, rows):
+    with open(name, "w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize("theirs", ["olmo.jsonl", "olmo.CSV"])
+def test_olmo_cores_names_and_steps_line_up_with_ours(theirs, capsys):
+    main([None, theirs, "ours.jsonl", "--tolerance", "0"])
+    assert "agree to 0 on all 7 shared metrics" in capsys.readouterr().out
+
+
+def test_maxtexts_repeated_steps_and_separate_evals(capsys):
+    write("a.jsonl", [{"step": 0, "learning/loss": 2.0, "eval/avg_loss": 3.0, "perf/step_time_seconds": 1}])
+    first = {"step": 0.0, "learning/loss": 9.0, "perf/step_time_seconds": 5, "run_name": "x"}
+    write("b.jsonl", [first, first | {"learning/loss": 2.0}, {"step": 0.0, "eval/avg_loss": 3.0}])
+    main([None, "a.jsonl", "b.jsonl", "--tolerance=0"])
+    assert "all 2 shared metrics" in capsys.readouterr().out
+
+
+def test_a_late_schedule_is_pinned(capsys):
+    rates = [0.0, *(row["learning/current_learning_rate"] for row in STEPS)]
+    faulty = [row | {"learning/current_learning_rate": rates[row["step"]]} for row in STEPS]
+    write("late.jsonl", [row | {"learning/ce_loss": 9} if row["step"] else row for row in faulty])
+    main([None, "olmo.CSV", "late.jsonl"])
+    assert "part at step 0, in learning/current_learning_rate" in capsys.readouterr().out
+
+
+def test_one_blocks_halved_loss_is_pinned_and_fails_the_check(tmp_path):
+    changed = ("learning/block_02/router_z_loss", "learning/router_z_loss", "learning/raw_grad_norm")
+    write("<b>.jsonl", [row | {name: row[name] / 2 for name in changed if row["step"] >= 4} for row in STEPS])
+    result = command("maxtext", "compare", "olmo.jsonl", "<b>.jsonl", "--tolerance", "1e-4", "report_file=page.html")
+    assert result.returncode == 1
+    assert "part at step 4, block 2, in learning/block_02/router_z_loss" in result.stdout
+    page = (tmp_path / "page.html").read_text()
+    assert (page.count("<polyline"), page.count('class="parted"')) == (14, 3)
+    assert "&lt;b&gt;.jsonl" in page
+    assert "http" not in page
+
+
+def test_a_nan_never_agrees():
+    write("nan.jsonl", [{"step": 0, "learning/loss": float("nan")}])
+    with pytest.raises(RunError):
+        main([None, "nan.jsonl", "nan.jsonl", "--tolerance", "1"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", "", "holds no metrics"),
+        ("a.jsonl", '{"learning/loss": 1}\n', "line 1, has no whole step"),
+        ("a.jsonl", "Step,loss\n", "not a JSON object"),
+        ("a.jsonl", '{"step": 99, "learning/loss": 1}\n', "share no metric"),
+        ("a.csv", "Step;train/CE loss\n1;2\n", "commas"),
+        ("a.csv", 'Step,train/CE loss\n1,"2,5"\n', "line 2: train/CE loss"),
+        ("a.csv", "Step,x - train/PPL,y - train/PPL\n", "several runs"),
+    ],
+)
+def test_bad_files(name, content, message, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        main([None, name, "ours.jsonl"])
