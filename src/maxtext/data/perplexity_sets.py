@@ -2,7 +2,7 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,10 +35,10 @@ class PerplexitySets:
             for tokens in _documents(path, config)
         ]
         self.sets: dict[str, list[np.ndarray]] = {document.set_name: [] for document in documents}
-        kept = range(len(documents))
+        kept: Sequence[int] = range(len(documents))
         if batch := config.olmo_ppl_eval_drop_last_batch:
             order = OlmoCoreOrder(len(documents), epochs=1, seed=0, batch=batch)
-            kept = sorted(order[position] for position in range(len(order)))  # type: ignore[assignment]
+            kept = sorted(order[position] for position in range(len(order)))
         for index in kept:
             self.sets[documents[index].set_name].append(documents[index].tokens)
         if empty := [name for name, rows in self.sets.items() if not rows]:

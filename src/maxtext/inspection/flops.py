@@ -7,8 +7,11 @@ from typing import Any
 from jax.extend.mlir import ir
 
 
-def matmul_flops(module: ir.Module, devices: int) -> float:
-    """Over all devices, with recomputation. Of branches, the costliest counts. Pallas and cuDNN kernels are unseen."""
+def matmul_flops(module: Any, devices: int) -> float:
+    """`module` is MLIR. Over all devices, with recomputation, and the costliest of any branches.
+
+    Products inside Pallas and cuDNN kernels are not seen.
+    """
     operations = [operation.operation for operation in module.body.operations]
     functions = {op.attributes["sym_name"].value: op for op in operations if op.name == "func.func"}
 

@@ -1,5 +1,7 @@
 """JAX's Splash attention, a Pallas kernel for TPUs. Elsewhere it runs in interpret mode, slowly, for checking."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -22,10 +24,11 @@ def splash(
     padding = -length % tiles.multiple  # After every real token, so that none of them sees it.
     shape = (length + padding,) * 2
     mask = library.LocalMask(shape, (window - 1, 0), offset=0) if window else library.CausalMask(shape)
-    layouts = {name: library.QKVLayout[layout.upper()] for name, layout in tiles.layouts}
+    options: dict[str, Any] = {name: library.QKVLayout[layout.upper()] for name, layout in tiles.layouts}
+    options |= dict(tiles.sizes)
     kernel = library.make_splash_mha(
         library.MultiHeadMask([mask] * heads),
-        block_sizes=library.BlockSizes(**dict(tiles.sizes), **layouts, use_fused_bwd_kernel=tiles.fused_backward),
+        block_sizes=library.BlockSizes(**options, use_fused_bwd_kernel=tiles.fused_backward),
         attn_logits_soft_cap=cap,
         residual_checkpoint_name="context",
         head_shards=1,

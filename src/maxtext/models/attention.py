@@ -40,7 +40,8 @@ class Attention(nnx.Module):
 
         def mix(layer: AttentionSpec, query: Array, key: Array, value: Array) -> Array:
             if layer.rope:
-                query, key = map(context.rotations[layer.rope], (query, key))
+                rotate = context.rotations[layer.rope]
+                query, key = rotate(query), rotate(key)
             query, key = (query.astype(jnp.float32) * scale).astype(x.dtype), key.astype(x.dtype)
             return attend(query, key, value, context.segments, layer.window, spec.attention_cap, target)
 

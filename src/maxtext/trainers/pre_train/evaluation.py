@@ -31,7 +31,8 @@ class Evaluation:
 
     def after(self, step: int, state: TrainState, between_batches: Callable[[], None]) -> Record:
         """The results of those that are due after this step."""
-        config, record = self.program.config, {}
+        config = self.program.config
+        record: Record = {}
         if self.held_out and self._held_out_due(step):
             with closing(self.held_out.batches({})) as batches:
                 sums = self._totals(state, (batch for batch, _ in batches), between_batches)
