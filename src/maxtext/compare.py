@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxtext.command import run
-from maxtext.comparison.gaps import coverage, gaps, verdict
+from maxtext.comparison.gaps import coverage, gaps, verdict, weakness
 from maxtext.comparison.page import page
 from maxtext.comparison.runs import read_run
 from maxtext.configs.files import user_path
@@ -22,7 +22,8 @@ def main(argv: Sequence[Any]) -> None:
     usage: compare A B [--tolerance GAP] [--report-file PAGE.html] [--first-steps A B]
 
     A and B are our metrics_file, MaxText's, or OLMo-core's metrics as JSON lines or a Weights & Biases CSV export.
-      --tolerance    Exit 1 if a relative gap is larger. Without it, gaps above 1e-4 are only reported.
+      --tolerance    Exit 1 on a larger relative gap, or if one run stops early.
+                     Without it, gaps above 1e-4 are only reported.
       --report-file  Where the page goes. The default is compare.html.
       --first-steps  The number that each file gives its first step. By default 1 for OLMo-core's names, else 0.
 
@@ -48,6 +49,8 @@ def main(argv: Sequence[Any]) -> None:
     print("", *notes, f"Curves: {options.report_file}", summary, sep="\n")
     if options.tolerance is not None and found[0].first_beyond is not None:
         raise RunError(f"The runs differ by more than --tolerance {tolerance:g}.")
+    if options.tolerance is not None and (reason := weakness(a, b, found)):
+        raise RunError(f"The check fails, as {reason}. Without --tolerance, what they share is only reported.")
 
 
 def _options(argv: Sequence[Any]) -> argparse.Namespace:

@@ -71,6 +71,21 @@ def test_one_blocks_halved_loss_is_pinned_and_fails_the_check(tmp_path):
     assert "http" not in page
 
 
+def test_a_check_allows_sparse_logs_but_not_a_run_that_stops_early():
+    write("sparse.jsonl", STEPS[4::5])
+    main([None, "sparse.jsonl", "olmo.jsonl", "--tolerance", "0"])
+    write("short.jsonl", [row | {"learning/ce_loss": None} if row["step"] > 2 else row for row in STEPS])
+    with pytest.raises(RunError, match="ce_loss up to step 11, and the other only to 2"):
+        main([None, "short.jsonl", "olmo.jsonl", "--tolerance", "0"])
+
+
+def test_maxtexts_cross_entropy_is_its_loss_less_the_z_loss(capsys):
+    write("a.jsonl", [{"step": 0, "learning/lm_loss": 2.5, "learning/z_loss": 0.5}])
+    write("b.jsonl", [{"step": 1, "train/CE loss": 2}])
+    main([None, "a.jsonl", "b.jsonl", "--tolerance", "0"])
+    assert "learning/ce_loss" in capsys.readouterr().out
+
+
 def test_a_nan_never_agrees():
     write("nan.jsonl", [{"step": 0, "learning/loss": float("nan")}])
     with pytest.raises(RunError):
@@ -84,6 +99,7 @@ def test_a_nan_never_agrees():
         ("a.jsonl", '{"learning/loss": 1}\n', "line 1, has no whole step"),
         ("a.jsonl", "Step,loss\n", "not a JSON object"),
         ("a.jsonl", '{"step": 99, "learning/loss": 1}\n', "share no metric"),
+        ("a.jsonl", '{"step": 0, "learning/loss": "9"}\n', "not a number"),
         ("a.csv", "Step;train/CE loss\n1;2\n", "commas"),
         ("a.csv", 'Step,train/CE loss\n1,"2,5"\n', "line 2: train/CE loss"),
         ("a.csv", "Step,x - train/PPL,y - train/PPL\n", "several runs"),

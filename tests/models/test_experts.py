@@ -92,7 +92,7 @@ def test_a_pool_is_what_its_document_prefers(opens, segments, experts):
 
 def test_pool_sizes_are_drawn_for_each_document_in_training_and_fixed_in_evaluation():
     rows = context(program(tiny_config()), np.tile([5, 7], (4, 300)))
-    scores = np.random.default_rng(0).random((4, 600, 8), np.float32)
+    scores = np.random.default_rng(0).integers(3, size=(4, 600, 8)).astype(np.float32)  # With many ties.
     sizes = jax.jit(lambda: olmoe3.in_pool(scores, PoolSpec(2, 5, 7, 7, False), rows.keys, rows).sum(-1))
     drawn = np.asarray(sizes())
     np.testing.assert_array_equal(drawn[:, ::2], drawn[:, 1::2])

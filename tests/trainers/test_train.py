@@ -182,14 +182,17 @@ def test_evaluating_and_logging_change_nothing_in_training(tmp_path, monkeypatch
     assert log.read_bytes().count(b"eval/lm/web-validation/PPL") >= 5
 
 
-def test_sigterm_in_an_evaluation_saves_without_finishing_it(tmp_path, monkeypatch):
+def test_sigterm_in_an_evaluation_saves_at_once_and_the_resume_makes_it_up(tmp_path, monkeypatch):
     from maxtext.trainers.pre_train import evaluation
 
     after = evaluation.Evaluation.after
     monkeypatch.setattr(evaluation.Evaluation, "after", lambda *a: signal.raise_signal(signal.SIGTERM) or after(*a))
     with pytest.raises(Stopped):
-        train(tmp_path, eval_interval=9, eval_start_step=2, eval_steps=10**9)
+        train(tmp_path, eval_interval=9, eval_start_step=2, eval_steps=10**9, steps=3)
     assert saved_steps(tmp_path) == [0, 2]
+    monkeypatch.undo()
+    rows = train(tmp_path, eval_interval=9, eval_start_step=2, eval_steps=2, steps=3)
+    assert [row.get("eval/total_weights") for row in rows] == [None, None, 256]
 
 
 @pytest.mark.parametrize("content", ["my only copy of a book\n", '{"text": "a document"}\n'])

@@ -95,7 +95,7 @@ def changed_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, con
 def changed_training(saved: Checkpoint, config: Config) -> str:
     """The settings that change the maths from here on, which a resumed run is free to do."""
     filtering = [key for key in Data.model_fields if "ngram" in key or key == "loss_divisor"]
-    precision = [key for key in Model.model_fields if "dtype" in key or "precision" in key]
+    precision = [key for key in Model.model_fields if "dtype" in key or "precision" in key or "seed" in key]
     return differences(
         [*Optimization.model_fields, *Routing.model_fields, *Batching.model_fields, *filtering, *precision],
         saved.config,

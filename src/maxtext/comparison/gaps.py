@@ -1,5 +1,6 @@
 """Where two runs differ."""
 
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -59,7 +60,8 @@ def _causal(gap: Gap) -> tuple[int, int, str]:
 def verdict(found: list[Gap], tolerance: float) -> str:
     first = found[0]
     if first.first_beyond is None:
-        return f"The runs agree to {tolerance:g} on all {len(found)} shared metrics."
+        steps = max(gap.steps for gap in found)
+        return f"The runs agree to {tolerance:g} on all {len(found)} shared metrics, over {steps} step(s)."
     block = "" if first.block is None else f", block {first.block}"
     return f"The runs part at step {first.first_beyond}{block}, in {first.metric}, by more than {tolerance:g}."
 
@@ -71,6 +73,24 @@ def coverage(a: Run, b: Run, found: list[Gap]) -> list[str]:
         if alone := sorted(comparable(run) - {gap.metric for gap in found}):
             more = f" and {len(alone) - 8} more" if len(alone) > 8 else ""
             lines.append(f"Only in {label}, or at other steps: {', '.join(alone[:8])}{more}.")
-        if steps := set().union(*run.values()) - set().union(*other.values()):
-            lines.append(f"Only {label} has {len(steps)} of its steps, from {min(steps)} to {max(steps)}.")
+        extra = {gap.metric: run[gap.metric].keys() - other[gap.metric].keys() for gap in found}
+        if steps := set().union(*extra.values()):
+            metrics = [metric for metric in extra if extra[metric]]
+            lines.append(
+                f"Only {label} has values at {len(steps)} step(s) from {min(steps)} to {max(steps)}, "
+                f"for {len(metrics)} shared metric(s) such as {metrics[0]}."
+            )
     return lines
+
+
+def weakness(a: Run, b: Run, found: list[Gap]) -> str | None:
+    """Why agreement would prove little. Logging only some steps is fine, but stopping early is not."""
+    losses = [gap.metric for gap in found if "loss" in gap.metric]
+    if not losses:
+        return "they share no loss"
+    for metric in losses:
+        sparse, dense = sorted((sorted(a[metric]), sorted(b[metric])), key=lambda steps: steps[-1])
+        stride = max((later - earlier for earlier, later in itertools.pairwise(sparse)), default=sparse[0] + 1)
+        if dense[-1] - sparse[-1] >= stride:
+            return f"one has {metric} up to step {dense[-1]}, and the other only to {sparse[-1]}"
+    return None

@@ -31,6 +31,7 @@ def read_run(path: Path, first_step: int | None = None) -> Run:
             raise InputError(f"{path} holds {len(files)} .jsonl files. Give the run's metrics_file itself.")
         path = files[0]
     run: Run = {}
+    run_names = set()
     with accessing(path), path.open(encoding="utf-8-sig", newline="") as file:
         for line, record in (_csv_records if path.suffix.lower() == ".csv" else _json_records)(path, file):
             steps = [value for name, value in record.items() if name.lower() in STEP_NAMES]
@@ -38,7 +39,15 @@ def read_run(path: Path, first_step: int | None = None) -> Run:
                 raise InputError(f"{path}, line {line}, has no whole step. Each record needs a step or _step field.")
             for name, value in record.items():
                 if "/" in name and _is_number(value):  # A step that was repeated after a resume has its last value.
-                    run.setdefault(name, {})[int(steps[0])] = float(value)
+                    run.setdefault(name, {})[int(steps[0])] = value
+                elif isinstance(value, str) and name.startswith(("learning/", "eval/", *OLMO_PREFIXES)):
+                    raise InputError(f"{path}, line {line}: {name} is the text {brief(value, 40)!r}, not a number.")
+            run_names.add(str(record.get("run_name", "")))
+    if len(run_names - {""}) > 1:
+        raise InputError(f"{path} holds several runs ({brief(', '.join(sorted(run_names)))}). Keep the lines of one.")
+    if "learning/ce_loss" not in run and (with_z := run.get("learning/lm_loss")):  # MaxText logs no ce_loss.
+        z_loss = run.get("learning/z_loss", {})
+        run["learning/ce_loss"] = {step: loss - z_loss.get(step, 0) for step, loss in with_z.items()}
     if not run:
         raise InputError(f"{path} holds no metrics. Give a file of JSON lines, or a Weights & Biases CSV export.")
     if first_step is None:
@@ -49,7 +58,7 @@ def read_run(path: Path, first_step: int | None = None) -> Run:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    return isinstance(value, float)
 
 
 def _our_name(name: str) -> str:
@@ -63,7 +72,7 @@ def _json_records(path: Path, file: IO[str]) -> Iterator[tuple[int, dict[str, An
         if not line.strip():
             continue
         try:
-            record = dict(json.loads(line).items())
+            record = dict(json.loads(line, parse_int=float).items())
         except (ValueError, AttributeError, RecursionError) as error:
             if number > 1 and not line.endswith(("\n", "\r")):
                 note(f"the last line of {path} is cut short, and is left out")
@@ -89,6 +98,8 @@ def _csv_records(path: Path, file: IO[str]) -> Iterator[tuple[int, dict[str, Any
     if len(owners) > 1:
         raise InputError(f"{path} holds several runs ({brief(', '.join(sorted(owners)))}). Export one.")
     names = [re.sub(r".* - ", "", name) for name in header]
+    if twice := [name for name in names if "/" in name and names.count(name) > 1]:
+        raise InputError(f"{path} has two columns for {twice[0]}. Keep one.")
     for line, row in rows[1:]:
         if "".join(row[len(names) :]).strip():
             raise InputError(f"{path}, line {line}, has more cells than the first row. Write decimals with a point.")

@@ -171,6 +171,8 @@ def _data_files(config: Config) -> str | None:
 def _olmo_data(config: Config) -> str | None:
     if config.olmo_ppl_eval_interval > 0 and not config.olmo_ppl_eval_files.strip(", "):
         return "olmo_ppl_eval_interval needs olmo_ppl_eval_files, as in web=web.npy,books=books.npy."
+    if (config.eos_token_id or 0) >= config.vocab_size and config.dataset_type != "synthetic":
+        return f"eos_token_id={config.eos_token_id} must be below vocab_size={config.vocab_size}."
     if config.olmo_ngram_min_period > config.olmo_ngram_max_period:
         return "olmo_ngram_min_period must not exceed olmo_ngram_max_period."
     if (config.olmo_max_target_sequence_length or 0) % config.max_target_length:

@@ -159,6 +159,7 @@ def _olmoe3(fields: dict[str, Any]) -> dict[str, Any]:
         "emo_max_document_expert_pool": fields.get("emo_max_document_expert_pool") or 0,
         "emo_eval_document_expert_pool": fields.get("emo_eval_document_expert_pool"),
         "eos_token_id": fields.get("emo_eos_token_id"),
+        "load_balance_form": "olmo_global" if fields.get("global_load_balancing") else "olmo_local",
     }
 
 

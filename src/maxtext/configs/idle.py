@@ -53,6 +53,13 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("num_experts above 1", moe, "router_metrics_group_seqs"),
         ("routed_bias=true", config.routed_bias, "routed_bias_update_rate"),
         ("emo_max_document_expert_pool", pools, "emo_eval_document_expert_pool emo_eos_rule"),
+        ("token files", tokens, "emo_eos_rule"),
+        ("use_random_routing=false", not config.use_random_routing, "emo_min_document_expert_pool"),
+        (
+            "more steps",
+            config.olmo_ppl_eval_interval <= config.steps or config.olmo_ppl_eval_on_finish,
+            "olmo_ppl_eval_interval",
+        ),
         ("init_std", config.init_std is not None, "init_cutoff"),
         ("use_qk_norm=true", config.use_qk_norm, "qk_norm_scope"),
         ("logits_via_embedding=true", config.logits_via_embedding, "normalize_embedding_logits"),

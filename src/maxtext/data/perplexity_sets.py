@@ -57,7 +57,7 @@ def _named_files(setting: str) -> Iterator[tuple[str, Path]]:
     unnamed: dict[str, Path] = {}
     for entry in filter(None, map(str.strip, setting.split(","))):
         name, equals, pattern = entry.partition("=")
-        named = bool(equals) and "/" not in name
+        named = bool(equals and name.strip()) and "/" not in name
         for path in paths.expand(KEY, pattern if named else entry):
             if not named:
                 folder = path.parent.parent if path.parent.name == "val" else path.with_suffix("")
@@ -73,8 +73,15 @@ def _documents(path: Path, config: Data) -> list[np.ndarray]:
         raise InputError(f"{KEY}: {path} has {count:,} tokens. A set needs from 1 to {MAX_TOKENS:,}.")
     tokens, sidecar = file.read(path, 0, count), path.with_suffix(".csv.gz")
     if config.olmo_ppl_eval_boundaries == "sidecar" or (config.olmo_ppl_eval_boundaries == "auto" and sidecar.exists()):
-        note(f"the documents of {path} are those of {sidecar.name}")
-        return [tokens[start:end] for start, end in _sidecar_spans(sidecar, count)]
+        documents = [tokens[start:end] for start, end in _sidecar_spans(sidecar, count)]
+        covered = sum(map(len, documents))
+        if covered <= count / 2:  # As when a file is read at half its width.
+            raise InputError(
+                f"{sidecar} covers {covered} of the {count} {file.dtype} tokens of its file. "
+                "Check olmo_token_dtype, or set olmo_ppl_eval_boundaries=eos."
+            )
+        note(f"the documents of {path} are those of {sidecar.name}, which cover {covered} of its {count} tokens")
+        return documents
     if config.eos_token_id is None:
         raise InputError(f"{KEY} needs eos_token_id, to find the documents of {path}.")
     ends = np.flatnonzero(tokens == config.eos_token_id) + 1

@@ -32,13 +32,14 @@ def json_lines(config: Run, first_step: int) -> Iterator[Writer]:
 
     with file:
         if on_disk:
-            file.seek(file.truncate(_bytes_to_keep(path, first_step, config.run_name)))
+            end, last_step = _records_to_keep(path, first_step, config.run_name)
+            file.seek(file.truncate(end))
         yield write
 
 
-def _bytes_to_keep(path: Path, first_step: int, run_name: str) -> int:
-    """Where the last whole record of a step before `first_step` ends."""
-    end = 0
+def _records_to_keep(path: Path, first_step: int, run_name: str) -> tuple[int, int | None]:
+    """Where the last whole record of a step before `first_step` ends, and that step."""
+    kept: tuple[int, int | None] = 0, None
     with path.open("rb") as file:
         start = file.readline(2**20).strip()
         if start and not (b'"step"' in start or b'{"step"'.startswith(start)):
@@ -53,5 +54,5 @@ def _bytes_to_keep(path: Path, first_step: int, run_name: str) -> int:
                 raise InputError(f"metrics_file={path} holds the records of the run {name}. Give another path.")
             if step >= first_step:
                 break
-            end = file.tell()
-    return end
+            kept = file.tell(), step if line.endswith(b"}\n") else None
+    return kept

@@ -29,8 +29,9 @@ def in_pool(scores: Array, pools: PoolSpec, keys: Array | None, context: Context
     def one_row(scores: Array, documents: Array, key: Array | None) -> Array:
         totals = jax.ops.segment_sum(scores, documents, length + 1)
         sizes = jnp.full(length + 1, low) if key is None else jax.random.randint(key, (length + 1,), low, high + 1)
-        least = jnp.take_along_axis(jnp.sort(totals, axis=1), experts - sizes[:, None], axis=1)
-        return (totals >= least)[documents]
+        last = jnp.take_along_axis(jnp.argsort(-totals, axis=1, stable=True), sizes[:, None] - 1, axis=1)
+        least = jnp.take_along_axis(totals, last, axis=1)
+        return ((totals > least) | ((totals == least) & (jnp.arange(experts) <= last)))[documents]
 
     real_scores = jax.lax.stop_gradient(jnp.where(context.real[..., None], scores, 0))
     rows = real_scores, _documents(pools, context), keys if low < high else None

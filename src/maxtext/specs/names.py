@@ -101,8 +101,13 @@ def _mixer_tensors(part: str, model: ModelSpec) -> dict[str, str]:
     return names | ({"softmax_scale": "ssmax_scale"} if model.scalable_softmax else {})
 
 
+def _spellings(path: str) -> tuple[str, ...]:
+    """With and without the root, and with the name that MaxText's Mixtral gives its experts."""
+    return path, f"params/{path}", path.replace("moe_block", "MoeBlock_0")
+
+
 def undecayed(model: ModelSpec, patterns: Sequence[str]) -> frozenset[str]:
-    """The weights that `adamw_mask` exempts. MaxText's paths are seen with and without a leading params/."""
+    """The weights that `adamw_mask` exempts."""
     paths = {name: names.maxtext for name, names in weight_names(model).items()}
     exempt: set[str] = set()
     for pattern in patterns:
@@ -110,7 +115,7 @@ def undecayed(model: ModelSpec, patterns: Sequence[str]) -> frozenset[str]:
             search = re.compile(pattern).search
         except re.error as error:
             raise InputError(f"adamw_mask: {pattern!r} is not a regular expression ({error}). Try '.*norm'.") from error
-        matches = {name for name, path in paths.items() if search(path) or search(f"params/{path}")}
+        matches = {name for name, path in paths.items() if any(map(search, _spellings(path)))}
         if not matches:
             raise InputError(f"adamw_mask: {pattern!r} matches no weight. The paths are: {', '.join(paths.values())}.")
         exempt |= matches

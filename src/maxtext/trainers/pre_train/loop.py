@@ -23,6 +23,8 @@ from maxtext.trainers.pre_train.signals import stop_requests
 from maxtext.trainers.pre_train.start import starting_point
 from maxtext.trainers.pre_train.step_log import StepLog
 
+UNEVALUATED = "unevaluated"  # Saved with the cursor when a signal cut an evaluation short. The resume makes it up.
+
 
 def train(config: Config) -> None:
     program = Program(config, hosts.start(config))
@@ -44,7 +46,8 @@ def _run(program: Program, data: Loader, evaluation: Evaluation) -> None:
     loaded = compiled_file.load(user_path(file), program) if file else None
     state, cursor = starting_point(program, data.identity)
     first = int(state.step)
-    if first >= config.steps:
+    unevaluated = cursor.pop(UNEVALUATED, 0) and evaluation.due(first - 1)
+    if first >= config.steps and not unevaluated:
         note(f"this run has done {first} steps already. Raise steps to go on.")
         return
 
@@ -70,7 +73,18 @@ def _run(program: Program, data: Loader, evaluation: Evaluation) -> None:
             if store and step >= first and store.save(step, state, cursor):
                 log.amend(step, {"perf/checkpoint_save_seconds": time.perf_counter() - began})
 
+        def evaluate(step: int) -> None:
+            nonlocal cursor
+            log.flush()
+            try:
+                log.amend(step, evaluation.after(step, state, check_for_stop))
+            except Stopped:
+                cursor = cursor | {UNEVALUATED: 1}
+                raise
+
         try:
+            if unevaluated:
+                evaluate(first - 1)
             for step in range(first, config.steps):
                 check_for_stop()
                 profiler.before(step, state)
@@ -81,8 +95,7 @@ def _run(program: Program, data: Loader, evaluation: Evaluation) -> None:
                 log.add(step, stats, began, loaded_at)
 
                 if evaluation.due(step):
-                    log.flush()
-                    log.amend(step, evaluation.after(step, state, check_for_stop))
+                    evaluate(step)
                 if store:
                     store.check()
                     if _checkpoint_due(step, config):
