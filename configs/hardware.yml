@@ -6,6 +6,7 @@
 # cores_per_chip            A TPU's name counts these: v5p-8 is four chips. Its shape is the first of that size below.
 # shapes                    The slices that MaxText 0.2.7 names. Any other can be named by shape, as in tpu7x-8x8x32.
 # flags                     Compiler options. Most let collectives run beside matrix products.
+# large_vmem_kib            The on-chip memory to allow when Splash's tiles are above 1024. It slows compiling greatly.
 
 v4:
   platform: tpu
@@ -68,9 +69,8 @@ v6e:
   compiler_name: v6e
   shapes: >
     1x1 2x2 2x4 4x4 4x8 8x8 8x16 16x16
-  flags:
-    <<: *sparse_cores
-    xla_tpu_scoped_vmem_limit_kib: "98304"
+  flags: *sparse_cores
+  large_vmem_kib: 98304
 
 tpu7x:
   platform: tpu
@@ -81,8 +81,7 @@ tpu7x:
   cores_per_chip: 2
   shapes: *tori
   more_shapes: 1x1x1 16x16x32 16x24x24
-  flags:  # It moves collectives to its SparseCores by default.
-    xla_tpu_scoped_vmem_limit_kib: "65536"
+  large_vmem_kib: 65536  # It needs no flags: it moves collectives to its SparseCores by default.
 
 h100:
   platform: gpu

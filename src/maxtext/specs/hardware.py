@@ -30,6 +30,7 @@ class Chip:
     cores_per_chip: int = 1
     shapes: str = ""
     more_shapes: str = ""
+    large_vmem_kib: int | None = None
     flags: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -86,7 +86,10 @@ class Program:
         """The chip's flags, less those that the environment sets, and then the user's."""
         variables = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
         taken = re.findall(r"--(\w+)", variables)
-        flags = {name: value for name, value in (self.chip.flags if self.chip else {}).items() if name not in taken}
+        ours = dict(self.chip.flags) if self.chip else {}
+        if self.chip and self.chip.large_vmem_kib and self.tuning.splash and self.tuning.splash.multiple > 1024:
+            ours["xla_tpu_scoped_vmem_limit_kib"] = str(self.chip.large_vmem_kib)
+        flags = {name: value for name, value in ours.items() if name not in taken}
         flags |= re.findall(r"--(\w+)=(\S+)", self.config.compile_xla_flags)
         return {name: _typed_flag(value) for name, value in flags.items()}
 
