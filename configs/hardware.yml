@@ -59,6 +59,7 @@ v5p:
     xla_tpu_enable_sparse_core_collective_offload_2d_all_gather: "true"
     xla_tpu_enable_sparse_core_collective_offload_3d_all_gather: "true"
     xla_tpu_enable_sparse_core_collective_offload_reduce_scatter: "true"
+    xla_tpu_enable_sparse_core_collective_offload_nd_reduce_scatter: "true"  # Or large slices all-reduce.
     xla_tpu_enable_sparse_core_collective_offload_all_reduce: "true"
 
 v6e:
