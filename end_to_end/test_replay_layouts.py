@@ -10,10 +10,10 @@ from tests.utils import replay
 from tests.utils.test_helpers import GOLDENS, train
 
 CASES = sorted(path.parent.name for path in GOLDENS.glob("replay/*/run.json"))
-ON_FOUR = {"per_device_batch_size": 2, "gradient_accumulation_steps": 1}
+ON_FOUR = {"gradient_accumulation_steps": 1}
 DENSE = {
-    "accumulated": (1, {"per_device_batch_size": 2, "gradient_accumulation_steps": 4}),
-    "data and fsdp": (4, {"per_device_batch_size": 1, "gradient_accumulation_steps": 2, "ici_data_parallelism": 2}),
+    "accumulated": (1, {"gradient_accumulation_steps": 4}),
+    "data and fsdp": (4, {"gradient_accumulation_steps": 2, "ici_data_parallelism": 2}),
 }
 ROUTED = {f"expert {ways}": (4, ON_FOUR | {"ici_expert_parallelism": ways}) for ways in (2, 4)}
 LAYOUTS = {"as it was": (1, {}), "fsdp": (4, ON_FOUR), **DENSE, **ROUTED}
@@ -28,6 +28,9 @@ def layouts(case):
 @pytest.mark.parametrize(("case", "layout"), [pair for case in CASES for pair in layouts(case)])
 def test_replay(case, layout, scan, tmp_path, four_devices):  # noqa: F811
     devices, settings = LAYOUTS[layout]
+    if settings:
+        batch = json.loads((GOLDENS / "replay" / case / "run.json").read_text())["global_batch_size"]
+        settings = settings | {"per_device_batch_size": batch // devices // settings["gradient_accumulation_steps"]}
     words = [*replay.settings(GOLDENS / "replay" / case), f"scan_layers={scan}"]
     rows = train(tmp_path, *words, **settings) if devices == 1 else four_devices(train, tmp_path, *words, **settings)
     assert_replays(case, rows)

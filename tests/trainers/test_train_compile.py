@@ -65,7 +65,7 @@ def test_a_tpu_step_has_splash_and_sharded_weights_and_never_all_logits(tmp_path
     assert moved["all-gather", "fsdp"] == pytest.approx(2 * (2 * 3 * layer + head), rel=0.03)  # In bfloat16.
     assert report["fits"]
     assert report["weight_bytes_per_device"] == pytest.approx(report["parameters"], rel=0.01)
-    assert report["peak_bytes_per_device"] == compiled.memory_analysis().peak_memory_in_bytes
+    assert report["peak_bytes_per_device"] == pytest.approx(compiled.memory_analysis().peak_memory_in_bytes, rel=0.05)
     assert "of 16.00 GiB" in capsys.readouterr().out
 
 

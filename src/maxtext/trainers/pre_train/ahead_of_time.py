@@ -118,9 +118,10 @@ def _compile(program: Program, lowered: jax.stages.Lowered, report: Report) -> j
         return None
     memory: Any = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    # A TPU states the peak of its schedule. The others allocate all temporaries as one block.
+    # Temporaries are one block. A TPU also states the peak of its schedule, which can count what is on the host.
     on_tpu = program.tuning.platform == "tpu"
-    report.peak_bytes_per_device = memory.peak_memory_in_bytes if on_tpu else held + memory.temp_size_in_bytes
+    allocated = held + memory.temp_size_in_bytes
+    report.peak_bytes_per_device = min(memory.peak_memory_in_bytes, allocated) if on_tpu else allocated
     report.host_bytes_per_device = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
     between_slices = " ".join(axis for axis, ways in zip(AXES, program.layout.dcn, strict=True) if ways > 1)
     # A TPU slice runs its own copy of the program, in which devices are numbered within the slice.
