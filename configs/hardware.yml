@@ -6,7 +6,7 @@
 # cores_per_chip            A TPU's name counts these: v5p-8 is four chips. Its shape is the first of that size below.
 # shapes                    The slices that MaxText 0.2.7 names. Any other can be named by shape, as in tpu7x-8x8x32.
 # flags                     Compiler options. Most let collectives run beside matrix products.
-# large_vmem_kib            The on-chip memory to allow when Splash's tiles are above 1024. It slows compiling greatly.
+# large_vmem_kib            The on-chip memory to allow when Splash's tiles are above 1024. It slows compiling.
 
 v4:
   platform: tpu
