@@ -30,7 +30,7 @@ MAXTEXT_SETTINGS = {
     "dense": [f"remat_policy={policy} scan_layers=false" for policy in ("full", "minimal", "none")],
     "moe": [f"remat_policy=none scan_layers=false megablox=false sparse_matmul={on}" for on in ("true", "false")],
 }
-OUR_VARIANTS = {"dense": [], "moe": ["num_experts=64", "olmoe3_router_metrics=true metrics_file=metrics.jsonl"]}
+OUR_VARIANTS = {"dense": [], "moe": ["num_experts=64"]}
 
 
 class Result(NamedTuple):

@@ -83,3 +83,8 @@ def test_bad_routing_is_refused_by_key(settings, message):
 def test_experts_that_the_mesh_does_not_divide_are_refused(four_devices, tmp_path):
     with pytest.raises(InputError, match=r"ici_expert_parallelism.*must divide num_experts=6"):
         four_devices(train, tmp_path, num_experts=6, ici_expert_parallelism=4)
+
+
+def test_router_metrics_add_nothing_to_the_step():
+    off, on = (program(tiny_config(**MOE, olmoe3_router_metrics=flag)).trace_train_step().lower() for flag in (0, 1))
+    assert on.as_text() == off.as_text()
