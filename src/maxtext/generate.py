@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from maxtext.checkpoint.manifest import newest_step
 from maxtext.command import run
 from maxtext.configs import hub
 from maxtext.configs.checks import tokenizer_problem
-from maxtext.configs.files import user_path
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
@@ -32,13 +32,13 @@ def main(argv: Sequence[Any]) -> None:
 
 
 def _weights(config: Config) -> str:
-    if config.run_name and any(path.name.isdecimal() for path in config.checkpoint_dir.glob("*")):
+    if config.run_name and newest_step(config.checkpoint_dir):
         return str(config.checkpoint_dir)
     if config.load_parameters_path or config.load_full_state_path:
         return config.load_parameters_path or config.load_full_state_path
     if config.run_name:
         raise InputError(f"{config.checkpoint_dir} has no checkpoint. Check run_name, or set load_parameters_path.")
-    if config.model_name.startswith(hub.PREFIX) or user_path(config.model_name).is_dir():
+    if hub.names_a_model(config.model_name):
         return config.model_name
     raise InputError("There are no weights to sample from. Set load_parameters_path, or the run_name of a trained run.")
 

@@ -10,6 +10,10 @@ from maxtext.errors import InputError, accessing, brief
 PREFIX = "hf://"
 
 
+def names_a_model(source: str) -> bool:
+    return source.startswith(PREFIX) or user_path(source).is_dir()
+
+
 def locate(source: str, name: str) -> Path | None:
     """The file `name` of the model, downloaded if need be, or None if the model has no such file."""
     if not source.startswith(PREFIX):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from maxtext.configs import files, hub, huggingface
-from maxtext.configs.files import CONFIGS, Setting, Settings, user_path
+from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.errors import InputError, accessing, brief, suggestion
 
 
@@ -17,7 +17,7 @@ def model_settings(name: str, beside: Path) -> Settings:
     if preset:
         return {key: Setting(value, f"from model_name={name}") for key, (value, _) in files.load(preset).items()}
     with accessing(f"model_name={brief(name)}"):
-        if name.startswith(hub.PREFIX) or user_path(name).is_dir():
+        if hub.names_a_model(name):
             return huggingface.model_settings(name)
     hint = suggestion(name, presets) or f" The presets are: {', '.join(sorted(presets))}."
     raise InputError(f"model_name={name} is not a preset, a folder or hf://org/name.{hint}")

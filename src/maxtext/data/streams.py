@@ -79,14 +79,14 @@ class TokenStream:
             raise InputError(f"{key}={getattr(config, key)} has no file of max_target_length={length} tokens or more.")
         self.identity = _identity(config, "token_order", "olmo_max_target_sequence_length")
         self.identity[config.files_key(split)] = self.files.fingerprint
+        epochs, seed = _epochs_and_seed(config, split)
         self.order: Order
         if config.token_order == "olmo_core" and split == "train":
             if len(self.files) < batch:
                 raise InputError(f"{key} has {len(self.files)} rows, fewer than a batch of {batch}. Add data.")
-            self.order = OlmoCoreOrder(len(self.files), *_epochs_and_seed(config, split), batch, self.files.run)
+            self.order = OlmoCoreOrder(len(self.files), epochs, seed, batch, self.files.run)
         else:
-            self.order = grain_order(len(self.files), *_epochs_and_seed(config, split))
-        epochs, _ = _epochs_and_seed(config, split)
+            self.order = grain_order(len(self.files), epochs, seed)
         self.epoch_rows = len(self.order) // epochs
         self.total_batches: int | None = epochs * -(-self.epoch_rows // batch)
 
