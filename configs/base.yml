@@ -169,7 +169,8 @@ olmo_ppl_eval_drop_last_batch: 0    # Leave out the documents that OLMo-core dro
 
 # ---- Objective and optimizer ----
 z_loss_multiplier: 0.0
-opt_type: adamw                     # A file of src/maxtext/optimizers/.
+opt_type: adamw                     # adamw, adam_pax, schedule_free_adamw, muon or sgd: see docs/optimizers.md.
+opt_options: {}                     # The keys of an optimizer that you add. Each can also be given by itself.
 adam_b1: 0.9
 adam_b2: 0.95
 adam_eps: 1.0e-8
@@ -179,6 +180,28 @@ adamw_mask: []                      # Regular expressions. Weights whose MaxText
 mu_dtype: ""                        # Adam's first moment. Empty is weight_dtype.
 gradient_clipping_threshold: 1.0    # Global L2 norm. 0 is none.
 gradient_clipping_epsilon: 0.0      # Added to the norm in the clipping factor. PyTorch adds 1e-6.
+schedule_free_variant: reference    # reference (the schedulefree package) or algoperf.
+schedule_free_r: 0.0                # Step k weighs (k + 1)^r in the average,
+schedule_free_weight_lr_power: 2.0  # times its learning rate to this power.
+muon_beta: 0.95
+muon_weight_decay: 0.0              # Of Muon's matrices. The other weights take the adam_ keys.
+muon_consistent_rms: none           # 0.2 makes updates as large as AdamW's. none scales them by sqrt(max(1, out / in)).
+muon_include_routers: true          # false gives the routers to AdamW.
+skip_step_on_spikes: false          # Skip the update of a step whose cross-entropy or gradient norm stands out
+skip_step_interval: 128             # from those of this many steps before it,
+skip_step_scaling_factor: 6.0       # by this many standard deviations.
+
+# ---- DiLoCo (docs/diloco.md) ----
+enable_diloco: false                # Replicas on the diloco axis train alone, and meet in an outer step.
+diloco_sync_period: 36
+diloco_outer_lr: 0.3                # The outer optimizer is SGD with Nesterov momentum.
+diloco_outer_momentum: 0.9
+diloco_communication_dtype: float32 # What replicas send each other: float32, bfloat16 or int8.
+enable_streaming_diloco: false      # Sync one fragment of the weights at a time.
+num_diloco_fragments: none          # One for all weights outside the layers, and the rest share the layers.
+use_sequential_layers: false        # A fragment is a run of layers, and not every nth.
+num_communication_overlapping_steps: 0  # Replicas take up a synced fragment this many steps later,
+communication_overlapping_alpha: 0.0    # and keep this share of their own values.
 
 # ---- Learning rate (docs/training.md has the formulas) ----
 learning_rate: 3.0e-5               # The peak.
@@ -194,13 +217,15 @@ wsd_decay_steps: auto               # A count, in place of the fraction.
 wsd_decay_style: linear             # linear or cosine.
 
 # ---- Mesh: ici inside a slice, dcn across slices. One -1 in each group takes what is left. ----
+ici_diloco_parallelism: 1
 ici_data_parallelism: 1
 ici_fsdp_parallelism: -1
 ici_expert_parallelism: 1
+dcn_diloco_parallelism: 1
 dcn_data_parallelism: -1
 dcn_fsdp_parallelism: 1
 dcn_expert_parallelism: 1
-num_slices: -1                      # -1 asks the devices. CPU devices are divided into this many.
+num_slices: -1                      # -1 asks the devices. CPU devices are divided into this many, or as the dcn_ sizes ask.
 allow_split_physical_axes: false    # Let one axis of a TPU torus serve several mesh axes.
 
 # ---- Speed and memory: none of these changes the maths ----

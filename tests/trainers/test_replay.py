@@ -40,6 +40,7 @@ def assert_replays(case, rows):
             {"remat_policy": "minimal_with_context", "num_vocab_tiling": 4, "vocab_tiling_seq_major": True},
         ),
         ("qwen3_moe", {}),
+        ("llama3_schedule_free", {"skip_step_on_spikes": True}),
         ("mixtral", {"sparse_matmul": False, "scan_layers": True}),
         ("olmoe3_hybrid_ranks", {"scan_layers": True, "remat_policy": "full"}),
     ],
@@ -55,6 +56,7 @@ def test_on_one_device(case, settings, tmp_path):
         ("qwen3", ON_FOUR | {"num_slices": 2, "scan_layers": True, "shard_optimizer_over_data": True}),
         ("olmo3", ON_FOUR | {"attention": "splash", "remat_policy": "minimal_offloaded", "scan_layers": True}),
         ("mixtral", ON_FOUR | {"ici_expert_parallelism": 4, "scan_layers": True, "remat_policy": "full"}),
+        ("llama3_diloco", {"per_device_batch_size": 1, "gradient_accumulation_steps": 2, "scan_layers": True}),
         ("olmoe3_emo_ranks", ON_FOUR | {"gradient_accumulation_steps": 1} | {"ici_expert_parallelism": 2}),
     ],
 )

@@ -1,5 +1,6 @@
-"""Prints, one a line, the settings with which `maxtext.train base.yml` replays a PyTorch run on one device.
+"""Prints, one a line, the settings with which `maxtext.train base.yml` replays a PyTorch run.
 
+They are for one device, or under DiLoCo for one a replica (JAX_NUM_CPU_DEVICES).
 Usage: python tests/utils/replay.py CASE, where CASE is a folder in the format of tests/goldens/replay/.
 """
 
@@ -17,8 +18,8 @@ def settings(case):
     case = Path(case).absolute()
     run = json.loads((case / "run.json").read_text())
     data, optimizer, schedule = run["data"], run["optimizer"], run["schedule"]
-    if optimizer["name"] != "adamw" or "diloco" in run:
-        sys.exit(f"{case}: only AdamW runs without DiLoCo can be replayed")
+    diloco = run.get("diloco") or {}
+    rows = run["global_batch_size"] // run["micro_batches"] // diloco.get("replicas", 1)
     values = {
         "model_name": case / "hf",
         "load_parameters_path": case / "hf",
@@ -33,10 +34,11 @@ def settings(case):
         "olmo_data_parallel_ranks": run["data_parallel_ranks"],
         "enable_data_shuffling": data["shuffle"],
         "max_target_length": run["sequence_length"],
-        "per_device_batch_size": run["global_batch_size"] // run["micro_batches"],
+        "per_device_batch_size": rows,
         "gradient_accumulation_steps": run["micro_batches"],
         "steps": run["steps"],
         "z_loss_multiplier": run["loss"]["z_loss_weight"],
+        "opt_type": optimizer["name"],
         "adam_b1": optimizer["b1"],
         "adam_b2": optimizer["b2"],
         "adam_eps": optimizer["eps"],
@@ -44,12 +46,23 @@ def settings(case):
         "adamw_mask": json.dumps(_undecayed_paths(case, optimizer["no_decay_tensors"]), separators=(",", ":")),
         "gradient_clipping_threshold": optimizer["clip_norm"] or 0,
         "lr_schedule_form": "olmo_core",
-        "lr_schedule_first_step": 1,
         "lr_schedule_type": schedule["kind"],
         "learning_rate": schedule["peak_learning_rate"],
         "learning_rate_schedule_steps": schedule["total_steps"],
         "warmup_steps": schedule["warmup_steps"],
     }
+    if optimizer["name"] == "schedule_free_adamw":
+        values |= {f"schedule_free_{name}": optimizer[name] for name in ("variant", "r", "weight_lr_power")}
+    else:
+        values["lr_schedule_first_step"] = 1
+    if diloco:
+        values |= {
+            "enable_diloco": True,
+            "ici_diloco_parallelism": diloco["replicas"],
+            "diloco_sync_period": diloco["sync_period"],
+            "diloco_outer_lr": diloco["outer_learning_rate"],
+            "diloco_outer_momentum": diloco["outer_momentum"],
+        }
     if schedule["kind"] != "constant":
         values["learning_rate_final_fraction"] = schedule.get("final_fraction", 0)
     if schedule["kind"] == "wsd":
@@ -63,7 +76,7 @@ def settings(case):
         values |= {
             "load_balance_form": {"hf_pooled": "huggingface"}.get(router["load_balancing"], router["load_balancing"]),
             "load_balance_loss_weight": router["load_balancing_weight"],
-            "load_balance_group_seqs": run["global_batch_size"] // run["micro_batches"],
+            "load_balance_group_seqs": rows,
             "router_z_loss_weight": router["z_loss_weight"],
             "olmoe3_router_metrics": router["load_balancing"].startswith("olmo"),
         }

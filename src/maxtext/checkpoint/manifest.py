@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maxtext.configs import hub, pyconfig
-from maxtext.configs.schema import Batching, Config, Data, Model, Optimization, Routing
+from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing
 from maxtext.errors import InputError, brief
 
 FORMAT_VERSION = 1
@@ -96,8 +96,5 @@ def changed_training(saved: Checkpoint, config: Config) -> str:
     """The settings that change the maths from here on, which a resumed run is free to do."""
     filtering = [key for key in Data.model_fields if "ngram" in key or key == "loss_divisor"]
     precision = [key for key in Model.model_fields if "dtype" in key or "precision" in key or "seed" in key]
-    return differences(
-        [*Optimization.model_fields, *Routing.model_fields, *Batching.model_fields, *filtering, *precision],
-        saved.config,
-        config,
-    )
+    groups = (key for group in (Optimization, Diloco, Routing, Batching) for key in group.model_fields)
+    return differences([*groups, *filtering, *precision], saved.config, config)

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from jax.tree_util import keystr
 
 from maxtext.configs.schema import Checkpointing
 from maxtext.errors import InputError, RunError, accessing, brief
@@ -15,10 +17,14 @@ from maxtext.errors import InputError, RunError, accessing, brief
 # Orbax logs each failure with several tracebacks before it raises it. We report what it raises.
 logging.getLogger("absl").setLevel(logging.CRITICAL)
 
+AVERAGED = "eval_params."  # The weights to evaluate and export, where those are not the `params.`.
+HISTORY = ".history."  # Recent statistics, all 0 at first. A run can do without those that a checkpoint lacks.
+
 
 def by_name(tree: Any) -> dict[str, Any]:
+    """A wrapper around an optimizer leaves the names of its arrays as they are."""
     leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+    return {keystr(path, simple=True, separator=".").replace(".wrapped", ""): leaf for path, leaf in leaves}
 
 
 class Store:
@@ -34,10 +40,10 @@ class Store:
         with accessing(f"base_output_directory: {folder}"):
             self.manager = ocp.CheckpointManager(folder, options=options)
 
-    def save(self, step: int, state: Any, cursor: dict[str, int]) -> bool:
+    def save(self, step: int, state: Any, cursor: dict[str, int], averaged: dict[str, Any] | None = None) -> bool:
         """Returns once the arrays are copied off the devices: False if the step was saved already."""
         items = ocp.args.Composite(
-            items=ocp.args.PyTreeSave(by_name(state)),
+            items=ocp.args.PyTreeSave(by_name(state) | {AVERAGED + name: x for name, x in (averaged or {}).items()}),
             iter=ocp.args.JsonSave(cursor),
             manifest=ocp.args.JsonSave(self.manifest),
         )
@@ -67,19 +73,35 @@ class Store:
 def restore(path: Path, shapes: Any, prefix: str = "") -> Any:
     """The arrays of the step folder `path` whose names start with `prefix`, in the types and shardings of `shapes`."""
     wanted = {prefix + name: shape for name, shape in by_name(shapes).items()}
-    checkpointer = ocp.PyTreeCheckpointer()
-    with _reading(path):
-        stored = checkpointer.metadata(path / "items").item_metadata.tree
-    for name in sorted({*wanted, *(name for name in stored if name.startswith(prefix))}):
-        has, needs = (tuple(arrays[name].shape) if name in arrays else "nothing" for arrays in (stored, wanted))
-        if has != needs:
+    stored, needed = stored_shapes(path), {name: shape.shape for name, shape in wanted.items()}
+    differing = {
+        name for name in (*stored, *needed) if name.startswith(prefix) and stored.get(name) != needed.get(name)
+    }
+    for name in sorted(differing):
+        if HISTORY not in name and (name in wanted or not name.startswith(AVERAGED)):
+            has, needs = stored.get(name, "nothing"), needed.get(name, "nothing")
             raise InputError(
                 f"{path} has {has} for the array {name}, where this run needs {needs}. Match its settings."
             )
-    arguments = ocp.checkpoint_utils.construct_restore_args(wanted)
+    afresh = tuple(name.partition(HISTORY)[0] + HISTORY for name in differing if name in wanted)
+    read = {name: shape for name, shape in wanted.items() if not name.startswith(afresh)}
+    arguments = ocp.args.PyTreeRestore(read, ocp.checkpoint_utils.construct_restore_args(read), partial_restore=True)
     with _reading(path):
-        arrays = checkpointer.restore(path / "items", ocp.args.PyTreeRestore(wanted, arguments, partial_restore=True))
-    return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in wanted])
+        arrays = ocp.PyTreeCheckpointer().restore(path / "items", arguments)
+    leaves = [arrays[name] if name in read else jnp.zeros_like(x, device=x.sharding) for name, x in wanted.items()]
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    with _reading(path):
+        stored = ocp.PyTreeCheckpointer().metadata(path / "items").item_metadata.tree
+    return {name: tuple(array.shape) for name, array in stored.items()}
+
+
+def restore_weights(path: Path, shapes: dict[str, Any]) -> dict[str, Any]:
+    """Those to evaluate, export or train on anew."""
+    averaged = any(name.startswith(AVERAGED) for name in stored_shapes(path))
+    return restore(path, shapes, AVERAGED if averaged else "params.")
 
 
 @contextmanager

@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
-from maxtext.configs.derived import phases
+from maxtext.configs.derived import phases, syncs
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, suggestion
 
 FILE_TYPES = ("text", "jsonl")
 TOKENIZER_TYPES = ("bytes", "huggingface")
+NOT_OPTIMIZERS = ("__init__", "schedules", "spikes")
 RULES: list[Callable[[Config], str | None]] = []
 
 
@@ -98,7 +99,10 @@ def _rope_bands(config: Config) -> str | None:
 def _whole_rows(config: Config) -> str | None:
     for key in ("per_device_batch_size", "eval_per_device_batch_size"):
         if getattr(config, key) % 1:
-            return f"{key}={getattr(config, key)}: every mesh axis splits the batch, so use a whole number."
+            return (
+                f"{key}={getattr(config, key)}: every mesh axis splits the batch, that of DiLoCo's replicas "
+                "(dcn_diloco_parallelism, ici_diloco_parallelism) too. Use a whole number."
+            )
     if config.rows_per_pass and config.per_device_batch_size % config.rows_per_pass:
         rows = int(config.per_device_batch_size)
         return f"rows_per_pass={config.rows_per_pass} must divide per_device_batch_size. Use one of {divisors(rows)}."
@@ -141,14 +145,40 @@ def _schedule(config: Config) -> str | None:
     return None
 
 
+def optimizer_files() -> dict[str, Path]:
+    folder = Path(__file__).parents[1] / "optimizers"  # Listed, not imported: importing it would load JAX.
+    return {path.stem: path for path in sorted(folder.glob("*.py")) if path.stem not in NOT_OPTIMIZERS}
+
+
 @rule
 def _optimizer(config: Config) -> str | None:
-    folder = Path(__file__).parents[1] / "optimizers"  # Listed, not imported: importing it would load JAX.
-    known = sorted(path.stem for path in folder.glob("*.py") if path.stem not in ("__init__", "schedules"))
+    known = optimizer_files()
+    if config.schedule_free and not config.adam_b1:
+        return "adam_b1=0 leaves schedule-free AdamW no way to find its average. Use 0.9, or another value above 0."
     if config.opt_type in known:
         return None
     hint = suggestion(config.opt_type, known)
     return f"opt_type={config.opt_type} is not supported.{hint} These are: {', '.join(known)}."
+
+
+@rule
+def _streaming(config: Config) -> str | None:
+    if not config.enable_streaming_diloco:
+        return None
+    if not config.enable_diloco:
+        return "enable_streaming_diloco=true needs enable_diloco=true."
+    most = config.num_decoder_layers + 1
+    if not config.num_diloco_fragments or config.num_diloco_fragments > most:
+        return (
+            f"num_diloco_fragments={config.num_diloco_fragments} must be from 2 to {most}: one for each of the "
+            f"{most - 1} layers at most, and one for the other weights."
+        )
+    if config.num_communication_overlapping_steps >= syncs(config).period:
+        return (
+            f"num_communication_overlapping_steps={config.num_communication_overlapping_steps} must be below the "
+            f"{syncs(config).period} steps after which a fragment is synced again (diloco_sync_period)."
+        )
+    return None
 
 
 @rule

@@ -14,26 +14,34 @@ from maxtext.errors import InputError, brief
 class Entry(NamedTuple):
     reason: str
     accepted: str | None  # The one value that asks for nothing new. None: the key has no effect at any value.
+    feature: str = ""  # The setting, as key or key=value, without which the key has no effect.
 
 
 @cache
 def table() -> dict[str, Entry]:
     sections = yaml.safe_load(Path(__file__).with_name("maxtext_keys.yml").read_text())
     entries = {key: Entry(reason, None) for reason, keys in sections["no_effect"].items() for key in keys.split()}
-    for reason, pairs in sections["refused"].items():
+    groups = [(reason, "", pairs) for reason, pairs in sections["refused"].items()]
+    groups += [(f"it is not supported with {on}", on, pairs) for on, pairs in sections["refused_with"].items()]
+    for reason, feature, pairs in groups:
         for pair in pairs.split():
             key, _, accepted = pair.partition("=")
-            entries[key] = Entry(reason, accepted)
+            entries[key] = Entry(reason, accepted, feature)
     return entries
 
 
-def review(settings: Settings) -> list[str]:
-    """Refuses the settings that ask for something we don't do, and returns phrases that name those without effect."""
+def review(settings: Settings, others: Settings | None = None) -> list[str]:
+    """Refuses the settings that ask for something we don't do, and returns phrases that name those without effect.
+
+    `others` are the job's implemented settings.
+    """
     harmless: dict[str, list[str]] = {}
     refused = []
     for key, (value, origin) in settings.items():
-        reason, accepted = table()[key.partition(".")[0]]
-        if accepted is None:
+        reason, accepted, feature = table()[key.partition(".")[0]]
+        if feature and not _is_on(feature, others or {}):
+            harmless.setdefault("for a feature that is off", []).append(key)
+        elif accepted is None:
             harmless.setdefault(reason, []).append(key)
         elif _plain(value) != _plain(accepted):
             shown = key if key.endswith("access_token") else f"{key}={brief(value, 80)}"
@@ -41,6 +49,12 @@ def review(settings: Settings) -> list[str]:
     if refused:
         raise InputError("\n".join(refused))
     return [f"{', '.join(keys)} ({reason})" for reason, keys in harmless.items()]
+
+
+def _is_on(feature: str, settings: Settings) -> bool:
+    key, _, wanted = feature.partition("=")
+    value = _plain(settings[key].value) if key in settings else None
+    return value == _plain(wanted) if wanted else bool(value)
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from maxtext.configs.schema import Schedule
+from maxtext.configs.schema import Diloco, Schedule
 
 # How each library turns a fraction of the schedule into steps.
 ROUNDING: dict[str, Callable[[float], int]] = {"maxtext": math.floor, "olmo_core": round, "huggingface": math.ceil}
@@ -26,3 +26,19 @@ def phases(config: Schedule) -> Phases:
     if config.lr_schedule_type == "wsd":
         return Phases(total, warmup, length(config.wsd_decay_steps, config.wsd_decay_steps_fraction))
     return Phases(total, warmup, 0 if config.lr_schedule_type == "constant" else max(total - warmup, 0))
+
+
+class Syncs(NamedTuple):
+    """DiLoCo syncs the next of its fragments after every `interval` steps."""
+
+    interval: int
+    fragments: int
+
+    @property
+    def period(self) -> int:
+        return self.interval * self.fragments
+
+
+def syncs(config: Diloco) -> Syncs:
+    fragments = (config.num_diloco_fragments or 1) if config.enable_streaming_diloco else 1
+    return Syncs(max(round(config.diloco_sync_period / fragments), 1), fragments)

@@ -11,6 +11,13 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
     moe, pools = config.num_experts > 1, config.emo_max_document_expert_pool > 0
     sets = config.olmo_ppl_eval_interval > 0
     strategy = config.decode_sampling_strategy
+    free, muon = config.schedule_free, config.opt_type == "muon"
+    replicas = config.enable_diloco or (config.ici_diloco_parallelism, config.dcn_diloco_parallelism) != (1, 1)
+    streaming = config.enable_streaming_diloco
+
+    def starting(prefix: str) -> str:
+        return " ".join(key for key, _ in config if key.startswith(prefix))
+
     needs: list[tuple[str, bool, str]] = [
         ("dataset_type=grain", text, "grain_train_files grain_eval_files grain_file_type use_truncation add_eos"),
         ("dataset_type=grain", text, "train_data_columns eval_data_columns"),
@@ -41,7 +48,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("rope_type=llama3.1", config.rope_type == "llama3.1", "rope_low_freq_factor rope_high_freq_factor"),
         ("rope_type=yarn", config.rope_type == "yarn", "beta_fast beta_slow rope_truncate rope_attention_scaling"),
         ("rope_attention_scaling=true", config.rope_attention_scaling, "rope_attention_factor"),
-        ("a K in attention_pattern", "K" in config.layer_pattern, " ".join(k for k, _ in config if k[:4] == "kda_")),
+        ("a K in attention_pattern", "K" in config.layer_pattern, starting("kda_")),
         ("num_experts above 1", moe, "base_moe_mlp_dim first_num_dense_layers shared_experts moe_latent_dim megablox"),
         (
             "num_experts above 1",
@@ -64,6 +71,19 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("use_qk_norm=true", config.use_qk_norm, "qk_norm_scope"),
         ("logits_via_embedding=true", config.logits_via_embedding, "normalize_embedding_logits"),
         ("remat_policy=custom", config.remat_policy == "custom", " ".join(KeptTensors.model_fields)),
+        ("opt_type=schedule_free_adamw", free, starting("schedule_free_")),
+        ("opt_type=muon", muon, starting("muon_")),
+        ("num_experts above 1", moe, "muon_include_routers"),
+        ("another opt_type", config.opt_type != "sgd", f"{starting('adam')} mu_dtype"),
+        ("another opt_type", config.opt_type != "adam_pax", "mu_dtype"),
+        ("another opt_type", not free, f"mu_dtype lr_schedule_first_step {starting('wsd_')}"),
+        ("another opt_type", not free, "learning_rate_final_fraction"),
+        ("another opt_type", not free or config.lr_schedule_type == "constant", "lr_schedule_type"),
+        ("skip_step_on_spikes=true", config.skip_step_on_spikes, "skip_step_interval skip_step_scaling_factor"),
+        ("enable_diloco=true", replicas, starting("diloco_")),
+        ("enable_streaming_diloco=true", streaming, "num_diloco_fragments use_sequential_layers"),
+        ("enable_streaming_diloco=true", streaming, "num_communication_overlapping_steps"),
+        ("enable_streaming_diloco=true", streaming, "communication_overlapping_alpha"),
         ("lr_schedule_type=wsd", config.lr_schedule_type == "wsd", "wsd_decay_steps_fraction wsd_decay_steps"),
         ("lr_schedule_type=wsd", config.lr_schedule_type == "wsd", "wsd_decay_style"),
         ("sa_use_fused_bwd_kernel=false", not config.sa_use_fused_bwd_kernel, "sa_block_q_dq sa_block_kv_dq"),

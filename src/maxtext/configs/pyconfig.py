@@ -32,6 +32,7 @@ def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]
     """The config in which the user gave these settings, and what to tell them about those that do nothing."""
     base = {key: Setting(value, "the default") for key, value in files.read_yaml(CONFIGS / "base.yml").items()}
     model = presets.model_settings(_peek("model_name", base | given), beside)
+    given = _with_options_gathered(given, base | model | given)
     for key, setting in (model | given).items():
         _require_known(key, setting)
     chosen = base | model | given
@@ -39,7 +40,7 @@ def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]
     block = presets.named_defaults("blocks.yml", "decoder_block", _peek("decoder_block", chosen).lower())
     settings = values.interpolate(base | conventions | block | model | given)
 
-    unused = compat.review({key: setting for key, setting in settings.items() if key not in base})
+    unused = compat.review({key: setting for key, setting in settings.items() if key not in base}, settings)
     config = Config(**{key: values.typed(key, settings[key]) for key in base})
     _check_clashes(config, model, given)
     checks.check(config)
@@ -50,6 +51,17 @@ def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]
 def _peek(key: str, settings: Settings) -> str:
     """The value of a key that decides which other settings there are."""
     return values.typed(key, values.interpolate(settings, only=key)[key])
+
+
+def _with_options_gathered(given: Settings, chosen: Settings) -> Settings:
+    """An optimizer's file can declare keys of its own, which start with its name. They are passed on to it."""
+    name = _peek("opt_type", chosen)
+    own = [key for key in given if key.startswith(f"{name}_") and key not in Config.model_fields]
+    file = checks.optimizer_files().get(name)
+    if not own or not file or "class Options" not in file.read_text():
+        return given
+    options = values.typed("opt_options", chosen["opt_options"]) | {key: given[key].value for key in own}
+    return {key: given[key] for key in given if key not in own} | {"opt_options": Setting(options, "gathered")}
 
 
 def _from_arguments(arguments: Sequence[str]) -> Settings:

@@ -287,6 +287,11 @@ class Schedule(Group):
     wsd_decay_steps: Natural | None
     wsd_decay_style: Literal["linear", "cosine"]
 
+    @property
+    def schedule_free(self) -> bool:
+        """Whether the rate only warms up."""
+        return False
+
 
 class Objective(Group):
     z_loss_multiplier: NonNegative
@@ -316,9 +321,39 @@ class Optimization(Schedule, Objective):
     mu_dtype: Literal["", "bfloat16", "float32"]
     gradient_clipping_threshold: NonNegative
     gradient_clipping_epsilon: NonNegative
+    opt_options: dict[str, Any]
+    schedule_free_variant: Literal["reference", "algoperf"]
+    schedule_free_r: Annotated[NonNegative, Field(le=3)]
+    schedule_free_weight_lr_power: NonNegative
+    muon_beta: Decay
+    muon_weight_decay: NonNegative
+    muon_consistent_rms: Positive | None
+    muon_include_routers: bool
+    skip_step_on_spikes: bool
+    skip_step_interval: Annotated[Integer, Field(ge=2, le=2**20)]
+    skip_step_scaling_factor: NonNegative
+
+    @property
+    def schedule_free(self) -> bool:
+        return self.opt_type.startswith("schedule_free")
 
 
-class Parallelism(Batching):
+class Diloco(Group):
+    enable_diloco: bool
+    ici_diloco_parallelism: Integer
+    dcn_diloco_parallelism: Integer
+    diloco_sync_period: Count
+    diloco_outer_lr: NonNegative
+    diloco_outer_momentum: Decay
+    diloco_communication_dtype: Literal["float32", "bfloat16", "int8"]
+    enable_streaming_diloco: bool
+    num_diloco_fragments: Annotated[Integer, Field(ge=2)] | None
+    use_sequential_layers: bool
+    num_communication_overlapping_steps: Natural
+    communication_overlapping_alpha: Fraction
+
+
+class Parallelism(Batching, Diloco):
     ici_data_parallelism: Integer
     ici_fsdp_parallelism: Integer
     ici_expert_parallelism: Integer

@@ -62,7 +62,7 @@ def _spelling(key: str, annotation: Any, text: str) -> Any:
         return "" if word in NULLS and "" in get_args(annotation) else word
     if get_origin(annotation) is tuple:
         return () if word in NULLS else parse_yaml(text, f"The value of {key}") if word.startswith("[") else (text,)
-    if key.endswith("_files") and word[:1] + word[-1:] in ("[]", "{}"):
+    if key.endswith(("_files", "_options")) and word[:1] + word[-1:] in ("[]", "{}"):
         return parse_yaml(text, f"The value of {key}")
     if annotation is str:
         return "" if word in NULLS[:-1] else text

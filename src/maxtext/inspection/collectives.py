@@ -10,6 +10,7 @@ import numpy as np
 
 KINDS = "all-gather|all-reduce|reduce-scatter|ragged-all-to-all|all-to-all|collective-permute|recv"
 INSTRUCTION = re.compile(rf" = (?P<type>.*?) (?P<kind>{KINDS})(?P<start>-start)?\(")
+SYNC_SCOPE = "diloco_sync"  # The name under which DiLoCo's conditionals are traced.
 CALLED = re.compile(r"(?:body|calls|to_apply|true_computation|false_computation)=%([\w.\-]+)|_computations=\{(.*?)\}")
 
 
@@ -24,7 +25,7 @@ def collectives(hlo: str, sizes: Mapping[str, int], dcn_axes: str) -> list[Colle
     """`sizes` is the mesh's shape. `dcn_axes` names the transfers between TPU slices, which go through the hosts."""
     calls: Counter[tuple[str, str]] = Counter()
     volume: Counter[tuple[str, str]] = Counter()
-    for line, times in _executed(hlo):
+    for line, times, in_sync in _executed(hlo):
         match = INSTRUCTION.search(line)
         between_slices = re.search(r'_xla_megascale_transfer_type="(\w+)"', line)
         if not match or (match["kind"] == "recv" and not between_slices):
@@ -38,17 +39,18 @@ def collectives(hlo: str, sizes: Mapping[str, int], dcn_axes: str) -> list[Colle
             axes = " ".join(axis for axis, place in zip(sizes, places, strict=True) if len(set(place)) > 1)
             key = "reduce-scatter" if line.endswith(" scattered") else kind, axes
             size *= len(group) if kind == "reduce-scatter" else 1
+        key = key[0], f"{key[1]}, in a sync" if in_sync and key[1] else key[1]
         calls[key] += times
         volume[key] += times * size
     return [Collective(*key, calls[key], size) for key, size in volume.most_common() if key[1]]
 
 
-def _executed(hlo: str) -> Iterator[tuple[str, int]]:
-    """Each instruction, with the number of times that it runs in a step."""
+def _executed(hlo: str) -> Iterator[tuple[str, int, bool]]:
+    """Each instruction, with how often it runs in a step, and whether that is only when replicas sync."""
     parts = re.split(r"^(?:ENTRY )?%([\w.\-]+) .*\{$", hlo, flags=re.MULTILINE)
     bodies = dict(zip(parts[1::2], parts[2::2], strict=True))
 
-    def walk(name: str, times: int, fused: set[str]) -> Iterator[tuple[str, int]]:
+    def walk(name: str, times: int, fused: set[str], in_sync: bool) -> Iterator[tuple[str, int, bool]]:
         for line in bodies[name].splitlines():
             # A collective that is fused into several matrix products appears in each, under one channel.
             if "chain_id" in line and (channel := re.search(r"channel_id=\d+", line)):
@@ -56,14 +58,15 @@ def _executed(hlo: str) -> Iterator[tuple[str, int]]:
                     continue
                 fused.add(channel[0])
             # On a TPU, a reduce-scatter can be a fusion of that name around an all-reduce and a slice.
-            yield f"{line} scattered" if name.startswith("all-reduce-scatter") else line, times
+            yield f"{line} scattered" if name.startswith("all-reduce-scatter") else line, times, in_sync
             if re.search(r"-(done|update)\(", line):
                 continue
+            syncs = in_sync or (" conditional(" in line and SYNC_SCOPE in line)
             for single, several in CALLED.findall(line):
                 for called in [single] if single else re.findall(r"%([\w.\-]+)", several):
-                    yield from walk(called, times * _trips(line, bodies), fused)
+                    yield from walk(called, times * _trips(line, bodies), fused, syncs)
 
-    return walk(re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0], 1, set())
+    return walk(re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0], 1, set(), False)
 
 
 def _trips(line: str, bodies: Mapping[str, str]) -> int:

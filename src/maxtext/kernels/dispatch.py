@@ -29,7 +29,9 @@ def on_device(compute: Compute, experts: int, x: Array, choices: Array) -> Array
     return move(outputs, place.ravel(), order[:, None]).reshape(*choices.shape, -1)
 
 
-def across_devices(compute: Compute, experts: int, x: Array, choices: Array, weights: Array) -> Array:
+def across_devices(
+    compute: Compute, experts: int, x: Array, choices: Array, weights: Array, in_step: tuple[str, ...] = BATCH
+) -> Array:
     """The weighted sum of each token's outputs, inside a shard_map in which `compute` has this device's experts.
 
     Tokens travel by all-to-all in rounds of a fixed size, for as long as any device has some left. So memory is that
@@ -58,12 +60,12 @@ def across_devices(compute: Compute, experts: int, x: Array, choices: Array, wei
         outputs = on_device(compute, local, exchange(move(x, sent // k, slots)), exchange(wanted)[:, None])[:, 0]
         return weighted_sum(move(exchange(outputs), slots.ravel(), sent[:, None]).reshape(tokens, k, -1), weights)
 
-    longest = lax.pmax(counts.max(), BATCH)  # Over all devices, as a TPU's all-to-all is a barrier for all of them.
     nothing = jnp.zeros(x.shape, jnp.float32)
 
     @jax.checkpoint  # Otherwise every possible round would keep its buffers for the backward pass.
     def round_if_needed(first: Array) -> Array:
-        return lax.cond(first < longest, one_round, lambda first: nothing, first)
+        left = lax.pmax(counts.max() - first, in_step)  # A TPU's all-to-all is a barrier for its whole slice.
+        return lax.cond(left > 0, one_round, lambda first: nothing, first)
 
     return lax.scan(lambda total, first: (total + round_if_needed(first), None), nothing, jnp.arange(0, most, size))[0]
 

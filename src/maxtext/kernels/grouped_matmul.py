@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from maxtext.kernels.matmul import nn, nt, tn
 from maxtext.specs.tuning import Tuning
@@ -68,6 +69,7 @@ def batched_tiles(x: Array, weights: Array, sizes: Array) -> Array:
 
 
 @jax.custom_vjp
+@sequential_vmap  # Mapped as it is, the loop would copy its whole result for every tile.
 def looped_tiles(x: Array, weights: Array, sizes: Array) -> Array:
     """A loop over the tiles that are in use. One that runs past its group is overwritten by the next."""
     size, groups, starts, used = _tiles(len(x), sizes, per_group=4, largest=256)
@@ -80,6 +82,7 @@ def looped_tiles(x: Array, weights: Array, sizes: Array) -> Array:
     return lax.fori_loop(0, used[-1], one_tile, jnp.zeros((len(padded), weights.shape[-1]), x.dtype))[: len(x)]
 
 
+@sequential_vmap
 def _looped_backward(operands: tuple[Array, Array, Array], gradient: Array) -> tuple[Any, ...]:
     x, weights, sizes = operands
     size, groups, starts, used = _tiles(len(x), sizes, per_group=4, largest=256)

@@ -51,7 +51,8 @@ class Reporter:
             **routers,
         }
         speed = {f"perf/{name}": value for name, value in self._speed(step, timing).items()}
-        return {f"learning/{name}": value for name, value in record.items()} | speed
+        skipped = {"optim/step_skipped": stats["skipped"]} if "skipped" in stats else {}
+        return {f"learning/{name}": value for name, value in record.items()} | skipped | speed
 
     def _routers(self, stats: Stats) -> Record:
         config = self.config

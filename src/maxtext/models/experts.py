@@ -80,5 +80,6 @@ class Experts(nnx.Module):
 
         tokens, choices, weights = (array.reshape(-1, array.shape[-1]) for array in (x, choices, weights))
         if len(gate) < self.count:
-            return dispatch.across_devices(compute, self.count, tokens, choices, weights).reshape(x.shape)
+            output = dispatch.across_devices(compute, self.count, tokens, choices, weights, target.rules.in_step)
+            return output.reshape(x.shape)
         return dispatch.weighted_sum(dispatch.on_device(compute, self.count, tokens, choices), weights).reshape(x.shape)

@@ -11,6 +11,8 @@ from maxtext.configs.schema import Schedule
 
 def learning_rate_schedule(config: Schedule) -> optax.Schedule:
     total, warmup, decay = phases(config)
+    if config.schedule_free:
+        return lambda step: config.learning_rate * jnp.minimum((jnp.asarray(step) + 1) / max(warmup, 1), 1)
     style = config.wsd_decay_style if config.lr_schedule_type == "wsd" else config.lr_schedule_type
     floor = config.learning_rate_final_fraction
     # MaxText reaches the floor on the schedule's last step, and stops there. The others reach it one later, and stay.

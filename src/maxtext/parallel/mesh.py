@@ -1,5 +1,6 @@
 """Arranges devices into a mesh whose ICI axes stay inside a slice."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -9,12 +10,13 @@ from jax.sharding import Mesh
 
 from maxtext.configs.schema import Parallelism
 from maxtext.errors import InputError, brief
-from maxtext.specs.layout import AXES, Layout
+from maxtext.specs.layout import Layout
 
 
 def count_slices(config: Parallelism, devices: Sequence[jax.Device]) -> int:
     if devices[0].platform == "cpu":
-        return max(config.num_slices, 1)
+        sizes = [size for key, size in config if key.startswith("dcn_")]
+        return config.num_slices if config.num_slices > 0 else abs(math.prod(sizes))
     found = len({getattr(device, "slice_index", 0) for device in devices})
     if config.num_slices not in (-1, found):
         raise InputError(f"num_slices={config.num_slices}, but the devices form {found}. Set num_slices=-1.")
@@ -37,6 +39,6 @@ def build_mesh(config: Parallelism, layout: Layout, devices: Sequence[jax.Device
             "Change the ici_ sizes, or set allow_split_physical_axes=true."
         ) from error
     # [*dcn, *ici] to [dcn 0, ici 0, dcn 1, ici 1, ...], so that each axis is its DCN part times its ICI part.
-    paired = [axis + offset for axis in range(len(AXES)) for offset in (0, len(AXES))]
+    paired = [axis + offset for axis in range(len(layout.axes)) for offset in (0, len(layout.axes))]
     grid = np.array(slices).reshape(*layout.dcn, *layout.ici).transpose(paired)
-    return Mesh(grid.reshape(tuple(layout.sizes.values())), AXES)
+    return Mesh(grid.reshape(tuple(layout.sizes.values())), layout.axes)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -16,9 +16,35 @@ BATCH = ("data", "fsdp", "expert")
 FSDP_CHOICES = ("embed", "mlp", "heads", "vocab")  # A matrix is split along the first of these that divides evenly.
 
 
+def each(axis: str, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
+    """`function` for each entry of its arguments' first dimension, which this mesh axis splits."""
+    return jax.vmap(function, in_axes, axis_name=_entry_name(axis), spmd_axis_name=axis)
+
+
+def _entry_name(axis: str) -> str:
+    return f"{axis} entry"
+
+
 @dataclass(frozen=True)
 class Rules:
     mesh: Mesh
+    mapped: tuple[str, ...] = ()  # Mesh axes that an enclosing `each` has taken: code sees one entry of them.
+    apart: tuple[str, ...] = ()  # Mesh axes that lie wholly between slices.
+
+    @property
+    def batch(self) -> tuple[str, ...]:
+        """The mesh axes that split rows."""
+        return tuple(axis for axis in ("diloco", *BATCH) if axis in self.mesh.shape and axis not in self.mapped)
+
+    @property
+    def in_step(self) -> tuple[str, ...]:
+        """The axes, of the mesh and of `each`, along which devices must take the same branch around a collective."""
+        shared = (axis for axis in self.mesh.axis_names if axis not in self.apart or axis not in self.mapped)
+        return *shared, *map(_entry_name, self.mapped)
+
+    def within(self, axis: str) -> "Rules":
+        """The rules for code that runs inside `each(axis, ...)`."""
+        return replace(self, mapped=(*self.mapped, axis))
 
     def sharding(self, *axes: str | tuple[str, ...] | None) -> NamedSharding:
         """With no axes, a copy on every device."""
@@ -52,7 +78,7 @@ class Rules:
 
     def rows(self, x: jax.Array) -> jax.Array:
         """Keeps an activation [row, ...] split by rows."""
-        return jax.lax.with_sharding_constraint(x, self.sharding(BATCH))
+        return jax.lax.with_sharding_constraint(x, self.sharding(self.batch))
 
     def gather(self, weight: jax.Array, dtype: Any, first_axis: str | None = None) -> jax.Array:
         """A weight, whole on every device but for its first axis. It is cast first, so bfloat16 crosses the network."""
@@ -78,9 +104,9 @@ class Rules:
             return function
 
         def call(*arguments: Any) -> Any:
-            specs = tuple(map(PartitionSpec, [*[BATCH] * (len(arguments) - len(weights)), *weights]))
+            specs = tuple(map(PartitionSpec, [*[self.batch] * (len(arguments) - len(weights)), *weights]))
             mapped = jax.shard_map(
-                function, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(BATCH), check_vma=False
+                function, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(self.batch), check_vma=False
             )
             return mapped(*arguments)
 

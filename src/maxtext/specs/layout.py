@@ -1,34 +1,47 @@
 """How a job's devices and rows are divided."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from maxtext.configs.checks import divisors
 from maxtext.configs.schema import Parallelism
 from maxtext.errors import InputError
 
-AXES = ("data", "fsdp", "expert")
+AXES = ("data", "fsdp", "expert")  # Every mesh has these. It has the others only where a job uses them.
+ALL_AXES = ("diloco", "data", "fsdp", "expert")
 
 
 @dataclass(frozen=True)
 class Layout:
-    ici: tuple[int, ...]  # A size for each of AXES.
+    ici: tuple[int, ...]  # A size for each of `axes`.
     dcn: tuple[int, ...]
     micro_batch: int  # Rows over all devices.
     global_batch: int
     eval_batch: int
+    axes: tuple[str, ...] = AXES
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {axis: ici * dcn for axis, ici, dcn in zip(AXES, self.ici, self.dcn, strict=True)}
+        return {axis: ici * dcn for axis, ici, dcn in zip(self.axes, self.ici, self.dcn, strict=True)}
+
+    def size(self, *axes: str) -> int:
+        return math.prod(self.sizes.get(axis, 1) for axis in axes)
 
     @property
     def devices(self) -> int:
-        return math.prod(self.sizes.values())
+        return self.size(*self.axes)
 
     @property
     def slices(self) -> int:
         return math.prod(self.dcn)
+
+    @property
+    def replica(self) -> "Layout":
+        """The part of one of DiLoCo's replicas."""
+        if "diloco" not in self.axes:
+            return self
+        rows = {name: getattr(self, name) // self.size("diloco") for name in ("micro_batch", "global_batch")}
+        return replace(self, ici=self.ici[1:], dcn=self.dcn[1:], axes=self.axes[1:], **rows)
 
     def __str__(self) -> str:
         return " x ".join(f"{axis} {size}" for axis, size in self.sizes.items() if size > 1) or "one device"
@@ -46,17 +59,23 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
         )
     if global_batch % config.olmo_data_parallel_ranks:
         raise InputError(f"olmo_data_parallel_ranks must divide the global batch. Use one of {divisors(global_batch)}.")
+    ici, dcn = _sizes(config, "ici", devices // slices, "devices of a slice"), _sizes(config, "dcn", slices, "slices")
+    if ici["diloco"] * dcn["diloco"] > 1 and not config.enable_diloco:
+        raise InputError("ici_diloco_parallelism and dcn_diloco_parallelism need enable_diloco=true.")
+    always = (*AXES, "diloco") if config.enable_diloco else AXES
+    axes = tuple(axis for axis in ALL_AXES if axis in always or ici[axis] * dcn[axis] > 1)
     return Layout(
-        ici=_sizes(config, "ici", devices // slices, "devices of a slice"),
-        dcn=_sizes(config, "dcn", slices, "slices"),
+        ici=tuple(ici[axis] for axis in axes),
+        dcn=tuple(dcn[axis] for axis in axes),
         micro_batch=micro_batch,
         global_batch=global_batch,
         eval_batch=int(devices * config.eval_per_device_batch_size) or micro_batch,
+        axes=axes,
     )
 
 
-def _sizes(config: Parallelism, group: str, total: int, what: str) -> tuple[int, ...]:
-    given = {f"{group}_{axis}_parallelism": getattr(config, f"{group}_{axis}_parallelism") for axis in AXES}
+def _sizes(config: Parallelism, group: str, total: int, what: str) -> dict[str, int]:
+    given = {f"{group}_{axis}_parallelism": getattr(config, f"{group}_{axis}_parallelism") for axis in ALL_AXES}
     known = math.prod(size for size in given.values() if size != -1)
     sizes = tuple(total // known if size == -1 else size for size in given.values())
     if math.prod(sizes) != total:
@@ -67,4 +86,4 @@ def _sizes(config: Parallelism, group: str, total: int, what: str) -> tuple[int,
             f"{listed} must multiply to {total}, the number of {what}. "
             f"Use sizes from {divisors(total)}, and -1 for the one that takes what is left."
         )
-    return sizes
+    return dict(zip(ALL_AXES, sizes, strict=True))

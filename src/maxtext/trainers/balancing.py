@@ -43,7 +43,7 @@ def router_stats(sums: RouterSums, real: Array, divisor: Array, moe: MoeSpec, ba
     }
 
 
-def bias_update(sums: RouterSums, rate: float) -> Array:
+def bias_update(sums: RouterSums, rate: float | Array) -> Array:
     """[layer, expert]: towards the experts that were chosen less than the mean."""
     load = sums.counts.sum(1)
     return rate * jnp.sign(load.mean(1, keepdims=True) - load)

@@ -37,11 +37,14 @@ def train_step(
     clipping = clipping_factor(config, norm)
     gradients = jax.tree.map(lambda gradient: gradient * (clipping / divisor), gradients)
 
-    updates, opt_state = optimizer.transformation.update(gradients, state.opt_state, state.params)
+    watched = {"loss": stats["cross_entropy"] / divisor, "norm": norm} if config.skip_step_on_spikes else {}
+    updates, opt_state = optimizer.transformation.update(gradients, state.opt_state, state.params, **watched)
+    if watched:
+        stats["skipped"] = opt_state.history.skipped.astype(jnp.float32)
     if routers and loss.balancing and model.spec.moe:
         stats |= router_stats(routers, batch.real.sum(-1).ravel(), divisor, model.spec.moe, loss.balancing)
         if model.spec.moe.bias:
-            updates[ROUTER_BIAS] = bias_update(routers, config.routed_bias_update_rate)
+            updates[ROUTER_BIAS] = bias_update(routers, config.routed_bias_update_rate * (1 - stats.get("skipped", 0)))
     params = optax.apply_updates(state.params, updates)
     # Gradients are float32, and would otherwise widen the moments of bfloat16 weights.
     opt_state = jax.tree.map(lambda new, old: new.astype(old.dtype), opt_state, state.opt_state)
@@ -61,7 +64,13 @@ def eval_step(model: Transformer, optimizer: Optimizer, state: TrainState, batch
         return token_sums(bind(model, params), rows, 0.0)[1] | {"divisor": rows.share.sum()}, None
 
     with emo_eval_pools():
-        return _over_passes(one_pass, optimizer.eval_params(state.opt_state, state.params), batch)[0]
+        return _over_passes(one_pass, eval_params(optimizer, state), batch)[0]
+
+
+def eval_params(optimizer: Optimizer, state: TrainState) -> Params:
+    """The routers' bias is not the optimizer's to average."""
+    bias = {name: weight for name, weight in state.params.items() if name == ROUTER_BIAS}
+    return optimizer.eval_params(state.opt_state, state.params) | bias
 
 
 def summed_gradients(

@@ -17,7 +17,6 @@ from maxtext.parallel import hosts
 from maxtext.parallel.topologies import described_devices
 from maxtext.specs import counts
 from maxtext.specs.hardware import Topology
-from maxtext.specs.layout import AXES
 from maxtext.trainers.pre_train import compiled_file
 from maxtext.trainers.pre_train.program import Program
 
@@ -89,8 +88,9 @@ def _expected(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -
         kernels=str(program.tuning),
         capacity_bytes_per_device=capacity,
         peak_bytes_per_device=0,
-        weight_bytes_per_device=_bytes_on_device(program.shapes.params),
-        optimizer_bytes_per_device=_bytes_on_device(program.shapes.opt_state),
+        weight_bytes_per_device=_bytes_on_device(program.weights),
+        optimizer_bytes_per_device=_bytes_on_device(program.shapes)
+        - _bytes_on_device((program.weights, program.shapes.step)),
         model_flops_per_step=tokens
         * counts.flops_per_token(program.spec, config.max_target_length, config.flops_form).total,
         matmul_flops_per_step=matmul_flops(lowered.compiler_ir(), layout.devices),
@@ -123,9 +123,11 @@ def _compile(program: Program, lowered: jax.stages.Lowered, report: Report) -> j
     allocated = held + memory.temp_size_in_bytes
     report.peak_bytes_per_device = min(memory.peak_memory_in_bytes, allocated) if on_tpu else allocated
     report.host_bytes_per_device = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
-    between_slices = " ".join(axis for axis, ways in zip(AXES, program.layout.dcn, strict=True) if ways > 1)
+    between_slices = " ".join(
+        axis for axis, ways in zip(program.layout.axes, program.layout.dcn, strict=True) if ways > 1
+    )
     # A TPU slice runs its own copy of the program, in which devices are numbered within the slice.
-    sizes = dict(zip(AXES, program.layout.ici, strict=True)) if on_tpu else program.layout.sizes
+    sizes = dict(zip(program.layout.axes, program.layout.ici, strict=True)) if on_tpu else program.layout.sizes
     report.collectives = collectives(compiled.as_text() or "", sizes, between_slices)
     return compiled
 
@@ -160,7 +162,8 @@ def _remedies(program: Program, report: Report) -> list[str]:
         "ici_fsdp_parallelism or dcn_fsdp_parallelism in place of data parallelism": sizes["data"] > 1,
         "shard_optimizer_over_data=true": sizes["data"] > 1 and not config.shard_optimizer_over_data,
         f"optimizer_memory_host_offload=true, which moves {size(optimizer)}": not config.optimizer_memory_host_offload,
-        "mu_dtype=bfloat16": (config.mu_dtype or config.weight_dtype) == "float32",
+        "mu_dtype=bfloat16": (config.mu_dtype or config.weight_dtype) == "float32"
+        and config.opt_type in ("adamw", "muon"),
         "a larger compile_topology": True,
     }
     return [tip for tip, helps in tips.items() if helps]

@@ -12,7 +12,7 @@ from jax.experimental import serialize_executable
 
 import maxtext
 from maxtext.configs.derived import phases
-from maxtext.configs.schema import Model, Optimization, Speed
+from maxtext.configs.schema import Diloco, Model, Optimization, Speed
 from maxtext.errors import InputError, accessing, brief
 from maxtext.specs.hardware import chip_of
 from maxtext.trainers.pre_train.program import Program
@@ -62,7 +62,7 @@ def _made_for(program: Program) -> dict[str, Any]:
     config, device = program.config, program.rules.mesh.devices.flat[0]
     chip = chip_of(device.device_kind)
     libraries = ("jax", "jaxlib", "optax", *(["libtpu"] if device.platform == "tpu" else []))
-    keys = {*Model.model_fields, *Optimization.model_fields, *Speed.model_fields}
+    keys = {key for group in (Model, Optimization, Diloco, Speed) for key in group.model_fields}
     sources = sorted(Path(maxtext.__file__).parent.rglob("*.py"))
     return {
         "chip": chip.name if chip else device.device_kind,

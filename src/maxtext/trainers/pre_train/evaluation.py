@@ -33,6 +33,7 @@ class Evaluation:
         """The results of those that are due after this step."""
         config = self.program.config
         record: Record = {}
+        state = self.program.for_evaluation(state)
         if self.held_out and self._held_out_due(step):
             with closing(self.held_out.batches({})) as batches:
                 sums = self._totals(state, (batch for batch, _ in batches), between_batches)
@@ -68,7 +69,7 @@ class Evaluation:
         previous: Sums = {}
         for batch in batches:
             between()
-            current = self.compiled(state, self.program.place(batch))
+            current = self.compiled(state, self.program.place(batch, training=False))
             add(previous)
             previous = current
         add(previous)

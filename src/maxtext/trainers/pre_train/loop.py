@@ -67,10 +67,13 @@ def _run(program: Program, data: Loader, evaluation: Evaluation) -> None:
             if signals:
                 _stopped(signals[0], config)
 
+        def averaged() -> Any:
+            return program.for_evaluation(state).params if program.optimizer.averages else None
+
         def save(step: int) -> None:
             log.flush()  # Raises if the step was not finite, and puts its record on disk before its checkpoint.
             began = time.perf_counter()
-            if store and step >= first and store.save(step, state, cursor):
+            if store and step >= first and store.save(step, state, cursor, averaged()):
                 log.amend(step, {"perf/checkpoint_save_seconds": time.perf_counter() - began})
 
         def evaluate(step: int) -> None:

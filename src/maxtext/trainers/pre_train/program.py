@@ -1,10 +1,9 @@
 """From a config and some devices to the model, the shapes of its state, and the steps that run on them."""
 
 import math
-import os
-import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -12,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtext import optimizers
+from maxtext.configs.derived import syncs
 from maxtext.configs.schema import Config, Splash
 from maxtext.data.batch import Batch, assemble
-from maxtext.errors import InputError, RunError, brief
+from maxtext.errors import InputError
 from maxtext.kernels.target import Target
 from maxtext.models.transformer import Transformer
 from maxtext.models.weights import Params, declared, initial_values
 from maxtext.parallel.mesh import build_mesh, count_slices
-from maxtext.parallel.rules import BATCH, Rules
+from maxtext.parallel.rules import Rules
 from maxtext.specs import counts
 from maxtext.specs.balancing import balancing
 from maxtext.specs.hardware import chip_of
@@ -27,9 +27,14 @@ from maxtext.specs.layout import layout
 from maxtext.specs.model import model_spec
 from maxtext.specs.names import undecayed
 from maxtext.specs.tuning import tune
+from maxtext.trainers.diloco import replicas
+from maxtext.trainers.diloco import state as diloco_state
 from maxtext.trainers.loss import Loss
+from maxtext.trainers.pre_train import compiler
 from maxtext.trainers.state import TrainState
-from maxtext.trainers.step import eval_step, train_step
+from maxtext.trainers.step import eval_params, eval_step, train_step
+
+State = Any  # A TrainState, or under DiLoCo a DiLoCoTrainState of them.
 
 
 class Program:
@@ -40,120 +45,157 @@ class Program:
     ) -> None:
         self.config, self.spec = config, model_spec(config)
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
-        self.chip = chip_of(devices[0].device_kind)
-        groups = balancing(config, self.layout) if self.spec.moe else None
+        self.chip, replica = chip_of(devices[0].device_kind), self.layout.replica
+        groups = balancing(config, replica) if self.spec.moe else None
         self.loss = Loss(config.z_loss_multiplier, groups)
-        self.tuning = tune(config, self.spec, devices[0].platform, len(devices), groups.rows_at_once if groups else 1)
+        at_once = groups.rows_at_once if groups else 1
+        self.tuning = tune(config, self.spec, devices[0].platform, replica.devices, at_once)
         if not self.spec.moe and self.layout.sizes["expert"] > 1:
             raise InputError("ici_expert_parallelism and dcn_expert_parallelism need num_experts above 1. Use fsdp.")
-        self.rules = Rules(build_mesh(config, self.layout, devices))
+        apart = tuple(axis for axis, size in zip(self.layout.axes, self.layout.ici, strict=True) if size == 1)
+        self.rules = Rules(build_mesh(config, self.layout, devices), apart=apart)
         self.model = Transformer(self.spec, Target(self.tuning, self.rules, stand_ins))
-        self.optimizer = optimizers.build(config, undecayed(self.spec, config.adamw_mask))
-        self.shapes = self._state_shapes()
-        self.shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes)
+        # The shapes of one copy of the weights, as they are loaded and evaluated.
+        self.weights = {name: self._placed(name, weight.get_value()) for name, weight in declared(self.model).items()}
+        self.optimizer = optimizers.build(config, undecayed(self.spec, config.adamw_mask), _shardings(self.weights))
+        self.shardings = self._state_shardings()
+        self.shapes = jax.tree.map(_on, jax.eval_shape(self._new_state, self._bare_weights), self.shardings)
 
     def __str__(self) -> str:
         return (
             f"{counts.parameters(self.spec):,} parameters on {self.layout.devices} {self.tuning.platform} device(s) "
             f"({self.layout}), {self.layout.global_batch} rows of {self.config.max_target_length} tokens a step\n"
-            f"{self.tuning}{self._idle_tiles()}"
+            f"{self.tuning}{self._syncs()}{self._idle_tiles()}"
         )
 
     def initial_params(self) -> Params:
         draw = partial(initial_values, self.model, self.config.init_weights_seed)
-        return jax.jit(draw, out_shardings=self.shardings.params)()
+        return jax.jit(draw, out_shardings=_shardings(self.weights))()
 
-    def initial_state(self, params: Params) -> TrainState:
-        return jax.jit(self._new_state, out_shardings=self.shardings, donate_argnums=0)(params)
+    def initial_state(self, params: Params) -> State:
+        donated = () if self.config.enable_diloco else 0  # There the state has no array of a weight's shape and place.
+        return jax.jit(self._new_state, out_shardings=self.shardings, donate_argnums=donated)(params)
+
+    @property
+    def evaluates_other_weights(self) -> bool:
+        """Whether evaluation needs more than `state.params` where they are."""
+        return self.optimizer.averages or self.config.enable_diloco
+
+    def for_evaluation(self, state: State) -> TrainState:
+        """What the evaluation step takes: a state whose `params` are the weights to score."""
+        return TrainState(state.step, self._eval_params(state), None) if self.evaluates_other_weights else state
 
     def trace_train_step(self) -> jax.stages.Traced:
-        def step(state: TrainState, batch: Batch) -> tuple[TrainState, Any]:
+        diloco = self.config.enable_diloco
+        target = replace(self.model.target, rules=self.rules.within("diloco") if diloco else self.rules)
+        inner = partial(train_step, Transformer(self.spec, target), self.loss, self.optimizer, self.config)
+        outer = partial(replicas.train_step, self.config, inner) if diloco else inner
+
+        def step(state: State, batch: Batch) -> tuple[State, Any]:
             # The key follows from the seed and the step's number, so a resumed run draws the same.
             key = jax.random.fold_in(jax.random.key(self.config.init_weights_seed, impl="threefry2x32"), state.step)
-            return train_step(self.model, self.loss, self.optimizer, self.config, self._on_device(state), batch, key)
+            return outer(self._on_device(state), batch, key)
 
         options = {"out_shardings": (self.shardings, self.rules.sharding()), "donate_argnums": 0}
-        return self._trace(step, self.layout.global_batch, **options)
+        return self._trace(step, self.shapes, self.layout.global_batch, training=True, **options)
 
     def trace_eval_step(self) -> jax.stages.Traced:
-        def step(state: TrainState, batch: Batch) -> Any:
-            return eval_step(self.model, self.optimizer, self._on_device(state), batch)
-
-        return self._trace(step, self.layout.eval_batch)
+        state = TrainState(self.shapes.step, self.weights, None) if self.evaluates_other_weights else self.shapes
+        as_they_are = optimizers.Optimizer(self.optimizer.transformation)
+        return self._trace(partial(eval_step, self.model, as_they_are), state, self.layout.eval_batch, training=False)
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        """The chip's flags, less those that the environment sets, and then the user's."""
-        variables = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
-        taken = re.findall(r"--(\w+)", variables)
-        ours = dict(self.chip.flags) if self.chip else {}
-        if self.chip and self.chip.large_vmem_kib and self.tuning.splash and self.tuning.splash.multiple > 1024:
-            ours["xla_tpu_scoped_vmem_limit_kib"] = str(self.chip.large_vmem_kib)
-        flags = {name: value for name, value in ours.items() if name not in taken}
-        flags |= re.findall(r"--(\w+)=(\S+)", self.config.compile_xla_flags)
-        return {name: _typed_flag(value) for name, value in flags.items()}
+        return compiler.options(self.chip, self.tuning, self.config.compile_xla_flags)
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        try:
-            return lowered.compile(self.compiler_options)
-        except jax.errors.JaxRuntimeError as error:
-            if any(name in str(error) for name in re.findall(r"--(\w+)=", self.config.compile_xla_flags)):
-                raise InputError(f"compile_xla_flags: {brief(error)} Correct or remove it.") from error
-            if "vmem" in str(error).lower() and "RESOURCE_EXHAUSTED" in str(error):
-                raise RunError(
-                    f"A kernel's tiles overflow on-chip memory. Lower the sa_block_ keys. {brief(error)}"
-                ) from error
-            raise
+        return compiler.compiled(lowered, self.compiler_options, self.config.compile_xla_flags)
 
-    def place(self, batch: Batch) -> Batch:
-        """A batch of the loader, on the devices as [pass, row, token]."""
-        passes = jax.tree.map(lambda array: array.reshape(self._passes(len(array), array)), batch)
-        return jax.device_put(passes, self.rules.sharding(None, BATCH))
+    def place(self, batch: Batch, training: bool = True) -> Batch:
+        """A batch of the loader, on the devices as [pass, row, token], or in DiLoCo's training [replica, pass, ...]."""
+        sides, sharding = self._passes(len(batch.inputs), training)
+        return jax.device_put(jax.tree.map(lambda array: array.reshape(*sides, *array.shape[1:]), batch), sharding)
+
+    def _syncs(self) -> str:
+        if not self.config.enable_diloco:
+            return ""
+        interval, fragments = syncs(self.config)
+        each = f", so each of the {fragments} fragments every {interval * fragments}" if fragments > 1 else ""
+        return f"\nDiLoCo with {self.layout.size('diloco')} replica(s): a sync every {interval} step(s){each}"
 
     def _idle_tiles(self) -> str:
         given = [key for key in Splash.model_fields if getattr(self.config, key) not in (None, False, "head_dim_minor")]
         return f"\nwithout effect here: {', '.join(given)} (for Splash)" if given and not self.tuning.splash else ""
 
-    def _on_device(self, state: TrainState) -> TrainState:
-        if not self.config.optimizer_memory_host_offload:
-            return state
-        shardings = jax.tree.map(lambda sharding: sharding.with_memory_kind("device"), self.shardings.opt_state)
-        return state._replace(opt_state=jax.device_put(state.opt_state, shardings))
+    @cached_property
+    def _eval_params(self) -> Callable[[State], Params]:
+        find: Any = replicas.global_eval_params if self.config.enable_diloco else eval_params
+        return jax.jit(
+            lambda state: find(self.optimizer, self._on_device(state)), out_shardings=_shardings(self.weights)
+        )
 
-    def _passes(self, rows: int, array: np.ndarray) -> tuple[int, ...]:
+    def _on_device(self, state: State) -> State:
+        def fetched(array: jax.Array, sharding: Any) -> jax.Array:
+            offloaded = sharding.memory_kind == "pinned_host"
+            return jax.device_put(array, sharding.with_memory_kind("device")) if offloaded else array
+
+        return jax.tree.map(fetched, state, self.shardings)
+
+    def _passes(self, rows: int, training: bool) -> tuple[tuple[int, ...], jax.NamedSharding]:
+        """The sides into which a batch's rows are folded, and where they go."""
+        if training and self.config.enable_diloco:
+            count, devices = self.layout.size("diloco"), self.layout.replica.devices
+            size = math.gcd(rows // count, self.tuning.rows_per_pass * devices)
+            return (count, rows // count // size, size), self.rules.sharding("diloco", None, self.rules.batch[1:])
         size = math.gcd(rows, self.tuning.rows_per_pass * self.layout.devices)
-        return rows // size, size, *array.shape[1:]
+        return (rows // size, size), self.rules.sharding(None, self.rules.batch)
 
-    def _trace(self, step: Callable[..., Any], rows: int, **options: Any) -> jax.stages.Traced:
+    def _trace(self, step: Any, state: State, rows: int, training: bool, **options: Any) -> jax.stages.Traced:
+        sides, sharding = self._passes(rows, training)
+
         def shape(array: np.ndarray) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(
-                self._passes(rows, array), array.dtype, sharding=self.rules.sharding(None, BATCH)
-            )
+            return jax.ShapeDtypeStruct((*sides, *array.shape[1:]), array.dtype, sharding=sharding)
 
         batch = jax.tree.map(shape, assemble([], 1, self.config.max_target_length, self.config.packed))
         with jax.default_matmul_precision(self.config.matmul_precision):
-            return jax.jit(step, **options).trace(self.shapes, batch)
+            return jax.jit(step, **options).trace(state, batch)
 
-    def _new_state(self, params: Params) -> TrainState:
+    @property
+    def _bare_weights(self) -> Params:
+        return {name: weight.get_value() for name, weight in declared(self.model).items()}
+
+    def _new_replica(self, params: Params) -> TrainState:
         return TrainState(jnp.zeros((), jnp.int32), params, self.optimizer.transformation.init(params))
 
-    def _state_shapes(self) -> TrainState:
+    def _new_state(self, params: Params) -> State:
+        if not self.config.enable_diloco:
+            return self._new_replica(params)
+        return diloco_state.initial(self.shardings, self.layout.size("diloco"), self._new_replica(params))
+
+    def _placed(self, name: str, array: jax.ShapeDtypeStruct, of_optimizer: bool = False) -> jax.ShapeDtypeStruct:
         """An optimizer's array for a weight is sharded like that weight. Its other arrays are on every device."""
-        weights = declared(self.model)
+        weight = declared(self.model).get(name)
+        if weight is None or weight.shape != array.shape:
+            return _on(array, self.rules.sharding())
+        over_data = of_optimizer and self.config.shard_optimizer_over_data
+        sharding = self.rules.weight(name, array.shape, weight.logical_axes, over_data)
+        offloaded = of_optimizer and self.config.optimizer_memory_host_offload
+        return _on(array, sharding.with_memory_kind("pinned_host") if offloaded else sharding)
 
-        def with_sharding(path: tuple[Any, ...], array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            name, sharding = getattr(path[-1], "key", ""), self.rules.sharding()
-            if name in weights and weights[name].shape == array.shape:
-                of_optimizer = path[0].name == "opt_state"
-                over_data = of_optimizer and self.config.shard_optimizer_over_data
-                sharding = self.rules.weight(name, array.shape, weights[name].logical_axes, over_data)
-                if of_optimizer and self.config.optimizer_memory_host_offload:
-                    sharding = sharding.with_memory_kind("pinned_host")
-            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-
-        params = {name: weight.get_value() for name, weight in weights.items()}
-        return jax.tree.map_with_path(with_sharding, jax.eval_shape(self._new_state, params))
+    def _state_shardings(self) -> State:
+        replica = jax.tree.map_with_path(
+            lambda path, array: self._placed(getattr(path[-1], "key", ""), array, path[0].name == "opt_state"),
+            jax.eval_shape(self._new_replica, self._bare_weights),
+        )
+        if not self.config.enable_diloco:
+            return _shardings(replica)
+        layers = {name: self.spec.owners[name.split(".")[1]] for name in self.weights if name.startswith("layers.")}
+        return diloco_state.shardings(self.config, self.rules.mesh, replica, layers)
 
 
-def _typed_flag(text: str) -> bool | int | str:
-    return text.lower() == "true" if text.lower() in ("true", "false") else int(text) if text.isdecimal() else text
+def _on(array: jax.ShapeDtypeStruct, sharding: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+
+def _shardings(shapes: Any) -> Any:
+    return jax.tree.map(lambda shape: shape.sharding, shapes)

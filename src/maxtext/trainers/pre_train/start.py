@@ -35,6 +35,8 @@ def starting_point(program: Program, data: dict[str, Any]) -> Start:
 
     saved = manifest.read(path)
     _check_same_model(saved, config)
+    if config.enable_diloco:
+        _check_same_replicas(path, program.layout.size("diloco"))
     other_data = manifest.changed_data(saved, data, program.layout.global_batch, config)
     if other_data and own:
         raise InputError(
@@ -43,7 +45,7 @@ def starting_point(program: Program, data: dict[str, Any]) -> Start:
         )
     if other_data:
         note(f"the data starts from its beginning, as these differ from the checkpoint's: {other_data}")
-    start = Start(_restore(path, program.shapes), {} if other_data else saved.cursor)
+    start = Start(_store().restore(path, program.shapes), {} if other_data else saved.cursor)
     changed = manifest.changed_training(saved, config)
     note(f"resuming from {path}" + (f", which was trained with {changed}" if changed else ""))
     return start
@@ -57,22 +59,22 @@ def load_params(program: Program, source: str, tokenizer: str | None = None) -> 
         folder = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
         theirs, _ = pyconfig.resolve({"model_name": Setting(folder, "from load_parameters_path")})
         _check_same_architecture(source, theirs, program.config, f"Set model_name={source}")
-        return hf.load(source, model_spec(theirs), program.spec, program.shapes.params)
+        return hf.load(source, model_spec(theirs), program.spec, program.weights)
 
     saved = manifest.read(_find("load_parameters_path", source))
     _check_same_architecture(saved.path, saved.config, program.config, "Use those values")
     if tokenizer and saved.data.get("the tokenizer", tokenizer) != tokenizer:
         keys = manifest.differences(Tokenization.model_fields, saved.config, program.config)
         note(f"these weights were trained with another tokenizer: {keys or 'its file has changed'}")
-    params = _restore(saved.path, program.shapes.params, prefix="params.")
+    params = _store().restore_weights(saved.path, program.weights)
     changes = conversions(model_spec(saved.config), program.spec)
     return {name: changes[name](weight) for name, weight in params.items()}
 
 
-def _restore(path: Path, shapes: Any, prefix: str = "") -> Any:
+def _store() -> Any:
     from maxtext.checkpoint import store  # Orbax takes a second to import.
 
-    return store.restore(path, shapes, prefix)
+    return store
 
 
 def _find(key: str, source: str) -> Path:
@@ -92,9 +94,20 @@ def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: 
         )
 
 
+def _check_same_replicas(path: Path, replicas: int) -> None:
+    (saved,) = _store().stored_shapes(path).get("inner_state.step", (replicas,))
+    if saved != replicas:
+        raise InputError(
+            f"Cannot resume {path}, which has {saved} replicas, with ici_diloco_parallelism x dcn_diloco_parallelism = "
+            f"{replicas}. Use {saved}, or give that path to a new run_name as load_parameters_path."
+        )
+
+
 def _check_same_model(saved: Checkpoint, config: Config) -> None:
     theirs, ours = model_spec(saved.config), model_spec(config)
-    stored = ("weight_dtype", "mu_dtype", "opt_type")
+    stored = ["weight_dtype", "mu_dtype", "opt_type", "enable_diloco"]
+    stored += ["muon_include_routers"] if config.opt_type == "muon" and ours.moe else []
+    stored += ["adam_b1"] if config.schedule_free else []  # The average is found from the weights through it.
     same = architecture(theirs) == architecture(ours) and theirs.scales == ours.scales
     if not same or manifest.differences(stored, saved.config, config):
         changed = manifest.differences([*Architecture.model_fields, "fold_query_scale", *stored], saved.config, config)

@@ -1,0 +1,63 @@
+"""Schedule-free AdamW (arXiv 2405.15682), as the schedulefree package computes it.
+
+Steps move z, and x is a running average of z. The training weights are y = b1 x + (1 - b1) z, so x needs no memory.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from maxtext.configs.schema import Optimization
+from maxtext.optimizers import Optimizer
+
+
+class State(NamedTuple):
+    clock: optax.ScaleByScheduleState  # Counts skipped steps too.
+    steps: Array
+    total_weight: Array
+    z: Any  # Like `nu`, float32 whatever the weights' type.
+    nu: Any
+
+
+def build(config: Optimization, schedule: optax.Schedule, decayed: Callable[[Any], Any]) -> Optimizer:
+    b1, b2 = config.adam_b1, config.adam_b2
+    algoperf = config.schedule_free_variant == "algoperf"
+
+    def average(y: Array, z: Array) -> Array:
+        return y + (1 - b1) / b1 * (y - z)
+
+    def init(params: Any) -> State:
+        # A copy: a state that holds one buffer twice cannot be donated.
+        z = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32, copy=True), params)
+        clock = optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
+        return State(clock, jnp.zeros((), jnp.int32), jnp.zeros(()), z, optax.tree.zeros_like(z))
+
+    def update(gradients: Any, state: State, params: Any = None) -> tuple[Any, State]:
+        count, rate = state.steps + 1, schedule(state.clock.count)
+        # The rate never falls, so it is its own running maximum. Only the ratio of the weights matters.
+        relative_rate = rate / (config.learning_rate or 1)
+        weight = count**config.schedule_free_r * relative_rate**config.schedule_free_weight_lr_power
+        total = state.total_weight + weight
+        share = jnp.where(total > 0, weight / total, 0)
+        correction = 1 - b2**count
+        nu = jax.tree.map(lambda nu, gradient: b2 * nu + (1 - b2) * gradient**2, state.nu, gradients)
+
+        def step_of_z(gradient: Array, nu: Array, y: Array, z: Array, decays: bool) -> Array:
+            decay, y = config.adam_weight_decay * decays, y.astype(jnp.float32)
+            root = jnp.sqrt((nu if algoperf else nu / correction) + config.adam_eps_root)
+            direction = gradient / (root + config.adam_eps) + decay * (average(y, z) if algoperf else y)
+            return -rate * direction * (jnp.sqrt(correction) if algoperf else 1)
+
+        steps = jax.tree.map(step_of_z, gradients, nu, params, state.z, decayed(params))
+        updates = jax.tree.map(lambda y, z, dz: share * (z - y) + (b1 * share + 1 - b1) * dz, params, state.z, steps)
+        clock = optax.ScaleByScheduleState(state.clock.count + 1)
+        return updates, State(clock, count, total, optax.tree.add(state.z, steps), nu)
+
+    def eval_params(state: State, params: Any) -> Any:
+        return jax.tree.map(lambda y, z: average(y, z).astype(y.dtype), params, state.z)
+
+    return Optimizer(optax.GradientTransformation(init, update), eval_params)

@@ -1,0 +1,1 @@
+"""DiLoCo: replicas that train alone, and meet in an outer step."""

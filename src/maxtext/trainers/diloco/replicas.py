@@ -1,0 +1,47 @@
+"""Our own training step and weights under DiLoCo."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxtext.configs.schema import Diloco
+from maxtext.data.batch import Batch
+from maxtext.models.weights import Params
+from maxtext.optimizers import Optimizer
+from maxtext.trainers.diloco.diloco import Step, build_diloco_train_step
+from maxtext.trainers.diloco.state import DiLoCoTrainState
+from maxtext.trainers.loss import Sums
+from maxtext.trainers.state import TrainState
+from maxtext.trainers.step import eval_params
+
+RATIOS = ("balance", "router_z", "imbalance", "global_imbalance", "dropped")
+
+
+def train_step(
+    config: Diloco, inner_step: Step, state: DiLoCoTrainState, batch: Batch, key: Array
+) -> tuple[DiLoCoTrainState, Sums]:
+    """Losses are the mean over the replicas that have targets: the last batch of an epoch can leave some without."""
+
+    def divided(state: TrainState, batch: Batch, key: Array) -> tuple[TrainState, Sums]:
+        state, stats = inner_step(state, batch, key)
+        losses = {name: stats[name] / stats["divisor"] for name in ("cross_entropy", "z")}
+        return state, stats | losses | {"divisor": batch.share.any().astype(jnp.float32)}
+
+    state, stats = build_diloco_train_step(config, divided)(state, batch, key)
+    busy = jnp.where(stats["divisor"] > 0, stats["divisor"], 1)
+    ratios = {name: stats[name] / busy for name in RATIOS if name in stats}
+    return state, stats | ratios | {"divisor": busy, "tokens": batch.counted.sum()}
+
+
+def global_eval_params(optimizer: Optimizer, state: DiLoCoTrainState) -> Params:
+    """The global weights, moved by the replicas' mean way from their training weights to their average."""
+    if not optimizer.averages:
+        return state.params
+
+    def moved(shared: Array, local: Array, average: Array) -> Array:
+        return (shared + (average.astype(jnp.float32) - local).mean(0)).astype(shared.dtype)
+
+    averages = jax.vmap(partial(eval_params, optimizer))(state.inner_state)
+    return jax.tree.map(moved, state.params, state.inner_state.params, averages)

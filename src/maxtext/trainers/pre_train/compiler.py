@@ -1,0 +1,42 @@
+"""The compiler's options for a job, and what its refusals mean for the user."""
+
+import os
+import re
+from typing import Any
+
+import jax
+
+from maxtext.errors import InputError, RunError, brief
+from maxtext.specs.hardware import Chip
+from maxtext.specs.tuning import Tuning
+
+
+def options(chip: Chip | None, tuning: Tuning, given: str) -> dict[str, Any]:
+    """The chip's flags, less those that the environment sets, and then the `given` ones."""
+    variables = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
+    ours = dict(chip.flags) if chip else {}
+    if chip and chip.large_vmem_kib and tuning.splash and tuning.splash.multiple > 1024:
+        ours["xla_tpu_scoped_vmem_limit_kib"] = str(chip.large_vmem_kib)
+    flags = {name: value for name, value in ours.items() if name not in _flags(variables)} | _flags(given)
+    return {name: _typed(value) for name, value in flags.items()}
+
+
+def compiled(lowered: jax.stages.Lowered, options: dict[str, Any], given: str) -> jax.stages.Compiled:
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        if any(name in str(error) for name in _flags(given)):
+            raise InputError(f"compile_xla_flags: {brief(error)} Correct or remove it.") from error
+        if "vmem" in str(error).lower() and "RESOURCE_EXHAUSTED" in str(error):
+            raise RunError(
+                f"A kernel's tiles overflow on-chip memory. Lower the sa_block_ keys. {brief(error)}"
+            ) from error
+        raise
+
+
+def _flags(text: str) -> dict[str, str]:
+    return dict(re.findall(r"--(\w+)=?(\S*)", text))
+
+
+def _typed(text: str) -> bool | int | str:
+    return text.lower() == "true" if text.lower() in ("true", "false") else int(text) if text.isdecimal() else text
