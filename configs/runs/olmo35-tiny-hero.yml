@@ -23,6 +23,7 @@ adam_b2: 0.95
 adam_eps: 1.0e-8
 adam_weight_decay: 0.1  # On the embedding too: the pattern that was meant to exempt it matched nothing.
 gradient_clipping_threshold: 1.0
+skip_step_on_spikes: true
 z_loss_multiplier: 1.0e-5
 
 # The original's 64 ranks took 8 micro-batches of 4 rows each.

@@ -134,6 +134,7 @@ def traffic(settings):
 
 def test_only_metrics_cross_replicas_outside_a_sync(four_devices):
     settings = REPLICAS | MOE | {"gradient_accumulation_steps": 2, "scan_layers": True, "base_emb_dim": 64}
+    settings |= {"enable_streaming_diloco": True, "num_diloco_fragments": 3, "diloco_sync_period": 6}
     found, conditionals = four_devices(traffic, settings)
     assert conditionals == 2
     assert 0 < sum(each.bytes for each in found if each.axes.startswith("diloco") and "sync" not in each.axes) < 200

@@ -20,6 +20,7 @@ class Weight:
 
     own: PartitionSpec  # Within a replica.
     spread: PartitionSpec  # Over all devices.
+    shared: PartitionSpec  # Of the global weight.
     layers: tuple[int, ...]  # Those that it stacks, if any.
 
 
@@ -50,16 +51,17 @@ def shardings(
     def describe(path: Any, array: Any) -> Weight:
         name, spec = jax.tree_util.keystr(path, simple=True, separator="."), own(array).spec
         guessed = tuple(range(array.shape[0])) if "layers" in name and array.shape else ()
-        return Weight(spec, _spread(mesh, array.shape, spec), guessed if layers is None else layers.get(name, ()))
+        spread = _spread(mesh, array.shape, spec)
+        # A replica can round its difference from the global weights only if it has them.
+        shared = spread if config.diloco_communication_dtype == "float32" else spec
+        return Weight(spec, spread, shared, guessed if layers is None else layers.get(name, ()))
 
     weights = jax.tree.map_with_path(describe, inner.params)
-    spread = jax.tree.map(lambda weight: NamedSharding(mesh, weight.spread), weights)
     return DiLoCoTrainState(
         step=NamedSharding(mesh, PartitionSpec()),  # type: ignore[arg-type]
-        # A replica can round its difference from the global weights only if it has them.
-        params=spread if config.diloco_communication_dtype == "float32" else jax.tree.map(own, inner.params),
+        params=jax.tree.map(lambda weight: NamedSharding(mesh, weight.shared), weights),
         inner_state=jax.tree.map(lambda array: own(array).update(spec=("diloco", *own(array).spec)), inner),
-        outer_momentum=spread,
+        outer_momentum=jax.tree.map(lambda weight: NamedSharding(mesh, weight.spread), weights),
         mesh=mesh,
         weights=tuple(jax.tree.leaves(weights)),
     )

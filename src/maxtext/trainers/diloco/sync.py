@@ -34,12 +34,20 @@ def synced(config: Diloco, state: DiLoCoTrainState, mesh: Any) -> DiLoCoTrainSta
     def place(array: Array, spec: PartitionSpec) -> Array:
         return lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 
+    def pinned(copies: list[Copies]) -> list[Copies]:
+        """Left free, the compiler would gather the global weights before the conditional, on every step."""
+        return [
+            Copies(*map(place, each, (weight.shared, weight.spread, PartitionSpec("diloco", *weight.own))))
+            for weight, each in zip(state.weights, copies, strict=True)
+        ]
+
     trees = state.params, state.outer_momentum, state.inner_state.params
     copies = [Copies(*arrays) for arrays in zip(*map(jax.tree.leaves, trees), strict=True)]
     delay = config.num_communication_overlapping_steps if config.enable_streaming_diloco else 0
     with jax.named_scope(SYNC_SCOPE):
         for action, step in ((_merge, state.step), (_restart, state.step - delay)):
-            copies = _when_due(config, step, partial(action, config, place), state.weights, copies)
+            due, branches = _choice(config, step, partial(action, config, place), state.weights)
+            copies = lax.switch(due, [lambda x, run=run: pinned(run(pinned(x))) for run in branches], pinned(copies))
     structure = jax.tree.structure(state.params)
     shared, momentum, local = (jax.tree.unflatten(structure, leaves) for leaves in zip(*copies, strict=True))
     inner = state.inner_state.replace(params=local)
@@ -84,14 +92,10 @@ def _sent(x: Array, dtype: str, place: Place, source: PartitionSpec, destination
     return moved(jnp.round(x / scale).astype(jnp.int8)) * moved(scale, rows)
 
 
-def _when_due(
-    config: Diloco,
-    step: Array,
-    action: Callable[[Weight, Copies], Copies],
-    weights: tuple[Weight, ...],
-    copies: list[Copies],
-) -> list[Copies]:
-    """`action` on the fragment whose turn comes after this many steps, if one's does."""
+def _choice(
+    config: Diloco, step: Array, action: Callable[[Weight, Copies], Copies], weights: tuple[Weight, ...]
+) -> tuple[Array, list[Callable[[list[Copies]], list[Copies]]]]:
+    """Which branch is due after this many steps: nothing, or `action` on the fragment whose turn it is."""
     interval, fragments = syncs(config)
     fragment = step // interval % fragments
     homes = _fragments_of_layers(config, weights)
@@ -111,7 +115,7 @@ def _when_due(
         ]
 
     branches = [lambda copies: copies, whole, *([by_layer] if fragments > 1 else [])]
-    return lax.switch(jnp.where((step > 0) & (step % interval == 0), 1 + (fragment > 0), 0), branches, copies)
+    return jnp.where((step > 0) & (step % interval == 0), 1 + (fragment > 0), 0), branches
 
 
 def _fragments_of_layers(config: Diloco, weights: tuple[Weight, ...]) -> np.ndarray:
