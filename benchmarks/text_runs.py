@@ -25,8 +25,8 @@ def held_out_losses(tokens: Path, settings: str, devices: int = 1) -> dict[int, 
         job = (
             f"{MODEL} vocab_size={ids.max() + 1} max_target_length={LENGTH} per_device_batch_size={ROWS // devices} "
             "dataset_type=olmo_grain olmo_train_files=train.npy olmo_eval_files=eval.npy olmo_token_dtype=uint16 "
-            f"steps={steps} eval_interval=100 eval_start_step=99 metrics_file=metrics.jsonl olmo_apply_ngram_filter=false "
-            f"enable_checkpointing=false enable_tensorboard=false {settings}"
+            f"steps={steps} eval_interval=100 eval_start_step=99 metrics_file=metrics.jsonl "
+            f"olmo_apply_ngram_filter=false enable_checkpointing=false enable_tensorboard=false {settings}"
         )
         command = [sys.executable, "-m", "maxtext.train", "base.yml", *job.split()]
         variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}

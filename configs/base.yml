@@ -6,7 +6,7 @@ run_name: ""                        # The run's folder. Reusing a name resumes; 
 base_output_directory: ""           # Holds the run folders. Empty is ./maxtext_output.
 steps: 150001                       # The total, counted from step 0.
 conventions: maxtext                # maxtext, olmo_core or huggingface: the defaults in conventions.yml.
-hardware: auto                      # auto, cpu, gpu or tpu. A device that is named must be present.
+hardware: auto                      # auto, cpu, gpu, tpu, or gpu_multiprocess for one process a GPU.
 metrics_file: ""                    # JSON lines, one record a step.
 enable_tensorboard: true
 enable_wandb: false                 # Weights & Biases. It needs the wandb extra.
@@ -115,7 +115,7 @@ logits_dot_in_fp32: false           # float32 inputs to the output matmul. Logit
 matmul_precision: default           # default, high or highest. Exact float32 on a GPU or TPU needs highest.
 
 # ---- Batch ----
-per_device_batch_size: 12           # Rows a device in each micro-batch.
+per_device_batch_size: 12           # Rows a device in each micro-batch. With tensor or context axes, a fraction too.
 gradient_accumulation_steps: 1      # Micro-batches a step.
 max_target_length: 2048             # Tokens a row.
 
@@ -219,24 +219,50 @@ wsd_decay_style: linear             # linear or cosine.
 # ---- Mesh: ici inside a slice, dcn across slices. One -1 in each group takes what is left. ----
 ici_diloco_parallelism: 1
 ici_data_parallelism: 1
+ici_pipeline_parallelism: 1
 ici_fsdp_parallelism: -1
+ici_fsdp_transpose_parallelism: 1
+ici_context_parallelism: 1
 ici_expert_parallelism: 1
+ici_tensor_parallelism: 1
+ici_tensor_sequence_parallelism: 1
 dcn_diloco_parallelism: 1
 dcn_data_parallelism: -1
+dcn_pipeline_parallelism: 1
 dcn_fsdp_parallelism: 1
+dcn_fsdp_transpose_parallelism: 1
+dcn_context_parallelism: 1
 dcn_expert_parallelism: 1
+dcn_tensor_parallelism: 1
+dcn_tensor_sequence_parallelism: 1
 num_slices: -1                      # -1 asks the devices. CPU devices are divided into this many, or as the dcn_ sizes ask.
 allow_split_physical_axes: false    # Let one axis of a TPU torus serve several mesh axes.
+context_parallel_strategy: auto     # ulysses trades tokens for heads, all_gather gathers keys. auto: ulysses if it can.
+context_parallel_load_balance: true # With all_gather: give each device early and late queries.
+num_pipeline_microbatches: auto     # auto (or -1): up to four a stage.
+num_pipeline_repeats: auto          # Times that a micro-batch goes round the stages. auto follows the next key, or is 1.
+num_layers_per_pipeline_stage: auto # In each repeat.
+pipeline_parallel_layers: auto      # The last layers, which the stages share. auto is all but the leading dense ones.
+use_collective_matmul: false        # Overlap the tensor axes' transfers with their products, as a ring in plain JAX.
+use_te_comm_gemm_overlap: false     # The same inside Transformer Engine's GEMMs, for the MLP.
+te_comm_gemm_overlap: disabled      # mlp is the key above. full adds attention's projections.
+
+# ---- Quantization of projections (docs/quantization.md) ----
+quantization: ""                    # int8, fp8, fp8_full, te_no_quant, te_fp8_delayedscaling, te_fp8_currentscaling,
+                                    # te_mxfp8 or te_nvfp4.
+weight_quantization_calibration_method: absmax  # Or a range, as in fixed,-224,224.
+act_quantization_calibration_method: absmax
+bwd_quantization_calibration_method: absmax
 
 # ---- Speed and memory: none of these changes the maths ----
-attention: autoselected             # dot_product (plain), blocked, splash, cudnn_flash_jax, or flash (the device's own).
+attention: autoselected             # dot_product (plain), blocked, splash, cudnn_flash_jax, cudnn_flash_te, or flash.
 sparse_matmul: true                 # false, without capacity_factor, is the plain form: every expert on every token.
 megablox: auto                      # The Pallas kernel for experts. auto: on a TPU.
 kda_chunk_size: 64                  # A power of two. 1 is the plain recurrence.
 scan_layers: auto
 num_vocab_tiling: auto              # Parts of a row whose logits exist at one time. 1 is the plain loss.
 vocab_tiling_seq_major: false       # A tile is a span of positions in all rows, and not a run of consecutive tokens.
-rows_per_pass: auto                 # Rows a device takes through the model at once. It divides per_device_batch_size.
+rows_per_pass: auto                 # Rows that a device, with those that share them, takes through the model at once.
 remat_policy: auto                  # What is kept for the backward pass: see docs/performance.md.
 decoder_layer_input: device         # With remat_policy=custom: device or offload.
 query_proj: remat                   # With remat_policy=custom: remat, device or offload. So are the rest.

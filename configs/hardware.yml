@@ -90,6 +90,7 @@ h100:
   bf16_tflops: 989.5
   device_kinds: [NVIDIA H100 80GB HBM3]
   compiler_name: NVIDIA H100 80GB HBM3
+  compute_capability: 90
   flags: &gpu
     xla_gpu_enable_latency_hiding_scheduler: "true"
     xla_gpu_all_gather_combine_threshold_bytes: "1073741824"
@@ -101,6 +102,7 @@ h200:
   bf16_tflops: 989.5
   device_kinds: [NVIDIA H200]
   compiler_name: NVIDIA H200
+  compute_capability: 90
   flags: *gpu
 
 b200:
@@ -109,4 +111,5 @@ b200:
   bf16_tflops: 2250
   device_kinds: [NVIDIA B200]
   compiler_name: NVIDIA B200
+  compute_capability: 100
   flags: *gpu

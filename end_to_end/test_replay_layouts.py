@@ -16,12 +16,18 @@ DENSE = {
     "data and fsdp": (4, {"gradient_accumulation_steps": 2, "ici_data_parallelism": 2}),
 }
 ROUTED = {f"expert {ways}": (4, ON_FOUR | {"ici_expert_parallelism": ways}) for ways in (2, 4)}
-LAYOUTS = {"as it was": (1, {}), "fsdp": (4, ON_FOUR), **DENSE, **ROUTED}
+AXES = ("tensor", "tensor_sequence", "context", "pipeline", "fsdp_transpose")
+SPLIT = {axis: (4, ON_FOUR | {f"ici_{axis}_parallelism": 2}) for axis in AXES}
+SPLIT["ring"] = 4, ON_FOUR | {"ici_tensor_sequence_parallelism": 2, "use_collective_matmul": True}
+LAYOUTS = {"as it was": (1, {}), "fsdp": (4, ON_FOUR), **DENSE, **ROUTED, **SPLIT}
 
 
 def layouts(case):
     routed = json.loads((GOLDENS / "replay" / case / "run.json").read_text())["router"]
-    return [(case, layout) for layout in LAYOUTS if layout not in (DENSE if routed else ROUTED)]
+    if "diloco" in case:
+        return [(case, layout) for layout in ("fsdp", "tensor", "pipeline")]
+    unfit = [*(DENSE if routed else ROUTED), *(() if case in ("llama3", "qwen3_moe") else SPLIT)]
+    return [(case, layout) for layout in LAYOUTS if layout not in unfit]
 
 
 @pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scanned"])

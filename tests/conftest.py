@@ -24,14 +24,23 @@ def pytest_runtest_setup(item):
                 pytest.skip(f"needs a {platform.upper()}")
 
 
-@pytest.fixture(scope="session")
-def four_devices():
-    """Calls a module-level function in a process that has four CPU devices."""
+def on_devices(count):
+    """Calls a module-level function in a process that has this many CPU devices."""
     from tests.utils.test_helpers import use_cpu_devices
 
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, use_cpu_devices, (4,)) as worker:
+    with ProcessPoolExecutor(1, context, use_cpu_devices, (count,)) as worker:
         yield lambda function, *arguments, **options: worker.submit(function, *arguments, **options).result()
+
+
+@pytest.fixture(scope="session")
+def four_devices():
+    yield from on_devices(4)
+
+
+@pytest.fixture(scope="session")
+def eight_devices():
+    yield from on_devices(8)
 
 
 @pytest.fixture(scope="session", autouse=True)

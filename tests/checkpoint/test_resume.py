@@ -55,7 +55,7 @@ def test_three_steps_and_three_more_are_six_bit_for_bit(finished, interrupted, t
 
 @pytest.mark.cpu_only
 def test_a_run_moves_between_meshes_and_layer_layouts(finished, interrupted, tmp_path, four_devices):
-    mesh = {"ici_data_parallelism": 2, "per_device_batch_size": 1, "scan_layers": True}
+    mesh = {"ici_data_parallelism": 2, "ici_pipeline_parallelism": 2, "per_device_batch_size": 1, "scan_layers": True}
     mesh |= {"shard_optimizer_over_data": True, "optimizer_memory_host_offload": True}
     four_devices(train, tmp_path, **interrupted | mesh, steps=5, learning_rate_schedule_steps=6)
     for name in ("learning/loss", "learning/param_norm"):

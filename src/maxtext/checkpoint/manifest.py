@@ -97,4 +97,4 @@ def changed_training(saved: Checkpoint, config: Config) -> str:
     filtering = [key for key in Data.model_fields if "ngram" in key or key == "loss_divisor"]
     precision = [key for key in Model.model_fields if "dtype" in key or "precision" in key or "seed" in key]
     groups = (key for group in (Optimization, Diloco, Routing, Batching) for key in group.model_fields)
-    return differences([*groups, *filtering, *precision], saved.config, config)
+    return differences([*groups, *filtering, *precision, "quantization"], saved.config, config)

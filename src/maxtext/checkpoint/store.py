@@ -18,7 +18,7 @@ from maxtext.errors import InputError, RunError, accessing, brief
 logging.getLogger("absl").setLevel(logging.CRITICAL)
 
 AVERAGED = "eval_params."  # The weights to evaluate and export, where those are not the `params.`.
-HISTORY = ".history."  # Recent statistics, all 0 at first. A run can do without those that a checkpoint lacks.
+HISTORY = "history."  # Recent statistics, all 0 at first. A run can do without those that a checkpoint lacks.
 
 
 def by_name(tree: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from maxtext.errors import InputError, suggestion
 
 FILE_TYPES = ("text", "jsonl")
 TOKENIZER_TYPES = ("bytes", "huggingface")
-NOT_OPTIMIZERS = ("__init__", "schedules", "spikes")
+NOT_OPTIMIZERS = ("__init__", "ranges", "schedules", "spikes")
 RULES: list[Callable[[Config], str | None]] = []
 
 
@@ -95,17 +95,74 @@ def _rope_bands(config: Config) -> str | None:
     return "beta_fast must not be smaller than beta_slow." if config.beta_fast < config.beta_slow else None
 
 
+def asks_for(config: Config, *axes: str) -> bool:
+    """Whether any of these mesh axes may be above 1. A size of -1 is known only with the devices."""
+    return any(getattr(config, f"{group}_{axis}_parallelism") != 1 for group in ("ici", "dcn") for axis in axes)
+
+
 @rule
 def _whole_rows(config: Config) -> str | None:
-    for key in ("per_device_batch_size", "eval_per_device_batch_size"):
-        if getattr(config, key) % 1:
-            return (
-                f"{key}={getattr(config, key)}: every mesh axis splits the batch, that of DiLoCo's replicas "
-                "(dcn_diloco_parallelism, ici_diloco_parallelism) too. Use a whole number."
-            )
+    if asks_for(config, "context", "tensor", "tensor_sequence", "pipeline"):
+        return None  # The layout checks these.
+    if config.per_device_batch_size % 1:
+        return (
+            f"per_device_batch_size={config.per_device_batch_size}: the data, fsdp, expert and diloco axes all split "
+            "the batch, so use a whole number. A fraction needs ici_tensor_parallelism or ici_context_parallelism."
+        )
     if config.rows_per_pass and config.per_device_batch_size % config.rows_per_pass:
         rows = int(config.per_device_batch_size)
         return f"rows_per_pass={config.rows_per_pass} must divide per_device_batch_size. Use one of {divisors(rows)}."
+    return None
+
+
+@rule
+def _calibration(config: Config) -> str | None:
+    for key, method in config if config.quantization else ():
+        if key.endswith("calibration_method") and method.lower() != "absmax":
+            fixed = re.fullmatch(r"fixed,(?:-([\d.]+),)?(\d+\.?\d*)", method.lower().replace(" ", ""))
+            if not fixed or not float(fixed[2]) or fixed[1] not in (None, fixed[2]):
+                return f"{key}={method} must be absmax, or a range that is even about 0, as in fixed,-224,224."
+    return None
+
+
+@rule
+def _transformer_engine(config: Config) -> str | None:
+    recipe = config.quantization.startswith("te_")
+    mapped = config.enable_diloco or asks_for(config, "pipeline")
+    if not config.te_overlap:
+        if recipe and mapped:
+            return (
+                f"quantization={config.quantization} cannot be mapped over enable_diloco's replicas or the stages of "
+                "ici_pipeline_parallelism and dcn_pipeline_parallelism. Use quantization=fp8_full."
+            )
+        return None
+    compiling = config.hardware == "auto" and bool(config.compile_topology)
+    needs = {
+        "hardware=gpu_multiprocess, with one process a GPU": config.hardware == "gpu_multiprocess" or compiling,
+        "ici_tensor_sequence_parallelism above 1": asks_for(config, "tensor_sequence"),
+        "quantization=te_no_quant, te_fp8_delayedscaling, te_fp8_currentscaling or te_mxfp8": recipe
+        and config.quantization != "te_nvfp4",
+        "dtype=bfloat16": config.dtype == "bfloat16",
+        "ici_tensor_parallelism and dcn_tensor_parallelism at 1": not asks_for(config, "tensor"),
+        "ici_context_parallelism and dcn_context_parallelism at 1": not asks_for(config, "context"),
+        "enable_diloco=false, and ici_pipeline_parallelism and dcn_pipeline_parallelism at 1": not mapped,
+        "use_collective_matmul=false": not config.use_collective_matmul,
+    }
+    key = "use_te_comm_gemm_overlap=true"
+    if config.te_comm_gemm_overlap != "disabled":
+        key = f"te_comm_gemm_overlap={config.te_comm_gemm_overlap}"
+    missing = "".join(f"\n  {need}" for need, met in needs.items() if not met)
+    return f"{key} also needs:{missing}" if missing else None
+
+
+@rule
+def _ring(config: Config) -> str | None:
+    if not config.use_collective_matmul or config.te_overlap:
+        return None
+    if config.quantization.startswith("te_"):
+        return f"use_collective_matmul: with quantization={config.quantization}, use use_te_comm_gemm_overlap instead."
+    if not asks_for(config, "tensor", "tensor_sequence"):
+        return "use_collective_matmul needs ici_tensor_parallelism or ici_tensor_sequence_parallelism above 1."
     return None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from maxtext.configs.checks import asks_for
 from maxtext.configs.schema import Config, KeptTensors
 
 
@@ -13,6 +14,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
     strategy = config.decode_sampling_strategy
     free, muon = config.schedule_free, config.opt_type == "muon"
     replicas = config.enable_diloco or (config.ici_diloco_parallelism, config.dcn_diloco_parallelism) != (1, 1)
+    calibrations = " ".join(key for key, _ in config if key.endswith("calibration_method"))
     streaming = config.enable_streaming_diloco
 
     def starting(prefix: str) -> str:
@@ -80,6 +82,10 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("another opt_type", not free, "learning_rate_final_fraction"),
         ("another opt_type", not free or config.lr_schedule_type == "constant", "lr_schedule_type"),
         ("skip_step_on_spikes=true", config.skip_step_on_spikes, "skip_step_interval skip_step_scaling_factor"),
+        ("context parallelism", asks_for(config, "context"), starting("context_parallel_")),
+        ("pipeline parallelism", asks_for(config, "pipeline"), f"{starting('num_pipeline_')} pipeline_parallel_layers"),
+        ("pipeline parallelism", asks_for(config, "pipeline"), "num_layers_per_pipeline_stage"),
+        ("quantization=int8, fp8 or fp8_full", config.quantization in ("int8", "fp8", "fp8_full"), calibrations),
         ("enable_diloco=true", replicas, starting("diloco_")),
         ("enable_streaming_diloco=true", streaming, "num_diloco_fragments use_sequential_layers"),
         ("enable_streaming_diloco=true", streaming, "num_communication_overlapping_steps"),

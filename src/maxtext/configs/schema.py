@@ -29,6 +29,7 @@ def _joined(value: Any) -> Any:
 Integer = Annotated[int, BeforeValidator(_whole), Field(gt=-(2**31), lt=2**31)]
 Count = Annotated[Integer, Field(ge=1)]
 Natural = Annotated[Integer, Field(ge=0)]
+Auto = Annotated[Count | None, BeforeValidator(lambda value: None if _whole(value) == -1 else value)]
 Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**32)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -54,7 +55,7 @@ class Run(Group):
     base_output_directory: str
     steps: Count
     conventions: Library
-    hardware: Literal["auto", "cpu", "gpu", "tpu"]
+    hardware: Literal["auto", "cpu", "gpu", "gpu_multiprocess", "tpu"]
     metrics_file: str
     enable_tensorboard: bool
     enable_wandb: bool
@@ -360,6 +361,16 @@ class Parallelism(Batching, Diloco):
     dcn_data_parallelism: Integer
     dcn_fsdp_parallelism: Integer
     dcn_expert_parallelism: Integer
+    ici_pipeline_parallelism: Integer
+    ici_fsdp_transpose_parallelism: Integer
+    ici_context_parallelism: Integer
+    ici_tensor_parallelism: Integer
+    ici_tensor_sequence_parallelism: Integer
+    dcn_pipeline_parallelism: Integer
+    dcn_fsdp_transpose_parallelism: Integer
+    dcn_context_parallelism: Integer
+    dcn_tensor_parallelism: Integer
+    dcn_tensor_sequence_parallelism: Integer
     num_slices: Integer
     allow_split_physical_axes: bool
     olmo_data_parallel_ranks: Count
@@ -396,11 +407,51 @@ class Splash(Group):
     sa_v_layout: TileLayout
 
 
-class Speed(Batching, KeptTensors, Splash):
+class Splitting(Group):
+    """How the context and pipeline axes divide the work."""
+
+    context_parallel_strategy: Literal["auto", "ulysses", "all_gather", "ring", "usp"]
+    context_parallel_load_balance: bool
+    num_pipeline_microbatches: Auto
+    num_pipeline_repeats: Auto
+    num_layers_per_pipeline_stage: Auto
+    pipeline_parallel_layers: Auto
+
+
+class Products(Group):
+    """How projections multiply."""
+
+    quantization: Literal[
+        "",
+        "int8",
+        "fp8",
+        "fp8_full",
+        "te_no_quant",
+        "te_fp8_delayedscaling",
+        "te_fp8_currentscaling",
+        "te_mxfp8",
+        "te_nvfp4",
+    ]
+    weight_quantization_calibration_method: str
+    act_quantization_calibration_method: str
+    bwd_quantization_calibration_method: str
+    use_collective_matmul: bool
+    use_te_comm_gemm_overlap: bool
+    te_comm_gemm_overlap: Literal["disabled", "mlp", "full"]
+
+    @property
+    def te_overlap(self) -> str:
+        """What the two keys ask for together: mlp, full or nothing."""
+        if self.te_comm_gemm_overlap != "disabled":
+            return self.te_comm_gemm_overlap
+        return "mlp" if self.use_te_comm_gemm_overlap else ""
+
+
+class Speed(Data, KeptTensors, Splash, Splitting, Products):
     optimizer_memory_host_offload: bool
     shard_optimizer_over_data: bool
     compile_xla_flags: str
-    attention: Literal["autoselected", "dot_product", "blocked", "flash", "splash", "cudnn_flash_jax"]
+    attention: Literal["autoselected", "dot_product", "blocked", "flash", "splash", "cudnn_flash_jax", "cudnn_flash_te"]
     sparse_matmul: bool
     megablox: bool | None
     kda_chunk_size: Annotated[Count, Field(le=256)]

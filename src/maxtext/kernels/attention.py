@@ -4,16 +4,23 @@ Every kernel takes query [row, token, head, dim], already scaled, key and value 
 segments [row, token] or None. A token sees those before it in its segment, up to `window` with itself.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
 
+from maxtext.kernels import transformer_engine
 from maxtext.kernels.blocked_attention import MASKED, blocked, visible
 from maxtext.kernels.target import Target
+from maxtext.parallel import context
+
+QUERIES_AT_ONCE = 256
 
 
 def attend(
@@ -27,7 +34,20 @@ def attend(
 ) -> Array:
     if window and window >= query.shape[1]:
         window = None
-    return target.rules.per_device(partial(_kernel(target), window=window, cap=cap))(query, key, value, segments)
+    rules, strategy = target.rules, target.tuning.context
+    kernel = partial(_kernel(target), window=window, cap=cap)
+
+    def local(query: Array, key: Array, value: Array, segments: Array | None) -> Array:
+        mix = partial(kernel, segments=segments)
+        if "gather" in strategy:
+            return context.with_all_keys(mix, strategy.startswith("balanced"), query, key, value)
+        return context.on_whole_rows(mix, query, key, value) if strategy else mix(query, key, value)
+
+    # Where devices outnumber the heads of keys, several hold each.
+    ways = rules.size(rules.tensor + rules.axes("context") * (strategy == "ulysses"))
+    if (copies := ways // math.gcd(ways, key.shape[2])) > 1:
+        key, value = (jnp.repeat(x, copies, axis=2) for x in (key, value))
+    return rules.local(local, [*[rules.wide] * 3, PartitionSpec(rules.batch)], rules.wide)(query, key, value, segments)
 
 
 def _kernel(target: Target) -> Callable[..., Array]:
@@ -36,25 +56,58 @@ def _kernel(target: Target) -> Callable[..., Array]:
         from maxtext.kernels.splash_attention import splash  # Pallas is slow to import.
 
         return partial(splash, tiles=tuning.splash, interpret=tuning.platform != "tpu")
-    if tuning.attention == "cudnn":
-        return cudnn_stand_in if target.stand_ins else cudnn
-    return blocked if tuning.attention == "blocked" else dot_product
+    if tuning.attention.startswith("cudnn") and target.stand_ins:
+        return partial(cudnn_stand_in, with_mask=tuning.attention == "cudnn")
+    if tuning.attention == "cudnn_te":
+        return partial(transformer_engine.attention, max_segments=tuning.max_segments)
+    if "gather" in tuning.context:
+        return partial(some_queries, at_once=None if tuning.attention == "dot_product" else QUERIES_AT_ONCE)
+    return {"cudnn": cudnn, "blocked": blocked, "dot_product": dot_product}[tuning.attention]
 
 
 def dot_product(
     query: Array, key: Array, value: Array, segments: Array | None, window: int | None, cap: float | None
 ) -> Array:
     """The plain twin: every score is computed, then masked."""
-    rows, length, kv_heads, dim = key.shape
-    grouped = query.reshape(rows, length, kv_heads, -1, dim)
+    everything = slice(0, key.shape[1])
+    return checkpoint_name(
+        _masked(query, key, value, visible(everything, everything, segments, window), cap), "context"
+    )
+
+
+def some_queries(
+    query: Array,
+    key: Array,
+    value: Array,
+    segments: Array | None,
+    window: int | None,
+    cap: float | None,
+    order: np.ndarray,
+    at_once: int | None,
+) -> Array:
+    """For this device's queries of `context.with_all_keys`. It computes masked scores too, a few queries at a time."""
+
+    @jax.checkpoint
+    def one(item: tuple[Array, Array]) -> Array:
+        query, place = item
+        distance = place - jnp.arange(key.shape[1])
+        mask = ((distance >= 0) & (distance < (window or key.shape[1])))[None]
+        mask = mask if segments is None else mask & (segments == segments[:, place, None])
+        return _masked(query[:, None], key, value, mask[:, None], cap)[:, 0]
+
+    size = min(at_once or order.shape[1], order.shape[1])
+    output = jax.lax.map(one, (query.swapaxes(0, 1), context.own(order)), batch_size=size)
+    return checkpoint_name(output.swapaxes(0, 1), "context")
+
+
+def _masked(query: Array, key: Array, value: Array, mask: Array, cap: float | None) -> Array:
+    grouped = query.reshape(*query.shape[:2], key.shape[2], -1, key.shape[3])
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, key, preferred_element_type=jnp.float32)
     if cap:
         scores = cap * jnp.tanh(scores / cap)
-    everything = slice(0, length)
-    mask = visible(everything, everything, segments, window)[:, None, None]
-    weights = jax.nn.softmax(jnp.where(mask, scores, MASKED)).astype(value.dtype)
+    weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores, MASKED)).astype(value.dtype)
     output = jnp.einsum("bhgqk,bkhd->bqhgd", weights, value, preferred_element_type=jnp.float32)
-    return checkpoint_name(output.astype(query.dtype).reshape(query.shape), "context")
+    return output.astype(query.dtype).reshape(query.shape)
 
 
 def cudnn(
@@ -75,10 +128,20 @@ def cudnn(
 
 
 def cudnn_stand_in(
-    query: Array, key: Array, value: Array, segments: Array | None, window: int | None, cap: float | None
+    query: Array,
+    key: Array,
+    value: Array,
+    segments: Array | None,
+    window: int | None,
+    cap: float | None,
+    with_mask: bool = True,
 ) -> Array:
     """Not attention. It only makes the compiler hold, forward and backward, the buffers that `cudnn` does."""
-    mask = None if segments is None else (segments[:, :, None] == segments[:, None, :]).astype(query.dtype)
+    mask = (
+        None
+        if segments is None or not with_mask
+        else (segments[:, :, None] == segments[:, None, :]).astype(query.dtype)
+    )
     query, key, value, mask = jax.lax.optimization_barrier((query, key, value, mask))
     output = jnp.tanh(query * (key * value).mean(axis=2, keepdims=True))
     if mask is not None:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from maxtext.kernels.matmul import nn, nt, tn
 from maxtext.kernels.target import Target
+from maxtext.parallel.rules import Axes
 
 
 class Sums(NamedTuple):
@@ -23,17 +25,22 @@ def cross_entropy(
     hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None, target: Target
 ) -> Sums:
     """hidden [row, token, emb], the stored output matrix [vocab, emb], targets and weights [row, token]."""
-    tiles = target.tuning.loss_tiles
-    kernel = partial(tiled, tiles=tiles) if tiles else plain
+    rules, tiles = target.rules, target.tuning.loss_tiles
+    # The tensor axes split the vocabulary if they divide it, and otherwise the tokens.
+    axes = rules.tensor if len(table) % rules.size(rules.tensor) == 0 else ()
+    kernel = partial(tiled, tiles=tiles, axes=axes) if tiles else partial(plain, axes=axes)
 
     def local(hidden: Array, targets: Array, weights: Array, table: Array) -> Sums:
+        if axes:
+            hidden, targets, weights = jax.lax.all_gather((hidden, targets, weights), axes, axis=1, tiled=True)
+            targets -= len(table) * jax.lax.axis_index(axes)
         if target.tuning.tiles_span_rows:
             hidden, targets, weights = (x.swapaxes(0, 1) for x in (hidden, targets, weights))
         sums = kernel(hidden.reshape(-1, hidden.shape[-1]), table, targets.ravel(), weights.ravel(), z_weight, cap)
-        return jax.tree.map(jnp.atleast_1d, sums)
+        return jax.tree.map(jnp.atleast_2d, sums)
 
-    sums = target.rules.per_device(local, [None])(hidden, targets, weights, target.rules.gather(table, hidden.dtype))
-    return jax.tree.map(jnp.sum, sums)
+    on_devices = rules.local(local, [*[rules.stream] * 3, PartitionSpec(axes)], rules.stream)
+    return jax.tree.map(jnp.sum, on_devices(hidden, targets, weights, rules.gather(table, hidden.dtype, axes)))
 
 
 def logits(hidden: Array, table: Array, cap: float | None) -> Array:
@@ -46,15 +53,35 @@ def _sums(log_partition: Array, picked: Array, weights: Array, z_weight: float) 
     return Sums(entropy + z_weight * z, *jax.lax.stop_gradient((entropy, z)))
 
 
-def plain(hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None) -> Sums:
-    """The plain twin, on hidden [token, emb]."""
-    scores = logits(hidden, table, cap)
-    picked = jnp.take_along_axis(scores, targets[:, None], axis=1)[:, 0]
-    return _sums(jax.nn.logsumexp(scores, axis=1), picked, weights, z_weight)
+def _held(targets: Array, table: Array) -> tuple[Array, Array]:
+    """A row of this part of the table for each target, and whether it is the target's. A token counts where it is."""
+    rows = targets.clip(0, len(table) - 1)
+    return rows, rows == targets
+
+
+def plain(
+    hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None, axes: Axes = ()
+) -> Sums:
+    """The plain twin, on hidden [token, emb]. `axes` are the mesh's that split the table."""
+    scores, (targets, held) = logits(hidden, table, cap), _held(targets, table)
+    picked, log_partition = (
+        jnp.take_along_axis(scores, targets[:, None], axis=1)[:, 0],
+        jax.nn.logsumexp(scores, axis=1),
+    )
+    if axes:
+        log_partition = jax.nn.logsumexp(jax.lax.all_gather(log_partition, axes), axis=0)
+    return _sums(log_partition, picked, weights * held, z_weight)
 
 
 def tiled(
-    hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None, tiles: int
+    hidden: Array,
+    table: Array,
+    targets: Array,
+    weights: Array,
+    z_weight: float,
+    cap: float | None,
+    tiles: int,
+    axes: Axes = (),
 ) -> Sums:
     """Takes the tokens a tile at a time, and makes both gradients while the tile's logits are at hand.
 
@@ -65,37 +92,41 @@ def tiled(
         x = jnp.pad(x, [(0, -len(x) % tiles)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(tiles, -1, *x.shape[1:])
 
-    return _tiled(cut(hidden), table, cut(targets), cut(weights), z_weight, cap)
+    return _tiled(cut(hidden), table, cut(targets), cut(weights), z_weight, cap, axes)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def _tiled(hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None) -> Sums:
-    sums = jax.lax.map(lambda tile: plain(tile[0], table, tile[1], tile[2], z_weight, cap), (hidden, targets, weights))
+@partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
+def _tiled(
+    hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None, axes: Axes
+) -> Sums:
+    sums = jax.lax.map(
+        lambda tile: plain(tile[0], table, tile[1], tile[2], z_weight, cap, axes), (hidden, targets, weights)
+    )
     return jax.tree.map(jnp.sum, sums)
 
 
 def _forward(
-    hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None
+    hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None, axes: Axes
 ) -> tuple[Sums, tuple[Array, Array]]:
     def one_tile(d_table: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         hidden, targets, weights = tile
-        scores = logits(hidden, table, cap)
-        top = scores.max(1)
+        scores, (targets, held) = logits(hidden, table, cap), _held(targets, table)
+        top = jax.lax.pmax(scores.max(1), axes)
         exponentials = jnp.exp(scores - top[:, None])
-        partition = exponentials.sum(1)
+        partition = jax.lax.psum(exponentials.sum(1), axes)
         log_partition = jnp.log(partition) + top
         picked = jnp.take_along_axis(scores, targets[:, None], axis=1, mode="promise_in_bounds")[:, 0]
 
         # The gradient of the scores is (softmax * (1 + 2 z_weight log_partition) - one_hot), times the weight.
         # It is kept as `unscaled` times a factor for each token, which is cheaper to apply to the narrow operands.
         unscaled = exponentials * (1 + 2 * z_weight * log_partition)[:, None] if z_weight else exponentials
-        unscaled = _subtract_at(unscaled, targets, partition)
+        unscaled = _subtract_at(unscaled, targets, partition * held)
         if cap:
             unscaled *= 1 - (scores / cap) ** 2
         unscaled, factor = unscaled.astype(hidden.dtype), (weights / partition)[:, None]
         d_hidden = (nn(unscaled, table) * factor).astype(hidden.dtype)
         d_table += tn(unscaled, (hidden * factor).astype(hidden.dtype))
-        return d_table, (_sums(log_partition, picked, weights, z_weight), d_hidden)
+        return d_table, (_sums(log_partition, picked, weights * held, z_weight), d_hidden)
 
     d_table, (sums, d_hidden) = jax.lax.scan(one_tile, jnp.zeros(table.shape), (hidden, targets, weights))
     return jax.tree.map(jnp.sum, sums), (d_hidden, d_table.astype(table.dtype))
@@ -114,7 +145,9 @@ def _subtract_at(matrix: Array, columns: Array, amounts: Array) -> Array:
     return jax.lax.platform_dependent(matrix, cpu=scatter, default=compare)
 
 
-def _backward(z_weight: float, cap: float | None, gradients: tuple[Array, Array], d_sums: Sums) -> tuple[Any, ...]:
+def _backward(
+    z_weight: float, cap: float | None, axes: Axes, gradients: tuple[Array, Array], d_sums: Sums
+) -> tuple[Any, ...]:
     return *((gradient * d_sums.objective).astype(gradient.dtype) for gradient in gradients), None, None
 
 

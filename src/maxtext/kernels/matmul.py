@@ -29,11 +29,19 @@ def tn(a: Array, b: Array) -> Array:
 
 
 def project(x: Array, weight: Array, target: Target) -> Array:
-    """x [row, token, in] times a stored weight [in, out], in the type of x."""
-    weight = target.rules.gather(weight, x.dtype)
-    if target.tuning.platform != "cpu":
-        return target.rules.rows(x @ weight)
-    return target.rules.rows(cpu_product(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1))
+    """x [row, token, in] times the whole of a stored weight [in, out], in the type of x."""
+    return target.rules.rows(product(target, x, target.rules.gather(weight, x.dtype)))
+
+
+def product(target: Target, x: Array, weight: Array) -> Array:
+    """x [row, token, in] @ weight, plain or quantized."""
+    if target.tuning.quantization.name:
+        from maxtext.kernels.quantized import quantized_product  # Qwix is slow to import.
+
+        return quantized_product(target.tuning.quantization, x, weight)
+    if target.tuning.platform != "cpu" or target.rules.stream[1]:  # Split tokens cannot be flattened with the rows.
+        return x @ weight
+    return cpu_product(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
 
 
 @jax.custom_vjp

@@ -9,7 +9,7 @@ from jax import Array
 
 from maxtext.kernels.attention import attend
 from maxtext.models.context import Context
-from maxtext.models.linear import Linear
+from maxtext.models.linear import Linear, together
 from maxtext.models.norm import NoNorm, RMSNorm, norm_if
 from maxtext.models.weights import Init, declare, matrix_init
 from maxtext.specs.model import AttentionSpec, ModelSpec
@@ -45,12 +45,12 @@ class Attention(nnx.Module):
             query, key = (query.astype(jnp.float32) * scale).astype(x.dtype), key.astype(x.dtype)
             return attend(query, key, value, context.segments, layer.window, spec.attention_cap, target)
 
-        query = self._heads(self.query(x, target), self.query_norm)
-        key = self._heads(self.key(x, target), self.key_norm)
-        value = self._heads(self.value(x, target), NoNorm())
+        linears = self.query, self.key, self.value, *([self.gate] if spec.attention_gate else [])
+        query, key, value, *gates = together(x, target, *linears)
+        query, key, value = map(self._heads, (query, key, value), (self.query_norm, self.key_norm, NoNorm()))
         mixed = context.switch(lambda layer: layer.attention, mix, query, key, value).reshape(*x.shape[:2], -1)
-        if spec.attention_gate:
-            mixed = (mixed * jax.nn.sigmoid(self.gate(x, target).astype(jnp.float32))).astype(x.dtype)
+        for gate in gates:
+            mixed = (mixed * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
         return self.out(mixed, target)
 
     def _heads(self, x: Array, norm: RMSNorm | NoNorm) -> Array:

@@ -4,6 +4,7 @@ from typing import Any
 
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.models.attention import Attention
 from maxtext.models.context import Context
@@ -38,6 +39,7 @@ def run_layer(parts: Parts, x: Array, context: Context) -> tuple[Array, RouterSu
     def mix(name: str, x: Array) -> Array:
         return parts[name](x, context)
 
+    x = checkpoint_name(x, "decoder_layer_input")
     x += norm("post_attention_norm", context.switch(lambda layer: layer.mixer, mix, norm("pre_attention_norm", x)))
     hidden = norm("pre_mlp_norm", x)
     output, sums = parts["moe"](hidden, context) if "moe" in parts else (parts["mlp"](hidden, context.target), None)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxtext.kernels.target import Target
-from maxtext.models.rope import Rotation
-from maxtext.specs.model import LayerSpec, RopeSpec
+from maxtext.models.rope import Rotation, rotation
+from maxtext.specs.model import LayerSpec, ModelSpec, RopeSpec
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Context:
     rotations: Mapping[RopeSpec, Rotation]
     layers: Mapping[int, LayerSpec]  # Those that this may be, by number: one, or all the layers of a scan.
     number: int | Array
+    like: Array | None = None  # The number of a layer of the same kind, which all stages of a pipeline share.
 
     def switch(self, feature: Callable[[LayerSpec], Hashable], function: Callable[..., Any], *operands: Any) -> Any:
         """`function(feature(layer), *operands)` for this layer. Layers whose feature is None never get here.
@@ -36,4 +37,22 @@ class Context:
         if len(kinds) == 1:
             return function(kinds[0], *operands)
         table = [kinds.index(features[n]) if features.get(n) in kinds else 0 for n in range(max(features) + 1)]
-        return jax.lax.switch(jnp.array(table)[self.number], [partial(function, kind) for kind in kinds], *operands)
+        branch = jnp.array(table)[self.number if self.like is None else self.like]
+        return jax.lax.switch(branch, [partial(function, kind) for kind in kinds], *operands)
+
+
+def context_of(
+    spec: ModelSpec,
+    target: Target,
+    tokens: Array,
+    positions: Array | None,
+    segments: Array | None,
+    real: Array | None,
+    keys: Array | None,
+) -> Context:
+    """For no layer yet."""
+    positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
+    real = jnp.ones(tokens.shape, bool) if real is None else real
+    ropes = dict.fromkeys(layer.attention.rope for layer in spec.layers if layer.attention)
+    rotations = {rope: rotation(rope, spec.head_dim, positions) for rope in ropes if rope}
+    return Context(target, tokens, real, positions, segments, keys, rotations, layers={}, number=0)

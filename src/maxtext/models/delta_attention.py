@@ -1,6 +1,7 @@
 """Kimi delta attention (KDA): linear attention whose state decays separately in each key channel."""
 
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.kernels.delta_rule import chunked, recurrent
 from maxtext.models.context import Context
-from maxtext.models.linear import Linear
+from maxtext.models.linear import Linear, together
 from maxtext.models.norm import RMSNorm
 from maxtext.models.weights import Init, declare, matrix_init
+from maxtext.parallel.context import on_whole_rows
 from maxtext.specs.model import DeltaSpec, ModelSpec
 
 FORGET = -1e4  # A log decay that leaves nothing of the state.
@@ -47,12 +49,13 @@ class DeltaAttention(nnx.Module):
         def heads(flat: Array) -> Array:
             return flat.astype(jnp.float32).reshape(*x.shape[:2], self.delta.heads, -1)
 
-        def convolved(projection: Linear, taps: nnx.Param[Array]) -> Array:
-            return heads(jax.nn.silu(_causal_convolution(projection(x, target), taps[...], context.positions)))
+        def convolved(projected: Array, taps: nnx.Param[Array]) -> Array:
+            return heads(jax.nn.silu(_causal_convolution(projected, taps[...], context.positions)))
 
-        query = _unit(convolved(self.query, self.query_conv)) * self.delta.key_dim**-0.5
-        key = _unit(convolved(self.key, self.key_conv))
-        value = convolved(self.value, self.value_conv)
+        query, key, value = together(x, target, self.query, self.key, self.value)
+        query = _unit(convolved(query, self.query_conv)) * self.delta.key_dim**-0.5
+        key = _unit(convolved(key, self.key_conv))
+        value = convolved(value, self.value_conv)
         steps = self.decay_out(self.decay_in(x, target), target).astype(jnp.float32) + self.decay_bias[...]
         log_decay = -jnp.exp(self.log_rate[...].astype(jnp.float32))[:, None] * jax.nn.softplus(heads(steps))
         if context.segments is not None:
@@ -60,7 +63,9 @@ class DeltaAttention(nnx.Module):
         beta = self.delta.beta_limit * jax.nn.sigmoid(heads(self.beta(x, target)))
 
         size = target.tuning.delta_chunk
-        rule = target.rules.per_device(partial(chunked, size=size) if size > 1 else recurrent)
+        rule: Any = partial(chunked, size=size) if size > 1 else recurrent
+        rule = partial(on_whole_rows, rule) if target.tuning.context else rule
+        rule = target.rules.local(rule, [target.rules.wide] * 5, target.rules.wide)
         mixed = checkpoint_name(rule(*(a.astype(x.dtype) for a in (query, key, value)), log_decay, beta), "context")
         gate = jax.nn.sigmoid(heads(self.gate_out(self.gate_in(x, target), target) + self.gate_bias[...]))
         return self.out((self.out_norm(mixed) * gate).astype(x.dtype).reshape(*x.shape[:2], -1), target)

@@ -55,8 +55,9 @@ class Experts(nnx.Module):
         if target.tuning.experts == "plain":
             output = self._plain(x, choices, weights, *(rules.gather(kernel[...], x.dtype) for kernel in kernels))
         else:
-            own = (rules.gather(kernel[...], x.dtype, "expert") for kernel in kernels)
-            output = rules.per_device(partial(self._routed, target), ["expert"] * 3)(x, choices, weights, *own)
+            own = [(kernel[...], kernel.logical_axes) for kernel in kernels]
+            routed = rules.with_weights(partial(self._routed, target), [rules.stream] * 3, rules.stream, own, x.dtype)
+            output = routed(x, choices, weights)
         return checkpoint_name(output.astype(x.dtype), "mlpwo")
 
     def _hidden(self, gate: Array, up: Array) -> Array:
@@ -72,7 +73,9 @@ class Experts(nnx.Module):
     def _routed(
         self, target: Target, x: Array, choices: Array, weights: Array, gate: Array, up: Array, down: Array
     ) -> Array:
-        """On one device, with its rows and its experts."""
+        """On one device, with its rows and its experts. Along the tensor axes, it has a part of each one's width."""
+        if tensor := target.rules.tensor:
+            x, choices, weights = jax.lax.all_gather((x, choices, weights), tensor, axis=1, tiled=True)
 
         def compute(rows: Array, sizes: Array) -> Array:
             product = partial(grouped_matmul, sizes=sizes, tuning=target.tuning)
@@ -81,5 +84,7 @@ class Experts(nnx.Module):
         tokens, choices, weights = (array.reshape(-1, array.shape[-1]) for array in (x, choices, weights))
         if len(gate) < self.count:
             output = dispatch.across_devices(compute, self.count, tokens, choices, weights, target.rules.in_step)
-            return output.reshape(x.shape)
-        return dispatch.weighted_sum(dispatch.on_device(compute, self.count, tokens, choices), weights).reshape(x.shape)
+        else:
+            output = dispatch.weighted_sum(dispatch.on_device(compute, self.count, tokens, choices), weights)
+        output = output.reshape(x.shape).astype(x.dtype)
+        return jax.lax.psum_scatter(output, tensor, scatter_dimension=1, tiled=True) if tensor else output

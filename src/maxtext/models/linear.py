@@ -4,7 +4,7 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxtext.kernels.matmul import project
+from maxtext.kernels.projection import Projection, project_all
 from maxtext.kernels.target import Target
 from maxtext.models.weights import Init, declare
 from maxtext.specs.model import ModelSpec
@@ -15,6 +15,19 @@ class Linear(nnx.Module):
         """`role` is the name by which remat policies know the output. `sizes` are the input's, then the output's."""
         self.role = role
         self.kernel = declare(spec, init, **sizes)
+        if spec.delayed_scaling:
+            self.amax = declare(spec, Init(), "float32", operand=3)
 
     def __call__(self, x: Array, target: Target) -> Array:
-        return checkpoint_name(project(x, self.kernel[...], target), self.role)
+        return together(x, target, self)[0]
+
+
+def together(x: Array, target: Target, *linears: Linear) -> list[Array]:
+    """Projections of one input, which then crosses the tensor axes only once."""
+    projections = [
+        Projection(
+            each.kernel[...], each.kernel.logical_axes, each.role, each.amax[...] if hasattr(each, "amax") else None
+        )
+        for each in linears
+    ]
+    return [checkpoint_name(y, each.role) for y, each in zip(project_all(x, projections, target), linears, strict=True)]

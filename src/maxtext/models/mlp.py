@@ -7,7 +7,7 @@ from flax import nnx
 from jax import Array
 
 from maxtext.kernels.target import Target
-from maxtext.models.linear import Linear
+from maxtext.models.linear import Linear, together
 from maxtext.models.weights import matrix_init
 from maxtext.specs.model import ModelSpec
 
@@ -30,7 +30,8 @@ class Mlp(nnx.Module):
         self.down = Linear(spec, "mlpwo", matrix_init(spec, hidden, truncated=True), mlp=hidden, embed=width)
 
     def __call__(self, x: Array, target: Target) -> Array:
-        hidden = ACTIVATIONS[self.activations[-1]](self.up(x, target))
-        if len(self.activations) == 2:
-            hidden *= ACTIVATIONS[self.activations[0]](self.gate(x, target))
+        up, *gates = together(x, target, self.up, *([self.gate] if len(self.activations) == 2 else []))
+        hidden = ACTIVATIONS[self.activations[-1]](up)
+        for gate in gates:
+            hidden *= ACTIVATIONS[self.activations[0]](gate)
         return self.down(hidden, target)

@@ -61,7 +61,10 @@ class Router(nnx.Module):
             ranking = jax.vmap(lambda key: jax.random.uniform(key, scores.shape[1:]))(keys)
         elif self.routing.pools:
             ranking = jnp.where(in_pool(scores, self.routing.pools, keys, context), ranking, -jnp.inf)
-        return context.target.rules.per_device(lambda ranking: jax.lax.top_k(ranking, self.moe.top_k)[1])(ranking)
+        rules = context.target.rules
+        return rules.local(lambda ranking: jax.lax.top_k(ranking, self.moe.top_k)[1], [rules.stream], rules.stream)(
+            ranking
+        )
 
 
 def _within_capacity(taken: Array, choices: Array, routing: RoutingSpec) -> Array:

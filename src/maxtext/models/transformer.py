@@ -7,16 +7,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.kernels import cross_entropy
 from maxtext.kernels.target import Target
 from maxtext.models.block import Parts, declare_part, run_layer
-from maxtext.models.context import Context
+from maxtext.models.context import Context, context_of
 from maxtext.models.norm import RMSNorm, norm_if
 from maxtext.models.remat import rematerialised
-from maxtext.models.rope import rotation
 from maxtext.models.router import RouterSums
+from maxtext.models.stages import nth, through_stages
 from maxtext.models.weights import Params, declare, matrix_init, stacked
 from maxtext.specs.model import ModelSpec
 
@@ -45,15 +44,14 @@ class Transformer(nnx.Module):
 
         `Context` explains the other arguments.
         """
-        spec = self.spec
-        positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
-        real = jnp.ones(tokens.shape, bool) if real is None else real
-        ropes = dict.fromkeys(layer.attention.rope for layer in spec.layers if layer.attention)
-        rotations = {rope: rotation(rope, spec.head_dim, positions) for rope in ropes if rope}
-        context = Context(self.target, tokens, real, positions, segments, keys, rotations, layers={}, number=0)
-
+        spec, tuning = self.spec, self.target.tuning
+        context = context_of(spec, self.target, tokens, positions, segments, real, keys)
         x = self.target.rules.rows((self.embedding[...][tokens] * spec.scales.embedding).astype(spec.dtype))
-        x, sums = (self._scanned if self.target.tuning.scan_layers else self._unrolled)(self.embedding_norm(x), context)
+        count = tuning.pipeline.first_layer if tuning.pipeline else len(spec.layers)
+        x, sums = (self._scanned if tuning.scan_layers else self._unrolled)(self.embedding_norm(x), context, count)
+        if tuning.pipeline:
+            x, later = through_stages(spec, tuning.pipeline, dict(self.layers), x, context)
+            sums = jax.tree.map(lambda *both: jnp.concatenate(both), sums, later) if sums else later
         return self.final_norm(x.astype(spec.head_dtype)) * spec.scales.logits, sums
 
     @property
@@ -64,17 +62,18 @@ class Transformer(nnx.Module):
     def logits(self, hidden: Array) -> Array:
         return cross_entropy.logits(hidden, self.output_matrix.astype(hidden.dtype), self.spec.logits_cap)
 
-    def _unrolled(self, x: Array, context: Context) -> tuple[Array, RouterSums | None]:
+    def _unrolled(self, x: Array, context: Context, count: int) -> tuple[Array, RouterSums | None]:
         routed = []
-        for number, layer in enumerate(self.spec.layers):
+        for number, layer in enumerate(self.spec.layers[:count]):
             x, sums = self._run({number: layer}, {}, x, number, context)
             routed += [sums] if sums else []
         return x, jax.tree.map(lambda *sums: jnp.stack(sums), *routed) if routed else None
 
-    def _scanned(self, x: Array, context: Context) -> tuple[Array, RouterSums | None]:
+    def _scanned(self, x: Array, context: Context, count: int) -> tuple[Array, RouterSums | None]:
         """The dense layers that lead a mixture of experts are one scan, and the rest another."""
         owners, sums = self.spec.owners, None
-        for numbers in (owners[name] for name in ("mlp", "moe") if name in owners):
+        runs = (tuple(number for number in owners.get(name, ()) if number < count) for name in ("mlp", "moe"))
+        for numbers in filter(None, runs):
             layers = {number: self.spec.layers[number] for number in numbers}
             own = {name: self.layers[name] for name in owners if owners[name] == numbers}
 
@@ -91,11 +90,10 @@ class Transformer(nnx.Module):
         def apply(x: Array) -> tuple[Array, RouterSums | None]:
             # Picking is inside the recomputed part, or a scan would keep a copy of each layer's weights.
             picked = {
-                name: _nth(self.layers[name], sum(owner < number for owner in owners[:-1]))
+                name: nth(self.layers[name], sum(owner < number for owner in owners[:-1]))
                 for name, owners in self.spec.owners.items()
                 if name not in given and set(owners) & set(layers)
             }
-            x = checkpoint_name(x, "decoder_layer_input")
             return run_layer(given | picked, x, replace(context, layers=layers, number=number))
 
         return rematerialised(apply, tuning.kept, in_loop=len(layers) > 1)(x)
@@ -111,7 +109,3 @@ def unstack_layers(params: Params) -> Params:
 
 def stack_layers(params: Params) -> Params:
     return {name: jnp.stack(value) if isinstance(value, tuple) else value for name, value in params.items()}
-
-
-def _nth(part: nnx.Module, index: int | Array) -> nnx.Module:
-    return jax.tree.map(lambda weight: weight[index], part, is_leaf=lambda node: isinstance(node, tuple))

@@ -53,6 +53,13 @@ def build(
     return skipping(optimizer, config.skip_step_interval, config.skip_step_scaling_factor)
 
 
+def wrapping(inner: Optimizer, transformation: optax.GradientTransformation) -> Optimizer:
+    """The optimizer of a transformation whose state holds that of `inner` as `wrapped`."""
+    if not inner.averages:
+        return Optimizer(transformation)
+    return Optimizer(transformation, lambda state, params: inner.eval_params(state.wrapped, params))
+
+
 def _options(module: ModuleType, config: Optimization) -> Any:
     known = module.Options.model_fields if hasattr(module, "Options") else {}
     for key in config.opt_options.keys() - known.keys():

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from maxtext.optimizers import Optimizer
+from maxtext.optimizers import Optimizer, wrapping
 
 
 class History(NamedTuple):
@@ -44,10 +44,7 @@ def skipping(optimizer: Optimizer, interval: int, factor: float) -> Optimizer:
         history = History(past.values.at[:, past.steps % interval].set(now), past.steps + 1, skip)
         return jax.tree.map(lambda update: jnp.where(skip, 0, update), updates), Watched(wrapped, history)
 
-    watched = optimizer._replace(transformation=optax.GradientTransformationExtraArgs(init, update))
-    if not optimizer.averages:
-        return watched
-    return watched._replace(eval_params=lambda state, params: optimizer.eval_params(state.wrapped, params))
+    return wrapping(optimizer, optax.GradientTransformationExtraArgs(init, update))
 
 
 def is_clock(state: Any) -> bool:

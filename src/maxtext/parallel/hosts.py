@@ -22,14 +22,17 @@ OFFLINE_LIBTPU = {
 
 def start(config: Run) -> list[jax.Device]:
     """Returns the devices to run on."""
-    _require_one_host()
+    if config.hardware != "gpu_multiprocess":
+        _require_one_host()
+    elif not jax.distributed.is_initialized():
+        _join_processes()
     use_cache(config.jax_cache_dir)
     if not has_tpu():
         keep_libtpu_offline()
     if config.hardware == "cpu" and not jax.config.jax_platforms:
         jax.config.update("jax_platforms", "cpu")  # Otherwise JAX would claim the accelerators as well.
     try:
-        devices = jax.devices(None if config.hardware == "auto" else config.hardware)
+        devices = jax.devices(None if config.hardware == "auto" else config.hardware.removesuffix("_multiprocess"))
     except RuntimeError as error:
         raise InputError(
             f"hardware={config.hardware}: JAX finds no such device ({brief(error)}). "
@@ -48,6 +51,12 @@ def has_tpu() -> bool:
 def keep_libtpu_offline() -> None:
     for variable, value in OFFLINE_LIBTPU.items():
         os.environ.setdefault(variable, value)
+
+
+def _join_processes() -> None:
+    if not {"SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys():
+        raise InputError("hardware=gpu_multiprocess needs one process a GPU. Start them with srun or mpirun.")
+    jax.distributed.initialize()
 
 
 def _require_one_host() -> None:

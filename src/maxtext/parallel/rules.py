@@ -3,17 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext.configs.checks import divisors
 from maxtext.errors import InputError
+from maxtext.specs.layout import ROWS, TENSOR, TOKENS
 
-BATCH = ("data", "fsdp", "expert")
-FSDP_CHOICES = ("embed", "mlp", "heads", "vocab")  # A matrix is split along the first of these that divides evenly.
+BATCH = ("data", "fsdp", "expert")  # The axes that split rows in every mesh.
+WIDE = ("mlp", "heads", "vocab")  # The sides of a matrix that the tensor axes split.
+FSDP_CHOICES = ("embed", *WIDE)  # A matrix is split along the first of these that divides evenly.
+Axes = tuple[str, ...]
 
 
 def each(axis: str, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
@@ -28,16 +33,38 @@ def _entry_name(axis: str) -> str:
 @dataclass(frozen=True)
 class Rules:
     mesh: Mesh
-    mapped: tuple[str, ...] = ()  # Mesh axes that an enclosing `each` has taken: code sees one entry of them.
-    apart: tuple[str, ...] = ()  # Mesh axes that lie wholly between slices.
+    mapped: Axes = ()  # Mesh axes that an enclosing `each` has taken: code sees one entry of them.
+    apart: Axes = ()  # Mesh axes that lie wholly between slices.
+    stages_hold_runs: bool = True  # Whether each stage runs the next equal part of every stack of layers.
+
+    def axes(self, *names: str) -> Axes:
+        """Those that there are."""
+        return tuple(name for name in names if name in self.mesh.shape and name not in self.mapped)
+
+    def size(self, axes: Axes) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
 
     @property
-    def batch(self) -> tuple[str, ...]:
-        """The mesh axes that split rows."""
-        return tuple(axis for axis in ("diloco", *BATCH) if axis in self.mesh.shape and axis not in self.mapped)
+    def batch(self) -> Axes:
+        """The mesh axes that split rows. Outside a pipeline, its stages do."""
+        return self.axes(*ROWS, "stage")
 
     @property
-    def in_step(self) -> tuple[str, ...]:
+    def tensor(self) -> Axes:
+        return self.axes(*TENSOR)
+
+    @property
+    def stream(self) -> PartitionSpec:
+        """Of [row, token, ...] between layers, where every device has tokens of its own."""
+        return PartitionSpec(self.batch, self.axes(*TOKENS))
+
+    @property
+    def wide(self) -> PartitionSpec:
+        """Of [row, token, heads or hidden units, ...] inside a layer."""
+        return PartitionSpec(self.batch, self.axes("context"), self.tensor)
+
+    @property
+    def in_step(self) -> Axes:
         """The axes, of the mesh and of `each`, along which devices must take the same branch around a collective."""
         shared = (axis for axis in self.mesh.axis_names if axis not in self.apart or axis not in self.mapped)
         return *shared, *map(_entry_name, self.mapped)
@@ -46,68 +73,115 @@ class Rules:
         """The rules for code that runs inside `each(axis, ...)`."""
         return replace(self, mapped=(*self.mapped, axis))
 
-    def sharding(self, *axes: str | tuple[str, ...] | None) -> NamedSharding:
+    def sharding(self, *axes: str | Axes | None) -> NamedSharding:
         """With no axes, a copy on every device."""
         return NamedSharding(self.mesh, PartitionSpec(*axes))
 
     def weight(self, name: str, shape: Sequence[int], axes: Sequence[str], over_data: bool = False) -> NamedSharding:
         """Where a weight is stored. `axes` name its last dimensions; any before them stack layers."""
-        # Experts are dealt out over the expert axis. For all other weights, that axis is more FSDP.
-        over = ("fsdp", *(() if "expert" in axes else ("expert",)), *(("data",) if over_data else ()))
-        places: list[Any] = [None] * (len(shape) - len(axes)) + [axis if axis == "expert" else None for axis in axes]
-        if "expert" in axes and shape[places.index("expert")] % self.mesh.shape["expert"]:
-            count = shape[places.index("expert")]
-            raise InputError(
-                f"ici_expert_parallelism x dcn_expert_parallelism is {self.mesh.shape['expert']}, which must divide "
-                f"num_experts={count}. Use one of {divisors(count)}."
-            )
-        ways = math.prod(self.mesh.shape[axis] for axis in over)
-        choices = [axes.index(axis) - len(axes) for axis in FSDP_CHOICES if axis in axes]
-        if not choices:
-            return self.sharding()
-        for dimension in choices:
-            if shape[dimension] % ways == 0:
-                places[dimension] = over
-                return self.sharding(*places)
-        if over_data:
-            raise InputError(f"shard_optimizer_over_data cannot split {name} {tuple(shape)} {ways} ways. Turn it off.")
-        raise InputError(
-            f"{name} of shape {tuple(shape)} cannot be split {ways} ways. Choose an ici_fsdp_parallelism (times "
-            "dcn_fsdp_parallelism) that divides base_emb_dim, and give the other devices to ici_data_parallelism."
-        )
+        places = self._places(name, shape, axes, over_data)
+        return self.sharding(*places) if any(places) else self.sharding()
 
-    def rows(self, x: jax.Array) -> jax.Array:
-        """Keeps an activation [row, ...] split by rows."""
-        return jax.lax.with_sharding_constraint(x, self.sharding(self.batch))
+    def place(self, x: Array, *axes: str | Axes | None) -> Array:
+        return jax.lax.with_sharding_constraint(x, self.sharding(*axes))
 
-    def gather(self, weight: jax.Array, dtype: Any, first_axis: str | None = None) -> jax.Array:
-        """A weight, whole on every device but for its first axis. It is cast first, so bfloat16 crosses the network."""
+    def rows(self, x: Array) -> Array:
+        """Keeps an activation [row, token, ...] as it is between layers."""
+        return self.place(x, *self.stream)
+
+    def gather(self, weight: Array, dtype: Any, first_axis: str | Axes | None = None, *others: Axes | None) -> Array:
+        """An array, whole on every device but along these axes. It is cast first, so bfloat16 crosses the network."""
         stored = weight.dtype
 
-        def forward(weight: jax.Array) -> jax.Array:
+        def forward(weight: Array) -> Array:
             if stored != dtype:
                 # Given a plain cast, the TPU compiler casts all layers' weights before their loop, and holds that copy.
                 weight = jax.lax.reduce_precision(weight, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
-            return jax.lax.with_sharding_constraint(weight.astype(dtype), self.sharding(first_axis))
+            return self.place(weight.astype(dtype), first_axis, *others)
 
         # The gradient is left unconstrained. Whole on every device, it would be all-reduced and not reduce-scattered.
         gathered = jax.custom_vjp(forward)
         gathered.defvjp(lambda weight: (forward(weight), None), lambda _, gradient: (gradient.astype(stored),))
         return gathered(weight)
 
+    def local(self, function: Callable[..., Any], specs: Sequence[Any], results: Any) -> Callable[..., Any]:
+        """`function` on each device's own parts of its arguments and results."""
+        if self.mesh.size == 1:
+            return function
+        return jax.shard_map(function, mesh=self.mesh, in_specs=tuple(specs), out_specs=results, check_vma=False)
+
+    def with_weights(
+        self,
+        function: Callable[..., Any],
+        specs: Sequence[Any],
+        results: Any,
+        weights: Sequence[tuple[Array, Axes]],
+        dtype: Any,
+    ) -> Callable[..., Any]:
+        """As `local`, with weights, each with its logical axes, as the last arguments.
+
+        They arrive split only by experts and the tensor axes. Gathering them inside makes their gradients scatter.
+        """
+        places = [self._places("a weight", weight.shape, axes) for weight, axes in weights]
+
+        def gathered(part: Array, places: list[Axes], axes: Axes) -> Array:
+            for side, (place, logical) in enumerate(zip(places, axes, strict=True)):
+                over = tuple(axis for axis in place if axis not in (*TENSOR, logical) and self.size((axis,)) > 1)
+                part = jax.lax.all_gather(part, over, axis=side, tiled=True) if over else part
+            return part
+
+        def inside(parts: list[Array], *arguments: Any) -> Any:
+            return function(*arguments, *map(gathered, parts, places, (axes for _, axes in weights)))
+
+        parts = [self.gather(weight, dtype, *place) for (weight, _), place in zip(weights, places, strict=True)]
+        return partial(self.local(inside, [[PartitionSpec(*place) for place in places], *specs], results), parts)
+
     def per_device(self, function: Callable[..., Any], weights: Sequence[str | None] = ()) -> Callable[..., Any]:
-        """`function` on each device's own rows of its arguments and results.
+        """`function` on each device's own whole rows of its arguments and results.
 
         Its last arguments may be weights. `weights` has the mesh axis, if any, that splits each one's first axis.
         """
-        if self.mesh.size == 1:
-            return function
 
         def call(*arguments: Any) -> Any:
-            specs = tuple(map(PartitionSpec, [*[self.batch] * (len(arguments) - len(weights)), *weights]))
-            mapped = jax.shard_map(
-                function, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(self.batch), check_vma=False
-            )
-            return mapped(*arguments)
+            specs = map(PartitionSpec, [*[self.batch] * (len(arguments) - len(weights)), *weights])
+            return self.local(function, list(specs), PartitionSpec(self.batch))(*arguments)
 
         return call
+
+    def _places(self, name: str, shape: Sequence[int], axes: Sequence[str], over_data: bool = False) -> list[Axes]:
+        stacked = len(shape) - len(axes)
+        places: list[Axes] = [()] * len(shape)
+
+        def sides(*logical: str) -> list[int]:
+            return [stacked + axes.index(axis) for axis in logical if axis in axes]
+
+        def split(over: Axes, choices: list[int]) -> bool:
+            even = [side for side in choices if shape[side] % self.size(places[side] + over) == 0]
+            for side in even[:1]:
+                places[side] += over
+            return bool(even)
+
+        if "expert" in axes and not split(("expert",), sides("expert")):
+            count = shape[sides("expert")[0]]
+            raise InputError(
+                f"ici_expert_parallelism x dcn_expert_parallelism is {self.mesh.shape['expert']}, which must divide "
+                f"num_experts={count}. Use one of {divisors(count)}."
+            )
+        split(self.tensor, sides(*WIDE))
+        # Experts are dealt out over the expert axis. For all other weights, that axis is more FSDP.
+        over = self.axes("fsdp", "context", *["expert"] * ("expert" not in axes), *["data"] * over_data)
+        choices = sides(*FSDP_CHOICES)
+        if choices and not split(over, choices):
+            ways = self.size(over)
+            if over_data:
+                raise InputError(
+                    f"shard_optimizer_over_data cannot split {name} {tuple(shape)} {ways} ways. Turn it off."
+                )
+            raise InputError(
+                f"{name} of shape {tuple(shape)} cannot be split {ways} ways. Choose an ici_fsdp_parallelism (times "
+                "dcn_fsdp_parallelism) that divides base_emb_dim, and give the other devices to ici_data_parallelism."
+            )
+        split(self.axes("fsdp_transpose"), sides(*WIDE, "embed"))
+        layers = [0] * stacked
+        split(self.axes("stage"), layers + choices if self.stages_hold_runs else choices + layers)
+        return places

@@ -32,6 +32,7 @@ class Chip:
     more_shapes: str = ""
     large_vmem_kib: int | None = None
     flags: dict[str, str] = field(default_factory=dict)
+    compute_capability: int | None = None
 
     @property
     def memory_bytes(self) -> int:

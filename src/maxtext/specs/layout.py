@@ -8,7 +8,14 @@ from maxtext.configs.schema import Parallelism
 from maxtext.errors import InputError
 
 AXES = ("data", "fsdp", "expert")  # Every mesh has these. It has the others only where a job uses them.
-ALL_AXES = ("diloco", "data", "fsdp", "expert")
+ALL_AXES = ("diloco", "data", "stage", "fsdp", "fsdp_transpose", "context", "expert", "tensor", "tensor_sequence")
+ROWS = ("diloco", "data", "fsdp", "fsdp_transpose", "expert")  # These split the batch.
+TENSOR = ("tensor", "tensor_sequence")
+TOKENS = ("context", *TENSOR)  # These split each row.
+
+
+def key_of(group: str, axis: str) -> str:
+    return f"{group}_{'pipeline' if axis == 'stage' else axis}_parallelism"
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,17 @@ class Layout:
 
     def size(self, *axes: str) -> int:
         return math.prod(self.sizes.get(axis, 1) for axis in axes)
+
+    def named(self, *axes: str) -> str:
+        """The settings that give these axes their sizes."""
+        groups = {"ici": self.ici, "dcn": self.dcn}
+        sizes = {
+            key_of(group, axis): groups[group][n]
+            for group in groups
+            for n, axis in enumerate(self.axes)
+            if axis in axes
+        }
+        return " x ".join(f"{key}={size}" for key, size in sizes.items() if size > 1)
 
     @property
     def devices(self) -> int:
@@ -50,32 +68,42 @@ class Layout:
 def layout(config: Parallelism, devices: int, slices: int) -> Layout:
     if devices % slices:
         raise InputError(f"num_slices={slices} must divide the {devices} devices. Use one of {divisors(devices)}.")
-    micro_batch = int(devices * config.per_device_batch_size)
+    micro_batch = int(devices * config.per_device_batch_size + 1e-6)
     global_batch = micro_batch * config.gradient_accumulation_steps
     if max(global_batch, devices * config.eval_per_device_batch_size) * config.max_target_length >= 2**31:
         raise InputError(
             "A batch is over the limit of 2^31 tokens. "
             "Lower per_device_batch_size, gradient_accumulation_steps or max_target_length."
         )
-    if global_batch % config.olmo_data_parallel_ranks:
-        raise InputError(f"olmo_data_parallel_ranks must divide the global batch. Use one of {divisors(global_batch)}.")
     ici, dcn = _sizes(config, "ici", devices // slices, "devices of a slice"), _sizes(config, "dcn", slices, "slices")
     if ici["diloco"] * dcn["diloco"] > 1 and not config.enable_diloco:
         raise InputError("ici_diloco_parallelism and dcn_diloco_parallelism need enable_diloco=true.")
     always = (*AXES, "diloco") if config.enable_diloco else AXES
     axes = tuple(axis for axis in ALL_AXES if axis in always or ici[axis] * dcn[axis] > 1)
-    return Layout(
+    found = Layout(
         ici=tuple(ici[axis] for axis in axes),
         dcn=tuple(dcn[axis] for axis in axes),
         micro_batch=micro_batch,
         global_batch=global_batch,
-        eval_batch=int(devices * config.eval_per_device_batch_size) or micro_batch,
+        eval_batch=max(int(devices * config.eval_per_device_batch_size), 1)
+        if config.eval_per_device_batch_size
+        else micro_batch,
         axes=axes,
     )
+    if not micro_batch or micro_batch % found.size(*ROWS, "stage"):
+        ways = found.size(*ROWS, "stage")
+        raise InputError(
+            f"per_device_batch_size={config.per_device_batch_size} gives {micro_batch} rows on {devices} devices, "
+            f"and {found.named(*ROWS, 'stage') or 'a step'} needs a multiple of {ways}. "
+            f"Use a multiple of {ways / devices:.8g}."
+        )
+    if global_batch % config.olmo_data_parallel_ranks:
+        raise InputError(f"olmo_data_parallel_ranks must divide the global batch. Use one of {divisors(global_batch)}.")
+    return found
 
 
 def _sizes(config: Parallelism, group: str, total: int, what: str) -> dict[str, int]:
-    given = {f"{group}_{axis}_parallelism": getattr(config, f"{group}_{axis}_parallelism") for axis in ALL_AXES}
+    given = {key_of(group, axis): getattr(config, key_of(group, axis)) for axis in ALL_AXES}
     known = math.prod(size for size in given.values() if size != -1)
     sizes = tuple(total // known if size == -1 else size for size in given.values())
     if math.prod(sizes) != total:

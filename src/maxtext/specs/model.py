@@ -131,6 +131,7 @@ class ModelSpec:
     dtype: str
     weight_dtype: str
     head_dtype: str
+    delayed_scaling: bool = False  # Projections take their operands' recent ranges, and report the present ones.
 
     @cached_property
     def owners(self) -> dict[str, tuple[int, ...]]:

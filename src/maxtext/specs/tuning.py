@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from maxtext.configs.checks import divisors
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
-from maxtext.specs import remat
+from maxtext.specs import remat, splits
+from maxtext.specs.layout import ROWS, TOKENS, Layout
 from maxtext.specs.model import ModelSpec
 
 CPU_TOKENS_PER_PASS = 512  # Their activations stay in cache. With experts, it is the tokens that each one gets.
@@ -29,40 +30,75 @@ class SplashTiles:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """The one choice here that does change the maths."""
+
+    name: str = ""
+    weights: str = "absmax"  # How each operand's range is found.
+    activations: str = "absmax"
+    gradients: str = "absmax"
+
+    @property
+    def by_transformer_engine(self) -> bool:
+        return self.name.startswith("te_")
+
+
+@dataclass(frozen=True)
 class Tuning:
     platform: str
-    attention: str  # "dot_product", "blocked", "splash" or "cudnn"
+    attention: str  # "dot_product", "blocked", "splash", "cudnn" or "cudnn_te"
     splash: SplashTiles | None
     experts: str | None  # "plain", "looped tiles", "batched tiles" or "megablox"
     delta_chunk: int  # 0: no delta attention.
     scan_layers: bool
     remat_policy: str
     kept: remat.Kept | None
-    rows_per_pass: int  # Of each device.
+    rows_per_pass: int  # Of each device, with those that share its rows.
     loss_tiles: int | None  # None: the plain loss.
     tiles_span_rows: bool
+    context: str = ""  # See `splits.context_strategy`.
+    pipeline: splits.Pipeline | None = None
+    quantization: Quantization = Quantization()
+    overlap: str = ""  # Of the tensor axes' transfers: "ring", or Transformer Engine's "mlp" or "full".
+    max_segments: int = -1
+
+    @property
+    def uses_transformer_engine(self) -> bool:
+        return self.quantization.by_transformer_engine or self.attention == "cudnn_te"
 
     def __str__(self) -> str:
         loss = f"loss in {self.loss_tiles} tile(s)" if self.loss_tiles else "plain loss"
         layers = "scanned" if self.scan_layers else "unrolled"
         experts = f", {self.experts} for experts" if self.experts else ""
         delta = f", KDA in chunks of {self.delta_chunk}" if self.delta_chunk else ""
+        quantized = f"{self.quantization.name} projections{' (not the routed experts)' if self.experts else ''}"
+        more = {
+            f"context by {self.context}": self.context,
+            str(self.pipeline): self.pipeline,
+            quantized: self.quantization.name,
+            f"{self.overlap} overlap": self.overlap,
+        }
         return (
             f"{self.attention} attention{delta}{experts}, {loss}, {layers} layers, remat_policy={self.remat_policy}, "
-            f"rows_per_pass={self.rows_per_pass}"
+            f"rows_per_pass={self.rows_per_pass}{''.join(f', {text}' for text, used in more.items() if used)}"
         )
 
 
-def tune(config: Speed, model: ModelSpec, platform: str, devices: int = 1, rows_at_once: int = 1) -> Tuning:
-    """A pass over all `devices` must hold a multiple of `rows_at_once` rows."""
-    on_cpu, length = platform == "cpu", config.max_target_length
-    whole = [size for size in divisors(int(config.per_device_batch_size)) if size * devices % rows_at_once == 0]
-    rows = config.rows_per_pass or whole[-1]
-    if rows not in whole:
-        raise InputError(f"rows_per_pass={rows} would split a group of load_balance_group_seqs. Use one of {whole}.")
-    if on_cpu and not config.rows_per_pass:
-        tokens = CPU_TOKENS_PER_PASS * (model.moe.experts // model.moe.top_k if model.moe else 1)
-        rows = max(size for size in whole if size == whole[0] or size * length <= tokens)
+def tune(
+    config: Speed,
+    model: ModelSpec,
+    platform: str,
+    devices: int = 1,
+    rows_at_once: int = 1,
+    layout: Layout | None = None,
+) -> Tuning:
+    """A pass must hold a multiple of `rows_at_once` rows. Without a `layout`, the `devices` only split the batch."""
+    if layout is None:
+        batch = devices * int(config.per_device_batch_size)
+        layout = Layout((devices, 1, 1), (1, 1, 1), batch, batch, batch)
+    splits.check(config, model, layout)
+    on_cpu, length = platform == "cpu", config.max_target_length // layout.size(*TOKENS)
+    rows = _rows_per_pass(config, model, layout, on_cpu, rows_at_once)
 
     policy: str = config.remat_policy
     if policy == "auto":
@@ -77,12 +113,16 @@ def tune(config: Speed, model: ModelSpec, platform: str, devices: int = 1, rows_
     tiles = config.num_vocab_tiling
     if tiles is None:
         tokens = max(LOGITS_PER_TILE[platform] // model.vocab_size, MIN_TOKENS_PER_TILE)
-        tiles = max(-(-rows * length // tokens), 1)
+        tiles = max(-(-rows // layout.size("stage") * length // tokens), 1)
     attention = _attention(config, model, platform)
+    context = splits.context_strategy(config, model, layout, attention)
+    methods = (getattr(config, f"{operand}_quantization_calibration_method") for operand in ("weight", "act", "bwd"))
     return Tuning(
         platform=platform,
         attention=attention,
-        splash=_splash_tiles(config, model) if attention == "splash" else None,
+        splash=_splash_tiles(config, model, layout.size("context") if "gather" in context else 1)
+        if attention == "splash"
+        else None,
         experts=_experts(config, model, platform) if model.moe else None,
         delta_chunk=config.kda_chunk_size if model.delta else 0,
         scan_layers=scan_layers,
@@ -91,7 +131,26 @@ def tune(config: Speed, model: ModelSpec, platform: str, devices: int = 1, rows_
         rows_per_pass=rows,
         loss_tiles=None if config.num_vocab_tiling == 1 else tiles,
         tiles_span_rows=config.vocab_tiling_seq_major,
+        context=context,
+        pipeline=splits.pipeline(config, model, layout, rows),
+        quantization=Quantization(config.quantization, *(method.replace(" ", "") for method in methods)),
+        overlap="ring" if config.use_collective_matmul else config.te_overlap,
+        max_segments=config.max_segments_per_seq,
     )
+
+
+def _rows_per_pass(config: Speed, model: ModelSpec, layout: Layout, on_cpu: bool, rows_at_once: int) -> int:
+    ways, stages = layout.size(*ROWS), layout.size("stage")
+    whole = [size for size in divisors(layout.micro_batch // ways) if not size * ways % rows_at_once + size % stages]
+    if config.rows_per_pass and config.rows_per_pass not in whole:
+        raise InputError(
+            f"rows_per_pass={config.rows_per_pass} must divide a device's {whole[-1]} rows, and leave whole groups of "
+            f"load_balance_group_seqs and equal shares for a pipeline's stages. Use one of {whole}."
+        )
+    if config.rows_per_pass or not on_cpu or stages > 1:
+        return config.rows_per_pass or whole[-1]
+    tokens = CPU_TOKENS_PER_PASS * (model.moe.experts // model.moe.top_k if model.moe else 1) * layout.size(*TOKENS)
+    return max(size for size in whole if size == whole[0] or size * config.max_target_length <= tokens)
 
 
 def _experts(config: Speed, model: ModelSpec, platform: str) -> str:
@@ -106,21 +165,23 @@ def _experts(config: Speed, model: ModelSpec, platform: str) -> str:
 
 def _attention(config: Speed, model: ModelSpec, platform: str) -> str:
     obstacles = _cudnn_obstacles(config, model, platform)
+    if config.attention == "cudnn_flash_te" and config.packed and config.max_segments_per_seq < 1:
+        obstacles.append("max_segments_per_seq, such as 32, for packed rows")
     if config.attention in ("autoselected", "flash") and platform == "tpu":
         return "splash"
     if config.attention == "autoselected":
         return "blocked" if obstacles else "cudnn"
     if config.attention == "flash" and platform != "gpu":
         return "blocked"
-    if config.attention in ("flash", "cudnn_flash_jax"):
+    if config.attention in ("flash", "cudnn_flash_jax", "cudnn_flash_te"):
         if obstacles:
             raise InputError(f"attention={config.attention} needs {'; '.join(obstacles)}. Use attention=autoselected.")
-        return "cudnn"
+        return "cudnn_te" if config.attention == "cudnn_flash_te" else "cudnn"
     return config.attention
 
 
-def _splash_tiles(config: Speed, model: ModelSpec) -> SplashTiles:
-    length = -(-config.max_target_length // 128) * 128
+def _splash_tiles(config: Speed, model: ModelSpec, query_shards: int) -> SplashTiles:
+    length = -(-config.max_target_length // query_shards // 128) * 128
     # Larger tiles run faster, until they overflow on-chip memory or mostly cover masked scores.
     largest = 1024 if length >= 4096 and model.head_dim <= 128 and model.dtype == "bfloat16" else 512
     default = max(size for size in range(128, largest + 1, 128) if length % size == 0)

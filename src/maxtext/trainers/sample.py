@@ -8,8 +8,10 @@ from jax import Array
 from maxtext.configs.schema import Config, Sampling
 from maxtext.data.tokenizers import Tokenizer
 from maxtext.errors import InputError, RunError
+from maxtext.kernels import transformer_engine
 from maxtext.models.weights import Params, bind
 from maxtext.parallel import hosts
+from maxtext.specs.layout import TOKENS
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.start import load_params
 
@@ -34,8 +36,9 @@ def complete(config: Config, weights: str) -> str:
         key = jax.random.fold_in(jax.random.key(config.init_weights_seed), count)
         return choose(logits[: tokenizer.size], config, key), jnp.isfinite(logits).all()
 
-    rows = np.zeros((program.layout.devices, -(-end // 128) * 128 if end > 64 else 64), np.int32)
-    with jax.default_matmul_precision(config.matmul_precision):
+    length = config.max_target_length if program.layout.size(*TOKENS) > 1 else -(-end // 128) * 128 if end > 64 else 64
+    rows = np.zeros((program.fewest_rows, length), np.int32)
+    with jax.default_matmul_precision(config.matmul_precision), transformer_engine.scope(program.model.target):
         while len(tokens) < end:
             rows[:, : len(tokens)] = tokens
             token, finite = jax.device_get(next_token(params, rows, len(tokens)))

@@ -14,7 +14,7 @@ from maxtext.models.olmoe3 import emo_eval_pools
 from maxtext.models.router import RouterSums
 from maxtext.models.transformer import Transformer, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind
-from maxtext.optimizers import Optimizer, clipping_factor, global_norm
+from maxtext.optimizers import Optimizer, clipping_factor, global_norm, ranges
 from maxtext.optimizers.schedules import learning_rate_schedule
 from maxtext.specs.names import ROUTER_BIAS
 from maxtext.trainers.balancing import bias_update, router_stats
@@ -31,16 +31,19 @@ def train_step(
     batch: Batch,
     key: Array,
 ) -> tuple[TrainState, Sums]:
-    gradients, stats, routers = summed_gradients(model, loss, state.params, batch, key)
+    recent = ranges.recent(state.opt_state)
+    gradients, stats, routers = summed_gradients(model, loss, state.params | recent, batch, key)
+    extras: dict[str, Any] = {"amax": {name: gradients.pop(name) for name in recent}} if recent else {}
     divisor = loss.totals(batch).divisor
     norm = global_norm(gradients) / divisor
     clipping = clipping_factor(config, norm)
     gradients = jax.tree.map(lambda gradient: gradient * (clipping / divisor), gradients)
 
-    watched = {"loss": stats["cross_entropy"] / divisor, "norm": norm} if config.skip_step_on_spikes else {}
-    updates, opt_state = optimizer.transformation.update(gradients, state.opt_state, state.params, **watched)
-    if watched:
-        stats["skipped"] = opt_state.history.skipped.astype(jnp.float32)
+    if config.skip_step_on_spikes:
+        extras |= {"loss": stats["cross_entropy"] / divisor, "norm": norm}
+    updates, opt_state = optimizer.transformation.update(gradients, state.opt_state, state.params, **extras)
+    if config.skip_step_on_spikes:
+        stats["skipped"] = optax.tree.get(opt_state, "skipped").astype(jnp.float32)
     if routers and loss.balancing and model.spec.moe:
         stats |= router_stats(routers, batch.real.sum(-1).ravel(), divisor, model.spec.moe, loss.balancing)
         if model.spec.moe.bias:
@@ -87,7 +90,7 @@ def summed_gradients(
         gradients, (sums, routers) = gradient(params)
         return (jax.tree.map(lambda gradient: gradient.astype(jnp.float32), gradients), sums), routers
 
-    unrolled = not model.target.tuning.scan_layers
+    unrolled = not model.target.tuning.scan_layers and not model.target.tuning.pipeline
     (gradients, sums), routers = _over_passes(
         one_pass, unstack_layers(params) if unrolled else params, (batch, numbers)
     )
@@ -107,6 +110,10 @@ def _over_passes(function: Callable[[Params, Any], tuple[Any, Any]], params: Par
     def add(total: Any, rows: Any) -> tuple[Any, Any]:
         # The barrier keeps XLA from hoisting the cast and gathered weights of every layer out of the loop.
         summed, kept = function(*jax.lax.optimization_barrier((params, rows)))
-        return jax.tree.map(jnp.add, total, summed), kept
+        return jax.tree.map_with_path(merged, total, summed), kept
+
+    def merged(path: Any, total: Array, part: Array) -> Array:
+        """What delayed scaling gives in place of a gradient is a maximum."""
+        return jnp.maximum(total, part) if ".amax" in jax.tree_util.keystr(path) else total + part
 
     return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, params, first)[0]), passes)

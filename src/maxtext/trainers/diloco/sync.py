@@ -114,7 +114,7 @@ def _choice(
             for weight, each in zip(weights, copies, strict=True)
         ]
 
-    branches = [lambda copies: copies, whole, *([by_layer] if fragments > 1 else [])]
+    branches: list[Any] = [lambda copies: copies, whole, *([by_layer] if fragments > 1 else [])]
     return jnp.where((step > 0) & (step % interval == 0), 1 + (fragment > 0), 0), branches
 
 

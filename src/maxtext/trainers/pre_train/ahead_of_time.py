@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from contextlib import ExitStack
 from typing import Any
 
 import jax
@@ -18,16 +19,25 @@ from maxtext.parallel.topologies import described_devices
 from maxtext.specs import counts
 from maxtext.specs.hardware import Topology
 from maxtext.trainers.pre_train import compiled_file
+from maxtext.trainers.pre_train.driver_stand_ins import described_driver
 from maxtext.trainers.pre_train.program import Program
 
 STAND_IN = (
     "cuDNN attention was lowered, which checks its types and shapes, but it compiles only on a real GPU. "
     "A stand-in with the same buffers was compiled in its place."
 )
+TE = "Transformer Engine's attention needs a real GPU. A stand-in with the same buffers was compiled in its place."
 
 
 def compile_and_report(config: Config, topology: Topology | None) -> None:
     """With no topology, the target is this machine."""
+    with ExitStack() as stack:
+        if topology and topology.chip.compute_capability and config.quantization.startswith("te_"):
+            stack.enter_context(described_driver(topology.chip.compute_capability))
+        _compile_and_report(config, topology)
+
+
+def _compile_and_report(config: Config, topology: Topology | None) -> None:
     program, notes = _program(config, topology)
     note(f"compiling {program}")
     lowered = program.trace_train_step().lower()
@@ -60,15 +70,18 @@ def _program(config: Config, topology: Topology | None) -> tuple[Program, list[s
     slices = max(config.compile_topology_num_slices, 1)
     devices = described_devices(topology, slices)
     program = Program(config, devices, slices)
-    if program.tuning.attention != "cudnn":
+    if config.compiled_trainstep_file and config.te_overlap:
+        raise InputError("compiled_trainstep_file: collective GEMMs set up their buffers while compiling. Remove it.")
+    if not program.tuning.attention.startswith("cudnn"):
         return program, []
     if config.compiled_trainstep_file:
         raise InputError(
             "compiled_trainstep_file: cuDNN attention compiles only on a real GPU. Run this there with hardware=gpu "
             "and no compile_topology, or set attention=blocked."
         )
-    program.trace_train_step().lower()
-    return Program(config, devices, slices, stand_ins=True), [STAND_IN]
+    if program.tuning.attention == "cudnn":
+        program.trace_train_step().lower()
+    return Program(config, devices, slices, stand_ins=True), [STAND_IN if program.tuning.attention == "cudnn" else TE]
 
 
 def _expected(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -> Report:
@@ -158,7 +171,7 @@ def _remedies(program: Program, report: Report) -> list[str]:
         "attention=autoselected": activations and tuning.attention == "dot_product",
         "num_vocab_tiling=auto": activations and not tuning.loss_tiles,
         "remat_policy=custom decoder_layer_input=offload": activations and not inputs_on_host,
-        "a shorter max_target_length": activations,
+        "a shorter max_target_length, or ici_context_parallelism with a lower per_device_batch_size": activations,
         "ici_fsdp_parallelism or dcn_fsdp_parallelism in place of data parallelism": sizes["data"] > 1,
         "shard_optimizer_over_data=true": sizes["data"] > 1 and not config.shard_optimizer_over_data,
         f"optimizer_memory_host_offload=true, which moves {size(optimizer)}": not config.optimizer_memory_host_offload,

@@ -12,7 +12,7 @@ from jax.experimental import serialize_executable
 
 import maxtext
 from maxtext.configs.derived import phases
-from maxtext.configs.schema import Diloco, Model, Optimization, Speed
+from maxtext.configs.schema import Batching, Data, Diloco, Model, Optimization, Speed
 from maxtext.errors import InputError, accessing, brief
 from maxtext.specs.hardware import chip_of
 from maxtext.trainers.pre_train.program import Program
@@ -63,6 +63,7 @@ def _made_for(program: Program) -> dict[str, Any]:
     chip = chip_of(device.device_kind)
     libraries = ("jax", "jaxlib", "optax", *(["libtpu"] if device.platform == "tpu" else []))
     keys = {key for group in (Model, Optimization, Diloco, Speed) for key in group.model_fields}
+    keys -= Data.model_fields.keys() - {*Model.model_fields, *Optimization.model_fields, *Batching.model_fields}
     sources = sorted(Path(maxtext.__file__).parent.rglob("*.py"))
     return {
         "chip": chip.name if chip else device.device_kind,
@@ -73,6 +74,7 @@ def _made_for(program: Program) -> dict[str, Any]:
         "seed of the routers (init_weights_seed)": config.init_weights_seed if program.spec.moe else None,
         "packed rows (dataset_type, packing)": config.packed,
         **config.model_dump(mode="json", include=keys - NOT_IN_THE_STEP),
+        "max_segments_per_seq": config.max_segments_per_seq if config.attention == "cudnn_flash_te" else None,
         "schedule length (steps)": phases(config).total,
     }
 

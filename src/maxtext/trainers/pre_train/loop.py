@@ -12,6 +12,7 @@ from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader
 from maxtext.errors import InputError, RunError, Stopped, brief, note
+from maxtext.kernels import transformer_engine
 from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Reporter
 from maxtext.metrics.writers import all_writers
@@ -29,6 +30,8 @@ UNEVALUATED = "unevaluated"  # Saved with the cursor when a signal cut an evalua
 def train(config: Config) -> None:
     program = Program(config, hosts.start(config))
     data, evaluation = Loader(config, "train", program.layout.global_batch), Evaluation(program)
+    if config.te_overlap:
+        transformer_engine.bootstrap(program.layout.size("tensor_sequence"))
     note(f"run {config.run_directory}\n{program}")
     if data.total_batches is not None and data.total_batches < config.steps:
         note(f"the data will run out after {data.total_batches} of {config.steps} steps. Raise num_epoch to go on.")
@@ -56,7 +59,7 @@ def _run(program: Program, data: Loader, evaluation: Evaluation) -> None:
         signals = enter(stop_requests())
         profiler = enter(closing(Profiler(config, first)))
         store = enter(closing(_open_store(program, data))) if config.enable_checkpointing else None
-        write = enter(all_writers(config, first, program.layout.devices))
+        write = enter(all_writers(config, first, program.layout.devices)) if jax.process_index() == 0 else _unwritten
         log = enter(closing(StepLog(write, Reporter(config, program.spec, program.layout, program.chip).training)))
         batches = enter(closing(data.batches(cursor)))
         train_step = loaded or program.compile(program.trace_train_step().lower())
@@ -107,6 +110,10 @@ def _run(program: Program, data: Loader, evaluation: Evaluation) -> None:
         except (Stopped, InputError, _DataRanOut):  # The state is good in each of these.
             save(int(state.step) - 1)
             raise
+
+
+def _unwritten(step: int, record: Any) -> None:
+    """One process writes the metrics."""
 
 
 class _DataRanOut(RunError):

@@ -14,16 +14,17 @@ from maxtext import optimizers
 from maxtext.configs.derived import syncs
 from maxtext.configs.schema import Config, Splash
 from maxtext.data.batch import Batch, assemble
-from maxtext.errors import InputError
+from maxtext.kernels import transformer_engine
 from maxtext.kernels.target import Target
 from maxtext.models.transformer import Transformer
 from maxtext.models.weights import Params, declared, initial_values
+from maxtext.optimizers.ranges import remembering
 from maxtext.parallel.mesh import build_mesh, count_slices
 from maxtext.parallel.rules import Rules
 from maxtext.specs import counts
 from maxtext.specs.balancing import balancing
 from maxtext.specs.hardware import chip_of
-from maxtext.specs.layout import layout
+from maxtext.specs.layout import ROWS, layout
 from maxtext.specs.model import model_spec
 from maxtext.specs.names import undecayed
 from maxtext.specs.tuning import tune
@@ -49,15 +50,17 @@ class Program:
         groups = balancing(config, replica) if self.spec.moe else None
         self.loss = Loss(config.z_loss_multiplier, groups)
         at_once = groups.rows_at_once if groups else 1
-        self.tuning = tune(config, self.spec, devices[0].platform, replica.devices, at_once)
-        if not self.spec.moe and self.layout.sizes["expert"] > 1:
-            raise InputError("ici_expert_parallelism and dcn_expert_parallelism need num_experts above 1. Use fsdp.")
+        self.tuning = tune(config, self.spec, devices[0].platform, replica.devices, at_once, replica)
         apart = tuple(axis for axis, size in zip(self.layout.axes, self.layout.ici, strict=True) if size == 1)
-        self.rules = Rules(build_mesh(config, self.layout, devices), apart=apart)
+        plan = self.tuning.pipeline
+        in_runs = bool(plan and plan.repeats == 1 and not plan.first_layer)
+        self.rules = Rules(build_mesh(config, self.layout, devices), apart=apart, stages_hold_runs=in_runs)
         self.model = Transformer(self.spec, Target(self.tuning, self.rules, stand_ins))
         # The shapes of one copy of the weights, as they are loaded and evaluated.
         self.weights = {name: self._placed(name, weight.get_value()) for name, weight in declared(self.model).items()}
         self.optimizer = optimizers.build(config, undecayed(self.spec, config.adamw_mask), _shardings(self.weights))
+        if ranges := {name: x.shape for name, x in declared(self._trained_model).items() if name not in self.weights}:
+            self.optimizer = remembering(self.optimizer, ranges)
         self.shardings = self._state_shardings()
         self.shapes = jax.tree.map(_on, jax.eval_shape(self._new_state, self._bare_weights), self.shardings)
 
@@ -86,10 +89,8 @@ class Program:
         return TrainState(state.step, self._eval_params(state), None) if self.evaluates_other_weights else state
 
     def trace_train_step(self) -> jax.stages.Traced:
-        diloco = self.config.enable_diloco
-        target = replace(self.model.target, rules=self.rules.within("diloco") if diloco else self.rules)
-        inner = partial(train_step, Transformer(self.spec, target), self.loss, self.optimizer, self.config)
-        outer = partial(replicas.train_step, self.config, inner) if diloco else inner
+        inner = partial(train_step, self._trained_model, self.loss, self.optimizer, self.config)
+        outer = partial(replicas.train_step, self.config, inner) if self.config.enable_diloco else inner
 
         def step(state: State, batch: Batch) -> tuple[State, Any]:
             # The key follows from the seed and the step's number, so a resumed run draws the same.
@@ -109,12 +110,31 @@ class Program:
         return compiler.options(self.chip, self.tuning, self.config.compile_xla_flags)
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        return compiler.compiled(lowered, self.compiler_options, self.config.compile_xla_flags)
+        with transformer_engine.scope(self.model.target):
+            return compiler.compiled(lowered, self.compiler_options, self.config.compile_xla_flags)
 
     def place(self, batch: Batch, training: bool = True) -> Batch:
         """A batch of the loader, on the devices as [pass, row, token], or in DiLoCo's training [replica, pass, ...]."""
         sides, sharding = self._passes(len(batch.inputs), training)
-        return jax.device_put(jax.tree.map(lambda array: array.reshape(*sides, *array.shape[1:]), batch), sharding)
+
+        def folded(array: np.ndarray) -> np.ndarray:
+            if spare := math.prod(sides) - len(array):
+                array = np.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1))
+            return array.reshape(*sides, *array.shape[1:])
+
+        return jax.device_put(jax.tree.map(folded, batch), sharding)
+
+    @property
+    def fewest_rows(self) -> int:
+        """The model takes a multiple of this many."""
+        plan = self.tuning.pipeline
+        return self.layout.size(*ROWS) * (math.lcm(plan.stages, plan.microbatches) if plan else 1)
+
+    @cached_property
+    def _trained_model(self) -> Transformer:
+        rules = self.rules.within("diloco") if self.config.enable_diloco else self.rules
+        spec = replace(self.spec, delayed_scaling=self.config.quantization == "te_fp8_delayedscaling")
+        return Transformer(spec, replace(self.model.target, rules=rules))
 
     def _syncs(self) -> str:
         if not self.config.enable_diloco:
@@ -142,12 +162,12 @@ class Program:
         return jax.tree.map(fetched, state, self.shardings)
 
     def _passes(self, rows: int, training: bool) -> tuple[tuple[int, ...], jax.NamedSharding]:
-        """The sides into which a batch's rows are folded, and where they go."""
+        """The sides into which a batch's rows are folded, and where they go. An evaluation's may need padding."""
+        rows += -rows % self.fewest_rows
+        size = math.gcd(rows, self.tuning.rows_per_pass * self.layout.size(*ROWS))
         if training and self.config.enable_diloco:
-            count, devices = self.layout.size("diloco"), self.layout.replica.devices
-            size = math.gcd(rows // count, self.tuning.rows_per_pass * devices)
-            return (count, rows // count // size, size), self.rules.sharding("diloco", None, self.rules.batch[1:])
-        size = math.gcd(rows, self.tuning.rows_per_pass * self.layout.devices)
+            count = self.layout.size("diloco")
+            return (count, rows // size, size // count), self.rules.sharding("diloco", None, self.rules.batch[1:])
         return (rows // size, size), self.rules.sharding(None, self.rules.batch)
 
     def _trace(self, step: Any, state: State, rows: int, training: bool, **options: Any) -> jax.stages.Traced:
@@ -157,7 +177,9 @@ class Program:
             return jax.ShapeDtypeStruct((*sides, *array.shape[1:]), array.dtype, sharding=sharding)
 
         batch = jax.tree.map(shape, assemble([], 1, self.config.max_target_length, self.config.packed))
-        with jax.default_matmul_precision(self.config.matmul_precision):
+        if self.tuning.quantization.by_transformer_engine:
+            transformer_engine.check(self.model.target)
+        with jax.default_matmul_precision(self.config.matmul_precision), transformer_engine.scope(self.model.target):
             return jax.jit(step, **options).trace(state, batch)
 
     @property

@@ -47,7 +47,7 @@ def _target(config: Config) -> Topology | None:
     if config.num_slices not in (-1, slices):
         raise InputError(f"num_slices={config.num_slices} differs from compile_topology_num_slices. Remove it.")
     target = topology(config.compile_topology, slices)
-    if config.hardware not in ("auto", target.chip.platform):
+    if config.hardware.removesuffix("_multiprocess") not in ("auto", target.chip.platform):
         note(f"without effect here: hardware (compile_topology={config.compile_topology} is the target)")
     layout(config, target.devices * slices, slices)
     return target

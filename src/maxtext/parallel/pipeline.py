@@ -1,0 +1,64 @@
+"""Sends micro-batches round the stages. All stages work at once, in ticks, and autodiff gives the way back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from maxtext.parallel.rules import Rules, each
+from maxtext.specs.splits import Pipeline
+
+# (a stage's own arrays, x, other arrays of x's rows, repeat) to x and to arrays of [layer, row, ...].
+Stage = Callable[[Any, Array, Any, Any], tuple[Array, Any]]
+
+
+def pipelined(plan: Pipeline, rules: Rules, stage: Stage, own: Any, x: Array, beside: Any) -> tuple[Array, Any]:
+    """`own` leads with the stages, and x and `beside` with the rows."""
+    stages, count, turns = plan.stages, plan.microbatches, plan.microbatches * plan.repeats
+    inner = rules.within("stage")
+    ways, by_stage = rules.size(inner.batch), PartitionSpec("stage", *inner.stream)
+
+    def split(array: Array) -> Array:
+        """To [micro-batch, row, ...], so that no row leaves its pipeline."""
+        parts = array.reshape(ways, count, -1, *array.shape[1:]).swapaxes(0, 1)
+        return parts.reshape(count, -1, *array.shape[1:])
+
+    def join(array: Array) -> Array:
+        return array.reshape(count, ways, -1, *array.shape[2:]).swapaxes(0, 1).reshape(-1, *array.shape[2:])
+
+    def work(tick: Array, index: Array, own: Any, waiting: Array, arrived: Array) -> tuple[Array, Any]:
+        turn = tick - index  # Out of range in the bubble, where nothing reads the results.
+        repeat = jnp.clip(turn // count, 0, plan.repeats - 1) if plan.repeats > 1 else 0
+        rows = jax.tree.map(lambda array: array[turn % count], beside)
+        return stage(own, inner.rows(jnp.where(index == 0, waiting[tick % count], arrived)), rows, repeat)
+
+    def one_tick(state: tuple[Array, Array], tick: Array) -> tuple[tuple[Array, Array], Any]:
+        """The first stage's `waiting` holds the inputs, then what returns for a repeat, and at last the outputs."""
+        waiting, arrived = state
+        outputs, kept = each("stage", work, (None, 0, 0, 0, 0))(tick, jnp.arange(stages), own, waiting, arrived)
+        arrived = rules.local(pass_on, [by_stage], by_stage)(outputs)
+        returned = tick - (stages - 1)
+        entry = jnp.where(returned >= 0, arrived, waiting[:, returned % count])
+        return (queued(lax.dynamic_update_index_in_dim(waiting, entry, returned % count, 1)), arrived), kept
+
+    def pass_on(outputs: Array) -> Array:
+        return lax.ppermute(outputs, "stage", [(index, (index + 1) % stages) for index in range(stages)])
+
+    def queued(waiting: Array) -> Array:
+        return rules.place(waiting, "stage", None, *inner.stream)
+
+    def by_layer(kept: Array) -> Array:
+        """[tick, stage, layer, row, ...] to [layer, row, ...]"""
+        kept = rules.place(kept, None, None, None, inner.batch)
+        busy = jnp.stack([kept[index : index + turns, index] for index in range(stages)], 1)
+        layers = jnp.moveaxis(busy.reshape(plan.repeats, count, *busy.shape[1:]), 1, 3)
+        return jax.vmap(join)(layers.reshape(-1, *layers.shape[3:]))
+
+    beside = jax.tree.map(lambda array: rules.place(split(array), None, inner.batch), beside)
+    inputs = split(inner.rows(x))
+    state = queued(jnp.broadcast_to(inputs, (stages, *inputs.shape))), jnp.zeros((stages, *inputs.shape[1:]), x.dtype)
+    (waiting, _), kept = lax.scan(one_tick, state, jnp.arange(turns + stages - 1))
+    return rules.rows(inner.rows(join(waiting[0]))), jax.tree.map(by_layer, kept)

@@ -1,0 +1,108 @@
+"""Whether a model can be divided as a layout asks, and how the context and pipeline axes then share it."""
+
+import math
+from dataclasses import dataclass
+
+from maxtext.configs.checks import divisors
+from maxtext.configs.schema import Speed, Splitting
+from maxtext.errors import InputError
+from maxtext.specs.layout import TENSOR, TOKENS, Layout
+from maxtext.specs.model import ModelSpec
+
+MICROBATCHES_PER_STAGE = 4  # More shrink the bubble, but each gathers FSDP's weights again.
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    stages: int
+    repeats: int
+    layers_per_stage: int  # In one repeat.
+    microbatches: int
+    first_layer: int  # Those before it run outside the pipeline, on rows that the stages share out.
+
+    @property
+    def bubble(self) -> float:
+        """The share of the time in which a stage is idle."""
+        return (self.stages - 1) / (self.microbatches * self.repeats + self.stages - 1)
+
+    def layers_of(self, stage: int) -> list[int]:
+        starts = ((repeat * self.stages + stage) * self.layers_per_stage for repeat in range(self.repeats))
+        return [self.first_layer + start + layer for start in starts for layer in range(self.layers_per_stage)]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.stages} stages of {self.repeats} x {self.layers_per_stage} layer(s), "
+            f"{self.microbatches} micro-batches, {self.bubble:.0%} bubble"
+        )
+
+
+def check(config: Speed, model: ModelSpec, layout: Layout) -> None:
+    def require(axes: tuple[str, ...], sizes: dict[str, int]) -> None:
+        if uneven := [f"{key}={size}" for key, size in sizes.items() if size % layout.size(*axes)]:
+            raise InputError(
+                f"{layout.named(*axes)} must divide {' and '.join(uneven)}. "
+                f"Use sizes that multiply to one of {divisors(math.gcd(*sizes.values()))[:12]}."
+            )
+
+    widths = {"base_num_query_heads": model.query_heads} if "attention" in model.owners else {}
+    widths |= {"base_mlp_dim": model.mlp_dim} if "mlp" in model.owners else {}
+    require(TENSOR, widths | ({"base_moe_mlp_dim": model.moe.mlp_dim} if model.moe else {}))
+    require(TOKENS, {"max_target_length": config.max_target_length})
+    require(TOKENS, {"kda_num_heads": model.delta.heads} if model.delta else {})
+    if not model.moe and layout.size("expert") > 1:
+        raise InputError("ici_expert_parallelism and dcn_expert_parallelism need num_experts above 1. Use fsdp.")
+    if (config.te_overlap or config.use_collective_matmul) and layout.size(*TENSOR) == 1:
+        raise InputError("Overlapping transfers with products needs ici_tensor_sequence_parallelism above 1.")
+
+
+def context_strategy(config: Speed, model: ModelSpec, layout: Layout, attention: str) -> str:
+    """ulysses, all_gather or balanced all_gather; nothing without a context axis."""
+    strategy, ways = config.context_parallel_strategy, layout.size("context")
+    if ways == 1:
+        return ""
+    if strategy in ("ring", "usp"):
+        raise InputError(f"context_parallel_strategy={strategy} is not supported. Use auto, ulysses or all_gather.")
+    if strategy != "all_gather" and model.query_heads % layout.size(*TOKENS) == 0:
+        return "ulysses"
+    if strategy == "ulysses" or attention.startswith("cudnn"):
+        raise InputError(
+            f"context_parallel_strategy=ulysses, which cuDNN attention requires, needs {layout.named(*TOKENS)} to "
+            f"divide base_num_query_heads: one of {divisors(model.query_heads)}. Use that, or "
+            "context_parallel_strategy=all_gather with attention=blocked or splash."
+        )
+    if not config.context_parallel_load_balance:
+        return "all_gather"
+    if config.max_target_length % (2 * ways):
+        raise InputError(
+            f"context_parallel_load_balance needs a max_target_length that is a multiple of {2 * ways}. Or turn it off."
+        )
+    return "balanced all_gather"
+
+
+def pipeline(config: Splitting, model: ModelSpec, layout: Layout, rows: int) -> Pipeline | None:
+    """`rows` go through a pipeline in each pass."""
+    stages, alike = layout.size("stage"), len(model.owners["moe" if model.moe else "mlp"])
+    if stages == 1:
+        return None
+    layers = config.pipeline_parallel_layers or alike
+    if layers > alike or layers % stages:
+        fewer = f", or pipeline_parallel_layers={alike // stages * stages}" if alike > stages else ""
+        raise InputError(
+            f"{layout.named('stage')} must divide the {layers} layers of pipeline_parallel_layers, which can be up to "
+            f"{alike}. Use one of {divisors(alike)} stages{fewer}."
+        )
+    own, size = layers // stages, config.num_layers_per_pipeline_stage
+    repeats = config.num_pipeline_repeats or max(own // (size or own), 1)
+    if repeats * (size or own // repeats) != own:
+        raise InputError(
+            f"num_pipeline_repeats x num_layers_per_pipeline_stage must be a stage's {own} layers. "
+            f"Set one of them to one of {divisors(own)}, and the other to auto."
+        )
+    fitting = [count for count in divisors(rows) if count >= stages or repeats == 1]
+    count = config.num_pipeline_microbatches or max(n for n in fitting if n <= MICROBATCHES_PER_STAGE * stages)
+    if count not in fitting:
+        raise InputError(
+            f"num_pipeline_microbatches={count} must divide the {rows} rows of a pipeline's pass and, with repeats, "
+            f"be at least the {stages} stages. Use one of {fitting}, or raise per_device_batch_size."
+        )
+    return Pipeline(stages, repeats, own // repeats, count, len(model.layers) - layers)
