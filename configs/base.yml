@@ -25,6 +25,8 @@ profile_periodically_period: -1     # Steps between traces. Not positive: one tr
 # ---- Architecture ----
 model_name: default                 # A file of models/, a folder with a Hugging Face config.json, or hf://org/name.
 override_model_config: false        # Allow values that differ from the named model's.
+planning_only: ""                   # Why a preset has only its model's sizes, and not its maths. train refuses it.
+stated_active_parameters: none      # The publisher's figure, which the planner then reports.
 decoder_block: llama2               # A name in blocks.yml. It only sets defaults for the keys below.
 global_parameter_scale: 1           # A power of two, by which the base_ sizes grow the parameter count.
 base_emb_dim: 2048

@@ -1,8 +1,16 @@
-# The chips that compile_topology can name.
+# The chips that compile_topology and the planner can name. Figures are of one JAX device, and rates for one direction.
+# They are the makers', as collected in stas00/ml-engineering and jax-ml/scaling-book.
 #
-# memory_gib, bf16_tflops   Of one JAX device, as the makers publish them. Peaks are dense.
+# memory_gib, nominal_gb    The memory that there is, and the number that it is sold as.
+# bf16_tflops, fp8_tflops, int8_tflops  Dense peaks.
+# best_matmul, best_8_bit_matmul  The share of those peaks that one product has been measured at, on GPUs.
+# mxu_side, power_share     A TPU's matrix unit; a GPU's power limit as a share of its design's.
+# throttles                 Whether a GPU lowers its clock under sustained load.
+# hbm_gb_per_s              Memory bandwidth.
+# link_gb_per_s             NVLink, or one link of a torus with torus_sides dimensions. It joins up to fabric_chips.
+# scale_out_gb_per_s        Between NVLink domains or slices. It is the cluster's, and often differs.
 # device_kinds              What JAX calls the device.
-# compiler_name, chip_config  What the compiler calls it, and how it pairs the cores.
+# compiler_name, chip_config  What the compiler calls it, and how it pairs the cores. Without a name, it only plans.
 # cores_per_chip            A TPU's name counts these: v5p-8 is four chips. Its shape is the first of that size below.
 # shapes                    The slices that MaxText 0.2.7 names. Any other can be named by shape, as in tpu7x-8x8x32.
 # flags                     Compiler options. Most let collectives run beside matrix products.
@@ -12,6 +20,13 @@ v4:
   platform: tpu
   memory_gib: 32
   bf16_tflops: 275
+  int8_tflops: 275
+  mxu_side: 128
+  hbm_gb_per_s: 1200
+  link_gb_per_s: 45
+  torus_sides: 3
+  fabric_chips: 4096
+  scale_out_gb_per_s: 6.25
   device_kinds: [TPU v4]
   compiler_name: v4
   chip_config: megacore
@@ -25,6 +40,13 @@ v5e:
   platform: tpu
   memory_gib: 16
   bf16_tflops: 197
+  int8_tflops: 394
+  mxu_side: 128
+  hbm_gb_per_s: 820
+  link_gb_per_s: 45
+  torus_sides: 2
+  fabric_chips: 256
+  scale_out_gb_per_s: 3.125
   device_kinds: [TPU v5 lite, TPU v5e]
   compiler_name: v5e
   shapes: >
@@ -42,6 +64,13 @@ v5p:
   platform: tpu
   memory_gib: 95
   bf16_tflops: 459
+  int8_tflops: 918
+  mxu_side: 128
+  hbm_gb_per_s: 2765
+  link_gb_per_s: 90
+  torus_sides: 3
+  fabric_chips: 8960
+  scale_out_gb_per_s: 6.25
   device_kinds: [TPU v5, TPU v5p]
   compiler_name: v5
   chip_config: megacore
@@ -66,6 +95,13 @@ v6e:
   platform: tpu
   memory_gib: 32
   bf16_tflops: 918
+  int8_tflops: 1836
+  mxu_side: 256
+  hbm_gb_per_s: 1638
+  link_gb_per_s: 90
+  torus_sides: 2
+  fabric_chips: 256
+  scale_out_gb_per_s: 12.5
   device_kinds: [TPU v6 lite, TPU v6e]
   compiler_name: v6e
   shapes: >
@@ -77,6 +113,13 @@ tpu7x:
   platform: tpu
   memory_gib: 96
   bf16_tflops: 1153.5
+  fp8_tflops: 2307
+  mxu_side: 256
+  hbm_gb_per_s: 3690
+  link_gb_per_s: 45
+  torus_sides: 3
+  fabric_chips: 9216
+  scale_out_gb_per_s: 6.25
   device_kinds: [TPU7x]
   compiler_name: tpu7x
   cores_per_chip: 2
@@ -88,6 +131,13 @@ h100:
   platform: gpu
   memory_gib: 79.6
   bf16_tflops: 989.5
+  nominal_gb: 80
+  fp8_tflops: 1979
+  best_matmul: 0.803
+  best_8_bit_matmul: 0.709
+  hbm_gb_per_s: 3350
+  link_gb_per_s: 450
+  scale_out_gb_per_s: 50
   device_kinds: [NVIDIA H100 80GB HBM3]
   compiler_name: NVIDIA H100 80GB HBM3
   compute_capability: 90
@@ -100,6 +150,13 @@ h200:
   platform: gpu
   memory_gib: 140.4
   bf16_tflops: 989.5
+  nominal_gb: 141
+  fp8_tflops: 1979
+  best_matmul: 0.803
+  best_8_bit_matmul: 0.734
+  hbm_gb_per_s: 4800
+  link_gb_per_s: 450
+  scale_out_gb_per_s: 50
   device_kinds: [NVIDIA H200]
   compiler_name: NVIDIA H200
   compute_capability: 90
@@ -109,7 +166,77 @@ b200:
   platform: gpu
   memory_gib: 179
   bf16_tflops: 2250
+  nominal_gb: 180
+  fp8_tflops: 4500
+  best_matmul: 0.776
+  best_8_bit_matmul: 0.763
+  hbm_gb_per_s: 8000
+  link_gb_per_s: 900
+  scale_out_gb_per_s: 50
   device_kinds: [NVIDIA B200]
   compiler_name: NVIDIA B200
   compute_capability: 100
   flags: *gpu
+
+a100-40gb:
+  platform: gpu
+  memory_gib: 39.5
+  bf16_tflops: 312
+  nominal_gb: 40
+  int8_tflops: 624
+  best_matmul: 0.869
+  throttles: false
+  hbm_gb_per_s: 1555
+  link_gb_per_s: 300
+  scale_out_gb_per_s: 25
+
+a100-80gb:
+  platform: gpu
+  memory_gib: 79.2
+  bf16_tflops: 312
+  nominal_gb: 80
+  int8_tflops: 624
+  best_matmul: 0.869
+  throttles: false
+  hbm_gb_per_s: 2000
+  link_gb_per_s: 300
+  scale_out_gb_per_s: 25
+
+h100-96gb-500w:  # Meta's part. Its true peak is unknown, and lower.
+  platform: gpu
+  memory_gib: 95
+  bf16_tflops: 989.5
+  nominal_gb: 96
+  fp8_tflops: 1979
+  best_matmul: 0.803
+  best_8_bit_matmul: 0.709
+  power_share: 0.714
+  hbm_gb_per_s: 2400
+  link_gb_per_s: 450
+  scale_out_gb_per_s: 50
+
+b300:
+  platform: gpu
+  memory_gib: 268
+  bf16_tflops: 2250
+  nominal_gb: 288
+  fp8_tflops: 4500
+  best_matmul: 0.786
+  best_8_bit_matmul: 0.745
+  hbm_gb_per_s: 8000
+  link_gb_per_s: 900
+  scale_out_gb_per_s: 100
+
+gb200:  # One GPU of an NVL72 rack. Its scale-out rate is a guess.
+  platform: gpu
+  memory_gib: 184
+  bf16_tflops: 2500
+  nominal_gb: 186
+  fp8_tflops: 5000
+  best_matmul: 0.729
+  best_8_bit_matmul: 0.723
+  hbm_gb_per_s: 8000
+  link_gb_per_s: 900
+  gpus_per_node: 4
+  fabric_chips: 72
+  scale_out_gb_per_s: 50

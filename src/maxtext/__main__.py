@@ -8,6 +8,7 @@ from maxtext.errors import suggestion
 COMMANDS = {
     "train": "train a model, or resume a run",
     "train_compile": "compile a job for a TPU or GPU cluster, and see whether it fits",
+    "plan": "predict a job's memory, speed and cost, or search for its best layout",
     "compare": "compare two runs metric by metric",
     "generate": "sample text from a model's weights",
 }

@@ -1,13 +1,14 @@
 """Runs a `main(argv)` as a shell command: help, messages without tracebacks, and exit codes."""
 
 import inspect
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from maxtext.configs.files import CONFIGS
-from maxtext.errors import CommandError, Stopped
+from maxtext.configs.files import CONFIGS, user_path
+from maxtext.errors import CommandError, InputError, Stopped, accessing
 
 ARGUMENTS = """
 Arguments are an optional YAML file, then key=value pairs. M_KEY=value in the environment sets a key too.
@@ -31,3 +32,16 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
         print(f"{'stopped' if isinstance(error, Stopped) else 'error'}: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
     sys.exit(0)
+
+
+def check_writable(key: str, name: str) -> None:
+    """Now, and not after minutes of work."""
+    if not name:
+        return
+    if "://" in name:
+        raise InputError(f"{key}={name}: only local paths are written.")
+    path = user_path(name)
+    with accessing(f"{key}={name}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"{key}={name} cannot be written. Give the path of a file in a folder of yours.")

@@ -97,6 +97,19 @@ def test_schedule_free_by_hand():
     assert (seen[-1], average) == pytest.approx((0.9 * x + 0.1 * 0.4, x), rel=1e-5)
 
 
+def test_schedule_free_finds_the_minimum_with_bfloat16_weights_and_steps_below_their_resolution():
+    optimizer = build(opt_type="schedule_free_adamw", learning_rate=0.01, adam_weight_decay=0)
+
+    def step(_, both):
+        params, state = both
+        updates, state = optimizer.transformation.update({"w": params["w"].astype("float32") - 1.5}, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = {"w": jnp.ones((), jnp.bfloat16)}
+    params, state = jax.lax.fori_loop(0, 3000, step, (params, optimizer.transformation.init(params)))
+    assert float(optimizer.eval_params(state, params)["w"]) == pytest.approx(1.5, abs=0.01)
+
+
 def test_the_schedule_moves_on_in_a_skipped_step():
     optimizer = build(opt_type="sgd", learning_rate=1, warmup_steps=10, skip_step_on_spikes=True, skip_step_interval=4)
     seen, _ = run(optimizer, [1] * 5, losses=[1.0, 1.1, 0.9, 9.0, 1.0])

@@ -28,6 +28,7 @@ def architecture(spec: ModelSpec) -> ModelSpec:
         dtype="",
         weight_dtype="",
         head_dtype="",
+        stated_active_parameters=None,
     )
 
 

@@ -102,7 +102,7 @@ def asks_for(config: Config, *axes: str) -> bool:
 
 @rule
 def _whole_rows(config: Config) -> str | None:
-    if asks_for(config, "context", "tensor", "tensor_sequence", "pipeline"):
+    if config.compile_topology or asks_for(config, "context", "tensor", "tensor_sequence", "pipeline"):
         return None  # The layout checks these.
     if config.per_device_batch_size % 1:
         return (

@@ -4,9 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
-from maxtext.configs.files import Settings
+from maxtext.configs.files import Settings, read_table
 from maxtext.configs.values import NULLS
 from maxtext.errors import InputError, brief
 
@@ -19,7 +17,7 @@ class Entry(NamedTuple):
 
 @cache
 def table() -> dict[str, Entry]:
-    sections = yaml.safe_load(Path(__file__).with_name("maxtext_keys.yml").read_text())
+    sections = read_table(Path(__file__).with_name("maxtext_keys.yml"))
     entries = {key: Entry(reason, None) for reason, keys in sections["no_effect"].items() for key in keys.split()}
     groups = [(reason, "", pairs) for reason, pairs in sections["refused"].items()]
     groups += [(f"it is not supported with {on}", on, pairs) for on, pairs in sections["refused_with"].items()]

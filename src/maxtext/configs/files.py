@@ -81,6 +81,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_table(path: Path) -> Any:
+    """One of the package's own files, with YAML's types."""
+    return yaml.load(path.read_text(encoding="utf-8"), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
 def find(name: str, beside: Path = Path()) -> Path:
     """The file `name`, from the folder `beside` or else from the packaged configs."""
     packaged = next((name.removeprefix(folder) for folder in MAXTEXT_FOLDERS if name.startswith(folder)), name)

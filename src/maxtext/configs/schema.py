@@ -193,6 +193,8 @@ class Routing(Group):
 class Model(Architecture, Routing):
     model_name: str
     override_model_config: bool
+    planning_only: str
+    stated_active_parameters: Positive | None
     init_weights_seed: Seed
     init_std: Positive | None
     init_cutoff: NonNegative
@@ -333,6 +335,9 @@ class Optimization(Schedule, Objective):
     skip_step_on_spikes: bool
     skip_step_interval: Annotated[Integer, Field(ge=2, le=2**20)]
     skip_step_scaling_factor: NonNegative
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())  # Pydantic's own cannot take `opt_options`.
 
     @property
     def schedule_free(self) -> bool:

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from maxtext.kernels import cross_entropy
+from maxtext.kernels.embedding import embedded
 from maxtext.kernels.target import Target
 from maxtext.models.block import Parts, declare_part, run_layer
 from maxtext.models.context import Context, context_of
@@ -46,7 +47,8 @@ class Transformer(nnx.Module):
         """
         spec, tuning = self.spec, self.target.tuning
         context = context_of(spec, self.target, tokens, positions, segments, real, keys)
-        x = self.target.rules.rows((self.embedding[...][tokens] * spec.scales.embedding).astype(spec.dtype))
+        x = embedded(self.embedding[...], tokens, self.target.rules)
+        x = self.target.rules.rows((x * spec.scales.embedding).astype(spec.dtype))
         count = tuning.pipeline.first_layer if tuning.pipeline else len(spec.layers)
         x, sums = (self._scanned if tuning.scan_layers else self._unrolled)(self.embedding_norm(x), context, count)
         if tuning.pipeline:

@@ -21,6 +21,8 @@ class State(NamedTuple):
     total_weight: Array
     z: Any  # Like `nu`, float32 whatever the weights' type.
     nu: Any
+    # What rounding took from narrow weights. Without it y would stall while z moved on, and x would run away.
+    remainder: Any
 
 
 def build(config: Optimization, schedule: optax.Schedule, decayed: Callable[[Any], Any]) -> Optimizer:
@@ -34,7 +36,12 @@ def build(config: Optimization, schedule: optax.Schedule, decayed: Callable[[Any
         # A copy: a state that holds one buffer twice cannot be donated.
         z = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32, copy=True), params)
         clock = optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
-        return State(clock, jnp.zeros((), jnp.int32), jnp.zeros(()), z, optax.tree.zeros_like(z))
+        narrow = any(weight.dtype != jnp.float32 for weight in jax.tree.leaves(params))
+        remainder = optax.tree.zeros_like(z) if narrow else None
+        return State(clock, jnp.zeros((), jnp.int32), jnp.zeros(()), z, optax.tree.zeros_like(z), remainder)
+
+    def exact(params: Any, state: State) -> Any:
+        return params if state.remainder is None else optax.tree.add(params, state.remainder)
 
     def update(gradients: Any, state: State, params: Any = None) -> tuple[Any, State]:
         count, rate = state.steps + 1, schedule(state.clock.count)
@@ -47,17 +54,27 @@ def build(config: Optimization, schedule: optax.Schedule, decayed: Callable[[Any
         nu = jax.tree.map(lambda nu, gradient: b2 * nu + (1 - b2) * gradient**2, state.nu, gradients)
 
         def step_of_z(gradient: Array, nu: Array, y: Array, z: Array, decays: bool) -> Array:
-            decay, y = config.adam_weight_decay * decays, y.astype(jnp.float32)
+            decay = config.adam_weight_decay * decays
             root = jnp.sqrt((nu if algoperf else nu / correction) + config.adam_eps_root)
             direction = gradient / (root + config.adam_eps) + decay * (average(y, z) if algoperf else y)
             return -rate * direction * (jnp.sqrt(correction) if algoperf else 1)
 
-        steps = jax.tree.map(step_of_z, gradients, nu, params, state.z, decayed(params))
-        updates = jax.tree.map(lambda y, z, dz: share * (z - y) + (b1 * share + 1 - b1) * dz, params, state.z, steps)
+        ys, remainder = exact(params, state), None
+        steps = jax.tree.map(step_of_z, gradients, nu, ys, state.z, decayed(params))
+        updates = jax.tree.map(lambda y, z, dz: share * (z - y) + (b1 * share + 1 - b1) * dz, ys, state.z, steps)
+        if state.remainder is not None:
+            wanted = optax.tree.add(ys, updates)
+            stored = jax.tree.map(_rounded_like, wanted, params)
+            updates, remainder = optax.tree.sub(stored, params), optax.tree.sub(wanted, stored)
         clock = optax.ScaleByScheduleState(state.clock.count + 1)
-        return updates, State(clock, count, total, optax.tree.add(state.z, steps), nu)
+        return updates, State(clock, count, total, optax.tree.add(state.z, steps), nu, remainder)
 
     def eval_params(state: State, params: Any) -> Any:
-        return jax.tree.map(lambda y, z: average(y, z).astype(y.dtype), params, state.z)
+        return jax.tree.map(lambda y, z, like: average(y, z).astype(like.dtype), exact(params, state), state.z, params)
 
     return Optimizer(optax.GradientTransformation(init, update), eval_params)
+
+
+def _rounded_like(x: Array, like: Array) -> Array:
+    """Still float32. XLA may drop a cast there and back."""
+    return jax.lax.reduce_precision(x, jnp.finfo(like.dtype).nexp, jnp.finfo(like.dtype).nmant)

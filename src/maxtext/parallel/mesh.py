@@ -15,8 +15,13 @@ from maxtext.specs.layout import Layout
 
 def count_slices(config: Parallelism, devices: Sequence[jax.Device]) -> int:
     if devices[0].platform == "cpu":
-        sizes = [size for key, size in config if key.startswith("dcn_")]
-        return config.num_slices if config.num_slices > 0 else abs(math.prod(sizes))
+        sizes = {key: size for key, size in config if key.startswith("dcn_") and size > 1}
+        if config.num_slices == -1 and len(devices) % math.prod(sizes.values()):
+            raise InputError(
+                f"{' x '.join(f'{key}={size}' for key, size in sizes.items())} must divide the {len(devices)} CPU "
+                "device(s). JAX_NUM_CPU_DEVICES asks for more."
+            )
+        return config.num_slices if config.num_slices > 0 else math.prod(sizes.values())
     found = len({getattr(device, "slice_index", 0) for device in devices})
     if config.num_slices not in (-1, found):
         raise InputError(f"num_slices={config.num_slices}, but the devices form {found}. Set num_slices=-1.")

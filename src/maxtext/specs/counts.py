@@ -25,12 +25,20 @@ class Part(NamedTuple):
     unchosen: int = 0  # Those of the experts that a token does not choose.
 
 
-def _part(name: str, model: ModelSpec) -> Part:
+def part(name: str, model: ModelSpec) -> Part:
     width, per_unit = model.emb_dim, len(model.activations) + 1
+    biased = model.counted.linear_biases
+    if name == "attention" and (latent := model.counted.latent):
+        ranks, heads = latent.query_rank + latent.key_value_rank, model.query_heads
+        keys_and_values = latent.key_value_rank * (model.head_dim - latent.rope_dim + latent.value_dim)
+        per_head = latent.query_rank * model.head_dim + keys_and_values + latent.value_dim * width
+        return Part(width * (ranks + latent.rope_dim) + heads * per_head, ranks)
     if name == "attention":
         heads = (2 + model.attention_gate) * model.query_heads + 2 * model.kv_heads
         gains = sum(math.prod(model.qk_gains(n)) for n in (model.query_heads, model.kv_heads)) if model.qk_norm else 0
-        return Part(width * heads * model.head_dim, gains + model.scalable_softmax * model.query_heads)
+        biases = biased * ((heads - model.query_heads) * model.head_dim + width)
+        scalars = model.scalable_softmax + model.counted.attention_sinks
+        return Part(width * heads * model.head_dim, gains + biases + scalars * model.query_heads)
     if name == "delta_attention" and (delta := model.delta):
         keys, values, rank = delta.heads * delta.key_dim, delta.heads * delta.value_dim, delta.value_dim
         matrices = width * (2 * keys + 2 * values + delta.heads + 2 * rank) + rank * (keys + values)
@@ -38,18 +46,24 @@ def _part(name: str, model: ModelSpec) -> Part:
     if name == "moe" and (moe := model.moe):
         expert = per_unit * (moe.latent_dim or width) * moe.mlp_dim
         always = width * (moe.experts + 2 * moe.latent_dim + per_unit * moe.shared_dim)
-        return Part(always + moe.top_k * expert, moe.bias * moe.experts, (moe.experts - moe.top_k) * expert)
-    return Part(per_unit * width * model.mlp_dim) if name == "mlp" else Part(0, width)
+        biases, unchosen = biased * ((per_unit - 1) * moe.mlp_dim + width), moe.experts - moe.top_k
+        return Part(
+            always + moe.top_k * expert, moe.bias * moe.experts + moe.top_k * biases, unchosen * (expert + biases)
+        )
+    if name == "mlp":
+        return Part(per_unit * width * model.mlp_dim, biased * ((per_unit - 1) * model.mlp_dim + width))
+    return Part(0, (1 + model.counted.norm_biases) * width)
 
 
 def _layers(model: ModelSpec) -> Part:
-    parts = [_part(name, model) for name, owners in model.owners.items() for _ in owners]
+    parts = [part(name, model) for name, owners in model.owners.items() for _ in owners]
     return Part(*map(sum, zip(*parts, strict=True)))
 
 
 def parameters(model: ModelSpec) -> int:
     tables = (1 if model.tied else 2) * model.vocab_size * model.emb_dim
-    return tables + sum(_layers(model)) + (1 + model.embedding_norm) * model.emb_dim
+    vectors = 1 + model.embedding_norm + model.counted.norm_biases + model.counted.learned_positions
+    return tables + sum(_layers(model)) + vectors * model.emb_dim
 
 
 def active_parameters(model: ModelSpec) -> int:
@@ -63,9 +77,9 @@ def flops_per_token(model: ModelSpec, length: int, form: str = "maxtext") -> Flo
     """
     weights = _layers(model).matrices + model.vocab_size * model.emb_dim
     windows = [min(layer.attention.window or length, length) for layer in model.layers if layer.attention]
-    per_score = 12 * model.query_heads * model.head_dim
+    per_score = 6 * model.query_heads * (model.head_dim + model.value_dim)
     if form == "olmo_core":
-        weights += len(windows) * _part("attention", model).others + model.emb_dim
+        weights += len(windows) * part("attention", model).others + model.emb_dim
         scores: float = sum(per_score * (n * (n + 1) // 2 + (length - n) * n) // length for n in windows)
     else:
         scores = sum(per_score * (n - n**2 / (2 * length)) for n in windows)

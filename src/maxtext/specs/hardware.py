@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, field
 from functools import cache
 
-import yaml
+from pydantic import TypeAdapter, ValidationError
 
-from maxtext.configs.files import CONFIGS
+from maxtext.configs.files import CONFIGS, read_table, read_yaml, user_path
 from maxtext.errors import InputError, brief, suggestion
 
 GIB = 2**30
@@ -24,8 +24,8 @@ class Chip:
     platform: str
     memory_gib: float
     bf16_tflops: float
-    device_kinds: list[str]
-    compiler_name: str
+    device_kinds: list[str] = field(default_factory=list)
+    compiler_name: str = ""
     chip_config: str = "default"
     cores_per_chip: int = 1
     shapes: str = ""
@@ -33,6 +33,25 @@ class Chip:
     large_vmem_kib: int | None = None
     flags: dict[str, str] = field(default_factory=dict)
     compute_capability: int | None = None
+    nominal_gb: float | None = None
+    fp8_tflops: float | None = None
+    int8_tflops: float | None = None
+    best_matmul: float = 0.8
+    best_8_bit_matmul: float = 0.72
+    mxu_side: int = 0
+    power_share: float = 1.0
+    throttles: bool = True
+    hbm_gb_per_s: float = 0.0
+    link_gb_per_s: float = 0.0
+    torus_sides: int = 0
+    gpus_per_node: int = GPUS_PER_NODE
+    fabric_chips: int = 0  # 0: one node.
+    scale_out_gb_per_s: float = 0.0
+
+    @property
+    def devices(self) -> int:
+        """Of one chip."""
+        return 1 if self.chip_config == "megacore" else self.cores_per_chip
 
     @property
     def memory_bytes(self) -> int:
@@ -48,7 +67,7 @@ class Topology:
 
     @property
     def devices(self) -> int:
-        return math.prod(self.shape) * (1 if self.chip.chip_config == "megacore" else self.chip.cores_per_chip)
+        return math.prod(self.shape) * self.chip.devices
 
     @property
     def chips_per_host(self) -> tuple[int, int, int]:
@@ -64,7 +83,7 @@ class Topology:
 
 @cache
 def chips() -> dict[str, Chip]:
-    entries = yaml.safe_load((CONFIGS / "hardware.yml").read_text())
+    entries = read_table(CONFIGS / "hardware.yml")
     return {name: Chip(name, **entry) for name, entry in entries.items()}
 
 
@@ -76,7 +95,9 @@ def chip_of(device_kind: str) -> Chip | None:
 def named_topologies() -> dict[str, Topology]:
     found = {}
     for chip in chips().values():
-        shapes = f"{chip.shapes} {chip.more_shapes}".split() if chip.platform == "tpu" else ["1", str(GPUS_PER_NODE)]
+        shapes = (
+            f"{chip.shapes} {chip.more_shapes}".split() if chip.platform == "tpu" else ["1", str(chip.gpus_per_node)]
+        )
         for shape in map(_sides, shapes):
             found[f"{chip.name}-{math.prod(shape) * chip.cores_per_chip}"] = Topology(chip, shape)
     return found
@@ -95,6 +116,22 @@ def topology(name: str, slices: int = 1) -> Topology:
     if found.devices * slices > MAX_DEVICES:
         raise InputError(f"compile_topology_num_slices={slices} of {name} is over the limit of {MAX_DEVICES} devices.")
     return found
+
+
+def own_topology(file: str) -> Topology:
+    """One node of the chip that a user's file describes."""
+    path, rates = user_path(file), ("memory_gib", "bf16_tflops", "hbm_gb_per_s", "link_gb_per_s", "scale_out_gb_per_s")
+    given = {"name": path.stem, "platform": "gpu"} | read_yaml(path)
+    for key in given.keys() - Chip.__annotations__.keys():
+        raise InputError(f"{file}: {brief(key)} is not a figure of a chip.{suggestion(key, Chip.__annotations__)}")
+    try:
+        chip = TypeAdapter(Chip).validate_python(given)
+    except ValidationError as error:
+        raise InputError(f"{file}: {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from error
+    for key in (*rates, "gpus_per_node", "best_matmul", "best_8_bit_matmul", "power_share"):
+        if not 0 < getattr(chip, key) < math.inf:
+            raise InputError(f"{file} needs a positive {key}. {CONFIGS / 'hardware.yml'} explains it.")
+    return Topology(chip, (chip.gpus_per_node,))
 
 
 def _sides(shape: str) -> tuple[int, ...]:

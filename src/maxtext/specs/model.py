@@ -101,6 +101,27 @@ class Scales:
 
 
 @dataclass(frozen=True)
+class LatentSpec:
+    """DeepSeek's latent attention. Queries and keys have the model's head_dim, of which `rope_dim` is shared."""
+
+    query_rank: int
+    key_value_rank: int
+    rope_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class Counted:
+    """What the planner counts, and the trainer does not build."""
+
+    latent: LatentSpec | None = None
+    linear_biases: bool = False
+    norm_biases: bool = False
+    attention_sinks: bool = False
+    learned_positions: int = 0
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
     emb_dim: int
@@ -132,6 +153,12 @@ class ModelSpec:
     weight_dtype: str
     head_dtype: str
     delayed_scaling: bool = False  # Projections take their operands' recent ranges, and report the present ones.
+    counted: Counted = Counted()
+    stated_active_parameters: float | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.counted.latent.value_dim if self.counted.latent else self.head_dim
 
     @cached_property
     def owners(self) -> dict[str, tuple[int, ...]]:
@@ -197,6 +224,7 @@ def model_spec(config: Model) -> ModelSpec:
         dtype=config.dtype,
         weight_dtype=config.weight_dtype,
         head_dtype="float32" if config.logits_dot_in_fp32 else config.dtype,
+        stated_active_parameters=config.stated_active_parameters,
     )
 
 

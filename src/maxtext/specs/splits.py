@@ -46,6 +46,8 @@ def check(config: Speed, model: ModelSpec, layout: Layout) -> None:
 
     widths = {"base_num_query_heads": model.query_heads} if "attention" in model.owners else {}
     widths |= {"base_mlp_dim": model.mlp_dim} if "mlp" in model.owners else {}
+    if widths and (config.use_collective_matmul or config.quantization.startswith("te_")):
+        widths["base_num_kv_heads x head_dim"] = model.kv_heads * model.head_dim
     require(TENSOR, widths | ({"base_moe_mlp_dim": model.moe.mlp_dim} if model.moe else {}))
     require(TOKENS, {"max_target_length": config.max_target_length})
     require(TOKENS, {"kda_num_heads": model.delta.heads} if model.delta else {})
@@ -55,7 +57,7 @@ def check(config: Speed, model: ModelSpec, layout: Layout) -> None:
         raise InputError("Overlapping transfers with products needs ici_tensor_sequence_parallelism above 1.")
 
 
-def context_strategy(config: Speed, model: ModelSpec, layout: Layout, attention: str) -> str:
+def context_strategy(config: Speed, model: ModelSpec, layout: Layout) -> str:
     """ulysses, all_gather or balanced all_gather; nothing without a context axis."""
     strategy, ways = config.context_parallel_strategy, layout.size("context")
     if ways == 1:
@@ -64,11 +66,10 @@ def context_strategy(config: Speed, model: ModelSpec, layout: Layout, attention:
         raise InputError(f"context_parallel_strategy={strategy} is not supported. Use auto, ulysses or all_gather.")
     if strategy != "all_gather" and model.query_heads % layout.size(*TOKENS) == 0:
         return "ulysses"
-    if strategy == "ulysses" or attention.startswith("cudnn"):
+    if strategy == "ulysses":
         raise InputError(
-            f"context_parallel_strategy=ulysses, which cuDNN attention requires, needs {layout.named(*TOKENS)} to "
-            f"divide base_num_query_heads: one of {divisors(model.query_heads)}. Use that, or "
-            "context_parallel_strategy=all_gather with attention=blocked or splash."
+            f"context_parallel_strategy=ulysses needs {layout.named(*TOKENS)} to divide base_num_query_heads. "
+            f"Use one of {divisors(model.query_heads)}, or context_parallel_strategy=auto."
         )
     if not config.context_parallel_load_balance:
         return "all_gather"

@@ -114,8 +114,8 @@ def tune(
     if tiles is None:
         tokens = max(LOGITS_PER_TILE[platform] // model.vocab_size, MIN_TOKENS_PER_TILE)
         tiles = max(-(-rows // layout.size("stage") * length // tokens), 1)
-    attention = _attention(config, model, platform)
-    context = splits.context_strategy(config, model, layout, attention)
+    context = splits.context_strategy(config, model, layout)
+    attention = _attention(config, model, platform, context)
     methods = (getattr(config, f"{operand}_quantization_calibration_method") for operand in ("weight", "act", "bwd"))
     return Tuning(
         platform=platform,
@@ -163,8 +163,10 @@ def _experts(config: Speed, model: ModelSpec, platform: str) -> str:
     return "looped tiles" if platform == "cpu" else "batched tiles"
 
 
-def _attention(config: Speed, model: ModelSpec, platform: str) -> str:
+def _attention(config: Speed, model: ModelSpec, platform: str, context: str) -> str:
     obstacles = _cudnn_obstacles(config, model, platform)
+    if "gather" in context:
+        obstacles.append("context_parallel_strategy=ulysses, with context and tensor axes that divide the heads")
     if config.attention == "cudnn_flash_te" and config.packed and config.max_segments_per_seq < 1:
         obstacles.append("max_segments_per_seq, such as 32, for packed rows")
     if config.attention in ("autoselected", "flash") and platform == "tpu":

@@ -68,7 +68,7 @@ class Program:
         return (
             f"{counts.parameters(self.spec):,} parameters on {self.layout.devices} {self.tuning.platform} device(s) "
             f"({self.layout}), {self.layout.global_batch} rows of {self.config.max_target_length} tokens a step\n"
-            f"{self.tuning}{self._syncs()}{self._idle_tiles()}"
+            f"{self.tuning}{self._syncs()}{self._rounding()}{self._idle_tiles()}"
         )
 
     def initial_params(self) -> Params:
@@ -142,6 +142,11 @@ class Program:
         interval, fragments = syncs(self.config)
         each = f", so each of the {fragments} fragments every {interval * fragments}" if fragments > 1 else ""
         return f"\nDiLoCo with {self.layout.size('diloco')} replica(s): a sync every {interval} step(s){each}"
+
+    def _rounding(self) -> str:
+        share = self.layout.micro_batch / self.layout.devices
+        whole = math.isclose(share, self.config.per_device_batch_size, rel_tol=1e-5)
+        return "" if whole else f"\nper_device_batch_size is rounded down to {share:g}, for a whole number of rows"
 
     def _idle_tiles(self) -> str:
         given = [key for key in Splash.model_fields if getattr(self.config, key) not in (None, False, "head_dim_minor")]

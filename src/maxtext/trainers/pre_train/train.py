@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from maxtext.command import run
-from maxtext.configs.derived import phases
+from maxtext.configs.derived import phases, syncs
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
@@ -26,6 +26,11 @@ def main(argv: Sequence[Any]) -> None:
         head_dim=32 max_target_length=128
     """
     config = _named(initialize(argv))
+    if config.planning_only:
+        raise InputError(
+            f"model_name={config.model_name} cannot be trained faithfully here: {config.planning_only}. "
+            "plan and train_compile take it. To train a model of its sizes, set planning_only=none."
+        )
     undecayed(model_spec(config), config.adamw_mask)
     for key in ("base_output_directory", "metrics_file", "jax_cache_dir", "data_cache_dir"):
         if "://" in getattr(config, key):
@@ -36,6 +41,10 @@ def main(argv: Sequence[Any]) -> None:
         note(f"without effect here: {', '.join(unused)} (for train_compile)")
     if phases(config).warmup > phases(config).total:
         note("warmup_steps is longer than the schedule, so the peak learning_rate is never reached")
+    if config.enable_diloco and (late := config.steps % syncs(config).interval):
+        note(
+            f"the last {late} steps come after the last sync, so the global weights lack them. See diloco_sync_period."
+        )
     if config.enable_wandb and not find_spec("wandb"):
         raise InputError("enable_wandb=true needs Weights & Biases. Run: pip install wandb")
 
@@ -47,6 +56,8 @@ def main(argv: Sequence[Any]) -> None:
 def _named(config: Config) -> Config:
     if config.run_name:
         return config
+    if config.hardware == "gpu_multiprocess":
+        raise InputError("hardware=gpu_multiprocess needs a run_name, so that all processes use one folder.")
     model = re.sub(r"[^\w.-]", "_", config.model_name.rstrip("/").rpartition("/")[2])
     return config.model_copy(update={"run_name": f"{model}_{datetime.now():%Y-%m-%d-%H%M%S-%f}"})
 

@@ -1,15 +1,13 @@
 """The `train_compile` command. It checks the settings before it imports JAX, so that a mistake shows at once."""
 
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from maxtext.command import run
-from maxtext.configs.files import user_path
+from maxtext.command import check_writable, run
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, accessing, note
+from maxtext.errors import InputError, note
 from maxtext.specs.hardware import Topology, topology
 from maxtext.specs.layout import layout
 from maxtext.specs.model import model_spec
@@ -29,7 +27,7 @@ def main(argv: Sequence[Any]) -> None:
     undecayed(model_spec(config), config.adamw_mask)
     target = _target(config)
     for key in ("report_file", "compiled_trainstep_file"):
-        _check_writable(key, getattr(config, key))
+        check_writable(key, getattr(config, key))
 
     from maxtext.trainers.pre_train.ahead_of_time import compile_and_report
 
@@ -47,23 +45,14 @@ def _target(config: Config) -> Topology | None:
     if config.num_slices not in (-1, slices):
         raise InputError(f"num_slices={config.num_slices} differs from compile_topology_num_slices. Remove it.")
     target = topology(config.compile_topology, slices)
+    if not target.chip.compiler_name:
+        raise InputError(
+            f"compile_topology={config.compile_topology} can be planned for, but not compiled for. Use plan."
+        )
     if config.hardware.removesuffix("_multiprocess") not in ("auto", target.chip.platform):
         note(f"without effect here: hardware (compile_topology={config.compile_topology} is the target)")
     layout(config, target.devices * slices, slices)
     return target
-
-
-def _check_writable(key: str, name: str) -> None:
-    """Now, and not after minutes of compiling."""
-    if not name:
-        return
-    if "://" in name:
-        raise InputError(f"{key}={name}: only local paths are written.")
-    path = user_path(name)
-    with accessing(f"{key}={name}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"{key}={name} cannot be written. Give the path of a file in a folder of yours.")
 
 
 if __name__ == "__main__":

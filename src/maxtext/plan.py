@@ -1,0 +1,104 @@
+"""`python -m maxtext.plan`."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from maxtext.command import check_writable, run
+from maxtext.configs.files import user_path
+from maxtext.configs.pyconfig import initialize
+from maxtext.errors import InputError, RunError, accessing, brief, note
+from maxtext.planner import report
+from maxtext.planner.page import page
+from maxtext.planner.report import Row
+from maxtext.planner.search import search
+from maxtext.planner.shape import shape_of
+from maxtext.planner.trainer import plan
+from maxtext.specs.hardware import own_topology, topology
+from maxtext.specs.model import model_spec
+
+RANKED, VERIFIED = 10, 3
+OPTIONS = ("--search", "--verify", "--chip=")
+
+
+def main(argv: Sequence[Any]) -> None:
+    """Predicts whether a job fits on compile_topology, how fast it runs and what it costs. It loads no JAX.
+
+    --search     Rank the layouts, batch splits and remat policies at the same global batch, and print a train command.
+    --verify     Also compile the job, or the best three, and show the compiler's memory.
+    --chip=FILE  Plan for compile_topology_num_slices nodes of your own chip: one entry of hardware.yml, as a YAML file.
+
+    Example:
+      python -m maxtext.plan base.yml model_name=llama3.1-70b compile_topology=v5p-256 max_target_length=8192 \\
+        per_device_batch_size=4 steps=250000 report_file=plan.html --search
+    """
+    words = [str(word) for word in argv[1:]]
+    options = dict(word.partition("=")[::2] for word in words if word in OPTIONS or word.startswith(OPTIONS[-1]))
+    words = [word for word in words if word.partition("=")[0] not in options]
+    if unknown := [word for word in words if word.startswith("-") and "=" not in word]:
+        raise InputError(f"{brief(unknown[0])} is not an option. These are: --search, --verify, --chip=FILE.")
+    config = initialize([None, *words])
+    if bool(config.compile_topology) == ("--chip" in options):
+        raise InputError("Set either compile_topology, such as v5p-8 or h100-8, or --chip=FILE.")
+    check_writable("report_file", config.report_file)
+    slices, shape = max(config.compile_topology_num_slices, 1), shape_of(model_spec(config))
+    target = own_topology(options["--chip"]) if "--chip" in options else topology(config.compile_topology, slices)
+
+    if "--search" in options:
+        rows = [
+            Row(found, _command(words, changes)) for found, changes in search(config, shape, target, slices, RANKED)
+        ]
+        if not rows:
+            raise RunError(
+                "No layout fits at this global batch. Use a larger compile_topology, or a global batch "
+                "(per_device_batch_size x gradient_accumulation_steps) that more layouts divide."
+            )
+    else:
+        rows = [Row(plan(config, shape, target, slices), _command(words, {}))]
+    if "--verify" in options:
+        rows[:VERIFIED] = [row._replace(compiled=_compiled(row)) for row in rows[:VERIFIED]]
+    best, ranked = next((row for row in rows if row.fits), rows[0]), rows if "--search" in options else []
+
+    print(report.text(best, ranked))
+    if config.report_file:
+        as_page = config.report_file.lower().endswith(".html")
+        facts = report.as_json(best) | {"ranked": [report.as_json(row) for row in ranked]}
+        with accessing(f"report_file={config.report_file}"):
+            text = page(best, ranked) if as_page else json.dumps(facts, indent=2) + "\n"
+            user_path(config.report_file).write_text(text, encoding="utf-8")
+    if not best.fits:
+        raise RunError("The job does not fit, or not surely. --search looks for a layout and a remat policy that do.")
+
+
+def _command(words: list[str], changes: dict[str, Any]) -> str:
+    def typed(value: Any) -> str:
+        return "auto" if value is None else str(value).lower().removesuffix(".0")
+
+    if fixed := [key for key in changes if f"M_{key.upper()}" in os.environ]:
+        raise InputError(f"--search changes {fixed[0]}. Unset M_{fixed[0].upper()}, and give it as an argument.")
+    kept = [word for word in words if word.partition("=")[0] not in (*changes, "report_file")]
+    return shlex.join(["python", "-m", "maxtext.train", *kept, *(f"{key}={typed(changes[key])}" for key in changes)])
+
+
+def _compiled(row: Row) -> dict[str, Any]:
+    """In a process of its own, which gives the compiler's memory back."""
+    note(f"compiling {row.plan.layout}")
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "report.json")
+        settings = [*shlex.split(row.command)[3:], f"report_file={file}", "compiled_trainstep_file="]
+        result = subprocess.run(
+            [sys.executable, "-m", "maxtext.train_compile", *settings], capture_output=True, text=True
+        )
+        if not file.exists():
+            raise InputError(f"--verify: {brief(result.stderr.rpartition('error: ')[2], 400)}")
+        return json.loads(file.read_text())
+
+
+if __name__ == "__main__":
+    run(main, sys.argv)

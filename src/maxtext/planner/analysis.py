@@ -1,0 +1,117 @@
+"""Puts memory, traffic and time together, and says whether a job can run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from maxtext.configs import pyconfig
+from maxtext.configs.checks import divisors
+from maxtext.configs.files import Setting
+from maxtext.errors import InputError
+from maxtext.planner.communication import Communication, communication
+from maxtext.planner.constants import Constants
+from maxtext.planner.inputs import Cluster, Parallelism, Training, senseless
+from maxtext.planner.job import Job
+from maxtext.planner.memory import GB, Memory, memory
+from maxtext.planner.placement import DeviceMap, Place, usual_placement
+from maxtext.planner.shape import shape_of
+from maxtext.planner.throughput import Throughput, throughput
+from maxtext.specs.model import ModelSpec, model_spec
+
+FITTED = Constants()
+
+
+class Derived(NamedTuple):
+    dp: int = 0
+    replica_groups: int = 0  # Copies of the sharded state.
+    fsdp_shard_group_size: int = 0
+
+
+@dataclass(frozen=True)
+class Analysis:
+    infeasibility_reason: str | None
+    total_params: int = 0
+    active_params_per_token: int = 0
+    derived_parallelism: Derived = field(default_factory=Derived)
+    memory_breakdown: Memory = field(default_factory=Memory)
+    throughput: Throughput = field(default_factory=Throughput)
+    communication: Communication = field(default_factory=Communication)
+    gpu_map: Sequence[Place] = ()
+
+    @property
+    def feasible(self) -> bool:
+        return self.infeasibility_reason is None
+
+
+def analyze_cluster(
+    model: str | ModelSpec,
+    training: Training,
+    cluster: Cluster,
+    parallelism: Parallelism,
+    constants: Constants = FITTED,
+) -> Analysis:
+    """A job that cannot run gets a reason, and still its numbers if there are any."""
+    if problems := list(senseless(training, cluster, parallelism)):
+        return Analysis(" ".join(problems))
+    try:
+        spec = model if isinstance(model, ModelSpec) else _preset(model)
+    except InputError as error:
+        return Analysis(str(error))
+    job = Job(shape_of(spec), training, cluster, parallelism, usual_placement(cluster.devices, parallelism))
+    return analyze(job, constants, list(_uneven(job)))
+
+
+def analyze(job: Job, constants: Constants = FITTED, problems: Sequence[str] = ()) -> Analysis:
+    needed = memory(job)
+    speed, traffic = throughput(job, communication(job), constants)
+    group = job.state_ranks["gradients"] or job.state_ranks["optimizer"] or 1
+    return Analysis(
+        infeasibility_reason=" ".join([*problems, *too_large(job, needed)]) or None,
+        total_params=job.shape.total,
+        active_params_per_token=int(job.shape.model.stated_active_parameters or job.shape.active),
+        derived_parallelism=Derived(job.dp, job.dp // group, group),
+        memory_breakdown=needed,
+        throughput=speed,
+        communication=traffic,
+        gpu_map=DeviceMap(job.cluster, job.placement),
+    )
+
+
+def too_large(job: Job, needed: Memory) -> list[str]:
+    capacity, nominal = job.chip.memory_bytes / GB, job.chip.nominal_gb or job.chip.memory_gib
+    if needed.with_margin_gb <= capacity:
+        return []
+    amount = f"{needed.total_gb:.1f} GB"
+    if needed.total_gb <= capacity:
+        amount += f", or {needed.with_margin_gb:.1f} GB with the estimate's margin"
+    return [f"A device needs {amount}, exceeding {nominal:g} GB of HBM ({capacity:.1f}e9 bytes)."]
+
+
+@lru_cache(maxsize=64)
+def _preset(name: str) -> ModelSpec:
+    return model_spec(pyconfig.resolve({"model_name": Setting(name, "the model")})[0])
+
+
+def _uneven(job: Job) -> Iterator[str]:
+    given, model, devices = job.parallelism, job.shape.model, job.cluster.devices
+    replica = job.dp // given.diloco_replicas
+    divisions = [
+        ("tp x pp x cp x diloco_replicas", given.tp * given.pp * given.cp * given.diloco_replicas, devices, "devices"),
+        ("tp", given.tp, model.query_heads, "heads"),
+        ("cp", given.cp, job.training.seq_length, "tokens of a row"),
+        ("ep", given.ep, model.moe.experts if model.moe else 1, "experts" if model.moe else "MLP of a dense model"),
+        ("ep", given.ep, replica * (1 if given.expert_tp else given.tp * given.cp), "ranks that it is carved from"),
+        ("fsdp_shard_group_size", given.fsdp_shard_group_size or 1, replica, "ranks of dp"),
+        ("pipeline_passes", given.pipeline_passes, job.training.grad_accum_steps, "micro-batches"),
+        ("slices", job.cluster.slices, job.cluster.num_nodes, "nodes"),
+    ]
+    for name, degree, total, what in divisions:
+        if total % degree:
+            yield f"{name} is {degree}, which does not divide the {total} {what}. Use one of {divisors(total)[:12]}."
+    if given.pp * given.virtual_stages > job.shape.layers + 2:  # Each table can be a stage's share.
+        yield f"pp x virtual_stages is {given.pp * given.virtual_stages}, more than the {job.shape.layers} layers."
+    if given.fsdp_shard_group_size > 1 and not job.zero_stage:
+        yield "fsdp_shard_group_size needs a zero_stage above 0."
+    if given.diloco_replicas > 1 and not given.diloco_sync_period:
+        yield "diloco_replicas needs a diloco_sync_period."

@@ -1,0 +1,130 @@
+"""What a device sends along each axis in a step, and how long that takes by itself."""
+
+import math
+from typing import NamedTuple
+
+from maxtext.planner.job import Job
+from maxtext.planner.memory import GB
+from maxtext.planner.placement import Digits, size_of, within
+
+NVLINK_EFFICIENCY = 0.8  # Of the nominal rate, in NCCL's rings. The figures for TPU links are already effective.
+HOP_SECONDS = 1e-6
+
+
+class Traffic(NamedTuple):
+    total_volume_per_step_gb: float = 0.0
+    uses_inter_node: bool = False
+    seconds: float = 0.0
+    exposed_seconds: float = 0.0  # The part that no computing hides.
+
+
+class Communication(NamedTuple):
+    tp: Traffic = Traffic()
+    pp: Traffic = Traffic()
+    cp: Traffic = Traffic()
+    ep: Traffic = Traffic()
+    fsdp: Traffic = Traffic()
+    dp: Traffic = Traffic()  # With ZeRO-1's gather.
+    diloco: Traffic = Traffic()  # The mean over a period.
+
+
+def communication(job: Job) -> Communication:
+    shape, model, ways, at, size = job.shape, job.shape.model, job.ways, job.placement, job.activation_bytes
+    steps = job.training.grad_accum_steps
+    visits, stream = steps * job.stage_layers, job.tokens * model.emb_dim * size
+    again = {name: name in job.recomputed for name in shape.widths}
+
+    # A gather and a scatter for each half of a layer, each way, and again where those products are recomputed.
+    tp_calls = 8 + sum(again[name] for name in ("query_proj", "out_proj", "mlpwi_1", "mlpwo"))
+    keys = job.tokens * (shape.widths["key_proj"] + shape.widths["value_proj"]) * size
+    if job.jax and model.query_heads % (ways["tp"] * ways["cp"]) == 0:
+        cp = _all_to_all(job, at["cp"], keys + 2 * job.tokens * shape.widths["context"] * size)
+    else:
+        cp = _gather(job, at["cp"], keys * ways["cp"])
+    dispatched = job.tokens * shape.dispatched * size * (ways["tp"] if job.parallelism.expert_tp else 1)
+    ep = _all_to_all(job, at["ep"], dispatched, 1 if job.jax or not model.moe else model.moe.top_k)
+
+    copy, stage = (*at["cp"], *at["fsdp"]), job.zero_stage
+    fsdp = Traffic()
+    if stage >= 2:
+        # ZeRO-3 gathers weights twice and scatters gradients. PyTorch's pipelines, like ZeRO-2, keep what they gather.
+        calls = 3 * steps if stage == 3 and (job.jax or ways["pp"] == 1) else 3
+        other, routed = (
+            _gather(job, copy, size * held, n) for held, n in zip(job.held, job.shards(ways["fsdp"]), strict=True)
+        )
+        fsdp = _total((other, calls), (routed, calls))
+    replicas = at["dp"] if stage >= 2 else (*copy, *at["dp"])
+    part = job.sharded(ways["fsdp"] if stage >= 2 else None)
+    if stage < 2 and job.shards(job.dp)[1] == 1:
+        part = job.held[0]  # No other device has the same experts.
+    outer = job.parallelism.diloco_bytes * job.sharded(job.state_ranks["weights"])
+    return Communication(
+        tp=_total((_gather(job, at["tp"], stream * ways["tp"]), visits * tp_calls)),
+        pp=_total((_neighbour(job, at["pp"], stream), 2 * steps * job.parallelism.virtual_stages)),
+        cp=_total((cp, visits * (2 + again["context"]))),
+        ep=_total((ep, visits * (6 if job.jax or again["mlpwi_1"] else 4))),
+        fsdp=fsdp,
+        dp=_total((_gather(job, replicas, size * part), 2 * (job.parallelism.pipeline_passes if job.jax else 1))),
+        diloco=_total((_gather(job, at["diloco"], outer), 2 / (job.parallelism.diloco_sync_period or 1))),
+    )
+
+
+def _total(*calls: tuple[Traffic, float]) -> Traffic:
+    return Traffic(
+        sum(each.total_volume_per_step_gb * times for each, times in calls),
+        any(each.uses_inter_node for each, _ in calls),
+        sum(each.seconds * times for each, times in calls),
+    )
+
+
+def _gather(job: Job, digits: Digits, whole: float, count: float | None = None) -> Traffic:
+    """Or a scatter, of an array of `whole` bytes. `count` devices take part, spread as the outer ones of the group."""
+    group = size_of(digits)
+    count = group if count is None else min(count, group)
+    if count <= 1 or not whole:
+        return Traffic()
+    near = max(within(digits, job.cluster.fabric_devices) * count / group, 1)
+    fast, slow = _rates(job, near)
+    # Each device's own network link carries its share of what its neighbours need.
+    seconds = max(whole * (1 - 1 / near) / fast, whole * (1 - near / count) / near / slow)
+    return Traffic(whole * (1 - 1 / count) / GB, _leaves_node(job, digits), seconds + count**0.5 * HOP_SECONDS)
+
+
+def _all_to_all(job: Job, digits: Digits, own: float, copies: int = 1) -> Traffic:
+    """Of `copies` of a token, one goes to each other fabric that wants any."""
+    count, near = size_of(digits), within(digits, job.cluster.fabric_devices)
+    if count == 1 or not own:
+        return Traffic()
+    fast, slow = _rates(job, near)
+    hops = max(near ** (1 / job.chip.torus_sides) / 4, 1) if job.chip.torus_sides else 1
+    far = own * (1 - near / count) * min(count / near / copies, 1)
+    seconds = max(own * (1 - 1 / near) * hops / fast, far / slow)
+    return Traffic(own * (1 - 1 / count) / GB, _leaves_node(job, digits), seconds + count**0.5 * HOP_SECONDS)
+
+
+def _neighbour(job: Job, digits: Digits, size: float) -> Traffic:
+    if size_of(digits) == 1:
+        return Traffic()
+    fast, slow = _rates(job, 1)
+    near = within(digits, job.cluster.fabric_devices) == size_of(digits)
+    return Traffic(size / GB, _leaves_node(job, digits), size / (fast if near else slow) + HOP_SECONDS)
+
+
+def _leaves_node(job: Job, digits: Digits) -> bool:
+    node = job.cluster.devices_per_node
+    return any(size > 1 and node % (stride * size) != 0 for stride, size in digits) and job.cluster.num_nodes > 1
+
+
+def _rates(job: Job, near: float) -> tuple[float, float]:
+    """Bytes a second within the fabric, for a group with this many devices in it, and beyond the fabric."""
+    chip, cluster = job.chip, job.cluster
+    slow = cluster.inter_node_gb_per_s / chip.devices if cluster.inter_node_gb_per_s else chip.scale_out_gb_per_s
+    link, sides = chip.link_gb_per_s, chip.torus_sides
+    if cluster.intra_node_gb_per_s:
+        link = cluster.intra_node_gb_per_s / chip.devices / (2 * sides or 1)
+    if not sides:
+        return NVLINK_EFFICIENCY * link * GB, NVLINK_EFFICIENCY * slow * GB
+    chips = max(cluster.fabric_devices / chip.devices, 4)
+    spanned = min(max(sides * math.log(near / chip.devices, chips), 1), sides)
+    wraps = chips >= (64 if sides == 3 else 256)
+    return link * spanned * (1 + wraps) * GB, slow * GB

@@ -1,0 +1,130 @@
+"""What the planner is asked about."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from maxtext.errors import suggestion
+from maxtext.specs.hardware import Chip, chips
+from maxtext.specs.remat import POLICIES, Kept
+
+PRECISIONS = ("bf16", "fp16", "fp32", "fp8", "int8")
+OPTIMIZERS = ("adamw", "adam_pax", "muon", "schedule_free", "schedule_free_adamw", "sgd")
+
+
+@dataclass(frozen=True)
+class Training:
+    micro_batch_size: int  # Rows of one data-parallel rank.
+    seq_length: int
+    grad_accum_steps: int  # Micro-batches a step, which are also those of a pipeline.
+    precision: str = "bf16"
+    activation_checkpointing: bool = True
+    optimizer: str = "adamw"
+    remat_policy: str | Kept | None = None  # As the trainer's key. It takes the place of activation_checkpointing.
+    optimizer_offload: bool = False
+    # pytorch: 16-bit weights with float32 masters, and 1F1B pipelines. jax: as this trainer stores and schedules.
+    framework: str = "pytorch"
+    weight_bytes: int = 4  # These two are for jax.
+    first_moment_bytes: int = 4
+    loss_tiles: int = 0  # 0 is the plain loss.
+    flash_attention: bool = True
+
+    @property
+    def kept(self) -> Kept | None:
+        if self.remat_policy is None:
+            return Kept() if self.activation_checkpointing else None
+        return POLICIES[self.remat_policy] if isinstance(self.remat_policy, str) else self.remat_policy
+
+
+@dataclass(frozen=True)
+class Cluster:
+    chip: str | Chip
+    chips_per_node: int
+    num_nodes: int
+    intra_node_gb_per_s: float | None = None  # Of a chip, in one direction. None is the chip's usual.
+    inter_node_gb_per_s: float | None = None
+    nodes_per_rack: int | None = None
+    node_label: str = "node"
+    rack_label: str = "rack"
+    pod_label: str = "pod"
+    slices: int = 1  # Of TPUs. The torus joins all nodes of a slice.
+
+    @property
+    def hardware(self) -> Chip:
+        return self.chip if isinstance(self.chip, Chip) else chips()[self.chip.lower().removeprefix("tpu-")]
+
+    @property
+    def devices_per_node(self) -> int:
+        return self.chips_per_node * self.hardware.devices
+
+    @property
+    def devices(self) -> int:
+        return self.devices_per_node * self.num_nodes
+
+    @property
+    def fabric_devices(self) -> int:
+        """Those that the fast links join."""
+        chip = self.hardware
+        if not chip.fabric_chips:
+            return self.devices_per_node
+        return min(max(self.devices // self.slices, 1), chip.fabric_chips * chip.devices)
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """Degrees count devices. dp is what tp, pp and cp leave, and ep is carved out of it."""
+
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    zero_stage: int = 0
+    fsdp_shard_group_size: int = 0  # Ranks of dp that share one copy. 0 is all.
+    distributed_optimizer: bool = False  # Splits the optimizer's state over all of dp, whatever the rest.
+    virtual_stages: int = 1
+    pipeline_passes: int = 1  # Times that a step fills and drains its pipeline.
+    expert_tp: bool = True  # False keeps experts whole, and carves ep out of tp x cp x dp.
+    diloco_replicas: int = 1
+    diloco_sync_period: int = 0  # 0 is no DiLoCo.
+    diloco_bytes: int = 4
+
+
+def single_node_8gpu(chip: str | Chip) -> Cluster:
+    return Cluster(chip, 8, 1)
+
+
+def cluster_64gpu(chip: str | Chip) -> Cluster:
+    return Cluster(chip, 8, 8)
+
+
+def senseless(training: Training, cluster: Cluster, parallelism: Parallelism) -> Iterator[str]:
+    """The inputs from which nothing can be worked out."""
+    for given in (training, cluster, parallelism):
+        for field in fields(given):
+            value, lowest = getattr(given, field.name), 0 if field.default == 0 else 1
+            whole = field.type is int or (field.type == int | None and value is not None)
+            if whole and not (isinstance(value, Integral) and lowest <= int(value) < 2**31):
+                yield f"{field.name}={value!r} must be a whole number, from {lowest} up."
+            if field.name.endswith("gb_per_s") and value is not None and not _positive(value):
+                yield f"{field.name}={value!r} must be positive."
+    choices = {"precision": PRECISIONS, "optimizer": OPTIMIZERS, "framework": ("pytorch", "jax")}
+    for name, known in (
+        choices | ({"remat_policy": POLICIES} if isinstance(training.remat_policy, str) else {})
+    ).items():
+        if getattr(training, name) not in known:
+            yield f"{name}={getattr(training, name)!r} must be one of {', '.join(known)}."
+    if parallelism.zero_stage not in range(4):
+        yield f"zero_stage={parallelism.zero_stage} must be from 0 to 3."
+    if isinstance(cluster.chip, Chip):
+        for name in ("memory_gib", "bf16_tflops", "hbm_gb_per_s", "link_gb_per_s", "scale_out_gb_per_s"):
+            if not _positive(getattr(cluster.chip, name)):
+                yield f"The chip {cluster.chip.name} needs a positive {name}."
+    elif str(cluster.chip).lower().removeprefix("tpu-") not in chips():
+        hint = suggestion(str(cluster.chip), chips()) or f" These are: {', '.join(chips())}."
+        yield f"chip={cluster.chip!r} is not known.{hint}"
+
+
+def _positive(value: Any) -> bool:
+    return isinstance(value, Real) and 0 < float(value) < math.inf

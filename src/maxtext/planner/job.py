@@ -1,0 +1,111 @@
+"""A question to the planner, with the sizes that all of its formulas share."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from maxtext.planner.inputs import Cluster, Parallelism, Training
+from maxtext.planner.placement import Placement, size_of
+from maxtext.planner.shape import Shape
+from maxtext.specs.hardware import Chip
+from maxtext.specs.remat import Kept
+
+
+@dataclass(frozen=True)
+class Job:
+    shape: Shape
+    training: Training
+    cluster: Cluster
+    parallelism: Parallelism
+    placement: Placement
+
+    @cached_property
+    def chip(self) -> Chip:
+        return self.cluster.hardware
+
+    @property
+    def jax(self) -> bool:
+        return self.training.framework == "jax"
+
+    @cached_property
+    def ways(self) -> dict[str, int]:
+        return {axis: size_of(digits) for axis, digits in self.placement.items()}
+
+    @property
+    def dp(self) -> int:
+        return self.ways["fsdp"] * self.ways["dp"] * self.ways["diloco"]
+
+    @property
+    def zero_stage(self) -> int:
+        return max(self.parallelism.zero_stage, self.parallelism.distributed_optimizer)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.dp * self.training.grad_accum_steps * self.training.micro_batch_size * self.training.seq_length
+
+    @cached_property
+    def tokens(self) -> float:
+        """Of a micro-batch, that a device has between layers. Inside them it has tp times as many, as much narrower."""
+        return self.training.micro_batch_size * self.training.seq_length / (self.ways["tp"] * self.ways["cp"])
+
+    @property
+    def activation_bytes(self) -> int:
+        return 4 if self.training.precision == "fp32" else 2
+
+    @cached_property
+    def stage_layers(self) -> float:
+        """Of the busiest stage. This trainer's stages share the rows of any layers that they cannot divide."""
+        even = self.shape.layers / self.ways["pp"]
+        return even if self.jax else math.ceil(even)
+
+    @property
+    def microbatches(self) -> float:
+        """In one pass through the pipeline."""
+        return self.training.grad_accum_steps / self.parallelism.pipeline_passes
+
+    @property
+    def expert_ways(self) -> int:
+        return self.ways["ep"] * (self.ways["tp"] if self.parallelism.expert_tp else 1)
+
+    @cached_property
+    def held(self) -> tuple[float, float]:
+        """The weights that a device of the busiest stage computes with: the others, and the routed ones."""
+        shape, pp = self.shape, self.ways["pp"]
+        tables = shape.tables / pp if self.jax or pp == 1 else shape.model.vocab_size * shape.model.emb_dim
+        share = self.stage_layers / shape.layers
+        return (shape.in_layers * share + tables) / self.ways["tp"], shape.routed * share / self.expert_ways
+
+    def shards(self, ranks: int) -> tuple[float, float]:
+        """Into how many parts this many ranks of dp, with their cp, split each of `held`."""
+        return ranks * self.ways["cp"], max(ranks * self.ways["cp"] * self.ways["tp"] / self.expert_ways, 1)
+
+    def sharded(self, ranks: int | None) -> float:
+        """The weights whose state a device keeps. None: nothing splits them."""
+        return (
+            sum(self.held) if ranks is None else sum(a / b for a, b in zip(self.held, self.shards(ranks), strict=True))
+        )
+
+    @cached_property
+    def state_ranks(self) -> dict[str, int | None]:
+        """The ranks that split each kind of state."""
+        given, stage, group = self.parallelism, self.zero_stage, self.ways["fsdp"]
+        everyone = group * self.ways["dp"]
+        if stage == 1:
+            group = min(given.fsdp_shard_group_size or everyone, everyone)
+        return {
+            "weights": group if stage == 3 else None,
+            "gradients": group if stage >= 2 else None,
+            "optimizer": everyone if given.distributed_optimizer else group if stage else None,
+        }
+
+    @cached_property
+    def kept(self) -> Kept | None:
+        return self.training.kept
+
+    @cached_property
+    def recomputed(self) -> tuple[str, ...]:
+        if self.kept is None:
+            return ()
+        # XLA drops a layer's last product, as nothing in the backward pass reads it.
+        spared = (*self.kept.device, *self.kept.host, *["mlpwo"] * (self.jax and not self.shape.model.post_mlp_norm))
+        return tuple(name for name in self.shape.widths if name not in spared)

@@ -1,0 +1,118 @@
+"""Ranks the layouts, batch splits and remat policies in which a job fits, at its global batch."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from maxtext.configs import checks
+from maxtext.configs.checks import divisors
+from maxtext.configs.schema import Config, KeptTensors
+from maxtext.errors import InputError
+from maxtext.planner.shape import Shape
+from maxtext.planner.trainer import Plan, plan
+from maxtext.specs.hardware import Topology
+from maxtext.specs.layout import ALL_AXES, key_of
+
+Settings = dict[str, Any]
+MOST_TENSOR, MOST_REPEATS = 16, 4
+SHORTEST_PART = 1024  # Of a row, for context parallelism to be worth trying.
+NOTHING_KEPT = dict.fromkeys(KeptTensors.model_fields, "remat") | {"decoder_layer_input": "device"}
+# Fastest first, and so the first that fits is the best.
+POLICIES: list[Settings] = [
+    {"remat_policy": "minimal_with_context"},
+    {"remat_policy": "save_dot_with_context_except_mlp"},
+    {"remat_policy": "custom", "context": "device"},
+    {"remat_policy": "full"},
+    {"remat_policy": "custom", "decoder_layer_input": "offload"},
+    {"remat_policy": "custom", "decoder_layer_input": "offload", "optimizer_memory_host_offload": True},
+]
+
+
+class Found(NamedTuple):
+    plan: Plan
+    settings: Settings  # What it changes.
+
+
+def search(config: Config, shape: Shape, topology: Topology, slices: int, count: int) -> list[Found]:
+    """The best batch split and policy of each of the best layouts. Nothing that changes the maths is varied."""
+    devices = topology.devices * slices
+    rows = int(devices * config.per_device_batch_size + 1e-6) * config.gradient_accumulation_steps
+    base = config.model_copy(update=NOTHING_KEPT | {"optimizer_memory_host_offload": False, "rows_per_pass": None})
+
+    def tried(settings: Settings) -> Plan:
+        return plan(base.model_copy(update=settings), shape, topology, slices)
+
+    def fitting(settings: Settings) -> Iterator[Plan]:
+        with suppress(InputError):
+            if tried(settings | POLICIES[-1]).analysis.feasible:
+                yield next(each for policy in POLICIES if (each := tried(settings | policy)).analysis.feasible)
+
+    best = []
+    for sizes in _layouts(config, shape, topology, slices):
+        options = (_keys(sizes, topology, slices) | split for split in _splits(sizes, shape, rows, devices))
+        plans = [each for settings in options for each in fitting(settings)]
+        best += sorted(plans, key=_step_time)[:1]
+    valid = (each for each in sorted(best, key=_step_time) if _is_valid(each.config))
+    return [
+        Found(each, {key: value for key, value in each.config if value != getattr(config, key)})
+        for each in itertools.islice(valid, count)
+    ]
+
+
+def _step_time(each: Plan) -> float:
+    return each.analysis.throughput.step_time_s
+
+
+def _is_valid(config: Config) -> bool:
+    return not any(rule(config) for rule in checks.RULES)
+
+
+def _layouts(config: Config, shape: Shape, topology: Topology, slices: int) -> Iterator[dict[str, int]]:
+    """Whole sizes by axis, those that talk most first. DiLoCo's replicas are kept."""
+    model, replicas = shape.model, config.ici_diloco_parallelism * config.dcn_diloco_parallelism
+    if replicas < 0:
+        raise InputError("--search keeps DiLoCo's replicas. Give ici_ and dcn_diloco_parallelism a size, and not -1.")
+    devices, tensor = topology.devices * slices // replicas, "tensor_sequence" if config.te_overlap else "tensor"
+    choices = (
+        [n for n in divisors(math.gcd(model.query_heads, topology.devices)) if n <= MOST_TENSOR],
+        divisors(model.moe.experts) if model.moe else [1],
+        [n for n in divisors(model.query_heads) if n == 1 or config.max_target_length >= n * SHORTEST_PART],
+        divisors(len(model.owners["moe" if model.moe else "mlp"])),
+    )
+    width = math.gcd(model.emb_dim, model.moe.latent_dim if model.moe else 0)
+    for tp, ep, cp, pp in itertools.product(*choices):
+        rest, spare = divmod(devices, tp * ep * cp * pp)
+        if spare or model.query_heads % (tp * cp):
+            continue
+        for fsdp in divisors(rest):
+            if width % (fsdp * ep * cp) == 0:
+                sizes = {tensor: tp, "expert": ep, "context": cp, "fsdp": fsdp, "stage": pp, "data": rest // fsdp}
+                yield sizes | {"diloco": replicas}
+
+
+def _keys(sizes: dict[str, int], topology: Topology, slices: int) -> Settings:
+    """Fills a slice with the first axes. Replicas lie between slices where they can."""
+    inside, keys = topology.devices, {key_of(group, axis): 1 for group in ("ici", "dcn") for axis in ALL_AXES}
+    for axis, size in sorted(sizes.items(), key=lambda item: item[0] != "diloco"):
+        ici = size // math.gcd(size, slices) if axis == "diloco" else math.gcd(size, inside)
+        keys |= {key_of("ici", axis): ici, key_of("dcn", axis): size // ici}
+        inside //= ici
+    several = sum(size > 1 for key, size in keys.items() if key.startswith("ici")) > 1
+    return keys | ({"allow_split_physical_axes": True} if several and topology.chip.platform == "tpu" else {})
+
+
+def _splits(sizes: dict[str, int], shape: Shape, rows: int, devices: int) -> Iterator[Settings]:
+    ways, stages = math.prod(sizes[axis] for axis in ("expert", "fsdp", "stage", "data", "diloco")), sizes["stage"]
+    if rows % ways:
+        return
+    layers = len(shape.model.owners["moe" if shape.model.moe else "mlp"]) // stages
+    repeats = {None, max(n for n in divisors(layers) if n <= MOST_REPEATS)} - {1} if stages > 1 else {None}
+    for steps, repeat in itertools.product(divisors(rows // ways), sorted(repeats, key=bool)):
+        yield {
+            "per_device_batch_size": rows / steps / devices,
+            "gradient_accumulation_steps": steps,
+            "num_pipeline_repeats": repeat,
+            **dict.fromkeys(("num_pipeline_microbatches", "num_layers_per_pipeline_stage", "pipeline_parallel_layers")),
+        }

@@ -1,0 +1,122 @@
+"""The time of a step, by what the busiest device spends it on."""
+
+from dataclasses import dataclass, field
+
+from maxtext.planner.communication import Communication
+from maxtext.planner.constants import Constants
+from maxtext.planner.job import Job
+from maxtext.planner.memory import GB, kept_bytes, optimizer_bytes
+from maxtext.planner.shape import flops_per_token
+
+HOST_BYTES_PER_SECOND = 25e9  # PCIe 4, in each direction.
+WEIGHT_BYTES_PER_PASS = 8  # A micro-batch reads each weight twice, and adds to its gradient.
+UPDATE_BYTES = 32  # What Adam reads and writes for a weight.
+FP32_SLOWDOWN = {"gpu": 2, "tpu": 1}  # By default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
+
+
+@dataclass(frozen=True)
+class Throughput:
+    step_time_s: float = 0.0
+    tokens_per_second: float = 0.0
+    tokens_per_second_per_chip: float = 0.0
+    mfu: float = 0.0  # The model's FLOPs, as a fraction of the peak in its precision.
+    pipeline_bubble: float = 0.0  # A fraction of the pipeline's time.
+    seconds: dict[str, float] = field(default_factory=dict)  # They add up to the step.
+
+    @property
+    def bottleneck(self) -> str:
+        """What takes most time, besides the model's own products."""
+        return max((name for name in self.seconds if name != "matmuls"), key=self.seconds.__getitem__, default="")
+
+
+def throughput(job: Job, traffic: Communication, constants: Constants) -> tuple[Throughput, Communication]:
+    """Also gives the traffic again, with its exposed time."""
+    seconds, head = _computing(job, constants)
+    busy, steps, pp = sum(seconds.values()), job.training.grad_accum_steps, job.ways["pp"]
+
+    def beside(transfer: float, work: float) -> float:
+        n, longer = constants.overlap_sharpness, max(work, transfer)
+        return longer * (1 + (min(work, transfer) / longer) ** n) ** (1 / n) - work
+
+    window = busy if job.jax else busy / steps  # The last backward pass, and the next forward one.
+    exposed = {
+        "tp": constants.tensor_exposed * traffic.tp.seconds,
+        "cp": traffic.cp.seconds if job.jax else beside(traffic.cp.seconds, seconds["attention"]),
+        "ep": traffic.ep.seconds * (1 if job.jax else constants.expert_exposed),
+        "pp": traffic.pp.seconds if job.jax else beside(traffic.pp.seconds, busy),
+        "fsdp": beside(traffic.fsdp.seconds, busy),
+        "dp": beside(traffic.dp.seconds, window),
+        "diloco": traffic.diloco.seconds,
+    }
+    offloaded = 2 * steps * kept_bytes(job)[1] / HOST_BYTES_PER_SECOND
+    state = 2 * optimizer_bytes(job) * job.training.optimizer_offload / HOST_BYTES_PER_SECOND
+    idle = (pp - 1) / (job.parallelism.virtual_stages * job.microbatches)
+    in_pipeline = busy + sum(exposed[axis] for axis in ("tp", "cp", "ep", "pp"))
+    in_pipeline += exposed["fsdp"] - head if job.jax else 0
+    seconds |= {f"{axis} transfers": time for axis, time in exposed.items()}
+    seconds |= {"host offload": beside(offloaded, busy) + state, "pipeline bubble": idle * in_pipeline}
+    seconds["optimizer"] = _updating(job, constants)
+
+    time, chips = sum(seconds.values()), job.cluster.devices / job.chip.devices
+    rate, flops = job.tokens_per_step / time, flops_per_token(job.shape.model, job.training.seq_length).total
+    mfu = rate * flops / (job.cluster.devices * _peak(job) * 1e12)
+    result = Throughput(time, rate, rate / chips, mfu, idle / (1 + idle), {k: v for k, v in seconds.items() if v})
+    return result, Communication(
+        **{axis: getattr(traffic, axis)._replace(exposed_seconds=exposed[axis]) for axis in exposed}
+    )
+
+
+def _peak(job: Job) -> float:
+    chip = job.chip
+    return {"fp8": chip.fp8_tflops, "int8": chip.int8_tflops}.get(job.training.precision) or chip.bf16_tflops
+
+
+def _rates(job: Job, constants: Constants) -> tuple[float, float]:
+    """FLOP/s of large products: plain ones, and those of the projections."""
+    chip = job.chip
+    if chip.platform == "tpu":
+        plain = narrow = constants.tpu_256_matmul if chip.mxu_side > 128 else constants.tpu_128_matmul
+    else:
+        share = constants.gpu_matmul if chip.throttles else constants.unthrottled_gpu_matmul
+        share *= chip.power_share**constants.power_exponent
+        plain, narrow = share * chip.best_matmul, share * chip.best_8_bit_matmul
+    rate = 1e12 * plain * chip.bf16_tflops / (FP32_SLOWDOWN[chip.platform] if job.training.precision == "fp32" else 1)
+    return rate, 1e12 * narrow * _peak(job) if _peak(job) > chip.bf16_tflops else rate
+
+
+def _computing(job: Job, constants: Constants) -> tuple[dict[str, float], float]:
+    """Seconds of a step, and those of them that go to the output matrix and the loss."""
+    shape, model, training, pp = job.shape, job.shape.model, job.training, job.ways["pp"]
+    plain, projecting = _rates(job, constants)
+    hbm, tokens = job.chip.hbm_gb_per_s * GB, job.tokens * training.grad_accum_steps
+    visits = tokens * job.stage_layers  # Of a token to a layer.
+
+    routed_rate = constants.grouped_matmul * (plain if job.jax and job.chip.platform == "gpu" else projecting)
+    all_weights = sum(shape.weights.values())
+    forward = 2 * visits * ((all_weights - shape.routed_weights) / projecting + shape.routed_weights / routed_rate)
+    again = sum(shape.weights.get(name, 0) for name in job.recomputed) / all_weights
+    scores = flops_per_token(model, training.seq_length).attention / shape.layers * (2 - training.flash_attention)
+    attention = visits * scores / (constants.attention * plain)
+
+    # A stage with fewer layers than the others has room for the output matrix.
+    head_share = 1 / pp if job.jax else shape.layers % pp == 0
+    head = head_share * tokens * model.vocab_size * (6 * model.emb_dim / plain + 4 * constants.activation_passes / hbm)
+    passes = constants.activation_passes + constants.cast_passes * (training.precision in ("fp8", "int8"))
+    moved = passes * (sum(shape.widths.values()) + 4 * model.emb_dim) + constants.dispatch_passes * shape.dispatched
+    moved *= visits * job.activation_bytes * (1 + again / 3)
+    moved += training.grad_accum_steps * WEIGHT_BYTES_PER_PASS * sum(job.held)
+    launches = training.grad_accum_steps * job.stage_layers * (1 + shape.routed_share) * (job.chip.platform == "gpu")
+    seconds = {
+        "matmuls": 3 * forward + head,
+        "attention": attention,
+        "recomputation": again * forward + attention / 3 * ("context" in job.recomputed),
+        "memory-bound work": moved / hbm + launches * constants.launch_seconds,
+    }
+    return seconds, head
+
+
+def _updating(job: Job, constants: Constants) -> float:
+    weights = job.sharded(job.state_ranks["optimizer"])
+    # Five Newton-Schulz iterations, of up to three products each.
+    orthogonalising = 30 * job.shape.model.emb_dim / _rates(job, constants)[0] * (job.training.optimizer == "muon")
+    return weights * (UPDATE_BYTES / (job.chip.hbm_gb_per_s * GB) + orthogonalising)

@@ -1,0 +1,108 @@
+"""The trainer's own config as a question to the planner. The layout and the tuning are those that `train` would use."""
+
+import math
+from typing import NamedTuple
+
+from maxtext.configs.schema import Config
+from maxtext.planner.analysis import Analysis, analyze
+from maxtext.planner.inputs import Cluster, Parallelism, Training
+from maxtext.planner.job import Job
+from maxtext.planner.placement import Placement, size_of
+from maxtext.planner.shape import Shape
+from maxtext.specs.balancing import balancing
+from maxtext.specs.hardware import Topology
+from maxtext.specs.layout import ROWS, TENSOR, Layout, layout
+from maxtext.specs.tuning import Tuning, tune
+
+BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+GROUPS = {
+    "tp": TENSOR,
+    "cp": ("context",),
+    "ep": ("expert",),
+    "fsdp": ("fsdp", "fsdp_transpose", "expert"),
+    "dp": ("data",),
+    "pp": ("stage",),
+    "diloco": ("diloco",),
+}
+
+
+class Plan(NamedTuple):
+    config: Config
+    layout: Layout
+    tuning: Tuning
+    job: Job
+    analysis: Analysis
+
+    @property
+    def peak_bytes(self) -> int:
+        return round(self.analysis.memory_breakdown.total_gb * 1e9)
+
+    @property
+    def days(self) -> float:
+        return self.config.steps * self.analysis.throughput.step_time_s / 86400
+
+    @property
+    def chip_hours(self) -> float:
+        return 24 * self.days * self.job.cluster.chips_per_node * self.job.cluster.num_nodes
+
+
+def cluster_of(topology: Topology, slices: int) -> Cluster:
+    chip, count = topology.chip, math.prod(topology.shape)
+    if chip.platform != "tpu":
+        return Cluster(chip, count, slices, nodes_per_rack=chip.fabric_chips // count or None)
+    host = math.gcd(count, math.prod(topology.chips_per_host))
+    return Cluster(chip, host, count // host * slices, None, None, count // host, "host", "slice", "cluster", slices)
+
+
+def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
+    found, model = layout(config, topology.devices * slices, slices), shape.model
+    at_once = balancing(config, found.replica).rows_at_once if model.moe else 1
+    tuning = tune(config, model, topology.chip.platform, found.replica.devices, at_once, found.replica)
+    passes = found.global_batch // found.size(*ROWS) // tuning.rows_per_pass
+    microbatches, repeats = (tuning.pipeline.microbatches, tuning.pipeline.repeats) if tuning.pipeline else (1, 1)
+    training = Training(
+        micro_batch_size=tuning.rows_per_pass // microbatches,
+        seq_length=config.max_target_length,
+        grad_accum_steps=passes * microbatches,
+        precision=_precision(config),
+        optimizer=config.opt_type,
+        remat_policy=tuning.kept or "none",
+        optimizer_offload=config.optimizer_memory_host_offload,
+        framework="jax",
+        weight_bytes=BYTES[config.weight_dtype],
+        first_moment_bytes=BYTES[config.mu_dtype or config.weight_dtype],
+        loss_tiles=tuning.loss_tiles or 0,
+        flash_attention=tuning.attention != "dot_product",
+    )
+    placement = _placement(found)
+    parallelism = Parallelism(
+        *(size_of(placement[axis]) for axis in ("tp", "pp", "cp", "ep")),
+        zero_stage=3,
+        fsdp_shard_group_size=size_of(placement["fsdp"]),
+        distributed_optimizer=config.shard_optimizer_over_data,
+        virtual_stages=repeats,
+        pipeline_passes=passes,
+        diloco_replicas=found.size("diloco"),
+        diloco_sync_period=config.diloco_sync_period * config.enable_diloco,
+        diloco_bytes=BYTES[config.diloco_communication_dtype],
+    )
+    job = Job(shape, training, cluster_of(topology, slices), parallelism, placement)
+    return Plan(config, found, tuning, job, analyze(job))
+
+
+def _precision(config: Config) -> str:
+    if config.dtype == "float32":
+        return "fp32"
+    return "int8" if config.quantization == "int8" else "fp8" if "fp" in config.quantization else "bf16"
+
+
+def _placement(found: Layout) -> Placement:
+    """Devices are numbered slice by slice, and in each along the mesh's last axis first."""
+    digits, stride = [], 1
+    for sizes in (found.ici, found.dcn):
+        for axis, size in zip(reversed(found.axes), reversed(sizes), strict=True):
+            digits += [(axis, stride, size)] * (size > 1)
+            stride *= size
+    return {
+        name: tuple((stride, size) for axis, stride, size in digits if axis in axes) for name, axes in GROUPS.items()
+    }
