@@ -23,7 +23,7 @@ from maxtext.specs.remat import POLICIES, Kept
 
 Run = dict[str, Any]
 # Round guesses, from which a fit starts and towards which it is drawn. So a fit owes nothing to the shipped values.
-GUESSES = Constants(0.85, 0.85, 0.85, 0.7, 0.5, 0.6, 0.7, 6, 12, 3, 3e-4, 0.6, 0.6, 3)
+GUESSES = Constants(0.85, 0.85, 0.85, 0.7, 0.5, 0.6, 0.3, 0.7, 6, 12, 3, 3e-4, 0.6, 0.6, 3)
 SHARES = ("matmul", "attention", "exposed")  # Constants that end so are at most 1.
 PROJECTIONS = POLICIES["minimal"].device
 WORDS = {  # In sources' descriptions of what a run kept.
@@ -93,7 +93,11 @@ def question(run: Run, spec: ModelSpec) -> tuple[ModelSpec, Training, Cluster, P
         "fp8" if re.search("fp[48]", run["precision"]) else "int8" if "int8" in run["precision"] else "bf16",
         remat_policy=kept_of(run),
         framework="jax" if jax else "pytorch",
-        flash_attention="predates flash" not in (run["notes"] or "").lower(),
+        flash_attention=0
+        if "predates flash" in (run["notes"] or "").lower()
+        else 1
+        if "foundry" in run["framework"]
+        else 2,
     )
     node = math.gcd(run["chips"], 4 if re.match("tpu|gb", run["hardware"]) else 8)
     cluster = Cluster(

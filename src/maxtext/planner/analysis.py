@@ -95,7 +95,7 @@ def _preset(name: str) -> ModelSpec:
 
 def _uneven(job: Job) -> Iterator[str]:
     given, model, devices = job.parallelism, job.shape.model, job.cluster.devices
-    replica = job.dp // given.diloco_replicas
+    replica = max(devices // (given.tp * given.pp * given.cp * given.diloco_replicas), 1)
     divisions = [
         ("tp x pp x cp x diloco_replicas", given.tp * given.pp * given.cp * given.diloco_replicas, devices, "devices"),
         ("tp", given.tp, model.query_heads, "heads"),

@@ -29,7 +29,7 @@ class Training:
     weight_bytes: int = 4  # These two are for jax.
     first_moment_bytes: int = 4
     loss_tiles: int = 0  # 0 is the plain loss.
-    flash_attention: bool = True
+    flash_attention: int = 2  # The kernel's generation: 0 is none, and 2 stands for all later ones.
 
     @property
     def kept(self) -> Kept | None:
@@ -103,7 +103,10 @@ def senseless(training: Training, cluster: Cluster, parallelism: Parallelism) ->
     """The inputs from which nothing can be worked out."""
     for given in (training, cluster, parallelism):
         for field in fields(given):
-            value, lowest = getattr(given, field.name), 0 if field.default == 0 else 1
+            value, lowest = (
+                getattr(given, field.name),
+                0 if field.default == 0 or field.name == "flash_attention" else 1,
+            )
             whole = field.type is int or (field.type == int | None and value is not None)
             if whole and not (isinstance(value, Integral) and lowest <= int(value) < 2**31):
                 yield f"{field.name}={value!r} must be a whole number, from {lowest} up."

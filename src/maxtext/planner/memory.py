@@ -1,6 +1,7 @@
 """The memory of the fullest device, at its peak."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from maxtext.planner.job import Job
 
@@ -8,6 +9,30 @@ GB = 1e9
 # State is counted exactly. The rest depends on the compiler's schedule, so "fits" leaves this much of it spare.
 MARGIN = 0.25
 RESERVED = 0.02  # Of the device's memory, for the runtime.
+
+
+class Copies(NamedTuple):
+    """How many of each thing XLA's schedule holds at once, as `benchmarks/planner_memory.py` shows."""
+
+    table: float  # In the loss: the gathered output matrix and its float32 gradient.
+    logits: float  # A tile of them.
+    plain_logits: float
+    gradients: float  # In a layer's backward pass, from here on.
+    stage_gradients: float  # A pipeline sums those of its ticks.
+    table_gradient: float
+    weights: float  # A layer's, gathered, with the next layer's and its own gradient.
+    experts: float  # The same for routed experts. A GPU copies them for each tile.
+    exchanged_experts: float  # Expert parallelism sums gradients over its rounds.
+    exchange: float  # Tokens on their way to other devices' experts.
+    activations: float
+    muon: float  # In the update: beside the gradients.
+    fetched: float  # Of an optimizer's state on the host.
+
+
+COPIES = {
+    "tpu": Copies(3, 1, 2, 1, 1, 0.5, 2.5, 2.5, 5, 4, 1, 1, 0.5),
+    "gpu": Copies(3, 1.5, 2, 1, 1, 2, 3, 8, 8, 8, 1, 1, 0.5),
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +80,8 @@ def kept_bytes(job: Job) -> tuple[float, float]:
     """What one micro-batch leaves in a stage's layers: on the device, and on the host."""
     widths, each = job.shape.widths | {"decoder_layer_input": job.shape.model.emb_dim}, job.tokens * job.stage_layers
     if job.kept is None:
-        return each * _everything(job), 0.0
+        gathered = job.stage_layers * sum(_layer_bytes(job))
+        return each * _residuals(job) + gathered if job.jax else each * _everything(job), 0.0
     unread = () if job.shape.model.post_mlp_norm else ("mlpwo",)
     device = {"decoder_layer_input", *job.kept.device}.difference(job.kept.host, unread)
     on_device, on_host = (sum(widths[name] for name in names) for names in (device, job.kept.host))
@@ -80,19 +106,48 @@ def _in_flight(job: Job) -> float:
 
 
 def _everything(job: Job) -> float:
-    """The bytes of a token in a layer that recomputes nothing."""
+    """The bytes of a token's tensors in a layer, each counted once."""
     shape, model = job.shape, job.shape.model
     scores = 0 if job.training.flash_attention else 5 * model.query_heads * job.training.seq_length
     named = sum(shape.widths.values()) + shape.widths["mlpwi_1"] + 2 * model.emb_dim + 2 * shape.dispatched
     return job.activation_bytes * named + scores
 
 
+def _residuals(job: Job) -> float:
+    """What JAX keeps of a token in a scanned layer: each norm's float32 steps, and each step of the activation."""
+    widths, model = job.shape.widths, job.shape.model
+    normed = model.emb_dim * (2 * model.pre_norm + model.post_attention_norm + model.post_mlp_norm)
+    normed += (widths["query_proj"] + widths["key_proj"]) * bool(model.qk_norm)
+    return _everything(job) + 8 * normed + 3 * job.activation_bytes * widths["mlpwi_1"]
+
+
+def _layer_bytes(job: Job) -> tuple[float, float]:
+    """Of the largest layer's weights as they are multiplied: the others, and the routed ones."""
+    other, routed = job.shape.largest_layer
+    return job.activation_bytes * other / job.ways["tp"], job.activation_bytes * routed / job.expert_ways
+
+
 def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     """Gradients, kept activations and working memory, in whichever phase of the step needs most."""
-    shape, model, size = job.shape, job.shape.model, job.activation_bytes
+    model, training, (other, routed) = job.shape.model, job.training, _layer_bytes(job)
     gradients = 4 * job.sharded(job.state_ranks["gradients"])
-    layer = shape.largest_layer[0] / job.ways["tp"] + shape.largest_layer[1] / job.expert_ways
-    table = model.vocab_size * model.emb_dim / job.ways["tp"]
-    logits = job.tokens * model.vocab_size / (job.training.loss_tiles or 1)
-    gathered = 3 * size * layer * (job.zero_stage == 3)
-    return gradients, kept, max(gathered + job.tokens * _everything(job), (size + 4) * logits + table * 0)
+    tokens = job.tokens * (job.microbatches / job.ways["pp"] if job.jax and job.ways["pp"] > 1 else 1)
+    logits, layer = 4 * tokens * model.vocab_size / (training.loss_tiles or 1), job.tokens * _everything(job)
+    if not job.jax:  # FSDP holds this layer, the next and one gradient.
+        return gradients, kept, max(3 * (other + routed) * (job.zero_stage == 3) + layer, 1.5 * logits)
+
+    copies = COPIES[job.chip.platform]
+    table = job.activation_bytes * model.vocab_size * model.emb_dim / job.ways["tp"]
+    summed = gradients * (job.parallelism.pipeline_passes > 1)  # Over the passes so far.
+    loss = copies.table * table + logits * (copies.logits if training.loss_tiles else copies.plain_logits)
+    stages = job.ways["pp"] > 1
+    if stages:
+        kept += 4 * job.microbatches * job.tokens * model.emb_dim * job.activation_bytes  # The queues of its ends.
+    rounds = job.ways["ep"] > 1
+    backward = copies.weights * other + (copies.exchanged_experts if rounds else copies.experts) * routed
+    backward += copies.activations * layer + copies.table_gradient * table
+    backward += rounds * copies.exchange * job.tokens * job.ways["tp"] * job.shape.dispatched * job.activation_bytes
+    own = gradients * training.weight_bytes / 4 * (copies.gradients + copies.stage_gradients * stages)
+    update = gradients * (1 + copies.muon * (training.optimizer == "muon")) * training.weight_bytes / 4
+    fetched = copies.fetched * optimizer_bytes(job) * training.optimizer_offload
+    return max((summed, kept, loss), (summed + own, kept, backward), (update, 0, fetched), key=sum)

@@ -24,13 +24,13 @@ def page(best: Row, ranked: list[Row]) -> str:
         "rack": cluster.nodes_per_rack or cluster.num_nodes,
         "labels": [cluster.node_label, cluster.rack_label],
     }
+    times = {name: time for name, time in speed.seconds.items() if time > speed.step_time_s / 1000}
     memory = report.memory_parts(plan)
     return Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).substitute(
         title=escape(f"{plan.config.model_name} on {dict(report.summary(best))['Target']}"),
         summary="".join(_cells(line) for line in report.summary(best) if not line[0].startswith(" ")),
         memory=_bar(memory, scale, capacity) + _legend({name: gib(size) for name, size in memory.items()}),
-        step=_bar(speed.seconds, speed.step_time_s)
-        + _legend({name: f"{s:.3g} s" for name, s in speed.seconds.items()}),
+        step=_bar(times, speed.step_time_s) + _legend({name: f"{s:.3g} s" for name, s in times.items()}),
         ranked=_cells([*heading, ""], "th")
         + "".join(f"{_cells(row)}<td class=wide>{bar}" for row, bar in zip(rows, bars, strict=True)),
         command=escape(best.command),

@@ -60,7 +60,9 @@ def throughput(job: Job, traffic: Communication, constants: Constants) -> tuple[
     time, chips = sum(seconds.values()), job.cluster.devices / job.chip.devices
     rate, flops = job.tokens_per_step / time, flops_per_token(job.shape.model, job.training.seq_length).total
     mfu = rate * flops / (job.cluster.devices * _peak(job) * 1e12)
-    result = Throughput(time, rate, rate / chips, mfu, idle / (1 + idle), {k: v for k, v in seconds.items() if v})
+    result = Throughput(
+        time, rate, rate / chips, mfu, idle / (1 + idle), {k: v for k, v in seconds.items() if v > time * 1e-9}
+    )
     return result, Communication(
         **{axis: getattr(traffic, axis)._replace(exposed_seconds=exposed[axis]) for axis in exposed}
     )
@@ -95,8 +97,11 @@ def _computing(job: Job, constants: Constants) -> tuple[dict[str, float], float]
     all_weights = sum(shape.weights.values())
     forward = 2 * visits * ((all_weights - shape.routed_weights) / projecting + shape.routed_weights / routed_rate)
     again = sum(shape.weights.get(name, 0) for name in job.recomputed) / all_weights
-    scores = flops_per_token(model, training.seq_length).attention / shape.layers * (2 - training.flash_attention)
-    attention = visits * scores / (constants.attention * plain)
+    scores = flops_per_token(model, training.seq_length).attention / shape.layers
+    scores *= 1 if training.flash_attention else 2  # Nothing skips the masked half.
+    attention = (
+        visits * scores / (plain * (constants.attention if training.flash_attention > 1 else constants.early_attention))
+    )
 
     # A stage with fewer layers than the others has room for the output matrix.
     head_share = 1 / pp if job.jax else shape.layers % pp == 0

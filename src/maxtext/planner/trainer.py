@@ -15,6 +15,7 @@ from maxtext.specs.layout import ROWS, TENSOR, Layout, layout
 from maxtext.specs.tuning import Tuning, tune
 
 BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+NODES_PER_RACK = 16  # Only for drawing, where no fabric says what a rack is.
 GROUPS = {
     "tp": TENSOR,
     "cp": ("context",),
@@ -49,7 +50,7 @@ class Plan(NamedTuple):
 def cluster_of(topology: Topology, slices: int) -> Cluster:
     chip, count = topology.chip, math.prod(topology.shape)
     if chip.platform != "tpu":
-        return Cluster(chip, count, slices, nodes_per_rack=chip.fabric_chips // count or None)
+        return Cluster(chip, count, slices, nodes_per_rack=chip.fabric_chips // count or NODES_PER_RACK)
     host = math.gcd(count, math.prod(topology.chips_per_host))
     return Cluster(chip, host, count // host * slices, None, None, count // host, "host", "slice", "cluster", slices)
 
@@ -72,7 +73,7 @@ def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
         weight_bytes=BYTES[config.weight_dtype],
         first_moment_bytes=BYTES[config.mu_dtype or config.weight_dtype],
         loss_tiles=tuning.loss_tiles or 0,
-        flash_attention=tuning.attention != "dot_product",
+        flash_attention=0 if tuning.attention == "dot_product" else 2,
     )
     placement = _placement(found)
     parallelism = Parallelism(

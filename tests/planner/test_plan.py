@@ -1,0 +1,86 @@
+import json
+import shlex
+import statistics
+import subprocess
+import sys
+
+import pytest
+
+from maxtext.configs.pyconfig import initialize
+from maxtext.errors import InputError, RunError
+from maxtext.plan import main
+from maxtext.planner.shape import shape_of
+from maxtext.planner.trainer import plan
+from maxtext.specs.hardware import topology
+from maxtext.specs.model import model_spec
+from tests.utils.test_helpers import GOLDENS
+
+JOB = ["model_name=llama3.1-8b", "max_target_length=8192", "per_device_batch_size=2", "steps=1000"]
+
+
+def planned(folder, *words):
+    main([None, "base.yml", *words, f"report_file={folder}/plan.json"])
+    return json.loads((folder / "plan.json").read_text())
+
+
+def test_memory_against_the_compilers():
+    errors = []
+    for job, compiled in json.loads((GOLDENS / "compiled_memory.json").read_text()).items():
+        config = initialize([None, *job.split()])
+        slices = max(config.compile_topology_num_slices, 1)
+        found = plan(config, shape_of(model_spec(config)), topology(config.compile_topology), slices)
+        errors.append(abs(found.peak_bytes / compiled - 1))
+        # On a device just too small for the compiler's program, it would not say "fits".
+        assert found.analysis.memory_breakdown.with_margin_gb * 1e9 > compiled, job
+    assert len(errors) >= 12 and statistics.median(errors) <= 0.1 and max(errors) <= 0.2
+
+
+def test_the_figures_agree_with_each_other_and_count_chips_not_devices(tmp_path):
+    facts = planned(tmp_path, *JOB, "compile_topology=tpu7x-8")
+    assert facts["fits"]
+    assert facts["tokens_per_second_per_chip"] == pytest.approx(8 * 2 * 8192 / facts["step_time_s"] / 4)
+    flops = 6 * 7_504_658_432 + 6 * 32 * 32 * 256 * 4096
+    assert facts["mfu"] == pytest.approx(facts["tokens_per_second_per_chip"] * flops / 2307e12)
+    assert facts["chip_hours"] == pytest.approx(4 * 1000 * facts["step_time_s"] / 3600)
+
+
+def test_a_search_finds_a_command_that_fits_at_the_same_batch(tmp_path, capsys):
+    job = [*JOB, "compile_topology=v5e-16", "compile_topology_num_slices=2", "run_name=it's a $name"]
+    with pytest.raises(RunError, match="--search"):
+        planned(tmp_path, *job, "remat_policy=minimal")
+    facts = planned(tmp_path, *job, "remat_policy=minimal", "--search")
+    speeds = [row["tokens_per_second_per_chip"] for row in facts["ranked"]]
+    assert len(speeds) > 3 and speeds == sorted(speeds, reverse=True)
+    assert capsys.readouterr().out.splitlines()[-1] == facts["command"]
+    for row in facts["ranked"][:3]:
+        words = shlex.split(row["command"])[4:]
+        again = planned(tmp_path, *words)
+        assert (again["tokens_per_step"], again["step_time_s"]) == (32 * 2 * 8192, row["step_time_s"])
+        assert initialize([None, *words]).run_name == "it's a $name"
+
+
+def test_the_page_is_small_and_self_contained_and_loads_no_jax(tmp_path):
+    words = ["model_name=llama3.1-405b", "compile_topology=h100-8", "compile_topology_num_slices=2048"]
+    words += ["per_device_batch_size=1", "dcn_fsdp_parallelism=64", "run_name=<img>", f"report_file={tmp_path}/p.html"]
+    command = [sys.executable, "-X", "importtime", "-m", "maxtext.plan", *words]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and " jax" not in result.stderr
+    page = (tmp_path / "p.html").read_text()
+    assert len(page) < 20_000 and '"devices": 16384' in page
+    assert not any(text in page for text in ("<img", "http", "src="))
+
+
+def test_a_chip_of_ones_own(tmp_path):
+    figures = "memory_gib: 192\nbf16_tflops: 1307\nhbm_gb_per_s: 5300\nlink_gb_per_s: 448\n"
+    (tmp_path / "mine.yml").write_text(figures)
+    with pytest.raises(InputError, match="needs a positive scale_out_gb_per_s"):
+        planned(tmp_path, *JOB, f"--chip={tmp_path}/mine.yml")
+    (tmp_path / "mine.yml").write_text(figures + "scale_out_gb_per_s: 50\n")
+    assert planned(tmp_path, *JOB, f"--chip={tmp_path}/mine.yml")["capacity_bytes_per_device"] == 192 * 2**30
+
+
+def test_train_refuses_a_model_that_is_only_for_planning():
+    from maxtext.trainers.pre_train.train import main as train
+
+    with pytest.raises(InputError, match="trinity-large cannot be trained faithfully"):
+        train([None, "model_name=trinity-large"])
