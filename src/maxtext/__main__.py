@@ -10,6 +10,7 @@ COMMANDS = {
     "train_compile": "compile a job for a TPU or GPU cluster, and see whether it fits",
     "plan": "predict a job's memory, speed and cost, or search for its best layout",
     "compare": "compare two runs metric by metric",
+    "export": "write a run's weights as a Hugging Face folder",
     "generate": "sample text from a model's weights",
 }
 

@@ -26,7 +26,7 @@ class Tensor(NamedTuple):
 def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, jax.Array]:
     """The weights at `source`, in our parametrisation, with the types and shardings of `shapes`."""
     stored, changes = _stored_tensors(source), conversions(theirs, ours)
-    grids = {name: _grid(name, names.huggingface, ours) for name, names in weight_names(ours).items()}
+    grids = {name: tensor_grid(name, names.huggingface, ours) for name, names in weight_names(ours).items()}
     with ExitStack() as stack:
         files = {
             path: stack.enter_context(safe_open(path, "numpy")) for path in {each.file for each in stored.values()}
@@ -34,7 +34,7 @@ def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]
         tensors = {name: files[each.file].get_slice(each.name) for name, each in stored.items()}
         for name, grid in grids.items():
             for tensor in grid.flat:
-                _check(source, tensors, tensor, _theirs(name, shapes[name].shape[grid.ndim :]))
+                _check(source, tensors, tensor, their_order(name, shapes[name].shape[grid.ndim :]))
     # Old files store RoPE's frequencies, and some store a tied output matrix twice.
     spare = {tensor for tensor in stored if tensor.endswith("inv_freq") or (theirs.tied and tensor == "lm_head.weight")}
     if unused := sorted(set(stored).difference(spare, *(grid.flat for grid in grids.values()))):
@@ -47,7 +47,7 @@ def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]
     }
 
 
-def _grid(name: str, template: str, model: ModelSpec) -> np.ndarray:
+def tensor_grid(name: str, template: str, model: ModelSpec) -> np.ndarray:
     """The names of the tensors that our weight stacks: one, one a layer, or one a layer and expert."""
     if "{layer}" not in template:
         return np.array(template)
@@ -57,7 +57,7 @@ def _grid(name: str, template: str, model: ModelSpec) -> np.ndarray:
     return np.array([template.format(layer=layer) for layer in layers])
 
 
-def _theirs(name: str, per_dimension: tuple[Any, ...]) -> tuple[Any, ...]:
+def their_order(name: str, per_dimension: tuple[Any, ...]) -> tuple[Any, ...]:
     """Our shape or index of one tensor as theirs, in which projections are [out, in]."""
     return per_dimension[::-1] if name.endswith("kernel") else per_dimension
 
@@ -65,7 +65,7 @@ def _theirs(name: str, per_dimension: tuple[Any, ...]) -> tuple[Any, ...]:
 def _part(stored: dict[str, Tensor], name: str, grid: np.ndarray, change: Affine, dtype: Any, index: Any) -> np.ndarray:
     def read(tensor: Tensor) -> np.ndarray:
         with safe_open(tensor.file, "numpy") as file:
-            part = file.get_slice(tensor.name)[_theirs(name, index[grid.ndim :])].astype(np.float32)
+            part = file.get_slice(tensor.name)[their_order(name, index[grid.ndim :])].astype(np.float32)
         return change(part.T if name.endswith("kernel") else part).astype(dtype, copy=False)
 
     wanted = grid[(*index[: grid.ndim], ...)]

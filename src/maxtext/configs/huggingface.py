@@ -43,6 +43,7 @@ FAMILIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "relu": "relu"}
 LAYER_TYPES = {"full_attention": "G", "sliding_attention": "L", "linear_attention": "K"}
 ROPE_TYPES = {"default": "default", "llama3": "llama3.1", "yarn": "yarn"}
+TOKENIZER_FILES = {"sentencepiece": "tokenizer.model", "tiktoken": "tokenizer.tiktoken"}
 UNSUPPORTED = (
     "attention_bias",
     "mlp_bias",
@@ -65,18 +66,27 @@ def model_settings(source: str) -> Settings:
     name = f"{source.rstrip('/')}/config.json"
     fields = hub.read_json(path)
     try:
-        values = _translate(fields)
+        values = translate(fields)
     except KeyError as error:
         raise InputError(f"{name} lacks the field {error}.") from error
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{name} has a field of the wrong type ({error}).") from error
-    values |= {"tokenizer_type": "huggingface", "tokenizer_path": source, "add_bos": None}
+    values |= _tokenizer(source)
     return {key: Setting(value, f"from {name}") for key, value in values.items()}
 
 
-def _translate(fields: dict[str, Any]) -> dict[str, Any]:
+def _tokenizer(source: str) -> dict[str, Any]:
+    """A local folder without a tokenizer.json can have a file of another kind, as some of our exports do."""
+    if not source.startswith(hub.PREFIX) and not hub.locate(source, "tokenizer.json"):
+        for kind, name in TOKENIZER_FILES.items():
+            if path := hub.locate(source, name):
+                return {"tokenizer_type": kind, "tokenizer_path": str(path)}
+    return {"tokenizer_type": "huggingface", "tokenizer_path": source, "add_bos": None}
+
+
+def translate(fields: dict[str, Any]) -> dict[str, Any]:
     fixed, defaults = _choose("model_type", fields["model_type"], FAMILIES)
     fields = defaults | fields
     for field in UNSUPPORTED:

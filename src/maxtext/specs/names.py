@@ -8,15 +8,12 @@ from maxtext.errors import InputError
 from maxtext.specs.model import ModelSpec
 
 ROUTER_BIAS = "layers.moe.router.bias"
-# Tensors that one Hugging Face family names differently from the rest.
-SYNONYMS = {
-    "block_sparse_moe": "mlp",
-    ".w1.": ".gate_proj.",
-    ".w2.": ".down_proj.",
-    ".w3.": ".up_proj.",
-    "mlp.router.gate": "mlp.gate",
-    "pre_attention_layernorm": "input_layernorm",
+# Tensors that one Hugging Face model_type names differently from the rest.
+OWN_NAMES = {
+    "mixtral": {"block_sparse_moe": "mlp", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."},
+    "olmo3moe": {"mlp.router.gate.": "mlp.gate.", "pre_attention_layernorm": "input_layernorm"},
 }
+SYNONYMS = {own: usual for names in OWN_NAMES.values() for own, usual in names.items()}
 
 
 class Names(NamedTuple):
@@ -27,6 +24,12 @@ class Names(NamedTuple):
 def usual_name(tensor: str) -> str:
     for synonym, usual in SYNONYMS.items():
         tensor = tensor.replace(synonym, usual)
+    return tensor
+
+
+def own_name(tensor: str, model_type: str) -> str:
+    for own, usual in OWN_NAMES.get(model_type, {}).items():
+        tensor = tensor.replace(usual, own)
     return tensor
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from maxtext.checkpoint import manifest
+from maxtext.checkpoint import from_maxtext, manifest
 from maxtext.checkpoint.conversion import architecture, conversions
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import hub, pyconfig
@@ -32,6 +32,8 @@ def starting_point(program: Program, data: dict[str, Any]) -> Start:
         source = config.load_parameters_path
         params = load_params(program, source, data.get("the tokenizer")) if source else program.initial_params()
         return Start(program.initial_state(params), {})
+    if from_maxtext.wrote(path):
+        return _continue_maxtext(program, path)
 
     saved = manifest.read(path)
     _check_same_model(saved, config)
@@ -52,7 +54,7 @@ def starting_point(program: Program, data: dict[str, Any]) -> Start:
 
 
 def load_params(program: Program, source: str, tokenizer: str | None = None) -> Params:
-    """The weights of one of our checkpoints, or of a Hugging Face model. `tokenizer` is this run's fingerprint."""
+    """The weights of our checkpoint, MaxText's, or a Hugging Face model. `tokenizer` is this run's fingerprint."""
     if source.startswith(hub.PREFIX) or hub.locate(source, "config.json"):
         from maxtext.checkpoint import hf
 
@@ -61,7 +63,11 @@ def load_params(program: Program, source: str, tokenizer: str | None = None) -> 
         _check_same_architecture(source, theirs, program.config, f"Set model_name={source}")
         return hf.load(source, model_spec(theirs), program.spec, program.weights)
 
-    saved = manifest.read(_find("load_parameters_path", source))
+    path = _find("load_parameters_path", source)
+    if from_maxtext.wrote(path):
+        return from_maxtext.load_weights(path, program.config, program.weights)
+
+    saved = manifest.read(path)
     _check_same_architecture(saved.path, saved.config, program.config, "Use those values")
     if tokenizer and saved.data.get("the tokenizer", tokenizer) != tokenizer:
         keys = manifest.differences(Tokenization.model_fields, saved.config, program.config)
@@ -69,6 +75,13 @@ def load_params(program: Program, source: str, tokenizer: str | None = None) -> 
     params = _store().restore_weights(saved.path, program.weights)
     changes = conversions(model_spec(saved.config), program.spec)
     return {name: changes[name](weight) for name, weight in params.items()}
+
+
+def _continue_maxtext(program: Program, path: Path) -> Start:
+    state = from_maxtext.load_state(path, program.config, program.shapes)
+    restart = ". Its position in the data cannot be carried over, so the data starts from its beginning"
+    note(f"resuming from MaxText's checkpoint {path}{'' if program.config.dataset_type == 'synthetic' else restart}")
+    return Start(state, {})
 
 
 def _store() -> Any:

@@ -1,0 +1,31 @@
+"""Checkpoints that the real MaxText writes go on here with its losses.
+
+MAXTEXT_PYTHON is the Python of an environment with maxtext[tpu]==0.2.7. MAXTEXT_RUNS can name a folder in which to
+keep its runs from one time to the next.
+"""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from end_to_end.maxtext_checkpoints import CASES, make
+from tests.utils.maxtext_cases import losses, read_case
+
+pytestmark = pytest.mark.skipif("MAXTEXT_PYTHON" not in os.environ, reason="needs MAXTEXT_PYTHON")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = Path(os.environ.get("MAXTEXT_RUNS") or tmp_path_factory.mktemp("maxtext")).absolute()
+    make(os.environ["MAXTEXT_PYTHON"], folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_run_goes_on_with_maxtexts_losses(name, runs, tmp_path):
+    got = losses(runs / name, tmp_path, load_full_state_path=runs / name, save_checkpoint_on_completion=False)
+    wanted = read_case(runs / name)["losses"]
+    print(f"{name}: largest gap {np.abs(np.subtract(got, wanted)).max():.1e}")
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4)

@@ -1,0 +1,84 @@
+"""Puts a run's tokenizer in a Hugging Face folder."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from maxtext.configs import hub
+from maxtext.configs.files import user_path
+from maxtext.configs.huggingface import TOKENIZER_FILES
+from maxtext.configs.schema import Tokenization
+from maxtext.errors import InputError, accessing, note
+
+COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+BYTES_SPECIALS = {256: "<|begin_of_text|>", 257: "<|end_of_text|>"}
+
+
+class Specials(NamedTuple):
+    bos: int | None = None
+    eos: int | None = None
+    adds_bos: bool = False
+
+
+def files(config: Tokenization, specials: Specials) -> dict[str, bytes]:
+    """By name."""
+    if config.tokenizer_type in TOKENIZER_FILES:
+        name = TOKENIZER_FILES[config.tokenizer_type]
+        found = {name: _read(user_path(config.tokenizer_path))}
+        if config.tokenizer_type == "tiktoken":
+            note(f"the tiktoken file is copied as {name}. It is not converted, so transformers does not load it")
+        return found
+    found = {"tokenizer.json": _bytes(config, specials)} if config.tokenizer_type == "bytes" else _copied(config)
+    return {"tokenizer_config.json": _settings(found["tokenizer.json"], specials)} | found
+
+
+def _read(path: Path) -> bytes:
+    with accessing(f"tokenizer_path={path}"):
+        return path.read_bytes()
+
+
+def _copied(config: Tokenization) -> dict[str, bytes]:
+    source, local = config.tokenizer_path, user_path(config.tokenizer_path)
+    if not local.exists() and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", source) and not local.parent.exists():
+        source = hub.PREFIX + source  # MaxText's form of a hub id.
+    main, source = (local, str(local.parent)) if local.is_file() else (hub.locate(source, "tokenizer.json"), source)
+    if main is None:
+        raise InputError(f"tokenizer_path={config.tokenizer_path} has no tokenizer.json.")
+    found = {"tokenizer.json": _read(main)}
+    for name in COMPANIONS:
+        with suppress(InputError):  # Offline or through a mirror, a file that does not exist is a failure to fetch.
+            if path := hub.locate(source, name):
+                found[name] = _read(path)
+    return found
+
+
+def _settings(definition: bytes, specials: Specials) -> bytes:
+    """Without this class, transformers would build the model family's usual tokenizer around the vocabulary."""
+    tokenizer = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    special = tokenizer.get_added_tokens_decoder()  # Naming an ordinary token would change how text is split.
+    for role, token in (("bos_token", specials.bos), ("eos_token", specials.eos)):
+        settings[role] = special[token].content if token in special else None
+    return json.dumps(settings, indent=2).encode()
+
+
+def _bytes(config: Tokenization, specials: Specials) -> bytes:
+    """Token n is byte n. The format spells a byte as itself if it is printable, and the others from U+0100 on."""
+    alphabet, others = set(tokenizers.pre_tokenizers.ByteLevel.alphabet()), map(chr, range(256, 512))
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(others): byte for byte in range(256)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    end = min(max(specials.bos or 0, specials.eos or 0, *BYTES_SPECIALS) + 1, config.vocab_size)
+    tokenizer.add_special_tokens([BYTES_SPECIALS.get(token, f"<|reserved_{token}|>") for token in range(256, end)])
+    if specials.adds_bos and specials.bos is not None:
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            single="bos $A",
+            pair="bos $A bos $B",
+            special_tokens=[{"id": "bos", "ids": [specials.bos], "tokens": [tokenizer.id_to_token(specials.bos)]}],
+        )
+    return tokenizer.to_str().encode()

@@ -1,0 +1,110 @@
+"""How MaxText stores a model: under which names, in which shapes, and in which parametrisation."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from maxtext.configs.schema import Model
+from maxtext.errors import InputError
+from maxtext.specs.model import ModelSpec, Scales, model_spec
+from maxtext.specs.names import weight_names
+
+
+class Block(NamedTuple):
+    rope_types: tuple[str, ...] = ("default",)
+    scales_queries: bool = False  # Otherwise the attention scale is in the query weights.
+    period: int = 1  # The layers in one turn of its scan.
+
+
+# Those whose checkpoints have given MaxText's own losses here: see end_to_end/test_maxtext_checkpoints.py.
+BLOCKS = {
+    "llama2": Block(("default", "llama3.1")),
+    "mistral": Block(),
+    "mixtral": Block(),
+    "qwen3": Block(scales_queries=True),
+    "qwen3_moe": Block(scales_queries=True),
+    "gemma2": Block(period=2),
+    "olmo3": Block(("default", "yarn"), scales_queries=True, period=4),
+}
+# Modules that one block names differently from the rest.
+RENAMED = {
+    "mixtral": {"moe_block": "MoeBlock_0"},
+    "olmo3": {"self_attention": "attention"},
+    "gemma2": {
+        "pre_self_attention_layer_norm": "pre_self_attention_norm",
+        "post_self_attention_layer_norm": "post_self_attention_norm",
+    },
+}
+GEMMA_PADDING = 128  # Rows that MaxText's presets add to Gemma's vocabulary.
+
+
+class Place(NamedTuple):
+    array: str
+    turn: int | None = None  # The index on the scan's axis, if the array has one.
+
+
+def check_verified(config: Model) -> None:
+    block = config.decoder_block.lower()
+    if block not in BLOCKS:
+        raise InputError(
+            f"decoder_block={block}: MaxText's checkpoints are read only for {', '.join(BLOCKS)}. "
+            "Convert this one to a Hugging Face folder, and load that."
+        )
+    if config.rope_type not in BLOCKS[block].rope_types:
+        raise InputError(
+            f"rope_type={config.rope_type}: MaxText's checkpoints of decoder_block={block} are read only with "
+            f"{' or '.join(BLOCKS[block].rope_types)}. Load with the one that it was trained with, and change it later."
+        )
+
+
+def their_spec(config: Model) -> ModelSpec:
+    """This model as MaxText parametrises it. It has no factor on embedded tokens: Gemma's is in the weights."""
+    spec = model_spec(config)
+    normalized = spec.tied and (config.normalize_embedding_logits or config.scale_embedding)
+    query = spec.head_dim**-0.5 if BLOCKS[config.decoder_block.lower()].scales_queries else 1.0
+    return replace(spec, scales=Scales(query, 1.0, spec.emb_dim**-0.5 if normalized else 1.0, 0.0))
+
+
+def places(config: Model, scanned: bool) -> dict[str, list[Place]]:
+    """For each of our weights, where it is: one place, or one for each layer that it stacks."""
+    spec, found = model_spec(config), {}
+    for name, names in weight_names(spec).items():
+        path = names.maxtext.split("/")
+        if name.startswith("layers."):
+            layers = spec.owners[name.split(".")[1]]
+            found[name] = [_place(config.decoder_block.lower(), path[2:], layer, scanned) for layer in layers]
+        else:
+            found[name] = [Place(".".join(path))]
+    return found
+
+
+def _place(block: str, path: list[str], layer: int, scanned: bool) -> Place:
+    turn, offset = divmod(layer, BLOCKS[block].period)
+    module = RENAMED.get(block, {}).get(path[0], path[0])
+    if block == "gemma2":  # Its "layer" is a pair of ours, scanned or not.
+        module += ("_local", "_global")[offset]
+        holder = "layers" if scanned else f"layers_{turn}"
+    elif block == "olmo3" and scanned:
+        holder = f"layers.layers_{offset}"
+    else:
+        holder = "layers" if scanned else f"layers_{layer}"
+    return Place(".".join(["decoder", holder, module, *path[1:]]), turn if scanned else None)
+
+
+def heads_axis(name: str) -> int | None:
+    """The axis of one layer's weight that MaxText splits into [head, dim]."""
+    if name == "layers.attention.out.kernel":
+        return 0
+    return 1 if name.startswith("layers.attention.") and name.endswith(".kernel") else None
+
+
+def their_shape(name: str, shape: tuple[int, ...], head_dim: int) -> tuple[int, ...]:
+    """`shape` is ours, for one layer."""
+    axis = heads_axis(name)
+    if axis is None:
+        return shape[::-1] if name == "head" else shape
+    return (*shape[:axis], shape[axis] // head_dim, head_dim, *shape[axis + 1 :])
+
+
+def pairs_neighbours(name: str, config: Model) -> bool:
+    """Whether RoPE turns elements 2i and 2i + 1 of this weight's heads together, where we take i and i + dim / 2."""
+    return config.rope_type == "llama3.1" and name in ("layers.attention.query.kernel", "layers.attention.key.kernel")

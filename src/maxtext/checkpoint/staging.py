@@ -1,0 +1,39 @@
+"""Makes a folder appear whole or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from maxtext.configs.files import user_path
+from maxtext.errors import InputError, RunError, accessing, brief
+
+
+def vacant(name: str) -> Path:
+    """The path of a local folder that is new or empty."""
+    if "://" in name:
+        raise InputError(f"{name}: only a local folder is written. Give one, and copy it afterwards.")
+    with accessing(name):
+        path = Path(os.path.realpath(user_path(name)))
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{name} exists and is not an empty folder. Remove it, or give another.")
+        if path == Path.cwd() or os.path.ismount(path):
+            raise InputError(f"{name} is the current folder or a mount, which cannot be replaced. Give one inside it.")
+    return path
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """A hidden folder beside `path`, which takes its name if all goes well, and is removed otherwise."""
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}")
+    with accessing(path):
+        partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.rename(path)  # This fails if something has been put there meanwhile.
+    except OSError as error:
+        raise RunError(f"Writing {path} failed: {error.strerror or brief(error)}. Nothing was kept.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
