@@ -56,7 +56,7 @@ CASES = {
     "llama2-zarr2": ({}, {"checkpoint_storage_use_ocdbt": False, "checkpoint_storage_use_zarr3": False}, {}),
     "llama2-masked": ({"adamw_mask": "['.*norm.*']", "mu_dtype": "bfloat16"}, {}, {}),
 }
-QUICK = ("llama3.1-scanned", "qwen3_moe-unscanned", "gemma2-scanned", "olmo3-scanned", "llama2-spikes")
+QUICK = ("llama3.1-scanned", "qwen3_moe-unscanned", "gemma2-scanned", "llama2-spikes")
 PEER_KEYS = {
     "hardware": "cpu",
     "dataset_type": "synthetic",

@@ -29,3 +29,10 @@ def test_the_run_goes_on_with_maxtexts_losses(name, runs, tmp_path):
     wanted = read_case(runs / name)["losses"]
     print(f"{name}: largest gap {np.abs(np.subtract(got, wanted)).max():.1e}")
     np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4)
+
+
+def test_a_notice_says_where_maxtext_has_yarn(runs, tmp_path, capsys):
+    run = runs / "olmo3-scanned"
+    (loss,) = losses(run, tmp_path, load_parameters_path=run, local_rope_scaling=False, steps=1)
+    assert "set local_rope_scaling=true" in capsys.readouterr().err
+    assert abs(loss - read_case(run)["losses"][0]) > 1e-4

@@ -39,7 +39,7 @@ def main(argv: Sequence[Any]) -> None:
     specials, files = _tokenizer(saved, options.tokenizer)
     dtype = options.dtype or saved.config.weight_dtype
     ids = {"bos_token_id": specials.bos, "eos_token_id": specials.eos, "pad_token_id": None}
-    fields = theirs.fields | ids | {"dtype": dtype, "torch_dtype": dtype}
+    fields: dict[str, Any] = theirs.fields | ids | {"dtype": dtype, "torch_dtype": dtype}
     files["config.json"] = (json.dumps(fields, indent=2, sort_keys=True) + "\n").encode()
     if spec.moe and spec.routing.pools and spec.routing.pools.evaluation < spec.moe.experts:
         note(

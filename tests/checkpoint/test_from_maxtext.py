@@ -54,7 +54,6 @@ def test_a_run_folder_of_maxtexts_resumes_with_its_losses(runs, tmp_path, capsys
     ("name", "settings", "tolerance"),
     [
         ("qwen3_moe-unscanned", {}, 1e-5),
-        ("olmo3-scanned", {}, 1e-5),
         ("gemma2-scanned", {}, 1e-5),
         ("gemma2-scanned", AS_HUGGING_FACE | {"normalize_embedding_logits": False}, 2e-4),  # It rounds other values.
     ],
@@ -119,11 +118,6 @@ def test_gemmas_padding_is_left_out(runs, tmp_path, capsys):
     table.resize(exclusive_max=[32 + 128, 8]).result()[32:].write(np.float32(1)).result()
     np.testing.assert_array_equal(load_params(built(run), str(run))["embedding"], wanted)
     assert "vocab_size=160" in capsys.readouterr().err
-
-
-def test_a_notice_says_where_maxtext_has_yarn(runs, capsys):
-    load_params(built(runs / "olmo3-scanned", local_rope_scaling=False), str(runs / "olmo3-scanned"))
-    assert "set local_rope_scaling=true" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

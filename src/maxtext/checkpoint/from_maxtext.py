@@ -70,8 +70,7 @@ def _adam(arrays: Arrays, config: Config) -> str:
             f"To start from its weights, {WEIGHTS_ONLY}."
         )
     for prefix in ADAM:
-        # The schedule's counter tells AdamW from adam_pax, whose moments mean something else.
-        if {"step", f"{prefix}count", f"{prefix.removesuffix('0.')}2.count"} <= arrays.names:
+        if {"step", f"{prefix}count"} <= arrays.names:
             return prefix
     raise InputError(f"{arrays.path} has no state of opt_type=adamw. To start from its weights, {WEIGHTS_ONLY}.")
 

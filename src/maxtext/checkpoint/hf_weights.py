@@ -22,7 +22,7 @@ from maxtext.errors import InputError
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.names import own_name, weight_names
 
-Index = tuple[slice, ...]
+Index = tuple[Any, ...]  # Slices.
 
 
 def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype: str, shard_bytes: int) -> Shards:
