@@ -3,7 +3,7 @@
 
 # ---- Run ----
 run_name: ""                        # The run's folder. Reusing a name resumes; empty makes a new name from the time.
-base_output_directory: ""           # Holds the run folders. Empty is ./maxtext_output.
+base_output_directory: ""           # Holds the run folders: local, gs:// or s3://. Empty is ./maxtext_output.
 steps: 150001                       # The total, counted from step 0.
 conventions: maxtext                # maxtext, olmo_core or huggingface: the defaults in conventions.yml.
 hardware: auto                      # auto, cpu, gpu, tpu, or gpu_multiprocess for one process a GPU.
@@ -21,6 +21,12 @@ profiler: ""                        # xplane writes a trace to the run's tensorb
 skip_first_n_steps_for_profiler: 1  # Counted from the step at which this process starts.
 profiler_steps: 5
 profile_periodically_period: -1     # Steps between traces. Not positive: one trace.
+
+# ---- Several hosts (docs/multi_host.md) ----
+skip_jax_distributed_system: false  # On a TPU host, do not look for others. A job of several is then refused.
+jax_distributed_initialization_timeout: 300  # Seconds in which all processes must have joined.
+jax_distributed_heartbeat_timeout: 100  # Seconds of silence after which a peer is lost.
+hung_step_timeout: 900              # Seconds after which a step has hung. Compiling and saving are free. 0 is never.
 
 # ---- Architecture ----
 model_name: default                 # A file of models/, a folder with a Hugging Face config.json, or hf://org/name.
@@ -120,16 +126,38 @@ matmul_precision: default           # default, high or highest. Exact float32 on
 per_device_batch_size: 12           # Rows a device in each micro-batch. With tensor or context axes, a fraction too.
 gradient_accumulation_steps: 1      # Micro-batches a step.
 max_target_length: 2048             # Tokens a row.
+enable_rampup_batch_size: false     # Grow the batch to per_device_batch_size,
+per_device_batch_size_start: 4      # from this size,
+per_device_batch_size_increment: 2  # by this much at a time,
+global_rampup_samples: 500          # over this many rows.
 
 # ---- Data ----
-dataset_type: synthetic             # synthetic, grain (text) or olmo_grain (token files).
-grain_train_files: ""               # Paths or globs, separated by commas.
+dataset_type: synthetic             # synthetic, olmo_grain (token files), or for documents grain, hf or tfds.
+grain_train_files: ""               # Paths or globs, separated by commas. A mixture: web/*,0.7;code/*,0.3
 grain_eval_files: ""
-grain_file_type: arrayrecord        # MaxText's default, which is not read here: set text or jsonl.
-train_data_columns: [text]          # The field of each JSON line.
+grain_file_type: arrayrecord        # text, jsonl, parquet, arrayrecord, tfrecord, or mmap (Megatron's .bin and .idx).
+grain_train_mixture_config_path: "" # In place of grain_train_files: JSON, {NAME: {"path": ..., "weight": ...}}.
+grain_worker_count: 0               # Processes that tokenize. 0 (or -1) is the tokenizer's own threads, on all cores.
+grain_worker_count_eval: 0
+document_streams: 1                 # Documents are packed in this many streams, and a host reads only those of its rows.
+hf_path: ""                         # A hub id, a folder, or a kind of file such as parquet or json.
+hf_name: ""                         # The data set's configuration.
+hf_data_dir: ""
+hf_train_files: ""
+hf_eval_files: ""
+hf_eval_split: ""
+dataset_path: ""                    # The folder in which TFDS has prepared its data sets.
+dataset_name: c4/en:3.1.0
+eval_dataset_name: c4/en:3.1.0
+train_split: train                  # For tfds and hf.
+eval_split: validation              # For tfds.
+train_data_columns: [text]          # The field of each record.
 eval_data_columns: [text]
-tokenizer_type: sentencepiece       # MaxText's default, which is not read here: set bytes or huggingface.
-tokenizer_path: ""                  # A tokenizer.json, its folder, or a hub id. A named model sets its own.
+tokenize_train_data: true           # false: the field has token ids, with their BOS and EOS.
+tokenize_eval_data: true
+tokenizer_type: sentencepiece       # bytes, huggingface, sentencepiece or tiktoken.
+tokenizer_path: ""                  # Its file; for huggingface also a folder or a hub id. A named model sets its own.
+tiktoken_style: auto                # gpt2 or llama3: the split and the special ids. auto goes by the number of ranks.
 add_bos: true                       # If the tokenizer has one. auto: only if its own template adds one.
 add_eos: true
 bos_token_id: auto                  # auto asks the tokenizer.
@@ -137,7 +165,7 @@ eos_token_id: auto                  # Token files need it for EMO and for perple
 packing: true                       # Several documents a row, kept apart.
 max_segments_per_seq: -1            # Documents a row at most. Not positive: no limit.
 use_truncation: false               # Cut long documents short instead of splitting them.
-data_cache_dir: ~/.cache/maxtext-pretrain  # Line indexes and unpacked copies of JSONL files.
+data_cache_dir: ~/.cache/maxtext-pretrain  # Indexes of data files, and their unpacked copies.
 olmo_train_files: ""                # Paths or globs, separated by commas.
 olmo_index_path: ""                 # MaxText's JSON index of token files, in place of olmo_train_files.
 olmo_path_remap_from: ""            # A start of the index's paths,
@@ -154,6 +182,9 @@ num_epoch: 1
 enable_data_shuffling: true
 data_shuffle_seed: 0
 token_order: grain                  # How token files are shuffled: grain or olmo_core.
+skip_batches: ""                    # 120-139: at step 120, pass over the 20 batches that steps 120 to 139 would have.
+allow_data_change: false            # Resume on other data, another mixture or another batch size.
+prepared_data_dir: ""               # Where prepare_data writes. Empty is tokens, in the run's folder.
 reuse_example_batch: false          # Train on the first batch for ever, to time the step alone.
 
 # ---- Held-out evaluation ----
@@ -306,7 +337,7 @@ async_checkpointing: true
 save_checkpoint_on_start: true      # After step 0.
 save_checkpoint_on_completion: true
 max_num_checkpoints_to_keep: none   # none keeps all.
-load_parameters_path: ""            # First weights: one of our checkpoints, a Hugging Face folder or hf://org/name.
+load_parameters_path: ""            # First weights: our checkpoint, MaxText's, a Hugging Face folder or hf://org/name.
 load_full_state_path: ""            # One of our checkpoints, to continue it under another run name.
 
 # ---- generate ----

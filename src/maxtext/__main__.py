@@ -9,6 +9,8 @@ COMMANDS = {
     "train": "train a model, or resume a run",
     "train_compile": "compile a job for a TPU or GPU cluster, and see whether it fits",
     "plan": "predict a job's memory, speed and cost, or search for its best layout",
+    "launch": "check a job, and submit it to GKE through XPK",
+    "prepare_data": "tokenize text into token files",
     "compare": "compare two runs metric by metric",
     "export": "write a run's weights as a Hugging Face folder",
     "generate": "sample text from a model's weights",

@@ -14,7 +14,7 @@ ARGUMENTS = """
 Arguments are an optional YAML file, then key=value pairs. M_KEY=value in the environment sets a key too.
 base.yml lists every key with its default: {base}
 
-Exit codes: 0 finished, 1 failed, 2 bad input, 143 stopped by SIGTERM."""
+Exit codes: 0 finished, 1 failed, 2 bad input, 143 stopped by SIGTERM, 42 lost a peer or hung."""
 
 
 def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_config: bool = True) -> NoReturn:
@@ -38,9 +38,12 @@ def check_writable(key: str, name: str) -> None:
     """Now, and not after minutes of work."""
     if not name:
         return
-    if "://" in name:
-        raise InputError(f"{key}={name}: only local paths are written.")
     path = user_path(name)
+    if "://" in name:
+        with accessing(f"{key}={name}"):
+            if not user_path("/".join(name.split("/")[:3])).exists():
+                raise InputError(f"{key}={name} is in a bucket that does not exist. Check its name.")
+        return
     with accessing(f"{key}={name}"):
         path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir() or not os.access(path.parent, os.W_OK):

@@ -1,9 +1,14 @@
 """The ways in which a command ends early, and the notes that it prints on the way."""
 
 import difflib
+import importlib
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+BUCKET_CLIENTS = ("aiohttp", "botocore", "gcsfs", "google")  # Their failures are not OSErrors.
 
 
 class CommandError(Exception):
@@ -22,6 +27,14 @@ class RunError(CommandError, RuntimeError):
     """The input was good, but the run failed."""
 
 
+class Damaged(InputError):
+    """A checkpoint that cannot be read, so that an earlier one may serve."""
+
+
+class DataRanOut(RunError):
+    """The state is good, and is saved."""
+
+
 class Stopped(CommandError):
     """A signal ended the run."""
 
@@ -30,8 +43,13 @@ class Stopped(CommandError):
         self.exit_code = 128 + signal_number
 
 
+LOST_PEER = 42  # An exit code after which XPK starts the job again.
+silent = threading.Event()  # Set on every host but the first.
+
+
 def note(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr, flush=True)
+    if not silent.is_set():
+        print(f"note: {message}", file=sys.stderr, flush=True)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -55,3 +73,16 @@ def accessing(what: object) -> Iterator[None]:
         raise InputError(f"{what} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
     except (OSError, EOFError) as error:
         raise InputError(f"{what}: {getattr(error, 'strerror', None) or brief(error)}. Check the path.") from error
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] not in BUCKET_CLIENTS:
+            raise
+        raise InputError(f"{what}: {brief(error)}. Check the bucket and your credentials.") from error
+
+
+def optional(module: str, extra: str, setting: str) -> Any:
+    """Imports a library that only `setting` needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        library = module.partition(".")[0]
+        raise InputError(f"{setting} needs the {extra} extra of this package. Run: pip install {library}") from error

@@ -1,14 +1,17 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
+from maxtext.checkpoint import lease
 from maxtext.errors import InputError, RunError
 from maxtext.trainers.pre_train.start import load_params
 from tests.utils.test_helpers import (
@@ -112,14 +115,31 @@ def test_a_missing_array_is_named(interrupted, tmp_path):
         train(tmp_path, **interrupted)
 
 
-def test_a_damaged_or_newer_checkpoint_is_refused(interrupted, tmp_path):
-    step = tmp_path / "run/checkpoints/2"
-    shutil.rmtree(step / "items/ocdbt.process_0")
-    with pytest.raises(InputError, match="damaged"):
+@pytest.mark.parametrize("part", ["items/ocdbt.process_0/d/*", "manifest/metadata", "iter/metadata"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(part, finished, interrupted, tmp_path, capsys):
+    for file in (tmp_path / "run/checkpoints/2").glob(part):
+        os.truncate(file, file.stat().st_size // 2)
+    assert maths(train(tmp_path, **interrupted)) == maths(records(finished[0]))
+    assert "Using step 0" in capsys.readouterr().err
+    assert saved_steps(tmp_path) == [0, 2, 4, 5]
+    assert len(list(tmp_path.glob("run/damaged/2-*/items"))) == 1
+
+
+def test_a_run_with_only_damaged_or_newer_checkpoints_is_refused(interrupted, tmp_path):
+    for folder in tmp_path.glob("run/checkpoints/*/items/ocdbt.process_0"):
+        shutil.rmtree(folder)
+    with pytest.raises(InputError, match=r"damaged.*No earlier step"):
         train(tmp_path, **interrupted)
-    (step / "manifest/metadata").write_text(json.dumps({"format_version": 99}))
+    (tmp_path / "run/checkpoints/2/manifest/metadata").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(InputError, match="format version 99"):
         train(tmp_path, **interrupted)
+    assert saved_steps(tmp_path) == [0, 2]
+
+
+def test_two_jobs_cannot_write_one_run(interrupted, tmp_path):
+    with closing(lease.Lease(tmp_path / "run")), pytest.raises(InputError, match=r"Another job on .* is writing"):
+        train(tmp_path, **interrupted)
+    assert len(records(tmp_path)) == 6
 
 
 def test_format_1_stays_readable(tmp_path):

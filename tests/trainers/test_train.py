@@ -118,7 +118,7 @@ def test_data_that_runs_out_saves_and_fails_and_another_epoch_continues(tmp_path
     [
         ({"metrics_file": "/dev/null/metrics"}, "metrics_file"),
         ({"base_output_directory": "/dev/null/out"}, "base_output_directory"),
-        ({"base_output_directory": "gs://bucket"}, "base_output_directory"),
+        ({"base_output_directory": "ftp://bucket"}, "ftp://bucket is not a local path"),
         ({"load_parameters_path": "nowhere"}, "load_parameters_path=nowhere holds no checkpoint"),
         ({"ici_fsdp_parallelism": 3}, "ici_fsdp_parallelism=3"),
     ],

@@ -1,5 +1,6 @@
 """Opens the arrays of an Orbax checkpoint one by one, so that any part of one is read without the rest."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,13 @@ def kvstore(folder: Path) -> dict[str, Any]:
     if not remote:
         return {"driver": "file", "path": f"{folder}/"}
     bucket, _, path = rest.partition("/")
-    return {"driver": {"gs": "gcs"}.get(scheme, scheme), "bucket": bucket, "path": f"{path}/"}
+    spec: dict[str, Any] = {"driver": {"gs": "gcs"}.get(scheme, scheme), "bucket": bucket, "path": f"{path}/"}
+    if scheme == "s3" and "AWS_ACCESS_KEY_ID" in os.environ:  # Otherwise it logs each other place that it tries.
+        spec["aws_credentials"] = {"type": "environment"}
+    if scheme == "s3" and (endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")):
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+        return spec | {"endpoint": endpoint.rstrip("/"), "aws_region": region}
+    return spec
 
 
 class Arrays:

@@ -1,7 +1,6 @@
 """Puts a run's tokenizer in a Hugging Face folder."""
 
 import json
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,12 +41,7 @@ def _read(path: Path) -> bytes:
 
 
 def _copied(config: Tokenization) -> dict[str, bytes]:
-    source, local = config.tokenizer_path, user_path(config.tokenizer_path)
-    if not local.exists() and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", source) and not local.parent.exists():
-        source = hub.PREFIX + source  # MaxText's form of a hub id.
-    main, source = (local, str(local.parent)) if local.is_file() else (hub.locate(source, "tokenizer.json"), source)
-    if main is None:
-        raise InputError(f"tokenizer_path={config.tokenizer_path} has no tokenizer.json.")
+    main, source = hub.tokenizer_file(config.tokenizer_path)
     found = {"tokenizer.json": _read(main)}
     for name in COMPANIONS:
         with suppress(InputError):  # Offline or through a mirror, a file that does not exist is a failure to fetch.

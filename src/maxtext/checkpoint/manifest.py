@@ -1,14 +1,15 @@
 """What a checkpoint says about itself, and whether a run may continue from it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs import hub, pyconfig
+from maxtext.configs import hub
+from maxtext.configs.buckets import is_remote
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing
-from maxtext.errors import InputError, brief
+from maxtext.errors import Damaged, InputError, accessing, brief
 
 FORMAT_VERSION = 1
 
@@ -30,13 +31,20 @@ class Checkpoint:
 
     @property
     def cursor(self) -> dict[str, int]:
-        return hub.read_json(self.path / "iter" / "metadata")
+        return _json(self.path / "iter" / "metadata")
+
+
+def whole_steps(folder: Path) -> Iterator[Path]:
+    """The newest first. Orbax gives a whole step's folder its plain number, or in a bucket a last file."""
+    with accessing(folder):
+        steps = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.is_dir() else []
+        for path in sorted(steps, key=lambda path: -int(path.name)):
+            if (path / "commit_success.txt").exists() if is_remote(path) else path.is_dir():
+                yield path
 
 
 def newest_step(folder: Path) -> Path | None:
-    """Orbax gives a step's folder its plain number only once all of it is written."""
-    steps = [path for path in folder.glob("*") if path.name.isdecimal() and path.is_dir()]
-    return max(steps, key=lambda path: int(path.name), default=None)
+    return next(whole_steps(folder), None)
 
 
 def find(path: Path) -> Path | None:
@@ -49,23 +57,27 @@ def find(path: Path) -> Path | None:
 def read(path: Path) -> Checkpoint:
     file = path / "manifest" / "metadata"
     if not file.is_file():
-        raise InputError(
-            f"{path} has no manifest, so it is damaged or another program wrote it. "
-            "Move it away, or use another run_name or path."
-        )
-    manifest = hub.read_json(file)
+        raise Damaged(f"{path} has no manifest, so it is damaged or another program wrote it.")
+    manifest = _json(file)
     if manifest.get("format_version") != FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {manifest.get('format_version')}, and this release reads {FORMAT_VERSION}. "
             "Upgrade maxtext-pretrain."
         )
     try:
-        # A key added since the checkpoint was written has its default, which keeps the earlier behaviour.
-        settings = pyconfig.resolve({})[0].model_dump() | manifest["settings"]
-        config = Config(**{key: settings[key] for key in Config.model_fields})
+        config = Config(
+            **{key: value for key, value in dict(manifest["settings"]).items() if key in Config.model_fields}
+        )
         return Checkpoint(path, config, dict(manifest["data"]), int(manifest["global_batch"]))
     except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{file} is damaged ({brief(error)}). Move {path} away to use an earlier step.") from error
+        raise Damaged(f"{file} is damaged ({brief(error)}).") from error
+
+
+def _json(file: Path) -> dict[str, Any]:
+    try:
+        return hub.read_json(file)
+    except InputError as error:
+        raise Damaged(f"{file.parent.parent} is damaged: {error}") from error
 
 
 def differences(keys: Iterable[str], theirs: Any, ours: Any) -> str:
@@ -79,10 +91,11 @@ def differences(keys: Iterable[str], theirs: Any, ours: Any) -> str:
 
 def changed_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, config: Config) -> str:
     """What would give other batches than the saved run's. Its cursor means nothing in another stream."""
+    same_type = saved.data.get("dataset_type") == data.get("dataset_type")
     changed = [
-        key if key.endswith(("_files", "tokenizer")) else f"{key} (was {saved.data[key]})"
-        for key in saved.data
-        if key in data and saved.data[key] != data[key]
+        key if key.endswith(("_files", "_name")) or " " in key else f"{key} (was {saved.data.get(key, 1)})"
+        for key in saved.data | data
+        if (same_type or key in saved.data.keys() & data) and saved.data.get(key) != data.get(key)
     ]
     if saved.global_batch != global_batch and config.dataset_type != "synthetic":
         changed.append(

@@ -10,9 +10,12 @@ import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from jax.tree_util import keystr
+from orbax.checkpoint.path import atomicity
 
+from maxtext.checkpoint import s3
+from maxtext.configs.buckets import is_remote
 from maxtext.configs.schema import Checkpointing
-from maxtext.errors import InputError, RunError, accessing, brief
+from maxtext.errors import Damaged, InputError, RunError, accessing, brief
 
 # Orbax logs each failure with several tracebacks before it raises it. We report what it raises.
 logging.getLogger("absl").setLevel(logging.CRITICAL)
@@ -36,9 +39,11 @@ class Store:
             max_to_keep=config.max_num_checkpoints_to_keep,
             enable_async_checkpointing=config.async_checkpointing,
             cleanup_tmp_directories=True,
+            # A bucket cannot rename a folder, so there a last file says that a step is whole.
+            temporary_path_class=atomicity.CommitFileTemporaryPath if is_remote(folder) else None,
         )
         with accessing(f"base_output_directory: {folder}"):
-            self.manager = ocp.CheckpointManager(folder, options=options)
+            self.manager = ocp.CheckpointManager(_for_orbax(folder), options=options)
 
     def save(self, step: int, state: Any, cursor: dict[str, int], averaged: dict[str, Any] | None = None) -> bool:
         """Returns once the arrays are copied off the devices: False if the step was saved already."""
@@ -87,14 +92,14 @@ def restore(path: Path, shapes: Any, prefix: str = "") -> Any:
     read = {name: shape for name, shape in wanted.items() if not name.startswith(afresh)}
     arguments = ocp.args.PyTreeRestore(read, ocp.checkpoint_utils.construct_restore_args(read), partial_restore=True)
     with _reading(path):
-        arrays = ocp.PyTreeCheckpointer().restore(path / "items", arguments)
+        arrays = _reader().restore(_for_orbax(path / "items"), arguments)
     leaves = [arrays[name] if name in read else jnp.zeros_like(x, device=x.sharding) for name, x in wanted.items()]
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     with _reading(path):
-        stored = ocp.PyTreeCheckpointer().metadata(path / "items").item_metadata.tree
+        stored = _reader().metadata(_for_orbax(path / "items")).item_metadata.tree
     return {name: tuple(array.shape) for name, array in stored.items()}
 
 
@@ -104,9 +109,21 @@ def restore_weights(path: Path, shapes: dict[str, Any]) -> dict[str, Any]:
     return restore(path, shapes, AVERAGED if averaged else "params.")
 
 
+def _for_orbax(path: Path) -> str:
+    if str(path).startswith("s3://"):
+        s3.teach_orbax()
+    return str(path)
+
+
+def _reader() -> ocp.Checkpointer:
+    """It waits for no other process, so one that finds damage in its own part can tell the others."""
+    alone = ocp.options.MultiprocessingOptions(jax.process_index(), {jax.process_index()}, "restore")
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise InputError(f"{path} is damaged ({brief(error)}). Move it away to use an earlier step.") from error
+        raise Damaged(f"{path} is damaged ({brief(error)}).") from error

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
-from maxtext.configs.derived import phases, syncs
+from maxtext.configs.derived import phases, shares, skipped_batches, syncs
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, suggestion
 
-FILE_TYPES = ("text", "jsonl")
-TOKENIZER_TYPES = ("bytes", "huggingface")
+FILE_TYPES = ("text", "jsonl", "parquet", "arrayrecord", "tfrecord", "mmap")
+TOKENIZER_TYPES = ("bytes", "huggingface", "sentencepiece", "tiktoken")
 NOT_OPTIMIZERS = ("__init__", "ranges", "schedules", "spikes")
 RULES: list[Callable[[Config], str | None]] = []
 
@@ -240,17 +240,49 @@ def _streaming(config: Config) -> str | None:
 
 @rule
 def _data_files(config: Config) -> str | None:
-    if config.dataset_type == "synthetic":
+    if config.dataset_type not in ("grain", "olmo_grain"):
         return None
+    listed = config.dataset_type == "grain" and config.grain_train_mixture_config_path
+    if listed and config.grain_train_files:
+        return "grain_train_mixture_config_path and grain_train_files are both set. Keep one."
+    shares(config.files_key("train"), getattr(config, config.files_key("train")))
     indexed = config.dataset_type == "olmo_grain" and config.olmo_index_path
     if indexed and config.olmo_train_files:
         return "olmo_index_path and olmo_train_files are both set. Keep one."
     if indexed and bool(config.olmo_path_remap_from) != bool(config.olmo_path_remap_to):
         return "olmo_path_remap_from and olmo_path_remap_to go together. Set both."
-    if not indexed and not getattr(config, config.files_key("train")):
+    if not indexed and not listed and not getattr(config, config.files_key("train")):
         return f"dataset_type={config.dataset_type} needs {config.files_key('train')}: a path or a glob."
     if config.eval_interval > 0 and not getattr(config, config.files_key("eval")):
         return f"eval_interval={config.eval_interval} needs held-out data in {config.files_key('eval')}."
+    return None
+
+
+@rule
+def _data_sets(config: Config) -> str | None:
+    if config.dataset_type == "tfds" and not config.dataset_path:
+        return "dataset_type=tfds needs dataset_path: the folder in which TFDS has prepared dataset_name."
+    if config.dataset_type == "hf" and not config.hf_path:
+        return "dataset_type=hf needs hf_path: a hub id, a folder, or parquet or json with hf_train_files."
+    if config.dataset_type == "hf" and config.eval_interval > 0 and not (config.hf_eval_files or config.hf_eval_split):
+        return f"eval_interval={config.eval_interval} needs held-out data in hf_eval_files or hf_eval_split."
+    return None
+
+
+@rule
+def _ramp_up(config: Config) -> str | None:
+    skipped_batches(config.skip_batches)
+    if not config.enable_rampup_batch_size:
+        return None
+    start, increment = config.per_device_batch_size_start, config.per_device_batch_size_increment
+    count = (config.per_device_batch_size - start) / increment
+    if not 0.5 < count <= 256 or abs(count - round(count)) > 1e-6:
+        return (
+            f"per_device_batch_size_start={start:g} must reach per_device_batch_size={config.per_device_batch_size:g} "
+            f"in 1 to 256 steps of per_device_batch_size_increment={increment:g}."
+        )
+    if config.compiled_trainstep_file:
+        return "compiled_trainstep_file holds a step of one batch size. Remove it, or enable_rampup_batch_size."
     return None
 
 
@@ -272,18 +304,23 @@ def _olmo_data(config: Config) -> str | None:
 @rule
 def _file_type(config: Config) -> str | None:
     if config.dataset_type == "grain" and config.grain_file_type.lower() not in FILE_TYPES:
-        return f"grain_file_type={config.grain_file_type} is not supported. Set {' or '.join(FILE_TYPES)}."
+        return f"grain_file_type={config.grain_file_type} is not supported. These are: {', '.join(FILE_TYPES)}."
+    if config.dataset_type == "grain" and config.grain_file_type.lower() == "text":
+        for key in ("tokenize_train_data", "tokenize_eval_data"):
+            if not getattr(config, key):
+                return f"{key}=false needs a format with token ids, and grain_file_type=text has none."
     return None
 
 
 @rule
 def _tokenizer(config: Config) -> str | None:
-    return tokenizer_problem(config) if config.dataset_type == "grain" else None
+    """The default tokenizer's file is asked for only when data is opened, as MaxText's recipes leave it out."""
+    return tokenizer_problem(config) if config.tokenizes("train") and config.tokenizer_type != "sentencepiece" else None
 
 
 def tokenizer_problem(config: Config) -> str | None:
-    if config.tokenizer_type not in TOKENIZER_TYPES:
-        return f"tokenizer_type={config.tokenizer_type} is not supported. Set {' or '.join(TOKENIZER_TYPES)}."
+    if config.tokenizer_type in ("sentencepiece", "tiktoken") and not config.tokenizer_path:
+        return f"tokenizer_type={config.tokenizer_type} needs tokenizer_path. tokenizer_type=bytes needs no file."
     if config.tokenizer_type == "huggingface" and not config.tokenizer_path:
         return "tokenizer_type=huggingface needs tokenizer_path: a tokenizer.json, its folder, or a hub id."
     return None
@@ -295,6 +332,11 @@ def _run_name(config: Config) -> str | None:
     if name.is_absolute() or ".." in name.parts:
         return f"run_name={config.run_name} leaves base_output_directory. Put the path in that key, and a name here."
     return None
+
+
+@rule
+def _cache(config: Config) -> str | None:
+    return "data_cache_dir must be a local folder." if "://" in config.data_cache_dir else None
 
 
 @rule

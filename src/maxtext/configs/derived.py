@@ -1,10 +1,12 @@
-"""Step counts that follow from the settings."""
+"""Step counts, batch sizes and mixtures that follow from the settings."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from maxtext.configs.schema import Diloco, Schedule
+from maxtext.configs.schema import Batching, Diloco, Schedule
+from maxtext.errors import InputError, brief
 
 # How each library turns a fraction of the schedule into steps.
 ROUNDING: dict[str, Callable[[float], int]] = {"maxtext": math.floor, "olmo_core": round, "huggingface": math.ceil}
@@ -42,3 +44,59 @@ class Syncs(NamedTuple):
 def syncs(config: Diloco) -> Syncs:
     fragments = (config.num_diloco_fragments or 1) if config.enable_streaming_diloco else 1
     return Syncs(max(round(config.diloco_sync_period / fragments), 1), fragments)
+
+
+class Stage(NamedTuple):
+    """Steps of one batch size. They end where the next stage begins."""
+
+    first_step: int
+    per_device_batch_size: float
+
+
+def stages(config: Batching, devices: int) -> list[Stage]:
+    """As in MaxText, each size of a ramp-up has an equal share of its samples, counted in micro-batches."""
+    found, step = [], 0
+    start, increment = config.per_device_batch_size_start, config.per_device_batch_size_increment
+    count = round((config.per_device_batch_size - start) / increment) if config.enable_rampup_batch_size else 0
+    for size in (start + number * increment for number in range(count)):
+        found.append(Stage(step, size))
+        step += -(-config.global_rampup_samples // (count * max(int(devices * size + 1e-6), 1)))
+    return [*found, Stage(step, config.per_device_batch_size)]
+
+
+def skipped_batches(text: str) -> list[range]:
+    """120-139,500 stands for the batches of 21 steps."""
+    found = []
+    for entry in filter(None, map(str.strip, text.strip("[]").split(","))):
+        ends = re.fullmatch(r"(\d{1,9})(?: *- *(\d{1,9}))?", entry)
+        if not ends or int(ends[2] or ends[1]) < int(ends[1]):
+            raise InputError(f"skip_batches: {brief(entry)} is not a step or a range of steps. Write 120-139,500.")
+        found.append(range(int(ends[1]), int(ends[2] or ends[1]) + 1))
+    return found
+
+
+class Share(NamedTuple):
+    """One source of a mixture."""
+
+    patterns: str
+    weight: int
+
+
+def shares(key: str, text: str) -> list[Share]:
+    """MaxText's form of a mixture is PATTERN,WEIGHT;PATTERN,WEIGHT."""
+    if ";" not in text and not re.fullmatch(r"[^,]*[^\d,], *[\d.]+", text):
+        return [Share(text, 1)]
+    return weighed(key, [entry.rpartition(",")[::2] for entry in text.split(";") if entry.strip()])
+
+
+def weighed(key: str, pairs: list[tuple[str, str]]) -> list[Share]:
+    """Weights become billionths, so that 3 to 7 is the same mixture as 0.3 to 0.7. A source of weight 0 is left out."""
+    for patterns, weight in pairs:
+        if not patterns.strip() or not re.fullmatch(r"(\d{1,30}\.?\d*|\.\d+)(e[-+]?\d\d?)?", weight.strip().lower()):
+            entry = f"{patterns},{weight}".lstrip(",")
+            raise InputError(f"{key}: {brief(entry)} needs a weight of 0 or more, as in web/*,0.7;code/*,0.3.")
+    kept = [(patterns.strip(), float(weight)) for patterns, weight in pairs if float(weight)]
+    if not kept:
+        raise InputError(f"{key} has no source with a weight above 0.")
+    total = sum(weight for _, weight in kept)
+    return [Share(patterns, max(round(1e9 * weight / total), 1)) for patterns, weight in kept]

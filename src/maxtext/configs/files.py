@@ -3,12 +3,14 @@
 Values stay the text that was typed. The schema gives them their types, so `run_name: 007` and `1e-7` both survive.
 """
 
+import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
+from maxtext.configs import buckets
 from maxtext.errors import InputError, accessing, brief
 
 _PACKAGE = Path(__file__).parent
@@ -17,6 +19,7 @@ CONFIGS = _PACKAGE if (_PACKAGE / "base.yml").exists() else _PACKAGE.parents[2] 
 MAXTEXT_FOLDERS = ("src/maxtext/configs/", "src/MaxText/configs/", "MaxText/configs/", "maxtext/configs/", "configs/")
 MAX_BYTES = 2**20
 MAX_DEPTH = 8
+MAX_JSON_DEPTH = 100
 
 
 class Setting(NamedTuple):
@@ -53,8 +56,23 @@ class _Loader(yaml.BaseLoader):
 
 
 def user_path(text: str) -> Path:
-    """A path as typed, in which ~ is the home folder. Unlike Path.expanduser, it never raises."""
-    return Path(os.path.expanduser(text))
+    """A path as typed: a bucket's, or a local one in which ~ is the home folder."""
+    return buckets.path(text) if "://" in text else Path(os.path.expanduser(text))
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError, also for nesting past the limit."""
+    try:
+        content = json.loads(text)
+        level = [content]
+        for _ in range(MAX_JSON_DEPTH + 1):
+            containers = [item for item in level if isinstance(item, dict | list)]
+            if not containers:
+                return content
+            level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    except RecursionError:
+        pass
+    raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep, the limit")
 
 
 def parse_yaml(text: str, source: object) -> Any:
@@ -88,6 +106,8 @@ def read_table(path: Path) -> Any:
 
 def find(name: str, beside: Path = Path()) -> Path:
     """The file `name`, from the folder `beside` or else from the packaged configs."""
+    if "://" in name:
+        return buckets.local_copy(user_path(name))
     packaged = next((name.removeprefix(folder) for folder in MAXTEXT_FOLDERS if name.startswith(folder)), name)
     with accessing(f"Config file {brief(name)}"):
         for path in (beside / user_path(name), CONFIGS / packaged):

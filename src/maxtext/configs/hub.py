@@ -1,17 +1,19 @@
-"""Finds the files of a model: in a local folder, or on the Hugging Face hub for a name of the form hf://org/name."""
+"""Finds the files of a model: in a folder or bucket, or on the Hugging Face hub for a name of the form hf://org/name."""
 
-import json
+import re
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.files import user_path
+from maxtext.configs import buckets
+from maxtext.configs.files import parse_json, user_path
 from maxtext.errors import InputError, accessing, brief
 
 PREFIX = "hf://"
+MAX_JSON_BYTES = 2**27  # The largest tokenizer files have a quarter of this.
 
 
 def names_a_model(source: str) -> bool:
-    return source.startswith(PREFIX) or user_path(source).is_dir()
+    return "://" in source or user_path(source).is_dir()
 
 
 def locate(source: str, name: str) -> Path | None:
@@ -19,7 +21,7 @@ def locate(source: str, name: str) -> Path | None:
     if not source.startswith(PREFIX):
         path = user_path(source) / name
         with accessing(brief(source)):
-            return path if path.is_file() else None
+            return buckets.local_copy(path) if path.is_file() else None
 
     from huggingface_hub import errors, hf_hub_download  # Slow to import, and local models never need it.
 
@@ -35,12 +37,29 @@ def locate(source: str, name: str) -> Path | None:
         ) from error
 
 
+def tokenizer_file(source: str) -> tuple[Path, str]:
+    """The tokenizer.json that a tokenizer_path means, and the folder or hub name of the files beside it."""
+    name = source
+    if not source.startswith(PREFIX):
+        local = user_path(source)
+        with accessing(f"tokenizer_path={source}"):
+            if local.is_file():
+                return local, str(local.parent)
+        if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", source) and not local.parent.exists():
+            name = PREFIX + source  # MaxText's form of a hub id.
+    if path := locate(name, "tokenizer.json"):
+        return path, name
+    raise InputError(f"tokenizer_path={source} has no tokenizer.json. Give that file or its folder.")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     with accessing(path):
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise InputError(f"{path} is larger than {MAX_JSON_BYTES >> 20} MiB, the limit for a JSON file.")
         text = path.read_text(encoding="utf-8-sig")
     try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        content = parse_json(text)
+    except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {brief(error)}.") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold one JSON object.")

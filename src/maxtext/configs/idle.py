@@ -8,7 +8,10 @@ from maxtext.configs.schema import Config, KeptTensors
 
 def review(config: Config, changed: Iterable[str]) -> list[str]:
     """A phrase for each of the `changed` keys that does nothing as the other keys stand."""
-    text, tokens = config.dataset_type == "grain", config.dataset_type == "olmo_grain"
+    text, tokens = config.reads_documents, config.dataset_type == "olmo_grain"
+    grain, hf, tfds = (config.dataset_type == kind for kind in ("grain", "hf", "tfds"))
+    fields = text and not (grain and config.grain_file_type.lower() in ("text", "mmap"))
+    tokenized = config.tokenizes("train") or config.tokenizes("eval")
     moe, pools = config.num_experts > 1, config.emo_max_document_expert_pool > 0
     sets = config.olmo_ppl_eval_interval > 0
     strategy = config.decode_sampling_strategy
@@ -21,9 +24,17 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         return " ".join(key for key, _ in config if key.startswith(prefix))
 
     needs: list[tuple[str, bool, str]] = [
-        ("dataset_type=grain", text, "grain_train_files grain_eval_files grain_file_type use_truncation add_eos"),
-        ("dataset_type=grain", text, "train_data_columns eval_data_columns"),
-        ("grain_file_type=jsonl", config.grain_file_type != "text", "train_data_columns eval_data_columns"),
+        ("dataset_type=grain", grain, "grain_train_files grain_eval_files grain_file_type"),
+        ("dataset_type=grain", grain, "grain_train_mixture_config_path"),
+        ("dataset_type=hf", hf, starting("hf_")),
+        ("dataset_type=tfds", tfds, "dataset_path dataset_name eval_dataset_name eval_split"),
+        ("dataset_type=tfds or hf", tfds or hf, "train_split"),
+        ("documents", text, "use_truncation document_streams"),
+        ("text to tokenize", tokenized, "add_eos grain_worker_count grain_worker_count_eval"),
+        ("records with fields", fields, f"train_data_columns eval_data_columns {starting('tokenize_')}"),
+        ("tokenizer_type=tiktoken", config.tokenizer_type == "tiktoken", "tiktoken_style"),
+        ("enable_rampup_batch_size=true", config.enable_rampup_batch_size, starting("per_device_batch_size_")),
+        ("enable_rampup_batch_size=true", config.enable_rampup_batch_size, "global_rampup_samples"),
         ("dataset_type=olmo_grain", tokens, "olmo_train_files olmo_eval_files token_order"),
         ("dataset_type=olmo_grain", tokens, "olmo_index_path olmo_apply_ngram_filter olmo_max_target_sequence_length"),
         ("dataset_type=olmo_grain or perplexity sets", tokens or sets, "olmo_token_dtype"),
@@ -35,16 +46,17 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("olmo_ppl_eval_interval", sets, "olmo_ppl_eval_drop_last_batch"),
         ("an evaluation", sets or config.eval_interval > 0, "eval_per_device_batch_size"),
         ("text, EMO's pools or perplexity sets", not tokens or pools or sets, "eos_token_id"),
-        ("text", not tokens, "add_bos bos_token_id"),
+        ("text", not tokens and (tokenized or not text), "add_bos bos_token_id"),
         ("an eval_start_step below steps", config.eval_start_step < config.steps, "eval_interval"),
         ("enable_wandb=true", config.enable_wandb, "wandb_project_name wandb_run_name"),
         ("a tiled loss", config.num_vocab_tiling != 1, "vocab_tiling_seq_major"),
         ("text or synthetic data", not tokens, "packing max_segments_per_seq"),
-        ("data from files", text or tokens, "num_epoch enable_data_shuffling"),
+        ("data from files", text or tokens, "num_epoch enable_data_shuffling skip_batches"),
         ("packing=true", config.packing, "max_segments_per_seq"),
-        ("tokenizer_type=huggingface", config.tokenizer_type == "huggingface", "tokenizer_path"),
+        ("another tokenizer_type", config.tokenizer_type != "bytes", "tokenizer_path"),
         ("eval_interval", config.eval_interval > 0, "eval_steps eval_start_step"),
         ("eval_interval", config.eval_interval > 0, "grain_eval_files olmo_eval_files eval_data_columns"),
+        ("eval_interval", config.eval_interval > 0, "hf_eval_files hf_eval_split eval_dataset_name eval_split"),
         ("an L in attention_pattern", "L" in config.layer_pattern, "sliding_window_size local_rope_max_timescale"),
         ("another rope_type", config.rope_type in ("llama3.1", "yarn"), "rope_factor original_max_position_embeddings"),
         ("rope_type=llama3.1", config.rope_type == "llama3.1", "rope_low_freq_factor rope_high_freq_factor"),

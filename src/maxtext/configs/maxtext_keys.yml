@@ -8,16 +8,12 @@ no_effect:
     enable_autocheckpoint
   padding is never routed: >
     moe_exclude_padding_from_routing
-  a run is one process: >
-    jax_distributed_initialization_timeout skip_jax_distributed_system upload_all_profiler_results
   logits, routers and softmaxes are always float32: >
     cast_logits_to_fp32 ce_bf16_logits_residual float32_gate_logits float32_logits float32_qk_product float32_weight_sum
     gate_matmul_precision quantize_router_proj
   for data sets that are not read: >
-    blend_cache_dir blend_index_dir dataset_name dataset_path eval_audio_column eval_dataset_name eval_image_column
-    eval_split hf_data_dir hf_eval_files hf_eval_split hf_name hf_path hf_train_files max_corpus_chars mmap_eod_id
-    mmap_npy_split mmap_split_sentences packing_max_segments_per_sample train_audio_column train_image_column
-    train_split
+    blend_cache_dir blend_index_dir eval_audio_column eval_image_column max_corpus_chars mmap_npy_split
+    packing_max_segments_per_sample train_audio_column train_image_column
   cloud bookkeeping: >
     dump_hlo_gcs_dir dump_jaxpr_gcs_dir enable_checkpoint_cloud_logger enable_gcp_goodput_metrics
     enable_gcp_step_deviation_metrics enable_goodput_recording enable_pathways_goodput enable_rolling_window_goodput
@@ -54,13 +50,13 @@ no_effect:
     fused_qkv generate_padding_batch_eval generate_padding_batch_train grain_data_source_max_workers
     grain_index_storage_option grain_num_threads grain_num_threads_eval grain_per_worker_buffer_size
     grain_per_worker_buffer_size_eval grain_prefetch_buffer_size grain_prefetch_buffer_size_eval grain_ram_budget_mb
-    grain_shuffle_buffer_size grain_use_elastic_iterator grain_worker_count grain_worker_count_eval
-    hide_profiler_step_metric inhomogeneous_layer_cycle_interval jax_profiler_port kda_compute_dtype kda_kernel
-    kda_max_num_segments kda_tokamax_implementation kda_tokamax_remat_safe kv_proj local_context_parallel_strategy
-    local_sa_block_kv local_sa_block_kv_compute local_sa_block_kv_dkv local_sa_block_kv_dkv_compute local_sa_block_kv_dq
-    local_sa_block_q local_sa_block_q_dkv local_sa_block_q_dq local_sa_fuse_reciprocal local_sa_k_layout
-    local_sa_q_layout local_sa_use_base2_exp local_sa_use_fused_bwd_kernel local_sa_v_layout local_use_splash_scheduler
-    log_step_diagnostics max_inflight_computations max_position_embeddings merge_gating_gmm moe_3d_dlhs_partial_sum
+    grain_shuffle_buffer_size grain_use_elastic_iterator hide_profiler_step_metric inhomogeneous_layer_cycle_interval
+    jax_profiler_port kda_compute_dtype kda_kernel kda_max_num_segments kda_tokamax_implementation
+    kda_tokamax_remat_safe kv_proj local_context_parallel_strategy local_sa_block_kv local_sa_block_kv_compute
+    local_sa_block_kv_dkv local_sa_block_kv_dkv_compute local_sa_block_kv_dq local_sa_block_q local_sa_block_q_dkv
+    local_sa_block_q_dq local_sa_fuse_reciprocal local_sa_k_layout local_sa_q_layout local_sa_use_base2_exp
+    local_sa_use_fused_bwd_kernel local_sa_v_layout local_use_splash_scheduler log_step_diagnostics
+    max_inflight_computations max_position_embeddings merge_gating_gmm moe_3d_dlhs_partial_sum
     moe_accumulate_chunk_wgrad moe_accumulate_wi_dlhs moe_bwd_prequant_before_unsort moe_chunk_barrier
     moe_combine_bwd_direct_qarray moe_dropless_buffer_factor moe_dropless_fallback moe_ep_all_gather_sparse_core_id
     moe_fallback_topk_capacity moe_flat_fsdp_weights moe_fold_expert_scale_into_wo moe_fsdp_all_gather_sparse_core_id
@@ -134,9 +130,9 @@ no_effect:
     fuse_expert_scales gdn gdn_chunk_inverse gdn_chunk_size gdn_conv_kernel_dim gdn_cp_mode gdn_cp_state
     gdn_fp8_projections gdn_gated_norm_layout gdn_in_proj_kernel_order gdn_key_head_dim gdn_mamba_block_size
     gdn_num_key_heads gdn_num_value_heads gdn_out_proj_token_minor gdn_output_gate_activation
-    gdn_pin_in_proj_output_layout gdn_states gdn_two_pass_bf16 gdn_value_head_dim generate_slice global_rampup_samples
-    hbm_utilization_vllm hc_lowrank heads_per_ngram hidden_size_for_vit image_path image_placeholder image_size_for_vit
-    index_head_dim index_kv_heads index_n_heads index_select_block_size index_select_budget index_share_pattern
+    gdn_pin_in_proj_output_layout gdn_states gdn_two_pass_bf16 gdn_value_head_dim generate_slice hbm_utilization_vllm
+    hc_lowrank heads_per_ngram hidden_size_for_vit image_path image_placeholder image_size_for_vit index_head_dim
+    index_kv_heads index_n_heads index_select_block_size index_select_budget index_share_pattern
     indexer_approx_top_k_recall indexer_cutoff_threshold indexer_head_dim indexer_loss_scaling_factor
     indexer_mask_exact_topk indexer_n_heads indexer_rope_interleave indexer_sparse_training indexer_topk
     indexer_use_approx_top_k inference_benchmark_test inference_metadata_file inference_microbenchmark_log_file_path
@@ -163,14 +159,14 @@ no_effect:
     multi_tier_checkpointing_backup_interval_steps n_window_for_audio n_window_infer_for_audio ngram_size
     ngram_vocab_size_base num_attention_heads_for_vit num_channels_for_vit num_conv_layers_for_audio
     num_hidden_layers_for_vit num_mel_bins_for_audio num_position_embeddings_for_vit o_groups o_lora_rank
-    offline_data_dir out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit per_device_batch_size_increment
-    per_device_batch_size_start pixel_shuffle_ratio_for_vit ple_conv_kernel_size ple_embed_dim ple_eos_token_id
-    ple_layer_id ple_seed posemb_type_for_vit position_id_per_seconds prefill_cache_axis_order prefill_cache_dir
-    prefill_chunk_size prefill_slice prefix_caching_dram_byte prefix_caching_hbm_byte projector_dropout_for_vit
-    projector_input_dim_for_vit projector_output_dim_for_vit prune_shared_indexers q_lora_rank qk_clip_threshold
-    qk_nope_head_dim qk_rope_head_dim qsa_attention_kernel qsa_indexer_mask quantize_mtp query_wa_proj
-    qwix_bwd_weight_grad_tile_count qwix_multipass_tile_size remat_policy_for_vit replicator_backup_interval_minutes
-    reshape_q retry_dropless_first_steps return_log_prob ring_scan_unroll rollout_backend rollout_fp8_moe
+    offline_data_dir out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit pixel_shuffle_ratio_for_vit
+    ple_conv_kernel_size ple_embed_dim ple_eos_token_id ple_layer_id ple_seed posemb_type_for_vit
+    position_id_per_seconds prefill_cache_axis_order prefill_cache_dir prefill_chunk_size prefill_slice
+    prefix_caching_dram_byte prefix_caching_hbm_byte projector_dropout_for_vit projector_input_dim_for_vit
+    projector_output_dim_for_vit prune_shared_indexers q_lora_rank qk_clip_threshold qk_nope_head_dim qk_rope_head_dim
+    qsa_attention_kernel qsa_indexer_mask quantize_mtp query_wa_proj qwix_bwd_weight_grad_tile_count
+    qwix_multipass_tile_size remat_policy_for_vit replicator_backup_interval_minutes reshape_q
+    retry_dropless_first_steps return_log_prob ring_scan_unroll rollout_backend rollout_fp8_moe
     rollout_tensor_parallelism rollout_weight_dtype rope_theta_for_vit scale_embedding_for_audio
     sft_train_on_completion_only sinkhorn_iterations spatial_merge_size_for_vit split_ngram_parts
     stack_prefill_result_cache standalone_checkpointer_drop_page_cache_before_restore
@@ -190,6 +186,10 @@ no_effect:
     weight_sparsity_start_step weight_sparsity_update_step weight_sync_debug weight_sync_manifest_check
   int8 and fp8 always use qwix: >
     use_qwix_quantization
+  a Megatron index gives the documents' boundaries: >
+    mmap_eod_id mmap_split_sentences
+  every host writes its own trace: >
+    upload_all_profiler_results
 
 refused:
   a token on the command line ends up in logs; export HF_TOKEN: >
@@ -198,9 +198,8 @@ refused:
     abort_on_inf_loss=true abort_on_nan_loss=true skip_step_on_nan=false
   this way of reading data is not supported: >
     data_replica_index=0 eod_mask_loss=false expansion_factor_real_data=-1.0 grain_packing_type=first_fit
-    grain_train_mixture_config_path num_data_replicas_per_process=1 reset_attention_mask=true
-    sa_ignore_segment_ids=false tokenize_eval_data=true tokenize_train_data=true tokenizer_trust_remote_code=false
-    use_stream_chunking
+    num_data_replicas_per_process=1 reset_attention_mask=true sa_ignore_segment_ids=false
+    tokenizer_trust_remote_code=false use_stream_chunking
   this kind of quantization is not supported: >
     checkpoint_is_quantized=false experimental_sa_quant_k_fp8=false experimental_sa_quant_q_fp8=false fp8_moe=false
     fp8_moe_fake_quant=false jax_mx_gradient_mode quantize_kvcache=false sa_bwd_fp8_dov=false sa_bwd_fp8_ds=false
@@ -211,10 +210,10 @@ refused:
     dcn_sequence_parallelism=1 ici_autoregressive_parallelism=1 ici_context_autoregressive_parallelism=1
     ici_context_usp_ulysses_parallelism=1 ici_sequence_parallelism=1
   this way of training is not supported: >
-    activations_in_float32=false dense_init_scale=1.0 dpo dropout_rate=0.0 enable_rampup_batch_size=false
-    grad_dtype=float32 hf_lora_adapter_path lora lora_input_adapters_path model_call_mode mtp_num_layers=0
-    param_update_stochastic_rounding=false target_eval_loss=0.0 trainable_parameters_mask training_objective=causal_lm
-    use_audio=false use_chat_template=false use_dpo=false use_grpo use_multimodal=false use_qk_clip=false use_sft=false
+    activations_in_float32=false dense_init_scale=1.0 dpo dropout_rate=0.0 grad_dtype=float32 hf_lora_adapter_path lora
+    lora_input_adapters_path model_call_mode mtp_num_layers=0 param_update_stochastic_rounding=false
+    target_eval_loss=0.0 trainable_parameters_mask training_objective=causal_lm use_audio=false use_chat_template=false
+    use_dpo=false use_grpo use_multimodal=false use_qk_clip=false use_sft=false
   this form of routing or of experts is not supported: >
     eval_ragged_buffer_factor=-1.0 first_num_hash_layers=0 interleave_moe_layer_step=1 kda_gate_lower_bound=-5.0
     kda_lower_bound=-5.0 log_moe_bias_norms=false moe_expert_input_dim=-1 moe_intermediate_size

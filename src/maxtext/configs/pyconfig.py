@@ -12,15 +12,18 @@ from maxtext.configs.schema import Architecture, Config
 from maxtext.errors import InputError, brief, note, suggestion
 
 
-def initialize(argv: Sequence[Any], **overrides: Any) -> Config:
-    """The config of a command line: argv[0] is ignored, then comes an optional YAML file, then key=value pairs."""
+def initialize(argv: Sequence[Any], in_use: Sequence[str] = (), **overrides: Any) -> Config:
+    """The config of a command line: argv[0] is ignored, then comes an optional YAML file, then key=value pairs.
+
+    The caller reads the keys `in_use`, whatever the others say.
+    """
     arguments = [str(argument) for argument in argv[1:]]
     path = CONFIGS / "base.yml"
     if arguments and arguments[0].lower().endswith((".yml", ".yaml")) and not re.match(r"\w+=", arguments[0]):
         path = files.find(arguments.pop(0))
     direct = _from_arguments(arguments) | {key: Setting(value, "an argument") for key, value in overrides.items()}
     config, unused = resolve(files.load(path) | _with_environment(direct), path.parent)
-    if unused:
+    if unused := [phrase for phrase in unused if phrase.partition(" ")[0] not in in_use]:
         note(f"without effect here: {'; '.join(unused)}")
     return config
 

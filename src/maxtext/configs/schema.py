@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from maxtext.configs.files import user_path
 
@@ -49,6 +49,16 @@ class Group(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=(), defer_build=True
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, given: Any) -> Any:
+        """A program or a checkpoint that predates a key gets its default, which keeps the earlier behaviour."""
+        if missing := cls.model_fields.keys() - given.keys():
+            from maxtext.configs.pyconfig import resolve
+
+            return resolve({})[0].model_dump(include=missing) | given
+        return given
+
 
 class Run(Group):
     run_name: Annotated[str, Field(max_length=200)]
@@ -56,6 +66,10 @@ class Run(Group):
     steps: Count
     conventions: Library
     hardware: Literal["auto", "cpu", "gpu", "gpu_multiprocess", "tpu"]
+    skip_jax_distributed_system: bool
+    jax_distributed_initialization_timeout: Count
+    jax_distributed_heartbeat_timeout: Count
+    hung_step_timeout: Natural
     metrics_file: str
     enable_tensorboard: bool
     enable_wandb: bool
@@ -210,11 +224,16 @@ class Batching(Group):
     eval_per_device_batch_size: NonNegative
     gradient_accumulation_steps: Count
     max_target_length: Annotated[Integer, Field(ge=2)]
+    enable_rampup_batch_size: bool
+    per_device_batch_size_start: Positive
+    per_device_batch_size_increment: Positive
+    global_rampup_samples: Count
 
 
 class Tokenization(Group):
     tokenizer_type: Literal["bytes", "huggingface", "sentencepiece", "tiktoken"]
     tokenizer_path: str
+    tiktoken_style: Literal["auto", "gpt2", "llama3"]
     add_bos: bool | None
     add_eos: bool
     bos_token_id: Natural | None
@@ -223,10 +242,30 @@ class Tokenization(Group):
 
 
 class Data(Batching, Tokenization):
-    dataset_type: Literal["synthetic", "grain", "olmo_grain"]
+    dataset_type: Literal["synthetic", "grain", "hf", "tfds", "olmo_grain"]
     grain_train_files: Paths
     grain_eval_files: Paths
     grain_file_type: str
+    grain_train_mixture_config_path: str
+    grain_worker_count: Annotated[Integer, Field(ge=-1, le=1024)]
+    grain_worker_count_eval: Annotated[Integer, Field(ge=-1, le=1024)]
+    document_streams: Count
+    hf_path: str
+    hf_name: str
+    hf_data_dir: str
+    hf_train_files: Paths
+    hf_eval_files: Paths
+    hf_eval_split: str
+    dataset_path: str
+    dataset_name: str
+    eval_dataset_name: str
+    train_split: str
+    eval_split: str
+    tokenize_train_data: bool
+    tokenize_eval_data: bool
+    skip_batches: Paths
+    allow_data_change: bool
+    prepared_data_dir: str
     train_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=1)]
     eval_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=1)]
     packing: bool
@@ -266,14 +305,24 @@ class Data(Batching, Tokenization):
         """Whether a row can hold several documents that must not see each other."""
         if self.dataset_type == "synthetic":
             return self.packing and self.max_segments_per_seq >= 2
-        return self.packing and self.dataset_type == "grain"
+        return self.packing and self.reads_documents
+
+    @property
+    def reads_documents(self) -> bool:
+        return self.dataset_type in ("grain", "hf", "tfds")
+
+    def tokenizes(self, split: Literal["train", "eval"]) -> bool:
+        megatron = self.dataset_type == "grain" and self.grain_file_type.lower() == "mmap"
+        return self.reads_documents and not megatron and getattr(self, f"tokenize_{split}_data")
 
     @property
     def filtered(self) -> bool:
         return self.dataset_type == "olmo_grain" and self.olmo_apply_ngram_filter
 
     def files_key(self, split: Literal["train", "eval"]) -> str:
-        return f"{'grain' if self.dataset_type == 'grain' else 'olmo'}_{split}_files"
+        if self.dataset_type == "tfds":
+            return "dataset_name" if split == "train" else "eval_dataset_name"
+        return f"{self.dataset_type if self.reads_documents else 'olmo'}_{split}_files"
 
 
 class Schedule(Group):

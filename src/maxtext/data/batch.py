@@ -26,13 +26,17 @@ class Batch(NamedTuple):
 def assemble(rows: Sequence[Row], size: int, length: int, packed: bool) -> Batch:
     """A batch of `size` rows. Those beyond the ones given are all padding."""
     inputs, targets, positions, segments = np.zeros((4, size, length), np.int32)
+    counting = np.arange(length, dtype=np.int32)
     for index, row in enumerate(rows):
         start = 0
         for segment, piece in enumerate(row, start=1):
             span = index, slice(start, start + len(piece) - 1)
             inputs[span], targets[span] = piece[:-1], piece[1:]
-            positions[span], segments[span] = np.arange(len(piece) - 1), segment
+            segments[span] = segment
+            if packed:
+                positions[span] = counting[: len(piece) - 1]
             start += len(piece) - 1
-    counted = (segments > 0) & (targets != NO_TARGET)
+    real = segments > 0
+    counted = real & (targets != NO_TARGET)
     losses = counted, np.ones(size, np.float32), counted.sum(1, dtype=np.int32)
-    return Batch(inputs, targets.clip(0), segments > 0, *losses, *((positions, segments) if packed else ()))
+    return Batch(inputs, np.maximum(targets, 0, out=targets), real, *losses, *((positions, segments) if packed else ()))

@@ -1,5 +1,7 @@
 """Which item comes at each position of the stream. That depends on the number of items and the seed alone."""
 
+import bisect
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Protocol
 
@@ -14,10 +16,49 @@ class Order(Protocol):
 
 def grain_order(items: int, epochs: int, seed: int | None) -> Order:
     """A new permutation each epoch, computed an entry at a time. With no seed, the items in turn."""
-    import grain  # Takes a second, which synthetic data need not pay.
+    return _GrainOrder(items, epochs, seed)
 
-    indices = grain.MapDataset.range(items)
-    return (indices if seed is None else indices.shuffle(seed)).repeat(epochs)
+
+class _GrainOrder:
+    """That of Grain's `MapDataset.shuffle`, without the data set around it, which takes most of the time."""
+
+    def __init__(self, items: int, epochs: int, seed: int | None) -> None:
+        from grain.experimental import index_shuffle  # Takes a second, which synthetic data need not pay.
+
+        self.items, self.epochs, self.seed, self.shuffle = items, epochs, seed, index_shuffle
+
+    def __len__(self) -> int:
+        return self.items * self.epochs
+
+    def __getitem__(self, position: int) -> int:
+        epoch, index = divmod(position, self.items)
+        if epoch >= self.epochs:
+            raise IndexError(position)
+        return index if self.seed is None else self.shuffle(index, self.items - 1, (self.seed + epoch) % 2**32, 4)
+
+
+class BlockOrder:
+    """Shuffles the blocks, and then the items of each `together` of them. `starts` ends with the number of items."""
+
+    def __init__(self, starts: Sequence[int], together: int, epochs: int, seed: int) -> None:
+        self.starts, self.together, self.epochs, self.seed = starts, together, epochs, seed
+        self.arrangement = lru_cache(maxsize=2)(self._arrangement)
+
+    def __len__(self) -> int:
+        return self.starts[-1] * self.epochs
+
+    def __getitem__(self, position: int) -> int:
+        epoch, index = divmod(position, self.starts[-1])
+        blocks, starts = self.arrangement(epoch)
+        first = (bisect.bisect_right(starts, index) - 1) // self.together * self.together
+        low, high = starts[first], starts[min(first + self.together, len(blocks))]
+        index = low + grain_order(high - low, 1, self.seed + epoch + first)[index - low]
+        place = bisect.bisect_right(starts, index) - 1
+        return self.starts[blocks[place]] + index - starts[place]
+
+    def _arrangement(self, epoch: int) -> tuple[list[int], list[int]]:
+        blocks = np.random.RandomState([self.seed, epoch]).permutation(len(self.starts) - 1)
+        return blocks.tolist(), [0, *np.diff(self.starts)[blocks].cumsum().tolist()]
 
 
 class OlmoCoreOrder:

@@ -12,7 +12,7 @@ from maxtext.configs.schema import Data
 from maxtext.data import paths
 from maxtext.data.batch import NO_TARGET, Batch, assemble
 from maxtext.data.order import OlmoCoreOrder
-from maxtext.data.sources.documents import opened
+from maxtext.data.sources.files import opened
 from maxtext.data.sources.token_files import TokenFiles
 from maxtext.errors import InputError, note
 

@@ -1,28 +1,31 @@
-"""Streams of rows, one class a `dataset_type`. A stream can start again from the cursor that came with any row."""
+"""Streams of rows: synthetic, of token files, and of documents. One starts again from the cursor of any row."""
 
 import itertools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
-from maxtext.data import packing, paths
+from maxtext.data import mixing, packing, paths
 from maxtext.data.batch import NO_TARGET, Row
+from maxtext.data.corpus import open_corpus
+from maxtext.data.mixing import Mixture, Part
 from maxtext.data.order import OlmoCoreOrder, Order, grain_order
-from maxtext.data.sources.documents import Documents, Source
-from maxtext.data.sources.jsonl import JsonlFile
+from maxtext.data.sources.documents import Document
+from maxtext.data.sources.files import fetched
 from maxtext.data.sources.olmo_index import open_index
-from maxtext.data.sources.text import TextFile
 from maxtext.data.sources.token_files import TokenFiles
 from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.workers import Workers
 from maxtext.errors import InputError
 
 Cursor = dict[str, int]  # Empty at the start.
 Split = Literal["train", "eval"]
-# Text is packed a window at a time. Both limits decide the order of rows, so they are part of the checkpoint format.
+# Documents are packed a window at a time, in which a ready token counts as 4 characters. Both limits decide the order
+# of rows, so they are part of the checkpoint format.
 WINDOW_CHARACTERS, WINDOW_DOCUMENTS = 2**22, 2**14
 
 
@@ -68,32 +71,61 @@ class SyntheticStream:
         return (Item(epoch, row, {}) for epoch in epochs for row in self.batch)
 
 
+class _Unread(Sequence[np.ndarray]):
+    """A row of one piece, which only the host that needs it reads."""
+
+    def __init__(self, read: Callable[[], np.ndarray]) -> None:
+        self.read = read
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        yield self.read()
+
+    def __getitem__(self, index: Any) -> Any:
+        return [self.read()][index]
+
+
 class TokenStream:
     def __init__(self, config: Data, split: Split, batch: int) -> None:
         key, length = config.files_key(split), config.max_target_length
-        if split == "train" and config.olmo_index_path:
-            key, self.files = "olmo_index_path", open_index(config)
-        else:
-            self.files = TokenFiles(paths.expand(key, getattr(config, key)), config.olmo_token_dtype, config)
-        if not len(self.files):
-            raise InputError(f"{key}={getattr(config, key)} has no file of max_target_length={length} tokens or more.")
+        self.epochs, seed = _epochs_and_seed(config, split)
+        self.sources: list[tuple[TokenFiles, Order]] = []
+        self.parts = []
+        for patterns, weight in paths.mixture(config, split):
+            if split == "train" and config.olmo_index_path:
+                name, files = f"olmo_index_path={config.olmo_index_path}", open_index(config)
+            else:
+                name = f"{key}={patterns}"
+                files = TokenFiles(paths.expand(key, patterns), config.olmo_token_dtype, config)
+            if not len(files):
+                raise InputError(f"{name} has no file of max_target_length={length} tokens or more.")
+            order = grain_order(len(files), self.epochs, seed)
+            if config.token_order == "olmo_core" and split == "train":
+                if len(files) < batch:
+                    raise InputError(f"{name} has {len(files)} rows, fewer than a batch of {batch}. Add data.")
+                order = OlmoCoreOrder(len(files), self.epochs, seed, batch, files.run)
+            self.sources.append((files, order))
+            self.parts.append(Part(files.fingerprint, weight, len(order) // self.epochs))
+        self.files, self.order = self.sources[0]
+        self.remote = any(files.remote for files, _ in self.sources)
         self.identity = _identity(config, "token_order", "olmo_max_target_sequence_length")
-        self.identity[config.files_key(split)] = self.files.fingerprint
-        epochs, seed = _epochs_and_seed(config, split)
-        self.order: Order
-        if config.token_order == "olmo_core" and split == "train":
-            if len(self.files) < batch:
-                raise InputError(f"{key} has {len(self.files)} rows, fewer than a batch of {batch}. Add data.")
-            self.order = OlmoCoreOrder(len(self.files), epochs, seed, batch, self.files.run)
-        else:
-            self.order = grain_order(len(self.files), epochs, seed)
-        self.epoch_rows = len(self.order) // epochs
-        self.total_batches: int | None = epochs * -(-self.epoch_rows // batch)
+        self.identity[key] = mixing.identity(self.parts)
+        self.epoch_rows = Mixture(self.parts, {}).end(0)
+        self.total_batches: int | None = self.epochs * -(-self.epoch_rows // batch)
 
     def rows(self, cursor: Cursor) -> Iterator[Item]:
-        for position in range(cursor.get("row", 0), len(self.order)):
-            row = [np.append(self.files[self.order[position]], NO_TARGET)]
-            yield Item(position // self.epoch_rows, row, {"row": position + 1})
+        mixture, start = Mixture(self.parts, cursor), cursor.get("row", 0)
+        while (epoch := mixture.epoch(start)) < self.epochs:
+            for position in range(start, start := mixture.end(epoch)):
+                row = _Unread(partial(self._read, mixture, position))
+                yield Item(epoch, row, {"row": position + 1, **mixture.earlier})
+
+    def _read(self, mixture: Mixture, position: int) -> np.ndarray:
+        source, place = mixture[position]
+        files, order = self.sources[source]
+        return np.concatenate([files[order[place]], [NO_TARGET]], dtype=np.int32)
 
 
 class TextStream:
@@ -103,47 +135,71 @@ class TextStream:
 
     def __init__(self, config: Data, split: Split, batch: int) -> None:
         self.config, self.key = config, config.files_key(split)
-        files = paths.expand(self.key, getattr(config, self.key))
-        self.tokenizer = Tokenizer(config)
-        self.documents = Documents([self._open(path, f"{split}_data_columns") for path in files])
-        if not len(self.documents):
-            raise InputError(
-                f"{self.key}={getattr(config, self.key)} holds no text. Give files with documents in them."
-            )
-        epochs, self.seed = _epochs_and_seed(config, split)
-        self.order = grain_order(len(self.documents), epochs, self.seed)
+        self.lanes = config.document_streams if split == "train" else 1
+        self.processes = config.grain_worker_count if split == "train" else config.grain_worker_count_eval
+        self.shares = paths.mixture(config, split)
+        self.tokenizer = Tokenizer(config) if config.tokenizes(split) else None
+        self.corpora = [open_corpus(config, split, patterns) for patterns, _ in self.shares]
+        self.epochs, self.seed = _epochs_and_seed(config, split)
+        self.documents, self.order = self.corpora[0].documents, self.corpora[0].order(self.epochs, self.seed)
+        if (fewest := min(len(corpus.documents) for corpus in self.corpora)) < self.lanes:
+            raise InputError(f"document_streams={self.lanes} is more than a source's {fewest} documents. Lower it.")
         self.identity = _identity(config, "packing", "max_segments_per_seq", "use_truncation")
-        self.identity |= {self.key: self.documents.fingerprint, "the tokenizer": self.tokenizer.fingerprint}
+        self.identity[self.key] = mixing.identity(self._parts(0))
+        self.identity |= {"the tokenizer": self.tokenizer.fingerprint} if self.tokenizer else {}
+        self.identity |= {"document_streams": self.lanes} if self.lanes > 1 else {}
 
-    def _open(self, path: Path, column_key: str) -> Source:
-        if self.config.grain_file_type.lower() == "text":
-            return TextFile(path)
-        cache = user_path(self.config.data_cache_dir)
-        return JsonlFile(path, getattr(self.config, column_key)[0], column_key, cache)
+    def rows(self, cursor: Cursor, lane: int = 0) -> Iterator[Item]:
+        """Each lane has its own stretch of every epoch's order."""
+        mixture, first = Mixture(self._parts(lane), cursor), cursor.get("row", 0)
+        with ExitStack() as stack:
+            windows: Iterator[tuple[int, Any]] = self._windows(mixture, cursor.get("document", 0), lane)
+            if self.tokenizer:
+                windows = stack.enter_context(closing(Workers(self.tokenizer, self.processes))).tokenized(windows)
+            for start, documents in windows:
+                rows, epoch = self._packed(documents, start), mixture.epoch(start)
+                for index in range(first, len(rows)):
+                    yield Item(epoch, rows[index], {"document": start, "row": index + 1, **mixture.earlier})
+                first = 0
 
-    def rows(self, cursor: Cursor) -> Iterator[Item]:
-        start, first = cursor.get("document", 0), cursor.get("row", 0)
-        while start < len(self.order):
-            rows, end = self._window(start)
-            for index in range(first, len(rows)):
-                yield Item(start // len(self.documents), rows[index], {"document": start, "row": index + 1})
-            start, first = end, 0
+    def _parts(self, lane: int) -> list[Part]:
+        sources = zip(self.corpora, self.shares, strict=True)
+        return [Part(x.fingerprint, weight, len(self._stretch(len(x), lane))) for (x, _), (_, weight) in sources]
 
-    def _window(self, start: int) -> tuple[list[Row], int]:
-        """The rows of the window at position `start`, and where the next begins. None spans two epochs."""
-        config, texts, characters = self.config, [], 0
-        epoch_end = start + len(self.documents) - start % len(self.documents)
-        for position in range(start, min(start + WINDOW_DOCUMENTS, epoch_end)):
-            texts.append(self.documents[self.order[position]])
-            characters += len(texts[-1])
-            if characters >= WINDOW_CHARACTERS:
-                break
-        length = config.max_target_length
-        documents = self.tokenizer.documents(texts)
+    def _stretch(self, documents: int, lane: int) -> range:
+        return range(documents * lane // self.lanes, documents * (lane + 1) // self.lanes)
+
+    def _windows(self, mixture: Mixture, start: int, lane: int) -> Iterator[tuple[int, list[Document]]]:
+        """Each with its first position. None spans two epochs."""
+        readers = [corpus.reader() for corpus in self.corpora]
+        orders = [corpus.order(self.epochs, self.seed) for corpus in self.corpora]
+        sizes, remote = [len(reader) for reader in readers], any(corpus.remote for corpus in self.corpora)
+        stretches = [self._stretch(size, lane) for size in sizes]
+
+        def document(position: int) -> Document:
+            source, place = mixture[position]
+            epoch, index = divmod(place, len(stretches[source]))
+            return readers[source][orders[source][epoch * sizes[source] + stretches[source][index]]]
+
+        while (epoch := mixture.epoch(start)) < self.epochs:
+            window, characters = [], 0
+            for found in fetched(document, range(start, mixture.end(epoch)), remote):
+                window.append(found)
+                characters += len(found) * (1 if self.tokenizer else 4)
+                if characters >= WINDOW_CHARACTERS or len(window) == WINDOW_DOCUMENTS:
+                    yield start, list(filter(len, window))
+                    start, window, characters = start + len(window), [], 0
+            if window:
+                yield start, list(filter(len, window))
+                start += len(window)
+
+    def _packed(self, documents: Sequence[np.ndarray], start: int) -> Sequence[Row]:
+        config, length = self.config, self.config.max_target_length
         pieces = (piece for tokens in documents for piece in packing.split(tokens, length, config.use_truncation))
-        rows: list[Row] = list(packing.pack(pieces, length, config.max_segments_per_seq if config.packing else 1))
-        if self.seed is not None:
-            # RandomState, because NumPy promises never to change its numbers.
-            order = np.random.RandomState([self.seed, *divmod(start, 2**32)]).permutation(len(rows))
-            rows = [rows[index] for index in order]
-        return rows, start + len(texts)
+        rows = packing.pack(pieces, length, config.max_segments_per_seq if config.packing else 1)
+        if self.seed is None:
+            return rows
+        # RandomState, because NumPy promises never to change its numbers.
+        return [
+            rows[index] for index in np.random.RandomState([self.seed, *divmod(start, 2**32)]).permutation(len(rows))
+        ]

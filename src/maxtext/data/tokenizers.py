@@ -1,8 +1,9 @@
 """Tokenizers, behind one interface that adds BOS and EOS once."""
 
+import base64
 import hashlib
 import json
-import re
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,13 +12,20 @@ import numpy as np
 from maxtext.configs import hub
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Tokenization
-from maxtext.errors import InputError, brief, note
+from maxtext.errors import InputError, accessing, brief, note, optional
 
 # Tried when no tokenizer_config.json names the token.
 USUAL_NAMES = {
     "bos": ("<|begin_of_text|>", "<s>", "<bos>"),
     "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"),
 }
+# A tiktoken file has only ranks. How text is split before they apply is a fact about the model.
+SPLITS = {
+    "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
+    "llama3": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+}
+RANKS = {50256: "gpt2", 128000: "llama3"}
 
 
 @dataclass(frozen=True)
@@ -34,12 +42,19 @@ class Vocabulary:
 
 
 class Tokenizer:
-    def __init__(self, config: Tokenization) -> None:
-        self.vocabulary = vocabulary = _bytes() if config.tokenizer_type == "bytes" else _huggingface(config)
+    def __init__(self, config: Tokenization, quiet: bool = False) -> None:
+        self.config = config
+        if config.tokenizer_type != "bytes" and not config.tokenizer_path:
+            raise InputError(
+                f"tokenizer_type={config.tokenizer_type} needs its file in tokenizer_path. "
+                "tokenizer_type=bytes needs none."
+            )
+        kinds = {"bytes": _bytes, "huggingface": _huggingface, "sentencepiece": _sentencepiece, "tiktoken": _tiktoken}
+        self.vocabulary = vocabulary = kinds[config.tokenizer_type](config)
         bos = vocabulary.bos if config.bos_token_id is None else config.bos_token_id
         self.eos = vocabulary.eos if config.eos_token_id is None else config.eos_token_id
         add_bos = vocabulary.adds_bos if config.add_bos is None else config.add_bos
-        if add_bos and bos is None:
+        if add_bos and bos is None and not quiet:
             note("add_bos is without effect, as this tokenizer has no BOS token. bos_token_id can name one.")
         if config.add_eos and self.eos is None:
             raise InputError(f"{config.tokenizer_path} names no EOS token. Set eos_token_id, or add_eos=false.")
@@ -48,7 +63,8 @@ class Tokenizer:
         self.size = int(max(vocabulary.size - 1, *self.prefix, *self.suffix, 0)) + 1
         if self.size > config.vocab_size:
             raise InputError(
-                f"The tokenizer makes ids up to {self.size - 1}, beyond vocab_size={config.vocab_size}. "
+                f"The tokenizer {config.tokenizer_path or config.tokenizer_type} makes ids up to {self.size - 1}, "
+                f"beyond vocab_size={config.vocab_size}. "
                 f"Set vocab_size to {self.size} or more, or use the model's own tokenizer."
             )
         self.fingerprint = f"{vocabulary.fingerprint}, with {self.prefix.tolist()} and {self.suffix.tolist()}"
@@ -61,7 +77,7 @@ class Tokenizer:
         return [*self.prefix.tolist(), *map(int, self.vocabulary.encode([text])[0])]
 
 
-def _bytes() -> Vocabulary:
+def _bytes(config: Tokenization) -> Vocabulary:
     return Vocabulary(
         encode=lambda texts: [np.frombuffer(text.encode(errors="surrogateescape"), np.uint8) for text in texts],
         decode=lambda ids: bytes(token for token in ids if token < 256).decode(errors="replace"),
@@ -73,16 +89,72 @@ def _bytes() -> Vocabulary:
     )
 
 
+def _sentencepiece(config: Tokenization) -> Vocabulary:
+    library, model = optional("sentencepiece", "sentencepiece", "tokenizer_type=sentencepiece"), _contents(config)
+    try:
+        processor = library.SentencePieceProcessor()
+        processor.load_from_serialized_proto(model)
+    except (RuntimeError, OSError, ValueError) as error:
+        raise _other_kind(config, "a SentencePiece model") from error
+    size = processor.vocab_size()
+    return Vocabulary(
+        encode=lambda texts: processor.encode(list(texts), num_threads=-1),
+        decode=lambda ids: processor.decode([token for token in ids if token < size]),
+        size=size,
+        fingerprint=hashlib.sha256(model).hexdigest(),
+        bos=processor.bos_id() if processor.bos_id() >= 0 else None,
+        eos=processor.eos_id() if processor.eos_id() >= 0 else None,
+        adds_bos=processor.bos_id() >= 0,
+    )
+
+
+def _tiktoken(config: Tokenization) -> Vocabulary:
+    library, contents = optional("tiktoken", "tiktoken", "tokenizer_type=tiktoken"), _contents(config)
+    try:
+        lines = (line.split() for line in contents.decode("utf-8-sig").splitlines() if line.strip())
+        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+    except ValueError as error:
+        raise _other_kind(config, "a whole tiktoken file") from error
+    if sorted(ranks.values()) != [*range(len(ranks))] or any(bytes([byte]) not in ranks for byte in range(256)):
+        raise _other_kind(config, "a tiktoken file with every byte and every rank")
+    size = len(ranks)
+    style = RANKS.get(size) if config.tiktoken_style == "auto" else config.tiktoken_style
+    if not style:
+        raise InputError(
+            f"tokenizer_path={config.tokenizer_path} has {size} ranks, as neither GPT-2 nor Llama 3 has. "
+            "Set tiktoken_style to llama3, which MaxText always uses, or gpt2."
+        )
+    encoding = library.Encoding(style, pat_str=SPLITS[style], mergeable_ranks=ranks, special_tokens={})
+    return Vocabulary(
+        encode=lambda texts: encoding.encode_ordinary_batch(list(texts), num_threads=os.cpu_count() or 1),
+        decode=lambda ids: encoding.decode([token for token in ids if token < size]),
+        size=size,
+        fingerprint=hashlib.sha256(repr((style, ranks)).encode()).hexdigest(),
+        bos=size if style == "llama3" else None,
+        eos=size + 1 if style == "llama3" else size,
+        adds_bos=style == "llama3",
+    )
+
+
+def _contents(config: Tokenization) -> bytes:
+    with accessing(f"tokenizer_path={config.tokenizer_path}"), user_path(config.tokenizer_path).open("rb") as file:
+        contents = file.read(hub.MAX_JSON_BYTES + 1)
+    if not 0 < len(contents) <= hub.MAX_JSON_BYTES:
+        raise _other_kind(config, f"a tokenizer, as it is empty or over {hub.MAX_JSON_BYTES >> 20} MiB")
+    return contents
+
+
+def _other_kind(config: Tokenization, expected: str) -> InputError:
+    return InputError(
+        f"tokenizer_path={config.tokenizer_path} is not {expected}. "
+        "Check it, and tokenizer_type: huggingface, sentencepiece or tiktoken."
+    )
+
+
 def _huggingface(config: Tokenization) -> Vocabulary:
     import tokenizers
 
-    source = config.tokenizer_path
-    local = user_path(source)
-    if not local.exists() and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", source) and not local.parent.exists():
-        source = hub.PREFIX + source  # MaxText's form of a hub id.
-    path, source = (local, str(local.parent)) if local.is_file() else (hub.locate(source, "tokenizer.json"), source)
-    if path is None:
-        raise InputError(f"tokenizer_path={config.tokenizer_path} has no tokenizer.json. Give that file or its folder.")
+    path, source = hub.tokenizer_file(config.tokenizer_path)
     definition = json.dumps(hub.read_json(path))
     try:
         tokenizer = tokenizers.Tokenizer.from_str(definition)

@@ -11,7 +11,7 @@ from maxtext.metrics.report import Record, Writer
 def log_line(step: int, record: Record) -> None:
     """MaxText's line, which scripts parse."""
     if "learning/loss" not in record:
-        return _log_evaluation(step, record)
+        return
     print(
         f"completed step: {step}, seconds: {record['perf/step_time_seconds']:.3f}, "
         f"TFLOP/s/device: {record['perf/per_device_tflops_per_sec']:.3f}, "
@@ -24,7 +24,7 @@ def log_line(step: int, record: Record) -> None:
     )
 
 
-def _log_evaluation(step: int, record: Record) -> None:
+def log_evaluation(step: int, record: Record) -> None:
     for name, value in record.items():
         if name.endswith("/CE loss"):
             print(f"After train step {step}, {name}={value:.3f}", file=sys.stderr, flush=True)
@@ -55,7 +55,7 @@ def progress_bar(config: Run, first_step: int, devices: int) -> Iterator[Writer]
 
         def write(step: int, record: Record) -> None:
             if "learning/loss" not in record:
-                return _log_evaluation(step, record)
+                return
             speed = record["perf/per_device_tokens_per_sec"] * devices
             bar.update(
                 task, completed=step + 1, description=f"loss {record['learning/loss']:.3f}  {speed:,.0f} tokens/s"

@@ -1,5 +1,6 @@
 """`metrics_file`: one flat JSON object a step."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -24,11 +25,17 @@ def json_lines(config: Run, first_step: int) -> Iterator[Writer]:
     def write(step: int, record: Record) -> None:
         nonlocal last_step
         if step == last_step and on_disk:  # One write continues the last line, so it is whole at every moment.
-            file.seek(-len("}\n"), os.SEEK_CUR)
-            file.write(f", {json.dumps(record)[1:]}\n".encode())
+            put(f", {json.dumps(record)[1:]}\n".encode(), replaced=b"}\n")
         else:
-            file.write(f"{json.dumps({'step': step, 'run_name': config.run_name, **record})}\n".encode())
+            put(f"{json.dumps({'step': step, 'run_name': config.run_name, **record})}\n".encode())
         last_step = step
+
+    def put(data: bytes, replaced: bytes = b"") -> None:
+        start = file.seek(-len(replaced), os.SEEK_CUR) if on_disk else 0
+        if file.write(data) < len(data) and on_disk:  # A disk that fills takes a part, and reports nothing.
+            file.seek(start)
+            file.truncate(start + file.write(replaced))
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
     with file:
         if on_disk:

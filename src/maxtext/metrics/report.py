@@ -25,11 +25,18 @@ def perplexity(loss: float) -> float:
 
 
 class Reporter:
-    def __init__(self, config: Reporting, model: ModelSpec, layout: Layout, chip: Chip | None) -> None:
+    def __init__(
+        self, config: Reporting, model: ModelSpec, layout: Layout, chip: Chip | None, since: tuple[int, int] = (0, 0)
+    ) -> None:
+        """`since` is the step from which batches have this size, and the tokens before it."""
+        self.since = since
         self.config, self.devices, self.blocks = config, layout.devices, model.owners.get("moe", ())
         self.tokens = layout.global_batch * config.max_target_length  # Padding included.
         self.flops = self.tokens * flops_per_token(model, config.max_target_length, config.flops_form).total
         self.peak = config.peak_device_tflops or (chip.bf16_tflops if chip and model.dtype == "bfloat16" else None)
+
+    def total_tokens(self, step: int) -> int:
+        return self.since[1] + (step + 1 - self.since[0]) * self.tokens
 
     def training(self, step: int, stats: Stats, timing: Timing) -> Record:
         entropy, z = stats["cross_entropy"] / stats["divisor"], stats["z"] / stats["divisor"]
@@ -83,8 +90,8 @@ class Reporter:
             "per_device_tflops_per_sec": tflops / seconds,
             "per_device_tokens": tokens,
             "per_device_tokens_per_sec": tokens / seconds,
-            "total_tokens": (step + 1) * self.tokens,
-            "total_petaflops": (step + 1) * self.flops / 1e15,
+            "total_tokens": self.total_tokens(step),
+            "total_petaflops": self.total_tokens(step) / self.tokens * self.flops / 1e15,
             **({"mfu": 100 * tflops / seconds / self.peak} if self.peak else {}),
         }
 

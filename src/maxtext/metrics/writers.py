@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, RunError, accessing, brief
-from maxtext.metrics.console import log_line, progress_bar
+from maxtext.metrics.console import log_evaluation, log_line, progress_bar
 from maxtext.metrics.json_lines import json_lines
 from maxtext.metrics.report import Record, Writer
 
@@ -14,7 +14,7 @@ from maxtext.metrics.report import Record, Writer
 @contextmanager
 def all_writers(config: Run, first_step: int, devices: int) -> Iterator[Writer]:
     with ExitStack() as stack:
-        writers = []
+        writers: list[Writer] = []
         if config.metrics_file:
             writers.append(stack.enter_context(json_lines(config, first_step)))
         if config.enable_tensorboard:
@@ -23,6 +23,7 @@ def all_writers(config: Run, first_step: int, devices: int) -> Iterator[Writer]:
             writers.append(stack.enter_context(weights_and_biases(config)))
         on_terminal = sys.stderr.isatty() and sys.stdout.isatty()
         writers.append(stack.enter_context(progress_bar(config, first_step, devices)) if on_terminal else log_line)
+        writers.append(log_evaluation)
 
         def write(step: int, record: Record) -> None:
             try:

@@ -1,15 +1,19 @@
-"""Sets up this process: its devices, its memory allocator and its compilation cache."""
+"""Sets up this process: its peers, its devices, its memory allocator and its compilation cache."""
 
 import ctypes
-import glob
 import os
 import platform
+import signal
+import threading
+from typing import Any
 
 import jax
 
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
-from maxtext.errors import InputError, accessing, brief
+from maxtext.errors import InputError, accessing, brief, note, silent
+from maxtext.parallel import cluster, peers
+from maxtext.parallel.cluster import has_tpu
 
 # Without these, libtpu asks a cloud metadata server what machine it is on, and allows one process at a time.
 OFFLINE_LIBTPU = {
@@ -22,10 +26,8 @@ OFFLINE_LIBTPU = {
 
 def start(config: Run) -> list[jax.Device]:
     """Returns the devices to run on."""
-    if config.hardware != "gpu_multiprocess":
-        _require_one_host()
-    elif not jax.distributed.is_initialized():
-        _join_processes()
+    if not jax.distributed.is_initialized():
+        _join(config)
     use_cache(config.jax_cache_dir)
     if not has_tpu():
         keep_libtpu_offline()
@@ -34,18 +36,24 @@ def start(config: Run) -> list[jax.Device]:
     try:
         devices = jax.devices(None if config.hardware == "auto" else config.hardware.removesuffix("_multiprocess"))
     except RuntimeError as error:
+        if peers.several() and any(word in str(error) for word in ("UNAVAILABLE", "DEADLINE_EXCEEDED")):
+            peers.lost(brief(error))
         raise InputError(
             f"hardware={config.hardware}: JAX finds no such device ({brief(error)}). "
             "Install the tpu or cuda extra, or set hardware=cpu."
         ) from error
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise InputError(
+            f"These devices belong to {jax.process_count()} hosts, which have not joined. Remove "
+            "skip_jax_distributed_system, or set JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID."
+        )
+    if peers.several() and len({device.process_index for device in devices}) == 1:
+        raise InputError(f"Each process sees only its own {devices[0].platform} devices, and would train alone.")
+    if jax.process_index():
+        silent.set()
     if devices[0].platform == "cpu":
         _keep_freed_memory()
     return devices
-
-
-def has_tpu() -> bool:
-    """Whether a TPU driver's device files are here. Asking JAX would load libtpu."""
-    return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
 
 
 def keep_libtpu_offline() -> None:
@@ -53,25 +61,43 @@ def keep_libtpu_offline() -> None:
         os.environ.setdefault(variable, value)
 
 
-def _join_processes() -> None:
-    if not {"SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys():
-        raise InputError("hardware=gpu_multiprocess needs one process a GPU. Start them with srun or mpirun.")
-    jax.distributed.initialize()
-
-
-def _require_one_host() -> None:
-    hosts = {
-        "TPU_WORKER_HOSTNAMES": str(os.environ.get("TPU_WORKER_HOSTNAMES", "").count(",") + 1),
-        **{name: os.environ.get(name, "1") for name in ("MEGASCALE_NUM_SLICES", "NNODES", "SLURM_STEP_NUM_TASKS")},
+def _join(config: Run) -> None:
+    found = cluster.detect()
+    if found and config.skip_jax_distributed_system:
+        raise InputError(
+            f"{found.source} describes a job of several processes, and with skip_jax_distributed_system=true each "
+            "would train alone. Remove that key."
+        )
+    on_tpu = has_tpu() and config.hardware in ("auto", "tpu") and not config.skip_jax_distributed_system
+    if not found and not on_tpu:
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+    arguments: dict[str, Any] = (found.arguments if found else {}) | {
+        "initialization_timeout": config.jax_distributed_initialization_timeout,
+        "heartbeat_timeout_seconds": config.jax_distributed_heartbeat_timeout,
+        "shutdown_timeout_seconds": 20,  # A process that fails alone waits this long for the others.
     }
-    for variable, count in hosts.items():
-        if count not in ("", "1"):
-            raise InputError(f"{variable} describes a job of {count} processes. Training runs on one host only.")
+    if found and found.address:
+        note(f"process {found.rank} of {found.processes} joins {found.address}, as {found.source} says")
+        if found.address.startswith(("127.", "localhost:")):  # JAX would listen on every interface.
+            arguments["coordinator_bind_address"] = found.address
+    peers.exit_on_abort()
+    # Without a handler, SIGTERM also ends a process that is waiting for the others. There is nothing to save yet.
+    main = threading.current_thread() is threading.main_thread()
+    handler = signal.signal(signal.SIGTERM, signal.SIG_DFL) if main else None
+    try:
+        jax.distributed.initialize(**arguments)  # It tries again until the first host's name resolves.
+    except ValueError as error:
+        if found:  # Otherwise this is a TPU outside a cloud, and its runtime finds any other hosts.
+            raise InputError(f"{found.source} describes a job that cannot start: {brief(error)}") from error
+    finally:
+        if handler:
+            signal.signal(signal.SIGTERM, handler)
 
 
 def use_cache(folder: str) -> None:
     path = user_path(folder).absolute()
-    if folder:
+    if folder and "://" not in folder:
         with accessing(f"jax_cache_dir={folder}"):
             path.mkdir(parents=True, exist_ok=True)
     setting = str(path) if folder else None

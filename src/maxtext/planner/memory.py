@@ -30,8 +30,8 @@ class Copies(NamedTuple):
 
 
 COPIES = {
-    "tpu": Copies(3, 1, 2, 1, 1, 0.5, 2.5, 2.5, 5, 4, 1, 1, 0.5),
-    "gpu": Copies(3, 1.5, 2, 1, 1, 2, 3, 8, 8, 8, 1, 1, 0.5),
+    "tpu": Copies(2, 2.25, 1.25, 1, 1, 0.75, 1.75, 1, 6.25, 4.75, 1.5, 1, 1.25),
+    "gpu": Copies(3, 1.5, 2, 1.25, 1, 1.25, 2.75, 7.75, 8, 8, 1, 1, 1.25),
 }
 
 
@@ -116,7 +116,7 @@ def _everything(job: Job) -> float:
 def _residuals(job: Job) -> float:
     """What JAX keeps of a token in a scanned layer: each norm's float32 steps, and each step of the activation."""
     widths, model = job.shape.widths, job.shape.model
-    normed = model.emb_dim * (2 * model.pre_norm + model.post_attention_norm + model.post_mlp_norm)
+    normed: float = model.emb_dim * (2 * model.pre_norm + model.post_attention_norm + model.post_mlp_norm)
     normed += (widths["query_proj"] + widths["key_proj"]) * bool(model.qk_norm)
     return _everything(job) + 8 * normed + 3 * job.activation_bytes * widths["mlpwi_1"]
 
@@ -131,7 +131,7 @@ def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     """Gradients, kept activations and working memory, in whichever phase of the step needs most."""
     model, training, (other, routed) = job.shape.model, job.training, _layer_bytes(job)
     gradients = 4 * job.sharded(job.state_ranks["gradients"])
-    tokens = job.tokens * (job.microbatches / job.ways["pp"] if job.jax and job.ways["pp"] > 1 else 1)
+    tokens: float = job.tokens * (job.microbatches / job.ways["pp"] if job.jax and job.ways["pp"] > 1 else 1)
     logits, layer = 4 * tokens * model.vocab_size / (training.loss_tiles or 1), job.tokens * _everything(job)
     if not job.jax:  # FSDP holds this layer, the next and one gradient.
         return gradients, kept, max(3 * (other + routed) * (job.zero_stage == 3) + layer, 1.5 * logits)

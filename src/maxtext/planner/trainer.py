@@ -77,7 +77,10 @@ def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
     )
     placement = _placement(found)
     parallelism = Parallelism(
-        *(size_of(placement[axis]) for axis in ("tp", "pp", "cp", "ep")),
+        size_of(placement["tp"]),
+        size_of(placement["pp"]),
+        size_of(placement["cp"]),
+        size_of(placement["ep"]),
         zero_stage=3,
         fsdp_shard_group_size=size_of(placement["fsdp"]),
         distributed_optimizer=config.shard_optimizer_over_data,

@@ -1,12 +1,10 @@
 """MaxText's index of OLMo token files: a JSON list of them, with their type and sizes."""
 
-from pathlib import Path
-
 from maxtext.configs import hub
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data.sources.token_files import TokenFiles
-from maxtext.errors import InputError
+from maxtext.errors import InputError, accessing
 
 
 def open_index(config: Data) -> TokenFiles:
@@ -24,13 +22,17 @@ def open_index(config: Data) -> TokenFiles:
     if config.olmo_token_dtype not in ("auto", dtype):
         raise InputError(f"{name} says that its files are {dtype}. Remove olmo_token_dtype.")
 
+    # An index often lists its publisher's bucket, which is read only if a setting names a bucket too.
+    buckets_named = "://" in config.olmo_index_path + config.olmo_path_remap_to
     for path, _ in entries:
-        if not Path(path).is_file():
+        with accessing(f"{name}: {path}"):
+            exists = (buckets_named or "://" not in path) and user_path(path).is_file()
+        if not exists:
             raise InputError(
-                f"{name} lists {path}, which is not a local file. "
+                f"{name} lists {path}, which is not a file here. "
                 "olmo_path_remap_from and olmo_path_remap_to replace the start of its paths."
             )
-    files = TokenFiles([Path(path) for path, _ in entries], dtype, config)
+    files = TokenFiles([user_path(path) for path, _ in entries], dtype, config)
     for (path, listed), found in zip(entries, files.counts, strict=True):
         if listed != found:
             raise InputError(f"{name} lists {listed} tokens for {path}, which has {found}. Copy it again.")

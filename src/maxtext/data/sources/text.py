@@ -3,7 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, Unchanged, opened, too_long
+from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, too_long
+from maxtext.data.sources.files import Unchanged, opened
 from maxtext.errors import InputError
 
 

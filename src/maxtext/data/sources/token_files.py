@@ -1,30 +1,43 @@
-"""OLMo's token files: bare little-endian arrays of ids, cut into rows that ignore documents and never span files."""
+"""Token files: arrays of ids, bare or with NumPy's header, cut into rows that ignore documents and never span files."""
 
 import bisect
 import hashlib
+import io
 import itertools
+import math
 import re
+import tokenize
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from maxtext.configs import buckets
 from maxtext.configs.schema import Data
-from maxtext.errors import InputError, accessing
+from maxtext.data.sources.files import Ranges, fetched, is_compressed
+from maxtext.errors import InputError, brief
 
 SAMPLES, SAMPLE_TOKENS = 16, 2**16  # What is read of each file at the start. Every row is checked again when used.
+
+
+class _File(NamedTuple):
+    ranges: Ranges
+    dtype: np.dtype
+    offset: int  # The bytes of its header.
+    tokens: int
 
 
 class TokenFiles:
     def __init__(self, paths: Sequence[Path], dtype: str, config: Data) -> None:
         self.paths, self.length, self.vocab_size = paths, config.max_target_length, config.vocab_size
-        self.dtype = np.dtype(np.min_scalar_type(self.vocab_size - 1) if dtype == "auto" else dtype).newbyteorder("<")
+        self.stated, self.remote = dtype != "auto", any(map(buckets.is_remote, paths))
+        self.dtype = np.dtype(dtype if self.stated else np.min_scalar_type(self.vocab_size - 1)).newbyteorder("<")
         self.run = (config.olmo_max_target_sequence_length or self.length) // self.length  # Rows that stay together.
-        digest, self.counts = hashlib.sha256(), []
-        for path in paths:
-            count, sample = self._inspect(path)
+        self.files = list(fetched(self._open, paths, self.remote))
+        self.counts, digest = [file.tokens for file in self.files], hashlib.sha256()
+        for count, sample in zip(self.counts, fetched(self._sample, self.files, self.remote), strict=True):
             digest.update(str(count).encode() + sample.tobytes())
-            self.counts.append(count)
         self.starts = [0, *itertools.accumulate(count // (self.length * self.run) * self.run for count in self.counts)]
         self.fingerprint = digest.hexdigest()
 
@@ -33,40 +46,59 @@ class TokenFiles:
 
     def __getitem__(self, index: int) -> np.ndarray:
         file = bisect.bisect_right(self.starts, index) - 1
-        row = self.read(self.paths[file], (index - self.starts[file]) * self.length, self.length)
-        if len(row) < self.length:
-            raise InputError(f"{self.paths[file]} has become shorter since the run began. Restore it.")
-        return row
-
-    def _inspect(self, path: Path) -> tuple[int, np.ndarray]:
-        """The number of tokens, and all of a small file or evenly spaced parts of a large one."""
-        with accessing(path), path.open("rb") as file:
-            size, start = path.stat().st_size, file.read(4096)
-        if start.startswith(b"\x93NUMPY"):
-            raise InputError(f"{path} has a NumPy header, and token files have none. Write it with array.tofile().")
-        if (
-            self.dtype.itemsize > 1
-            and len(start) >= 256
-            and re.fullmatch(rb"[\t\n\r -~\x80-\xf4]*", start)
-            and b" " in start
-        ):
-            raise InputError(f"{path} holds text, and not token ids. For text, set dataset_type=grain.")
-        count, odd_bytes = divmod(size, self.dtype.itemsize)
-        if odd_bytes:
-            raise InputError(f"{path} has {size} bytes, not a whole number of {self.dtype}. Check olmo_token_dtype.")
-        starts = range(0, count, max(count // SAMPLES, SAMPLE_TOKENS))
-        sample = np.concatenate([np.zeros(0, "<i4"), *(self.read(path, start, SAMPLE_TOKENS) for start in starts)])
-        head = sample[:SAMPLE_TOKENS]
-        if len(head) >= 16 and head.any() and not head[1::2].any():
-            raise InputError(f"{path} read as {self.dtype} has 0 for every second id. Set a wider olmo_token_dtype.")
-        return count, sample
+        return self._read(self.files[file], (index - self.starts[file]) * self.length, self.length)
 
     def read(self, path: Path, start: int, count: int) -> np.ndarray:
-        with accessing(path):
-            tokens = np.fromfile(path, self.dtype, count, offset=start * self.dtype.itemsize)
-        if len(tokens) and int(tokens.max()) >= self.vocab_size:
+        return self._read(self.files[self.paths.index(path)], start, count)
+
+    def _open(self, path: Path) -> _File:
+        ranges, size = Ranges(path), buckets.stamp(path)[0]
+        start = ranges.read(0, min(size, 4096))
+        if start.startswith(b"\x93NUMPY"):
+            return self._with_header(ranges, size, io.BytesIO(start))
+        if is_compressed(path):
+            raise InputError(f"{path} is compressed, and token files are read in place. Unpack it.")
+        text = len(start) >= 256 and re.fullmatch(rb"[\t\n\r -~\x80-\xf4]*", start) and b" " in start
+        if text and self.dtype.itemsize > 1:
+            raise InputError(f"{path} holds text, and not token ids. For text, set dataset_type=grain.")
+        if size % self.dtype.itemsize:
+            raise InputError(f"{path} has {size} bytes, not a whole number of {self.dtype}. Check olmo_token_dtype.")
+        return _File(ranges, self.dtype, 0, size // self.dtype.itemsize)
+
+    def _with_header(self, ranges: Ranges, size: int, start: io.BytesIO) -> _File:
+        path, npy = ranges.path, np.lib.format
+        try:
+            first_version = npy.read_magic(start) == (1, 0)
+            shape, by_column, dtype = (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(start)
+        except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
+            raise InputError(f"{path} has a damaged NumPy header ({brief(error)}). Copy it again.") from error
+        if dtype.kind not in "iu" or by_column:
+            raise InputError(f"{path} holds {dtype}{' by column' * by_column}. Save the ids as whole numbers, by row.")
+        if self.stated and dtype.itemsize != self.dtype.itemsize:
+            raise InputError(f"{path} says in its header that it holds {dtype}. Remove olmo_token_dtype.")
+        if size != (listed := start.tell() + math.prod(shape) * dtype.itemsize):
+            raise InputError(f"{path} has {size} bytes, and its header lists {listed}. Copy it again.")
+        return _File(ranges, dtype, start.tell(), math.prod(shape))
+
+    def _sample(self, file: _File) -> np.ndarray:
+        """All of a small file, or evenly spaced parts of a large one."""
+        starts = range(0, file.tokens, max(file.tokens // SAMPLES, SAMPLE_TOKENS))
+        sample = np.concatenate([np.zeros(0, "<i4"), *(self._read(file, start, SAMPLE_TOKENS) for start in starts)])
+        head = sample[:SAMPLE_TOKENS]
+        if not file.offset and len(head) >= 16 and head.any() and not head[1::2].any():
             raise InputError(
-                f"{path} read as {self.dtype} has the id {tokens.max()} at token {start + tokens.argmax()}, beyond "
+                f"{file.ranges.path} read as {file.dtype} has 0 for every second id. Set a wider olmo_token_dtype."
+            )
+        return sample
+
+    def _read(self, file: _File, start: int, count: int) -> np.ndarray:
+        width = file.dtype.itemsize
+        data = file.ranges.read(file.offset + start * width, min(count, file.tokens - start) * width)
+        tokens = np.frombuffer(data, file.dtype)
+        unsigned = tokens if file.dtype.kind == "u" else tokens.astype(np.uint64)  # A negative id becomes a huge one.
+        if len(tokens) and int(unsigned[place := unsigned.argmax()]) >= self.vocab_size:
+            raise InputError(
+                f"{file.ranges.path} read as {file.dtype} has the id {tokens[place]} at token {start + place}, beyond "
                 f"vocab_size={self.vocab_size}. Raise vocab_size, or correct olmo_token_dtype."
             )
         return tokens.astype("<i4")

@@ -11,8 +11,10 @@ import jax
 from jax.experimental import serialize_executable
 
 import maxtext
+from maxtext.configs import buckets
 from maxtext.configs.derived import phases
 from maxtext.configs.schema import Batching, Data, Diloco, Model, Optimization, Speed
+from maxtext.data.instance_filter import weighs_ranks
 from maxtext.errors import InputError, accessing, brief
 from maxtext.specs.hardware import chip_of
 from maxtext.trainers.pre_train.program import Program
@@ -29,12 +31,10 @@ NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps"}  # Only the schedul
 
 
 def write(path: Path, program: Program, compiled: jax.stages.Compiled) -> None:
-    draft = path.with_name(f"{path.name}.partial")
-    with accessing(f"compiled_trainstep_file={path}"):
-        with zipfile.ZipFile(draft, "w") as archive:
-            archive.writestr("made_for.json", json.dumps(_made_for(program), indent=1))
-            archive.writestr("executable", serialize_executable.serialize(compiled)[0])
-        draft.replace(path)
+    key = f"compiled_trainstep_file={path}"
+    with accessing(key), buckets.written_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        archive.writestr("made_for.json", json.dumps(_made_for(program), indent=1))
+        archive.writestr("executable", serialize_executable.serialize(compiled)[0])
 
 
 def load(path: Path, program: Program) -> jax.stages.Compiled:
@@ -72,6 +72,7 @@ def _made_for(program: Program) -> dict[str, Any]:
         **{f"{library} version": metadata.version(library) for library in libraries},
         "maxtext-pretrain source": _digest(b"".join(path.read_bytes() for path in sources)),
         "seed of the routers (init_weights_seed)": config.init_weights_seed if program.spec.moe else None,
+        "weights of ranks (loss_divisor, olmo_apply_ngram_filter)": weighs_ranks(config),
         "packed rows (dataset_type, packing)": config.packed,
         **config.model_dump(mode="json", include=keys - NOT_IN_THE_STEP),
         "max_segments_per_seq": config.max_segments_per_seq if config.attention == "cudnn_flash_te" else None,

@@ -1,7 +1,7 @@
 """The evaluations of a run: held-out data, and OLMo-core's perplexity sets. Neither changes anything in training."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import cached_property
 
@@ -16,12 +16,15 @@ from maxtext.trainers.loss import Sums
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.state import TrainState
 
+KEPT_TOKENS = 2**24
+
 
 class Evaluation:
     def __init__(self, program: Program) -> None:
         """Opens and checks the data."""
         config, rows = program.config, program.layout.eval_batch
         self.program = program
+        self.kept: list[Batch] = []
         self.held_out = Loader(config, "eval", rows) if config.eval_interval > 0 else None
         self.sets = PerplexitySets(config, rows) if config.olmo_ppl_eval_interval > 0 else None
 
@@ -35,8 +38,7 @@ class Evaluation:
         record: Record = {}
         state = self.program.for_evaluation(state)
         if self.held_out and self._held_out_due(step):
-            with closing(self.held_out.batches({})) as batches:
-                sums = self._totals(state, (batch for batch, _ in batches), between_batches)
+            sums = self._totals(state, self.kept or self._read(self.held_out), between_batches)
             if not sums["tokens"]:
                 raise InputError(f"{config.files_key('eval')} has no token to predict. Give longer documents.")
             record |= evaluation_record(sums, config.z_loss_multiplier)
@@ -47,6 +49,16 @@ class Evaluation:
 
     def due(self, step: int) -> bool:
         return bool((self.held_out and self._held_out_due(step)) or (self.sets and self._sets_due(step)))
+
+    def _read(self, data: Loader) -> Iterator[Batch]:
+        """Keeps the batches for the next evaluation, unless they are many."""
+        kept, tokens = [], 0
+        with closing(data.batches({})) as batches:
+            for batch, _ in batches:
+                if (tokens := tokens + batch.inputs.size) <= KEPT_TOKENS:
+                    kept.append(batch)
+                yield batch
+        self.kept = kept if tokens <= KEPT_TOKENS else []
 
     def _held_out_due(self, step: int) -> bool:
         config = self.program.config

@@ -2,144 +2,209 @@
 
 import signal
 import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 
-from maxtext.checkpoint import manifest
+from maxtext.checkpoint import lease, manifest
+from maxtext.configs import buckets
+from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
-from maxtext.data.loader import Loader
-from maxtext.errors import InputError, RunError, Stopped, brief, note
+from maxtext.data.batch import Batch
+from maxtext.data.cursors import TOKENS, UNEVALUATED, Cursor
+from maxtext.errors import DataRanOut, InputError, RunError, Stopped, brief, note
 from maxtext.kernels import transformer_engine
+from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Reporter
 from maxtext.metrics.writers import all_writers
-from maxtext.parallel import hosts
+from maxtext.parallel import hosts, peers
 from maxtext.trainers.pre_train import compiled_file
-from maxtext.trainers.pre_train.evaluation import Evaluation
+from maxtext.trainers.pre_train.job import Job, open_job
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.signals import stop_requests
 from maxtext.trainers.pre_train.start import starting_point
 from maxtext.trainers.pre_train.step_log import StepLog
-
-UNEVALUATED = "unevaluated"  # Saved with the cursor when a signal cut an evaluation short. The resume makes it up.
+from maxtext.trainers.pre_train.watchdog import Watchdog
 
 
 def train(config: Config) -> None:
-    program = Program(config, hosts.start(config))
-    data, evaluation = Loader(config, "train", program.layout.global_batch), Evaluation(program)
-    if config.te_overlap:
-        transformer_engine.bootstrap(program.layout.size("tensor_sequence"))
-    note(f"run {config.run_directory}\n{program}")
-    if data.total_batches is not None and data.total_batches < config.steps:
-        note(f"the data will run out after {data.total_batches} of {config.steps} steps. Raise num_epoch to go on.")
-    try:
-        _run(program, data, evaluation)
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise RunError(f"The job does not fit: {brief(error)} train_compile says which settings help.") from error
-
-
-def _run(program: Program, data: Loader, evaluation: Evaluation) -> None:
-    config = program.config
-    file = config.compiled_trainstep_file
-    loaded = compiled_file.load(user_path(file), program) if file else None
-    state, cursor = starting_point(program, data.identity)
-    first = int(state.step)
-    unevaluated = cursor.pop(UNEVALUATED, 0) and evaluation.due(first - 1)
-    if first >= config.steps and not unevaluated:
-        note(f"this run has done {first} steps already. Raise steps to go on.")
-        return
-
-    with ExitStack() as stack:
-        enter = stack.enter_context
-        signals = enter(stop_requests())
-        profiler = enter(closing(Profiler(config, first)))
-        store = enter(closing(_open_store(program, data))) if config.enable_checkpointing else None
-        write = enter(all_writers(config, first, program.layout.devices)) if jax.process_index() == 0 else _unwritten
-        log = enter(closing(StepLog(write, Reporter(config, program.spec, program.layout, program.chip).training)))
-        batches = enter(closing(data.batches(cursor)))
-        train_step = loaded or program.compile(program.trace_train_step().lower())
-        if evaluation.held_out or evaluation.sets:
-            _ = evaluation.compiled  # Now, so that an evaluation that does not fit shows before any training.
-
-        def check_for_stop() -> None:
-            if signals:
-                _stopped(signals[0], config)
-
-        def averaged() -> Any:
-            return program.for_evaluation(state).params if program.optimizer.averages else None
-
-        def save(step: int) -> None:
-            log.flush()  # Raises if the step was not finite, and puts its record on disk before its checkpoint.
-            began = time.perf_counter()
-            if store and step >= first and store.save(step, state, cursor, averaged()):
-                log.amend(step, {"perf/checkpoint_save_seconds": time.perf_counter() - began})
-
-        def evaluate(step: int) -> None:
-            nonlocal cursor
-            log.flush()
-            try:
-                log.amend(step, evaluation.after(step, state, check_for_stop))
-            except Stopped:
-                cursor = cursor | {UNEVALUATED: 1}
-                raise
-
+    with peers.watched():
+        job = open_job(config, hosts.start(config))
+        if config.te_overlap:
+            transformer_engine.bootstrap(job.program.layout.size("tensor_sequence"))
         try:
-            if unevaluated:
-                evaluate(first - 1)
-            for step in range(first, config.steps):
-                check_for_stop()
-                profiler.before(step, state)
-                began = time.perf_counter()
-                batch, cursor = next(batches, None) or _ran_out(step, config)
-                loaded_at = time.perf_counter()
-                state, stats = train_step(state, program.place(batch))
-                log.add(step, stats, began, loaded_at)
+            with ExitStack() as stack:
+                Loop(job, stack.enter_context).run()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise RunError(f"The job does not fit: {brief(error)} train_compile says which settings help.") from error
+        peers.gather(None)  # The first host serves the others until all have finished.
 
-                if evaluation.due(step):
-                    evaluate(step)
-                if store:
-                    store.check()
-                    if _checkpoint_due(step, config):
-                        save(step)
-            log.flush()
-        except (Stopped, InputError, _DataRanOut):  # The state is good in each of these.
-            save(int(state.step) - 1)
+
+class Loop:
+    """Every host runs the same. Whatever can stop one is `together`, so that all stop, and save, after one step."""
+
+    def __init__(self, job: Job, enter: Callable[[Any], Any]) -> None:
+        """`enter` takes what must be closed at the end."""
+        self.job, self.config, self.enter = job, job.program.config, enter
+        self.lease = self._take_lease() if self.config.enable_checkpointing else None
+        self.compiled: dict[Program, Any] = {}
+        if file := self.config.compiled_trainstep_file:
+            self.compiled[job.program] = compiled_file.load(buckets.local_copy(user_path(file)), job.program)
+        self.state, self.cursor = starting_point(job.program, job.identity)
+        self.first = int(self.state.step)
+        self.unevaluated = bool(self.cursor.pop(UNEVALUATED, 0)) and job.evaluation.due(self.first - 1)
+        self.tokens = self.cursor.pop(TOKENS, self.first * self._reporter(job.program, 0, 0).tokens)
+
+    def run(self) -> None:
+        config, programs = self.config, self.job.programs
+        if self.first >= config.steps and not self.unevaluated:
+            note(f"this run has done {self.first} steps already. Raise steps to go on.")
+            return
+        self._open()
+        try:
+            if self.unevaluated:
+                self._evaluate(self.first - 1)
+            for start, end in zip(programs, [*programs, config.steps][1:], strict=True):
+                if steps := range(max(start, self.first), min(end, config.steps)):
+                    self._train(programs[start], steps)
+        except (Stopped, InputError, DataRanOut):  # The state is good in each of these.
+            self._save(int(self.state.step) - 1)
             raise
 
+    def _train(self, program: Program, steps: range) -> None:
+        """Steps of one batch size."""
+        train_step, feed = self._compile(program), program.feed(program.layout.global_batch)
+        reporter = self._reporter(program, steps.start, self.tokens)
+        self.log.describe = reporter.training
+        with closing(self.job.data.batches(self._whole_cursor(), program.layout.global_batch, feed.own)) as batches:
+            for step in steps:
+                self.profiler.before(step, self.state)
+                began = time.perf_counter()
+                with peers.together():
+                    self._check(step)
+                    batch, cursor = self._next(batches, step)
+                loaded_at = time.perf_counter()
+                self.state, stats = train_step(self.state, feed.put_own(batch))
+                self.cursor, self.tokens = cursor, reporter.total_tokens(step)
+                self.log.add(step, stats, began, loaded_at)
 
-def _unwritten(step: int, record: Any) -> None:
-    """One process writes the metrics."""
+                if self.job.evaluation.due(step):
+                    self._evaluate(step)
+                if _checkpoint_due(step, self.config):
+                    self._save(step)
+        self.log.flush()
 
+    def _next(self, batches: Iterator[tuple[Batch, Cursor]], step: int) -> tuple[Batch, Cursor]:
+        config = self.config
+        if skipped := sum(len(steps) for steps in self.skipped if steps.start == step):
+            note(f"skipping {skipped} batch(es) before step {step}")
+        for _ in range(skipped + 1):
+            self.watchdog.progress(step)
+            if (item := next(batches, None)) is None:
+                raise DataRanOut(
+                    f"The data ran out after {step} of {config.steps} steps, at the end of num_epoch="
+                    f"{config.num_epoch}. Raise num_epoch and run again to continue, or lower steps."
+                )
+            found = item
+        return found
 
-class _DataRanOut(RunError):
-    pass
+    def _check(self, step: int) -> None:
+        self.watchdog.progress(step)
+        if self.store:
+            self.store.check()
+        if self.signals:
+            name, config = signal.Signals(self.signals[0]).name, self.config
+            sequel = f"Continue with run_name={config.run_name}." if self.store else "Checkpointing is off."
+            raise Stopped(self.signals[0], f"received {name}. {sequel}")
+
+    def _evaluate(self, step: int) -> None:
+        def between_batches() -> None:
+            with peers.together():
+                self._check(step)
+
+        self.log.flush()
+        try:
+            self.log.amend(step, self.job.evaluation.after(step, self.state, between_batches))
+            self.unevaluated = False
+        except Stopped:
+            self.unevaluated = True
+            raise
+
+    def _save(self, step: int) -> None:
+        program = self.job.program
+        self.log.flush()  # Raises if the step was not finite, and puts its record on disk before its checkpoint.
+        if not self.store or step < self.first:
+            return
+        began = time.perf_counter()
+        with self.watchdog.pause():  # Orbax has its own time limits.
+            with peers.together():
+                self.mirror.upload()
+                if self.lease:
+                    self.lease.check()
+            cursor = self._whole_cursor() | {TOKENS: self.tokens} | ({UNEVALUATED: 1} if self.unevaluated else {})
+            averaged = program.for_evaluation(self.state).params if program.optimizer.averages else None
+            if self.store.save(step, self.state, cursor, averaged):
+                self.log.amend(step, {"perf/checkpoint_save_seconds": time.perf_counter() - began})
+
+    def _whole_cursor(self) -> Cursor:
+        if self.config.document_streams == 1:
+            return self.cursor
+        return {key: value for cursor in peers.gather(self.cursor) for key, value in cursor.items()}
+
+    def _take_lease(self) -> lease.Lease | None:
+        run = self.config.run_directory
+        with peers.together():
+            taken = self.enter(closing(lease.Lease(run))) if jax.process_index() == 0 else None
+        with peers.together():
+            if not taken and not lease.file_of(run).exists():
+                raise InputError(f"The hosts do not share {run}. Set base_output_directory to a bucket or a mount.")
+        return taken
+
+    def _open(self) -> None:
+        job, enter, program, leads = self.job, self.enter, self.job.program, jax.process_index() == 0
+        self.signals, self.skipped = enter(stop_requests()), skipped_batches(self.config.skip_batches)
+        with peers.together():
+            self.mirror = enter(closing(Mirror(self.config, with_metrics=leads)))
+            local, devices = self.mirror.config, program.layout.devices
+            self.profiler = enter(closing(Profiler(local, self.first)))
+            write = enter(all_writers(local, self.first, devices)) if leads else lambda step, record: None
+        self.store = enter(closing(_open_store(job))) if self.config.enable_checkpointing else None
+        self.log = enter(closing(StepLog(write, self._reporter(program, 0, 0).training)))
+        # Now, so that an evaluation or a full batch that does not fit shows before any training.
+        if job.evaluation.held_out or job.evaluation.sets:
+            _ = job.evaluation.compiled
+        self.watchdog = enter(closing(Watchdog(self.config.hung_step_timeout)))
+        if len(job.programs) > 1:
+            self._compile(program)
+
+    def _compile(self, program: Program) -> Any:
+        if program not in self.compiled:
+            with self.watchdog.pause():
+                self.compiled[program] = program.compile(program.trace_train_step().lower())
+        return self.compiled[program]
+
+    def _reporter(self, program: Program, step: int, tokens: int) -> Reporter:
+        return Reporter(self.config, program.spec, program.layout, program.chip, (step, tokens))
 
 
 def _checkpoint_due(step: int, config: Config) -> bool:
+    if not config.enable_checkpointing:
+        return False
     if step == config.steps - 1 and config.save_checkpoint_on_completion:
         return True
     return step % config.checkpoint_period == 0 if step else config.save_checkpoint_on_start
 
 
-def _open_store(program: Program, data: Loader) -> Any:
+def _open_store(job: Job) -> Any:
     from maxtext.checkpoint.store import Store  # Orbax takes a second to import.
 
-    description = manifest.describe(program.config, data.identity, program.layout.global_batch)
-    return Store(program.config.checkpoint_dir, program.config, description)
-
-
-def _stopped(number: int, config: Config) -> NoReturn:
-    sequel = f"Continue with run_name={config.run_name}." if config.enable_checkpointing else "Checkpointing is off."
-    raise Stopped(number, f"received {signal.Signals(number).name}. {sequel}")
-
-
-def _ran_out(step: int, config: Config) -> NoReturn:
-    raise _DataRanOut(
-        f"The data ran out after {step} of {config.steps} steps, at the end of num_epoch={config.num_epoch}. "
-        "Raise num_epoch and run again to continue, or lower steps."
+    config = job.program.config
+    return Store(
+        config.checkpoint_dir, config, manifest.describe(config, job.identity, job.program.layout.global_batch)
     )

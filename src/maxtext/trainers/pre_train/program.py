@@ -8,17 +8,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from maxtext import optimizers
 from maxtext.configs.derived import syncs
 from maxtext.configs.schema import Config, Splash
 from maxtext.data.batch import Batch, assemble
+from maxtext.data.instance_filter import rank_weights, weighs_ranks
 from maxtext.kernels import transformer_engine
 from maxtext.kernels.target import Target
 from maxtext.models.transformer import Transformer
 from maxtext.models.weights import Params, declared, initial_values
 from maxtext.optimizers.ranges import remembering
+from maxtext.parallel.feed import Feed
 from maxtext.parallel.mesh import build_mesh, count_slices
 from maxtext.parallel.rules import Rules
 from maxtext.specs import counts
@@ -95,6 +96,8 @@ class Program:
         def step(state: State, batch: Batch) -> tuple[State, Any]:
             # The key follows from the seed and the step's number, so a resumed run draws the same.
             key = jax.random.fold_in(jax.random.key(self.config.init_weights_seed, impl="threefry2x32"), state.step)
+            if weighs_ranks(self.config):
+                batch = batch._replace(weight=rank_weights(batch.share, self.config))
             return outer(self._on_device(state), batch, key)
 
         options = {"out_shardings": (self.shardings, self.rules.sharding()), "donate_argnums": 0}
@@ -115,14 +118,16 @@ class Program:
 
     def place(self, batch: Batch, training: bool = True) -> Batch:
         """A batch of the loader, on the devices as [pass, row, token], or in DiLoCo's training [replica, pass, ...]."""
-        sides, sharding = self._passes(len(batch.inputs), training)
+        return self.feed(len(batch.inputs), training).put_all(batch)
 
-        def folded(array: np.ndarray) -> np.ndarray:
-            if spare := math.prod(sides) - len(array):
-                array = np.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1))
-            return array.reshape(*sides, *array.shape[1:])
-
-        return jax.device_put(jax.tree.map(folded, batch), sharding)
+    def feed(self, rows: int, training: bool = True) -> Feed:
+        """An evaluation's rows may need padding."""
+        rows += -rows % self.fewest_rows
+        size = math.gcd(rows, self.tuning.rows_per_pass * self.layout.size(*ROWS))
+        if training and self.config.enable_diloco:
+            count, sharding = self.layout.size("diloco"), self.rules.sharding("diloco", None, self.rules.batch[1:])
+            return Feed((count, rows // size, size // count), sharding)
+        return Feed((rows // size, size), self.rules.sharding(None, self.rules.batch))
 
     @property
     def fewest_rows(self) -> int:
@@ -166,22 +171,9 @@ class Program:
 
         return jax.tree.map(fetched, state, self.shardings)
 
-    def _passes(self, rows: int, training: bool) -> tuple[tuple[int, ...], jax.NamedSharding]:
-        """The sides into which a batch's rows are folded, and where they go. An evaluation's may need padding."""
-        rows += -rows % self.fewest_rows
-        size = math.gcd(rows, self.tuning.rows_per_pass * self.layout.size(*ROWS))
-        if training and self.config.enable_diloco:
-            count = self.layout.size("diloco")
-            return (count, rows // size, size // count), self.rules.sharding("diloco", None, self.rules.batch[1:])
-        return (rows // size, size), self.rules.sharding(None, self.rules.batch)
-
     def _trace(self, step: Any, state: State, rows: int, training: bool, **options: Any) -> jax.stages.Traced:
-        sides, sharding = self._passes(rows, training)
-
-        def shape(array: np.ndarray) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((*sides, *array.shape[1:]), array.dtype, sharding=sharding)
-
-        batch = jax.tree.map(shape, assemble([], 1, self.config.max_target_length, self.config.packed))
+        one_row = assemble([], 1, self.config.max_target_length, self.config.packed)
+        batch = jax.tree.map(self.feed(rows, training).shape, one_row)
         if self.tuning.quantization.by_transformer_engine:
             transformer_engine.check(self.model.target)
         with jax.default_matmul_precision(self.config.matmul_precision), transformer_engine.scope(self.model.target):

@@ -1,17 +1,24 @@
 """Where a run starts: its own newest checkpoint, else what the config says to load, else random weights."""
 
+import sys
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import jax
 
 from maxtext.checkpoint import from_maxtext, manifest
 from maxtext.checkpoint.conversion import architecture, conversions
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs import hub, pyconfig
+from maxtext.configs import buckets, hub, pyconfig
+from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import Setting, user_path
 from maxtext.configs.schema import Architecture, Config, Tokenization
+from maxtext.data import cursors
 from maxtext.data.streams import Cursor
-from maxtext.errors import InputError, accessing, note
+from maxtext.errors import Damaged, InputError, accessing, note
 from maxtext.models.weights import Params
+from maxtext.parallel import peers
 from maxtext.specs.model import model_spec
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.state import TrainState
@@ -25,32 +32,75 @@ class Start(NamedTuple):
 def starting_point(program: Program, data: dict[str, Any]) -> Start:
     """`data` is the identity of the training stream."""
     config = program.config
-    path = own = manifest.newest_step(config.checkpoint_dir) if config.enable_checkpointing else None
-    if path is None and config.load_full_state_path:
-        path = _find("load_full_state_path", config.load_full_state_path)
-    if path is None:
-        source = config.load_parameters_path
-        params = load_params(program, source, data.get("the tokenizer")) if source else program.initial_params()
-        return Start(program.initial_state(params), {})
+    if config.enable_checkpointing and (start := _own_newest(program, data)):
+        return start
+    if config.load_full_state_path:
+        with peers.together():
+            return _resume(program, _find("load_full_state_path", config.load_full_state_path), data, own=False)
+    source = config.load_parameters_path
+    params = load_params(program, source, data.get("the tokenizer")) if source else program.initial_params()
+    return Start(program.initial_state(params), {})
+
+
+def _own_newest(program: Program, data: dict[str, Any]) -> Start | None:
+    """Damaged ones are moved aside, but only once an earlier one has been read."""
+    folder, damaged = program.config.checkpoint_dir, {}
+    with peers.together():
+        steps = [path.name for path in manifest.whole_steps(folder)] if jax.process_index() == 0 else []
+    for step in peers.first_hosts(steps):
+        try:
+            with peers.together():
+                start = _resume(program, folder / step, data, own=True)
+        except Damaged as error:
+            damaged[step] = str(error)
+            continue
+        with peers.together(), accessing(folder):
+            for later, problem in damaged.items() if jax.process_index() == 0 else ():
+                aside = folder.parent / "damaged" / f"{later}-{datetime.now():%Y-%m-%d-%H%M%S-%f}"
+                buckets.move(folder / later, aside)
+                print(f"warning: {problem} Using step {step}. The damaged one is now {aside}.", file=sys.stderr)
+        return start
+    if damaged:
+        raise Damaged(
+            f"{next(iter(damaged.values()))} No earlier step can be read. Restore it, or use another run_name."
+        )
+    return None
+
+
+def _resume(program: Program, path: Path, data: dict[str, Any], own: bool) -> Start:
+    config = program.config
     if from_maxtext.wrote(path):
         return _continue_maxtext(program, path)
-
     saved = manifest.read(path)
     _check_same_model(saved, config)
     if config.enable_diloco:
         _check_same_replicas(path, program.layout.size("diloco"))
-    other_data = manifest.changed_data(saved, data, program.layout.global_batch, config)
-    if other_data and own:
-        raise InputError(
-            f"Cannot resume {path} on other data. These changed: {other_data}. Change them back, or give that "
-            "path to a new run_name as load_parameters_path or load_full_state_path."
-        )
-    if other_data:
-        note(f"the data starts from its beginning, as these differ from the checkpoint's: {other_data}")
-    start = Start(_store().restore(path, program.shapes), {} if other_data else saved.cursor)
+    cursor = _cursor(program, saved, data, own)
+    state = _store().restore(path, program.shapes)
+    for skipped in set(skipped_batches(config.skip_batches)) - set(skipped_batches(saved.config.skip_batches)):
+        if skipped.start < int(state.step):
+            raise InputError(
+                f"skip_batches starts at step {skipped.start}, which {path} has trained on. "
+                "Give an earlier checkpoint to a new run_name as load_full_state_path, or remove that range."
+            )
     changed = manifest.changed_training(saved, config)
     note(f"resuming from {path}" + (f", which was trained with {changed}" if changed else ""))
-    return start
+    return Start(state, cursor)
+
+
+def _cursor(program: Program, saved: Checkpoint, data: dict[str, Any], own: bool) -> Cursor:
+    config, cursor = program.config, saved.cursor
+    if not (other := manifest.changed_data(saved, data, program.layout.global_batch, config)):
+        return cursor
+    if own and not config.allow_data_change:
+        raise InputError(
+            f"Cannot resume {saved.path} on other data. These changed: {other}. Change them back, add "
+            "allow_data_change=true if it is meant, or give that path to a new run_name as load_parameters_path."
+        )
+    kept = cursors.after_change(saved.data, cursor, data) if config.allow_data_change else None
+    sequel = "the data starts from its beginning" if kept is None else "each source goes on from where it was"
+    note(f"{sequel}. These differ from the checkpoint's: {other}")
+    return (kept or {}) | {key: cursor[key] for key in (cursors.TOKENS, cursors.UNEVALUATED) if key in cursor}
 
 
 def load_params(program: Program, source: str, tokenizer: str | None = None) -> Params:
@@ -95,7 +145,7 @@ def _find(key: str, source: str) -> Path:
         path = manifest.find(user_path(source).absolute())
     if path is None:
         other = ", a folder with a config.json, or hf://org/name" if key == "load_parameters_path" else ""
-        raise InputError(f"{key}={source} holds no checkpoint. Give a local RUN/checkpoints/STEP/items{other}.")
+        raise InputError(f"{key}={source} holds no checkpoint. Give RUN/checkpoints/STEP/items{other}.")
     return path
 
 

@@ -14,6 +14,7 @@ from maxtext.trainers.loss import Sums
 
 class StepLog:
     def __init__(self, write: Writer, describe: Callable[[int, Stats, Timing], Record]) -> None:
+        """`describe` can be replaced after a flush."""
         self.write, self.describe = write, describe
         self.watcher = ThreadPoolExecutor(1)
         self.pending: tuple[int, Future[Record]] | None = None

@@ -11,7 +11,8 @@ from maxtext.command import run
 from maxtext.configs.derived import phases, syncs
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, note
+from maxtext.errors import InputError, RunError, note
+from maxtext.parallel import cluster, per_gpu
 from maxtext.specs.model import model_spec
 from maxtext.specs.names import undecayed
 
@@ -32,9 +33,12 @@ def main(argv: Sequence[Any]) -> None:
             "plan and train_compile take it. To train a model of its sizes, set planning_only=none."
         )
     undecayed(model_spec(config), config.adamw_mask)
-    for key in ("base_output_directory", "metrics_file", "jax_cache_dir", "data_cache_dir"):
-        if "://" in getattr(config, key):
-            raise InputError(f"{key}={getattr(config, key)}: only local paths are written. Mount the bucket.")
+    if per_gpu.wanted(config.hardware, peers := cluster.detect()):
+        if code := per_gpu.run([sys.executable, "-m", "maxtext.train", *map(str, argv[1:])], peers):
+            error = RunError(f"A GPU's process ended with the code {code}.")
+            error.exit_code = code
+            raise error
+        return
     if config.log_config:
         print(*(f"{key}: {value}" for key, value in sorted(config)), sep="\n", file=sys.stderr)
     if unused := [key for key in ("compile_topology", "report_file") if getattr(config, key)]:
@@ -56,8 +60,6 @@ def main(argv: Sequence[Any]) -> None:
 def _named(config: Config) -> Config:
     if config.run_name:
         return config
-    if config.hardware == "gpu_multiprocess":
-        raise InputError("hardware=gpu_multiprocess needs a run_name, so that all processes use one folder.")
     model = re.sub(r"[^\w.-]", "_", config.model_name.rstrip("/").rpartition("/")[2])
     return config.model_copy(update={"run_name": f"{model}_{datetime.now():%Y-%m-%d-%H%M%S-%f}"})
 

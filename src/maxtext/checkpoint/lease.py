@@ -1,0 +1,92 @@
+"""Keeps a second job from writing a run's checkpoints.
+
+A file lock settles it at once on one machine. Buckets and some mounts have no locks, so the job also renews a lease.
+"""
+
+import fcntl
+import json
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from maxtext.configs import buckets
+from maxtext.errors import InputError, RunError, accessing, note
+
+RENEW_SECONDS, EXPIRY_SECONDS = 10.0, 40.0
+
+
+class Lease:
+    def __init__(self, run: Path) -> None:
+        self.run, self.file, self.token, self.closed = run, file_of(run), uuid.uuid4().hex, threading.Event()
+        self.lock: Any = None
+        self.writing = threading.Lock()
+        with accessing(f"base_output_directory: {run}"):
+            try:
+                self._acquire()
+            except BaseException:
+                self.close()
+                raise
+        threading.Thread(target=self._keep, daemon=True).start()
+
+    def check(self) -> None:
+        """Before each save. Another job can have started in the same second, or while this one stood still."""
+        if (holder := self._holder()) and holder.get("token") != self.token:
+            raise RunError(f"A job on {holder.get('host')} has taken over {self.run}, so this one saves no more.")
+
+    def close(self) -> None:
+        self.closed.set()
+        with self.writing, suppress(Exception):  # One that is left behind expires.
+            if self._holder().get("token") == self.token:
+                self.file.unlink()
+        if self.lock:
+            self.lock.close()
+
+    def _acquire(self) -> None:
+        locked = False
+        if not buckets.is_remote(self.run):
+            self.run.mkdir(parents=True, exist_ok=True)
+            self.lock = (self.run / ".lock").open("a")
+            try:
+                fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                locked = True
+            except OSError as error:
+                if isinstance(error, BlockingIOError):
+                    raise self._taken(self._holder()) from None
+        holder = self._holder()
+        if holder and not (locked and holder.get("host") == socket.gethostname()):
+            end = min(holder.get("time", 0), time.time()) + EXPIRY_SECONDS
+            if time.time() < end:
+                note(f"waiting up to {end - time.time():.0f} s to see whether a job on {holder.get('host')} still runs")
+            while time.time() < end and (latest := self._holder()):
+                if latest != holder:
+                    raise self._taken(latest)
+                time.sleep(RENEW_SECONDS / 10)
+        self._renew()
+
+    def _keep(self) -> None:
+        while not self.closed.wait(RENEW_SECONDS):
+            with self.writing, suppress(Exception):  # A save reports a store that fails, and a lease that is lost.
+                if not self.closed.is_set():
+                    self.check()
+                    self._renew()
+
+    def _renew(self) -> None:
+        with buckets.written_whole(self.file) as draft:
+            draft.write_text(json.dumps({"token": self.token, "host": socket.gethostname(), "time": time.time()}))
+
+    def _holder(self) -> dict[str, Any]:
+        with accessing(self.file), suppress(FileNotFoundError, ValueError, TypeError):
+            return dict(json.loads(self.file.read_bytes()))
+        return {}
+
+    def _taken(self, holder: dict[str, Any]) -> InputError:
+        place = f" on {holder['host']}" if "host" in holder else ""
+        return InputError(f"Another job{place} is writing {self.run}. Stop it, or use another run_name.")
+
+
+def file_of(run: Path) -> Path:
+    return run / ".lease"

@@ -1,0 +1,73 @@
+"""Opens the documents that a config names, in whichever format."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from maxtext.configs.buckets import is_remote
+from maxtext.configs.files import user_path
+from maxtext.configs.schema import Data
+from maxtext.data import paths
+from maxtext.data.order import BlockOrder, Order, grain_order
+from maxtext.data.sources import arrayrecord, blocks, hf, megatron, parquet, tfds
+from maxtext.data.sources.documents import Column, Documents, Source
+from maxtext.data.sources.files import fetched
+from maxtext.data.sources.jsonl import JsonlFile
+from maxtext.data.sources.text import TextFile
+from maxtext.data.sources.tfrecord import TfRecordFile
+from maxtext.errors import InputError
+
+
+class Corpus(NamedTuple):
+    documents: Source
+    remote: bool  # Whether each document is a request to a bucket.
+
+    def order(self, epochs: int, seed: int | None) -> Order:
+        if isinstance(self.documents, blocks.Blocks) and self.documents.in_order and seed is not None:
+            return BlockOrder(self.documents.starts, blocks.TOGETHER, epochs, seed)
+        return grain_order(len(self.documents), epochs, seed)
+
+    def reader(self) -> Source:
+        """Each keeps its own blocks at hand."""
+        found = self.documents
+        return blocks.Blocks(found.blocks, found.cache) if isinstance(found, blocks.Blocks) else found
+
+
+def open_corpus(config: Data, split: Any, patterns: str) -> Corpus:
+    """`patterns` are those of one source of the mixture."""
+    key, cache = config.files_key(split), user_path(config.data_cache_dir)
+    (name,) = getattr(config, f"{split}_data_columns")
+    column = Column(name, f"{split}_data_columns", 0 if config.tokenizes(split) else config.vocab_size)
+    kind = config.grain_file_type.lower()
+    if config.dataset_type == "tfds":
+        found = Corpus(blocks.source(tfds.blocks(config, split, column, cache), cache), False)
+    elif config.dataset_type == "hf":
+        rows = hf.resolve(config, split, patterns, column, cache)
+        if isinstance(rows, blocks.Block):
+            found = Corpus(blocks.source([rows], cache), False)
+        else:
+            found = _files(*rows, column, cache)
+    elif kind == "mmap":
+        pairs = megatron.pairs(key, patterns)
+        remote = any(is_remote(data) for _, data in pairs)
+        files = fetched(lambda pair: megatron.MegatronFile(pair[0], pair[1], config.vocab_size, cache), pairs, remote)
+        found = Corpus(Documents(list(files)), remote)
+    else:
+        found = _files(kind, paths.expand(key, patterns), column, cache)
+    if not len(found.documents):
+        raise InputError(f"{key}={patterns} holds no text. Give files with documents in them.")
+    return found
+
+
+def _files(kind: str, files: list[Path], column: Column, cache: Path) -> Corpus:
+    readers: dict[str, Any] = {
+        "text": TextFile,
+        "jsonl": lambda path: JsonlFile(path, column.name, column.key, cache, column.vocab_size),
+        "tfrecord": lambda path: TfRecordFile(path, column, cache),
+        "parquet": lambda path: parquet.blocks(path, column),
+        "arrayrecord": lambda path: arrayrecord.blocks(path, column, cache),
+    }
+    remote = any(map(is_remote, files))
+    opened: list[Any] = list(fetched(readers[kind], files, remote))
+    if kind in ("parquet", "arrayrecord"):
+        return Corpus(blocks.source([block for file in opened for block in file], cache), False)
+    return Corpus(Documents(opened), remote)

@@ -1,0 +1,62 @@
+"""Interleaves weighted sources. What stands at a position is computed from the weights, without reading anything."""
+
+import bisect
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+READ = "read."  # In a cursor: the items of a source that earlier mixtures of the run have used, by its fingerprint.
+
+
+class Part(NamedTuple):
+    fingerprint: str
+    weight: int
+    items: int  # In an epoch.
+
+
+class Mixture:
+    """An epoch ends when any source has been read once more. The others go on from where they are."""
+
+    def __init__(self, parts: Sequence[Part], cursor: Mapping[str, int]) -> None:
+        self.parts, self.total = parts, sum(part.weight for part in parts)
+        self.earlier = {key: count for key, count in cursor.items() if key.startswith(READ)}
+        self.skipped = [self.earlier.get(READ + part.fingerprint, 0) for part in parts]
+
+    def __getitem__(self, position: int) -> tuple[int, int]:
+        """The source, and the position in that source's own order."""
+        left = self.total
+        for number, part in enumerate(self.parts):
+            taken = position * part.weight // left
+            if (position + 1) * part.weight // left > taken:
+                return number, self.skipped[number] + taken
+            position, left = position - taken, left - part.weight
+        raise AssertionError("The last source takes what is left.")
+
+    def read(self, position: int) -> list[int]:
+        """The items of each source before this position."""
+        counts, left = [], self.total
+        for part, skipped in zip(self.parts, self.skipped, strict=True):
+            taken = position * part.weight // left
+            counts.append(skipped + taken)
+            position, left = position - taken, left - part.weight
+        return counts
+
+    def epoch(self, position: int) -> int:
+        return max((count - 1) // part.items for count, part in zip(self.read(position + 1), self.parts, strict=True))
+
+    def end(self, epoch: int) -> int:
+        """The first position after this epoch."""
+        beyond = sum(part.items for part in self.parts) * (epoch + 1)
+        return bisect.bisect_right(range(min(beyond, 2**62)), epoch, key=self.epoch)
+
+
+def identity(parts: Sequence[Part]) -> Any:
+    return parts[0].fingerprint if len(parts) == 1 else [[part.fingerprint, part.weight] for part in parts]
+
+
+def handed_on(saved: Any, cursor: Mapping[str, int], position: int) -> dict[str, int]:
+    """The cursor at which another mixture starts, if the one with the identity `saved` ends at `position`."""
+    parts = [
+        Part(fingerprint, weight, 1) for fingerprint, weight in ([(saved, 1)] if isinstance(saved, str) else saved)
+    ]
+    old = Mixture(parts, cursor)
+    return old.earlier | {READ + part.fingerprint: count for part, count in zip(parts, old.read(position), strict=True)}

@@ -1,0 +1,58 @@
+"""A Hugging Face data set. Parquet files are read in place. The datasets library prepares any other kind."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from maxtext.configs.files import user_path
+from maxtext.configs.schema import Data
+from maxtext.data import paths
+from maxtext.data.sources.blocks import Block
+from maxtext.data.sources.documents import Column, Document
+from maxtext.errors import InputError, brief, optional
+
+
+def resolve(config: Data, split: Any, patterns: str, column: Column, cache: Path) -> tuple[str, list[Path]] | Block:
+    """A kind of file with the files, or else the prepared rows."""
+    name = config.train_split if split == "train" else config.hf_eval_split
+    builder = config.hf_path in ("parquet", "json", "csv", "text", "arrow")
+    files = paths.expand(config.files_key(split), patterns) if builder and patterns else []
+    if files and config.hf_path == "parquet":
+        return "parquet", files
+    if files and config.hf_path == "json" and not any(path.suffix.lower() == ".json" for path in files):
+        return "jsonl", files  # A .json file can be one list.
+
+    datasets = optional("datasets", "hf", f"hf_path={config.hf_path}")
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report each use, of local files too.
+    given = [*map(str, files)] or [*filter(None, map(str.strip, patterns.split(",")))]
+    name = name or "train" if given else name
+    path = os.path.expanduser(config.hf_path)
+    try:
+        if Path(path, "dataset_dict.json").is_file() or Path(path, "state.json").is_file():
+            saved = datasets.load_from_disk(path)
+            return _rows(saved[name] if isinstance(saved, dict) else saved, column, config.hf_path)
+        chosen = {name.partition("[")[0]: given} if given else None
+        options = {"data_dir": config.hf_data_dir or None, "data_files": chosen, "cache_dir": str(cache / "datasets")}
+        found = datasets.load_dataset_builder(path, config.hf_name or None, **options)
+        if found.name == "parquet" and name in found.config.data_files:
+            return "parquet", [user_path(file) for file in found.config.data_files[name]]
+        found.download_and_prepare()
+        return _rows(found.as_dataset(name), column, config.hf_path)
+    except InputError:
+        raise
+    except Exception as error:  # The library passes on whatever its readers and its HTTP client raise.
+        raise InputError(
+            f"hf_path={config.hf_path}, split {name}, cannot be loaded: {brief(error.__cause__ or error)} "
+            "Check the hf_ keys and the split, and set HF_TOKEN for a gated data set."
+        ) from error
+
+
+def _rows(dataset: Any, column: Column, name: str) -> Block:
+    if column.name not in dataset.column_names:
+        raise column.missing(dataset.column_names, f"hf_path={name}")
+    only = dataset.select_columns([column.name])
+
+    def item(index: int) -> Document:
+        return column.document(only[index][column.name], f"hf_path={name}, row {index + 1},")
+
+    return Block(len(only), only.data.nbytes, lambda: map(item, range(len(only))), item)

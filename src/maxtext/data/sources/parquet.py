@@ -1,0 +1,55 @@
+"""A Parquet file. Only the column of the documents is read, a row group at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from maxtext.data.sources.blocks import Block
+from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, Column, Document, too_long
+from maxtext.data.sources.files import Unchanged
+from maxtext.errors import InputError, accessing, brief, optional
+
+ROWS = 32  # Decoded at once.
+
+
+def blocks(path: Path, column: Column) -> list[Block]:
+    found, first, unchanged = [], 1, Unchanged(path)
+    with _opened(path) as file:
+        if column.name not in file.schema_arrow.names:
+            raise column.missing(file.schema_arrow.names, str(path))
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            chunks = (group.column(index) for index in range(group.num_columns))
+            own = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(f"{column.name}."))
+            size = sum(chunk.total_uncompressed_size for chunk in own)
+            if size > 4 * MAX_DOCUMENT_BYTES * max(group.num_rows, 1):  # Statistics can hold a document twice more.
+                raise too_long(f"{path}, row {first} or a later one,")
+            found.append(Block(group.num_rows, size, partial(_documents, unchanged, number, first, column)))
+            first += group.num_rows
+    return found
+
+
+def _documents(unchanged: Unchanged, group: int, row: int, column: Column) -> Iterator[Document]:
+    unchanged.check()
+    name = str(unchanged.path)
+    with _opened(unchanged.path) as file:
+        for batch in file.iter_batches(ROWS, [group], [column.name], use_threads=False):
+            for cell in batch.column(0):
+                listed = getattr(cell, "values", None)
+                value = cell.as_py() if listed is None else listed.to_numpy(zero_copy_only=False)
+                yield column.document(value, f"{name}, row {row},")
+                row += 1
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    arrow, parquet = (optional(name, "parquet", "Reading Parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    with accessing(path), path.open("rb") as file:
+        try:
+            yield parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+        except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise InputError(
+                f"{path} is not a whole Parquet file ({brief(error)}). Copy it again, or correct grain_file_type."
+            ) from error

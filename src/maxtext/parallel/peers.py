@@ -1,0 +1,107 @@
+"""How the processes of a job agree, and how one ends when another has gone.
+
+They talk through JAX's coordination service and not through the devices, which run the last step meanwhile.
+"""
+
+import ctypes
+import itertools
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import jax
+from jax._src import distributed
+
+from maxtext import errors
+from maxtext.errors import LOST_PEER, CommandError, brief
+
+PATIENCE_MS = 2**31 - 1  # Heartbeats notice a peer that has gone, and the watchdog one that hangs.
+_rounds = itertools.count(1)
+_leaving: list[BaseException] = []  # Why this process is ending, if it knows.
+
+
+def several() -> bool:
+    return jax.distributed.is_initialized() and distributed.global_state.num_processes > 1
+
+
+def gather(value: Any) -> list[Any]:
+    """Waits for all processes. Gives, in their order, the values that are not None, which must fit JSON."""
+    if not several():
+        return [] if value is None else [value]
+    client: Any = distributed.global_state.client
+    number, own = next(_rounds), f"{jax.process_index():09}"
+    if value is not None:
+        client.key_value_set(f"maxtext/{number}/{own}", json.dumps(value))
+    client.wait_at_barrier("maxtext", PATIENCE_MS)
+    if jax.process_index() == 0:
+        client.key_value_delete(f"maxtext/{number - 1}")  # All have read it.
+    return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"maxtext/{number}"))]
+
+
+def first_hosts(value: Any) -> Any:
+    return gather([value] if jax.process_index() == 0 else None)[0][0]
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """An error that any process meets inside is raised by all. They must not wait for each other inside."""
+    met = None
+    try:
+        yield
+    except CommandError as error:
+        met = error
+    reports = gather(met and (jax.process_index(), type(met).__name__, str(met), met.exit_code))
+    if reports:
+        rank, name, message, code = min(reports, key=lambda report: report[3] != 1)  # A failure outranks a stop.
+        if met and (rank == jax.process_index() or (str(met), met.exit_code) == (message, code)):
+            raise met
+        kind = getattr(errors, name)
+        theirs = kind.__new__(kind, f"process {rank}: {message}")
+        theirs.exit_code = code
+        raise theirs
+
+
+@contextmanager
+def watched() -> Iterator[None]:
+    """A failure of the runtime ends a process of several at once, as a clean exit would wait for the others."""
+    _leaving.clear()
+    try:
+        yield
+    except CommandError as error:
+        if several() and _from_runtime(error.__cause__):
+            lost(str(error))
+        _leaving.append(error)
+        raise
+    except Exception as error:
+        if several() and _from_runtime(error):
+            lost(brief(error))
+        _leaving.append(error)
+        raise
+
+
+def exit_on_abort() -> None:
+    """JAX's client aborts when it misses a peer. Python's own handlers would not run in time, so this one is C's."""
+    ctypes.CDLL(None).signal(signal.SIGABRT, _aborted)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int)
+def _aborted(number: int) -> None:
+    if _leaving:
+        os._exit(getattr(_leaving[0], "exit_code", 1))
+    lost("JAX's runtime stopped, for the reason above")
+
+
+def _from_runtime(error: BaseException | None) -> bool:
+    if error is None or "RESOURCE_EXHAUSTED" in str(error):
+        return False
+    return isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error) or _from_runtime(error.__cause__)
+
+
+def lost(reason: str) -> NoReturn:
+    message = f"error: lost a peer ({reason}). Start all hosts again to resume from the last checkpoint."
+    print(message, file=sys.stderr, flush=True)
+    os._exit(LOST_PEER)

@@ -1,0 +1,71 @@
+"""`python -m maxtext.prepare_data`."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+
+from maxtext.command import run
+from maxtext.configs.files import user_path
+from maxtext.configs.pyconfig import initialize
+from maxtext.configs.schema import Config
+from maxtext.data import paths
+from maxtext.data.corpus import open_corpus
+from maxtext.data.prepare import Shards
+from maxtext.data.tokenizers import Tokenizer
+from maxtext.errors import InputError
+
+HELD_OUT = ("grain_eval_files", "hf_eval_files", "hf_eval_split", "eval_data_columns")  # With no eval_interval too.
+
+
+def main(argv: Sequence[Any]) -> None:
+    """Tokenizes a config's text on all cores, and prints the settings with which train reads the result.
+
+    It writes Megatron's .bin and .idx files to prepared_data_dir. After an interruption, the same command goes on.
+
+    Example:
+      python -m maxtext.prepare_data base.yml dataset_type=grain grain_file_type=jsonl 'grain_train_files=web/*.gz' \\
+        tokenizer_type=huggingface tokenizer_path=tokenizer.json vocab_size=128256 prepared_data_dir=tokens
+    """
+    config = initialize(argv, in_use=HELD_OUT)
+    if not config.tokenizes("train"):
+        raise InputError("prepare_data needs text: set dataset_type to grain, hf or tfds, and name its files.")
+    folder = (
+        user_path(config.prepared_data_dir).absolute() if config.prepared_data_dir else config.run_directory / "tokens"
+    )
+    tokenizer, settings, sources = Tokenizer(config), {"dataset_type": "grain", "grain_file_type": "mmap"}, []
+    for split in _splits(config):
+        shares, listed = paths.mixture(config, split), []
+        for number, (patterns, weight) in enumerate(shares):
+            name = f"{split}{number}" if len(shares) > 1 else split
+            sources.append(Shards(folder, name, open_corpus(config, split, patterns), tokenizer))
+            listed.append(f"{folder}/{name}-*.idx" + (f",{weight / 1e9:.9g}" if len(shares) > 1 else ""))
+        settings[f"grain_{split}_files"] = ";".join(listed)
+
+    columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
+    with progress.Progress(*columns, "documents", console=Console(stderr=True)) as bar:
+        for shards in sources:
+            total, left = len(shards.corpus.documents), sum(len(shards.spans[name]) for name in shards.missing)
+            task = bar.add_task(shards.name, total=total, completed=total - left)
+            tokens = shards.write(config.grain_worker_count, partial(bar.advance, task))
+            done = f"{shards.name}: wrote {tokens:,} tokens in {len(shards.missing)} of {len(shards.spans)} shard(s)"
+            bar.console.print(done, highlight=False)
+    print(shlex.join(f"{key}={value}" for key, value in settings.items()))
+
+
+def _splits(config: Config) -> list[Any]:
+    if config.dataset_type == "tfds":
+        held_out = config.eval_interval > 0
+    else:
+        held_out = bool(
+            getattr(config, config.files_key("eval")) or (config.dataset_type == "hf" and config.hf_eval_split)
+        )
+    return ["train", "eval"] if held_out and config.tokenizes("eval") else ["train"]
+
+
+if __name__ == "__main__":
+    run(main, sys.argv)

@@ -1,0 +1,96 @@
+"""All that is opened and checked before a run starts: the programs, the data, and that every host has the same."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from maxtext.configs import checks
+from maxtext.configs.derived import stages
+from maxtext.configs.schema import Config
+from maxtext.data.loader import Loader
+from maxtext.errors import InputError, note
+from maxtext.parallel import peers
+from maxtext.trainers.pre_train.evaluation import Evaluation
+from maxtext.trainers.pre_train.program import Program
+
+# Settings that hosts are free to give other values. The data is compared by its contents.
+LOCAL = (
+    "_dir",
+    "_directory",
+    "_file",
+    "_files",
+    "_path",
+    "_timeout",
+    "worker_count",
+    "wandb",
+    "profiler",
+    "log_config",
+)
+
+
+class Job(NamedTuple):
+    programs: dict[int, Program]  # By their first step. A ramp-up has one for each batch size.
+    data: Loader
+    evaluation: Evaluation
+
+    @property
+    def program(self) -> Program:
+        """That of the full batch."""
+        return self.programs[max(self.programs)]
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        sizes = [[step, program.layout.global_batch] for step, program in self.programs.items()]
+        return self.data.identity | ({"the ramp-up": sizes} if len(sizes) > 1 else {})
+
+
+def open_job(config: Config, devices: Sequence[jax.Device]) -> Job:
+    config = config.model_copy(update={"run_name": peers.first_hosts(config.run_name)})  # It can come from the clock.
+    with peers.together():
+        *ramp, last = stages(config, len(devices))
+        program = Program(config, devices)
+        programs = {step: _ramping(config, size, devices) for step, size in ramp} | {last.first_step: program}
+        job = Job(programs, Loader(config, "train", program.layout.global_batch), Evaluation(program))
+        for size in (each.layout.global_batch for each in programs.values() if config.reads_documents):
+            if size % config.document_streams:
+                raise InputError(
+                    f"document_streams must divide the batch of {size}. Use one of {checks.divisors(size)}."
+                )
+    _check_same_everywhere(job)
+    _describe(job)
+    return job
+
+
+def _ramping(config: Config, size: float, devices: Sequence[jax.Device]) -> Program:
+    smaller = config.model_copy(update={"per_device_batch_size": size, "enable_rampup_batch_size": False})
+    try:
+        checks.check(smaller)
+        return Program(smaller, devices)
+    except InputError as error:
+        raise InputError(
+            f"per_device_batch_size_start and its increment lead to {size:g} rows a device. {error}"
+        ) from error
+
+
+def _check_same_everywhere(job: Job) -> None:
+    held_out = job.evaluation.held_out
+    ours = {key: value for key, value in job.program.config if not key.endswith(LOCAL)}
+    ours |= {"the training data": job.identity, "the held-out data": held_out and held_out.identity}
+    digests = {key: hashlib.sha256(repr(value).encode()).hexdigest()[:12] for key, value in ours.items()}
+    theirs = peers.first_hosts(digests)
+    with peers.together():
+        if other := [key for key in digests if digests[key] != theirs.get(key)]:
+            raise InputError(f"The hosts differ in {', '.join(other)}. Give all the same settings and files.")
+
+
+def _describe(job: Job) -> None:
+    config, total = job.program.config, job.data.total_batches
+    note(f"run {config.run_directory}\n{job.program}")
+    if ramp := job.identity.get("the ramp-up"):
+        note(f"the batch has {', '.join(f'{rows} rows from step {step}' for step, rows in ramp)}")
+    elif total is not None and total < config.steps:
+        note(f"the data will run out after {total} of {config.steps} steps. Raise num_epoch to go on.")
+    if peers.several() and config.reads_documents and config.document_streams == 1:
+        note("every host reads all of the documents. document_streams divides them between hosts")

@@ -1,0 +1,84 @@
+"""Against an S3 server on this machine."""
+
+import json
+import os
+import time
+from contextlib import closing
+
+import numpy as np
+import pytest
+from moto.server import ThreadedMotoServer
+
+from maxtext import export
+from maxtext.checkpoint import lease
+from maxtext.configs.files import user_path
+from maxtext.data.loader import Loader
+from maxtext.errors import InputError, RunError
+from maxtext.trainers.pre_train.train import main
+from tests.data.test_formats import FILES, ids, rows, texts
+from tests.utils.test_helpers import maths, run_arguments, text_settings, tiny_config, train
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+        user_path("s3://tests").fs.mkdir("tests")
+        yield user_path("s3://tests")
+    server.stop()
+
+
+def upload(folder, target):
+    for file in filter(os.path.isfile, folder.iterdir()):
+        (target / file.name).write_bytes(file.read_bytes())
+
+
+def test_every_format_is_read_from_a_bucket(bucket, tmp_path):
+    files = FILES | {"plain.jsonl": FILES["a.jsonl.zst"]}
+    for name, (_, write) in files.items():
+        write(tmp_path / name, ids(texts(0)))
+    np.save(tmp_path / "a.npy", np.arange(200))
+    upload(tmp_path, bucket / "data")
+    for name, (kind, _) in files.items():
+        there, here = (
+            rows(grain_file_type=kind, grain_train_files=f"{folder}/{name}*", tokenize_train_data=False)
+            for folder in (bucket / "data", tmp_path)
+        )
+        assert there == here
+    config = tiny_config(dataset_type="olmo_grain", olmo_train_files="s3://tests/data/*.npy")
+    ((batch, _),) = Loader(config, "train", 6).batches({})
+    assert sorted(batch.inputs.flat) == list(range(192))
+    with pytest.raises(InputError, match="no file matches s3://tests/other"):
+        rows(grain_train_files="s3://tests/other/*")
+
+
+def test_a_run_in_a_bucket_resumes_falls_back_and_exports(bucket, tmp_path):
+    settings = text_settings(tmp_path) | {"learning_rate_schedule_steps": 6, "checkpoint_period": 2}
+    whole = train(tmp_path, **settings)
+    settings |= {"base_output_directory": bucket / "out", "metrics_file": bucket / "out/metrics.jsonl"}
+    settings |= {"enable_tensorboard": True, "max_num_checkpoints_to_keep": 3}
+    steps = bucket / "out/run/checkpoints"
+    main([None, *run_arguments(tmp_path, **settings, steps=4)])
+    (steps / "3/commit_success.txt").unlink()  # As if the job had died just before.
+    (steps / "2/items/manifest.ocdbt").write_bytes(b"cut")
+    main([None, *run_arguments(tmp_path, **settings)])
+    assert maths(map(json.loads, settings["metrics_file"].read_text().splitlines())) == maths(whole)
+    assert sorted(path.name for path in steps.iterdir() if path.is_dir()) == ["2", "4", "5"]
+    assert len(list((bucket / "out/run/tensorboard").iterdir())) == 2
+    for name, run in (("there", bucket / "out/run"), ("here", tmp_path / "run")):
+        export.main([None, str(run), tmp_path / name])
+    assert (tmp_path / "there/model.safetensors").read_bytes() == (tmp_path / "here/model.safetensors").read_bytes()
+
+
+def test_a_lease_keeps_a_second_job_out_until_it_expires(bucket, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.1)
+    with closing(lease.Lease(bucket / "leased")) as first:
+        with pytest.raises(InputError, match="Another job"):
+            lease.Lease(bucket / "leased")
+        first.closed.set()  # It stands still.
+        time.sleep(0.2)
+        monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.5)
+        with closing(lease.Lease(bucket / "leased")), pytest.raises(RunError, match="taken over"):
+            first.check()
