@@ -130,11 +130,19 @@ def fitted(runs: list[Run]) -> Constants:
 
 
 def by_constant_mfu(run: Run, runs: list[Run]) -> float:
+    """The median of the runs on its chip, or of all runs if there is none."""
+
     def flops(run: Run) -> float:
         return flops_per_token(run["question"][0], run["seq_len"]).total
 
+    def peak(run: Run) -> float:
+        return run["question"][2].hardware.bf16_tflops
+
     same = [other["tokens_per_s_per_chip"] * flops(other) for other in runs if other["hardware"] == run["hardware"]]
-    return statistics.median(same) / flops(run)
+    if same:
+        return statistics.median(same) / flops(run)
+    shares = (other["tokens_per_s_per_chip"] * flops(other) / peak(other) for other in runs)
+    return statistics.median(shares) * peak(run) / flops(run)
 
 
 def main() -> None:
@@ -159,10 +167,14 @@ def main() -> None:
         "As shipped": lambda run: predicted(run, Constants()),
         "Each source group left out of the fit": lambda run: predicted(run, without[run["group"]]),
         "One MFU a chip, the median of these runs": lambda run: by_constant_mfu(run, runs),
+        "The same, with each source group left out": lambda run: by_constant_mfu(
+            run, [other for other in runs if other["group"] != run["group"]]
+        ),
     }
     dense = [run for run in runs if run["kind"] == "dense" and run["precision"] in ("bf16", "fp16")]
-    kinds = dense, [run for run in runs if run not in dense]
-    print(f"| Median error (worst) | {len(dense)} dense 16-bit runs | {len(kinds[1])} MoE or fp8 runs |\n|---|--:|--:|")
+    kinds = dense, [run for run in runs if run not in dense], runs
+    print(f"| Median error (worst) | {len(dense)} dense 16-bit runs | {len(kinds[1])} MoE or fp8 runs | All |")
+    print("|---|--:|--:|--:|")
     for name, method in methods.items():
         errors = ([abs(method(run) / run["tokens_per_s_per_chip"] - 1) for run in kind] or [0] for kind in kinds)
         print(f"| {name} |", *(f"{statistics.median(each):.1%} ({max(each):.0%}) |" for each in errors))

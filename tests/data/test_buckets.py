@@ -69,7 +69,8 @@ def test_a_run_in_a_bucket_resumes_falls_back_and_exports(bucket, tmp_path):
     assert len(list((bucket / "out/run/tensorboard").iterdir())) == 2
     for name, run in (("there", bucket / "out/run"), ("here", tmp_path / "run")):
         export.main([None, str(run), tmp_path / name])
-    assert (tmp_path / "there/model.safetensors").read_bytes() == (tmp_path / "here/model.safetensors").read_bytes()
+    there, here = (file.read_bytes() for file in tmp_path.glob("*here/*.safetensors"))
+    assert there == here
 
 
 def test_a_lease_keeps_a_second_job_out_until_it_expires(bucket, monkeypatch):

@@ -80,7 +80,7 @@ class Lease:
 
     def _holder(self) -> dict[str, Any]:
         with accessing(self.file), suppress(FileNotFoundError, ValueError, TypeError):
-            return dict(json.loads(self.file.read_bytes()))
+            return dict(json.loads(buckets.contents(self.file)))
         return {}
 
     def _taken(self, holder: dict[str, Any]) -> InputError:

@@ -2,7 +2,6 @@
 
 import os
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from maxtext.checkpoint.arrays import kvstore
@@ -45,5 +44,5 @@ def _on_s3(spec: Any) -> Any:
     if not isinstance(spec, dict):
         return spec
     if spec.get("driver") == "file":
-        return kvstore(user_path(f"s3:/{Path(spec['path'])}"))
+        return kvstore(user_path(f"s3:/{spec['path']}")) | {"path": spec["path"].split("/", 2)[2]}
     return {key: _on_s3(value) for key, value in spec.items() if key != "manifest"}

@@ -38,6 +38,11 @@ def stamp(path: Path) -> tuple[int, Any]:
         return stat.st_size, stat.st_mtime if is_remote(path) else stat.st_mtime_ns
 
 
+def contents(path: Path) -> bytes:
+    """In one request, so another writer cannot come between."""
+    return cast(Any, path).fs.cat_file(cast(Any, path).path) if is_remote(path) else path.read_bytes()
+
+
 def local_copy(path: Path, folder: Path | None = None) -> Path:
     """For libraries that open only local files. The copy is kept, and used again while the original is the same."""
     if not is_remote(path):
@@ -58,7 +63,8 @@ def move(folder: Path, target: Path) -> None:
     if is_remote(folder):
         system, old, new = cast(Any, folder).fs, cast(Any, folder).path, cast(Any, target).path
         files = system.find(old)
-        system.copy(files, [new + file.removeprefix(old) for file in files])
+        for file in files:
+            system.cp_file(file, new + file.removeprefix(old))
         system.rm(files)
     else:
         target.parent.mkdir(exist_ok=True)

@@ -7,12 +7,16 @@ from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.errors import InputError, accessing, brief, suggestion
 
 
-def model_settings(name: str, beside: Path) -> Settings:
+def preset_files(beside: Path) -> dict[str, Path]:
     """A preset is looked for in models/ beside the user's config file, then one folder up, then in the package."""
+    folders = [beside / "models", beside.absolute().parent / "models", CONFIGS / "models"]
+    return {path.stem: path for folder in reversed(folders) for path in folder.glob("*.yml")}
+
+
+def model_settings(name: str, beside: Path) -> Settings:
     if name in ("default", ""):
         return {}
-    folders = [beside / "models", beside.absolute().parent / "models", CONFIGS / "models"]
-    presets = {path.stem: path for folder in reversed(folders) for path in folder.glob("*.yml")}
+    presets = preset_files(beside)
     preset = presets.get(name.removesuffix("-Instruct"))
     if preset:
         return {key: Setting(value, f"from model_name={name}") for key, (value, _) in files.load(preset).items()}

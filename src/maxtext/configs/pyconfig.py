@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs import checks, compat, files, idle, presets, values
+from maxtext.configs import checks, compat, files, idle, parcel, presets, values
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.configs.schema import Architecture, Config
 from maxtext.errors import InputError, brief, note, suggestion
@@ -17,18 +17,24 @@ def initialize(argv: Sequence[Any], in_use: Sequence[str] = (), **overrides: Any
 
     The caller reads the keys `in_use`, whatever the others say.
     """
-    arguments = [str(argument) for argument in argv[1:]]
-    path = CONFIGS / "base.yml"
-    if arguments and arguments[0].lower().endswith((".yml", ".yaml")) and not re.match(r"\w+=", arguments[0]):
-        path = files.find(arguments.pop(0))
-    direct = _from_arguments(arguments) | {key: Setting(value, "an argument") for key, value in overrides.items()}
-    config, unused = resolve(files.load(path) | _with_environment(direct), path.parent)
+    config, unused = resolve(*given_by(argv, **overrides))
     if unused := [phrase for phrase in unused if phrase.partition(" ")[0] not in in_use]:
         note(f"without effect here: {'; '.join(unused)}")
     return config
 
 
 initialize_pydantic = initialize
+
+
+def given_by(argv: Sequence[Any], **overrides: Any) -> tuple[Settings, Path]:
+    """What the user set in files, arguments and variables, and the folder of their file."""
+    arguments, packed = parcel.unpack([str(argument) for argument in argv[1:]])
+    path = CONFIGS / "base.yml"
+    if arguments and arguments[0].lower().endswith((".yml", ".yaml")) and not re.match(r"\w+=", arguments[0]):
+        path = files.find(arguments.pop(0))
+    direct = {key: Setting(value, "from launch") for key, value in packed.items()} | _from_arguments(arguments)
+    direct |= {key: Setting(value, "an argument") for key, value in overrides.items()}
+    return files.load(path) | _with_environment(direct), path.parent
 
 
 def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]:

@@ -28,7 +28,6 @@ def start(config: Run) -> list[jax.Device]:
     """Returns the devices to run on."""
     if not jax.distributed.is_initialized():
         _join(config)
-    use_cache(config.jax_cache_dir)
     if not has_tpu():
         keep_libtpu_offline()
     if config.hardware == "cpu" and not jax.config.jax_platforms:
@@ -51,6 +50,11 @@ def start(config: Run) -> list[jax.Device]:
         raise InputError(f"Each process sees only its own {devices[0].platform} devices, and would train alone.")
     if jax.process_index():
         silent.set()
+    # On CPUs, a process that loads the step from the cache and one that compiles it wait for each other for ever.
+    uncached = peers.several() and devices[0].platform == "cpu"
+    if uncached and config.jax_cache_dir:
+        note("without effect here: jax_cache_dir (not for several CPU processes)")
+    use_cache("" if uncached else config.jax_cache_dir)
     if devices[0].platform == "cpu":
         _keep_freed_memory()
     return devices

@@ -1,6 +1,7 @@
 """Ways to read a data file, on a disk or in a bucket: in order, or a range at a time."""
 
 import gzip
+import io
 import os
 import sys
 import weakref
@@ -34,9 +35,12 @@ def is_compressed(path: Path) -> bool:
 @contextmanager
 def opened(path: Path, mode: str, **options: Any) -> Iterator[Any]:
     library = COMPRESSIONS.get(path.suffix.lower())
+    raw: Any
     with accessing(path), path.open("rb") if library else path.open(mode, **options) as raw:
         try:
-            with library.open(raw, mode, **options) if library else raw as file:
+            # A bucket's own file cannot read a line up to a limit.
+            plain = io.BufferedReader(raw) if mode == "rb" and buckets.is_remote(path) else raw
+            with library.open(plain, mode, **options) if library else plain as file:
                 yield file
         except (gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError) as error:
             kind = "gzip" if library is gzip else "zstd"

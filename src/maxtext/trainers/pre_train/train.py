@@ -26,13 +26,7 @@ def main(argv: Sequence[Any]) -> None:
         base_emb_dim=128 base_mlp_dim=512 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=4 \\
         head_dim=32 max_target_length=128
     """
-    config = _named(initialize(argv))
-    if config.planning_only:
-        raise InputError(
-            f"model_name={config.model_name} cannot be trained faithfully here: {config.planning_only}. "
-            "plan and train_compile take it. To train a model of its sizes, set planning_only=none."
-        )
-    undecayed(model_spec(config), config.adamw_mask)
+    config = trainable(initialize(argv))
     if per_gpu.wanted(config.hardware, peers := cluster.detect()):
         if code := per_gpu.run([sys.executable, "-m", "maxtext.train", *map(str, argv[1:])], peers):
             error = RunError(f"A GPU's process ended with the code {code}.")
@@ -57,7 +51,14 @@ def main(argv: Sequence[Any]) -> None:
     train(config)
 
 
-def _named(config: Config) -> Config:
+def trainable(config: Config) -> Config:
+    """Checks what only training needs, and gives the run a name if it has none."""
+    if config.planning_only:
+        raise InputError(
+            f"model_name={config.model_name} cannot be trained faithfully here: {config.planning_only}. "
+            "plan and train_compile take it. To train a model of its sizes, set planning_only=none."
+        )
+    undecayed(model_spec(config), config.adamw_mask)
     if config.run_name:
         return config
     model = re.sub(r"[^\w.-]", "_", config.model_name.rstrip("/").rpartition("/")[2])

@@ -1,0 +1,36 @@
+"""Follows the Dockerfile's cpu target without Docker: its COPY and RUN lines, in a new folder and environment."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.utils.test_helpers import records, run_arguments
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_cpu_targets_steps_give_a_trainer(tmp_path):
+    text = (ROOT / "Dockerfile").read_text().replace("/opt/", f"{tmp_path}/")
+    stages = dict(re.findall(r"^FROM \S+ AS (\S+)\n(.*?)(?=^FROM|\Z)", text, re.MULTILINE | re.DOTALL))
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "VIRTUAL"))}
+    variables["PATH"] = f"{tmp_path}/venv/bin:{Path(sys.executable).resolve().parent}:/usr/bin:/bin"
+    for stage in ("wheel", "cpu"):
+        (work := tmp_path / f"{stage}-stage").mkdir()
+        for verb, rest in re.findall(r"^(COPY|RUN) (.*)", stages["base"] + stages[stage], re.MULTILINE):
+            if verb == "RUN":
+                subprocess.run(rest.partition(" && useradd")[0], shell=True, check=True, cwd=work, env=variables)
+            elif not rest.startswith("--from"):
+                *sources, target = rest.split()
+                (work / target).mkdir(exist_ok=True)
+                for source in (ROOT / name for name in sources):
+                    copy = shutil.copytree if source.is_dir() else shutil.copy
+                    copy(source, work / target, **{"dirs_exist_ok": True} if source.is_dir() else {})
+        shutil.rmtree(work)
+    assert re.search(r"^USER [1-9]", stages["cpu"], re.MULTILINE)
+    subprocess.run(["pip", "check"], check=True, env=variables)
+    command = ["python3", "-m", "maxtext.train", "base.yml", *run_arguments(tmp_path)[1:]]
+    subprocess.run(command, check=True, cwd=tmp_path, env=variables)
+    assert len(records(tmp_path)) == 6

@@ -1,0 +1,41 @@
+"""Carries a job's settings into its pod.
+
+XPK pastes the command into YAML unescaped, Kubernetes expands $(NAME) in it, and bash then parses it. So only words
+that mean nothing to all three travel as they are. The rest, with the settings of the user's files, travel encoded.
+"""
+
+import base64
+import json
+import re
+from collections.abc import Mapping, Sequence
+
+from maxtext.errors import InputError
+
+FLAG = "--settings="
+PLAIN = re.compile(r"[\w.]+=[\w./:,+@%=-]*\w", re.ASCII)
+MAX_CHARACTERS = 2**15  # On GPU nodes the command stands in the manifest twice, and Linux limits an argument.
+
+
+def pack(settings: Mapping[str, object]) -> list[str]:
+    plain = {
+        key: value for key, value in settings.items() if isinstance(value, str) and PLAIN.fullmatch(f"{key}={value}")
+    }
+    words = [f"{key}={value}" for key, value in plain.items()]
+    if others := {key: value for key, value in settings.items() if key not in plain}:
+        words.append(FLAG + base64.urlsafe_b64encode(json.dumps(others).encode()).decode())
+    if sum(map(len, words)) > MAX_CHARACTERS:
+        raise InputError(
+            f"The settings take over {MAX_CHARACTERS} characters, the limit. Use globs, or a file in a bucket."
+        )
+    return words
+
+
+def unpack(words: Sequence[str]) -> tuple[list[str], dict[str, object]]:
+    """The other words, and the encoded settings."""
+    settings: dict[str, object] = {}
+    for word in (word for word in words if word.startswith(FLAG)):
+        try:
+            settings |= dict(json.loads(base64.urlsafe_b64decode(word.removeprefix(FLAG))))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{FLAG} is damaged. The launch command writes it.") from error
+    return [word for word in words if not word.startswith(FLAG)], settings

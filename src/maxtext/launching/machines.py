@@ -1,0 +1,59 @@
+"""XPK's names for clusters, and `compile_topology`'s."""
+
+from typing import NamedTuple
+
+from maxtext.configs.schema import Compilation
+from maxtext.errors import InputError
+from maxtext.specs.hardware import Topology, topology
+
+GPU_NODES = {
+    "h100-80gb-8": "h100-8",
+    "h100-mega-80gb-8": "h100-8",
+    "h200-141gb-8": "h200-8",
+    "b200-8": "b200-8",
+    "gb200-4": "gb200-4",
+    "a100-40gb-8": "a100-40gb-8",
+    "a100-40gb-1": "a100-40gb-1",
+}
+
+
+class Machines(NamedTuple):
+    topology: Topology
+    device_type: str
+    slices: int  # Or GPU nodes.
+
+    @property
+    def arguments(self) -> list[str]:
+        """XPK ignores --num-slices on GPUs without a word."""
+        if self.topology.chip.platform == "tpu":
+            return ["--tpu-type", self.device_type, "--num-slices", str(self.slices)]
+        return ["--device-type", self.device_type, "--num-nodes", str(self.slices)]
+
+
+def machines(config: Compilation, device_type: str | None, count: int | None) -> Machines:
+    """From the config's keys or XPK's options, which must agree if both are given."""
+    name, slices = config.compile_topology, config.compile_topology_num_slices
+    if count is not None and (count < 1 or slices not in (-1, count)):
+        raise InputError(f"{count} slices or nodes must be positive, and agree with compile_topology_num_slices.")
+    count = count or max(slices, 1)
+    if not name and not device_type:
+        raise InputError("Say what to run on: compile_topology=v6e-256 or b200-8, with compile_topology_num_slices.")
+    found = topology(name or _ours(str(device_type)), count)
+    if device_type and topology(_ours(device_type)) != found:
+        raise InputError(f"compile_topology={name} is not the device type {device_type}. Keep one.")
+    return Machines(found, _theirs(found, name, device_type), count)
+
+
+def _ours(device_type: str) -> str:
+    return GPU_NODES.get(device_type, device_type.replace("v5litepod", "v5e"))
+
+
+def _theirs(found: Topology, name: str, device_type: str | None) -> str:
+    if found.chip.platform != "tpu":
+        known = [theirs for theirs, ours in GPU_NODES.items() if topology(ours) == found]
+        if not known:
+            raise InputError(f"XPK has no {name or device_type} nodes. It has {', '.join(GPU_NODES)}.")
+        return device_type if device_type in known else known[0]
+    if found.chip.name == "v5e" and found.devices < 8:
+        raise InputError(f"XPK has no {name or device_type}. Its smallest is v5e-8.")
+    return (device_type or name).lower().replace("v5e", "v5litepod")

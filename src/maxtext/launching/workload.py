@@ -1,0 +1,80 @@
+"""What a pod runs, and under which name."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from maxtext.configs import parcel, presets
+from maxtext.configs.files import CONFIGS, Setting, Settings
+from maxtext.configs.pyconfig import resolve
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError, note
+
+MAX_NAME = 28  # XPK takes 40 characters, but only this many on a cluster with super-slicing.
+NOT_FOR_THE_POD = ("compile_topology", "compile_topology_num_slices", "report_file")
+SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)(?!\w*_(PATH|FILE)$)(_|$)", re.IGNORECASE)
+# GKE mounts this on nodes with RDMA. Without it, NCCL does not use their fast network well.
+NCCL_SETTINGS = "/usr/local/gib/scripts/set_nccl_env.sh"
+
+
+def name_of(run_name: str) -> str:
+    """A name that had to change ends in a hash of the run's, so two runs never share one."""
+    if re.fullmatch(rf"[a-z]([-a-z0-9]{{0,{MAX_NAME - 2}}}[a-z0-9])?", run_name):
+        return run_name
+    words = re.sub(r"^[^a-z]+", "", re.sub(r"[^a-z0-9]+", "-", run_name.lower())) or "run"
+    digest = hashlib.sha256(run_name.encode(errors="replace")).hexdigest()[:6]
+    return f"{words[: MAX_NAME - 7].rstrip('-')}-{digest}"
+
+
+def command(config: Config, given: Settings, beside: Path, on_gpus: bool) -> str:
+    """It ends in `exec`, so that SIGTERM reaches the trainer and its exit code is the pod's."""
+    settings: dict[str, Any] = {key: value for key, (value, _) in given.items() if key not in NOT_FOR_THE_POD}
+    settings["run_name"] = config.run_name  # Fixed now, so that a restart resumes.
+    if _model_is_local(config.model_name, beside):
+        model = {key: value for key, (value, _) in presets.model_settings(config.model_name, beside).items()}
+        settings = model | settings | {"model_name": "default"}
+    for key, value in settings.items():
+        _check_no_secret(key, str(value))
+    resolve({key: Setting(value, "in the pod") for key, value in settings.items()})
+    prelude = f"if [ -f {NCCL_SETTINGS} ]; then . {NCCL_SETTINGS}; fi; " if on_gpus else ""
+    return f"{prelude}exec python3 -m maxtext.train base.yml {' '.join(parcel.pack(settings))}"
+
+
+def check_outputs(config: Config, mounts: bool) -> None:
+    folder = config.base_output_directory
+    if config.enable_checkpointing and "://" not in folder:
+        if not folder.startswith("/"):
+            raise InputError(
+                "A pod's own disk is lost with it. Set base_output_directory to gs://BUCKET/FOLDER, or to the "
+                "absolute path of a --storage mount."
+            )
+        if not mounts:
+            note(f"all pods must have {folder} mounted. --storage names a mount")
+
+
+def check_variable(pair: str) -> None:
+    name, equals, value = pair.partition("=")
+    if SECRET.search(name):
+        raise InputError(
+            f"--env {name} would put a secret in the manifest. Keep it in a file on a --storage mount, and name "
+            "that, as in --env HF_TOKEN_PATH=/mnt/secrets/token."
+        )
+    if not equals or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or re.search(r'["\\$]|[^ -~]', value):
+        raise InputError('--env takes NAME=VALUE, in plain ASCII with no ", \\ or $, which XPK would change.')
+    _check_no_secret(f"--env {name}", value)
+
+
+def _check_no_secret(name: str, value: str) -> None:
+    secrets = [secret for variable, secret in os.environ.items() if SECRET.search(variable) and len(secret) >= 16]
+    if re.search(r"hf_[A-Za-z0-9]{30}|://[^/\s]*:[^/\s]*@", value) or any(secret in value for secret in secrets):
+        raise InputError(f"{name} holds a token or a password, which would stand in the manifest. Remove it.")
+
+
+def _model_is_local(name: str, beside: Path) -> bool:
+    """Whether the image cannot be expected to know it."""
+    if name in ("default", "") or "://" in name:
+        return False
+    own = presets.preset_files(beside).get(name.removesuffix("-Instruct"))
+    return own is None or own.parent.resolve() != (CONFIGS / "models").resolve()

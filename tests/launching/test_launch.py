@@ -1,0 +1,95 @@
+import json
+import re
+import shlex
+
+import pytest
+
+from maxtext import launch
+from maxtext.configs.pyconfig import initialize
+from maxtext.errors import InputError, RunError
+from maxtext.launching.workload import name_of
+
+JOB = ["model_name=llama3.1-8b", "per_device_batch_size=1", "base_output_directory=gs://bucket/runs"]
+WHERE = ["--cluster", "mine", "--docker-image", "registry.test/image:1"]
+AWKWARD = 'it\'s "$(HOME)" $$ \\. `x`\n é'
+TOKEN = "hf_" + "a" * 34
+
+
+def arguments(capsys, *words):
+    launch.main([None, *words, *WHERE, "--dry-run"])
+    found = json.loads(capsys.readouterr().out)
+    assert found[:3] == ["xpk", "workload", "create"]
+    return dict(zip(found[3::2], found[4::2], strict=True))
+
+
+def in_the_pod(options):
+    assert not re.search(r"""["'\\$`\n]""", options["--command"])
+    start, _, rest = options["--command"].partition(" maxtext.train ")
+    assert start.endswith("exec python3 -m")
+    return initialize([None, *shlex.split(rest)])
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"),
+    [
+        ("compile_topology=v6e-256 compile_topology_num_slices=2", {"--tpu-type": "v6e-256", "--num-slices": "2"}),
+        ("compile_topology=v5e-256", {"--tpu-type": "v5litepod-256", "--num-slices": "1"}),
+        ("--tpu-type tpu7x-4x4x4 compile_topology=tpu7x-128", {"--tpu-type": "tpu7x-4x4x4"}),
+        ("compile_topology=a3 compile_topology_num_slices=4", {"--device-type": "h100-80gb-8", "--num-nodes": "4"}),
+        ("--device-type b200-8 --num-slices 2", {"--device-type": "b200-8", "--num-nodes": "2"}),
+        ("compile_topology=v5p-64 enable_checkpointing=false", {"--max-restarts": "0"}),
+        ("compile_topology=v5p-64 --max-restarts 3 run_name=a-1", {"--max-restarts": "3", "--workload": "a-1"}),
+    ],
+)
+def test_the_machines_and_the_restart_policy(given, wanted, capsys):
+    options = arguments(capsys, *JOB, *given.split())
+    assert options.items() >= wanted.items()
+    assert int(options["--termination-grace-period-seconds"]) > 300 and in_the_pod(options).run_name
+
+
+def test_files_presets_variables_and_awkward_values_reach_the_pod(tmp_path, capsys, monkeypatch):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/mine.yml").write_text("base_emb_dim: 1024\nmlp_activations: [gelu, linear]\n")
+    (tmp_path / "parent.yml").write_text("steps: 77\nadamw_mask: ['norm\\.?', 'a b|key']\n")
+    (tmp_path / "run.yml").write_text("base_config: parent.yml\nmodel_name: mine\nwandb_run_name: '007'\n")
+    words = [tmp_path / "run.yml", *JOB[1:], "compile_topology=v6e-16", f"prompt={AWKWARD}", f"run_name={AWKWARD}"]
+    with monkeypatch.context() as patch:
+        patch.setenv("M_LEARNING_RATE", "1e-7")
+        options, here = arguments(capsys, *words), initialize([None, *words])
+    there = in_the_pod(options)
+    assert (there.prompt, there.run_name, there.emb_dim, there.learning_rate) == (AWKWARD, AWKWARD, 1024, 1e-7)
+    assert {key for key, value in there if getattr(here, key) != value} == {"model_name", "compile_topology"}
+
+
+def test_names_are_valid_and_distinct():
+    runs = ["a", "A", "a_b", "a.b", "a-b", "7b", "é", "x" * 28, "x" * 29, "x" * 30, "a" + "-" * 40, AWKWARD]
+    names = list(map(name_of, runs))
+    assert len(set(names)) == len(runs)
+    assert all(len(name) <= 28 and re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([f"hf_access_token={TOKEN}"], "HF_TOKEN"),
+        ([f"wandb_run_name={TOKEN}"], "wandb_run_name holds a token"),
+        (["--env", f"HF_TOKEN={TOKEN}"], "HF_TOKEN_PATH"),
+        ([f"--token={TOKEN}"], "unrecognized"),
+        (["--env", 'A="b"'], "XPK would change"),
+        (["--zone", "a;b"], "--zone"),
+        (["--tpu-type", "v5p-8"], "Keep one"),
+        (["base_output_directory=out"], "lost with it"),
+        (["ici_tensor_parallelism=3"], "ici_tensor_parallelism"),
+    ],
+    ids=range(9),
+)
+def test_mistakes_and_secrets_are_refused(words, message, capsys):
+    with pytest.raises(InputError, match=message) as refusal:
+        arguments(capsys, *JOB, "compile_topology=v6e-256", *words)
+    assert TOKEN not in str(refusal.value) + "".join(capsys.readouterr())
+
+
+def test_a_job_that_does_not_fit_is_not_submitted(capsys):
+    with pytest.raises(RunError, match="--ignore-fit"):
+        arguments(capsys, *JOB, "compile_topology=v6e-1")
+    assert arguments(capsys, *JOB, "compile_topology=v6e-1", "--ignore-fit")["--tpu-type"] == "v6e-1"
