@@ -7,7 +7,7 @@ The documents are repeated to 20 MB, and to ten times that. Token files are rand
 
 import argparse
 import json
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-ROWS, SECONDS = 16, 6
+ROWS, SECONDS = 16, 15
 
 
 def measure(settings: list[str]) -> None:
@@ -24,14 +24,16 @@ def measure(settings: list[str]) -> None:
     from maxtext.configs.pyconfig import initialize
     from maxtext.data.loader import Loader
 
-    batches = Loader(initialize([None, "num_epoch=9999", "vocab_size=262144", *settings]), "train", ROWS).batches({})
+    config = initialize([None, "num_epoch=9999", "vocab_size=262144", *settings])
+    batches = Loader(config, "train", ROWS).batches({})
     next(batches)
     start, tokens = time.perf_counter(), 0
     for limit in (2, 2 + SECONDS):  # The first part takes what was made ahead.
         since, tokens = time.perf_counter(), 0
         while time.perf_counter() < start + limit:
             tokens += int(np.count_nonzero(next(batches)[0].real))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # getrusage would give the parent's peak.
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
     print(f"{tokens / (time.perf_counter() - since) / 1e6:.2f} | {start - began:.1f} | {peak:.0f} |")
 
 
@@ -70,7 +72,7 @@ def main() -> None:
             pyarrow.parquet.write_table(pyarrow.table({"text": many}), f"{folder}/parquet", 1000)
             for kind in ("jsonl", "parquet"):
                 files = ["dataset_type=grain", f"grain_file_type={kind}", f"grain_train_files={folder}/{kind}"]
-                tokenizer = ["tokenizer_type=huggingface", f"tokenizer_path={options.tokenizer}"]
+                tokenizer = ["tokenizer_type=huggingface", f"tokenizer_path={options.tokenizer}", "add_bos=auto"]
                 row(f"{kind}, {20 * times} MB", *files, *tokenizer)
         documents = (random.integers(50_000, size=size) for size in random.geometric(1 / 1000, 50_000))
         megatron.write(Path(folder, "a.idx"), Path(folder, "a.bin"), documents, 50_000)
@@ -79,7 +81,9 @@ def main() -> None:
         row("A token file, 100 MB", *tokens, f"olmo_train_files={folder}/a.bin")
         with Path(folder, "sparse").open("wb") as file:
             file.truncate(10**11)
-        row("A sparse token file, 100 GB", *tokens, f"olmo_train_files={folder}/sparse")
+        sparse = [*tokens, f"olmo_train_files={folder}/sparse"]
+        row("A sparse token file, 100 GB, whose rows the n-gram filter all masks", *sparse)
+        row("The same without the filter", *sparse, "olmo_apply_ngram_filter=false")
 
 
 if __name__ == "__main__":

@@ -338,7 +338,7 @@ save_checkpoint_on_start: true      # After step 0.
 save_checkpoint_on_completion: true
 max_num_checkpoints_to_keep: none   # none keeps all.
 load_parameters_path: ""            # First weights: our checkpoint, MaxText's, a Hugging Face folder or hf://org/name.
-load_full_state_path: ""            # One of our checkpoints, to continue it under another run name.
+load_full_state_path: ""            # Our checkpoint or MaxText's, to continue it under another run name.
 
 # ---- generate ----
 prompt: I love to

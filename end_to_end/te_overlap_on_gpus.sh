@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Trains on two GPUs with Transformer Engine's overlap off and on. It needs the te extra and Open MPI.
+# Trains on two GPUs with Transformer Engine's overlap off and on. It needs the te extra.
 # Expected: the losses agree to 1%, and "on" is faster.
 set -euo pipefail
 folder=$(mktemp -d)
 for overlap in disabled full; do
-  mpirun -n 2 python -m maxtext.train base.yml run_name=$overlap base_output_directory="$folder" steps=30 \
+  CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0,1} python -m maxtext.train base.yml run_name=$overlap base_output_directory="$folder" steps=30 \
     hardware=gpu_multiprocess ici_tensor_sequence_parallelism=2 quantization=te_no_quant te_comm_gemm_overlap=$overlap \
     base_emb_dim=4096 base_mlp_dim=14336 base_num_decoder_layers=4 max_target_length=8192 per_device_batch_size=1 \
     enable_checkpointing=false metrics_file="$folder/$overlap.jsonl" "$@"

@@ -42,7 +42,7 @@ class MegatronFile:
         self.offsets, self.firsts = HEADER.size + 4 * self.sequences, HEADER.size + 12 * self.sequences
         if size < self.firsts + 8 * starts:
             raise InputError(f"{index} is cut short: it lists {self.sequences} sequences. Copy it again.")
-        self.size, listed = buckets.stamp(data)[0], self._end(self.sequences - 1) if self.sequences else 0
+        self.size, listed = buckets.stamp(data)[0], self._span(0, self.sequences - 1)[1] if self.sequences else 0
         if self.size != listed:
             raise InputError(f"{data} has {self.size} bytes, and {index.name} lists {listed}. Copy both again.")
         digest = hashlib.sha256(repr((self.count, listed // self.dtype.itemsize)).encode())
@@ -57,19 +57,21 @@ class MegatronFile:
         where = f"{self.name}, document {index + 1},"
         first, after = struct.unpack("<qq", self.index.read(self.firsts + 8 * index, 16))
         listed = 0 <= first <= after <= self.sequences
-        start, end = (self._start(first), self._end(after - 1)) if listed and first < after else (0, 0)
+        start, end = self._span(first, after - 1) if listed and first < after else (0, 0)
         if not listed or not 0 <= start <= end <= self.size or (start | end) % self.dtype.itemsize:
             raise InputError(f"{where} has a damaged entry in its .idx file. Copy that again.")
         if 4 * (end - start) > MAX_DOCUMENT_BYTES * self.dtype.itemsize:
             raise too_long(where)
         return self.column.ids(np.frombuffer(self.data.read(start, end - start), self.dtype), where)
 
+    def _span(self, first: int, last: int) -> tuple[int, int]:
+        """The bytes of these sequences and those between."""
+        start = self._start(first)
+        length = int.from_bytes(self.index.read(HEADER.size + 4 * last, 4), "little")
+        return start, (start if last == first else self._start(last)) + length * self.dtype.itemsize
+
     def _start(self, sequence: int) -> int:
         return int.from_bytes(self.index.read(self.offsets + 8 * sequence, 8), "little")
-
-    def _end(self, sequence: int) -> int:
-        length = int.from_bytes(self.index.read(HEADER.size + 4 * sequence, 4), "little")
-        return self._start(sequence) + length * self.dtype.itemsize
 
 
 def write(index: Path, data: Path, documents: Iterable[np.ndarray], vocab_size: int) -> None:
