@@ -18,11 +18,14 @@ from jax.interpreters import mlir
 from maxtext.inspection.flops import matmul_flops
 from maxtext.specs.hardware import topology
 
-COMMON = "compile_topology_num_slices=1 per_device_batch_size=1 remat_policy=full"
+ONE_ROW = "compile_topology_num_slices=1 per_device_batch_size=1"
+DILOCO = "compile_topology_num_slices=2 ici_fsdp_parallelism=-1 dcn_diloco_parallelism=2 enable_diloco=true"
 CASES = {
-    "llama3.1-8b": "compile_topology=v5p-8 max_target_length=8192",
-    "olmo3-7b": "compile_topology=v5p-8 max_target_length=8192",
-    "qwen3-30b-a3b": "compile_topology=v5p-32 max_target_length=4096 ici_expert_parallelism=8",
+    "llama3.1-8b": f"compile_topology=v5p-8 max_target_length=8192 {ONE_ROW}",
+    "olmo3-7b": f"compile_topology=v5p-8 max_target_length=8192 {ONE_ROW}",
+    "qwen3-30b-a3b": f"compile_topology=v5p-32 max_target_length=4096 ici_expert_parallelism=8 {ONE_ROW}",
+    "gemma2-2b+diloco": f"compile_topology=tpu7x-8 {DILOCO}",
+    "qwen3-30b-a3b+diloco": f"compile_topology=tpu7x-16 {DILOCO}",
 }
 
 
@@ -35,7 +38,8 @@ def ours(settings: list[str], folder: Path) -> tuple[float, float, float]:
 def maxtext(python: str, settings: list[str], folder: Path) -> tuple[float, float, float]:
     run = peer.maxtext(python, "train_compile", settings, JAX_DUMP_IR_TO=str(folder), JAX_DUMP_IR_MODES="stablehlo")
     peaks = [float(match[1]) for _, line in run.lines if (match := re.search(r"(?i)peak[^:=]*: ([\d.]+) GiB", line))]
-    devices = topology(dict(setting.split("=") for setting in settings)["compile_topology"]).devices
+    given = dict(setting.split("=") for setting in settings)
+    devices = topology(given["compile_topology"]).devices * int(given["compile_topology_num_slices"])
     with mlir.make_ir_context():
         module = ir.Module.parse(max(folder.glob("*.mlir"), key=lambda path: path.stat().st_size).read_text())
         return peaks[-1], run.cpu_seconds, matmul_flops(module, devices)
@@ -49,7 +53,7 @@ def main() -> None:
 
     print("| Model | Trainer | Peak GiB | CPU seconds | Matmul FLOPs |\n|---|---|--:|--:|--:|")
     for model in options.models:
-        settings = f"model_name={model} {COMMON} {CASES[model]}".split()
+        settings = f"model_name={model.partition('+')[0]} {CASES[model]}".split()
         with tempfile.TemporaryDirectory() as folder:
             mine, theirs = ours(settings, Path(folder)), maxtext(options.maxtext_python, settings, Path(folder))
         for name, (peak, seconds, flops) in (("ours", mine), ("MaxText", theirs)):

@@ -1,6 +1,9 @@
-"""Runs a command of ours or of MaxText's, and measures it from outside."""
+"""Runs a command of ours, MaxText's or PyTorch's, and measures it from outside."""
 
+import itertools
+import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -8,6 +11,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from maxtext.checkpoint import hf_config
+from maxtext.configs.pyconfig import initialize
 
 # MaxText and libtpu look for cloud services unless told not to.
 OFFLINE = {
@@ -29,25 +35,52 @@ class Measurement:
     cpu_seconds: float
     peak_mib: float
 
+    @property
+    def steps(self) -> list[float]:
+        return [seconds for seconds, line in self.lines if "completed step: " in line]
 
-def ours(command: str, settings: Sequence[str]) -> Measurement:
-    return _measure([sys.executable, "-m", f"maxtext.{command}", "base.yml", *settings])
+    @property
+    def step_seconds(self) -> float:
+        """The first gap has warm-up in it, and the last is cut short in a trainer that logs one step late."""
+        return statistics.median(later - earlier for earlier, later in itertools.pairwise(self.steps[1:-1]))
 
 
-def maxtext(python: str, command: str, settings: Sequence[str], **variables: str) -> Measurement:
+def ours(command: str, settings: Sequence[str], cache: str = "", **variables: str) -> Measurement:
+    """Without a `cache` folder, each run starts with an empty one."""
+    return _measure([sys.executable, "-m", f"maxtext.{command}", "base.yml", *settings, *_places(cache)], variables)
+
+
+def maxtext(python: str, command: str, settings: Sequence[str], cache: str = "", **variables: str) -> Measurement:
     """`python` is that of an environment with maxtext[tpu]==0.2.7."""
     module = f"maxtext.trainers.pre_train.{command}"
-    return _measure([str(Path(python).absolute()), "-m", module, *settings, *MAXTEXT_KEYS], **variables)
+    words = [str(Path(python).absolute()), "-m", module, *settings, *MAXTEXT_KEYS, *_places(cache)]
+    return _measure(words, variables, isolated=True)
 
 
-def _measure(command: Sequence[str], **variables: str) -> Measurement:
-    """Each run starts in an empty folder, with an empty compilation cache."""
+def pytorch(python: str, settings: Sequence[str], compiled: bool, cache: str = "") -> Measurement:
+    """`python` is that of an environment with torch and transformers. It trains the model of our `settings`."""
+    config = initialize([None, *settings])
+    job = config.model_dump(include={"steps", "max_target_length", "per_device_batch_size", "dtype", "quantization"})
+    job |= {"model": hf_config.describe(config).fields, "compiled": compiled, "gpu": config.hardware == "gpu"}
+    command = [
+        str(Path(python).absolute()),
+        str(Path(__file__).absolute().with_name("torch_steps.py")),
+        json.dumps(job),
+    ]
+    return _measure(command, {"TORCHINDUCTOR_CACHE_DIR": cache or "cache", "HF_HUB_OFFLINE": "1"})
+
+
+def _places(cache: str) -> list[str]:
+    return ["base_output_directory=/{folder}/out", f"jax_cache_dir={cache or '/{folder}/cache'}"]
+
+
+def _measure(command: Sequence[str], variables: dict[str, str], isolated: bool = False) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         process = subprocess.Popen(
-            [*ISOLATED, *command, f"base_output_directory={folder}/out", f"jax_cache_dir={folder}/cache"],
+            [*(ISOLATED if isolated else ()), *(word.replace("/{folder}", folder) for word in command)],
             cwd=folder,
-            env=os.environ | OFFLINE | variables | {"PYTHONUNBUFFERED": "1"},
+            env=os.environ | OFFLINE | variables | {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": ""},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

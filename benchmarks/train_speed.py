@@ -1,79 +1,97 @@
-"""Trains the same model here and in MaxText 0.2.7, in turn, on this machine's CPU.
+"""Trains the same models here, in MaxText 0.2.7 and in PyTorch, in turn, on this machine's CPU.
 
     python -m venv ../peer && ../peer/bin/pip install 'maxtext[tpu]==0.2.7'
-    python benchmarks/train_speed.py --maxtext-python ../peer/bin/python
+    python -m venv ../torch && ../torch/bin/pip install torch transformers
+    python benchmarks/train_speed.py --maxtext-python ../peer/bin/python --torch-python ../torch/bin/python
 
-We run at our defaults. MaxText runs at several settings, and its best figure in each column is the one to beat.
+We run at our defaults. A peer runs at several settings, and its best figure in each column is the one to beat.
 Steps are timed from outside, between log lines, because the seconds that MaxText logs lag its steps.
 """
 
 import argparse
-import itertools
 import statistics
+import tempfile
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import peer
 
-TOKENS = 8 * 512
+TOKENS = 4096  # In a step of every model.
 COMMON = (
     "run_name=benchmark hardware=cpu dataset_type=synthetic enable_checkpointing=false dtype=float32 "
     "weight_dtype=float32 base_emb_dim=256 base_num_decoder_layers=4 base_num_query_heads=4 base_num_kv_heads=4 "
     "head_dim=64 vocab_size=8192 max_target_length=512 per_device_batch_size=8"
 )
+DENSE = "decoder_block=llama2 base_mlp_dim=1024"
+EXPERTS = "base_mlp_dim=256 base_moe_mlp_dim=256 num_experts=16 num_experts_per_tok=2"
 MODELS = {
-    "dense": "decoder_block=llama2 base_mlp_dim=1024",
-    "moe": "decoder_block=qwen3_moe base_mlp_dim=256 base_moe_mlp_dim=256 num_experts=16 num_experts_per_tok=2 "
-    "use_qk_norm=true norm_topk_prob=true",
+    "dense": DENSE,
+    "moe": f"decoder_block=qwen3_moe {EXPERTS} use_qk_norm=true norm_topk_prob=true",
+    "wide": f"{DENSE} base_emb_dim=512 base_mlp_dim=2048 base_num_query_heads=8 base_num_kv_heads=8 vocab_size=32000 "
+    "max_target_length=2048 per_device_batch_size=2",
+    "bf16": f"{DENSE} dtype=bfloat16",
+    "hybrid": f"decoder_block=olmoe3 {EXPERTS} attention_pattern=KKKG first_num_dense_layers=1 shared_experts=1",
+    "text": f"{DENSE} dataset_type=grain grain_file_type=text tokenizer_type=bytes num_epoch=99 "
+    f"grain_train_files={Path(__file__).absolute().parents[1]}/docs/*.md",
 }
-MAXTEXT_SETTINGS = {
-    "dense": [f"remat_policy={policy} scan_layers=false" for policy in ("full", "minimal", "none")],
-    "moe": [f"remat_policy=none scan_layers=false megablox=false sparse_matmul={on}" for on in ("true", "false")],
-}
-OUR_VARIANTS = {"dense": [], "moe": ["num_experts=64"]}
+OURS_ALONE = ("hybrid", "text")  # Neither peer has OLMoE3. Text is to be held against our own dense row.
+FOR_DENSE = ["remat_policy=full scan_layers=true", "remat_policy=none scan_layers=false"]
+FOR_MOE = [f"remat_policy=none scan_layers=false megablox=false sparse_matmul={on}" for on in ("true", "false")]
 
 
 class Result(NamedTuple):
     tokens_per_second: float
     peak_mib: float
-    first_step_seconds: float
+    cold_seconds: float  # To the first step.
+    warm_seconds: float  # The same, with the compilation cache of the run before.
 
 
-def summarise(run: peer.Measurement) -> Result:
-    times = [seconds for seconds, line in run.lines if "completed step: " in line]
-    # The first gap has warm-up in it, and the last is cut short in a trainer that logs one step late.
-    gaps = [later - earlier for earlier, later in itertools.pairwise(times[1:-1])]
-    return Result(TOKENS / statistics.median(gaps), run.peak_mib, times[0])
+def measure(run: Callable[..., peer.Measurement], warm: bool) -> Result:
+    with tempfile.TemporaryDirectory() as cache:
+        runs = [run(cache=cache) for _ in range(1 + warm)]
+    speed = TOKENS / statistics.median(each.step_seconds for each in runs)
+    return Result(speed, runs[0].peak_mib, runs[0].steps[0], runs[1].steps[0] if warm else float("nan"))
+
+
+def trainers(model: str, options: argparse.Namespace) -> dict[tuple[str, str], Callable[..., peer.Measurement]]:
+    words = f"{COMMON} {MODELS[model]} steps={options.steps}".split()
+    shared = [*{word.partition("=")[0]: word for word in words}.values()]
+    found = {("ours", ""): partial(peer.ours, "train", shared)}
+    for settings in (FOR_MOE if model == "moe" else FOR_DENSE) if options.maxtext_python else ():
+        theirs = [*shared, "attention=dot_product", *settings.split()]
+        found["MaxText", settings] = partial(peer.maxtext, options.maxtext_python, "train", theirs)
+    for settings in ("torch.compile", "eager") if options.torch_python else ():
+        found["PyTorch", settings] = partial(peer.pytorch, options.torch_python, shared, settings != "eager")
+    return {name: run for name, run in found.items() if name[0] == "ours" or model not in OURS_ALONE}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--maxtext-python", required=True)
-    parser.add_argument("--model", choices=MODELS, default="dense")
+    parser.add_argument("--maxtext-python")
+    parser.add_argument("--torch-python")
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of this many runs")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=12, help="5 or more")
+    parser.add_argument("--warm", action="store_true", help="run each again, with its compilation cache")
     options = parser.parse_args()
 
-    shared = f"{COMMON} {MODELS[options.model]} steps={options.steps}".split()
-    runs: dict[str, list[Result]] = defaultdict(list)
-    for _ in range(options.rounds):
-        runs["ours"].append(summarise(peer.ours("train", shared)))
-        for settings in OUR_VARIANTS[options.model]:
-            runs[f"ours, `{settings}`"].append(summarise(peer.ours("train", [*shared, *settings.split()])))
-        for settings in MAXTEXT_SETTINGS[options.model]:
-            arguments = [*shared, "attention=dot_product", *settings.split()]
-            runs[f"MaxText, `{settings}`"].append(summarise(peer.maxtext(options.maxtext_python, "train", arguments)))
-
-    medians = {name: Result(*map(statistics.median, zip(*results, strict=True))) for name, results in runs.items()}
-    print("| Trainer | Tokens/s | Peak MiB | Seconds to first step |\n|---|--:|--:|--:|")
-    for name, (speed, memory, first) in medians.items():
-        print(f"| {name} | {speed:,.0f} | {memory:,.0f} | {first:.1f} |")
-    mine, theirs = medians["ours"], [result for name, result in medians.items() if name.startswith("MaxText")]
-    speeds, memories, firsts = zip(*theirs, strict=True)
-    print(
-        f"| ours / MaxText's best | {mine.tokens_per_second / max(speeds):.2f} | {mine.peak_mib / min(memories):.2f} "
-        f"| {mine.first_step_seconds / min(firsts):.2f} |"
-    )
+    print("| Model | Trainer | Tokens/s | Peak MiB | First step, s | With a cache |\n|---|---|--:|--:|--:|--:|")
+    for model in options.model:
+        runs = defaultdict(list)
+        for _ in range(options.rounds):
+            for name, run in trainers(model, options).items():
+                runs[name].append(measure(run, options.warm))
+        medians = {name: Result(*map(statistics.median, zip(*each, strict=True))) for name, each in runs.items()}
+        for name, (speed, memory, cold, warm) in medians.items():
+            print(f"| {model} | {' '.join(name)} | {speed:,.0f} | {memory:,.0f} | {cold:.1f} | {warm:.1f} |")
+        for other in dict.fromkeys(name for name, _ in medians if name != "ours"):
+            speeds, *costs = zip(*(medians[name] for name in medians if name[0] == other), strict=True)
+            ratios = (a / b for a, b in zip(medians["ours", ""], (max(speeds), *map(min, costs)), strict=True))
+            print(f"| {model} | ours / {other}'s best |", *(f"{ratio:.2f} |" for ratio in ratios))
+        print(end="", flush=True)
 
 
 if __name__ == "__main__":

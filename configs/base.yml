@@ -296,6 +296,7 @@ scan_layers: auto
 num_vocab_tiling: auto              # Parts of a row whose logits exist at one time. 1 is the plain loss.
 vocab_tiling_seq_major: false       # A tile is a span of positions in all rows, and not a run of consecutive tokens.
 rows_per_pass: auto                 # Rows that a device, with those that share them, takes through the model at once.
+cpu_cores: auto                     # On one CPU device: cores that take passes of their own. 1: they share each operation.
 remat_policy: auto                  # What is kept for the backward pass: see docs/performance.md.
 decoder_layer_input: device         # With remat_policy=custom: device or offload.
 query_proj: remat                   # With remat_policy=custom: remat, device or offload. So are the rest.

@@ -4,6 +4,7 @@ import inspect
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ Arguments are an optional YAML file, then key=value pairs. M_KEY=value in the en
 base.yml lists every key with its default: {base}
 
 Exit codes: 0 finished, 1 failed, 2 bad input, 143 stopped by SIGTERM, 42 lost a peer or hung."""
+owns_process = threading.Event()  # Not set in a program that calls a `main`.
 
 
 def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_config: bool = True) -> NoReturn:
@@ -22,6 +24,7 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
     if {"-h", "--help"} & set(argv[1:]):
         print(inspect.getdoc(main), ARGUMENTS.format(base=CONFIGS / "base.yml") if takes_config else "", sep="\n")
         sys.exit(0)
+    owns_process.set()
     # Until training starts there is nothing to save. The loop then installs its own handler.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:

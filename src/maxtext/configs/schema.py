@@ -513,6 +513,7 @@ class Speed(Data, KeptTensors, Splash, Splitting, Products):
     num_vocab_tiling: Count | None
     vocab_tiling_seq_major: bool
     rows_per_pass: Count | None
+    cpu_cores: Annotated[Count, Field(le=256)] | None
     remat_policy: Literal[
         "auto",
         "none",

@@ -16,6 +16,7 @@ from maxtext.kernels.matmul import nn, nt, tn
 from maxtext.specs.tuning import Tuning
 
 MEGABLOX_ROWS = 512
+SMALL_TILE = 64  # With fewer rows, fetching a tile's matrix takes longer than its padding would.
 
 
 def grouped_matmul(x: Array, weights: Array, sizes: Array, tuning: Tuning) -> Array:
@@ -49,7 +50,8 @@ def _tiles(rows: int, sizes: Array, per_group: int, largest: int) -> tuple[int, 
 
     There are as many tiles as the worst case needs. The last result is the running total of those that groups use.
     """
-    size = min(max(1 << (rows // (len(sizes) * per_group)).bit_length() >> 1, 16), largest)
+    run = 1 << (rows // len(sizes)).bit_length() >> 1  # The mean, as a power of two.
+    size = min(max(run // per_group, min(run, SMALL_TILE), 16), largest)
     counts = -(-sizes // size)
     used, tiles = counts.cumsum(), jnp.arange(rows // size + len(sizes))
     groups = jnp.minimum((tiles[:, None] >= used).sum(1), len(sizes) - 1)

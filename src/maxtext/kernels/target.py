@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from jax.sharding import Mesh
+
 from maxtext.parallel.rules import Rules
 from maxtext.specs.tuning import Tuning
 
@@ -12,3 +14,4 @@ class Target:
     rules: Rules
     # Replaces the kernels that can be compiled only on a real device by stand-ins with the same buffers.
     stand_ins: bool = False
+    cores: Mesh | None = None  # Those that share out one CPU device's passes.

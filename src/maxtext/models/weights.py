@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -67,9 +68,10 @@ def bind(model: M, params: Params) -> M:
 
 def initial_values(model: nnx.Module, seed: int) -> Params:
     """Each weight's random key comes from its name, so a new weight leaves the others as they were."""
-    root = jax.random.key(seed, impl="threefry2x32")
-    values = {}
-    for name, weight in declared(model).items():
-        key = jax.random.fold_in(root, jnp.uint32(zlib.crc32(name.encode())))
-        values[name] = weight.distribution.draw(key, weight.shape).astype(weight.dtype)
-    return values
+    weights = declared(model)
+    numbers = np.array([zlib.crc32(name.encode()) for name in weights], np.uint32)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed, impl="threefry2x32"), numbers)
+    return {
+        name: weight.distribution.draw(key, weight.shape).astype(weight.dtype)
+        for (name, weight), key in zip(weights.items(), keys, strict=True)
+    }

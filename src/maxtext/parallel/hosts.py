@@ -104,6 +104,8 @@ def use_cache(folder: str) -> None:
     if folder and "://" not in folder:
         with accessing(f"jax_cache_dir={folder}"):
             path.mkdir(parents=True, exist_ok=True)
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)  # The first weights' program too.
     setting = str(path) if folder else None
     if setting != jax.config.jax_compilation_cache_dir:
         from jax.experimental.compilation_cache import compilation_cache

@@ -83,7 +83,7 @@ class Rules:
         return self.sharding(*places) if any(places) else self.sharding()
 
     def place(self, x: Array, *axes: str | Axes | None) -> Array:
-        return jax.lax.with_sharding_constraint(x, self.sharding(*axes))
+        return jax.lax.with_sharding_constraint(x, self.sharding(*axes)) if self.mesh.size > 1 else x
 
     def rows(self, x: Array) -> Array:
         """Keeps an activation [row, token, ...] as it is between layers."""
@@ -181,7 +181,7 @@ class Rules:
                 f"{name} of shape {tuple(shape)} cannot be split {ways} ways. Choose an ici_fsdp_parallelism (times "
                 "dcn_fsdp_parallelism) that divides base_emb_dim, and give the other devices to ici_data_parallelism."
             )
-        split(self.axes("fsdp_transpose"), sides(*WIDE, "embed"))
+        split(self.axes("fsdp_transpose", "core"), sides(*WIDE, "embed"))
         layers = [0] * stacked
         split(self.axes("stage"), layers + choices if self.stages_hold_runs else choices + layers)
         return places

@@ -10,7 +10,8 @@ from maxtext.specs import remat, splits
 from maxtext.specs.layout import ROWS, TOKENS, Layout
 from maxtext.specs.model import ModelSpec
 
-CPU_TOKENS_PER_PASS = 512  # Their activations stay in cache. With experts, it is the tokens that each one gets.
+CPU_TOKENS_PER_PASS = 512  # Their activations stay in cache.
+CPU_TOKENS_PER_EXPERT = 128  # Enough to fill its tiles.
 CPU_ACTIVATION_BYTES = 2**31  # Above this, a CPU recomputes layers as accelerators do.
 CPU_UNROLLED_LAYERS = 8  # Unrolled layers run faster, but compile in time proportional to their number.
 LOGITS_PER_TILE = {"cpu": 2**24, "gpu": 2**28, "tpu": 2**28}
@@ -61,6 +62,7 @@ class Tuning:
     quantization: Quantization = Quantization()
     overlap: str = ""  # Of the tensor axes' transfers: "ring", or Transformer Engine's "mlp" or "full".
     max_segments: int = -1
+    cores: int = 1
 
     @property
     def uses_transformer_engine(self) -> bool:
@@ -73,6 +75,7 @@ class Tuning:
         delta = f", KDA in chunks of {self.delta_chunk}" if self.delta_chunk else ""
         quantized = f"{self.quantization.name} projections{' (not the routed experts)' if self.experts else ''}"
         more = {
+            f"passes on {self.cores} cores": self.cores > 1,
             f"context by {self.context}": self.context,
             str(self.pipeline): self.pipeline,
             quantized: self.quantization.name,
@@ -91,6 +94,7 @@ def tune(
     devices: int = 1,
     rows_at_once: int = 1,
     layout: Layout | None = None,
+    cores: int = 1,
 ) -> Tuning:
     """A pass must hold a multiple of `rows_at_once` rows. Without a `layout`, the `devices` only split the batch."""
     if layout is None:
@@ -98,13 +102,13 @@ def tune(
         layout = Layout((devices, 1, 1), (1, 1, 1), batch, batch, batch)
     splits.check(config, model, layout)
     on_cpu, length = platform == "cpu", config.max_target_length // layout.size(*TOKENS)
-    rows = _rows_per_pass(config, model, layout, on_cpu, rows_at_once)
+    rows = _rows_per_pass(config, model, layout, on_cpu, rows_at_once, cores)
 
     policy: str = config.remat_policy
     if policy == "auto":
         hidden = model.moe.top_k * (model.moe.mlp_dim + model.emb_dim) if model.moe else model.mlp_dim
         activation_bytes = 4 * rows * length * len(model.layers) * (12 * model.emb_dim + 4 * hidden)
-        policy = "none" if on_cpu and activation_bytes <= CPU_ACTIVATION_BYTES else "full"
+        policy = "none" if on_cpu and activation_bytes * max(cores // 2, 1) <= CPU_ACTIVATION_BYTES else "full"
 
     scan_layers = config.scan_layers
     if scan_layers is None:
@@ -136,20 +140,23 @@ def tune(
         quantization=Quantization(config.quantization, *(method.replace(" ", "") for method in methods)),
         overlap="ring" if config.use_collective_matmul else config.te_overlap,
         max_segments=config.max_segments_per_seq,
+        cores=cores,
     )
 
 
-def _rows_per_pass(config: Speed, model: ModelSpec, layout: Layout, on_cpu: bool, rows_at_once: int) -> int:
+def _rows_per_pass(config: Speed, model: ModelSpec, layout: Layout, on_cpu: bool, rows_at_once: int, cores: int) -> int:
     ways, stages = layout.size(*ROWS), layout.size("stage")
     whole = [size for size in divisors(layout.micro_batch // ways) if not size * ways % rows_at_once + size % stages]
     if config.rows_per_pass and config.rows_per_pass not in whole:
         raise InputError(
-            f"rows_per_pass={config.rows_per_pass} must divide a device's {whole[-1]} rows, and leave whole groups of "
-            f"load_balance_group_seqs and equal shares for a pipeline's stages. Use one of {whole}."
+            f"rows_per_pass={config.rows_per_pass} would split a group of load_balance_group_seqs, or share out a "
+            f"device's {whole[-1]} rows unevenly between passes or a pipeline's stages. Use one of {whole}."
         )
     if config.rows_per_pass or not on_cpu or stages > 1:
         return config.rows_per_pass or whole[-1]
-    tokens = CPU_TOKENS_PER_PASS * (model.moe.experts // model.moe.top_k if model.moe else 1) * layout.size(*TOKENS)
+    routed = CPU_TOKENS_PER_EXPERT * model.moe.experts // model.moe.top_k if model.moe else 0
+    tokens = max(CPU_TOKENS_PER_PASS, routed) * layout.size(*TOKENS)
+    whole = [size for size in whole if layout.global_batch // size % cores == 0]
     return max(size for size in whole if size == whole[0] or size * config.max_target_length <= tokens)
 
 

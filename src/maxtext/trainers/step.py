@@ -1,6 +1,7 @@
 """The training and evaluation steps, as pure functions. Their batches are [pass, row, ...]."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,10 +17,13 @@ from maxtext.models.transformer import Transformer, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind
 from maxtext.optimizers import Optimizer, clipping_factor, global_norm, ranges
 from maxtext.optimizers.schedules import learning_rate_schedule
+from maxtext.parallel import cores
 from maxtext.specs.names import ROUTER_BIAS
 from maxtext.trainers.balancing import bias_update, router_stats
 from maxtext.trainers.loss import Loss, Sums, token_sums
 from maxtext.trainers.state import TrainState
+
+Pass = Callable[[Params, Any], tuple[Any, Any]]
 
 
 def train_step(
@@ -67,7 +71,7 @@ def eval_step(model: Transformer, optimizer: Optimizer, state: TrainState, batch
         return token_sums(bind(model, params), rows, 0.0)[1] | {"divisor": rows.share.sum()}, None
 
     with emo_eval_pools():
-        return _over_passes(one_pass, eval_params(optimizer, state), batch)[0]
+        return _over_passes(one_pass, model)(eval_params(optimizer, state), batch)[0]
 
 
 def eval_params(optimizer: Optimizer, state: TrainState) -> Params:
@@ -91,16 +95,20 @@ def summed_gradients(
         return (jax.tree.map(lambda gradient: gradient.astype(jnp.float32), gradients), sums), routers
 
     unrolled = not model.target.tuning.scan_layers and not model.target.tuning.pipeline
-    (gradients, sums), routers = _over_passes(
-        one_pass, unstack_layers(params) if unrolled else params, (batch, numbers)
-    )
+    params = unstack_layers(params) if unrolled else params
+    (gradients, sums), routers = _over_passes(one_pass, model)(params, (batch, numbers))
     # [pass, layer, row, ...] to [layer, pass * row, ...]
     routers = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], numbers.size, *x.shape[3:]), routers)
     return stack_layers(gradients), sums, routers
 
 
-def _over_passes(function: Callable[[Params, Any], tuple[Any, Any]], params: Params, passes: Any) -> tuple[Any, Any]:
+def _over_passes(function: Pass, model: Transformer) -> Pass:
     """The sum of each pass's first result, and the stack of its second."""
+    in_turn = partial(_in_turn, function)
+    return cores.shared_out(in_turn, model.target.cores) if model.target.cores else in_turn
+
+
+def _in_turn(function: Pass, params: Params, passes: Any) -> tuple[Any, Any]:
     function = jax.jit(function, inline=True)  # Traced once, for both its shapes and the loop.
     first = jax.tree.map(lambda array: array[0], passes)
     if len(jax.tree.leaves(passes)[0]) == 1:

@@ -17,6 +17,8 @@ def options(chip: Chip | None, tuning: Tuning, given: str) -> dict[str, Any]:
     ours = dict(chip.flags) if chip else {}
     if chip and chip.large_vmem_kib and tuning.splash and tuning.splash.multiple > 1024:
         ours["xla_tpu_scoped_vmem_limit_kib"] = str(chip.large_vmem_kib)
+    if tuning.cores > 1:  # By default the process aborts when one core has waited 40 seconds for another.
+        ours |= {f"xla_cpu_collective_call_{name}_seconds": "86400" for name in ("warn_stuck", "terminate_timeout")}
     flags = {name: value for name, value in ours.items() if name not in _flags(variables)} | _flags(given)
     return {name: _typed(value) for name, value in flags.items()}
 

@@ -46,11 +46,11 @@ class Job(NamedTuple):
         return self.data.identity | ({"the ramp-up": sizes} if len(sizes) > 1 else {})
 
 
-def open_job(config: Config, devices: Sequence[jax.Device]) -> Job:
+def open_job(config: Config, devices: Sequence[jax.Device], offered: Sequence[jax.Device] = ()) -> Job:
     config = config.model_copy(update={"run_name": peers.first_hosts(config.run_name)})  # It can come from the clock.
     with peers.together():
         *ramp, last = stages(config, len(devices))
-        program = Program(config, devices)
+        program = Program(config, devices, offered=offered)
         programs = {step: _ramping(config, size, devices) for step, size in ramp} | {last.first_step: program}
         job = Job(programs, Loader(config, "train", program.layout.global_batch), Evaluation(program))
         for size in (each.layout.global_batch for each in programs.values() if config.reads_documents):

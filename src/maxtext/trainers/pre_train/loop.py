@@ -21,7 +21,7 @@ from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Reporter
 from maxtext.metrics.writers import all_writers
-from maxtext.parallel import hosts, peers
+from maxtext.parallel import cores, hosts, peers
 from maxtext.trainers.pre_train import compiled_file
 from maxtext.trainers.pre_train.job import Job, open_job
 from maxtext.trainers.pre_train.program import Program
@@ -33,7 +33,9 @@ from maxtext.trainers.pre_train.watchdog import Watchdog
 
 def train(config: Config) -> None:
     with peers.watched():
-        job = open_job(config, hosts.start(config))
+        offered, devices = cores.offer(config.cpu_cores), hosts.start(config)
+        by_core = offered and devices[0].platform == "cpu"
+        job = open_job(config, devices[:1], devices) if by_core else open_job(config, devices)
         if config.te_overlap:
             transformer_engine.bootstrap(job.program.layout.size("tensor_sequence"))
         try:

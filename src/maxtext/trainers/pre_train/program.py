@@ -19,11 +19,13 @@ from maxtext.kernels.target import Target
 from maxtext.models.transformer import Transformer
 from maxtext.models.weights import Params, declared, initial_values
 from maxtext.optimizers.ranges import remembering
+from maxtext.parallel.cores import mesh_of
 from maxtext.parallel.feed import Feed
 from maxtext.parallel.mesh import build_mesh, count_slices
 from maxtext.parallel.rules import Rules
 from maxtext.specs import counts
 from maxtext.specs.balancing import balancing
+from maxtext.specs.cores import cores
 from maxtext.specs.hardware import chip_of
 from maxtext.specs.layout import ROWS, layout
 from maxtext.specs.model import model_spec
@@ -43,20 +45,29 @@ class Program:
     """Building one allocates nothing on the devices."""
 
     def __init__(
-        self, config: Config, devices: Sequence[jax.Device], slices: int | None = None, stand_ins: bool = False
+        self,
+        config: Config,
+        devices: Sequence[jax.Device],
+        slices: int | None = None,
+        stand_ins: bool = False,
+        offered: Sequence[jax.Device] = (),
     ) -> None:
+        """`offered` has a device for each core of the one CPU in `devices`."""
         self.config, self.spec = config, model_spec(config)
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
         self.chip, replica = chip_of(devices[0].device_kind), self.layout.replica
         groups = balancing(config, replica) if self.spec.moe else None
         self.loss = Loss(config.z_loss_multiplier, groups)
         at_once = groups.rows_at_once if groups else 1
-        self.tuning = tune(config, self.spec, devices[0].platform, replica.devices, at_once, replica)
+        count = cores(config, self.spec, replica, at_once, len(offered))
+        self.tuning = tune(config, self.spec, devices[0].platform, replica.devices, at_once, replica, count)
         apart = tuple(axis for axis, size in zip(self.layout.axes, self.layout.ici, strict=True) if size == 1)
         plan = self.tuning.pipeline
         in_runs = bool(plan and plan.repeats == 1 and not plan.first_layer)
-        self.rules = Rules(build_mesh(config, self.layout, devices), apart=apart, stages_hold_runs=in_runs)
-        self.model = Transformer(self.spec, Target(self.tuning, self.rules, stand_ins))
+        rules = Rules(build_mesh(config, self.layout, devices), apart=apart, stages_hold_runs=in_runs)
+        by_core = mesh_of(offered[:count]) if count > 1 else None
+        self.rules = Rules(by_core) if by_core else rules  # For the state and the batch.
+        self.model = Transformer(self.spec, Target(self.tuning, rules, stand_ins, by_core))
         # The shapes of one copy of the weights, as they are loaded and evaluated.
         self.weights = {name: self._placed(name, weight.get_value()) for name, weight in declared(self.model).items()}
         self.optimizer = optimizers.build(config, undecayed(self.spec, config.adamw_mask), _shardings(self.weights))
@@ -74,7 +85,8 @@ class Program:
 
     def initial_params(self) -> Params:
         draw = partial(initial_values, self.model, self.config.init_weights_seed)
-        return jax.jit(draw, out_shardings=_shardings(self.weights))()
+        quickly = {"xla_backend_optimization_level": 1} if self.tuning.platform == "cpu" else None
+        return jax.jit(draw, out_shardings=_shardings(self.weights), compiler_options=quickly)()
 
     def initial_state(self, params: Params) -> State:
         donated = () if self.config.enable_diloco else 0  # There the state has no array of a weight's shape and place.
@@ -122,12 +134,12 @@ class Program:
 
     def feed(self, rows: int, training: bool = True) -> Feed:
         """An evaluation's rows may need padding."""
-        rows += -rows % self.fewest_rows
-        size = math.gcd(rows, self.tuning.rows_per_pass * self.layout.size(*ROWS))
+        rows += -rows % (self.fewest_rows * self.tuning.cores)
+        size = math.gcd(rows // self.tuning.cores, self.tuning.rows_per_pass * self.layout.size(*ROWS))
         if training and self.config.enable_diloco:
             count, sharding = self.layout.size("diloco"), self.rules.sharding("diloco", None, self.rules.batch[1:])
             return Feed((count, rows // size, size // count), sharding)
-        return Feed((rows // size, size), self.rules.sharding(None, self.rules.batch))
+        return Feed((rows // size, size), self.rules.sharding(self.rules.axes("core") or None, self.rules.batch))
 
     @property
     def fewest_rows(self) -> int:
@@ -137,7 +149,7 @@ class Program:
 
     @cached_property
     def _trained_model(self) -> Transformer:
-        rules = self.rules.within("diloco") if self.config.enable_diloco else self.rules
+        rules = self.rules.within("diloco") if self.config.enable_diloco else self.model.target.rules
         spec = replace(self.spec, delayed_scaling=self.config.quantization == "te_fp8_delayedscaling")
         return Transformer(spec, replace(self.model.target, rules=rules))
 

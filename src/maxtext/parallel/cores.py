@@ -1,0 +1,41 @@
+"""Gives a CPU's cores a JAX device each. To the rest of the trainer they stay one device."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from maxtext import command
+from maxtext.parallel import cluster
+from maxtext.specs.layout import AXES
+
+AXIS = "core"
+MOST = 16
+
+
+def offer(asked: int | None) -> bool:
+    """Before JAX starts. Not in a program that calls `main`, as its own devices would change."""
+    chosen = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    here = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if chosen or cluster.detect() or not command.owns_process.is_set():
+        return False
+    jax.config.update("jax_num_cpu_devices", asked or min(here, MOST))
+    return True
+
+
+def mesh_of(cores: Sequence[jax.Device]) -> Mesh:
+    return Mesh(np.array(cores).reshape(-1, *[1] * len(AXES)), (AXIS, *AXES))
+
+
+def shared_out(function: Callable[[Any, Any], tuple[Any, Any]], mesh: Mesh) -> Callable[[Any, Any], tuple[Any, Any]]:
+    """`function` of the weights and of each core's run of passes. Its first results are added, its second joined."""
+
+    def on_core(params: Any, passes: Any) -> tuple[Any, Any]:
+        summed, kept = function(params, passes)
+        return jax.lax.psum(summed, AXIS), kept
+
+    specs = PartitionSpec(), PartitionSpec(AXIS)
+    return jax.shard_map(on_core, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)

@@ -1,0 +1,28 @@
+"""How many of a CPU's cores take passes of their own. Otherwise they share each operation, and wait after it."""
+
+from maxtext.configs.checks import divisors
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError
+from maxtext.specs import counts
+from maxtext.specs.layout import Layout
+from maxtext.specs.model import ModelSpec
+
+FEWEST_FLOPS = 2e10  # In a smaller step, summing the cores' gradients costs more than it saves.
+MOST_BYTES = 2**33  # Each core holds the weights, a pass's gradient and its own sum.
+
+
+def cores(config: Config, model: ModelSpec, layout: Layout, rows_at_once: int, offered: int) -> int:
+    rows, unit = layout.global_batch, config.rows_per_pass or rows_at_once
+    even = [count for count in divisors(rows) if count == 1 or rows // count % unit == 0]
+    plain = not (config.enable_diloco or config.enable_rampup_batch_size or config.compiled_trainstep_file)
+    if (asked := config.cpu_cores or 0) > 1:
+        if not plain or offered < asked:
+            raise InputError(
+                f"cpu_cores={asked} is for the train command on one CPU device, without enable_diloco, "
+                "enable_rampup_batch_size or compiled_trainstep_file. Set cpu_cores=auto."
+            )
+        if asked not in even:
+            raise InputError(f"cpu_cores={asked} must give each core whole passes. Use one of {even}.")
+    flops = rows * config.max_target_length * counts.flops_per_token(model, config.max_target_length).total
+    most = min(offered, MOST_BYTES // (12 * counts.parameters(model))) if plain and flops >= FEWEST_FLOPS else 1
+    return asked or max(count for count in even if count <= max(most, 1))
