@@ -4,5 +4,7 @@ set -euo pipefail
 source "$(dirname "$0")/venv.sh"
 install "$dev_extras"
 cd "$root"
+# Nearly all of the time goes to compiling tiny programs, which LLVM then need not optimise.
+export XLA_FLAGS="--xla_backend_optimization_level=0 ${XLA_FLAGS:-}"
 # Each worker may take a GPU, so none takes all of its memory.
 XLA_PYTHON_CLIENT_PREALLOCATE=false exec python -m pytest -q -n 2 --dist loadfile "$@"

@@ -1,5 +1,6 @@
 """`python -m maxtext.prepare_data`."""
 
+import glob
 import shlex
 import sys
 from collections.abc import Sequence
@@ -37,15 +38,20 @@ def main(argv: Sequence[Any]) -> None:
     folder = (
         user_path(config.prepared_data_dir).absolute() if config.prepared_data_dir else config.run_directory / "tokens"
     )
+    if {",", ";"} & set(str(folder)):
+        raise InputError(f"prepared_data_dir={folder} has a comma or semicolon, which separate files. Use another.")
     tokenizer, settings, sources = Tokenizer(config), {"dataset_type": "grain", "grain_file_type": "mmap"}, []
     for split in _splits(config):
         shares, listed = paths.mixture(config, split), []
         for number, (patterns, weight) in enumerate(shares):
             name = f"{split}{number}" if len(shares) > 1 else split
             sources.append(Shards(folder, name, open_corpus(config, split, patterns), tokenizer))
-            listed.append(f"{folder}/{name}-*.idx" + (f",{weight / 1e9:.9g}" if len(shares) > 1 else ""))
+            listed.append(
+                f"{glob.escape(str(folder))}/{name}-*.idx" + (f",{weight / 1e9:.9g}" if len(shares) > 1 else "")
+            )
         settings[f"grain_{split}_files"] = ";".join(listed)
 
+    settings |= {"grain_train_mixture_config_path": ""} if config.grain_train_mixture_config_path else {}
     columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
     with progress.Progress(*columns, "documents", console=Console(stderr=True)) as bar:
         for shards in sources:

@@ -175,5 +175,7 @@ def test_tiktoken_splits_numbers_as_its_style_does(tmp_path):
     settings = {"tokenizer_type": "tiktoken", "tokenizer_path": tmp_path / "ranks"}
     for style, wanted in {"gpt2": [49, 50, 256, 257], "llama3": [257, 49, 50, 51, 52, 258]}.items():
         assert Tokenizer(tiny_config(**settings, tiktoken_style=style)).documents(["1234"])[0].tolist() == wanted
+    (blank,) = Tokenizer(tiny_config(**settings, tiktoken_style="gpt2")).documents(["a" + " " * 1_100_000 + "b"])
+    assert len(blank) == 1_100_003
     with pytest.raises(InputError, match=r"257 ranks.*tiktoken_style"):
         Tokenizer(tiny_config(**settings))

@@ -60,6 +60,21 @@ def test_documents_are_mixed_by_weight_in_either_notation(tmp_path):
             tiny_config(**TEXT, grain_train_files=wrong)
 
 
+def test_a_small_source_causes_no_padding_and_more_epochs_go_on_without_loss(numbered, tmp_path, capsys):
+    a, b = write_documents(tmp_path / "x", map(chr, range(40, 120))), write_documents(tmp_path / "y", "!")
+    settings = TEXT | {"packing": False, "grain_train_files": f"{a},1;{b},1"}
+    first = read(4, **settings, num_epoch=10)
+    assert f"as {b} has only 1" in capsys.readouterr().err
+    assert all(row[0] == 256 for rows, _ in first[:-1] for row in rows)
+    both = first[:2] + read(4, cursor=first[1][1], **settings, num_epoch=30)
+    seen = Counter(row[1] for rows, _ in both for row in rows if row[0])
+    assert seen.pop(ord("!")) == 30 and set(seen.values()) == {1} and len(seen) in (30, 31)
+
+    files = {"olmo_train_files": f"{tmp_path}/a,1;{tmp_path}/b,1", "num_epoch": 3}
+    batches = len(read(30, **numbered, **files))
+    assert batches == Loader(tiny_config(**numbered, **files), "train", 30).total_batches and batches in (4, 5)
+
+
 def test_after_a_change_of_mixture_each_source_goes_on(numbered, tmp_path):
     stages, seen, identity, cursor = ["{0}/a", "{0}/a,1;{0}/b,1", "{0}/b", "{0}/b,3;{0}/a,1"], [], None, {}
     for files in stages:

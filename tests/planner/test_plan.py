@@ -77,6 +77,10 @@ def test_a_chip_of_ones_own(tmp_path):
         planned(tmp_path, *JOB, f"--chip={tmp_path}/mine.yml")
     (tmp_path / "mine.yml").write_text(figures + "scale_out_gb_per_s: 50\n")
     assert planned(tmp_path, *JOB, f"--chip={tmp_path}/mine.yml")["capacity_bytes_per_device"] == 192 * 2**30
+    entry = "mine:\n  " + (figures + "scale_out_gb_per_s: 50\nplatform: GPU\nbest_matmul: 80").replace("\n", "\n  ")
+    (tmp_path / "mine.yml").write_text(entry)
+    with pytest.raises(InputError, match="best_matmul is a fraction"):
+        planned(tmp_path, *JOB, f"--chip={tmp_path}/mine.yml")
 
 
 def test_train_refuses_a_model_that_is_only_for_planning():

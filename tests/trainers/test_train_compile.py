@@ -86,12 +86,15 @@ def test_the_compiled_expert_product_is_never_dense(name):
 
 
 @needs_libtpu
-def test_offloading_moves_activations_and_optimizer_state_to_the_host(tmp_path):
+def test_offloading_moves_activations_and_optimizer_state_to_the_host(tmp_path, compiled_programs):
     offload = {"remat_policy": "custom", "decoder_layer_input": "offload", "context": "offload"}
     small = SMALL | {"vocab_size": 512, "per_device_batch_size": 1, "compile_topology": "v5e-1"}
     report = compile_job(tmp_path, **small, **offload, optimizer_memory_host_offload=True)
     assert report["optimizer_bytes_per_device"] < 100
-    assert report["host_bytes_per_device"] >= 8 * report["parameters"] + 3 * 1024 * (512 + 256) * 2
+    # The compiler can put the smaller activation in the buffer of a moment that it has fetched.
+    assert report["host_bytes_per_device"] >= 8 * report["parameters"] + 3 * 1024 * 512 * 2
+    on_host = re.findall(r"(bf16\[[\d,]*\])\{[^}]*S\(5\)", compiled_programs[0].as_text())
+    assert {"bf16[3,1,1024,512]", "bf16[3,1,2,1024,128]"} <= set(on_host)
 
 
 @needs_libtpu

@@ -12,7 +12,9 @@ from maxtext.specs.names import weight_names
 class Block(NamedTuple):
     rope_types: tuple[str, ...] = ("default",)
     scales_queries: bool = False  # Otherwise the attention scale is in the query weights.
-    period: int = 1  # The layers in one turn of its scan.
+    period: int = 1  # The layers in one turn of its scan. Each is a module of its own,
+    suffixes: tuple[str, ...] = ()  # unless they are one "layer", scanned or not, whose modules end in these.
+    padding: int = 0  # Rows that its presets add to the vocabulary.
 
 
 # Those whose checkpoints have given MaxText's own losses here: see end_to_end/test_maxtext_checkpoints.py.
@@ -22,7 +24,7 @@ BLOCKS = {
     "mixtral": Block(),
     "qwen3": Block(scales_queries=True),
     "qwen3_moe": Block(scales_queries=True),
-    "gemma2": Block(period=2),
+    "gemma2": Block(period=2, suffixes=("_local", "_global"), padding=128),
     "olmo3": Block(("default", "yarn"), scales_queries=True, period=4),
 }
 # Modules that one block names differently from the rest.
@@ -34,7 +36,6 @@ RENAMED = {
         "post_self_attention_layer_norm": "post_self_attention_norm",
     },
 }
-GEMMA_PADDING = 128  # Rows that MaxText's presets add to Gemma's vocabulary.
 
 
 class Place(NamedTuple):
@@ -80,10 +81,10 @@ def places(config: Model, scanned: bool) -> dict[str, list[Place]]:
 def _place(block: str, path: list[str], layer: int, scanned: bool) -> Place:
     turn, offset = divmod(layer, BLOCKS[block].period)
     module = RENAMED.get(block, {}).get(path[0], path[0])
-    if block == "gemma2":  # Its "layer" is a pair of ours, scanned or not.
-        module += ("_local", "_global")[offset]
+    if suffixes := BLOCKS[block].suffixes:
+        module += suffixes[offset]
         holder = "layers" if scanned else f"layers_{turn}"
-    elif block == "olmo3" and scanned:
+    elif BLOCKS[block].period > 1 and scanned:
         holder = f"layers.layers_{offset}"
     else:
         holder = "layers" if scanned else f"layers_{layer}"

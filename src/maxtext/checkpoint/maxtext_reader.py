@@ -21,6 +21,7 @@ class Tree:
     def __init__(self, arrays: Arrays, prefix: str, config: Model, shapes: dict[str, Any]) -> None:
         """Checks that the arrays under `prefix` are those of this model, whose weights have `shapes`."""
         self.arrays, self.prefix, self.config, self.shapes = arrays, prefix, config, shapes
+        self.block = layout.BLOCKS[config.decoder_block.lower()]
         stored = {name.removeprefix(prefix) for name in arrays.names if name.startswith(prefix)}
         self.places = layout.places(config, scanned=any(name.startswith("decoder.layers.") for name in stored))
         self.turns = Counter(place.array for places in self.places.values() for place in places)
@@ -104,7 +105,7 @@ class Tree:
         shape = layout.their_shape(name, ours[1:] if name.startswith("layers.") else ours, self.config.head_dim)
         if place.turn is not None:
             shape = (*shape[: self.scan_axis], self.turns[place.array], *shape[self.scan_axis :])
-        padded = name == "embedding" and self._gemma and store.shape == (shape[0] + layout.GEMMA_PADDING, shape[1])
+        padded = name == "embedding" and store.shape == (shape[0] + self.block.padding, shape[1])
         if (store.shape != shape and not padded) or "float" not in store.dtype.name:
             raise InputError(
                 f"{self.prefix}{place.array} of {self.arrays.path} is {store.dtype.name} {store.shape}, where this "
@@ -112,9 +113,5 @@ class Tree:
             )
 
     @property
-    def _gemma(self) -> bool:
-        return self.config.decoder_block.lower() == "gemma2"
-
-    @property
     def _depth_hint(self) -> str:
-        return ", with twice its base_num_decoder_layers, as it counts pairs" if self._gemma else ""
+        return ", with twice its base_num_decoder_layers, as it counts pairs" if self.block.suffixes else ""

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable
 from pathlib import Path, PurePath
+from typing import get_args
 
 from maxtext.configs.derived import phases, shares, skipped_batches, syncs
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, suggestion
 
 FILE_TYPES = ("text", "jsonl", "parquet", "arrayrecord", "tfrecord", "mmap")
-TOKENIZER_TYPES = ("bytes", "huggingface", "sentencepiece", "tiktoken")
+TOKENIZER_TYPES = get_args(Config.model_fields["tokenizer_type"].annotation)
 NOT_OPTIMIZERS = ("__init__", "ranges", "schedules", "spikes")
 RULES: list[Callable[[Config], str | None]] = []
 

@@ -84,7 +84,7 @@ class Share(NamedTuple):
 
 def shares(key: str, text: str) -> list[Share]:
     """MaxText's form of a mixture is PATTERN,WEIGHT;PATTERN,WEIGHT."""
-    if ";" not in text and not re.fullmatch(r"[^,]*[^\d,], *[\d.]+", text):
+    if ";" not in text and not re.fullmatch(r"[^,]*[^\d,], *[\d.]+|[^,]+, *(\d*\.\d+|1)", text):
         return [Share(text, 1)]
     return weighed(key, [entry.rpartition(",")[::2] for entry in text.split(";") if entry.strip()])
 

@@ -8,8 +8,8 @@ from maxtext.errors import InputError, accessing, brief, suggestion
 
 
 def preset_files(beside: Path) -> dict[str, Path]:
-    """A preset is looked for in models/ beside the user's config file, then one folder up, then in the package."""
-    folders = [beside / "models", beside.absolute().parent / "models", CONFIGS / "models"]
+    """A preset is looked for in models/ beside the user's config file, one folder up, in the package, then here."""
+    folders = [beside / "models", beside.absolute().parent / "models", CONFIGS / "models", Path("models")]
     return {path.stem: path for folder in reversed(folders) for path in folder.glob("*.yml")}
 
 

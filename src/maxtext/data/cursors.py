@@ -5,7 +5,7 @@ from typing import Any
 
 from maxtext.data import mixing
 
-Cursor = dict[str, int]
+Cursor = dict[str, int]  # Empty at the start.
 # What the loop saves beside the stream's own entries.
 TOKENS = "tokens"  # Trained on so far.
 UNEVALUATED = "unevaluated"  # A signal cut an evaluation short. The resume makes it up.

@@ -4,6 +4,8 @@ import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from maxtext.errors import note
+
 READ = "read."  # In a cursor: the items of a source that earlier mixtures of the run have used, by its fingerprint.
 
 
@@ -43,10 +45,28 @@ class Mixture:
     def epoch(self, position: int) -> int:
         return max((count - 1) // part.items for count, part in zip(self.read(position + 1), self.parts, strict=True))
 
+    def stretch(self, position: int, epochs: int) -> tuple[int, range]:
+        """A number, and the positions from here that may share a window or a batch.
+
+        One source's epochs are kept apart. A mixture's are not, as a small source would leave mostly padding.
+        """
+        if (epoch := self.epoch(position)) >= epochs:
+            return epoch, range(0)
+        if len(self.parts) > 1:
+            return 0, range(position, self.end(epochs - 1))
+        return epoch, range(position, self.end(epoch))
+
     def end(self, epoch: int) -> int:
         """The first position after this epoch."""
         beyond = sum(part.items for part in self.parts) * (epoch + 1)
         return bisect.bisect_right(range(min(beyond, 2**62)), epoch, key=self.epoch)
+
+
+def announce(parts: Sequence[Part], patterns: Sequence[str]) -> None:
+    if len(parts) > 1:
+        part, name = min(zip(parts, patterns, strict=True), key=lambda pair: pair[0].items / pair[0].weight)
+        length = Mixture(parts, {}).end(0)
+        note(f"an epoch of the mixture is {length:,} documents or rows, as {name} has only {part.items:,}")
 
 
 def identity(parts: Sequence[Part]) -> Any:

@@ -44,7 +44,9 @@ class Shards:
             each = recorded["documents_per_shard"]
             spans = enumerate(range(start, min(start + each, count)) for start in range(0, count, each))
             self.spans = {f"{name}-{number:05}": span for number, span in spans}
-            self.missing = [shard for shard in self.spans if not (folder / f"{shard}.idx").exists()]
+            self.missing = [
+                x for x in self.spans if not all((folder / f"{x}.{end}").exists() for end in ("idx", "bin"))
+            ]
 
     def write(self, processes: int, advance: Callable[[int], None]) -> int:
         """Returns the tokens that it wrote. `advance` is told of each batch of documents."""

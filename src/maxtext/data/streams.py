@@ -12,6 +12,7 @@ from maxtext.configs.schema import Data
 from maxtext.data import mixing, packing, paths
 from maxtext.data.batch import NO_TARGET, Row
 from maxtext.data.corpus import open_corpus
+from maxtext.data.cursors import Cursor
 from maxtext.data.mixing import Mixture, Part
 from maxtext.data.order import OlmoCoreOrder, Order, grain_order
 from maxtext.data.sources.documents import Document
@@ -22,7 +23,6 @@ from maxtext.data.tokenizers import Tokenizer
 from maxtext.data.workers import Workers
 from maxtext.errors import InputError
 
-Cursor = dict[str, int]  # Empty at the start.
 Split = Literal["train", "eval"]
 # Documents are packed a window at a time, in which a ready token counts as 4 characters. Both limits decide the order
 # of rows, so they are part of the checkpoint format.
@@ -93,7 +93,7 @@ class TokenStream:
         self.epochs, seed = _epochs_and_seed(config, split)
         self.sources: list[tuple[TokenFiles, Order]] = []
         self.parts = []
-        for patterns, weight in paths.mixture(config, split):
+        for patterns, weight in (shares := paths.mixture(config, split)):
             if split == "train" and config.olmo_index_path:
                 name, files = f"olmo_index_path={config.olmo_index_path}", open_index(config)
             else:
@@ -112,15 +112,18 @@ class TokenStream:
         self.remote = any(files.remote for files, _ in self.sources)
         self.identity = _identity(config, "token_order", "olmo_max_target_sequence_length")
         self.identity[key] = mixing.identity(self.parts)
-        self.epoch_rows = Mixture(self.parts, {}).end(0)
-        self.total_batches: int | None = self.epochs * -(-self.epoch_rows // batch)
+        mixing.announce(self.parts, [share.patterns for share in shares])
+        self.epoch_rows = len(Mixture(self.parts, {}).stretch(0, self.epochs)[1])
+        self.total_batches: int | None = -(-self.epoch_rows // batch) * (1 if len(shares) > 1 else self.epochs)
 
     def rows(self, cursor: Cursor) -> Iterator[Item]:
         mixture, start = Mixture(self.parts, cursor), cursor.get("row", 0)
-        while (epoch := mixture.epoch(start)) < self.epochs:
-            for position in range(start, start := mixture.end(epoch)):
+        epoch, positions = mixture.stretch(start, self.epochs)
+        while positions:
+            for position in positions:
                 row = _Unread(partial(self._read, mixture, position))
                 yield Item(epoch, row, {"row": position + 1, **mixture.earlier})
+            epoch, positions = mixture.stretch(positions.stop, self.epochs)
 
     def _read(self, mixture: Mixture, position: int) -> np.ndarray:
         source, place = mixture[position]
@@ -146,6 +149,7 @@ class TextStream:
             raise InputError(f"document_streams={self.lanes} is more than a source's {fewest} documents. Lower it.")
         self.identity = _identity(config, "packing", "max_segments_per_seq", "use_truncation")
         self.identity[self.key] = mixing.identity(self._parts(0))
+        mixing.announce(self._parts(0), [share.patterns for share in self.shares])
         self.identity |= {"the tokenizer": self.tokenizer.fingerprint} if self.tokenizer else {}
         self.identity |= {"document_streams": self.lanes} if self.lanes > 1 else {}
 
@@ -153,13 +157,13 @@ class TextStream:
         """Each lane has its own stretch of every epoch's order."""
         mixture, first = Mixture(self._parts(lane), cursor), cursor.get("row", 0)
         with ExitStack() as stack:
-            windows: Iterator[tuple[int, Any]] = self._windows(mixture, cursor.get("document", 0), lane)
+            windows: Iterator[tuple[Item, Any]] = self._windows(mixture, cursor, lane)
             if self.tokenizer:
                 windows = stack.enter_context(closing(Workers(self.tokenizer, self.processes))).tokenized(windows)
-            for start, documents in windows:
-                rows, epoch = self._packed(documents, start), mixture.epoch(start)
+            for (epoch, _, window), documents in windows:
+                rows = self._packed(documents, window["document"])
                 for index in range(first, len(rows)):
-                    yield Item(epoch, rows[index], {"document": start, "row": index + 1, **mixture.earlier})
+                    yield Item(epoch, rows[index], {**window, "row": index + 1, **mixture.earlier})
                 first = 0
 
     def _parts(self, lane: int) -> list[Part]:
@@ -169,8 +173,8 @@ class TextStream:
     def _stretch(self, documents: int, lane: int) -> range:
         return range(documents * lane // self.lanes, documents * (lane + 1) // self.lanes)
 
-    def _windows(self, mixture: Mixture, start: int, lane: int) -> Iterator[tuple[int, list[Document]]]:
-        """Each with its first position. None spans two epochs."""
+    def _windows(self, mixture: Mixture, cursor: Cursor, lane: int) -> Iterator[tuple[Item, list[Document]]]:
+        """Each with its epoch and cursor. A mixture's last says where it ends, as num_epoch may be raised."""
         readers = [corpus.reader() for corpus in self.corpora]
         orders = [corpus.order(self.epochs, self.seed) for corpus in self.corpora]
         sizes, remote = [len(reader) for reader in readers], any(corpus.remote for corpus in self.corpora)
@@ -181,17 +185,20 @@ class TextStream:
             epoch, index = divmod(place, len(stretches[source]))
             return readers[source][orders[source][epoch * sizes[source] + stretches[source][index]]]
 
-        while (epoch := mixture.epoch(start)) < self.epochs:
+        epoch, positions = mixture.stretch(start := cursor.get("document", 0), self.epochs)
+        positions = positions[: cursor.get("documents")]
+        while positions:
             window, characters = [], 0
-            for found in fetched(document, range(start, mixture.end(epoch)), remote):
+            for found in fetched(document, positions, remote):
                 window.append(found)
                 characters += len(found) * (1 if self.tokenizer else 4)
                 if characters >= WINDOW_CHARACTERS or len(window) == WINDOW_DOCUMENTS:
-                    yield start, list(filter(len, window))
+                    yield Item(epoch, (), {"document": start}), list(filter(len, window))
                     start, window, characters = start + len(window), [], 0
             if window:
-                yield start, list(filter(len, window))
-                start += len(window)
+                cut = {"documents": len(window)} if len(readers) > 1 else {}
+                yield Item(epoch, (), {"document": start, **cut}), list(filter(len, window))
+            epoch, positions = mixture.stretch(start := positions.stop, self.epochs)
 
     def _packed(self, documents: Sequence[np.ndarray], start: int) -> Sequence[Row]:
         config, length = self.config, self.config.max_target_length

@@ -2,8 +2,10 @@
 
 import base64
 import hashlib
+import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -125,8 +127,14 @@ def _tiktoken(config: Tokenization) -> Vocabulary:
             "Set tiktoken_style to llama3, which MaxText always uses, or gpt2."
         )
     encoding = library.Encoding(style, pat_str=SPLITS[style], mergeable_ranks=ranks, special_tokens={})
+
+    def encode(texts: Sequence[str]) -> list[list[int]]:
+        pieces = list(map(_without_long_blanks, texts))
+        ids = iter(encoding.encode_ordinary_batch([*itertools.chain(*pieces)], num_threads=os.cpu_count() or 1))
+        return [[*itertools.chain(*itertools.islice(ids, len(own)))] for own in pieces]
+
     return Vocabulary(
-        encode=lambda texts: encoding.encode_ordinary_batch(list(texts), num_threads=os.cpu_count() or 1),
+        encode=encode,
         decode=lambda ids: encoding.decode([token for token in ids if token < size]),
         size=size,
         fingerprint=hashlib.sha256(repr((style, ranks)).encode()).hexdigest(),
@@ -134,6 +142,13 @@ def _tiktoken(config: Tokenization) -> Vocabulary:
         eos=size + 1 if style == "llama3" else size,
         adds_bos=style == "llama3",
     )
+
+
+def _without_long_blanks(text: str, longest: int = 25_000) -> list[str]:
+    """tiktoken's stack overflows on a very long run of white space, so one is cut."""
+    runs = re.finditer(rf"(?<!\s)\s{{{longest},}}", text) if len(text) > longest else ()
+    cuts = [cut for run in runs for cut in range(run.start() + longest, run.end(), longest)]
+    return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
 
 
 def _contents(config: Tokenization) -> bytes:

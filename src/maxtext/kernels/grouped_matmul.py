@@ -16,7 +16,6 @@ from maxtext.kernels.matmul import nn, nt, tn
 from maxtext.specs.tuning import Tuning
 
 MEGABLOX_ROWS = 512
-SMALL_TILE = 64  # With fewer rows, fetching a tile's matrix takes longer than its padding would.
 
 
 def grouped_matmul(x: Array, weights: Array, sizes: Array, tuning: Tuning) -> Array:
@@ -45,17 +44,21 @@ def _tiling(widest: int, rows: int, *sides: int) -> tuple[int, ...]:
 _bfloat16_tiling, _float32_tiling = partial(_tiling, 1024), partial(_tiling, 512)  # What 16 MiB on the chip holds.
 
 
-def _tiles(rows: int, sizes: Array, per_group: int, largest: int) -> tuple[int, Array, Array, Array]:
+def _tiles(rows: int, sizes: Array, per_group: int, largest: int, small: int = 16) -> tuple[int, Array, Array, Array]:
     """Cuts each run into tiles, about `per_group` of them. Gives the tile size, and each tile's group and first row.
 
     There are as many tiles as the worst case needs. The last result is the running total of those that groups use.
     """
     run = 1 << (rows // len(sizes)).bit_length() >> 1  # The mean, as a power of two.
-    size = min(max(run // per_group, min(run, SMALL_TILE), 16), largest)
+    size = min(max(run // per_group, min(run, small), 16), largest)
     counts = -(-sizes // size)
     used, tiles = counts.cumsum(), jnp.arange(rows // size + len(sizes))
     groups = jnp.minimum((tiles[:, None] >= used).sum(1), len(sizes) - 1)
     return size, groups, (sizes.cumsum() - sizes)[groups] + size * (tiles - (used - counts)[groups]), used
+
+
+# Below 64 rows, fetching a tile's matrix takes longer than its padding would.
+_cpu_tiles = partial(_tiles, per_group=4, largest=256, small=64)
 
 
 def batched_tiles(x: Array, weights: Array, sizes: Array) -> Array:
@@ -74,7 +77,7 @@ def batched_tiles(x: Array, weights: Array, sizes: Array) -> Array:
 @sequential_vmap  # Mapped as it is, the loop would copy its whole result for every tile.
 def looped_tiles(x: Array, weights: Array, sizes: Array) -> Array:
     """A loop over the tiles that are in use. One that runs past its group is overwritten by the next."""
-    size, groups, starts, used = _tiles(len(x), sizes, per_group=4, largest=256)
+    size, groups, starts, used = _cpu_tiles(len(x), sizes)
     padded = jnp.pad(x, ((0, size), (0, 0)))
 
     def one_tile(tile: Array, output: Array) -> Array:
@@ -87,7 +90,7 @@ def looped_tiles(x: Array, weights: Array, sizes: Array) -> Array:
 @sequential_vmap
 def _looped_backward(operands: tuple[Array, Array, Array], gradient: Array) -> tuple[Any, ...]:
     x, weights, sizes = operands
-    size, groups, starts, used = _tiles(len(x), sizes, per_group=4, largest=256)
+    size, groups, starts, used = _cpu_tiles(len(x), sizes)
     padded, gradient = (jnp.pad(array, ((0, size), (0, 0))) for array in (x, gradient))
     ends = sizes.cumsum()
 

@@ -121,7 +121,12 @@ def topology(name: str, slices: int = 1) -> Topology:
 def own_topology(file: str) -> Topology:
     """One node of the chip that a user's file describes."""
     path, rates = user_path(file), ("memory_gib", "bf16_tflops", "hbm_gb_per_s", "link_gb_per_s", "scale_out_gb_per_s")
-    given = {"name": path.stem, "platform": "gpu"} | read_yaml(path)
+    given = {"name": path.stem} | read_yaml(path)
+    if len(given) == 2 and isinstance(entry := [*given.values()][-1], dict):  # Under its name, as in hardware.yml.
+        given = {"name": [*given][-1]} | entry
+    given["platform"] = str(given.get("platform", "gpu")).lower()
+    if given["platform"] not in ("gpu", "tpu"):
+        raise InputError(f"{file}: platform must be gpu or tpu.")
     for key in given.keys() - Chip.__annotations__.keys():
         raise InputError(f"{file}: {brief(key)} is not a figure of a chip.{suggestion(key, Chip.__annotations__)}")
     try:
@@ -131,6 +136,8 @@ def own_topology(file: str) -> Topology:
     for key in (*rates, "gpus_per_node", "best_matmul", "best_8_bit_matmul", "power_share"):
         if not 0 < getattr(chip, key) < math.inf:
             raise InputError(f"{file} needs a positive {key}. {CONFIGS / 'hardware.yml'} explains it.")
+        if key.endswith(("matmul", "share")) and getattr(chip, key) > 1:
+            raise InputError(f"{file}: {key} is a fraction, such as 0.8.")
     return Topology(chip, (chip.gpus_per_node,))
 
 

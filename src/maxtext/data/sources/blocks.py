@@ -8,7 +8,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from maxtext.errors import accessing
 # These decide the order of documents, so they are part of the checkpoint format.
 SMALL_BYTES = 2**25  # A data set up to this size is read and checked at the start, and shuffled as a whole.
 TOGETHER = 16  # Of a larger one, this many blocks are shuffled into each other.
+SAMPLED_BLOCKS, SAMPLED_DOCUMENTS = 8, 32  # A larger one is known by its sizes and by the start of some blocks.
 
 
 class Block(NamedTuple):
@@ -67,9 +68,16 @@ class Blocks:
     def __init__(self, blocks: Sequence[Block], cache: Path) -> None:
         self.blocks, self.cache = blocks, cache
         self.starts = [0, *itertools.accumulate(block.documents for block in blocks)]
-        self.fingerprint = hashlib.sha256(repr([block[:2] for block in blocks]).encode()).hexdigest()
         self.in_order = not all(block.item for block in blocks)
         self.spool = lru_cache(TOGETHER)(lambda number: Spool(blocks[number].read(), cache))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr([block[:2] for block in self.blocks]).encode())
+        for block in self.blocks[:: -(-len(self.blocks) // SAMPLED_BLOCKS) or 1]:
+            for document in itertools.islice(block.read(), SAMPLED_DOCUMENTS):
+                digest.update(packed(document))
+        return digest.hexdigest()
 
     def __len__(self) -> int:
         return self.starts[-1]

@@ -20,7 +20,9 @@ Document = str | np.ndarray  # Text, or token ids as int32.
 class Source(Protocol):
     """The documents of one file, or of several."""
 
-    fingerprint: str  # Of the documents: not of the file's name, compression or line endings.
+    @property
+    def fingerprint(self) -> str:
+        """Of the documents: not of the file's name, compression or line endings."""
 
     def __len__(self) -> int: ...
 
