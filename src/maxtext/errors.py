@@ -79,6 +79,16 @@ def accessing(what: object) -> Iterator[None]:
         raise InputError(f"{what}: {brief(error)}. Check the bucket and your credentials.") from error
 
 
+def passing(error: BaseException | None) -> bool:
+    """Whether a failure to read says nothing about what was read."""
+    if error is None:
+        return False
+    kinds = ConnectionError, TimeoutError, PermissionError, MemoryError
+    statuses = "UNAVAILABLE", "DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED"
+    from_bucket = type(error).__module__.partition(".")[0] in BUCKET_CLIENTS
+    return isinstance(error, kinds) or from_bucket or any(x in str(error) for x in statuses) or passing(error.__cause__)
+
+
 def optional(module: str, extra: str, setting: str) -> Any:
     """Imports a library that only `setting` needs."""
     try:

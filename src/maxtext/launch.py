@@ -102,7 +102,9 @@ def _check_fit(config: Config, target: Machines, ignored: bool) -> float:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{brief(re.sub(r'=[^ ]*', '=...', message))}. See --help.")  # A value can be a secret.
+        raise InputError(
+            f"{brief(re.sub(r'=[^ ]*', '=...', message))}. xpk's other options follow a lone --."
+        )  # A value can be a secret.
 
 
 def _options(words: list[str], more: list[str]) -> dict[str, Any]:
@@ -123,11 +125,17 @@ def _options(words: list[str], more: list[str]) -> dict[str, Any]:
     for name in PASSED_ON:  # XPK pastes these into shell commands and YAML.
         if options[name] is not None and not re.fullmatch(r"[\w./~][\w./:@+~-]*", options[name], re.ASCII):
             raise InputError(f"{name} can have only letters, digits and . / : @ + _ -, and must not be empty.")
+        if options[name] and name.endswith(("restarts", "seconds", "finished")) and not options[name].isdecimal():
+            raise InputError(f"{name} must be a whole number.")
+    if any(not re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in options["--storage"]):
+        raise InputError("--storage takes the name under which xpk attached it.")
     for name in ("--workload", "--cluster"):
         if options[name] and not re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", options[name]):
             raise InputError(f"{name} must be up to 40 small letters, digits and dashes, starting with a letter.")
     if ours := [
-        word.partition("=")[0] for word in more if word.startswith(("--env", "--comm", "--num-", "--tpu", "--devi"))
+        word.partition("=")[0]
+        for word in more
+        if word.startswith(("--env", "--comm", "--num-", "--tpu", "--devi", "--workl"))
     ]:
         raise InputError(f"{ours[0]} cannot follow --, as launch checks or derives it. See --help.")
     return options

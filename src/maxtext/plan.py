@@ -41,11 +41,15 @@ def main(argv: Sequence[Any]) -> None:
     words = [str(word) for word in argv[1:]]
     options = dict(word.partition("=")[::2] for word in words if word in OPTIONS or word.startswith(OPTIONS[-1]))
     words = [word for word in words if word.partition("=")[0] not in options]
-    if unknown := [word for word in words if word.startswith("-") and "=" not in word]:
-        raise InputError(f"{brief(unknown[0])} is not an option. These are: --search, --verify, --chip=FILE.")
+    if unknown := [word for word in words if word.startswith("-") and ("=" not in word or word.startswith(OPTIONS))]:
+        raise InputError(
+            f"{brief(unknown[0])} is not an option, as it is written. These are: --search, --verify, --chip=FILE."
+        )
     config = initialize([None, *words])
     if bool(config.compile_topology) == ("--chip" in options):
         raise InputError("Set either compile_topology, such as v5p-8 or h100-8, or --chip=FILE.")
+    if "--chip" in options and "--verify" in options:
+        raise InputError("--verify needs a compile_topology. There is no compiler for a chip of --chip.")
     check_writable("report_file", config.report_file)
     slices, shape = max(config.compile_topology_num_slices, 1), shape_of(model_spec(config))
     target = own_topology(options["--chip"]) if "--chip" in options else topology(config.compile_topology, slices)

@@ -136,6 +136,16 @@ def test_a_run_with_only_damaged_or_newer_checkpoints_is_refused(interrupted, tm
     assert saved_steps(tmp_path) == [0, 2]
 
 
+def test_a_store_that_is_out_of_reach_condemns_no_checkpoint(interrupted, tmp_path, monkeypatch):
+    def unreachable():
+        raise ConnectionError("503")
+
+    monkeypatch.setattr("maxtext.checkpoint.store._reader", unreachable)
+    with pytest.raises(RunError, match="cannot be read now"):
+        train(tmp_path, **interrupted)
+    assert saved_steps(tmp_path) == [0, 2]
+
+
 def test_two_jobs_cannot_write_one_run(interrupted, tmp_path):
     with closing(lease.Lease(tmp_path / "run")), pytest.raises(InputError, match=r"Another job on .* is writing"):
         train(tmp_path, **interrupted)

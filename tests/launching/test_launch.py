@@ -80,8 +80,11 @@ def test_names_are_valid_and_distinct():
         (["--tpu-type", "v5p-8"], "Keep one"),
         (["base_output_directory=out"], "lost with it"),
         (["ici_tensor_parallelism=3"], "ici_tensor_parallelism"),
+        (["--env", "PGPASSWORD=x"], "secret"),
+        (["--env", "M_STEPS=5"], "steps=VALUE"),
+        (["hardware=cpu"], "chips idle"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_mistakes_and_secrets_are_refused(words, message, capsys):
     with pytest.raises(InputError, match=message) as refusal:

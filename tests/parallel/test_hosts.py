@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 from maxtext.errors import InputError
 from maxtext.parallel import cluster, hosts, peers
+from maxtext.parallel.mesh import count_slices
 from tests.utils.hosts import Hosts
 from tests.utils.test_helpers import column, records, run_arguments, saved_steps, text_settings, tiny_config, train
 
@@ -16,6 +18,8 @@ XPK = {"NNODES": "4", "NODE_RANK": "3", "JAX_COORDINATOR_ADDRESS": "w-slice-job-
 POOL = {"JAX_PROCESS_COUNT": "6", "JOB_INDEX": "1", "PROCESSES_IN_JOB": "3", "JOB_COMPLETION_INDEX": "2"}
 SLURM = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_JOB_ID": "4097", "SLURM_LOCALID": "1"}
 SLURM |= {"SLURM_STEP_NODELIST": "gpu[07-09,11]-ib,big1", "SLURM_STEP_NUM_NODES": "4"}
+MPI = {f"OMPI_COMM_WORLD_{name}": x for name, x in (("SIZE", "24"), ("RANK", "8"), ("LOCAL_SIZE", "8"))}
+MPI |= {"JAX_COORDINATOR_ADDRESS": "first:9"}
 
 
 def joining(address, count, rank, **more):
@@ -35,6 +39,9 @@ def joining(address, count, rank, **more):
             SLURM | {"SLURM_STEP_NUM_NODES": "2", "CUDA_VISIBLE_DEVICES": "1"},
             joining("gpu07-ib:61441", 4, 3, local_device_ids=[0]),
         ),
+        (SLURM | {"JAX_PROCESS_ID": "3"}, joining("gpu07-ib:61441", 4, 3)),
+        (SLURM | MPI, joining("first:9", 24, 8, local_device_ids=[0])),
+        ({"PMI_SIZE": "4", "PMI_RANK": "1", "JAX_COORDINATOR_ADDRESS": "first:9"}, joining("first:9", 4, 1)),
         ({"TPU_WORKER_HOSTNAMES": "a,b"}, {}),
         ({"MEGASCALE_NUM_SLICES": "2"}, {}),
         (XPK | {"NNODES": "1", "NODE_RANK": "0"}, None),
@@ -60,6 +67,11 @@ def test_the_environment_says_how_to_join(variables, wanted):
 def test_a_job_of_several_never_trains_alone(variables, message):
     with pytest.raises(InputError, match=message):
         cluster.detect(variables)
+
+
+def test_nodes_that_nvlink_joins_can_still_be_counted():
+    rack = [SimpleNamespace(platform="gpu", slice_index=0)] * 16
+    assert [count_slices(tiny_config(dcn_fsdp_parallelism=size), rack) for size in (1, 4)] == [1, 4]
 
 
 def test_start_up_passes_that_on_and_cannot_be_skipped(monkeypatch):

@@ -59,6 +59,14 @@ def test_a_search_finds_a_command_that_fits_at_the_same_batch(tmp_path, capsys):
         assert initialize([None, *words]).run_name == "it's a $name"
 
 
+def test_a_search_keeps_the_ramp_up_and_the_held_out_rows(tmp_path):
+    job = [*JOB, "compile_topology=v5p-16", "per_device_batch_size=8", "eval_interval=9", "eval_steps=2", "--search"]
+    for more in ([], ["enable_rampup_batch_size=true"]):
+        for row in planned(tmp_path, *job, *more)["ranked"]:
+            config = initialize([None, *shlex.split(row["command"])[4:]])
+            assert config.eval_per_device_batch_size == 8 and (not more or config.per_device_batch_size == 8)
+
+
 def test_the_page_is_small_and_self_contained_and_loads_no_jax(tmp_path):
     words = ["model_name=llama3.1-405b", "compile_topology=h100-8", "compile_topology_num_slices=2048"]
     words += ["per_device_batch_size=1", "dcn_fsdp_parallelism=64", "run_name=<img>", f"report_file={tmp_path}/p.html"]

@@ -9,7 +9,7 @@ from typing import Any
 from maxtext.configs import hub
 from maxtext.configs.buckets import is_remote
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing
-from maxtext.errors import Damaged, InputError, accessing, brief
+from maxtext.errors import Damaged, InputError, accessing, brief, passing
 
 FORMAT_VERSION = 1
 
@@ -77,6 +77,8 @@ def _json(file: Path) -> dict[str, Any]:
     try:
         return hub.read_json(file)
     except InputError as error:
+        if passing(error):
+            raise
         raise Damaged(f"{file.parent.parent} is damaged: {error}") from error
 
 

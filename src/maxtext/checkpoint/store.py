@@ -15,7 +15,7 @@ from orbax.checkpoint.path import atomicity
 from maxtext.checkpoint import s3
 from maxtext.configs.buckets import is_remote
 from maxtext.configs.schema import Checkpointing
-from maxtext.errors import Damaged, InputError, RunError, accessing, brief
+from maxtext.errors import Damaged, InputError, RunError, accessing, brief, passing
 
 # Orbax logs each failure with several tracebacks before it raises it. We report what it raises.
 logging.getLogger("absl").setLevel(logging.CRITICAL)
@@ -126,4 +126,6 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if passing(error):
+            raise RunError(f"{path} cannot be read now ({brief(error)}). Run again once that is mended.") from error
         raise Damaged(f"{path} is damaged ({brief(error)}).") from error

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ def given_by(argv: Sequence[Any], **overrides: Any) -> tuple[Settings, Path]:
 
 def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]:
     """The config in which the user gave these settings, and what to tell them about those that do nothing."""
-    base = {key: Setting(value, "the default") for key, value in files.read_yaml(CONFIGS / "base.yml").items()}
+    base = _defaults()
     model = presets.model_settings(_peek("model_name", base | given), beside)
     given = _with_options_gathered(given, base | model | given)
     for key, setting in (model | given).items():
@@ -55,6 +56,11 @@ def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]
     checks.check(config)
     changed = [key for key in given if key in base and getattr(config, key) != values.typed(key, base[key])]
     return config, unused + idle.review(config, changed)
+
+
+@cache
+def _defaults() -> Settings:
+    return {key: Setting(value, "the default") for key, value in files.read_yaml(CONFIGS / "base.yml").items()}
 
 
 def _peek(key: str, settings: Settings) -> str:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from maxtext.configs.schema import Compilation
+from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.specs.hardware import Topology, topology
 
@@ -30,7 +30,7 @@ class Machines(NamedTuple):
         return ["--device-type", self.device_type, "--num-nodes", str(self.slices)]
 
 
-def machines(config: Compilation, device_type: str | None, count: int | None) -> Machines:
+def machines(config: Config, device_type: str | None, count: int | None) -> Machines:
     """From the config's keys or XPK's options, which must agree if both are given."""
     name, slices = config.compile_topology, config.compile_topology_num_slices
     if count is not None and (count < 1 or slices not in (-1, count)):
@@ -41,6 +41,10 @@ def machines(config: Compilation, device_type: str | None, count: int | None) ->
     found = topology(name or _ours(str(device_type)), count)
     if device_type and topology(_ours(device_type)) != found:
         raise InputError(f"compile_topology={name} is not the device type {device_type}. Keep one.")
+    if config.hardware.removesuffix("_multiprocess") not in ("auto", found.chip.platform):
+        raise InputError(f"hardware={config.hardware} would leave the {found.chip.name} chips idle. Remove it.")
+    if config.skip_jax_distributed_system and count * found.devices > 8:
+        raise InputError("skip_jax_distributed_system=true keeps the hosts from joining. Remove it.")
     return Machines(found, _theirs(found, name, device_type), count)
 
 

@@ -14,7 +14,7 @@ from maxtext.errors import InputError, note
 
 MAX_NAME = 28  # XPK takes 40 characters, but only this many on a cluster with super-slicing.
 NOT_FOR_THE_POD = ("compile_topology", "compile_topology_num_slices", "report_file")
-SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)(?!\w*_(PATH|FILE)$)(_|$)", re.IGNORECASE)
+SECRET = re.compile(r"((^|_)KEY|TOKEN|SECRET|PASSWORD|APIKEY)(?!\w*_(PATH|FILE)$)(_|$)", re.IGNORECASE)
 # GKE mounts this on nodes with RDMA. Without it, NCCL does not use their fast network well.
 NCCL_SETTINGS = "/usr/local/gib/scripts/set_nccl_env.sh"
 
@@ -61,6 +61,8 @@ def check_variable(pair: str) -> None:
             f"--env {name} would put a secret in the manifest. Keep it in a file on a --storage mount, and name "
             "that, as in --env HF_TOKEN_PATH=/mnt/secrets/token."
         )
+    if name.startswith("M_"):
+        raise InputError(f"--env {name} would escape the checks. Give it as {name[2:].lower()}=VALUE.")
     if not equals or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or re.search(r'["\\$]|[^ -~]', value):
         raise InputError('--env takes NAME=VALUE, in plain ASCII with no ", \\ or $, which XPK would change.')
     _check_no_secret(f"--env {name}", value)

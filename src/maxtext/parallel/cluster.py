@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from maxtext.errors import InputError, brief
 
-COUNTS = ("JAX_NUM_PROCESSES", "JAX_PROCESS_COUNT", "NNODES")
-RANKS = ("JAX_PROCESS_ID", "NODE_RANK")
+COUNTS = ("JAX_NUM_PROCESSES", "JAX_PROCESS_COUNT", "NNODES", "PMI_SIZE")
+RANKS = ("JAX_PROCESS_ID", "NODE_RANK", "PMI_RANK")
 ADDRESSES = ("JAX_COORDINATOR_IP", "JAX_COORDINATOR_ADDRESS")
 DEFAULT_PORT = 1234  # XPK's CPU pools name none.
 
@@ -43,12 +43,13 @@ def has_tpu() -> bool:
 def detect(variables: Mapping[str, str] = os.environ) -> Peers | None:
     """None for a process that is alone. A job of several that lacks something is an error, and never runs alone."""
     given = {name: value.strip() for name, value in variables.items() if value.strip()}
-    slurm, counted = _slurm(given), next((name for name in COUNTS if name in given), None)
-    if slurm and "JAX_PROCESS_ID" not in given:
+    counted, mpi = next((name for name in COUNTS if name in given), None), _number(given, "OMPI_COMM_WORLD_SIZE") > 1
+    # In an allocation, mpirun's ranks inherit the Slurm step of its daemons.
+    if not mpi and not (counted and "JAX_PROCESS_ID" in given) and (slurm := _slurm(given)):
         return slurm
-    if counted and _number(given, counted) > 1:
+    if counted and _number(given, counted) > 1 and not (mpi and counted == "PMI_SIZE"):
         return _explicit(given, counted)
-    if _number(given, "OMPI_COMM_WORLD_SIZE") > 1:
+    if mpi:
         if _number(given, "OMPI_COMM_WORLD_LOCAL_SIZE") == 1 and not _address(given):  # JAX would use one GPU a node.
             raise InputError("With one process a node, mpirun needs -x JAX_COORDINATOR_ADDRESS=FIRST_HOST:PORT.")
         return _launched(

@@ -14,8 +14,8 @@ from maxtext.specs.layout import Layout
 
 
 def count_slices(config: Parallelism, devices: Sequence[jax.Device]) -> int:
+    sizes = {key: size for key, size in config if key.startswith("dcn_") and size > 1}
     if devices[0].platform == "cpu":
-        sizes = {key: size for key, size in config if key.startswith("dcn_") and size > 1}
         if config.num_slices == -1 and len(devices) % math.prod(sizes.values()):
             raise InputError(
                 f"{' x '.join(f'{key}={size}' for key, size in sizes.items())} must divide the {len(devices)} CPU "
@@ -23,6 +23,9 @@ def count_slices(config: Parallelism, devices: Sequence[jax.Device]) -> int:
             )
         return config.num_slices if config.num_slices > 0 else math.prod(sizes.values())
     found = len({getattr(device, "slice_index", 0) for device in devices})
+    asked = config.num_slices if config.num_slices > 0 else math.prod(sizes.values())
+    if devices[0].platform == "gpu" and asked % found == 0 and len(devices) % asked == 0:
+        return asked  # XLA makes one slice of all nodes that NVLink joins, and a job may still count them.
     if config.num_slices not in (-1, found):
         raise InputError(f"num_slices={config.num_slices}, but the devices form {found}. Set num_slices=-1.")
     return found

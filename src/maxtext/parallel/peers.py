@@ -20,6 +20,7 @@ from maxtext import errors
 from maxtext.errors import LOST_PEER, CommandError, brief
 
 PATIENCE_MS = 2**31 - 1  # Heartbeats notice a peer that has gone, and the watchdog one that hangs.
+OWN_FAULTS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "INTERNAL: Mosaic")  # A restart would meet these again.
 _rounds = itertools.count(1)
 _leaving: list[BaseException] = []  # Why this process is ending, if it knows.
 
@@ -71,6 +72,10 @@ def watched() -> Iterator[None]:
     _leaving.clear()
     try:
         yield
+    except (SystemExit, KeyboardInterrupt) as error:  # A signal, before there is anything to save.
+        if several():
+            os._exit(getattr(error, "code", 128 + signal.SIGINT))
+        raise
     except CommandError as error:
         if several() and _from_runtime(error.__cause__):
             lost(str(error))
@@ -96,7 +101,7 @@ def _aborted(number: int) -> None:
 
 
 def _from_runtime(error: BaseException | None) -> bool:
-    if error is None or "RESOURCE_EXHAUSTED" in str(error):
+    if error is None or str(error).startswith(OWN_FAULTS) or "RESOURCE_EXHAUSTED" in str(error):
         return False
     return isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error) or _from_runtime(error.__cause__)
 

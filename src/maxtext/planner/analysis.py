@@ -1,7 +1,7 @@
 """Puts memory, traffic and time together, and says whether a job can run."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -59,7 +59,9 @@ def analyze_cluster(
     except InputError as error:
         return Analysis(str(error))
     job = Job(shape_of(spec), training, cluster, parallelism, usual_placement(cluster.devices, parallelism))
-    return analyze(job, constants, list(_uneven(job)))
+    found = analyze(job, constants, list(_uneven(job)))
+    too_few = job.dp * parallelism.tp * parallelism.pp * parallelism.cp > cluster.devices
+    return replace(found, throughput=Throughput()) if too_few else found
 
 
 def analyze(job: Job, constants: Constants = FITTED, problems: Sequence[str] = ()) -> Analysis:

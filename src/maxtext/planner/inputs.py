@@ -110,11 +110,13 @@ def senseless(training: Training, cluster: Cluster, parallelism: Parallelism) ->
             whole = field.type is int or (field.type == int | None and value is not None)
             if whole and not (isinstance(value, Integral) and lowest <= int(value) < 2**31):
                 yield f"{field.name}={value!r} must be a whole number, from {lowest} up."
+            if field.type is bool and value not in (True, False):
+                yield f"{field.name}={value!r} must be True or False."
             if field.name.endswith("gb_per_s") and value is not None and not _positive(value):
                 yield f"{field.name}={value!r} must be positive."
     choices = {"precision": PRECISIONS, "optimizer": OPTIMIZERS, "framework": ("pytorch", "jax")}
     for name, known in (
-        choices | ({"remat_policy": POLICIES} if isinstance(training.remat_policy, str) else {})
+        choices | ({"remat_policy": POLICIES} if not isinstance(training.remat_policy, Kept | None) else {})
     ).items():
         if getattr(training, name) not in known:
             yield f"{name}={getattr(training, name)!r} must be one of {', '.join(known)}."

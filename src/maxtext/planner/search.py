@@ -41,6 +41,9 @@ def search(config: Config, shape: Shape, topology: Topology, slices: int, count:
     rows = int(devices * config.per_device_batch_size + 1e-6) * config.gradient_accumulation_steps
     base = config.model_copy(update=NOTHING_KEPT | {"optimizer_memory_host_offload": False, "rows_per_pass": None})
 
+    if config.eval_interval > 0 and config.eval_steps > 0 and not config.eval_per_device_batch_size:
+        base = base.model_copy(update={"eval_per_device_batch_size": config.per_device_batch_size})
+
     def tried(settings: Settings) -> Plan:
         return plan(base.model_copy(update=settings), shape, topology, slices)
 
@@ -52,6 +55,8 @@ def search(config: Config, shape: Shape, topology: Topology, slices: int, count:
     best = []
     for sizes in _layouts(config, shape, topology, slices):
         options = (_keys(sizes, topology, slices) | split for split in _splits(sizes, shape, rows, devices))
+        if config.enable_rampup_batch_size:  # Its keys count micro-batches.
+            options = (x for x in options if x["gradient_accumulation_steps"] == config.gradient_accumulation_steps)
         plans = [each for settings in options for each in fitting(settings)]
         best += sorted(plans, key=_step_time)[:1]
     valid = (each for each in sorted(best, key=_step_time) if _is_valid(each.config))

@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from maxtext.errors import DataRanOut, InputError, RunError, Stopped, brief, not
 from maxtext.kernels import transformer_engine
 from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
-from maxtext.metrics.report import Reporter
+from maxtext.metrics.report import Record, Reporter, Writer
 from maxtext.metrics.writers import all_writers
 from maxtext.parallel import cores, hosts, peers
 from maxtext.trainers.pre_train import compiled_file
@@ -55,6 +56,7 @@ class Loop:
         """`enter` takes what must be closed at the end."""
         self.job, self.config, self.enter = job, job.program.config, enter
         self.lease = self._take_lease() if self.config.enable_checkpointing else None
+        self.unwritten: RunError | None = None
         self.compiled: dict[Program, Any] = {}
         if file := self.config.compiled_trainstep_file:
             self.compiled[job.program] = compiled_file.load(buckets.local_copy(user_path(file)), job.program)
@@ -78,6 +80,8 @@ class Loop:
         except (Stopped, InputError, DataRanOut):  # The state is good in each of these.
             self._save(int(self.state.step) - 1)
             raise
+        with peers.together():
+            self._check_outputs()
 
     def _train(self, program: Program, steps: range) -> None:
         """Steps of one batch size."""
@@ -118,12 +122,24 @@ class Loop:
 
     def _check(self, step: int) -> None:
         self.watchdog.progress(step)
-        if self.store:
-            self.store.check()
+        self._check_outputs()
         if self.signals:
             name, config = signal.Signals(self.signals[0]).name, self.config
             sequel = f"Continue with run_name={config.run_name}." if self.store else "Checkpointing is off."
             raise Stopped(self.signals[0], f"received {name}. {sequel}")
+
+    def _check_outputs(self) -> None:
+        if self.unwritten:
+            raise self.unwritten
+        if self.store:
+            self.store.check()
+
+    def _write(self, write: Writer, step: int, record: Record) -> None:
+        """Only the first host writes, so its failure waits until all hosts can hear of it."""
+        try:
+            write(step, record)
+        except RunError as error:
+            self.unwritten = self.unwritten or error
 
     def _evaluate(self, step: int) -> None:
         def between_batches() -> None:
@@ -146,6 +162,7 @@ class Loop:
         began = time.perf_counter()
         with self.watchdog.pause():  # Orbax has its own time limits.
             with peers.together():
+                self._check_outputs()
                 self.mirror.upload()
                 if self.lease:
                     self.lease.check()
@@ -177,7 +194,7 @@ class Loop:
             self.profiler = enter(closing(Profiler(local, self.first)))
             write = enter(all_writers(local, self.first, devices)) if leads else lambda step, record: None
         self.store = enter(closing(_open_store(job))) if self.config.enable_checkpointing else None
-        self.log = enter(closing(StepLog(write, self._reporter(program, 0, 0).training)))
+        self.log = enter(closing(StepLog(partial(self._write, write), self._reporter(program, 0, 0).training)))
         # Now, so that an evaluation or a full batch that does not fit shows before any training.
         if job.evaluation.held_out or job.evaluation.sets:
             _ = job.evaluation.compiled
