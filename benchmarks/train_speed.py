@@ -1,6 +1,6 @@
 """Trains the same models here, in MaxText 0.2.7 and in PyTorch, in turn, on this machine's CPU.
 
-    python -m venv ../peer && ../peer/bin/pip install 'maxtext[tpu]==0.2.7'
+    python -m venv ../peer && ../peer/bin/pip install 'maxtext[tpu]==0.2.7' jax==0.12.1
     python -m venv ../torch && ../torch/bin/pip install torch transformers
     python benchmarks/train_speed.py --maxtext-python ../peer/bin/python --torch-python ../torch/bin/python
 

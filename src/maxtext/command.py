@@ -1,5 +1,6 @@
 """Runs a `main(argv)` as a shell command: help, messages without tracebacks, and exit codes."""
 
+import gc
 import inspect
 import os
 import signal
@@ -25,6 +26,7 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
         print(inspect.getdoc(main), ARGUMENTS.format(base=CONFIGS / "base.yml") if takes_config else "", sep="\n")
         sys.exit(0)
     owns_process.set()
+    gc.set_threshold(50_000)  # Importing and tracing make many objects that live on.
     # Until training starts there is nothing to save. The loop then installs its own handler.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
