@@ -86,11 +86,15 @@ def main() -> None:
                 runs[name].append(measure(run, options.warm))
         medians = {name: Result(*map(statistics.median, zip(*each, strict=True))) for name, each in runs.items()}
         for name, (speed, memory, cold, warm) in medians.items():
-            print(f"| {model} | {' '.join(name)} | {speed:,.0f} | {memory:,.0f} | {cold:.1f} | {warm:.1f} |")
+            print(
+                f"| {model} | {' '.join(name)} | {speed:,.0f} | {memory:,.0f} | {cold:.1f} | {warm:.1f} |".replace(
+                    "nan", ""
+                )
+            )
         for other in dict.fromkeys(name for name, _ in medians if name != "ours"):
             speeds, *costs = zip(*(medians[name] for name in medians if name[0] == other), strict=True)
             ratios = (a / b for a, b in zip(medians["ours", ""], (max(speeds), *map(min, costs)), strict=True))
-            print(f"| {model} | ours / {other}'s best |", *(f"{ratio:.2f} |" for ratio in ratios))
+            print(f"| {model} | ours / {other}'s best |", *(f"{ratio:.2f} |".replace("nan", "") for ratio in ratios))
         print(end="", flush=True)
 
 

@@ -1,8 +1,6 @@
 """Sets up this process: its peers, its devices, its memory allocator and its compilation cache."""
 
-import ctypes
 import os
-import platform
 import signal
 import threading
 from typing import Any
@@ -12,7 +10,7 @@ import jax
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, accessing, brief, note, silent
-from maxtext.parallel import cluster, peers
+from maxtext.parallel import allocator, cluster, peers
 from maxtext.parallel.cluster import has_tpu
 
 # Without these, libtpu asks a cloud metadata server what machine it is on, and allows one process at a time.
@@ -56,7 +54,7 @@ def start(config: Run) -> list[jax.Device]:
         note("without effect here: jax_cache_dir (not for several CPU processes)")
     use_cache("" if uncached else config.jax_cache_dir)
     if devices[0].platform == "cpu":
-        _keep_freed_memory()
+        allocator.keep_freed_memory()
     return devices
 
 
@@ -112,11 +110,3 @@ def use_cache(folder: str) -> None:
 
         jax.config.update("jax_compilation_cache_dir", setting)
         compilation_cache.reset_cache()  # JAX reads the setting once, and an earlier run may have used another.
-
-
-def _keep_freed_memory() -> None:
-    """XLA allocates its scratch memory anew on every step. By default glibc unmaps it, and each page faults again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)

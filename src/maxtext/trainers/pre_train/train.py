@@ -12,7 +12,7 @@ from maxtext.configs.derived import phases, syncs
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, note
-from maxtext.parallel import cluster, per_gpu
+from maxtext.parallel import allocator, cluster, per_gpu
 from maxtext.specs.model import model_spec
 from maxtext.specs.names import undecayed
 
@@ -26,6 +26,7 @@ def main(argv: Sequence[Any]) -> None:
         base_emb_dim=128 base_mlp_dim=512 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=4 \\
         head_dim=32 max_target_length=128
     """
+    allocator.use_huge_pages()
     config = trainable(initialize(argv))
     if per_gpu.wanted(config.hardware, peers := cluster.detect()):
         if code := per_gpu.run([sys.executable, "-m", "maxtext.train", *map(str, argv[1:])], peers):
