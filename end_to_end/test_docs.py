@@ -1,10 +1,11 @@
-"""Runs each page's commands in order, in a copy of the checkout. A block after <!-- needs ... --> cannot run here."""
+"""Runs each page's commands in order, in a copy of the checkout. A block after <!-- needs X --> runs if X is here."""
 
 import os
 import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -14,17 +15,23 @@ from tests.utils.test_helpers import column, command, records, run_arguments
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(?:<!-- needs (.*?) -->\n)?```(bash|python)\n((?s:.*?))```")
 PAGES = {page.name: BLOCK.findall(page.read_text()) for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-PYTHONS = {"": sys.executable, "transformers": os.environ.get("TORCH_PYTHON")}
+PROGRAMS = {
+    ("", "bash"): "bash",
+    ("", "python"): sys.executable,
+    ("libtpu", "bash"): find_spec("libtpu") and "bash",
+    ("transformers", "python"): os.environ.get("TORCH_PYTHON"),
+}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(not needs for needs, _, _ in PAGES[page])])
+@pytest.mark.parametrize("page", [page for page in PAGES if any(block[:2] in PROGRAMS for block in PAGES[page])])
 def test_a_pages_commands_work(page, tmp_path):
     for folder in ("configs", "scripts", "tests"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "HOME": str(tmp_path)}
+    if not any(PROGRAMS.get(block[:2]) for block in PAGES[page]):
+        pytest.skip(f"{page} needs {PAGES[page][0][0]}")
     for needs, language, code in PAGES[page]:
-        program = PYTHONS.get(needs) if language == "python" else not needs and "bash"
-        if program:
+        if program := PROGRAMS.get((needs, language)):
             words = [program, *["-e"] * (language == "bash"), "-c", code]
             result = subprocess.run(words, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=600)
             print(code, result.stdout[-2000:], result.stderr[-600:])

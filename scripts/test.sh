@@ -2,7 +2,7 @@
 # Runs the tests. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/venv.sh"
-install "$dev_extras"
+install_for_tests
 cd "$root"
 # Nearly all of the time goes to compiling tiny programs, which LLVM then need not optimise.
 export XLA_FLAGS="--xla_backend_optimization_level=0 ${XLA_FLAGS:-}"

@@ -1,7 +1,5 @@
 # Sourced by the other scripts. Makes .venv if it is missing, and activates it.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-# The tests use the real TPU compiler where it exists.
-dev_extras=$([[ $(uname -sm) == "Linux x86_64" ]] && echo "[dev,tpu]" || echo "[dev]")
 
 # install EXTRAS: installs this checkout with pinned dependencies, unless that is done already.
 install() {
@@ -11,6 +9,18 @@ install() {
     echo "Installing into $root/.venv" >&2
     (cd "$root" && python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".$1")
     touch "$stamp"
+  fi
+}
+
+has_libtpu() { python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("libtpu"))'; }
+
+# The tests use the real TPU compiler. It exists only for Linux on x86-64, and not every package index offers it.
+install_for_tests() {
+  if has_libtpu || python -m pip index versions libtpu &>/dev/null; then
+    install "[dev,tpu]"
+  else
+    echo "warning: pip finds no libtpu for this machine, so the checks that compile for a TPU are skipped." >&2
+    install "[dev]"
   fi
 }
 

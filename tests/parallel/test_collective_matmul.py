@@ -1,15 +1,13 @@
-import importlib.util
 import re
 
 import jax
-import pytest
 
 from maxtext.models.mlp import Mlp
 from maxtext.models.weights import bind, declared
 from maxtext.parallel.topologies import described_devices
 from maxtext.specs.hardware import topology
 from maxtext.trainers.pre_train.program import Program
-from tests.utils.test_helpers import tiny_config
+from tests.utils.test_helpers import needs_libtpu, tiny_config
 
 
 def overlapped_permutes(hlo):
@@ -29,7 +27,7 @@ def overlapped_permutes(hlo):
     return [multiplies(span[0]) for span in spans]
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+@needs_libtpu
 def test_most_of_the_rings_permutes_overlap_a_product_on_v6e():
     sizes = {"base_emb_dim": 1024, "base_mlp_dim": 4096, "max_target_length": 2048, "dtype": "bfloat16"}
     config = tiny_config(**sizes, ici_tensor_sequence_parallelism=4, use_collective_matmul=True)

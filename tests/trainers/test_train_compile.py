@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import math
 import re
@@ -17,9 +16,8 @@ from maxtext.specs.tuning import tune
 from maxtext.trainers.pre_train import ahead_of_time
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.train_compile import main
-from tests.utils.test_helpers import TINY, arguments, maths, tiny_config, train
+from tests.utils.test_helpers import TINY, arguments, maths, needs_libtpu, tiny_config, train
 
-needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
 SMALL = {
     "base_emb_dim": 512,
     "base_mlp_dim": 768,

@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from maxtext.configs.files import CONFIGS
 from maxtext.configs.pyconfig import initialize
@@ -28,6 +30,7 @@ TINY = {
     "steps": 6,
     "enable_tensorboard": False,
 }
+needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the tpu extra")
 
 
 def get_test_config_path():
