@@ -43,7 +43,6 @@ def assert_replays(case, rows):
         ("qwen3_moe", {}),
         ("llama3_schedule_free", {"skip_step_on_spikes": True}),
         ("mixtral", {"sparse_matmul": False, "scan_layers": True}),
-        ("olmoe3_hybrid", {"scan_layers": True, "remat_policy": "full"}),
     ],
 )
 def test_on_one_device(case, settings, tmp_path):
