@@ -3,7 +3,7 @@
     python -m end_to_end.fault_campaign [--kills 100] [--seed 0]
 
 Besides the kills, the disk fills once and the newest checkpoint is cut short once. Expected: "identical". A kill takes
-about 12 seconds on two cores. It needs Linux, where it mounts a small disk that only its own processes see.
+10 to 20 seconds on two cores. It needs Linux, where it mounts a small disk that only its own processes see.
 """
 
 import argparse

@@ -6,7 +6,9 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import NoReturn
 
 from maxtext.configs.files import CONFIGS, user_path
@@ -28,7 +30,7 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
     owns_process.set()
     gc.set_threshold(50_000)  # Importing and tracing make many objects that live on.
     # Until training starts there is nothing to save. The loop then installs its own handler.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         main(argv)
     except KeyboardInterrupt:
@@ -37,6 +39,17 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
         print(f"{'stopped' if isinstance(error, Stopped) else 'error'}: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
     sys.exit(0)
+
+
+def _terminate(number: int, frame: FrameType | None) -> NoReturn:
+    """Exits by an exception where it can, so that partial files and leases are removed."""
+    if any(each.f_globals.get("__name__") == "importlib._bootstrap" for each, _ in traceback.walk_stack(frame)):
+        os._exit(128 + number)  # An extension module that is loading would swallow the exception, or abort.
+    # Python drops it too, in a finalizer or in JAX's callback for garbage collection. Then the signal comes again.
+    again = threading.Timer(5, os.kill, (os.getpid(), number))
+    again.daemon = True
+    again.start()
+    sys.exit(128 + number)
 
 
 def check_writable(key: str, name: str) -> None:

@@ -42,7 +42,10 @@ class Hosts:
             time.sleep(0.005)
 
     def codes(self, seconds=200):
-        return [process.wait(seconds) for process in self.processes]
+        try:
+            return [process.wait(seconds) for process in self.processes]
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"A host is still running.\n{self.outputs()}") from None
 
     def outputs(self):
         return "\n".join(f"--- host {rank}\n{self.output(rank)[-2500:]}" for rank in range(len(self.logs)))
