@@ -1,8 +1,9 @@
 """Where records go. Each writer is a context manager that gives a function of the step and its record."""
 
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, RunError, accessing, brief
@@ -37,20 +38,31 @@ def all_writers(config: Run, first_step: int, devices: int) -> Iterator[Writer]:
 
 @contextmanager
 def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
-    from tensorboardX import SummaryWriter
+    """Not through SummaryWriter, whose thread dies on a full disk and leaves the loop waiting for it."""
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.summary import scalar
 
     with accessing(f"base_output_directory: {config.tensorboard_dir}"):
+        config.tensorboard_dir.mkdir(parents=True, exist_ok=True)
         # The suffix keeps a restart within the same second from overwriting the last process's file.
-        summary = SummaryWriter(str(config.tensorboard_dir), purge_step=first_step, filename_suffix=f".{first_step}")
+        events = EventsWriter(str(config.tensorboard_dir / "events"), f".{first_step}")
+    # At this mark, TensorBoard drops what earlier processes wrote from this step on.
+    events.write_event(Event(wall_time=time.time(), step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
     def write(step: int, record: Record) -> None:
         for name, value in record.items():
-            summary.add_scalar(name, value, step)
+            events.write_event(Event(wall_time=time.time(), step=step, summary=scalar(name, value)))
         if step % config.log_period == 0:
-            summary.flush()
+            events.flush()
 
-    with closing(summary):
+    try:
         yield write
+    finally:
+        try:
+            events.close()
+        except OSError as error:
+            raise RunError(f"Writing to {config.tensorboard_dir} failed: {error}.") from error
 
 
 @contextmanager
