@@ -4,11 +4,14 @@ import sys
 import pytest
 
 PROGRAM = """
-import gc, signal, sys, time
+import asyncio, gc, signal, sys, time
 from maxtext.command import run
 
 def collecting(*_):
     gc.callbacks.clear()
+    signal.raise_signal(signal.SIGTERM)
+
+async def reading():
     signal.raise_signal(signal.SIGTERM)
 
 def main(argv):
@@ -28,6 +31,7 @@ run(main, sys.argv)
         ("signal.raise_signal(signal.SIGTERM)", "tidied\n"),
         ("gc.callbacks.append(collecting); gc.collect()", "tidied\n"),
         ("import forgiving", ""),
+        ("asyncio.run(reading())", ""),
     ],
 )
 def test_sigterm_ends_a_command_wherever_it_lands(moment, output, tmp_path):

@@ -43,8 +43,10 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:
     """Exits by an exception where it can, so that partial files and leases are removed."""
-    if any(each.f_globals.get("__name__") == "importlib._bootstrap" for each, _ in traceback.walk_stack(frame)):
-        os._exit(128 + number)  # An extension module that is loading would swallow the exception, or abort.
+    # An extension module that is loading would swallow it, or abort. Orbax's reads would outlive their event loop.
+    modules = {each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)}
+    if modules & {"importlib._bootstrap", "asyncio.runners", "asyncio.base_events"}:
+        os._exit(128 + number)
     # Python drops it too, in a finalizer or in JAX's callback for garbage collection. Then the signal comes again.
     again = threading.Timer(5, os.kill, (os.getpid(), number))
     again.daemon = True
