@@ -288,9 +288,13 @@ act_quantization_calibration_method: absmax
 bwd_quantization_calibration_method: absmax
 
 # ---- Speed and memory: none of these changes the maths ----
-attention: autoselected             # dot_product (plain), blocked, splash, cudnn_flash_jax, cudnn_flash_te, or flash.
+attention: autoselected             # dot_product (plain), blocked, splash, tokamax, cudnn_flash_jax, cudnn_flash_te, flash.
 sparse_matmul: true                 # false, without capacity_factor, is the plain form: every expert on every token.
 megablox: auto                      # The Pallas kernel for experts. auto: on a TPU.
+use_tokamax_gmm: auto               # Tokamax's grouped matmul for experts. auto: on a GPU that it supports.
+use_ragged_all_to_all: auto         # Expert parallelism sends no padding. auto: on accelerators.
+use_tokamax_kda: auto               # Tokamax's kernel for KDA. auto: on a TPU that it supports.
+check_kernels: true                 # On accelerators, compare the kernels with their references before the first step.
 kda_chunk_size: 64                  # A power of two. 1 is the plain recurrence.
 scan_layers: auto
 num_vocab_tiling: auto              # Parts of a row whose logits exist at one time. 1 is the plain loss.

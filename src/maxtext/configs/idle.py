@@ -62,7 +62,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("rope_type=llama3.1", config.rope_type == "llama3.1", "rope_low_freq_factor rope_high_freq_factor"),
         ("rope_type=yarn", config.rope_type == "yarn", "beta_fast beta_slow rope_truncate rope_attention_scaling"),
         ("rope_attention_scaling=true", config.rope_attention_scaling, "rope_attention_factor"),
-        ("a K in attention_pattern", "K" in config.layer_pattern, starting("kda_")),
+        ("a K in attention_pattern", "K" in config.layer_pattern, f"{starting('kda_')} use_tokamax_kda"),
         ("num_experts above 1", moe, "base_moe_mlp_dim first_num_dense_layers shared_experts moe_latent_dim megablox"),
         (
             "num_experts above 1",
@@ -72,6 +72,8 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("num_experts above 1", moe, "capacity_factor use_random_routing router_z_loss_weight olmoe3_router_metrics"),
         ("num_experts above 1", moe, "load_balance_loss_weight load_balance_form load_balance_group_seqs"),
         ("num_experts above 1", moe, "router_metrics_group_seqs"),
+        ("num_experts above 1", moe, "use_tokamax_gmm"),
+        ("expert parallelism", asks_for(config, "expert"), "use_ragged_all_to_all"),
         ("routed_bias=true", config.routed_bias, "routed_bias_update_rate"),
         ("emo_max_document_expert_pool", pools, "emo_eval_document_expert_pool emo_eos_rule"),
         ("token files", tokens, "emo_eos_rule"),

@@ -505,9 +505,15 @@ class Speed(Data, KeptTensors, Splash, Splitting, Products):
     optimizer_memory_host_offload: bool
     shard_optimizer_over_data: bool
     compile_xla_flags: str
-    attention: Literal["autoselected", "dot_product", "blocked", "flash", "splash", "cudnn_flash_jax", "cudnn_flash_te"]
+    attention: Literal[
+        "autoselected", "dot_product", "blocked", "flash", "splash", "tokamax", "cudnn_flash_jax", "cudnn_flash_te"
+    ]
     sparse_matmul: bool
     megablox: bool | None
+    use_tokamax_gmm: bool | None
+    use_ragged_all_to_all: bool | None
+    use_tokamax_kda: bool | None
+    check_kernels: bool
     kda_chunk_size: Annotated[Count, Field(le=256)]
     scan_layers: bool | None
     num_vocab_tiling: Count | None

@@ -58,7 +58,8 @@ def cluster_of(topology: Topology, slices: int) -> Cluster:
 def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
     found, model = layout(config, topology.devices * slices, slices), shape.model
     at_once = balancing(config, found.replica).rows_at_once if model.moe else 1
-    tuning = tune(config, model, topology.chip.platform, found.replica.devices, at_once, found.replica)
+    chip = topology.chip
+    tuning = tune(config, model, chip.platform, found.replica.devices, at_once, found.replica, chip=chip)
     passes = found.global_batch // found.size(*ROWS) // tuning.rows_per_pass
     microbatches, repeats = (tuning.pipeline.microbatches, tuning.pipeline.repeats) if tuning.pipeline else (1, 1)
     training = Training(

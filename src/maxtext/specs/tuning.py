@@ -7,6 +7,8 @@ from maxtext.configs.checks import divisors
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
 from maxtext.specs import remat, splits
+from maxtext.specs.delta import delta_kernel
+from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import ROWS, TOKENS, Layout
 from maxtext.specs.model import ModelSpec
 
@@ -63,6 +65,8 @@ class Tuning:
     overlap: str = ""  # Of the tensor axes' transfers: "ring", or Transformer Engine's "mlp" or "full".
     max_segments: int = -1
     cores: int = 1
+    delta_kernel: str = "chunked"  # Or "tokamax".
+    exchange: str = "padded"  # How expert parallelism sends tokens. Or "ragged".
 
     @property
     def uses_transformer_engine(self) -> bool:
@@ -95,8 +99,13 @@ def tune(
     rows_at_once: int = 1,
     layout: Layout | None = None,
     cores: int = 1,
+    chip: Chip | None = None,
+    has_tokamax: bool = True,
 ) -> Tuning:
-    """A pass must hold a multiple of `rows_at_once` rows. Without a `layout`, the `devices` only split the batch."""
+    """A pass must hold a multiple of `rows_at_once` rows. Without a `layout`, the `devices` only split the batch.
+
+    Tokamax's kernels are chosen only for a known `chip`.
+    """
     if layout is None:
         batch = devices * int(config.per_device_batch_size)
         layout = Layout((devices, 1, 1), (1, 1, 1), batch, batch, batch)
@@ -141,6 +150,7 @@ def tune(
         overlap="ring" if config.use_collective_matmul else config.te_overlap,
         max_segments=config.max_segments_per_seq,
         cores=cores,
+        delta_kernel=delta_kernel(config, model, chip, has_tokamax) if model.delta else "chunked",
     )
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -60,7 +61,8 @@ class Program:
         self.loss = Loss(config.z_loss_multiplier, groups)
         at_once = groups.rows_at_once if groups else 1
         count = cores(config, self.spec, replica, at_once, len(offered))
-        self.tuning = tune(config, self.spec, devices[0].platform, replica.devices, at_once, replica, count)
+        on = devices[0].platform, replica.devices, at_once, replica, count, self.chip, bool(find_spec("tokamax"))
+        self.tuning = tune(config, self.spec, *on)
         apart = tuple(axis for axis, size in zip(self.layout.axes, self.layout.ici, strict=True) if size == 1)
         plan = self.tuning.pipeline
         in_runs = bool(plan and plan.repeats == 1 and not plan.first_layer)
