@@ -11,6 +11,21 @@ import numpy as np
 from jax import Array
 
 from maxtext.kernels.matmul import nn, nt, tn
+from maxtext.specs.tuning import Tuning
+
+FORGET = -1e4  # A log decay that leaves nothing of the state.
+
+
+def delta_rule(
+    query: Array, key: Array, value: Array, log_decay: Array, beta: Array, segments: Array | None, tuning: Tuning
+) -> Array:
+    """On one device's whole rows, by the tuning's kernel. The state starts anew with each document of `segments`."""
+    if segments is not None:
+        starts = jnp.diff(segments, axis=1, prepend=segments[:, :1]) != 0
+        log_decay = jnp.where(starts[:, :, None, None], FORGET, log_decay)
+    if tuning.delta_chunk == 1:
+        return recurrent(query, key, value, log_decay, beta)
+    return chunked(query, key, value, log_decay, beta, tuning.delta_chunk)
 
 
 def recurrent(query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:

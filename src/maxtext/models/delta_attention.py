@@ -1,23 +1,22 @@
 """Kimi delta attention (KDA): linear attention whose state decays separately in each key channel."""
 
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
 
-from maxtext.kernels.delta_rule import chunked, recurrent
+from maxtext.kernels.delta_rule import FORGET as FORGET
+from maxtext.kernels.delta_rule import delta_rule
 from maxtext.models.context import Context
 from maxtext.models.linear import Linear, together
 from maxtext.models.norm import RMSNorm
 from maxtext.models.weights import Init, declare, matrix_init
 from maxtext.parallel.context import on_whole_rows
 from maxtext.specs.model import DeltaSpec, ModelSpec
-
-FORGET = -1e4  # A log decay that leaves nothing of the state.
 
 
 class DeltaAttention(nnx.Module):
@@ -58,15 +57,17 @@ class DeltaAttention(nnx.Module):
         value = convolved(value, self.value_conv)
         steps = self.decay_out(self.decay_in(x, target), target).astype(jnp.float32) + self.decay_bias[...]
         log_decay = -jnp.exp(self.log_rate[...].astype(jnp.float32))[:, None] * jax.nn.softplus(heads(steps))
-        if context.segments is not None:
-            log_decay = jnp.where(context.positions[:, :, None, None] == 0, FORGET, log_decay)
         beta = self.delta.beta_limit * jax.nn.sigmoid(heads(self.beta(x, target)))
 
-        size = target.tuning.delta_chunk
-        rule: Any = partial(chunked, size=size) if size > 1 else recurrent
-        rule = partial(on_whole_rows, rule) if target.tuning.context else rule
-        rule = target.rules.local(rule, [target.rules.wide] * 5, target.rules.wide)
-        mixed = checkpoint_name(rule(*(a.astype(x.dtype) for a in (query, key, value)), log_decay, beta), "context")
+        def rule(segments: Array | None, *arrays: Array) -> Array:
+            mix = partial(delta_rule, segments=segments, tuning=target.tuning)
+            return on_whole_rows(mix, *arrays) if target.tuning.context else mix(*arrays)
+
+        rules, operands = target.rules, (*(a.astype(x.dtype) for a in (query, key, value)), log_decay, beta)
+        mixed = rules.local(rule, [PartitionSpec(rules.batch), *[rules.wide] * 5], rules.wide)(
+            context.segments, *operands
+        )
+        mixed = checkpoint_name(mixed, "context")
         gate = jax.nn.sigmoid(heads(self.gate_out(self.gate_in(x, target), target) + self.gate_bias[...]))
         return self.out((self.out_norm(mixed) * gate).astype(x.dtype).reshape(*x.shape[:2], -1), target)
 
