@@ -11,6 +11,7 @@
 # scale_out_gb_per_s        Between NVLink domains or slices. It is the cluster's, and often differs.
 # device_kinds              What JAX calls the device.
 # compiler_name, chip_config  What the compiler calls it, and how it pairs the cores. Without a name, it only plans.
+# compute_capability        A GPU's generation, as 90 for 9.0. It decides the kernels.
 # cores_per_chip            A TPU's name counts these: v5p-8 is four chips. Its shape is the first of that size below.
 # shapes                    The slices that MaxText 0.2.7 names. Any other can be named by shape, as in tpu7x-8x8x32.
 # flags                     Compiler options. Most let collectives run beside matrix products.
@@ -157,8 +158,8 @@ h200:
   hbm_gb_per_s: 4800
   link_gb_per_s: 450
   scale_out_gb_per_s: 50
-  device_kinds: [NVIDIA H200]
-  compiler_name: NVIDIA H200
+  device_kinds: [NVIDIA H200, NVIDIA H200 141GB HBM3e]
+  compiler_name: NVIDIA H200 141GB HBM3e
   compute_capability: 90
   flags: *gpu
 
@@ -189,6 +190,10 @@ a100-40gb:
   hbm_gb_per_s: 1555
   link_gb_per_s: 300
   scale_out_gb_per_s: 25
+  device_kinds: [NVIDIA A100-SXM4-40GB]
+  compiler_name: NVIDIA A100-SXM4-40GB
+  compute_capability: 80
+  flags: *gpu
 
 a100-80gb:
   platform: gpu
@@ -201,6 +206,10 @@ a100-80gb:
   hbm_gb_per_s: 2000
   link_gb_per_s: 300
   scale_out_gb_per_s: 25
+  device_kinds: [NVIDIA A100-SXM4-80GB]
+  compiler_name: NVIDIA A100-SXM4-80GB
+  compute_capability: 80
+  flags: *gpu
 
 h100-96gb-500w:  # Meta's part. Its true peak is unknown, and lower.
   platform: gpu
@@ -214,6 +223,7 @@ h100-96gb-500w:  # Meta's part. Its true peak is unknown, and lower.
   hbm_gb_per_s: 2400
   link_gb_per_s: 450
   scale_out_gb_per_s: 50
+  compute_capability: 90
 
 b300:
   platform: gpu
@@ -226,6 +236,10 @@ b300:
   hbm_gb_per_s: 8000
   link_gb_per_s: 900
   scale_out_gb_per_s: 100
+  device_kinds: [NVIDIA B300 SXM6 AC, NVIDIA B300 SXM6, NVIDIA B300]
+  compiler_name: NVIDIA B300
+  compute_capability: 103
+  flags: *gpu
 
 gb200:  # One GPU of an NVL72 rack. Its scale-out rate is a guess.
   platform: gpu
@@ -240,3 +254,7 @@ gb200:  # One GPU of an NVL72 rack. Its scale-out rate is a guess.
   gpus_per_node: 4
   fabric_chips: 72
   scale_out_gb_per_s: 50
+  device_kinds: [NVIDIA GB200]
+  compiler_name: NVIDIA GB200
+  compute_capability: 100
+  flags: *gpu
