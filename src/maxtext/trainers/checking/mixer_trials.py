@@ -1,0 +1,138 @@
+"""Trials of attention and the delta rule: the job's head sizes, with few heads and rows of a few tiles."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from maxtext.kernels import attention, delta_rule
+from maxtext.specs.layout import TOKENS
+from maxtext.specs.model import DeltaSpec
+from maxtext.specs.tuning import Tuning
+from maxtext.trainers.checking.comparison import Arrays, Trial, noise
+from maxtext.trainers.pre_train.program import Program
+
+AVOID_ATTENTION = {
+    "tokamax": "attention=blocked (or attention=cudnn_flash_jax, which is faster, if it takes the model)",
+    "blocked": "attention=dot_product",
+    "dot_product": "",
+}
+ROWS = 2  # Of each device. `documents` packs them differently.
+BEYOND_WINDOW = 384  # Tokens, so that a row's longest document outlasts the window.
+
+
+def documents(length: int, most: int) -> np.ndarray:
+    """Segments for two rows: one long document between short ones and before padding, and several uneven ones."""
+    short = min(length // 8, 128)
+    starts = [[short, 1, length - short], [length // 2, length // 5 + 3, length // 2 + 1, length - length // 7]]
+    kept = slice(most - 1 if most > 0 else None)
+    segments = np.array([1 + np.searchsorted(sorted({*row[kept]} - {0}), range(length), "right") for row in starts])
+    segments[0, length - short // 3 :] = 0
+    return segments.astype(np.int32)
+
+
+def attention_trial(program: Program, window: int | None) -> Trial:
+    spec, target, layout = program.spec, program.model.target, program.layout
+    rules, cap, length = target.rules, spec.attention_cap, _attention_length(program, window)
+    group, rows = spec.query_heads // spec.kv_heads, ROWS * rules.size(rules.batch)
+    kv_heads = math.gcd(spec.kv_heads, 2 * layout.size(*TOKENS))  # They split over devices as all of them do.
+    packed = documents(length, program.config.max_segments_per_seq) if program.config.packed else None
+
+    def operands(keys: Iterator[Array]) -> Arrays:
+        query, key, value = (
+            rules.place(noise(next(keys), (rows, length, heads, dim)), rules.batch)
+            for heads, dim in ((group * kv_heads, spec.head_dim), (kv_heads, spec.head_dim), (kv_heads, spec.value_dim))
+        )
+        query = _pointed(query / spec.head_dim**0.5, jnp.repeat(key, group, axis=2), window, cap)
+        return jax.tree.map(lambda x: x.astype(spec.dtype), {"query": query, "key": key, "value": value})
+
+    def segments() -> Array | None:
+        return None if packed is None else jnp.tile(packed, (rows // ROWS, 1))
+
+    def unpadded(output: Array) -> Array:
+        """Padding may hold anything finite."""
+        return output if packed is None else output * (segments() != 0)[:, :, None, None]  # type: ignore[index]
+
+    def kernel(query: Array, key: Array, value: Array) -> Array:
+        return unpadded(attention.attend(query, key, value, segments(), window, cap, target))
+
+    def reference(query: Array, key: Array, value: Array) -> Array:
+        plain = rules.per_device(jax.vmap(partial(_attention_of_row, window=window, cap=cap)))
+        return unpadded(plain(query, key, value, jnp.ones((rows, length)) if packed is None else segments()))
+
+    name = f"{target.tuning.attention} attention{f', window of {window}' if window else ''}"
+    return Trial(name, AVOID_ATTENTION.get(target.tuning.attention, "attention=blocked"), operands, kernel, reference)
+
+
+def _attention_length(program: Program, window: int | None) -> int:
+    tuning, layout = program.tuning, program.layout
+    tile = tuning.splash.multiple if tuning.splash else 128 if tuning.platform == "cpu" else 512
+    unit = math.lcm(tile * (layout.size("context") if "gather" in tuning.context else 1), 2 * layout.size(*TOKENS))
+    wanted = max(3 * tile, (window or 0) + BEYOND_WINDOW)
+    return min(-(-wanted // unit) * unit, program.config.max_target_length)
+
+
+def _pointed(query: Array, key: Array, window: int | None, cap: float | None) -> Array:
+    """Among thousands of random keys, one too many or too few would not show. So some queries favour a key at an edge.
+
+    Those are the next token's, and the two on either side of the window's end. Others get scores beyond the cap.
+    """
+    turn, strength = jnp.arange(query.shape[1])[:, None, None] % 5, math.log(query.shape[1]) / query.shape[-1]
+    for number, distance in enumerate([-1, *([window - 1, window] if window else [])]):
+        query += jnp.where(turn == number, strength * jnp.roll(key, distance, axis=1), 0)
+    return jnp.where(turn == 4, query * cap / 2, query) if cap else query
+
+
+def _attention_of_row(
+    query: Array, key: Array, value: Array, segments: Array, window: int | None, cap: float | None
+) -> Array:
+    """The definition, for a few queries at a time. It shares no code with the kernels, so it shares no mistake."""
+    places = jnp.arange(len(query))
+
+    @jax.checkpoint
+    def one_token(item: tuple[Array, Array]) -> Array:
+        heads, place = item
+        scores = jnp.einsum("hgd,khd->hgk", heads.reshape(key.shape[1], -1, key.shape[2]), key)
+        seen = (places <= place) & (places > place - (window or len(places))) & (segments == segments[place])
+        weights = jax.nn.softmax(jnp.where(seen, cap * jnp.tanh(scores / cap) if cap else scores, -jnp.inf))
+        return jnp.einsum("hgk,khd->hgd", weights, value).reshape(len(heads), -1)
+
+    return jax.lax.map(one_token, (query, places), batch_size=math.gcd(len(query), 256))
+
+
+def delta_rule_trial(program: Program, delta: DeltaSpec) -> Trial:
+    rules, tuning, dtype = program.model.target.rules, program.tuning, program.spec.dtype
+    length = min(program.config.max_target_length, 4 * max(tuning.delta_chunk, 64))
+    heads, everywhere = min(delta.heads // program.layout.size(*TOKENS), 2), rules.sharding(rules.mesh.axis_names).spec
+    packed = documents(length, program.config.max_segments_per_seq) if program.config.packed else None
+
+    def operands(keys: Iterator[Array]) -> Arrays:
+        query, key, value, decay, beta = (
+            rules.place(noise(next(keys), (ROWS * rules.mesh.size, length, heads, dim)), *everywhere)
+            for dim in (delta.key_dim, delta.key_dim, delta.value_dim, delta.key_dim, 1)
+        )
+        query, key = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (query, key))
+        return {
+            "query": (query * delta.key_dim**-0.5).astype(dtype),
+            "key": key.astype(dtype),
+            "value": value.astype(dtype),
+            # Some channels remember across chunks, and some forget within a token.
+            "log_decay": -jnp.geomspace(1e-3, 16, delta.key_dim) * jax.nn.softplus(decay),
+            "beta": delta.beta_limit * jax.nn.sigmoid(beta),
+        }
+
+    def mixed(chosen: Tuning, query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
+        def on_device(*arrays: Array) -> Array:
+            output = delta_rule.delta_rule(*arrays, None if packed is None else jnp.asarray(packed), chosen)
+            return output if packed is None else output * (packed != 0)[:, :, None, None]
+
+        return rules.local(on_device, [everywhere] * 5, everywhere)(query, key, value, log_decay, beta)
+
+    plain = replace(tuning, delta_chunk=1, delta_kernel="chunked")
+    avoid = "use_tokamax_kda=false" if tuning.delta_kernel == "tokamax" else "kda_chunk_size=1"
+    return Trial(f"{tuning.delta_kernel} delta rule", avoid, operands, partial(mixed, tuning), partial(mixed, plain))
