@@ -97,7 +97,9 @@ def grouped_matmul_trial(program: Program, moe: MoeSpec) -> Trial:
         shapes = {"x": (GROUPED_ROWS, width), "hidden": (GROUPED_ROWS, hidden)}
         matrices = {"up": (len(RUNS), width, hidden), "down": (len(RUNS), hidden, width)}
         return {
-            name: rules.place(draw(next(keys), (rules.mesh.size * first, *rest)), *everywhere).astype(program.spec.dtype)
+            name: rules.place(draw(next(keys), (rules.mesh.size * first, *rest)), *everywhere).astype(
+                program.spec.dtype
+            )
             for name, (first, *rest) in (shapes | matrices).items()
         }
 
