@@ -45,7 +45,7 @@ COPY --from=wheel /opt/wheel /opt/wheel
 RUN pip install --no-deps /opt/wheel/*.whl
 # XPK replaces LD_LIBRARY_PATH, so the loader's own list has CUDA's libraries.
 RUN printf '%s\n' /opt/venv/lib/python3.12/site-packages/nvidia/*/lib > /etc/ld.so.conf.d/cuda.conf && ldconfig
-ENV JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV JAX_PLATFORMS=cuda,cpu NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000
 WORKDIR /home/trainer
 CMD ["maxtext", "--help"]

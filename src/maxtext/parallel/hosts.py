@@ -10,8 +10,9 @@ import jax
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, accessing, brief, note, silent
-from maxtext.parallel import allocator, cluster, peers
+from maxtext.parallel import allocator, cluster, gpus, peers
 from maxtext.parallel.cluster import has_tpu
+from maxtext.specs.hardware import gpu_share
 
 # Without these, libtpu asks a cloud metadata server what machine it is on, and allows one process at a time.
 OFFLINE_LIBTPU = {
@@ -24,21 +25,14 @@ OFFLINE_LIBTPU = {
 
 def start(config: Run) -> list[jax.Device]:
     """Returns the devices to run on."""
+    gpus.take_planned_share()
     if not jax.distributed.is_initialized():
         _join(config)
     if not has_tpu():
         keep_libtpu_offline()
     if config.hardware == "cpu" and not jax.config.jax_platforms:
         jax.config.update("jax_platforms", "cpu")  # Otherwise JAX would claim the accelerators as well.
-    try:
-        devices = jax.devices(None if config.hardware == "auto" else config.hardware.removesuffix("_multiprocess"))
-    except RuntimeError as error:
-        if peers.several() and any(word in str(error) for word in ("UNAVAILABLE", "DEADLINE_EXCEEDED")):
-            peers.lost(brief(error))
-        raise InputError(
-            f"hardware={config.hardware}: JAX finds no such device ({brief(error)}). "
-            "Install the tpu or cuda extra, or set hardware=cpu."
-        ) from error
+    devices = _devices(config.hardware)
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise InputError(
             f"These devices belong to {jax.process_count()} hosts, which have not joined. Remove "
@@ -61,6 +55,25 @@ def start(config: Run) -> list[jax.Device]:
 def keep_libtpu_offline() -> None:
     for variable, value in OFFLINE_LIBTPU.items():
         os.environ.setdefault(variable, value)
+
+
+def _devices(hardware: str) -> list[jax.Device]:
+    on_gpu = gpus.expected(hardware)
+    if on_gpu:
+        gpu_share()  # Refuses what JAX would fail on.
+    with gpus.complaints() as complaints:
+        try:
+            return jax.devices("gpu" if on_gpu else None if hardware == "auto" else hardware.partition("_")[0])
+        except RuntimeError as error:
+            if peers.several() and any(word in str(error) for word in ("UNAVAILABLE", "DEADLINE_EXCEEDED")):
+                peers.lost(brief(error))
+            if on_gpu:
+                reason = gpus.why_unusable(complaints[0] if complaints else str(error))
+                raise InputError(f"JAX cannot use this machine's GPU: {reason} Or set hardware=cpu.") from error
+            raise InputError(
+                f"hardware={hardware}: JAX finds no such device ({brief(error)}). "
+                "Install the tpu or cuda extra, or set hardware=cpu."
+            ) from error
 
 
 def _join(config: Run) -> None:

@@ -1,6 +1,7 @@
 """Chips, and the clusters that `compile_topology` names."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,6 +15,8 @@ GIB = 2**30
 GPUS_PER_NODE = 8
 ALIASES = {"a3": "h100-8"}
 MAX_DEVICES = 2**17
+GPU_SHARE = 0.9  # Of a GPU's memory, for JAX. NCCL's buffers and the CUDA context lie in the rest.
+SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,11 @@ class Chip:
     def memory_bytes(self) -> int:
         return int(self.memory_gib * GIB)
 
+    @property
+    def usable_bytes(self) -> int:
+        """What this trainer can allocate."""
+        return int(self.memory_bytes * gpu_share()) if self.platform == "gpu" else self.memory_bytes
+
 
 @dataclass(frozen=True)
 class Topology:
@@ -79,6 +87,18 @@ class Topology:
         if len(self.shape) == 3:
             return (all(side % 4 == 0 for side in self.shape),) * 3
         return *(side == 16 for side in self.shape), False
+
+
+def gpu_share() -> float:
+    """The user's own, if one of JAX's variables gives it."""
+    given = {name: os.environ[name] for name in SHARE_VARIABLES if os.environ.get(name)}
+    if len(given) > 1:
+        raise InputError(f"JAX refuses {' together with '.join(given)}. Unset one.")
+    for name, text in given.items():
+        if not re.fullmatch(r"\d{0,2}\.?\d+", text.strip()) or not float(text):
+            raise InputError(f"The variable {name}={brief(text)} must be a fraction, such as {GPU_SHARE}.")
+        return float(text)
+    return GPU_SHARE
 
 
 @cache
