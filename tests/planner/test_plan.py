@@ -59,6 +59,23 @@ def test_a_search_finds_a_command_that_fits_at_the_same_batch(tmp_path, capsys):
         assert initialize([None, *words]).run_name == "it's a $name"
 
 
+@pytest.mark.parametrize("name", ["h100-8", "v5p-8"])
+def test_auto_keeps_as_much_as_fits(name):
+    ladder = ["minimal_with_context", "save_dot_with_context_except_mlp", "custom context=device", "full"]
+
+    def with_policy(rows, policy):
+        config = initialize([None, *JOB, f"per_device_batch_size={rows}", *f"remat_policy={policy}".split()])
+        return plan(config, shape_of(model_spec(config)), topology(name), 1)
+
+    chosen = set()
+    for rows in (1, 3, 6, 64):
+        plans = [with_policy(rows, policy) for policy in ladder]
+        wanted, found = next((each for each in plans if each.analysis.feasible), plans[-1]), with_policy(rows, "auto")
+        assert (found.tuning, found.peak_bytes) == (wanted.tuning, wanted.peak_bytes)
+        chosen.add(found.tuning.remat_policy)
+    assert len(chosen) == 4
+
+
 def test_a_search_keeps_the_ramp_up_and_the_held_out_rows(tmp_path):
     job = [*JOB, "compile_topology=v5p-16", "per_device_batch_size=8", "eval_interval=9", "eval_steps=2", "--search"]
     for more in ([], ["enable_rampup_batch_size=true"]):
@@ -84,7 +101,8 @@ def test_a_chip_of_ones_own(tmp_path):
     with pytest.raises(InputError, match="needs a positive scale_out_gb_per_s"):
         planned(tmp_path, *JOB, f"--chip={tmp_path}/mine.yml")
     (tmp_path / "mine.yml").write_text(figures + "scale_out_gb_per_s: 50\n")
-    assert planned(tmp_path, *JOB, f"--chip={tmp_path}/mine.yml")["capacity_bytes_per_device"] == 192 * 2**30
+    capacity = planned(tmp_path, *JOB, f"--chip={tmp_path}/mine.yml")["capacity_bytes_per_device"]
+    assert capacity == pytest.approx(0.9 * 192 * 2**30)
     entry = "mine:\n  " + (figures + "scale_out_gb_per_s: 50\nplatform: GPU\nbest_matmul: 80").replace("\n", "\n  ")
     (tmp_path / "mine.yml").write_text(entry)
     with pytest.raises(InputError, match="best_matmul is a fraction"):

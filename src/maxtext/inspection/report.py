@@ -25,6 +25,7 @@ class Report:
     host_bytes_per_device: int = 0
     collectives: list[Collective] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    remat_policy: str = ""  # The one that was compiled.
 
     @property
     def fits(self) -> bool:

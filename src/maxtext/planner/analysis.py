@@ -81,13 +81,14 @@ def analyze(job: Job, constants: Constants = FITTED, problems: Sequence[str] = (
 
 
 def too_large(job: Job, needed: Memory) -> list[str]:
-    capacity, nominal = job.chip.memory_bytes / GB, job.chip.nominal_gb or job.chip.memory_gib
+    capacity, nominal = job.capacity_bytes / GB, job.chip.nominal_gb or job.chip.memory_gib
     if needed.with_margin_gb <= capacity:
         return []
     amount = f"{needed.total_gb:.1f} GB"
     if needed.total_gb <= capacity:
         amount += f", or {needed.with_margin_gb:.1f} GB with the estimate's margin"
-    return [f"A device needs {amount}, exceeding {nominal:g} GB of HBM ({capacity:.1f}e9 bytes)."]
+    share = "JAX's share of " if job.capacity_bytes != job.chip.memory_bytes else ""
+    return [f"A device needs {amount}, exceeding {share}{nominal:g} GB of HBM ({capacity:.1f}e9 bytes)."]
 
 
 @lru_cache(maxsize=64)

@@ -27,6 +27,10 @@ class Job:
     def jax(self) -> bool:
         return self.training.framework == "jax"
 
+    @property
+    def capacity_bytes(self) -> int:
+        return self.chip.usable_bytes if self.jax else self.chip.memory_bytes
+
     @cached_property
     def ways(self) -> dict[str, int]:
         return {axis: size_of(digits) for axis, digits in self.placement.items()}

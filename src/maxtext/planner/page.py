@@ -13,7 +13,7 @@ COLOURS = ("#1565c0", "#d45d00", "#2e7d32", "#6a1b9a", "#00838f", "#ad1457", "#8
 
 def page(best: Row, ranked: list[Row]) -> str:
     plan = best.plan
-    cluster, speed, capacity = plan.job.cluster, plan.analysis.throughput, plan.job.chip.memory_bytes
+    cluster, speed, capacity = plan.job.cluster, plan.analysis.throughput, plan.job.capacity_bytes
     heading, *rows = report.ranking(ranked or [best])
     scale = max(capacity, *(row.plan.peak_bytes for row in ranked or [best]))
     bars = (_bar(report.memory_parts(row.plan), scale, capacity) for row in ranked or [best])

@@ -39,18 +39,20 @@ def summary(row: Row) -> list[tuple[str, str]]:
     plan = row.plan
     analysis, speed, chip, cluster = plan.analysis, plan.analysis.throughput, plan.job.chip, plan.job.cluster
     verdict = "fits" if analysis.feasible else "DOES NOT FIT"
-    if not analysis.feasible and plan.peak_bytes <= chip.memory_bytes:
+    if not analysis.feasible and plan.peak_bytes <= plan.job.capacity_bytes:
         verdict = "TOO CLOSE TO TELL. --verify asks the compiler"
     compiled = (
         row.compiled and f"{gib(row.compiled['peak_bytes_per_device'])}: {'fits' if row.fits else 'DOES NOT FIT'}"
     )
+    if row.compiled and row.compiled["remat_policy"] != plan.tuning.remat_policy:
+        compiled = f"{compiled}, after a step down to remat_policy={row.compiled['remat_policy']}"
     times = sorted(speed.seconds.items(), key=lambda item: -item[1])
     lines = [
         ("Target", f"{cluster.chips_per_node * cluster.num_nodes:,} x {chip.name}: {plan.layout}"),
         ("Model", f"{analysis.total_params:,} parameters, {analysis.active_params_per_token:,} active"),
         ("Batch", f"{plan.layout.global_batch:,} rows, {plan.job.tokens_per_step:,} tokens a step"),
         ("Kernels", str(plan.tuning)),
-        ("Peak memory a device", f"{gib(plan.peak_bytes)} of {gib(chip.memory_bytes)}: {verdict}"),
+        ("Peak memory a device", f"{gib(plan.peak_bytes)} of {gib(plan.job.capacity_bytes)}: {verdict}"),
         *((f"  {name}", gib(size)) for name, size in memory_parts(plan).items()),
         ("The compiler's peak", compiled),
         ("Host memory a device", analysis.memory_breakdown.host_gb and gib(1e9 * analysis.memory_breakdown.host_gb)),
@@ -104,7 +106,7 @@ def as_json(row: Row) -> dict[str, Any]:
         "fits": row.fits,
         "peak_bytes_per_device": plan.peak_bytes,
         "compiled_peak_bytes_per_device": row.compiled and row.compiled["peak_bytes_per_device"],
-        "capacity_bytes_per_device": plan.job.chip.memory_bytes,
+        "capacity_bytes_per_device": plan.job.capacity_bytes,
         **asdict(analysis.throughput),
         "bottleneck": analysis.throughput.bottleneck,
         "days": plan.days,

@@ -8,23 +8,20 @@ from typing import Any, NamedTuple
 
 from maxtext.configs import checks
 from maxtext.configs.checks import divisors
-from maxtext.configs.schema import Config, KeptTensors
+from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.planner.shape import Shape
 from maxtext.planner.trainer import Plan, plan
 from maxtext.specs.hardware import Topology
 from maxtext.specs.layout import ALL_AXES, key_of
+from maxtext.specs.remat import LADDER, NOTHING_KEPT
 
 Settings = dict[str, Any]
 MOST_TENSOR, MOST_REPEATS = 16, 4
 SHORTEST_PART = 1024  # Of a row, for context parallelism to be worth trying.
-NOTHING_KEPT = dict.fromkeys(KeptTensors.model_fields, "remat") | {"decoder_layer_input": "device"}
 # Fastest first, and so the first that fits is the best.
 POLICIES: list[Settings] = [
-    {"remat_policy": "minimal_with_context"},
-    {"remat_policy": "save_dot_with_context_except_mlp"},
-    {"remat_policy": "custom", "context": "device"},
-    {"remat_policy": "full"},
+    *LADDER,
     {"remat_policy": "custom", "decoder_layer_input": "offload"},
     {"remat_policy": "custom", "decoder_layer_input": "offload", "optimizer_memory_host_offload": True},
 ]

@@ -1,17 +1,20 @@
 """The trainer's own config as a question to the planner. The layout and the tuning are those that `train` would use."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from maxtext.configs.schema import Config
 from maxtext.planner.analysis import Analysis, analyze
 from maxtext.planner.inputs import Cluster, Parallelism, Training
 from maxtext.planner.job import Job
+from maxtext.planner.memory import GB, memory
 from maxtext.planner.placement import Placement, size_of
 from maxtext.planner.shape import Shape
 from maxtext.specs.balancing import balancing
-from maxtext.specs.hardware import Topology
+from maxtext.specs.hardware import Chip, Topology
 from maxtext.specs.layout import ROWS, TENSOR, Layout, layout
+from maxtext.specs.remat import LADDER, NOTHING_KEPT
 from maxtext.specs.tuning import Tuning, tune
 
 BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
@@ -59,7 +62,33 @@ def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
     found, model = layout(config, topology.devices * slices, slices), shape.model
     at_once = balancing(config, found.replica).rows_at_once if model.moe else 1
     chip = topology.chip
-    tuning = tune(config, model, chip.platform, found.replica.devices, at_once, found.replica, chip=chip)
+
+    def tuned(config: Config) -> Tuning:
+        return tune(config, model, chip.platform, found.replica.devices, at_once, found.replica, chip=chip)
+
+    tuning = tunings(config, shape, found, chip, tuned)[0]
+    job = _job(config, shape, found, tuning, cluster_of(topology, slices))
+    return Plan(config, found, tuning, job, analyze(job))
+
+
+def tunings(
+    config: Config, shape: Shape, found: Layout, chip: Chip, tuned: Callable[[Config], Tuning], capacity: int = 0
+) -> list[Tuning]:
+    """For remat_policy=auto: the one that keeps most and fits with the margin, then those that keep less.
+
+    `capacity` is in bytes, where a device offers another than the chip's usual.
+    """
+    if config.remat_policy != "auto":
+        return [tuned(config)]
+    ladder = [tuned(config.model_copy(update=NOTHING_KEPT | settings)) for settings in LADDER]
+    cluster = Cluster(chip, found.devices // chip.devices, 1)  # Memory does not depend on the network.
+    for rung, tuning in enumerate(ladder):
+        if GB * memory(_job(config, shape, found, tuning, cluster)).with_margin_gb <= (capacity or chip.usable_bytes):
+            return ladder[rung:]
+    return ladder[-1:]
+
+
+def _job(config: Config, shape: Shape, found: Layout, tuning: Tuning, cluster: Cluster) -> Job:
     passes = found.global_batch // found.size(*ROWS) // tuning.rows_per_pass
     microbatches, repeats = (tuning.pipeline.microbatches, tuning.pipeline.repeats) if tuning.pipeline else (1, 1)
     training = Training(
@@ -91,8 +120,7 @@ def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
         diloco_sync_period=config.diloco_sync_period * config.enable_diloco,
         diloco_bytes=BYTES[config.diloco_communication_dtype],
     )
-    job = Job(shape, training, cluster_of(topology, slices), parallelism, placement)
-    return Plan(config, found, tuning, job, analyze(job))
+    return Job(shape, training, cluster, parallelism, placement)
 
 
 def _precision(config: Config) -> str:

@@ -32,6 +32,15 @@ POLICIES = {
     "minimal_offloaded": Kept(host=_PROJECTIONS),
 }
 
+NOTHING_KEPT = dict.fromkeys(KeptTensors.model_fields, "remat") | {"decoder_layer_input": "device"}
+# The settings that remat_policy=auto tries, over NOTHING_KEPT. Each keeps less, and recomputes more, than the last.
+LADDER = (
+    {"remat_policy": "minimal_with_context"},
+    {"remat_policy": "save_dot_with_context_except_mlp"},
+    {"remat_policy": "custom", "context": "device"},
+    {"remat_policy": "full"},
+)
+
 
 def kept(policy: str, tensors: KeptTensors) -> Kept | None:
     if policy != "custom":

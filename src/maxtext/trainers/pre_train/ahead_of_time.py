@@ -14,11 +14,11 @@ from maxtext.errors import InputError, RunError, brief, note
 from maxtext.inspection.collectives import collectives
 from maxtext.inspection.flops import matmul_flops
 from maxtext.inspection.report import Report, size
-from maxtext.parallel import hosts
+from maxtext.parallel import gpus, hosts
 from maxtext.parallel.topologies import described_devices
 from maxtext.specs import counts
 from maxtext.specs.hardware import Topology
-from maxtext.trainers.pre_train import compiled_file
+from maxtext.trainers.pre_train import compiled_file, fitting
 from maxtext.trainers.pre_train.driver_stand_ins import described_driver
 from maxtext.trainers.pre_train.program import Program
 
@@ -40,15 +40,15 @@ def compile_and_report(config: Config, topology: Topology | None) -> None:
 def _compile_and_report(config: Config, topology: Topology | None) -> None:
     program, notes = _program(config, topology)
     note(f"compiling {program}")
-    lowered = program.trace_train_step().lower()
-    report = _expected(program, lowered, notes)
-    state = report.weight_bytes_per_device + report.optimizer_bytes_per_device
-    compiled = None
-    if state > report.capacity_bytes_per_device:
+    state, compiled = _bytes_on_device(program.shapes) - _bytes_on_device(program.shapes.step), None
+    if state > _capacity(program):
+        report = _expected(program, program.trace_train_step().lower(), notes)
         report.peak_bytes_per_device = state
         report.notes.append("The state alone is too large, so nothing was compiled. The true peak is higher.")
     else:
-        compiled = _compile(program, lowered, report)
+        attempt = fitting.best_attempt(program, say=notes.append)
+        program, report = attempt.program, _expected(attempt.program, attempt.lowered, notes)
+        compiled = _complete(report, attempt)
 
     print(report)
     if config.report_file:
@@ -65,7 +65,8 @@ def _compile_and_report(config: Config, topology: Topology | None) -> None:
 def _program(config: Config, topology: Topology | None) -> tuple[Program, list[str]]:
     if topology is None:
         # The cache is off, as a CPU program that was read from it cannot be written out again.
-        return Program(config, hosts.start(config.model_copy(update={"jax_cache_dir": ""}))), []
+        devices = hosts.start(config.model_copy(update={"jax_cache_dir": ""}))
+        return Program(config, devices, capacity=gpus.offered_bytes(devices)), []
     hosts.use_cache("")  # A cached program can be read only with real devices.
     slices = max(config.compile_topology_num_slices, 1)
     devices = described_devices(topology, slices)
@@ -86,20 +87,15 @@ def _program(config: Config, topology: Topology | None) -> tuple[Program, list[s
 
 def _expected(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -> Report:
     """What is known without compiling."""
-    config, layout, chip = program.config, program.layout, program.chip
+    config, layout = program.config, program.layout
     tokens = layout.global_batch * config.max_target_length
-    if chip:
-        capacity = chip.memory_bytes
-    else:
-        limits = program.rules.mesh.devices.flat[0].memory_stats() or {}
-        capacity = limits.get("bytes_limit", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // layout.devices)
     return Report(
         target=f"{layout.slices} x {config.compile_topology or program.tuning.platform}, {layout.devices} device(s)",
         mesh=layout.sizes,
         parameters=counts.parameters(program.spec),
         tokens_per_step=tokens,
         kernels=str(program.tuning),
-        capacity_bytes_per_device=capacity,
+        capacity_bytes_per_device=_capacity(program),
         peak_bytes_per_device=0,
         weight_bytes_per_device=_bytes_on_device(program.weights),
         optimizer_bytes_per_device=_bytes_on_device(program.shapes)
@@ -108,7 +104,15 @@ def _expected(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -
         * counts.flops_per_token(program.spec, config.max_target_length, config.flops_form).total,
         matmul_flops_per_step=matmul_flops(lowered.compiler_ir(), layout.devices),
         notes=notes,
+        remat_policy=program.tuning.remat_policy,
     )
+
+
+def _capacity(program: Program) -> int:
+    if program.capacity:
+        return program.capacity
+    limits = program.rules.mesh.devices.flat[0].memory_stats() or {}
+    return limits.get("bytes_limit", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // program.layout.devices)
 
 
 def _bytes_on_device(shapes: Any) -> int:
@@ -119,22 +123,17 @@ def _bytes_on_device(shapes: Any) -> int:
     )
 
 
-def _compile(program: Program, lowered: jax.stages.Lowered, report: Report) -> jax.stages.Compiled | None:
-    """Completes the report. The TPU compiler gives no program if it does not fit, only a message."""
-    try:
-        compiled = program.compile(lowered)
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        report.peak_bytes_per_device, report.capacity_bytes_per_device = _needed_and_available(str(error), report)
-        report.notes.append(f"The compiler stopped: {brief(str(error).removeprefix('RESOURCE_EXHAUSTED: '))}")
+def _complete(report: Report, attempt: fitting.Attempt) -> jax.stages.Compiled | None:
+    """The TPU compiler gives no program if it does not fit, only a message."""
+    program, _, compiled = attempt
+    if isinstance(compiled, Exception):
+        message = str(compiled)
+        report.peak_bytes_per_device, report.capacity_bytes_per_device = _needed_and_available(message, report)
+        report.notes.append(f"The compiler stopped: {brief(message.removeprefix('RESOURCE_EXHAUSTED: '))}")
         return None
     memory: Any = compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    # Temporaries are one block. A TPU also states the peak of its schedule, which can count what is on the host.
     on_tpu = program.tuning.platform == "tpu"
-    allocated = held + memory.temp_size_in_bytes
-    report.peak_bytes_per_device = min(memory.peak_memory_in_bytes, allocated) if on_tpu else allocated
+    report.peak_bytes_per_device = fitting.peak_bytes(compiled, program.tuning.platform)
     report.host_bytes_per_device = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
     between_slices = " ".join(
         axis for axis, ways in zip(program.layout.axes, program.layout.dcn, strict=True) if ways > 1

@@ -15,7 +15,7 @@ from maxtext.configs import buckets
 from maxtext.configs.derived import phases
 from maxtext.configs.schema import Batching, Data, Diloco, Model, Optimization, Speed
 from maxtext.data.instance_filter import weighs_ranks
-from maxtext.errors import InputError, accessing, brief
+from maxtext.errors import InputError, accessing, brief, note
 from maxtext.specs.hardware import chip_of
 from maxtext.trainers.pre_train.program import Program
 
@@ -28,12 +28,13 @@ NOT_IN_THE_STEP = {
     "eval_per_device_batch_size",
 }
 NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps"}  # Only the schedule's length is, whichever sets it.
+POLICY = "policy in use"  # It is not compared, as remat_policy=auto may have stepped down.
 
 
 def write(path: Path, program: Program, compiled: jax.stages.Compiled) -> None:
     key = f"compiled_trainstep_file={path}"
     with accessing(key), buckets.written_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        archive.writestr("made_for.json", json.dumps(_made_for(program), indent=1))
+        archive.writestr("made_for.json", json.dumps(_made_for(program) | {POLICY: program.policy}, indent=1))
         archive.writestr("executable", serialize_executable.serialize(compiled)[0])
 
 
@@ -52,6 +53,8 @@ def load(path: Path, program: Program) -> jax.stages.Compiled:
     ]
     if changed:
         raise InputError(f"compiled_trainstep_file={path} was made for {brief(', '.join(changed), 400)}. {again}")
+    if theirs.get(POLICY) != program.policy:
+        note(f"compiled_trainstep_file={path} has remat_policy={theirs.get(POLICY)}, and that is what runs")
     traced = program.trace_train_step()
     trees = jax.tree.structure(traced.args_info), jax.tree.structure(traced.out_info)
     devices = list(program.rules.mesh.devices.flat)

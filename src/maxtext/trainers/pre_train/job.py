@@ -11,7 +11,7 @@ from maxtext.configs.derived import stages
 from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader
 from maxtext.errors import InputError, note
-from maxtext.parallel import peers
+from maxtext.parallel import gpus, peers
 from maxtext.trainers.pre_train.evaluation import Evaluation
 from maxtext.trainers.pre_train.program import Program
 
@@ -48,10 +48,12 @@ class Job(NamedTuple):
 
 def open_job(config: Config, devices: Sequence[jax.Device], offered: Sequence[jax.Device] = ()) -> Job:
     config = config.model_copy(update={"run_name": peers.first_hosts(config.run_name)})  # It can come from the clock.
+    capacity = gpus.offered_bytes(devices)
     with peers.together():
         *ramp, last = stages(config, len(devices))
-        program = Program(config, devices, offered=offered)
-        programs = {step: _ramping(config, size, devices) for step, size in ramp} | {last.first_step: program}
+        program = Program(config, devices, offered=offered, capacity=capacity)
+        programs = {step: _ramping(config, size, devices, capacity) for step, size in ramp}
+        programs[last.first_step] = program
         job = Job(programs, Loader(config, "train", program.layout.global_batch), Evaluation(program))
         for size in (each.layout.global_batch for each in programs.values() if config.reads_documents):
             if size % config.document_streams:
@@ -63,11 +65,11 @@ def open_job(config: Config, devices: Sequence[jax.Device], offered: Sequence[ja
     return job
 
 
-def _ramping(config: Config, size: float, devices: Sequence[jax.Device]) -> Program:
+def _ramping(config: Config, size: float, devices: Sequence[jax.Device], capacity: int | None) -> Program:
     smaller = config.model_copy(update={"per_device_batch_size": size, "enable_rampup_batch_size": False})
     try:
         checks.check(smaller)
-        return Program(smaller, devices)
+        return Program(smaller, devices, capacity=capacity)
     except InputError as error:
         raise InputError(
             f"per_device_batch_size_start and its increment lead to {size:g} rows a device. {error}"
@@ -78,6 +80,7 @@ def _check_same_everywhere(job: Job) -> None:
     held_out = job.evaluation.held_out
     ours = {key: value for key, value in job.program.config if not key.endswith(LOCAL)}
     ours |= {"the training data": job.identity, "the held-out data": held_out and held_out.identity}
+    ours["what remat_policy=auto chose"] = [program.policy for program in job.programs.values()]
     digests = {key: hashlib.sha256(repr(value).encode()).hexdigest()[:12] for key, value in ours.items()}
     theirs = peers.first_hosts(digests)
     with peers.together():

@@ -23,7 +23,7 @@ from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Record, Reporter, Writer
 from maxtext.metrics.writers import all_writers
 from maxtext.parallel import cores, hosts, peers
-from maxtext.trainers.pre_train import compiled_file
+from maxtext.trainers.pre_train import compiled_file, fitting
 from maxtext.trainers.pre_train.job import Job, open_job
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.signals import stop_requests
@@ -205,7 +205,7 @@ class Loop:
     def _compile(self, program: Program) -> Any:
         if program not in self.compiled:
             with self.watchdog.pause():
-                self.compiled[program] = program.compile(program.trace_train_step().lower())
+                _, self.compiled[program] = fitting.compile_train_step(program)
         return self.compiled[program]
 
     def _reporter(self, program: Program, step: int, tokens: int) -> Reporter:

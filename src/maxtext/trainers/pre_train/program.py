@@ -1,5 +1,6 @@
 """From a config and some devices to the model, the shapes of its state, and the steps that run on them."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,6 +25,9 @@ from maxtext.parallel.cores import mesh_of
 from maxtext.parallel.feed import Feed
 from maxtext.parallel.mesh import build_mesh, count_slices
 from maxtext.parallel.rules import Rules
+from maxtext.planner.memory import RESERVED
+from maxtext.planner.shape import shape_of
+from maxtext.planner.trainer import tunings
 from maxtext.specs import counts
 from maxtext.specs.balancing import balancing
 from maxtext.specs.cores import cores
@@ -31,7 +35,7 @@ from maxtext.specs.hardware import chip_of
 from maxtext.specs.layout import ROWS, layout
 from maxtext.specs.model import model_spec
 from maxtext.specs.names import undecayed
-from maxtext.specs.tuning import tune
+from maxtext.specs.tuning import Tuning, tune
 from maxtext.trainers.diloco import replicas
 from maxtext.trainers.diloco import state as diloco_state
 from maxtext.trainers.loss import Loss
@@ -52,8 +56,9 @@ class Program:
         slices: int | None = None,
         stand_ins: bool = False,
         offered: Sequence[jax.Device] = (),
+        capacity: int | None = None,
     ) -> None:
-        """`offered` has a device for each core of the one CPU in `devices`."""
+        """`offered` has a device for each core of the one CPU in `devices`. `capacity` is the bytes that one offers."""
         self.config, self.spec = config, model_spec(config)
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
         self.chip, replica = chip_of(devices[0].device_kind), self.layout.replica
@@ -62,7 +67,8 @@ class Program:
         at_once = groups.rows_at_once if groups else 1
         count = cores(config, self.spec, replica, at_once, len(offered))
         on = devices[0].platform, replica.devices, at_once, replica, count, self.chip, bool(find_spec("tokamax"))
-        self.tuning = tune(config, self.spec, *on)
+        self.capacity = capacity or (self.chip.usable_bytes if self.chip else None)
+        self.tuning, *self._leaner = self._tunings(lambda config: tune(config, self.spec, *on))
         apart = tuple(axis for axis, size in zip(self.layout.axes, self.layout.ici, strict=True) if size == 1)
         plan = self.tuning.pipeline
         in_runs = bool(plan and plan.repeats == 1 and not plan.first_layer)
@@ -82,8 +88,27 @@ class Program:
         return (
             f"{counts.parameters(self.spec):,} parameters on {self.layout.devices} {self.tuning.platform} device(s) "
             f"({self.layout}), {self.layout.global_batch} rows of {self.config.max_target_length} tokens a step\n"
-            f"{self.tuning}{self._syncs()}{self._rounding()}{self._idle_tiles()}"
+            f"{self.tuning}{self._syncs()}{self._rounding()}{self._idle_tiles()}{self._unknown_chip()}"
         )
+
+    @property
+    def policy(self) -> str:
+        """The remat policy in use, as the value of remat_policy and any keys that it needs."""
+        kept = self.tuning.kept
+        if self.tuning.remat_policy != "custom" or kept is None:
+            return self.tuning.remat_policy
+        keys = [f"{name}=device" for name in kept.device if name != "decoder_layer_input"]
+        return " ".join(["custom", *keys, *(f"{name}=offload" for name in kept.host)])
+
+    def keeping_less(self) -> "Program | None":
+        """The same with the next policy of remat_policy=auto, if there is one."""
+        if not self._leaner:
+            return None
+        leaner = copy.copy(self)
+        leaner.tuning, *leaner._leaner = self._leaner
+        leaner.model = Transformer(self.spec, replace(self.model.target, tuning=leaner.tuning))
+        vars(leaner).pop("_trained_model", None)  # It is cached.
+        return leaner
 
     def initial_params(self) -> Params:
         draw = partial(initial_values, self.model, self.config.init_weights_seed)
@@ -154,6 +179,19 @@ class Program:
         rules = self.rules.within("diloco") if self.config.enable_diloco else self.model.target.rules
         spec = replace(self.spec, delayed_scaling=self.config.quantization == "te_fp8_delayedscaling")
         return Transformer(spec, replace(self.model.target, rules=rules))
+
+    def _tunings(self, tuned: Callable[[Config], Tuning]) -> list[Tuning]:
+        if not self.chip or not self.capacity:
+            return [tuned(self.config)]
+        # A driver's own reserve is within the planner's margin, and must not make `train` choose unlike `plan`.
+        usual = math.isclose(self.capacity, self.chip.usable_bytes, rel_tol=RESERVED)
+        return tunings(self.config, shape_of(self.spec), self.layout, self.chip, tuned, 0 if usual else self.capacity)
+
+    def _unknown_chip(self) -> str:
+        if self.chip or self.tuning.platform == "cpu" or self.config.remat_policy != "auto":
+            return ""
+        kind = self.rules.mesh.devices.flat[0].device_kind
+        return f"\nhardware.yml lacks the {kind}, so remat_policy=auto means full. Name another policy if it fits"
 
     def _syncs(self) -> str:
         if not self.config.enable_diloco:
