@@ -53,7 +53,7 @@ def main() -> None:
 
     print("| Model | Trainer | Peak GiB | CPU seconds | Matmul FLOPs |\n|---|---|--:|--:|--:|")
     for model in options.models:
-        settings = f"model_name={model.partition('+')[0]} {CASES[model]}".split()
+        settings = f"model_name={model.partition('+')[0]} {CASES[model]} remat_policy=full".split()
         with tempfile.TemporaryDirectory() as folder:
             mine, theirs = ours(settings, Path(folder)), maxtext(options.maxtext_python, settings, Path(folder))
         for name, (peak, seconds, flops) in (("ours", mine), ("MaxText", theirs)):

@@ -2,3 +2,4 @@
 base_config: olmo35-tiny-hero.yml
 compile_topology: v4-128
 per_device_batch_size: 4
+remat_policy: full

@@ -45,7 +45,7 @@ def compiled_programs(monkeypatch):
 
 @needs_libtpu
 def test_a_tpu_step_has_splash_and_sharded_weights_and_never_all_logits(tmp_path, compiled_programs, capsys):
-    report = compile_job(tmp_path, **SMALL, max_segments_per_seq=4, attn_logits_soft_cap=50)
+    report = compile_job(tmp_path, **SMALL, remat_policy="full", max_segments_per_seq=4, attn_logits_soft_cap=50)
     (compiled,) = compiled_programs
     text = compiled.as_text()
     assert all(re.search(f"%splash_mha_{part}.* custom-call", text) for part in ("fwd", "dq", "dkv"))

@@ -23,7 +23,7 @@ from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Record, Reporter, Writer
 from maxtext.metrics.writers import all_writers
 from maxtext.parallel import cores, hosts, peers
-from maxtext.trainers.pre_train import compiled_file, fitting
+from maxtext.trainers.pre_train import compiled_file, fitting, kernel_check
 from maxtext.trainers.pre_train.job import Job, open_job
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.signals import stop_requests
@@ -40,6 +40,7 @@ def train(config: Config) -> None:
         if config.te_overlap:
             transformer_engine.bootstrap(job.program.layout.size("tensor_sequence"))
         try:
+            kernel_check.before_training(job.program)
             with ExitStack() as stack:
                 Loop(job, stack.enter_context).run()
         except jax.errors.JaxRuntimeError as error:
