@@ -8,6 +8,7 @@ from maxtext.errors import suggestion
 COMMANDS = {
     "train": "train a model, or resume a run",
     "train_compile": "compile a job for a TPU or GPU cluster, and see whether it fits",
+    "check": "try a job on the devices here: its kernels, collectives, store and speed",
     "plan": "predict a job's memory, speed and cost, or search for its best layout",
     "launch": "check a job, and submit it to GKE through XPK",
     "prepare_data": "tokenize text into token files",

@@ -1,0 +1,77 @@
+"""The checks of a job, in their order. Every host runs the same, and the first reports."""
+
+from collections.abc import Iterable
+
+import jax
+
+from maxtext.configs.files import user_path
+from maxtext.configs.schema import Config
+from maxtext.errors import RunError, brief
+from maxtext.kernels import transformer_engine
+from maxtext.parallel import cores, hosts, peers
+from maxtext.trainers.checking import collectives, speed, store
+from maxtext.trainers.checking.outcome import Outcome
+from maxtext.trainers.checking.report import Report, Row, row_of
+from maxtext.trainers.pre_train import kernel_check
+from maxtext.trainers.pre_train.job import Job, open_job
+
+
+def check_job(config: Config) -> None:
+    """Raises a RunError if a check fails, once the report is written."""
+    with peers.watched():
+        job = _open(config)
+        program = job.program
+        kind = program.rules.mesh.devices.flat[0].device_kind
+        report = Report(kind, program.layout.devices, jax.process_count(), jax.__version__, str(program.tuning))
+        _show(report.heading())
+        _add(report, collectives.outcomes(program))  # First, as a kernel's trial needs them too.
+        _add(report, kernel_check.outcomes(program))
+        sound = not report.failures
+        _add(report, [store.outcome(program.config)])
+        if sound:
+            _add(report, [_steps(job, report)])
+        _show(report.ending())
+        with peers.together():
+            if config.report_file and jax.process_index() == 0:
+                report.write(user_path(config.report_file))
+        if report.failures:
+            raise RunError("\n  ".join(["The check failed.", *map(str, report.failures)]))
+
+
+def _open(config: Config) -> Job:
+    offered, devices = cores.offer(config.cpu_cores), hosts.start(config)
+    job = (
+        open_job(config, devices[:1], devices)
+        if offered and devices[0].platform == "cpu"
+        else open_job(config, devices)
+    )
+    if config.te_overlap:
+        transformer_engine.bootstrap(job.program.layout.size("tensor_sequence"))
+    return job
+
+
+def _steps(job: Job, report: Report) -> Outcome:
+    program = job.program
+    try:
+        step = program.compile(program.trace_train_step().lower())
+        report.speed = speed.measure(program, step, job.data)
+    except RunError as error:
+        return Outcome("steps", False, str(error).partition(" That state")[0])
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            return Outcome("steps", False, f"they do not fit ({brief(error)})", "train_compile says what helps.")
+        if peers.several():  # A peer may have gone.
+            raise
+        return Outcome("steps", False, f"they do not run ({brief(error, 400)})")
+    return Outcome("steps", True, f"all finite, {report.speed.step_seconds:.3g} s each over {report.speed.timed_steps}")
+
+
+def _add(report: Report, outcomes: Iterable[Outcome]) -> None:
+    for outcome in outcomes:
+        report.checks.append(outcome)
+        _show([row_of(outcome)])
+
+
+def _show(rows: list[Row]) -> None:
+    if jax.process_index() == 0:
+        print(*(f"{label:<9}{text}" for label, text in rows), sep="\n", flush=True)

@@ -1,0 +1,58 @@
+"""Writes, reads and deletes a file of each host where the run would be saved."""
+
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+
+from maxtext.configs import buckets
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError, accessing
+from maxtext.parallel import peers
+from maxtext.trainers.checking.outcome import Outcome
+
+BYTES = 2**16
+REMEDY = "Set base_output_directory to a folder or bucket that every host can write."
+
+
+def outcome(config: Config) -> Outcome:
+    """Every host must call it, and each gets the same outcome. It makes no folder, and opens none of a run's files."""
+    run, token = config.run_directory, peers.first_hosts(uuid.uuid4().hex)
+    contents = token.encode() * (BYTES // len(token))
+    written: list[Path] = []
+
+    def file_of(process: int) -> Path:
+        """A run that has no folder yet needs the right to write in the nearest one above."""
+        folder = run if buckets.is_remote(run) else next(path for path in (run, *run.parents) if path.exists())
+        return folder / f".check-{token}-{process}"
+
+    def write() -> None:
+        with buckets.written_whole(file := file_of(jax.process_index())) as draft:
+            draft.write_bytes(contents)
+        written.append(file)
+
+    def read() -> None:
+        if config.enable_checkpointing and not file_of(0).exists():
+            raise InputError("it does not see the first host's file, and checkpoints need a shared store.")
+        if buckets.contents(written[0]) != contents:
+            raise InputError(f"{written[0]} reads back changed.")
+
+    def delete() -> None:
+        while written:
+            written.pop().unlink()
+
+    def problem(action: Callable[[], None]) -> str | None:
+        try:
+            with accessing(f"cannot {action.__name__} a file for {run}"):
+                action()
+        except InputError as error:
+            return f"process {jax.process_index()}: {error}" if peers.several() else str(error)
+        return None
+
+    try:
+        problems = peers.gather(problem(write)) or peers.gather(problem(read))
+    finally:  # Also when a signal ends the check.
+        left = problem(delete)
+    problems += peers.gather(left)
+    return Outcome("store", not problems, problems[0] if problems else f"can write, read and delete for {run}", REMEDY)
