@@ -12,7 +12,7 @@ from maxtext.parallel import cores, hosts, peers
 from maxtext.trainers.checking import collectives, speed, store
 from maxtext.trainers.checking.outcome import Outcome
 from maxtext.trainers.checking.report import Report, Row, row_of
-from maxtext.trainers.pre_train import kernel_check
+from maxtext.trainers.pre_train import fitting, kernel_check
 from maxtext.trainers.pre_train.job import Job, open_job
 
 
@@ -51,9 +51,9 @@ def _open(config: Config) -> Job:
 
 
 def _steps(job: Job, report: Report) -> Outcome:
-    program = job.program
     try:
-        step = program.compile(program.trace_train_step().lower())
+        program, step = fitting.compile_train_step(job.program)
+        report.kernels = str(program.tuning)  # It may have had to keep less.
         report.speed = speed.measure(program, step, job.data)
     except RunError as error:
         return Outcome("steps", False, str(error).partition(" That state")[0])

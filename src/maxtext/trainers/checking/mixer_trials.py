@@ -23,6 +23,8 @@ AVOID_ATTENTION = {
     "dot_product": "",
 }
 ROWS = 2  # Of each device. `documents` packs them differently.
+POINTED_EVERY = 13  # Queries. With more of them, a right kernel's rounding comes near the tolerance.
+LONG_ROWS = {"blocked": 1280, "tokamax": 10240}  # These kernels take another path backward in rows as long as this.
 BEYOND_WINDOW = 384  # Tokens, so that a row's longest document outlasts the window.
 
 
@@ -65,7 +67,8 @@ def attention_trial(program: Program, window: int | None) -> Trial:
         plain = rules.per_device(jax.vmap(partial(_attention_of_row, window=window, cap=cap)))
         return unpadded(plain(query, key, value, jnp.ones((rows, length)) if packed is None else segments()))
 
-    name = f"{target.tuning.attention} attention{f', window of {window}' if window else ''}"
+    name = f"{target.tuning.attention} attention on {length}{'' if packed is None else ' packed'} tokens"
+    name += f", window of {window}" if window else ""
     return Trial(name, AVOID_ATTENTION.get(target.tuning.attention, "attention=blocked"), operands, kernel, reference)
 
 
@@ -73,19 +76,23 @@ def _attention_length(program: Program, window: int | None) -> int:
     tuning, layout = program.tuning, program.layout
     tile = tuning.splash.multiple if tuning.splash else 128 if tuning.platform == "cpu" else 512
     unit = math.lcm(tile * (layout.size("context") if "gather" in tuning.context else 1), 2 * layout.size(*TOKENS))
-    wanted = max(3 * tile, (window or 0) + BEYOND_WINDOW)
+    wanted = max(3 * tile, LONG_ROWS.get(tuning.attention, 0), (window or 0) + BEYOND_WINDOW)
     return min(-(-wanted // unit) * unit, program.config.max_target_length)
 
 
 def _pointed(query: Array, key: Array, window: int | None, cap: float | None) -> Array:
     """Among thousands of random keys, one too many or too few would not show. So some queries favour a key at an edge.
 
-    Those are the next token's, and the two on either side of the window's end. Others get scores beyond the cap.
+    Those are the next token's, and the two on either side of the window's end. Others score two keys beyond the cap.
     """
-    turn, strength = jnp.arange(query.shape[1])[:, None, None] % 5, math.log(query.shape[1]) / query.shape[-1]
-    for number, distance in enumerate([-1, *([window - 1, window] if window else [])]):
-        query += jnp.where(turn == number, strength * jnp.roll(key, distance, axis=1), 0)
-    return jnp.where(turn == 4, query * cap / 2, query) if cap else query
+    strong = math.log(query.shape[1])
+    scores = [{-1: strong}, {window - 1: strong} if window else {}, {window: strong} if window else {}]
+    scores.append({0: 1.3 * cap, 1: 1.2 * cap} if cap else {})  # Each is by the distance to the key.
+    for turn, by_distance in enumerate(scores):
+        chosen = jnp.arange(query.shape[1])[:, None, None] % POINTED_EVERY == turn
+        for distance, score in by_distance.items():
+            query += jnp.where(chosen, score / query.shape[-1] * jnp.roll(key, distance, axis=1), 0)
+    return query
 
 
 def _attention_of_row(

@@ -42,7 +42,7 @@ def measure(program: Program, step: Any, data: Loader) -> Speed:
         return statistics.median(record[f"perf/{name}"] for record in records)
 
     tokens = median("per_device_tokens_per_sec") * (program.chip.devices if program.chip else 1)
-    mfu, planned = median("mfu") / 100 if "perf/mfu" in records[0] else None, _planned(program)
+    mfu, planned = median("mfu") / 100 if "perf/mfu" in records[0] else None, planned_speed(program)
     planned_mfu = mfu * planned / tokens if mfu and planned else None  # Of the same peak, by the same count of FLOPs.
     return Speed(len(records), median("step_time_seconds"), tokens, mfu, planned, planned_mfu)
 
@@ -73,7 +73,7 @@ def _train(program: Program, step: Any, data: Loader) -> list[Record]:
     return records
 
 
-def _planned(program: Program) -> float | None:
+def planned_speed(program: Program) -> float | None:
     """Tokens a second and chip. The planner knows only the chips of hardware.yml."""
     if not (chip := program.chip):
         return None
