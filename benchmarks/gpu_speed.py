@@ -4,15 +4,19 @@
     python benchmarks/gpu_speed.py --torch-python ../torch/bin/python [key=value ...]
 
 It needs the cuda extra, and about 60 GiB. The settings go to both sides. MFU is of the card's bf16 peak, also for fp8.
+Ours runs with the kernels that it chooses, and then once with each setting of --vary. A run that fails stops no other.
 """
 
 import argparse
+import itertools
 import os
 import subprocess
+import sys
 
 import peer
 
 from maxtext.configs.pyconfig import initialize
+from maxtext.errors import InputError
 from maxtext.specs.counts import flops_per_token
 from maxtext.specs.hardware import chip_of
 from maxtext.specs.model import model_spec
@@ -27,7 +31,7 @@ MODELS = {
     "base_num_kv_heads=4 num_experts=32 num_experts_per_tok=4 base_moe_mlp_dim=768 use_qk_norm=true",
 }
 PRECISIONS = {"bf16": [], "fp8": ["quantization=fp8_full"]}
-POLICIES = ("minimal_with_context", "full")
+VARIED = ("attention=cudnn_flash_jax", "use_tokamax_gmm=false", "remat_policy=full")
 
 
 def peak_tflops() -> float:
@@ -38,33 +42,50 @@ def peak_tflops() -> float:
     return chip.bf16_tflops
 
 
+def speed_of(settings: list[str], torch_python: str | None = None) -> str:
+    """The last three cells of a row: ours, unless there is a `torch_python`."""
+    config = initialize([None, *settings])
+    peak = config.peak_device_tflops or peak_tflops()
+    if torch_python:
+        run = peer.pytorch(torch_python, settings, compiled=True)
+    else:
+        run = peer.ours("train", settings, JAX_PLATFORMS="cuda,cpu" if config.hardware == "gpu" else "cpu")
+    speed = config.per_device_batch_size * config.max_target_length / run.step_seconds
+    flops = flops_per_token(model_spec(config), config.max_target_length).total
+    kernels = "; ".join(line.strip() for _, line in run.lines if "remat_policy=" in line)
+    return f"{speed:,.0f} | {speed * flops / peak / 1e12:.1%} | {kernels}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--torch-python")
+    parser.add_argument("--only-torch", action="store_true")
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--vary", nargs="*", metavar="KEY=VALUE", default=VARIED, help=f"default: {' '.join(VARIED)}")
     options = parser.parse_intermixed_args()
+    if options.only_torch and not options.torch_python:
+        parser.error("--only-torch needs --torch-python")
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
 
-    print("| Model | Precision | Trainer | Tokens/s | MFU |\n|---|---|---|--:|--:|")
-    for model, precision in ((model, precision) for model in options.model for precision in options.precision):
-        settings = [*COMMON.split(), *MODELS[model].split(), *PRECISIONS[precision], *options.settings]
-        config = initialize([None, *settings])
-        variables = {"JAX_PLATFORMS": "cuda" if config.hardware == "gpu" else "cpu"}
-        variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"
-        peak, tokens = (
-            config.peak_device_tflops or peak_tflops(),
-            config.per_device_batch_size * config.max_target_length,
-        )
-        flops = flops_per_token(model_spec(config), config.max_target_length).total
-        for trainer in [*POLICIES, *["torch.compile"] * bool(options.torch_python)]:
-            if trainer in POLICIES:
-                run = peer.ours("train", [*settings, f"remat_policy={trainer}"], **variables)
-            else:
-                run = peer.pytorch(options.torch_python, settings, compiled=True)
-            speed, name = tokens / run.step_seconds, f"ours, {trainer}" if trainer in POLICIES else trainer
-            print(f"| {model} | {precision} | {name} | {speed:,.0f} | {speed * flops / peak / 1e12:.1%} |", flush=True)
+    ours = [] if options.only_torch else [("ours", [], None), *((f"ours, {x}", [x], None) for x in options.vary)]
+    trainers = ours + [("torch.compile", [], options.torch_python)] * bool(options.torch_python)
+    failures = []
+    print("| Model | Precision | Trainer | Tokens/s | MFU | Kernels |\n|---|---|---|--:|--:|---|", flush=True)
+    for precision, (name, varied, python), model in itertools.product(options.precision, trainers, options.model):
+        if "use_tokamax_gmm" in name and "num_experts" not in MODELS[model]:
+            continue
+        settings = [*COMMON.split(), *MODELS[model].split(), *PRECISIONS[precision], *options.settings, *varied]
+        try:
+            cells = speed_of(settings, python)
+        except (SystemExit, InputError) as error:
+            failures.append(f"{model}, {precision}, {name}")
+            print(error, file=sys.stderr, flush=True)
+            cells = "failed | |"
+        print(f"| {model} | {precision} | {name} | {cells} |", flush=True)
+    if failures:
+        sys.exit(f"These failed: {'; '.join(failures)}")
 
 
 if __name__ == "__main__":
