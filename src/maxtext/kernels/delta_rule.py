@@ -5,24 +5,31 @@
 Arguments are [row, token, head, dim], except beta, which has a dim of 1. The result is float32.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from maxtext.kernels.matmul import nn, nt, tn
+from maxtext.kernels.tokamax_delta_rule import tokamax_delta_rule
 from maxtext.specs.tuning import Tuning
 
 FORGET = -1e4  # A log decay that leaves nothing of the state.
+AT_ONCE = 2**14  # Enough pairs of a token and a head to fill an accelerator.
 
 
 def delta_rule(
     query: Array, key: Array, value: Array, log_decay: Array, beta: Array, segments: Array | None, tuning: Tuning
 ) -> Array:
     """On one device's whole rows, by the tuning's kernel. The state starts anew with each document of `segments`."""
+    starts = None
     if segments is not None:
         starts = jnp.diff(segments, axis=1, prepend=segments[:, :1]) != 0
         log_decay = jnp.where(starts[:, :, None, None], FORGET, log_decay)
+    if tuning.delta_kernel == "tokamax":
+        return tokamax_delta_rule(query, key, value, log_decay, beta, starts)
     if tuning.delta_chunk == 1:
         return recurrent(query, key, value, log_decay, beta)
     return chunked(query, key, value, log_decay, beta, tuning.delta_chunk)
@@ -38,54 +45,121 @@ def recurrent(query: Array, key: Array, value: Array, log_decay: Array, beta: Ar
         return state, (query[..., None] * state).sum(-2)
 
     tokens = tuple(x.astype(jnp.float32).swapaxes(0, 1) for x in (query, key, value, log_decay, beta))
-    return jax.lax.scan(one_token, _zero_state(key, value), tokens)[1].swapaxes(0, 1)
+    zero = jnp.zeros((key.shape[0], *key.shape[2:], value.shape[-1]), jnp.float32)
+    return jax.lax.scan(one_token, zero, tokens)[1].swapaxes(0, 1)
 
 
-def chunked(query: Array, key: Array, value: Array, log_decay: Array, beta: Array, size: int) -> Array:
-    """A chunk of `size` tokens, a power of two, at a time. The backward pass keeps one state a chunk."""
+def chunked(
+    query: Array, key: Array, value: Array, log_decay: Array, beta: Array, size: int, at_once: int = AT_ONCE
+) -> Array:
+    """In chunks of `size` tokens, a power of two. The backward pass keeps one state a chunk.
+
+    Only `_carry` takes the chunks in turn. The work inside them needs many times the keys' memory, so it is done for
+    about `at_once` pairs of a token and a head at a time, and again in the backward pass.
+    """
     rows, length, heads, _ = key.shape
+    count = -(-length // size)
+    groups = min(count, -(-rows * heads * count * size // at_once))
+    group = -(-count // groups)
+    groups = -(-count // group)
 
     def cut(x: Array) -> Array:
-        x = jnp.pad(x, ((0, 0), (0, -length % size), (0, 0), (0, 0)))
-        return x.reshape(rows, -1, size, heads, x.shape[-1]).transpose(1, 0, 3, 2, 4)
+        x = jnp.pad(x, ((0, 0), (0, groups * group * size - length), (0, 0), (0, 0)))
+        return x.reshape(rows, groups, group, size, heads, -1).transpose(1, 2, 0, 4, 3, 5)
 
     chunks = tuple(map(cut, (query, key, value, log_decay, beta)))
-    _, output = jax.lax.scan(jax.checkpoint(_one_chunk, prevent_cse=False), _zero_state(key, value), chunks)
+    parts = jax.lax.map(jax.checkpoint(lambda group: _inside_chunks(*group), prevent_cse=False), chunks)
+    queries, scores, *steps = (x.reshape(-1, *x.shape[2:]) for x in parts)
+    states, written = _carry(*steps)
+    output = nn(queries, states) + nn(scores, written)
     return output.transpose(1, 0, 3, 2, 4).reshape(rows, -1, heads, value.shape[-1])[:, :length]
 
 
-def _zero_state(key: Array, value: Array) -> Array:
-    return jnp.zeros((key.shape[0], *key.shape[2:], value.shape[-1]), jnp.float32)
-
-
-def _one_chunk(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
-    """Arrays are [row, head, token, dim].
+def _inside_chunks(query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> tuple[Array, ...]:
+    """All that does not depend on the state. Arrays are [chunk, row, head, token, dim].
 
     Token i meets an earlier token j through the decay between them. As exp(sum to i) / exp(sum to j) that overflows, so
     pairs are taken level by level: at each, j is in the first half of a block and i in its second, and the decay is
     split at the block's middle into two factors that are both at most 1.
     """
-    query, key, value, log_decay, beta = chunk
     size, dtype = key.shape[-2], value.dtype
     i, j = np.indices((size, size))
     halves = 1 << np.arange(size.bit_length() - 1)[:, None, None]
-    levels = (i > j) & ((i ^ j) // halves == 1)
     # The tokens whose decays lie between each token and the middle of its block, then the chunk's start and its end.
     to_middle = (i // halves == j // halves) & np.where(i // halves % 2, j <= i, j > i)
     spans = np.concatenate([to_middle, [j <= i], [j > i]]).astype(np.float32)
-    decays = jnp.exp(jnp.einsum("lij,rhjd->lrhid", spans, log_decay, precision="highest"))
-    keys, queries = ((x * decays).astype(dtype) for x in (key, query))
+    *to_middles, from_start, to_end = (jnp.exp(_exact(span, log_decay)) for span in spans)
 
-    overlaps = jnp.where(levels[:, None, None], nt(keys[:-2], keys[:-2]), 0) * beta
-    scores = jnp.where(levels[:, None, None], nt(queries[:-2], keys[:-2]), 0).sum(0)
-    scores += np.eye(size, dtype=np.float32) * (query * key).sum(-1, keepdims=True)
+    overlaps = jnp.zeros((*key.shape[:-1], size), jnp.float32)
+    scores = jnp.eye(size) * (query * key).sum(-1, keepdims=True)
+    for pairs, decay in zip(_levels(size), to_middles, strict=True):
+        keys, queries = ((x * decay).astype(dtype) for x in (key, query))
+        overlaps, scores = jnp.where(pairs, nt(keys, keys), overlaps), jnp.where(pairs, nt(queries, keys), scores)
 
-    # The inverse of I + overlaps. Each level joins the inverses of the two halves of its blocks.
-    inverse = jnp.eye(size) - overlaps[0]
-    for overlap in jnp.unstack(overlaps)[1:]:
-        inverse -= jnp.matmul(inverse, jnp.matmul(overlap, inverse, precision="highest"), precision="highest")
+    solve = (_inverse(beta * overlaps) * beta.mT).astype(dtype)
+    reads = nn(solve, (key * from_start).astype(dtype))
+    parts = query * from_start, scores, reads, key * to_end, nn(solve, value)
+    return *(x.astype(dtype) for x in parts), from_start[..., -1, :]
 
-    start = state.astype(dtype)
-    written = nn(inverse.astype(dtype), (beta * (value - nn(keys[-2], start))).astype(dtype)).astype(dtype)
-    output = nn(queries[-2], start) + nn(scores.astype(dtype), written)
-    return decays[-2, :, :, -1, :, None] * state + tn(keys[-1], written), output
+
+def _levels(size: int) -> list[np.ndarray]:
+    """For blocks of 2, 4, 8, ... tokens: whether i is in the second half of a block, and j in its first."""
+    i, j = np.indices((size, size))
+    return [(i > j) & ((i ^ j) >> level == 1) for level in range(size.bit_length() - 1)]
+
+
+def _exact(a: Array | np.ndarray, b: Array) -> Array:
+    return jnp.matmul(a, b, precision="highest")
+
+
+@jax.custom_jvp
+def _inverse(lower: Array) -> Array:
+    """Of I + a strictly lower triangle. Each level joins the inverses of the two halves of its blocks."""
+    size = lower.shape[-1]
+    inverse = jnp.eye(size) - jnp.where(sum(_levels(size)[:1]), lower, 0)
+    for pairs in _levels(size)[1:]:
+        inverse -= _exact(inverse, _exact(jnp.where(pairs, lower, 0), inverse))
+    return inverse
+
+
+_inverse.defjvps(lambda change, inverse, _: -_exact(inverse, _exact(change, inverse)))
+
+
+@jax.custom_vjp
+def _carry(reads: Array, keys: Array, values: Array, decays: Array) -> tuple[Array, Array]:
+    """The state at each chunk's start, and what its tokens write: `values`, less what they read from that state."""
+
+    def one_chunk(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        reads, keys, values, decay = chunk
+        start = state.astype(keys.dtype)
+        written = (values - nn(reads, start)).astype(keys.dtype)
+        return decay[..., None] * state + tn(keys, written), (start, written)
+
+    zero = jnp.zeros((*decays.shape[1:], values.shape[-1]), jnp.float32)
+    return jax.lax.scan(one_chunk, zero, (reads, keys, values, decays))[1]
+
+
+def _carry_forward(reads: Array, keys: Array, values: Array, decays: Array) -> tuple[Any, Any]:
+    results = _carry(reads, keys, values, decays)
+    return results, (reads, keys, decays, *results)
+
+
+def _carry_backward(kept: tuple[Array, ...], gradients: tuple[Array, Array]) -> tuple[Array, ...]:
+    """By hand, so that this loop too has only the two products that the next chunk waits for."""
+    reads, keys, decays, states, written = kept
+    dtype = keys.dtype
+
+    def one_chunk(d_state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        reads, keys, decay, d_start, d_written = chunk
+        d_end = d_state.astype(dtype)
+        d_values = (d_written + nn(keys, d_end)).astype(dtype)
+        return decay[..., None] * d_state + d_start - tn(reads, d_values), (d_end, d_values)
+
+    zero = jnp.zeros(states.shape[1:], jnp.float32)
+    d_ends, d_values = jax.lax.scan(one_chunk, zero, (reads, keys, decays, *gradients), reverse=True)[1]
+    d_reads, d_keys = -nt(d_values, states), nt(written, d_ends)
+    d_decays = (d_ends.astype(jnp.float32) * states).sum(-1)
+    return d_reads.astype(dtype), d_keys.astype(dtype), d_values, d_decays
+
+
+_carry.defvjp(_carry_forward, _carry_backward)

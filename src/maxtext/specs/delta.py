@@ -1,9 +1,31 @@
 """Chooses the kernel for the delta rule."""
 
 from maxtext.configs.schema import Speed
+from maxtext.errors import InputError
 from maxtext.specs.hardware import Chip
 from maxtext.specs.model import ModelSpec
 
+TOKAMAX_CHIPS = ("v6e", "tpu7x")
+TOKAMAX_CHUNK = 64
+
 
 def delta_kernel(config: Speed, model: ModelSpec, chip: Chip | None, has_tokamax: bool) -> str:
-    return "tokamax" if config.use_tokamax_kda else "chunked"
+    """Either "tokamax" or "chunked"."""
+    delta = model.delta
+    if delta is None or config.use_tokamax_kda is False:
+        return "chunked"
+    needs = {
+        f"a TPU {' or '.join(TOKAMAX_CHIPS)}": chip is not None and chip.name in TOKAMAX_CHIPS,
+        "Tokamax (the tpu extra, under Python 3.12 or later)": has_tokamax,
+        "dtype=bfloat16": model.dtype == "bfloat16",  # Only its rounding hides the kernel's floor on decays.
+        f"kda_chunk_size={TOKAMAX_CHUNK}": config.kda_chunk_size == TOKAMAX_CHUNK,
+        "a kda_key_dim of 128 or 256": delta.key_dim in (128, 256),
+        "a kda_value_dim of 128 or 256": delta.value_dim in (128, 256),
+    }
+    obstacles = [need for need, met in needs.items() if not met]
+    if config.use_tokamax_kda is None:
+        # Tokamax documents a beta of up to 1. Beyond it, its inverse loses more digits where keys are alike.
+        return "chunked" if obstacles or delta.beta_limit > 1 else "tokamax"
+    if obstacles:
+        raise InputError(f"use_tokamax_kda=true needs {'; '.join(obstacles)}. Set use_tokamax_kda=auto.")
+    return "tokamax"
