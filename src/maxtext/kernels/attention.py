@@ -1,12 +1,14 @@
 """Causal attention.
 
 Every kernel takes query [row, token, head, dim], already scaled, key and value [row, token, kv head, dim], and
-segments [row, token] or None. A token sees those before it in its segment, up to `window` with itself.
+segments [row, token] or None. A token sees those before it in its segment, up to `window` with itself. Values may be
+narrower than keys, except for cuDNN.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +58,8 @@ def _kernel(target: Target) -> Callable[..., Array]:
         from maxtext.kernels.splash_attention import splash  # Pallas is slow to import.
 
         return partial(splash, tiles=tuning.splash, interpret=tuning.platform != "tpu")
+    if tuning.attention == "tokamax":
+        return _tokamax
     if tuning.attention.startswith("cudnn") and target.stand_ins:
         return partial(cudnn_stand_in, with_mask=tuning.attention == "cudnn")
     if tuning.attention == "cudnn_te":
@@ -63,6 +67,12 @@ def _kernel(target: Target) -> Callable[..., Array]:
     if "gather" in tuning.context:
         return partial(some_queries, at_once=None if tuning.attention == "dot_product" else QUERIES_AT_ONCE)
     return {"cudnn": cudnn, "blocked": blocked, "dot_product": dot_product}[tuning.attention]
+
+
+def _tokamax(query: Array, key: Array, value: Array, order: np.ndarray | None = None, **options: Any) -> Array:
+    from maxtext.kernels import tokamax_gpu  # It is slow to import, and only the cuda extra has it.
+
+    return tokamax_gpu.attention(query, key, value, places=None if order is None else context.own(order), **options)
 
 
 def dot_product(
@@ -107,14 +117,15 @@ def _masked(query: Array, key: Array, value: Array, mask: Array, cap: float | No
         scores = cap * jnp.tanh(scores / cap)
     weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores, MASKED)).astype(value.dtype)
     output = jnp.einsum("bhgqk,bkhd->bqhgd", weights, value, preferred_element_type=jnp.float32)
-    return output.astype(query.dtype).reshape(query.shape)
+    return output.astype(query.dtype).reshape(*query.shape[:3], -1)
 
 
 def cudnn(
     query: Array, key: Array, value: Array, segments: Array | None, window: int | None, cap: float | None
 ) -> Array:
     assert cap is None, "tuning never picks cuDNN with a soft cap"
-    output = jax.nn.dot_product_attention(
+    # Its softmax statistics cannot be named from here, so `models/remat.py` keeps its results by their primitive.
+    return jax.nn.dot_product_attention(
         query,
         key,
         value,
@@ -124,7 +135,6 @@ def cudnn(
         local_window_size=(window - 1, 0) if window else None,
         implementation="cudnn",
     )
-    return checkpoint_name(output, "context")
 
 
 def cudnn_stand_in(

@@ -30,7 +30,7 @@ def blocked(
     rows, length, kv_heads, dim = key.shape
     grouped = query.reshape(rows, length, kv_heads, -1, dim).transpose(0, 2, 3, 1, 4)
     output = _attention(grouped, key.swapaxes(1, 2), value.swapaxes(1, 2), segments, window, cap)
-    return output.transpose(0, 3, 1, 2, 4).reshape(query.shape)
+    return output.transpose(0, 3, 1, 2, 4).reshape(*query.shape[:3], -1)
 
 
 # From here on queries are [row, kv head, group, token, dim], and keys and values [row, kv head, token, dim].
@@ -84,7 +84,7 @@ def _backward(window: int | None, cap: float | None, residuals: Any, d_output: A
     (groups, length), dtype = query.shape[2:4], query.dtype
     expected = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True)
     d_queries = []
-    d_key = d_value = jnp.zeros(key.mT.shape, jnp.float32)  # Transposed, as `tn` is faster that way round.
+    d_key, d_value = jnp.zeros(key.mT.shape), jnp.zeros(value.mT.shape)  # Transposed, as `tn` is faster that way round.
     for (queries, keys), (top, norm), saved in zip(_blocks(length, window), statistics, kept, strict=True):
         block = _take(query, queries)
         if saved is None:

@@ -1,37 +1,146 @@
 """x [row, in] times weights [group, in, out], where consecutive runs of `sizes` rows use one group's matrix each.
 
-Rows after the last run hold anything, in the result and in the gradient of x. The work follows the rows, not the
+Rows after the last run hold anything, in x, in the result and in their gradients. The work follows the rows, not the
 number of groups. `lax.ragged_dot` is not used: on CPUs, GPUs, v6e and tpu7x it multiplies every row by every group.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_batching import sequential_vmap
+from jax.typing import DTypeLike
 
-from maxtext.kernels.matmul import nn, nt, tn
-from maxtext.specs.tuning import Tuning
+from maxtext.kernels import tiles
+from maxtext.specs.tuning import Quantization, Tuning
 
 MEGABLOX_ROWS = 512
+TOKAMAX_ROWS = 128
+
+
+class Kernel(NamedTuple):
+    """The two products from which a grouped matmul and its gradients are made. `dtype` is the result's."""
+
+    product: Callable[..., Array]  # (x, weights, sizes, dtype, transposed), for weights [group, out, in] if transposed.
+    outer_products: Callable[..., Array]  # (x, y, sizes, dtype): each run's x.T @ y, as [group, in, out].
 
 
 def grouped_matmul(x: Array, weights: Array, sizes: Array, tuning: Tuning) -> Array:
-    if tuning.experts == "megablox":
-        return megablox(x, weights, sizes, interpret=tuning.platform != "tpu")
-    return (looped_tiles if tuning.experts == "looped tiles" else batched_tiles)(x, weights, sizes)
+    kernel = {
+        "megablox": _megablox(interpret=tuning.platform != "tpu"),
+        "tokamax": Kernel(_tokamax_product, _tokamax_outer_products),
+        "looped tiles": _tiles(batched=False),
+    }.get(tuning.experts or "", _tiles(batched=True))
+    return _matmul(kernel, tuning.quantization.of_experts, x, weights, sizes)
 
 
 def megablox(x: Array, weights: Array, sizes: Array, interpret: bool) -> Array:
     """JAX's Pallas kernel for TPUs."""
-    from jax.experimental.pallas.ops.tpu.megablox import gmm
+    return _matmul(_megablox(interpret), Quantization(), x, weights, sizes)
 
-    rows = len(x)
-    x = jnp.pad(x, ((0, -rows % (MEGABLOX_ROWS if rows > MEGABLOX_ROWS else 16)), (0, 0)))
-    tiling = _bfloat16_tiling if x.dtype == jnp.bfloat16 else _float32_tiling
-    return gmm(x, weights, sizes, x.dtype, tiling, None, None, False, interpret)[:rows]
+
+def batched_tiles(x: Array, weights: Array, sizes: Array) -> Array:
+    """For accelerators: one product of every group's first tile, then a loop over the rows that those left over."""
+    return _matmul(_tiles(batched=True), Quantization(), x, weights, sizes)
+
+
+def looped_tiles(x: Array, weights: Array, sizes: Array) -> Array:
+    """For CPUs: a loop over small tiles."""
+    return _matmul(_tiles(batched=False), Quantization(), x, weights, sizes)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _matmul(kernel: Kernel, how: Quantization, x: Array, weights: Array, sizes: Array) -> Array:
+    return _product(kernel, how, "activations", x, weights, sizes, transposed=False)
+
+
+def _backward(kernel: Kernel, how: Quantization, operands: tuple[Array, ...], gradient: Array) -> tuple[Any, ...]:
+    x, weights, sizes = operands
+    d_x = _product(kernel, how, "gradients", gradient, weights, sizes, transposed=True)
+    if not how.name:
+        return d_x, _in_turn(kernel.outer_products, dtype=weights.dtype)(x, gradient, sizes), None
+    left, right = (
+        _rounded(how, role, _in_use(y, sizes), 0) for role, y in (("activations", x), ("gradients", gradient))
+    )
+    totals = _in_turn(kernel.outer_products, dtype=weights.dtype)(left.qvalue, right.qvalue, sizes)
+    return d_x, (totals * (left.scale.T.astype(jnp.float32) * right.scale)).astype(weights.dtype), None
+
+
+_matmul.defvjp(lambda kernel, how, *operands: (_matmul(kernel, how, *operands), operands), _backward)
+
+
+def _product(
+    kernel: Kernel, how: Quantization, role: str, x: Array, weights: Array, sizes: Array, transposed: bool
+) -> Array:
+    multiply = _in_turn(kernel.product, dtype=x.dtype, transposed=transposed)
+    if not how.name:
+        return multiply(x, weights, sizes)
+    left, right = _rounded(how, role, x, 1), _rounded(how, "weights", weights, 2 if transposed else 1)
+    groups = (jnp.arange(len(x))[:, None] >= sizes.cumsum()).sum(1)
+    scales = right.scale.reshape(len(right.scale), -1).at[groups].get(mode="clip")
+    return (multiply(left.qvalue, right.qvalue, sizes) * (left.scale.astype(jnp.float32) * scales)).astype(x.dtype)
+
+
+def _rounded(how: Quantization, role: str, x: Array, summed: int) -> Any:
+    from maxtext.kernels.quantized import rounded  # Qwix is slow to import.
+
+    return rounded(how, role, x, (summed,))
+
+
+def _in_use(x: Array, sizes: Array) -> Array:
+    return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), x, 0)
+
+
+def _in_turn(function: Callable[..., Array], **options: Any) -> Callable[..., Array]:
+    """For DiLoCo's replicas and a pipeline's stages. Mapped as it is, a loop would copy its result for every tile."""
+    return sequential_vmap(lambda *operands: function(*operands, **options))
+
+
+def _tiles(batched: bool) -> Kernel:
+    return Kernel(partial(tiles.product, batched=batched), partial(tiles.outer_products, batched=batched))
+
+
+def _for_kernel(x: Array, dtype: DTypeLike, multiple: int = 1) -> Array:
+    """With whole tiles of rows. The libraries take no 8-bit operands, but `dtype` holds their values exactly."""
+    return jnp.pad(x.astype(dtype), [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1))
+
+
+def _tokamax_product(x: Array, weights: Array, sizes: Array, dtype: DTypeLike, transposed: bool) -> Array:
+    from maxtext.kernels import tokamax_gpu  # It is slow to import, and only the cuda extra has it.
+
+    weights = _for_kernel(weights.mT if transposed else weights, dtype)
+    return tokamax_gpu.grouped_product(_for_kernel(x, dtype, TOKAMAX_ROWS), weights, sizes)[: len(x)]
+
+
+def _tokamax_outer_products(x: Array, y: Array, sizes: Array, dtype: DTypeLike) -> Array:
+    from maxtext.kernels import tokamax_gpu
+
+    if not tokamax_gpu.has_outer_products():
+        return tiles.outer_products(x, y, sizes, dtype, batched=True)
+    return tokamax_gpu.outer_products(*(_for_kernel(_in_use(a, sizes), dtype, TOKAMAX_ROWS) for a in (x, y)), sizes)
+
+
+def _megablox(interpret: bool) -> Kernel:
+    def whole_tiles(x: Array, dtype: DTypeLike) -> Array:
+        return _for_kernel(x, dtype, MEGABLOX_ROWS if len(x) > MEGABLOX_ROWS else 16)
+
+    def product(x: Array, weights: Array, sizes: Array, dtype: DTypeLike, transposed: bool) -> Array:
+        from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm  # Pallas is slow to import.
+
+        operands = whole_tiles(x, dtype), weights.astype(dtype), sizes
+        return gmm(*operands, dtype, _tiling_for(dtype), transpose_rhs=transposed, interpret=interpret)[: len(x)]
+
+    def outer_products(x: Array, y: Array, sizes: Array, dtype: DTypeLike) -> Array:
+        from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm
+
+        return tgmm(
+            whole_tiles(x, dtype).T, whole_tiles(y, dtype), sizes, dtype, _tiling_for(dtype), interpret=interpret
+        )
+
+    return Kernel(product, outer_products)
 
 
 def _tiling(widest: int, rows: int, *sides: int) -> tuple[int, ...]:
@@ -41,68 +150,8 @@ def _tiling(widest: int, rows: int, *sides: int) -> tuple[int, ...]:
     return min(rows, MEGABLOX_ROWS), *map(tile, sides)
 
 
+def _tiling_for(dtype: DTypeLike) -> Any:
+    return _bfloat16_tiling if dtype == jnp.bfloat16 else _float32_tiling
+
+
 _bfloat16_tiling, _float32_tiling = partial(_tiling, 1024), partial(_tiling, 512)  # What 16 MiB on the chip holds.
-
-
-def _tiles(rows: int, sizes: Array, per_group: int, largest: int, small: int = 16) -> tuple[int, Array, Array, Array]:
-    """Cuts each run into tiles, about `per_group` of them. Gives the tile size, and each tile's group and first row.
-
-    There are as many tiles as the worst case needs. The last result is the running total of those that groups use.
-    """
-    run = 1 << (rows // len(sizes)).bit_length() >> 1  # The mean, as a power of two.
-    size = min(max(run // per_group, min(run, small), 16), largest)
-    counts = -(-sizes // size)
-    used, tiles = counts.cumsum(), jnp.arange(rows // size + len(sizes))
-    groups = jnp.minimum((tiles[:, None] >= used).sum(1), len(sizes) - 1)
-    return size, groups, (sizes.cumsum() - sizes)[groups] + size * (tiles - (used - counts)[groups]), used
-
-
-# Below 64 rows, fetching a tile's matrix takes longer than its padding would.
-_cpu_tiles = partial(_tiles, per_group=4, largest=256, small=64)
-
-
-def batched_tiles(x: Array, weights: Array, sizes: Array) -> Array:
-    """One batched product of all tiles, each with a copy of its group's matrix: a single large call for a GPU."""
-    size, groups, starts, used = _tiles(len(x), sizes, per_group=2, largest=2**14)
-    rows, ends = starts[:, None] + jnp.arange(size), sizes.cumsum()
-    tiles = jnp.where((rows < ends[groups, None])[..., None], x.at[rows].get(mode="clip"), 0)
-    products = (tiles @ weights[groups]).reshape(-1, weights.shape[-1])
-    row = jnp.arange(len(x))
-    group = jnp.minimum((row[:, None] >= ends).sum(1), len(sizes) - 1)
-    place = size * (used - -(-sizes // size))[group] + row - (ends - sizes)[group]
-    return products.at[jnp.where(row < ends[-1], place, len(products))].get(mode="fill", fill_value=0)
-
-
-@jax.custom_vjp
-@sequential_vmap  # Mapped as it is, the loop would copy its whole result for every tile.
-def looped_tiles(x: Array, weights: Array, sizes: Array) -> Array:
-    """A loop over the tiles that are in use. One that runs past its group is overwritten by the next."""
-    size, groups, starts, used = _cpu_tiles(len(x), sizes)
-    padded = jnp.pad(x, ((0, size), (0, 0)))
-
-    def one_tile(tile: Array, output: Array) -> Array:
-        product = nn(lax.dynamic_slice_in_dim(padded, starts[tile], size), weights[groups[tile]])
-        return lax.dynamic_update_slice_in_dim(output, product.astype(x.dtype), starts[tile], 0)
-
-    return lax.fori_loop(0, used[-1], one_tile, jnp.zeros((len(padded), weights.shape[-1]), x.dtype))[: len(x)]
-
-
-@sequential_vmap
-def _looped_backward(operands: tuple[Array, Array, Array], gradient: Array) -> tuple[Any, ...]:
-    x, weights, sizes = operands
-    size, groups, starts, used = _cpu_tiles(len(x), sizes)
-    padded, gradient = (jnp.pad(array, ((0, size), (0, 0))) for array in (x, gradient))
-    ends = sizes.cumsum()
-
-    def one_tile(tile: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
-        (d_x, d_weights), group, start = totals, groups[tile], starts[tile]
-        inside = (start + jnp.arange(size) < ends[group])[:, None]
-        rows, d_rows = (jnp.where(inside, lax.dynamic_slice_in_dim(a, start, size), 0) for a in (padded, gradient))
-        d_x = lax.dynamic_update_slice_in_dim(d_x, nt(d_rows, weights[group]).astype(x.dtype), start, 0)
-        return d_x, lax.dynamic_update_index_in_dim(d_weights, d_weights[group] + tn(rows, d_rows), group, 0)
-
-    d_x, d_weights = lax.fori_loop(0, used[-1], one_tile, (jnp.zeros_like(padded), jnp.zeros(weights.shape)))
-    return d_x[: len(x)], d_weights.astype(weights.dtype), None
-
-
-looped_tiles.defvjp(lambda *operands: (looped_tiles(*operands), operands), _looped_backward)

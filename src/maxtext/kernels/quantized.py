@@ -20,25 +20,29 @@ TYPES = {
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def quantized_product(how: Quantization, x: Array, weight: Array) -> Array:
     """x [row, token, in] @ weight"""
-    dtype = TYPES[how.name][0]
-    return _dot(_rounded(x, dtype, how.activations, (2,)), _rounded(weight, dtype, how.weights, (0,)))
+    return _dot(_operand(how, "activations", x, (2,)), _operand(how, "weights", weight, (0,)))
 
 
 def _backward(how: Quantization, operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    (x, weight), (dtype, gradient_dtype) = operands, TYPES[how.name]
-    by_token, by_unit = (_rounded(gradient, gradient_dtype, how.gradients, summed) for summed in ((2,), (0, 1)))
-    d_x = _dot(by_token, _rounded(weight, dtype, how.weights, (1,)))
-    return d_x, _dot(_rounded(x, dtype, how.activations, (0, 1)), by_unit)
+    x, weight = operands
+    by_token, by_unit = (_operand(how, "gradients", gradient, summed) for summed in ((2,), (0, 1)))
+    d_x = _dot(by_token, _operand(how, "weights", weight, (1,)))
+    return d_x, _dot(_operand(how, "activations", x, (0, 1)), by_unit)
 
 
 quantized_product.defvjp(lambda how, *operands: (quantized_product(how, *operands), operands), _backward)
 Operand = tuple[qwix.QArray, tuple[int, ...]]
 
 
-def _rounded(x: Array, dtype: jax.typing.DTypeLike, calibration: str, summed: tuple[int, ...]) -> Operand:
-    """With a scale for each entry of the axes that the product does not sum over."""
+def rounded(how: Quantization, role: str, x: Array, summed: tuple[int, ...]) -> qwix.QArray:
+    """`role` is weights, activations or gradients. Each entry of the axes that are not summed over has a scale."""
     kept = [axis for axis in range(x.ndim) if axis not in summed]
-    return qwix.quantize(x, dtype, channelwise_axes=kept, calibration_method=calibration), summed
+    dtype = TYPES[how.name][role == "gradients"]
+    return qwix.quantize(x, dtype, channelwise_axes=kept, calibration_method=getattr(how, role))
+
+
+def _operand(how: Quantization, role: str, x: Array, summed: tuple[int, ...]) -> Operand:
+    return rounded(how, role, x, summed), summed
 
 
 def _dot(left: Operand, right: Operand) -> Array:

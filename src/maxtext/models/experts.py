@@ -1,6 +1,7 @@
 """The mixture-of-experts layer: routed experts, optionally at a narrower latent width, plus a shared one."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from maxtext.models.mlp import ACTIVATIONS, Mlp
 from maxtext.models.router import Router, RouterSums
 from maxtext.models.weights import declare, matrix_init
 from maxtext.specs.model import ModelSpec, MoeSpec
+from maxtext.specs.tuning import Quantization
 
 
 class MixtureOfExperts(nnx.Module):
@@ -53,7 +55,8 @@ class Experts(nnx.Module):
         """The weighted sum of each token's experts."""
         rules, kernels = target.rules, (self.gate_kernel, self.up_kernel, self.down_kernel)
         if target.tuning.experts == "plain":
-            output = self._plain(x, choices, weights, *(rules.gather(kernel[...], x.dtype) for kernel in kernels))
+            whole = (rules.gather(kernel[...], x.dtype) for kernel in kernels)
+            output = self._plain(target.tuning.quantization.of_experts, x, choices, weights, *whole)
         else:
             own = [(kernel[...], kernel.logical_axes) for kernel in kernels]
             routed = rules.with_weights(partial(self._routed, target), [rules.stream] * 3, rules.stream, own, x.dtype)
@@ -64,11 +67,21 @@ class Experts(nnx.Module):
         gate, up = checkpoint_name(gate, "mlpwi_0"), checkpoint_name(up, "mlpwi_1")
         return ACTIVATIONS[self.activations[0]](gate) * ACTIVATIONS[self.activations[1]](up)
 
-    def _plain(self, x: Array, choices: Array, weights: Array, gate: Array, up: Array, down: Array) -> Array:
+    def _plain(
+        self, how: Quantization, x: Array, choices: Array, weights: Array, gate: Array, up: Array, down: Array
+    ) -> Array:
         """The plain twin: every expert on every token."""
-        hidden = self._hidden(jnp.einsum("rtd,edh->rteh", x, gate), jnp.einsum("rtd,edh->rteh", x, up))
+        product: Any = jnp.matmul
+        if how.name:
+            from maxtext.kernels.quantized import quantized_product  # Qwix is slow to import.
+
+            product = partial(quantized_product, how)
+
+        def expert(gate: Array, up: Array, down: Array) -> Array:
+            return product(self._hidden(product(x, gate), product(x, up)), down)
+
         shares = (jax.nn.one_hot(choices, self.count) * weights[..., None]).sum(2)
-        return jnp.einsum("rteh,ehd->rtd", (hidden * shares[..., None]).astype(x.dtype), down)
+        return (jax.vmap(expert, out_axes=2)(gate, up, down) * shares[..., None]).sum(2)
 
     def _routed(
         self, target: Target, x: Array, choices: Array, weights: Array, gate: Array, up: Array, down: Array
@@ -83,7 +96,8 @@ class Experts(nnx.Module):
 
         tokens, choices, weights = (array.reshape(-1, array.shape[-1]) for array in (x, choices, weights))
         if len(gate) < self.count:
-            output = dispatch.across_devices(compute, self.count, tokens, choices, weights, target.rules.in_step)
+            how = target.rules.in_step, target.tuning.exchange
+            output = dispatch.across_devices(compute, self.count, tokens, choices, weights, *how)
         else:
             output = dispatch.weighted_sum(dispatch.on_device(compute, self.count, tokens, choices), weights)
         output = output.reshape(x.shape).astype(x.dtype)

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.core.primitives import name_p
 
 from maxtext.specs.remat import Kept
+
+CUDNN_FORWARD = "dot_product_attention_fwd_wrapper"
 
 
 def rematerialised(layer: Callable[..., Any], kept: Kept | None, in_loop: bool) -> Callable[..., Any]:
@@ -20,7 +23,10 @@ def rematerialised(layer: Callable[..., Any], kept: Kept | None, in_loop: bool) 
     )
 
     def policy(primitive: Any, *operands: Any, **params: Any) -> Any:
-        # Splash's softmax statistics share the name of its output. They are small, and the compiler fails to move them.
+        if primitive.name == CUDNN_FORWARD:  # It gives the softmax's statistics too.
+            primitive, params = name_p, {"name": "context"}
+        # A kernel's softmax statistics share the name of its output. They are small, and a TPU's compiler fails to move
+        # them.
         if params.get("name") == "context" and "context" in kept.host and operands[0].ndim < 4:
             return True
         return by_name(primitive, *operands, **params)

@@ -1,12 +1,12 @@
 """The choices that change speed and memory but not the maths, made for the target device. Explicit settings win."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from maxtext.configs.checks import divisors
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
-from maxtext.specs import remat, splits
+from maxtext.specs import kernels, remat, splits
 from maxtext.specs.delta import delta_kernel
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import ROWS, TOKENS, Layout
@@ -45,13 +45,20 @@ class Quantization:
     def by_transformer_engine(self) -> bool:
         return self.name.startswith("te_")
 
+    @property
+    def of_experts(self) -> "Quantization":
+        """Routed experts do not go through Transformer Engine, so under its recipes they take the nearest of Qwix."""
+        if not self.by_transformer_engine:
+            return self
+        return replace(self, name="" if self.name == "te_no_quant" else "fp8_full")
+
 
 @dataclass(frozen=True)
 class Tuning:
     platform: str
-    attention: str  # "dot_product", "blocked", "splash", "cudnn" or "cudnn_te"
+    attention: str  # "dot_product", "blocked", "splash", "tokamax", "cudnn" or "cudnn_te"
     splash: SplashTiles | None
-    experts: str | None  # "plain", "looped tiles", "batched tiles" or "megablox"
+    experts: str | None  # "plain", "looped tiles", "batched tiles", "tokamax" or "megablox"
     delta_chunk: int  # 0: no delta attention.
     scan_layers: bool
     remat_policy: str
@@ -67,6 +74,7 @@ class Tuning:
     cores: int = 1
     delta_kernel: str = "chunked"  # Or "tokamax".
     exchange: str = "padded"  # How expert parallelism sends tokens. Or "ragged".
+    remarks: tuple[str, ...] = ()
 
     @property
     def uses_transformer_engine(self) -> bool:
@@ -77,18 +85,22 @@ class Tuning:
         layers = "scanned" if self.scan_layers else "unrolled"
         experts = f", {self.experts} for experts" if self.experts else ""
         delta = f", KDA in chunks of {self.delta_chunk}" if self.delta_chunk else ""
-        quantized = f"{self.quantization.name} projections{' (not the routed experts)' if self.experts else ''}"
+        delta += " by Tokamax" if self.delta_kernel == "tokamax" else ""
+        routed = self.quantization.of_experts.name if self.experts else ""
         more = {
             f"passes on {self.cores} cores": self.cores > 1,
             f"context by {self.context}": self.context,
             str(self.pipeline): self.pipeline,
-            quantized: self.quantization.name,
+            "ragged all-to-all": self.exchange == "ragged",
+            f"{self.quantization.name} projections": self.quantization.name,
+            f"{routed} routed experts": routed,
             f"{self.overlap} overlap": self.overlap,
         }
-        return (
+        choices = (
             f"{self.attention} attention{delta}{experts}, {loss}, {layers} layers, remat_policy={self.remat_policy}, "
             f"rows_per_pass={self.rows_per_pass}{''.join(f', {text}' for text, used in more.items() if used)}"
         )
+        return "\n".join((choices, *self.remarks))
 
 
 def tune(
@@ -128,7 +140,8 @@ def tune(
         tokens = max(LOGITS_PER_TILE[platform] // model.vocab_size, MIN_TOKENS_PER_TILE)
         tiles = max(-(-rows // layout.size("stage") * length // tokens), 1)
     context = splits.context_strategy(config, model, layout)
-    attention = _attention(config, model, platform, context)
+    device = kernels.Device(platform, chip, has_tokamax)
+    attention = kernels.attention(config, model, device, context)
     methods = (getattr(config, f"{operand}_quantization_calibration_method") for operand in ("weight", "act", "bwd"))
     return Tuning(
         platform=platform,
@@ -136,7 +149,7 @@ def tune(
         splash=_splash_tiles(config, model, layout.size("context") if "gather" in context else 1)
         if attention == "splash"
         else None,
-        experts=_experts(config, model, platform) if model.moe else None,
+        experts=kernels.experts(config, model, device, layout),
         delta_chunk=config.kda_chunk_size if model.delta else 0,
         scan_layers=scan_layers,
         remat_policy=policy,
@@ -151,6 +164,8 @@ def tune(
         max_segments=config.max_segments_per_seq,
         cores=cores,
         delta_kernel=delta_kernel(config, model, chip, has_tokamax) if model.delta else "chunked",
+        exchange=kernels.exchange(config, device, layout),
+        remarks=kernels.remarks(config, model, device),
     )
 
 
@@ -170,35 +185,6 @@ def _rows_per_pass(config: Speed, model: ModelSpec, layout: Layout, on_cpu: bool
     return max(size for size in whole if size == whole[0] or size * config.max_target_length <= tokens)
 
 
-def _experts(config: Speed, model: ModelSpec, platform: str) -> str:
-    if not config.sparse_matmul and model.routing.capacity_factor is None:
-        return "plain"
-    if config.megablox or (config.megablox is None and platform == "tpu"):
-        if platform == "gpu":
-            raise InputError("megablox=true is a TPU kernel. Set megablox=auto.")
-        return "megablox"
-    return "looped tiles" if platform == "cpu" else "batched tiles"
-
-
-def _attention(config: Speed, model: ModelSpec, platform: str, context: str) -> str:
-    obstacles = _cudnn_obstacles(config, model, platform)
-    if "gather" in context:
-        obstacles.append("context_parallel_strategy=ulysses, with context and tensor axes that divide the heads")
-    if config.attention == "cudnn_flash_te" and config.packed and config.max_segments_per_seq < 1:
-        obstacles.append("max_segments_per_seq, such as 32, for packed rows")
-    if config.attention in ("autoselected", "flash") and platform == "tpu":
-        return "splash"
-    if config.attention == "autoselected":
-        return "blocked" if obstacles else "cudnn"
-    if config.attention == "flash" and platform != "gpu":
-        return "blocked"
-    if config.attention in ("flash", "cudnn_flash_jax", "cudnn_flash_te"):
-        if obstacles:
-            raise InputError(f"attention={config.attention} needs {'; '.join(obstacles)}. Use attention=autoselected.")
-        return "cudnn_te" if config.attention == "cudnn_flash_te" else "cudnn"
-    return config.attention
-
-
 def _splash_tiles(config: Speed, model: ModelSpec, query_shards: int) -> SplashTiles:
     length = -(-config.max_target_length // query_shards // 128) * 128
     # Larger tiles run faster, until they overflow on-chip memory or mostly cover masked scores.
@@ -216,14 +202,3 @@ def _splash_tiles(config: Speed, model: ModelSpec, query_shards: int) -> SplashT
             raise InputError(f"sa_block_{name}_compute={given} must divide sa_block_{name}={outer}. Change one.")
     layouts = tuple((f"{name}_layout", getattr(config, f"sa_{name}_layout")) for name in "qkv")
     return SplashTiles(tuple(sizes.items()), layouts, config.sa_use_fused_bwd_kernel)
-
-
-def _cudnn_obstacles(config: Speed, model: ModelSpec, platform: str) -> list[str]:
-    needs = {
-        "a GPU": platform == "gpu",
-        "dtype=bfloat16": model.dtype == "bfloat16",
-        "a head_dim that is a multiple of 8, up to 128": model.head_dim % 8 == 0 and model.head_dim <= 128,
-        "an even max_target_length": config.max_target_length % 2 == 0,
-        "attn_logits_soft_cap=0": model.attention_cap is None,
-    }
-    return [need for need, met in needs.items() if not met]

@@ -1,0 +1,180 @@
+"""Tokamax's Mosaic kernels for NVIDIA GPUs. Only this file imports them, by names that spare us jax-triton.
+
+Tiles are fixed here, or follow from the shapes. Nothing is timed to choose them, so a restart gives the same bits.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import tokamax
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from tokamax._src import gpu_utils
+from tokamax._src.ops.attention import pallas_mosaic_gpu as flash
+from tokamax._src.ops.attention import pallas_mosaic_gpu_vjp_common as flash_backward
+from tokamax._src.ops.ragged_dot import base as ragged
+from tokamax._src.ops.ragged_dot import pallas_mosaic_gpu as grouped
+
+WHOLE_BACKWARD_UP_TO = 8192  # In longer rows the backward pass goes block by block, and skips the masked ones.
+BLOCK = 2048  # Large enough for one block's tiles to occupy all of a GPU.
+untuned = partial(tokamax.config.ignore_autotuning_cache, True)
+
+
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    segments: Array | None,
+    window: int | None,
+    cap: float | None,
+    places: Array | None = None,
+) -> Array:
+    """`places` [query] says where in the row each query stands, if they are not the whole row in order.
+
+    The mask is a range of keys for each query, so nothing has the size length x length.
+    """
+    length = key.shape[1]
+    own = jnp.arange(length) if places is None else places
+    starts = None
+    if segments is not None:
+        opens = jnp.where(segments != jnp.roll(segments, 1, 1), jnp.arange(length), 0)
+        starts = lax.cummax(opens, 1)[:, own]
+    if window:
+        starts = jnp.maximum(own[None] + 1 - window, 0 if starts is None else starts)
+    return _attention(query, key, value, starts, None if places is None else places[None] + 1, cap)
+
+
+def flash_attention(head_dim: int) -> Any:
+    """The library's operation, with its backward pass as `vjp`."""
+    kernel = flash.PallasMosaicGpuFlashAttention()
+    if head_dim < 256 or not gpu_utils.is_sm90():
+        return kernel
+    # Its default for such heads cannot load one tile while it multiplies another.
+    tiles = dict.fromkeys(("block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq"), 64)
+    return kernel.replace(vjp=kernel.vjp.replace(config=flash_backward.Config(**tiles, num_stages=2, compute_wgs=1)))
+
+
+def _options(starts: Array | None, ends: Array | None, cap: float | None) -> dict[str, Any]:
+    """Query i sees the keys from starts[i] to before ends[i]: both [row or 1, query]. With no ends it is causal."""
+    k_start, k_end = (None if bounds is None else bounds[:, None] for bounds in (starts, ends))
+    mask = flash.Mask(k_start=k_start, k_end=k_end, is_causal=ends is None)
+    return {"mask": mask, "logits_scale": 1.0, "logits_soft_cap": cap}
+
+
+def _forward(
+    query: Array, key: Array, value: Array, starts: Array | None, ends: Array | None, cap: float | None
+) -> tuple[Array, Any]:
+    with untuned():
+        results = flash_attention(key.shape[-1])(
+            query, key, value, **_options(starts, ends, cap), return_residuals=True
+        )
+    # With the softmax's statistics under the same name, a policy that keeps the output never runs this again.
+    output, statistics = jax.tree.map(partial(checkpoint_name, name="context"), results)
+    return output, (query, key, value, starts, ends, output, statistics)
+
+
+def _backward(cap: float | None, residuals: Any, d_output: Array) -> tuple[Any, ...]:
+    query, key, value, starts, ends, output, statistics = residuals
+    in_blocks = key.shape[1] > WHOLE_BACKWARD_UP_TO and (starts is not None or ends is not None)
+    gradients = _gradients_by_block if in_blocks else _gradients
+    return *gradients(query, output, d_output, statistics, starts, ends, key, value, cap), None, None
+
+
+def _gradients(
+    query: Array,
+    output: Array,
+    d_output: Array,
+    statistics: Any,
+    starts: Array | None,
+    ends: Array | None,
+    key: Array,
+    value: Array,
+    cap: float | None,
+) -> tuple[Array, Array, Array]:
+    """What these keys add to the three gradients. `output` and `statistics` are those over all of the row's keys."""
+    kernel = flash_attention(key.shape[-1])
+    options = kernel.bind(query, key, value, **_options(starts, ends, cap)).kwargs
+    with untuned():
+        found = kernel.vjp(statistics, output, d_output, query, key, value, **options)
+    return found["q"], found["k"], found["v"]
+
+
+def _gradients_by_block(
+    query: Array,
+    output: Array,
+    d_output: Array,
+    statistics: Any,
+    starts: Array | None,
+    ends: Array | None,
+    key: Array,
+    value: Array,
+    cap: float | None,
+) -> tuple[Array, Array, Array]:
+    """The library's backward kernels skip only what causality masks. Here they get only the blocks that are seen."""
+    queries, keys = query.shape[1], key.shape[1]
+    starts = jnp.zeros((1, queries), jnp.int32) if starts is None else starts
+    ends = jnp.arange(1, queries + 1)[None] if ends is None else ends
+
+    def padded(x: Array, axis: int = 1, mode: str = "edge") -> Array:
+        spare = -x.shape[axis] % BLOCK
+        return jnp.pad(x, [(0, spare * (side == axis)) for side in range(x.ndim)], mode) if spare else x
+
+    def block(x: Array, number: Array, axis: int = 1) -> Array:
+        return lax.dynamic_slice_in_dim(x, number * BLOCK, BLOCK, axis)
+
+    def put(whole: Array, number: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(whole, part.astype(whole.dtype), number * BLOCK, 1)
+
+    query, output, starts, ends, key, value = map(padded, (query, output, starts, ends, key, value))
+    d_output, statistics = padded(d_output, mode="constant"), tuple(padded(x, 2) for x in statistics)
+
+    def block_of_queries(i: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
+        given = *(block(x, i) for x in (query, output, d_output)), tuple(block(x, i, 2) for x in statistics)
+        first, last = block(starts, i), block(ends, i)
+
+        def block_of_keys(j: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
+            bounds = (jnp.clip(x - j * BLOCK, 0, BLOCK) for x in (first, last))
+            d_query, *parts = _gradients(*given, *bounds, block(key, j), block(value, j), cap)
+            return totals[0] + d_query, *(put(x, j, block(x, j) + d) for x, d in zip(totals[1:], parts, strict=True))
+
+        seen = first.min() // BLOCK, -(-last.max() // BLOCK)
+        d_query, *others = lax.fori_loop(*seen, block_of_keys, (jnp.zeros(given[0].shape), *totals[1:]))
+        return put(totals[0], i, d_query), *others
+
+    zeros = jnp.zeros_like(query), jnp.zeros(key.shape), jnp.zeros(value.shape)
+    d_query, d_key, d_value = lax.fori_loop(0, query.shape[1] // BLOCK, block_of_queries, zeros)
+    return d_query[:, :queries], d_key[:, :keys].astype(key.dtype), d_value[:, :keys].astype(value.dtype)
+
+
+_attention = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(5,))
+_attention.defvjp(_forward, _backward)
+
+
+def has_outer_products() -> bool:
+    """Only Hopper has a kernel for the weights' gradient."""
+    return gpu_utils.is_sm90()
+
+
+def grouped_product(x: Array, weights: Array, sizes: Array) -> Array:
+    return _ragged_dot(x, weights, sizes, ragged.DEFAULT_RAGGED_DOT_DIM_NUMS, stages=4)
+
+
+def outer_products(x: Array, y: Array, sizes: Array) -> Array:
+    """The kernel masks rows by multiplying them, so none may hold a NaN."""
+    return _ragged_dot(x, y, sizes, ragged.RAGGED_CONTRACTING_DOT_DIM_NUMS, stages=2)
+
+
+def _ragged_dot(left: Array, right: Array, sizes: Array, numbers: Any, stages: int) -> Array:
+    """The tiles are those that win on most training shapes in the library's own measurements."""
+    tiles = None
+    if gpu_utils.is_sm90():
+        tiles = grouped.Config(block_m=128, block_n=64, block_k=128, num_stages=stages, split_k=1, grid_tile_width=4)
+    elif gpu_utils.is_sm100():
+        sides = dict.fromkeys(("block_m", "block_n", "block_k"), 128)
+        order = {"grid_minor_dim": grouped.common.MatmulDimension.M, "grid_tile_width": 4}
+        tiles = grouped.Config(**sides, **order, num_stages=2, split_k=1, persistent=False, collective=True)
+    with untuned():
+        kernel = grouped.PallasMosaicGpuRaggedDot(config=tiles)
+        return kernel(left, right, group_sizes=sizes, ragged_dot_dimension_numbers=numbers, precision="default")

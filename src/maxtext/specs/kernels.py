@@ -1,0 +1,116 @@
+"""Chooses the kernels for attention and for experts. One that a setting names, and that cannot run, is an error."""
+
+from dataclasses import dataclass
+
+from maxtext.configs.schema import Speed
+from maxtext.errors import InputError
+from maxtext.specs.hardware import Chip
+from maxtext.specs.layout import TENSOR, Layout
+from maxtext.specs.model import ModelSpec
+
+# A round of expert parallelism has room for this many times an even load. Only padded ones send the unused room.
+EXCHANGE_HEADROOM = {"padded": 1.25, "ragged": 1.5}
+RAGGED_TPUS = ("v5p", "v6e", "tpu7x")  # Those whose compiler is known to have the ragged all-to-all.
+
+
+@dataclass(frozen=True)
+class Device:
+    platform: str
+    chip: Chip | None  # None: not in hardware.yml.
+    has_tokamax: bool
+
+    @property
+    def suits_tokamax(self) -> bool:
+        """Hopper and Blackwell. Its kernels for Ampere are experimental, so they must be asked for."""
+        return bool(self.chip and 90 <= (self.chip.compute_capability or 0) < 110)
+
+
+def attention(config: Speed, model: ModelSpec, device: Device, context: str) -> str:
+    tokamax = _tokamax_needs(model, device) | {"heads of at most 256": max(model.head_dim, model.value_dim) <= 256}
+    cudnn = {
+        "a GPU": device.platform == "gpu",
+        "dtype=bfloat16": model.dtype == "bfloat16",
+        "a head_dim that is a multiple of 8, up to 128": model.head_dim % 8 == 0 and model.head_dim <= 128,
+        "an even max_target_length": config.max_target_length % 2 == 0,
+        "attn_logits_soft_cap=0": model.attention_cap is None,
+        "context_parallel_strategy=ulysses, with context and tensor axes that divide the heads": "gather"
+        not in context,
+    }
+    name: str = config.attention
+    if name in ("autoselected", "flash"):
+        if device.platform != "gpu":
+            return "splash" if device.platform == "tpu" else "blocked"
+        if device.suits_tokamax and all(tokamax.values()):
+            return "tokamax"
+        if name == "autoselected":
+            return "cudnn" if all(cudnn.values()) else "blocked"
+    if name == "cudnn_flash_te":
+        cudnn["max_segments_per_seq, such as 32, for packed rows"] = (
+            not config.packed or config.max_segments_per_seq > 0
+        )
+    if name in ("dot_product", "blocked", "splash"):
+        return name
+    _require(f"attention={name}", tokamax if name == "tokamax" else cudnn, "attention=autoselected")
+    return {"tokamax": "tokamax", "cudnn_flash_te": "cudnn_te"}.get(name, "cudnn")
+
+
+def experts(config: Speed, model: ModelSpec, device: Device, layout: Layout) -> str | None:
+    if not (moe := model.moe):
+        return None
+    if not config.sparse_matmul and model.routing.capacity_factor is None:
+        return "plain"
+    if config.megablox or (config.megablox is None and device.platform == "tpu"):
+        if device.platform == "gpu":
+            raise InputError("megablox=true is a TPU kernel. Set megablox=auto.")
+        return "megablox"
+    if device.platform != "gpu":
+        return "looped tiles" if device.platform == "cpu" else "batched tiles"
+    widths = moe.latent_dim or model.emb_dim, moe.mlp_dim / layout.size(*TENSOR)
+    needs = _tokamax_needs(model, device)
+    needs["experts whose widths on a device are multiples of 64"] = not any(width % 64 for width in widths)
+    if config.use_tokamax_gmm:
+        _require("use_tokamax_gmm=true", needs, "use_tokamax_gmm=auto")
+        return "tokamax"
+    # Tokamax's kernel would widen 8-bit operands again, where XLA multiplies them as they are.
+    suits = device.suits_tokamax and config.quantization in ("", "te_no_quant") and all(needs.values())
+    return "tokamax" if suits and config.use_tokamax_gmm is None else "batched tiles"
+
+
+def exchange(config: Speed, device: Device, layout: Layout) -> str:
+    """How expert parallelism sends tokens."""
+    if layout.size("expert") == 1 or config.use_ragged_all_to_all is False:
+        return "padded"
+    in_slice = layout.dcn[layout.axes.index("expert")] == 1
+    needs = {
+        "an accelerator": device.platform != "cpu",
+        "dcn_expert_parallelism=1 on TPUs": device.platform != "tpu" or in_slice,
+    }
+    if config.use_ragged_all_to_all:
+        _require("use_ragged_all_to_all=true", needs, "use_ragged_all_to_all=auto")
+        return "ragged"
+    known = device.platform == "gpu" or (device.chip and device.chip.name in RAGGED_TPUS)
+    return "ragged" if known and all(needs.values()) else "padded"
+
+
+def remarks(config: Speed, model: ModelSpec, device: Device) -> tuple[str, ...]:
+    """What a user should know of the choices above."""
+    missing = device.suits_tokamax and not device.has_tokamax and model.dtype == "bfloat16"
+    idle = model.moe and config.use_tokamax_gmm is not None and device.platform != "gpu"
+    found = {
+        "Tokamax has faster kernels for this GPU. Install the cuda extra, under Python 3.12 or later": missing,
+        "without effect here: use_tokamax_gmm (for GPUs)": idle,
+    }
+    return tuple(text for text, holds in found.items() if holds)
+
+
+def _tokamax_needs(model: ModelSpec, device: Device) -> dict[str, bool]:
+    return {
+        "a GPU": device.platform == "gpu",
+        "dtype=bfloat16": model.dtype == "bfloat16",
+        "Tokamax, which the cuda extra has under Python 3.12 or later": device.has_tokamax,
+    }
+
+
+def _require(setting: str, needs: dict[str, bool], instead: str) -> None:
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise InputError(f"{setting} needs {'; '.join(unmet)}. Use {instead}.")
