@@ -16,6 +16,11 @@ pytestmark = pytest.mark.cpu_only
 SEGMENTS = np.stack([np.repeat([1, 2, 3, 4, 5, 0], [3, 1, 1, 27, 30, 8]), np.repeat([1, 2], [41, 29])])
 
 
+@pytest.fixture(autouse=True)
+def interpret(monkeypatch):
+    monkeypatch.setenv("PALLAS_INTERPRET", "1")  # Tokamax 0.0.17 does not look at the device.
+
+
 def stacked(**settings):
     """The rule and its gradients, with each row under a vmap, as a pipeline's stages and DiLoCo's replicas are."""
     rule = jax.vmap(partial(delta_rule, tuning=tuning(**settings)))

@@ -1,4 +1,4 @@
-"""Tokamax's kernel for the delta rule, for TPU v6e and later. On a CPU it runs in interpret mode, for checking.
+"""Tokamax's kernel for the delta rule, for TPU v6e and later.
 
 The kernel divides by the decay across each block of 16 tokens, and so holds only while their log decays sum to more
 than about -70. Below that it loses gradients to underflow, and then gives NaN. Our decays have no bound, and pass that
