@@ -38,6 +38,30 @@ def test_collectives_are_counted_by_axis_through_loops_and_fusions():
     }
 
 
+ROUNDS = """HloModule step
+
+%more (p: (s32[], s32[])) -> pred[] {
+  %less = pred[] compare(%number, %rounds), direction=LT
+}
+
+%round (p: (s32[], s32[])) -> (s32[], s32[]) {
+  %b = bf16[6,4]{1,0} ragged-all-to-all(%x, %zeros, %i, %j, %k, %l), replica_groups={{0,1}}
+}
+
+ENTRY %main (p: f32[5]) -> f32[5] {
+  %a = bf16[6,4]{1,0} ragged-all-to-all(%x, %zeros, %i, %j, %k, %l), replica_groups={{0,1}}
+  %w = (s32[], s32[]) while(%t), condition=%more, body=%round
+}
+"""
+
+
+def test_rounds_that_the_data_decides_are_listed_apart():
+    assert set(collectives(ROUNDS, {"expert": 2}, "")) == {
+        Collective("ragged-all-to-all", "expert", 1, 48),
+        Collective("ragged-all-to-all", "expert, in an extra round", 1, 48),
+    }
+
+
 @pytest.mark.parametrize("trips", [2, 7])
 def test_flops_count_every_trip_of_a_loop(trips):
     def layers(x, weights):

@@ -19,13 +19,14 @@ class Collective(NamedTuple):
     axes: str
     calls: int  # In one step.
     bytes: int  # Of one device in one step: the whole array that is gathered, reduced or exchanged.
+    # A ragged all-to-all counts the buffer that receives, of which only the rows in use travel.
 
 
 def collectives(hlo: str, sizes: Mapping[str, int], dcn_axes: str) -> list[Collective]:
     """`sizes` is the mesh's shape. `dcn_axes` names the transfers between TPU slices, which go through the hosts."""
     calls: Counter[tuple[str, str]] = Counter()
     volume: Counter[tuple[str, str]] = Counter()
-    for line, times, in_sync in _executed(hlo):
+    for line, times, when in _executed(hlo):
         match = INSTRUCTION.search(line)
         between_slices = re.search(r'_xla_megascale_transfer_type="(\w+)"', line)
         if not match or (match["kind"] == "recv" and not between_slices):
@@ -39,18 +40,18 @@ def collectives(hlo: str, sizes: Mapping[str, int], dcn_axes: str) -> list[Colle
             axes = " ".join(axis for axis, place in zip(sizes, places, strict=True) if len(set(place)) > 1)
             key = "reduce-scatter" if line.endswith(" scattered") else kind, axes
             size *= len(group) if kind == "reduce-scatter" else 1
-        key = key[0], f"{key[1]}, in a sync" if in_sync and key[1] else key[1]
+        key = key[0], key[1] and key[1] + when
         calls[key] += times
         volume[key] += times * size
     return [Collective(*key, calls[key], size) for key, size in volume.most_common() if key[1]]
 
 
-def _executed(hlo: str) -> Iterator[tuple[str, int, bool]]:
-    """Each instruction, with how often it runs in a step, and whether that is only when replicas sync."""
+def _executed(hlo: str) -> Iterator[tuple[str, int, str]]:
+    """Each instruction, with how often it runs in a step, and when if not in every step."""
     parts = re.split(r"^(?:ENTRY )?%([\w.\-]+) .*\{$", hlo, flags=re.MULTILINE)
     bodies = dict(zip(parts[1::2], parts[2::2], strict=True))
 
-    def walk(name: str, times: int, fused: set[str], in_sync: bool) -> Iterator[tuple[str, int, bool]]:
+    def walk(name: str, times: int, fused: set[str], when: str) -> Iterator[tuple[str, int, str]]:
         for line in bodies[name].splitlines():
             # A collective that is fused into several matrix products appears in each, under one channel.
             if "chain_id" in line and (channel := re.search(r"channel_id=\d+", line)):
@@ -58,24 +59,26 @@ def _executed(hlo: str) -> Iterator[tuple[str, int, bool]]:
                     continue
                 fused.add(channel[0])
             # On a TPU, a reduce-scatter can be a fusion of that name around an all-reduce and a slice.
-            yield f"{line} scattered" if name.startswith("all-reduce-scatter") else line, times, in_sync
+            yield f"{line} scattered" if name.startswith("all-reduce-scatter") else line, times, when
             if re.search(r"-(done|update)\(", line):
                 continue
-            syncs = in_sync or (" conditional(" in line and SYNC_SCOPE in line)
+            trips, syncs = _trips(line, bodies), " conditional(" in line and SYNC_SCOPE in line
+            inner = when or (", in a sync" if syncs else ", in an extra round" if trips is None else "")
             for single, several in CALLED.findall(line):
                 for called in [single] if single else re.findall(r"%([\w.\-]+)", several):
-                    yield from walk(called, times * _trips(line, bodies), fused, syncs)
+                    yield from walk(called, times * (trips or 1), fused, inner)
 
-    return walk(re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0], 1, set(), False)
+    return walk(re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0], 1, set(), "")
 
 
-def _trips(line: str, bodies: Mapping[str, str]) -> int:
+def _trips(line: str, bodies: Mapping[str, str]) -> int | None:
+    """None if the data decides. Of such loops, only the rounds of overloaded experts hold collectives."""
     condition = re.search(r"condition=%([\w.\-]+)", line)
     if not condition:
         return 1
     stated = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
     limit = stated or re.search(r"s32\[\]\S* constant\((\d+)\)", bodies[condition[1]])
-    return int(limit[1]) if limit else 1
+    return int(limit[1]) if limit else None
 
 
 def _result_bytes(text: str, started: str | None) -> int:

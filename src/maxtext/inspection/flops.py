@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 def matmul_flops(module: Any, devices: int) -> float:
     """`module` is MLIR. Over all devices, with recomputation, and the costliest of any branches.
 
-    Products inside Pallas and cuDNN kernels are not seen.
+    Products inside kernels are not seen: Splash, megablox, Tokamax's and cuDNN's.
     """
     operations = [operation.operation for operation in module.body.operations]
     functions = {op.attributes["sym_name"].value: op for op in operations if op.name == "func.func"}

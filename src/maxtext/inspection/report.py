@@ -50,9 +50,9 @@ class Report:
             ("  activations, gradients", size(self.activation_bytes_per_device)),
             *([("Host memory a device", size(self.host_bytes_per_device))] if self.host_bytes_per_device else []),
             ("FLOPs a step", f"{self.model_flops_per_step:.3e} for the model, without recomputation"),
-            ("", f"{self.matmul_flops_per_step:.3e} compiled, with recomputation, outside Pallas and cuDNN kernels"),
+            ("", f"{self.matmul_flops_per_step:.3e} compiled, with recomputation, less those inside kernels"),
             ("Collectives a step", "calls, and bytes a device" if self.collectives else "none listed"),
-            *((f"  {each.kind}", f"over {each.axes}: {each.calls:,}, {size(each.bytes)}") for each in self.collectives),
+            *((f"  {each.kind}", _moved(each)) for each in self.collectives),
             *(("Note", note) for note in self.notes),
         ]
 
@@ -75,6 +75,11 @@ class Report:
             f'<!doctype html><html lang="en"><meta charset="utf-8"><title>train_compile</title><style>{style}</style>\n'
             f"<h1>{html.escape(self.target)}</h1>\n<table>\n{rows}</table></html>\n"
         )
+
+
+def _moved(collective: Collective) -> str:
+    bound = "at most " if collective.kind.startswith("ragged") else ""
+    return f"over {collective.axes}: {collective.calls:,}, {bound}{size(collective.bytes)}"
 
 
 def size(count: float) -> str:

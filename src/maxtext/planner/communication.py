@@ -42,6 +42,7 @@ def communication(job: Job) -> Communication:
     else:
         cp = _gather(job, at["cp"], keys * ways["cp"])
     dispatched = job.tokens * shape.dispatched * size * (ways["tp"] if job.parallelism.expert_tp else 1)
+    dispatched *= job.headroom if job.training.exchange == "padded" else 1  # A ragged one sends no unused room.
     ep = _all_to_all(job, at["ep"], dispatched, 1 if job.jax or not model.moe else model.moe.top_k)
 
     copy, stage = (*at["cp"], *at["fsdp"]), job.zero_stage

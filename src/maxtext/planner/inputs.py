@@ -30,6 +30,8 @@ class Training:
     first_moment_bytes: int = 4
     loss_tiles: int = 0  # 0 is the plain loss.
     flash_attention: int = 2  # The kernel's generation: 0 is none, and 2 stands for all later ones.
+    experts: str = ""  # These two are this trainer's kernels, by the names of specs/kernels.py.
+    exchange: str = ""
 
     @property
     def kept(self) -> Kept | None:

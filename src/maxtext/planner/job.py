@@ -8,6 +8,7 @@ from maxtext.planner.inputs import Cluster, Parallelism, Training
 from maxtext.planner.placement import Placement, size_of
 from maxtext.planner.shape import Shape
 from maxtext.specs.hardware import Chip
+from maxtext.specs.kernels import EXCHANGE_HEADROOM
 from maxtext.specs.remat import Kept
 
 
@@ -70,6 +71,11 @@ class Job:
     @property
     def expert_ways(self) -> int:
         return self.ways["ep"] * (self.ways["tp"] if self.parallelism.expert_tp else 1)
+
+    @property
+    def headroom(self) -> float:
+        """The rows that a device's experts have room for, as a multiple of an even load."""
+        return EXCHANGE_HEADROOM.get(self.training.exchange, 1) if self.ways["ep"] > 1 else 1
 
     @cached_property
     def held(self) -> tuple[float, float]:

@@ -9,6 +9,7 @@ GB = 1e9
 # State is counted exactly. The rest depends on the compiler's schedule, so "fits" leaves this much of it spare.
 MARGIN = 0.25
 RESERVED = 0.02  # Of the device's memory, for the runtime.
+DELTA_COPIES = 35  # Of a KDA layer's keys and values, in float32, in its backward pass. Measured on a GPU.
 
 
 class Copies(NamedTuple):
@@ -21,16 +22,16 @@ class Copies(NamedTuple):
     stage_gradients: float  # A pipeline sums those of its ticks.
     table_gradient: float
     weights: float  # A layer's, gathered, with the next layer's and its own gradient.
-    experts: float  # The same for routed experts. A GPU copies them for each tile.
+    experts: float  # The same for routed experts.
     exchanged_experts: float  # Expert parallelism sums gradients over its rounds.
-    exchange: float  # Tokens on their way to other devices' experts.
+    exchange: float  # Tokens on their way to other devices' experts, with the room for an uneven load.
     activations: float
     muon: float  # In the update: beside the gradients.
     fetched: float  # Of an optimizer's state on the host.
 
 
 COPIES = {
-    "tpu": Copies(2, 2.25, 1.25, 1, 1, 0.75, 1.75, 1, 6.25, 4.75, 1.5, 1, 1.25),
+    "tpu": Copies(2, 2.25, 1.25, 1, 1, 0.75, 1.75, 1, 6.25, 3.8, 1.5, 1, 1.25),
     "gpu": Copies(3, 1.5, 2, 1.25, 1, 1.25, 2.75, 7.75, 8, 8, 1, 1, 1.25),
 }
 
@@ -78,7 +79,10 @@ def optimizer_bytes(job: Job) -> float:
 
 def kept_bytes(job: Job) -> tuple[float, float]:
     """What one micro-batch leaves in a stage's layers: on the device, and on the host."""
-    widths, each = job.shape.widths | {"decoder_layer_input": job.shape.model.emb_dim}, job.tokens * job.stage_layers
+    shape, each = job.shape, job.tokens * job.stage_layers
+    widths = (shape.scanned_widths if job.jax else shape.widths) | {"decoder_layer_input": shape.model.emb_dim}
+    for name in ("mlpwi_0", "mlpwi_1"):
+        widths[name] += bool(widths[name]) * (job.headroom - 1) * shape.routed_hidden
     if job.kept is None:
         gathered = job.stage_layers * sum(_layer_bytes(job))
         return each * _residuals(job) + gathered if job.jax else each * _everything(job), 0.0
@@ -146,7 +150,8 @@ def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     rounds = job.ways["ep"] > 1
     backward = copies.weights * other + (copies.exchanged_experts if rounds else copies.experts) * routed
     backward += copies.activations * layer + copies.table_gradient * table
-    backward += rounds * copies.exchange * job.tokens * job.ways["tp"] * job.shape.dispatched * job.activation_bytes
+    exchanged = job.headroom * job.tokens * job.ways["tp"] * job.shape.dispatched * job.activation_bytes
+    backward += rounds * copies.exchange * exchanged + DELTA_COPIES * 4 * job.tokens * job.shape.delta_channels
     own = gradients * training.weight_bytes / 4 * (copies.gradients + copies.stage_gradients * stages)
     update = gradients * (1 + copies.muon * (training.optimizer == "muon")) * training.weight_bytes / 4
     fetched = copies.fetched * optimizer_bytes(job) * training.optimizer_offload

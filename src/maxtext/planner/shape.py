@@ -23,6 +23,9 @@ class Shape:
     weights: dict[str, float]  # What each multiplies a token by.
     routed_weights: float  # The part of those that is in routed experts.
     dispatched: float  # What a token sends to its experts.
+    routed_hidden: float  # The part of mlpwi_1 that is in routed experts.
+    scanned_widths: dict[str, float]  # In a scan, where each layer has room for the tensors of every kind of mixer.
+    delta_channels: int  # The keys and values of a KDA layer.
 
     @property
     def in_layers(self) -> int:
@@ -36,22 +39,19 @@ def shape_of(model: ModelSpec) -> Shape:
     share = {name: len(model.owners.get(name, ())) / layers for name in ("attention", "delta_attention", "mlp", "moe")}
     parts = {name: counts.part(name, model) for name in share if share[name]}
 
-    def mixed(attention: float, delta_attention: float) -> float:
-        return share["attention"] * attention + share["delta_attention"] * delta_attention
-
     keys, values = (delta.heads * delta.key_dim, delta.heads * delta.value_dim) if delta else (0, 0)
     query, gates = model.query_heads * model.head_dim, len(model.activations)
     hidden = share["mlp"] * model.mlp_dim + (share["moe"] * (moe.top_k * moe.mlp_dim + moe.shared_dim) if moe else 0)
-    widths = {
-        "query_proj": mixed(query * (1 + model.attention_gate), keys + values),
-        "key_proj": mixed(model.kv_heads * model.head_dim, 2 * keys),
-        "value_proj": mixed(model.kv_heads * model.value_dim, values),
-        "context": mixed(model.query_heads * model.value_dim, values),
-        "mlpwi_0": hidden * (gates - 1),
-        "mlpwi_1": hidden,
-        "out_proj": width,
-        "mlpwo": width,
+    by_mixer = {  # Attention's, and KDA's.
+        "query_proj": (query * (1 + model.attention_gate), keys + values),
+        "key_proj": (model.kv_heads * model.head_dim, 2 * keys),
+        "value_proj": (model.kv_heads * model.value_dim, values),
+        "context": (model.query_heads * model.value_dim, values),
     }
+    widths = {name: share["attention"] * a + share["delta_attention"] * d for name, (a, d) in by_mixer.items()}
+    widths |= {"mlpwi_0": hidden * (gates - 1), "mlpwi_1": hidden, "out_proj": width, "mlpwo": width}
+    scanned = widths | {name: bool(share["attention"]) * a + d for name, (a, d) in by_mixer.items()}
+    scanned["context"] += values  # KDA's is in float32.
     mixer = sum(share[name] * parts[name].matrices for name in parts if name.endswith("attention"))
     unit = sum(share[name] * parts[name].matrices for name in parts if not name.endswith("attention")) / (gates + 1)
     out, qkv = widths["context"] * width, ("query_proj", "key_proj", "value_proj")
@@ -75,6 +75,9 @@ def shape_of(model: ModelSpec) -> Shape:
         weights=weights,
         routed_weights=share["moe"] * moe.top_k * expert if moe else 0,
         dispatched=share["moe"] * moe.top_k * (moe.latent_dim or width) if moe else 0,
+        routed_hidden=share["moe"] * moe.top_k * moe.mlp_dim if moe else 0,
+        scanned_widths=scanned,
+        delta_channels=keys + values,
     )
 
 

@@ -93,7 +93,11 @@ def _computing(job: Job, constants: Constants) -> tuple[dict[str, float], float]
     hbm, tokens = job.chip.hbm_gb_per_s * GB, job.tokens * training.grad_accum_steps
     visits = tokens * job.stage_layers  # Of a token to a layer.
 
-    routed_rate = constants.grouped_matmul * (plain if job.jax and job.chip.platform == "gpu" else projecting)
+    # Our kernels widen 8-bit operands again, and our tiles do not.
+    widened = (
+        training.experts in ("tokamax", "megablox") if training.experts else job.jax and job.chip.platform == "gpu"
+    )
+    routed_rate = constants.grouped_matmul * (plain if widened else projecting)
     all_weights = sum(shape.weights.values())
     forward = 2 * visits * ((all_weights - shape.routed_weights) / projecting + shape.routed_weights / routed_rate)
     again = sum(shape.weights.get(name, 0) for name in job.recomputed) / all_weights

@@ -104,6 +104,8 @@ def _job(config: Config, shape: Shape, found: Layout, tuning: Tuning, cluster: C
         first_moment_bytes=BYTES[config.mu_dtype or config.weight_dtype],
         loss_tiles=tuning.loss_tiles or 0,
         flash_attention=0 if tuning.attention == "dot_product" else 2,
+        experts=tuning.experts or "",
+        exchange=tuning.exchange,
     )
     placement = _placement(found)
     parallelism = Parallelism(
