@@ -77,21 +77,24 @@ def test_splash_lowers_forward_and_backward_with(lower, settings, operations):
 
 
 @pytest.mark.parametrize(
-    ("settings", "experts", "exchanges"),
+    ("settings", "experts", "exchange"),
     [
-        ("", 8, False),
-        ("ici_expert_parallelism=4", 2, True),
-        ("ici_expert_parallelism=4 quantization=int8", 2, True),
-        ("ici_expert_parallelism=2 ici_pipeline_parallelism=2", 4, True),
+        ("", 8, ""),
+        ("quantization=fp8", 8, ""),
+        ("ici_expert_parallelism=4", 2, "ragged_all_to_all"),
+        ("ici_expert_parallelism=4 quantization=int8", 2, "ragged_all_to_all"),
+        ("ici_expert_parallelism=2 ici_pipeline_parallelism=2", 4, "ragged_all_to_all"),
+        ("ici_expert_parallelism=4 use_ragged_all_to_all=false", 2, "stablehlo.all_to_all"),
     ],
 )
-def test_megablox_lowers_forward_and_backward_with(lower, settings, experts, exchanges):
+def test_megablox_lowers_forward_and_backward_with(lower, settings, experts, exchange):
     text = lower(f"{EXPERTS} {settings}")
     shapes = megablox_results(text)
     # Hidden units and outputs, or their gradients; then the gradients of this device's experts.
     assert {shape[-1] for shape in shapes if shape[-2] > 384} == {256, 384}
     assert {(experts, 256, 384), (experts, 384, 256)} <= {shape[-3:] for shape in shapes}
-    assert ("all_to_all" in text) == exchanges
+    assert exchange in text if exchange else "all_to_all" not in text
+    assert bool(re.search(rf"<{experts}x256x384x(i8|f8\w+)>", text)) == ("quantization" in settings)
 
 
 @needs_tokamax
