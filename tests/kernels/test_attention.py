@@ -20,9 +20,10 @@ CASES = {
 }
 
 
-def operands(length, packed, spread=1.0, dim=16, dtype=jnp.float32):
+def operands(length, packed, spread=1.0, dim=16, dtype=jnp.float32, value_dim=None):
     random = np.random.default_rng(length)
-    query, key, value = (jnp.asarray(random.normal(size=(2, length, heads, dim)), dtype) for heads in (4, 2, 2))
+    shapes = (4, dim), (2, dim), (2, value_dim or dim)
+    query, key, value = (jnp.asarray(random.normal(size=(2, length, *shape)), dtype) for shape in shapes)
     segments = 1 + np.sort(random.integers(3, size=(2, length)), axis=1).astype(np.int32)
     segments[1, -9:] = 0
     return query * spread, key, value, segments if packed else None
@@ -57,7 +58,8 @@ def test_the_plain_kernel_matches_numpy_with_scores_beyond_the_cap():
 def test_blocked_matches_plain(case, keep, monkeypatch):
     monkeypatch.setattr(blocked_attention, "KEEP_WEIGHTS_UP_TO", keep)
     packed, window, cap = CASES[case].values()
-    assert_matches_plain(blocked_attention.blocked, operands(300, packed, spread=8 if cap else 1), window, cap, 2e-5)
+    inputs = operands(300, packed, spread=8 if cap else 1, value_dim=16 if keep else 8)
+    assert_matches_plain(blocked_attention.blocked, inputs, window, cap, 2e-5)
 
 
 @pytest.mark.parametrize(("case", "fused"), [("causal", False), ("window", True), ("everything", False)])
@@ -86,6 +88,81 @@ def test_cudnn_matches_plain(packed, window):
     assert_matches_plain(cudnn, operands(256, packed, 0.125, dim=64, dtype=jnp.bfloat16), window, None, 3e-2)
 
 
+@pytest.mark.gpu_only
+@pytest.mark.parametrize(
+    ("case", "dim", "value_dim", "whole_up_to"),
+    [
+        ("causal", 128, 128, 8192),
+        ("window", 192, 128, 8192),
+        ("everything", 256, 256, 8192),
+        ("everything", 128, 128, 0),
+    ],
+)
+def test_tokamax_matches_plain(case, dim, value_dim, whole_up_to, monkeypatch):
+    from maxtext.kernels import tokamax_gpu
+
+    monkeypatch.setattr(tokamax_gpu, "WHOLE_BACKWARD_UP_TO", whole_up_to)
+    monkeypatch.setattr(tokamax_gpu, "BLOCK", 256)
+    packed, window, cap = CASES[case].values()
+    inputs = operands(1000, packed, (8 if cap else 1) * dim**-0.5, dim, jnp.bfloat16, value_dim)
+    assert_matches_plain(tokamax_gpu.attention, inputs, window, cap, 3e-2)
+
+
+def flash_backward(statistics, output, d_output, query, key, value, *, mask, logits_soft_cap, **others):
+    """As in the kernels, each weight comes from the row's statistics, and so needs no other key."""
+
+    def linearised(query, key, value):
+        key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], 2) for x in (key, value))
+        scores = jnp.einsum("rqhd,rkhd->rhqk", query, key)
+        scores = logits_soft_cap * jnp.tanh(scores / logits_soft_cap) if logits_soft_cap else scores
+        scores = jnp.where(mask.as_array(query.shape[1], key.shape[1]), scores, -jnp.inf)
+        weights = jnp.exp(scores - statistics[0][..., None]) / statistics[1][..., None]
+        gains = (
+            jnp.einsum("rqhd,rkhd->rhqk", d_output, value) - jnp.einsum("rqhd,rqhd->rhq", d_output, output)[..., None]
+        )
+        return (weights * gains).sum()
+
+    return dict(zip("qkv", jax.grad(linearised, (0, 1, 2))(query, key, value), strict=True))
+
+
+@pytest.fixture
+def tokamax_in_xla(monkeypatch):
+    """Our side of Tokamax's attention, around plain forms of its two kernels, in blocks of 16."""
+    base = pytest.importorskip("tokamax._src.ops.attention.base")
+    from maxtext.kernels import tokamax_gpu
+
+    plain = base.DotProductAttention(vjp=flash_backward)
+    monkeypatch.setattr(tokamax_gpu, "flash_attention", lambda head_dim: plain)
+    monkeypatch.setattr(tokamax_gpu, "BLOCK", 16)
+    return tokamax_gpu
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("packed", "window", "whole_up_to"), [(True, 20, 99), (True, None, 0), (False, 20, 0)])
+def test_ranges_of_keys_are_the_mask_in_whole_rows_and_by_block(
+    packed, window, whole_up_to, tokamax_in_xla, monkeypatch
+):
+    monkeypatch.setattr(tokamax_in_xla, "WHOLE_BACKWARD_UP_TO", whole_up_to)
+    assert_matches_plain(tokamax_in_xla.attention, operands(70, packed, 8, value_dim=8), window, 50.0, 2e-5)
+
+
+@pytest.mark.cpu_only
+def test_queries_may_stand_anywhere_in_the_row_and_meet_only_the_blocks_they_see(tokamax_in_xla, monkeypatch):
+    places, blocks, gradients = np.r_[16:32, 80:96], [], tokamax_in_xla._gradients
+    monkeypatch.setattr(tokamax_in_xla, "WHOLE_BACKWARD_UP_TO", 0)
+    monkeypatch.setattr(
+        tokamax_in_xla, "_gradients", lambda *all: jax.debug.callback(lambda: blocks.append(1)) or gradients(*all)
+    )
+    inputs = *operands(96, packed=False)[:3], np.tile(np.repeat([1, 2], [70, 26]), (2, 1))
+    ours = output_and_gradients(
+        lambda q, *rest: tokamax_in_xla.attention(q[:, places], *rest, None, None, places), *inputs
+    )
+    plain = output_and_gradients(lambda *all: dot_product(*all, None, None)[:, places], *inputs)
+    for found, wanted in zip(ours, plain, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+    assert len(blocks) == 4  # Of 12: keys 0 to 32 for the first queries, and 64 to 96 for the others.
+
+
 @pytest.mark.cpu_only
 def test_the_gpu_step_lowers_to_cudnn_forward_and_backward(monkeypatch):
     from jax._src.cudnn import fused_attention_stablehlo as library
@@ -98,3 +175,7 @@ def test_the_gpu_step_lowers_to_cudnn_forward_and_backward(monkeypatch):
     text = built.trace_train_step().lower(lowering_platforms=("cuda",)).as_text()
     assert "__cudnn$fmha" in text or "CustomSPMDPartitioning" in text
     assert "dot_product_attention_bwd" in str(built.trace_train_step().jaxpr)
+
+    for policy, runs in (("minimal_with_context", 1), ("minimal", 2)):
+        built = program(tiny_config(dtype="bfloat16", head_dim=64, remat_policy=policy))
+        assert str(built.trace_train_step().jaxpr).count("dot_product_attention_fwd") == runs

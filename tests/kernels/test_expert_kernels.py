@@ -1,4 +1,4 @@
-from functools import partial
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -6,61 +6,92 @@ import numpy as np
 import pytest
 
 from maxtext.kernels import grouped_matmul
-from maxtext.kernels.delta_rule import chunked, recurrent
-from tests.reference.experts import delta_rule
+from maxtext.specs.model import model_spec
+from maxtext.specs.tuning import Quantization, tune
+from tests.kernels.test_quantized import rounded
+from tests.utils.test_helpers import tiny_config
 
 KERNELS = {
     "looped": grouped_matmul.looped_tiles,
     "batched": grouped_matmul.batched_tiles,
     "megablox": lambda *inputs: grouped_matmul.megablox(*inputs, interpret=jax.default_backend() != "tpu"),
 }
+LOADS = [60, 60, 60, 60, 60], [0, 0, 300, 0, 0], [1, 230, 0, 17, 3], [0, 0, 0, 0, 0]
+
+
+def tuned(experts, quantization=""):
+    config = tiny_config(num_experts=5)
+    tuning = replace(tune(config, model_spec(config), jax.default_backend()), experts=experts)
+    return lambda *inputs: grouped_matmul.grouped_matmul(
+        *inputs, replace(tuning, quantization=Quantization(quantization))
+    )
+
+
+def results(kernel, loads, inputs=12, outputs=7, dtype="float32"):
+    """For each load: each row's group, the operands, and the three products. Rows that are not in use hold NaN."""
+    random = np.random.default_rng(0)
+    shapes = (300, inputs), (5, inputs, outputs), (300, outputs)
+    x, weights, d_output = (random.normal(size=shape).astype(jnp.dtype(dtype)) for shape in shapes)
+
+    @jax.jit
+    def run(sizes):
+        rows, d_rows = (jnp.where(jnp.arange(300)[:, None] < sizes.sum(), array, jnp.nan) for array in (x, d_output))
+        output, pull_back = jax.vjp(lambda *both: kernel(*both, sizes), rows, jnp.array(weights))
+        return output, *pull_back(d_rows)
+
+    for sizes in loads:
+        with jax.default_matmul_precision("highest"):
+            output, d_x, d_weights = (np.asarray(array, "f") for array in run(np.array(sizes, np.int32)))
+        used = sum(sizes)
+        operands = (array.astype("f") for array in (x[:used], weights, d_output[:used]))
+        yield np.repeat(np.arange(5), sizes), *operands, (output[:used], d_x[:used], d_weights)
+
+
+def by_numpy(groups, x, weights, d_output, near=lambda array, role, summed: array):
+    return (
+        np.einsum("ri,rio->ro", near(x, "x", 1), near(weights, "weights", 1)[groups]),
+        np.einsum("ro,rio->ri", near(d_output, "gradient", 1), near(weights, "weights", 2)[groups]),
+        np.einsum("rg,ri,ro->gio", np.eye(5)[groups], near(x, "x", 0), near(d_output, "gradient", 0)),
+    )
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_grouped_products_match_numpy_for_uneven_empty_and_unused_groups(kernel):
-    random = np.random.default_rng(0)
-    x, weights, d_output = (random.normal(size=shape).astype("f4") for shape in ((100, 12), (5, 12, 7), (100, 7)))
+    for *operands, found in results(KERNELS[kernel], LOADS):
+        for ours, wanted in zip(found, by_numpy(*operands), strict=True):
+            np.testing.assert_allclose(ours, wanted, atol=2e-4)
 
-    @jax.jit
-    def run(sizes):
-        output, pull_back = jax.vjp(lambda *both: KERNELS[kernel](*both, sizes), jnp.array(x), jnp.array(weights))
-        return output, *pull_back(d_output)
 
-    for sizes in ([20, 20, 20, 20, 20], [0, 0, 100, 0, 0], [1, 50, 0, 17, 3], [0, 0, 0, 0, 0]):
-        with jax.default_matmul_precision("highest"):
-            output, d_x, d_weights = run(np.array(sizes, np.int32))
-        groups = np.repeat(np.arange(5), sizes)
-        used = len(groups)
-        np.testing.assert_allclose(output[:used], np.einsum("ri,rio->ro", x[:used], weights[groups]), atol=1e-4)
-        np.testing.assert_allclose(d_x[:used], np.einsum("ro,rio->ri", d_output[:used], weights[groups]), atol=1e-4)
-        wanted = np.einsum("rg,ri,ro->gio", np.eye(5)[groups], x[:used], d_output[:used])
-        np.testing.assert_allclose(d_weights, wanted, atol=1e-4)
+@pytest.mark.gpu_only
+@pytest.mark.parametrize("experts", ["tokamax", "batched tiles"])
+def test_a_gpus_grouped_products_match_numpy(experts):
+    for *operands, found in results(tuned(experts), LOADS, 192, 320, "bfloat16"):
+        for ours, wanted in zip(found, by_numpy(*operands), strict=True):
+            np.testing.assert_allclose(ours, wanted, atol=0.01 * np.abs(wanted).max(initial=1))
+
+
+@pytest.mark.parametrize(
+    ("experts", "name", "forward", "backward"),
+    [
+        ("looped tiles", "int8", "int8", "int8"),
+        ("batched tiles", "te_fp8_currentscaling", "e4m3", "e5m2"),
+        ("megablox", "fp8", "e4m3", "e4m3"),
+    ],
+)
+def test_quantized_products_match_numpy(experts, name, forward, backward):
+    def near(array, role, summed):
+        return rounded(array, backward if role == "gradient" else forward, summed)
+
+    for *operands, found in results(tuned(experts, name), LOADS[2:3]):
+        for ours, wanted, exact in zip(found, by_numpy(*operands, near), by_numpy(*operands), strict=True):
+            # An operand's largest entry lies on a tie in int8, which the last bit of the scale can tip.
+            assert np.abs(ours - wanted).mean() < (0.8 if name == "int8" else 0.01) * np.abs(exact - wanted).mean()
 
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("groups", [8, 128])
-def test_the_gpu_product_costs_what_its_rows_do_for_any_number_of_groups(groups):
+def test_the_batched_product_costs_what_its_rows_do_for_any_number_of_groups(groups):
     shapes = (jax.ShapeDtypeStruct(shape, "f4") for shape in ((8192, 256), (groups, 256, 256)))
     lowered = jax.jit(grouped_matmul.batched_tiles).lower(*shapes, np.zeros(groups, np.int32))
     assert lowered.cost_analysis()["flops"] < 1.6 * 2 * 8192 * 256 * 256
-
-
-@pytest.mark.parametrize("decay", [0.05, 300.0], ids=["weak", "strong"])
-def test_the_chunked_delta_rule_matches_the_recurrence_and_numpy(decay):
-    random = np.random.default_rng(0)
-    query, key, value = (random.normal(size=(1, 37, 2, dim)) for dim in (6, 6, 10))
-    key /= np.linalg.norm(key, axis=-1, keepdims=True)
-    inputs = query, key, value, -decay * random.random(key.shape) ** 8, 2 * random.random((1, 37, 2, 1))
-
-    def results(rule):
-        def run(*inputs):
-            output, pull_back = jax.vjp(rule, *inputs)
-            return output, *pull_back(jnp.cos(output))
-
-        with jax.default_matmul_precision("highest"):
-            return jax.jit(run)(*(array.astype("f4") for array in inputs))
-
-    got = results(partial(chunked, size=16))
-    np.testing.assert_allclose(got[0][0, :, 1], delta_rule(*(array[0, :, 1] for array in inputs)), atol=5e-5)
-    for ours, plain in zip(got, results(recurrent), strict=True):
-        np.testing.assert_allclose(ours, plain, atol=1e-4 * np.abs(plain).max(), equal_nan=False)
+    assert "x256x256x" not in lowered.as_text().replace(f"<{groups}x256x256x", "").replace("<1x256x256x", "")

@@ -41,3 +41,12 @@ def test_all_three_products_against_numpy(name, forward, backward, limit):
 def test_every_projection_of_a_step_is_quantized():
     text = program(tiny_config(quantization="int8", scan_layers=True)).trace_train_step().lower().as_text()
     assert sum("dot_general" in line and line.count("xi8>") == 2 for line in text.splitlines()) == 7 * 3
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_routed_experts_are_quantized_too(sparse):
+    config = tiny_config(quantization="int8", scan_layers=True, num_experts=4, sparse_matmul=sparse)
+    text = program(config).trace_train_step().lower().as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line and "x48x" in line.replace("<48x", "x48x")]
+    assert len(products) >= 3
+    assert all(line.count("xi8>") == 2 for line in products)  # Only an expert has a side of 48.

@@ -1,0 +1,69 @@
+import pytest
+
+from maxtext.configs.files import CONFIGS
+from maxtext.configs.pyconfig import initialize
+from maxtext.errors import InputError
+from maxtext.specs.hardware import chips
+from maxtext.specs.layout import layout
+from maxtext.specs.model import model_spec
+from maxtext.specs.tuning import tune
+
+MOE = "model_name=qwen3-30b-a3b ici_expert_parallelism=8"
+
+
+def tuned(chip, settings, has_tokamax=True):
+    config, known = initialize([None, *settings.split(), "per_device_batch_size=1"]), chips().get(chip)
+    platform = known.platform if known else chip
+    return tune(config, model_spec(config), platform, layout=layout(config, 8, 1), chip=known, has_tokamax=has_tokamax)
+
+
+@pytest.mark.parametrize("chip", ["h100", "b200"])
+def test_every_preset_has_fused_kernels(chip):
+    for path in (CONFIGS / "models").glob("*.yml"):
+        tuning = tuned(chip, f"model_name={path.stem}")
+        assert tuning.attention == "tokamax", path.stem
+        assert tuning.experts in (None, "tokamax"), path.stem
+
+
+@pytest.mark.parametrize(
+    ("chip", "settings", "chosen"),
+    [
+        ("h100", MOE, ("tokamax", "tokamax", "ragged")),
+        ("h100", f"{MOE} quantization=fp8_full", ("tokamax", "batched tiles", "ragged")),
+        ("h100", f"{MOE} dtype=float32 use_ragged_all_to_all=false", ("blocked", "batched tiles", "padded")),
+        ("h100", f"{MOE} attention=cudnn_flash_jax use_tokamax_gmm=false", ("cudnn", "batched tiles", "ragged")),
+        ("a100-80gb", MOE, ("cudnn", "batched tiles", "ragged")),
+        ("gpu", f"{MOE} attention=tokamax use_tokamax_gmm=true", ("tokamax", "tokamax", "ragged")),
+        ("v5p", MOE, ("splash", "megablox", "ragged")),
+        ("v4", MOE, ("splash", "megablox", "padded")),
+        ("cpu", MOE, ("blocked", "looped tiles", "padded")),
+    ],
+)
+def test_the_choice_follows_the_device_and_the_settings(chip, settings, chosen):
+    tuning = tuned(chip, settings)
+    assert (tuning.attention, tuning.experts, tuning.exchange) == chosen
+
+
+def test_a_run_says_what_it_lacks_and_what_it_leaves_unused():
+    assert tuned("h100", MOE, has_tokamax=False).attention == "cudnn"
+    assert "Install the cuda extra" in str(tuned("h100", MOE, has_tokamax=False))
+    assert "without effect here: use_tokamax_gmm" in str(tuned("v5p", f"{MOE} use_tokamax_gmm=true"))
+    assert "fp8_full routed experts" in str(tuned("b200", f"{MOE} quantization=te_mxfp8"))
+
+
+@pytest.mark.parametrize(
+    ("chip", "settings", "message"),
+    [
+        ("cpu", "attention=tokamax", "attention=tokamax needs a GPU. Use attention=autoselected"),
+        ("h100", "attention=tokamax head_dim=512", "heads of at most 256"),
+        (
+            "h100",
+            "num_experts=4 base_moe_mlp_dim=100 use_tokamax_gmm=true",
+            "multiples of 64. Use use_tokamax_gmm=auto",
+        ),
+        ("cpu", f"{MOE} use_ragged_all_to_all=true", "needs an accelerator"),
+    ],
+)
+def test_a_kernel_that_cannot_run_is_refused(chip, settings, message):
+    with pytest.raises(InputError, match=message):
+        tuned(chip, settings)
