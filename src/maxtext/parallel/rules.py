@@ -127,7 +127,7 @@ class Rules:
         def gathered(part: Array, places: list[Axes], axes: Axes) -> Array:
             for side, (place, logical) in enumerate(zip(places, axes, strict=True)):
                 over = tuple(axis for axis in place if axis not in (*TENSOR, logical) and self.size((axis,)) > 1)
-                part = jax.lax.all_gather(part, over, axis=side, tiled=True) if over else part
+                part = self._all_gather(part, over, side) if over else part
             return part
 
         def inside(parts: list[Array], *arguments: Any) -> Any:
@@ -147,6 +147,13 @@ class Rules:
             return self.local(function, list(specs), PartitionSpec(self.batch))(*arguments)
 
         return call
+
+    def _all_gather(self, part: Array, over: Axes, side: int) -> Array:
+        device = self.mesh.abstract_mesh.abstract_device
+        if device and device.device_kind.startswith("TPU"):
+            return jax.lax.all_gather(part, over, axis=side, tiled=True)
+        # A GPU gathers along the first dimension in memory. For any other, XLA holds all layers transposed as well.
+        return jax.lax.collapse(jnp.moveaxis(jax.lax.all_gather(part, over), 0, side), side, side + 2)
 
     def _places(self, name: str, shape: Sequence[int], axes: Sequence[str], over_data: bool = False) -> list[Axes]:
         stacked = len(shape) - len(axes)
