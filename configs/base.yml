@@ -291,9 +291,9 @@ bwd_quantization_calibration_method: absmax
 attention: autoselected             # dot_product (plain), blocked, splash, tokamax, cudnn_flash_jax, cudnn_flash_te, flash.
 sparse_matmul: true                 # false, without capacity_factor, is the plain form: every expert on every token.
 megablox: auto                      # The Pallas kernel for experts. auto: on a TPU.
-use_tokamax_gmm: auto               # Tokamax's grouped matmul for experts. auto: on a GPU that it supports.
-use_ragged_all_to_all: auto         # Expert parallelism sends no padding. auto: on accelerators.
-use_tokamax_kda: auto               # Tokamax's kernel for KDA. auto: on a TPU that it supports.
+use_tokamax_gmm: auto               # Tokamax's grouped matmul for experts. auto: on Hopper and Blackwell, in bfloat16.
+use_ragged_all_to_all: auto         # Expert parallelism sends no padding. auto: on GPUs, and TPUs from v5p on.
+use_tokamax_kda: auto               # Tokamax's kernel for KDA. auto: on v6e and tpu7x, if beta is at most 1.
 check_kernels: true                 # On accelerators, compare the kernels with their references before the first step.
 kda_chunk_size: 64                  # A power of two. 1 is the plain recurrence.
 scan_layers: auto
@@ -301,7 +301,7 @@ num_vocab_tiling: auto              # Parts of a row whose logits exist at one t
 vocab_tiling_seq_major: false       # A tile is a span of positions in all rows, and not a run of consecutive tokens.
 rows_per_pass: auto                 # Rows that a device, with those that share them, takes through the model at once.
 cpu_cores: auto                     # On one CPU device: cores that take passes of their own. 1: they share each operation.
-remat_policy: auto                  # What is kept for the backward pass: see docs/performance.md.
+remat_policy: auto                  # What is kept for the backward pass: see docs/memory.md.
 decoder_layer_input: device         # With remat_policy=custom: device or offload.
 query_proj: remat                   # With remat_policy=custom: remat, device or offload. So are the rest.
 key_proj: remat

@@ -120,7 +120,8 @@ def _tokamax_outer_products(x: Array, y: Array, sizes: Array, dtype: DTypeLike) 
 
     if not tokamax_gpu.has_outer_products():
         return tiles.outer_products(x, y, sizes, dtype, batched=True)
-    return tokamax_gpu.outer_products(*(_for_kernel(_in_use(a, sizes), dtype, TOKAMAX_ROWS) for a in (x, y)), sizes)
+    x, y = (_for_kernel(_in_use(array, sizes), dtype, TOKAMAX_ROWS) for array in (x, y))
+    return tokamax_gpu.outer_products(x, y, sizes)
 
 
 def _megablox(interpret: bool) -> Kernel:

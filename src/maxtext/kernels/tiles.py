@@ -39,7 +39,7 @@ def outer_products(x: Array, y: Array, sizes: Array, dtype: DTypeLike, batched: 
     first = _first_tile(len(x), len(sizes)) if batched else 0
     totals = jnp.zeros((len(sizes), x.shape[1], y.shape[1]))
     if batched:
-        totals = _dot(*(_first_rows(array, starts, sizes, first) for array in (x, y)), (-2, -2))
+        totals = _dot(_first_rows(x, starts, sizes, first), _first_rows(y, starts, sizes, first), (-2, -2))
 
     def one_tile(totals: Array, group: Array, start: Array, inside: Array) -> Array:
         left, right = (jnp.where(inside, lax.dynamic_slice_in_dim(array, start, len(inside)), 0) for array in (x, y))

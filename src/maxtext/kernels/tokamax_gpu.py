@@ -3,8 +3,9 @@
 Tiles are fixed here, or follow from the shapes. Nothing is timed to choose them, so a restart gives the same bits.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -75,77 +76,75 @@ def _forward(
     return output, (query, key, value, starts, ends, output, statistics)
 
 
+class Queries(NamedTuple):
+    """What the backward pass knows of each query. Tokens are the second dimension, and the last of the statistics."""
+
+    query: Array
+    output: Array
+    d_output: Array
+    starts: Any
+    ends: Any
+    statistics: Any  # The softmax's, over all of the row's keys.
+
+    def map(self, function: Callable[[Array, int], Array]) -> "Queries":
+        """`function` also gets the dimension of the tokens."""
+        return self._make([*(function(x, 1) for x in self[:-1]), tuple(function(x, 2) for x in self.statistics)])
+
+
 def _backward(cap: float | None, residuals: Any, d_output: Array) -> tuple[Any, ...]:
     query, key, value, starts, ends, output, statistics = residuals
     in_blocks = key.shape[1] > WHOLE_BACKWARD_UP_TO and (starts is not None or ends is not None)
-    gradients = _gradients_by_block if in_blocks else _gradients
-    return *gradients(query, output, d_output, statistics, starts, ends, key, value, cap), None, None
+    queries = Queries(query, output, d_output, starts, ends, statistics)
+    return *(_gradients_by_block if in_blocks else _gradients)(queries, key, value, cap), None, None
 
 
-def _gradients(
-    query: Array,
-    output: Array,
-    d_output: Array,
-    statistics: Any,
-    starts: Array | None,
-    ends: Array | None,
-    key: Array,
-    value: Array,
-    cap: float | None,
-) -> tuple[Array, Array, Array]:
-    """What these keys add to the three gradients. `output` and `statistics` are those over all of the row's keys."""
-    kernel = flash_attention(key.shape[-1])
-    options = kernel.bind(query, key, value, **_options(starts, ends, cap)).kwargs
+def _gradients(queries: Queries, key: Array, value: Array, cap: float | None) -> tuple[Array, Array, Array]:
+    """What these keys add to the gradients of the queries, the keys and the values."""
+    kernel, operands = flash_attention(key.shape[-1]), (queries.query, key, value)
+    options = kernel.bind(*operands, **_options(queries.starts, queries.ends, cap)).kwargs
     with untuned():
-        found = kernel.vjp(statistics, output, d_output, query, key, value, **options)
+        found = kernel.vjp(queries.statistics, queries.output, queries.d_output, *operands, **options)
     return found["q"], found["k"], found["v"]
 
 
-def _gradients_by_block(
-    query: Array,
-    output: Array,
-    d_output: Array,
-    statistics: Any,
-    starts: Array | None,
-    ends: Array | None,
-    key: Array,
-    value: Array,
-    cap: float | None,
-) -> tuple[Array, Array, Array]:
+def _gradients_by_block(queries: Queries, key: Array, value: Array, cap: float | None) -> tuple[Array, Array, Array]:
     """The library's backward kernels skip only what causality masks. Here they get only the blocks that are seen."""
-    queries, keys = query.shape[1], key.shape[1]
-    starts = jnp.zeros((1, queries), jnp.int32) if starts is None else starts
-    ends = jnp.arange(1, queries + 1)[None] if ends is None else ends
+    count, length = queries.query.shape[1], key.shape[1]
 
     def padded(x: Array, axis: int = 1, mode: str = "edge") -> Array:
         spare = -x.shape[axis] % BLOCK
         return jnp.pad(x, [(0, spare * (side == axis)) for side in range(x.ndim)], mode) if spare else x
 
-    def block(x: Array, number: Array, axis: int = 1) -> Array:
+    def block(number: Array, x: Array, axis: int = 1) -> Array:
         return lax.dynamic_slice_in_dim(x, number * BLOCK, BLOCK, axis)
 
-    def put(whole: Array, number: Array, part: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(whole, part.astype(whole.dtype), number * BLOCK, 1)
+    def added(number: Array, whole: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(
+            whole, block(number, whole) + part.astype(whole.dtype), number * BLOCK, 1
+        )
 
-    query, output, starts, ends, key, value = map(padded, (query, output, starts, ends, key, value))
-    d_output, statistics = padded(d_output, mode="constant"), tuple(padded(x, 2) for x in statistics)
+    queries = queries._replace(
+        d_output=padded(queries.d_output, mode="constant"),  # So the queries that pad a block add nothing.
+        starts=jnp.zeros((1, count), jnp.int32) if queries.starts is None else queries.starts,
+        ends=jnp.arange(1, count + 1)[None] if queries.ends is None else queries.ends,
+    ).map(padded)
+    key, value = padded(key), padded(value)
 
     def block_of_queries(i: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
-        given = *(block(x, i) for x in (query, output, d_output)), tuple(block(x, i, 2) for x in statistics)
-        first, last = block(starts, i), block(ends, i)
+        own = queries.map(partial(block, i))
 
         def block_of_keys(j: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
-            bounds = (jnp.clip(x - j * BLOCK, 0, BLOCK) for x in (first, last))
-            d_query, *parts = _gradients(*given, *bounds, block(key, j), block(value, j), cap)
-            return totals[0] + d_query, *(put(x, j, block(x, j) + d) for x, d in zip(totals[1:], parts, strict=True))
+            starts, ends = (jnp.clip(bounds - j * BLOCK, 0, BLOCK) for bounds in (own.starts, own.ends))
+            parts = _gradients(own._replace(starts=starts, ends=ends), block(j, key), block(j, value), cap)
+            return totals[0] + parts[0], added(j, totals[1], parts[1]), added(j, totals[2], parts[2])
 
-        seen = first.min() // BLOCK, -(-last.max() // BLOCK)
-        d_query, *others = lax.fori_loop(*seen, block_of_keys, (jnp.zeros(given[0].shape), *totals[1:]))
-        return put(totals[0], i, d_query), *others
+        first, last = own.starts.min() // BLOCK, -(-own.ends.max() // BLOCK)
+        d_query, d_key, d_value = lax.fori_loop(first, last, block_of_keys, (jnp.zeros(own.query.shape), *totals[1:]))
+        return added(i, totals[0], d_query), d_key, d_value
 
-    zeros = jnp.zeros_like(query), jnp.zeros(key.shape), jnp.zeros(value.shape)
-    d_query, d_key, d_value = lax.fori_loop(0, query.shape[1] // BLOCK, block_of_queries, zeros)
-    return d_query[:, :queries], d_key[:, :keys].astype(key.dtype), d_value[:, :keys].astype(value.dtype)
+    zeros = jnp.zeros_like(queries.query), jnp.zeros(key.shape), jnp.zeros(value.shape)
+    d_query, d_key, d_value = lax.fori_loop(0, queries.query.shape[1] // BLOCK, block_of_queries, zeros)
+    return d_query[:, :count], d_key[:, :length].astype(key.dtype), d_value[:, :length].astype(value.dtype)
 
 
 _attention = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(5,))
