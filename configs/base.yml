@@ -341,7 +341,10 @@ checkpoint_period: 10000
 async_checkpointing: true
 save_checkpoint_on_start: true      # After step 0.
 save_checkpoint_on_completion: true
+async_checkpointing_timeout_secs: none  # A save that takes longer fails. none is 1200.
 max_num_checkpoints_to_keep: none   # none keeps all.
+keep_checkpoint_period: none        # Checkpoints at multiples of this stay, whatever the key above says.
+storage_retry_seconds: 90           # How long a disk or bucket that gives no answer is tried again.
 load_parameters_path: ""            # First weights: our checkpoint, MaxText's, a Hugging Face folder or hf://org/name.
 load_full_state_path: ""            # Our checkpoint or MaxText's, to continue it under another run name.
 

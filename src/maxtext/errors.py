@@ -1,14 +1,25 @@
 """The ways in which a command ends early, and the notes that it prints on the way."""
 
 import difflib
+import errno
 import importlib
+import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-BUCKET_CLIENTS = ("aiohttp", "botocore", "gcsfs", "google")  # Their failures are not OSErrors.
+LOST_PEER = 42  # An exit code after which XPK starts the job again.
+# Their failures need not be OSErrors, and s3fs's have one of them as their cause.
+BUCKET_CLIENTS = ("aiobotocore", "aiohttp", "botocore", "gcsfs", "google.api_core", "google.auth", "requests", "s3fs")
+# What a network file system or a mounted bucket reports when it has no answer.
+PASSING_ERRNOS = "EIO ESTALE EBUSY EAGAIN ENOTCONN EREMOTEIO ENETDOWN ENETUNREACH EHOSTDOWN EHOSTUNREACH"
+# The same from TensorStore, which gives only text, and gcsfs's word for a 403.
+PASSING_TEXT = re.compile(
+    r"UNAVAILABLE|DEADLINE_EXCEEDED|UNAUTHENTICATED|ABORTED|^Forbidden|http_response_code='(?!404)[45]\d\d'|CURL error"
+    r"|Input/output error|Stale file handle|Transport endpoint is not connected"
+)
 
 
 class CommandError(Exception):
@@ -31,6 +42,20 @@ class Damaged(InputError):
     """A checkpoint that cannot be read, so that an earlier one may serve."""
 
 
+class Unavailable(RunError):
+    """A fault that may pass, such as a store that gives no answer. A restart can cure it."""
+
+    exit_code = LOST_PEER
+
+    @property
+    def problem(self) -> str:
+        """The message without its advice."""
+        return str(self).removesuffix(f". {START_AGAIN}")
+
+
+START_AGAIN = "Start the job again, and if this lasts, check the store and your credentials."
+
+
 class DataRanOut(RunError):
     """The state is good, and is saved."""
 
@@ -43,7 +68,6 @@ class Stopped(CommandError):
         self.exit_code = 128 + signal_number
 
 
-LOST_PEER = 42  # An exit code after which XPK starts the job again.
 silent = threading.Event()  # Set on every host but the first.
 
 
@@ -66,27 +90,55 @@ def brief(value: object, limit: int = 200) -> str:
 
 @contextmanager
 def accessing(what: object) -> Iterator[None]:
-    """Turns a failure to read or write a user's file into an InputError that starts with `what`."""
+    """Turns a failure to read or write a user's file into an error that starts with `what`.
+
+    That is `Unavailable` if the failure may pass, and otherwise an InputError.
+    """
     try:
         yield
+    except CommandError:
+        raise
     except UnicodeDecodeError as error:
         raise InputError(f"{what} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-    except (OSError, EOFError) as error:
-        raise InputError(f"{what}: {getattr(error, 'strerror', None) or brief(error)}. Check the path.") from error
     except Exception as error:
-        if type(error).__module__.partition(".")[0] not in BUCKET_CLIENTS:
-            raise
-        raise InputError(f"{what}: {brief(error)}. Check the bucket and your credentials.") from error
+        if curable(error):
+            raise Unavailable(f"{what}: {cause(error)}. {START_AGAIN}") from error
+        if isinstance(error, OSError | EOFError):
+            raise InputError(f"{what}: {cause(error)}. Check the path.") from error
+        if _from_bucket(error):
+            raise InputError(f"{what}: {cause(error)}. Check the bucket and your credentials.") from error
+        raise
+
+
+def cause(error: BaseException) -> str:
+    """A library's error in a few words, without TensorStore's source locations and specs."""
+    text = getattr(error, "strerror", None) or re.split(r" \[\w[\w ]*=", str(error))[0]
+    return brief(text).rstrip(".") or type(error).__name__
+
+
+def curable(error: BaseException | None) -> bool:
+    """Whether the same call may work later. A bucket's 403 may: tokens expire, and permissions take time to spread."""
+    if error is None or isinstance(error, FileNotFoundError | FileExistsError | InputError):
+        return False
+    if isinstance(error, Unavailable | ConnectionError | TimeoutError):
+        return True
+    if _from_bucket(error):
+        return type(error).__name__ not in ("NoCredentialsError", "DefaultCredentialsError", "ParamValidationError")
+    by_number = errno.errorcode.get(getattr(error, "errno", 0)) in PASSING_ERRNOS.split()
+    return by_number or bool(PASSING_TEXT.search(str(error))) or curable(error.__cause__)
 
 
 def passing(error: BaseException | None) -> bool:
     """Whether a failure to read says nothing about what was read."""
     if error is None:
         return False
-    kinds = ConnectionError, TimeoutError, PermissionError, MemoryError
-    statuses = "UNAVAILABLE", "DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED"
-    from_bucket = type(error).__module__.partition(".")[0] in BUCKET_CLIENTS
-    return isinstance(error, kinds) or from_bucket or any(x in str(error) for x in statuses) or passing(error.__cause__)
+    refused = "PERMISSION_DENIED", "RESOURCE_EXHAUSTED"
+    here = isinstance(error, PermissionError | MemoryError) or any(status in str(error) for status in refused)
+    return here or curable(error) or _from_bucket(error) or passing(error.__cause__)
+
+
+def _from_bucket(error: BaseException) -> bool:
+    return type(error).__module__.startswith(BUCKET_CLIENTS)
 
 
 def optional(module: str, extra: str, setting: str) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from maxtext.errors import InputError, accessing, brief, optional
+from maxtext.storage import is_remote as is_remote
 
 CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}
 COPIES = "~/.cache/maxtext-pretrain/copies"
@@ -25,10 +26,6 @@ def path(url: str) -> Path:
     optional(*CLIENTS[scheme.lower()], url)
     # Other hosts write to the same folders, so a listing is never reused.
     return cast(Path, UPath(f"{scheme.lower()}://{rest}", use_listings_cache=False))
-
-
-def is_remote(path: Path) -> bool:
-    return "://" in str(path)
 
 
 def stamp(path: Path) -> tuple[int, Any]:

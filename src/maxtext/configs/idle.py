@@ -113,6 +113,8 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("profiler=xplane", bool(config.profiler), "profiler_steps skip_first_n_steps_for_profiler"),
         ("profiler=xplane", bool(config.profiler), "profile_periodically_period"),
         ("enable_checkpointing=true", config.enable_checkpointing, "checkpoint_period max_num_checkpoints_to_keep"),
+        ("enable_checkpointing=true", config.enable_checkpointing, "async_checkpointing_timeout_secs"),
+        ("max_num_checkpoints_to_keep", bool(config.max_num_checkpoints_to_keep), "keep_checkpoint_period"),
         ("another decode_sampling_strategy", strategy != "greedy", "decode_sampling_temperature"),
         ("decode_sampling_strategy=topk", strategy == "topk", "decode_sampling_top_k"),
         ("decode_sampling_strategy=nucleus", strategy == "nucleus", "decode_sampling_nucleus_p"),

@@ -35,7 +35,7 @@ no_effect:
     save_fsdp_gathered_weights shard_mode sharding_strategy sharding_tolerance shardy ulysses_context_sharding
     use_2d_fsdp_sharding vocab_tiling_ag_once
   tuning of a kernel, reader or checkpoint format that is not used: >
-    async_checkpointing_timeout_secs attention_out block_state_before_run_start checkpoint_storage_concurrent_gb
+    attention_out block_state_before_run_start checkpoint_storage_concurrent_gb
     checkpoint_storage_device_host_concurrent_gb checkpoint_storage_target_data_file_size_bytes
     checkpoint_storage_use_ocdbt checkpoint_storage_use_zarr3 context_parallel_attention_load_balance
     context_parallel_attention_load_balance_hoist_ids context_parallel_attention_load_balance_order

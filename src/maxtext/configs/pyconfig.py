@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from maxtext import storage
 from maxtext.configs import checks, compat, files, idle, parcel, presets, values
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.configs.schema import Architecture, Config
@@ -19,6 +20,7 @@ def initialize(argv: Sequence[Any], in_use: Sequence[str] = (), **overrides: Any
     The caller reads the keys `in_use`, whatever the others say.
     """
     config, unused = resolve(*given_by(argv, **overrides))
+    storage.patience = config.storage_retry_seconds
     if unused := [phrase for phrase in unused if phrase.partition(" ")[0] not in in_use]:
         note(f"without effect here: {'; '.join(unused)}")
     return config

@@ -544,7 +544,10 @@ class Checkpointing(Group):
     async_checkpointing: bool
     save_checkpoint_on_start: bool
     save_checkpoint_on_completion: bool
+    async_checkpointing_timeout_secs: Count | None
     max_num_checkpoints_to_keep: Count | None
+    keep_checkpoint_period: Count | None
+    storage_retry_seconds: Annotated[float, Field(ge=0, le=86400)]
     load_parameters_path: str
     load_full_state_path: str
 
