@@ -1,5 +1,6 @@
 """Runs a kernel and its float32 reference on the job's mesh, forward and backward, and measures the gap."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,8 +27,16 @@ QUIET_SUM = 64  # The rounding of a sum over more devices than this outgrows the
 
 
 def noise(key: Array, shape: tuple[int, ...]) -> Array:
-    """With a mean of 0 and a variance of 1. It compiles faster than a normal distribution."""
-    return jax.random.uniform(key, shape, jnp.float32, -(3**0.5), 3**0.5)
+    """Uniform, with a mean of 0 and a variance of 1: a hash of a 32-bit `key` and of each entry's place.
+
+    `jax.random` would take longer to compile than some kernels do.
+    """
+    bits = key
+    for axis in range(len(shape)):
+        bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1) + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+    for factor in (0x85EBCA6B, 0xC2B2AE35):
+        bits = (bits ^ (bits >> 15)) * np.uint32(factor)
+    return ((bits >> 8).astype(jnp.float32) / 2**23 - 1) * 3**0.5
 
 
 @dataclass(frozen=True)
@@ -81,8 +90,9 @@ def traced(trial: Trial, program: Program) -> jax.stages.Traced:
         return dict(zip(names, outputs, strict=True)) | {_gradient(name): x for name, x in gradients.items()}
 
     def errors(seed: Array) -> Arrays:
-        key, *keys = jax.random.split(jax.random.key(seed, impl="threefry2x32"), 12)
-        operands = jax.lax.optimization_barrier(jax.tree.map(rounded, trial.operands(iter(keys))))
+        keys = (seed + np.uint32(number * 0x2545F491 % 2**32) for number in itertools.count(1))
+        key = next(keys)
+        operands = jax.lax.optimization_barrier(jax.tree.map(rounded, trial.operands(keys)))
         found = results(trial.kernel, operands, key, program.config.matmul_precision)
         expected = results(trial.reference, jax.tree.map(jnp.float32, operands), key, "highest")
         return jax.tree.map(relative_error, found, expected)

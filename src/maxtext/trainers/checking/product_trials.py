@@ -139,7 +139,7 @@ def routing_trial(program: Program, moe: MoeSpec) -> Trial:
         }
 
     def layer(target: Target, x: Array, shares: Array, **weights: Array) -> Array:
-        first = jax.random.randint(jax.random.key(0, impl="threefry2x32"), (*rows, 1), 0, count)
+        first = jnp.int32(2**16 * jnp.abs(noise(jnp.uint32(1), (*rows, 1))))
         unused = (jnp.arange(rows[1])[:, None] + jnp.arange(moe.top_k)) % 11 == 0
         spread = (first + jnp.arange(moe.top_k) * (count // moe.top_k)) % count
         crowded = jnp.broadcast_to(jnp.arange(moe.top_k), spread.shape)
