@@ -107,9 +107,11 @@ def grouped_matmul_trial(program: Program, moe: MoeSpec) -> Trial:
         product = grouped_matmul.grouped_matmul(jnp.where(used, x, 0), weights, jnp.array(RUNS, jnp.int32), tuning)
         return jnp.where(used, product, 0)
 
-    def run_by_run(x: Array, weights: Array) -> Array:
-        *runs, rest = jnp.split(x, np.cumsum(RUNS))
-        return jnp.pad(jnp.concatenate(list(map(jnp.matmul, runs, weights))), ((0, len(rest)), (0, 0)))
+    def masked(x: Array, weights: Array) -> Array:
+        """Every row by every matrix. A product for each run crashes the GPU compiler of jax 0.11."""
+        rows, ends = np.arange(GROUPED_ROWS)[:, None], np.cumsum(RUNS)[:, None, None]
+        own = (rows >= ends - np.array(RUNS)[:, None, None]) & (rows < ends)
+        return jnp.where(own, jnp.einsum("ri,gio->gro", x, weights), 0).sum(0)
 
     def both(product: Any, x: Array, hidden: Array, up: Array, down: Array) -> Any:
         on_devices = rules.local(product, [everywhere] * 2, everywhere)
@@ -117,7 +119,7 @@ def grouped_matmul_trial(program: Program, moe: MoeSpec) -> Trial:
 
     name = f"{tuning.quantization.name} grouped matmul by {tuning.experts}".strip()
     avoid = _avoid_grouped_matmul(program) + ' or quantization=""' * bool(tuning.quantization.name)
-    return Trial(name, avoid, operands, partial(both, grouped), partial(both, run_by_run), (), draw, tolerance)
+    return Trial(name, avoid, operands, partial(both, grouped), partial(both, masked), (), draw, tolerance)
 
 
 def routing_trial(program: Program, moe: MoeSpec) -> Trial:
