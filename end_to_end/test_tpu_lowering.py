@@ -12,7 +12,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from maxtext.specs.hardware import chips
 from maxtext.trainers.pre_train import program
-from maxtext.trainers.pre_train.tpu_stand_in import described_tpu
+from maxtext.trainers.pre_train.driver_stand_ins import described_tpu
 from tests.utils.test_helpers import tiny_config
 
 MODEL = (

@@ -88,7 +88,8 @@ class Queries(NamedTuple):
 
     def map(self, function: Callable[[Array, int], Array]) -> "Queries":
         """`function` also gets the dimension of the tokens."""
-        return self._make([*(function(x, 1) for x in self[:-1]), tuple(function(x, 2) for x in self.statistics)])
+        fields: list[Any] = [*(function(x, 1) for x in self[:-1]), tuple(function(x, 2) for x in self.statistics)]
+        return Queries(*fields)
 
 
 def _backward(cap: float | None, residuals: Any, d_output: Array) -> tuple[Any, ...]:

@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import jax
-import jax.extend.backend
 from jax.experimental import topologies
 
 from maxtext.errors import InputError, brief
@@ -48,9 +47,7 @@ def _gpus(topology: Topology, nodes: int) -> list[jax.Device]:
     jax.devices("cpu")  # Registers the plugins.
     description = _gpu_description(plugins[0], topology.chip.compiler_name)
     shape = f"{nodes}x1x{topology.devices}"
-    devices = topologies.get_topology_desc(platform="cuda", target_config=description, topology=shape).devices
-    jax.extend.backend.get_default_device = lambda: devices[0]  # Mosaic GPU's kernels are built for this one.
-    return devices
+    return topologies.get_topology_desc(platform="cuda", target_config=description, topology=shape).devices
 
 
 def _cuda_plugins() -> list[Path]:

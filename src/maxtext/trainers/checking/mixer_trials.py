@@ -134,8 +134,9 @@ def delta_rule_trial(program: Program, delta: DeltaSpec) -> Trial:
         }
 
     def mixed(chosen: Tuning, query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
-        def on_device(*arrays: Array) -> Array:
-            output = delta_rule.delta_rule(*arrays, None if packed is None else jnp.asarray(packed), chosen)
+        def on_device(query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
+            segments = None if packed is None else jnp.asarray(packed)
+            output = delta_rule.delta_rule(query, key, value, log_decay, beta, segments, chosen)
             return output if packed is None else output * (packed != 0)[:, :, None, None]
 
         return rules.local(on_device, [everywhere] * 5, everywhere)(query, key, value, log_decay, beta)

@@ -19,7 +19,7 @@ from maxtext.parallel.topologies import described_devices
 from maxtext.specs import counts
 from maxtext.specs.hardware import Topology
 from maxtext.trainers.pre_train import compiled_file, fitting
-from maxtext.trainers.pre_train.driver_stand_ins import described_driver
+from maxtext.trainers.pre_train.driver_stand_ins import described_driver, described_gpu
 from maxtext.trainers.pre_train.program import Program
 
 STAND_IN = (
@@ -32,13 +32,10 @@ TE = "Transformer Engine's attention needs a real GPU. A stand-in with the same 
 def compile_and_report(config: Config, topology: Topology | None) -> None:
     """With no topology, the target is this machine."""
     with ExitStack() as stack:
-        if topology and topology.chip.compute_capability and config.quantization.startswith("te_"):
-            stack.enter_context(described_driver(topology.chip.compute_capability))
-        _compile_and_report(config, topology)
+        _compile_and_report(config, *_program(config, topology, stack))
 
 
-def _compile_and_report(config: Config, topology: Topology | None) -> None:
-    program, notes = _program(config, topology)
+def _compile_and_report(config: Config, program: Program, notes: list[str]) -> None:
     note(f"compiling {program}")
     state, compiled = _bytes_on_device(program.shapes) - _bytes_on_device(program.shapes.step), None
     if state > _capacity(program):
@@ -62,14 +59,18 @@ def _compile_and_report(config: Config, topology: Topology | None) -> None:
         note(f"wrote {config.compiled_trainstep_file}")
 
 
-def _program(config: Config, topology: Topology | None) -> tuple[Program, list[str]]:
+def _program(config: Config, topology: Topology | None, stand_ins: ExitStack) -> tuple[Program, list[str]]:
     if topology is None:
         # The cache is off, as a CPU program that was read from it cannot be written out again.
         devices = hosts.start(config.model_copy(update={"jax_cache_dir": ""}))
         return Program(config, devices, capacity=gpus.offered_bytes(devices)), []
     hosts.use_cache("")  # A cached program can be read only with real devices.
     slices = max(config.compile_topology_num_slices, 1)
+    if topology.chip.compute_capability and config.quantization.startswith("te_"):
+        stand_ins.enter_context(described_driver(topology.chip.compute_capability))
     devices = described_devices(topology, slices)
+    if topology.chip.platform == "gpu":
+        stand_ins.enter_context(described_gpu(devices[0]))
     program = Program(config, devices, slices)
     if config.compiled_trainstep_file and config.te_overlap:
         raise InputError("compiled_trainstep_file: collective GEMMs set up their buffers while compiling. Remove it.")

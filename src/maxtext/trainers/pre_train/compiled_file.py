@@ -64,7 +64,12 @@ def load(path: Path, program: Program) -> jax.stages.Compiled:
 def _made_for(program: Program) -> dict[str, Any]:
     config, device = program.config, program.rules.mesh.devices.flat[0]
     chip = chip_of(device.device_kind)
-    libraries = ("jax", "jaxlib", "optax", *(["libtpu"] if device.platform == "tpu" else []))
+    libraries = ["jax", "jaxlib", "optax", *(["libtpu"] if device.platform == "tpu" else [])]
+    libraries += (
+        ["tokamax"]
+        if "tokamax" in (program.tuning.attention, program.tuning.experts, program.tuning.delta_kernel)
+        else []
+    )
     keys = {key for group in (Model, Optimization, Diloco, Speed) for key in group.model_fields}
     keys -= Data.model_fields.keys() - {*Model.model_fields, *Optimization.model_fields, *Batching.model_fields}
     sources = sorted(Path(maxtext.__file__).parent.rglob("*.py"))

@@ -1,12 +1,16 @@
-"""Answers the questions that Transformer Engine puts to a GPU driver, for compiling where there is none.
+"""Answers the questions that kernel libraries put to this machine's accelerator, for compiling where there is none.
 
-Only `train_compile` imports this, and only for a described topology.
+Only a described topology needs this.
 """
 
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest import mock
+
+import jax
+import jax.extend.backend
+from jax.sharding import AbstractMesh
 
 from maxtext.kernels.transformer_engine import library
 
@@ -24,4 +28,18 @@ def described_driver(compute_capability: int) -> Iterator[None]:
         for module in modules:
             for name in answers.keys() & vars(module).keys():
                 stack.enter_context(mock.patch.object(module, name, return_value=answers[name]))
+        yield
+
+
+@contextmanager
+def described_gpu(device: jax.Device) -> Iterator[None]:
+    """Trace and lower inside this. Mosaic GPU builds its kernels for the default device, of one kind in a process."""
+    with mock.patch.object(jax.extend.backend, "get_default_device", return_value=device):
+        yield
+
+
+@contextmanager
+def described_tpu(mesh: AbstractMesh) -> Iterator[None]:
+    """Trace inside this. The mesh names the chip, and Tokamax would interpret its kernels if it found a CPU."""
+    with jax.sharding.use_abstract_mesh(mesh), mock.patch.object(jax, "default_backend", return_value="tpu"):
         yield

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -40,6 +41,7 @@ from maxtext.trainers.diloco import replicas
 from maxtext.trainers.diloco import state as diloco_state
 from maxtext.trainers.loss import Loss
 from maxtext.trainers.pre_train import compiler
+from maxtext.trainers.pre_train.driver_stand_ins import described_tpu
 from maxtext.trainers.state import TrainState
 from maxtext.trainers.step import eval_params, eval_step, train_step
 
@@ -228,7 +230,12 @@ class Program:
         batch = jax.tree.map(self.feed(rows, training).shape, one_row)
         if self.tuning.quantization.by_transformer_engine:
             transformer_engine.check(self.model.target)
-        with jax.default_matmul_precision(self.config.matmul_precision), transformer_engine.scope(self.model.target):
+        elsewhere = self.tuning.delta_kernel == "tokamax" and jax.default_backend() != "tpu"  # In train_compile.
+        with (
+            jax.default_matmul_precision(self.config.matmul_precision),
+            transformer_engine.scope(self.model.target),
+            described_tpu(self.rules.mesh.abstract_mesh) if elsewhere else nullcontext(),
+        ):
             return jax.jit(step, **options).trace(state, batch)
 
     @property
