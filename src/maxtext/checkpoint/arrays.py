@@ -9,6 +9,7 @@ from typing import Any
 import tensorstore as ts
 
 from maxtext.configs import hub
+from maxtext.configs.bucket_clients import tensorstore_options
 from maxtext.errors import InputError, brief
 
 
@@ -19,6 +20,7 @@ def kvstore(folder: Path) -> dict[str, Any]:
         return {"driver": "file", "path": f"{folder}/"}
     bucket, _, path = rest.partition("/")
     spec: dict[str, Any] = {"driver": {"gs": "gcs"}.get(scheme, scheme), "bucket": bucket, "path": f"{path}/"}
+    spec |= tensorstore_options(spec["driver"])
     if scheme == "s3" and "AWS_ACCESS_KEY_ID" in os.environ:  # Otherwise it logs each other place that it tries.
         spec["aws_credentials"] = {"type": "environment"}
     if scheme == "s3" and (endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")):

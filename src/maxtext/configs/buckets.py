@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
+from maxtext.configs.bucket_clients import fsspec_options
 from maxtext.errors import InputError, accessing, brief, optional
 from maxtext.storage import is_remote as is_remote
 
@@ -24,8 +25,7 @@ def path(url: str) -> Path:
     if scheme.lower() not in CLIENTS or not rest.strip("/"):
         raise InputError(f"{brief(url)} is not a local path, gs://BUCKET/... or s3://BUCKET/...")
     optional(*CLIENTS[scheme.lower()], url)
-    # Other hosts write to the same folders, so a listing is never reused.
-    return cast(Path, UPath(f"{scheme.lower()}://{rest}", use_listings_cache=False))
+    return cast(Path, UPath(f"{scheme.lower()}://{rest}", **fsspec_options(scheme.lower())))
 
 
 def stamp(path: Path) -> tuple[int, Any]:
