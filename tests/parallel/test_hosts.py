@@ -62,6 +62,7 @@ def test_the_environment_says_how_to_join(variables, wanted):
         (XPK | {"NODE_RANK": "4"}, "below NNODES=4"),
         ({"JAX_COORDINATOR_ADDRESS": "a:1", "JAX_PROCESS_ID": "1"}, "JAX_NUM_PROCESSES"),
         ({"SLURM_JOB_NUM_NODES": "2"}, "srun"),
+        (XPK | {"JAX_COORDINATOR_PORT": "65536"}, "port from 1 to 65535"),
     ],
 )
 def test_a_job_of_several_never_trains_alone(variables, message):

@@ -97,7 +97,7 @@ def _slurm(given: Mapping[str, str]) -> Peers | None:
     listed = given.get("SLURM_STEP_NODELIST", "")  # Such as gpu[03-08,11],big1
     if not (first := re.match(r"[^,\[]+", re.sub(r"\[(\d+)[^\]]*\]", r"\1", listed))):
         raise InputError("SLURM_STEP_NODELIST names no host. Set JAX_COORDINATOR_ADDRESS to the first one's HOST:PORT.")
-    port = given.get("JAX_COORDINATOR_PORT", 61440 + _number(given, "SLURM_JOB_ID", 0) % 4096)
+    port = _number(given, "JAX_COORDINATOR_PORT", 61440 + _number(given, "SLURM_JOB_ID", 0) % 4096)
     return found._replace(address=f"{first[0]}:{port}", method="deactivate")
 
 
@@ -113,9 +113,13 @@ def _launched(given: Mapping[str, str], prefix: str, count: str, rank: str, loca
 
 def _address(given: Mapping[str, str]) -> str | None:
     host = next((given[name] for name in ADDRESSES if name in given), None)
-    if not host or re.search(r":\d+$", host):
-        return host
-    return f"{host}:{_number(given, 'JAX_COORDINATOR_PORT', DEFAULT_PORT)}"
+    if not host:
+        return None
+    if not re.search(r":\d+$", host):
+        host = f"{host}:{_number(given, 'JAX_COORDINATOR_PORT', DEFAULT_PORT)}"
+    if not (port := re.search(r":([0-9]{1,5})$", host)) or not 0 < int(port[1]) < 2**16:
+        raise InputError(f"The coordinator's address {brief(host)} needs a port from 1 to 65535.")
+    return host
 
 
 def _number(given: Mapping[str, str], name: str, default: int = 1) -> int:

@@ -7,6 +7,7 @@ import ctypes
 import itertools
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -17,10 +18,12 @@ import jax
 from jax._src import distributed
 
 from maxtext import errors
-from maxtext.errors import LOST_PEER, CommandError, brief
+from maxtext.errors import LOST_PEER, CommandError, Unavailable, brief
 
 PATIENCE_MS = 2**31 - 1  # Heartbeats notice a peer that has gone, and the watchdog one that hangs.
 OWN_FAULTS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "INTERNAL: Mosaic")  # A restart would meet these again.
+# A machine's faults, and not a program's. The next start may get other machines.
+MACHINE_FAULTS = re.compile("^(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|DATA_LOSS)|ECC_UNCORRECTABLE|NVLINK_UNCORRECTABLE")
 _rounds = itertools.count(1)
 _leaving: list[BaseException] = []  # Why this process is ending, if it knows.
 
@@ -84,6 +87,8 @@ def watched() -> Iterator[None]:
     except Exception as error:
         if several() and _from_runtime(error):
             lost(brief(error))
+        if _from_runtime(error) and MACHINE_FAULTS.search(str(error)):
+            raise Unavailable(f"A device failed ({brief(error)}). Start the job again to resume.") from error
         _leaving.append(error)
         raise
 
@@ -100,8 +105,13 @@ def _aborted(number: int) -> None:
     lost("JAX's runtime stopped, for the reason above")
 
 
+def out_of_memory(error: BaseException) -> bool:
+    """A program whose input could not be allocated reports that under another status."""
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory allocating" in str(error)
+
+
 def _from_runtime(error: BaseException | None) -> bool:
-    if error is None or str(error).startswith(OWN_FAULTS) or "RESOURCE_EXHAUSTED" in str(error):
+    if error is None or str(error).startswith(OWN_FAULTS) or out_of_memory(error):
         return False
     return isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error) or _from_runtime(error.__cause__)
 
