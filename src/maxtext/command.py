@@ -12,13 +12,13 @@ from types import FrameType
 from typing import NoReturn
 
 from maxtext.configs.files import CONFIGS, user_path
-from maxtext.errors import CommandError, InputError, Stopped, accessing
+from maxtext.errors import CommandError, InputError, Stopped, Unavailable, accessing
 
 ARGUMENTS = """
 Arguments are an optional YAML file, then key=value pairs. M_KEY=value in the environment sets a key too.
 base.yml lists every key with its default: {base}
 
-Exit codes: 0 finished, 1 failed, 2 bad input, 143 stopped by SIGTERM, 42 lost a peer or hung."""
+Exit codes: 0 finished, 1 failed, 2 bad input, 143 stopped by SIGTERM, 42 a fault that a restart can cure."""
 owns_process = threading.Event()  # Not set in a program that calls a `main`.
 
 
@@ -37,6 +37,9 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
         sys.exit(128 + signal.SIGINT)
     except CommandError as error:
         print(f"{'stopped' if isinstance(error, Stopped) else 'error'}: {error}", file=sys.stderr)
+        if isinstance(error, Unavailable):  # Threads may still wait for the store, and Python would wait for them.
+            sys.stdout.flush()
+            os._exit(error.exit_code)
         sys.exit(error.exit_code)
     sys.exit(0)
 

@@ -17,8 +17,8 @@ BUCKET_CLIENTS = ("aiobotocore", "aiohttp", "botocore", "gcsfs", "google.api_cor
 PASSING_ERRNOS = "EIO ESTALE EBUSY EAGAIN ENOTCONN EREMOTEIO ENETDOWN ENETUNREACH EHOSTDOWN EHOSTUNREACH"
 # The same from TensorStore, which gives only text, and gcsfs's word for a 403.
 PASSING_TEXT = re.compile(
-    r"UNAVAILABLE|DEADLINE_EXCEEDED|UNAUTHENTICATED|ABORTED|^Forbidden|http_response_code='(?!404)[45]\d\d'|CURL error"
-    r"|Input/output error|Stale file handle|Transport endpoint is not connected"
+    r"UNAVAILABLE|DEADLINE_EXCEEDED|UNAUTHENTICATED|ABORTED|^Forbidden|http_response_code='(?!404|416)[45]\d\d'"
+    r"|CURL error|Input/output error|Stale file handle|Transport endpoint is not connected"
 )
 
 
@@ -56,6 +56,10 @@ class Unavailable(RunError):
 START_AGAIN = "Start the job again, and if this lasts, check the store and your credentials."
 
 
+class SaveFailed(Unavailable):
+    """One attempt to save failed, and another may work."""
+
+
 class DataRanOut(RunError):
     """The state is good, and is saved."""
 
@@ -74,6 +78,11 @@ silent = threading.Event()  # Set on every host but the first.
 def note(message: str) -> None:
     if not silent.is_set():
         print(f"note: {message}", file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    if not silent.is_set():
+        print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from maxtext import storage
 from maxtext.checkpoint import hf_config, hf_tokenizer, manifest, staging
 from maxtext.checkpoint.hf_tokenizer import Specials
 from maxtext.checkpoint.manifest import Checkpoint
@@ -47,7 +48,7 @@ def main(argv: Sequence[Any]) -> None:
             f"emo_eval_document_expert_pool={spec.moe.experts}, and not this run's {spec.routing.pools.evaluation}"
         )
 
-    from maxtext.checkpoint import hf_weights  # It imports JAX and Orbax.
+    from maxtext.checkpoint import hf_weights  # It imports JAX.
 
     with staging.staged(out) as folder:
         for name, content in files.items():
@@ -62,7 +63,7 @@ def _checkpoint(source: str) -> Checkpoint:
         path = manifest.find(user_path(source).absolute())
     if path is None:
         raise InputError(f"{source} holds no checkpoint. Give a run's folder, or RUN/checkpoints/STEP.")
-    if not (path / "manifest").exists():
+    if not storage.exists(path / "manifest"):
         raise InputError(
             f"{path} has no manifest of its settings. If MaxText wrote it, train from it with its settings and "
             "load_parameters_path, learning_rate=0 steps=1, and export that run."

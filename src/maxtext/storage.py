@@ -8,7 +8,7 @@ import os
 import random
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -26,7 +26,7 @@ def is_remote(path: Path) -> bool:
 
 def patiently(what: object, action: Callable[[], T]) -> T:
     """`action()`, again and again while it fails in a way that may pass. Its errors are those of `accessing(what)`."""
-    deadline, pause = time.monotonic() + patience, 0.25
+    deadline, waits, told = time.monotonic() + patience, pauses(), False
     while True:
         try:
             with accessing(what):
@@ -34,9 +34,17 @@ def patiently(what: object, action: Callable[[], T]) -> T:
         except Unavailable as error:
             if time.monotonic() >= deadline:
                 raise
-            if pause == 0.25:
+            if not told:
                 note(f"{error.problem}. Trying again for up to {patience:g} s")
-        time.sleep(min(pause * random.uniform(0.5, 1), max(deadline - time.monotonic(), 0)))  # Hosts spread out.
+                told = True
+        time.sleep(min(next(waits), max(deadline - time.monotonic(), 0)))
+
+
+def pauses() -> Iterator[float]:
+    """Seconds between attempts. They grow, and differ between hosts."""
+    pause = 0.25
+    while True:
+        yield pause * random.uniform(0.5, 1)
         pause = min(2 * pause, LONGEST_PAUSE)
 
 

@@ -1,19 +1,27 @@
+import errno
+import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import tensorstore as ts
 
+from maxtext import export
 from maxtext.checkpoint import lease
-from maxtext.errors import InputError, RunError
+from maxtext.checkpoint.arrays import Arrays
+from maxtext.errors import Damaged, InputError, RunError, Unavailable
 from maxtext.trainers.pre_train.start import load_params
+from tests.utils import storage_faults as faults
 from tests.utils.test_helpers import (
     GOLDENS,
     column,
@@ -115,14 +123,23 @@ def test_a_missing_array_is_named(interrupted, tmp_path):
         train(tmp_path, **interrupted)
 
 
-@pytest.mark.parametrize("part", ["items/ocdbt.process_0/d/*", "manifest/metadata", "iter/metadata"])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(part, finished, interrupted, tmp_path, capsys):
-    for file in (tmp_path / "run/checkpoints/2").glob(part):
-        os.truncate(file, file.stat().st_size // 2)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, interrupted, tmp_path, capsys):
+    faults.flip_a_bit(faults.largest_file(tmp_path / "run/checkpoints/2"))
     assert maths(train(tmp_path, **interrupted)) == maths(records(finished[0]))
-    assert "Using step 0" in capsys.readouterr().err
+    assert re.search(r"warning: .*/2 is damaged: [\w. ,]*\. Using step 0", capsys.readouterr().err)
     assert saved_steps(tmp_path) == [0, 2, 4, 5]
     assert len(list(tmp_path.glob("run/damaged/2-*/items"))) == 1
+
+
+def test_damaged_weights_are_neither_loaded_nor_exported(interrupted, tmp_path):
+    step = tmp_path / "run/checkpoints/2"
+    norm = Arrays(step).open("params.final_norm.scale").spec()
+    ts.open(norm, write=True).result()[3] = 2.0  # Every file is still well formed.
+    with pytest.raises(Damaged, match=r"params\.final_norm\.scale does not match its checksum"):
+        load_params(program(tiny_config()), str(step))
+    with pytest.raises(Damaged, match=r"params\.final_norm\.scale does not match its checksum"):
+        export.main([None, step, tmp_path / "exported"])
+    assert not (tmp_path / "exported").exists()
 
 
 def test_a_run_with_only_damaged_or_newer_checkpoints_is_refused(interrupted, tmp_path):
@@ -136,14 +153,25 @@ def test_a_run_with_only_damaged_or_newer_checkpoints_is_refused(interrupted, tm
     assert saved_steps(tmp_path) == [0, 2]
 
 
-def test_a_store_that_is_out_of_reach_condemns_no_checkpoint(interrupted, tmp_path, monkeypatch):
-    def unreachable():
-        raise ConnectionError("503")
+@pytest.mark.parametrize(
+    "place", ["checkpoints", "checkpoints/2", "2/manifest/metadata", "2/items/_METADATA", ".lease"]
+)
+def test_a_store_that_gives_no_answer_condemns_no_checkpoint(place, interrupted, tmp_path, monkeypatch):
+    before = sorted(tmp_path.glob("run/checkpoints/**/*"))
+    with monkeypatch.context() as patch:
+        for owner, name in ((os, "stat"), (os, "listdir"), (Path, "read_bytes")):
+            patch.setattr(owner, name, faults.failing(getattr(owner, name), lambda path: str(path).endswith(place)))
+        with pytest.raises(Unavailable, match="Input/output error"):
+            train(tmp_path, **interrupted, storage_retry_seconds=0)
+    assert sorted(tmp_path.glob("run/checkpoints/**/*")) == before
+    assert len(records(tmp_path)) == 6
 
-    monkeypatch.setattr("maxtext.checkpoint.store._reader", unreachable)
-    with pytest.raises(RunError, match="cannot be read now"):
-        train(tmp_path, **interrupted)
-    assert saved_steps(tmp_path) == [0, 2]
+
+def test_a_run_does_not_start_below_a_step_that_a_listing_left_out(interrupted, tmp_path, monkeypatch):
+    monkeypatch.setattr("maxtext.checkpoint.manifest.whole_steps", lambda folder: [])
+    with pytest.raises(Unavailable, match="has step 2"):
+        train(tmp_path, **interrupted, max_num_checkpoints_to_keep=1)
+    assert (saved_steps(tmp_path), len(records(tmp_path))) == ([0, 2], 6)
 
 
 def test_two_jobs_cannot_write_one_run(interrupted, tmp_path):
@@ -162,19 +190,22 @@ def test_format_1_stays_readable(tmp_path):
     assert saved_steps(tmp_path) == [2, 5]
 
 
-@pytest.mark.parametrize("failing", [4, 5])
-def test_a_failed_background_save_fails_the_run(failing, interrupted, tmp_path, monkeypatch):
-    finalize = ocp.JsonCheckpointHandler.finalize
-
-    def fail(handler, directory):
-        if directory.parent.name.startswith(f"{failing}."):
-            raise OSError("No space left on device")
-        finalize(handler, directory)
-
-    monkeypatch.setattr(ocp.JsonCheckpointHandler, "finalize", fail)
-    with pytest.raises(RunError, match="No space left"):
+@pytest.mark.parametrize("step", [4, 5])
+def test_a_full_disk_fails_the_run(step, interrupted, tmp_path, monkeypatch):
+    faults.fail_saves(monkeypatch, errno.ENOSPC, lambda saved: saved == step)
+    with pytest.raises(RunError, match="No space left") as raised:
         train(tmp_path, **interrupted)
-    assert saved_steps(tmp_path) == [0, 2, 4][: failing - 2]
+    assert raised.value.exit_code == 1
+    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["0", "2", "4"][: step - 2]
+
+
+def test_a_save_that_fails_in_the_background_is_made_up_for(finished, interrupted, tmp_path, monkeypatch, capsys):
+    attempts = itertools.count()
+    faults.fail_saves(monkeypatch, errno.EIO, lambda step: next(attempts) == 0)
+    rows = train(tmp_path, **interrupted | {"checkpoint_period": 3}, save_checkpoint_on_completion=False)
+    assert maths(rows) == maths(records(finished[0]))
+    stand_in = re.search(r"warning: Saving step 3 .* failed.* Saving step (\d) now", capsys.readouterr().err)[1]
+    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["0", "2", stand_in]
 
 
 @pytest.mark.cpu_only

@@ -1,16 +1,20 @@
 """Opens the arrays of an Orbax checkpoint one by one, so that any part of one is read without the rest."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import tensorstore as ts
 
-from maxtext.configs import hub
+from maxtext import storage
 from maxtext.configs.bucket_clients import tensorstore_options
-from maxtext.errors import InputError, brief
+from maxtext.errors import Damaged, RunError, brief, cause, curable, passing
+
+T = TypeVar("T")
 
 
 def kvstore(folder: Path) -> dict[str, Any]:
@@ -32,27 +36,48 @@ def kvstore(folder: Path) -> dict[str, Any]:
 class Arrays:
     """Those of one step's folder, under their paths joined by dots."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.context = path, ts.Context()
-        metadata = hub.read_json(path / "items" / "_METADATA")
-        with self.reading():
+    def __init__(self, path: Path, checksums: dict[str, int] | None = None) -> None:
+        """`checksums` are those of its manifest, if it has any."""
+        self.path, self.checksums, self.context = path, checksums or {}, ts.Context()
+        content = storage.read(path / "items" / "_METADATA")
+        with self.reading("its list of arrays"):
+            metadata = json.loads(content or b"")
             self.driver = "zarr3" if metadata.get("use_zarr3") else "zarr"
             leaves = [x for x in metadata["tree_metadata"].values() if not x["value_metadata"]["skip_deserialize"]]
             self.names = {".".join(str(part["key"]) for part in leaf["key_metadata"]) for leaf in leaves}
+        if self.checksums and (odd := sorted(self.names - self.checksums.keys())):
+            raise Damaged(f"{path} is damaged: it lists an array that was not saved, {brief(odd[0])}.")
         # Unless Orbax left out the chunks that are all 0, a chunk that is missing is damage.
         self.sparse = not metadata.get("store_array_data_equal_to_fill_value")
-        self.in_database = (path / "items" / "manifest.ocdbt").exists()
+        self.in_database = storage.exists(path / "items" / "manifest.ocdbt")
 
     def open(self, name: str) -> ts.TensorStore:
         items = self.path / "items"
         store = {"driver": "ocdbt", "base": kvstore(items), "path": name} if self.in_database else kvstore(items / name)
         spec = {"driver": self.driver, "kvstore": store, "fill_missing_data_reads": self.sparse}
-        with self.reading():
-            return ts.open(spec, read=True, context=self.context).result()
+        return self._patiently(lambda: ts.open(spec, read=True, context=self.context).result())
+
+    def read(self, *parts: ts.TensorStore) -> list[np.ndarray]:
+        """All at once."""
+        return self._patiently(lambda: [reading.result() for reading in [part.read() for part in parts]])
+
+    def verify(self, name: str, *found: int) -> None:
+        if self.checksums and set(found) != {self.checksums[name]}:
+            raise Damaged(f"{self.path} is damaged: the array {name} does not match its checksum.")
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
+    def reading(self, what: str = "a file of its arrays") -> Iterator[None]:
+        """A failure is damage only if the store gave an answer."""
         try:
             yield
-        except (ValueError, OSError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{self.path} is damaged ({brief(error)}). Copy it again, or use another step.") from error
+        except (ValueError, OSError, LookupError, TypeError, AttributeError) as error:
+            if curable(error):
+                raise
+            if passing(error):
+                raise RunError(
+                    f"{self.path} cannot be read now: {cause(error)}. Run again once that is mended."
+                ) from error
+            raise Damaged(f"{self.path} is damaged: {what} is missing, cut short or changed.") from error
+
+    def _patiently(self, action: Callable[[], T]) -> T:
+        return storage.patiently(f"{self.path} cannot be read now", lambda: self.reading()(action)())

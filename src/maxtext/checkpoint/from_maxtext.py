@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from maxtext import storage
 from maxtext.checkpoint import maxtext_layout as layout
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.checkpoint.conversion import Affine, conversions
@@ -24,7 +25,7 @@ THEIR_THETAS = {"qwen3-30b-a3b": 10_000_000, "qwen3-235b-a22b": 5_000_000}
 
 def wrote(path: Path) -> bool:
     """Whether a step's folder is MaxText's. Ours has a manifest, and its weights are one level higher."""
-    if (path / "manifest").exists() or not (path / "items" / "_METADATA").exists():
+    if storage.exists(path / "manifest") or not storage.exists(path / "items" / "_METADATA"):
         return False
     return any(name.startswith(WEIGHTS) for name in Arrays(path).names)
 
@@ -92,9 +93,7 @@ def _field(opt_state: Any, moment: str) -> dict[str, Any]:
 
 
 def _count(arrays: Arrays, name: str) -> int:
-    store = arrays.open(name)
-    with arrays.reading():
-        return int(store.read().result())
+    return int(arrays.read(arrays.open(name))[0])
 
 
 def _full(shape: Any, value: int) -> jax.Array:

@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from maxtext.checkpoint import checksums, manifest
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.checkpoint.hf import tensor_grid, their_order
 from maxtext.checkpoint.hf_config import Description
+from maxtext.checkpoint.restoring import weights_prefix
 from maxtext.checkpoint.shards import Shards
-from maxtext.checkpoint.store import AVERAGED
 from maxtext.errors import InputError
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.names import own_name, weight_names
@@ -27,8 +28,8 @@ Index = tuple[Any, ...]  # Slices.
 
 def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype: str, shard_bytes: int) -> Shards:
     """The weights of the step folder `path` that `store.restore_weights` gives, in their parametrisation."""
-    arrays, changes, family = Arrays(path), conversions(ours, theirs.spec), theirs.fields["model_type"]
-    prefix = AVERAGED if any(name.startswith(AVERAGED) for name in arrays.names) else "params."
+    arrays, changes = Arrays(path, manifest.checksums(path)), conversions(ours, theirs.spec)
+    prefix, family = weights_prefix(arrays), theirs.fields["model_type"]
     grids = {name: tensor_grid(name, own_name(x.huggingface, family), ours) for name, x in weight_names(ours).items()}
     stores = {name: _open(arrays, prefix + name, grid) for name, grid in grids.items()}
     shapes = {
@@ -40,11 +41,13 @@ def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype:
         folder, dict(sorted(shapes.items(), key=lambda item: _by_layer(item[0]))), np.dtype(dtype), shard_bytes
     )
     for name, store in stores.items():
+        total = 0
         for index in _blocks(name, store, grids[name].ndim, shard_bytes // 4):  # Reading and converting make copies.
-            with arrays.reading():
-                block = store[index].read().result()
+            (block,) = arrays.read(store[index])
+            total += checksums.of_block(block, [part.start for part in index], store.shape)
             _deal(shards, name, grids[name], index, block, changes[name])
             del block
+        arrays.verify(prefix + name, total % checksums.MODULUS)
     shards.sync()
     return shards
 

@@ -10,13 +10,15 @@ import threading
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs import buckets
+from maxtext import storage
+from maxtext.checkpoint.steps import write
 from maxtext.errors import InputError, RunError, accessing, note
 
-RENEW_SECONDS, EXPIRY_SECONDS = 10.0, 40.0
+RENEW_SECONDS, EXPIRY_SECONDS, RELEASE_SECONDS = 10.0, 40.0, 3.0
 
 
 class Lease:
@@ -39,17 +41,17 @@ class Lease:
 
     def close(self) -> None:
         self.closed.set()
-        with self.writing, suppress(Exception):  # One that is left behind expires.
-            if self._holder().get("token") == self.token:
-                self.file.unlink()
+        release = threading.Thread(target=self._release, daemon=True)
+        release.start()
+        release.join(RELEASE_SECONDS)  # One that is left behind expires.
         if self.lock:
             self.lock.close()
 
     def _acquire(self) -> None:
         locked = False
-        if not buckets.is_remote(self.run):
-            self.run.mkdir(parents=True, exist_ok=True)
-            self.lock = (self.run / ".lock").open("a")
+        if not storage.is_remote(self.run):
+            storage.patiently(self.run, partial(self.run.mkdir, parents=True, exist_ok=True))
+            self.lock = storage.patiently(self.run, partial((self.run / ".lock").open, "a"))
             try:
                 fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 locked = True
@@ -67,6 +69,11 @@ class Lease:
                 time.sleep(RENEW_SECONDS / 10)
         self._renew()
 
+    def _release(self) -> None:
+        with self.writing, suppress(Exception):
+            if self._holder().get("token") == self.token:
+                self.file.unlink()
+
     def _keep(self) -> None:
         while not self.closed.wait(RENEW_SECONDS):
             with self.writing, suppress(Exception):  # A save reports a store that fails, and a lease that is lost.
@@ -75,12 +82,12 @@ class Lease:
                     self._renew()
 
     def _renew(self) -> None:
-        with buckets.written_whole(self.file) as draft:
-            draft.write_text(json.dumps({"token": self.token, "host": socket.gethostname(), "time": time.time()}))
+        write(self.file, json.dumps({"token": self.token, "host": socket.gethostname(), "time": time.time()}).encode())
 
     def _holder(self) -> dict[str, Any]:
-        with accessing(self.file), suppress(FileNotFoundError, ValueError, TypeError):
-            return dict(json.loads(buckets.contents(self.file)))
+        content = storage.read(self.file)
+        with suppress(ValueError, TypeError):
+            return dict(json.loads(content or b""))
         return {}
 
     def _taken(self, holder: dict[str, Any]) -> InputError:

@@ -1,23 +1,31 @@
 """What a checkpoint says about itself, and whether a run may continue from it."""
 
 import json
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs import hub
-from maxtext.configs.buckets import is_remote
+from maxtext import storage
+from maxtext.checkpoint.steps import whole_steps as whole_steps
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing
-from maxtext.errors import Damaged, InputError, accessing, brief, passing
+from maxtext.errors import Damaged, InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no checksums, and is otherwise the same.
+MANIFEST, CURSOR = "manifest/metadata", "iter/metadata"
 
 
 def describe(config: Config, data: dict[str, Any], global_batch: int) -> dict[str, Any]:
     """The manifest of a run's checkpoints. `data` is the identity of its training stream."""
     settings = config.model_dump(mode="json")
     return {"format_version": FORMAT_VERSION, "settings": settings, "data": data, "global_batch": global_batch}
+
+
+def sealed(manifest: dict[str, Any], arrays: dict[str, int], cursor: dict[str, int]) -> bytes:
+    """The file for one step, with the checksums of its arrays, its cursor and the manifest itself."""
+    content = manifest | {"array_checksums": arrays, "cursor_checksum": _checksum(cursor)}
+    return json.dumps(content | {"checksum": _checksum(content)}).encode()
 
 
 @dataclass(frozen=True)
@@ -28,19 +36,14 @@ class Checkpoint:
     config: Config
     data: dict[str, Any]
     global_batch: int
+    cursor_checksum: int | None = None
 
     @property
     def cursor(self) -> dict[str, int]:
-        return _json(self.path / "iter" / "metadata")
-
-
-def whole_steps(folder: Path) -> Iterator[Path]:
-    """The newest first. Orbax gives a whole step's folder its plain number, or in a bucket a last file."""
-    with accessing(folder):
-        steps = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.is_dir() else []
-        for path in sorted(steps, key=lambda path: -int(path.name)):
-            if (path / "commit_success.txt").exists() if is_remote(path) else path.is_dir():
-                yield path
+        cursor = _json(self.path, CURSOR)
+        if self.cursor_checksum not in (None, _checksum(cursor)):
+            raise Damaged(f"{self.path} is damaged: {CURSOR} does not match its checksum.")
+        return cursor
 
 
 def newest_step(folder: Path) -> Path | None:
@@ -49,37 +52,52 @@ def newest_step(folder: Path) -> Path | None:
 
 def find(path: Path) -> Path | None:
     """The step folder meant by a path to its items, to itself, to a checkpoints folder or to a run."""
-    if path.name == "items" and path.is_dir():
+    if path.name == "items" and storage.is_folder(path):
         return path.parent
-    return path if (path / "items").is_dir() else newest_step(path / "checkpoints") or newest_step(path)
+    return path if storage.is_folder(path / "items") else newest_step(path / "checkpoints") or newest_step(path)
 
 
 def read(path: Path) -> Checkpoint:
-    file = path / "manifest" / "metadata"
-    if not file.is_file():
+    manifest = _verified(path)
+    try:
+        settings = {key: value for key, value in dict(manifest["settings"]).items() if key in Config.model_fields}
+        data, batch = dict(manifest["data"]), int(manifest["global_batch"])
+        return Checkpoint(path, Config(**settings), data, batch, manifest.get("cursor_checksum"))
+    except (KeyError, TypeError, ValueError) as error:
+        raise Damaged(f"{path} is damaged: {MANIFEST} does not hold a run's settings.") from error
+
+
+def checksums(path: Path) -> dict[str, int]:
+    """Those of the step's arrays, by name."""
+    return _verified(path).get("array_checksums", {})
+
+
+def _verified(path: Path) -> dict[str, Any]:
+    if not storage.is_file(path / MANIFEST):
         raise Damaged(f"{path} has no manifest, so it is damaged or another program wrote it.")
-    manifest = _json(file)
-    if manifest.get("format_version") != FORMAT_VERSION:
+    manifest = _json(path, MANIFEST)
+    version, checksum = manifest.get("format_version"), manifest.pop("checksum", None)
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {manifest.get('format_version')}, and this release reads {FORMAT_VERSION}. "
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade maxtext-pretrain."
         )
-    try:
-        config = Config(
-            **{key: value for key, value in dict(manifest["settings"]).items() if key in Config.model_fields}
-        )
-        return Checkpoint(path, config, dict(manifest["data"]), int(manifest["global_batch"]))
-    except (KeyError, TypeError, ValueError) as error:
-        raise Damaged(f"{file} is damaged ({brief(error)}).") from error
+    if version != 1 and checksum != _checksum(manifest):
+        raise Damaged(f"{path} is damaged: {MANIFEST} does not match its checksum.")
+    return manifest
 
 
-def _json(file: Path) -> dict[str, Any]:
+def _json(path: Path, name: str) -> dict[str, Any]:
+    content = storage.read(path / name)
     try:
-        return hub.read_json(file)
-    except InputError as error:
-        if passing(error):
-            raise
-        raise Damaged(f"{file.parent.parent} is damaged: {error}") from error
+        return dict(json.loads(content or b""))
+    except (TypeError, ValueError) as error:
+        raise Damaged(f"{path} is damaged: {name} is missing, cut short or changed.") from error
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    """Of the values, however they are spaced and ordered."""
+    return zlib.crc32(json.dumps(json.loads(json.dumps(content)), sort_keys=True).encode())
 
 
 def differences(keys: Iterable[str], theirs: Any, ours: Any) -> str:

@@ -79,8 +79,7 @@ class Tree:
         return values[(*[slice(None)] * (axis + 1), slice(wanted.start - skipped, wanted.stop - skipped))]
 
     def _fetch(self, store: Any, index: Index) -> np.ndarray:
-        with self.arrays.reading():
-            return store[(slice(None), *index)].read().result()
+        return self.arrays.read(store[(slice(None), *index)])[0]
 
     def _scan_axis(self) -> int:
         """MaxText's param_scan_axis, which a norm's gains show."""

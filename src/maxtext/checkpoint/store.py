@@ -1,131 +1,191 @@
-"""Saves and restores arrays with Orbax. They are stored under flat names, whatever the mesh or `scan_layers`."""
+"""Saves a run's state with Orbax, under flat names, whatever the mesh or `scan_layers`.
 
+Each host writes its own part in the background. When all have, the first host commits the step, and only then prunes.
+"""
+
+import asyncio
+import json
 import logging
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import orbax.checkpoint as ocp
-from jax.tree_util import keystr
-from orbax.checkpoint.path import atomicity
+from etils import epath
 
-from maxtext.checkpoint import s3
-from maxtext.configs.buckets import is_remote
+from maxtext import storage
+from maxtext.checkpoint import checksums, s3
+from maxtext.checkpoint.manifest import CURSOR, MANIFEST, sealed
+from maxtext.checkpoint.restoring import AVERAGED as AVERAGED
+from maxtext.checkpoint.restoring import HISTORY as HISTORY
+from maxtext.checkpoint.restoring import by_name as by_name
+from maxtext.checkpoint.restoring import restore as restore
+from maxtext.checkpoint.restoring import restore_weights as restore_weights
+from maxtext.checkpoint.restoring import stored_shapes as stored_shapes
+from maxtext.checkpoint.steps import COMMIT, Steps, write
 from maxtext.configs.schema import Checkpointing
-from maxtext.errors import Damaged, InputError, RunError, accessing, brief, passing
+from maxtext.errors import START_AGAIN, InputError, RunError, SaveFailed, Unavailable, cause, curable, warn
+from maxtext.parallel import peers
 
 # Orbax logs each failure with several tracebacks before it raises it. We report what it raises.
 logging.getLogger("absl").setLevel(logging.CRITICAL)
 
-AVERAGED = "eval_params."  # The weights to evaluate and export, where those are not the `params.`.
-HISTORY = "history."  # Recent statistics, all 0 at first. A run can do without those that a checkpoint lacks.
-
-
-def by_name(tree: Any) -> dict[str, Any]:
-    """A wrapper around an optimizer leaves the names of its arrays as they are."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {keystr(path, simple=True, separator=".").replace(".wrapped", ""): leaf for path, leaf in leaves}
+TIMEOUT_SECONDS = 1200
+INTACT = "Earlier checkpoints are intact"
 
 
 class Store:
-    """Writes the checkpoints of one run."""
+    """Writes the checkpoints of one run. Every host makes one, and calls `save` and `wait` at the same points."""
 
-    def __init__(self, folder: Path, config: Checkpointing, manifest: dict[str, Any]) -> None:
-        self.folder, self.manifest = folder, manifest
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=config.max_num_checkpoints_to_keep,
-            enable_async_checkpointing=config.async_checkpointing,
-            cleanup_tmp_directories=True,
-            # A bucket cannot rename a folder, so there a last file says that a step is whole.
-            temporary_path_class=atomicity.CommitFileTemporaryPath if is_remote(folder) else None,
-        )
-        with accessing(f"base_output_directory: {folder}"):
-            self.manager = ocp.CheckpointManager(_for_orbax(folder), options=options)
+    def __init__(self, folder: Path, config: Checkpointing, manifest: dict[str, Any], first: int | None = None) -> None:
+        """`first` is the step at which the run starts."""
+        self.folder, self.config, self.manifest, self.leads = folder, config, manifest, jax.process_index() == 0
+        self.timeout = config.async_checkpointing_timeout_secs or TIMEOUT_SECONDS
+        self.thread: threading.Thread | None = None
+        self.failure: BaseException | None = None
+        self.deadline = 0.0
+        with peers.together():
+            if self.leads:
+                self.steps = Steps(folder)
+                if first is not None and (newest := max(self.steps.whole, default=-1)) >= first:
+                    raise Unavailable(f"{folder} has step {newest}, which it did not list a moment ago. {START_AGAIN}")
+                self.steps.sweep()
+        self.saved = set(peers.first_hosts(self.steps.whole if self.leads else None))
+        # GPUs' replicas can differ in their last bits, so there the first is written whole, as it is checksummed.
+        arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=jax.default_backend() != "gpu")
+        registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+        self.orbax = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+        if str(folder).startswith("s3://"):
+            s3.teach_orbax()
 
-    def save(self, step: int, state: Any, cursor: dict[str, int], averaged: dict[str, Any] | None = None) -> bool:
-        """Returns once the arrays are copied off the devices: False if the step was saved already."""
-        items = ocp.args.Composite(
-            items=ocp.args.PyTreeSave(by_name(state) | {AVERAGED + name: x for name, x in (averaged or {}).items()}),
-            iter=ocp.args.JsonSave(cursor),
-            manifest=ocp.args.JsonSave(self.manifest),
-        )
-        with self._reporting():
-            return step not in self.manager.all_steps() and self.manager.save(step, args=items, force=True)
+    def save(
+        self, step: int, state: Any, cursor: dict[str, int], averaged: dict[str, Any] | None = None, wait: bool = False
+    ) -> bool:
+        """Returns once the arrays are copied off the devices: False if the step was saved already.
+
+        A second attempt needs `state`. So this waits for a save that no later step can stand in for.
+        """
+        try:
+            self.wait()
+        except SaveFailed as error:
+            warn(f"{error.problem}. Saving step {step} now.")
+            wait = True
+        if step in self.saved:
+            self.failure = None
+            return False
+        arrays = by_name(state) | {AVERAGED + name: x for name, x in (averaged or {}).items()}
+        arrays = {name: x if isinstance(x, jax.Array) else jax.device_put(x) for name, x in arrays.items()}
+        sums = {name: checksums.on_devices(array)[0] for name, array in arrays.items()}
+        files = {CURSOR: json.dumps(cursor).encode(), MANIFEST: sealed(self.manifest, sums, cursor)}
+        period = self.config.keep_checkpoint_period
+        wait = wait or not self.config.async_checkpointing or bool(period and step % period == 0)
+        draft, end = self._draft(step), time.monotonic() + storage.patience
+        for pause in storage.pauses():
+            self._start(step, draft, arrays, files)
+            try:
+                if wait:
+                    self.wait()
+                break
+            except SaveFailed as error:
+                if peers.first_hosts(time.monotonic() >= end):
+                    self.failure = Unavailable(str(error))
+                    raise self.failure from error
+            time.sleep(pause)
+        return True
 
     def check(self) -> None:
-        """Raises the failure of a save that ran in the background."""
-        with self._reporting():
-            self.manager.check_for_errors()
+        """Raises the failure of a save that runs in the background."""
+        if not self.failure and self.thread and self.thread.is_alive() and time.monotonic() >= self.deadline:
+            self.failure = Unavailable(
+                f"Saving to {self.folder} took more than async_checkpointing_timeout_secs={self.timeout}. "
+                f"{INTACT}. {START_AGAIN}"
+            )
+        if self.failure:
+            raise self.failure
+
+    def wait(self) -> None:
+        with peers.together():
+            self.close()
 
     def close(self) -> None:
-        with self._reporting():
-            self.manager.wait_until_finished()
-            self.manager.close()
+        if self.thread:
+            self.thread.join(self.deadline - time.monotonic())
+        self.check()
+
+    def _draft(self, step: int) -> Path:
+        with peers.together():
+            name = self.steps.draft(step) if self.leads else ""
+            if name is None:
+                raise RunError(f"Another job has written step {step} of {self.folder}, so this one saves no more.")
+        return self.folder / peers.first_hosts(name)
+
+    def _start(self, step: int, draft: Path, arrays: dict[str, jax.Array], files: dict[str, bytes]) -> None:
+        """A second attempt writes the same bytes over the first, some of whose writes may still be under way."""
+        copied, handed = threading.Event(), [arrays]
+
+        def work() -> None:
+            try:
+                with peers.together("saving"), self._reporting(step, copied):
+                    items = epath.Path(str(draft / "items"))
+                    writes = asyncio.run(self.orbax.async_save(items, args=ocp.args.PyTreeSave(handed.pop())))
+                    copied.set()
+                    for each in writes or ():
+                        each.result()
+                with peers.together("saving"), self._reporting(step, copied):
+                    if self.leads:
+                        self._commit(step, draft, files)
+                self.saved.add(step)
+                with peers.together("saving"):
+                    if self.leads:
+                        self._prune()
+            except Exception as error:
+                if self.leads and not isinstance(error, Unavailable):
+                    with suppress(Exception):  # A full disk gets its room back.
+                        self.steps.sweep()
+                self.failure = self.failure or error
+
+        self.failure, self.deadline = None, time.monotonic() + self.timeout
+        self.thread = threading.Thread(target=work, daemon=True)
+        self.thread.start()
+        with peers.together():
+            if not copied.wait(self.timeout):
+                self.check()
+
+    def _commit(self, step: int, draft: Path, files: dict[str, bytes]) -> None:
+        def merge(items: Path) -> None:
+            self.orbax.finalize(epath.Path(str(items)))
+            if not storage.exists(items / "manifest.ocdbt"):  # Orbax takes a listing that failed for an empty one.
+                raise ConnectionError("the hosts' parts were not listed")
+
+        storage.patiently(draft, partial(merge, draft / "items"))
+        for name, content in ({f"items/{COMMIT}": b""} | files).items():
+            write(draft / name, content)
+        self.steps.commit(step)
+
+    def _prune(self) -> None:
+        try:
+            if newest := self.config.max_num_checkpoints_to_keep:
+                self.steps.prune(newest, self.config.keep_checkpoint_period)
+            self.steps.sweep()
+        except InputError as error:
+            raise RunError(f"Removing an old checkpoint failed: {error}") from error
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _reporting(self, step: int, copied: threading.Event) -> Iterator[None]:
+        failed = f"Saving step {step} to {self.folder} failed"
         try:
             yield
+        except Unavailable as error:  # It has been tried again already.
+            raise Unavailable(f"{failed}: {error.problem}. {INTACT}. {START_AGAIN}") from error
         except Exception as error:  # Orbax passes on whatever its storage layers raise.
-            raise RunError(
-                f"Saving to {self.folder} failed: {brief(error)}. Earlier checkpoints are intact."
-            ) from error
-
-
-def restore(path: Path, shapes: Any, prefix: str = "") -> Any:
-    """The arrays of the step folder `path` whose names start with `prefix`, in the types and shardings of `shapes`."""
-    wanted = {prefix + name: shape for name, shape in by_name(shapes).items()}
-    stored, needed = stored_shapes(path), {name: shape.shape for name, shape in wanted.items()}
-    differing = {
-        name for name in (*stored, *needed) if name.startswith(prefix) and stored.get(name) != needed.get(name)
-    }
-    for name in sorted(differing):
-        if HISTORY not in name and (name in wanted or not name.startswith(AVERAGED)):
-            has, needs = stored.get(name, "nothing"), needed.get(name, "nothing")
-            raise InputError(
-                f"{path} has {has} for the array {name}, where this run needs {needs}. Match its settings."
-            )
-    afresh = tuple(name.partition(HISTORY)[0] + HISTORY for name in differing if name in wanted)
-    read = {name: shape for name, shape in wanted.items() if not name.startswith(afresh)}
-    arguments = ocp.args.PyTreeRestore(read, ocp.checkpoint_utils.construct_restore_args(read), partial_restore=True)
-    with _reading(path):
-        arrays = _reader().restore(_for_orbax(path / "items"), arguments)
-    leaves = [arrays[name] if name in read else jnp.zeros_like(x, device=x.sharding) for name, x in wanted.items()]
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
-
-
-def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    with _reading(path):
-        stored = _reader().metadata(_for_orbax(path / "items")).item_metadata.tree
-    return {name: tuple(array.shape) for name, array in stored.items()}
-
-
-def restore_weights(path: Path, shapes: dict[str, Any]) -> dict[str, Any]:
-    """Those to evaluate, export or train on anew."""
-    averaged = any(name.startswith(AVERAGED) for name in stored_shapes(path))
-    return restore(path, shapes, AVERAGED if averaged else "params.")
-
-
-def _for_orbax(path: Path) -> str:
-    if str(path).startswith("s3://"):
-        s3.teach_orbax()
-    return str(path)
-
-
-def _reader() -> ocp.Checkpointer:
-    """It waits for no other process, so one that finds damage in its own part can tell the others."""
-    alone = ocp.options.MultiprocessingOptions(jax.process_index(), {jax.process_index()}, "restore")
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if passing(error):
-            raise RunError(f"{path} cannot be read now ({brief(error)}). Run again once that is mended.") from error
-        raise Damaged(f"{path} is damaged ({brief(error)}).") from error
+            if curable(error):
+                raise SaveFailed(f"{failed}: {cause(error)}. {INTACT}. {START_AGAIN}") from error
+            reason = error.__cause__ if isinstance(error, InputError) and error.__cause__ else error
+            raise RunError(f"{failed}: {cause(reason)}. {INTACT}.") from error
+        finally:
+            copied.set()

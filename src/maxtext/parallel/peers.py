@@ -24,7 +24,7 @@ PATIENCE_MS = 2**31 - 1  # Heartbeats notice a peer that has gone, and the watch
 OWN_FAULTS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "INTERNAL: Mosaic")  # A restart would meet these again.
 # A machine's faults, and not a program's. The next start may get other machines.
 MACHINE_FAULTS = re.compile("^(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|DATA_LOSS)|ECC_UNCORRECTABLE|NVLINK_UNCORRECTABLE")
-_rounds = itertools.count(1)
+_rounds: dict[str, Iterator[int]] = {}
 _leaving: list[BaseException] = []  # Why this process is ending, if it knows.
 
 
@@ -32,18 +32,21 @@ def several() -> bool:
     return jax.distributed.is_initialized() and distributed.global_state.num_processes > 1
 
 
-def gather(value: Any) -> list[Any]:
-    """Waits for all processes. Gives, in their order, the values that are not None, which must fit JSON."""
+def gather(value: Any, channel: str = "maxtext") -> list[Any]:
+    """Waits for all processes. Gives, in their order, the values that are not None, which must fit JSON.
+
+    Each thread needs a channel of its own.
+    """
     if not several():
         return [] if value is None else [value]
     client: Any = distributed.global_state.client
-    number, own = next(_rounds), f"{jax.process_index():09}"
+    number, own = next(_rounds.setdefault(channel, itertools.count(1))), f"{jax.process_index():09}"
     if value is not None:
-        client.key_value_set(f"maxtext/{number}/{own}", json.dumps(value))
-    client.wait_at_barrier("maxtext", PATIENCE_MS)
+        client.key_value_set(f"{channel}/{number}/{own}", json.dumps(value))
+    client.wait_at_barrier(channel, PATIENCE_MS)
     if jax.process_index() == 0:
-        client.key_value_delete(f"maxtext/{number - 1}")  # All have read it.
-    return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"maxtext/{number}"))]
+        client.key_value_delete(f"{channel}/{number - 1}")  # All have read it.
+    return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"{channel}/{number}"))]
 
 
 def first_hosts(value: Any) -> Any:
@@ -51,14 +54,14 @@ def first_hosts(value: Any) -> Any:
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def together(channel: str = "maxtext") -> Iterator[None]:
     """An error that any process meets inside is raised by all. They must not wait for each other inside."""
     met = None
     try:
         yield
     except CommandError as error:
         met = error
-    reports = gather(met and (jax.process_index(), type(met).__name__, str(met), met.exit_code))
+    reports = gather(met and (jax.process_index(), type(met).__name__, str(met), met.exit_code), channel)
     if reports:
         rank, name, message, code = min(reports, key=lambda report: report[3] != 1)  # A failure outranks a stop.
         if met and (rank == jax.process_index() or (str(met), met.exit_code) == (message, code)):

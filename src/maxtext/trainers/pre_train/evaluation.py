@@ -12,6 +12,7 @@ from maxtext.data.loader import Loader
 from maxtext.data.perplexity_sets import PerplexitySets
 from maxtext.errors import InputError
 from maxtext.metrics.report import Record, evaluation_record, perplexity_record
+from maxtext.parallel import peers
 from maxtext.trainers.loss import Sums
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.state import TrainState
@@ -78,8 +79,13 @@ class Evaluation:
             for name, value in jax.device_get(sums).items():
                 totals[name] += float(value)
 
+        def read() -> Batch | None:
+            with peers.together():  # A read can fail on one host alone.
+                return next(remaining, None)
+
         previous: Sums = {}
-        for batch in batches:
+        remaining = iter(batches)
+        while (batch := read()) is not None:
             between()
             current = self.compiled(state, self.program.place(batch, training=False))
             add(previous)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from maxtext import storage
 from maxtext.checkpoint import lease, manifest
 from maxtext.configs import buckets
 from maxtext.configs.derived import skipped_batches
@@ -16,7 +17,7 @@ from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.data.batch import Batch
 from maxtext.data.cursors import TOKENS, UNEVALUATED, Cursor
-from maxtext.errors import DataRanOut, InputError, RunError, Stopped, brief, note
+from maxtext.errors import DataRanOut, InputError, RunError, SaveFailed, Stopped, Unavailable, brief, note
 from maxtext.kernels import transformer_engine
 from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
@@ -67,22 +68,34 @@ class Loop:
         self.tokens = self.cursor.pop(TOKENS, self.first * self._reporter(job.program, 0, 0).tokens)
 
     def run(self) -> None:
-        config, programs = self.config, self.job.programs
-        if self.first >= config.steps and not self.unevaluated:
+        if self.first >= self.config.steps and not self.unevaluated:
             note(f"this run has done {self.first} steps already. Raise steps to go on.")
             return
         self._open()
         try:
-            if self.unevaluated:
-                self._evaluate(self.first - 1)
-            for start, end in zip(programs, [*programs, config.steps][1:], strict=True):
-                if steps := range(max(start, self.first), min(end, config.steps)):
-                    self._train(programs[start], steps)
-        except (Stopped, InputError, DataRanOut):  # The state is good in each of these.
-            self._save(int(self.state.step) - 1)
+            while not self._finish():
+                self._save(int(self.state.step) - 1, wait=True)
+        except (Stopped, InputError, DataRanOut, Unavailable):  # The state is good in each of these.
+            self._save(int(self.state.step) - 1, wait=True)
             raise
-        with peers.together():
-            self._check_outputs()
+
+    def _finish(self) -> bool:
+        """Trains to the end. False: a save failed in the background on the way, and the state has moved on since."""
+        first, last, programs = int(self.state.step), self.config.steps, self.job.programs
+        try:
+            if self.unevaluated:
+                self._evaluate(first - 1)
+            for start, end in zip(programs, [*programs, last][1:], strict=True):
+                if steps := range(max(start, first), min(end, last)):
+                    self._train(programs[start], steps)
+            if self.store:
+                with self.watchdog.pause():
+                    self.store.wait()
+            with peers.together():
+                self._check_outputs()
+        except SaveFailed:
+            return False
+        return True
 
     def _train(self, program: Program, steps: range) -> None:
         """Steps of one batch size."""
@@ -151,25 +164,26 @@ class Loop:
         try:
             self.log.amend(step, self.job.evaluation.after(step, self.state, between_batches))
             self.unevaluated = False
-        except Stopped:
+        except (Stopped, Unavailable):
             self.unevaluated = True
             raise
 
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, wait: bool = False) -> None:
         program = self.job.program
         self.log.flush()  # Raises if the step was not finite, and puts its record on disk before its checkpoint.
         if not self.store or step < self.first:
             return
         began = time.perf_counter()
-        with self.watchdog.pause():  # Orbax has its own time limits.
+        with self.watchdog.pause():  # A save has its own time limit.
             with peers.together():
-                self._check_outputs()
+                if self.unwritten:
+                    raise self.unwritten
                 self.mirror.upload()
                 if self.lease:
                     self.lease.check()
             cursor = self._whole_cursor() | {TOKENS: self.tokens} | ({UNEVALUATED: 1} if self.unevaluated else {})
             averaged = program.for_evaluation(self.state).params if program.optimizer.averages else None
-            if self.store.save(step, self.state, cursor, averaged):
+            if self.store.save(step, self.state, cursor, averaged, wait):
                 self.log.amend(step, {"perf/checkpoint_save_seconds": time.perf_counter() - began})
 
     def _whole_cursor(self) -> Cursor:
@@ -182,19 +196,20 @@ class Loop:
         with peers.together():
             taken = self.enter(closing(lease.Lease(run))) if jax.process_index() == 0 else None
         with peers.together():
-            if not taken and not lease.file_of(run).exists():
+            if not taken and not storage.exists(lease.file_of(run)):
                 raise InputError(f"The hosts do not share {run}. Set base_output_directory to a bucket or a mount.")
         return taken
 
     def _open(self) -> None:
         job, enter, program, leads = self.job, self.enter, self.job.program, jax.process_index() == 0
         self.signals, self.skipped = enter(stop_requests()), skipped_batches(self.config.skip_batches)
+        # First, as it refuses to start below a checkpoint, and the writers drop the records of later steps.
+        self.store = enter(closing(_open_store(job, self.first))) if self.config.enable_checkpointing else None
         with peers.together():
             self.mirror = enter(closing(Mirror(self.config, with_metrics=leads)))
             local, devices = self.mirror.config, program.layout.devices
             self.profiler = enter(closing(Profiler(local, self.first)))
             write = enter(all_writers(local, self.first, devices)) if leads else lambda step, record: None
-        self.store = enter(closing(_open_store(job))) if self.config.enable_checkpointing else None
         self.log = enter(closing(StepLog(partial(self._write, write), self._reporter(program, 0, 0).training)))
         # Now, so that an evaluation or a full batch that does not fit shows before any training.
         if job.evaluation.held_out or job.evaluation.sets:
@@ -221,10 +236,9 @@ def _checkpoint_due(step: int, config: Config) -> bool:
     return step % config.checkpoint_period == 0 if step else config.save_checkpoint_on_start
 
 
-def _open_store(job: Job) -> Any:
+def _open_store(job: Job, first: int) -> Any:
     from maxtext.checkpoint.store import Store  # Orbax takes a second to import.
 
     config = job.program.config
-    return Store(
-        config.checkpoint_dir, config, manifest.describe(config, job.identity, job.program.layout.global_batch)
-    )
+    described = manifest.describe(config, job.identity, job.program.layout.global_batch)
+    return Store(config.checkpoint_dir, config, described, first)

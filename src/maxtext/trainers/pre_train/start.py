@@ -1,13 +1,12 @@
 """Where a run starts: its own newest checkpoint, else what the config says to load, else random weights."""
 
-import sys
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from maxtext.checkpoint import from_maxtext, manifest
+from maxtext.checkpoint import from_maxtext, manifest, restoring
 from maxtext.checkpoint.conversion import architecture, conversions
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import buckets, hub, pyconfig
@@ -16,7 +15,7 @@ from maxtext.configs.files import Setting, user_path
 from maxtext.configs.schema import Architecture, Config, Tokenization
 from maxtext.data import cursors
 from maxtext.data.streams import Cursor
-from maxtext.errors import Damaged, InputError, accessing, note
+from maxtext.errors import Damaged, InputError, accessing, note, warn
 from maxtext.models.weights import Params
 from maxtext.parallel import peers
 from maxtext.specs.model import model_spec
@@ -35,8 +34,7 @@ def starting_point(program: Program, data: dict[str, Any]) -> Start:
     if config.enable_checkpointing and (start := _own_newest(program, data)):
         return start
     if config.load_full_state_path:
-        with peers.together():
-            return _resume(program, _find("load_full_state_path", config.load_full_state_path), data, own=False)
+        return _resume(program, _find("load_full_state_path", config.load_full_state_path), data, own=False)
     source = config.load_parameters_path
     params = load_params(program, source, data.get("the tokenizer")) if source else program.initial_params()
     return Start(program.initial_state(params), {})
@@ -49,8 +47,7 @@ def _own_newest(program: Program, data: dict[str, Any]) -> Start | None:
         steps = [path.name for path in manifest.whole_steps(folder)] if jax.process_index() == 0 else []
     for step in peers.first_hosts(steps):
         try:
-            with peers.together():
-                start = _resume(program, folder / step, data, own=True)
+            start = _resume(program, folder / step, data, own=True)
         except Damaged as error:
             damaged[step] = str(error)
             continue
@@ -58,7 +55,7 @@ def _own_newest(program: Program, data: dict[str, Any]) -> Start | None:
             for later, problem in damaged.items() if jax.process_index() == 0 else ():
                 aside = folder.parent / "damaged" / f"{later}-{datetime.now():%Y-%m-%d-%H%M%S-%f}"
                 buckets.move(folder / later, aside)
-                print(f"warning: {problem} Using step {step}. The damaged one is now {aside}.", file=sys.stderr)
+                warn(f"{problem} Using step {step}. The damaged one is now {aside}.")
         return start
     if damaged:
         raise Damaged(
@@ -69,14 +66,15 @@ def _own_newest(program: Program, data: dict[str, Any]) -> Start | None:
 
 def _resume(program: Program, path: Path, data: dict[str, Any], own: bool) -> Start:
     config = program.config
-    if from_maxtext.wrote(path):
-        return _continue_maxtext(program, path)
-    saved = manifest.read(path)
-    _check_same_model(saved, config)
-    if config.enable_diloco:
-        _check_same_replicas(path, program.layout.size("diloco"))
-    cursor = _cursor(program, saved, data, own)
-    state = _store().restore(path, program.shapes)
+    with peers.together():
+        if from_maxtext.wrote(path):
+            return _continue_maxtext(program, path)
+        saved = manifest.read(path)
+        _check_same_model(saved, config)
+        if config.enable_diloco:
+            _check_same_replicas(path, program.layout.size("diloco"))
+        cursor = _cursor(program, saved, data, own)
+    state = restoring.restore(path, program.shapes)
     for skipped in set(skipped_batches(config.skip_batches)) - set(skipped_batches(saved.config.skip_batches)):
         if skipped.start < int(state.step):
             raise InputError(
@@ -122,7 +120,7 @@ def load_params(program: Program, source: str, tokenizer: str | None = None) -> 
     if tokenizer and saved.data.get("the tokenizer", tokenizer) != tokenizer:
         keys = manifest.differences(Tokenization.model_fields, saved.config, program.config)
         note(f"these weights were trained with another tokenizer: {keys or 'its file has changed'}")
-    params = _store().restore_weights(saved.path, program.weights)
+    params = restoring.restore_weights(saved.path, program.weights)
     changes = conversions(model_spec(saved.config), program.spec)
     return {name: changes[name](weight) for name, weight in params.items()}
 
@@ -134,14 +132,8 @@ def _continue_maxtext(program: Program, path: Path) -> Start:
     return Start(state, {})
 
 
-def _store() -> Any:
-    from maxtext.checkpoint import store  # Orbax takes a second to import.
-
-    return store
-
-
 def _find(key: str, source: str) -> Path:
-    with accessing(key):
+    with peers.together(), accessing(key):
         path = manifest.find(user_path(source).absolute())
     if path is None:
         other = ", a folder with a config.json, or hf://org/name" if key == "load_parameters_path" else ""
@@ -158,7 +150,7 @@ def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: 
 
 
 def _check_same_replicas(path: Path, replicas: int) -> None:
-    (saved,) = _store().stored_shapes(path).get("inner_state.step", (replicas,))
+    (saved,) = restoring.stored_shapes(path).get("inner_state.step", (replicas,))
     if saved != replicas:
         raise InputError(
             f"Cannot resume {path}, which has {saved} replicas, with ici_diloco_parallelism x dcn_diloco_parallelism = "

@@ -1,5 +1,6 @@
 """The `train` command. It checks the settings before it imports JAX, so that a mistake shows at once."""
 
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -44,6 +45,9 @@ def main(argv: Sequence[Any]) -> None:
         note(
             f"the last {late} steps come after the last sync, so the global weights lack them. See diloco_sync_period."
         )
+    if (kept := config.keep_checkpoint_period) and kept % config.checkpoint_period:
+        every = math.lcm(kept, config.checkpoint_period)
+        note(f"keep_checkpoint_period={kept} is no multiple of checkpoint_period, so it keeps one step in {every}")
     if config.enable_wandb and not find_spec("wandb"):
         raise InputError("enable_wandb=true needs Weights & Biases. Run: pip install wandb")
 

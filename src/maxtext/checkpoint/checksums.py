@@ -1,0 +1,51 @@
+"""A checksum of an array that does not depend on how it is cut up.
+
+Each element's bits are mixed with its position, and the results are added modulo 2**32. So devices, or blocks on the
+host, each add up their own part, in any order. The mixing is one to one: a change to one element always shows.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+MODULUS = 2**32
+AT_ONCE = 2**18  # Elements, on the host.
+
+
+def on_devices(array: jax.Array) -> list[int]:
+    """What each of this host's devices finds, the first replica's first. Every host must call it."""
+    copies = sorted(_whole(array).addressable_shards, key=lambda shard: shard.replica_id)
+    return [int(np.asarray(shard.data)) for shard in copies]
+
+
+def of_block(block: np.ndarray, starts: Sequence[int], shape: Sequence[int]) -> int:
+    """The share of the block that begins at `starts`, in an array of `shape`."""
+    if block.size <= AT_ONCE:
+        with np.errstate(over="ignore"):
+            return int(_total(np, block, starts, shape))
+    axis = next(axis for axis, size in enumerate(block.shape) if size > 1)
+    first, second = np.array_split(block, 2, axis)
+    later = [start + first.shape[axis] * (each == axis) for each, start in enumerate(starts)]
+    return (of_block(first, starts, shape) + of_block(second, later, shape)) % MODULUS
+
+
+@jax.jit
+def _whole(array: jax.Array) -> jax.Array:
+    array = jax.device_put(array, jax.memory.Space.Device)  # The optimizer's may be offloaded.
+    return _total(jnp, array, [0] * array.ndim, array.shape)
+
+
+def _total(xp: Any, block: Any, starts: Sequence[int], shape: Sequence[int]) -> Any:
+    """`xp` is NumPy or JAX's twin of it. The constants are the golden ratio's and those of MurmurHash3's last mix."""
+    mixed = block.view(f"uint{8 * block.dtype.itemsize}").astype(np.uint32)
+    for axis, (start, size) in enumerate(zip(starts, block.shape, strict=True)):
+        stride = np.uint32(0x9E3779B9 * math.prod(shape[axis + 1 :]) % MODULUS)
+        positions = (xp.arange(size, dtype=np.uint32) + np.uint32(start)) * stride
+        mixed = mixed + positions.reshape(-1, *[1] * (block.ndim - axis - 1))
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        mixed = (mixed ^ (mixed >> np.uint32(shift))) * np.uint32(factor)
+    return mixed.sum(dtype=np.uint32)

@@ -1,0 +1,97 @@
+"""Reads a checkpoint's arrays onto any mesh, and verifies them there. Every host calls these at the same points."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import keystr
+
+from maxtext.checkpoint import checksums, manifest
+from maxtext.checkpoint.arrays import Arrays
+from maxtext.errors import InputError
+from maxtext.parallel import peers
+
+AVERAGED = "eval_params."  # The weights to evaluate and export, where those are not the `params.`.
+HISTORY = "history."  # Recent statistics, all 0 at first. A run can do without those that a checkpoint lacks.
+ARRAYS_AT_ONCE = 16
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    """A wrapper around an optimizer leaves the names of its arrays as they are."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {keystr(path, simple=True, separator=".").replace(".wrapped", ""): leaf for path, leaf in leaves}
+
+
+def restore(path: Path, shapes: Any, prefix: str = "") -> Any:
+    """The arrays of the step folder `path` whose names start with `prefix`, in the types and shardings of `shapes`."""
+    wanted = {prefix + name: shape for name, shape in by_name(shapes).items()}
+    with peers.together():
+        source = Arrays(path, manifest.checksums(path))
+        stores = _opened(source)
+        afresh = _check_shapes(path, {name: x.shape for name, x in stores.items() if name.startswith(prefix)}, wanted)
+    read = [name for name in wanted if not name.startswith(afresh)]
+    # An array is verified in the type in which it was saved. Those that change it go one by one, to bound the memory.
+    alike = [name for name in read if stores[name].dtype.numpy_dtype == wanted[name].dtype]
+    arrays = {}
+    for group in [alike, *([name] for name in read if name not in alike)]:
+        placed = _verified(source, {name: (stores[name], wanted[name].sharding) for name in group})
+        arrays |= {name: x if name in alike else x.astype(wanted[name].dtype) for name, x in placed.items()}
+    leaves = [arrays[name] if name in arrays else jnp.zeros_like(x, device=x.sharding) for name, x in wanted.items()]
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def restore_weights(path: Path, shapes: dict[str, Any]) -> dict[str, Any]:
+    """Those to evaluate, export or train on anew."""
+    with peers.together():
+        prefix = weights_prefix(Arrays(path))
+    return restore(path, shapes, prefix)
+
+
+def weights_prefix(arrays: Arrays) -> str:
+    return AVERAGED if any(name.startswith(AVERAGED) for name in arrays.names) else "params."
+
+
+def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    return {name: store.shape for name, store in _opened(Arrays(path)).items()}
+
+
+def _opened(source: Arrays) -> dict[str, Any]:
+    names = sorted(source.names)
+    with ThreadPoolExecutor(ARRAYS_AT_ONCE) as pool:
+        return dict(zip(names, pool.map(source.open, names), strict=True))
+
+
+def _check_shapes(path: Path, stored: dict[str, tuple[int, ...]], wanted: dict[str, Any]) -> tuple[str, ...]:
+    """Gives the prefixes of the histories that start afresh."""
+    needed = {name: shape.shape for name, shape in wanted.items()}
+    differing = sorted(name for name in stored | needed if stored.get(name) != needed.get(name))
+    for name in differing:
+        if HISTORY not in name and (name in wanted or not name.startswith(AVERAGED)):
+            has, needs = stored.get(name, "nothing"), needed.get(name, "nothing")
+            raise InputError(
+                f"{path} has {has} for the array {name}, where this run needs {needs}. Match its settings."
+            )
+    return tuple(name.partition(HISTORY)[0] + HISTORY for name in differing if name in wanted)
+
+
+def _verified(source: Arrays, places: dict[str, tuple[Any, Any]]) -> dict[str, jax.Array]:
+    """`places` has the store and the sharding of each array."""
+    with peers.together(), ThreadPoolExecutor(ARRAYS_AT_ONCE) as pool:
+        arrays = dict(zip(places, pool.map(partial(_placed, source), places.values()), strict=True))
+    found = {name: checksums.on_devices(array) for name, array in arrays.items() if source.checksums}
+    with peers.together():
+        for name, sums in found.items():
+            source.verify(name, *sums)
+    return arrays
+
+
+def _placed(source: Arrays, place: tuple[Any, Any]) -> jax.Array:
+    """Each host reads only its devices' parts, and each of those once."""
+    store, sharding = place
+    sharding = sharding or jax.device_put(0).sharding
+    indices = {repr(index): index for index in sharding.addressable_devices_indices_map(store.shape).values()}
+    parts = dict(zip(indices, source.read(*(store[index] for index in indices.values())), strict=True))
+    return jax.make_array_from_callback(store.shape, sharding, lambda index: parts[repr(index)])

@@ -1,0 +1,153 @@
+"""The store and the checksums on a few plain arrays. test_resume.py has whole runs."""
+
+import errno
+import itertools
+import os
+import random
+import shutil
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from maxtext import storage
+from maxtext.checkpoint import checksums, manifest, store
+from maxtext.errors import Damaged, RunError, Unavailable
+from tests.utils import storage_faults as faults
+from tests.utils.test_helpers import saved_steps, tiny_config
+
+VALUES = {"big": np.random.default_rng(0).normal(size=(64, 96)).astype("f"), "step": np.int32(7)}
+SHAPES = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in VALUES.items()}
+
+
+def opened(folder, **settings):
+    config = tiny_config(**{"enable_checkpointing": True, "storage_retry_seconds": 0} | settings)
+    return closing(store.Store(folder / "run/checkpoints", config, manifest.describe(config, {}, 1)))
+
+
+def save(folder, *steps, **settings):
+    with opened(folder, **settings) as saving:
+        for step in steps:
+            saving.save(step, VALUES, {"row": 12345})
+    return folder / f"run/checkpoints/{steps[-1]}"
+
+
+def read(step):
+    return manifest.read(step).cursor, {name: x.tobytes() for name, x in store.restore(step, SHAPES).items()}
+
+
+SAVED = {"row": 12345}, {name: x.tobytes() for name, x in VALUES.items()}
+
+
+def plain_checksum(array):
+    """docs/checkpoints.md's definition, in Python's integers."""
+    total = 0
+    for position, value in enumerate(array.reshape(-1)):
+        x = (int.from_bytes(value.tobytes(), "little") + position * 0x9E3779B9) % 2**32
+        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+        total += x ^ x >> 16
+    return total % 2**32
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((), "int32"), ((3, 5, 7), "float32"), ((9,), "bfloat16"), ((2, 3), "bool")]
+)
+def test_the_checksum_is_the_documented_one_on_a_device_and_in_blocks(shape, dtype, monkeypatch):
+    array = np.asarray(np.random.default_rng(1).normal(size=shape) * 100).astype(jnp.dtype(dtype))
+    monkeypatch.setattr(checksums, "AT_ONCE", 4)
+    assert checksums.on_devices(jnp.asarray(array)) == [plain_checksum(array)]
+    assert checksums.of_block(array, [0] * len(shape), shape) == plain_checksum(array)
+
+
+def checksums_on_meshes():
+    mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
+    layouts = [(), ("a",), ("b", "a"), (None, ("a", "b"))]
+    placed = (jax.device_put(VALUES["big"], NamedSharding(mesh, PartitionSpec(*axes))) for axes in layouts)
+    return [checksums.on_devices(array) for array in placed]
+
+
+@pytest.mark.cpu_only
+def test_the_checksum_does_not_depend_on_the_mesh(four_devices):
+    assert four_devices(checksums_on_meshes) == [[plain_checksum(VALUES["big"])] * 4] * 4
+
+
+def test_no_damage_to_any_file_goes_unseen(tmp_path):
+    step, chance, seen = save(tmp_path, 0), random.Random(0), set()
+    assert read(step) == SAVED
+
+    def flip(file):
+        faults.flip_a_bit(file, chance.randrange(file.stat().st_size), chance.randrange(8))
+
+    for file in [file for file in sorted(step.rglob("*")) if file.is_file() and file.stat().st_size]:
+        content = file.read_bytes()
+        for harm in (*[flip] * 6, faults.zero_a_block, faults.cut_short, os.unlink):
+            harm(file)
+            try:
+                assert read(step) == SAVED, (file, harm)
+            except Damaged as error:
+                seen.add(str(error).partition("damaged: ")[2])
+            file.write_bytes(content)
+    assert "the array big does not match its checksum." in seen
+    assert not any(mark in reason for reason in seen for mark in ("Error", "[", "0x"))
+
+
+def test_an_array_is_verified_before_it_changes_its_type(tmp_path):
+    step, halved = save(tmp_path, 0), SHAPES | {"big": jax.ShapeDtypeStruct((64, 96), jnp.bfloat16)}
+    np.testing.assert_array_equal(store.restore(step, halved)["big"], VALUES["big"].astype(jnp.bfloat16))
+    faults.flip_a_bit(faults.largest_file(step))
+    with pytest.raises(Damaged):
+        store.restore(step, halved)
+
+
+def test_orbax_alone_reads_the_arrays(tmp_path):
+    jax.tree.map(np.testing.assert_array_equal, ocp.PyTreeCheckpointer().restore(save(tmp_path, 0) / "items"), VALUES)
+
+
+def test_pruning_spares_the_period_and_what_it_did_not_account_for(tmp_path):
+    save(tmp_path, 0, 2)
+    with opened(tmp_path, max_num_checkpoints_to_keep=2, keep_checkpoint_period=6) as saving:
+        for stranger in (1, 14):
+            shutil.copytree(saving.folder / "0", saving.folder / str(stranger))
+        for step in range(4, 13, 2):
+            saving.save(step, VALUES, {})
+        with pytest.raises(RunError, match="Another job has written step 14"):
+            saving.save(14, VALUES, {})
+    assert saved_steps(tmp_path) == [0, 1, 6, 10, 12, 14]
+
+
+def test_a_mount_that_renames_no_folder(tmp_path, monkeypatch):
+    save(tmp_path, 0)
+    monkeypatch.setattr(Path, "rename", faults.failing(Path.rename, Path.is_dir, errno.EMFILE))
+    step = save(tmp_path, 1, 2, max_num_checkpoints_to_keep=2)
+    shutil.copytree(
+        step, step.with_name("3"), ignore=lambda folder, names: ["commit_success.txt"]
+    )  # As a kill leaves it.
+    assert manifest.find(tmp_path / "run") == step
+    assert read(save(tmp_path, 4)) == SAVED
+    assert sorted(os.listdir(step.parent)) == [".written_in_place", "1", "2", "4"]
+
+
+def test_a_failed_save_is_tried_again_and_then_asks_for_a_restart(tmp_path, monkeypatch):
+    attempts, settings = itertools.count(), {"async_checkpointing": False, "max_num_checkpoints_to_keep": 1}
+    faults.fail_saves(monkeypatch, errno.EIO, lambda step: step == 2 or next(attempts) < 2)
+    monkeypatch.setattr(storage, "pauses", lambda: itertools.repeat(0))
+    assert read(save(tmp_path, 1, **settings, storage_retry_seconds=60)) == SAVED
+    with pytest.raises(Unavailable, match=r"Saving step 2 .* Input/output error") as raised:
+        save(tmp_path, 2, **settings)
+    assert (raised.value.exit_code, saved_steps(tmp_path)) == (42, [1])
+
+
+def test_a_save_that_hangs_ends_at_its_time_limit(tmp_path, monkeypatch):
+    released = threading.Event()
+    faults.fail_saves(monkeypatch, errno.EIO, lambda step: released.wait())
+    with pytest.raises(Unavailable, match="async_checkpointing_timeout_secs=1"):
+        save(tmp_path, 0, async_checkpointing_timeout_secs=1)
+    released.set()
+    assert not saved_steps(tmp_path)
