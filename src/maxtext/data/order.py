@@ -26,6 +26,10 @@ class _GrainOrder:
         from grain.experimental import index_shuffle  # Takes a second, which synthetic data need not pay.
 
         self.items, self.epochs, self.seed, self.shuffle = items, epochs, seed, index_shuffle
+        # Grain's cipher has log2 of the last index as its bits, rounded up to an even number of 16 or more. That is one
+        # too few if the last index is 4**8, 4**9 and so on: it is read as 0, and never comes out. So it stays in place.
+        last = items - 1
+        self.shuffled = last if last >= 4**8 and last.bit_count() == 1 and last.bit_length() % 2 else items
 
     def __len__(self) -> int:
         return self.items * self.epochs
@@ -34,7 +38,9 @@ class _GrainOrder:
         epoch, index = divmod(position, self.items)
         if epoch >= self.epochs:
             raise IndexError(position)
-        return index if self.seed is None else self.shuffle(index, self.items - 1, (self.seed + epoch) % 2**32, 4)
+        if self.seed is None or index == self.shuffled:
+            return index
+        return self.shuffle(index, self.shuffled - 1, (self.seed + epoch) % 2**32, 4)
 
 
 class BlockOrder:
