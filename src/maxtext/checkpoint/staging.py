@@ -1,14 +1,14 @@
 """Makes a folder appear whole or not at all."""
 
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from maxtext import storage
+from maxtext.configs import partials
 from maxtext.configs.files import user_path
-from maxtext.errors import InputError, RunError, accessing, brief
+from maxtext.errors import InputError, RunError, accessing, brief, curable
 
 
 def vacant(name: str) -> Path:
@@ -17,7 +17,7 @@ def vacant(name: str) -> Path:
         raise InputError(f"{name}: only a local folder is written. Give one, and copy it afterwards.")
     with accessing(name):
         path = Path(os.path.realpath(user_path(name)))
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if storage.is_file(path) or storage.children(path):
             raise InputError(f"{name} exists and is not an empty folder. Remove it, or give another.")
         if path == Path.cwd() or os.path.ismount(path):
             raise InputError(f"{name} is the current folder or a mount, which cannot be replaced. Give one inside it.")
@@ -27,13 +27,13 @@ def vacant(name: str) -> Path:
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """A hidden folder beside `path`, which takes its name if all goes well, and is removed otherwise."""
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}")
-    with accessing(path):
-        partial.mkdir(parents=True)
-    try:
-        yield partial
-        partial.rename(path)  # This fails if something has been put there meanwhile.
-    except OSError as error:
-        raise RunError(f"Writing {path} failed: {error.strerror or brief(error)}. Nothing was kept.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with partials.draft_in(path.parent, path.name) as partial:
+        storage.patiently(path, lambda: partial.mkdir(exist_ok=True))
+        try:
+            yield partial
+            partial.rename(path)  # This fails if something has been put there meanwhile.
+        except OSError as error:
+            if curable(error):
+                with accessing(f"Writing {path}"):
+                    raise
+            raise RunError(f"Writing {path} failed: {error.strerror or brief(error)}. Nothing was kept.") from error
