@@ -5,11 +5,13 @@ Values stay the text that was typed. The schema gives them their types, so `run_
 
 import json
 import os
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
+from maxtext import storage
 from maxtext.configs import buckets
 from maxtext.errors import InputError, accessing, brief
 
@@ -20,6 +22,7 @@ MAXTEXT_FOLDERS = ("src/maxtext/configs/", "src/MaxText/configs/", "MaxText/conf
 MAX_BYTES = 2**20
 MAX_DEPTH = 8
 MAX_JSON_DEPTH = 100
+MAX_PARENTS = 100
 
 
 class Setting(NamedTuple):
@@ -31,9 +34,9 @@ Settings = dict[str, Setting]
 
 
 class _Loader(yaml.BaseLoader):
-    """Refuses a key that is given twice, deep nesting, and aliases of lists or maps, which can grow without bound."""
+    """Refuses a key that is given twice, deep nesting, and aliases that can grow without bound."""
 
-    depth = 0
+    depth = aliased = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         alias, mark = self.check_event(yaml.AliasEvent), self.peek_event().start_mark
@@ -44,6 +47,9 @@ class _Loader(yaml.BaseLoader):
         self.depth -= 1
         if alias and not isinstance(node, yaml.ScalarNode):
             raise yaml.MarkedYAMLError(problem="an alias can only stand for a single value", problem_mark=mark)
+        self.aliased += len(node.value) if alias else 0
+        if self.aliased > MAX_BYTES:
+            raise yaml.MarkedYAMLError(problem=f"aliases stand for over {MAX_BYTES:,} characters", problem_mark=mark)
         return node
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
@@ -60,10 +66,30 @@ def user_path(text: str) -> Path:
     return buckets.path(text) if "://" in text else Path(os.path.expanduser(text))
 
 
-def parse_json(text: str) -> Any:
-    """Raises ValueError, also for nesting past the limit."""
+class RepeatedKey(ValueError):
+    """JSON's own readers keep the last value, and say nothing."""
+
+
+def unique_keys(pairs: list[tuple[str, Any]], only: str | None = None) -> dict[str, Any]:
+    """A JSON object, in which no key, or not the key `only`, stands twice. A plain value may, if it is the same."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        for key, value in pairs:
+            same = value is found[key] or (not isinstance(value, dict | list) and value == found[key])
+            if not same and only in (None, key):
+                raise RepeatedKey(f"{brief(key, 80)!r} is given twice; keep or rename one")
+    return found
+
+
+@cache
+def _decoder(only: str | None) -> json.JSONDecoder:
+    return json.JSONDecoder(object_pairs_hook=partial(unique_keys, only=only))
+
+
+def parse_json(text: str, only: str | None = None) -> Any:
+    """Raises ValueError, also for a repeated key and for nesting past the limit. The caller reads the key `only`."""
     try:
-        content = json.loads(text)
+        content = _decoder(only).decode(text)
         level = [content]
         for _ in range(MAX_JSON_DEPTH + 1):
             containers = [item for item in level if isinstance(item, dict | list)]
@@ -85,11 +111,11 @@ def parse_yaml(text: str, source: object) -> Any:
         raise InputError(f"{source} is not valid YAML: {brief(error)}.") from error
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES, kind: str = "a config file") -> str:
+    if len(content := buckets.head(path, limit + 1)) > limit:
+        raise InputError(f"{path} is larger than {limit >> 20} MiB, the limit for {kind}.")
     with accessing(path):
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config file.")
-        return path.read_text(encoding="utf-8-sig")
+        return content.decode("utf-8-sig")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -109,10 +135,9 @@ def find(name: str, beside: Path = Path()) -> Path:
     if "://" in name:
         return buckets.local_copy(user_path(name))
     packaged = next((name.removeprefix(folder) for folder in MAXTEXT_FOLDERS if name.startswith(folder)), name)
-    with accessing(f"Config file {brief(name)}"):
-        for path in (beside / user_path(name), CONFIGS / packaged):
-            if path.is_file():
-                return path
+    for path in (beside / user_path(name), CONFIGS / packaged):
+        if storage.is_file(path):
+            return path
     raise InputError(f"Config file {name} does not exist in {beside.absolute()} or {CONFIGS}. Check the path.")
 
 
@@ -122,6 +147,8 @@ def load(path: Path, children: tuple[Path, ...] = ()) -> Settings:
         raise InputError(f"base_config of {children[-1]} leads back to {path}. Remove the loop.")
     if path.resolve() == (CONFIGS / "base.yml").resolve():
         return {}
+    if len(children) > MAX_PARENTS:
+        raise InputError(f"{children[0]} has over {MAX_PARENTS} base_config files above it, the limit. Merge some.")
     content = read_yaml(path)
     parent = str(content.pop("base_config", ""))
     inherited = load(find(parent, path.parent), (*children, path.resolve())) if parent else {}

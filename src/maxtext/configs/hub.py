@@ -4,33 +4,39 @@ import re
 from pathlib import Path
 from typing import Any
 
+from maxtext import storage
 from maxtext.configs import buckets
-from maxtext.configs.files import parse_json, user_path
-from maxtext.errors import InputError, accessing, brief
+from maxtext.configs.files import parse_json, read_text, user_path
+from maxtext.errors import InputError, brief, curable
 
 PREFIX = "hf://"
 MAX_JSON_BYTES = 2**27  # The largest tokenizer files have a quarter of this.
 
 
 def names_a_model(source: str) -> bool:
-    return "://" in source or user_path(source).is_dir()
+    return "://" in source or storage.is_folder(user_path(source))
 
 
 def locate(source: str, name: str) -> Path | None:
     """The file `name` of the model, downloaded if need be, or None if the model has no such file."""
     if not source.startswith(PREFIX):
         path = user_path(source) / name
-        with accessing(brief(source)):
-            return buckets.local_copy(path) if path.is_file() else None
+        return buckets.local_copy(path) if storage.is_file(path) else None
+    return storage.patiently(f"Fetching {name} of {source}", lambda: _download(source, name))
 
+
+def _download(source: str, name: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download  # Slow to import, and local models never need it.
 
     repository, _, revision = source.removeprefix(PREFIX).partition("@")
     try:
         return Path(hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:  # The client passes on the errors of whichever HTTP library it uses.
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+        unanswered = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not unanswered:
             return None
+        if curable(reason := error.__cause__ if unanswered else error):
+            raise ConnectionError(brief(reason)) from error
         raise InputError(
             f"Cannot fetch {name} of {source}: {brief(error)} "
             "Check the name, set HF_TOKEN for a gated model, or give a local folder."
@@ -42,10 +48,9 @@ def tokenizer_file(source: str) -> tuple[Path, str]:
     name = source
     if not source.startswith(PREFIX):
         local = user_path(source)
-        with accessing(f"tokenizer_path={source}"):
-            if local.is_file():
-                return local, str(local.parent)
-        if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", source) and not local.parent.exists():
+        if storage.is_file(local):
+            return local, str(local.parent)
+        if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", source) and not storage.exists(local.parent):
             name = PREFIX + source  # MaxText's form of a hub id.
     if path := locate(name, "tokenizer.json"):
         return path, name
@@ -53,10 +58,7 @@ def tokenizer_file(source: str) -> tuple[Path, str]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with accessing(path):
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise InputError(f"{path} is larger than {MAX_JSON_BYTES >> 20} MiB, the limit for a JSON file.")
-        text = path.read_text(encoding="utf-8-sig")
+    text = read_text(path, MAX_JSON_BYTES, "a JSON file")
     try:
         content = parse_json(text)
     except ValueError as error:

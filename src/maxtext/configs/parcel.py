@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
+from maxtext.configs.files import parse_json
 from maxtext.errors import InputError
 
 FLAG = "--settings="
@@ -35,7 +36,7 @@ def unpack(words: Sequence[str]) -> tuple[list[str], dict[str, object]]:
     settings: dict[str, object] = {}
     for word in (word for word in words if word.startswith(FLAG)):
         try:
-            settings |= dict(json.loads(base64.urlsafe_b64decode(word.removeprefix(FLAG))))
-        except (ValueError, TypeError, RecursionError) as error:
+            settings |= dict(parse_json(base64.urlsafe_b64decode(word.removeprefix(FLAG)).decode()))
+        except (ValueError, TypeError) as error:
             raise InputError(f"{FLAG} is damaged. The launch command writes it.") from error
     return [word for word in words if not word.startswith(FLAG)], settings

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from maxtext import storage
 from maxtext.configs import files, hub, huggingface
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.errors import InputError, accessing, brief, suggestion
@@ -10,7 +11,8 @@ from maxtext.errors import InputError, accessing, brief, suggestion
 def preset_files(beside: Path) -> dict[str, Path]:
     """A preset is looked for in models/ beside the user's config file, one folder up, in the package, then here."""
     folders = [beside / "models", beside.absolute().parent / "models", CONFIGS / "models", Path("models")]
-    return {path.stem: path for folder in reversed(folders) for path in folder.glob("*.yml")}
+    found = (path for folder in reversed(folders) for path in storage.children(folder))
+    return {path.stem: path for path in found if path.suffix == ".yml"}
 
 
 def model_settings(name: str, beside: Path) -> Settings:

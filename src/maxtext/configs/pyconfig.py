@@ -19,7 +19,9 @@ def initialize(argv: Sequence[Any], in_use: Sequence[str] = (), **overrides: Any
 
     The caller reads the keys `in_use`, whatever the others say.
     """
-    config, unused = resolve(*given_by(argv, **overrides))
+    given, beside = given_by(argv, **overrides)
+    _be_patient(given)
+    config, unused = resolve(given, beside)
     storage.patience = config.storage_retry_seconds
     if unused := [phrase for phrase in unused if phrase.partition(" ")[0] not in in_use]:
         note(f"without effect here: {'; '.join(unused)}")
@@ -32,12 +34,21 @@ initialize_pydantic = initialize
 def given_by(argv: Sequence[Any], **overrides: Any) -> tuple[Settings, Path]:
     """What the user set in files, arguments and variables, and the folder of their file."""
     arguments, packed = parcel.unpack([str(argument) for argument in argv[1:]])
-    path = CONFIGS / "base.yml"
+    name = ""
     if arguments and arguments[0].lower().endswith((".yml", ".yaml")) and not re.match(r"\w+=", arguments[0]):
-        path = files.find(arguments.pop(0))
+        name = arguments.pop(0)
     direct = {key: Setting(value, "from launch") for key, value in packed.items()} | _from_arguments(arguments)
-    direct |= {key: Setting(value, "an argument") for key, value in overrides.items()}
-    return files.load(path) | _with_environment(direct), path.parent
+    direct = _with_environment(direct | {key: Setting(value, "an argument") for key, value in overrides.items()})
+    _be_patient(direct)
+    path = files.find(name) if name else CONFIGS / "base.yml"
+    return files.load(path) | direct, path.parent
+
+
+def _be_patient(known: Settings) -> None:
+    """From what is known so far, as the config file and the model's own files can be in a bucket too."""
+    setting = known.get("storage_retry_seconds")
+    if setting and "${" not in str(setting.value):
+        storage.patience = values.typed("storage_retry_seconds", setting)
 
 
 def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]:

@@ -6,31 +6,50 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-from maxtext.configs.files import Setting, Settings, parse_yaml
+from maxtext.configs.files import MAX_BYTES, Setting, Settings, parse_yaml
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, brief, suggestion
 
 NULLS = ("", "none", "null", "~")
 VERBATIM = ("prompt",)  # Users' own text: never a null, a quoted string or a reference.
+MAX_REFERENCE_DEPTH = 32
 
 
 def interpolate(settings: Settings, only: str | None = None) -> Settings:
     """Replaces each ${other_key} by that key's value, in all settings or `only` in one."""
+    expanded: dict[str, Any] = {}  # Each key once, however often it is referred to.
+    depths: dict[str, int] = {}
 
     def expand(key: str, parents: tuple[str, ...] = ()) -> Any:
+        if len(parents) + depths.setdefault(key, 0) > MAX_REFERENCE_DEPTH:
+            raise InputError(
+                f"{parents[-1]} ({settings[parents[-1]].origin}) has ${{key}} references more than "
+                f"{MAX_REFERENCE_DEPTH} deep, the limit. Write some values out."
+            )
         value, origin = settings[key]
         if key in VERBATIM or not isinstance(value, str):
             return value
+        inserted = 0
 
         def lookup(match: re.Match[str]) -> str:
+            nonlocal inserted
             other = match[1]
             if other not in settings:
                 raise InputError(f"{key} ({origin}) refers to ${{{other}}}, not a key.{suggestion(other, settings)}")
             if other in (key, *parents):
                 raise InputError(f"{key} ({origin}) refers back to itself through ${{{other}}}. Give it a value.")
-            return str(expand(other, (key, *parents)))
+            text = str(expand(other, (key, *parents)))
+            depths[key], inserted = max(depths[key], depths[other] + 1), inserted + len(text)
+            if inserted > MAX_BYTES:
+                raise InputError(
+                    f"The ${{key}} references of {key} ({origin}) stand for over {MAX_BYTES:,} characters, the limit. "
+                    "Use fewer."
+                )
+            return text
 
-        return re.sub(r"\$\{([^{}]*)\}", lookup, value)
+        if key not in expanded:
+            expanded[key] = re.sub(r"\$\{([^{}]*)\}", lookup, value)
+        return expanded[key]
 
     return {key: setting._replace(value=expand(key)) for key, setting in settings.items() if only in (None, key)}
 
