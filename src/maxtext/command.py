@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import NoReturn
 
-from maxtext.configs.files import CONFIGS, user_path
-from maxtext.errors import CommandError, InputError, Stopped, Unavailable, accessing
+from maxtext.configs.files import CONFIGS
+from maxtext.configs.outputs import check_writable as check_writable
+from maxtext.errors import CommandError, Stopped, Unavailable
 
 ARGUMENTS = """
 Arguments are an optional YAML file, then key=value pairs. M_KEY=value in the environment sets a key too.
@@ -55,19 +56,3 @@ def _terminate(number: int, frame: FrameType | None) -> NoReturn:
     again.daemon = True
     again.start()
     sys.exit(128 + number)
-
-
-def check_writable(key: str, name: str) -> None:
-    """Now, and not after minutes of work."""
-    if not name:
-        return
-    path = user_path(name)
-    if "://" in name:
-        with accessing(f"{key}={name}"):
-            if not user_path("/".join(name.split("/")[:3])).exists():
-                raise InputError(f"{key}={name} is in a bucket that does not exist. Check its name.")
-        return
-    with accessing(f"{key}={name}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"{key}={name} cannot be written. Give the path of a file in a folder of yours.")

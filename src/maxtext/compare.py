@@ -11,7 +11,8 @@ from maxtext.comparison.gaps import coverage, gaps, verdict, weakness
 from maxtext.comparison.page import page
 from maxtext.comparison.runs import read_run
 from maxtext.configs.files import user_path
-from maxtext.errors import InputError, RunError, accessing
+from maxtext.configs.outputs import check_replaceable, write_report
+from maxtext.errors import InputError, RunError
 
 REPORTING_TOLERANCE = 1e-4
 
@@ -31,6 +32,7 @@ def main(argv: Sequence[Any]) -> None:
       python -m maxtext.compare olmo_core.csv replay.jsonl --tolerance 1e-4
     """
     options = _options(argv)
+    check_replaceable("report_file", user_path(options.report_file))
     names = options.a, options.b
     a, b = (read_run(user_path(name), first) for name, first in zip(names, options.first_steps, strict=True))
     tolerance = REPORTING_TOLERANCE if options.tolerance is None else options.tolerance
@@ -44,8 +46,7 @@ def main(argv: Sequence[Any]) -> None:
         parts = "-" if gap.first_beyond is None else gap.first_beyond
         print(f"{gap.metric:<{width}}  {gap.steps:>5}  {gap.largest:>11.1e}  {gap.largest_at:>7}  {parts:>13}")
     summary, notes = verdict(found, tolerance), coverage(a, b, found)
-    with accessing(f"--report-file {options.report_file}"):
-        user_path(options.report_file).write_text(page(names, (a, b), found, summary, notes), "utf-8", "replace")
+    write_report(user_path(options.report_file), page(names, (a, b), found, summary, notes))
     print("", *notes, f"Curves: {options.report_file}", summary, sep="\n")
     if options.tolerance is not None and found[0].first_beyond is not None:
         raise RunError(f"The runs differ by more than --tolerance {tolerance:g}.")

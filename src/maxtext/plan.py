@@ -12,8 +12,9 @@ from typing import Any
 
 from maxtext.command import check_writable, run
 from maxtext.configs.files import user_path
+from maxtext.configs.outputs import write_report
 from maxtext.configs.pyconfig import initialize
-from maxtext.errors import InputError, RunError, accessing, brief, note
+from maxtext.errors import InputError, RunError, brief, note
 from maxtext.planner import report
 from maxtext.planner.page import page
 from maxtext.planner.report import Row
@@ -73,9 +74,9 @@ def main(argv: Sequence[Any]) -> None:
     if config.report_file:
         as_page = config.report_file.lower().endswith(".html")
         facts = report.as_json(best) | {"ranked": [report.as_json(row) for row in ranked]}
-        with accessing(f"report_file={config.report_file}"):
-            text = page(best, ranked) if as_page else json.dumps(facts, indent=2) + "\n"
-            user_path(config.report_file).write_text(text, encoding="utf-8")
+        write_report(
+            user_path(config.report_file), page(best, ranked) if as_page else json.dumps(facts, indent=2) + "\n"
+        )
     if not best.fits:
         raise RunError("The job does not fit, or not surely. --search looks for a layout and a remat policy that do.")
 

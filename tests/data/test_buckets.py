@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from contextlib import closing
 
@@ -9,11 +10,13 @@ import numpy as np
 import pytest
 from moto.server import ThreadedMotoServer
 
-from maxtext import export
+from maxtext import export, storage
 from maxtext.checkpoint import lease
 from maxtext.configs.files import user_path
 from maxtext.data.loader import Loader
 from maxtext.errors import InputError, RunError
+from maxtext.metrics import mirror
+from maxtext.metrics.json_lines import json_lines
 from maxtext.trainers.pre_train.train import main
 from tests.data.test_formats import FILES, ids, rows, texts
 from tests.utils.test_helpers import maths, run_arguments, text_settings, tiny_config, train
@@ -83,3 +86,35 @@ def test_a_lease_keeps_a_second_job_out_until_it_expires(bucket, monkeypatch):
         monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.5)
         with closing(lease.Lease(bucket / "leased")), pytest.raises(RunError, match="taken over"):
             first.check()
+
+
+def test_a_metrics_file_in_a_bucket_is_replaced_only_by_its_own_run(bucket):
+    (file := bucket / "kept/m").write_text(earlier := '{"step": 0, "run_name": "first", "a": 1}\n')
+    with pytest.raises(InputError, match="s3://tests/kept/m holds the records of the run first"):
+        mirror.Mirror(tiny_config(run_name="other", metrics_file=file), True)
+    again = mirror.Mirror(tiny_config(run_name="first", metrics_file=file), True)
+    with closing(again), json_lines(again.config, 0) as write:
+        write(0, {"a": 2})
+    assert [path.read_text() for path in storage.children(file.parent)] == [earlier.replace("1", "2"), earlier]
+
+
+def test_an_upload_that_fails_or_stalls_holds_nothing_up(bucket, monkeypatch, capsys):
+    file, answered = bucket / "flaky/m", threading.Event()
+    uploads = mirror.Mirror(tiny_config(run_name="run", metrics_file=file), True)
+
+    def reset(*arguments):
+        answered.wait()
+        raise ConnectionResetError
+
+    with json_lines(uploads.config, 0) as write:
+        write(0, {"a": 1})
+    with monkeypatch.context() as patch:
+        patch.setattr(file.fs, "pipe_file", reset)
+        patch.setattr(mirror, "WAIT_SECONDS", 0)
+        patch.setattr(storage, "patience", 0)
+        uploads.upload()
+        answered.set()
+        uploads.close()
+    assert f"stays in {uploads.folder}" in capsys.readouterr().err and not storage.exists(file)
+    uploads.close()
+    assert json.loads(file.read_text())["a"] == 1

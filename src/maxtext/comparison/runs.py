@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from maxtext.errors import InputError, accessing, brief, note
+from maxtext import storage
+from maxtext.errors import InputError, brief, note
 
 Run = dict[str, dict[int, float]]  # Metric to step to value.
 STEP_NAMES = ("step", "_step", "global_step")
@@ -25,14 +26,18 @@ OLMO_PREFIXES = ("train/", "optim/", "throughput/")
 
 def read_run(path: Path, first_step: int | None = None) -> Run:
     """`first_step` is the number that the file gives to the first update. By default its names tell."""
-    if path.is_dir():
-        files = sorted(path.glob("*.jsonl"))
+    if storage.is_folder(path):
+        files = [file for file in storage.children(path) if file.suffix == ".jsonl"]
         if len(files) != 1:
             raise InputError(f"{path} holds {len(files)} .jsonl files. Give the run's metrics_file itself.")
         path = files[0]
+    return storage.patiently(path, lambda: _read(path, first_step))
+
+
+def _read(path: Path, first_step: int | None) -> Run:
     run: Run = {}
     run_names = set()
-    with accessing(path), path.open(encoding="utf-8-sig", newline="") as file:
+    with path.open(encoding="utf-8-sig", newline="") as file:
         for line, record in (_csv_records if path.suffix.lower() == ".csv" else _json_records)(path, file):
             steps = [value for name, value in record.items() if name.lower() in STEP_NAMES]
             if not steps or not _is_number(steps[0]) or steps[0] % 1:

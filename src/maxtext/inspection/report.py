@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from maxtext.errors import accessing
+from maxtext.configs.outputs import write_report
 from maxtext.inspection.collectives import Collective
 
 
@@ -60,8 +60,7 @@ class Report:
         return "\n".join(f"{label:<26}{value}" for label, value in self.rows())
 
     def write(self, path: Path) -> None:
-        with accessing(f"report_file={path}"):
-            path.write_text(self._page() if path.suffix.lower() == ".html" else self._json(), encoding="utf-8")
+        write_report(path, self._page() if path.suffix.lower() == ".html" else self._json())
 
     def _json(self) -> str:
         derived = {"fits": self.fits, "activation_bytes_per_device": self.activation_bytes_per_device}

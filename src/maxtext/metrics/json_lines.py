@@ -1,65 +1,144 @@
-"""`metrics_file`: one flat JSON object a step."""
+"""`metrics_file`: one flat JSON object a step. Each has its run's name, which tells whose file it is."""
 
+import codecs
 import errno
+import fcntl
 import json
 import os
+import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
+from maxtext import storage
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
-from maxtext.errors import InputError, accessing
+from maxtext.errors import InputError, brief, cause, curable, note, warn
 from maxtext.metrics.report import Record, Writer
+
+MAX_LINE_BYTES = 2**24
+END = b"}\n"
+
+
+class Kept(NamedTuple):
+    end: int = 0  # Of the last record that stays.
+    step: int | None = None  # That record's, if more can be added to it.
+    dropped: int = 0  # The whole records after it.
 
 
 @contextmanager
 def json_lines(config: Run, first_step: int) -> Iterator[Writer]:
     """A resumed run first drops the records of the steps that it will repeat."""
     path = user_path(config.metrics_file)
-    with accessing(f"metrics_file={config.metrics_file}"):
+    file = storage.patiently(f"metrics_file={path}", lambda: _File(path, config.run_name, first_step))
+    with closing(file):
+        yield file.write
+
+
+class _File:
+    """What a mount does not take for a while waits in `unsent`, and goes with the next record."""
+
+    def __init__(self, path: Path, run_name: str, first_step: int) -> None:
+        self.path, self.run_name, self.unsent, self.failing = path, run_name, b"", False
+        self.replaced = b""  # What the file has from `start` on.
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0)  # noqa: SIM115
-    last_step, on_disk = None, path.is_file()
+        self.file = open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0)  # noqa: SIM115
+        try:
+            self.on_disk = os.path.isfile(self.file.fileno())  # And not a pipe or a terminal.
+            self.start, self.last_step, _ = self._cut_back(first_step) if self.on_disk else Kept()
+        except BaseException:
+            self.file.close()
+            raise
 
-    def write(step: int, record: Record) -> None:
-        nonlocal last_step
-        if step == last_step and on_disk:  # One write continues the last line, so it is whole at every moment.
-            put(f", {json.dumps(record)[1:]}\n".encode(), replaced=b"}\n")
+    def write(self, step: int, record: Record) -> None:
+        if step == self.last_step and self.on_disk:  # One write continues the last line, so it is always whole.
+            if not self.unsent:
+                self.start, self.replaced = self.start - len(END), END
+            self.unsent = self.unsent.removesuffix(END) + f", {json.dumps(record)[1:]}\n".encode()
         else:
-            put(f"{json.dumps({'step': step, 'run_name': config.run_name, **record})}\n".encode())
-        last_step = step
+            self.unsent += f"{json.dumps({'step': step, 'run_name': self.run_name, **record})}\n".encode()
+        self.last_step = step
+        with self._unless_passing():
+            self._send()
 
-    def put(data: bytes, replaced: bytes = b"") -> None:
-        start = file.seek(-len(replaced), os.SEEK_CUR) if on_disk else 0
-        if file.write(data) < len(data) and on_disk:  # A disk that fills takes a part, and reports nothing.
-            file.seek(start)
-            file.truncate(start + file.write(replaced))
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+    def close(self) -> None:
+        with self._unless_passing(), self.file:  # A mounted bucket uploads now.
+            if self.failing:
+                self.failing = False
+                self._send()
 
-    with file:
-        if on_disk:
-            end, last_step = _records_to_keep(path, first_step, config.run_name)
-            file.seek(file.truncate(end))
-        yield write
+    def _send(self) -> None:
+        if self.on_disk:
+            self.file.seek(self.start)
+        if self.file.write(self.unsent) < len(self.unsent) and self.on_disk:
+            self.file.seek(self.start)  # A disk that fills takes a part, and reports nothing.
+            self.file.truncate(self.start + self.file.write(self.replaced))
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
+        self.start, self.unsent, self.replaced, self.failing = self.start + len(self.unsent), b"", b"", False
+
+    @contextmanager
+    def _unless_passing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not (self.on_disk and curable(error)):
+                raise
+            if not self.failing:
+                warn(f"metrics_file={self.path}: {cause(error)}. It lacks the newest records until a write succeeds.")
+            self.failing = True
+
+    def _cut_back(self, first_step: int) -> Kept:
+        try:
+            fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise InputError(f"Another job is writing metrics_file={self.path}. Give another path.") from error
+        except OSError:
+            pass  # A mount without locks.
+        with self.path.open("rb") as file:
+            kept = records_to_keep(file, self.path, first_step, self.run_name)
+        if kept.dropped and not kept.end:  # No checkpoint says that they are this run's, and not a namesake's.
+            copy = self.path.with_name(f"{self.path.name}.{datetime.now():%Y-%m-%d-%H%M%S-%f}")
+            shutil.copyfile(self.path, copy)
+            note(f"metrics_file starts again. Its {kept.dropped} record(s) are kept beside it, in {copy.name}")
+        self.file.truncate(kept.end)
+        return kept
 
 
-def _records_to_keep(path: Path, first_step: int, run_name: str) -> tuple[int, int | None]:
-    """Where the last whole record of a step before `first_step` ends, and that step."""
-    kept: tuple[int, int | None] = 0, None
-    with path.open("rb") as file:
-        start = file.readline(2**20).strip()
-        if start and not (b'"step"' in start or b'{"step"'.startswith(start)):
-            raise InputError(f"metrics_file={path} holds something other than metrics. Give another path.")
-        file.seek(0)
-        while first_step and (line := file.readline()).endswith(b"\n"):
-            step, name = -1, run_name
-            with suppress(ValueError, KeyError, TypeError):
-                record = json.loads(line)
-                step, name = int(record["step"]), record["run_name"]
-            if name != run_name:
-                raise InputError(f"metrics_file={path} holds the records of the run {name}. Give another path.")
-            if step >= first_step:
-                break
-            kept = file.tell(), step if line.endswith(b"}\n") else None
+def records_to_keep(file: BinaryIO, path: Path, first_step: int, run_name: str) -> Kept:
+    """Those before `first_step`. It refuses another's file, and one whose rest holds anything but this run's."""
+    kept, end, seen, stranger = Kept(), 0, False, False
+    while line := file.readline(MAX_LINE_BYTES):
+        end += len(line)
+        text = line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")  # A crash can leave zeros.
+        step, name = _step_and_name(text)
+        if step is not None and name != run_name:
+            raise InputError(f"metrics_file={path} holds the records of the run {brief(name)}. Give another path.")
+        if step is None:
+            stranger |= bool(text) and not _cut_short(text, run_name, seen)
+        elif step < first_step and line.endswith(b"\n") and not kept.dropped:
+            kept, stranger = Kept(end, step if line.endswith(END) else None), False
+        else:
+            kept = kept._replace(dropped=kept.dropped + 1)
+        seen |= step is not None
+        if stranger and not seen:
+            break
+    if stranger:
+        raise InputError(f"metrics_file={path} holds something other than metrics. Give another path.")
     return kept
+
+
+def _step_and_name(text: bytes) -> tuple[int | None, str]:
+    with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        record = json.loads(text)
+        return int(record["step"]), record["run_name"]
+    return None, ""
+
+
+def _cut_short(text: bytes, run_name: str, after_a_record: bool) -> bool:
+    """Whether it is the start of one of this run's records, as a kill leaves it."""
+    text, start = re.sub(rb"\d+", b"0", text, count=1), json.dumps({"step": 0, "run_name": run_name})[:-1].encode()
+    torn = after_a_record and text.startswith(b'{"step": 0') and not text.endswith(b"}")
+    return torn or start.startswith(text) or text.startswith(start)

@@ -4,9 +4,11 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
+from maxtext import storage
 from maxtext.configs.schema import Run
-from maxtext.errors import InputError, RunError, accessing, brief
+from maxtext.errors import InputError, RunError, brief, cause, curable, warn
 from maxtext.metrics.console import log_evaluation, log_line, progress_bar
 from maxtext.metrics.json_lines import json_lines
 from maxtext.metrics.report import Record, Writer
@@ -43,26 +45,49 @@ def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
     from tensorboardX.proto.event_pb2 import Event, SessionLog
     from tensorboardX.summary import scalar
 
-    with accessing(f"base_output_directory: {config.tensorboard_dir}"):
-        config.tensorboard_dir.mkdir(parents=True, exist_ok=True)
-        # The suffix keeps a restart within the same second from overwriting the last process's file.
-        events = EventsWriter(str(config.tensorboard_dir / "events"), f".{first_step}")
-    # At this mark, TensorBoard drops what earlier processes wrote from this step on.
-    events.write_event(Event(wall_time=time.time(), step=first_step, session_log=SessionLog(status=SessionLog.START)))
+    def begin(step: int) -> Any:
+        folder.mkdir(parents=True, exist_ok=True)
+        # The library's name has whole seconds. The suffix keeps a file from replacing another, and sorts them.
+        events = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        # At this mark, TensorBoard drops what earlier files have from this step on.
+        events.write_event(Event(wall_time=time.time(), step=step, session_log=SessionLog(status=SessionLog.START)))
+        return events
+
+    @contextmanager
+    def unless_passing() -> Iterator[None]:
+        """On a mounted bucket, a flush is an upload. A file that fails can end in half an event, so it is left."""
+        nonlocal events
+        try:
+            yield
+        except OSError as error:
+            if not curable(error):
+                raise
+            if events:
+                warn(f"Writing to {folder} failed: {cause(error)}. TensorBoard will lack some steps.")
+            events = None
 
     def write(step: int, record: Record) -> None:
-        for name, value in record.items():
-            events.write_event(Event(wall_time=time.time(), step=step, summary=scalar(name, value)))
-        if step % config.log_period == 0:
-            events.flush()
+        nonlocal events
+        with unless_passing():
+            if not events and step % config.log_period:
+                return
+            events = events or begin(step)
+            for name, value in record.items():
+                events.write_event(Event(wall_time=time.time(), step=step, summary=scalar(name, value)))
+            if step % config.log_period == 0:
+                events.flush()
 
+    folder = config.tensorboard_dir
+    events = storage.patiently(f"base_output_directory: {folder}", lambda: begin(first_step))
     try:
         yield write
     finally:
         try:
-            events.close()
+            with unless_passing():
+                if events:
+                    events.close()
         except OSError as error:
-            raise RunError(f"Writing to {config.tensorboard_dir} failed: {error}.") from error
+            raise RunError(f"Writing to {folder} failed: {error}.") from error
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from maxtext.errors import accessing
+from maxtext.configs.outputs import write_report
 from maxtext.trainers.checking.outcome import Outcome
 from maxtext.trainers.checking.speed import Speed
 
@@ -42,8 +42,7 @@ class Report:
         return [("Speed", measured + unknown), ("Planned", planned), verdict]
 
     def write(self, path: Path) -> None:
-        with accessing(f"report_file={path}"):
-            path.write_text(self._page() if path.suffix.lower() == ".html" else self._json(), encoding="utf-8")
+        write_report(path, self._page() if path.suffix.lower() == ".html" else self._json())
 
     def _json(self) -> str:
         facts = asdict(self)

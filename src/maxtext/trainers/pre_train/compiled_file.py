@@ -11,7 +11,7 @@ import jax
 from jax.experimental import serialize_executable
 
 import maxtext
-from maxtext.configs import buckets
+from maxtext.configs import buckets, outputs
 from maxtext.configs.derived import phases
 from maxtext.configs.schema import Batching, Data, Diloco, Model, Optimization, Speed
 from maxtext.data.instance_filter import weighs_ranks
@@ -33,6 +33,7 @@ POLICY = "policy in use"  # It is not compared, as remat_policy=auto may have st
 
 def write(path: Path, program: Program, compiled: jax.stages.Compiled) -> None:
     key = f"compiled_trainstep_file={path}"
+    outputs.check_replaceable("compiled_trainstep_file", path)
     with accessing(key), buckets.written_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.writestr("made_for.json", json.dumps(_made_for(program) | {POLICY: program.policy}, indent=1))
         archive.writestr("executable", serialize_executable.serialize(compiled)[0])
