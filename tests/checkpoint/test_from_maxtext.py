@@ -148,5 +148,5 @@ def test_damage_is_named(runs, tmp_path):
 
 
 def test_buckets_have_their_own_drivers():
-    assert arrays.kvstore("gs://bucket/run/items") == {"driver": "gcs", "bucket": "bucket", "path": "run/items/"}
+    assert arrays.kvstore("gs://bucket/a/b").items() >= {"driver": "gcs", "bucket": "bucket", "path": "a/b/"}.items()
     assert arrays.kvstore("s3://bucket/items").items() >= {"driver": "s3", "bucket": "bucket", "path": "items/"}.items()

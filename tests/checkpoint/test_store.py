@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext import storage
 from maxtext.checkpoint import checksums, manifest, store
+from maxtext.configs import buckets
 from maxtext.errors import Damaged, RunError, Unavailable
 from tests.utils import storage_faults as faults
 from tests.utils.test_helpers import saved_steps, tiny_config
@@ -132,6 +133,9 @@ def test_a_mount_that_renames_no_folder(tmp_path, monkeypatch):
     assert manifest.find(tmp_path / "run") == step
     assert read(save(tmp_path, 4)) == SAVED
     assert sorted(os.listdir(step.parent)) == [".written_in_place", "1", "2", "4"]
+    monkeypatch.setattr(os, "replace", faults.failing(os.replace, Path.is_dir, errno.EMFILE))
+    buckets.move(step, tmp_path / "damaged/2")
+    assert read(tmp_path / "damaged/2") == SAVED and not step.exists()
 
 
 def test_a_failed_save_is_tried_again_and_then_asks_for_a_restart(tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ def restore(path: Path, shapes: Any, prefix: str = "") -> Any:
     read = [name for name in wanted if not name.startswith(afresh)]
     # An array is verified in the type in which it was saved. Those that change it go one by one, to bound the memory.
     alike = [name for name in read if stores[name].dtype.numpy_dtype == wanted[name].dtype]
-    arrays = {}
+    arrays: dict[str, jax.Array] = {}
     for group in [alike, *([name] for name in read if name not in alike)]:
         placed = _verified(source, {name: (stores[name], wanted[name].sharding) for name in group})
         arrays |= {name: x if name in alike else x.astype(wanted[name].dtype) for name, x in placed.items()}

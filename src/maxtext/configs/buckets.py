@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -101,7 +102,16 @@ def move(folder: Path, target: Path) -> None:
             if any(not file.endswith("/") for file in system.find(old)):  # S3 can refuse some, and report success.
                 raise ConnectionError("some files were not deleted")
 
-    storage.patiently(folder, copy_and_delete if is_remote(folder) else lambda: rename(folder, target))
+    def on_a_disk() -> None:
+        try:
+            rename(folder, target)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENOTSUP):  # How a mounted bucket refuses to rename a folder.
+                raise
+            shutil.copytree(folder, target, dirs_exist_ok=True)
+            shutil.rmtree(folder)
+
+    storage.patiently(folder, copy_and_delete if is_remote(folder) else on_a_disk)
 
 
 def rename(old: Path, new: Path) -> None:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import jax
 
+from maxtext import storage
 from maxtext.configs import buckets
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, accessing
+from maxtext.errors import InputError, Unavailable, accessing
 from maxtext.parallel import peers
 from maxtext.trainers.checking.outcome import Outcome
 
@@ -24,7 +25,7 @@ def outcome(config: Config) -> Outcome:
 
     def file_of(process: int) -> Path:
         """A run that has no folder yet needs the right to write in the nearest one above."""
-        folder = run if buckets.is_remote(run) else next(path for path in (run, *run.parents) if path.exists())
+        folder = run if buckets.is_remote(run) else next(filter(storage.exists, (run, *run.parents)))
         return folder / f".check-{token}-{process}"
 
     def write() -> None:
@@ -33,7 +34,7 @@ def outcome(config: Config) -> Outcome:
         written.append(file)
 
     def read() -> None:
-        if config.enable_checkpointing and not file_of(0).exists():
+        if config.enable_checkpointing and not storage.exists(file_of(0)):
             raise InputError("it does not see the first host's file, and checkpoints need a shared store.")
         if buckets.contents(written[0]) != contents:
             raise InputError(f"{written[0]} reads back changed.")
@@ -46,8 +47,9 @@ def outcome(config: Config) -> Outcome:
         try:
             with accessing(f"cannot {action.__name__} a file for {run}"):
                 action()
-        except InputError as error:
-            return f"process {jax.process_index()}: {error}" if peers.several() else str(error)
+        except (InputError, Unavailable) as error:
+            text = error.problem if isinstance(error, Unavailable) else str(error)
+            return f"process {jax.process_index()}: {text}" if peers.several() else text
         return None
 
     try:
