@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from maxtext.configs.files import CONFIGS
 from maxtext.configs.outputs import check_writable as check_writable
-from maxtext.errors import CommandError, Stopped, Unavailable
+from maxtext.errors import CommandError, Stopped, Unavailable, cause, out_of_memory
 
 ARGUMENTS = """
 Arguments are an optional YAML file, then key=value pairs. M_KEY=value in the environment sets a key too.
@@ -42,6 +42,10 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
             sys.stdout.flush()
             os._exit(error.exit_code)
         sys.exit(error.exit_code)
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
+        sys.exit(f"error: The job does not fit: {cause(error)}. Use a smaller model, or more memory.")
     sys.exit(0)
 
 

@@ -146,6 +146,11 @@ def passing(error: BaseException | None) -> bool:
     return here or curable(error) or _from_bucket(error) or passing(error.__cause__)
 
 
+def out_of_memory(error: BaseException) -> bool:
+    """A program whose input could not be allocated reports that under another status."""
+    return isinstance(error, MemoryError) or bool(re.search("RESOURCE_EXHAUSTED|Out of memory allocating", str(error)))
+
+
 def _from_bucket(error: BaseException) -> bool:
     return type(error).__module__.startswith(BUCKET_CLIENTS)
 

@@ -18,7 +18,7 @@ import jax
 from jax._src import distributed
 
 from maxtext import errors
-from maxtext.errors import LOST_PEER, CommandError, Unavailable, brief
+from maxtext.errors import LOST_PEER, CommandError, Unavailable, brief, out_of_memory
 
 PATIENCE_MS = 2**31 - 1  # Heartbeats notice a peer that has gone, and the watchdog one that hangs.
 OWN_FAULTS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "INTERNAL: Mosaic")  # A restart would meet these again.
@@ -106,11 +106,6 @@ def _aborted(number: int) -> None:
     if _leaving:
         os._exit(getattr(_leaving[0], "exit_code", 1))
     lost("JAX's runtime stopped, for the reason above")
-
-
-def out_of_memory(error: BaseException) -> bool:
-    """A program whose input could not be allocated reports that under another status."""
-    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory allocating" in str(error)
 
 
 def _from_runtime(error: BaseException | None) -> bool:

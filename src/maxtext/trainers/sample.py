@@ -12,6 +12,7 @@ from maxtext.kernels import transformer_engine
 from maxtext.models.weights import Params, bind
 from maxtext.parallel import hosts
 from maxtext.specs.layout import TOKENS
+from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.start import load_params
 
@@ -27,6 +28,7 @@ def complete(config: Config, weights: str) -> str:
         )
     end = min(len(tokens) + config.max_new_tokens, config.max_target_length)
     program = Program(config, hosts.start(config))
+    room.for_weights(program)
     params = load_params(program, weights, tokenizer.fingerprint)
 
     @jax.jit
@@ -39,9 +41,11 @@ def complete(config: Config, weights: str) -> str:
     length = config.max_target_length if program.layout.size(*TOKENS) > 1 else -(-end // 128) * 128 if end > 64 else 64
     rows = np.zeros((program.fewest_rows, length), np.int32)
     with jax.default_matmul_precision(config.matmul_precision), transformer_engine.scope(program.model.target):
+        compiled = next_token.lower(params, rows, len(tokens)).compile()
+        room.for_step(program, compiled, "a forward pass", "Lower max_new_tokens or max_target_length")
         while len(tokens) < end:
             rows[:, : len(tokens)] = tokens
-            token, finite = jax.device_get(next_token(params, rows, len(tokens)))
+            token, finite = jax.device_get(compiled(params, rows, len(tokens)))
             if not finite:
                 raise RunError(f"The weights of {weights} give logits that are not finite.")
             if token == tokenizer.eos:

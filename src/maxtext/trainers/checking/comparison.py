@@ -15,6 +15,7 @@ from maxtext.errors import InputError, RunError, brief
 from maxtext.kernels import transformer_engine
 from maxtext.parallel import peers
 from maxtext.trainers.checking.outcome import Outcome
+from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.program import Program
 
 Arrays = dict[str, Array]
@@ -64,6 +65,10 @@ def compare(trial: Trial, program: Program) -> Outcome:
             problem = f"it does not compile ({type(error).__name__}: {brief(error, 400)})"
     if problems := peers.gather(problem):
         return Outcome(trial.name, False, problems[0], remedy)
+    try:
+        room.for_step(program, compiled, "this trial", "Use a machine with more memory")
+    except RunError as error:
+        return Outcome(trial.name, False, str(error))
     try:
         errors = {name: float(error) for name, error in compiled(np.uint32(0)).items()}
     except jax.errors.JaxRuntimeError as error:

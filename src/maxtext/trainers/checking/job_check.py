@@ -6,14 +6,15 @@ import jax
 
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
-from maxtext.errors import RunError, brief
+from maxtext.errors import RunError, brief, out_of_memory
 from maxtext.kernels import transformer_engine
 from maxtext.parallel import cores, hosts, peers
 from maxtext.trainers.checking import collectives, speed, store
 from maxtext.trainers.checking.outcome import Outcome
 from maxtext.trainers.checking.report import Report, Row, row_of
-from maxtext.trainers.pre_train import fitting, kernel_check
+from maxtext.trainers.pre_train import fitting, kernel_check, room
 from maxtext.trainers.pre_train.job import Job, open_job
+from maxtext.trainers.pre_train.program import Program
 
 
 def check_job(config: Config) -> None:
@@ -25,7 +26,10 @@ def check_job(config: Config) -> None:
         report = Report(kind, program.layout.devices, jax.process_count(), jax.__version__, str(program.tuning))
         _show(report.heading())
         _add(report, collectives.outcomes(program))  # First, as a kernel's trial needs them too.
-        _add(report, kernel_check.outcomes(program))
+        too_large = _too_large(program)
+        if not too_large or program.tuning.platform != "cpu":  # An accelerator refuses a trial that is too large.
+            _add(report, kernel_check.outcomes(program))
+        _add(report, too_large)
         sound = not report.failures
         _add(report, [store.outcome(program.config)])
         if sound:
@@ -50,15 +54,24 @@ def _open(config: Config) -> Job:
     return job
 
 
+def _too_large(program: Program) -> list[Outcome]:
+    try:
+        room.for_state(program)
+    except RunError as error:
+        return [Outcome("steps", False, str(error))]
+    return []
+
+
 def _steps(job: Job, report: Report) -> Outcome:
     try:
         program, step = fitting.compile_train_step(job.program)
         report.kernels = str(program.tuning)  # It may have had to keep less.
+        room.for_step(program, step)
         report.speed = speed.measure(program, step, job.data)
     except RunError as error:
         return Outcome("steps", False, str(error).partition(" That state")[0])
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" in str(error):
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if out_of_memory(error):
             return Outcome("steps", False, f"they do not fit ({brief(error)})", "train_compile says what helps.")
         if peers.several():  # A peer may have gone.
             raise

@@ -12,6 +12,7 @@ from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader
 from maxtext.errors import InputError, note
 from maxtext.parallel import gpus, peers
+from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.evaluation import Evaluation
 from maxtext.trainers.pre_train.program import Program
 
@@ -54,6 +55,8 @@ def open_job(config: Config, devices: Sequence[jax.Device], offered: Sequence[ja
         program = Program(config, devices, offered=offered, capacity=capacity)
         programs = {step: _ramping(config, size, devices, capacity) for step, size in ramp}
         programs[last.first_step] = program
+    room.for_batches(program)
+    with peers.together():
         job = Job(programs, Loader(config, "train", program.layout.global_batch), Evaluation(program))
         for size in (each.layout.global_batch for each in programs.values() if config.reads_documents):
             if size % config.document_streams:

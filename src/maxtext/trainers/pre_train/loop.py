@@ -17,14 +17,14 @@ from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.data.batch import Batch
 from maxtext.data.cursors import TOKENS, UNEVALUATED, Cursor
-from maxtext.errors import DataRanOut, InputError, RunError, SaveFailed, Stopped, Unavailable, brief, note
+from maxtext.errors import DataRanOut, InputError, RunError, SaveFailed, Stopped, Unavailable, note
 from maxtext.kernels import transformer_engine
 from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Record, Reporter, Writer
 from maxtext.metrics.writers import all_writers
 from maxtext.parallel import cores, hosts, peers
-from maxtext.trainers.pre_train import compiled_file, fitting, kernel_check
+from maxtext.trainers.pre_train import compiled_file, fitting, kernel_check, room
 from maxtext.trainers.pre_train.job import Job, open_job
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.signals import stop_requests
@@ -38,16 +38,12 @@ def train(config: Config) -> None:
         offered, devices = cores.offer(config.cpu_cores), hosts.start(config)
         by_core = offered and devices[0].platform == "cpu"
         job = open_job(config, devices[:1], devices) if by_core else open_job(config, devices)
+        room.for_state(job.program)
         if config.te_overlap:
             transformer_engine.bootstrap(job.program.layout.size("tensor_sequence"))
-        try:
+        with room.running_out(), ExitStack() as stack:
             kernel_check.before_training(job.program)
-            with ExitStack() as stack:
-                Loop(job, stack.enter_context).run()
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise RunError(f"The job does not fit: {brief(error)} train_compile says which settings help.") from error
+            Loop(job, stack.enter_context).run()
         peers.gather(None)  # The first host serves the others until all have finished.
 
 
@@ -62,6 +58,9 @@ class Loop:
         self.compiled: dict[Program, Any] = {}
         if file := self.config.compiled_trainstep_file:
             self.compiled[job.program] = compiled_file.load(buckets.local_copy(user_path(file)), job.program)
+        elif room.is_crowded(job.program):
+            _, self.compiled[job.program] = fitting.compile_train_step(job.program)
+            room.for_step(job.program, self.compiled[job.program])
         self.state, self.cursor = starting_point(job.program, job.identity)
         self.first = int(self.state.step)
         self.unevaluated = bool(self.cursor.pop(UNEVALUATED, 0)) and job.evaluation.due(self.first - 1)
@@ -213,7 +212,7 @@ class Loop:
         self.log = enter(closing(StepLog(partial(self._write, write), self._reporter(program, 0, 0).training)))
         # Now, so that an evaluation or a full batch that does not fit shows before any training.
         if job.evaluation.held_out or job.evaluation.sets:
-            _ = job.evaluation.compiled
+            room.for_step(program, job.evaluation.compiled, "an evaluation", "Lower eval_per_device_batch_size")
         self.watchdog = enter(closing(Watchdog(self.config.hung_step_timeout)))
         if len(job.programs) > 1:
             self._compile(program)
@@ -222,6 +221,7 @@ class Loop:
         if program not in self.compiled:
             with self.watchdog.pause():
                 _, self.compiled[program] = fitting.compile_train_step(program)
+        room.for_step(program, self.compiled[program])
         return self.compiled[program]
 
     def _reporter(self, program: Program, step: int, tokens: int) -> Reporter:

@@ -115,11 +115,13 @@ class Program:
     def initial_params(self) -> Params:
         draw = partial(initial_values, self.model, self.config.init_weights_seed)
         quickly = {"xla_backend_optimization_level": 1} if self.tuning.platform == "cpu" else None
-        return jax.jit(draw, out_shardings=_shardings(self.weights), compiler_options=quickly)()
+        params = jax.jit(draw, out_shardings=_shardings(self.weights), compiler_options=quickly)()
+        return jax.block_until_ready(params)  # This raises if memory ran out, where reading them would hang.
 
     def initial_state(self, params: Params) -> State:
         donated = () if self.config.enable_diloco else 0  # There the state has no array of a weight's shape and place.
-        return jax.jit(self._new_state, out_shardings=self.shardings, donate_argnums=donated)(params)
+        build = jax.jit(self._new_state, out_shardings=self.shardings, donate_argnums=donated)
+        return jax.block_until_ready(build(params))
 
     @property
     def evaluates_other_weights(self) -> bool:
