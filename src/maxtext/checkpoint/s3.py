@@ -1,42 +1,37 @@
-"""Lets Orbax, which knows only disks and gs://, use s3://. Its arrays go through TensorStore's own S3 driver."""
+"""Lets Orbax, which knows only disks and gs://, write to s3://, and gives it our time limits in both kinds of bucket.
 
-import os
+This replaces one private function of Orbax's, the one that describes a folder to TensorStore. There is no public way:
+the function takes every path but gs:// for a disk's, and Orbax makes TensorStore's contexts, which hold the number of
+retries, itself.
+"""
+
 from functools import cache
 from typing import Any
 
+import fsspec
+from orbax.checkpoint._src.serialization import tensorstore_utils
+
 from maxtext.checkpoint.arrays import kvstore
+from maxtext.configs.bucket_clients import fsspec_options, tensorstore_options
 from maxtext.configs.files import user_path
 
-MARKER = ".folder"
+_orbax_spec = tensorstore_utils.build_kvstore_tspec
 
 
 @cache
-def teach_orbax() -> None:
-    import s3fs
-    from etils.epath import backend
-    from orbax.checkpoint._src.serialization import tensorstore_utils
+def teach_orbax(scheme: str = "s3") -> None:
+    # Orbax lists the hosts' parts and writes its list of arrays with a client of its own, which takes these defaults.
+    fsspec.config.conf.setdefault(scheme, {}).update(fsspec_options(scheme))
+    tensorstore_utils.build_kvstore_tspec = _spec
 
-    class WithFolders(s3fs.S3FileSystem):
-        """Orbax waits for the folders that it makes, and S3 has no empty ones."""
 
-        async def _mkdir(self, path: str, *arguments: Any, **options: Any) -> None:
-            await self._pipe_file(f"{path.rstrip('/')}/{MARKER}", b"")
-
-        _makedirs = _mkdir
-
-    folders, system_of, build = (
-        WithFolders(use_listings_cache=False),
-        backend.fsspec_backend.fs,
-        tensorstore_utils.build_kvstore_tspec,
-    )
-
-    def build_for_s3(directory: str, name: str | None = None, **options: Any) -> Any:
-        if not str(directory).startswith("s3://"):
-            return build(directory, name, **options)
-        return _on_s3(build(f"/{str(directory).removeprefix('s3://')}", name, **options))
-
-    backend.fsspec_backend.fs = lambda path: folders if os.fspath(path).startswith("s3://") else system_of(path)
-    tensorstore_utils.build_kvstore_tspec = build_for_s3
+def _spec(directory: str, name: str | None = None, **options: Any) -> Any:
+    if str(directory).startswith("s3://"):
+        return _on_s3(_orbax_spec(str(directory).removeprefix("s3:/"), name, **options))
+    spec = _orbax_spec(directory, name, **options)
+    if (store := spec.get("base", spec))["driver"] == "gcs":
+        store |= tensorstore_options("gcs")
+    return spec
 
 
 def _on_s3(spec: Any) -> Any:

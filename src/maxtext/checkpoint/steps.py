@@ -7,6 +7,7 @@ is written in place, and a last file says that it is whole.
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -117,6 +118,10 @@ def _rename(old: Path, new: Path) -> None:
 def _delete(path: Path) -> None:
     kind = storage.kind(path)
     if kind and storage.is_remote(path):
-        cast(Any, path).fs.rm(cast(Any, path).path, recursive=kind == "folder")
+        system, key = cast(Any, path).fs, cast(Any, path).path
+        with suppress(FileNotFoundError):  # A client that lost the answer has sent the request again.
+            system.rm(key, recursive=True) if kind == "folder" else system.rm_file(key)
+        if kind == "folder" and any(not file.endswith("/") for file in system.find(key)):
+            raise ConnectionError("some files were not deleted")  # S3 can refuse some, and report success.
     elif kind:
         shutil.rmtree(path) if kind == "folder" else path.unlink()

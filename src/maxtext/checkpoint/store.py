@@ -6,6 +6,7 @@ Each host writes its own part in the background. When all have, the first host c
 import asyncio
 import json
 import logging
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -39,6 +40,12 @@ TIMEOUT_SECONDS = 1200
 INTACT = "Earlier checkpoints are intact"
 
 
+def _unless_late(event: Any, report: Any = sys.unraisablehook) -> None:
+    """After one write has failed, Orbax closes its event loop. Each write that ends later would print a traceback."""
+    if not (event.object is None and str(event.exc_value) == "Event loop is closed"):
+        report(event)
+
+
 class Store:
     """Writes the checkpoints of one run. Every host makes one, and calls `save` and `wait` at the same points."""
 
@@ -60,8 +67,9 @@ class Store:
         arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=jax.default_backend() != "gpu")
         registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
         self.orbax = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
-        if str(folder).startswith("s3://"):
-            s3.teach_orbax()
+        if storage.is_remote(folder):
+            sys.unraisablehook = _unless_late
+            s3.teach_orbax(str(folder).partition("://")[0])
 
     def save(
         self, step: int, state: Any, cursor: dict[str, int], averaged: dict[str, Any] | None = None, wait: bool = False

@@ -6,11 +6,12 @@ Left alone, TensorStore waits for ever on a stalled connection and tries a reque
 import logging
 import math
 import os
+from functools import cache
 from typing import Any
 
 from maxtext import storage
 
-TRIES = 6  # Of one request. This is gcsfs's number, which has no setting.
+TRIES, GCSFS_SECONDS = 6, 35  # gcsfs's tries of one request, and its pauses between them. It has no setting for them.
 SHORTEST_SILENCE, LONGEST_SILENCE = 5.0, 60.0
 
 
@@ -27,6 +28,7 @@ def fsspec_options(scheme: str) -> dict[str, Any]:
     if scheme == "gs":
         import aiohttp
 
+        _bound_gcsfs_retries()
         logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs a traceback of each error that it raises.
         limits["requests_timeout"] = aiohttp.ClientTimeout(sock_connect=silence(), sock_read=silence())
     if scheme == "s3":
@@ -38,6 +40,15 @@ def fsspec_options(scheme: str) -> dict[str, Any]:
     theirs = fsspec.config.apply_config(fsspec.get_filesystem_class(scheme), {})
     # Other hosts write to the same folders, so a listing is never reused.
     return {name: value for name, value in limits.items() if name not in theirs} | {"use_listings_cache": False}
+
+
+@cache
+def _bound_gcsfs_retries() -> None:
+    """Where they would outlast storage_retry_seconds, it tries once, and the storage layer does the rest."""
+    import gcsfs.retry
+
+    retriable = gcsfs.retry.is_retriable
+    gcsfs.retry.is_retriable = lambda error: storage.patience >= GCSFS_SECONDS and retriable(error)
 
 
 def tensorstore_options(driver: str) -> dict[str, Any]:
