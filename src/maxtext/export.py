@@ -50,7 +50,7 @@ def main(argv: Sequence[Any]) -> None:
 
     from maxtext.checkpoint import hf_weights  # It imports JAX.
 
-    with staging.staged(out) as folder:
+    with staging.staged(out, last="config.json") as folder:
         for name, content in files.items():
             (folder / name).write_bytes(content)
         shards = hf_weights.write(saved.path, spec, theirs, folder, dtype, options.shard_size)

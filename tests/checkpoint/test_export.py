@@ -1,5 +1,6 @@
 """PyTorch's own folders go in, through MaxText's parametrisation, and must come out as they were."""
 
+import errno
 import json
 import os
 
@@ -158,6 +159,28 @@ def test_nothing_is_overwritten_or_left_half_written(run, tmp_path, monkeypatch)
     with pytest.raises(RunError, match="No space left"):
         exported(run, tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("fails_at", [None, "config.json"])
+def test_a_mount_that_renames_no_folder_gets_the_config_last(fails_at, run, tmp_path, monkeypatch):
+    rename, moved = os.rename, []
+
+    def as_gcsfuse(old, new):
+        if os.path.isdir(old):
+            raise OSError(errno.EMFILE, "Too many open files")
+        if os.path.basename(new) == fails_at:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        moved.append(os.path.basename(new))
+        rename(old, new)
+
+    monkeypatch.setattr(os, "rename", as_gcsfuse)
+    if fails_at:
+        with pytest.raises(RunError, match="No space left"):
+            exported(run, tmp_path / "out")
+        assert moved and not list(tmp_path.glob("*/*"))
+    else:
+        assert (exported(run, tmp_path / "out")["model.norm.weight"] == 1e5).all()
+        assert moved[-1] == "config.json" and os.listdir(tmp_path) == ["out"]
 
 
 def test_bad_arguments_are_named(run, tmp_path):

@@ -1,12 +1,13 @@
 """Makes a folder appear whole or not at all."""
 
+import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from maxtext import storage
-from maxtext.configs import partials
+from maxtext.configs import buckets, partials
 from maxtext.configs.files import user_path
 from maxtext.errors import InputError, RunError, accessing, brief, curable
 
@@ -25,15 +26,42 @@ def vacant(name: str) -> Path:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A hidden folder beside `path`, which takes its name if all goes well, and is removed otherwise."""
+def staged(path: Path, last: str = "") -> Iterator[Path]:
+    """A hidden folder beside `path`, which takes its name if all goes well, and is removed otherwise.
+
+    On a mount that cannot rename a folder, its files move one by one, and `last`, which readers look for, after all.
+    """
     with partials.draft_in(path.parent, path.name) as partial:
         storage.patiently(path, lambda: partial.mkdir(exist_ok=True))
         try:
             yield partial
-            partial.rename(path)  # This fails if something has been put there meanwhile.
+            _publish(partial, path, last)
         except OSError as error:
             if curable(error):
                 with accessing(f"Writing {path}"):
                     raise
             raise RunError(f"Writing {path} failed: {error.strerror or brief(error)}. Nothing was kept.") from error
+
+
+def _publish(partial: Path, path: Path, last: str) -> None:
+    try:
+        partial.rename(path)  # This fails if something has been put there meanwhile.
+    except OSError as error:
+        if error.errno not in buckets.CANNOT_RENAME:
+            raise
+        _move_files(partial, path, last)
+
+
+def _move_files(partial: Path, path: Path, last: str) -> None:
+    if storage.children(path):
+        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
+    path.mkdir(exist_ok=True)
+    names = sorted(os.listdir(partial), key=lambda name: name == last)
+    try:
+        for name in names:
+            (partial / name).rename(path / name)
+    except BaseException:
+        for name in reversed(names):
+            with suppress(OSError):
+                (path / name).unlink()
+        raise

@@ -20,6 +20,7 @@ CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3"), "hf": ("huggingface_hub
 COPIES = "~/.cache/maxtext-pretrain/copies"
 # What tells one content of an object from another, the best first. Times come last, as S3's are whole seconds.
 VERSIONS = ("crc32c", "ETag", "blob_id", "generation", "mtime", "LastModified")
+CANNOT_RENAME = (errno.EMFILE, errno.ENOTSUP)  # How a mounted bucket refuses to rename a folder.
 
 
 def path(url: str) -> Path:
@@ -106,7 +107,7 @@ def move(folder: Path, target: Path) -> None:
         try:
             rename(folder, target)
         except OSError as error:
-            if error.errno not in (errno.EMFILE, errno.ENOTSUP):  # How a mounted bucket refuses to rename a folder.
+            if error.errno not in CANNOT_RENAME:
                 raise
             shutil.copytree(folder, target, dirs_exist_ok=True)
             shutil.rmtree(folder)
