@@ -1,4 +1,4 @@
-# scripts/build_image.sh cpu|tpu|gpu IMAGE builds one target. docs/launch.md says what has been checked.
+# scripts/build_image.sh cpu|tpu|gpu IMAGE [arm64] builds one target. docs/launch.md says what has been checked.
 FROM python:3.12-slim-bookworm AS base
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
 RUN python -m venv /opt/venv && useradd --create-home --uid 1000 trainer

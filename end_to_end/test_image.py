@@ -1,4 +1,4 @@
-"""Follows the Dockerfile's cpu target without Docker: its COPY and RUN lines, in a new folder and environment."""
+"""Checks the Dockerfile without Docker. It follows the cpu target's COPY and RUN lines in a new environment."""
 
 import os
 import re
@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from tests.utils.test_helpers import records, run_arguments
 
@@ -34,3 +36,14 @@ def test_the_cpu_targets_steps_give_a_trainer(tmp_path):
     command = ["python3", "-m", "maxtext.train", "base.yml", *run_arguments(tmp_path)[1:]]
     subprocess.run(command, check=True, cwd=tmp_path, env=variables)
     assert len(records(tmp_path)) == 6
+
+
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv, which resolves for another processor")
+def test_the_gpu_targets_dependencies_have_wheels_for_arm(tmp_path):
+    extras = re.search(r'python - (.*) "\$@"', (ROOT / "scripts/dependencies.sh").read_text())[1].split()
+    version = re.search(r"^version=(.*)", (ROOT / "scripts/build_te.sh").read_text(), re.MULTILINE)[1]
+    (tmp_path / "more.txt").write_text(f"transformer-engine-cu13=={version}\nnvidia-cudnn-frontend\nnvidia-nvtx\n")
+    words = ["uv", "pip", "compile", "pyproject.toml", tmp_path / "more.txt", "--constraint=constraints.txt"]
+    words += ["--python-version=3.12", "--python-platform=aarch64-manylinux_2_36", "--only-binary=:all:"]
+    words += [f"--extra={extra}" for extra in (*extras, "cuda")]
+    assert "jax-cuda13-plugin==" in subprocess.check_output(words, cwd=ROOT, text=True)

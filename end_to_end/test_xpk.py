@@ -20,7 +20,8 @@ pytestmark = pytest.mark.skipif("XPK_BIN" not in os.environ, reason="needs XPK_B
 # No network, telemetry, update check or download of tools.
 ALONE = ["unshare", *(["-r"] if os.geteuid() else []), "-n", "env", "-i", "TELEMETRY_ENABLED=false"]
 ALONE += ["DEPENDENCY_AUTO_DOWNLOAD=false", "XPK_VERSION_OVERRIDE=v1.16.0"]
-TARGETS = {"v6e-256": (2, 2, 64), "tpu7x-128": (1, 1, 16), "b200-8": (3, 1, 3)}  # Slices or nodes, jobs, pods in each.
+# Slices or nodes, jobs, and the pods in each.
+TARGETS = {"v6e-256": (2, 2, 64), "tpu7x-128": (1, 1, 16), "b200-8": (3, 1, 3), "gb200-4": (2, 1, 2)}
 
 
 def manifest(folder, topology):
@@ -44,7 +45,14 @@ def without_nulls(tree):
     return list(map(without_nulls, tree)) if isinstance(tree, list) else tree
 
 
-@pytest.mark.parametrize("topology", TARGETS)
+def test_gb200_pods_go_to_arm_nodes_and_know_each_other(tmp_path):
+    pod = manifest(tmp_path, "gb200-4")["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
+    variables = {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
+    assert "arm64" in [each.get("value") for each in pod["tolerations"]]
+    assert variables["NNODES"] == "2" and {"NODE_RANK", "JAX_COORDINATOR_ADDRESS"} <= set(variables)
+
+
+@pytest.mark.parametrize("topology", ["v6e-256", "tpu7x-128", "b200-8"])
 def test_the_manifest_trains_and_saves_on_sigterm(topology, tmp_path):
     jobset = manifest(tmp_path, topology)
     (job,) = jobset["spec"]["replicatedJobs"]

@@ -1,6 +1,8 @@
 import json
 import re
 import shlex
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError
 from maxtext.launching.workload import name_of
 
+ROOT = Path(__file__).parents[2]
 JOB = ["model_name=llama3.1-8b", "per_device_batch_size=1", "base_output_directory=gs://bucket/runs"]
 WHERE = ["--cluster", "mine", "--docker-image", "registry.test/image:1"]
 AWKWARD = 'it\'s "$(HOME)" $$ \\. `x`\n é'
@@ -96,3 +99,32 @@ def test_a_job_that_does_not_fit_is_not_submitted(capsys):
     with pytest.raises(RunError, match="--ignore-fit"):
         arguments(capsys, *JOB, "compile_topology=v6e-1")
     assert arguments(capsys, *JOB, "compile_topology=v6e-1", "--ignore-fit")["--tpu-type"] == "v6e-1"
+
+
+def notes(capsys, *words):
+    launch.main([None, *JOB, *words, *WHERE, "--dry-run"])
+    return capsys.readouterr().err
+
+
+def test_a_mount_gets_the_documented_options_for_the_images_user(capsys):
+    (user,) = set(re.findall(r"^USER (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE))
+    options = re.search(r"--mount-options \S+", (ROOT / "docs/launch.md").read_text())[0]
+    assert f",uid={user}," in options
+    assert options in notes(capsys, "compile_topology=v6e-256", "base_output_directory=/mnt/runs", "--storage", "runs")
+    assert "mount" not in notes(capsys, "compile_topology=v6e-256")
+
+
+def test_only_arm_nodes_ask_for_an_arm_image(capsys):
+    assert "gpu IMAGE arm64" in notes(capsys, "--device-type", "gb200-4", "--num-nodes", "2")
+    assert "arm64" not in notes(capsys, "--device-type", "b200-8")
+
+
+@pytest.mark.parametrize(
+    ("words", "platform"), [("tpu x", "linux/amd64"), ("gpu x arm64", "linux/arm64"), ("tpu x arm64", None)]
+)
+def test_the_image_is_built_for_the_nodes_processor(words, platform, tmp_path):
+    (tmp_path / "docker").write_text('#!/bin/sh\necho "$3"\n')  # docker build --platform NAME
+    (tmp_path / "docker").chmod(0o755)
+    script, variables = ROOT / "scripts/build_image.sh", {"PATH": f"{tmp_path}:/usr/bin:/bin"}
+    result = subprocess.run([script, *words.split()], env=variables, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.strip()) == ((0, platform) if platform else (2, ""))

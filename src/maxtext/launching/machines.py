@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError
+from maxtext.errors import InputError, note
 from maxtext.specs.hardware import Topology, topology
 
 GPU_NODES = {
@@ -15,6 +15,7 @@ GPU_NODES = {
     "a100-40gb-8": "a100-40gb-8",
     "a100-40gb-1": "a100-40gb-1",
 }
+ARM_NODES = ("gb200-4",)
 
 
 class Machines(NamedTuple):
@@ -45,7 +46,10 @@ def machines(config: Config, device_type: str | None, count: int | None) -> Mach
         raise InputError(f"hardware={config.hardware} would leave the {found.chip.name} chips idle. Remove it.")
     if config.skip_jax_distributed_system and count * found.devices > 8:
         raise InputError("skip_jax_distributed_system=true keeps the hosts from joining. Remove it.")
-    return Machines(found, _theirs(found, name, device_type), count)
+    theirs = _theirs(found, name, device_type)
+    if theirs in ARM_NODES:
+        note(f"{theirs} nodes have ARM processors. Build their image with scripts/build_image.sh gpu IMAGE arm64")
+    return Machines(found, theirs, count)
 
 
 def _ours(device_type: str) -> str:

@@ -17,6 +17,12 @@ NOT_FOR_THE_POD = ("compile_topology", "compile_topology_num_slices", "report_fi
 SECRET = re.compile(r"((^|_)KEY|TOKEN|SECRET|PASSWORD|APIKEY)(?!\w*_(PATH|FILE)$)(_|$)", re.IGNORECASE)
 # GKE mounts this on nodes with RDMA. Without it, NCCL does not use their fast network well.
 NCCL_SETTINGS = "/usr/local/gib/scripts/set_nccl_env.sh"
+USER = 1000  # The Dockerfile's. XPK cannot change it, and a mount belongs to root unless it is told otherwise.
+# On accelerators' machines, gcsfuse would cache what it knows of files for ever, and rename a folder file by file.
+GCSFUSE_OPTIONS = (
+    f"implicit-dirs,uid={USER},gid={USER},metadata-cache:ttl-secs:0,metadata-cache:negative-ttl-secs:0,"
+    "file-system:rename-dir-limit:0"
+)
 
 
 def name_of(run_name: str) -> str:
@@ -52,6 +58,10 @@ def check_outputs(config: Config, mounts: bool) -> None:
             )
         if not mounts:
             note(f"all pods must have {folder} mounted. --storage names a mount")
+        note(
+            f"the image's user {USER} must be able to write {folder}. A gs:// path needs no mount, and a mounted "
+            f"bucket needs xpk storage attach --mount-options {GCSFUSE_OPTIONS}"
+        )
 
 
 def check_variable(pair: str) -> None:
