@@ -12,8 +12,9 @@ from safetensors import SafetensorError, safe_open
 from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.configs import hub
 from maxtext.errors import InputError, accessing, brief
+from maxtext.families.tensors import usual_name
 from maxtext.specs.model import ModelSpec
-from maxtext.specs.names import usual_name, weight_names
+from maxtext.specs.names import weight_names
 
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 

@@ -20,8 +20,9 @@ from maxtext.checkpoint.hf_config import Description
 from maxtext.checkpoint.restoring import weights_prefix
 from maxtext.checkpoint.shards import Shards
 from maxtext.errors import InputError
+from maxtext.families.tensors import own_name
 from maxtext.specs.model import ModelSpec
-from maxtext.specs.names import own_name, weight_names
+from maxtext.specs.names import weight_names
 
 Index = tuple[Any, ...]  # Slices.
 

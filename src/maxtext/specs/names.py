@@ -5,103 +5,75 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from maxtext.errors import InputError
+from maxtext.families.tensors import OWN_NAMES as OWN_NAMES
+from maxtext.families.tensors import SYNONYMS as SYNONYMS
+from maxtext.families.tensors import own_name as own_name
+from maxtext.families.tensors import tensor_name
+from maxtext.families.tensors import usual_name as usual_name
 from maxtext.specs.model import ModelSpec
 
 ROUTER_BIAS = "layers.moe.router.bias"
-# Tensors that one Hugging Face model_type names differently from the rest.
-OWN_NAMES = {
-    "mixtral": {"block_sparse_moe": "mlp", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."},
-    "olmo3moe": {"mlp.router.gate.": "mlp.gate.", "pre_attention_layernorm": "input_layernorm"},
-}
-SYNONYMS = {own: usual for names in OWN_NAMES.values() for own, usual in names.items()}
 
 
 class Names(NamedTuple):
     maxtext: str
-    huggingface: str  # With {layer} and {expert} for the axes on which our weight stacks their tensors.
-
-
-def usual_name(tensor: str) -> str:
-    for synonym, usual in SYNONYMS.items():
-        tensor = tensor.replace(synonym, usual)
-    return tensor
-
-
-def own_name(tensor: str, model_type: str) -> str:
-    for own, usual in OWN_NAMES.get(model_type, {}).items():
-        tensor = tensor.replace(usual, own)
-    return tensor
+    huggingface: str  # With {layer} and {expert} for the axes on which our weight stacks their tensors, or empty.
 
 
 def weight_names(model: ModelSpec) -> dict[str, Names]:
-    names = {
-        "embedding": Names("token_embedder/embedding", "model.embed_tokens.weight"),
-        "final_norm.scale": Names("decoder/decoder_norm/scale", "model.norm.weight"),
-    }
+    paths = {"embedding": "token_embedder/embedding", "final_norm.scale": "decoder/decoder_norm/scale"}
     if model.embedding_norm:
-        names["embedding_norm.scale"] = Names("decoder/embedding_norm/scale", "model.embed_norm.weight")
+        paths["embedding_norm.scale"] = "decoder/embedding_norm/scale"
     if not model.tied:
-        names["head"] = Names("decoder/logits_dense/kernel", "lm_head.weight")
+        paths["head"] = "decoder/logits_dense/kernel"
     for part in model.owners:
-        for name, (path, tensor) in _part_names(part, model).items():
-            names[f"layers.{part}.{name}"] = Names(f"decoder/layers/{path}", f"model.layers.{{layer}}.{tensor}")
-    return names
+        for name, path in _part_paths(part, model).items():
+            paths[f"layers.{part}.{name}"] = f"decoder/layers/{path}"
+    return {name: Names(path, tensor_name(name, model.post_attention_norm) or "") for name, path in paths.items()}
 
 
-def _part_names(part: str, model: ModelSpec) -> dict[str, tuple[str, str]]:
+def _part_paths(part: str, model: ModelSpec) -> dict[str, str]:
     if part == "mlp":
-        return _mlp_names("", "mlp", "mlp", gated=len(model.activations) == 2)
+        return _mlp_paths("", "mlp", gated=len(model.activations) == 2)
     if part == "moe" and (moe := model.moe):
-        names = {"router.kernel": ("moe_block/gate/kernel", "mlp.gate.weight")}
+        paths = {"router.kernel": "moe_block/gate/kernel"}
         for ours, path in (("gate", "wi_0"), ("up", "wi_1"), ("down", "wo")):
-            names[f"experts.{ours}_kernel"] = f"moe_block/{path}", f"mlp.experts.{{expert}}.{ours}_proj.weight"
+            paths[f"experts.{ours}_kernel"] = f"moe_block/{path}"
         if moe.bias:
-            names["router.bias"] = "moe_block/gate/bias", "mlp.gate.e_score_correction_bias"
+            paths["router.bias"] = "moe_block/gate/bias"
         for ours in ("latent_down", "latent_up") if moe.latent_dim else ():
-            names[f"{ours}.kernel"] = f"moe_block/{ours}/kernel", f"mlp.{ours}_proj.weight"
-        return names | (_mlp_names("shared.", "shared_experts", "mlp.shared_expert", True) if moe.shared_dim else {})
+            paths[f"{ours}.kernel"] = f"moe_block/{ours}/kernel"
+        return paths | (_mlp_paths("shared.", "shared_experts", True) if moe.shared_dim else {})
     if part.endswith("attention"):
-        tensors = _mixer_tensors(part, model).items()
-        return {name: (f"self_attention/{name.replace('.', '/')}", f"self_attn.{tensor}") for name, tensor in tensors}
+        return {name: f"self_attention/{name.replace('.', '/')}" for name in _mixer_weights(part, model)}
 
-    # Both call the first norm after attention "post attention", even when it is the MLP's input norm.
-    after_attention = "post_self_attention_layer_norm", "post_attention_layernorm"
-    path, module = {
-        "pre_attention_norm": ("pre_self_attention_layer_norm", "input_layernorm"),
+    # MaxText calls the first norm after attention "post attention", even when it is the MLP's input norm.
+    after_attention = "post_self_attention_layer_norm"
+    path = {
+        "pre_attention_norm": "pre_self_attention_layer_norm",
         "post_attention_norm": after_attention,
-        "pre_mlp_norm": ("pre_ffw_norm", "pre_feedforward_layernorm") if model.post_attention_norm else after_attention,
-        "post_mlp_norm": ("post_ffw_norm" if model.pre_norm else "post_mlp_layer_norm", "post_feedforward_layernorm"),
+        "pre_mlp_norm": "pre_ffw_norm" if model.post_attention_norm else after_attention,
+        "post_mlp_norm": "post_ffw_norm" if model.pre_norm else "post_mlp_layer_norm",
     }[part]
-    return {"scale": (f"{path}/scale", f"{module}.weight")}
+    return {"scale": f"{path}/scale"}
 
 
-def _mlp_names(prefix: str, path: str, module: str, gated: bool) -> dict[str, tuple[str, str]]:
+def _mlp_paths(prefix: str, path: str, gated: bool) -> dict[str, str]:
     kernels = {"gate": "wi_0", "up": "wi_1", "down": "wo"} if gated else {"up": "wi", "down": "wo"}
-    return {
-        f"{prefix}{ours}.kernel": (f"{path}/{w}/kernel", f"{module}.{ours}_proj.weight") for ours, w in kernels.items()
-    }
+    return {f"{prefix}{ours}.kernel": f"{path}/{w}/kernel" for ours, w in kernels.items()}
 
 
-def _mixer_tensors(part: str, model: ModelSpec) -> dict[str, str]:
-    names = {f"{ours}.kernel": f"{ours[0]}_proj.weight" for ours in ("query", "key", "value", "out")}
+def _mixer_weights(part: str, model: ModelSpec) -> list[str]:
+    names = [f"{ours}.kernel" for ours in ("query", "key", "value", "out")]
     if part == "delta_attention":
-        return names | {
-            **{f"{ours}_conv": f"{ours[0]}_conv1d.weight" for ours in ("query", "key", "value")},
-            "beta.kernel": "beta_proj.weight",
-            "decay_in.kernel": "f_proj_1.weight",
-            "decay_out.kernel": "f_proj_2.weight",
-            "decay_bias": "dt_bias",
-            "log_rate": "A_log",
-            "gate_in.kernel": "g_proj_1.weight",
-            "gate_out.kernel": "g_proj_2.weight",
-            "gate_bias": "g_proj_2.bias",
-            "out_norm.scale": "o_norm.weight",
-        }
+        names += ["query_conv", "key_conv", "value_conv", "beta.kernel"]
+        names += ["decay_in.kernel", "decay_out.kernel", "decay_bias", "log_rate"]
+        return [*names, "gate_in.kernel", "gate_out.kernel", "gate_bias", "out_norm.scale"]
     if model.qk_norm:
-        names |= {"query_norm.scale": "q_norm.weight", "key_norm.scale": "k_norm.weight"}
+        names += ["query_norm.scale", "key_norm.scale"]
     if model.attention_gate:
-        names["gate.kernel"] = "g_proj.weight"
-    return names | ({"softmax_scale": "ssmax_scale"} if model.scalable_softmax else {})
+        names.append("gate.kernel")
+    return names + (["softmax_scale"] if model.scalable_softmax else [])
 
 
 def _spellings(path: str) -> tuple[str, ...]:

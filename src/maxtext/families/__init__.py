@@ -1,0 +1,1 @@
+"""What Hugging Face calls our keys and weights. No JAX."""

@@ -1,0 +1,84 @@
+"""What Hugging Face calls each of our weights: the usual name, and the names of the families that differ."""
+
+_OUTSIDE_LAYERS = {
+    "embedding": "model.embed_tokens.weight",
+    "embedding_norm.scale": "model.embed_norm.weight",
+    "final_norm.scale": "model.norm.weight",
+    "head": "lm_head.weight",
+}
+_MLP = {f"{name}.kernel": f"{name}_proj.weight" for name in ("gate", "up", "down")}
+_PROJECTIONS = {f"{name}.kernel": f"{name[0]}_proj.weight" for name in ("query", "key", "value", "out")}
+_ATTENTION = {
+    **_PROJECTIONS,
+    "query_norm.scale": "q_norm.weight",
+    "key_norm.scale": "k_norm.weight",
+    "gate.kernel": "g_proj.weight",
+    "softmax_scale": "ssmax_scale",
+}
+_DELTA_ATTENTION = {
+    **_PROJECTIONS,
+    **{f"{name}_conv": f"{name[0]}_conv1d.weight" for name in ("query", "key", "value")},
+    "beta.kernel": "beta_proj.weight",
+    "decay_in.kernel": "f_proj_1.weight",
+    "decay_out.kernel": "f_proj_2.weight",
+    "decay_bias": "dt_bias",
+    "log_rate": "A_log",
+    "gate_in.kernel": "g_proj_1.weight",
+    "gate_out.kernel": "g_proj_2.weight",
+    "gate_bias": "g_proj_2.bias",
+    "out_norm.scale": "o_norm.weight",
+}
+_MOE = {
+    "router.kernel": "gate.weight",
+    "router.bias": "gate.e_score_correction_bias",
+    "latent_down.kernel": "latent_down_proj.weight",
+    "latent_up.kernel": "latent_up_proj.weight",
+    **{f"experts.{name}_kernel": f"experts.{{expert}}.{name}_proj.weight" for name in ("gate", "up", "down")},
+    **{f"shared.{weight}": f"shared_expert.{tensor}" for weight, tensor in _MLP.items()},
+}
+_NORM = {"scale": "weight"}
+# For each part of a layer: their module, and the tensors in it.
+_PARTS = {
+    "attention": ("self_attn", _ATTENTION),
+    "delta_attention": ("self_attn", _DELTA_ATTENTION),
+    "mlp": ("mlp", _MLP),
+    "moe": ("mlp", _MOE),
+    "pre_attention_norm": ("input_layernorm", _NORM),
+    "post_attention_norm": ("post_attention_layernorm", _NORM),
+    "pre_mlp_norm": ("pre_feedforward_layernorm", _NORM),
+    "post_mlp_norm": ("post_feedforward_layernorm", _NORM),
+}
+_USUAL = _OUTSIDE_LAYERS | {
+    f"layers.{part}.{weight}": f"model.layers.{{layer}}.{module}.{tensor}"
+    for part, (module, tensors) in _PARTS.items()
+    for weight, tensor in tensors.items()
+}
+# Tensors that one Hugging Face model_type names differently from the rest.
+OWN_NAMES = {
+    "mixtral": {"block_sparse_moe": "mlp", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."},
+    "olmo3moe": {"mlp.router.gate.": "mlp.gate.", "pre_attention_layernorm": "input_layernorm"},
+}
+SYNONYMS = {own: usual for names in OWN_NAMES.values() for own, usual in names.items()}
+
+
+def tensor_name(weight: str, post_attention_norm: bool) -> str | None:
+    """The usual name of a weight such as layers.attention.query.kernel, or None if no family has it.
+
+    It has {layer} and {expert} for the axes on which our weight stacks their tensors.
+    """
+    if weight == "layers.pre_mlp_norm.scale" and not post_attention_norm:
+        # They call the first norm after attention "post attention", even when it is the MLP's input norm.
+        return _USUAL["layers.post_attention_norm.scale"]
+    return _USUAL.get(weight)
+
+
+def usual_name(tensor: str) -> str:
+    for synonym, usual in SYNONYMS.items():
+        tensor = tensor.replace(synonym, usual)
+    return tensor
+
+
+def own_name(tensor: str, model_type: str) -> str:
+    for own, usual in OWN_NAMES.get(model_type, {}).items():
+        tensor = tensor.replace(usual, own)
+    return tensor
