@@ -183,6 +183,7 @@ enable_data_shuffling: true
 data_shuffle_seed: 0
 token_order: grain                  # How token files are shuffled: grain or olmo_core.
 skip_batches: ""                    # 120-139: at step 120, pass over the 20 batches that steps 120 to 139 would have.
+read_repeated_files: auto           # Read a file as often as globs or links lead to it. auto: no, unless the run began so.
 allow_data_change: false            # Resume on other data, another mixture or another batch size.
 prepared_data_dir: ""               # Where prepare_data writes. Empty is tokens, in the run's folder.
 reuse_example_batch: false          # Train on the first batch for ever, to time the step alone.

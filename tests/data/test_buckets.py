@@ -13,12 +13,15 @@ from moto.server import ThreadedMotoServer
 from maxtext import export, storage
 from maxtext.checkpoint import lease
 from maxtext.configs.files import user_path
+from maxtext.data import globs
 from maxtext.data.loader import Loader
-from maxtext.errors import InputError, RunError
+from maxtext.data.sources import files as reading
+from maxtext.errors import InputError, RunError, Unavailable
 from maxtext.metrics import mirror
 from maxtext.metrics.json_lines import json_lines
 from maxtext.trainers.pre_train.train import main
 from tests.data.test_formats import FILES, ids, rows, texts
+from tests.utils.storage_faults import failing
 from tests.utils.test_helpers import maths, run_arguments, text_settings, tiny_config, train
 
 
@@ -109,7 +112,7 @@ def test_an_upload_that_fails_or_stalls_holds_nothing_up(bucket, monkeypatch, ca
     with json_lines(uploads.config, 0) as write:
         write(0, {"a": 1})
     with monkeypatch.context() as patch:
-        patch.setattr(file.fs, "pipe_file", reset)
+        patch.setattr(user_path(str(file)).fs, "pipe_file", reset)
         patch.setattr(mirror, "WAIT_SECONDS", 0)
         patch.setattr(storage, "patience", 0)
         uploads.upload()
@@ -118,3 +121,26 @@ def test_an_upload_that_fails_or_stalls_holds_nothing_up(bucket, monkeypatch, ca
     assert f"stays in {uploads.folder}" in capsys.readouterr().err and not storage.exists(file)
     uploads.close()
     assert json.loads(file.read_text())["a"] == 1
+
+
+def test_a_glob_in_a_bucket_matches_as_fsspecs_does_and_misses_no_folder(bucket, monkeypatch):
+    for name in ("a/1.x", "a/.2.x", "a/b/3 #.x", "a.x", "c/1.x", "c/4.y"):
+        bucket.fs.pipe_file(f"tests/tree/{name}", b"1")
+    for pattern in ("*/*.x", "**/*.x", "[ab]*/1.x", "none/*"):
+        theirs = bucket.fs.glob(f"tests/tree/{pattern}", detail=True)
+        wanted = sorted(name for name, info in theirs.items() if info["type"] == "file")
+        assert [path.path for path in globs.matches(f"s3://tests/tree/{pattern}")] == wanted
+    monkeypatch.setattr(storage, "patience", 0)
+    system = user_path("s3://tests").fs  # Each patience has its own client.
+    monkeypatch.setattr(system, "ls", failing(system.ls, lambda folder: folder.endswith("/c/")))
+    with pytest.raises(Unavailable, match="tree/c"):
+        globs.matches("s3://tests/tree/*/*.x")
+
+
+def test_an_object_that_is_replaced_in_mid_run_is_noticed(bucket, monkeypatch):
+    (path := bucket / "watched").write_bytes(b"1234")
+    monkeypatch.setattr(reading, "WATCH_SECONDS", 0)
+    (watch := reading.Unchanged(path)).check()
+    path.write_bytes(b"1235")
+    with pytest.raises(InputError, match="has changed since"):
+        watch.check()

@@ -7,7 +7,7 @@ from typing import Any
 from maxtext import storage
 from maxtext.configs import buckets
 from maxtext.configs.files import parse_json, read_text, user_path
-from maxtext.errors import InputError, brief, curable
+from maxtext.errors import InputError, brief
 
 PREFIX = "hf://"
 MAX_JSON_BYTES = 2**27  # The largest tokenizer files have a quarter of this.
@@ -32,15 +32,24 @@ def _download(source: str, name: str) -> Path | None:
     try:
         return Path(hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:  # The client passes on the errors of whichever HTTP library it uses.
-        unanswered = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not unanswered:
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
             return None
-        if curable(reason := error.__cause__ if unanswered else error):
-            raise ConnectionError(brief(reason)) from error
+        if unanswered(error):
+            raise ConnectionError(brief(error.__cause__ or error)) from error
         raise InputError(
             f"Cannot fetch {name} of {source}: {brief(error)} "
             "Check the name, set HF_TOKEN for a gated model, or give a local folder."
         ) from error
+
+
+def unanswered(error: BaseException | None) -> bool:
+    """Whether the hub was busy or out of reach. Its refusals are answers, and HF_HUB_OFFLINE does not pass."""
+    kinds = {kind.__name__ for kind in type(error).__mro__}  # By name, as its releases use requests, httpx or httpx2.
+    if error is None or "OfflineModeIsEnabled" in kinds:
+        return False
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return status in (408, 429) or status >= 500
+    return bool(kinds & {"ConnectionError", "Timeout", "TimeoutError", "TransportError"}) or unanswered(error.__cause__)
 
 
 def tokenizer_file(source: str) -> tuple[Path, str]:

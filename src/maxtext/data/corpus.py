@@ -47,12 +47,13 @@ def open_corpus(config: Data, split: Any, patterns: str) -> Corpus:
         else:
             found = _files(*rows, column, cache)
     elif kind == "mmap":
-        pairs = megatron.pairs(key, patterns)
+        pairs = megatron.pairs(key, patterns, config.read_repeated_files)
         remote = any(is_remote(data) for _, data in pairs)
-        files = fetched(lambda pair: megatron.MegatronFile(pair[0], pair[1], config.vocab_size, cache), pairs, remote)
-        found = Corpus(Documents(list(files)), remote)
+        files = list(fetched(lambda x: megatron.MegatronFile(x[0], x[1], config.vocab_size, cache), pairs, remote))
+        paths.report_empty([file.name for file in files if not len(file)], "no document")
+        found = Corpus(Documents(files), remote)
     else:
-        found = _files(kind, paths.expand(key, patterns), column, cache)
+        found = _files(kind, paths.expand(key, patterns, repeat=config.read_repeated_files), column, cache)
     if not len(found.documents):
         raise InputError(f"{key}={patterns} holds no text. Give files with documents in them.")
     return found
@@ -68,6 +69,9 @@ def _files(kind: str, files: list[Path], column: Column, cache: Path) -> Corpus:
     }
     remote = any(map(is_remote, files))
     opened: list[Any] = list(fetched(readers[kind], files, remote))
-    if kind in ("parquet", "arrayrecord"):
+    in_blocks = kind in ("parquet", "arrayrecord")
+    counts = (sum(block.documents for block in file) if in_blocks else len(file) for file in opened)
+    paths.report_empty([path for path, count in zip(files, counts, strict=True) if not count], "no document")
+    if in_blocks:
         return Corpus(blocks.source([block for file in opened for block in file], cache), False)
     return Corpus(Documents(opened), remote)

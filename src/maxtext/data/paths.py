@@ -1,36 +1,72 @@
 """Expands a setting that lists data files."""
 
-import glob
 import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from maxtext import storage
 from maxtext.configs import hub
 from maxtext.configs.derived import Share, shares, weighed
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
-from maxtext.errors import InputError, accessing, note
+from maxtext.data import globs
+from maxtext.errors import InputError, note, warn
 
 
-def expand(key: str, patterns: str, suffixes: tuple[str, ...] = ("",)) -> list[Path]:
+def expand(key: str, patterns: str, suffixes: tuple[str, ...] = ("",), repeat: bool | None = False) -> list[Path]:
     """Patterns are separated by commas and keep their order. The matches of each are sorted.
 
-    A pattern is tried with each of `suffixes` in turn.
+    A pattern is tried with each of `suffixes` in turn. A file that several patterns or links lead to is listed once,
+    unless `repeat`. The very same pattern twice is no accident, and lists its files twice.
     """
     files: list[Path] = []
-    with accessing(key):
-        for pattern in [patterns] if os.path.isfile(patterns) else filter(None, map(str.strip, patterns.split(","))):
-            matches = next(filter(None, (_matches(pattern + suffix) for suffix in suffixes)), None)
-            if not matches:
-                folder = user_path(pattern).is_dir()
-                hint = f"For the files in that folder, write {pattern.rstrip('/')}/*." if folder else "Check the path."
-                raise InputError(f"{key}: no file matches {pattern}. {hint}")
-            files += matches
+    left_out: list[Path] = []
+    owners: dict[str, tuple[str, Path]] = {}
+    for pattern in _patterns(patterns):
+        matches = next(filter(None, (globs.matches(pattern + suffix) for suffix in suffixes)), None)
+        if not matches:
+            folder = storage.is_folder(user_path(pattern))
+            hint = f"For the files in that folder, write {pattern.rstrip('/')}/*." if folder else "Check the path."
+            raise InputError(f"{key}: no file matches {pattern}. {hint}")
+        for path in matches if repeat else dict.fromkeys(matches):
+            first = owners.setdefault(_real(path), (pattern, path)) == (pattern, path)
+            (files if first or repeat else left_out).append(path)
     if not files:
         raise InputError(f"{key} names no file. Give a path or a glob.")
-    if repeats := len(files) - len(set(files)):
-        note(f"{key} lists {repeats} file(s) more than once, and they are read as often")
+    if left_out:
+        note(f"{key} matches {_some(left_out)} again. Each file is read once, unless read_repeated_files=true")
+    if len(files) > len(owners):
+        repeated = [name for name, count in Counter(map(_real, files)).items() if count > 1]
+        note(f"{key} lists {_some(repeated)} more than once, and they are read as often")
     return files
+
+
+def report_empty(files: Sequence[object], lack: str) -> None:
+    """A copy that failed often leaves such files."""
+    if files:
+        warn(f"the run gets nothing from {_some(files)}, with {lack}. Check that no data is missing.")
+
+
+def _some(files: Sequence[object]) -> str:
+    return f"{len(files):,} file(s) ({', '.join(map(str, files[:3]))}{', ...' * (len(files) > 3)})"
+
+
+def _real(path: Path) -> str:
+    """Megatron's shards can share an index, so one is known by the ids beside it."""
+    if storage.is_remote(path):
+        return str(path)
+    return os.path.realpath(path.with_suffix(".bin")) + ".idx" if path.suffix == ".idx" else os.path.realpath(path)
+
+
+def _patterns(text: str) -> list[str]:
+    """A local file can have commas in its name."""
+    with suppress(InputError):  # A list can be longer than a name may be.
+        if "://" not in text and storage.is_file(Path(text)):
+            return [text]
+    return [*filter(None, map(str.strip, text.split(",")))]
 
 
 def mixture(config: Data, split: Any) -> list[Share]:
@@ -51,13 +87,3 @@ def _listed(path: Path) -> list[Share]:
     except (KeyError, TypeError) as error:
         raise InputError(f'{path} must hold entries of the form "web": {{"path": "web/*", "weight": 0.7}}.') from error
     return weighed(str(path), pairs)
-
-
-def _matches(pattern: str) -> list[Path]:
-    path: Any = user_path(pattern)
-    if path.is_file():
-        return [path]
-    if "://" not in pattern:
-        return [Path(name) for name in sorted(filter(os.path.isfile, glob.glob(str(path), recursive=True)))]
-    found = path.fs.glob(path.path, detail=True)
-    return [user_path(f"{path.protocol}://{name}") for name in sorted(found) if found[name]["type"] == "file"]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maxtext import storage
 from maxtext.configs.schema import Data
 from maxtext.data import paths
 from maxtext.data.batch import NO_TARGET, Batch, assemble
@@ -29,9 +30,10 @@ class PerplexitySets:
     def __init__(self, config: Data, size: int) -> None:
         """Reads and checks every file. `size` is the rows of a batch."""
         self.config, self.size = config, size
+        named = _named_files(config.olmo_ppl_eval_files)
         documents = [
             Document(name, tokens[: config.max_target_length])
-            for name, path in _named_files(config.olmo_ppl_eval_files)
+            for name, path in (named if config.read_repeated_files else dict.fromkeys(named))
             for tokens in _documents(path, config)
         ]
         self.sets: dict[str, list[np.ndarray]] = {document.set_name: [] for document in documents}
@@ -72,7 +74,8 @@ def _documents(path: Path, config: Data) -> list[np.ndarray]:
     if not 0 < count <= MAX_TOKENS:
         raise InputError(f"{KEY}: {path} has {count:,} tokens. A set needs from 1 to {MAX_TOKENS:,}.")
     tokens, sidecar = file.read(path, 0, count), path.with_suffix(".csv.gz")
-    if config.olmo_ppl_eval_boundaries == "sidecar" or (config.olmo_ppl_eval_boundaries == "auto" and sidecar.exists()):
+    boundaries = config.olmo_ppl_eval_boundaries
+    if boundaries == "sidecar" or (boundaries == "auto" and storage.exists(sidecar)):
         documents = [tokens[start:end] for start, end in _sidecar_spans(sidecar, count)]
         covered = sum(map(len, documents))
         if covered <= count / 2:  # As when a file is read at half its width.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from maxtext import storage
 from maxtext.configs import buckets, hub
 from maxtext.data.corpus import Corpus
 from maxtext.data.sources import megatron
@@ -15,7 +16,7 @@ from maxtext.data.sources.documents import Document
 from maxtext.data.sources.files import fetched
 from maxtext.data.tokenizers import Tokenizer
 from maxtext.data.workers import Workers
-from maxtext.errors import InputError, RunError, accessing, brief
+from maxtext.errors import START_AGAIN, InputError, RunError, Unavailable, accessing, brief, cause, curable
 
 SHARD_CHARACTERS = 2**28  # About, as a shard is a number of documents.
 BATCH_CHARACTERS = 2**22
@@ -30,8 +31,9 @@ class Shards:
         sample = [len(corpus.documents[index]) for index in range(min(count, 64))]
         source = {"documents": corpus.documents.fingerprint, "tokenizer": tokenizer.fingerprint}
         with accessing(f"prepared_data_dir={folder}"):
-            if not record.exists():
-                if folder.exists() and any(folder.glob(f"{name}-*")):
+            present = {path.name for path in storage.children(folder)}
+            if record.name not in present:
+                if any(file.startswith(f"{name}-") for file in present):
                     raise InputError(f"{folder} has other files called {name}-*. Set another prepared_data_dir.")
                 each = max(SHARD_CHARACTERS * len(sample) // max(sum(sample), 1), 1)
                 with buckets.written_whole(record) as draft:
@@ -44,9 +46,7 @@ class Shards:
             each = recorded["documents_per_shard"]
             spans = enumerate(range(start, min(start + each, count)) for start in range(0, count, each))
             self.spans = {f"{name}-{number:05}": span for number, span in spans}
-            self.missing = [
-                x for x in self.spans if not all((folder / f"{x}.{end}").exists() for end in ("idx", "bin"))
-            ]
+            self.missing = [shard for shard in self.spans if not {f"{shard}.idx", f"{shard}.bin"} <= present]
 
     def write(self, processes: int, advance: Callable[[int], None]) -> int:
         """Returns the tokens that it wrote. `advance` is told of each batch of documents."""
@@ -65,6 +65,8 @@ class Shards:
                 try:
                     megatron.write(index, data, documents(self.spans[shard]), self.tokenizer.size)
                 except OSError as error:
+                    if curable(error):
+                        raise Unavailable(f"Writing {data} failed: {cause(error)}. {START_AGAIN}") from error
                     raise RunError(f"Writing {data} failed: {brief(error)}. Run again to continue.") from error
         return tokens
 

@@ -98,9 +98,11 @@ class TokenStream:
                 name, files = f"olmo_index_path={config.olmo_index_path}", open_index(config)
             else:
                 name = f"{key}={patterns}"
-                files = TokenFiles(paths.expand(key, patterns), config.olmo_token_dtype, config)
+                listed = paths.expand(key, patterns, repeat=config.read_repeated_files)
+                files = TokenFiles(listed, config.olmo_token_dtype, config)
             if not len(files):
                 raise InputError(f"{name} has no file of max_target_length={length} tokens or more.")
+            paths.report_empty(files.without_rows(), f"fewer than {length * files.run} tokens")
             order = grain_order(len(files), self.epochs, seed)
             if config.token_order == "olmo_core" and split == "train":
                 if len(files) < batch:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maxtext.configs import hub
+from maxtext.configs import buckets, hub
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Tokenization
-from maxtext.errors import InputError, accessing, brief, note, optional
+from maxtext.errors import InputError, brief, note, optional
 
 # Tried when no tokenizer_config.json names the token.
 USUAL_NAMES = {
@@ -152,8 +152,8 @@ def _without_long_blanks(text: str, longest: int = 25_000) -> list[str]:
 
 
 def _contents(config: Tokenization) -> bytes:
-    with accessing(f"tokenizer_path={config.tokenizer_path}"), user_path(config.tokenizer_path).open("rb") as file:
-        contents = file.read(hub.MAX_JSON_BYTES + 1)
+    name = config.tokenizer_path
+    contents = buckets.head(user_path(name), hub.MAX_JSON_BYTES + 1, f"tokenizer_path={name}")
     if not 0 < len(contents) <= hub.MAX_JSON_BYTES:
         raise _other_kind(config, f"a tokenizer, as it is empty or over {hub.MAX_JSON_BYTES >> 20} MiB")
     return contents

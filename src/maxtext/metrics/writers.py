@@ -53,6 +53,9 @@ def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
         events.write_event(Event(wall_time=time.time(), step=step, session_log=SessionLog(status=SessionLog.START)))
         return events
 
+    folder = config.tensorboard_dir
+    events = storage.patiently(f"base_output_directory: {folder}", lambda: begin(first_step))
+
     @contextmanager
     def unless_passing() -> Iterator[None]:
         """On a mounted bucket, a flush is an upload. A file that fails can end in half an event, so it is left."""
@@ -77,8 +80,6 @@ def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
             if step % config.log_period == 0:
                 events.flush()
 
-    folder = config.tensorboard_dir
-    events = storage.patiently(f"base_output_directory: {folder}", lambda: begin(first_step))
     try:
         yield write
     finally:

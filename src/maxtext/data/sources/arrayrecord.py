@@ -1,17 +1,19 @@
 """An ArrayRecord file of tf.Example messages."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from maxtext import storage
 from maxtext.configs import buckets
 from maxtext.data.sources import tf_example
 from maxtext.data.sources.blocks import Block
 from maxtext.data.sources.documents import Column, Document
 from maxtext.data.sources.files import Unchanged
-from maxtext.errors import InputError, brief, optional
+from maxtext.errors import InputError, brief, curable, optional
+
+T = TypeVar("T")
 
 
 def blocks(path: Path, column: Column, cache: Path) -> list[Block]:
@@ -20,20 +22,29 @@ def blocks(path: Path, column: Column, cache: Path) -> list[Block]:
 
     def item(index: int) -> Document:
         file.check()
-        with _reading(where := f"{path}, record {index + 1},"):
-            (record,) = _kept_open(file).read([index])
-        return tf_example.document(record, column, where)
+        where = f"{path}, record {index + 1},"
+        return tf_example.document(_reading(where, lambda: _kept_open(file).read([index])[0]), column, where)
 
     def read() -> Iterator[Document]:
-        reader = _open(file)
-        for number in range(1, count + 1):
-            with _reading(where := f"{path}, record {number},"):
-                record = reader.read()
-            yield tf_example.document(record, column, where)
+        file.check()
+        reader: Any = None
 
-    with _reading(str(path)):
+        def record(index: int) -> bytes:
+            nonlocal reader
+            if reader is None or not reader.ok():  # One that has failed stays so.
+                reader = _open(file)
+                reader.seek(index)
+            return reader.read()
+
+        for index in range(count):
+            where = f"{path}, record {index + 1},"
+            yield tf_example.document(_reading(where, partial(record, index)), column, where)
+
+    def describe() -> tuple[int, str]:
         reader = _open(file)
-        count, options = reader.num_records(), reader.writer_options_string() or ""
+        return reader.num_records(), reader.writer_options_string() or ""
+
+    count, options = _reading(str(path), describe)
     # Records that are compressed together are slow to read one by one.
     return [Block(count, file.stamp[0], read, item if "group_size:1" in options.split(",") else None)]
 
@@ -49,12 +60,17 @@ def _open(file: Unchanged) -> Any:
 _kept_open = lru_cache(maxsize=256)(_open)
 
 
-@contextmanager
-def _reading(where: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, IndexError, UnicodeDecodeError) as error:
-        raise InputError(
-            f"{where} cannot be read as ArrayRecord ({brief(error, 100)}). Copy the file again, or set "
-            "grain_file_type to text, jsonl, parquet, tfrecord or mmap."
-        ) from error
+def _reading(where: str, action: Callable[[], T]) -> T:
+    def attempt() -> T:
+        try:
+            return action()
+        except (RuntimeError, IndexError, UnicodeDecodeError) as error:
+            if curable(error):
+                _kept_open.cache_clear()
+                raise
+            raise InputError(
+                f"{where} cannot be read as ArrayRecord ({brief(error, 100)}). Copy the file again, or set "
+                "grain_file_type to text, jsonl, parquet, tfrecord or mmap."
+            ) from error
+
+    return storage.patiently(where.rstrip(","), attempt)

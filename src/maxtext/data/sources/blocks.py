@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maxtext import storage
 from maxtext.data.sources.documents import Document, Source, packed
 from maxtext.errors import accessing
 
@@ -58,7 +59,8 @@ class Spool:
         return len(self.ends) - 1
 
     def __getitem__(self, index: int) -> Document:
-        data = os.pread(self.file.fileno(), self.ends[index + 1] - self.ends[index], self.ends[index])
+        start, end = self.ends[index], self.ends[index + 1]
+        data = storage.patiently("data_cache_dir", lambda: os.pread(self.file.fileno(), end - start, start))
         return data.decode() if self.text else np.frombuffer(data, "<i4")
 
 

@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import sys
+import time
 import weakref
 import zlib
 from collections import deque
@@ -14,8 +15,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from maxtext import storage
 from maxtext.configs import buckets
-from maxtext.errors import InputError, accessing, brief
+from maxtext.errors import LOST_PEER, InputError, accessing, brief
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -24,6 +26,8 @@ else:
 
 COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".zst": zstd, ".zstd": zstd}
 REQUESTS = 32  # In flight to a bucket.
+REQUEST_BYTES = 2**23  # Of a file that is read in order.
+WATCH_SECONDS = 60
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -34,28 +38,72 @@ def is_compressed(path: Path) -> bool:
 
 @contextmanager
 def opened(path: Path, mode: str, **options: Any) -> Iterator[Any]:
+    """For reading in order. `mode` is rb, or rt with the `options` of a text file."""
     library = COMPRESSIONS.get(path.suffix.lower())
-    raw: Any
-    with accessing(path), path.open("rb") if library else path.open(mode, **options) as raw:
+    with accessing(path), stream(path) as plain:
         try:
-            # A bucket's own file cannot read a line up to a limit.
-            plain = io.BufferedReader(raw) if mode == "rb" and buckets.is_remote(path) else raw
-            with library.open(plain, mode, **options) if library else plain as file:
+            unpacked = library.open(plain, "rb") if library else plain
+            with io.TextIOWrapper(unpacked, **options) if mode == "rt" else unpacked as file:
                 yield file
         except (gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError) as error:
             kind = "gzip" if library is gzip else "zstd"
             raise InputError(f"{path} is not a whole {kind} file ({brief(error)}). Copy it again.") from error
 
 
+def stream(path: Path) -> io.BufferedReader:
+    """The file's bytes as they are. After a fault that passes, a read goes on where it was."""
+    return io.BufferedReader(_Stream(path))
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, path: Path) -> None:
+        self.ranges, self.size, self.position = Ranges(path), buckets.stamp(path)[0], 0
+        self.block, self.block_start = b"", 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.size)[whence]
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        if not 0 <= self.position < self.size:
+            return 0
+        if not 0 <= self.position - self.block_start < len(self.block):
+            size = min(max(len(buffer), REQUEST_BYTES if self.ranges.remote else 2**16), self.size - self.position)
+            self.block, self.block_start = self.ranges.read(self.position, size), self.position
+        data = memoryview(self.block)[self.position - self.block_start :][: len(buffer)]
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+
 class Unchanged:
-    """Notices a local file that is written to after the run has taken its fingerprint."""
+    """Notices a file that is written to after the run has taken its fingerprint. A bucket is asked once in a while."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.stamp, self.remote = path, buckets.stamp(path), buckets.is_remote(path)
+        self.asked = time.monotonic()
 
     def check(self) -> None:
-        if not self.remote and buckets.stamp(self.path) != self.stamp:
+        if self.remote and time.monotonic() - self.asked < WATCH_SECONDS:
+            return
+        if (stamp := buckets.stamp(self.path)) == self.stamp:
+            self.asked = time.monotonic()
+            return
+        if self.remote or stamp[0] != self.stamp[0] or stamp[1][0] != self.stamp[1][0]:
             raise InputError(f"{self.path} has changed since the run began. Restore it, and run again.")
+        # Only ctime differs, as it does after a harmless chmod too. A restart tells which it was.
+        error = InputError(
+            f"{self.path} has changed since the run began, or its owner, mode or links have. "
+            "Start the job again: it goes on if the data is the same."
+        )
+        error.exit_code = LOST_PEER
+        raise error
 
 
 class Ranges:
@@ -66,25 +114,29 @@ class Ranges:
         self.remote = buckets.is_remote(path)
 
     def read(self, start: int, size: int) -> bytes:
-        try:
-            if self.remote:
-                data = self.path.fs.cat_file(self.path.path, start=start, end=start + size) if size else b""
-            else:
-                file = _descriptor(self)  # Held, so that it stays open during the read.
-                data = os.pread(file.number, size, start)
-        except Exception:
-            with accessing(self.path):
-                raise
+        data = storage.patiently(self.path, lambda: self._attempt(start, size))
         if len(data) < size:
             raise InputError(f"{self.path} ends before byte {start + size}. It is cut short, or has become shorter.")
         return data
 
+    def _attempt(self, start: int, size: int) -> bytes:
+        if self.remote:
+            return self.path.fs.cat_file(self.path.path, start=start, end=start + size) if size else b""
+        try:
+            file = _descriptor(self)  # Held, so that it stays open during the read.
+            return os.pread(file.number, size, start)
+        except OSError:
+            _descriptor.cache_clear()  # A mount that has come back knows none of its old handles.
+            raise
 
-@lru_cache(maxsize=256)
-class _descriptor:
+
+class _Descriptor:
     def __init__(self, file: Ranges) -> None:
         self.number = os.open(file.path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.number)
+
+
+_descriptor = lru_cache(maxsize=256)(_Descriptor)
 
 
 def ahead(function: Callable[[T], U], items: Iterable[T], pool: Executor, depth: int) -> Iterator[U]:

@@ -4,19 +4,21 @@ import os
 from pathlib import Path
 from typing import Any
 
+from maxtext import storage
+from maxtext.configs import hub
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data import paths
 from maxtext.data.sources.blocks import Block
 from maxtext.data.sources.documents import Column, Document
-from maxtext.errors import InputError, brief, optional
+from maxtext.errors import CommandError, InputError, brief, curable, optional
 
 
 def resolve(config: Data, split: Any, patterns: str, column: Column, cache: Path) -> tuple[str, list[Path]] | Block:
     """A kind of file with the files, or else the prepared rows."""
-    name = config.train_split if split == "train" else config.hf_eval_split
+    key, name = config.files_key(split), config.train_split if split == "train" else config.hf_eval_split
     builder = config.hf_path in ("parquet", "json", "csv", "text", "arrow")
-    files = paths.expand(config.files_key(split), patterns) if builder and patterns else []
+    files = paths.expand(key, patterns, repeat=config.read_repeated_files) if builder and patterns else []
     if files and config.hf_path == "parquet":
         return "parquet", files
     if files and config.hf_path == "json" and not any(path.suffix.lower() == ".json" for path in files):
@@ -27,8 +29,9 @@ def resolve(config: Data, split: Any, patterns: str, column: Column, cache: Path
     given = [*map(str, files)] or [*filter(None, map(str.strip, patterns.split(",")))]
     name = name or "train" if given else name
     path = os.path.expanduser(config.hf_path)
-    try:
-        if Path(path, "dataset_dict.json").is_file() or Path(path, "state.json").is_file():
+
+    def load() -> tuple[str, list[Path]] | Block:
+        if any(storage.is_file(Path(path, file)) for file in ("dataset_dict.json", "state.json") if "://" not in path):
             saved = datasets.load_from_disk(path)
             return _rows(saved[name] if isinstance(saved, dict) else saved, column, config.hf_path)
         chosen = {name.partition("[")[0]: given} if given else None
@@ -38,13 +41,23 @@ def resolve(config: Data, split: Any, patterns: str, column: Column, cache: Path
             return "parquet", [user_path(file) for file in found.config.data_files[name]]
         found.download_and_prepare()
         return _rows(found.as_dataset(name), column, config.hf_path)
-    except InputError:
-        raise
-    except Exception as error:  # The library passes on whatever its readers and its HTTP client raise.
-        raise InputError(
-            f"hf_path={config.hf_path}, split {name}, cannot be loaded: {brief(error.__cause__ or error)} "
-            "Check the hf_ keys and the split, and set HF_TOKEN for a gated data set."
-        ) from error
+
+    def attempt() -> tuple[str, list[Path]] | Block:
+        try:
+            return load()
+        except CommandError:
+            raise
+        except Exception as error:  # The library passes on whatever its readers and its HTTP client raise.
+            reason = brief(error.__cause__ or error)
+            offline = datasets.config.HF_HUB_OFFLINE and isinstance(error, ConnectionError)
+            if not offline and (hub.unanswered(error) or curable(error)):
+                raise ConnectionError(reason) from error
+            raise InputError(
+                f"hf_path={config.hf_path}, split {name}, cannot be loaded: {reason} "
+                "Check the hf_ keys and the split, and set HF_TOKEN for a gated data set."
+            ) from error
+
+    return storage.patiently(f"hf_path={config.hf_path}", attempt)
 
 
 def _rows(dataset: Any, column: Column, name: str) -> Block:

@@ -7,15 +7,15 @@ access, so its unpacked records are cached too.
 import hashlib
 import os
 import struct
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from maxtext.configs import buckets
+from maxtext import storage
+from maxtext.configs import partials
 from maxtext.data.sources.documents import Column, Document, packed
 from maxtext.data.sources.files import Ranges, Unchanged, is_compressed, opened
-from maxtext.errors import accessing, note
+from maxtext.errors import note
 
 SPAN = struct.Struct("<qq")  # Where a record starts, and its size.
 
@@ -25,19 +25,21 @@ class IndexedFile:
 
     def __init__(self, path: Path, column: Column, cache: Path) -> None:
         self.path, self.field = path, column
-        stamp = buckets.stamp(path)
-        place = str(path) if buckets.is_remote(path) else (str(path.resolve()), path.stat().st_ino)
-        identity = repr((type(self).__name__, place, stamp, column.name, column.vocab_size))
+        original = Unchanged(path)
+        place = str(path) if original.remote else (os.path.realpath(path), storage.patiently(path, path.stat).st_ino)
+        identity = repr((type(self).__name__, place, original.stamp, column.name, column.vocab_size))
         entry = cache / f"index-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-        with accessing(f"data_cache_dir={cache}"):
-            if not entry.exists():
-                if stamp[0] >= 2**30:
+
+        def load() -> tuple[int, str]:
+            if not storage.exists(entry):
+                if original.stamp[0] >= 2**30:
                     note(f"reading all of {path} once, to index it")
-                self._index(entry)
-            self.count = (entry / "spans").stat().st_size // SPAN.size
-            self.fingerprint = (entry / "fingerprint").read_text()
+                self._index(entry, original)
+            return (entry / "spans").stat().st_size // SPAN.size, (entry / "fingerprint").read_text()
+
+        self.count, self.fingerprint = storage.patiently(f"data_cache_dir={cache}", load)
         self.spans, self.contents = Ranges(entry / "spans"), Ranges(entry / "records" if is_compressed(path) else path)
-        self.unchanged = Unchanged(self.contents.path)
+        self.unchanged = Unchanged(self.contents.path) if is_compressed(path) else original
 
     def __len__(self) -> int:
         return self.count
@@ -54,11 +56,10 @@ class IndexedFile:
     def parse(self, record: bytes, where: str) -> Document:
         raise NotImplementedError
 
-    def _index(self, entry: Path) -> None:
+    def _index(self, entry: Path, original: Unchanged) -> None:
         """Builds the entry under another name and renames it, so that an interrupted run leaves no half of one."""
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
-            draft, digest, copied = Path(scratch, "entry"), hashlib.sha256(), is_compressed(self.path)
+        with partials.draft_in(entry.parent / "drafts", "entry") as draft:
+            digest, copied = hashlib.sha256(), is_compressed(self.path)
             draft.mkdir()
             with (draft / "records").open("wb") as copy, (draft / "spans").open("wb") as spans:
                 for offset, record, where in self._records():
@@ -66,11 +67,12 @@ class IndexedFile:
                         spans.write(SPAN.pack(copy.tell() if copied else offset, len(record)))
                         digest.update(hashlib.sha256(packed(document)).digest())
                         copy.write(record if copied else b"")
+            original.check()
             (draft / "fingerprint").write_text(digest.hexdigest())
             try:
                 os.rename(draft, entry)
             except OSError:
-                if not entry.exists():  # Otherwise another run has just made the same entry.
+                if not storage.exists(entry):  # Otherwise another run has just made the same entry.
                     raise
 
     def _records(self) -> Iterator[tuple[int, bytes, str]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from maxtext.configs.files import parse_json
+from maxtext.configs.files import RepeatedKey, parse_json
 from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, Column, Document, too_long
 from maxtext.data.sources.indexed import IndexedFile
 from maxtext.errors import InputError, brief
@@ -26,9 +26,11 @@ class JsonlFile(IndexedFile):
         try:
             if not (line := record.decode("utf-8-sig")).strip():
                 return ""
-            fields = parse_json(line)
+            fields = parse_json(line, only=self.field.name)
         except UnicodeError as error:
             raise InputError(f"{where} is not UTF-8 text ({error.args[-1]}). Save the file as UTF-8.") from error
+        except RepeatedKey as error:
+            raise InputError(f"{where} would lose a document: {error}.") from error
         except ValueError as error:
             problem = getattr(error, "msg", brief(error))
             raise InputError(

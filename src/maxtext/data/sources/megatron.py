@@ -10,7 +10,7 @@ import numpy as np
 from maxtext.configs import buckets
 from maxtext.data import paths
 from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, Column, too_long
-from maxtext.data.sources.files import Ranges
+from maxtext.data.sources.files import Ranges, Unchanged
 from maxtext.errors import InputError
 
 # After the header: int32 lengths and int64 byte offsets of the sequences, and the first sequence of each document.
@@ -20,10 +20,10 @@ TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 SAMPLES = 64  # Documents that are checked at the start. Each is checked again when it is used.
 
 
-def pairs(key: str, patterns: str) -> list[tuple[Path, Path]]:
+def pairs(key: str, patterns: str, repeat: bool | None = False) -> list[tuple[Path, Path]]:
     """The .idx and .bin files that patterns name by their common prefix, either suffix, or their folder."""
     found = {}
-    for path in paths.expand(key, patterns, ("", ".idx", ".IDX", "/*.idx", "/*.IDX")):
+    for path in paths.expand(key, patterns, ("", ".idx", ".IDX", "/*.idx", "/*.IDX"), repeat):
         if path.suffix.lower() not in (".idx", ".bin"):
             raise InputError(f"{key}: {path} is not a .bin or .idx file. Narrow the glob, or correct grain_file_type.")
         index, data = (path.with_suffix(x.upper() if path.suffix.isupper() else x) for x in (".idx", ".bin"))
@@ -34,7 +34,9 @@ def pairs(key: str, patterns: str) -> list[tuple[Path, Path]]:
 class MegatronFile:
     def __init__(self, index: Path, data: Path, vocab_size: int, cache: Path) -> None:
         self.index, self.data = Ranges(buckets.local_copy(index, cache)), Ranges(data)
-        self.name, self.column, size = str(data), Column("ids", vocab_size=vocab_size), buckets.stamp(index)[0]
+        self.watched = Unchanged(self.index.path), Unchanged(data)
+        self.name, self.column = str(data), Column("ids", vocab_size=vocab_size)
+        size, self.size = (file.stamp[0] for file in self.watched)
         magic, version, code, self.sequences, starts = HEADER.unpack(self.index.read(0, HEADER.size))
         if (magic, version) != (MAGIC, 1) or code not in TYPES:
             raise InputError(f"{index} is not a Megatron index of version 1 for whole numbers. Check grain_file_type.")
@@ -42,7 +44,7 @@ class MegatronFile:
         self.offsets, self.firsts = HEADER.size + 4 * self.sequences, HEADER.size + 12 * self.sequences
         if size < self.firsts + 8 * starts:
             raise InputError(f"{index} is cut short: it lists {self.sequences} sequences. Copy it again.")
-        self.size, listed = buckets.stamp(data)[0], self._span(0, self.sequences - 1)[1] if self.sequences else 0
+        listed = self._span(0, self.sequences - 1)[1] if self.sequences else 0
         if self.size != listed:
             raise InputError(f"{data} has {self.size} bytes, and {index.name} lists {listed}. Copy both again.")
         digest = hashlib.sha256(repr((self.count, listed // self.dtype.itemsize)).encode())
@@ -55,6 +57,8 @@ class MegatronFile:
 
     def __getitem__(self, index: int) -> np.ndarray:
         where = f"{self.name}, document {index + 1},"
+        for file in self.watched:
+            file.check()
         first, after = struct.unpack("<qq", self.index.read(self.firsts + 8 * index, 16))
         listed = 0 <= first <= after <= self.sequences
         start, end = self._span(first, after - 1) if listed and first < after else (0, 0)

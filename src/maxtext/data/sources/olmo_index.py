@@ -1,10 +1,11 @@
 """MaxText's index of OLMo token files: a JSON list of them, with their type and sizes."""
 
+from maxtext import storage
 from maxtext.configs import hub
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data.sources.token_files import TokenFiles
-from maxtext.errors import InputError, accessing
+from maxtext.errors import InputError
 
 
 def open_index(config: Data) -> TokenFiles:
@@ -25,9 +26,7 @@ def open_index(config: Data) -> TokenFiles:
     # An index often lists its publisher's bucket, which is read only if a setting names a bucket too.
     buckets_named = "://" in config.olmo_index_path + config.olmo_path_remap_to
     for path, _ in entries:
-        with accessing(f"{name}: {path}"):
-            exists = (buckets_named or "://" not in path) and user_path(path).is_file()
-        if not exists:
+        if not ((buckets_named or "://" not in path) and storage.is_file(user_path(path))):
             raise InputError(
                 f"{name} lists {path}, which is not a file here. "
                 "olmo_path_remap_from and olmo_path_remap_to replace the start of its paths."

@@ -8,7 +8,7 @@ from typing import Any
 
 from maxtext.data.sources.blocks import Block
 from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, Column, Document, too_long
-from maxtext.data.sources.files import Unchanged
+from maxtext.data.sources.files import Unchanged, stream
 from maxtext.errors import InputError, accessing, brief, optional
 
 ROWS = 32  # Decoded at once.
@@ -46,7 +46,7 @@ def _documents(unchanged: Unchanged, group: int, row: int, column: Column) -> It
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     arrow, parquet = (optional(name, "parquet", "Reading Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    with accessing(path), path.open("rb") as file:
+    with accessing(path), stream(path) as file:
         try:
             yield parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
         except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:

@@ -6,14 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from maxtext import storage
 from maxtext.configs import buckets, hub
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
+from maxtext.data import paths
 from maxtext.data.sources import arrayrecord, tf_example, tfrecord
 from maxtext.data.sources.blocks import Block
 from maxtext.data.sources.documents import Column, Document
-from maxtext.data.sources.files import fetched, opened
-from maxtext.errors import InputError, accessing
+from maxtext.data.sources.files import Unchanged, fetched, opened
+from maxtext.errors import InputError
 
 
 def blocks(config: Data, split: Any, column: Column, cache: Path) -> list[Block]:
@@ -27,35 +29,34 @@ def blocks(config: Data, split: Any, column: Column, cache: Path) -> list[Block]
     if name not in lengths:
         raise InputError(f"{split}_split={name} is not a whole split of {folder}. Use one of {list(lengths)}.")
     kind, counts = info.get("fileFormat", "tfrecord"), lengths[name]
-    with accessing(folder):
-        ending = re.compile(rf".*-{re.escape(name)}\.{re.escape(str(kind))}-\d+-of-0*{len(counts)}")
-        files = sorted((path for path in folder.iterdir() if ending.fullmatch(path.name)), key=str)
+    ending = re.compile(rf".*-{re.escape(name)}\.{re.escape(str(kind))}-\d+-of-0*{len(counts)}")
+    files = [path for path in storage.children(folder) if ending.fullmatch(path.name)]
     if len(files) != len(counts) or kind not in ("tfrecord", "array_record"):
         raise InputError(
             f"{folder} has {len(files)} {kind} file(s) of the split {name}, and dataset_info.json lists {len(counts)}. "
             "All are needed, as tfrecord or array_record."
         )
+    paths.report_empty([path for path, count in zip(files, counts, strict=True) if not count], "no document")
     if kind == "array_record":
         return [block for path in files for block in arrayrecord.blocks(path, column, cache)]
-    sizes = (size for size, _ in fetched(buckets.stamp, files, buckets.is_remote(folder)))
-    shards = zip(files, counts, sizes, strict=True)
-    return [Block(count, size, partial(_documents, path, count, column)) for path, count, size in shards]
+    shards = zip(fetched(Unchanged, files, buckets.is_remote(folder)), counts, strict=True)
+    return [Block(count, file.stamp[0], partial(_documents, file, count, column)) for file, count in shards]
 
 
 def _folder(root: str, name: str, key: str) -> Path:
     """Without a version, the name stands for its newest."""
     folder = user_path(root) / name.replace(":", "/")
-    with accessing(f"dataset_path={root}"):
-        if ":" not in name and folder.is_dir():
-            versions = [path for path in folder.iterdir() if re.fullmatch(r"\d+\.\d+\.\d+", path.name)]
-            folder = max(versions, key=lambda path: [*map(int, path.name.split("."))], default=folder)
-        if not (folder / "dataset_info.json").is_file():
-            raise InputError(f"{folder} has no dataset_info.json. Check dataset_path, and {key}={name}.")
+    if ":" not in name:
+        versions = [path for path in storage.children(folder) if re.fullmatch(r"\d+\.\d+\.\d+", path.name)]
+        folder = max(versions, key=lambda path: [*map(int, path.name.split("."))], default=folder)
+    if not storage.is_file(folder / "dataset_info.json"):
+        raise InputError(f"{folder} has no dataset_info.json. Check dataset_path, and {key}={name}.")
     return folder
 
 
-def _documents(path: Path, count: int, column: Column) -> Iterator[Document]:
-    with opened(path, "rb") as file:
+def _documents(unchanged: Unchanged, count: int, column: Column) -> Iterator[Document]:
+    unchanged.check()
+    with opened(path := unchanged.path, "rb") as file:
         for _, record, where in tfrecord.records(path, file):
             yield tf_example.document(record, column, where)
             count -= 1

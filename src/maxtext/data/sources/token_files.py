@@ -15,7 +15,7 @@ import numpy as np
 
 from maxtext.configs import buckets
 from maxtext.configs.schema import Data
-from maxtext.data.sources.files import Ranges, fetched, is_compressed
+from maxtext.data.sources.files import Ranges, Unchanged, fetched, is_compressed
 from maxtext.errors import InputError, brief
 
 SAMPLES, SAMPLE_TOKENS = 16, 2**16  # What is read of each file at the start. Every row is checked again when used.
@@ -23,6 +23,7 @@ SAMPLES, SAMPLE_TOKENS = 16, 2**16  # What is read of each file at the start. Ev
 
 class _File(NamedTuple):
     ranges: Ranges
+    unchanged: Unchanged
     dtype: np.dtype
     offset: int  # The bytes of its header.
     tokens: int
@@ -48,14 +49,18 @@ class TokenFiles:
         file = bisect.bisect_right(self.starts, index) - 1
         return self._read(self.files[file], (index - self.starts[file]) * self.length, self.length)
 
+    def without_rows(self) -> list[Path]:
+        return [file.ranges.path for file in self.files if file.tokens < self.length * self.run]
+
     def read(self, path: Path, start: int, count: int) -> np.ndarray:
         return self._read(self.files[self.paths.index(path)], start, count)
 
     def _open(self, path: Path) -> _File:
-        ranges, size = Ranges(path), buckets.stamp(path)[0]
+        ranges, unchanged = Ranges(path), Unchanged(path)
+        size = unchanged.stamp[0]
         start = ranges.read(0, min(size, 4096))
         if start.startswith(b"\x93NUMPY"):
-            return self._with_header(ranges, size, io.BytesIO(start))
+            return self._with_header(ranges, unchanged, io.BytesIO(start))
         if is_compressed(path):
             raise InputError(f"{path} is compressed, and token files are read in place. Unpack it.")
         text = len(start) >= 256 and re.fullmatch(rb"[\t\n\r -~\x80-\xf4]*", start) and b" " in start
@@ -63,10 +68,10 @@ class TokenFiles:
             raise InputError(f"{path} holds text, and not token ids. For text, set dataset_type=grain.")
         if size % self.dtype.itemsize:
             raise InputError(f"{path} has {size} bytes, not a whole number of {self.dtype}. Check olmo_token_dtype.")
-        return _File(ranges, self.dtype, 0, size // self.dtype.itemsize)
+        return _File(ranges, unchanged, self.dtype, 0, size // self.dtype.itemsize)
 
-    def _with_header(self, ranges: Ranges, size: int, start: io.BytesIO) -> _File:
-        path, npy = ranges.path, np.lib.format
+    def _with_header(self, ranges: Ranges, unchanged: Unchanged, start: io.BytesIO) -> _File:
+        path, size, npy = ranges.path, unchanged.stamp[0], np.lib.format
         try:
             first_version = npy.read_magic(start) == (1, 0)
             shape, by_column, dtype = (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(start)
@@ -78,7 +83,7 @@ class TokenFiles:
             raise InputError(f"{path} says in its header that it holds {dtype}. Remove olmo_token_dtype.")
         if size != (listed := start.tell() + math.prod(shape) * dtype.itemsize):
             raise InputError(f"{path} has {size} bytes, and its header lists {listed}. Copy it again.")
-        return _File(ranges, dtype, start.tell(), math.prod(shape))
+        return _File(ranges, unchanged, dtype, start.tell(), math.prod(shape))
 
     def _sample(self, file: _File) -> np.ndarray:
         """All of a small file, or evenly spaced parts of a large one."""
@@ -94,6 +99,7 @@ class TokenFiles:
     def _read(self, file: _File, start: int, count: int) -> np.ndarray:
         width = file.dtype.itemsize
         data = file.ranges.read(file.offset + start * width, min(count, file.tokens - start) * width)
+        file.unchanged.check()
         tokens = np.frombuffer(data, file.dtype)
         unsigned = tokens if file.dtype.kind == "u" else tokens.astype(np.uint64)  # A negative id becomes a huge one.
         if len(tokens) and int(unsigned[place := unsigned.argmax()]) >= self.vocab_size:

@@ -28,7 +28,7 @@ from maxtext.trainers.pre_train import compiled_file, fitting, kernel_check, roo
 from maxtext.trainers.pre_train.job import Job, open_job
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.signals import stop_requests
-from maxtext.trainers.pre_train.start import starting_point
+from maxtext.trainers.pre_train.start import as_begun, starting_point
 from maxtext.trainers.pre_train.step_log import StepLog
 from maxtext.trainers.pre_train.watchdog import Watchdog
 
@@ -36,6 +36,7 @@ from maxtext.trainers.pre_train.watchdog import Watchdog
 def train(config: Config) -> None:
     with peers.watched():
         offered, devices = cores.offer(config.cpu_cores), hosts.start(config)
+        config = as_begun(config)
         by_core = offered and devices[0].platform == "cpu"
         job = open_job(config, devices[:1], devices) if by_core else open_job(config, devices)
         room.for_state(job.program)

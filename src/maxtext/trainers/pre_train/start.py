@@ -1,5 +1,6 @@
 """Where a run starts: its own newest checkpoint, else what the config says to load, else random weights."""
 
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,20 @@ from maxtext.trainers.state import TrainState
 class Start(NamedTuple):
     state: TrainState
     cursor: Cursor
+
+
+def as_begun(config: Config) -> Config:
+    """Settles read_repeated_files=auto. A checkpoint that has not settled it is of a release that read them all."""
+    if config.read_repeated_files is not None:
+        return config
+    repeat = False
+    with peers.together():
+        if config.enable_checkpointing and config.dataset_type != "synthetic" and jax.process_index() == 0:
+            for path in manifest.whole_steps(config.checkpoint_dir):
+                with suppress(Damaged):  # The resume reports it.
+                    repeat = manifest.read(path).config.read_repeated_files is not False
+                    break
+    return config.model_copy(update={"read_repeated_files": peers.first_hosts(repeat)})
 
 
 def starting_point(program: Program, data: dict[str, Any]) -> Start:

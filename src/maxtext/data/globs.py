@@ -1,0 +1,69 @@
+"""The files that match a glob, on a disk or in a bucket.
+
+Python's and fsspec's own globs pass over a folder whose listing fails, and the run would go on without its files.
+"""
+
+import fnmatch
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from maxtext import storage
+from maxtext.configs.files import user_path
+from maxtext.errors import note
+
+
+def matches(pattern: str) -> list[Path]:
+    """Sorted. A file whose very name is the pattern is the only match."""
+    if storage.is_file(path := user_path(pattern)):
+        return [path]
+    if not glob.has_magic(pattern):
+        return []
+    if storage.is_remote(path):
+        scheme, _, bucket, *parts = pattern.split("/")
+        root = user_path(f"{scheme}//{bucket}")
+    else:
+        root, parts = Path(), list(path.parts)
+    return sorted(_below(root, [*filter(None, parts)]), key=str)
+
+
+def _below(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
+    part, *rest = parts
+    if rest and not glob.has_magic(part):
+        yield from _below(folder / part, rest)
+        return
+    if part == "**":
+        yield from _below(folder, rest or ["*"])
+    for name, is_folder in storage.patiently(folder, lambda: _entries(folder, part)):
+        if not is_folder and not rest and part != "**":
+            yield folder / name
+        elif is_folder and (rest or part == "**"):
+            yield from _below(folder / name, parts if part == "**" else rest)
+
+
+def _entries(folder: Any, pattern: str) -> list[tuple[str, bool]]:
+    """The names that match, each with whether it is a folder. On a disk, only a leading dot matches a hidden name."""
+    try:
+        if storage.is_remote(folder):
+            prefix = folder.path.rstrip("/") + "/"
+            listed = {(x["name"], x["type"] == "directory") for x in folder.fs.ls(prefix, detail=True)}
+            found = {(name[len(prefix) :].strip("/"), below) for name, below in listed if name.startswith(prefix)}
+            return [(name, below) for name, below in found if name and fnmatch.fnmatchcase(name, pattern)]
+        with os.scandir(folder) as entries:
+            shown = [entry for entry in entries if pattern.startswith(".") or not entry.name.startswith(".")]
+    except storage.ABSENT:
+        return []
+    except PermissionError:
+        if storage.is_remote(folder):
+            raise
+        note(f"{folder} is left out of a glob, as you may not read it")  # Such as a disk's lost+found.
+        return []
+    kept = []
+    for entry in (entry for entry in shown if fnmatch.fnmatchcase(entry.name, pattern)):
+        if entry.is_dir() or entry.is_file():
+            kept.append((entry.name, entry.is_dir()))
+        else:
+            note(f"{entry.path} is left out of a glob, as it is a broken link or no plain file")
+    return kept
