@@ -1,10 +1,13 @@
 """How real processes start, on loopback."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from tests.utils.test_helpers import command, run_arguments
 
@@ -12,6 +15,7 @@ from tests.utils.test_helpers import command, run_arguments
 # process to compile. The first attempt to open the devices fails in one of them, after its CPU backend has started.
 HOST = """
 import os, sys, types
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 import jax
 from jax._src import compiler, distributed
 from maxtext.configs.pyconfig import initialize
@@ -73,6 +77,15 @@ def test_a_coordinator_that_never_comes_up_exits_42(tmp_path):
     words = run_arguments(tmp_path, jax_distributed_initialization_timeout=2)
     result = command("maxtext.train", *words, env=one_of_two(1, free_address()), timeout=120)
     assert result.returncode == 42 and "Traceback" not in result.stderr, result.stderr
+
+
+def test_a_name_that_never_resolves_exits_42(tmp_path):
+    no_network = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]  # So no name server is asked.
+    if not shutil.which("unshare") or subprocess.run([*no_network, "true"]).returncode:
+        pytest.skip("needs unshare --net")
+    words = [sys.executable, "-m", "maxtext.train", *run_arguments(tmp_path, jax_distributed_initialization_timeout=2)]
+    result = subprocess.run([*no_network, *words], env=one_of_two(1, "first.invalid:6002"), timeout=120)
+    assert result.returncode == 42
 
 
 def test_a_port_that_stays_taken_exits_42(tmp_path):
