@@ -1,15 +1,20 @@
 """Breaks a two-host run again and again, and checks that it ends as the unbroken run does.
 
-    python -m end_to_end.fault_campaign [--kills 100] [--seed 0]
+    python -m end_to_end.fault_campaign [--store disk|gs|s3] [--faults 50] [--seed 0]
 
-Besides the kills, the disk fills once and the newest checkpoint is cut short once. Expected: "identical". A kill takes
-10 to 20 seconds on two cores. It needs Linux, where it mounts a small disk that only its own processes see.
+Each life of the job ends by a signal, a full disk, or a bucket's fault that lasts. Between lives the newest checkpoint
+may be damaged. A bucket also has faults that pass, which the job must outlive. Expected: "identical".
+
+A life takes 15 to 40 seconds on two cores. It needs Linux, where it runs with no network but loopback, and mounts a
+small disk that only its own processes see.
 """
 
 import argparse
 import contextlib
-import os
+import itertools
+import json
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -18,104 +23,212 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from maxtext.checkpoint.arrays import Arrays
+from tests.utils import emulators, offline
+from tests.utils.bucket_requests import RUNNING, STARTING
+from tests.utils.damage import DAMAGES, Folder, damage, stored_arrays, whole_steps
 from tests.utils.hosts import Hosts
-from tests.utils.test_helpers import column, maths, records, run_arguments, saved_steps, text_settings
+from tests.utils.proxy import KINDS, Fault
+from tests.utils.test_helpers import column, maths, records, run_arguments, text_settings
 
 PHASES = ("steps", "a save", "start-up")
-PATIENCE = 90  # Seconds in which every host must have ended by itself.
+PATIENCE = 240  # Seconds in which every host must have ended by itself, or got on.
+KEPT, PERIOD = 3, 5
+PASSING_IN_A_LIFE = 3  # While it trains. One more comes while it resumes.
+# A request that is carried out, and only loses its answer, does not keep a run from going on.
+LASTING = [kind for kind in KINDS if kind not in ("lost", "cut")]
 
 
 class Campaign:
-    def __init__(self, folder, kills):
-        self.folder, self.disk = folder, folder / "disk"
-        self.disk.mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", self.disk], check=True)
+    def __init__(self, folder, options):
+        self.folder, self.chance, self.seen = folder, random.Random(f"{options.store} {options.seed}"), Counter()
+        self.in_bucket, self.wanted = options.store != "disk", options.faults
+        self.store = emulators.start(options.store) if self.in_bucket else small_disk(folder / "disk")
         self.settings = text_settings(folder, 300) | {"num_epoch": 9999, "base_num_decoder_layers": 1}
-        self.settings |= {"steps": 150 + 15 * kills, "checkpoint_period": 7, "max_num_checkpoints_to_keep": 2}
+        self.settings |= {"steps": 10**5, "learning_rate_schedule_steps": 2000, "checkpoint_period": PERIOD}
         self.settings |= {"eval_interval": 11, "eval_steps": 2, "grain_eval_files": self.settings["grain_train_files"]}
-        self.settings |= {"jax_distributed_heartbeat_timeout": 4, "jax_distributed_initialization_timeout": 8}
-        self.settings |= {"document_streams": 2, "enable_tensorboard": True}
+        self.settings |= {"jax_distributed_heartbeat_timeout": options.peer_seconds, "storage_retry_seconds": 15}
+        self.settings |= {"jax_distributed_initialization_timeout": 2 * options.peer_seconds}
+        self.settings |= {"document_streams": 2, "enable_tensorboard": True, "max_num_checkpoints_to_keep": KEPT}
+        self.places = {"base_output_directory": self.store.url}
+        if self.in_bucket:
+            self.store.put("data/text.jsonl", self.settings["grain_train_files"].read_bytes())
+            self.places["grain_train_files"] = f"{self.store.url}/data/*.jsonl"
+        self.suspect = None  # The step that has been damaged since a job last resumed.
+        self.damaged = set()
 
-    def start(self, place=None):
-        return Hosts(2, run_arguments(place or self.disk, **self.settings), self.folder / "logs")
-
-    def finish(self, place=None):
-        with self.start(place) as job:
-            assert job.codes(3600) == [0, 0], job.outputs()
-
-    def kill(self, phase, victim, number, chance):
-        with self.start() as job:
-            if phase == "start-up":
-                time.sleep(chance * 7)
+    def run(self):
+        signals = itertools.cycle((signal.SIGTERM, signal.SIGKILL))
+        for life, phase in enumerate(itertools.cycle(PHASES), start=1):
+            if self.seen.total() >= self.wanted:
+                break
+            if life % 2 == 0:
+                self.damage_the_newest_checkpoint()
+            if self.in_bucket and phase == "start-up" and life > 3 and self.chance.random() < 0.7:
+                self.fail_at_the_start()
+            elif self.in_bucket and phase != "start-up" and self.chance.random() < 0.4:
+                self.fail_on_the_way()
+            elif not self.in_bucket and life % 10 == 4:
+                self.fill_the_disk()
             else:
+                self.kill(phase, self.chance.randrange(2), next(signals))
+
+    def count(self, kind, details):
+        self.seen[kind] += 1
+        print(f"{time.strftime('%X')} {self.seen.total()}: {kind}: {details}", flush=True)
+
+    @contextlib.contextmanager
+    def life(self, **settings):
+        """Starts the job, and checks afterwards that it began from the right step and lost none."""
+        if self.in_bucket and (held := self.store.get("run/.lease")):  # As if its 40 seconds had gone by.
+            self.store.put("run/.lease", json.dumps(json.loads(held) | {"time": 0}).encode())
+        before = whole_steps(self.store)
+        with Hosts(
+            2, run_arguments(self.folder, **self.settings | self.places | settings), self.folder / "logs"
+        ) as job:
+            yield job
+        after, good = whole_steps(self.store), [step for step in before if step != self.suspect]
+        assert "Traceback" not in job.output(0) + job.output(1), job.outputs()
+        assert all(step in after or sum(later > step for later in after) >= KEPT for step in good), (before, after)
+        aside = {int(re.match(r"run/damaged/(\d+)", name)[1]) for name in self.store.names("run/damaged/")}
+        assert aside <= self.damaged, (aside, self.damaged)
+        if first := re.search(r"completed step: (\d+)", job.output()):
+            assert int(first[1]) - 1 in (max(good, default=-1), self.suspect), (before, job.outputs())
+            if self.suspect is not None:
+                print(f"    step {self.suspect} was {'used' if int(first[1]) > self.suspect else 'moved aside'}")
+            self.suspect = None
+
+    @contextlib.contextmanager
+    def training(self):
+        """A job that has saved. In a bucket, it has outlived some faults too."""
+        resumes = self.in_bucket and whole_steps(self.store)
+        with contextlib.ExitStack() as stack:
+            with self.passing_fault(STARTING) if resumes else contextlib.nullcontext():
+                job = stack.enter_context(self.life())
                 job.wait_for("completed step")
-                while phase == "a save" and job.running() and not any(self.disk.glob("run/checkpoints/*tmp*")):
-                    time.sleep(0.002)
-                time.sleep(chance * 0.15)
+            self.wait_for_a_save(job)
+            for _ in range(PASSING_IN_A_LIFE if self.in_bucket else 0):
+                with self.passing_fault(RUNNING) as fault:
+                    wait_until(lambda fault=fault: fault.struck, job)
+                    self.wait_for_a_save(job)
+            yield job
+
+    @contextlib.contextmanager
+    def passing_fault(self, requests):
+        request, kind = self.chance.choice(list(requests)), self.chance.choice(KINDS)
+        times = 1 if kind == "stall" else self.chance.randint(1, 3)
+        with self.store.proxy.failing(Fault(kind, requests[request], times=times)) as fault:
+            yield fault
+        if fault.struck:
+            self.count("a bucket's fault that passes", f"{len(fault.struck)} x {kind} in {request}")
+
+    def wait_for_a_save(self, job):
+        reached = int(re.findall(r"completed step: (\d+),", job.output())[-1])
+        if self.in_bucket:
+            wait_until(lambda: max(whole_steps(self.store), default=-1) >= reached, job)
+        else:  # Its files come and go while they are listed.
+            step = self.store.root / "run/checkpoints"
+            wait_until(lambda: any(x.name.isdecimal() and int(x.name) >= reached for x in step.glob("*")), job)
+
+    def kill(self, phase, victim, number):
+        with self.life() if phase == "start-up" else self.training() as job:
+            if phase == "a save":
+                wait_until(self.saving(), job, pause=0.002)
+            time.sleep(self.chance.random() * (7 if phase == "start-up" else 0.15))
             assert job.running(), job.outputs()
             job.processes[victim].send_signal(number)
             codes = job.codes(PATIENCE)
-            assert "Traceback" not in job.outputs(), job.outputs()
             if number == signal.SIGTERM and phase != "start-up":
                 assert codes == [143, 143], job.outputs()
-                assert saved_steps(self.disk)[-1] == records(self.disk)[-1]["step"], job.outputs()
+                assert whole_steps(self.store)[-1] == records(self.folder)[-1]["step"], job.outputs()
             assert codes[victim] in (-number, 128 + number) and codes[1 - victim] in (42, 143), (codes, job.outputs())
-            return codes[1 - victim]
+        self.count(number.name, f"to host {victim} during {phase}, and the other exits {codes[1 - victim]}")
+
+    def saving(self):
+        """A function that says whether a save has begun since."""
+        if not self.in_bucket:
+            return lambda: any(self.store.root.glob("run/checkpoints/*tmp*"))
+        requests, since = self.store.proxy.seen, len(self.store.proxy.seen)
+        return lambda: any(request.startswith("write run/checkpoints") for request in requests[since:])
+
+    def fail_at_the_start(self):
+        request, kind = self.chance.choice(list(STARTING)), self.chance.choice(LASTING)
+        before = self.store.contents("run/checkpoints/")
+        with self.store.proxy.failing(Fault(kind, STARTING[request])), self.life(storage_retry_seconds=2) as job:
+            assert job.codes(PATIENCE) == [42, 42], job.outputs()
+        assert self.store.contents("run/checkpoints/") == before
+        self.count("a bucket's fault that lasts", f"{kind} in {request}")
+
+    def fail_on_the_way(self):
+        request, kind = self.chance.choice(list(RUNNING)), self.chance.choice(LASTING)
+        with self.training() as job, self.store.proxy.failing(Fault(kind, RUNNING[request])):
+            assert job.codes(PATIENCE) == [42, 42], job.outputs()
+        self.count("a bucket's fault that lasts", f"{kind} in {request}")
 
     def fill_the_disk(self):
-        with self.start() as job:
-            job.wait_for("completed step")
-            with contextlib.suppress(OSError), (self.disk / "ballast").open("wb", buffering=0) as file:
+        ballast = self.store.root / "ballast"
+        with self.training() as job:
+            with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as file:
                 while job.running():
                     with contextlib.suppress(OSError):
                         file.write(bytes(2**22))
                     time.sleep(0.001)
             codes = job.codes(PATIENCE)
             assert 1 in codes and set(codes) <= {1, 42} and "space" in job.outputs(), (codes, job.outputs())
-        (self.disk / "ballast").unlink()
+        ballast.unlink()
+        self.count("a full disk", f"the hosts exit {codes}")
 
-    def cut_the_newest_checkpoint(self):
-        while len(saved_steps(self.disk)) < 2:
-            self.kill("steps", 0, signal.SIGTERM, 0)
-        for file in self.disk.glob(f"run/checkpoints/{saved_steps(self.disk)[-1]}/items/ocdbt.process_1/d/*"):
-            os.truncate(file, file.stat().st_size // 2)
-        self.kill("steps", 1, signal.SIGTERM, 0)
-        assert "warning:" in (self.folder / "logs/host0.log").read_text()
+    def damage_the_newest_checkpoint(self):
+        if self.suspect is None and len(steps := whole_steps(self.store)) > 1:
+            change, self.suspect = self.chance.choice(DAMAGES), steps[-1]
+            self.damaged.add(self.suspect)
+            name = damage(self.store, f"run/checkpoints/{steps[-1]}/", change, self.chance, self.chance.random() < 0.6)
+            self.count(change.__name__.replace("_", " "), name)
 
-    def final_state(self, place):
-        arrays = Arrays(place / f"run/checkpoints/{self.settings['steps'] - 1}")
-        return {name: arrays.open(name).read().result().tobytes() for name in arrays.names}
+    def compare(self):
+        """Lets the run finish, and runs it again in one piece on a disk. Gives the number of steps."""
+        steps, unbroken = whole_steps(self.store)[-1] + 2 * PERIOD, self.folder / "unbroken"
+        with self.life(steps=steps) as job:
+            assert job.codes(PATIENCE) == [0, 0], job.outputs()
+        words = run_arguments(unbroken, **self.settings | {"steps": steps, "checkpoint_period": steps})
+        with Hosts(2, words, self.folder / "logs") as job:
+            assert job.codes(3600) == [0, 0], job.outputs()
+        assert column(records(self.folder), "step") == list(range(steps))
+        assert maths(records(self.folder)) == maths(records(unbroken))
+        assert stored_arrays(self.store.url, steps - 1) == stored_arrays(unbroken, steps - 1)
+        return steps
+
+
+def small_disk(folder):
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", folder], check=True)
+    return Folder(folder)
+
+
+def wait_until(condition, job, pause=0.1):
+    end = time.monotonic() + PATIENCE
+    while not condition():
+        assert job.running() and time.monotonic() < end, job.outputs()
+        time.sleep(pause)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--store", choices=("disk", "gs", "s3"), default="disk")
+    parser.add_argument("--faults", "--kills", type=int, default=50, help="at least so many")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--inside", help=argparse.SUPPRESS)
+    parser.add_argument("--peer-seconds", type=int, default=4, help="a host's wait for a silent one; more if busy")
+    parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.inside:
+    if not offline.inside():
         with tempfile.TemporaryDirectory() as folder:
-            again = [sys.executable, "-m", "end_to_end.fault_campaign", *sys.argv[1:], "--inside", folder]
-            sys.exit(subprocess.run(["unshare", "--mount", *(["-r"] if os.geteuid() else []), *again]).returncode)
+            code = offline.run(__spec__.name, *sys.argv[1:], "--inside", folder)
+        sys.exit(f"error: {offline.NO_NAMESPACES}." if code is None else code)
 
-    campaign, chance, seen = Campaign(Path(options.inside), options.kills), random.Random(options.seed), Counter()
-    for count in range(options.kills):
-        phase, number = PHASES[count % 3], (signal.SIGTERM, signal.SIGKILL)[count % 2]
-        victim = chance.randrange(2)
-        other = campaign.kill(phase, victim, number, chance.random())
-        seen[f"{number.name} during {phase}: the other host exits {other}"] += 1
-        print(f"{count}: {number.name} to host {victim} during {phase}; saved {saved_steps(campaign.disk)}", flush=True)
-        if count == options.kills // 3:
-            campaign.fill_the_disk()
-        if count == 2 * options.kills // 3:
-            campaign.cut_the_newest_checkpoint()
-    campaign.finish()
-    campaign.finish(unbroken := campaign.folder / "unbroken")
-    assert column(records(campaign.disk), "step") == list(range(campaign.settings["steps"]))
-    assert maths(records(campaign.disk)) == maths(records(unbroken))
-    assert campaign.final_state(campaign.disk) == campaign.final_state(unbroken)
-    print(*(f"{times} x {what}" for what, times in sorted(seen.items())), "identical", sep="\n")
+    campaign = Campaign(options.inside, options)
+    campaign.run()
+    steps = campaign.compare()
+    print(*(f"{times} x {what}" for what, times in sorted(campaign.seen.items())), sep="\n")
+    print(f"{campaign.seen.total()} faults in {steps} steps: identical")
 
 
 if __name__ == "__main__":

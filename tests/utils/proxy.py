@@ -28,11 +28,13 @@ class Message(NamedTuple):
 class Fault:
     """Fails requests whose description, such as "read run/.lease", has a match for `pattern`.
 
-    It lets `after` of them pass, and ends when it has struck `times` times or `seconds` after it first struck.
+    It waits for a request that matches `once_seen`, and then lets `after` of them pass. It ends when it has struck
+    `times` times, or `seconds` after it first struck.
     """
 
     kind: str | int
     pattern: str = ""
+    once_seen: str = ""
     after: int = 0
     times: float = FOR_EVER
     seconds: float = FOR_EVER
@@ -43,13 +45,23 @@ class Fault:
         return len(self.struck) >= self.times or time.monotonic() > self.end
 
     def strikes(self, description):
-        if self.over() or not re.search(self.pattern, description):
+        if re.search(self.once_seen, description):
+            self.once_seen = ""
+        if self.once_seen or self.over() or not re.search(self.pattern, description):
             return False
         self.after -= 1
         if self.after < 0:
             self.end = min(self.end, time.monotonic() + self.seconds)
             self.struck.append(description)
         return self.after < 0
+
+
+class FirstOfEach(Fault):
+    """Fails the first request of each description. Files with random names count as one for each folder."""
+
+    def strikes(self, description):
+        description = re.sub("[0-9a-f]{32}", "", description)
+        return description not in self.struck and super().strikes(description)
 
 
 class Proxy(ThreadingHTTPServer):
@@ -64,12 +76,13 @@ class Proxy(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     @contextmanager
-    def failing(self, fault):
-        self.faults.append(fault)
+    def failing(self, *faults):
+        """Gives the first."""
+        before, self.faults = self.faults, [*self.faults, *faults]
         try:
-            yield fault
+            yield faults[0] if faults else None
         finally:
-            self.faults = [other for other in self.faults if other is not fault]
+            self.faults = before
 
     def fault_for(self, request):
         description = self.behind.describe(request)
