@@ -69,7 +69,7 @@ def test_a_named_policy_never_steps_down(monkeypatch):
 def test_a_host_steps_down_when_another_must(monkeypatch, capsys):
     compiler(monkeypatch, dict.fromkeys(LADDER, 2**30))
     heard = iter([[], ["too large there"], [], []])  # Errors, and then reasons, after each compilation.
-    monkeypatch.setattr(peers, "gather", lambda own: next(heard) if own is None else [own])
+    monkeypatch.setattr(peers, "gather", lambda own, *channel: next(heard) if own is None else [own])
     assert fitting.compile_train_step(untraced(monkeypatch))[0].policy == LADDER[1]
     assert "too large there" in capsys.readouterr().err
 

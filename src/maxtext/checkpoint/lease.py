@@ -26,9 +26,9 @@ class Lease:
         self.run, self.file, self.token, self.closed = run, file_of(run), uuid.uuid4().hex, threading.Event()
         self.lock: Any = None
         self.writing = threading.Lock()
-        with accessing(f"base_output_directory: {run}"):
+        with accessing(place := f"base_output_directory: {run}"):
             try:
-                self._acquire()
+                self._acquire(place)
             except BaseException:
                 self.close()
                 raise
@@ -47,11 +47,11 @@ class Lease:
         if self.lock:
             self.lock.close()
 
-    def _acquire(self) -> None:
+    def _acquire(self, place: str) -> None:
         locked = False
         if not storage.is_remote(self.run):
-            storage.patiently(self.run, partial(self.run.mkdir, parents=True, exist_ok=True))
-            self.lock = storage.patiently(self.run, partial((self.run / ".lock").open, "a"))
+            storage.patiently(place, partial(self.run.mkdir, parents=True, exist_ok=True))
+            self.lock = storage.patiently(place, partial((self.run / ".lock").open, "a"))
             try:
                 fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 locked = True

@@ -45,10 +45,11 @@ def outcome(config: Config) -> Outcome:
 
     def problem(action: Callable[[], None]) -> str | None:
         try:
-            with accessing(f"cannot {action.__name__} a file for {run}"):
+            with accessing(run):
                 action()
         except (InputError, Unavailable) as error:
             text = error.problem if isinstance(error, Unavailable) else str(error)
+            text = f"cannot {action.__name__} a file: {text}"
             return f"process {jax.process_index()}: {text}" if peers.several() else text
         return None
 
