@@ -14,6 +14,7 @@ wandb_project_name: maxtext
 wandb_run_name: ""                  # Empty is run_name.
 peak_device_tflops: auto            # For perf/mfu. auto is the chip's bfloat16 peak, if it is known and dtype is that.
 flops_form: maxtext                 # How FLOPs are counted: maxtext or olmo_core.
+metric_writers: []                  # The names of plug-ins' writers, which get every record too.
 log_period: 100                     # Steps between TensorBoard flushes. Every step is logged.
 log_config: false                   # Print every setting at the start.
 jax_cache_dir: ~/jax_cache          # Compiled programs. Empty turns the cache off.
@@ -21,6 +22,10 @@ profiler: ""                        # xplane writes a trace to the run's tensorb
 skip_first_n_steps_for_profiler: 1  # Counted from the step at which this process starts.
 profiler_steps: 5
 profile_periodically_period: -1     # Steps between traces. Not positive: one trace.
+
+# ---- Plug-ins (docs/plugins.md) ----
+plugins: []                         # Python files or modules, imported first. In a YAML file, paths start from it.
+plugin_options: {}                  # The keys of plug-ins. Each can also be given by itself.
 
 # ---- Several hosts (docs/multi_host.md) ----
 skip_jax_distributed_system: false  # On a TPU host, do not look for others. A job of several is then refused.
@@ -42,6 +47,7 @@ base_num_kv_heads: 16
 head_dim: 128
 base_mlp_dim: 7168
 vocab_size: 32000
+feed_forward_type: mlp              # Of the dense layers: mlp, or a plug-in's.
 mlp_activations: [silu, linear]     # One for each input projection, multiplied: silu, gelu (tanh form), relu, linear.
 logits_via_embedding: false         # Tie the output matrix to the embedding.
 normalize_embedding_logits: true    # Divide tied logits by sqrt(emb_dim).
@@ -60,8 +66,11 @@ use_scalable_softmax: false         # Multiply each query by ln(position + 1) an
 query_pre_attn_scalar: auto         # Attention scores are divided by its root. auto is head_dim.
 attn_logits_soft_cap: 0.0
 attention_pattern: G                # Repeated over the layers: G sees the whole row, L a sliding window, K is KDA.
+                                    # Plug-ins add other letters.
 attention_type: global              # local_sliding makes every layer L.
 sliding_window_size: 0              # Tokens that an L layer sees, its own included.
+global_head_dim: 0                  # The head size of G layers. 0 is head_dim.
+global_num_kv_heads: 0              # Their heads of keys and values. 0 is the model's.
 rope_type: default                  # default, llama3.1, yarn, or nope for no position encoding.
 rope_max_timescale: 10000           # Theta.
 local_rope_max_timescale: -1        # Theta of L layers. Not positive: the same.
@@ -89,8 +98,10 @@ num_experts: 1                      # More than 1 routes every layer after the d
 num_experts_per_tok: 1
 base_moe_mlp_dim: -1                # The hidden width of an expert. -1 is base_mlp_dim.
 first_num_dense_layers: 0
+interleave_moe_layer_step: 1        # Only the last of each so many layers is routed.
 shared_experts: 0                   # Experts that every token uses, at the model's full width.
 moe_latent_dim: 0                   # Routed experts work at this width. 0 is the model's.
+router_type: linear                 # What scores the experts: linear, or a plug-in's.
 routed_score_func: softmax          # softmax or sigmoid.
 norm_topk_prob: true                # Make the weights of a token's experts sum to 1.
 routed_scaling_factor: 1.0          # A factor on those weights. auto is num_experts_per_tok.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the package into a new environment outside the checkout, and trains a preset there from an empty folder.
+# Installs the package into a new environment outside the checkout, and trains a preset and the examples there.
 # Usage: end_to_end/install.sh wheel|git PYTHON. "git" installs the last commit. Expected: "installed and trained".
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -25,4 +25,9 @@ settings=(
 "$folder/env/bin/maxtext" train "${settings[@]}"
 "$folder/env/bin/python" -m maxtext.generate "${settings[@]}"
 test -d maxtext_output/installed/checkpoints/2/items
+cp -r "$root/examples" "$folder/examples"
+for example in "$folder"/examples/*/; do
+  "$folder/env/bin/maxtext" train "$example/run.yml" steps=3 jax_cache_dir=
+  "$folder/env/bin/maxtext" plan "$example/run.yml" compile_topology=h100-8 > /dev/null
+done
 echo "installed and trained"

@@ -25,7 +25,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(block[:2] in PROGRAMS for block in PAGES[page])])
 def test_a_pages_commands_work(page, tmp_path):
-    for folder in ("configs", "scripts", "tests"):
+    for folder in ("configs", "examples", "scripts", "tests"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "HOME": str(tmp_path)}
     if not any(PROGRAMS.get(block[:2]) for block in PAGES[page]):

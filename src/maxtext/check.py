@@ -4,7 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from maxtext.command import check_writable, run
+from maxtext.command import run
+from maxtext.configs.outputs import check_writable
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import RunError, note
 from maxtext.parallel import allocator, cluster, per_gpu

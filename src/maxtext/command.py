@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import NoReturn
 
+from maxtext import registry
 from maxtext.configs.files import CONFIGS
-from maxtext.configs.outputs import check_writable as check_writable
 from maxtext.errors import CommandError, Stopped, Unavailable, cause, out_of_memory
 
 ARGUMENTS = """
@@ -20,6 +20,7 @@ Arguments are an optional YAML file, then key=value pairs. M_KEY=value in the en
 base.yml lists every key with its default: {base}
 
 Exit codes: 0 finished, 1 failed, 2 bad input, 143 stopped by SIGTERM, 42 a fault that a restart can cure."""
+GC_THRESHOLD = 50_000  # Importing and tracing make many objects that live on.
 owns_process = threading.Event()  # Not set in a program that calls a `main`.
 
 
@@ -29,11 +30,12 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
         print(inspect.getdoc(main), ARGUMENTS.format(base=CONFIGS / "base.yml") if takes_config else "", sep="\n")
         sys.exit(0)
     owns_process.set()
-    gc.set_threshold(50_000)  # Importing and tracing make many objects that live on.
+    gc.set_threshold(GC_THRESHOLD)
     # Until training starts there is nothing to save. The loop then installs its own handler.
     signal.signal(signal.SIGTERM, _terminate)
     try:
-        main(argv)
+        with registry.blaming():
+            main(argv)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except CommandError as error:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from maxtext import storage
+from maxtext import registry, storage
 from maxtext.checkpoint import hf_config, hf_tokenizer, manifest, staging
 from maxtext.checkpoint.hf_tokenizer import Specials
 from maxtext.checkpoint.manifest import Checkpoint
@@ -68,7 +68,14 @@ def _checkpoint(source: str) -> Checkpoint:
             f"{path} has no manifest of its settings. If MaxText wrote it, train from it with its settings and "
             "load_parameters_path, learning_rate=0 steps=1, and export that run."
         )
-    return manifest.read(path)
+    saved = manifest.read(path)
+    for used in saved.plugins:
+        if used["category"] in registry.IN_THE_MODEL:
+            raise InputError(
+                f"No Hugging Face class computes {used['name']} of the plug-in {used['source']}, so {path} cannot be "
+                "exported. maxtext.Job reads its weights (docs/python.md)."
+            )
+    return saved
 
 
 def _tokenizer(saved: Checkpoint, moved: str | None) -> tuple[Specials, dict[str, bytes]]:

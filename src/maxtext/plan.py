@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext.command import check_writable, run
+from maxtext.command import run
 from maxtext.configs.files import user_path
-from maxtext.configs.outputs import write_report
+from maxtext.configs.outputs import check_writable, write_report
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError, brief, note
 from maxtext.planner import report

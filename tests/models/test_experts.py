@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from maxtext.data.batch import assemble
+from maxtext.layers.experts.keys import PoolSpec
 from maxtext.models import olmoe3
 from maxtext.models.context import Context
 from maxtext.models.weights import bind
-from maxtext.specs.model import PoolSpec
 from tests.models.test_transformer import logits, random_params
 from tests.reference.experts import mixture
 from tests.utils.test_helpers import program, tiny_config

@@ -2,7 +2,7 @@ import re
 
 import jax
 
-from maxtext.models.mlp import Mlp
+from maxtext.layers.mlp.module import Mlp
 from maxtext.models.weights import bind, declared
 from maxtext.parallel.topologies import described_devices
 from maxtext.specs.hardware import topology

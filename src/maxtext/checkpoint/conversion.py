@@ -4,7 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from maxtext.specs.model import ModelSpec, RoutingSpec, Scales
+from maxtext.layers.attention.keys import STACKS
+from maxtext.layers.experts.keys import RoutingSpec
+from maxtext.specs.model import ModelSpec, Scales
 from maxtext.specs.names import weight_names
 
 
@@ -38,8 +40,8 @@ def conversions(source: ModelSpec, target: ModelSpec) -> dict[str, Affine]:
     embedding = old.embedding / new.embedding
     times = defaultdict(lambda: 1.0, embedding=embedding)
     # A factor on queries or logits goes into the last weight before them that is free to take it.
-    query = "layers.attention.query_norm.scale" if target.qk_norm else "layers.attention.query.kernel"
-    times[query] = old.query / new.query
+    for stack in STACKS:
+        times[f"layers.{stack}.{'query_norm.scale' if target.qk_norm else 'query.kernel'}"] = old.query / new.query
     times["final_norm.scale"] = old.logits / new.logits / (embedding if target.tied else 1)
     return {
         name: Affine(times[name], old.gain_offset * times[name] - new.gain_offset if name.endswith(".scale") else 0.0)

@@ -2,15 +2,16 @@
 
 import json
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from maxtext import storage
-from maxtext.checkpoint.steps import whole_steps as whole_steps
+from maxtext import registry, storage
+from maxtext.checkpoint.steps import whole_steps
+from maxtext.configs import plugged
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing
-from maxtext.errors import Damaged, InputError
+from maxtext.errors import Damaged, InputError, note
 
 FORMAT_VERSION = 2  # Version 1 has no checksums, and is otherwise the same.
 MANIFEST, CURSOR = "manifest/metadata", "iter/metadata"
@@ -19,7 +20,8 @@ MANIFEST, CURSOR = "manifest/metadata", "iter/metadata"
 def describe(config: Config, data: dict[str, Any], global_batch: int) -> dict[str, Any]:
     """The manifest of a run's checkpoints. `data` is the identity of its training stream."""
     settings = config.model_dump(mode="json")
-    return {"format_version": FORMAT_VERSION, "settings": settings, "data": data, "global_batch": global_batch}
+    described = {"format_version": FORMAT_VERSION, "settings": settings, "data": data, "global_batch": global_batch}
+    return described | {"plugins": [kind.record for kind in plugged.in_use(config)]}
 
 
 def sealed(manifest: dict[str, Any], arrays: dict[str, int], cursor: dict[str, int]) -> bytes:
@@ -37,6 +39,20 @@ class Checkpoint:
     data: dict[str, Any]
     global_batch: int
     cursor_checksum: int | None = None
+    plugins: list[dict[str, str]] = field(default_factory=list)  # The `Kind.record` of each that the run used.
+
+    def check_plugins(self, *categories: str) -> None:
+        """That the job has loaded those of the model, and of these categories. Notes those whose code has changed."""
+        for used in self.plugins:
+            category, name = used["category"], used["name"]
+            kind = registry.find(category, name, self.config.plugins)
+            if not kind and category in (*registry.IN_THE_MODEL, *categories):
+                raise InputError(
+                    f"{self.path} needs the {category.replace('_', ' ')} {name} of the plug-in {used['source']}, which "
+                    f"this job has not loaded. Name it in plugins, and choose it in {plugged.KEYS[category]}."
+                )
+            if kind and kind.digest != used["digest"]:
+                note(f"the code of {kind} has changed since {self.path} was saved")
 
     @property
     def cursor(self) -> dict[str, int]:
@@ -57,12 +73,14 @@ def find(path: Path) -> Path | None:
     return path if storage.is_folder(path / "items") else newest_step(path / "checkpoints") or newest_step(path)
 
 
-def read(path: Path) -> Checkpoint:
+def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
+    """Its config has the reading job's `plugins`, as a checkpoint must not choose what code runs."""
     manifest = _verified(path)
     try:
         settings = {key: value for key, value in dict(manifest["settings"]).items() if key in Config.model_fields}
         data, batch = dict(manifest["data"]), int(manifest["global_batch"])
-        return Checkpoint(path, Config(**settings), data, batch, manifest.get("cursor_checksum"))
+        config = Config.model_validate(settings | {"plugins": plugins})
+        return Checkpoint(path, config, data, batch, manifest.get("cursor_checksum"), manifest.get("plugins", []))
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged: {MANIFEST} does not hold a run's settings.") from error
 
@@ -130,4 +148,5 @@ def changed_training(saved: Checkpoint, config: Config) -> str:
     filtering = [key for key in Data.model_fields if "ngram" in key or key == "loss_divisor"]
     precision = [key for key in Model.model_fields if "dtype" in key or "precision" in key or "seed" in key]
     groups = (key for group in (Optimization, Diloco, Routing, Batching) for key in group.model_fields)
-    return differences([*groups, *filtering, *precision, "quantization"], saved.config, config)
+    keys = [key for key in (*groups, *filtering, *precision, "quantization") if key != "plugins"]
+    return differences(keys, saved.config, config)

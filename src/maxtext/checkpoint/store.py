@@ -22,12 +22,7 @@ from etils import epath
 from maxtext import storage
 from maxtext.checkpoint import checksums, s3
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST, sealed
-from maxtext.checkpoint.restoring import AVERAGED as AVERAGED
-from maxtext.checkpoint.restoring import HISTORY as HISTORY
-from maxtext.checkpoint.restoring import by_name as by_name
-from maxtext.checkpoint.restoring import restore as restore
-from maxtext.checkpoint.restoring import restore_weights as restore_weights
-from maxtext.checkpoint.restoring import stored_shapes as stored_shapes
+from maxtext.checkpoint.restoring import AVERAGED, by_name
 from maxtext.checkpoint.steps import COMMIT, Steps, write
 from maxtext.configs.schema import Checkpointing
 from maxtext.errors import START_AGAIN, InputError, RunError, SaveFailed, Unavailable, cause, curable, warn
@@ -41,8 +36,9 @@ INTACT = "Earlier checkpoints are intact"
 
 
 def _unless_late(event: Any, report: Any = sys.unraisablehook) -> None:
-    """After one write has failed, Orbax closes its event loop. Each write that ends later would print a traceback."""
-    if not (event.object is None and str(event.exc_value) == "Event loop is closed"):
+    """After one write has failed, Orbax closes its event loop and abandons the others. Each would print a traceback."""
+    abandoned = "orbax" in getattr(getattr(event.object, "cr_code", None), "co_filename", "")
+    if not abandoned and not (event.object is None and str(event.exc_value) == "Event loop is closed"):
         report(event)
 
 
@@ -67,8 +63,8 @@ class Store:
         arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=jax.default_backend() != "gpu")
         registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
         self.orbax = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+        sys.unraisablehook = _unless_late
         if storage.is_remote(folder):
-            sys.unraisablehook = _unless_late
             s3.teach_orbax(str(folder).partition("://")[0])
 
     def save(

@@ -6,10 +6,12 @@ from pathlib import Path, PurePath
 from typing import get_args
 
 from maxtext.configs.derived import phases, shares, skipped_batches, syncs
+from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, suggestion
+from maxtext.errors import InputError
+from maxtext.layers.attention import keys as attention
+from maxtext.layers.experts import keys as experts
 
-FILE_TYPES = ("text", "jsonl", "parquet", "arrayrecord", "tfrecord", "mmap")
 TOKENIZER_TYPES = get_args(Config.model_fields["tokenizer_type"].annotation)
 NOT_OPTIMIZERS = ("__init__", "ranges", "schedules", "spikes")
 RULES: list[Callable[[Config], str | None]] = []
@@ -27,19 +29,10 @@ def check(config: Config) -> None:
         raise InputError("\n".join(problems))
 
 
-def divisors(number: int) -> list[int]:
-    low = [factor for factor in range(1, int(number**0.5) + 1) if number % factor == 0]
-    return sorted({*low, *(number // factor for factor in low)})
-
-
 @rule
-def _heads(config: Config) -> str | None:
-    if config.base_num_query_heads % config.base_num_kv_heads == 0:
-        return None
-    return (
-        f"base_num_kv_heads={config.base_num_kv_heads} must divide base_num_query_heads="
-        f"{config.base_num_query_heads}. Use one of {divisors(config.base_num_query_heads)}."
-    )
+def _layers(config: Config) -> str | None:
+    """Each kind of part checks its own keys."""
+    return "\n".join([*attention.problems(config), *experts.problems(config, config, len(config.mlp_activations))])
 
 
 @rule
@@ -51,49 +44,10 @@ def _scale(config: Config) -> str | None:
 
 
 @rule
-def _experts(config: Config) -> str | None:
-    if config.num_experts_per_tok > config.num_experts:
-        return f"num_experts_per_tok={config.num_experts_per_tok} must not exceed num_experts={config.num_experts}."
-    if config.num_experts == 1:
-        return None
-    if config.first_num_dense_layers >= config.num_decoder_layers:
-        return f"first_num_dense_layers={config.first_num_dense_layers} leaves no layer for the experts. Lower it."
-    return "Experts are gated, so mlp_activations needs two entries." if len(config.mlp_activations) != 2 else None
-
-
-@rule
-def _pools(config: Config) -> str | None:
-    keys = [f"emo_{which}_document_expert_pool" for which in ("min", "max", "eval")]
-    if not config.emo_min_document_expert_pool and not config.emo_max_document_expert_pool:
-        return None
-    for key in keys:
-        size = getattr(config, key)
-        if size is not None and not config.num_experts_per_tok <= size <= config.num_experts:
-            return (
-                f"{key}={size} must be from num_experts_per_tok={config.num_experts_per_tok} "
-                f"to num_experts={config.num_experts}."
-            )
-    if config.emo_min_document_expert_pool > config.emo_max_document_expert_pool:
-        return f"{keys[0]} must not exceed {keys[1]}."
-    if config.dataset_type == "olmo_grain" and config.eos_token_id is None:
+def _pools_in_token_files(config: Config) -> str | None:
+    if config.emo_max_document_expert_pool and config.dataset_type == "olmo_grain" and config.eos_token_id is None:
         return "EMO's pools need eos_token_id, to find the documents in token files."
     return None
-
-
-@rule
-def _window(config: Config) -> str | None:
-    if "L" in config.layer_pattern and not config.sliding_window_size:
-        return "This model has sliding-window layers. Set sliding_window_size, or attention_pattern=G."
-    return None
-
-
-@rule
-def _rope_bands(config: Config) -> str | None:
-    if config.rope_high_freq_factor <= config.rope_low_freq_factor:
-        return "rope_high_freq_factor must be larger than rope_low_freq_factor."
-    if 0 < config.local_rope_max_timescale <= 1:
-        return "local_rope_max_timescale must be larger than 1, or -1 for rope_max_timescale."
-    return "beta_fast must not be smaller than beta_slow." if config.beta_fast < config.beta_slow else None
 
 
 def asks_for(config: Config, *axes: str) -> bool:
@@ -210,13 +164,9 @@ def optimizer_files() -> dict[str, Path]:
 
 @rule
 def _optimizer(config: Config) -> str | None:
-    known = optimizer_files()
     if config.schedule_free and not config.adam_b1:
         return "adam_b1=0 leaves schedule-free AdamW no way to find its average. Use 0.9, or another value above 0."
-    if config.opt_type in known:
-        return None
-    hint = suggestion(config.opt_type, known)
-    return f"opt_type={config.opt_type} is not supported.{hint} These are: {', '.join(known)}."
+    return None
 
 
 @rule
@@ -304,8 +254,6 @@ def _olmo_data(config: Config) -> str | None:
 
 @rule
 def _file_type(config: Config) -> str | None:
-    if config.dataset_type == "grain" and config.grain_file_type.lower() not in FILE_TYPES:
-        return f"grain_file_type={config.grain_file_type} is not supported. These are: {', '.join(FILE_TYPES)}."
     if config.dataset_type == "grain" and config.grain_file_type.lower() == "text":
         for key in ("tokenize_train_data", "tokenize_eval_data"):
             if not getattr(config, key):

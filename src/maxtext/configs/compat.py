@@ -4,8 +4,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from maxtext.configs.fields import NULLS
 from maxtext.configs.files import Settings, read_table
-from maxtext.configs.values import NULLS
 from maxtext.errors import InputError, brief
 
 

@@ -5,6 +5,7 @@ Values stay the text that was typed. The schema gives them their types, so `run_
 
 import json
 import os
+import re
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -151,5 +152,15 @@ def load(path: Path, children: tuple[Path, ...] = ()) -> Settings:
         raise InputError(f"{children[0]} has over {MAX_PARENTS} base_config files above it, the limit. Merge some.")
     content = read_yaml(path)
     parent = str(content.pop("base_config", ""))
+    if isinstance(named := content.get("plugins"), str | list):
+        content["plugins"] = (
+            [_beside(path, name) for name in named] if isinstance(named, list) else _beside(path, named)
+        )
     inherited = load(find(parent, path.parent), (*children, path.resolve())) if parent else {}
     return inherited | {key: Setting(value, f"in {path}") for key, value in content.items()}
+
+
+def _beside(file: Path, plugin: Any) -> Any:
+    """A plug-in's relative path starts from the file that names it."""
+    relative = isinstance(plugin, str) and plugin.lower().endswith(".py") and not re.match(r"[~/$]|\w+://", plugin)
+    return str(file.absolute().parent / plugin) if relative else plugin

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from maxtext.configs.checks import asks_for
 from maxtext.configs.schema import Config, KeptTensors
+from maxtext.layers.attention import keys as attention
+from maxtext.layers.experts import keys as experts
 
 
 def review(config: Config, changed: Iterable[str]) -> list[str]:
@@ -57,19 +59,11 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("eval_interval", config.eval_interval > 0, "eval_steps eval_start_step"),
         ("eval_interval", config.eval_interval > 0, "grain_eval_files olmo_eval_files eval_data_columns"),
         ("eval_interval", config.eval_interval > 0, "hf_eval_files hf_eval_split eval_dataset_name eval_split"),
-        ("an L in attention_pattern", "L" in config.layer_pattern, "sliding_window_size local_rope_max_timescale"),
-        ("another rope_type", config.rope_type in ("llama3.1", "yarn"), "rope_factor original_max_position_embeddings"),
-        ("rope_type=llama3.1", config.rope_type == "llama3.1", "rope_low_freq_factor rope_high_freq_factor"),
-        ("rope_type=yarn", config.rope_type == "yarn", "beta_fast beta_slow rope_truncate rope_attention_scaling"),
-        ("rope_attention_scaling=true", config.rope_attention_scaling, "rope_attention_factor"),
+        *attention.needs(config),
+        *experts.needs(config),
         ("a K in attention_pattern", "K" in config.layer_pattern, f"{starting('kda_')} use_tokamax_kda"),
-        ("num_experts above 1", moe, "base_moe_mlp_dim first_num_dense_layers shared_experts moe_latent_dim megablox"),
-        (
-            "num_experts above 1",
-            moe,
-            "routed_score_func norm_topk_prob routed_scaling_factor routed_bias sparse_matmul",
-        ),
-        ("num_experts above 1", moe, "capacity_factor use_random_routing router_z_loss_weight olmoe3_router_metrics"),
+        ("num_experts above 1", moe, "megablox sparse_matmul router_z_loss_weight olmoe3_router_metrics"),
+        ("dense layers", len(config.routed_layers) < config.num_decoder_layers, "feed_forward_type"),
         ("num_experts above 1", moe, "load_balance_loss_weight load_balance_form load_balance_group_seqs"),
         ("num_experts above 1", moe, "router_metrics_group_seqs"),
         ("num_experts above 1", moe, "use_tokamax_gmm"),
@@ -84,7 +78,6 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
             "olmo_ppl_eval_interval",
         ),
         ("init_std", config.init_std is not None, "init_cutoff"),
-        ("use_qk_norm=true", config.use_qk_norm, "qk_norm_scope"),
         ("logits_via_embedding=true", config.logits_via_embedding, "normalize_embedding_logits"),
         ("remat_policy=custom", config.remat_policy == "custom", " ".join(KeptTensors.model_fields)),
         ("opt_type=schedule_free_adamw", free, starting("schedule_free_")),

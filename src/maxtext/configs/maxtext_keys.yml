@@ -215,7 +215,7 @@ refused:
     target_eval_loss=0.0 trainable_parameters_mask training_objective=causal_lm use_audio=false use_chat_template=false
     use_dpo=false use_grpo use_multimodal=false use_qk_clip=false use_sft=false
   this form of routing or of experts is not supported: >
-    eval_ragged_buffer_factor=-1.0 first_num_hash_layers=0 interleave_moe_layer_step=1 kda_gate_lower_bound=-5.0
+    eval_ragged_buffer_factor=-1.0 first_num_hash_layers=0 kda_gate_lower_bound=-5.0
     kda_lower_bound=-5.0 log_moe_bias_norms=false moe_expert_input_dim=-1 moe_intermediate_size
     moe_log_max_load_ratio=false moe_quantize_combine_bwd_method moe_quantize_combine_fwd_method
     moe_quantize_dispatch_bwd_method moe_quantize_dispatch_fwd_method moe_quantize_token_all_gather=false
@@ -241,7 +241,7 @@ refused:
   this model feature is not supported: >
     attention_bias=false attention_output_dim=-1 attention_sink=false attn_res_block_size=12 chunk_attn_window_size=0
     compress_ratios ds41_engram_layers ds41_index_source_layers ds41_kv_source_layers engram_layers full_attn_layers
-    global_head_dim=0 global_num_kv_heads=0 global_rope_max_timescale=-1 global_rope_proportion=0.25 hc_count=4
+    global_rope_max_timescale=-1 global_rope_proportion=0.25 hc_count=4
     hidden_size_per_layer_input=0 local_rope_proportion=1.0 mhc_expansion_rate=1 mlp_activations_limit=-1.0
     mlp_bias=false moba=false mscale=1.0 nope_layer_interval=-1 num_kv_shared_layers=0 partial_rotary_factor=1.0
     qk_norm_with_scale=true rope_linear_scaling_factor=1.0 rope_min_timescale=1 rope_use_scale=true

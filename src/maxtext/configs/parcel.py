@@ -2,12 +2,18 @@
 
 XPK pastes the command into YAML unescaped, Kubernetes expands $(NAME) in it, and bash then parses it. So only words
 that mean nothing to all three travel as they are. The rest, with the settings of the user's files, travel encoded.
+So do plug-ins' files, as a map from a name to its text in place of the path.
 """
 
+import atexit
 import base64
 import json
 import re
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from maxtext.configs.files import parse_json
 from maxtext.errors import InputError
@@ -26,17 +32,28 @@ def pack(settings: Mapping[str, object]) -> list[str]:
         words.append(FLAG + base64.urlsafe_b64encode(json.dumps(others).encode()).decode())
     if sum(map(len, words)) > MAX_CHARACTERS:
         raise InputError(
-            f"The settings take over {MAX_CHARACTERS} characters, the limit. Use globs, or a file in a bucket."
+            f"The settings take over {MAX_CHARACTERS} characters, the limit. Use globs, or a file in a bucket. "
+            "A large plug-in can be in a bucket too, or installed in the image."
         )
     return words
 
 
 def unpack(words: Sequence[str]) -> tuple[list[str], dict[str, object]]:
     """The other words, and the encoded settings."""
-    settings: dict[str, object] = {}
+    settings: dict[str, Any] = {}
     for word in (word for word in words if word.startswith(FLAG)):
         try:
             settings |= dict(parse_json(base64.urlsafe_b64decode(word.removeprefix(FLAG)).decode()))
+            if isinstance(plugins := settings.get("plugins"), list):
+                settings["plugins"] = [_written(**each) if isinstance(each, dict) else each for each in plugins]
         except (ValueError, TypeError) as error:
             raise InputError(f"{FLAG} is damaged. The launch command writes it.") from error
     return [word for word in words if not word.startswith(FLAG)], settings
+
+
+def _written(name: str, text: str) -> str:
+    """The path of a plug-in's file that came along. It lasts as long as the process."""
+    folder = tempfile.mkdtemp(prefix="maxtext-plugin-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    (path := Path(folder, Path(name).name)).write_text(text, encoding="utf-8")
+    return str(path)

@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from maxtext import storage
-from maxtext.configs import checks, compat, files, idle, parcel, presets, values
+from maxtext.configs import checks, compat, files, idle, parcel, plugged, presets, values
+from maxtext.configs.fields import defaults
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.configs.schema import Architecture, Config
 from maxtext.errors import InputError, brief, note, suggestion
@@ -53,43 +53,30 @@ def _be_patient(known: Settings) -> None:
 
 def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]:
     """The config in which the user gave these settings, and what to tell them about those that do nothing."""
-    base = _defaults()
+    base = defaults()
     model = presets.model_settings(_peek("model_name", base | given), beside)
-    given = _with_options_gathered(given, base | model | given)
-    for key, setting in (model | given).items():
-        _require_known(key, setting)
     chosen = base | model | given
+    plugins = plugged.load(_peek("plugins", chosen), _peek("opt_type", chosen))
+    own_keys = plugged.keys(plugins, unknown=any(not _is_known(key) for key in model | given))
+    for key, setting in (model | given).items():
+        _require_known(key, setting, own_keys)
     conventions = presets.named_defaults("conventions.yml", "conventions", _peek("conventions", chosen))
     block = presets.named_defaults("blocks.yml", "decoder_block", _peek("decoder_block", chosen).lower())
     settings = values.interpolate(base | conventions | block | model | given)
 
+    own = {key: settings.pop(key) for key in list(settings) if key in own_keys}
     unused = compat.review({key: setting for key, setting in settings.items() if key not in base}, settings)
-    config = Config(**{key: values.typed(key, settings[key]) for key in base})
+    config = Config.model_validate({key: values.typed(key, settings[key]) for key in base} | {"plugins": plugins})
+    config, unchosen = plugged.completed(config, own)
     _check_clashes(config, model, given)
     checks.check(config)
     changed = [key for key in given if key in base and getattr(config, key) != values.typed(key, base[key])]
-    return config, unused + idle.review(config, changed)
+    return config, unused + unchosen + idle.review(config, changed)
 
 
-@cache
-def _defaults() -> Settings:
-    return {key: Setting(value, "the default") for key, value in files.read_yaml(CONFIGS / "base.yml").items()}
-
-
-def _peek(key: str, settings: Settings) -> str:
+def _peek(key: str, settings: Settings) -> Any:
     """The value of a key that decides which other settings there are."""
     return values.typed(key, values.interpolate(settings, only=key)[key])
-
-
-def _with_options_gathered(given: Settings, chosen: Settings) -> Settings:
-    """An optimizer's file can declare keys of its own, which start with its name. They are passed on to it."""
-    name = _peek("opt_type", chosen)
-    own = [key for key in given if key.startswith(f"{name}_") and key not in Config.model_fields]
-    file = checks.optimizer_files().get(name)
-    if not own or not file or "class Options" not in file.read_text():
-        return given
-    options = values.typed("opt_options", chosen["opt_options"]) | {key: given[key].value for key in own}
-    return {key: given[key] for key in given if key not in own} | {"opt_options": Setting(options, "gathered")}
 
 
 def _from_arguments(arguments: Sequence[str]) -> Settings:
@@ -120,9 +107,14 @@ def _with_environment(arguments: Settings) -> Settings:
     return settings
 
 
-def _require_known(key: str, setting: Setting) -> None:
-    if key not in Config.model_fields and key.partition(".")[0] not in compat.table():
-        hint = suggestion(key, Config.model_fields) or suggestion(key, compat.table()) or " base.yml lists the keys."
+def _is_known(key: str) -> bool:
+    return key in Config.model_fields or key.partition(".")[0] in compat.table()
+
+
+def _require_known(key: str, setting: Setting, own_keys: set[str]) -> None:
+    if not _is_known(key) and key not in own_keys:
+        hint = suggestion(key, [*Config.model_fields, *own_keys]) or suggestion(key, compat.table())
+        hint = hint or " base.yml lists the keys."
         raise InputError(f"Unknown key {brief(key, 80)} ({setting.origin}).{hint}")
 
 

@@ -1,42 +1,34 @@
 """The type of every key. Defaults and meanings are in configs/base.yml.
 
 Keys are flat: `Config` inherits every group, and a part of the trainer asks only for the group that it reads.
+The keys of a kind of layer are in its folder of layers/.
 """
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field
 
+from maxtext.configs.fields import (
+    Auto,
+    Count,
+    Decay,
+    Fraction,
+    Group,
+    Integer,
+    Name,
+    Natural,
+    NonNegative,
+    Paths,
+    Positive,
+    Seed,
+)
 from maxtext.configs.files import user_path
+from maxtext.layers.attention.keys import AttentionKeys
+from maxtext.layers.delta_rule.keys import DeltaKeys
+from maxtext.layers.experts.keys import ExpertKeys, Routing
+from maxtext.layers.mlp.keys import MlpKeys
 
-
-def _whole(value: Any) -> Any:
-    """Lets a count be typed as 1e6."""
-    if isinstance(value, str):
-        with suppress(ValueError):
-            return float(value)
-    return value
-
-
-def _joined(value: Any) -> Any:
-    """Lets files be a YAML list, or a map from names."""
-    items = [f"{name}={path}" for name, path in value.items()] if isinstance(value, dict) else value
-    return ",".join(map(str, items)) if isinstance(items, list) else items
-
-
-Integer = Annotated[int, BeforeValidator(_whole), Field(gt=-(2**31), lt=2**31)]
-Count = Annotated[Integer, Field(ge=1)]
-Natural = Annotated[Integer, Field(ge=0)]
-Auto = Annotated[Count | None, BeforeValidator(lambda value: None if _whole(value) == -1 else value)]
-Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**32)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-Paths = Annotated[str, BeforeValidator(_joined)]
-Activation = Annotated[Literal["silu", "gelu", "relu", "linear"], BeforeValidator(lambda name: str(name).lower())]
 Dtype = Literal["bfloat16", "float32"]
 Kept = Literal["remat", "device", "offload"]
 Tile = Annotated[Count, Field(multiple_of=128)]
@@ -44,23 +36,12 @@ TileLayout = Literal["head_dim_minor", "seq_minor"]
 Library = Literal["maxtext", "olmo_core", "huggingface"]
 
 
-class Group(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=(), defer_build=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_defaults(cls, given: Any) -> Any:
-        """A program or a checkpoint that predates a key gets its default, which keeps the earlier behaviour."""
-        if missing := cls.model_fields.keys() - given.keys():
-            from maxtext.configs.pyconfig import resolve
-
-            return resolve({})[0].model_dump(include=missing) | given
-        return given
+class Plugins(Group):
+    plugins: tuple[str, ...]
+    plugin_options: dict[str, Any]
 
 
-class Run(Group):
+class Run(Plugins):
     run_name: Annotated[str, Field(max_length=200)]
     base_output_directory: str
     steps: Count
@@ -75,6 +56,7 @@ class Run(Group):
     enable_wandb: bool
     wandb_project_name: str
     wandb_run_name: str
+    metric_writers: tuple[Name, ...]
     log_period: Count
     log_config: bool
     jax_cache_dir: str
@@ -96,19 +78,11 @@ class Run(Group):
         return self.run_directory / "tensorboard"
 
 
-class Architecture(Group):
+class Architecture(AttentionKeys, DeltaKeys, MlpKeys, ExpertKeys):
     """The keys that a named model fixes."""
 
     decoder_block: str
-    global_parameter_scale: Count
-    base_emb_dim: Count
-    base_num_decoder_layers: Annotated[Count, Field(le=10_000)]
-    base_num_query_heads: Count
-    base_num_kv_heads: Count
-    head_dim: Annotated[Count, Field(multiple_of=2)]
-    base_mlp_dim: Count
     vocab_size: Count
-    mlp_activations: Annotated[tuple[Activation, ...], Field(min_length=1, max_length=2)]
     logits_via_embedding: bool
     normalize_embedding_logits: bool
     scale_embedding: bool
@@ -118,93 +92,10 @@ class Architecture(Group):
     use_pre_norm: bool
     use_post_attn_norm: bool
     use_post_ffw_norm: bool
-    use_qk_norm: bool
-    qk_norm_scope: Literal["head", "head_gains", "projection"]
     use_embedding_norm: bool
-    use_attention_gate: bool
-    use_scalable_softmax: bool
-    query_pre_attn_scalar: Positive | None
-    attn_logits_soft_cap: NonNegative | None
-    attention_pattern: Annotated[str, BeforeValidator(lambda value: str(value).upper()), Field(pattern="^[LGK]+$")]
-    attention_type: Literal["global", "local_sliding"]
-    sliding_window_size: Natural
-    rope_type: Literal["default", "llama3.1", "yarn", "nope"]
-    rope_max_timescale: Annotated[float, Field(gt=1)]
-    local_rope_max_timescale: float
-    local_rope_scaling: bool
-    rope_factor: Annotated[float, Field(ge=1)] | None
-    original_max_position_embeddings: Count | None
-    rope_low_freq_factor: Positive
-    rope_high_freq_factor: Positive
-    beta_fast: Positive
-    beta_slow: Positive
-    rope_truncate: bool
-    rope_attention_scaling: bool
-    rope_attention_factor: Positive | None
-    kda_num_heads: Count | None
-    kda_key_dim: Count | None
-    kda_value_dim: Count | None
-    kda_conv_taps: Annotated[Count, Field(le=64)]
-    kda_allow_negative_eigenvalues: bool
-    kda_norm_epsilon: Positive
-    num_experts: Count
-    num_experts_per_tok: Count
-    base_moe_mlp_dim: Integer
-    first_num_dense_layers: Natural
-    shared_experts: Natural
-    moe_latent_dim: Natural
-    routed_score_func: Literal["", "softmax", "sigmoid"]
-    norm_topk_prob: bool
-    routed_scaling_factor: Positive | None
-    routed_bias: bool
-
-    def _growth(self, turn: int) -> int:
-        """Each doubling of the parameters goes in turn to heads and MLP (0), the width (1) and the depth (2)."""
-        rounds, extra = divmod(self.global_parameter_scale.bit_length() - 1, 3)
-        return 1 << (rounds + (extra > turn))
-
-    @property
-    def num_query_heads(self) -> int:
-        return self.base_num_query_heads * self._growth(0)
-
-    @property
-    def num_kv_heads(self) -> int:
-        return self.base_num_kv_heads * self._growth(0)
-
-    @property
-    def mlp_dim(self) -> int:
-        return self.base_mlp_dim * self._growth(0)
-
-    @property
-    def moe_mlp_dim(self) -> int:
-        return self.base_moe_mlp_dim * self._growth(0) if self.base_moe_mlp_dim > 0 else self.mlp_dim
-
-    @property
-    def emb_dim(self) -> int:
-        return self.base_emb_dim * self._growth(1)
-
-    @property
-    def num_decoder_layers(self) -> int:
-        return self.base_num_decoder_layers * self._growth(2)
-
-    @property
-    def layer_pattern(self) -> str:
-        """L, G or K for each layer."""
-        pattern = "L" if self.attention_type == "local_sliding" else self.attention_pattern
-        return "".join(pattern[layer % len(pattern)] for layer in range(self.num_decoder_layers))
 
 
-class Routing(Group):
-    capacity_factor: float
-    use_random_routing: bool
-    emo_min_document_expert_pool: Natural
-    emo_max_document_expert_pool: Natural
-    emo_eval_document_expert_pool: Count | None
-    emo_eos_rule: Literal["ends", "opens"]
-    eos_token_id: Natural | None
-
-
-class Model(Architecture, Routing):
+class Model(Architecture, Routing, Plugins):
     model_name: str
     override_model_config: bool
     planning_only: str
@@ -241,7 +132,7 @@ class Tokenization(Group):
     vocab_size: Count
 
 
-class Data(Batching, Tokenization):
+class Data(Batching, Tokenization, Plugins):
     dataset_type: Literal["synthetic", "grain", "hf", "tfds", "olmo_grain"]
     grain_train_files: Paths
     grain_eval_files: Paths
@@ -362,7 +253,7 @@ class Reporting(Objective, Data):
     flops_form: Literal["maxtext", "olmo_core"]
 
 
-class Optimization(Schedule, Objective):
+class Optimization(Schedule, Objective, Plugins):
     routed_bias_update_rate: NonNegative
     opt_type: str
     adam_b1: Decay
@@ -385,9 +276,6 @@ class Optimization(Schedule, Objective):
     skip_step_on_spikes: bool
     skip_step_interval: Annotated[Integer, Field(ge=2, le=2**20)]
     skip_step_scaling_factor: NonNegative
-
-    def __hash__(self) -> int:
-        return hash(self.model_dump_json())  # Pydantic's own cannot take `opt_options`.
 
     @property
     def schedule_free(self) -> bool:

@@ -1,17 +1,13 @@
 """Turns the text of a setting into the type that the schema asks for."""
 
 import re
-from functools import cache
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from maxtext.configs.files import MAX_BYTES, Setting, Settings, parse_yaml
+from maxtext.configs.fields import VERBATIM, parsed
+from maxtext.configs.files import MAX_BYTES, Setting, Settings
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, brief, suggestion
+from maxtext.errors import InputError, suggestion
 
-NULLS = ("", "none", "null", "~")
-VERBATIM = ("prompt",)  # Users' own text: never a null, a quoted string or a reference.
 MAX_REFERENCE_DEPTH = 32
 
 
@@ -61,33 +57,4 @@ def unquote(key: str, text: str) -> str:
 
 
 def typed(key: str, setting: Setting) -> Any:
-    annotation = Config.model_fields[key].annotation
-    value = _spelling(key, annotation, setting.value) if isinstance(setting.value, str) else setting.value
-    try:
-        return _adapter(key).validate_python(value)
-    except ValidationError as error:
-        problem = error.errors()[0]["msg"].replace("Input", "it", 1).split(", unable to")[0]
-        hint = suggestion(str(value), get_args(annotation)) if get_origin(annotation) is Literal else ""
-        shown = f"{key}={brief(setting.value, 80)} ({setting.origin})"
-        raise InputError(f"{shown}: {problem[0].lower()}{problem[1:]}.{hint}") from error
-
-
-def _spelling(key: str, annotation: Any, text: str) -> Any:
-    """Reads the spellings that pydantic does not: nulls, lists, and choices in any letter case."""
-    word = text.strip().lower()
-    if key in VERBATIM:
-        return text
-    if get_origin(annotation) is Literal:
-        return "" if word in NULLS and "" in get_args(annotation) else word
-    if get_origin(annotation) is tuple:
-        return () if word in NULLS else parse_yaml(text, f"The value of {key}") if word.startswith("[") else (text,)
-    if key.endswith(("_files", "_options")) and word[:1] + word[-1:] in ("[]", "{}"):
-        return parse_yaml(text, f"The value of {key}")
-    if annotation is str:
-        return "" if word in NULLS[:-1] else text
-    return None if type(None) in get_args(annotation) and word in (*NULLS, "auto") else word
-
-
-@cache
-def _adapter(key: str) -> TypeAdapter[Any]:
-    return TypeAdapter(Config.model_fields[key].rebuild_annotation(), config={"allow_inf_nan": False})
+    return parsed(Config, key, setting)

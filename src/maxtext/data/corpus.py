@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 from maxtext.configs.buckets import is_remote
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
-from maxtext.data import paths
+from maxtext.data import formats, paths
 from maxtext.data.order import BlockOrder, Order, grain_order
-from maxtext.data.sources import arrayrecord, blocks, hf, megatron, parquet, tfds
+from maxtext.data.sources import blocks, hf, megatron, tfds
 from maxtext.data.sources.documents import Column, Documents, Source
 from maxtext.data.sources.files import fetched
-from maxtext.data.sources.jsonl import JsonlFile
-from maxtext.data.sources.text import TextFile
-from maxtext.data.sources.tfrecord import TfRecordFile
 from maxtext.errors import InputError
 
 
@@ -45,30 +42,23 @@ def open_corpus(config: Data, split: Any, patterns: str) -> Corpus:
         if isinstance(rows, blocks.Block):
             found = Corpus(blocks.source([rows], cache), False)
         else:
-            found = _files(*rows, column, cache)
+            found = _files(config, *rows, column, cache)
     elif kind == "mmap":
         pairs = megatron.pairs(key, patterns, config.read_repeated_files)
         remote = any(is_remote(data) for _, data in pairs)
-        files = list(fetched(lambda x: megatron.MegatronFile(x[0], x[1], config.vocab_size, cache), pairs, remote))
+        files = list(fetched(lambda x: formats.read(config, kind, x[1], column, cache, index=x[0]), pairs, remote))
         paths.report_empty([file.name for file in files if not len(file)], "no document")
         found = Corpus(Documents(files), remote)
     else:
-        found = _files(kind, paths.expand(key, patterns, repeat=config.read_repeated_files), column, cache)
+        found = _files(config, kind, paths.expand(key, patterns, repeat=config.read_repeated_files), column, cache)
     if not len(found.documents):
         raise InputError(f"{key}={patterns} holds no text. Give files with documents in them.")
     return found
 
 
-def _files(kind: str, files: list[Path], column: Column, cache: Path) -> Corpus:
-    readers: dict[str, Any] = {
-        "text": TextFile,
-        "jsonl": lambda path: JsonlFile(path, column.name, column.key, cache, column.vocab_size),
-        "tfrecord": lambda path: TfRecordFile(path, column, cache),
-        "parquet": lambda path: parquet.blocks(path, column),
-        "arrayrecord": lambda path: arrayrecord.blocks(path, column, cache),
-    }
+def _files(config: Data, kind: str, files: list[Path], column: Column, cache: Path) -> Corpus:
     remote = any(map(is_remote, files))
-    opened: list[Any] = list(fetched(readers[kind], files, remote))
+    opened: list[Any] = list(fetched(lambda path: formats.read(config, kind, path, column, cache), files, remote))
     in_blocks = kind in ("parquet", "arrayrecord")
     counts = (sum(block.documents for block in file) if in_blocks else len(file) for file in opened)
     paths.report_empty([path for path, count in zip(files, counts, strict=True) if not count], "no document")

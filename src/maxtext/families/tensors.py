@@ -1,5 +1,7 @@
 """What Hugging Face calls each of our weights: the usual name, and the names of the families that differ."""
 
+from maxtext.families.catalogue import FAMILIES
+
 _OUTSIDE_LAYERS = {
     "embedding": "model.embed_tokens.weight",
     "embedding_norm.scale": "model.embed_norm.weight",
@@ -54,10 +56,7 @@ _USUAL = _OUTSIDE_LAYERS | {
     for weight, tensor in tensors.items()
 }
 # Tensors that one Hugging Face model_type names differently from the rest.
-OWN_NAMES = {
-    "mixtral": {"block_sparse_moe": "mlp", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."},
-    "olmo3moe": {"mlp.router.gate.": "mlp.gate.", "pre_attention_layernorm": "input_layernorm"},
-}
+OWN_NAMES = {name: family.tensors for name, family in FAMILIES.items() if family.tensors}
 SYNONYMS = {own: usual for names in OWN_NAMES.values() for own, usual in names.items()}
 
 

@@ -3,10 +3,11 @@
 import hashlib
 import os
 import re
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs import parcel, presets
+from maxtext.configs import parcel, plugged, presets
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.configs.pyconfig import resolve
 from maxtext.configs.schema import Config
@@ -41,9 +42,15 @@ def command(config: Config, given: Settings, beside: Path, on_gpus: bool) -> str
     if _model_is_local(config.model_name, beside):
         model = {key: value for key, (value, _) in presets.model_settings(config.model_name, beside).items()}
         settings = model | settings | {"model_name": "default"}
+    if config.plugins:
+        settings["plugins"] = config.plugins
     for key, value in settings.items():
         _check_no_secret(key, str(value))
     resolve({key: Setting(value, "in the pod") for key, value in settings.items()})
+    for source in dict.fromkeys(kind.source for kind in plugged.in_use(config) if not plugged.is_file(kind.source)):
+        note(f"the image must have the plug-in {source} installed. launch carries only those given as .py files")
+    if config.plugins:
+        settings["plugins"] = list(map(_carried, config.plugins))
     prelude = f"if [ -f {NCCL_SETTINGS} ]; then . {NCCL_SETTINGS}; fi; " if on_gpus else ""
     return f"{prelude}exec python3 -m maxtext.train base.yml {' '.join(parcel.pack(settings))}"
 
@@ -76,6 +83,14 @@ def check_variable(pair: str) -> None:
     if not equals or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or re.search(r'["\\$]|[^ -~]', value):
         raise InputError('--env takes NAME=VALUE, in plain ASCII with no ", \\ or $, which XPK would change.')
     _check_no_secret(f"--env {name}", value)
+
+
+def _carried(plugin: str) -> str | dict[str, str]:
+    """A pod can reach modules and buckets by itself."""
+    if not plugged.is_file(plugin) or "://" in plugin:
+        return plugin
+    _check_no_secret(plugin, text := decode_source(plugged.text_of(plugin)))
+    return {"name": Path(plugin).name, "text": text}
 
 
 def _check_no_secret(name: str, value: str) -> None:

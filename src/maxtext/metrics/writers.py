@@ -3,39 +3,67 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from maxtext import storage
+from maxtext import registry, storage
 from maxtext.configs.schema import Run
-from maxtext.errors import InputError, RunError, brief, cause, curable, warn
+from maxtext.errors import InputError, RunError, Unavailable, brief, cause, curable, warn
 from maxtext.metrics.console import log_evaluation, log_line, progress_bar
-from maxtext.metrics.json_lines import json_lines
 from maxtext.metrics.report import Record, Writer
 
 
 @contextmanager
 def all_writers(config: Run, first_step: int, devices: int) -> Iterator[Writer]:
     with ExitStack() as stack:
-        writers: list[Writer] = []
-        if config.metrics_file:
-            writers.append(stack.enter_context(json_lines(config, first_step)))
-        if config.enable_tensorboard:
-            writers.append(stack.enter_context(tensorboard(config, first_step)))
-        if config.enable_wandb:
-            writers.append(stack.enter_context(weights_and_biases(config)))
+        ours = {
+            "json_lines": config.metrics_file,
+            "tensorboard": config.enable_tensorboard,
+            "wandb": config.enable_wandb,
+        }
+        names = dict.fromkeys([*filter(ours.get, ours), *config.metric_writers])
+        writers = [stack.enter_context(_opened(name, config, first_step)) for name in names]
         on_terminal = sys.stderr.isatty() and sys.stdout.isatty()
         writers.append(stack.enter_context(progress_bar(config, first_step, devices)) if on_terminal else log_line)
         writers.append(log_evaluation)
 
         def write(step: int, record: Record) -> None:
-            try:
-                for writer in writers:
+            for writer in writers:
+                try:
                     writer(step, record)
-            except OSError as error:
-                raise RunError(f"Writing the metrics of step {step} failed: {error}.") from error
+                except OSError as error:
+                    raise RunError(f"Writing the metrics of step {step} failed: {error}.") from error
 
         yield write
+
+
+@contextmanager
+def _opened(name: str, config: Run, first_step: int) -> Iterator[Writer]:
+    kind = registry.get("metric_writer", name, config.plugins)
+    opening = kind.call(config=config, first_step=first_step, options=kind.parsed(config.plugin_options))
+    misfit = registry.fault(kind.thing, "it must yield a function of a step and its record")
+    if not isinstance(opening, AbstractContextManager):
+        raise misfit
+
+    def guarded(step: int, record: Record) -> None:
+        try:
+            with registry.blaming():
+                write(step, dict(record))
+        except Unavailable as error:  # A service that is out of reach must not cost the run.
+            warn(f"{kind} lacks step {step}: {error}")
+        except InputError as error:
+            raise RunError(str(error)) from error
+
+    with registry.blaming(), ExitStack() as stack:
+        try:
+            write = stack.enter_context(opening)
+        except RuntimeError as error:
+            if str(error) != "generator didn't yield":
+                raise
+            write = None
+        if not callable(write):
+            raise misfit
+        yield guarded if kind.module else write
 
 
 @contextmanager

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxtext.kernels.target import Target
-from maxtext.models.rope import Rotation, rotation
-from maxtext.specs.model import LayerSpec, ModelSpec, RopeSpec
+from maxtext.layers.attention.keys import RopeSpec
+from maxtext.layers.attention.rope import Rotation, rotation
+from maxtext.specs.model import LayerSpec, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,14 @@ class Context:
     segments: Array | None
     keys: Array | None  # A random key for each row, in training only.
     rotations: Mapping[RopeSpec, Rotation]
-    layers: Mapping[int, LayerSpec]  # Those that this may be, by number: one, or all the layers of a scan.
+    layers: Mapping[int, LayerSpec]  # Those that this may be, by number: one, or those at this place in a scan.
     number: int | Array
-    like: Array | None = None  # The number of a layer of the same kind, which all stages of a pipeline share.
+    like: Array | None = None  # The number by which `switch` branches, where it is not mapped over stages.
 
     def switch(self, feature: Callable[[LayerSpec], Hashable], function: Callable[..., Any], *operands: Any) -> Any:
         """`function(feature(layer), *operands)` for this layer. Layers whose feature is None never get here.
 
-        A scan compiles one layer, whatever the pattern, and branches only where its layers differ.
+        It branches only where the stages of a pipeline have different layers at the same place.
         """
         features = {number: feature(layer) for number, layer in self.layers.items()}
         kinds = [kind for kind in dict.fromkeys(features.values()) if kind is not None]
@@ -54,5 +55,5 @@ def context_of(
     positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
     real = jnp.ones(tokens.shape, bool) if real is None else real
     ropes = dict.fromkeys(layer.attention.rope for layer in spec.layers if layer.attention)
-    rotations = {rope: rotation(rope, spec.head_dim, positions) for rope in ropes if rope}
+    rotations = {rope: rotation(rope, rope.dim or spec.head_dim, positions) for rope in ropes if rope}
     return Context(target, tokens, real, positions, segments, keys, rotations, layers={}, number=0)

@@ -6,7 +6,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.kernels.projection import Projection, project_all
 from maxtext.kernels.target import Target
-from maxtext.models.weights import Init, declare
+from maxtext.layers.table import Init
+from maxtext.models.context import Context
+from maxtext.models.weights import declare
 from maxtext.specs.model import ModelSpec
 
 
@@ -18,12 +20,13 @@ class Linear(nnx.Module):
         if spec.delayed_scaling:
             self.amax = declare(spec, Init(), "float32", operand=3)
 
-    def __call__(self, x: Array, target: Target) -> Array:
+    def __call__(self, x: Array, target: Target | Context) -> Array:
         return together(x, target, self)[0]
 
 
-def together(x: Array, target: Target, *linears: Linear) -> list[Array]:
+def together(x: Array, target: Target | Context, *linears: Linear) -> list[Array]:
     """Projections of one input, which then crosses the tensor axes only once."""
+    target = target.target if isinstance(target, Context) else target
     projections = [
         Projection(
             each.kernel[...], each.kernel.logical_axes, each.role, each.amax[...] if hasattr(each, "amax") else None

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from maxtext.models.weights import Init, declare
+from maxtext.layers.part import LayerNorm
+from maxtext.layers.table import Init, Norm
+from maxtext.models.weights import declare
 from maxtext.specs.model import ModelSpec
 
 
@@ -13,8 +15,7 @@ class RMSNorm(nnx.Module):
     def __init__(self, spec: ModelSpec, *shape: int, epsilon: float | None = None) -> None:
         """The norm is over the last axis. `shape` is that of the gains: [size], or [head, size]."""
         self.epsilon, self.offset = epsilon or spec.norm_epsilon, spec.scales.gain_offset
-        sizes = dict(zip(("head", "norm")[-len(shape) :], shape, strict=True))
-        self.scale = declare(spec, Init(mean=1 - self.offset), **sizes)
+        self.scale = declare(spec, Init(mean=1 - self.offset), **Norm(*shape).sizes)
 
     def __call__(self, x: Array) -> Array:
         exact = x.astype(jnp.float32)
@@ -29,3 +30,7 @@ class NoNorm(nnx.Module):
 
 def norm_if(wanted: bool, spec: ModelSpec, *shape: int) -> RMSNorm | NoNorm:
     return RMSNorm(spec, *shape) if wanted else NoNorm()
+
+
+def build(part: LayerNorm) -> RMSNorm:
+    return RMSNorm(part.model, part.model.emb_dim)

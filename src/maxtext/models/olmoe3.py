@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from maxtext.layers.experts.keys import PoolSpec
 from maxtext.models.context import Context
-from maxtext.specs.model import PoolSpec
 
 _EVALUATING = jax.make_user_context(False)  # Part of jit's cache key, so a step is traced again when it changes.
 

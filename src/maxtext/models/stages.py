@@ -9,10 +9,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxtext.models.block import Parts, run_layer
+from maxtext.layers.experts.router import RouterSums
+from maxtext.models.block import Parts
 from maxtext.models.context import Context, context_of
-from maxtext.models.remat import rematerialised
-from maxtext.models.router import RouterSums
+from maxtext.models.scan import Slots, through_layers
 from maxtext.parallel.pipeline import pipelined
 from maxtext.parallel.rules import Rules
 from maxtext.specs.model import ModelSpec
@@ -22,15 +22,14 @@ from maxtext.specs.splits import Pipeline
 def through_stages(
     spec: ModelSpec, plan: Pipeline, stacks: Parts, x: Array, context: Context
 ) -> tuple[Array, RouterSums | None]:
-    rules, tuning = context.target.rules, context.target.tuning
+    rules, size = context.target.rules, plan.layers_per_stage
     target = replace(context.target, rules=rules.within("stage"))
     numbers = np.array([plan.layers_of(stage) for stage in range(plan.stages)])  # [stage, slot]
-    layers = {number: spec.layers[number] for number in sorted(numbers.ravel().tolist())}
-    size = plan.layers_per_stage
-    # Where all stages have the same kinds of layer at the same time, they take one branch. Otherwise they compute each.
-    alike = all(layers[number] == layers[number + size] for number in layers if number + size in layers)
+    layers = [
+        {number: spec.layers[number] for number in numbers[:, slot::size].ravel().tolist()} for slot in range(size)
+    ]
 
-    dealt, slots = {}, {}
+    dealt, rows = {}, {}
     for name, owners in spec.owners.items():
         has = np.isin(numbers, owners)
         if has.any():
@@ -38,35 +37,22 @@ def through_stages(
             dealt[name] = _dealt(
                 rules, stacks[name], np.array([row + [0] * (has.sum(1).max() - len(row)) for row in own])
             )
-            slots[name] = np.maximum(has.cumsum(1) - 1, 0)
-    in_order = [name for name in dealt if (slots[name] == np.arange(size * plan.repeats)).all() and plan.repeats == 1]
+            rows[name] = np.maximum(has.cumsum(1) - 1, 0)
+    # Rows that all stages share stay constants, by which a scan can take a stack whole.
+    shared = {name: table[0] for name, table in rows.items() if (table == table[0]).all()}
 
     def stage(own: Any, x: Array, beside: Any, repeat: Any) -> tuple[Array, RouterSums | None]:
-        (parts, slots, numbers), context = own, context_of(spec, target, *beside)
+        parts, rows, numbers = own
 
-        def body(x: Array, item: tuple[Parts, Array]) -> tuple[Array, RouterSums | None]:
-            given, slot = item[0], repeat * size + item[1]
-            here = replace(
-                context, layers=layers, number=numbers[slot], like=plan.first_layer + item[1] if alike else None
-            )
+        def of_repeat(table: Any) -> Any:
+            return table if plan.repeats == 1 else jnp.asarray(table).reshape(-1, size)[repeat]
 
-            def apply(x: Array) -> tuple[Array, RouterSums | None]:
-                picked = {name: nth(parts[name], slots[name][slot]) for name in parts if name not in given}
-                return run_layer(given | picked, x, here)
-
-            return rematerialised(apply, tuning.kept, in_loop=tuning.scan_layers)(x)
-
-        items = {name: parts[name] for name in in_order}, jnp.arange(size)
-        return jax.lax.scan(body, x, items, unroll=not tuning.scan_layers)
+        slots = Slots(layers, *jax.tree.map(of_repeat, (numbers, rows | shared)))
+        return through_layers(parts, slots, x, context_of(spec, target, *beside))
 
     positions = context.positions if len(context.positions) == len(x) else None
     beside = context.tokens, positions, context.segments, context.real, context.keys
-    return pipelined(plan, rules, stage, (dealt, slots, numbers), x, beside)
-
-
-def nth(part: nnx.Module, index: int | Array) -> nnx.Module:
-    """One layer of a stack."""
-    return jax.tree.map(lambda weight: weight[index], part, is_leaf=lambda node: isinstance(node, tuple))
+    return pipelined(plan, rules, stage, (dealt, rows, numbers), x, beside)
 
 
 def _dealt(rules: Rules, stack: nnx.Module, table: np.ndarray) -> nnx.Module:

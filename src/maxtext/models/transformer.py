@@ -1,23 +1,22 @@
 """The decoder: embedding, layers, final norm and output matrix."""
 
-from dataclasses import replace
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from maxtext.kernels import cross_entropy
 from maxtext.kernels.embedding import embedded
 from maxtext.kernels.target import Target
-from maxtext.models.block import Parts, declare_part, run_layer
-from maxtext.models.context import Context, context_of
+from maxtext.layers.experts.router import RouterSums
+from maxtext.layers.table import matrix_init
+from maxtext.models.block import declare_part
+from maxtext.models.context import context_of
 from maxtext.models.norm import RMSNorm, norm_if
-from maxtext.models.remat import rematerialised
-from maxtext.models.router import RouterSums
-from maxtext.models.stages import nth, through_stages
-from maxtext.models.weights import Params, declare, matrix_init, stacked
+from maxtext.models.scan import Slots, through_layers
+from maxtext.models.stages import through_stages
+from maxtext.models.weights import Params, declare, stacked
 from maxtext.specs.model import ModelSpec
 
 
@@ -50,7 +49,7 @@ class Transformer(nnx.Module):
         x = embedded(self.embedding[...], tokens, self.target.rules)
         x = self.target.rules.rows((x * spec.scales.embedding).astype(spec.dtype))
         count = tuning.pipeline.first_layer if tuning.pipeline else len(spec.layers)
-        x, sums = (self._scanned if tuning.scan_layers else self._unrolled)(self.embedding_norm(x), context, count)
+        x, sums = through_layers(dict(self.layers), self._slots(count), self.embedding_norm(x), context)
         if tuning.pipeline:
             x, later = through_stages(spec, tuning.pipeline, dict(self.layers), x, context)
             sums = jax.tree.map(lambda *both: jnp.concatenate(both), sums, later) if sums else later
@@ -64,47 +63,17 @@ class Transformer(nnx.Module):
     def logits(self, hidden: Array) -> Array:
         return cross_entropy.logits(hidden, self.output_matrix.astype(hidden.dtype), self.spec.logits_cap)
 
-    def _unrolled(self, x: Array, context: Context, count: int) -> tuple[Array, RouterSums | None]:
-        routed = []
-        for number, layer in enumerate(self.spec.layers[:count]):
-            x, sums = self._run({number: layer}, {}, x, number, context)
-            routed += [sums] if sums else []
-        return x, jax.tree.map(lambda *sums: jnp.stack(sums), *routed) if routed else None
-
-    def _scanned(self, x: Array, context: Context, count: int) -> tuple[Array, RouterSums | None]:
-        """The dense layers that lead a mixture of experts are one scan, and the rest another."""
-        owners, sums = self.spec.owners, None
-        runs = (tuple(number for number in owners.get(name, ()) if number < count) for name in ("mlp", "moe"))
-        for numbers in filter(None, runs):
-            layers = {number: self.spec.layers[number] for number in numbers}
-            own = {name: self.layers[name] for name in owners if owners[name] == numbers}
-
-            def body(x: Array, item: tuple[Parts, Array], layers: Any = layers) -> tuple[Array, RouterSums | None]:
-                return self._run(layers, item[0], x, item[1], context)
-
-            x, sums = jax.lax.scan(body, x, (own, jnp.array(numbers)))
-        return x, sums
-
-    def _run(self, layers: Any, given: Parts, x: Array, number: Any, context: Context) -> tuple[Array, Any]:
-        """Layer `number`, which is one of `layers`. The parts that are not `given` are picked from their stacks."""
-        tuning = self.target.tuning
-
-        def apply(x: Array) -> tuple[Array, RouterSums | None]:
-            # Picking is inside the recomputed part, or a scan would keep a copy of each layer's weights.
-            picked = {
-                name: nth(self.layers[name], sum(owner < number for owner in owners[:-1]))
-                for name, owners in self.spec.owners.items()
-                if name not in given and set(owners) & set(layers)
-            }
-            return run_layer(given | picked, x, replace(context, layers=layers, number=number))
-
-        return rematerialised(apply, tuning.kept, in_loop=len(layers) > 1)(x)
+    def _slots(self, count: int) -> Slots:
+        """For the first layers."""
+        numbers, owners = np.arange(count), self.spec.owners
+        rows = {name: np.searchsorted(owners[name], numbers) for name in owners if owners[name][0] < count}
+        return Slots([{number: self.spec.layers[number]} for number in range(count)], numbers, rows)
 
 
 def unstack_layers(params: Params) -> Params:
     """Each stacked weight as a tuple of layers, which unrolled layers also accept.
 
-    The gradient of an index into a stack is as large as the stack, so a step differentiates this form instead.
+    A step that differentiates this form takes the layers apart once, and not in each of its passes.
     """
     return {name: tuple(jnp.unstack(value)) if name.startswith("layers.") else value for name, value in params.items()}
 

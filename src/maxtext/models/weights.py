@@ -5,45 +5,17 @@ dictionary, which is all that optimizers, checkpoints and shardings see; `bind` 
 """
 
 import zlib
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
 
+from maxtext.layers.table import Init
 from maxtext.specs.model import ModelSpec
 
 Params = dict[str, Any]
 M = TypeVar("M", bound=nnx.Module)
-TRUNCATED_STD = 0.87962566103423978  # Of a standard normal cut off at two standard deviations.
-
-
-@dataclass(frozen=True)
-class Init:
-    mean: float = 0.0
-    std: float = 0.0
-    cutoff: float = 0.0  # In units of std, which is the spread before the cut.
-    log_of_uniform: tuple[float, float] | None = None
-
-    def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
-        if self.log_of_uniform:
-            return jnp.log(jax.random.uniform(key, shape, jnp.float32, *self.log_of_uniform))
-        if not self.std:
-            return jnp.full(shape, self.mean)
-        if self.cutoff:
-            return self.mean + self.std * jax.random.truncated_normal(key, -self.cutoff, self.cutoff, shape)
-        return self.mean + self.std * jax.random.normal(key, shape)
-
-
-def matrix_init(spec: ModelSpec, fan_in: int, truncated: bool, gain: float = 1.0) -> Init:
-    """MaxText's distribution for a matrix, unless the model gives all of them one spread."""
-    if spec.init_std:
-        return Init(std=gain * spec.init_std, cutoff=spec.init_cutoff)
-    std = gain * fan_in**-0.5
-    return Init(std=std / TRUNCATED_STD, cutoff=2) if truncated else Init(std=std)
 
 
 def declare(spec: ModelSpec, init: Init, dtype: str | None = None, /, **sizes: int) -> nnx.Param[Any]:

@@ -1,13 +1,10 @@
-"""Optimizers. `opt_type` names a file of this folder, whose `build` returns an `Optimizer`.
+"""Optimizers. `opt_type` names a function in the registry, which returns an `Optimizer` or an optax transformation.
 
-`build` takes the config, the schedule, and a function from weights to whether each decays. It can also ask, by name,
-for `shardings`, those of the weights, and for `options`, an instance of a pydantic class `Options` in its file.
+It takes the config, the schedule, and a function from weights to whether each decays. It can also ask, by name, for
+`shardings`, those of the weights, and for `options`, the values of its own keys.
 """
 
-import importlib
-import inspect
 from collections.abc import Callable, Collection, Mapping
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +12,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.sharding import NamedSharding
-from pydantic import ValidationError
 
+from maxtext import registry
 from maxtext.configs.schema import Optimization
-from maxtext.errors import InputError, suggestion
 from maxtext.optimizers.schedules import learning_rate_schedule
 
 
@@ -42,10 +38,15 @@ def build(
     def decayed(params: dict[str, Any]) -> dict[str, bool]:
         return {name: name not in undecayed for name in params}
 
-    module = importlib.import_module(f"{__name__}.{config.opt_type}")
-    extras = {"shardings": shardings or {}, "options": _options(module, config)}
-    asked = {name: extras[name] for name in inspect.signature(module.build).parameters if name in extras}
-    optimizer = module.build(config, learning_rate_schedule(config), decayed, **asked)
+    kind = registry.get("optimizer", config.opt_type, config.plugins)
+    extras = {"shardings": shardings or {}, "options": kind.parsed(config.opt_options)}
+    optimizer = kind.call(config, learning_rate_schedule(config), decayed, **extras)
+    if isinstance(optimizer, optax.GradientTransformation):
+        optimizer = Optimizer(optimizer)
+    if not isinstance(optimizer, Optimizer):
+        raise registry.fault(kind.thing, "it must return an optax transformation, or an Optimizer")
+    if kind.module:
+        optimizer = optimizer._replace(transformation=_checked(optimizer.transformation, kind))
     if not config.skip_step_on_spikes:
         return optimizer
     from maxtext.optimizers.spikes import skipping  # It imports this file.
@@ -60,15 +61,14 @@ def wrapping(inner: Optimizer, transformation: optax.GradientTransformation) -> 
     return Optimizer(transformation, lambda state, params: inner.eval_params(state.wrapped, params))
 
 
-def _options(module: ModuleType, config: Optimization) -> Any:
-    known = module.Options.model_fields if hasattr(module, "Options") else {}
-    for key in config.opt_options.keys() - known.keys():
-        raise InputError(f"opt_type={config.opt_type} has no key {key}.{suggestion(key, known)}")
-    try:
-        return module.Options(**config.opt_options) if known else None
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(f"{'.'.join(map(str, problem['loc'])) or config.opt_type}: {problem['msg']}.") from error
+def _checked(theirs: optax.GradientTransformation, kind: registry.Kind) -> optax.GradientTransformation:
+    def update(gradients: Any, state: Any, *arguments: Any, **named: Any) -> Any:
+        result = theirs.update(gradients, state, *arguments, **named)
+        if jax.tree.map(jnp.shape, result) != jax.tree.map(jnp.shape, (gradients, state)):
+            raise registry.fault(kind.thing, "its update must give (updates, state), in the shapes that it was given")
+        return result
+
+    return type(theirs)(theirs.init, update)
 
 
 def global_norm(tree: Any) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxtext.configs.checks import divisors
+from maxtext.configs.fields import divisors
 from maxtext.errors import InputError
 from maxtext.specs.layout import ROWS, TENSOR, TOKENS
 
@@ -26,6 +26,11 @@ def each(axis: str, function: Callable[..., Any], in_axes: Any = 0) -> Callable[
     return jax.vmap(function, in_axes, axis_name=_entry_name(axis), spmd_axis_name=axis)
 
 
+def own_entry(axis: str, number: Array) -> Array:
+    """Inside both `each` and `Rules.local`, a device has one entry. This gives its number as a plain one."""
+    return jax.lax.pmax(number, _entry_name(axis))
+
+
 def _entry_name(axis: str) -> str:
     return f"{axis} entry"
 
@@ -36,10 +41,13 @@ class Rules:
     mapped: Axes = ()  # Mesh axes that an enclosing `each` has taken: code sees one entry of them.
     apart: Axes = ()  # Mesh axes that lie wholly between slices.
     stages_hold_runs: bool = True  # Whether each stage runs the next equal part of every stack of layers.
+    on_device: bool = False  # Inside `local`, where nothing is left to split.
 
     def axes(self, *names: str) -> Axes:
         """Those that there are."""
-        return tuple(name for name in names if name in self.mesh.shape and name not in self.mapped)
+        return tuple(
+            name for name in names if name in self.mesh.shape and name not in self.mapped and not self.on_device
+        )
 
     def size(self, axes: Axes) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
@@ -83,7 +91,11 @@ class Rules:
         return self.sharding(*places) if any(places) else self.sharding()
 
     def place(self, x: Array, *axes: str | Axes | None) -> Array:
-        return jax.lax.with_sharding_constraint(x, self.sharding(*axes)) if self.mesh.size > 1 else x
+        return (
+            jax.lax.with_sharding_constraint(x, self.sharding(*axes))
+            if self.mesh.size > 1 and not self.on_device
+            else x
+        )
 
     def rows(self, x: Array) -> Array:
         """Keeps an activation [row, token, ...] as it is between layers."""
@@ -106,7 +118,7 @@ class Rules:
 
     def local(self, function: Callable[..., Any], specs: Sequence[Any], results: Any) -> Callable[..., Any]:
         """`function` on each device's own parts of its arguments and results."""
-        if self.mesh.size == 1:
+        if self.mesh.size == 1 or self.on_device:
             return function
         return jax.shard_map(function, mesh=self.mesh, in_specs=tuple(specs), out_specs=results, check_vma=False)
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from maxtext.configs import pyconfig
-from maxtext.configs.checks import divisors
+from maxtext.configs.fields import divisors
 from maxtext.configs.files import Setting
 from maxtext.errors import InputError
 from maxtext.planner.communication import Communication, communication

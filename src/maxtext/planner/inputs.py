@@ -32,6 +32,7 @@ class Training:
     flash_attention: int = 2  # The kernel's generation: 0 is none, and 2 stands for all later ones.
     experts: str = ""  # These two are this trainer's kernels, by the names of specs/kernels.py.
     exchange: str = ""
+    optimizer_arrays: float | None = None  # For each weight, in an optimizer that is none of OPTIMIZERS.
 
     @property
     def kept(self) -> Kept | None:

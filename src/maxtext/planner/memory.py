@@ -9,7 +9,6 @@ GB = 1e9
 # State is counted exactly. The rest depends on the compiler's schedule, so "fits" leaves this much of it spare.
 MARGIN = 0.25
 RESERVED = 0.02  # Of the device's memory, for the runtime.
-DELTA_COPIES = 35  # Of a KDA layer's keys and values, in float32, in its backward pass. Measured on a GPU.
 
 
 class Copies(NamedTuple):
@@ -74,13 +73,16 @@ def optimizer_bytes(job: Job) -> float:
     each = {"muon": first + second * tables, "sgd": 0, "adamw": first + second, "adam_pax": 2 * second}
     free = 8 + 4 * (job.jax and training.weight_bytes < 4)
     masters = 4 * (not job.jax and job.activation_bytes == 2)
-    return (each.get(training.optimizer, free) + masters) * job.sharded(job.state_ranks["optimizer"])
+    own = None if training.optimizer_arrays is None else training.optimizer_arrays * second
+    return ((each.get(training.optimizer, free) if own is None else own) + masters) * job.sharded(
+        job.state_ranks["optimizer"]
+    )
 
 
 def kept_bytes(job: Job) -> tuple[float, float]:
     """What one micro-batch leaves in a stage's layers: on the device, and on the host."""
     shape, each = job.shape, job.tokens * job.stage_layers
-    widths = (shape.scanned_widths if job.jax else shape.widths) | {"decoder_layer_input": shape.model.emb_dim}
+    widths = shape.widths | (shape.kept_widths if job.jax else {}) | {"decoder_layer_input": shape.model.emb_dim}
     for name in ("mlpwi_0", "mlpwi_1"):
         widths[name] += bool(widths[name]) * (job.headroom - 1) * shape.routed_hidden
     if job.kept is None:
@@ -151,7 +153,7 @@ def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     backward = copies.weights * other + (copies.exchanged_experts if rounds else copies.experts) * routed
     backward += copies.activations * layer + copies.table_gradient * table
     exchanged = job.headroom * job.tokens * job.ways["tp"] * job.shape.dispatched * job.activation_bytes
-    backward += rounds * copies.exchange * exchanged + DELTA_COPIES * 4 * job.tokens * job.shape.delta_channels
+    backward += rounds * copies.exchange * exchanged + job.tokens * job.shape.scratch_bytes
     own = gradients * training.weight_bytes / 4 * (copies.gradients + copies.stage_gradients * stages)
     update = gradients * (1 + copies.muon * (training.optimizer == "muon")) * training.weight_bytes / 4
     fetched = copies.fetched * optimizer_bytes(job) * training.optimizer_offload

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from maxtext.configs import checks
-from maxtext.configs.checks import divisors
+from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.planner.shape import Shape
@@ -81,7 +81,7 @@ def _layouts(config: Config, shape: Shape, topology: Topology, slices: int) -> I
         [n for n in divisors(math.gcd(model.query_heads, topology.devices)) if n <= MOST_TENSOR],
         divisors(model.moe.experts) if model.moe else [1],
         [n for n in divisors(model.query_heads) if n == 1 or config.max_target_length >= n * SHORTEST_PART],
-        divisors(len(model.owners["moe" if model.moe else "mlp"])),
+        divisors(model.repeating_layers),
     )
     width = math.gcd(model.emb_dim, model.moe.latent_dim if model.moe else 0)
     for tp, ep, cp, pp in itertools.product(*choices):
@@ -109,7 +109,7 @@ def _splits(sizes: dict[str, int], shape: Shape, rows: int, devices: int) -> Ite
     ways, stages = math.prod(sizes[axis] for axis in ("expert", "fsdp", "stage", "data", "diloco")), sizes["stage"]
     if rows % ways:
         return
-    layers = len(shape.model.owners["moe" if shape.model.moe else "mlp"]) // stages
+    layers = shape.model.repeating_layers // stages
     repeats = {None, max(n for n in divisors(layers) if n <= MOST_REPEATS)} - {1} if stages > 1 else {None}
     for steps, repeat in itertools.product(divisors(rows // ways), sorted(repeats, key=bool)):
         yield {

@@ -1,8 +1,11 @@
 """A model as the sums that the planner's formulas need."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import lru_cache
 
+from maxtext.layers.part import FeedForward, Mixer, Part, stacks
+from maxtext.layers.table import ROLES
 from maxtext.specs import counts
 from maxtext.specs.model import ModelSpec
 
@@ -23,9 +26,9 @@ class Shape:
     weights: dict[str, float]  # What each multiplies a token by.
     routed_weights: float  # The part of those that is in routed experts.
     dispatched: float  # What a token sends to its experts.
-    routed_hidden: float  # The part of mlpwi_1 that is in routed experts.
-    scanned_widths: dict[str, float]  # In a scan, where each layer has room for the tensors of every kind of mixer.
-    delta_channels: int  # The keys and values of a KDA layer.
+    routed_hidden: float = 0.0  # The part of mlpwi_1 that is in routed experts.
+    kept_widths: dict[str, float] = field(default_factory=dict)  # `widths`, as this trainer keeps them.
+    scratch_bytes: float = 0.0  # The most that a part needs for a token in its backward pass, besides those tensors.
 
     @property
     def in_layers(self) -> int:
@@ -35,33 +38,25 @@ class Shape:
 
 @lru_cache(maxsize=64)
 def shape_of(model: ModelSpec) -> Shape:
-    layers, width, moe, delta = len(model.layers), model.emb_dim, model.moe, model.delta
-    share = {name: len(model.owners.get(name, ())) / layers for name in ("attention", "delta_attention", "mlp", "moe")}
-    parts = {name: counts.part(name, model) for name in share if share[name]}
+    layers, width, moe, gates = len(model.layers), model.emb_dim, model.moe, len(model.activations)
+    parts = stacks(model)
+    share = {name: len(model.owners[name]) / layers for name in parts}
+    sizes = {name: counts.part(name, model) for name in parts}
+    mixers, dense = ([name for name in parts if isinstance(parts[name], kind)] for kind in (Mixer, FeedForward))
 
-    keys, values = (delta.heads * delta.key_dim, delta.heads * delta.value_dim) if delta else (0, 0)
-    query, gates = model.query_heads * model.head_dim, len(model.activations)
-    hidden = share["mlp"] * model.mlp_dim + (share["moe"] * (moe.top_k * moe.mlp_dim + moe.shared_dim) if moe else 0)
-    by_mixer = {  # Attention's, and KDA's.
-        "query_proj": (query * (1 + model.attention_gate), keys + values),
-        "key_proj": (model.kv_heads * model.head_dim, 2 * keys),
-        "value_proj": (model.kv_heads * model.value_dim, values),
-        "context": (model.query_heads * model.value_dim, values),
-    }
-    widths = {name: share["attention"] * a + share["delta_attention"] * d for name, (a, d) in by_mixer.items()}
-    widths |= {"mlpwi_0": hidden * (gates - 1), "mlpwi_1": hidden, "out_proj": width, "mlpwo": width}
-    scanned = widths | {name: bool(share["attention"]) * a + d for name, (a, d) in by_mixer.items()}
-    scanned["context"] += values  # KDA's is in float32.
-    mixer = sum(share[name] * parts[name].matrices for name in parts if name.endswith("attention"))
-    unit = sum(share[name] * parts[name].matrices for name in parts if not name.endswith("attention")) / (gates + 1)
-    out, qkv = widths["context"] * width, ("query_proj", "key_proj", "value_proj")
-    weights = {name: (mixer - out) * widths[name] / sum(map(widths.__getitem__, qkv)) for name in qkv}
+    def mean(widths_of: Callable[[Part], dict[str, float]]) -> dict[str, float]:
+        return {role: sum(share[n] * widths_of(parts[n]).get(role, 0) for n in parts) for role in (*ROLES, "context")}
+
+    widths, qkv = mean(lambda part: part.widths()), ("query_proj", "key_proj", "value_proj")
+    mixer, feed_forward = (sum(share[name] * sizes[name].matrices for name in names) for names in (mixers, dense))
+    out, unit, all_qkv = min(widths["context"] * width, mixer), feed_forward / (gates + 1), sum(widths[n] for n in qkv)
+    weights = {name: (mixer - out) * (widths[name] / all_qkv if all_qkv else 1 / 3) for name in qkv}
     weights |= {"out_proj": out, "mlpwi_0": unit * (gates - 1), "mlpwi_1": unit, "mlpwo": unit}
 
     expert = (gates + 1) * (moe.latent_dim or width) * moe.mlp_dim if moe else 0
-    routed = expert * moe.experts if moe else 0
-    largest = max(sum(parts[name]) for name in parts if name.endswith("attention"))
-    largest += sum(parts["moe"]) - routed if moe else sum(parts["mlp"])
+    routed, routed_share = expert * moe.experts if moe else 0, share.get("moe", 0.0)
+    largest = max(sum(sizes[name]) for name in mixers)
+    largest += sum(sizes["moe"]) - routed if moe else sum(sizes[dense[0]])
     return Shape(
         model=model,
         layers=layers,
@@ -69,15 +64,15 @@ def shape_of(model: ModelSpec) -> Shape:
         active=counts.active_parameters(model),
         tables=(1 if model.tied else 2) * model.vocab_size * width,
         routed=routed * len(model.owners.get("moe", ())),
-        routed_share=share["moe"],
+        routed_share=routed_share,
         largest_layer=(largest, routed),
         widths=widths,
         weights=weights,
-        routed_weights=share["moe"] * moe.top_k * expert if moe else 0,
-        dispatched=share["moe"] * moe.top_k * (moe.latent_dim or width) if moe else 0,
-        routed_hidden=share["moe"] * moe.top_k * moe.mlp_dim if moe else 0,
-        scanned_widths=scanned,
-        delta_channels=keys + values,
+        routed_weights=routed_share * moe.top_k * expert if moe else 0,
+        dispatched=routed_share * moe.top_k * (moe.latent_dim or width) if moe else 0,
+        routed_hidden=routed_share * moe.top_k * moe.mlp_dim if moe else 0,
+        kept_widths=mean(lambda part: part.kept_widths()),
+        scratch_bytes=max(part.scratch_bytes() for part in parts.values()),
     )
 
 

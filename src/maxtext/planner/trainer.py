@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from maxtext import registry
 from maxtext.configs.schema import Config
 from maxtext.planner.analysis import Analysis, analyze
 from maxtext.planner.inputs import Cluster, Parallelism, Training
@@ -91,12 +92,14 @@ def tunings(
 def _job(config: Config, shape: Shape, found: Layout, tuning: Tuning, cluster: Cluster) -> Job:
     passes = found.global_batch // found.size(*ROWS) // tuning.rows_per_pass
     microbatches, repeats = (tuning.pipeline.microbatches, tuning.pipeline.repeats) if tuning.pipeline else (1, 1)
+    arrays = registry.get("optimizer", config.opt_type, config.plugins).state_arrays
     training = Training(
         micro_batch_size=tuning.rows_per_pass // microbatches,
         seq_length=config.max_target_length,
         grad_accum_steps=passes * microbatches,
         precision=_precision(config),
-        optimizer=config.opt_type,
+        optimizer=config.opt_type if arrays is None else "adamw",
+        optimizer_arrays=arrays,
         remat_policy=tuning.kept or "none",
         optimizer_offload=config.optimizer_memory_host_offload,
         framework="jax",

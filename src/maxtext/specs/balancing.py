@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from maxtext.configs.checks import divisors
+from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Objective
 from maxtext.errors import InputError
 from maxtext.specs.layout import Layout

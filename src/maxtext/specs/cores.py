@@ -1,6 +1,6 @@
 """How many of a CPU's cores take passes of their own. Otherwise they share each operation, and wait after it."""
 
-from maxtext.configs.checks import divisors
+from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.specs import counts

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
+from maxtext.layers.attention.spec import head_dims
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import TENSOR, Layout
 from maxtext.specs.model import ModelSpec
@@ -26,11 +27,11 @@ class Device:
 
 
 def attention(config: Speed, model: ModelSpec, device: Device, context: str) -> str:
-    tokamax = _tokamax_needs(model, device) | {"heads of at most 256": max(model.head_dim, model.value_dim) <= 256}
+    tokamax = _tokamax_needs(model, device) | {"heads of at most 256": max(*head_dims(model), model.value_dim) <= 256}
     cudnn = {
         "a GPU": device.platform == "gpu",
         "dtype=bfloat16": model.dtype == "bfloat16",
-        "a head_dim that is a multiple of 8, up to 128": model.head_dim % 8 == 0 and model.head_dim <= 128,
+        "a head_dim that is a multiple of 8, up to 128": all(dim % 8 == 0 and dim <= 128 for dim in head_dims(model)),
         "an even max_target_length": config.max_target_length % 2 == 0,
         "attn_logits_soft_cap=0": model.attention_cap is None,
         "context_parallel_strategy=ulysses, with context and tensor axes that divide the heads": "gather"

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from maxtext.configs.checks import divisors
+from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Parallelism
 from maxtext.errors import InputError
 

@@ -1,93 +1,41 @@
 """A model as sizes and features. Layers read this, and never a model's name."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from maxtext import registry
 from maxtext.configs.schema import Model
-
-
-@dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    original_length: int
-    low_frequency_factor: float
-    high_frequency_factor: float
-
-
-@dataclass(frozen=True)
-class YarnScaling:
-    factor: float
-    original_length: int
-    beta_fast: float
-    beta_slow: float
-    truncate: bool
-
-
-@dataclass(frozen=True)
-class RopeSpec:
-    theta: float
-    scaling: Llama3Scaling | YarnScaling | None = None
-    amplitude: float = 1.0
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    window: int | None
-    rope: RopeSpec | None
+from maxtext.layers.attention.keys import STACKS, AttentionSpec, attention_of
+from maxtext.layers.delta_rule.keys import DeltaSpec, delta_of
+from maxtext.layers.experts.keys import MoeSpec, RoutingSpec, moe_of, routing_of
+from maxtext.registry import Use
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     """What can differ between the layers of one model."""
 
-    attention: AttentionSpec | None  # None: delta attention.
+    attention: AttentionSpec | None  # None: another mixer.
     routed: bool
+    plugged_mixer: Use | None = None
+    plugged_feed_forward: Use | None = None
 
-    @property
+    @cached_property
+    def uses(self) -> tuple[Use, Use]:
+        """The kinds of its mixer and of its feed-forward part."""
+        return (
+            self.plugged_mixer or Use(registry.get("mixer", "G" if self.attention else "K")),
+            self.plugged_feed_forward or Use(registry.get("feed_forward", "moe" if self.routed else "mlp")),
+        )
+
+    @cached_property
     def mixer(self) -> str:
-        return "attention" if self.attention else "delta_attention"
+        """The name of the stack that has its weights. Layers share a stack only if they have the same shapes."""
+        return STACKS[1] if self.attention and self.attention.heads else self.uses[0].kind.thing.name
 
-
-@dataclass(frozen=True)
-class DeltaSpec:
-    heads: int
-    key_dim: int
-    value_dim: int
-    taps: int
-    beta_limit: float
-    norm_epsilon: float
-
-
-@dataclass(frozen=True)
-class MoeSpec:
-    experts: int
-    top_k: int
-    mlp_dim: int
-    shared_dim: int
-    latent_dim: int
-    sigmoid: bool
-    normalize: bool
-    scale: float
-    bias: bool
-
-
-@dataclass(frozen=True)
-class PoolSpec:
-    smallest: int
-    largest: int
-    evaluation: int
-    eos: int | None
-    eos_opens: bool
-
-
-@dataclass(frozen=True)
-class RoutingSpec:
-    """Limits on the router's choice, which belong to a run and not to its weights."""
-
-    capacity_factor: float | None = None
-    random: bool = False
-    pools: PoolSpec | None = None
+    @cached_property
+    def feed_forward(self) -> str:
+        return self.uses[1].kind.thing.name
 
 
 @dataclass(frozen=True)
@@ -156,24 +104,34 @@ class ModelSpec:
     counted: Counted = Counted()
     stated_active_parameters: float | None = None
 
+    def __hash__(self) -> int:
+        return hash((self.emb_dim, self.vocab_size, len(self.layers)))  # Quick, as the planner's caches ask often.
+
     @property
     def value_dim(self) -> int:
         return self.counted.latent.value_dim if self.counted.latent else self.head_dim
 
+    @property
+    def norms(self) -> list[str]:
+        """The names of those that each layer has."""
+        before = ["pre_attention_norm", "pre_mlp_norm"] * self.pre_norm
+        return before + ["post_attention_norm"] * self.post_attention_norm + ["post_mlp_norm"] * self.post_mlp_norm
+
     @cached_property
     def owners(self) -> dict[str, tuple[int, ...]]:
         """For each part that a layer can have, the numbers of the layers that have it."""
-        norms = {
-            "pre_attention_norm": self.pre_norm,
-            "pre_mlp_norm": self.pre_norm,
-            "post_attention_norm": self.post_attention_norm,
-            "post_mlp_norm": self.post_mlp_norm,
-        }
-        owners: dict[str, tuple[int, ...]] = {}
+        owners: dict[str, list[int]] = {}
         for number, layer in enumerate(self.layers):
-            for part in (layer.mixer, "moe" if layer.routed else "mlp", *(name for name in norms if norms[name])):
-                owners[part] = (*owners.get(part, ()), number)
-        return owners
+            for part in (layer.mixer, layer.feed_forward, *self.norms):
+                owners.setdefault(part, []).append(number)
+        return {part: tuple(numbers) for part, numbers in owners.items()}
+
+    @property
+    def repeating_layers(self) -> int:
+        """The number after the dense ones that lead a mixture of experts. A pipeline can take up to so many."""
+        routed = self.owners.get("moe", (0,))
+        step = routed[1] - routed[0] if len(routed) > 1 else 1
+        return len(self.layers) - (routed[0] + 1 - step)
 
     def qk_gains(self, heads: int) -> tuple[int, ...]:
         """The shape of the gains of a norm over this many heads."""
@@ -186,16 +144,22 @@ def model_spec(config: Model) -> ModelSpec:
     attention_scale = (config.query_pre_attn_scalar or config.head_dim) ** -0.5
     folded = config.fold_query_scale and not config.use_qk_norm
     normalize_logits = config.logits_via_embedding and config.normalize_embedding_logits
+    mixers = {letter: _plugged(config, "mixer", letter) for letter in set(config.layer_pattern)}
+    dense = len(config.routed_layers) < config.num_decoder_layers
+    feed_forward = _plugged(config, "feed_forward", config.feed_forward_type) if dense else None
+
+    def layer(letter: str, routed: bool) -> LayerSpec:
+        return LayerSpec(attention_of(config, letter), routed, mixers[letter], None if routed else feed_forward)
+
     return ModelSpec(
         vocab_size=config.vocab_size,
         emb_dim=config.emb_dim,
-        mlp_dim=config.mlp_dim if config.num_experts == 1 or config.first_num_dense_layers else 0,
+        mlp_dim=config.mlp_dim if dense else 0,
         query_heads=config.num_query_heads,
         kv_heads=config.num_kv_heads,
         head_dim=config.head_dim,
         layers=tuple(
-            LayerSpec(_attention(config, letter), config.num_experts > 1 and number >= config.first_num_dense_layers)
-            for number, letter in enumerate(config.layer_pattern)
+            layer(letter, number in config.routed_layers) for number, letter in enumerate(config.layer_pattern)
         ),
         activations=config.mlp_activations,
         tied=config.logits_via_embedding,
@@ -205,9 +169,9 @@ def model_spec(config: Model) -> ModelSpec:
         embedding_norm=config.use_embedding_norm,
         attention_gate=config.use_attention_gate,
         scalable_softmax=config.use_scalable_softmax,
-        delta=_delta(config) if "K" in config.layer_pattern else None,
-        moe=_moe(config) if config.num_experts > 1 else None,
-        routing=_routing(config),
+        delta=delta_of(config) if "K" in config.layer_pattern else None,
+        moe=moe_of(config, _plugged(config, "router", config.router_type)) if config.num_experts > 1 else None,
+        routing=routing_of(config),
         qk_norm=config.qk_norm_scope if config.use_qk_norm else None,
         norm_epsilon=config.normalization_layer_epsilon,
         attention_cap=config.attn_logits_soft_cap or None,
@@ -228,56 +192,6 @@ def model_spec(config: Model) -> ModelSpec:
     )
 
 
-def _delta(config: Model) -> DeltaSpec:
-    key_dim = config.kda_key_dim or config.head_dim
-    return DeltaSpec(
-        heads=config.kda_num_heads or config.num_query_heads,
-        key_dim=key_dim,
-        value_dim=config.kda_value_dim or 2 * key_dim,
-        taps=config.kda_conv_taps,
-        beta_limit=2.0 if config.kda_allow_negative_eigenvalues else 1.0,
-        norm_epsilon=config.kda_norm_epsilon,
-    )
-
-
-def _moe(config: Model) -> MoeSpec:
-    return MoeSpec(
-        experts=config.num_experts,
-        top_k=config.num_experts_per_tok,
-        mlp_dim=config.moe_mlp_dim,
-        shared_dim=config.shared_experts * config.moe_mlp_dim,
-        latent_dim=config.moe_latent_dim,
-        sigmoid=config.routed_score_func == "sigmoid",
-        normalize=config.norm_topk_prob,
-        scale=config.routed_scaling_factor or config.num_experts_per_tok,
-        bias=config.routed_bias,
-    )
-
-
-def _routing(config: Model) -> RoutingSpec:
-    low, high, pools = config.emo_min_document_expert_pool, config.emo_max_document_expert_pool, None
-    if high:
-        evaluation = config.emo_eval_document_expert_pool or (low + high) // 2
-        pools = PoolSpec(low, high, evaluation, config.eos_token_id, config.emo_eos_rule == "opens")
-    return RoutingSpec(config.capacity_factor if config.capacity_factor > 0 else None, config.use_random_routing, pools)
-
-
-def _attention(config: Model, letter: str) -> AttentionSpec | None:
-    local = letter == "L"
-    return None if letter == "K" else AttentionSpec(config.sliding_window_size if local else None, _rope(config, local))
-
-
-def _rope(config: Model, local: bool) -> RopeSpec | None:
-    if config.rope_type == "nope":
-        return None
-    own_theta = local and config.local_rope_max_timescale > 0
-    theta = config.local_rope_max_timescale if own_theta else config.rope_max_timescale
-    if config.rope_type == "default" or (local and not config.local_rope_scaling):
-        return RopeSpec(theta)
-    factor, length = config.rope_factor, config.original_max_position_embeddings
-    if config.rope_type == "llama3.1":
-        bands = Llama3Scaling(factor or 8, length or 8192, config.rope_low_freq_factor, config.rope_high_freq_factor)
-        return RopeSpec(theta, bands)
-    yarn = YarnScaling(factor or 40, length or 4096, config.beta_fast, config.beta_slow, config.rope_truncate)
-    amplitude = config.rope_attention_factor or 1 + 0.1 * math.log(yarn.factor)
-    return RopeSpec(theta, yarn, amplitude if config.rope_attention_scaling else 1.0)
+def _plugged(config: Model, category: str, name: str) -> Use | None:
+    kind = registry.get(category, name, config.plugins)
+    return kind.use(config.plugin_options) if kind.module else None

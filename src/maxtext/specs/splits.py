@@ -1,11 +1,13 @@
 """Whether a model can be divided as a layout asks, and how the context and pipeline axes then share it."""
 
 import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from maxtext.configs.checks import divisors
+from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Speed, Splitting
 from maxtext.errors import InputError
+from maxtext.layers.part import stacks
 from maxtext.specs.layout import TENSOR, TOKENS, Layout
 from maxtext.specs.model import ModelSpec
 
@@ -19,6 +21,7 @@ class Pipeline:
     layers_per_stage: int  # In one repeat.
     microbatches: int
     first_layer: int  # Those before it run outside the pipeline, on rows that the stages share out.
+    branches: bool = False  # Whether stages with different mixers at one place each compute only their own.
 
     @property
     def bubble(self) -> float:
@@ -28,6 +31,11 @@ class Pipeline:
     def layers_of(self, stage: int) -> list[int]:
         starts = ((repeat * self.stages + stage) * self.layers_per_stage for repeat in range(self.repeats))
         return [self.first_layer + start + layer for start in starts for layer in range(self.layers_per_stage)]
+
+    def differ(self, layers: Sequence[Hashable]) -> bool:
+        """Whether the stages have different ones of these at the same place."""
+        own = layers[self.first_layer :]
+        return any(one != other for one, other in zip(own, own[self.layers_per_stage :], strict=False))
 
     def __str__(self) -> str:
         return (
@@ -44,13 +52,14 @@ def check(config: Speed, model: ModelSpec, layout: Layout) -> None:
                 f"Use sizes that multiply to one of {divisors(math.gcd(*sizes.values()))[:12]}."
             )
 
-    widths = {"base_num_query_heads": model.query_heads} if "attention" in model.owners else {}
-    widths |= {"base_mlp_dim": model.mlp_dim} if "mlp" in model.owners else {}
-    if widths and (config.use_collective_matmul or config.quantization.startswith("te_")):
-        widths["base_num_kv_heads x head_dim"] = model.kv_heads * model.head_dim
-    require(TENSOR, widths | ({"base_moe_mlp_dim": model.moe.mlp_dim} if model.moe else {}))
+    sizes: dict[tuple[str, ...], dict[str, int]] = {TENSOR: {}, TOKENS: {}}
+    for part in stacks(model).values():
+        for axes, own in part.splits(config).items():
+            sizes.setdefault(axes, {}).update(own)
+    require(TENSOR, sizes.pop(TENSOR))
     require(TOKENS, {"max_target_length": config.max_target_length})
-    require(TOKENS, {"kda_num_heads": model.delta.heads} if model.delta else {})
+    for axes, own in sizes.items():
+        require(axes, own)
     if not model.moe and layout.size("expert") > 1:
         raise InputError("ici_expert_parallelism and dcn_expert_parallelism need num_experts above 1. Use fsdp.")
     if (config.te_overlap or config.use_collective_matmul) and layout.size(*TENSOR) == 1:
@@ -82,7 +91,7 @@ def context_strategy(config: Speed, model: ModelSpec, layout: Layout) -> str:
 
 def pipeline(config: Splitting, model: ModelSpec, layout: Layout, rows: int) -> Pipeline | None:
     """`rows` go through a pipeline in each pass."""
-    stages, alike = layout.size("stage"), len(model.owners["moe" if model.moe else "mlp"])
+    stages, alike = layout.size("stage"), model.repeating_layers
     if stages == 1:
         return None
     layers = config.pipeline_parallel_layers or alike
@@ -106,4 +115,21 @@ def pipeline(config: Splitting, model: ModelSpec, layout: Layout, rows: int) -> 
             f"num_pipeline_microbatches={count} must divide the {rows} rows of a pipeline's pass and, with repeats, "
             f"be at least the {stages} stages. Use one of {fitting}, or raise per_device_batch_size."
         )
-    return Pipeline(stages, repeats, own // repeats, count, len(model.layers) - layers)
+    # A mixer's collectives cannot be inside a branch, and quantization finds its ranges over all devices.
+    branches = layout.size(*TOKENS) == 1 and not getattr(config, "quantization", "")
+    plan = Pipeline(stages, repeats, own // repeats, count, len(model.layers) - layers, branches)
+    if plan.differ([layer.routed for layer in model.layers]):
+        raise InputError(
+            f"A stage's {plan.layers_per_stage} layer(s) in a row must be a multiple of interleave_moe_layer_step. "
+            f"Change {layout.named('stage')}, num_pipeline_repeats or pipeline_parallel_layers."
+        )
+    return plan
+
+
+def remarks(plan: Pipeline | None, model: ModelSpec) -> tuple[str, ...]:
+    if not plan or plan.branches or not plan.differ(model.layers):
+        return ()
+    return (
+        "with tensor or context parallelism or quantization, stages that differ compute each other's mixers too. Make "
+        f"a stage's {plan.layers_per_stage} layer(s) in a row a multiple of the length of attention_pattern",
+    )

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-from maxtext.configs.checks import divisors
+from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
+from maxtext.layers.attention.spec import head_dims
 from maxtext.specs import kernels, remat, splits
 from maxtext.specs.delta import delta_kernel
 from maxtext.specs.hardware import Chip
@@ -142,6 +143,7 @@ def tune(
     context = splits.context_strategy(config, model, layout)
     device = kernels.Device(platform, chip, has_tokamax)
     attention = kernels.attention(config, model, device, context)
+    pipeline = splits.pipeline(config, model, layout, rows)
     methods = (getattr(config, f"{operand}_quantization_calibration_method") for operand in ("weight", "act", "bwd"))
     return Tuning(
         platform=platform,
@@ -158,14 +160,14 @@ def tune(
         loss_tiles=None if config.num_vocab_tiling == 1 else tiles,
         tiles_span_rows=config.vocab_tiling_seq_major,
         context=context,
-        pipeline=splits.pipeline(config, model, layout, rows),
+        pipeline=pipeline,
         quantization=Quantization(config.quantization, *(method.replace(" ", "") for method in methods)),
         overlap="ring" if config.use_collective_matmul else config.te_overlap,
         max_segments=config.max_segments_per_seq,
         cores=cores,
         delta_kernel=delta_kernel(config, model, chip, has_tokamax) if model.delta else "chunked",
         exchange=kernels.exchange(config, device, layout),
-        remarks=kernels.remarks(config, model, device),
+        remarks=kernels.remarks(config, model, device) + splits.remarks(pipeline, model),
     )
 
 
@@ -188,7 +190,7 @@ def _rows_per_pass(config: Speed, model: ModelSpec, layout: Layout, on_cpu: bool
 def _splash_tiles(config: Speed, model: ModelSpec, query_shards: int) -> SplashTiles:
     length = -(-config.max_target_length // query_shards // 128) * 128
     # Larger tiles run faster, until they overflow on-chip memory or mostly cover masked scores.
-    largest = 1024 if length >= 4096 and model.head_dim <= 128 and model.dtype == "bfloat16" else 512
+    largest = 1024 if length >= 4096 and max(head_dims(model)) <= 128 and model.dtype == "bfloat16" else 512
     default = max(size for size in range(128, largest + 1, 128) if length % size == 0)
     sizes = {}
     for name in ("q", "kv", "q_dkv", "kv_dkv", *(() if config.sa_use_fused_bwd_kernel else ("q_dq", "kv_dq"))):

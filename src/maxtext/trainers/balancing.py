@@ -7,9 +7,9 @@ a setting, so neither the mesh nor accumulation changes the loss.
 import jax.numpy as jnp
 from jax import Array
 
-from maxtext.models.router import RouterSums
+from maxtext.layers.experts.keys import MoeSpec
+from maxtext.layers.experts.router import RouterSums
 from maxtext.specs.balancing import Balancing
-from maxtext.specs.model import MoeSpec
 
 
 def balance_terms(sums: RouterSums, real: Array, moe: MoeSpec, balancing: Balancing) -> Array:

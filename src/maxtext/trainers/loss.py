@@ -8,7 +8,7 @@ from jax import Array
 
 from maxtext.data.batch import Batch
 from maxtext.kernels.cross_entropy import cross_entropy
-from maxtext.models.router import RouterSums
+from maxtext.layers.experts.router import RouterSums
 from maxtext.models.transformer import Transformer
 from maxtext.specs.balancing import Balancing
 from maxtext.trainers.balancing import balance_divisor, balance_terms

@@ -1,4 +1,6 @@
-"""Samples text. It keeps no cache of keys and values: it is the training forward pass, run once a token."""
+"""Scores tokens, and samples text. It keeps no cache of keys and values: it runs the training forward pass."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,47 @@ from maxtext.specs.layout import TOKENS
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.start import load_params
+
+
+class Scorer:
+    """Gives the logits of any number of rows of any length. They are padded to what the mesh can split."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.forward = jax.jit(self._logits, out_shardings=program.rules.sharding())
+
+    def __call__(self, params: Params, tokens: Any) -> np.ndarray:
+        program, ids = self.program, _ids(tokens, self.program.config)
+        count, length = np.atleast_2d(ids).shape
+        unit = program.config.max_target_length if program.layout.size(*TOKENS) > 1 else 64
+        padding = (0, -count % program.fewest_rows), (0, -length % unit)
+        rows, real = np.pad(np.atleast_2d(ids), padding), np.pad(np.ones((count, length), bool), padding)
+        with (
+            jax.default_matmul_precision(program.config.matmul_precision),
+            transformer_engine.scope(program.model.target),
+        ):
+            logits = np.asarray(self.forward(params, rows, real))
+        return logits[:count, :length].reshape(*ids.shape, -1)
+
+    def _logits(self, params: Params, rows: Array, real: Array) -> Array:
+        model = bind(self.program.model, params)
+        return model.logits(model(rows, real=real)[0])
+
+
+def _ids(tokens: Any, config: Config) -> np.ndarray:
+    wanted = "logits() takes token ids, as one list or as rows of equal length."
+    try:
+        ids = np.asarray(tokens)
+    except ValueError as error:
+        raise InputError(wanted) from error
+    if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2) or not ids.size:
+        raise InputError(wanted)
+    if ids.min() < 0 or ids.max() >= config.vocab_size or ids.shape[-1] > config.max_target_length:
+        raise InputError(
+            f"logits() takes ids from 0 to below vocab_size={config.vocab_size}, in rows of up to "
+            f"max_target_length={config.max_target_length}."
+        )
+    return ids.astype(np.int32)
 
 
 def complete(config: Config, weights: str) -> str:

@@ -11,8 +11,8 @@ from jax import Array
 
 from maxtext.configs.schema import Optimization
 from maxtext.data.batch import Batch
+from maxtext.layers.experts.router import RouterSums
 from maxtext.models.olmoe3 import emo_eval_pools
-from maxtext.models.router import RouterSums
 from maxtext.models.transformer import Transformer, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind
 from maxtext.optimizers import Optimizer, clipping_factor, global_norm, ranges

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 
 from maxtext.kernels import attention, delta_rule
+from maxtext.layers.delta_rule.keys import DeltaSpec
 from maxtext.specs.layout import TOKENS
-from maxtext.specs.model import DeltaSpec
+from maxtext.specs.model import ModelSpec
 from maxtext.specs.tuning import Tuning
 from maxtext.trainers.checking.comparison import Arrays, Trial, noise
 from maxtext.trainers.pre_train.program import Program
@@ -38,8 +39,9 @@ def documents(length: int, most: int) -> np.ndarray:
     return segments.astype(np.int32)
 
 
-def attention_trial(program: Program, window: int | None) -> Trial:
-    spec, target, layout = program.spec, program.model.target, program.layout
+def attention_trial(program: Program, window: int | None, sized: ModelSpec | None = None) -> Trial:
+    """`sized` is the model as a layer with heads of its own sees it."""
+    spec, target, layout = sized or program.spec, program.model.target, program.layout
     rules, cap, length = target.rules, spec.attention_cap, _attention_length(program, window)
     group, rows = spec.query_heads // spec.kv_heads, ROWS * rules.size(rules.batch)
     kv_heads = math.gcd(spec.kv_heads, 2 * layout.size(*TOKENS))  # They split over devices as all of them do.

@@ -13,10 +13,10 @@ from jax import Array
 
 from maxtext.kernels import cross_entropy, grouped_matmul, projection
 from maxtext.kernels.target import Target
-from maxtext.models.experts import Experts
+from maxtext.layers.experts.keys import MoeSpec
+from maxtext.layers.experts.module import Experts
 from maxtext.models.weights import bind, declared
 from maxtext.specs.layout import TENSOR, TOKENS
-from maxtext.specs.model import MoeSpec
 from maxtext.specs.tuning import Quantization
 from maxtext.trainers.checking.comparison import BFLOAT16, Arrays, Draw, Trial, noise
 from maxtext.trainers.pre_train.program import Program

@@ -10,16 +10,17 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
-import maxtext
-from maxtext.configs import buckets, outputs
+from maxtext.configs import buckets, outputs, plugged
 from maxtext.configs.derived import phases
 from maxtext.configs.schema import Batching, Data, Diloco, Model, Optimization, Speed
 from maxtext.data.instance_filter import weighs_ranks
 from maxtext.errors import InputError, accessing, brief, note
+from maxtext.registry import IN_THE_MODEL
 from maxtext.specs.hardware import chip_of
 from maxtext.trainers.pre_train.program import Program
 
 NOT_IN_THE_STEP = {
+    "plugins",
     "model_name",
     "override_model_config",
     "init_weights_seed",
@@ -28,6 +29,7 @@ NOT_IN_THE_STEP = {
     "eval_per_device_batch_size",
 }
 NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps"}  # Only the schedule's length is, whichever sets it.
+IN_THE_STEP = (*IN_THE_MODEL, "optimizer")
 POLICY = "policy in use"  # It is not compared, as remat_policy=auto may have stepped down.
 
 
@@ -73,13 +75,14 @@ def _made_for(program: Program) -> dict[str, Any]:
     )
     keys = {key for group in (Model, Optimization, Diloco, Speed) for key in group.model_fields}
     keys -= Data.model_fields.keys() - {*Model.model_fields, *Optimization.model_fields, *Batching.model_fields}
-    sources = sorted(Path(maxtext.__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     return {
         "chip": chip.name if chip else device.device_kind,
         "mesh": f"{program.layout} in {program.layout.slices} slice(s)",
         "device order": _digest(str(program.rules.mesh.device_ids.tolist()).encode()),
         **{f"{library} version": metadata.version(library) for library in libraries},
         "maxtext-pretrain source": _digest(b"".join(path.read_bytes() for path in sources)),
+        "code of plugins": [kind.digest for kind in plugged.in_use(config) if kind.category in IN_THE_STEP],
         "seed of the routers (init_weights_seed)": config.init_weights_seed if program.spec.moe else None,
         "weights of ranks (loss_divisor, olmo_apply_ngram_filter)": weighs_ranks(config),
         "packed rows (dataset_type, packing)": config.packed,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from maxtext.configs import checks
+from maxtext.configs import checks, plugged
 from maxtext.configs.derived import stages
 from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader
@@ -28,6 +28,7 @@ LOCAL = (
     "wandb",
     "profiler",
     "log_config",
+    "plugins",
 )
 
 
@@ -83,6 +84,7 @@ def _check_same_everywhere(job: Job) -> None:
     held_out = job.evaluation.held_out
     ours = {key: value for key, value in job.program.config if not key.endswith(LOCAL)}
     ours |= {"the training data": job.identity, "the held-out data": held_out and held_out.identity}
+    ours["the code of plugins"] = [kind.digest for kind in plugged.in_use(job.program.config)]
     ours["what remat_policy=auto chose"] = [program.policy for program in job.programs.values()]
     digests = {key: hashlib.sha256(repr(value).encode()).hexdigest()[:12] for key, value in ours.items()}
     theirs = peers.first_hosts(digests)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from maxtext.errors import RunError, note
 from maxtext.kernels import transformer_engine
+from maxtext.layers.attention.spec import with_heads
 from maxtext.trainers.checking import mixer_trials, product_trials
 from maxtext.trainers.checking.comparison import Trial, compare
 from maxtext.trainers.checking.outcome import Outcome
@@ -35,9 +36,10 @@ def outcomes(program: Program) -> Iterator[Outcome]:
 
 def trials(program: Program) -> Iterator[Trial]:
     spec, tuning, length = program.spec, program.tuning, program.config.max_target_length
-    windows = (layer.attention.window for layer in spec.layers if layer.attention)
-    for window in dict.fromkeys(window if window and window < length else None for window in windows):
-        yield mixer_trials.attention_trial(program, window)
+    kinds = [layer.attention for layer in spec.layers if layer.attention]
+    windows = {(kind.window if kind.window and kind.window < length else None, kind.heads): kind for kind in kinds}
+    for (window, _), kind in windows.items():
+        yield mixer_trials.attention_trial(program, window, with_heads(spec, kind))
     if spec.delta and tuning.delta_chunk > 1:
         yield mixer_trials.delta_rule_trial(program, spec.delta)
     if tuning.quantization.name or tuning.overlap:

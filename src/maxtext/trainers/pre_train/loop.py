@@ -2,14 +2,14 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
 import jax
 
-from maxtext import storage
+from maxtext import registry, storage
 from maxtext.checkpoint import lease, manifest
 from maxtext.configs import buckets
 from maxtext.configs.derived import skipped_batches
@@ -34,8 +34,15 @@ from maxtext.trainers.pre_train.watchdog import Watchdog
 
 
 def train(config: Config) -> None:
-    with peers.watched():
-        offered, devices = cores.offer(config.cpu_cores), hosts.start(config)
+    with opened(config) as loop:
+        loop.run()
+
+
+@contextmanager
+def opened(config: Config, in_any_program: bool = False) -> Iterator["Loop"]:
+    """A run at its first step. `in_any_program` is for `cores.offer`."""
+    with peers.watched(), registry.blaming():
+        offered, devices = cores.offer(config.cpu_cores, in_any_program), hosts.start(config)
         config = as_begun(config)
         by_core = offered and devices[0].platform == "cpu"
         job = open_job(config, devices[:1], devices) if by_core else open_job(config, devices)
@@ -44,7 +51,7 @@ def train(config: Config) -> None:
             transformer_engine.bootstrap(job.program.layout.size("tensor_sequence"))
         with room.running_out(), ExitStack() as stack:
             kernel_check.before_training(job.program)
-            Loop(job, stack.enter_context).run()
+            yield Loop(job, stack.enter_context)
         peers.gather(None)  # The first host serves the others until all have finished.
 
 
@@ -56,6 +63,9 @@ class Loop:
         self.job, self.config, self.enter = job, job.program.config, enter
         self.lease = self._take_lease() if self.config.enable_checkpointing else None
         self.unwritten: RunError | None = None
+        self.signals: list[int] = []
+        self.watchdog = Watchdog(0)  # None runs until the steps begin.
+        self.record: Record = {}  # That of the step that was written last.
         self.compiled: dict[Program, Any] = {}
         if file := self.config.compiled_trainstep_file:
             self.compiled[job.program] = compiled_file.load(buckets.local_copy(user_path(file)), job.program)
@@ -68,18 +78,28 @@ class Loop:
         self.tokens = self.cursor.pop(TOKENS, self.first * self._reporter(job.program, 0, 0).tokens)
 
     def run(self) -> None:
+        self.signals = self.enter(stop_requests())
+        for _ in self.steps():
+            pass
+
+    def steps(self) -> Generator[int, None, None]:
+        """Gives the number of each step once it is under way, and any evaluation or save after it too."""
         if self.first >= self.config.steps and not self.unevaluated:
             note(f"this run has done {self.first} steps already. Raise steps to go on.")
             return
         self._open()
         try:
-            while not self._finish():
-                self._save(int(self.state.step) - 1, wait=True)
+            while not (yield from self._finish()):
+                self.save()
         except (Stopped, InputError, DataRanOut, Unavailable):  # The state is good in each of these.
-            self._save(int(self.state.step) - 1, wait=True)
+            self.save()
             raise
 
-    def _finish(self) -> bool:
+    def save(self) -> None:
+        """The state as it is now. It returns when the checkpoint is whole."""
+        self._save(int(self.state.step) - 1, wait=True)
+
+    def _finish(self) -> Generator[int, None, bool]:
         """Trains to the end. False: a save failed in the background on the way, and the state has moved on since."""
         first, last, programs = int(self.state.step), self.config.steps, self.job.programs
         try:
@@ -87,7 +107,7 @@ class Loop:
                 self._evaluate(first - 1)
             for start, end in zip(programs, [*programs, last][1:], strict=True):
                 if steps := range(max(start, first), min(end, last)):
-                    self._train(programs[start], steps)
+                    yield from self._train(programs[start], steps)
             if self.store:
                 with self.watchdog.pause():
                     self.store.wait()
@@ -97,7 +117,7 @@ class Loop:
             return False
         return True
 
-    def _train(self, program: Program, steps: range) -> None:
+    def _train(self, program: Program, steps: range) -> Iterator[int]:
         """Steps of one batch size."""
         train_step, feed = self._compile(program), program.feed(program.layout.global_batch)
         reporter = self._reporter(program, steps.start, self.tokens)
@@ -116,8 +136,13 @@ class Loop:
 
                 if self.job.evaluation.due(step):
                     self._evaluate(step)
-                if _checkpoint_due(step, self.config):
-                    self._save(step)
+                try:
+                    if _checkpoint_due(step, self.config):
+                        self._save(step)
+                except SaveFailed:  # The run goes on after another attempt, so this step counts too.
+                    yield step
+                    raise
+                yield step
         self.log.flush()
 
     def _next(self, batches: Iterator[tuple[Batch, Cursor]], step: int) -> tuple[Batch, Cursor]:
@@ -150,6 +175,7 @@ class Loop:
 
     def _write(self, write: Writer, step: int, record: Record) -> None:
         """Only the first host writes, so its failure waits until all hosts can hear of it."""
+        self.record = (self.record if self.record.get("step") == step else {"step": step}) | record
         try:
             write(step, record)
         except RunError as error:
@@ -202,7 +228,7 @@ class Loop:
 
     def _open(self) -> None:
         job, enter, program, leads = self.job, self.enter, self.job.program, jax.process_index() == 0
-        self.signals, self.skipped = enter(stop_requests()), skipped_batches(self.config.skip_batches)
+        self.skipped = skipped_batches(self.config.skip_batches)
         # First, as it refuses to start below a checkpoint, and the writers drop the records of later steps.
         self.store = enter(closing(_open_store(job, self.first))) if self.config.enable_checkpointing else None
         with peers.together():

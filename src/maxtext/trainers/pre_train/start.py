@@ -23,6 +23,8 @@ from maxtext.specs.model import model_spec
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.state import TrainState
 
+MODEL_KEYS = (*Architecture.model_fields, "plugin_options")
+
 
 class Start(NamedTuple):
     state: TrainState
@@ -84,7 +86,8 @@ def _resume(program: Program, path: Path, data: dict[str, Any], own: bool) -> St
     with peers.together():
         if from_maxtext.wrote(path):
             return _continue_maxtext(program, path)
-        saved = manifest.read(path)
+        saved = manifest.read(path, config.plugins)
+        saved.check_plugins("optimizer")
         _check_same_model(saved, config)
         if config.enable_diloco:
             _check_same_replicas(path, program.layout.size("diloco"))
@@ -130,7 +133,8 @@ def load_params(program: Program, source: str, tokenizer: str | None = None) -> 
     if from_maxtext.wrote(path):
         return from_maxtext.load_weights(path, program.config, program.weights)
 
-    saved = manifest.read(path)
+    saved = manifest.read(path, program.config.plugins)
+    saved.check_plugins()
     _check_same_architecture(saved.path, saved.config, program.config, "Use those values")
     if tokenizer and saved.data.get("the tokenizer", tokenizer) != tokenizer:
         keys = manifest.differences(Tokenization.model_fields, saved.config, program.config)
@@ -159,7 +163,7 @@ def _find(key: str, source: str) -> Path:
 def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: str) -> None:
     if architecture(model_spec(theirs)) != architecture(model_spec(ours)) and not ours.override_model_config:
         raise InputError(
-            f"{source} holds another architecture: {manifest.differences(Architecture.model_fields, theirs, ours)}. "
+            f"{source} holds another architecture: {manifest.differences(MODEL_KEYS, theirs, ours)}. "
             f"{fix}, or add override_model_config=true if the change is meant."
         )
 
@@ -180,5 +184,5 @@ def _check_same_model(saved: Checkpoint, config: Config) -> None:
     stored += ["adam_b1"] if config.schedule_free else []  # The average is found from the weights through it.
     same = architecture(theirs) == architecture(ours) and theirs.scales == ours.scales
     if not same or manifest.differences(stored, saved.config, config):
-        changed = manifest.differences([*Architecture.model_fields, "fold_query_scale", *stored], saved.config, config)
+        changed = manifest.differences([*MODEL_KEYS, "fold_query_scale", *stored], saved.config, config)
         raise InputError(f"Cannot resume {saved.path}, which has {changed}. Use those values, or another run_name.")

@@ -35,6 +35,15 @@ def main(argv: Sequence[Any]) -> None:
             error.exit_code = code
             raise error
         return
+    announce(config)
+
+    from maxtext.trainers.pre_train.loop import train
+
+    train(config)
+
+
+def announce(config: Config) -> None:
+    """Says what a user should know before this job trains."""
     if config.log_config:
         print(*(f"{key}: {value}" for key, value in sorted(config)), sep="\n", file=sys.stderr)
     if unused := [key for key in ("compile_topology", "report_file") if getattr(config, key)]:
@@ -50,10 +59,6 @@ def main(argv: Sequence[Any]) -> None:
         note(f"keep_checkpoint_period={kept} is no multiple of checkpoint_period, so it keeps one step in {every}")
     if config.enable_wandb and not find_spec("wandb"):
         raise InputError("enable_wandb=true needs Weights & Biases. Run: pip install wandb")
-
-    from maxtext.trainers.pre_train.loop import train
-
-    train(config)
 
 
 def trainable(config: Config) -> Config:

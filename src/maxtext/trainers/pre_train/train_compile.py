@@ -4,7 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from maxtext.command import check_writable, run
+from maxtext.command import run
+from maxtext.configs.outputs import check_writable
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note

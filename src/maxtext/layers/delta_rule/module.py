@@ -1,4 +1,4 @@
-"""Kimi delta attention (KDA): linear attention whose state decays separately in each key channel."""
+"""KDA's forward pass."""
 
 from functools import partial, reduce
 
@@ -9,38 +9,24 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
-from maxtext.kernels.delta_rule import FORGET as FORGET
 from maxtext.kernels.delta_rule import delta_rule
+from maxtext.layers.delta_rule.keys import DeltaSpec
+from maxtext.layers.delta_rule.spec import DeltaPart, delta_weights
 from maxtext.models.context import Context
-from maxtext.models.linear import Linear, together
-from maxtext.models.norm import RMSNorm
-from maxtext.models.weights import Init, declare, matrix_init
+from maxtext.models.declared import Declared
+from maxtext.models.linear import together
 from maxtext.parallel.context import on_whole_rows
-from maxtext.specs.model import DeltaSpec, ModelSpec
+from maxtext.specs.model import ModelSpec
 
 
-class DeltaAttention(nnx.Module):
+def build(part: DeltaPart) -> "DeltaAttention":
+    return DeltaAttention(part.model, part.delta)
+
+
+class DeltaAttention(Declared):
     def __init__(self, spec: ModelSpec, delta: DeltaSpec) -> None:
+        super().__init__(spec, delta_weights(spec, delta))
         self.delta = delta
-        width, rank = spec.emb_dim, delta.value_dim
-        keys, values = delta.heads * delta.key_dim, delta.heads * delta.value_dim
-        init = partial(matrix_init, spec, truncated=False)
-        self.query = Linear(spec, "query_proj", init(width), embed=width, heads=keys)
-        self.key = Linear(spec, "key_proj", init(width), embed=width, heads=keys)
-        self.value = Linear(spec, "value_proj", init(width), embed=width, heads=values)
-        self.out = Linear(spec, "out_proj", init(values), heads=values, embed=width)
-        self.query_conv = declare(spec, init(delta.taps), channel=keys, one=1, tap=delta.taps)
-        self.key_conv = declare(spec, init(delta.taps), channel=keys, one=1, tap=delta.taps)
-        self.value_conv = declare(spec, init(delta.taps), channel=values, one=1, tap=delta.taps)
-        self.beta = Linear(spec, "key_proj", init(width), embed=width, head=delta.heads)
-        self.decay_in = Linear(spec, "key_proj", init(width), embed=width, rank=rank)
-        self.decay_out = Linear(spec, "key_proj", init(rank), rank=rank, heads=keys)
-        self.decay_bias = declare(spec, Init(), channel=keys)
-        self.log_rate = declare(spec, Init(log_of_uniform=(1, 16)), head=delta.heads)
-        self.gate_in = Linear(spec, "query_proj", init(width), embed=width, rank=rank)
-        self.gate_out = Linear(spec, "query_proj", init(rank), rank=rank, heads=values)
-        self.gate_bias = declare(spec, Init(), channel=values)
-        self.out_norm = RMSNorm(spec, delta.value_dim, epsilon=delta.norm_epsilon)
 
     def __call__(self, x: Array, context: Context) -> Array:
         target = context.target

@@ -1,37 +1,35 @@
-"""The mixture-of-experts layer: routed experts, optionally at a narrower latent width, plus a shared one."""
+"""The forward pass of routed experts, optionally at a narrower latent width, and of shared ones."""
 
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.kernels import dispatch
 from maxtext.kernels.grouped_matmul import grouped_matmul
 from maxtext.kernels.target import Target
+from maxtext.layers.experts.keys import MoeSpec
+from maxtext.layers.experts.router import Router, RouterSums
+from maxtext.layers.experts.spec import ExpertsPart, expert_weights, moe_weights
+from maxtext.layers.mlp.module import ACTIVATIONS, Mlp
 from maxtext.models.context import Context
-from maxtext.models.linear import Linear
-from maxtext.models.mlp import ACTIVATIONS, Mlp
-from maxtext.models.router import Router, RouterSums
-from maxtext.models.weights import declare, matrix_init
-from maxtext.specs.model import ModelSpec, MoeSpec
+from maxtext.models.declared import Declared
+from maxtext.specs.model import ModelSpec
 from maxtext.specs.tuning import Quantization
 
 
-class MixtureOfExperts(nnx.Module):
+def build(part: ExpertsPart) -> "MixtureOfExperts":
+    return MixtureOfExperts(part.model, part.moe)
+
+
+class MixtureOfExperts(Declared):
     def __init__(self, spec: ModelSpec, moe: MoeSpec) -> None:
+        shared = {"shared": Mlp(spec, moe.shared_dim)} if moe.shared_dim else {}
+        super().__init__(spec, moe_weights(spec, moe), router=Router(spec, moe), experts=Experts(spec, moe), **shared)
         self.moe = moe
-        self.router = Router(spec, moe)
-        self.experts = Experts(spec, moe)
-        if moe.shared_dim:
-            self.shared = Mlp(spec, moe.shared_dim)
-        if moe.latent_dim:
-            init, width = partial(matrix_init, spec, truncated=True), spec.emb_dim
-            self.latent_down = Linear(spec, "mlpwi_1", init(width), embed=width, latent=moe.latent_dim)
-            self.latent_up = Linear(spec, "mlpwo", init(moe.latent_dim), latent=moe.latent_dim, embed=width)
 
     def __call__(self, x: Array, context: Context) -> tuple[Array, RouterSums]:
         target = context.target
@@ -42,14 +40,10 @@ class MixtureOfExperts(nnx.Module):
         return routed + self.shared(x, target) if self.moe.shared_dim else routed, sums
 
 
-class Experts(nnx.Module):
+class Experts(Declared):
     def __init__(self, spec: ModelSpec, moe: MoeSpec) -> None:
+        super().__init__(spec, expert_weights(spec, moe))
         self.count, self.activations = moe.experts, spec.activations
-        width, hidden = moe.latent_dim or spec.emb_dim, moe.mlp_dim
-        init = partial(matrix_init, spec, truncated=True)
-        self.gate_kernel = declare(spec, init(width), expert=moe.experts, embed=width, mlp=hidden)
-        self.up_kernel = declare(spec, init(width), expert=moe.experts, embed=width, mlp=hidden)
-        self.down_kernel = declare(spec, init(hidden), expert=moe.experts, mlp=hidden, embed=width)
 
     def __call__(self, x: Array, choices: Array, weights: Array, target: Target) -> Array:
         """The weighted sum of each token's experts."""

@@ -1,36 +1,31 @@
-"""Grouped-query self-attention."""
+"""Attention's forward pass."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from maxtext.kernels.attention import attend
+from maxtext.layers.attention.keys import AttentionSpec
+from maxtext.layers.attention.spec import AttentionPart
 from maxtext.models.context import Context
-from maxtext.models.linear import Linear, together
-from maxtext.models.norm import NoNorm, RMSNorm, norm_if
-from maxtext.models.weights import Init, declare, matrix_init
-from maxtext.specs.model import AttentionSpec, ModelSpec
+from maxtext.models.declared import Declared
+from maxtext.models.linear import together
+from maxtext.models.norm import NoNorm, RMSNorm
+from maxtext.specs.model import ModelSpec
 
 
-class Attention(nnx.Module):
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec
-        width, queries, keys = spec.emb_dim, spec.query_heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        init = matrix_init(spec, width, truncated=False)
-        query_init = matrix_init(spec, width, truncated=False, gain=spec.folded_query_scale)
-        self.query = Linear(spec, "query_proj", query_init, embed=width, heads=queries)
-        self.key = Linear(spec, "key_proj", init, embed=width, heads=keys)
-        self.value = Linear(spec, "value_proj", init, embed=width, heads=keys)
-        self.out = Linear(spec, "out_proj", matrix_init(spec, queries, truncated=False), heads=queries, embed=width)
-        self.query_norm = norm_if(bool(spec.qk_norm), spec, *spec.qk_gains(spec.query_heads))
-        self.key_norm = norm_if(bool(spec.qk_norm), spec, *spec.qk_gains(spec.kv_heads))
-        if spec.attention_gate:
-            self.gate = Linear(spec, "query_proj", init, embed=width, heads=queries)
-        if spec.scalable_softmax:
-            self.softmax_scale = declare(spec, Init(mean=1), head=spec.query_heads)
+def build(part: AttentionPart) -> "Attention":
+    return Attention(part.sized, part.layer.mixer if part.layer else part.name)
+
+
+class Attention(Declared):
+    def __init__(self, spec: ModelSpec, stack: str = "attention") -> None:
+        super().__init__(spec, AttentionPart(spec).table)
+        self.spec, self.stack = spec, stack
+        if not spec.qk_norm:
+            self.query_norm, self.key_norm = NoNorm(), NoNorm()
 
     def __call__(self, x: Array, context: Context) -> Array:
         spec, target = self.spec, context.target
@@ -48,7 +43,10 @@ class Attention(nnx.Module):
         linears = self.query, self.key, self.value, *([self.gate] if spec.attention_gate else [])
         query, key, value, *gates = together(x, target, *linears)
         query, key, value = map(self._heads, (query, key, value), (self.query_norm, self.key_norm, NoNorm()))
-        mixed = context.switch(lambda layer: layer.attention, mix, query, key, value).reshape(*x.shape[:2], -1)
+        mixed = context.switch(
+            lambda layer: layer.attention if layer.mixer == self.stack else None, mix, query, key, value
+        )
+        mixed = mixed.reshape(*x.shape[:2], -1)
         for gate in gates:
             mixed = (mixed * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
         return self.out(mixed, target)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxtext.specs.model import Llama3Scaling, RopeSpec, YarnScaling
+from maxtext.layers.attention.keys import Llama3Scaling, RopeSpec, YarnScaling
 
 
 class Rotation(NamedTuple):

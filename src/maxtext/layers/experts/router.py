@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
+from maxtext.layers.experts.keys import MoeSpec, RoutingSpec
+from maxtext.layers.experts.spec import router_of, router_weights
+from maxtext.layers.part import Route
 from maxtext.models.context import Context
+from maxtext.models.declared import Declared, forward
 from maxtext.models.olmoe3 import in_pool
-from maxtext.models.weights import Init, declare, matrix_init
-from maxtext.specs.model import ModelSpec, MoeSpec, RoutingSpec
+from maxtext.specs.model import ModelSpec
 
 
 class RouterSums(NamedTuple):
@@ -22,21 +24,21 @@ class RouterSums(NamedTuple):
     dropped: Array  # [row]: choices beyond an expert's capacity.
 
 
-class Router(nnx.Module):
+class Router(Declared):
+    """The router's kind gives the scores. The bias, pools, capacity and sums are the same for every kind."""
+
     def __init__(self, spec: ModelSpec, moe: MoeSpec) -> None:
-        self.moe, self.routing = moe, spec.routing
-        init = matrix_init(spec, spec.emb_dim, truncated=True)
-        self.kernel = declare(spec, init, embed=spec.emb_dim, choice=moe.experts)
-        if moe.bias:
-            self.bias = declare(spec, Init(), "float32", choice=moe.experts)
+        super().__init__(spec, router_weights(spec, moe))
+        self.moe, self.routing, self._part = moe, spec.routing, router_of(spec, moe)
 
     def __call__(self, x: Array, context: Context) -> tuple[Array, Array, RouterSums]:
         """Choices and their weights, both [row, token, k]. An unused choice is the number of experts."""
         moe, real = self.moe, context.real[..., None]
-        kernel = context.target.rules.gather(self.kernel[...], jnp.float32)
-        logits = jnp.matmul(x.astype(jnp.float32), kernel, precision="highest")
-        scores = jax.nn.sigmoid(logits) if moe.sigmoid else jax.nn.softmax(logits)
-        choices = self._choose(jax.lax.stop_gradient(scores), context)
+        route = forward(self._part, self, x, context, (*x.shape[:2], moe.experts))
+        logits, scores, ranking = jax.tree.map(jnp.float32, route if isinstance(route, Route) else Route(route))
+        if scores is None:
+            scores = jax.nn.sigmoid(logits) if moe.sigmoid else jax.nn.softmax(logits)
+        choices = self._choose(*jax.lax.stop_gradient((scores, scores if ranking is None else ranking)), context)
 
         chosen = choices[..., None] == jnp.arange(moe.experts)  # [row, token, k, expert]
         weights = jnp.where(chosen, scores[:, :, None], 0).sum(-1)
@@ -52,11 +54,11 @@ class Router(nnx.Module):
         )
         return jnp.where(used, choices, moe.experts), weights * moe.scale, sums
 
-    def _choose(self, scores: Array, context: Context) -> Array:
+    def _choose(self, scores: Array, ranking: Array, context: Context) -> Array:
         keys = context.keys
         if keys is not None:
             keys = jax.vmap(jax.random.fold_in, (0, None))(keys, context.number)
-        ranking = scores + jax.lax.stop_gradient(self.bias[...]) if self.moe.bias else scores
+        ranking = ranking + jax.lax.stop_gradient(self.bias[...]) if self.moe.bias else ranking
         if self.routing.random and keys is not None:
             ranking = jax.vmap(lambda key: jax.random.uniform(key, scores.shape[1:]))(keys)
         elif self.routing.pools:

@@ -1,14 +1,15 @@
-"""The feed-forward layer, gated if it has two activations."""
+"""The MLP's forward pass."""
 
 from collections.abc import Callable
 
 import jax
-from flax import nnx
 from jax import Array
 
 from maxtext.kernels.target import Target
-from maxtext.models.linear import Linear, together
-from maxtext.models.weights import matrix_init
+from maxtext.layers.mlp.spec import MlpPart, mlp_weights
+from maxtext.models.context import Context
+from maxtext.models.declared import Declared
+from maxtext.models.linear import together
 from maxtext.specs.model import ModelSpec
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -19,17 +20,16 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class Mlp(nnx.Module):
-    def __init__(self, spec: ModelSpec, hidden: int) -> None:
-        self.activations = spec.activations
-        width = spec.emb_dim
-        init = matrix_init(spec, width, truncated=True)
-        if len(spec.activations) == 2:
-            self.gate = Linear(spec, "mlpwi_0", init, embed=width, mlp=hidden)
-        self.up = Linear(spec, "mlpwi_1", init, embed=width, mlp=hidden)
-        self.down = Linear(spec, "mlpwo", matrix_init(spec, hidden, truncated=True), mlp=hidden, embed=width)
+def build(part: MlpPart) -> "Mlp":
+    return Mlp(part.model, part.model.mlp_dim)
 
-    def __call__(self, x: Array, target: Target) -> Array:
+
+class Mlp(Declared):
+    def __init__(self, spec: ModelSpec, hidden: int) -> None:
+        super().__init__(spec, mlp_weights(spec, hidden))
+        self.activations = spec.activations
+
+    def __call__(self, x: Array, target: Target | Context) -> Array:
         up, *gates = together(x, target, self.up, *([self.gate] if len(self.activations) == 2 else []))
         hidden = ACTIVATIONS[self.activations[-1]](up)
         for gate in gates:

@@ -1,0 +1,103 @@
+"""What groups of keys are made of: the types of values, how their text is read, and the defaults in base.yml."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+
+from maxtext.configs.files import CONFIGS, Setting, Settings, parse_yaml, read_yaml
+from maxtext.errors import InputError, brief, suggestion
+
+NULLS = ("", "none", "null", "~")
+VERBATIM = ("prompt",)  # Users' own text: never a null, a quoted string or a reference.
+# What is needed for some keys to have an effect, whether it is met, and those keys, parted by spaces.
+Needs = Iterator[tuple[str, bool, str]]
+
+
+def _whole(value: Any) -> Any:
+    """Lets a count be typed as 1e6."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return float(value)
+    return value
+
+
+def _joined(value: Any) -> Any:
+    """Lets files be a YAML list, or a map from names."""
+    items = [f"{name}={path}" for name, path in value.items()] if isinstance(value, dict) else value
+    return ",".join(map(str, items)) if isinstance(items, list) else items
+
+
+Integer = Annotated[int, BeforeValidator(_whole), Field(gt=-(2**31), lt=2**31)]
+Count = Annotated[Integer, Field(ge=1)]
+Natural = Annotated[Integer, Field(ge=0)]
+Auto = Annotated[Count | None, BeforeValidator(lambda value: None if _whole(value) == -1 else value)]
+Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**32)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Paths = Annotated[str, BeforeValidator(_joined)]
+Name = Annotated[str, BeforeValidator(lambda name: str(name).lower())]
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=(), defer_build=True
+    )
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())  # Pydantic's own cannot take a map.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, given: Any) -> Any:
+        """A program or a checkpoint that predates a key gets its default, which keeps the earlier behaviour."""
+        return {key: parsed(cls, key, defaults()[key]) for key in cls.model_fields if key not in given} | given
+
+
+@cache
+def defaults() -> Settings:
+    return {key: Setting(value, "the default") for key, value in read_yaml(CONFIGS / "base.yml").items()}
+
+
+def parsed(group: type[Group], key: str, setting: Setting) -> Any:
+    """The value of a setting, in the type that the group gives its key."""
+    annotation = group.model_fields[key].annotation
+    value = _spelled(key, annotation, setting.value) if isinstance(setting.value, str) else setting.value
+    try:
+        return _adapter(group, key).validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].replace("Input", "it", 1).split(", unable to")[0]
+        hint = suggestion(str(value), get_args(annotation)) if get_origin(annotation) is Literal else ""
+        shown = f"{key}={brief(setting.value, 80)} ({setting.origin})"
+        raise InputError(f"{shown}: {problem[0].lower()}{problem[1:]}.{hint}") from error
+
+
+def _spelled(key: str, annotation: Any, text: str) -> Any:
+    """Reads the spellings that pydantic does not: nulls, lists, and choices in any letter case."""
+    word = text.strip().lower()
+    if key in VERBATIM:
+        return text
+    if get_origin(annotation) is Literal:
+        return "" if word in NULLS and "" in get_args(annotation) else word
+    if get_origin(annotation) is tuple:
+        return () if word in NULLS else parse_yaml(text, f"The value of {key}") if word.startswith("[") else (text,)
+    if key.endswith(("_files", "_options")) and word[:1] + word[-1:] in ("[]", "{}"):
+        return parse_yaml(text, f"The value of {key}")
+    if annotation is str:
+        return "" if word in NULLS[:-1] else text
+    return None if type(None) in get_args(annotation) and word in (*NULLS, "auto") else word
+
+
+@cache
+def _adapter(group: type[Group], key: str) -> TypeAdapter[Any]:
+    return TypeAdapter(group.model_fields[key].rebuild_annotation(), config={"allow_inf_nan": False})
+
+
+def divisors(number: int) -> list[int]:
+    """For the messages that offer sizes which would work."""
+    low = [factor for factor in range(1, int(number**0.5) + 1) if number % factor == 0]
+    return sorted({*low, *(number // factor for factor in low)})

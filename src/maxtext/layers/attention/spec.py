@@ -1,0 +1,107 @@
+"""Attention's weights and costs."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from maxtext.configs.schema import Speed
+from maxtext.layers.attention.keys import AttentionSpec
+from maxtext.layers.part import Mixer, Splits
+from maxtext.layers.table import Entry, Init, Norm, Projection, Table, Weight
+from maxtext.specs.layout import TENSOR
+from maxtext.specs.model import LatentSpec, ModelSpec
+
+
+def with_heads(model: ModelSpec, attention: AttentionSpec | None) -> ModelSpec:
+    """The model as a layer sees it whose heads may have a size of their own."""
+    if not attention or not (heads := attention.heads):
+        return model
+    scales = replace(model.scales, query=model.scales.query * heads.query_scale)
+    return replace(model, kv_heads=heads.kv_heads, head_dim=heads.head_dim, scales=scales)
+
+
+def head_dims(model: ModelSpec) -> set[int]:
+    """All that a kernel must take."""
+    first = (model.layers[owners[0]] for owners in model.owners.values())
+    return {with_heads(model, layer.attention).head_dim for layer in first}
+
+
+class AttentionPart(Mixer):
+    name, builder = "attention", "maxtext.layers.attention.module:build"
+
+    @cached_property
+    def sized(self) -> ModelSpec:
+        return with_heads(self.model, self.layer.attention if self.layer else None)
+
+    def weights(self) -> Table:
+        model = self.sized
+        if model.counted.latent:
+            return _latent(model, model.counted.latent)
+        width, queries, keys = model.emb_dim, model.query_heads * model.head_dim, model.kv_heads * model.head_dim
+        table: dict[str, Entry] = {
+            "query": Projection("query_proj", model.folded_query_scale, embed=width, heads=queries),
+            "key": Projection("key_proj", embed=width, heads=keys),
+            "value": Projection("value_proj", embed=width, heads=keys),
+            "out": Projection("out_proj", heads=queries, embed=width),
+        }
+        if model.qk_norm:
+            table["query_norm"] = Norm(*model.qk_gains(model.query_heads))
+            table["key_norm"] = Norm(*model.qk_gains(model.kv_heads))
+        if model.attention_gate:
+            table["gate"] = Projection("query_proj", embed=width, heads=queries)
+        if model.scalable_softmax:
+            table["softmax_scale"] = Weight(Init(mean=1), head=model.query_heads)
+        if model.counted.attention_sinks:
+            table["sinks"] = Weight(Init(), head=model.query_heads)
+        return table
+
+    def flops(self, length: int) -> float:
+        """Only the scores that a causal mask or a window leaves, as if the row were one document."""
+        per_score, seen = self._scores(length)
+        return per_score * (seen - seen**2 / (2 * length))
+
+    def flops_as_olmo_core(self, length: int) -> tuple[float, float]:
+        """It counts the gains too, and the mask's diagonal whole."""
+        per_score, seen = self._scores(length)
+        gains = sum(entry.size for entry in self.entries.values() if not entry.multiplies)
+        return 6 * gains, per_score * (seen * (seen + 1) // 2 + (length - seen) * seen) // length
+
+    def widths(self) -> dict[str, float]:
+        model = self.sized
+        return {
+            "query_proj": model.query_heads * model.head_dim * (1 + model.attention_gate),
+            "key_proj": model.kv_heads * model.head_dim,
+            "value_proj": model.kv_heads * model.value_dim,
+            "context": model.query_heads * model.value_dim,
+            "out_proj": model.emb_dim,
+        }
+
+    def splits(self, config: Speed) -> Splits:
+        sizes = {"base_num_query_heads": self.sized.query_heads}
+        if config.use_collective_matmul or config.quantization.startswith("te_"):
+            keys = (
+                "base_num_kv_heads x head_dim" if self.sized is self.model else "global_num_kv_heads x global_head_dim"
+            )
+            sizes[keys] = self.sized.kv_heads * self.sized.head_dim
+        return {TENSOR: sizes}
+
+    def maxtext_path(self, weight: str) -> str:
+        return f"self_attention/{weight.replace('.', '/')}"
+
+    def _scores(self, length: int) -> tuple[int, int]:
+        """The FLOPs of one, and the most keys that a query sees."""
+        window = self.layer and self.layer.attention and self.layer.attention.window
+        return 6 * self.sized.query_heads * (self.sized.head_dim + self.sized.value_dim), min(window or length, length)
+
+
+def _latent(model: ModelSpec, latent: LatentSpec) -> Table:
+    width, heads = model.emb_dim, model.query_heads
+    keys_and_values = heads * (model.head_dim - latent.rope_dim + latent.value_dim)
+    return {
+        "query_down": Projection("query_proj", embed=width, rank=latent.query_rank),
+        "query_norm": Norm(latent.query_rank),
+        "query_up": Projection("query_proj", rank=latent.query_rank, heads=heads * model.head_dim),
+        "key_value_down": Projection("key_proj", embed=width, rank=latent.key_value_rank + latent.rope_dim),
+        "key_value_norm": Norm(latent.key_value_rank),
+        "key_value_up": Projection("key_proj", rank=latent.key_value_rank, heads=keys_and_values),
+        "out": Projection("out_proj", heads=heads * latent.value_dim, embed=width),
+    }

@@ -1,0 +1,68 @@
+"""KDA's weights and costs."""
+
+from maxtext.configs.schema import Speed
+from maxtext.layers.delta_rule.keys import DeltaSpec
+from maxtext.layers.part import Mixer, Splits
+from maxtext.layers.table import Init, Norm, Projection, Table, Weight, matrix_init
+from maxtext.specs.layout import TOKENS
+from maxtext.specs.model import ModelSpec
+
+DELTA_COPIES = 35  # Of a layer's keys and values, in float32, in its backward pass. From the H100 compiler.
+
+
+def delta_weights(model: ModelSpec, delta: DeltaSpec) -> Table:
+    width, rank = model.emb_dim, delta.value_dim
+    keys, values = delta.heads * delta.key_dim, delta.heads * delta.value_dim
+
+    def convolution(channels: int) -> Weight:
+        init = matrix_init(model, delta.taps, truncated=False)
+        return Weight(init, multiplies=True, channel=channels, one=1, tap=delta.taps)
+
+    return {
+        "query": Projection("query_proj", embed=width, heads=keys),
+        "key": Projection("key_proj", embed=width, heads=keys),
+        "value": Projection("value_proj", embed=width, heads=values),
+        "out": Projection("out_proj", heads=values, embed=width),
+        "query_conv": convolution(keys),
+        "key_conv": convolution(keys),
+        "value_conv": convolution(values),
+        "beta": Projection("key_proj", embed=width, head=delta.heads),
+        "decay_in": Projection("key_proj", embed=width, rank=rank),
+        "decay_out": Projection("key_proj", rank=rank, heads=keys),
+        "decay_bias": Weight(Init(), channel=keys),
+        "log_rate": Weight(Init(log_of_uniform=(1, 16)), head=delta.heads),
+        "gate_in": Projection("query_proj", embed=width, rank=rank),
+        "gate_out": Projection("query_proj", rank=rank, heads=values),
+        "gate_bias": Weight(Init(), channel=values),
+        "out_norm": Norm(delta.value_dim, epsilon=delta.norm_epsilon),
+    }
+
+
+class DeltaPart(Mixer):
+    name, builder = "delta_attention", "maxtext.layers.delta_rule.module:build"
+
+    @property
+    def delta(self) -> DeltaSpec:
+        assert self.model.delta
+        return self.model.delta
+
+    def weights(self) -> Table:
+        return delta_weights(self.model, self.delta)
+
+    def flops(self, length: int) -> float:
+        return 30 * self.delta.heads * self.delta.key_dim * self.delta.value_dim
+
+    def widths(self) -> dict[str, float]:
+        return {**super().widths(), "context": self.delta.heads * self.delta.value_dim}
+
+    def kept_widths(self) -> dict[str, float]:
+        return self.widths() | {"context": 2 * self.widths()["context"]}
+
+    def scratch_bytes(self) -> float:
+        return DELTA_COPIES * 4 * self.delta.heads * (self.delta.key_dim + self.delta.value_dim)
+
+    def splits(self, config: Speed) -> Splits:
+        return {TOKENS: {"kda_num_heads": self.delta.heads}}
+
+    def maxtext_path(self, weight: str) -> str:
+        return f"self_attention/{weight.replace('.', '/')}"

@@ -1,0 +1,1 @@
+"""The mixture of experts: a router, routed experts and shared ones."""

@@ -1,0 +1,132 @@
+"""The keys of a mixture of experts, their checks, and what they mean."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from maxtext.configs.fields import Count, Group, Integer, Name, Natural, Needs, Positive
+from maxtext.layers.sizes import Sizes
+from maxtext.registry import Use
+
+
+class ExpertKeys(Sizes):
+    num_experts: Count
+    num_experts_per_tok: Count
+    base_moe_mlp_dim: Integer
+    first_num_dense_layers: Natural
+    interleave_moe_layer_step: Count
+    shared_experts: Natural
+    moe_latent_dim: Natural
+    router_type: Name
+    routed_score_func: Literal["", "softmax", "sigmoid"]
+    norm_topk_prob: bool
+    routed_scaling_factor: Positive | None
+    routed_bias: bool
+
+    @property
+    def moe_mlp_dim(self) -> int:
+        return self.base_moe_mlp_dim * self._growth(0) if self.base_moe_mlp_dim > 0 else self.mlp_dim
+
+    @property
+    def routed_layers(self) -> range:
+        """Of each interleave_moe_layer_step layers the last, but none of the first dense ones."""
+        step = self.interleave_moe_layer_step
+        first = self.first_num_dense_layers // step * step + step - 1
+        return range(first, self.num_decoder_layers if self.num_experts > 1 else 0, step)
+
+
+class Routing(Group):
+    capacity_factor: float
+    use_random_routing: bool
+    emo_min_document_expert_pool: Natural
+    emo_max_document_expert_pool: Natural
+    emo_eval_document_expert_pool: Count | None
+    emo_eos_rule: Literal["ends", "opens"]
+    eos_token_id: Natural | None
+
+
+def problems(config: ExpertKeys, routing: Routing, activations: int) -> Iterator[str]:
+    if config.num_experts_per_tok > config.num_experts:
+        yield f"num_experts_per_tok={config.num_experts_per_tok} must not exceed num_experts={config.num_experts}."
+    elif config.num_experts > 1 and not config.routed_layers:
+        all_dense = config.first_num_dense_layers >= config.num_decoder_layers
+        key = "first_num_dense_layers" if all_dense else "interleave_moe_layer_step"
+        yield f"{key}={getattr(config, key)} leaves no layer for the experts. Lower it."
+    elif config.num_experts > 1 and activations != 2:
+        yield "Experts are gated, so mlp_activations needs two entries."
+    if routing.emo_min_document_expert_pool or routing.emo_max_document_expert_pool:
+        yield from _pool_problems(config, routing)
+
+
+def _pool_problems(config: ExpertKeys, routing: Routing) -> Iterator[str]:
+    keys = [f"emo_{which}_document_expert_pool" for which in ("min", "max", "eval")]
+    for key in keys:
+        size = getattr(routing, key)
+        if size is not None and not config.num_experts_per_tok <= size <= config.num_experts:
+            yield (
+                f"{key}={size} must be from num_experts_per_tok={config.num_experts_per_tok} "
+                f"to num_experts={config.num_experts}."
+            )
+            return
+    if routing.emo_min_document_expert_pool > routing.emo_max_document_expert_pool:
+        yield f"{keys[0]} must not exceed {keys[1]}."
+
+
+def needs(config: ExpertKeys) -> Needs:
+    own = ExpertKeys.model_fields.keys() - Sizes.model_fields.keys() - {"num_experts", "num_experts_per_tok"}
+    yield "num_experts above 1", config.num_experts > 1, " ".join([*own, "capacity_factor", "use_random_routing"])
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    experts: int
+    top_k: int
+    mlp_dim: int
+    shared_dim: int
+    latent_dim: int
+    sigmoid: bool
+    normalize: bool
+    scale: float
+    bias: bool
+    router: Use | None = None  # A plug-in's.
+
+
+@dataclass(frozen=True)
+class PoolSpec:
+    smallest: int
+    largest: int
+    evaluation: int
+    eos: int | None
+    eos_opens: bool
+
+
+@dataclass(frozen=True)
+class RoutingSpec:
+    """Limits on the router's choice, which belong to a run and not to its weights."""
+
+    capacity_factor: float | None = None
+    random: bool = False
+    pools: PoolSpec | None = None
+
+
+def moe_of(config: ExpertKeys, router: Use | None) -> MoeSpec:
+    return MoeSpec(
+        experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        mlp_dim=config.moe_mlp_dim,
+        shared_dim=config.shared_experts * config.moe_mlp_dim,
+        latent_dim=config.moe_latent_dim,
+        sigmoid=config.routed_score_func == "sigmoid",
+        normalize=config.norm_topk_prob,
+        scale=config.routed_scaling_factor or config.num_experts_per_tok,
+        bias=config.routed_bias,
+        router=router,
+    )
+
+
+def routing_of(config: Routing) -> RoutingSpec:
+    low, high, pools = config.emo_min_document_expert_pool, config.emo_max_document_expert_pool, None
+    if high:
+        evaluation = config.emo_eval_document_expert_pool or (low + high) // 2
+        pools = PoolSpec(low, high, evaluation, config.eos_token_id, config.emo_eos_rule == "opens")
+    return RoutingSpec(config.capacity_factor if config.capacity_factor > 0 else None, config.use_random_routing, pools)

@@ -1,0 +1,32 @@
+"""The MLP's weights. It is gated if it has two activations."""
+
+from maxtext.configs.schema import Speed
+from maxtext.layers.part import FeedForward, Splits
+from maxtext.layers.table import Projection, Table
+from maxtext.specs.layout import TENSOR
+from maxtext.specs.model import ModelSpec
+
+MAXTEXT_NAMES = {"gate": "wi_0", "up": "wi_1", "down": "wo"}
+
+
+def mlp_weights(model: ModelSpec, hidden: int) -> Table:
+    width, gated = model.emb_dim, len(model.activations) == 2
+    return {
+        **({"gate": Projection("mlpwi_0", embed=width, mlp=hidden)} if gated else {}),
+        "up": Projection("mlpwi_1", embed=width, mlp=hidden),
+        "down": Projection("mlpwo", mlp=hidden, embed=width),
+    }
+
+
+class MlpPart(FeedForward):
+    name, builder = "mlp", "maxtext.layers.mlp.module:build"
+
+    def weights(self) -> Table:
+        return mlp_weights(self.model, self.model.mlp_dim)
+
+    def splits(self, config: Speed) -> Splits:
+        return {TENSOR: {"base_mlp_dim": self.model.mlp_dim}}
+
+    def maxtext_path(self, weight: str) -> str:
+        names = MAXTEXT_NAMES if "gate" in self.table else MAXTEXT_NAMES | {"up": "wi"}
+        return f"mlp/{names[weight.removesuffix('.kernel')]}/kernel"

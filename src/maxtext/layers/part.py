@@ -1,0 +1,139 @@
+"""What the trainer and the planner ask of a part of a layer. A kind of part is a subclass. No JAX."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+from maxtext import registry
+from maxtext.configs.schema import Speed
+from maxtext.layers.table import Entry, Init, Projection, Table, Weight, entries, is_table
+from maxtext.specs.layout import TENSOR
+from maxtext.specs.model import LayerSpec, ModelSpec
+
+Splits = dict[tuple[str, ...], dict[str, int]]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A subclass needs `weights` and `forward`. The other methods have defaults that follow from the weights."""
+
+    model: ModelSpec
+    layer: LayerSpec | None = None
+    use: registry.Use | None = None
+
+    name: ClassVar[str]  # In checkpoints, its weights are layers.NAME.*. The default is the class's, in snake case.
+    builder: ClassVar[str] = ""  # In place of `forward`: the "module:function" that turns the part into an nnx module.
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name") or re.sub(r"(?<=[a-z0-9])([A-Z])", r"_\1", cls.__name__).lower()
+
+    @property
+    def options(self) -> Any:
+        """The values of the kind's own keys."""
+        return self.use and self.use.options
+
+    def weights(self) -> Table:
+        return {}
+
+    def forward(self, weights: Any, x: Any, context: Any) -> Any:
+        """x is [row, token, emb]. `weights` has an attribute for each name in the table."""
+        raise NotImplementedError
+
+    def flops(self, length: int) -> float:
+        """For a token in a row of this length, forward and backward, besides its products with weights."""
+        return 0.0
+
+    def flops_as_olmo_core(self, length: int) -> tuple[float, float]:
+        """What OLMo-core counts besides the products with weights: as work on weights, and as attention."""
+        return 0.0, self.flops(length)
+
+    def widths(self) -> dict[str, float]:
+        """The numbers that a token has in each tensor that a remat policy can keep."""
+        found: dict[str, float] = {}
+        for entry in self.entries.values():
+            if isinstance(entry, Projection):
+                found[entry.role] = found.get(entry.role, 0) + entry.shape[1]
+        return found
+
+    def kept_widths(self) -> dict[str, float]:
+        """The same as this trainer keeps them, in which a float32 counts as two."""
+        return self.widths()
+
+    def scratch_bytes(self) -> float:
+        """What a token needs in the backward pass, besides those tensors."""
+        return 0.0
+
+    def splits(self, config: Speed) -> Splits:
+        """For some mesh axes, the sizes that they must divide, under the names that an error gives them."""
+        projections = {name: entry for name, entry in self.entries.items() if isinstance(entry, Projection)}
+        sides = ((name, side, size) for name, entry in projections.items() for side, size in entry.sizes.items())
+        return {
+            TENSOR: {f"{self.name}.{name}'s {side}": size for name, side, size in sides if side in ("heads", "mlp")}
+        }
+
+    def maxtext_path(self, weight: str) -> str:
+        """What MaxText calls the weight within a layer, which is what adamw_mask is matched against."""
+        return f"{self.name}/{weight.replace('.', '/')}"
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """Of the table, by the names of their weights."""
+        return dict(entries(self.table))
+
+    @cached_property
+    def table(self) -> Table:
+        with registry.blaming():
+            table = self.weights()
+        if not is_table(table):
+            raise registry.fault(self.weights, "it must give a dict from names to Projection, Weight or Norm")
+        return table
+
+
+class Mixer(Part):
+    """Mixes a row's tokens. `forward` gives an array like x."""
+
+
+class FeedForward(Part):
+    """Works on each token alone. `forward` gives an array like x."""
+
+
+class Route(NamedTuple):
+    """Each is [row, token, expert], in float32."""
+
+    logits: Any
+    scores: Any = None  # The experts' weights. The default is routed_score_func of the logits.
+    ranking: Any = None  # A token takes the experts with the highest. The default is the scores.
+
+
+class Router(Part):
+    """Scores the experts. `forward` gives a `Route`, or only its logits."""
+
+
+class LayerNorm(Part):
+    """One of the norms around a layer's mixer and feed-forward part. Its name is that of its place."""
+
+    builder = "maxtext.models.norm:build"
+
+    def weights(self) -> Table:
+        return {"scale": Weight(Init(mean=1 - self.model.scales.gain_offset), norm=self.model.emb_dim)}
+
+
+@lru_cache(maxsize=256)
+def parts_of(model: ModelSpec, layer: LayerSpec) -> dict[str, Part]:
+    """A layer's parts, by the names of their stacks."""
+    names = layer.mixer, layer.feed_forward
+    own = {name: use.kind.thing(model, layer, use) for name, use in zip(names, layer.uses, strict=True)}
+    return own | dict.fromkeys(model.norms, LayerNorm(model))
+
+
+def stacks(model: ModelSpec) -> dict[str, Part]:
+    """For each stack of weights, the part of the first layer that has it."""
+    return {name: parts_of(model, model.layers[owners[0]])[name] for name, owners in model.owners.items()}
+
+
+def all_parts(model: ModelSpec) -> list[tuple[Part, int]]:
+    """The parts of each kind of layer, with the number of such layers."""
+    kinds = Counter(model.layers)
+    return [(part, count) for layer, count in kinds.items() for part in parts_of(model, layer).values()]

@@ -1,0 +1,42 @@
+"""The keys of the sizes that several kinds of part read."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from maxtext.configs.fields import Count, Group
+
+
+class Sizes(Group):
+    global_parameter_scale: Count
+    base_emb_dim: Count
+    base_num_decoder_layers: Annotated[Count, Field(le=10_000)]
+    base_num_query_heads: Count
+    base_num_kv_heads: Count
+    head_dim: Annotated[Count, Field(multiple_of=2)]
+    base_mlp_dim: Count
+
+    def _growth(self, turn: int) -> int:
+        """Each doubling of the parameters goes in turn to heads and MLP (0), the width (1) and the depth (2)."""
+        rounds, extra = divmod(self.global_parameter_scale.bit_length() - 1, 3)
+        return 1 << (rounds + (extra > turn))
+
+    @property
+    def num_query_heads(self) -> int:
+        return self.base_num_query_heads * self._growth(0)
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.base_num_kv_heads * self._growth(0)
+
+    @property
+    def mlp_dim(self) -> int:
+        return self.base_mlp_dim * self._growth(0)
+
+    @property
+    def emb_dim(self) -> int:
+        return self.base_emb_dim * self._growth(1)
+
+    @property
+    def num_decoder_layers(self) -> int:
+        return self.base_num_decoder_layers * self._growth(2)

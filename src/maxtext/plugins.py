@@ -1,0 +1,80 @@
+"""All that a plug-in imports. docs/plugins.md explains it, and examples/ has three. No JAX.
+
+Each decorator takes the name by which settings choose the kind, and optionally a pydantic class of its own keys.
+"""
+
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from maxtext import registry
+from maxtext.layers.part import FeedForward, Mixer, Part, Route, Router
+from maxtext.layers.table import Init, Norm, Projection, Weight, matrix_init
+
+__all__ = ["FeedForward", "Init", "Mixer", "Norm", "Projection", "Route", "Router", "Weight", "matrix_init"]
+__all__ += ["data_format", "feed_forward", "metric_writer", "mixer", "optimizer", "router"]
+T = TypeVar("T")
+Options = type[BaseModel] | None
+
+
+def mixer(letter: str, options: Options = None) -> Callable[[T], T]:
+    """For a subclass of `Mixer`, which that letter of attention_pattern then stands for."""
+    if not isinstance(letter, str) or not re.fullmatch("[A-Z]", letter):
+        raise ValueError('a mixer needs one capital letter, as in @plugins.mixer("C")')
+    return _decorator("mixer", letter, options, Mixer)
+
+
+def feed_forward(name: str, options: Options = None) -> Callable[[T], T]:
+    """For a subclass of `FeedForward`, which feed_forward_type=NAME puts in place of the dense layers' MLP."""
+    return _decorator("feed_forward", name, options, FeedForward)
+
+
+def router(name: str, options: Options = None) -> Callable[[T], T]:
+    """For a subclass of `Router`, chosen by router_type=NAME."""
+    return _decorator("router", name, options, Router)
+
+
+def optimizer(name: str, options: Options = None, state_arrays: float = 2) -> Callable[[T], T]:
+    """For a function that builds one, chosen by opt_type=NAME. `plan` counts `state_arrays` arrays for each weight."""
+    return _decorator("optimizer", name, options, state_arrays=state_arrays)
+
+
+def data_format(name: str, options: Options = None) -> Callable[[T], T]:
+    """For a function from a file to its documents, chosen by grain_file_type=NAME."""
+    return _decorator("data_format", name, options)
+
+
+def metric_writer(name: str, options: Options = None) -> Callable[[T], T]:
+    """For a generator that yields a function of a step and its record, chosen by metric_writers=[NAME]."""
+    return _decorator("metric_writer", name, options)
+
+
+def _decorator(
+    category: str, name: str, options: Options, base: type[Part] | None = None, state_arrays: float | None = None
+) -> Callable[[T], T]:
+    if category != "mixer" and not (isinstance(name, str) and re.fullmatch("[a-z][a-z0-9_]*", name)):
+        raise ValueError(f'it needs a name of small letters, digits and _, as in @plugins.{category}("my_name")')
+    if options is not None and not (isinstance(options, type) and issubclass(options, BaseModel)):
+        raise TypeError("options must be a subclass of pydantic.BaseModel")
+
+    for key, field in options.model_fields.items() if options else ():
+        if field.alias or field.validation_alias:
+            raise TypeError(f"the key {key} has an alias, and a key is known only by its name")
+
+    def decorate(thing: Any) -> Any:
+        if base and not (isinstance(thing, type) and issubclass(thing, base)):
+            raise TypeError(f"{thing.__name__} must be a subclass of plugins.{base.__name__}")
+        if base and thing.forward is Part.forward and not thing.builder:
+            raise TypeError(f"{thing.__name__} needs a method forward(self, weights, x, context)")
+        if base and thing.__init__ is not Part.__init__:
+            raise TypeError(f"{thing.__name__} must have no __init__. It gets self.model and self.options")
+        opens = category == "metric_writer" and inspect.isgeneratorfunction(thing)
+        target = contextmanager(thing) if opens else thing
+        registry.register(registry.Kind(category, name, target, options, thing.__module__, state_arrays))
+        return thing
+
+    return decorate
