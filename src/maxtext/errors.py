@@ -3,6 +3,7 @@
 import difflib
 import errno
 import importlib
+import os
 import re
 import sys
 import threading
@@ -121,6 +122,8 @@ def accessing(what: object) -> Iterator[None]:
 
 def cause(error: BaseException) -> str:
     """A library's error in a few words, without TensorStore's source locations and specs."""
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):  # The reason follows paths, which can be long.
+        return os.strerror(int(code[1]))
     text = getattr(error, "strerror", None) or re.split(r" \[\w[\w ]*=", str(error))[0]
     return brief(text).rstrip(".") or type(error).__name__
 

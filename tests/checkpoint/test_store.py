@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from maxtext import storage
 from maxtext.checkpoint import checksums, manifest, store
 from maxtext.configs import buckets
-from maxtext.errors import Damaged, RunError, Unavailable
+from maxtext.errors import Damaged, RunError, Unavailable, cause
 from tests.utils import storage_faults as faults
 from tests.utils.test_helpers import saved_steps, tiny_config
 
@@ -155,3 +155,8 @@ def test_a_save_that_hangs_ends_at_its_time_limit(tmp_path, monkeypatch):
         save(tmp_path, 0, async_checkpointing_timeout_secs=1)
     released.set()
     assert not saved_steps(tmp_path)
+
+
+def test_a_full_disk_is_named_however_long_the_paths_are():
+    text = f"RESOURCE_EXHAUSTED: Failed writing: {'folder/' * 50}: No space left on device [os_error_code='28']"
+    assert cause(ValueError(text)) == "No space left on device"
