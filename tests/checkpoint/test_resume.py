@@ -4,9 +4,6 @@ import json
 import os
 import re
 import shutil
-import signal
-import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -28,7 +25,6 @@ from tests.utils.test_helpers import (
     maths,
     program,
     records,
-    run_arguments,
     saved_steps,
     text_settings,
     tiny_config,
@@ -206,26 +202,3 @@ def test_a_save_that_fails_in_the_background_is_made_up_for(finished, interrupte
     assert maths(rows) == maths(records(finished[0]))
     stand_in = re.search(r"warning: Saving step 3 .* failed.* Saving step (\d) now", capsys.readouterr().err)[1]
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["0", "2", stand_in]
-
-
-@pytest.mark.cpu_only
-def test_sigterm_saves_and_the_run_survives_kill_9_too(tmp_path):
-    settings = text_settings(tmp_path) | {"num_epoch": 10**6, "learning_rate_schedule_steps": 9999, "steps": 10**6}
-
-    def stop(number, after_steps, **more):
-        words = run_arguments(tmp_path / "broken", **settings | more)
-        with subprocess.Popen([sys.executable, "-m", "maxtext.train", *words], stderr=subprocess.PIPE) as process:
-            for line in process.stderr:
-                after_steps -= b"completed step:" in line
-                if not after_steps:
-                    break
-            process.send_signal(number)
-            assert b"Traceback" not in process.stderr.read()
-        return process.returncode, records(tmp_path / "broken")[-1]["step"]
-
-    code, last = stop(signal.SIGTERM, 5)
-    assert (code, saved_steps(tmp_path / "broken")) == (143, [0, last])
-    code, last = stop(signal.SIGKILL, 8, checkpoint_period=3)
-    assert code == -signal.SIGKILL
-    settings["steps"] = last + 3
-    assert maths(train(tmp_path / "broken", **settings)) == maths(train(tmp_path / "whole", **settings))

@@ -1,18 +1,15 @@
 import os
-import signal
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import jax
-import numpy as np
 import pytest
 
 from maxtext.errors import InputError
 from maxtext.parallel import cluster, hosts, peers
 from maxtext.parallel.mesh import count_slices
-from tests.utils.hosts import Hosts
-from tests.utils.test_helpers import column, records, run_arguments, saved_steps, text_settings, tiny_config, train
+from tests.utils.test_helpers import tiny_config
 
 XPK = {"NNODES": "4", "NODE_RANK": "3", "JAX_COORDINATOR_ADDRESS": "w-slice-job-0-0.w", "JAX_COORDINATOR_PORT": "6002"}
 POOL = {"JAX_PROCESS_COUNT": "6", "JOB_INDEX": "1", "PROCESSES_IN_JOB": "3", "JOB_COMPLETION_INDEX": "2"}
@@ -105,43 +102,3 @@ def test_one_process_a_gpu_gets_its_rank_and_signals_and_gives_its_code():
         process.terminate()
     assert lines == ["w-slice-job-0-0.w:6002 8 6 0", "w-slice-job-0-0.w:6002 8 7 1"]
     assert process.returncode == 143
-
-
-@pytest.mark.cpu_only
-def test_four_hosts_stop_together_and_two_go_on_with_the_losses_of_one(tmp_path, four_devices):
-    """Two replicas of DiLoCo, whose experts are split first by FSDP and then by expert parallelism."""
-    settings = text_settings(tmp_path, 600) | {"document_streams": 4, "learning_rate_schedule_steps": 99}
-    settings |= {"decoder_block": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "base_num_decoder_layers": 1}
-    settings |= {"enable_diloco": True, "dcn_diloco_parallelism": 2, "diloco_sync_period": 3, "learning_rate": 1e-3}
-    settings |= {"per_device_batch_size": 1, "gradient_accumulation_steps": 2, "num_epoch": 999, "steps": 9999}
-    settings |= {"eval_interval": 5, "eval_steps": 1, "grain_eval_files": settings["grain_train_files"]}
-    with Hosts(4, run_arguments(tmp_path, **settings), tmp_path / "four") as four:
-        four.wait_for("completed step: 1,")
-        four.processes[2].terminate()
-        assert four.codes() == [143] * 4, four.outputs()
-    assert "completed step" not in four.output(1) and "Traceback" not in four.outputs()
-    last = records(tmp_path)[-1]["step"]
-    assert saved_steps(tmp_path) == [0, last]
-
-    settings["steps"] = last + 7
-    words = run_arguments(tmp_path, **settings, ici_expert_parallelism=2)
-    with Hosts(2, words, tmp_path / "two", devices=2) as two:
-        alone = four_devices(train, tmp_path / "alone", **settings)
-        assert two.codes() == [0, 0], two.outputs()
-    assert column(records(tmp_path), "step") == list(range(last + 7))
-    for name in ("learning/loss", "learning/total_weights", "eval/avg_loss"):
-        ours, wanted = ([row[name] for row in rows if name in row] for rows in (records(tmp_path), alone))
-        np.testing.assert_allclose(ours, wanted, rtol=1e-5)
-
-
-@pytest.mark.cpu_only
-@pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
-def test_a_host_whose_peer_dies_or_hangs_exits_42(victim, number, tmp_path):
-    (np.arange(9999, dtype="<u2") % 200).tofile(tmp_path / "ids")
-    settings = {"dataset_type": "olmo_grain", "olmo_train_files": tmp_path / "ids", "num_epoch": 9999, "steps": 10**6}
-    settings |= {"hung_step_timeout": 5 if victim else 0, "enable_checkpointing": False, "base_num_decoder_layers": 1}
-    with Hosts(2, run_arguments(tmp_path, **settings), tmp_path) as job:
-        job.wait_for("completed step: 2,")
-        job.processes[victim].send_signal(number)
-        assert job.processes[1 - victim].wait(60) == 42, job.outputs()
-    assert ('loop.py", line' if victim else "lost a peer") in job.output(1 - victim)

@@ -1,0 +1,85 @@
+"""Real trainer processes, alone and as the hosts of one job, that are stopped, killed and resumed."""
+
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.conftest import four_devices, private_home  # noqa: F401
+from tests.utils.hosts import Hosts
+from tests.utils.test_helpers import TINY, column, maths, records, run_arguments, saved_steps, text_settings, train
+
+
+@pytest.mark.cpu_only
+def test_sigterm_saves_and_the_run_survives_kill_9_too(tmp_path):
+    settings = text_settings(tmp_path) | {"num_epoch": 10**6, "learning_rate_schedule_steps": 9999, "steps": 10**6}
+
+    def stop(number, after_steps, **more):
+        words = run_arguments(tmp_path / "broken", **settings | more)
+        with subprocess.Popen([sys.executable, "-m", "maxtext.train", *words], stderr=subprocess.PIPE) as process:
+            for line in process.stderr:
+                after_steps -= b"completed step:" in line
+                if not after_steps:
+                    break
+            process.send_signal(number)
+            assert b"Traceback" not in process.stderr.read()
+        return process.returncode, records(tmp_path / "broken")[-1]["step"]
+
+    code, last = stop(signal.SIGTERM, 5)
+    assert (code, saved_steps(tmp_path / "broken")) == (143, [0, last])
+    code, last = stop(signal.SIGKILL, 8, checkpoint_period=3)
+    assert code == -signal.SIGKILL
+    settings["steps"] = last + 3
+    assert maths(train(tmp_path / "broken", **settings)) == maths(train(tmp_path / "whole", **settings))
+
+
+@pytest.mark.cpu_only
+def test_four_hosts_stop_together_and_two_go_on_with_the_losses_of_one(tmp_path, four_devices):  # noqa: F811
+    """Two replicas of DiLoCo, whose experts are split first by FSDP and then by expert parallelism."""
+    settings = text_settings(tmp_path, 600) | {"document_streams": 4, "learning_rate_schedule_steps": 99}
+    settings |= {"decoder_block": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "base_num_decoder_layers": 1}
+    settings |= {"enable_diloco": True, "dcn_diloco_parallelism": 2, "diloco_sync_period": 3, "learning_rate": 1e-3}
+    settings |= {"per_device_batch_size": 1, "gradient_accumulation_steps": 2, "num_epoch": 999, "steps": 9999}
+    settings |= {"eval_interval": 5, "eval_steps": 1, "grain_eval_files": settings["grain_train_files"]}
+    with Hosts(4, run_arguments(tmp_path, **settings), tmp_path / "four") as four:
+        four.wait_for("completed step: 1,")
+        four.processes[2].terminate()
+        assert four.codes() == [143] * 4, four.outputs()
+    assert "completed step" not in four.output(1) and "Traceback" not in four.outputs()
+    last = records(tmp_path)[-1]["step"]
+    assert saved_steps(tmp_path) == [0, last]
+
+    settings["steps"] = last + 7
+    words = run_arguments(tmp_path, **settings, ici_expert_parallelism=2)
+    with Hosts(2, words, tmp_path / "two", devices=2) as two:
+        alone = four_devices(train, tmp_path / "alone", **settings)
+        assert two.codes() == [0, 0], two.outputs()
+    assert column(records(tmp_path), "step") == list(range(last + 7))
+    for name in ("learning/loss", "learning/total_weights", "eval/avg_loss"):
+        ours, wanted = ([row[name] for row in rows if name in row] for rows in (records(tmp_path), alone))
+        np.testing.assert_allclose(ours, wanted, rtol=1e-5)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
+def test_a_host_whose_peer_dies_or_hangs_exits_42(victim, number, tmp_path):
+    (np.arange(9999, dtype="<u2") % 200).tofile(tmp_path / "ids")
+    settings = {"dataset_type": "olmo_grain", "olmo_train_files": tmp_path / "ids", "num_epoch": 9999, "steps": 10**6}
+    settings |= {"hung_step_timeout": 5 if victim else 0, "enable_checkpointing": False, "base_num_decoder_layers": 1}
+    with Hosts(2, run_arguments(tmp_path, **settings), tmp_path) as job:
+        job.wait_for("completed step: 2,")
+        job.processes[victim].send_signal(number)
+        assert job.processes[1 - victim].wait(60) == 42, job.outputs()
+    assert ('loop.py", line' if victim else "lost a peer") in job.output(1 - victim)
+
+
+def test_a_job_that_is_left_open_warns_and_its_run_can_go_on(tmp_path):
+    settings = TINY | {"base_output_directory": str(tmp_path), "run_name": "run", "cpu_cores": 2}
+    script = f"import maxtext; job = maxtext.Job(**{settings}); steps = iter(job); next(steps); job.save(); next(steps)"
+    script += "; assert job.logits([1, 2]).shape == (2, 264)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    assert "passes on 2 cores" in result.stderr and "was not closed" in result.stderr
+    assert column(train(tmp_path), "step") == [1, 2, 3, 4, 5]
