@@ -37,6 +37,7 @@ class Job:
         announce(config)
         if earlier := self._open.get(config.run_directory):  # As when a notebook's cell runs again.
             earlier.close()
+        allocator.advise_huge_pages()
         gc.set_threshold(max(GC_THRESHOLD, gc.get_threshold()[0]))
 
         from maxtext.trainers.pre_train.loop import opened  # Now that the settings are good, as it loads JAX.
@@ -47,8 +48,6 @@ class Job:
         self._steps, self._unsaved = self._loop.steps(), False
         self._resources.callback(self._steps.close)
         self._scorer, self.config = Scorer(self._loop.job.program), self._loop.config
-        if self._loop.job.program.tuning.platform == "cpu":
-            allocator.advise_huge_pages()
         self._open[self._folder] = self
         atexit.register(self._left_open)
 

@@ -28,8 +28,7 @@ def use_huge_pages() -> None:
     words, tunables = sys.orig_argv[1:], os.environ.get("GLIBC_TUNABLES", "")
     program = "".join(words[1:2]) if words[:1] == ["-m"] else Path("".join(words[:1])).name
     ours = program in ("maxtext", "maxtext.train", "maxtext.trainers.pre_train.train")
-    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not (has_tpu() or os.path.exists("/dev/nvidiactl"))
-    if ours and on_cpu and _must_ask():
+    if ours and _must_ask():
         variables = os.environ | {"GLIBC_TUNABLES": f"{tunables}:{HUGE_PAGES}=1".lstrip(":")}
         os.execve(sys.executable, [sys.executable, *words], variables)
 
@@ -48,6 +47,7 @@ def advise_huge_pages() -> None:
 
 
 def _must_ask() -> bool:
-    """Whether the kernel gives huge pages only on request, and glibc is not yet set to ask."""
+    """Whether steps run on the CPU, the kernel gives huge pages only on request, and glibc is not yet set to ask."""
+    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not (has_tpu() or os.path.exists("/dev/nvidiactl"))
     asks = HUGE_PAGES in os.environ.get("GLIBC_TUNABLES", "")
-    return not asks and POLICY.exists() and "[madvise]" in POLICY.read_text()
+    return on_cpu and not asks and POLICY.exists() and "[madvise]" in POLICY.read_text()
