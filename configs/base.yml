@@ -48,10 +48,19 @@ head_dim: 128
 base_mlp_dim: 7168
 vocab_size: 32000
 feed_forward_type: mlp              # Of the dense layers: mlp, or a plug-in's.
-mlp_activations: [silu, linear]     # One for each input projection, multiplied: silu, gelu (tanh form), relu, linear.
+mlp_activations: [silu, linear]     # One for each input projection, multiplied: silu, gelu (tanh form), relu,
+                                    # sigmoid, linear.
+mlp_activations_limit: -1.0         # Positive: clamp the gate's input from above, and the other from both sides.
+swiglu_alpha: 0.0                   # Positive: sigmoid stands for x * sigmoid(alpha * x).
+swiglu_offset: 0.0                  # Added to what the gate multiplies.
+mlp_bias: false                     # Biases in MLPs and experts.
 logits_via_embedding: false         # Tie the output matrix to the embedding.
 normalize_embedding_logits: true    # Divide tied logits by sqrt(emb_dim).
 scale_embedding: false              # Multiply embedded tokens by sqrt(emb_dim).
+embedding_multiplier: 1.0           # A further factor on embedded tokens.
+residual_multiplier: 1.0            # A factor on what attention and the MLP add to the residual stream.
+logits_scaling: 1.0                 # Logits are divided by it.
+use_layer_scalar: false             # A stored factor on each layer's output, which is not trained.
 final_logits_soft_cap: 0.0          # cap * tanh(logits / cap). 0 is none.
 normalization_layer_epsilon: 1.0e-5
 norm_gain_offset: 0.0               # A norm multiplies by offset + its weight. The product starts at 1.
@@ -61,20 +70,41 @@ use_post_ffw_norm: false            # The same for the MLP.
 use_embedding_norm: false           # A norm on the embedded tokens.
 use_qk_norm: false
 qk_norm_scope: head                 # head: each alone, with shared gains. head_gains: with its own. projection: all as one.
+                                    # rotated: each alone, without gains, after RoPE and only in layers that have it.
+use_v_norm: false                   # A norm without gains on each head of values.
+clip_qkv: 0.0                       # Positive: clamp queries, keys and values to this size, before RoPE.
+attention_bias: false               # Biases on queries, keys and values.
+attention_out_bias: auto            # One on attention's output. auto is attention_bias.
+attention_sink: false               # Each head's softmax has one more score, a weight, which has no value.
 use_attention_gate: false           # Multiply attention's output by a sigmoid of its input.
 use_scalable_softmax: false         # Multiply each query by ln(position + 1) and a weight for its head.
 query_pre_attn_scalar: auto         # Attention scores are divided by its root. auto is head_dim.
+attention_multiplier: auto          # Or they are multiplied by this.
+temperature_tuning: false           # Without RoPE, queries grow by 1 + attn_scale * ln(1 + (position + 1) // floor_scale).
+temperature_floor_scale: 8192
+temperature_attn_scale: 0.1
 attn_logits_soft_cap: 0.0
 attention_pattern: G                # Repeated over the layers: G sees the whole row, L a sliding window, K is KDA.
                                     # Plug-ins add other letters.
-attention_type: global              # local_sliding makes every layer L.
+attention_type: global              # local_sliding or chunk makes every layer L.
 sliding_window_size: 0              # Tokens that an L layer sees, its own included.
+chunk_attn_window_size: 0           # Or an L layer sees its own chunk of this size. With no L, layers with RoPE are L.
 global_head_dim: 0                  # The head size of G layers. 0 is head_dim.
 global_num_kv_heads: 0              # Their heads of keys and values. 0 is the model's.
-rope_type: default                  # default, llama3.1, yarn, or nope for no position encoding.
+share_kv_projections: false         # G layers take their keys, before the norm and RoPE, as values too.
+rope_type: default                  # default, llama3.1, yarn, proportional, or nope for no position encoding.
+nope_layer_interval: -1             # Positive: the last of each so many layers has no RoPE.
+nope_layers: []                     # The numbers of further layers without RoPE, from 0.
+rope_pair_layout: halves            # A pair is elements i and i + dim / 2, or with neighbours 2i and 2i + 1.
+partial_rotary_factor: 1.0          # RoPE turns this share of a head, as if it were a head of that size.
 rope_max_timescale: 10000           # Theta.
 local_rope_max_timescale: -1        # Theta of L layers. Not positive: the same.
-local_rope_scaling: true            # Apply rope_type to L layers too.
+global_rope_max_timescale: -1       # Likewise for G layers.
+local_rope_scaling: true            # Apply the scaling to L layers too.
+rope_linear_scaling_factor: 1.0     # default, proportional: positions are divided by it.
+global_rope_proportion: 0.25        # proportional: the share of a G layer's pairs that turn, with a whole head's waves.
+local_rope_proportion: 1.0          # proportional: the same for L layers.
+rope_use_scale: true                # llama3.1: false leaves the waves as they are.
 rope_factor: auto                   # auto is 8 for llama3.1 and 40 for yarn.
 original_max_position_embeddings: auto  # auto is 8192 for llama3.1 and 4096 for yarn.
 rope_low_freq_factor: 1.0           # llama3.1
@@ -101,11 +131,16 @@ first_num_dense_layers: 0
 interleave_moe_layer_step: 1        # Only the last of each so many layers is routed.
 shared_experts: 0                   # Experts that every token uses, at the model's full width.
 moe_latent_dim: 0                   # Routed experts work at this width. 0 is the model's.
-router_type: linear                 # What scores the experts: linear, or a plug-in's.
+router_type: linear                 # What scores the experts: linear, normed, or a plug-in's.
 routed_score_func: softmax          # softmax or sigmoid.
 norm_topk_prob: true                # Make the weights of a token's experts sum to 1.
 routed_scaling_factor: 1.0          # A factor on those weights. auto is num_experts_per_tok.
 routed_bias: false                  # A bias on the choice of experts, not on their weights.
+routed_bias_form: choice            # logits makes it a trained bias on the router's logits.
+n_routing_groups: -1                # Above 1: the experts form this many groups,
+topk_routing_group: -1              # and a token chooses within this many of them.
+routed_weights_on_input: false      # An expert's weight scales its input, and not its output.
+moe_beside_mlp: false               # The shared expert is an MLP of base_mlp_dim, and both branches have their own norms.
 
 # ---- Routing ----
 capacity_factor: -1                 # Positive: in training, an expert takes this many times its even share of a row.

@@ -33,3 +33,59 @@ olmoe3:
   routed_scaling_factor: auto
   init_std: 0.02
   init_cutoff: 3
+qwen2:
+  attention_out_bias: false
+  fold_query_scale: false
+gemma3:
+  attention_pattern: LLLLLG
+  use_qk_norm: true
+  local_rope_scaling: false
+gemma4:
+  attention_pattern: LLLLLG
+  use_qk_norm: true
+  use_v_norm: true
+  query_pre_attn_scalar: 1
+  rope_type: proportional
+  local_rope_scaling: false
+  use_layer_scalar: true
+  router_type: normed
+  moe_beside_mlp: true
+gpt_oss:
+  attention_pattern: LG
+  fold_query_scale: false
+  routed_bias_form: logits
+  swiglu_alpha: 1.702
+  swiglu_offset: 1
+llama4:
+  fold_query_scale: false
+  qk_norm_scope: rotated
+  rope_pair_layout: neighbours
+  routed_score_func: sigmoid
+  norm_topk_prob: false
+  routed_weights_on_input: true
+# MaxText has none of these, so they are what the family's Hugging Face class does.
+smollm3:
+  fold_query_scale: false
+  nope_layer_interval: 4
+granite:
+  fold_query_scale: false
+  normalize_embedding_logits: false
+olmoe:
+  use_qk_norm: true
+  qk_norm_scope: projection
+  norm_topk_prob: false
+glm4_moe:
+  fold_query_scale: false
+  attention_out_bias: false
+  partial_rotary_factor: 0.5
+  routed_score_func: sigmoid
+  routed_bias: true
+afmoe:
+  attention_pattern: LLLG
+  nope_layer_interval: 4
+  use_qk_norm: true
+  use_attention_gate: true
+  use_post_attn_norm: true
+  use_post_ffw_norm: true
+  routed_score_func: sigmoid
+  routed_bias: true

@@ -103,6 +103,13 @@ def test_the_kernels_work_under_diloco_with_gathered_keys(tmp_path):
     assert {"flash_attention", "ragged_dot", "ragged_contracting"} <= kernels(text).keys()
 
 
+def test_sinks_biases_and_chunks_keep_the_fused_kernels_in_stages_that_differ(tmp_path):
+    switches = "attention_sink=true mlp_bias=true attention_pattern=LG chunk_attn_window_size=128"
+    _, text = compiled(tmp_path, f"{SMALL} {switches} routed_weights_on_input=true ici_pipeline_parallelism=2")
+    assert {"flash_attention", "ragged_dot", "ragged_contracting"} <= kernels(text).keys()
+    assert " conditional(" in text
+
+
 def test_blackwell(tmp_path):
     job = f"{SMALL} compile_topology=b200-8 head_dim=256 attn_logits_soft_cap=50"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # Each is for one kind of GPU.

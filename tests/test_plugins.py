@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from maxtext import export, launch, optimizers, plan, registry
 from maxtext.configs import parcel
@@ -116,6 +117,8 @@ def test_a_run_resumes_with_its_plug_ins_and_its_checkpoint_never_imports_them(t
             train(tmp_path, **more)
     with pytest.raises(InputError, match=f"No Hugging Face class computes C of the plug-in {mixer}"):
         export.main([None, tmp_path / "run", tmp_path / "hf"])
+    export.main([None, tmp_path / "run", tmp_path / "plain", "--plain"])
+    assert load_file(*(tmp_path / "plain").glob("*.safetensors"))["layers.short_convolution.taps"].shape == (1, 3, 32)
     assert not mark.exists()
 
 

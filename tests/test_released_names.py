@@ -20,11 +20,12 @@ for line in (GOLDENS / "released_names.txt").read_text().split():
 
 def check_arguments(thing, released):
     now = inspect.signature(thing).parameters
-    plain = [name for name in released if name[0] != "*"]
-    assert list(now)[: len(released)] == [name.strip("*=") for name in released]
+    names = [name.strip("*=") for name in released]
+    in_order = [name.strip("*=") for name in released if not name.startswith("**")]
+    assert list(now)[: len(in_order)] == in_order and set(names) <= set(now)
     for name, parameter in now.items():
         optional = parameter.default is not Parameter.empty or "VAR" in parameter.kind.name
-        assert optional or name in plain, name
+        assert optional or name in released, name
 
 
 @pytest.mark.parametrize("module", RELEASED)

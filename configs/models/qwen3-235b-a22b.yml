@@ -10,6 +10,7 @@ num_experts: 128
 num_experts_per_tok: 8
 base_moe_mlp_dim: 1536
 norm_topk_prob: true
+load_balance_loss_weight: 0.001
 mlp_activations: [silu, linear]
 logits_via_embedding: false
 normalization_layer_epsilon: 1.0e-6

@@ -1,7 +1,6 @@
 # Arcee's Trinity Large: 13B of 400B parameters are active
-planning_only: its full-attention layers have no RoPE, and its router bias and initial norms follow rules of their own
 stated_active_parameters: 13e9
-decoder_block: qwen3_moe
+decoder_block: afmoe
 base_emb_dim: 3072
 base_num_decoder_layers: 60
 base_num_query_heads: 48
@@ -14,11 +13,8 @@ num_experts: 256
 num_experts_per_tok: 4
 base_moe_mlp_dim: 3072
 shared_experts: 1
-routed_score_func: sigmoid
-routed_bias: true
-attention_pattern: LLLG
+routed_scaling_factor: 2.448
 sliding_window_size: 4096
-use_qk_norm: true
-use_attention_gate: true
-use_post_attn_norm: true
-use_post_ffw_norm: true
+scale_embedding: true
+tokenizer_type: huggingface
+tokenizer_path: arcee-ai/Trinity-Large-Base

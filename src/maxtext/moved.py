@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
@@ -20,16 +20,17 @@ MODULES = {
 }
 # For each old module, its names by their new module.
 NAMES = {
+    "checkpoint.hf": {"checkpoint.hf_places": "tensor_grid their_order", "checkpoint.hf_files": "FLOAT_TYPES Tensor"},
     "checkpoint.store": {"checkpoint.restoring": "AVERAGED HISTORY by_name restore restore_weights stored_shapes"},
     "command": {"configs.outputs": "check_writable"},
-    "configs.huggingface": {"families.links": "ACTIVATIONS LAYER_TYPES ROPE_TYPES"},
+    "configs.huggingface": {"families.links": "ACTIVATIONS LAYER_TYPES", "families.ropes": "ROPE_TYPES"},
     "configs.schema": {"layers.mlp.keys": "Activation"},
     "configs.values": {"configs.fields": "NULLS"},
     "models.delta_attention": {"kernels.delta_rule": "FORGET"},
     "models.stages": {"models.scan": "nth"},
     "models.weights": {"layers.table": "TRUNCATED_STD matrix_init"},
     "specs.model": {"layers.attention.keys": "Llama3Scaling RopeSpec YarnScaling", "layers.experts.keys": "PoolSpec"},
-    "specs.names": {"families.tensors": "OWN_NAMES SYNONYMS own_name usual_name"},
+    "specs.names": {"families.tensors": "OWN_NAMES own_name"},
 }
 
 
@@ -45,13 +46,21 @@ def _inverse(name: str) -> dict[str, str]:
     return {ours: theirs for theirs, ours in reversed(_now(f"families.links:{name}").items())}
 
 
+def _synonyms() -> dict[str, str]:
+    return {own: usual for name in ("mixtral", "olmo3moe") for own, usual in dict(_families())[name].tensors.items()}
+
+
+def _usual_name(tensor: str) -> str:
+    return reduce(lambda name, pair: name.replace(*pair), _synonyms().items(), tensor)
+
+
 # Names that changed, and tables that now follow from others.
 DERIVED: dict[str, dict[str, Callable[[], Any]]] = {
     "checkpoint.hf_config": {
         "ACTIVATIONS": partial(_inverse, "ACTIVATIONS"),
         "LAYER_TYPES": partial(_inverse, "LAYER_TYPES"),
-        "DENSE": lambda: {name: family.class_name for name, family in _families() if not family.routed},
-        "ROUTED": lambda: {name: family.class_name for name, family in _families() if family.routed},
+        "DENSE": lambda: {name: family.class_name for name, family in _families() if family.routed is not True},
+        "ROUTED": lambda: {name: family.class_name for name, family in _families() if family.routed is not False},
     },
     "checkpoint.s3": {"MARKER": lambda: ".folder"},
     "configs.checks": {
@@ -60,6 +69,7 @@ DERIVED: dict[str, dict[str, Callable[[], Any]]] = {
         )
     },
     "configs.huggingface": {"FAMILIES": lambda: {name: (each.fixed, each.defaults) for name, each in _families()}},
+    "specs.names": {"SYNONYMS": _synonyms, "usual_name": lambda: _usual_name},
 }
 
 

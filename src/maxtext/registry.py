@@ -236,6 +236,7 @@ for _category, _name, _target in (
     ("feed_forward", "mlp", "layers.mlp.spec:MlpPart"),
     ("feed_forward", "moe", "layers.experts.spec:ExpertsPart"),
     ("router", "linear", "layers.experts.spec:LinearRouter"),
+    ("router", "normed", "layers.experts.spec:NormedRouter"),
     *(("optimizer", name, f"optimizers.{name}:build") for name in _OPTIMIZERS),
     *(("data_format", name, f"data.formats:open_{name}") for name in _FORMATS),
     ("metric_writer", "json_lines", "metrics.json_lines:json_lines"),

@@ -11,7 +11,7 @@ import tokenizers
 from safetensors.numpy import load_file
 
 from maxtext import export
-from maxtext.checkpoint import hf_config, hf_tokenizer, manifest, shards
+from maxtext.checkpoint import hf_config, manifest, shards
 from maxtext.checkpoint.store import Store
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError
@@ -19,6 +19,8 @@ from maxtext.trainers.pre_train.start import load_params
 from tests.utils.test_helpers import GOLDENS, arguments, program, tiny_config
 
 FOLDED = {"fold_query_scale": True, "scale_embedding": False, "norm_gain_offset": 0, "normalize_embedding_logits": True}
+OLMO3_YARN = {"decoder_block": "olmo3", "use_qk_norm": True, "rope_type": "yarn", "attention_pattern": "LG"}
+OLMO3_YARN |= {"sliding_window_size": 4}
 # Fields that change no logit.
 IGNORED = {"max_position_embeddings", "pad_token_id", "eos_token_id", "use_cache"}
 
@@ -108,13 +110,9 @@ def test_a_hugging_face_tokenizer_is_copied_and_can_move(run, tiny, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "name"), [("sentencepiece", "tokenizer.model"), ("tiktoken", "tokenizer.tiktoken")])
-def test_other_tokenizers_are_copied_and_found_again(kind, name, tmp_path, capsys):
-    (tmp_path / "file").write_bytes(b"pieces")
-    config = tiny_config(tokenizer_type=kind, tokenizer_path=tmp_path / "file")
-    assert hf_tokenizer.files(config, hf_tokenizer.Specials()) == {name: b"pieces"}
-    assert ("not converted" in capsys.readouterr().err) == (kind == "tiktoken")
-    (tmp_path / "file").rename(tmp_path / name)
-    (tmp_path / "config.json").write_text(json.dumps(hf_config.describe(config).fields))
+def test_a_folder_with_only_another_kind_of_tokenizer_has_that(kind, name, tmp_path):
+    (tmp_path / name).write_bytes(b"pieces")
+    (tmp_path / "config.json").write_text(json.dumps(hf_config.describe(tiny_config()).fields))
     again = initialize([None, f"model_name={tmp_path}"])
     assert (again.tokenizer_type, again.tokenizer_path) == (kind, str(tmp_path / name))
 
@@ -134,6 +132,8 @@ def test_a_preset_has_its_publishers_class(preset, name):
         ({"mlp_activations": "[relu]"}, r"LlamaForCausalLM, cannot have mlp_activations=\[relu\]\."),
         ({"attention_pattern": "LG", "sliding_window_size": 4}, "cannot have attention_pattern=LG"),
         ({"rope_type": "nope"}, "cannot have rope_type=nope"),
+        ({"use_attention_gate": True}, "cannot have use_attention_gate=true. --plain"),
+        (OLMO3_YARN | {"rope_truncate": False}, "Olmo3ForCausalLM, cannot have rope_truncate=false"),
         ({"final_logits_soft_cap": 3}, "cannot have final_logits_soft_cap=3"),
         ({"num_experts": 4, "routed_bias": True}, "MixtralForCausalLM, cannot have routed_bias=true"),
         ({"decoder_block": "olmoe3", "num_experts": 4, "routed_scaling_factor": 2.5}, "routed_scaling_factor=2.5"),

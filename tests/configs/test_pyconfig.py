@@ -166,7 +166,7 @@ def test_a_token_is_not_repeated_in_the_message():
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "model_type=gpt2"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"model_type": "mistral", "attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type=dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -147,6 +147,33 @@ def test_ranges_of_keys_are_the_mask_in_whole_rows_and_by_block(
 
 
 @pytest.mark.cpu_only
+@pytest.mark.parametrize("name", ["dot_product", "blocked", "splash", "tokamax"])
+def test_a_sink_takes_its_share_of_the_softmax_and_has_its_gradient(name, request):
+    config = tiny_config(max_target_length=40)
+    kernel = {"dot_product": dot_product, "blocked": blocked_attention.blocked}.get(name)
+    kernel = kernel or partial(splash, tiles=tune(config, model_spec(config), "tpu").splash, interpret=True)
+    kernel = request.getfixturevalue("tokamax_in_xla").attention if name == "tokamax" else kernel
+    *arrays, segments = operands(40, packed=True)
+
+    def defined(query, key, value, segments, window, cap, sinks):
+        key, value = jnp.repeat(key, 2, 2), jnp.repeat(value, 2, 2)
+        back = np.arange(40)[:, None] - np.arange(40)
+        seen = (back >= 0) & (back < window) & (segments[:, :, None] == segments[:, None])
+        weights = jnp.exp(jnp.einsum("rqhd,rkhd->rhqk", query, key)) * seen[:, None]
+        return jnp.einsum("rhqk,rkhd->rqhd", weights / (weights.sum(3) + jnp.exp(sinks)[:, None])[..., None], value)
+
+    def results(kernel):
+        def run(*inputs):
+            output, pull_back = jax.vjp(lambda *x: kernel(*x[:3], segments, 9, None, sinks=x[3]), *inputs)
+            return output, *pull_back(jnp.cos(output))
+
+        return jax.jit(run)(*arrays, jnp.array([-2.0, 0, 5, 20]))
+
+    for ours, wanted in zip(results(kernel), results(defined), strict=True):
+        np.testing.assert_allclose(ours, wanted, atol=2e-5 * np.abs(wanted).max())
+
+
+@pytest.mark.cpu_only
 def test_queries_may_stand_anywhere_in_the_row_and_meet_only_the_blocks_they_see(tokamax_in_xla, monkeypatch):
     places, blocks, gradients = np.r_[16:32, 80:96], [], tokamax_in_xla._gradients
     monkeypatch.setattr(tokamax_in_xla, "WHOLE_BACKWARD_UP_TO", 0)

@@ -112,5 +112,5 @@ def test_a_chip_of_ones_own(tmp_path):
 def test_train_refuses_a_model_that_is_only_for_planning():
     from maxtext.trainers.pre_train.train import main as train
 
-    with pytest.raises(InputError, match="trinity-large cannot be trained faithfully"):
-        train([None, "model_name=trinity-large"])
+    with pytest.raises(InputError, match="cannot be trained faithfully here: its norms differ"):
+        train([None, "planning_only=its norms differ"])

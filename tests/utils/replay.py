@@ -10,9 +10,8 @@ import sys
 from pathlib import Path
 
 from maxtext.configs.pyconfig import initialize
-from maxtext.families.tensors import usual_name
 from maxtext.specs.model import model_spec
-from maxtext.specs.names import weight_names
+from maxtext.specs.names import usual_name, weight_names
 
 
 def settings(case):

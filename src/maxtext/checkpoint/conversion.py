@@ -20,9 +20,10 @@ class Affine(NamedTuple):
 
 def architecture(spec: ModelSpec) -> ModelSpec:
     """The spec without what two models may differ in and still share weights."""
+    fixed = spec.qk_norm == "rotated" or spec.attention_options.clip  # No weight can then take the scale of queries.
     return replace(
         spec,
-        scales=Scales(1, 1, 1, 0),
+        scales=Scales(spec.scales.query if fixed else 1, 1, 1, 0),
         routing=RoutingSpec(),
         folded_query_scale=1,
         init_std=None,
@@ -41,7 +42,8 @@ def conversions(source: ModelSpec, target: ModelSpec) -> dict[str, Affine]:
     times = defaultdict(lambda: 1.0, embedding=embedding)
     # A factor on queries or logits goes into the last weight before them that is free to take it.
     for stack in STACKS:
-        times[f"layers.{stack}.{'query_norm.scale' if target.qk_norm else 'query.kernel'}"] = old.query / new.query
+        for weight in ["query_norm.scale"] if target.qk_norm else ["query.kernel", "query.bias"]:
+            times[f"layers.{stack}.{weight}"] = old.query / new.query
     times["final_norm.scale"] = old.logits / new.logits / (embedding if target.tied else 1)
     return {
         name: Affine(times[name], old.gain_offset * times[name] - new.gain_offset if name.endswith(".scale") else 0.0)

@@ -1,111 +1,147 @@
 """Reads Hugging Face safetensors. Each device's part of a weight comes straight from the files."""
 
-from contextlib import ExitStack, suppress
+import re
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from maxtext.checkpoint.conversion import Affine, conversions
-from maxtext.configs import hub
-from maxtext.errors import InputError, accessing, brief
-from maxtext.families.tensors import usual_name
+from maxtext.checkpoint.hf_files import FLOAT_TYPES, Mxfp4, Tensor, stored_tensors
+from maxtext.checkpoint.hf_places import FUSED, Place, places_of, plain_place
+from maxtext.configs import huggingface
+from maxtext.errors import InputError, brief, note
+from maxtext.families.catalogue import FAMILIES
+from maxtext.families.tensors import own_name
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.names import weight_names
 
-FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-
-
-class Tensor(NamedTuple):
-    file: Path
-    name: str
+TABLES = ("embedding", "head")  # [vocab, emb]
+ROWS_AT_ONCE = 4096
+Stored = dict[str, Tensor | Mxfp4]
 
 
 def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, jax.Array]:
     """The weights at `source`, in our parametrisation, with the types and shardings of `shapes`."""
-    stored, changes = _stored_tensors(source), conversions(theirs, ours)
-    grids = {name: tensor_grid(name, names.huggingface, ours) for name, names in weight_names(ours).items()}
-    with ExitStack() as stack:
-        files = {
-            path: stack.enter_context(safe_open(path, "numpy")) for path in {each.file for each in stored.values()}
-        }
-        tensors = {name: files[each.file].get_slice(each.name) for name, each in stored.items()}
-        for name, grid in grids.items():
-            for tensor in grid.flat:
-                _check(source, tensors, tensor, their_order(name, shapes[name].shape[grid.ndim :]))
-    # Old files store RoPE's frequencies, and some store a tied output matrix twice.
-    spare = {tensor for tensor in stored if tensor.endswith("inv_freq") or (theirs.tied and tensor == "lm_head.weight")}
-    if unused := sorted(set(stored).difference(spare, *(grid.flat for grid in grids.values()))):
-        raise InputError(f"{source} has tensors that this model lacks: {brief(', '.join(unused))}. Check model_name.")
-    return {
-        name: jax.make_array_from_callback(
-            shape.shape, shape.sharding, partial(_part, stored, name, grids[name], changes[name], shape.dtype)
-        )
-        for name, shape in shapes.items()
+    stored, whole = stored_tensors(source), huggingface.fields_of(source)
+    fields = huggingface.text_model(whole)
+    grids = {
+        name: _found(stored, name, names.huggingface or name, ours, fields["model_type"])
+        for name, names in weight_names(ours).items()
     }
+    if theirs.tied and ours.tied and "lm_head.weight" in stored:
+        _check_tied(source, stored.pop("lm_head.weight"), stored.get("model.embed_tokens.weight"))
+    # Old files store RoPE's frequencies.
+    stored = {name: tensor for name, tensor in stored.items() if not name.endswith("inv_freq")}
+    if fields is not whole:
+        _leave_out(stored, r"(?!model\.(layers|embed_tokens|norm)\.|lm_head\.)", "of the vision tower and other inputs")
+    if fields.get("num_nextn_predict_layers"):
+        extra = range(len(theirs.layers), len(theirs.layers) + min(fields["num_nextn_predict_layers"], 99))
+        _leave_out(stored, rf"model\.layers\.({'|'.join(map(str, extra))})\.", "for multi-token prediction")
+    return _arrays(source, stored, grids, theirs, ours, shapes)
 
 
-def tensor_grid(name: str, template: str, model: ModelSpec) -> np.ndarray:
-    """The names of the tensors that our weight stacks: one, one a layer, or one a layer and expert."""
-    if "{layer}" not in template:
-        return np.array(template)
-    layers = model.owners[name.split(".")[1]]
-    if "{expert}" in template and model.moe:
-        return np.array([[template.format(layer=n, expert=e) for e in range(model.moe.experts)] for n in layers])
-    return np.array([template.format(layer=layer) for layer in layers])
+def load_plain(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, jax.Array]:
+    """The same for what `export --plain` wrote."""
+    return _arrays(source, stored_tensors(source), {name: plain_place(name) for name in shapes}, theirs, ours, shapes)
 
 
-def their_order(name: str, per_dimension: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Our shape or index of one tensor as theirs, in which projections are [out, in]."""
-    return per_dimension[::-1] if name.endswith("kernel") else per_dimension
+def _found(stored: Stored, name: str, template: str, model: ModelSpec, model_type: str) -> np.ndarray:
+    """The places in the class's own form, unless the files have another that transformers reads too."""
+    fused = FAMILIES[model_type].fused
+    forms = [(own_name(template, model_type), fused), (template, fused)]
+    forms += [] if fused else [(own, FUSED[0]) for own, _ in forms]
+    grids = [places_of(name, own, model, how) for own, how in dict.fromkeys(forms)]
+    return next((grid for grid in grids if grid.flat[0].tensor in stored), grids[0])
 
 
-def _part(stored: dict[str, Tensor], name: str, grid: np.ndarray, change: Affine, dtype: Any, index: Any) -> np.ndarray:
-    def read(tensor: Tensor) -> np.ndarray:
-        with safe_open(tensor.file, "numpy") as file:
-            part = file.get_slice(tensor.name)[their_order(name, index[grid.ndim :])].astype(np.float32)
-        return change(part.T if name.endswith("kernel") else part).astype(dtype, copy=False)
+def _arrays(
+    source: str,
+    stored: Stored,
+    grids: dict[str, np.ndarray],
+    theirs: ModelSpec,
+    ours: ModelSpec,
+    shapes: dict[str, Any],
+) -> dict[str, jax.Array]:
+    vocab, changes = min(theirs.vocab_size, ours.vocab_size), conversions(theirs, ours)
+    sides = {
+        name: (vocab, ours.emb_dim) if name in TABLES else shapes[name].shape[grid.ndim :]
+        for name, grid in grids.items()
+    }
+    for name, grid in grids.items():
+        for place in grid.flat:
+            _check(source, stored, place.tensor, place.shape(sides[name]))
+    if unused := sorted(stored.keys() - {place.tensor for grid in grids.values() for place in grid.flat}):
+        raise InputError(f"{source} has tensors that this model lacks: {brief(', '.join(unused))}. Check model_name.")
+    if vocab < ours.vocab_size:
+        note(f"the vocabulary grows from {vocab} to {ours.vocab_size}. Each new row starts as the mean of the others")
+
+    def array(name: str, shape: Any) -> jax.Array:
+        read: Any = partial(_part, stored, grids[name], sides[name])
+        if name in TABLES and vocab < ours.vocab_size:
+            read = partial(_grown, stored[grids[name].item().tensor], ours.vocab_size)
+        return jax.make_array_from_callback(
+            shape.shape, shape.sharding, partial(_converted, read, changes[name], shape.dtype)
+        )
+
+    return {name: array(name, shape) for name, shape in shapes.items()}
+
+
+def _converted(read: Any, change: Affine, dtype: Any, index: Any) -> np.ndarray:
+    return read(index, lambda part: change(part.astype(np.float32)).astype(dtype, copy=False))
+
+
+def _part(stored: Stored, grid: np.ndarray, sides: tuple[int, ...], index: Any, convert: Any) -> np.ndarray:
+    def read(place: Place) -> np.ndarray:
+        part = stored[place.tensor].read(place.index(index[grid.ndim :], sides))
+        return convert(part.T if place.transposed else part)
 
     wanted = grid[(*index[: grid.ndim], ...)]
-    parts = np.stack([read(stored[tensor]) for tensor in wanted.flat])
+    parts = np.stack([read(place) for place in wanted.flat])
     return parts.reshape(*wanted.shape, *parts.shape[1:])
 
 
-def _check(source: str, tensors: dict[str, Any], name: str, shape: tuple[int, ...]) -> None:
-    if name not in tensors:
-        raise InputError(f"{source} lacks the tensor {name}. Check model_name, and that the folder is complete.")
-    dtype, found = tensors[name].get_dtype(), tuple(tensors[name].get_shape())
-    if found != shape or dtype not in FLOAT_TYPES:
+def _grown(table: Tensor | Mxfp4, vocab: int, index: Any, convert: Any) -> np.ndarray:
+    """With the mean as its logit, a new token takes little probability from the others."""
+    (start, stop, _), columns = index[0].indices(vocab), slice(*index[1].indices(table.shape[1]))
+    end, mean = min(stop, table.shape[0]), _mean_row(table)[columns]
+    old = [table.read((slice(start, end), columns))] if start < end else []
+    return convert(np.concatenate([*old, np.tile(mean, (stop - max(start, end), 1))], dtype=np.float32))
+
+
+def _runs_of_rows(table: Any) -> Iterator[np.ndarray]:
+    for start in range(0, table.shape[0], ROWS_AT_ONCE):
+        yield table.read((slice(start, min(start + ROWS_AT_ONCE, table.shape[0])),)).astype(np.float32)
+
+
+def _mean_row(table: Tensor | Mxfp4) -> np.ndarray:
+    return np.sum([rows.sum(0, np.float64) for rows in _runs_of_rows(table)], 0) / table.shape[0]
+
+
+def _check_tied(source: str, head: Any, embedding: Any) -> None:
+    """Some files store a tied matrix twice."""
+    alike = embedding and head.shape == embedding.shape
+    if embedding and not (alike and all(map(np.array_equal, _runs_of_rows(head), _runs_of_rows(embedding)))):
         raise InputError(
-            f"{name} of {source} is {dtype} {found}, where this model needs floats {shape}. "
-            f"Set model_name={source}, without overriding its sizes."
+            f"{source} has tie_word_embeddings=true, and an lm_head.weight that is not its embedding. Set "
+            "tie_word_embeddings to false in its config.json, or remove that tensor."
         )
 
 
-def _shards(source: str) -> list[str]:
-    with suppress(InputError):  # Offline or through a mirror, a file that does not exist is a failure to fetch.
-        if hub.locate(source, "model.safetensors"):
-            return ["model.safetensors"]
-    index = hub.locate(source, "model.safetensors.index.json")
-    shards = hub.read_json(index).get("weight_map") if index else {"": "model.safetensors"}
-    if not isinstance(shards, dict):
-        raise InputError(f"{index} has no weight_map from tensors to files. Fetch it again.")
-    return sorted(set(map(str, shards.values())))
+def _leave_out(stored: Stored, pattern: str, purpose: str) -> None:
+    if names := [name for name in stored if re.match(pattern, name)]:
+        note(f"{len(names)} tensor(s) {purpose} are left out, such as {names[0]}")
+    for name in names:
+        del stored[name]
 
 
-def _stored_tensors(source: str) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for shard in _shards(source):
-        path = hub.locate(source, shard)
-        if path is None:
-            raise InputError(f"{source} lacks {shard}. Weights are read from safetensors files only.")
-        try:
-            with accessing(path), safe_open(path, "numpy") as file:
-                names = file.keys()
-                tensors |= {usual_name(name): Tensor(path, name) for name in names}
-        except SafetensorError as error:
-            raise InputError(f"{path} is not a whole safetensors file ({brief(error)}). Fetch it again.") from error
-    return tensors
+def _check(source: str, stored: Stored, name: str, shape: tuple[int, ...]) -> None:
+    if name not in stored:
+        raise InputError(f"{source} lacks the tensor {name}. Check model_name, and that the folder is complete.")
+    if stored[name].shape != shape or stored[name].dtype not in FLOAT_TYPES:
+        raise InputError(
+            f"{name} of {source} is {stored[name].dtype} {stored[name].shape}, where this model needs floats {shape}. "
+            f"Set model_name={source}, without overriding its sizes."
+        )

@@ -2,14 +2,20 @@
 
 from typing import Any, NamedTuple
 
+import yaml
+
 from maxtext.checkpoint.conversion import architecture
 from maxtext.configs import huggingface, pyconfig
 from maxtext.configs.files import Setting
-from maxtext.configs.schema import Architecture, Config
+from maxtext.configs.schema import Architecture, Config, Routing
 from maxtext.errors import InputError
 from maxtext.families.catalogue import FAMILIES
 from maxtext.families.mapping import Fields
 from maxtext.specs.model import ModelSpec, model_spec
+
+PLAIN_CONFIG = "maxtext.yml"
+OF_THE_FILES = ("quantization_config", "auto_map", "_name_or_path")  # They were true of the source's files only.
+KEPT = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "router_aux_loss_coef", "output_router_logits")
 
 
 class Description(NamedTuple):
@@ -19,39 +25,83 @@ class Description(NamedTuple):
 
 def describe(config: Config) -> Description:
     """The class of `decoder_block` if it fits, and otherwise the first that does."""
-    spec, misfits = model_spec(config), []
-    names = [name for name, family in FAMILIES.items() if family.routed == bool(spec.moe)]
-    for name in sorted(names, key=lambda name: FAMILIES[name].fixed["decoder_block"] != config.decoder_block.lower()):
+    spec, misfits = model_spec(config), {}
+
+    def is_own(name: str) -> bool:
+        return FAMILIES[name].fixed["decoder_block"] == config.decoder_block.lower()
+
+    names = [name for name, family in FAMILIES.items() if family.routed in (None, bool(spec.moe))]
+    for name in sorted(
+        (name for name in names if is_own(name) or FAMILIES[name].offered(spec)), key=is_own, reverse=True
+    ):
         family = FAMILIES[name]
         fields = {"architectures": [f"{family.class_name}ForCausalLM"], "model_type": name} | family.write(config, spec)
-        given = {key: Setting(value, "exported") for key, value in huggingface.translate(fields).items()}
-        theirs, _ = pyconfig.resolve(given)
+        if not (theirs := _read_back(fields)):
+            continue
         keys = [] if architecture(model_spec(theirs)) == architecture(spec) else _misfit(config, theirs)
         if family.heads_divide_width and spec.emb_dim % spec.query_heads:
             keys.append(f"a base_emb_dim that is no multiple of base_num_query_heads={config.base_num_query_heads}")
+        if family.heads_fill_width and spec.emb_dim != spec.query_heads * spec.head_dim:
+            keys.append("a base_emb_dim other than base_num_query_heads x head_dim")
         if not keys:
             return Description(fields, model_spec(theirs))
-        misfits.append((fields["architectures"][0], keys))
-    name, keys = min(misfits, key=lambda misfit: len(misfit[1]))
+        misfits[name] = keys
+    name = min(misfits, key=lambda name: (len(misfits[name]), name != config.decoder_block.lower()))
     raise InputError(
-        f"No Hugging Face class computes this model. The nearest, {name}, cannot have {', '.join(keys)}. "
-        "Only a model that is trained without that can be exported."
+        f"No Hugging Face class computes this model. The nearest, {FAMILIES[name].class_name}ForCausalLM, "
+        f"cannot have {', '.join(misfits[name])}. --plain writes its weights under our own names."
     )
+
+
+def as_it_came(config: Config, source: Fields) -> Description:
+    """For a model that began as the config.json `source`: that file if it still fits, or else what survives of it."""
+    own, source = describe(config), huggingface.text_model(source)
+    longest = max(own.fields["max_position_embeddings"], source.get("max_position_embeddings") or 0)
+    theirs = _read_back(source) if source.get("model_type") == own.fields["model_type"] else None
+    fits = theirs and architecture(model_spec(theirs)) == architecture(own.spec)
+    if theirs and fits and config.max_target_length <= (source.get("max_position_embeddings") or longest):
+        fields = {name: value for name, value in source.items() if name not in OF_THE_FILES}
+        stays = ("architectures", "num_nextn_predict_layers")  # That layer was left out.
+        return Description(
+            fields | {name: own.fields[name] for name in stays if name in own.fields}, model_spec(theirs)
+        )
+    kept = {name: source[name] for name in KEPT if name in source}
+    return own._replace(fields=own.fields | kept | {"max_position_embeddings": longest})
+
+
+def plain(config: Config, plugins: list[str]) -> str:
+    """The text of a config file that builds this model, with its parametrisation."""
+    keys = {*Architecture.model_fields, *Routing.model_fields, "fold_query_scale", "plugin_options"}
+    settings = config.model_dump(mode="json", include=keys)
+    needs = f"# It needs plugins=[{','.join(plugins)}].\n" if plugins else ""
+    return needs + yaml.safe_dump(settings, default_flow_style=None)
+
+
+def _read_back(fields: Fields) -> Config | None:
+    """None if they make no model here."""
+    try:
+        return pyconfig.resolve(
+            {key: Setting(value, "exported") for key, value in huggingface.translate(fields).items()}
+        )[0]
+    except (InputError, KeyError):
+        return None
 
 
 def _misfit(ours: Config, theirs: Config) -> list[str]:
     """Our settings that the class has otherwise, of those that matter to this model."""
 
-    def matters(key: str) -> bool:
-        changed = ours.model_copy(update={key: getattr(theirs, key)})
-        return architecture(model_spec(changed)) != architecture(model_spec(ours))
+    def matters(key: str, one: Config, other: Config) -> bool:
+        changed = one.model_copy(update={key: getattr(other, key)})
+        return architecture(model_spec(changed)) != architecture(model_spec(one))
 
     sizes = ("base_", "global_parameter_scale", "sliding_window_size")  # These fit whenever the rest does.
-    keys = [key for key in Architecture.model_fields if not key.startswith(sizes) and matters(key)]
+    differ = [key for key in Architecture.model_fields if getattr(ours, key) != getattr(theirs, key)]
+    keys = [key for key in differ if not key.startswith(sizes) and matters(key, ours, theirs)]
+    keys = [key for key in keys if matters(key, theirs, ours)] or keys  # The others say the same in another way.
     return [f"{key}={_typed(getattr(ours, key))}" for key in keys or ["decoder_block"]]
 
 
 def _typed(value: Any) -> str:
     if isinstance(value, tuple):
-        return f"[{','.join(value)}]"
+        return f"[{','.join(map(str, value))}]"
     return "auto" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -11,9 +11,9 @@ from maxtext.configs import hub
 from maxtext.configs.files import user_path
 from maxtext.configs.huggingface import TOKENIZER_FILES
 from maxtext.configs.schema import Tokenization
-from maxtext.errors import InputError, accessing, note
+from maxtext.errors import InputError, accessing
 
-COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
 BYTES_SPECIALS = {256: "<|begin_of_text|>", 257: "<|end_of_text|>"}
 
 
@@ -23,15 +23,15 @@ class Specials(NamedTuple):
     adds_bos: bool = False
 
 
-def files(config: Tokenization, specials: Specials) -> dict[str, bytes]:
-    """By name."""
+def files(config: Tokenization, specials: Specials, converted: tokenizers.Tokenizer | None = None) -> dict[str, bytes]:
+    """By name. `converted` is a SentencePiece or tiktoken one in Hugging Face's form."""
     if config.tokenizer_type in TOKENIZER_FILES:
-        name = TOKENIZER_FILES[config.tokenizer_type]
-        found = {name: _read(user_path(config.tokenizer_path))}
-        if config.tokenizer_type == "tiktoken":
-            note(f"the tiktoken file is copied as {name}. It is not converted, so transformers does not load it")
-        return found
-    found = {"tokenizer.json": _bytes(config, specials)} if config.tokenizer_type == "bytes" else _copied(config)
+        found = {TOKENIZER_FILES[config.tokenizer_type]: _read(user_path(config.tokenizer_path))}
+        if converted is None:
+            return found
+        found["tokenizer.json"] = _with_bos(converted, specials)
+    else:
+        found = {"tokenizer.json": _bytes(config, specials)} if config.tokenizer_type == "bytes" else copied(config)
     return {"tokenizer_config.json": _settings(found["tokenizer.json"], specials)} | found
 
 
@@ -40,7 +40,7 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
 
 
-def _copied(config: Tokenization) -> dict[str, bytes]:
+def copied(config: Tokenization) -> dict[str, bytes]:
     main, source = hub.tokenizer_file(config.tokenizer_path)
     found = {"tokenizer.json": _read(main)}
     for name in COMPANIONS:
@@ -60,15 +60,24 @@ def _settings(definition: bytes, specials: Specials) -> bytes:
     return json.dumps(settings, indent=2).encode()
 
 
-def _bytes(config: Tokenization, specials: Specials) -> bytes:
-    """Token n is byte n. The format spells a byte as itself if it is printable, and the others from U+0100 on."""
+def byte_spellings() -> list[str]:
+    """The format spells a byte as itself if it is printable, and the others from U+0100 on."""
     alphabet, others = set(tokenizers.pre_tokenizers.ByteLevel.alphabet()), map(chr, range(256, 512))
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(others): byte for byte in range(256)}
+    return [chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256)]
+
+
+def _bytes(config: Tokenization, specials: Specials) -> bytes:
+    """Token n is byte n."""
+    vocabulary = {spelling: byte for byte, spelling in enumerate(byte_spellings())}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     end = min(max(specials.bos or 0, specials.eos or 0, *BYTES_SPECIALS) + 1, config.vocab_size)
     tokenizer.add_special_tokens([BYTES_SPECIALS.get(token, f"<|reserved_{token}|>") for token in range(256, end)])
+    return _with_bos(tokenizer, specials)
+
+
+def _with_bos(tokenizer: tokenizers.Tokenizer, specials: Specials) -> bytes:
     if specials.adds_bos and specials.bos is not None:
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             single="bos $A",

@@ -15,11 +15,12 @@ import numpy as np
 from maxtext.checkpoint import checksums, manifest
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.checkpoint.conversion import Affine, conversions
-from maxtext.checkpoint.hf import tensor_grid, their_order
 from maxtext.checkpoint.hf_config import Description
+from maxtext.checkpoint.hf_places import places_of, plain_place
 from maxtext.checkpoint.restoring import weights_prefix
 from maxtext.checkpoint.shards import Shards
 from maxtext.errors import InputError
+from maxtext.families.catalogue import FAMILIES
 from maxtext.families.tensors import own_name
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.names import weight_names
@@ -30,23 +31,40 @@ Index = tuple[Any, ...]  # Slices.
 def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype: str, shard_bytes: int) -> Shards:
     """The weights of the step folder `path` that `store.restore_weights` gives, in their parametrisation."""
     arrays, changes = Arrays(path, manifest.checksums(path)), conversions(ours, theirs.spec)
-    prefix, family = weights_prefix(arrays), theirs.fields["model_type"]
-    grids = {name: tensor_grid(name, own_name(x.huggingface, family), ours) for name, x in weight_names(ours).items()}
+    family, names = theirs.fields["model_type"], weight_names(ours)
+    templates = {name: own_name(each.huggingface, family) for name, each in names.items()}
+    grids = {name: places_of(name, templates[name], ours, FAMILIES[family].fused) for name in names}
+    return _copy(arrays, grids, changes, folder, dtype, shard_bytes)
+
+
+def write_plain(path: Path, folder: Path, dtype: str, shard_bytes: int) -> Shards:
+    """The same under our own names, and as they are. It needs no model, and so no plug-in."""
+    arrays = Arrays(path, manifest.checksums(path))
+    prefix = weights_prefix(arrays)
+    names = [name.removeprefix(prefix) for name in sorted(arrays.names) if name.startswith(prefix)]
+    grids = {name: plain_place(name) for name in names}
+    return _copy(arrays, grids, dict.fromkeys(names, Affine()), folder, dtype, shard_bytes)
+
+
+def _copy(
+    arrays: Arrays, grids: dict[str, np.ndarray], changes: dict[str, Affine], folder: Path, dtype: str, shard_bytes: int
+) -> Shards:
+    prefix = weights_prefix(arrays)
     stores = {name: _open(arrays, prefix + name, grid) for name, grid in grids.items()}
     shapes = {
-        str(tensor): their_order(name, stores[name].shape[grid.ndim :])
+        place.tensor: place.shape(stores[name].shape[grid.ndim :])
         for name, grid in grids.items()
-        for tensor in grid.flat
+        for place in grid.flat
     }
     shards = Shards(
         folder, dict(sorted(shapes.items(), key=lambda item: _by_layer(item[0]))), np.dtype(dtype), shard_bytes
     )
     for name, store in stores.items():
         total = 0
-        for index in _blocks(name, store, grids[name].ndim, shard_bytes // 4):  # Reading and converting make copies.
+        for index in _blocks(grids[name], store, shard_bytes // 4):  # Reading and converting make copies.
             (block,) = arrays.read(store[index])
             total += checksums.of_block(block, [part.start for part in index], store.shape)
-            _deal(shards, name, grids[name], index, block, changes[name])
+            _deal(shards, grids[name], store.shape, index, block, changes[name])
             del block
         arrays.verify(prefix + name, total % checksums.MODULUS)
     shards.sync()
@@ -64,10 +82,10 @@ def _by_layer(tensor: str) -> list[str]:
     return [part.zfill(9) for part in re.split(r"(\d+)", tensor)]
 
 
-def _blocks(name: str, store: Any, stacked: int, budget: int) -> Iterator[Index]:
+def _blocks(grid: np.ndarray, store: Any, budget: int) -> Iterator[Index]:
     """Whole chunks, joined up to `budget` bytes: first along the axes that are contiguous in the files."""
-    sides = list(store.chunk_layout.read_chunk.shape)
-    for axis in reversed([*range(stacked), *their_order(name, tuple(range(stacked, store.ndim)))]):
+    sides, stacked, place = list(store.chunk_layout.read_chunk.shape), grid.ndim, grid.flat[0]
+    for axis in reversed([*range(stacked), *place.ordered(tuple(range(stacked, store.ndim)))]):
         times = max(budget // (math.prod(sides) * store.dtype.numpy_dtype.itemsize), 1)
         sides[axis] = min(sides[axis] * times, store.shape[axis])
     cuts = (
@@ -77,11 +95,15 @@ def _blocks(name: str, store: Any, stacked: int, budget: int) -> Iterator[Index]
     return itertools.product(*cuts)
 
 
-def _deal(shards: Shards, name: str, grid: np.ndarray, index: Index, block: np.ndarray, change: Affine) -> None:
-    for at, tensor in np.ndenumerate(grid[(*index[: grid.ndim], ...)]):
+def _deal(
+    shards: Shards, grid: np.ndarray, shape: tuple[int, ...], index: Index, block: np.ndarray, change: Affine
+) -> None:
+    for at, place in np.ndenumerate(grid[(*index[: grid.ndim], ...)]):
         part = block[at] if change == Affine() else change(block[at].astype(np.float32, copy=False))
         with np.errstate(over="ignore"):
             part = part.astype(shards.dtype, copy=False)
         if shards.dtype == np.float16 and np.isinf(part).any():
-            raise InputError(f"{tensor} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
-        shards.write(tensor, their_order(name, index[grid.ndim :]), part.T if name.endswith("kernel") else part)
+            raise InputError(f"{place.tensor} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
+        shards.write(
+            place.tensor, place.index(index[grid.ndim :], shape[grid.ndim :]), part.T if place.transposed else part
+        )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maxtext import registry, storage
+from maxtext.checkpoint.origin import FOLDER, Files
 from maxtext.checkpoint.steps import whole_steps
 from maxtext.configs import plugged
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing
@@ -17,10 +18,11 @@ FORMAT_VERSION = 2  # Version 1 has no checksums, and is otherwise the same.
 MANIFEST, CURSOR = "manifest/metadata", "iter/metadata"
 
 
-def describe(config: Config, data: dict[str, Any], global_batch: int) -> dict[str, Any]:
+def describe(config: Config, data: dict[str, Any], global_batch: int, origin: Files | None = None) -> dict[str, Any]:
     """The manifest of a run's checkpoints. `data` is the identity of its training stream."""
     settings = config.model_dump(mode="json")
     described = {"format_version": FORMAT_VERSION, "settings": settings, "data": data, "global_batch": global_batch}
+    described["origin"] = {name: zlib.crc32(content) for name, content in (origin or {}).items()}
     return described | {"plugins": [kind.record for kind in plugged.in_use(config)]}
 
 
@@ -40,6 +42,15 @@ class Checkpoint:
     global_batch: int
     cursor_checksum: int | None = None
     plugins: list[dict[str, str]] = field(default_factory=list)  # The `Kind.record` of each that the run used.
+    origin_checksums: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def origin(self) -> Files:
+        files = {name: storage.read(self.path / FOLDER / name) or b"" for name in self.origin_checksums}
+        for name, content in files.items():
+            if zlib.crc32(content) != self.origin_checksums[name] or "/" in name:
+                raise Damaged(f"{self.path} is damaged: {FOLDER}/{name} is missing, cut short or changed.")
+        return files
 
     def check_plugins(self, *categories: str) -> None:
         """That the job has loaded those of the model, and of these categories. Notes those whose code has changed."""
@@ -80,7 +91,15 @@ def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
         settings = {key: value for key, value in dict(manifest["settings"]).items() if key in Config.model_fields}
         data, batch = dict(manifest["data"]), int(manifest["global_batch"])
         config = Config.model_validate(settings | {"plugins": plugins})
-        return Checkpoint(path, config, data, batch, manifest.get("cursor_checksum"), manifest.get("plugins", []))
+        return Checkpoint(
+            path,
+            config,
+            data,
+            batch,
+            manifest.get("cursor_checksum"),
+            manifest.get("plugins", []),
+            manifest.get("origin", {}),
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged: {MANIFEST} does not hold a run's settings.") from error
 

@@ -45,8 +45,16 @@ def _unless_late(event: Any, report: Any = sys.unraisablehook) -> None:
 class Store:
     """Writes the checkpoints of one run. Every host makes one, and calls `save` and `wait` at the same points."""
 
-    def __init__(self, folder: Path, config: Checkpointing, manifest: dict[str, Any], first: int | None = None) -> None:
-        """`first` is the step at which the run starts."""
+    def __init__(
+        self,
+        folder: Path,
+        config: Checkpointing,
+        manifest: dict[str, Any],
+        first: int | None = None,
+        files: dict[str, bytes] | None = None,
+    ) -> None:
+        """`first` is the step at which the run starts. Each checkpoint gets the `files`."""
+        self.files = files or {}
         self.folder, self.config, self.manifest, self.leads = folder, config, manifest, jax.process_index() == 0
         self.timeout = config.async_checkpointing_timeout_secs or TIMEOUT_SECONDS
         self.thread: threading.Thread | None = None
@@ -85,7 +93,7 @@ class Store:
         arrays = by_name(state) | {AVERAGED + name: x for name, x in (averaged or {}).items()}
         arrays = {name: x if isinstance(x, jax.Array) else jax.device_put(x) for name, x in arrays.items()}
         sums = {name: checksums.on_devices(array)[0] for name, array in arrays.items()}
-        files = {CURSOR: json.dumps(cursor).encode(), MANIFEST: sealed(self.manifest, sums, cursor)}
+        files = self.files | {CURSOR: json.dumps(cursor).encode(), MANIFEST: sealed(self.manifest, sums, cursor)}
         period = self.config.keep_checkpoint_period
         wait = wait or not self.config.async_checkpointing or bool(period and step % period == 0)
         draft, end = self._draft(step), time.monotonic() + storage.patience

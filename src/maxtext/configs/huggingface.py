@@ -4,12 +4,13 @@ from typing import Any
 
 from maxtext.configs import hub
 from maxtext.configs.files import Setting, Settings
-from maxtext.errors import InputError
+from maxtext.errors import InputError, note
 from maxtext.families import catalogue
 from maxtext.families.catalogue import NEUTRAL, UNSUPPORTED
 from maxtext.families.mapping import choose
 
 TOKENIZER_FILES = {"sentencepiece": "tokenizer.model", "tiktoken": "tokenizer.tiktoken"}
+OF_THE_WHOLE = ("tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def model_settings(source: str) -> Settings:
@@ -40,8 +41,38 @@ def _tokenizer(source: str) -> dict[str, Any]:
     return {"tokenizer_type": "huggingface", "tokenizer_path": source, "add_bos": None}
 
 
+def fields_of(source: str) -> dict[str, Any]:
+    """Those of a config.json that has been accepted."""
+    path = hub.locate(source, "config.json")
+    return hub.read_json(path) if path else {}
+
+
+def text_model(fields: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model's file has the text model's fields inside, and some of them beside."""
+    if not fields.get("text_config"):
+        return fields
+    beside = {name: fields[name] for name in OF_THE_WHOLE if fields.get(name) is not None}
+    text = {name: value for name, value in fields["text_config"].items() if value is not None or name not in beside}
+    return {"model_type": f"{fields['model_type']}_text"} | beside | text
+
+
 def translate(fields: dict[str, Any]) -> dict[str, Any]:
+    fields = text_model(fields)
     family = choose("model_type", fields["model_type"], catalogue.FAMILIES)
     for field in filter(fields.get, UNSUPPORTED):
         raise InputError(f"{field}={fields[field]} is not supported.")
+    if (method := (fields.get("quantization_config") or {"quant_method": "mxfp4"}).get("quant_method")) != "mxfp4":
+        raise InputError(f"quantization_config has {method}, and only mxfp4 is read. Use the unquantized model.")
     return NEUTRAL | family.read(fields)
+
+
+def announce(source: str, balance_weight: float) -> None:
+    """Says what the file has that a run of this model_name does not do."""
+    whole = fields_of(source)
+    if (fields := text_model(whole)) is not whole:
+        note(f"{source} is multimodal. Only its text model is built, and the vision tower is left out")
+    if fields.get("output_router_logits") and (weight := fields.get("router_aux_loss_coef")) and not balance_weight:
+        note(
+            f"transformers would balance the experts with router_aux_loss_coef={weight}, and this run does not. For "
+            f"that, set load_balance_loss_weight={weight} load_balance_form=huggingface"
+        )

@@ -6,6 +6,7 @@ from maxtext.configs.checks import asks_for
 from maxtext.configs.schema import Config, KeptTensors
 from maxtext.layers.attention import keys as attention
 from maxtext.layers.experts import keys as experts
+from maxtext.layers.mlp import keys as mlp
 
 
 def review(config: Config, changed: Iterable[str]) -> list[str]:
@@ -61,6 +62,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("eval_interval", config.eval_interval > 0, "hf_eval_files hf_eval_split eval_dataset_name eval_split"),
         *attention.needs(config),
         *experts.needs(config),
+        *mlp.needs(config),
         ("a K in attention_pattern", "K" in config.layer_pattern, f"{starting('kda_')} use_tokamax_kda"),
         ("num_experts above 1", moe, "megablox sparse_matmul router_z_loss_weight olmoe3_router_metrics"),
         ("dense layers", len(config.routed_layers) < config.num_decoder_layers, "feed_forward_type"),
@@ -68,7 +70,11 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("num_experts above 1", moe, "router_metrics_group_seqs"),
         ("num_experts above 1", moe, "use_tokamax_gmm"),
         ("expert parallelism", asks_for(config, "expert"), "use_ragged_all_to_all"),
-        ("routed_bias=true", config.routed_bias, "routed_bias_update_rate"),
+        (
+            "a routed_bias on the choice",
+            config.routed_bias and config.routed_bias_form == "choice",
+            "routed_bias_update_rate",
+        ),
         ("emo_max_document_expert_pool", pools, "emo_eval_document_expert_pool emo_eos_rule"),
         ("token files", tokens, "emo_eos_rule"),
         ("use_random_routing=false", not config.use_random_routing, "emo_min_document_expert_pool"),

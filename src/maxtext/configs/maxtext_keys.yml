@@ -179,7 +179,7 @@ no_effect:
     use_csa_vmap_selection_mask use_gather_mosaic_kernel use_index_share use_lineage use_mhc_pallas_kernel
     use_mla_absorbed_mqa use_qk_norm_in_gdn use_ragged_attention use_raiden_ffi use_sliced_mla_proj
     use_standalone_converter use_te_grouped_gemm use_tokamax_gdn use_tunix_gradient_accumulation use_weight_converter
-    use_weight_planner v_head_dim v_norm_with_scale video_max_grid_h video_max_grid_t video_max_grid_w video_path
+    use_weight_planner v_head_dim video_max_grid_h video_max_grid_t video_max_grid_w video_path
     video_placeholder vision_connector_activation vision_connector_hidden_size vision_connector_num_layers
     vision_connector_use_bias vision_encoder_block vision_output_dim_for_vit vision_output_length vision_projector_type
     vllm_additional_config vllm_block_size vllm_hf_config_path vllm_hf_overrides vllm_load_format
@@ -219,9 +219,9 @@ refused:
     kda_lower_bound=-5.0 log_moe_bias_norms=false moe_expert_input_dim=-1 moe_intermediate_size
     moe_log_max_load_ratio=false moe_quantize_combine_bwd_method moe_quantize_combine_fwd_method
     moe_quantize_dispatch_bwd_method moe_quantize_dispatch_fwd_method moe_quantize_token_all_gather=false
-    moe_router_input_dim=-1 moe_use_megatron_seq_aux_loss=false n_routing_groups=-1 num_shared_experts
+    moe_router_input_dim=-1 moe_use_megatron_seq_aux_loss=false num_shared_experts
     ragged_buffer_factor=-1.0 return_routed_experts=false routed_expert_hidden_size=0 shared_intermediate_size
-    short_conv_kernel_size=4 te_gmm_quantization te_moe_block=false topk_routing_group=-1
+    short_conv_kernel_size=4 te_gmm_quantization te_moe_block=false
   this way of running or saving is not supported: >
     checkpoint_conversion_fn checkpoint_todelete_full_path checkpoint_todelete_subdir
     colocated_python_checkpointing=false colocated_python_data_input=false dcn_bandwidth_limit dump_hlo=false
@@ -239,17 +239,19 @@ refused:
     padded_base_moe_mlp_dim rampup_end_step rampup_samples_per_increment_to_load tensorboard_dir tensors_on_device
     tensors_to_offload using_pipeline_parallelism
   this model feature is not supported: >
-    attention_bias=false attention_output_dim=-1 attention_sink=false attn_res_block_size=12 chunk_attn_window_size=0
+    attention_output_dim=-1 attn_res_block_size=12
     compress_ratios ds41_engram_layers ds41_index_source_layers ds41_kv_source_layers engram_layers full_attn_layers
-    global_rope_max_timescale=-1 global_rope_proportion=0.25 hc_count=4
-    hidden_size_per_layer_input=0 local_rope_proportion=1.0 mhc_expansion_rate=1 mlp_activations_limit=-1.0
-    mlp_bias=false moba=false mscale=1.0 nope_layer_interval=-1 num_kv_shared_layers=0 partial_rotary_factor=1.0
-    qk_norm_with_scale=true rope_linear_scaling_factor=1.0 rope_min_timescale=1 rope_use_scale=true
-    share_kv_projections=false temperature_tuning=false trainable_position_size=-1 use_double_wide_mlp=false
+    hc_count=4
+    hidden_size_per_layer_input=0 mhc_expansion_rate=1
+    moba=false mscale=1.0 num_kv_shared_layers=0
+    qk_norm_with_scale=true rope_min_timescale=1
+    trainable_position_size=-1 use_double_wide_mlp=false
     use_indexer=false use_m3_model=false use_mrope=false use_ple_layer=false use_untrainable_positional_embedding=false
     vocab_size_per_layer_input=0
 
 refused_with:
+  use_v_norm: >
+    v_norm_with_scale=false
   opt_type=muon: >
     muon_per_head_qkv=false
   enable_streaming_diloco: >

@@ -137,7 +137,9 @@ def _found(category: str, name: str, config: Config) -> Kind:
 
 def _check_stacks(kinds: list[Kind]) -> None:
     """The name of a part is that of its weights, so no two kinds may share one."""
-    taken = dict.fromkeys(("attention", "global_attention", "delta_attention", "mlp", "moe"), "a built-in part")
+    taken = dict.fromkeys(
+        ("attention", "global_attention", "delta_attention", "mlp", "moe", "layer_scalar"), "a built-in part"
+    )
     for kind in kinds:
         if kind.category in ("mixer", "feed_forward"):
             name = kind.thing.name

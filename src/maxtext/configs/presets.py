@@ -1,11 +1,15 @@
 """The settings that `model_name`, `decoder_block` and `conventions` stand for."""
 
+import re
 from pathlib import Path
 
 from maxtext import storage
 from maxtext.configs import files, hub, huggingface
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.errors import InputError, accessing, brief, suggestion
+
+# MaxText's presets of families that we have, with the feature that we lack.
+UNBUILT = dict.fromkeys(("gemma4-e2b", "gemma4-e4b"), "per-layer embeddings (hidden_size_per_layer_input)")
 
 
 def preset_files(beside: Path) -> dict[str, Path]:
@@ -15,13 +19,23 @@ def preset_files(beside: Path) -> dict[str, Path]:
     return {path.stem: path for path in found if path.suffix == ".yml"}
 
 
+def is_hugging_face(name: str, beside: Path = CONFIGS) -> bool:
+    """For a model_name that has been accepted."""
+    return name not in ("default", "") and name.removesuffix("-Instruct") not in preset_files(beside)
+
+
 def model_settings(name: str, beside: Path) -> Settings:
     if name in ("default", ""):
         return {}
     presets = preset_files(beside)
     preset = presets.get(name.removesuffix("-Instruct"))
     if preset:
-        return {key: Setting(value, f"from model_name={name}") for key, (value, _) in files.load(preset).items()}
+        values = {key: value for key, (value, _) in files.load(preset).items()}
+        if name.endswith("-Instruct") and str(values.get("tokenizer_path")).startswith("meta-llama/Llama-3.1-"):
+            values["tokenizer_path"] += "-Instruct"
+        return {key: Setting(value, f"from model_name={name}") for key, value in values.items()}
+    if name in UNBUILT:
+        raise InputError(f"model_name={name} has {UNBUILT[name]}, which this trainer does not build.")
     with accessing(f"model_name={brief(name)}"):
         if hub.names_a_model(name):
             return huggingface.model_settings(name)
@@ -35,3 +49,14 @@ def named_defaults(file: str, key: str, name: str) -> Settings:
     if name not in table:
         raise InputError(f"{key}={name} is not supported.{suggestion(name, table)} These are: {', '.join(table)}.")
     return {other: Setting(value, f"from {key}={name}") for other, value in table[name].items()}
+
+
+def tokenizer_type(given: Settings, model: Settings) -> Settings:
+    """A model's tokenizer_type is that of its own tokenizer. Another file, named as MaxText's are, has its own."""
+    if "tokenizer_type" not in model or "tokenizer_type" in given or "tokenizer_path" not in given:
+        return {}
+    name = str(given["tokenizer_path"].value).rpartition("/")[2].lower()
+    if name.endswith(".tiktoken"):
+        return {"tokenizer_type": Setting("tiktoken", "from the name of tokenizer_path")}
+    pieces = re.fullmatch(r"tokenizer\.(?!json$)[\w.-]+|.*\.model", name)
+    return {"tokenizer_type": Setting("sentencepiece", "from the name of tokenizer_path")} if pieces else {}

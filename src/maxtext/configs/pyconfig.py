@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maxtext import storage
-from maxtext.configs import checks, compat, files, idle, parcel, plugged, presets, values
+from maxtext.configs import checks, compat, files, huggingface, idle, parcel, plugged, presets, values
 from maxtext.configs.fields import defaults
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.configs.schema import Architecture, Config
@@ -25,6 +25,8 @@ def initialize(argv: Sequence[Any], in_use: Sequence[str] = (), **overrides: Any
     storage.patience = config.storage_retry_seconds
     if unused := [phrase for phrase in unused if phrase.partition(" ")[0] not in in_use]:
         note(f"without effect here: {'; '.join(unused)}")
+    if presets.is_hugging_face(config.model_name, beside):
+        huggingface.announce(config.model_name, config.load_balance_loss_weight)
     return config
 
 
@@ -55,6 +57,7 @@ def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]
     """The config in which the user gave these settings, and what to tell them about those that do nothing."""
     base = defaults()
     model = presets.model_settings(_peek("model_name", base | given), beside)
+    model |= presets.tokenizer_type(given, model)
     chosen = base | model | given
     plugins = plugged.load(_peek("plugins", chosen), _peek("opt_type", chosen))
     own_keys = plugged.keys(plugins, unknown=any(not _is_known(key) for key in model | given))

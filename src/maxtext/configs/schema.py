@@ -93,6 +93,10 @@ class Architecture(AttentionKeys, DeltaKeys, MlpKeys, ExpertKeys):
     use_post_attn_norm: bool
     use_post_ffw_norm: bool
     use_embedding_norm: bool
+    embedding_multiplier: Positive
+    residual_multiplier: Positive
+    logits_scaling: Positive
+    use_layer_scalar: bool
 
 
 class Model(Architecture, Routing, Plugins):

@@ -7,11 +7,12 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from maxtext.configs import buckets, hub
+from maxtext.configs import buckets, hub, huggingface
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Tokenization
 from maxtext.errors import InputError, brief, note, optional
@@ -41,6 +42,7 @@ class Vocabulary:
     bos: int | None
     eos: int | None
     adds_bos: bool  # Whether its own template starts a text with BOS.
+    remark: str = ""  # On its EOS.
 
 
 class Tokenizer:
@@ -60,6 +62,8 @@ class Tokenizer:
             note("add_bos is without effect, as this tokenizer has no BOS token. bos_token_id can name one.")
         if config.add_eos and self.eos is None:
             raise InputError(f"{config.tokenizer_path} names no EOS token. Set eos_token_id, or add_eos=false.")
+        if vocabulary.remark and config.add_eos and config.eos_token_id is None and not quiet:
+            note(vocabulary.remark)
         self.prefix = np.array([bos] if add_bos and bos is not None else [], np.int32)
         self.suffix = np.array([self.eos] if config.add_eos else [], np.int32)
         self.size = int(max(vocabulary.size - 1, *self.prefix, *self.suffix, 0)) + 1
@@ -110,8 +114,9 @@ def _sentencepiece(config: Tokenization) -> Vocabulary:
     )
 
 
-def _tiktoken(config: Tokenization) -> Vocabulary:
-    library, contents = optional("tiktoken", "tiktoken", "tokenizer_type=tiktoken"), _contents(config)
+def tiktoken_ranks(config: Tokenization) -> tuple[dict[bytes, int], str]:
+    """Also gives the name of the way to split text."""
+    contents = _contents(config)
     try:
         lines = (line.split() for line in contents.decode("utf-8-sig").splitlines() if line.strip())
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
@@ -126,6 +131,13 @@ def _tiktoken(config: Tokenization) -> Vocabulary:
             f"tokenizer_path={config.tokenizer_path} has {size} ranks, as neither GPT-2 nor Llama 3 has. "
             "Set tiktoken_style to llama3, which MaxText always uses, or gpt2."
         )
+    return ranks, style
+
+
+def _tiktoken(config: Tokenization) -> Vocabulary:
+    library = optional("tiktoken", "tiktoken", "tokenizer_type=tiktoken")
+    ranks, style = tiktoken_ranks(config)
+    size = len(ranks)
     encoding = library.Encoding(style, pat_str=SPLITS[style], mergeable_ranks=ranks, special_tokens={})
 
     def encode(texts: Sequence[str]) -> list[list[int]]:
@@ -197,4 +209,20 @@ def _huggingface(config: Tokenization) -> Vocabulary:
         bos=special("bos"),
         eos=special("eos"),
         adds_bos=tokenizer.encode("").ids[:1] == [special("bos")],
+        remark=_other_ends(source, special("eos"), tokenizer.id_to_token),
+    )
+
+
+def _other_ends(source: str, eos: int | None, token_of: Callable[[int], str | None]) -> str:
+    """A chat model's tokenizer often names the end of a turn, where its config.json has the end of a text."""
+    named = None
+    with suppress(InputError, KeyError, AttributeError):  # Then there is no such file to disagree with.
+        named = huggingface.text_model(huggingface.fields_of(source)).get("eos_token_id")
+    ids = named if isinstance(named, list) else [named]
+    others = [f"{token_of(each)} ({each})" for each in ids if isinstance(each, int) and each >= 0 and each != eos]
+    if eos is None or not others:
+        return ""
+    return (
+        f"documents end with {token_of(eos)} ({eos}), the tokenizer's EOS. The config.json beside it names "
+        f"{' and '.join(others)}. eos_token_id chooses another"
     )

@@ -1,19 +1,20 @@
 """The links that several families share."""
 
+from collections.abc import Callable
 from typing import Any
 
 from maxtext.errors import InputError
-from maxtext.families.mapping import Fields, Keys, Link, choose, only_written, same
-from maxtext.layers.attention.keys import Llama3Scaling, RopeSpec, YarnScaling
+from maxtext.families.mapping import Fields, Keys, Link, choose, if_there, only_written, same
+from maxtext.families.ropes import ropes_of
 
+MOST_LAYERS = 10_000  # The schema refuses more, after these links have run.
 # Of the names for one of ours, the first is written.
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "relu": "relu"}
 LAYER_TYPES = {"full_attention": "G", "sliding_attention": "L", "linear_attention": "K"}
-ROPE_TYPES = {"default": "default", "llama3": "llama3.1", "yarn": "yarn"}
 
 
 def _longest_row(config: Any, spec: Any) -> Fields:
-    scalings = [rope.scaling for rope in _ropes(spec).values() if rope and rope.scaling]
+    scalings = [rope.scaling for rope in ropes_of(spec).values() if rope and rope.scaling]
     stretched = [round(scaling.original_length * scaling.factor) for scaling in scalings]
     return {"max_position_embeddings": max([config.max_target_length, *stretched])}
 
@@ -31,6 +32,8 @@ SIZES = (
     same("initializer_range", "init_std", 0.02, lambda config, spec: min(spec.init_std or 0.02, 1.0)),
     only_written(_longest_row),
 )
+ATTENTION_BIAS = if_there(lambda spec: spec.attention_options.bias, same("attention_bias", "attention_bias", False))
+MLP_BIAS = if_there(lambda spec: spec.mlp_options.bias, same("mlp_bias", "mlp_bias", False))
 
 
 def activation(name: str = "hidden_act") -> Link:
@@ -55,81 +58,62 @@ def windows(*names: str, letters: str = "GL", unused: int | None = None) -> Link
         fields |= {"sliding_window": config.sliding_window_size if slides else unused, "use_sliding_window": slides}
         return {name: fields[name] for name in names}
 
-    return Link(read_windows, write)
+    def read(fields: Fields) -> Keys:
+        if not names:  # The class ignores them.
+            return read_windows({})
+        if "use_sliding_window" in names and not fields.get("use_sliding_window"):
+            if "sliding_attention" in (fields.get("layer_types") or ()):
+                raise InputError("layer_types has sliding_attention, and use_sliding_window is off. Make them agree.")
+            return read_windows({})
+        return read_windows(fields)
+
+    return Link(read, write)
+
+
+def by_layer(fields: Fields, name: str) -> list[Any]:
+    if len(fields[name]) != fields["num_hidden_layers"]:
+        raise InputError(f"{name} has {len(fields[name])} entries for num_hidden_layers={fields['num_hidden_layers']}.")
+    return fields[name]
+
+
+def every(name: str, default: int) -> Callable[[Fields], str]:
+    """A default `pattern` in which the field of this name says how often a G layer comes."""
+    return lambda fields: "L" * (min(fields.get(name) or default, MOST_LAYERS) - 1) + "G"
+
+
+def layers(fields: Fields) -> range:
+    return range(min(fields["num_hidden_layers"], MOST_LAYERS))
+
+
+def without_rope(numbers: list[int], count: int) -> Keys:
+    """As an interval where it is one, which suits any other depth too."""
+    even = bool(numbers) and numbers == list(range(numbers[0], count, numbers[0] + 1))
+    return {"nope_layer_interval": numbers[0] + 1 if even else -1, "nope_layers": [] if even else numbers}
+
+
+def read_rope_flags(fields: Fields) -> list[int]:
+    """Despite its name, no_rope_layers has a 1 for each layer with RoPE."""
+    if fields.get("no_rope_layers"):
+        return by_layer(fields, "no_rope_layers")
+    return [int((number + 1) % fields.get("no_rope_layer_interval", 4) != 0) for number in layers(fields)]
+
+
+ROPE_FLAGS = Link(
+    lambda fields: without_rope([n for n, flag in enumerate(read_rope_flags(fields)) if not flag], len(layers(fields))),
+    lambda config, spec: {"no_rope_layers": [int(config.has_rope(number)) for number in range(len(spec.layers))]},
+)
 
 
 def read_windows(fields: Fields) -> Keys:
     pattern = fields.get("pattern", "G")
     if fields.get("layer_types"):
-        pattern = "".join(choose("layer_types", kind, LAYER_TYPES) for kind in fields["layer_types"])
+        pattern = "".join(choose("layer_types", kind, LAYER_TYPES) for kind in by_layer(fields, "layer_types"))
+    elif callable(pattern):
+        pattern = pattern(fields)
     elif fields.get("use_sliding_window"):
         pattern = ("G" * fields.get("max_window_layers", 28)).ljust(fields["num_hidden_layers"], "L")
     window = fields.get("sliding_window") if "L" in pattern else None
     return {"attention_pattern": pattern if window else pattern.replace("L", "G"), "sliding_window_size": window or 0}
-
-
-def rope(parameters: str = "") -> Link:
-    """In the form of transformers 4, which 5 reads too. Some classes need 5's `parameters`: "flat", or "by layer"."""
-
-    def write(config: Any, spec: Any) -> Fields:
-        ropes = _ropes(spec)
-        if not (full := ropes.get(False) or ropes.get(True)):
-            return {}
-        kinds = {"full_attention": full, "sliding_attention": ropes.get(True) or full}
-        by_layer = {kind: {"rope_theta": each.theta, **_scaling(each)} for kind, each in kinds.items()}
-        newer = {"": {}, "flat": by_layer["full_attention"], "by layer": by_layer}[parameters]
-        fields: Fields = {"rope_theta": full.theta} | ({"rope_scaling": _scaling(full)} if full.scaling else {})
-        return fields | ({"rope_parameters": newer} if newer else {})
-
-    return Link(_read_rope, write)
-
-
-def _ropes(spec: Any) -> dict[bool, RopeSpec | None]:
-    """By whether a layer has a window."""
-    return {bool(layer.attention.window): layer.attention.rope for layer in spec.layers if layer.attention}
-
-
-def _scaling(rope: RopeSpec) -> Fields:
-    match rope.scaling:
-        case None:
-            return {"rope_type": "default"}
-        case Llama3Scaling(factor, length, low, high):
-            own: Fields = {"rope_type": "llama3", "low_freq_factor": low, "high_freq_factor": high}
-        case YarnScaling(factor, length, fast, slow, truncate):
-            own = {"rope_type": "yarn", "beta_fast": fast, "beta_slow": slow, "truncate": truncate}
-            own["attention_factor"] = rope.amplitude
-    return own | {"factor": float(factor), "original_max_position_embeddings": length}
-
-
-def _read_rope(fields: Fields) -> Keys:
-    rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
-    values: Keys = {}
-    if "full_attention" in rope:
-        rope, local = rope["full_attention"], rope.get("sliding_attention") or rope["full_attention"]
-        scaled = local.get("rope_type", "default") != "default"
-        if scaled and local | {"rope_theta": 0} != rope | {"rope_theta": 0}:
-            raise InputError("sliding and full layers with different RoPE scalings are not supported.")
-        values = {"local_rope_max_timescale": local.get("rope_theta", -1), "local_rope_scaling": scaled}
-    for field in ("partial_rotary_factor", "mscale", "mscale_all_dim"):
-        if rope.get(field, fields.get(field)) not in (None, 1):
-            raise InputError(f"{field} other than 1 is not supported.")
-    kind = choose("rope_type", rope.get("rope_type") or rope.get("type") or "default", ROPE_TYPES)
-    values |= {"rope_type": kind, "rope_max_timescale": rope.get("rope_theta") or fields.get("rope_theta") or 10_000}
-    if kind != "default":
-        original = rope.get("original_max_position_embeddings") or fields["max_position_embeddings"]
-        values |= {"rope_factor": rope["factor"], "original_max_position_embeddings": original}
-    if kind == "llama3.1":
-        values |= {"rope_low_freq_factor": rope["low_freq_factor"], "rope_high_freq_factor": rope["high_freq_factor"]}
-    if kind == "yarn":
-        values |= {
-            "beta_fast": rope.get("beta_fast") or 32,
-            "beta_slow": rope.get("beta_slow") or 1,
-            "rope_truncate": rope.get("truncate", True),
-            # Equal mscale and mscale_all_dim cancel.
-            "rope_attention_scaling": "attention_factor" in rope or not {"mscale", "mscale_all_dim"} <= set(rope),
-            "rope_attention_factor": rope.get("attention_factor"),
-        }
-    return values
 
 
 def experts(count: str, width: str) -> tuple[Link, ...]:
@@ -141,15 +125,19 @@ def experts(count: str, width: str) -> tuple[Link, ...]:
     )
 
 
+def routed_layers(name: str, routed: list[int], count: int) -> Keys:
+    for step in range(1, routed[0] + 2) if routed else ():
+        if (routed[0] + 1) % step == 0 and routed == list(range(routed[0], count, step)):
+            return {"first_num_dense_layers": routed[0] + 1 - step, "interleave_moe_layer_step": step}
+    raise InputError(f"dense layers ({name}) must come before routed ones, or evenly between them.")
+
+
 def dense_layers(name: str) -> Link:
     """The field that lists the layers without experts."""
 
     def read(fields: Fields) -> Keys:
-        dense, sparse, count = fields.get(name) or [], fields.get("decoder_sparse_step", 1), fields["num_hidden_layers"]
-        routed = [number for number in range(min(count, 10_000)) if number not in dense and (number + 1) % sparse == 0]
-        for step in range(1, routed[0] + 2) if routed else ():
-            if (routed[0] + 1) % step == 0 and routed == list(range(routed[0], min(count, 10_000), step)):
-                return {"first_num_dense_layers": routed[0] + 1 - step, "interleave_moe_layer_step": step}
-        raise InputError(f"dense layers ({name}, decoder_sparse_step) must come before routed ones, or evenly between.")
+        dense, sparse = fields.get(name) or [], fields.get("decoder_sparse_step", 1)
+        routed = [number for number in layers(fields) if number not in dense and (number + 1) % sparse == 0]
+        return routed_layers(f"{name}, decoder_sparse_step", routed, len(layers(fields)))
 
     return Link(read, lambda config, spec: {name: list(spec.owners.get("mlp", ()))})

@@ -27,10 +27,16 @@ class Family:
     links: tuple[Link, ...]  # A later one overrides an earlier one.
     defaults: Fields = field(default_factory=dict)  # The class's, for fields that a file may leave out.
     tensors: Mapping[str, str] = field(default_factory=dict)  # Its own parts of names, for those of tensors.py.
-    routed: bool = False
+    fused: str = ""  # How it saves all experts in one tensor, if it does. See `layouts.FUSED`.
+    routed: bool | None = False  # None: it may be.
+    refused: tuple[str, ...] = ()  # Fields that must be off.
+    offered: Callable[[Any], bool] = lambda spec: True  # Whether a model of another decoder_block may take this class.
     heads_divide_width: bool = False  # The class insists on it, even with a head_dim.
+    heads_fill_width: bool = False  # Its heads together must be exactly as wide as the model.
 
     def read(self, fields: Fields) -> Keys:
+        for name in filter((self.defaults | fields).get, self.refused):
+            raise InputError(f"{name}={(self.defaults | fields)[name]} is not supported.")
         return {
             key: value for link in self.links for key, value in link.read(self.defaults | fields).items()
         } | self.fixed
@@ -74,6 +80,15 @@ def either(name: str, key: str, values: Mapping[Any, Any], written: Callable[[An
 
 def only_written(write: Callable[[Any, Any], Fields]) -> Link:
     return Link(lambda fields: {}, write)
+
+
+def if_there(part: Callable[[Any], Any], *links: Link) -> tuple[Link, ...]:
+    """Links that write only for a model of whose spec `part` gives something."""
+
+    def guarded(link: Link) -> Link:
+        return Link(link.read, lambda config, spec: link.write(config, spec) if part(spec) else {})
+
+    return tuple(map(guarded, links))
 
 
 def choose(name: str, value: Any, known: Mapping[Any, Any]) -> Any:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from maxtext.errors import InputError
-from maxtext.families.links import SIZES, activation, dense_layers, experts, read_windows, rope, windows
-from maxtext.families.mapping import Family, Fields, Keys, Link, either, only_written, same
+from maxtext.families.links import SIZES, activation, dense_layers, experts, read_windows, windows
+from maxtext.families.mapping import Family, Fields, Keys, Link, either, if_there, only_written, same
+from maxtext.families.ropes import rope
 
 
 def _read_joint(fields: Fields) -> Keys:
@@ -47,16 +48,7 @@ def _write_windows(config: Any, spec: Any) -> Fields:
     return windows("layer_types", "sliding_window", letters=letters, unused=4096).write(config, spec)
 
 
-def _if_there(part: Any, *links: Link) -> list[Link]:
-    """Links that write only for a model of which `part` gives something."""
-
-    def guarded(link: Link) -> Link:
-        return Link(link.read, lambda config, spec: link.write(config, spec) if part(spec) else {})
-
-    return list(map(guarded, links))
-
-
-_KDA = _if_there(
+_KDA = if_there(
     lambda spec: spec.delta,
     same("linear_num_key_heads", "kda_num_heads", None, lambda config, spec: spec.delta.heads),
     only_written(lambda config, spec: {"linear_num_value_heads": spec.delta.heads}),
@@ -66,7 +58,7 @@ _KDA = _if_there(
     same("linear_allow_neg_eigval", "kda_allow_negative_eigenvalues", False),
     same("linear_norm_eps", "kda_norm_epsilon", 1e-5),
 )
-_POOLS = _if_there(
+_POOLS = if_there(
     lambda spec: spec.routing.pools,
     same("emo_min_document_expert_pool", "emo_min_document_expert_pool", 0),
     same("emo_max_document_expert_pool", "emo_max_document_expert_pool", 0),
@@ -105,4 +97,5 @@ FAMILY = Family(
     ),
     tensors={"mlp.router.gate.": "mlp.gate.", "pre_attention_layernorm": "input_layernorm"},
     routed=True,
+    refused=("attention_bias", "mlp_bias"),
 )

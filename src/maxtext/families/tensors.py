@@ -8,14 +8,22 @@ _OUTSIDE_LAYERS = {
     "final_norm.scale": "model.norm.weight",
     "head": "lm_head.weight",
 }
-_MLP = {f"{name}.kernel": f"{name}_proj.weight" for name in ("gate", "up", "down")}
-_PROJECTIONS = {f"{name}.kernel": f"{name[0]}_proj.weight" for name in ("query", "key", "value", "out")}
+_ARRAYS = {"kernel": "weight", "bias": "bias"}
+_MLP = {
+    f"{name}.{ours}": f"{name}_proj.{theirs}" for name in ("gate", "up", "down") for ours, theirs in _ARRAYS.items()
+}
+_PROJECTIONS = {
+    f"{name}.{ours}": f"{name[0]}_proj.{theirs}"
+    for name in ("query", "key", "value", "out")
+    for ours, theirs in _ARRAYS.items()
+}
 _ATTENTION = {
     **_PROJECTIONS,
     "query_norm.scale": "q_norm.weight",
     "key_norm.scale": "k_norm.weight",
     "gate.kernel": "g_proj.weight",
     "softmax_scale": "ssmax_scale",
+    "sinks": "sinks",
 }
 _DELTA_ATTENTION = {
     **_PROJECTIONS,
@@ -33,15 +41,17 @@ _DELTA_ATTENTION = {
 _MOE = {
     "router.kernel": "gate.weight",
     "router.bias": "gate.e_score_correction_bias",
+    "router.logit_bias": "gate.bias",
     "latent_down.kernel": "latent_down_proj.weight",
     "latent_up.kernel": "latent_up_proj.weight",
-    **{f"experts.{name}_kernel": f"experts.{{expert}}.{name}_proj.weight" for name in ("gate", "up", "down")},
+    **{f"experts.{weight.replace('.', '_')}": f"experts.{{expert}}.{tensor}" for weight, tensor in _MLP.items()},
     **{f"shared.{weight}": f"shared_expert.{tensor}" for weight, tensor in _MLP.items()},
 }
 _NORM = {"scale": "weight"}
 # For each part of a layer: their module, and the tensors in it.
 _PARTS = {
     "attention": ("self_attn", _ATTENTION),
+    "global_attention": ("self_attn", _ATTENTION),
     "delta_attention": ("self_attn", _DELTA_ATTENTION),
     "mlp": ("mlp", _MLP),
     "moe": ("mlp", _MOE),
@@ -55,9 +65,20 @@ _USUAL = _OUTSIDE_LAYERS | {
     for part, (module, tensors) in _PARTS.items()
     for weight, tensor in tensors.items()
 }
+# Those that lie directly in their layer.
+_USUAL |= {
+    f"layers.{weight}": f"model.layers.{{layer}}.{tensor}"
+    for weight, tensor in {
+        "layer_scalar.factor": "layer_scalar",
+        "moe.router.input_gain": "router.scale",
+        "moe.router.expert_gain": "router.per_expert_scale",
+        "moe.shared_norm.scale": "post_feedforward_layernorm_1.weight",
+        "moe.routed_in_norm.scale": "pre_feedforward_layernorm_2.weight",
+        "moe.routed_out_norm.scale": "post_feedforward_layernorm_2.weight",
+    }.items()
+}
 # Tensors that one Hugging Face model_type names differently from the rest.
 OWN_NAMES = {name: family.tensors for name, family in FAMILIES.items() if family.tensors}
-SYNONYMS = {own: usual for names in OWN_NAMES.values() for own, usual in names.items()}
 
 
 def tensor_name(weight: str, post_attention_norm: bool) -> str | None:
@@ -69,12 +90,6 @@ def tensor_name(weight: str, post_attention_norm: bool) -> str | None:
         # They call the first norm after attention "post attention", even when it is the MLP's input norm.
         return _USUAL["layers.post_attention_norm.scale"]
     return _USUAL.get(weight)
-
-
-def usual_name(tensor: str) -> str:
-    for synonym, usual in SYNONYMS.items():
-        tensor = tensor.replace(synonym, usual)
-    return tensor
 
 
 def own_name(tensor: str, model_type: str) -> str:

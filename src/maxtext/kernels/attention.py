@@ -2,11 +2,13 @@
 
 Every kernel takes query [row, token, head, dim], already scaled, key and value [row, token, kv head, dim], and
 segments [row, token] or None. A token sees those before it in its segment, up to `window` with itself. Values may be
-narrower than keys, except for cuDNN.
+narrower than keys, except for cuDNN. All others also take `sinks` [head] in float32: one more score in each softmax,
+which has no value.
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +23,7 @@ from maxtext.kernels import transformer_engine
 from maxtext.kernels.blocked_attention import MASKED, blocked, visible
 from maxtext.kernels.target import Target
 from maxtext.parallel import context
+from maxtext.specs.kernels import WIDEST_TOKAMAX_HEAD
 
 QUERIES_AT_ONCE = 256
 
@@ -33,14 +36,18 @@ def attend(
     window: int | None,
     cap: float | None,
     target: Target,
+    sinks: Array | None = None,
 ) -> Array:
     if window and window >= query.shape[1]:
         window = None
     rules, strategy = target.rules, target.tuning.context
-    kernel = partial(_kernel(target), window=window, cap=cap)
+    kernel = partial(_kernel(target, query.shape[-1]), window=window, cap=cap)
 
-    def local(query: Array, key: Array, value: Array, segments: Array | None) -> Array:
+    def local(query: Array, key: Array, value: Array, segments: Array | None, sinks: Array | None) -> Array:
         mix = partial(kernel, segments=segments)
+        if sinks is not None:
+            own = context.own(sinks.reshape(rules.size(("context",)), -1)) if strategy == "ulysses" else sinks
+            mix = partial(mix, sinks=own)
         if "gather" in strategy:
             return context.with_all_keys(mix, strategy.startswith("balanced"), query, key, value)
         return context.on_whole_rows(mix, query, key, value) if strategy else mix(query, key, value)
@@ -49,11 +56,14 @@ def attend(
     ways = rules.size(rules.tensor + rules.axes("context") * (strategy == "ulysses"))
     if (copies := ways // math.gcd(ways, key.shape[2])) > 1:
         key, value = (jnp.repeat(x, copies, axis=2) for x in (key, value))
-    return rules.local(local, [*[rules.wide] * 3, PartitionSpec(rules.batch)], rules.wide)(query, key, value, segments)
+    specs = [*[rules.wide] * 3, PartitionSpec(rules.batch), PartitionSpec(rules.tensor)]
+    return rules.local(local, specs, rules.wide)(query, key, value, segments, sinks)
 
 
-def _kernel(target: Target) -> Callable[..., Array]:
+def _kernel(target: Target, head_dim: int) -> Callable[..., Array]:
     tuning = target.tuning
+    if tuning.attention == "tokamax" and head_dim > WIDEST_TOKAMAX_HEAD:  # The run's remarks say so.
+        tuning = replace(tuning, attention="blocked")
     if tuning.splash:
         from maxtext.kernels.splash_attention import splash  # Pallas is slow to import.
 
@@ -76,12 +86,18 @@ def _tokamax(query: Array, key: Array, value: Array, order: np.ndarray | None = 
 
 
 def dot_product(
-    query: Array, key: Array, value: Array, segments: Array | None, window: int | None, cap: float | None
+    query: Array,
+    key: Array,
+    value: Array,
+    segments: Array | None,
+    window: int | None,
+    cap: float | None,
+    sinks: Array | None = None,
 ) -> Array:
     """The plain twin: every score is computed, then masked."""
     everything = slice(0, key.shape[1])
     return checkpoint_name(
-        _masked(query, key, value, visible(everything, everything, segments, window), cap), "context"
+        _masked(query, key, value, visible(everything, everything, segments, window), cap, sinks), "context"
     )
 
 
@@ -94,6 +110,7 @@ def some_queries(
     cap: float | None,
     order: np.ndarray,
     at_once: int | None,
+    sinks: Array | None = None,
 ) -> Array:
     """For this device's queries of `context.with_all_keys`. It computes masked scores too, a few queries at a time."""
 
@@ -103,19 +120,26 @@ def some_queries(
         distance = place - jnp.arange(key.shape[1])
         mask = ((distance >= 0) & (distance < (window or key.shape[1])))[None]
         mask = mask if segments is None else mask & (segments == segments[:, place, None])
-        return _masked(query[:, None], key, value, mask[:, None], cap)[:, 0]
+        return _masked(query[:, None], key, value, mask[:, None], cap, sinks)[:, 0]
 
     size = min(at_once or order.shape[1], order.shape[1])
     output = jax.lax.map(one, (query.swapaxes(0, 1), context.own(order)), batch_size=size)
     return checkpoint_name(output.swapaxes(0, 1), "context")
 
 
-def _masked(query: Array, key: Array, value: Array, mask: Array, cap: float | None) -> Array:
+def _masked(
+    query: Array, key: Array, value: Array, mask: Array, cap: float | None, sinks: Array | None = None
+) -> Array:
     grouped = query.reshape(*query.shape[:2], key.shape[2], -1, key.shape[3])
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, key, preferred_element_type=jnp.float32)
     if cap:
         scores = cap * jnp.tanh(scores / cap)
-    weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores, MASKED)).astype(value.dtype)
+    scores = jnp.where(mask[:, None, None], scores, MASKED)
+    if sinks is not None:
+        scores = jnp.append(
+            scores, jnp.broadcast_to(sinks.reshape(*scores.shape[1:3], 1, 1), (*scores.shape[:4], 1)), 4
+        )
+    weights = jax.nn.softmax(scores)[..., : key.shape[1]].astype(value.dtype)
     output = jnp.einsum("bhgqk,bkhd->bqhgd", weights, value, preferred_element_type=jnp.float32)
     return output.astype(query.dtype).reshape(*query.shape[:3], -1)
 

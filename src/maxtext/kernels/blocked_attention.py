@@ -25,11 +25,18 @@ def visible(queries: slice, keys: slice, segments: Array | None, window: int | N
 
 
 def blocked(
-    query: Array, key: Array, value: Array, segments: Array | None, window: int | None, cap: float | None
+    query: Array,
+    key: Array,
+    value: Array,
+    segments: Array | None,
+    window: int | None,
+    cap: float | None,
+    sinks: Array | None = None,
 ) -> Array:
     rows, length, kv_heads, dim = key.shape
     grouped = query.reshape(rows, length, kv_heads, -1, dim).transpose(0, 2, 3, 1, 4)
-    output = _attention(grouped, key.swapaxes(1, 2), value.swapaxes(1, 2), segments, window, cap)
+    sinks = None if sinks is None else sinks.reshape(kv_heads, -1)
+    output = _attention(grouped, key.swapaxes(1, 2), value.swapaxes(1, 2), segments, sinks, window, cap)
     return output.transpose(0, 3, 1, 2, 4).reshape(*query.shape[:3], -1)
 
 
@@ -48,6 +55,11 @@ def _take(x: Array, queries: slice) -> Array:
     return x[:, :, :, queries].reshape(*x.shape[:2], -1, x.shape[-1])
 
 
+def _of_queries(sinks: Array, queries: slice) -> Array:
+    """[kv head, group] to [kv head, group * token, 1]"""
+    return jnp.repeat(sinks, queries.stop - queries.start, axis=1)[..., None]
+
+
 def _join(blocks: list[Array], groups: int) -> Array:
     return jnp.concatenate([block.reshape(*block.shape[:2], groups, -1, block.shape[-1]) for block in blocks], axis=3)
 
@@ -63,27 +75,35 @@ def _scores(query: Array, key: Array, mask: Array, cap: float | None) -> tuple[A
 
 
 def _forward(
-    query: Array, key: Array, value: Array, segments: Array | None, window: int | None, cap: float | None
+    query: Array,
+    key: Array,
+    value: Array,
+    segments: Array | None,
+    sinks: Array | None,
+    window: int | None,
+    cap: float | None,
 ) -> tuple[Array, Any]:
     groups, length = query.shape[2:4]
     outputs, statistics, kept = [], [], []
     for queries, keys in _blocks(length, window):
         scores, slope = _scores(_take(query, queries), key[:, :, keys], visible(queries, keys, segments, window), cap)
         top = scores.max(-1, keepdims=True)
+        top = top if sinks is None else jnp.maximum(top, _of_queries(sinks, queries))
         weights = jnp.exp(scores - top)  # Normalised after the product with the values, which is smaller.
-        norm = 1 / weights.sum(-1, keepdims=True)
+        total = weights.sum(-1, keepdims=True)
+        norm = 1 / (total if sinks is None else total + jnp.exp(_of_queries(sinks, queries) - top))
         outputs.append((nn(weights.astype(value.dtype), value[:, :, keys]) * norm).astype(query.dtype))
         statistics.append((top, norm))
         kept.append((weights, slope) if length <= KEEP_WEIGHTS_UP_TO else None)
     output, statistics = jax.tree.map(partial(checkpoint_name, name="context"), (_join(outputs, groups), statistics))
-    return output, (query, key, value, segments, output, statistics, kept)
+    return output, (query, key, value, segments, sinks, output, statistics, kept)
 
 
 def _backward(window: int | None, cap: float | None, residuals: Any, d_output: Array) -> tuple[Any, ...]:
-    query, key, value, segments, output, statistics, kept = residuals
+    query, key, value, segments, sinks, output, statistics, kept = residuals
     (groups, length), dtype = query.shape[2:4], query.dtype
     expected = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True)
-    d_queries = []
+    d_queries, d_sinks = [], None if sinks is None else jnp.zeros_like(sinks)
     d_key, d_value = jnp.zeros(key.mT.shape), jnp.zeros(value.mT.shape)  # Transposed, as `tn` is faster that way round.
     for (queries, keys), (top, norm), saved in zip(_blocks(length, window), statistics, kept, strict=True):
         block = _take(query, queries)
@@ -97,12 +117,15 @@ def _backward(window: int | None, cap: float | None, residuals: Any, d_output: A
         d_scores = weights * (nt(d_block, value[:, :, keys]) - _take(expected, queries) * norm)
         d_scores = (d_scores if slope is None else d_scores * slope).astype(dtype)
         d_queries.append(nn(d_scores, key[:, :, keys]).astype(dtype))
+        if sinks is not None:
+            lost = jnp.exp(_of_queries(sinks, queries) - top) * norm * _take(expected, queries)
+            d_sinks -= lost.reshape(len(lost), *sinks.shape, -1).sum((0, 3))
         padding = ((0, 0), (0, 0), (0, 0), (keys.start, length - keys.stop))
         d_key += jnp.pad(tn(block, d_scores), padding)
         d_value += jnp.pad(tn(d_block, weights.astype(dtype)), padding)
     d_key, d_value = jax.lax.optimization_barrier((d_key, d_value))
-    return _join(d_queries, groups), d_key.mT.astype(dtype), d_value.mT.astype(dtype), None
+    return _join(d_queries, groups), d_key.mT.astype(dtype), d_value.mT.astype(dtype), None, d_sinks
 
 
-_attention = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(4, 5))
+_attention = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(5, 6))
 _attention.defvjp(_forward, _backward)

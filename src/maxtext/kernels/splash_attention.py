@@ -1,5 +1,6 @@
 """JAX's Splash attention, a Pallas kernel for TPUs. Elsewhere it runs in interpret mode, slowly, for checking."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ def splash(
     tiles: SplashTiles,
     interpret: bool,
     order: np.ndarray | None = None,
+    sinks: Array | None = None,
 ) -> Array:
     """With the `order` of `context.with_all_keys`, the queries are this device's part of the row."""
     length, heads = query.shape[1:3]
@@ -57,5 +59,6 @@ def splash(
     ids = None
     if segments is not None:
         ids = library.SegmentIds(pad(segments if order is None else segments[:, context.own(order)]), pad(segments))
-    output = jax.vmap(kernel)(*(pad(x).swapaxes(1, 2) for x in (query, key, value)), ids)
+    one_row = kernel if sinks is None else partial(kernel, sinks=sinks)
+    output = jax.vmap(one_row)(*(pad(x).swapaxes(1, 2) for x in (query, key, value)), ids)
     return output.swapaxes(1, 2)[:, :length]

@@ -31,6 +31,7 @@ def attention(
     window: int | None,
     cap: float | None,
     places: Array | None = None,
+    sinks: Array | None = None,
 ) -> Array:
     """`places` [query] says where in the row each query stands, if they are not the whole row in order.
 
@@ -44,7 +45,7 @@ def attention(
         starts = lax.cummax(opens, 1)[:, own]
     if window:
         starts = jnp.maximum(own[None] + 1 - window, 0 if starts is None else starts)
-    return _attention(query, key, value, starts, None if places is None else places[None] + 1, cap)
+    return _attention(query, key, value, starts, None if places is None else places[None] + 1, sinks, cap)
 
 
 def flash_attention(head_dim: int) -> Any:
@@ -65,15 +66,33 @@ def _options(starts: Array | None, ends: Array | None, cap: float | None) -> dic
 
 
 def _forward(
-    query: Array, key: Array, value: Array, starts: Array | None, ends: Array | None, cap: float | None
+    query: Array,
+    key: Array,
+    value: Array,
+    starts: Array | None,
+    ends: Array | None,
+    sinks: Array | None,
+    cap: float | None,
 ) -> tuple[Array, Any]:
     with untuned():
         results = flash_attention(key.shape[-1])(
             query, key, value, **_options(starts, ends, cap), return_residuals=True
         )
+    results = results if sinks is None else _with_sinks(results[0], results[1], sinks)
     # With the softmax's statistics under the same name, a policy that keeps the output never runs this again.
     output, statistics = jax.tree.map(partial(checkpoint_name, name="context"), results)
-    return output, (query, key, value, starts, ends, output, statistics)
+    return output, (query, key, value, starts, ends, sinks, output, statistics)
+
+
+def _with_sinks(output: Array, statistics: tuple[Array, Array], sinks: Array) -> tuple[Array, tuple[Array, Array]]:
+    """The statistics are each query's largest score and its sum of weights, as [row, head, token].
+
+    With the sink in them and in the output, the library's backward pass is right as it stands.
+    """
+    top = jnp.maximum(statistics[0], sinks[:, None])
+    of_keys = statistics[1] * jnp.exp(statistics[0] - top)
+    total = of_keys + jnp.exp(sinks[:, None] - top)
+    return (output * (of_keys / total).mT[..., None]).astype(output.dtype), (top, total)
 
 
 class Queries(NamedTuple):
@@ -93,10 +112,14 @@ class Queries(NamedTuple):
 
 
 def _backward(cap: float | None, residuals: Any, d_output: Array) -> tuple[Any, ...]:
-    query, key, value, starts, ends, output, statistics = residuals
+    query, key, value, starts, ends, sinks, output, statistics = residuals
     in_blocks = key.shape[1] > WHOLE_BACKWARD_UP_TO and (starts is not None or ends is not None)
     queries = Queries(query, output, d_output, starts, ends, statistics)
-    return *(_gradients_by_block if in_blocks else _gradients)(queries, key, value, cap), None, None
+    d_sinks = None
+    if sinks is not None:
+        expected = (output.astype(jnp.float32) * d_output).sum(-1).mT
+        d_sinks = -(jnp.exp(sinks[:, None] - statistics[0]) / statistics[1] * expected).sum((0, 2))
+    return *(_gradients_by_block if in_blocks else _gradients)(queries, key, value, cap), None, None, d_sinks
 
 
 def _gradients(queries: Queries, key: Array, value: Array, cap: float | None) -> tuple[Array, Array, Array]:
@@ -148,7 +171,7 @@ def _gradients_by_block(queries: Queries, key: Array, value: Array, cap: float |
     return d_query[:, :count], d_key[:, :length].astype(key.dtype), d_value[:, :length].astype(value.dtype)
 
 
-_attention = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(5,))
+_attention = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(6,))
 _attention.defvjp(_forward, _backward)
 
 

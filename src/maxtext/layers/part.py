@@ -105,6 +105,7 @@ class Route(NamedTuple):
     logits: Any
     scores: Any = None  # The experts' weights. The default is routed_score_func of the logits.
     ranking: Any = None  # A token takes the experts with the highest. The default is the scores.
+    gains: Any = None  # On the weights of the chosen experts, after norm_topk_prob.
 
 
 class Router(Part):
@@ -120,12 +121,25 @@ class LayerNorm(Part):
         return {"scale": Weight(Init(mean=1 - self.model.scales.gain_offset), norm=self.model.emb_dim)}
 
 
+class LayerScalar(Part):
+    """A factor on a layer's whole output. It is loaded and saved, and never trained."""
+
+    def weights(self) -> Table:
+        return {"factor": Weight(Init(mean=1), one=1)}
+
+    def forward(self, weights: Any, x: Any, context: Any) -> Any:
+        import jax  # Only now, as planning reads this file.
+
+        return x * jax.lax.stop_gradient(weights.factor[...])
+
+
 @lru_cache(maxsize=256)
 def parts_of(model: ModelSpec, layer: LayerSpec) -> dict[str, Part]:
     """A layer's parts, by the names of their stacks."""
     names = layer.mixer, layer.feed_forward
     own = {name: use.kind.thing(model, layer, use) for name, use in zip(names, layer.uses, strict=True)}
-    return own | dict.fromkeys(model.norms, LayerNorm(model))
+    own |= dict.fromkeys(model.norms, LayerNorm(model))
+    return own | ({LayerScalar.name: LayerScalar(model)} if model.layer_scalar else {})
 
 
 def stacks(model: ModelSpec) -> dict[str, Part]:

@@ -70,7 +70,7 @@ class Projection(Entry):
 
     suffix, multiplies = ".kernel", True
 
-    def __init__(self, role: str, gain: float = 1.0, /, **sizes: int) -> None:
+    def __init__(self, role: str, gain: float = 1.0, /, *, bias: bool = False, **sizes: int) -> None:
         if role not in ROLES:
             raise ValueError(f"a Projection starts with its role, one of {', '.join(ROLES)}")
         if len(sizes) != 2:
@@ -80,7 +80,7 @@ class Projection(Entry):
                 "tensor parallelism splits heads, mlp and vocab, so a Projection can have only one of them"
             )
         super().__init__(sizes)
-        self.role, self.gain = role, gain
+        self.role, self.gain, self.bias = role, gain, bias
 
     def init(self, spec: ModelSpec) -> Init:
         return matrix_init(spec, self.shape[0], self.role.startswith("mlp"), self.gain)
@@ -104,6 +104,8 @@ def entries(table: Table, prefix: str = "") -> Iterator[tuple[str, Entry]]:
     for name, entry in table.items():
         if isinstance(entry, Entry):
             yield prefix + name + entry.suffix, entry
+            if isinstance(entry, Projection) and entry.bias:
+                yield f"{prefix}{name}.bias", Weight(Init(), channel=entry.shape[1])
         else:
             yield from entries(entry, f"{prefix}{name}.")
 

@@ -27,6 +27,8 @@ class Context:
     layers: Mapping[int, LayerSpec]  # Those that this may be, by number: one, or those at this place in a scan.
     number: int | Array
     like: Array | None = None  # The number by which `switch` branches, where it is not mapped over stages.
+    residual: Array | None = None  # For a feed-forward part: its input before the norm.
+    residual_scale: float = 1.0  # On what a part adds to the residual stream.
 
     def switch(self, feature: Callable[[LayerSpec], Hashable], function: Callable[..., Any], *operands: Any) -> Any:
         """`function(feature(layer), *operands)` for this layer. Layers whose feature is None never get here.
@@ -56,4 +58,6 @@ def context_of(
     real = jnp.ones(tokens.shape, bool) if real is None else real
     ropes = dict.fromkeys(layer.attention.rope for layer in spec.layers if layer.attention)
     rotations = {rope: rotation(rope, rope.dim or spec.head_dim, positions) for rope in ropes if rope}
-    return Context(target, tokens, real, positions, segments, keys, rotations, layers={}, number=0)
+    return Context(
+        target, tokens, real, positions, segments, keys, rotations, {}, 0, residual_scale=spec.residual_scale
+    )

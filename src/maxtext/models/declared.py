@@ -58,7 +58,7 @@ def forward(part: Part, weights: Declared, x: Array, context: Context, shape: tu
 def _declared(spec: ModelSpec, entry: Entry | Table) -> Any:
     match entry:
         case Projection():
-            return Linear(spec, entry.role, entry.init(spec), **entry.sizes)
+            return Linear(spec, entry.role, entry.init(spec), entry.bias, **entry.sizes)
         case Norm():
             return RMSNorm(spec, *entry.shape, epsilon=entry.epsilon)
         case Weight():

@@ -1,4 +1,4 @@
-"""A projection without a bias."""
+"""A projection, with or without a bias."""
 
 from flax import nnx
 from jax import Array
@@ -13,10 +13,12 @@ from maxtext.specs.model import ModelSpec
 
 
 class Linear(nnx.Module):
-    def __init__(self, spec: ModelSpec, role: str, init: Init, **sizes: int) -> None:
+    def __init__(self, spec: ModelSpec, role: str, init: Init, bias: bool = False, **sizes: int) -> None:
         """`role` is the name by which remat policies know the output. `sizes` are the input's, then the output's."""
         self.role = role
         self.kernel = declare(spec, init, **sizes)
+        if bias:
+            self.bias = declare(spec, Init(), channel=self.kernel.shape[1])
         if spec.delayed_scaling:
             self.amax = declare(spec, Init(), "float32", operand=3)
 
@@ -33,4 +35,8 @@ def together(x: Array, target: Target | Context, *linears: Linear) -> list[Array
         )
         for each in linears
     ]
-    return [checkpoint_name(y, each.role) for y, each in zip(project_all(x, projections, target), linears, strict=True)]
+    outputs = zip(project_all(x, projections, target), linears, strict=True)
+    return [
+        checkpoint_name((y + each.bias[...]).astype(y.dtype) if hasattr(each, "bias") else y, each.role)
+        for y, each in outputs
+    ]

@@ -11,6 +11,12 @@ from maxtext.models.weights import declare
 from maxtext.specs.model import ModelSpec
 
 
+def unit_rms(x: Array, epsilon: float) -> Array:
+    """The norm without gains, in float32."""
+    exact = x.astype(jnp.float32)
+    return exact * jax.lax.rsqrt(jnp.mean(exact * exact, axis=-1, keepdims=True) + epsilon)
+
+
 class RMSNorm(nnx.Module):
     def __init__(self, spec: ModelSpec, *shape: int, epsilon: float | None = None) -> None:
         """The norm is over the last axis. `shape` is that of the gains: [size], or [head, size]."""
@@ -18,8 +24,7 @@ class RMSNorm(nnx.Module):
         self.scale = declare(spec, Init(mean=1 - self.offset), **Norm(*shape).sizes)
 
     def __call__(self, x: Array) -> Array:
-        exact = x.astype(jnp.float32)
-        normal = exact * jax.lax.rsqrt(jnp.mean(exact * exact, axis=-1, keepdims=True) + self.epsilon)
+        normal = unit_rms(x, self.epsilon)
         return (normal * (self.offset + self.scale[...].astype(jnp.float32))).astype(x.dtype)
 
 

@@ -189,7 +189,7 @@ class Rules:
         split(self.tensor, sides(*WIDE))
         # Experts are dealt out over the expert axis. For all other weights, that axis is more FSDP.
         over = self.axes("fsdp", "context", *["expert"] * ("expert" not in axes), *["data"] * over_data)
-        choices = sides(*FSDP_CHOICES)
+        choices = sides(*FSDP_CHOICES) if len(set(axes) - {"expert"}) > 1 else []  # A vector is not worth it.
         if choices and not split(over, choices):
             ways = self.size(over)
             if over_data:

@@ -11,6 +11,7 @@ from maxtext.specs.model import ModelSpec
 
 # A round of expert parallelism has room for this many times an even load. Only padded ones send the unused room.
 EXCHANGE_HEADROOM = {"padded": 1.25, "ragged": 1.5}
+WIDEST_TOKAMAX_HEAD = 256
 RAGGED_TPUS = ("v5p", "v6e", "tpu7x")  # Those whose compiler is known to have the ragged all-to-all.
 
 
@@ -27,12 +28,14 @@ class Device:
 
 
 def attention(config: Speed, model: ModelSpec, device: Device, context: str) -> str:
-    tokamax = _tokamax_needs(model, device) | {"heads of at most 256": max(*head_dims(model), model.value_dim) <= 256}
+    narrow = max(model.head_dim, model.value_dim) <= WIDEST_TOKAMAX_HEAD  # See `remarks` for global_head_dim.
+    tokamax = _tokamax_needs(model, device) | {f"heads of at most {WIDEST_TOKAMAX_HEAD}": narrow}
     cudnn = {
         "a GPU": device.platform == "gpu",
         "dtype=bfloat16": model.dtype == "bfloat16",
         "a head_dim that is a multiple of 8, up to 128": all(dim % 8 == 0 and dim <= 128 for dim in head_dims(model)),
         "an even max_target_length": config.max_target_length % 2 == 0,
+        "attention_sink=false": not model.attention_options.sinks,
         "attn_logits_soft_cap=0": model.attention_cap is None,
         "context_parallel_strategy=ulysses, with context and tensor axes that divide the heads": "gather"
         not in context,
@@ -46,6 +49,9 @@ def attention(config: Speed, model: ModelSpec, device: Device, context: str) -> 
         if name == "autoselected":
             return "cudnn" if all(cudnn.values()) else "blocked"
     if name == "cudnn_flash_te":
+        cudnn["chunk_attn_window_size=0"] = not any(
+            layer.attention and layer.attention.chunked for layer in model.layers
+        )
         cudnn["max_segments_per_seq, such as 32, for packed rows"] = (
             not config.packed or config.max_segments_per_seq > 0
         )
@@ -93,13 +99,15 @@ def exchange(config: Speed, device: Device, layout: Layout) -> str:
     return "ragged" if known and all(needs.values()) else "padded"
 
 
-def remarks(config: Speed, model: ModelSpec, device: Device) -> tuple[str, ...]:
+def remarks(config: Speed, model: ModelSpec, device: Device, attention: str = "") -> tuple[str, ...]:
     """What a user should know of the choices above."""
     missing = device.suits_tokamax and not device.has_tokamax and model.dtype == "bfloat16"
     idle = model.moe and config.use_tokamax_gmm is not None and device.platform != "gpu"
+    wide = attention == "tokamax" and max(head_dims(model)) > WIDEST_TOKAMAX_HEAD
     found = {
         "Tokamax has faster kernels for this GPU. Install the cuda extra, under Python 3.12 or later": missing,
         "without effect here: use_tokamax_gmm (for GPUs)": idle,
+        f"the layers of global_head_dim take blocked attention, as Tokamax's heads end at {WIDEST_TOKAMAX_HEAD}": wide,
     }
     return tuple(text for text, holds in found.items() if holds)
 

@@ -1,13 +1,14 @@
 """A model as sizes and features. Layers read this, and never a model's name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from maxtext import registry
 from maxtext.configs.schema import Model
-from maxtext.layers.attention.keys import STACKS, AttentionSpec, attention_of
+from maxtext.layers.attention.keys import STACKS, AttentionOptions, AttentionSpec, attention_of, attention_options
 from maxtext.layers.delta_rule.keys import DeltaSpec, delta_of
 from maxtext.layers.experts.keys import MoeSpec, RoutingSpec, moe_of, routing_of
+from maxtext.layers.mlp.keys import MlpOptions, mlp_options
 from maxtext.registry import Use
 
 
@@ -103,6 +104,10 @@ class ModelSpec:
     delayed_scaling: bool = False  # Projections take their operands' recent ranges, and report the present ones.
     counted: Counted = Counted()
     stated_active_parameters: float | None = None
+    attention_options: AttentionOptions = field(default_factory=AttentionOptions)
+    mlp_options: MlpOptions = field(default_factory=MlpOptions)
+    residual_scale: float = 1.0
+    layer_scalar: bool = False
 
     def __hash__(self) -> int:
         return hash((self.emb_dim, self.vocab_size, len(self.layers)))  # Quick, as the planner's caches ask often.
@@ -122,7 +127,7 @@ class ModelSpec:
         """For each part that a layer can have, the numbers of the layers that have it."""
         owners: dict[str, list[int]] = {}
         for number, layer in enumerate(self.layers):
-            for part in (layer.mixer, layer.feed_forward, *self.norms):
+            for part in (layer.mixer, layer.feed_forward, *self.norms, *["layer_scalar"] * self.layer_scalar):
                 owners.setdefault(part, []).append(number)
         return {part: tuple(numbers) for part, numbers in owners.items()}
 
@@ -141,15 +146,16 @@ class ModelSpec:
 
 
 def model_spec(config: Model) -> ModelSpec:
-    attention_scale = (config.query_pre_attn_scalar or config.head_dim) ** -0.5
-    folded = config.fold_query_scale and not config.use_qk_norm
+    attention_scale = config.attention_multiplier or (config.query_pre_attn_scalar or config.head_dim) ** -0.5
+    folded = config.fold_query_scale and not config.use_qk_norm and not config.clip_qkv
     normalize_logits = config.logits_via_embedding and config.normalize_embedding_logits
     mixers = {letter: _plugged(config, "mixer", letter) for letter in set(config.layer_pattern)}
     dense = len(config.routed_layers) < config.num_decoder_layers
     feed_forward = _plugged(config, "feed_forward", config.feed_forward_type) if dense else None
 
-    def layer(letter: str, routed: bool) -> LayerSpec:
-        return LayerSpec(attention_of(config, letter), routed, mixers[letter], None if routed else feed_forward)
+    def layer(number: int, letter: str) -> LayerSpec:
+        routed = number in config.routed_layers
+        return LayerSpec(attention_of(config, letter, number), routed, mixers[letter], None if routed else feed_forward)
 
     return ModelSpec(
         vocab_size=config.vocab_size,
@@ -158,9 +164,7 @@ def model_spec(config: Model) -> ModelSpec:
         query_heads=config.num_query_heads,
         kv_heads=config.num_kv_heads,
         head_dim=config.head_dim,
-        layers=tuple(
-            layer(letter, number in config.routed_layers) for number, letter in enumerate(config.layer_pattern)
-        ),
+        layers=tuple(layer(*each) for each in enumerate(config.layer_pattern)),
         activations=config.mlp_activations,
         tied=config.logits_via_embedding,
         pre_norm=config.use_pre_norm,
@@ -178,8 +182,8 @@ def model_spec(config: Model) -> ModelSpec:
         logits_cap=config.final_logits_soft_cap or None,
         scales=Scales(
             query=1.0 if folded else attention_scale,
-            embedding=config.emb_dim**0.5 if config.scale_embedding else 1.0,
-            logits=config.emb_dim**-0.5 if normalize_logits else 1.0,
+            embedding=(config.emb_dim**0.5 if config.scale_embedding else 1.0) * config.embedding_multiplier,
+            logits=(config.emb_dim**-0.5 if normalize_logits else 1.0) / config.logits_scaling,
             gain_offset=config.norm_gain_offset,
         ),
         folded_query_scale=attention_scale if folded else 1.0,
@@ -189,9 +193,14 @@ def model_spec(config: Model) -> ModelSpec:
         weight_dtype=config.weight_dtype,
         head_dtype="float32" if config.logits_dot_in_fp32 else config.dtype,
         stated_active_parameters=config.stated_active_parameters,
+        attention_options=attention_options(config),
+        mlp_options=mlp_options(config),
+        residual_scale=config.residual_multiplier,
+        layer_scalar=config.use_layer_scalar,
     )
 
 
 def _plugged(config: Model, category: str, name: str) -> Use | None:
+    """None for the kinds that a spec means without it."""
     kind = registry.get(category, name, config.plugins)
-    return kind.use(config.plugin_options) if kind.module else None
+    return kind.use(config.plugin_options) if kind.module or (category == "router" and name != "linear") else None

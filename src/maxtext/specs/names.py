@@ -49,7 +49,7 @@ def _spellings(path: str) -> tuple[str, ...]:
 def undecayed(model: ModelSpec, patterns: Sequence[str]) -> frozenset[str]:
     """The weights that `adamw_mask` exempts."""
     paths = {name: names.maxtext for name, names in weight_names(model).items()}
-    exempt: set[str] = set()
+    exempt = {name for name in paths if name.startswith("layers.layer_scalar.")}  # No optimizer then moves it.
     for pattern in patterns:
         try:
             search = re.compile(pattern).search

@@ -167,7 +167,7 @@ def tune(
         cores=cores,
         delta_kernel=delta_kernel(config, model, chip, has_tokamax) if model.delta else "chunked",
         exchange=kernels.exchange(config, device, layout),
-        remarks=kernels.remarks(config, model, device) + splits.remarks(pipeline, model),
+        remarks=kernels.remarks(config, model, device, attention) + splits.remarks(pipeline, model),
     )
 
 

@@ -7,25 +7,46 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from maxtext.configs.fields import Count, Natural, Needs, NonNegative, Positive, divisors
+from maxtext.configs.fields import Count, Fraction, Integer, Natural, Needs, NonNegative, Positive, divisors
 from maxtext.layers.sizes import Sizes
 
-STACKS = ("attention", "global_attention")  # The second is for G layers whose heads have a size of their own.
+STACKS = ("attention", "global_attention")  # The second is for G layers whose heads have a shape of their own.
+PLAIN_ROPES = ("default", "proportional")
 
 
 class AttentionKeys(Sizes):
     use_qk_norm: bool
-    qk_norm_scope: Literal["head", "head_gains", "projection"]
+    qk_norm_scope: Literal["head", "head_gains", "projection", "rotated"]
+    use_v_norm: bool
+    clip_qkv: NonNegative
+    attention_bias: bool
+    attention_out_bias: bool | None
+    attention_sink: bool
+    attention_multiplier: Positive | None
+    share_kv_projections: bool
+    temperature_tuning: bool
+    temperature_floor_scale: Count
+    temperature_attn_scale: float
     use_attention_gate: bool
     use_scalable_softmax: bool
     query_pre_attn_scalar: Positive | None
     attn_logits_soft_cap: NonNegative | None
     attention_pattern: Annotated[str, BeforeValidator(lambda value: str(value).upper()), Field(pattern="^[A-Z]+$")]
-    attention_type: Literal["global", "local_sliding"]
+    attention_type: Literal["global", "local_sliding", "chunk"]
+    chunk_attn_window_size: Natural
     sliding_window_size: Natural
     global_head_dim: Annotated[Natural, Field(multiple_of=2)]
     global_num_kv_heads: Natural
-    rope_type: Literal["default", "llama3.1", "yarn", "nope"]
+    rope_type: Literal["default", "llama3.1", "yarn", "proportional", "nope"]
+    nope_layer_interval: Annotated[Integer, Field(ge=-1)]
+    nope_layers: tuple[Natural, ...]
+    rope_pair_layout: Literal["halves", "neighbours"]
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)]
+    global_rope_proportion: Fraction
+    local_rope_proportion: Fraction
+    rope_linear_scaling_factor: Positive
+    rope_use_scale: bool
+    global_rope_max_timescale: float
     rope_max_timescale: Annotated[float, Field(gt=1)]
     local_rope_max_timescale: float
     local_rope_scaling: bool
@@ -42,8 +63,15 @@ class AttentionKeys(Sizes):
     @property
     def layer_pattern(self) -> str:
         """The letter of each layer's mixer."""
-        pattern = "L" if self.attention_type == "local_sliding" else self.attention_pattern
-        return "".join(pattern[layer % len(pattern)] for layer in range(self.num_decoder_layers))
+        pattern = self.attention_pattern if self.attention_type == "global" else "L"
+        letters = [pattern[layer % len(pattern)] for layer in range(self.num_decoder_layers)]
+        if self.chunk_attn_window_size and "L" not in pattern:  # As in MaxText, the layers with RoPE have the chunks.
+            letters = ["L" if letter == "G" and self.has_rope(n) else letter for n, letter in enumerate(letters)]
+        return "".join(letters)
+
+    def has_rope(self, layer: int) -> bool:
+        in_turn = self.nope_layer_interval > 0 and (layer + 1) % self.nope_layer_interval == 0
+        return self.rope_type != "nope" and not in_turn and layer not in self.nope_layers
 
 
 def problems(config: AttentionKeys) -> Iterator[str]:
@@ -53,12 +81,24 @@ def problems(config: AttentionKeys) -> Iterator[str]:
     ):
         if heads % (count := getattr(config, key) or 1):
             yield f"{key}={count} must divide base_num_query_heads={heads}. Use one of {divisors(heads)}."
-    if "L" in config.layer_pattern and not config.sliding_window_size:
+    if "L" in config.layer_pattern and not config.sliding_window_size and not config.chunk_attn_window_size:
         yield "This model has sliding-window layers. Set sliding_window_size, or attention_pattern=G."
-    if config.rope_high_freq_factor <= config.rope_low_freq_factor:
-        yield "rope_high_freq_factor must be larger than rope_low_freq_factor."
-    if 0 < config.local_rope_max_timescale <= 1:
-        yield "local_rope_max_timescale must be larger than 1, or -1 for rope_max_timescale."
+    if config.attention_type == "chunk" and not config.chunk_attn_window_size:
+        yield "attention_type=chunk needs chunk_attn_window_size."
+    if config.sliding_window_size and config.chunk_attn_window_size:
+        yield "sliding_window_size and chunk_attn_window_size both say what an L layer sees. Set one to 0."
+    if config.attention_multiplier and config.query_pre_attn_scalar:
+        yield "attention_multiplier and query_pre_attn_scalar both set the scale of attention. Set one to auto."
+    if config.rope_high_freq_factor < config.rope_low_freq_factor:
+        yield "rope_high_freq_factor must not be smaller than rope_low_freq_factor."
+    for key in ("local_rope_max_timescale", "global_rope_max_timescale"):
+        if 0 < getattr(config, key) <= 1:
+            yield f"{key} must be larger than 1, or -1 for rope_max_timescale."
+    for size in {config.head_dim, config.global_head_dim or config.head_dim}:
+        if (turned := int(size * config.partial_rotary_factor)) % 2 or not turned:
+            yield f"partial_rotary_factor turns {turned} of a head's {size} numbers, and RoPE needs pairs. Change it."
+    if beyond := [layer for layer in config.nope_layers if layer >= config.num_decoder_layers]:
+        yield f"nope_layers has {beyond[0]}, and the layers are numbered 0 to {config.num_decoder_layers - 1}."
     if config.beta_fast < config.beta_slow:
         yield "beta_fast must not be smaller than beta_slow."
 
@@ -66,6 +106,13 @@ def problems(config: AttentionKeys) -> Iterator[str]:
 def needs(config: AttentionKeys) -> Needs:
     yield "an L in attention_pattern", "L" in config.layer_pattern, "sliding_window_size local_rope_max_timescale"
     yield "a G in attention_pattern", "G" in config.layer_pattern, "global_head_dim global_num_kv_heads"
+    yield "a G in attention_pattern", "G" in config.layer_pattern, "share_kv_projections global_rope_max_timescale"
+    yield "rope_type=proportional", config.rope_type == "proportional", "global_rope_proportion local_rope_proportion"
+    yield "rope_type=default or proportional", config.rope_type in PLAIN_ROPES, "rope_linear_scaling_factor"
+    yield "rope_type=llama3.1", config.rope_type == "llama3.1", "rope_use_scale"
+    yield "RoPE", config.rope_type != "nope", "nope_layer_interval nope_layers rope_pair_layout partial_rotary_factor"
+    yield "temperature_tuning=true", config.temperature_tuning, "temperature_floor_scale temperature_attn_scale"
+    yield "layers without RoPE", not all(map(config.has_rope, range(config.num_decoder_layers))), "temperature_tuning"
     yield "another rope_type", config.rope_type in ("llama3.1", "yarn"), "rope_factor original_max_position_embeddings"
     yield "rope_type=llama3.1", config.rope_type == "llama3.1", "rope_low_freq_factor rope_high_freq_factor"
     yield "rope_type=yarn", config.rope_type == "yarn", "beta_fast beta_slow rope_truncate rope_attention_scaling"
@@ -96,6 +143,10 @@ class RopeSpec:
     scaling: Llama3Scaling | YarnScaling | None = None
     amplitude: float = 1.0
     dim: int | None = None  # Where it is not the model's head_dim.
+    slowdown: float = 1.0  # Of every wave.
+    partial: float = 1.0  # The share of a head that is turned, as if it were a head of that size.
+    proportion: float = 1.0  # The share of a head's pairs that turn. They keep the waves of a whole head.
+    neighbours: bool = False  # Whether a pair is elements 2i and 2i + 1.
 
 
 @dataclass(frozen=True)
@@ -103,6 +154,7 @@ class Heads:
     kv_heads: int
     head_dim: int
     query_scale: float  # Over the model's.
+    keys_as_values: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,31 +164,66 @@ class AttentionSpec:
     window: int | None
     rope: RopeSpec | None
     heads: Heads | None = None  # Where they are not the model's.
+    chunked: bool = False  # The window does not slide: each document is cut into chunks of that size.
 
 
-def attention_of(config: AttentionKeys, letter: str) -> AttentionSpec | None:
+@dataclass(frozen=True)
+class AttentionOptions:
+    """What all of a model's attention layers share."""
+
+    bias: bool = False  # On queries, keys and values.
+    out_bias: bool = False
+    sinks: bool = False
+    value_norm: bool = False
+    clip: float = 0.0
+    temperature: tuple[float, float] | None = None  # Without RoPE: the positions in one step of it, and its size.
+
+
+def attention_options(config: AttentionKeys) -> AttentionOptions:
+    tuned = config.temperature_tuning and not all(map(config.has_rope, range(config.num_decoder_layers)))
+    return AttentionOptions(
+        bias=config.attention_bias,
+        out_bias=config.attention_bias if config.attention_out_bias is None else config.attention_out_bias,
+        sinks=config.attention_sink,
+        value_norm=config.use_v_norm,
+        clip=config.clip_qkv,
+        temperature=(config.temperature_floor_scale, config.temperature_attn_scale) if tuned else None,
+    )
+
+
+def attention_of(config: AttentionKeys, letter: str, number: int) -> AttentionSpec | None:
     """None for the letters of other mixers."""
-    if letter != "G":
-        return AttentionSpec(config.sliding_window_size, _rope(config, local=True)) if letter == "L" else None
-    rope, size = _rope(config, local=False), config.global_head_dim or config.head_dim
-    kv_heads = config.global_num_kv_heads or config.num_kv_heads
-    if (kv_heads, size) == (config.num_kv_heads, config.head_dim):
-        return AttentionSpec(None, rope)
-    scale = 1.0 if config.query_pre_attn_scalar else (config.head_dim / size) ** 0.5
-    return AttentionSpec(None, replace(rope, dim=size) if rope else None, Heads(kv_heads, size, scale))
-
-
-def _rope(config: AttentionKeys, local: bool) -> RopeSpec | None:
-    if config.rope_type == "nope":
+    if letter not in "GL":
         return None
-    own_theta = local and config.local_rope_max_timescale > 0
-    theta = config.local_rope_max_timescale if own_theta else config.rope_max_timescale
-    if config.rope_type == "default" or (local and not config.local_rope_scaling):
-        return RopeSpec(theta)
+    rope = _rope(config, local=letter == "L") if config.has_rope(number) else None
+    if letter == "L":
+        chunk = config.chunk_attn_window_size
+        return AttentionSpec(chunk or config.sliding_window_size, rope, chunked=bool(chunk))
+    size, kv_heads = config.global_head_dim or config.head_dim, config.global_num_kv_heads or config.num_kv_heads
+    if (kv_heads, size) == (config.num_kv_heads, config.head_dim) and not config.share_kv_projections:
+        return AttentionSpec(None, rope)
+    scale = 1.0 if config.query_pre_attn_scalar or config.attention_multiplier else (config.head_dim / size) ** 0.5
+    heads = Heads(kv_heads, size, scale, config.share_kv_projections)
+    return AttentionSpec(None, replace(rope, dim=size) if rope else None, heads)
+
+
+def _rope(config: AttentionKeys, local: bool) -> RopeSpec:
+    own_theta = config.local_rope_max_timescale if local else config.global_rope_max_timescale
+    rope = RopeSpec(
+        own_theta if own_theta > 0 else config.rope_max_timescale,
+        partial=config.partial_rotary_factor,
+        neighbours=config.rope_pair_layout == "neighbours",
+    )
+    if config.rope_type == "proportional":
+        rope = replace(rope, proportion=config.local_rope_proportion if local else config.global_rope_proportion)
+    if local and not config.local_rope_scaling:
+        return rope
+    if config.rope_type in PLAIN_ROPES:
+        return replace(rope, slowdown=config.rope_linear_scaling_factor)
     factor, length = config.rope_factor, config.original_max_position_embeddings
     if config.rope_type == "llama3.1":
         bands = Llama3Scaling(factor or 8, length or 8192, config.rope_low_freq_factor, config.rope_high_freq_factor)
-        return RopeSpec(theta, bands)
+        return replace(rope, scaling=bands) if config.rope_use_scale else rope
     yarn = YarnScaling(factor or 40, length or 4096, config.beta_fast, config.beta_slow, config.rope_truncate)
     amplitude = config.rope_attention_factor or 1 + 0.1 * math.log(yarn.factor)
-    return RopeSpec(theta, yarn, amplitude if config.rope_attention_scaling else 1.0)
+    return replace(rope, scaling=yarn, amplitude=amplitude if config.rope_attention_scaling else 1.0)

@@ -1,5 +1,6 @@
 """Attention's forward pass."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,46 +13,72 @@ from maxtext.layers.attention.spec import AttentionPart
 from maxtext.models.context import Context
 from maxtext.models.declared import Declared
 from maxtext.models.linear import together
-from maxtext.models.norm import NoNorm, RMSNorm
-from maxtext.specs.model import ModelSpec
+from maxtext.models.norm import NoNorm, RMSNorm, unit_rms
+from maxtext.specs.model import LayerSpec, ModelSpec
 
 
 def build(part: AttentionPart) -> "Attention":
-    return Attention(part.sized, part.layer.mixer if part.layer else part.name)
+    return Attention(part.model, part.layer)
 
 
 class Attention(Declared):
-    def __init__(self, spec: ModelSpec, stack: str = "attention") -> None:
-        super().__init__(spec, AttentionPart(spec).table)
-        self.spec, self.stack = spec, stack
-        if not spec.qk_norm:
+    def __init__(self, spec: ModelSpec, layer: LayerSpec | None = None) -> None:
+        """It serves every layer that shares its stack with `layer`."""
+        part = AttentionPart(spec, layer)
+        super().__init__(spec, part.table)
+        self.spec, self.stack = part.sized, layer.mixer if layer else part.name
+        if "query_norm" not in part.table:
             self.query_norm, self.key_norm = NoNorm(), NoNorm()
 
     def __call__(self, x: Array, context: Context) -> Array:
-        spec, target = self.spec, context.target
-        scale: Any = spec.scales.query
-        if spec.scalable_softmax:
-            scale *= jnp.log1p(context.positions)[:, :, None, None] * self.softmax_scale[...][:, None]
+        options, target = self.spec.attention_options, context.target
+        linears = {name: getattr(self, name) for name in ("query", "key", "value", "gate") if hasattr(self, name)}
+        made = dict(zip(linears, together(x, target, *linears.values()), strict=True))
+        query, key = self._heads(made["query"], self.query_norm), self._heads(made["key"], self.key_norm)
+        value = self._heads(made.get("value", made["key"]), NoNorm())
+        if options.value_norm:
+            value = unit_rms(value, self.spec.norm_epsilon).astype(x.dtype)
+        if options.clip:
+            query, key, value = (each.clip(-options.clip, options.clip) for each in (query, key, value))
 
-        def mix(layer: AttentionSpec, query: Array, key: Array, value: Array) -> Array:
-            if layer.rope:
-                rotate = context.rotations[layer.rope]
-                query, key = rotate(query), rotate(key)
-            query, key = (query.astype(jnp.float32) * scale).astype(x.dtype), key.astype(x.dtype)
-            return attend(query, key, value, context.segments, layer.window, spec.attention_cap, target)
+        def own(layer: LayerSpec) -> AttentionSpec | None:
+            return layer.attention if layer.mixer == self.stack else None
 
-        linears = self.query, self.key, self.value, *([self.gate] if spec.attention_gate else [])
-        query, key, value, *gates = together(x, target, *linears)
-        query, key, value = map(self._heads, (query, key, value), (self.query_norm, self.key_norm, NoNorm()))
-        mixed = context.switch(
-            lambda layer: layer.attention if layer.mixer == self.stack else None, mix, query, key, value
-        )
-        mixed = mixed.reshape(*x.shape[:2], -1)
-        for gate in gates:
-            mixed = (mixed * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
+        mixed = context.switch(own, partial(self._mix, context), query, key, value).reshape(*x.shape[:2], -1)
+        if "gate" in made:
+            mixed = (mixed * jax.nn.sigmoid(made["gate"].astype(jnp.float32))).astype(x.dtype)
         return self.out(mixed, target)
+
+    def _mix(self, context: Context, layer: AttentionSpec, query: Array, key: Array, value: Array) -> Array:
+        spec, segments = self.spec, context.segments
+        if layer.rope:
+            query, key = (context.rotations[layer.rope](each, layer.rope.neighbours) for each in (query, key))
+            if spec.qk_norm == "rotated":
+                query, key = unit_rms(query, spec.norm_epsilon), unit_rms(key, spec.norm_epsilon)
+        query = (query.astype(jnp.float32) * self._scale(layer, context.positions)).astype(value.dtype)
+        if layer.chunked and layer.window and layer.window < query.shape[1]:
+            segments = _chunks(context, layer.window)
+        sinks = self.sinks[...].astype(jnp.float32) if spec.attention_options.sinks else None
+        key = key.astype(value.dtype)
+        return attend(query, key, value, segments, layer.window, spec.attention_cap, context.target, sinks)
+
+    def _scale(self, layer: AttentionSpec, positions: Array) -> Any:
+        """Of the queries."""
+        scale: Any = self.spec.scales.query
+        if self.spec.scalable_softmax:
+            scale *= jnp.log1p(positions)[:, :, None, None] * self.softmax_scale[...][:, None]
+        if (temperature := self.spec.attention_options.temperature) and not layer.rope:
+            floor, size = temperature
+            scale *= 1 + size * jnp.log1p((positions + 1) // floor)[:, :, None, None]
+        return scale
 
     def _heads(self, x: Array, norm: RMSNorm | NoNorm) -> Array:
         """[row, token, head * dim] to [row, token, head, dim], normalised."""
         shape = (*x.shape[:2], -1, self.spec.head_dim)
         return norm(x).reshape(shape) if self.spec.qk_norm == "projection" else norm(x.reshape(shape))
+
+
+def _chunks(context: Context, size: int) -> Array:
+    """Segments that also end with each chunk of a document."""
+    chunks = jnp.broadcast_to(context.positions // size, context.tokens.shape)
+    return chunks if context.segments is None else chunks + context.segments * (chunks.shape[1] // size + 1)

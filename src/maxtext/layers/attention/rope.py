@@ -15,10 +15,15 @@ class Rotation(NamedTuple):
     cos: Array  # [row or 1, token, 1, dim / 2]
     sin: Array
 
-    def __call__(self, x: Array) -> Array:
-        """x [row, token, head, dim], rotated, in float32."""
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin], axis=-1)
+    def __call__(self, x: Array, neighbours: bool = False) -> Array:
+        """x [row, token, head, dim], rotated, in float32. Under partial RoPE its last elements stay as they are.
+
+        Pairs of `neighbours` come out in halves too, which no product of a query and a key can tell.
+        """
+        turned, *rest = jnp.split(x.astype(jnp.float32), [2 * self.cos.shape[-1]], axis=-1)
+        first, second = (turned[..., ::2], turned[..., 1::2]) if neighbours else jnp.split(turned, 2, axis=-1)
+        pairs = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        return jnp.concatenate(pairs + [each for each in rest if each.size], axis=-1)
 
 
 def rotation(rope: RopeSpec, head_dim: int, positions: Array) -> Rotation:
@@ -29,13 +34,14 @@ def rotation(rope: RopeSpec, head_dim: int, positions: Array) -> Rotation:
 
 def frequencies(rope: RopeSpec, head_dim: int) -> np.ndarray:
     """Both scalings slow the long waves by `factor`, leave the short ones, and blend those between."""
+    head_dim = int(head_dim * rope.partial)
     pairs = np.arange(head_dim // 2)
-    plain = rope.theta ** (-2 * pairs / head_dim)
+    plain = rope.theta ** (-2 * pairs / head_dim) / rope.slowdown * (pairs < rope.proportion * head_dim // 2)
     match rope.scaling:
         case None:
             return plain
         case Llama3Scaling(factor, length, low, high):
-            slowed = (high - length * plain / (2 * math.pi)) / (high - low)
+            slowed = (high - length * plain / (2 * math.pi)) / ((high - low) or 1e-12)
         case YarnScaling(factor, length, fast, slow, truncate):
             start, end = (head_dim / 2 * math.log(length / (2 * math.pi * turns), rope.theta) for turns in (fast, slow))
             if truncate:

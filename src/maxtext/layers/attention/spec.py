@@ -28,35 +28,44 @@ def head_dims(model: ModelSpec) -> set[int]:
 class AttentionPart(Mixer):
     name, builder = "attention", "maxtext.layers.attention.module:build"
 
+    @property
+    def attention(self) -> AttentionSpec | None:
+        return self.layer.attention if self.layer else None
+
     @cached_property
     def sized(self) -> ModelSpec:
-        return with_heads(self.model, self.layer.attention if self.layer else None)
+        return with_heads(self.model, self.attention)
 
     def weights(self) -> Table:
         model = self.sized
         if model.counted.latent:
             return _latent(model, model.counted.latent)
         width, queries, keys = model.emb_dim, model.query_heads * model.head_dim, model.kv_heads * model.head_dim
+        options, heads = model.attention_options, self.attention and self.attention.heads
         table: dict[str, Entry] = {
-            "query": Projection("query_proj", model.folded_query_scale, embed=width, heads=queries),
-            "key": Projection("key_proj", embed=width, heads=keys),
-            "value": Projection("value_proj", embed=width, heads=keys),
-            "out": Projection("out_proj", heads=queries, embed=width),
+            "query": Projection("query_proj", model.folded_query_scale, bias=options.bias, embed=width, heads=queries),
+            "key": Projection("key_proj", bias=options.bias, embed=width, heads=keys),
+            "value": Projection("value_proj", bias=options.bias, embed=width, heads=keys),
+            "out": Projection("out_proj", bias=options.out_bias, heads=queries, embed=width),
         }
-        if model.qk_norm:
+        if heads and heads.keys_as_values:
+            del table["value"]
+        if model.qk_norm and model.qk_norm != "rotated":
             table["query_norm"] = Norm(*model.qk_gains(model.query_heads))
             table["key_norm"] = Norm(*model.qk_gains(model.kv_heads))
         if model.attention_gate:
             table["gate"] = Projection("query_proj", embed=width, heads=queries)
         if model.scalable_softmax:
             table["softmax_scale"] = Weight(Init(mean=1), head=model.query_heads)
-        if model.counted.attention_sinks:
+        if options.sinks or model.counted.attention_sinks:
             table["sinks"] = Weight(Init(), head=model.query_heads)
         return table
 
     def flops(self, length: int) -> float:
         """Only the scores that a causal mask or a window leaves, as if the row were one document."""
         per_score, seen = self._scores(length)
+        if self.attention and self.attention.chunked:
+            return per_score * (length // seen * seen**2 + (length % seen) ** 2) / (2 * length)
         return per_score * (seen - seen**2 / (2 * length))
 
     def flops_as_olmo_core(self, length: int) -> tuple[float, float]:
@@ -89,7 +98,7 @@ class AttentionPart(Mixer):
 
     def _scores(self, length: int) -> tuple[int, int]:
         """The FLOPs of one, and the most keys that a query sees."""
-        window = self.layer and self.layer.attention and self.layer.attention.window
+        window = self.attention and self.attention.window
         return 6 * self.sized.query_heads * (self.sized.head_dim + self.sized.value_dim), min(window or length, length)
 
 

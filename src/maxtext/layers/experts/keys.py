@@ -22,6 +22,11 @@ class ExpertKeys(Sizes):
     norm_topk_prob: bool
     routed_scaling_factor: Positive | None
     routed_bias: bool
+    routed_bias_form: Literal["choice", "logits"]
+    n_routing_groups: Integer
+    topk_routing_group: Integer
+    routed_weights_on_input: bool
+    moe_beside_mlp: bool
 
     @property
     def moe_mlp_dim(self) -> int:
@@ -54,6 +59,24 @@ def problems(config: ExpertKeys, routing: Routing, activations: int) -> Iterator
         yield f"{key}={getattr(config, key)} leaves no layer for the experts. Lower it."
     elif config.num_experts > 1 and activations != 2:
         yield "Experts are gated, so mlp_activations needs two entries."
+    if config.num_experts > 1 and (groups := config.n_routing_groups) > 1:
+        size, uneven = divmod(config.num_experts, groups)
+        if uneven or size < 2:
+            yield f"n_routing_groups={groups} must divide num_experts={config.num_experts} into groups of 2 or more."
+        elif not config.num_experts_per_tok / size <= config.topk_routing_group <= groups:
+            fewest = -(-config.num_experts_per_tok // size)
+            yield f"topk_routing_group={config.topk_routing_group} must be from {fewest} to n_routing_groups={groups}."
+        elif routing.emo_max_document_expert_pool:
+            yield "n_routing_groups and EMO's pools can together leave a token no expert. Turn one off."
+    if config.num_experts > 1 and config.moe_beside_mlp and not config.shared_experts:
+        yield "moe_beside_mlp=true needs shared_experts=1, which is that MLP."
+    if (
+        config.num_experts > 1
+        and config.routed_bias
+        and config.routed_bias_form == "logits"
+        and config.router_type != "linear"
+    ):
+        yield f"routed_bias_form=logits is for router_type=linear, and this is {config.router_type}. Change one."
     if routing.emo_min_document_expert_pool or routing.emo_max_document_expert_pool:
         yield from _pool_problems(config, routing)
 
@@ -75,6 +98,8 @@ def _pool_problems(config: ExpertKeys, routing: Routing) -> Iterator[str]:
 def needs(config: ExpertKeys) -> Needs:
     own = ExpertKeys.model_fields.keys() - Sizes.model_fields.keys() - {"num_experts", "num_experts_per_tok"}
     yield "num_experts above 1", config.num_experts > 1, " ".join([*own, "capacity_factor", "use_random_routing"])
+    yield "routed_bias=true", config.routed_bias, "routed_bias_form"
+    yield "n_routing_groups above 1", config.n_routing_groups > 1, "topk_routing_group"
 
 
 @dataclass(frozen=True)
@@ -87,8 +112,12 @@ class MoeSpec:
     sigmoid: bool
     normalize: bool
     scale: float
-    bias: bool
-    router: Use | None = None  # A plug-in's.
+    bias: bool  # On the choice.
+    router: Use | None = None  # Where it is not the linear one.
+    logit_bias: bool = False
+    groups: tuple[int, int] | None = None  # Their number, and how many of them a token may choose from.
+    weights_on_input: bool = False
+    beside_mlp: bool = False  # The shared experts are a whole MLP, and the two branches have norms of their own.
 
 
 @dataclass(frozen=True)
@@ -110,17 +139,22 @@ class RoutingSpec:
 
 
 def moe_of(config: ExpertKeys, router: Use | None) -> MoeSpec:
+    groups = config.n_routing_groups, config.topk_routing_group
     return MoeSpec(
         experts=config.num_experts,
         top_k=config.num_experts_per_tok,
         mlp_dim=config.moe_mlp_dim,
-        shared_dim=config.shared_experts * config.moe_mlp_dim,
+        shared_dim=config.shared_experts * (config.mlp_dim if config.moe_beside_mlp else config.moe_mlp_dim),
         latent_dim=config.moe_latent_dim,
         sigmoid=config.routed_score_func == "sigmoid",
         normalize=config.norm_topk_prob,
         scale=config.routed_scaling_factor or config.num_experts_per_tok,
-        bias=config.routed_bias,
+        bias=config.routed_bias and config.routed_bias_form == "choice",
         router=router,
+        logit_bias=config.routed_bias and config.routed_bias_form == "logits",
+        groups=groups if groups[0] > max(groups[1], 1) else None,
+        weights_on_input=config.routed_weights_on_input,
+        beside_mlp=config.moe_beside_mlp,
     )
 
 

@@ -1,5 +1,6 @@
 """Chooses each token's experts, and sums what the balancing losses and the metrics need."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -35,7 +36,7 @@ class Router(Declared):
         """Choices and their weights, both [row, token, k]. An unused choice is the number of experts."""
         moe, real = self.moe, context.real[..., None]
         route = forward(self._part, self, x, context, (*x.shape[:2], moe.experts))
-        logits, scores, ranking = jax.tree.map(jnp.float32, route if isinstance(route, Route) else Route(route))
+        logits, scores, ranking, gains = jax.tree.map(jnp.float32, route if isinstance(route, Route) else Route(route))
         if scores is None:
             scores = jax.nn.sigmoid(logits) if moe.sigmoid else jax.nn.softmax(logits)
         choices = self._choose(*jax.lax.stop_gradient((scores, scores if ranking is None else ranking)), context)
@@ -44,6 +45,8 @@ class Router(Declared):
         weights = jnp.where(chosen, scores[:, :, None], 0).sum(-1)
         if moe.normalize:
             weights /= weights.sum(-1, keepdims=True) + 1e-20
+        if gains is not None:
+            weights *= jnp.where(chosen, gains[:, :, None], 0).sum(-1)
         taken = chosen.any(2) & real
         used = real & _within_capacity(taken, choices, self.routing) if context.keys is not None else real
         sums = RouterSums(
@@ -64,9 +67,18 @@ class Router(Declared):
         elif self.routing.pools:
             ranking = jnp.where(in_pool(scores, self.routing.pools, keys, context), ranking, -jnp.inf)
         rules = context.target.rules
-        return rules.local(lambda ranking: jax.lax.top_k(ranking, self.moe.top_k)[1], [rules.stream], rules.stream)(
-            ranking
-        )
+        return rules.local(partial(_best, self.moe), [rules.stream], rules.stream)(ranking)
+
+
+def _best(moe: MoeSpec, ranking: Array) -> Array:
+    """With groups, a token chooses within those whose two best experts together rank highest."""
+    if moe.groups:
+        count, allowed = moe.groups
+        grouped = ranking.reshape(*ranking.shape[:2], count, -1)
+        best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), allowed)[1]
+        chosen = (best[..., None] == jnp.arange(count)).any(2)
+        ranking = jnp.where(chosen[..., None], grouped, -jnp.inf).reshape(ranking.shape)
+    return jax.lax.top_k(ranking, moe.top_k)[1]
 
 
 def _within_capacity(taken: Array, choices: Array, routing: RoutingSpec) -> Array:

@@ -7,8 +7,8 @@ from maxtext import registry
 from maxtext.configs.schema import Speed
 from maxtext.layers.experts.keys import MoeSpec
 from maxtext.layers.mlp.spec import MAXTEXT_NAMES, mlp_weights
-from maxtext.layers.part import FeedForward, Router, Splits
-from maxtext.layers.table import Init, Projection, Table, Weight, matrix_init
+from maxtext.layers.part import FeedForward, Route, Router, Splits
+from maxtext.layers.table import Init, Norm, Projection, Table, Weight, matrix_init
 from maxtext.specs.layout import TENSOR
 from maxtext.specs.model import ModelSpec
 
@@ -16,18 +16,36 @@ from maxtext.specs.model import ModelSpec
 class LinearRouter(Router):
     def weights(self) -> Table:
         assert self.model.moe
-        width = self.model.emb_dim
-        return {
-            "kernel": Weight(
-                matrix_init(self.model, width), multiplies=True, embed=width, choice=self.model.moe.experts
-            )
-        }
+        width, experts = self.model.emb_dim, self.model.moe.experts
+        kernel = Weight(matrix_init(self.model, width), multiplies=True, embed=width, choice=experts)
+        return {"kernel": kernel} | (
+            {"logit_bias": Weight(Init(), choice=experts)} if self.model.moe.logit_bias else {}
+        )
 
     def forward(self, weights: Any, x: Any, context: Any) -> Any:
         import jax.numpy as jnp  # Only now, as planning reads this file.
 
         kernel = context.target.rules.gather(weights.kernel[...], jnp.float32)
-        return jnp.matmul(x.astype(jnp.float32), kernel, precision="highest")
+        logits = jnp.matmul(x.astype(jnp.float32), kernel, precision="highest")
+        return logits + weights.logit_bias[...] if "logit_bias" in self.table else logits
+
+
+class NormedRouter(LinearRouter):
+    """It scales a token to unit length and gives it gains of its own. Each expert's weight has a gain too."""
+
+    def weights(self) -> Table:
+        assert self.model.moe
+        return {
+            **super().weights(),
+            "input_gain": Weight(Init(mean=1), norm=self.model.emb_dim),
+            "expert_gain": Weight(Init(mean=1), choice=self.model.moe.experts),
+        }
+
+    def forward(self, weights: Any, x: Any, context: Any) -> Any:
+        x = x.astype("float32")
+        unit = x * (((x * x).mean(-1, keepdims=True) + self.model.norm_epsilon) * x.shape[-1]) ** -0.5
+        logits = super().forward(weights, unit * weights.input_gain[...], context)
+        return Route(logits, gains=0 * logits + weights.expert_gain[...])
 
 
 def router_of(model: ModelSpec, moe: MoeSpec) -> Router:
@@ -46,14 +64,25 @@ def expert_weights(model: ModelSpec, moe: MoeSpec) -> Table:
     width, hidden = moe.latent_dim or model.emb_dim, moe.mlp_dim
     widening = Weight(matrix_init(model, width), multiplies=True, expert=moe.experts, embed=width, mlp=hidden)
     narrowing = Weight(matrix_init(model, hidden), multiplies=True, expert=moe.experts, mlp=hidden, embed=width)
-    gate = {"gate_kernel": widening} if len(model.activations) == 2 else {}
-    return {**gate, "up_kernel": widening, "down_kernel": narrowing}
+    kernels = {"gate": widening, "up": widening, "down": narrowing}
+    if len(model.activations) == 1:
+        del kernels["gate"]
+    table = {f"{name}_kernel": kernel for name, kernel in kernels.items()}
+    if model.mlp_options.bias:
+        widened, narrowed = (
+            Weight(Init(), expert=moe.experts, mlp=hidden),
+            Weight(Init(), expert=moe.experts, channel=width),
+        )
+        table |= {f"{name}_bias": narrowed if name == "down" else widened for name in kernels}
+    return table
 
 
 def moe_weights(model: ModelSpec, moe: MoeSpec) -> Table:
     table: dict[str, Any] = {"router": router_weights(model, moe), "experts": expert_weights(model, moe)}
     if moe.shared_dim:
         table["shared"] = mlp_weights(model, moe.shared_dim)
+    if moe.beside_mlp:
+        table |= {name: Norm(model.emb_dim) for name in ("shared_norm", "routed_in_norm", "routed_out_norm")}
     if moe.latent_dim:
         table["latent_down"] = Projection("mlpwi_1", embed=model.emb_dim, latent=moe.latent_dim)
         table["latent_up"] = Projection("mlpwo", latent=moe.latent_dim, embed=model.emb_dim)
@@ -84,7 +113,9 @@ class ExpertsPart(FeedForward):
     def maxtext_path(self, weight: str) -> str:
         holder, _, rest = weight.partition(".")
         if holder == "shared":
-            return f"shared_experts/{MAXTEXT_NAMES[rest.removesuffix('.kernel')]}/kernel"
+            projection, _, array = rest.partition(".")
+            return f"shared_experts/{MAXTEXT_NAMES[projection]}/{array}"
         if holder == "experts":
-            return f"moe_block/{MAXTEXT_NAMES[rest.removesuffix('_kernel')]}"
-        return f"moe_block/{'gate' if holder == 'router' else holder}/{rest.replace('.', '/')}"
+            projection, _, array = rest.partition("_")
+            return f"moe_block/{MAXTEXT_NAMES[projection]}{'_bias' if array == 'bias' else ''}"
+        return f"moe_block/{'gate' if holder == 'router' else holder}/{rest.replace('.', '/').removeprefix('logit_')}"

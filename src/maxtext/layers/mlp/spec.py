@@ -10,11 +10,11 @@ MAXTEXT_NAMES = {"gate": "wi_0", "up": "wi_1", "down": "wo"}
 
 
 def mlp_weights(model: ModelSpec, hidden: int) -> Table:
-    width, gated = model.emb_dim, len(model.activations) == 2
+    width, gated, bias = model.emb_dim, len(model.activations) == 2, model.mlp_options.bias
     return {
-        **({"gate": Projection("mlpwi_0", embed=width, mlp=hidden)} if gated else {}),
-        "up": Projection("mlpwi_1", embed=width, mlp=hidden),
-        "down": Projection("mlpwo", mlp=hidden, embed=width),
+        **({"gate": Projection("mlpwi_0", bias=bias, embed=width, mlp=hidden)} if gated else {}),
+        "up": Projection("mlpwi_1", bias=bias, embed=width, mlp=hidden),
+        "down": Projection("mlpwo", bias=bias, mlp=hidden, embed=width),
     }
 
 
@@ -29,4 +29,5 @@ class MlpPart(FeedForward):
 
     def maxtext_path(self, weight: str) -> str:
         names = MAXTEXT_NAMES if "gate" in self.table else MAXTEXT_NAMES | {"up": "wi"}
-        return f"mlp/{names[weight.removesuffix('.kernel')]}/kernel"
+        projection, _, array = weight.partition(".")
+        return f"mlp/{names[projection]}/{array}"

@@ -53,7 +53,9 @@ def attention_trial(program: Program, window: int | None, sized: ModelSpec | Non
             for heads, dim in ((group * kv_heads, spec.head_dim), (kv_heads, spec.head_dim), (kv_heads, spec.value_dim))
         )
         query = _pointed(query / spec.head_dim**0.5, jnp.repeat(key, group, axis=2), window, cap)
-        return jax.tree.map(lambda x: x.astype(spec.dtype), {"query": query, "key": key, "value": value})
+        arrays = jax.tree.map(lambda x: x.astype(spec.dtype), {"query": query, "key": key, "value": value})
+        sinks = jnp.linspace(0, math.log(length), group * kv_heads)  # Some take much of the weight, and some little.
+        return arrays | ({"sinks": sinks} if spec.attention_options.sinks else {})
 
     def segments() -> Array | None:
         return None if packed is None else jnp.tile(packed, (rows // ROWS, 1))
@@ -62,12 +64,13 @@ def attention_trial(program: Program, window: int | None, sized: ModelSpec | Non
         """Padding may hold anything finite."""
         return output if packed is None else output * (segments() != 0)[:, :, None, None]  # type: ignore[index]
 
-    def kernel(query: Array, key: Array, value: Array) -> Array:
-        return unpadded(attention.attend(query, key, value, segments(), window, cap, target))
+    def kernel(query: Array, key: Array, value: Array, sinks: Array | None = None) -> Array:
+        return unpadded(attention.attend(query, key, value, segments(), window, cap, target, sinks))
 
-    def reference(query: Array, key: Array, value: Array) -> Array:
+    def reference(query: Array, key: Array, value: Array, sinks: Array | None = None) -> Array:
         plain = rules.per_device(jax.vmap(partial(_attention_of_row, window=window, cap=cap)))
-        return unpadded(plain(query, key, value, jnp.ones((rows, length)) if packed is None else segments()))
+        sinks = jnp.broadcast_to(-jnp.inf if sinks is None else sinks, (rows, query.shape[2]))
+        return unpadded(plain(query, key, value, jnp.ones((rows, length)) if packed is None else segments(), sinks))
 
     name = f"{target.tuning.attention} attention on {length}{'' if packed is None else ' packed'} tokens"
     name += f", window of {window}" if window else ""
@@ -98,7 +101,7 @@ def _pointed(query: Array, key: Array, window: int | None, cap: float | None) ->
 
 
 def _attention_of_row(
-    query: Array, key: Array, value: Array, segments: Array, window: int | None, cap: float | None
+    query: Array, key: Array, value: Array, segments: Array, sinks: Array, window: int | None, cap: float | None
 ) -> Array:
     """The definition, for a few queries at a time. It shares no code with the kernels, so it shares no mistake."""
     places = jnp.arange(len(query))
@@ -108,7 +111,8 @@ def _attention_of_row(
         heads, place = item
         scores = jnp.einsum("hgd,khd->hgk", heads.reshape(key.shape[1], -1, key.shape[2]), key)
         seen = (places <= place) & (places > place - (window or len(places))) & (segments == segments[place])
-        weights = jax.nn.softmax(jnp.where(seen, cap * jnp.tanh(scores / cap) if cap else scores, -jnp.inf))
+        scores = jnp.where(seen, cap * jnp.tanh(scores / cap) if cap else scores, -jnp.inf)
+        weights = jax.nn.softmax(jnp.append(scores, sinks.reshape(key.shape[1], -1, 1), axis=2))[..., :-1]
         return jnp.einsum("hgk,khd->hgd", weights, value).reshape(len(heads), -1)
 
     return jax.lax.map(one_token, (query, places), batch_size=math.gcd(len(query), 256))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from maxtext import registry, storage
-from maxtext.checkpoint import lease, manifest
+from maxtext.checkpoint import lease, manifest, origin
 from maxtext.configs import buckets
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import user_path
@@ -28,7 +28,7 @@ from maxtext.trainers.pre_train import compiled_file, fitting, kernel_check, roo
 from maxtext.trainers.pre_train.job import Job, open_job
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.signals import stop_requests
-from maxtext.trainers.pre_train.start import as_begun, starting_point
+from maxtext.trainers.pre_train.start import as_begun, inherited_origin, starting_point
 from maxtext.trainers.pre_train.step_log import StepLog
 from maxtext.trainers.pre_train.watchdog import Watchdog
 
@@ -267,5 +267,8 @@ def _open_store(job: Job, first: int) -> Any:
     from maxtext.checkpoint.store import Store  # Orbax takes a second to import.
 
     config = job.program.config
-    described = manifest.describe(config, job.identity, job.program.layout.global_batch)
-    return Store(config.checkpoint_dir, config, described, first)
+    with peers.together():
+        kept = origin.gathered(config, inherited_origin(config, first)) if jax.process_index() == 0 else {}
+    described = manifest.describe(config, job.identity, job.program.layout.global_batch, kept)
+    files = {f"{origin.FOLDER}/{name}": content for name, content in kept.items()}
+    return Store(config.checkpoint_dir, config, described, first, files)

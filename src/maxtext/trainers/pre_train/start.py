@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from maxtext.checkpoint import from_maxtext, manifest, restoring
+from maxtext import storage
+from maxtext.checkpoint import from_maxtext, manifest, origin, restoring
 from maxtext.checkpoint.conversion import architecture, conversions
+from maxtext.checkpoint.hf_config import PLAIN_CONFIG
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs import buckets, hub, pyconfig
+from maxtext.configs import buckets, files, hub, pyconfig
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import Setting, user_path
 from maxtext.configs.schema import Architecture, Config, Tokenization
@@ -88,6 +90,7 @@ def _resume(program: Program, path: Path, data: dict[str, Any], own: bool) -> St
             return _continue_maxtext(program, path)
         saved = manifest.read(path, config.plugins)
         saved.check_plugins("optimizer")
+        _ = saved.origin  # If it is damaged, an earlier step serves.
         _check_same_model(saved, config)
         if config.enable_diloco:
             _check_same_replicas(path, program.layout.size("diloco"))
@@ -119,6 +122,15 @@ def _cursor(program: Program, saved: Checkpoint, data: dict[str, Any], own: bool
     return (kept or {}) | {key: cursor[key] for key in (cursors.TOKENS, cursors.UNEVALUATED) if key in cursor}
 
 
+def inherited_origin(config: Config, first: int) -> origin.Files:
+    """What the checkpoint that the run started from, if any, keeps of a Hugging Face model."""
+    path: Path | None = config.checkpoint_dir / str(first - 1)
+    if not first or not storage.exists(config.checkpoint_dir / str(first - 1)):
+        source = config.load_full_state_path or config.load_parameters_path
+        path = manifest.find(user_path(source).absolute()) if source and not source.startswith(hub.PREFIX) else None
+    return manifest.read(path).origin if path and not from_maxtext.wrote(path) else {}
+
+
 def load_params(program: Program, source: str, tokenizer: str | None = None) -> Params:
     """The weights of our checkpoint, MaxText's, or a Hugging Face model. `tokenizer` is this run's fingerprint."""
     if source.startswith(hub.PREFIX) or hub.locate(source, "config.json"):
@@ -128,6 +140,15 @@ def load_params(program: Program, source: str, tokenizer: str | None = None) -> 
         theirs, _ = pyconfig.resolve({"model_name": Setting(folder, "from load_parameters_path")})
         _check_same_architecture(source, theirs, program.config, f"Set model_name={source}")
         return hf.load(source, model_spec(theirs), program.spec, program.weights)
+
+    if described := hub.locate(source, PLAIN_CONFIG):
+        from maxtext.checkpoint import hf
+
+        # Its own plugins key is not obeyed, as weights must not choose what code runs.
+        settings = files.load(described) | {"plugins": Setting(program.config.plugins, "this job's")}
+        theirs, _ = pyconfig.resolve(settings)
+        _check_same_architecture(source, theirs, program.config, f"Give {described} as the config file")
+        return hf.load_plain(source, model_spec(theirs), program.spec, program.weights)
 
     path = _find("load_parameters_path", source)
     if from_maxtext.wrote(path):

@@ -1,0 +1,20 @@
+# Llama 4 Maverick's text model
+decoder_block: llama4
+base_emb_dim: 5120
+base_num_decoder_layers: 48
+base_num_query_heads: 40
+base_num_kv_heads: 8
+head_dim: 128
+vocab_size: 202048
+num_experts: 128
+num_experts_per_tok: 1
+base_moe_mlp_dim: 8192
+shared_experts: 1
+rope_max_timescale: 500000
+nope_layer_interval: 4
+temperature_tuning: true
+chunk_attn_window_size: 8192
+interleave_moe_layer_step: 2
+base_mlp_dim: 16384
+tokenizer_type: huggingface
+tokenizer_path: meta-llama/Llama-4-Maverick-17B-128E

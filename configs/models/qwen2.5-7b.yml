@@ -1,0 +1,16 @@
+# Qwen2.5 7B
+decoder_block: qwen2
+base_emb_dim: 3584
+base_num_decoder_layers: 28
+base_num_query_heads: 28
+base_num_kv_heads: 4
+head_dim: 128
+vocab_size: 152064
+base_mlp_dim: 18944
+logits_via_embedding: false
+normalize_embedding_logits: false
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 1000000
+attention_bias: true
+tokenizer_type: huggingface
+tokenizer_path: Qwen/Qwen2.5-7B-Instruct

@@ -1,0 +1,30 @@
+"""Each family trains as transformers does, and gives its tensors back. CI runs those on one device."""
+
+import pytest
+
+from tests.conftest import eight_devices, private_home  # noqa: F401
+from tests.utils.families import FAMILIES, FOLDER, check_replay
+
+MESHES = {
+    "fsdp": {"ici_fsdp_parallelism": 2, "ici_tensor_parallelism": 2, "ici_context_parallelism": 2},
+    "pipeline": {"ici_fsdp_parallelism": 1, "ici_pipeline_parallelism": 2, "ici_tensor_sequence_parallelism": 2}
+    | {"ici_context_parallelism": 2, "context_parallel_strategy": "all_gather"},
+    "expert": {"ici_fsdp_parallelism": 1, "ici_expert_parallelism": 2, "ici_tensor_parallelism": 4},
+}
+ROUTED = ("olmoe", "gemma4_text", "glm4_moe", "afmoe", "gpt_oss", "llama4_text")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_one_device(family, tmp_path):
+    check_replay(FOLDER / family, tmp_path, scan_layers=FAMILIES.index(family) % 2 == 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh"),
+    [(family, mesh) for family in FAMILIES for mesh in MESHES if mesh != "expert" or family in ROUTED],
+)
+def test_on_a_mesh(family, mesh, tmp_path, eight_devices):  # noqa: F811
+    more = {"per_device_batch_size": 0.25, "scan_layers": True, "remat_policy": "minimal_with_context"}
+    if mesh == "pipeline" and family in ("glm4_moe", "afmoe"):  # Their first layer is dense.
+        more["pipeline_parallel_layers"] = 2
+    eight_devices(check_replay, FOLDER / family, tmp_path, **MESHES[mesh] | more)
