@@ -1,6 +1,7 @@
 """Each family trains a few steps and is exported. transformers then gives our logits.
 
 TORCH_PYTHON is the Python of an environment with torch, transformers 5.17 and ai2-olmo-core 3.0.0.
+TOKENIZERS is a folder with Mistral's tokenizer.mistral-v1 and GPT-2's gpt2.tiktoken.
 """
 
 import json
@@ -13,6 +14,7 @@ import pytest
 
 from maxtext import export
 from maxtext.configs.pyconfig import initialize
+from maxtext.data.tokenizers import Tokenizer
 from maxtext.trainers.pre_train.start import load_params
 from tests.models.test_transformer import logits
 from tests.utils.test_helpers import GOLDENS, TINY, arguments, program, text_settings, train
@@ -25,6 +27,9 @@ SHORT = {"original_max_position_embeddings": 16}  # So that the scaling shows in
 OLMO = {"model_name": "olmo3-7b", "base_num_decoder_layers": 4, **WINDOW, **SHORT}
 POOLS = {f"emo_{which}_document_expert_pool": size for which, size in (("min", 2), ("max", 4), ("eval", 4))}
 OLMOE3 = {"model_name": "olmoe3-30m", "moe_latent_dim": 16, "eos_token_id": 257, **EXPERTS, **POOLS}
+BIASED = {"first_num_dense_layers": 1, "routed_bias_update_rate": 0.01, **EXPERTS}
+GEMMA4 = {"attention_pattern": "LG", "global_head_dim": 16, "global_num_kv_heads": 1, **WINDOW}
+LLAMA4 = {"nope_layer_interval": 2, "chunk_attn_window_size": 8, "temperature_floor_scale": 4, **EXPERTS}
 CASES = {
     "llama3.1": ("Llama", {"model_name": "llama3.1-8b", **SHORT}),
     "llama, tied, schedule-free": ("Llama", {"logits_via_embedding": True, "opt_type": "schedule_free_adamw"}),
@@ -37,6 +42,19 @@ CASES = {
     "olmo2": ("Olmo2", {"model_name": "olmo3-7b-pt", "attention_pattern": "G"}),
     "olmo3": ("Olmo3", OLMO | {"rope_max_timescale": 1000}),
     "olmo3, YaRN on all": ("Olmo3", OLMO | {"local_rope_scaling": True, "local_rope_max_timescale": 100}),
+    "llama with biases": ("Llama", {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("Qwen2", {"model_name": "qwen2.5-1.5b"}),
+    "smollm3": ("SmolLM3", {"model_name": "smollm3-3b", "nope_layer_interval": 2}),
+    "granite": ("Granite", {"model_name": "granite-3.3-8b"}),
+    "olmoe": ("Olmoe", {"model_name": "olmoe-1b-7b", "clip_qkv": 0.5, **EXPERTS}),
+    "gemma3": ("Gemma3", {"model_name": "gemma3-27b", "attention_pattern": "LG", **WINDOW}),
+    "gemma4": ("Gemma4", GEMMA4 | {"model_name": "gemma4-31b"}),
+    "gemma4, routed": ("Gemma4", GEMMA4 | {"model_name": "gemma4-26b", **EXPERTS}),
+    "glm4_moe": ("Glm4Moe", {"model_name": "glm4.5-air", "n_routing_groups": 2, "topk_routing_group": 1, **BIASED}),
+    "afmoe": ("Afmoe", {"model_name": "trinity-large", "base_num_decoder_layers": 4, **BIASED, **WINDOW}),
+    "gpt_oss": ("GptOss", {"model_name": "gpt-oss-20b", "mlp_activations_limit": 1, **EXPERTS, **WINDOW, **SHORT}),
+    "llama4, Scout": ("Llama4", LLAMA4 | {"model_name": "llama4-17b-16e", **SHORT}),
+    "llama4, Maverick": ("Llama4", LLAMA4 | {"model_name": "llama4-17b-128e"}),
     "olmoe3": ("Olmo3Moe", OLMOE3 | {"base_num_decoder_layers": 3, "attention_pattern": "KKG"}),
     "olmoe3 with RoPE": (
         "Olmo3Moe",
@@ -46,6 +64,13 @@ CASES = {
 TOKENS = np.random.default_rng(0).integers(258, size=(2, 32))
 TEXT = "A cafe\u0301 in \u4eac\u90fd,\n  open."
 KDA = GOLDENS / "replay/olmoe3_hybrid"
+FILES = Path(os.environ.get("TOKENIZERS", ".")).absolute()
+TOKENIZERS = {"sentencepiece": FILES / "tokenizer.mistral-v1", "tiktoken": FILES / "gpt2.tiktoken"}
+LONG_TEXT = TEXT + (Path(__file__).parents[1] / "README.md").read_text()
+
+
+def tokenizing(name):
+    return {"tokenizer_type": name, "tokenizer_path": TOKENIZERS[name], "vocab_size": 50_304}
 
 
 def settings(name):
@@ -63,6 +88,12 @@ def root(tmp_path_factory):
         jobs.append({"folder": folder / "hf", "tokens": TOKENS.tolist(), "text": TEXT, "result": folder / "torch"})
     tokens = np.fromfile(KDA / "tokens.npy", "<u2")[:256].reshape(2, -1)
     jobs.append({"folder": KDA / "hf", "tokens": tokens.tolist(), "text": None, "result": root / "kda"})
+    for name, path in TOKENIZERS.items():
+        if path.exists():
+            (folder := root / name).mkdir()
+            train(folder, **text_settings(folder) | tokenizing(name), num_epoch=10, steps=1)
+            export.main([None, folder / "run", folder / "hf"])
+            jobs.append({"folder": folder / "hf", "tokens": [[1]], "text": LONG_TEXT, "result": folder / "torch"})
     (root / "job.json").write_text(json.dumps(jobs, default=str))
     command = [os.environ["TORCH_PYTHON"], Path(__file__).with_name("torch_logits.py"), root / "job.json"]
     subprocess.run(command, check=True, stdin=subprocess.DEVNULL, env=os.environ | {"HF_HUB_OFFLINE": "1"})
@@ -81,6 +112,15 @@ def test_transformers_gives_our_logits(name, root):
     back = program(initialize([None, f"model_name={root / name / 'hf'}", "dtype=float32"]))
     again = logits(back, load_params(back, str(root / name / "hf")), TOKENS)
     np.testing.assert_allclose(again, theirs["logits"], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_a_converted_tokenizer_gives_the_ids_of_training(name, root):
+    if not TOKENIZERS[name].exists():
+        pytest.skip(f"needs {TOKENIZERS[name].name} in the folder TOKENIZERS")
+    ours = Tokenizer(initialize([None, *arguments(**text_settings(root) | tokenizing(name))]))
+    (ids,) = ours.vocabulary.encode([LONG_TEXT])
+    assert np.load(root / name / "torch.npz")["ids"].tolist() == [*ours.prefix, *ids]
 
 
 def test_the_stand_ins_for_kdas_kernels(root):
