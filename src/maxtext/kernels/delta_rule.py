@@ -96,9 +96,9 @@ def _inside_chunks(query: Array, key: Array, value: Array, log_decay: Array, bet
         keys, queries = ((x * decay).astype(dtype) for x in (key, query))
         overlaps, scores = jnp.where(pairs, nt(keys, keys), overlaps), jnp.where(pairs, nt(queries, keys), scores)
 
-    solve = (_inverse(beta * overlaps) * beta.mT).astype(dtype)
-    reads = nn(solve, (key * from_start).astype(dtype))
-    parts = query * from_start, scores, reads, key * to_end, nn(solve, value)
+    inverse = _inverse(beta * overlaps).astype(dtype)
+    reads, values = (nn(inverse, (beta * x).astype(dtype)) for x in (key * from_start, value))
+    parts = query * from_start, scores, reads, key * to_end, values
     return *(x.astype(dtype) for x in parts), from_start[..., -1, :]
 
 
