@@ -104,11 +104,14 @@ from maxtext.parallel.topologies import described_devices
 from maxtext.specs.hardware import topology
 from maxtext.trainers.checking.comparison import traced
 from maxtext.trainers.pre_train import kernel_check
+from maxtext.trainers.pre_train.driver_stand_ins import described_gpu
 from maxtext.trainers.pre_train.program import Program
 
-program = Program(initialize(sys.argv), described_devices(topology("h100-8"), 1), 1)
+devices = described_devices(topology("h100-8"), 1)
+program = Program(initialize(sys.argv), devices, 1)
 for trial in kernel_check.trials(program):
-    compiled = program.compile(traced(trial, program).lower())
+    with described_gpu(devices[0]):
+        compiled = program.compile(traced(trial, program).lower())
     print(trial.name, "mosaic_gpu" in compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, sep="|")
 """
 
