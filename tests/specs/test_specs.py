@@ -57,6 +57,8 @@ PUBLISHED = {
     "gemma3-4b": 3_880_263_168,
     "gemma3-12b": 11_766_034_176,
     "gemma3-27b": 27_009_346_304,
+    "gemma4-26b": 25_233_141_760 + 30,  # And each layer's scalar, which transformers holds as a buffer.
+    "gemma4-31b": 30_697_345_280 + 60,
     "llama4-17b-16e": 107_769_861_120,
     "llama4-17b-128e": 400_711_848_960,
 }
