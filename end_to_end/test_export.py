@@ -52,7 +52,7 @@ CASES = {
     "gemma4, routed": ("Gemma4", GEMMA4 | {"model_name": "gemma4-26b", **EXPERTS}),
     "glm4_moe": ("Glm4Moe", {"model_name": "glm4.5-air", "n_routing_groups": 2, "topk_routing_group": 1, **BIASED}),
     "afmoe": ("Afmoe", {"model_name": "trinity-large", "base_num_decoder_layers": 4, **BIASED, **WINDOW}),
-    "gpt_oss": ("GptOss", {"model_name": "gpt-oss-20b", "mlp_activations_limit": 1, **EXPERTS, **WINDOW, **SHORT}),
+    "gpt_oss": ("GptOss", {"model_name": "gpt-oss-20b", **EXPERTS, **WINDOW, **SHORT}),
     "llama4, Scout": ("Llama4", LLAMA4 | {"model_name": "llama4-17b-16e", **SHORT}),
     "llama4, Maverick": ("Llama4", LLAMA4 | {"model_name": "llama4-17b-128e"}),
     "olmoe3": ("Olmo3Moe", OLMOE3 | {"base_num_decoder_layers": 3, "attention_pattern": "KKG"}),
