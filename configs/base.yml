@@ -77,6 +77,7 @@ attention_bias: false               # Biases on queries, keys and values.
 attention_out_bias: auto            # One on attention's output. auto is attention_bias.
 attention_sink: false               # Each head's softmax has one more score, a weight, which has no value.
 use_attention_gate: false           # Multiply attention's output by a sigmoid of its input.
+attention_gate_bias: false          # A bias inside that sigmoid.
 use_scalable_softmax: false         # Multiply each query by ln(position + 1) and a weight for its head.
 query_pre_attn_scalar: auto         # Attention scores are divided by its root. auto is head_dim.
 attention_multiplier: auto          # Or they are multiplied by this.
@@ -84,9 +85,9 @@ temperature_tuning: false           # Without RoPE, queries grow by 1 + attn_sca
 temperature_floor_scale: 8192
 temperature_attn_scale: 0.1
 attn_logits_soft_cap: 0.0
-attention_pattern: G                # Repeated over the layers: G sees the whole row, L a sliding window, K is KDA.
-                                    # Plug-ins add other letters.
-attention_type: global              # local_sliding or chunk makes every layer L.
+attention_pattern: G                # Repeated over the layers: G sees the whole row, L a sliding window, and K is linear
+                                    # attention, of delta_type. Plug-ins add other letters.
+attention_type: global              # local_sliding or chunk makes every layer L. mla makes G and L layers latent.
 sliding_window_size: 0              # Tokens that an L layer sees, its own included.
 chunk_attn_window_size: 0           # Or an L layer sees its own chunk of this size. With no L, layers with RoPE are L.
 global_head_dim: 0                  # The head size of G layers. 0 is head_dim.
@@ -115,13 +116,33 @@ rope_truncate: true                 # yarn: round the ends of the ramp to whole 
 rope_attention_scaling: false       # yarn: multiply queries and keys by rope_attention_factor.
 rope_attention_factor: auto         # auto is 1 + 0.1 ln(rope_factor).
 
-# ---- Architecture: KDA layers ----
+# ---- Architecture: latent attention (attention_type=mla) ----
+q_lora_rank: 0                      # Queries come from a projection to this width. 0 makes them directly.
+kv_lora_rank: 512                   # The same for keys and values.
+qk_nope_head_dim: 128               # The part of a query or key that has no RoPE.
+qk_rope_head_dim: 64                # The part that has. All heads share it in the key.
+v_head_dim: 128
+mscale: 1.0                         # yarn: scores are multiplied by the square of 1 + 0.1 mscale ln(rope_factor).
+mla_norm_epsilon: auto              # Of the norms at those two widths. auto is normalization_layer_epsilon.
+
+# ---- Architecture: linear attention (K layers) ----
+delta_type: kda                     # kda: Kimi delta attention. gdn: Gated DeltaNet.
+delta_pre_norm: false               # K layers have norms on their inputs only, whatever the other layers have.
 kda_num_heads: auto                 # auto is the number of query heads.
 kda_key_dim: auto                   # auto is head_dim.
 kda_value_dim: auto                 # auto is twice the key size.
 kda_conv_taps: 4
 kda_allow_negative_eigenvalues: true  # Beta reaches 2, and not 1.
 kda_norm_epsilon: 1.0e-5
+kda_gate_bias: true                 # A bias in the gate on the output.
+gdn_num_key_heads: 16
+gdn_num_value_heads: 32             # A multiple of the heads of keys.
+gdn_key_head_dim: 128
+gdn_value_head_dim: 128
+gdn_conv_kernel_dim: 4
+gdn_allow_negative_eigenvalues: false
+gdn_norm_epsilon: auto              # auto is normalization_layer_epsilon.
+gdn_initial_steps: []               # [low,high]: heads start with steps of decay in this range. [] is softplus(1).
 
 # ---- Architecture: mixture of experts ----
 num_experts: 1                      # More than 1 routes every layer after the dense ones.
@@ -130,6 +151,8 @@ base_moe_mlp_dim: -1                # The hidden width of an expert. -1 is base_
 first_num_dense_layers: 0
 interleave_moe_layer_step: 1        # Only the last of each so many layers is routed.
 shared_experts: 0                   # Experts that every token uses, at the model's full width.
+base_shared_mlp_dim: -1             # The hidden width of each. -1 is that of a routed expert.
+shared_expert_gate: false           # Multiply their output by a sigmoid of the token.
 moe_latent_dim: 0                   # Routed experts work at this width. 0 is the model's.
 router_type: linear                 # What scores the experts: linear, normed, or a plug-in's.
 routed_score_func: softmax          # softmax or sigmoid.
@@ -157,6 +180,11 @@ routed_bias_update_rate: 0.0        # Each step moves routed_bias by this much t
 olmo_data_parallel_ranks: 1         # The ranks of the OLMo-core run to follow. It has nothing to do with our mesh.
 olmoe3_router_metrics: false        # Log each block's router losses and imbalance.
 router_metrics_group_seqs: auto     # Rows in each rank's load_imbalance. auto is the global batch over those ranks.
+
+# ---- Multi-token prediction ----
+mtp_num_layers: 0                   # Layers after the last, each of which predicts one token further ahead.
+mtp_loss_scaling_factor: 0.1        # On their mean cross-entropy.
+mtp_norm_main_hidden_state: false   # The first reads the final norm's output, and not its input.
 
 # ---- Initial weights and precision ----
 init_weights_seed: 0
@@ -267,6 +295,8 @@ muon_beta: 0.95
 muon_weight_decay: 0.0              # Of Muon's matrices. The other weights take the adam_ keys.
 muon_consistent_rms: none           # 0.2 makes updates as large as AdamW's. none scales them by sqrt(max(1, out / in)).
 muon_include_routers: true          # false gives the routers to AdamW.
+use_qk_clip: false                  # After each step, scale back the heads whose largest attention logit
+qk_clip_threshold: 100.0            # was above this.
 skip_step_on_spikes: false          # Skip the update of a step whose cross-entropy or gradient norm stands out
 skip_step_interval: 128             # from those of this many steps before it,
 skip_step_scaling_factor: 6.0       # by this many standard deviations.
@@ -343,6 +373,7 @@ use_ragged_all_to_all: auto         # Expert parallelism sends no padding. auto:
 use_tokamax_kda: auto               # Tokamax's kernel for KDA. auto: on v6e and tpu7x, if beta is at most 1.
 check_kernels: true                 # On accelerators, compare the kernels with their references before the first step.
 kda_chunk_size: 64                  # A power of two. 1 is the plain recurrence.
+gdn_chunk_size: 64                  # The same for Gated DeltaNet.
 scan_layers: auto
 num_vocab_tiling: auto              # Parts of a row whose logits exist at one time. 1 is the plain loss.
 vocab_tiling_seq_major: false       # A tile is a span of positions in all rows, and not a run of consecutive tokens.

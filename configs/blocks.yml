@@ -63,6 +63,37 @@ llama4:
   routed_score_func: sigmoid
   norm_topk_prob: false
   routed_weights_on_input: true
+deepseek:
+  attention_type: mla
+  fold_query_scale: false
+  rope_pair_layout: neighbours
+  routed_score_func: sigmoid
+  routed_bias: true
+qwen3_next:
+  attention_pattern: KKKG
+  delta_type: gdn
+  norm_gain_offset: 1
+  use_qk_norm: true
+  use_attention_gate: true
+  shared_experts: 1
+  shared_expert_gate: true
+qwen3_5:
+  attention_pattern: KKKG
+  delta_type: gdn
+  norm_gain_offset: 1
+  use_qk_norm: true
+  use_attention_gate: true
+  shared_experts: 1
+  shared_expert_gate: true
+kimi_linear:
+  attention_pattern: KKKG
+  attention_type: mla
+  rope_type: nope
+  fold_query_scale: false
+  kda_allow_negative_eigenvalues: false
+  kda_gate_bias: false
+  routed_score_func: sigmoid
+  routed_bias: true
 # MaxText has none of these, so they are what the family's Hugging Face class does.
 smollm3:
   fold_query_scale: false
@@ -89,3 +120,15 @@ afmoe:
   use_post_ffw_norm: true
   routed_score_func: sigmoid
   routed_bias: true
+olmo_hybrid:
+  attention_pattern: KKKG
+  use_pre_norm: false
+  use_post_attn_norm: true
+  use_post_ffw_norm: true
+  use_qk_norm: true
+  qk_norm_scope: projection
+  delta_type: gdn
+  delta_pre_norm: true
+  gdn_allow_negative_eigenvalues: true
+  gdn_norm_epsilon: 1.0e-5
+  gdn_initial_steps: [0.001, 0.1]

@@ -60,7 +60,9 @@ def run(folder, tokens, text, result):
     assert not any(report.values()), (folder, report)
     with torch.no_grad():
         logits = model.eval()(torch.tensor(tokens)).logits.numpy()
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids if text else []
+    # The export of a Qwen2 with another tokenizer says so.
+    loader = transformers.PreTrainedTokenizerFast if model.config.model_type == "qwen2" else transformers.AutoTokenizer
+    ids = loader.from_pretrained(folder)(text).input_ids if text else []
     np.savez(result, logits=logits, ids=ids, name=type(model).__name__)
 
 

@@ -15,6 +15,7 @@ from maxtext.command import run
 from maxtext.configs.files import user_path
 from maxtext.errors import InputError, accessing, note
 from maxtext.exporting import tokenizer
+from maxtext.families.catalogue import FAMILIES
 from maxtext.specs.model import model_spec
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -43,6 +44,7 @@ def main(argv: Sequence[Any]) -> None:
         fields = theirs.fields | _ids(theirs.fields, specials) | {"dtype": dtype, "torch_dtype": dtype}
         files[last := origin.CONFIG] = (json.dumps(fields, indent=2, sort_keys=True) + "\n").encode()
         files |= {name: kept[name] for name in kept if name == origin.GENERATION}
+        tokenizer.check_class(FAMILIES[fields["model_type"]].own_tokenizer, files)
     else:
         files[last := hf_config.PLAIN_CONFIG] = hf_config.plain(
             saved.config, [x["source"] for x in _parts(saved)]
@@ -74,6 +76,11 @@ def _described(saved: Checkpoint, kept: origin.Files) -> hf_config.Description:
         )
     config, spec = saved.config, model_spec(saved.config)
     theirs = hf_config.as_it_came(config, json.loads(kept[origin.CONFIG])) if kept else hf_config.describe(config)
+    if lost := spec.mtp_depth - sum(theirs.fields.get(name, 0) for name in hf_config.MTP_FIELDS):
+        note(
+            f"{theirs.fields['architectures'][0]} has no place for {lost} of mtp_num_layers={spec.mtp_depth}, so the "
+            "export leaves them out. The next token's logits do not use them. --plain keeps them"
+        )
     if spec.moe and spec.routing.pools and spec.routing.pools.evaluation < spec.moe.experts:
         note(
             f"{theirs.fields['architectures'][0]} has no EMO pools. It computes this model as with "

@@ -233,6 +233,7 @@ for _category, _name, _target in (
     ("mixer", "G", "layers.attention.spec:AttentionPart"),
     ("mixer", "L", "layers.attention.spec:AttentionPart"),
     ("mixer", "K", "layers.delta_rule.spec:DeltaPart"),
+    ("mixer", "gdn", "layers.delta_rule.spec:GatedDeltaPart"),
     ("feed_forward", "mlp", "layers.mlp.spec:MlpPart"),
     ("feed_forward", "moe", "layers.experts.spec:ExpertsPart"),
     ("router", "linear", "layers.experts.spec:LinearRouter"),

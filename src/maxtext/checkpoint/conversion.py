@@ -4,8 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from maxtext.layers.attention.keys import STACKS
+from maxtext.layers.attention.spec import AttentionPart
 from maxtext.layers.experts.keys import RoutingSpec
+from maxtext.layers.part import stacks
 from maxtext.specs.model import ModelSpec, Scales
 from maxtext.specs.names import weight_names
 
@@ -32,6 +33,9 @@ def architecture(spec: ModelSpec) -> ModelSpec:
         weight_dtype="",
         head_dtype="",
         stated_active_parameters=None,
+        delta=spec.delta and replace(spec.delta, initial_steps=()),
+        mtp_depth=0,
+        mtp_after_norm=False,
     )
 
 
@@ -41,10 +45,12 @@ def conversions(source: ModelSpec, target: ModelSpec) -> dict[str, Affine]:
     embedding = old.embedding / new.embedding
     times = defaultdict(lambda: 1.0, embedding=embedding)
     # A factor on queries or logits goes into the last weight before them that is free to take it.
-    for stack in STACKS:
-        for weight in ["query_norm.scale"] if target.qk_norm else ["query.kernel", "query.bias"]:
+    for stack, part in stacks(target).items():
+        for weight in part.query_weights() if isinstance(part, AttentionPart) else ():
             times[f"layers.{stack}.{weight}"] = old.query / new.query
-    times["final_norm.scale"] = old.logits / new.logits / (embedding if target.tied else 1)
+    times["final_norm.scale"] = times["layers.mtp.final_norm.scale"] = (
+        old.logits / new.logits / (embedding if target.tied else 1)
+    )
     return {
         name: Affine(times[name], old.gain_offset * times[name] - new.gain_offset if name.endswith(".scale") else 0.0)
         for name in weight_names(target)

@@ -1,5 +1,6 @@
 """Reads Hugging Face safetensors. Each device's part of a weight comes straight from the files."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -9,18 +10,19 @@ import jax
 import numpy as np
 
 from maxtext.checkpoint.conversion import Affine, conversions
-from maxtext.checkpoint.hf_files import FLOAT_TYPES, Mxfp4, Tensor, stored_tensors
+from maxtext.checkpoint.hf_files import FLOAT_TYPES, AnyTensor, stored_tensors
 from maxtext.checkpoint.hf_places import FUSED, Place, places_of, plain_place
 from maxtext.configs import huggingface
 from maxtext.errors import InputError, brief, note
 from maxtext.families.catalogue import FAMILIES
-from maxtext.families.tensors import own_name
+from maxtext.families.tensors import MTP_COPIES, own_name, prediction_name
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.names import weight_names
 
 TABLES = ("embedding", "head")  # [vocab, emb]
 ROWS_AT_ONCE = 4096
-Stored = dict[str, Tensor | Mxfp4]
+MOST_MTP_LAYERS = 99
+Stored = dict[str, AnyTensor]
 
 
 def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, jax.Array]:
@@ -35,12 +37,27 @@ def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]
         _check_tied(source, stored.pop("lm_head.weight"), stored.get("model.embed_tokens.weight"))
     # Old files store RoPE's frequencies.
     stored = {name: tensor for name, tensor in stored.items() if not name.endswith("inv_freq")}
-    if fields is not whole:
-        _leave_out(stored, r"(?!model\.(layers|embed_tokens|norm)\.|lm_head\.)", "of the vision tower and other inputs")
-    if fields.get("num_nextn_predict_layers"):
-        extra = range(len(theirs.layers), len(theirs.layers) + min(fields["num_nextn_predict_layers"], 99))
-        _leave_out(stored, rf"model\.layers\.({'|'.join(map(str, extra))})\.", "for multi-token prediction")
+    if whole.get("text_config"):
+        text = r"model\.(layers|embed_tokens|norm)\.|lm_head\.|mtp\."
+        _leave_out(stored, f"(?!{text})", "of the vision tower and other inputs")
+    first, saved = len(theirs.layers), _depth(stored, theirs, fields)
+    for number, copy in itertools.product(range(first, first + ours.mtp_depth), MTP_COPIES.values()):
+        stored.pop(f"model.layers.{number}.{copy}", None)
+    if (declared := max(saved, min(fields.get("num_nextn_predict_layers") or 0, MOST_MTP_LAYERS))) > ours.mtp_depth:
+        unused = "|".join(map(str, range(first + ours.mtp_depth, first + declared)))
+        fix = f" (mtp_num_layers={saved} loads them)" if saved > ours.mtp_depth else ""
+        _leave_out(stored, rf"model\.layers\.({unused})\.|mtp\.", f"for multi-token prediction{fix}")
     return _arrays(source, stored, grids, theirs, ours, shapes)
+
+
+def mtp_depth(source: str, theirs: ModelSpec) -> int:
+    """The number of layers for multi-token prediction that the files have."""
+    return _depth(stored_tensors(source), theirs, huggingface.text_model(huggingface.fields_of(source)))
+
+
+def _depth(stored: Stored, theirs: ModelSpec, fields: dict[str, Any]) -> int:
+    name = partial(prediction_name, FAMILIES[fields["model_type"]].mtp, len(theirs.layers), tensor="eh_proj.weight")
+    return next(depth for depth in itertools.count() if name(depth) not in stored)
 
 
 def load_plain(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, jax.Array]:
@@ -49,12 +66,17 @@ def load_plain(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str
 
 
 def _found(stored: Stored, name: str, template: str, model: ModelSpec, model_type: str) -> np.ndarray:
-    """The places in the class's own form, unless the files have another that transformers reads too."""
-    fused = FAMILIES[model_type].fused
+    """The places in the class's own form, but for layers that the files have in another that transformers reads too."""
+    family = FAMILIES[model_type]
+    fused = family.fused
     forms = [(own_name(template, model_type), fused), (template, fused)]
     forms += [] if fused else [(own, FUSED[0]) for own, _ in forms]
-    grids = [places_of(name, own, model, how) for own, how in dict.fromkeys(forms)]
-    return next((grid for grid in grids if grid.flat[0].tensor in stored), grids[0])
+    grids = [places_of(name, own, model, family, how) for own, how in dict.fromkeys(forms)]
+
+    def found(*forms: Place) -> Place:
+        return next((place for place in forms if place.tensor in stored), forms[0])
+
+    return np.vectorize(found, [object])(*grids)
 
 
 def _arrays(
@@ -103,7 +125,7 @@ def _part(stored: Stored, grid: np.ndarray, sides: tuple[int, ...], index: Any, 
     return parts.reshape(*wanted.shape, *parts.shape[1:])
 
 
-def _grown(table: Tensor | Mxfp4, vocab: int, index: Any, convert: Any) -> np.ndarray:
+def _grown(table: AnyTensor, vocab: int, index: Any, convert: Any) -> np.ndarray:
     """With the mean as its logit, a new token takes little probability from the others."""
     (start, stop, _), columns = index[0].indices(vocab), slice(*index[1].indices(table.shape[1]))
     end, mean = min(stop, table.shape[0]), _mean_row(table)[columns]
@@ -116,7 +138,7 @@ def _runs_of_rows(table: Any) -> Iterator[np.ndarray]:
         yield table.read((slice(start, min(start + ROWS_AT_ONCE, table.shape[0])),)).astype(np.float32)
 
 
-def _mean_row(table: Tensor | Mxfp4) -> np.ndarray:
+def _mean_row(table: AnyTensor) -> np.ndarray:
     return np.sum([rows.sum(0, np.float64) for rows in _runs_of_rows(table)], 0) / table.shape[0]
 
 

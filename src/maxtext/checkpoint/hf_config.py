@@ -15,6 +15,7 @@ from maxtext.specs.model import ModelSpec, model_spec
 
 PLAIN_CONFIG = "maxtext.yml"
 OF_THE_FILES = ("quantization_config", "auto_map", "_name_or_path")  # They were true of the source's files only.
+MTP_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")  # Each form's number of such layers.
 KEPT = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "router_aux_loss_coef", "output_router_logits")
 
 
@@ -25,6 +26,7 @@ class Description(NamedTuple):
 
 def describe(config: Config) -> Description:
     """The class of `decoder_block` if it fits, and otherwise the first that does."""
+    depth, config = config.mtp_num_layers, config.model_copy(update={"mtp_num_layers": 0})
     spec, misfits = model_spec(config), {}
 
     def is_own(name: str) -> bool:
@@ -44,7 +46,8 @@ def describe(config: Config) -> Description:
         if family.heads_fill_width and spec.emb_dim != spec.query_heads * spec.head_dim:
             keys.append("a base_emb_dim other than base_num_query_heads x head_dim")
         if not keys:
-            return Description(fields, model_spec(theirs))
+            counted = {"layers": {MTP_FIELDS[0]: depth}, "module": {MTP_FIELDS[1]: 1} if depth else {}}
+            return Description(fields | counted.get(family.mtp, {}), model_spec(theirs))
         misfits[name] = keys
     name = min(misfits, key=lambda name: (len(misfits[name]), name != config.decoder_block.lower()))
     raise InputError(
@@ -60,8 +63,8 @@ def as_it_came(config: Config, source: Fields) -> Description:
     theirs = _read_back(source) if source.get("model_type") == own.fields["model_type"] else None
     fits = theirs and architecture(model_spec(theirs)) == architecture(own.spec)
     if theirs and fits and config.max_target_length <= (source.get("max_position_embeddings") or longest):
-        fields = {name: value for name, value in source.items() if name not in OF_THE_FILES}
-        stays = ("architectures", "num_nextn_predict_layers")  # That layer was left out.
+        fields = {name: value for name, value in source.items() if name not in (*OF_THE_FILES, MTP_FIELDS[1])}
+        stays = ("architectures", *MTP_FIELDS)
         return Description(
             fields | {name: own.fields[name] for name in stays if name in own.fields}, model_spec(theirs)
         )
@@ -72,6 +75,7 @@ def as_it_came(config: Config, source: Fields) -> Description:
 def plain(config: Config, plugins: list[str]) -> str:
     """The text of a config file that builds this model, with its parametrisation."""
     keys = {*Architecture.model_fields, *Routing.model_fields, "fold_query_scale", "plugin_options"}
+    keys |= {"mtp_num_layers", "mtp_norm_main_hidden_state"}
     settings = config.model_dump(mode="json", include=keys)
     needs = f"# It needs plugins=[{','.join(plugins)}].\n" if plugins else ""
     return needs + yaml.safe_dump(settings, default_flow_style=None)

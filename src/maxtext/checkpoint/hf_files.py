@@ -1,14 +1,17 @@
 """The tensors in a folder of safetensors files, as a text model's and as floats, however they were saved."""
 
+import json
 import re
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from maxtext.configs import hub
+from maxtext.configs import hub, huggingface
 from maxtext.errors import InputError, accessing, brief
 
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -24,11 +27,57 @@ class Tensor(NamedTuple):
     dtype: str = ""
 
     def read(self, index: tuple[Any, ...]) -> np.ndarray:
-        """`index` has a number or a slice for each of the first dimensions."""
-        plain = tuple(slice(part.start, part.stop) if isinstance(part, slice) else part for part in index)
+        """`index` has a number or a slice for each of the first dimensions. One may have rising numbers instead."""
+        spans = [_span(part) for part in index]
         with accessing(self.file), safe_open(self.file, "numpy") as file:
-            part = file.get_slice(self.name)[plain]
-        return part[tuple(slice(None, None, each.step) for each in index if isinstance(each, slice))]
+            part = file.get_slice(self.name)[tuple(whole for whole, _ in spans)]
+        return part[tuple(within for _, within in spans if within is not None)]
+
+
+def _span(index: Any) -> tuple[Any, Any]:
+    """As safetensors reads only whole runs: the run, and the index into it."""
+    if isinstance(index, np.ndarray):
+        return slice(int(index[0]), int(index[-1]) + 1), index - index[0]
+    return (
+        (slice(index.start, index.stop), slice(None, None, index.step)) if isinstance(index, slice) else (index, None)
+    )
+
+
+class BlockFp8(NamedTuple):
+    """8-bit floats, with a factor for each block of their last two dimensions."""
+
+    values: Tensor
+    scales: Tensor
+    block: tuple[int, int]
+    dtype: str = "F32"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def read(self, index: tuple[Any, ...]) -> np.ndarray:
+        *outer, rows, columns = *index, *[slice(None)] * (len(self.shape) - len(index))
+        blocks = (
+            np.arange(size)[part] // side
+            for size, part, side in zip(self.shape[-2:], (rows, columns), self.block, strict=True)
+        )
+        scales = self.scales.read((*outer, slice(None), slice(None))).astype(np.float32)
+        return self._mapped()[index].astype(np.float32) * scales[np.ix_(*blocks)]
+
+    def _mapped(self) -> np.ndarray:
+        """safetensors gives NumPy no 8-bit floats."""
+        with accessing(self.values.file):
+            start, offsets = _header(self.values.file, self.values.file.stat().st_mtime_ns)
+            start += offsets[self.values.name]["data_offsets"][0]
+            return np.memmap(self.values.file, ml_dtypes.float8_e4m3fn, "r", start, self.shape)
+
+
+@lru_cache(maxsize=8)
+def _header(path: Path, version: int) -> tuple[int, dict[str, Any]]:
+    """Where a file's data starts, and its table of tensors."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        return 8 + size, json.loads(file.read(size))
 
 
 class Mxfp4(NamedTuple):
@@ -50,7 +99,10 @@ class Mxfp4(NamedTuple):
         return np.ldexp(values, scales[..., None].astype(np.int32) - 127).reshape(len(blocks), -1).T[inputs]
 
 
-def stored_tensors(source: str) -> dict[str, Tensor | Mxfp4]:
+AnyTensor = Tensor | Mxfp4 | BlockFp8
+
+
+def stored_tensors(source: str) -> dict[str, AnyTensor]:
     found: dict[str, Any] = {}
     for shard in _shards(source):
         for tensor in _tensors_in(source, shard):
@@ -69,7 +121,25 @@ def stored_tensors(source: str) -> dict[str, Tensor | Mxfp4]:
         ):
             raise InputError(f"{name}_blocks of {source} is not MXFP4 with its {name}_scales. Fetch the model again.")
         found[name] = Mxfp4(blocks, scales)
+    if scaled := [name for name in found if found[name].dtype == "F8_E4M3" and f"{name}_scale_inv" in found]:
+        fields = huggingface.text_model(huggingface.fields_of(source)).get("quantization_config") or {}
+        block = fields.get("weight_block_size") or [128, 128]
+        found |= {name: _block_fp8(source, found[name], found.pop(f"{name}_scale_inv"), block) for name in scaled}
     return found
+
+
+def _block_fp8(source: str, values: Tensor, scales: Tensor, block: Any) -> BlockFp8:
+    sides = isinstance(block, list) and len(block) == 2 and all(isinstance(side, int) and side > 0 for side in block)
+    wanted = sides and (
+        *values.shape[:-2],
+        *(-(-size // side) for size, side in zip(values.shape[-2:], block, strict=False)),
+    )
+    if len(values.shape) < 2 or scales.shape != wanted or scales.dtype not in FLOAT_TYPES:
+        raise InputError(
+            f"{scales.name} of {source} is {scales.dtype} {scales.shape}, which is not a float for each block of "
+            f"weight_block_size={brief(block)} in {values.shape}. Correct config.json, or use the unquantized model."
+        )
+    return BlockFp8(values, scales, tuple(block))
 
 
 def _tensors_in(source: str, shard: str) -> list[Tensor]:

@@ -7,6 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,13 @@ from maxtext.checkpoint import checksums, manifest
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.checkpoint.hf_config import Description
-from maxtext.checkpoint.hf_places import places_of, plain_place
+from maxtext.checkpoint.hf_places import Place, places_of, plain_place
 from maxtext.checkpoint.restoring import weights_prefix
 from maxtext.checkpoint.shards import Shards
 from maxtext.errors import InputError
 from maxtext.families.catalogue import FAMILIES
-from maxtext.families.tensors import own_name
-from maxtext.specs.model import ModelSpec
+from maxtext.families.tensors import MTP_COPIES, own_name
+from maxtext.specs.model import MTP, ModelSpec
 from maxtext.specs.names import weight_names
 
 Index = tuple[Any, ...]  # Slices.
@@ -30,11 +31,21 @@ Index = tuple[Any, ...]  # Slices.
 
 def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype: str, shard_bytes: int) -> Shards:
     """The weights of the step folder `path` that `store.restore_weights` gives, in their parametrisation."""
-    arrays, changes = Arrays(path, manifest.checksums(path)), conversions(ours, theirs.spec)
-    family, names = theirs.fields["model_type"], weight_names(ours)
-    templates = {name: own_name(each.huggingface, family) for name, each in names.items()}
-    grids = {name: places_of(name, templates[name], ours, FAMILIES[family].fused) for name in names}
-    return _copy(arrays, grids, changes, folder, dtype, shard_bytes)
+    arrays, changes = (
+        Arrays(path, manifest.checksums(path)),
+        conversions(ours, replace(theirs.spec, mtp_depth=ours.mtp_depth)),
+    )
+    model_type, names = theirs.fields["model_type"], weight_names(ours)
+    family = FAMILIES[model_type]
+    grids = [
+        (name, places_of(name, own_name(each.huggingface, model_type), ours, family, family.fused))
+        for name, each in names.items()
+    ]
+    for number in ours.owners.get(MTP, ()) if family.mtp == "layers" else ():
+        for table, tensor in MTP_COPIES.items():
+            place = np.array(Place(f"model.layers.{number}.{tensor}"), object)
+            grids.append((table if table in names else "embedding", place))
+    return _copy(arrays, [each for each in grids if each[1].flat[0]], changes, folder, dtype, shard_bytes)
 
 
 def write_plain(path: Path, folder: Path, dtype: str, shard_bytes: int) -> Shards:
@@ -42,29 +53,35 @@ def write_plain(path: Path, folder: Path, dtype: str, shard_bytes: int) -> Shard
     arrays = Arrays(path, manifest.checksums(path))
     prefix = weights_prefix(arrays)
     names = [name.removeprefix(prefix) for name in sorted(arrays.names) if name.startswith(prefix)]
-    grids = {name: plain_place(name) for name in names}
+    grids = [(name, plain_place(name)) for name in names]
     return _copy(arrays, grids, dict.fromkeys(names, Affine()), folder, dtype, shard_bytes)
 
 
 def _copy(
-    arrays: Arrays, grids: dict[str, np.ndarray], changes: dict[str, Affine], folder: Path, dtype: str, shard_bytes: int
+    arrays: Arrays,
+    grids: list[tuple[str, np.ndarray]],
+    changes: dict[str, Affine],
+    folder: Path,
+    dtype: str,
+    shard_bytes: int,
 ) -> Shards:
+    """`grids` has the places of each weight. A place of None is left out."""
     prefix = weights_prefix(arrays)
-    stores = {name: _open(arrays, prefix + name, grid) for name, grid in grids.items()}
+    stores = {name: _open(arrays, prefix + name, grid) for name, grid in grids}
     shapes = {
         place.tensor: place.shape(stores[name].shape[grid.ndim :])
-        for name, grid in grids.items()
-        for place in grid.flat
+        for name, grid in grids
+        for place in filter(None, grid.flat)
     }
     shards = Shards(
         folder, dict(sorted(shapes.items(), key=lambda item: _by_layer(item[0]))), np.dtype(dtype), shard_bytes
     )
-    for name, store in stores.items():
-        total = 0
-        for index in _blocks(grids[name], store, shard_bytes // 4):  # Reading and converting make copies.
+    for name, grid in grids:
+        total, store = 0, stores[name]
+        for index in _blocks(grid, store, shard_bytes // 4):  # Reading and converting make copies.
             (block,) = arrays.read(store[index])
             total += checksums.of_block(block, [part.start for part in index], store.shape)
-            _deal(shards, grids[name], store.shape, index, block, changes[name])
+            _deal(shards, grid, store.shape, index, block, changes[name])
             del block
         arrays.verify(prefix + name, total % checksums.MODULUS)
     shards.sync()
@@ -99,6 +116,8 @@ def _deal(
     shards: Shards, grid: np.ndarray, shape: tuple[int, ...], index: Index, block: np.ndarray, change: Affine
 ) -> None:
     for at, place in np.ndenumerate(grid[(*index[: grid.ndim], ...)]):
+        if not place:
+            continue
         part = block[at] if change == Affine() else change(block[at].astype(np.float32, copy=False))
         with np.errstate(over="ignore"):
             part = part.astype(shards.dtype, copy=False)

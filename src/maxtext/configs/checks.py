@@ -10,6 +10,7 @@ from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.layers.attention import keys as attention
+from maxtext.layers.delta_rule import keys as delta_rule
 from maxtext.layers.experts import keys as experts
 
 TOKENIZER_TYPES = get_args(Config.model_fields["tokenizer_type"].annotation)
@@ -32,12 +33,27 @@ def check(config: Config) -> None:
 @rule
 def _layers(config: Config) -> str | None:
     """Each kind of part checks its own keys."""
-    return "\n".join([*attention.problems(config), *experts.problems(config, config, len(config.mlp_activations))])
+    found = [*attention.problems(config), *experts.problems(config, config, len(config.mlp_activations))]
+    return "\n".join([*found, *(delta_rule.problems(config) if "K" in config.layer_pattern else ())])
+
+
+@rule
+def _qk_clip(config: Config) -> str | None:
+    if config.use_qk_clip and config.schedule_free:
+        return f"use_qk_clip=true changes weights, from which opt_type={config.opt_type} finds its average. Use muon."
+    return "\n".join(attention.clip_problems(config)) if config.use_qk_clip else None
+
+
+@rule
+def _prediction(config: Config) -> str | None:
+    if config.mtp_num_layers >= config.max_target_length:
+        return f"mtp_num_layers={config.mtp_num_layers} leaves its last layer no target. Raise max_target_length."
+    return None
 
 
 @rule
 def _scale(config: Config) -> str | None:
-    for key in ("global_parameter_scale", "kda_chunk_size"):
+    for key in ("global_parameter_scale", "kda_chunk_size", "gdn_chunk_size"):
         if getattr(config, key).bit_count() != 1:
             return f"{key}={getattr(config, key)} must be a power of two."
     return None

@@ -10,6 +10,7 @@ from maxtext.families.catalogue import NEUTRAL, UNSUPPORTED
 from maxtext.families.mapping import choose
 
 TOKENIZER_FILES = {"sentencepiece": "tokenizer.model", "tiktoken": "tokenizer.tiktoken"}
+READ = ("mxfp4", "fp8")
 OF_THE_WHOLE = ("tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -49,11 +50,13 @@ def fields_of(source: str) -> dict[str, Any]:
 
 def text_model(fields: dict[str, Any]) -> dict[str, Any]:
     """A multimodal model's file has the text model's fields inside, and some of them beside."""
+    if (name := fields.get("model_type")) in tuple(catalogue.ALIASES):
+        return fields | {"model_type": catalogue.ALIASES[name]}
     if not fields.get("text_config"):
         return fields
     beside = {name: fields[name] for name in OF_THE_WHOLE if fields.get(name) is not None}
     text = {name: value for name, value in fields["text_config"].items() if value is not None or name not in beside}
-    return {"model_type": f"{fields['model_type']}_text"} | beside | text
+    return text_model({"model_type": f"{fields['model_type']}_text"} | beside | text)
 
 
 def translate(fields: dict[str, Any]) -> dict[str, Any]:
@@ -61,15 +64,16 @@ def translate(fields: dict[str, Any]) -> dict[str, Any]:
     family = choose("model_type", fields["model_type"], catalogue.FAMILIES)
     for field in filter(fields.get, UNSUPPORTED):
         raise InputError(f"{field}={fields[field]} is not supported.")
-    if (method := (fields.get("quantization_config") or {"quant_method": "mxfp4"}).get("quant_method")) != "mxfp4":
-        raise InputError(f"quantization_config has {method}, and only mxfp4 is read. Use the unquantized model.")
+    if fields.get("quantization_config") and (method := fields["quantization_config"].get("quant_method")) not in READ:
+        raise InputError(f"quantization_config has {method}, and only mxfp4 and fp8 are read. Use the plain model.")
     return NEUTRAL | family.read(fields)
 
 
 def announce(source: str, balance_weight: float) -> None:
     """Says what the file has that a run of this model_name does not do."""
     whole = fields_of(source)
-    if (fields := text_model(whole)) is not whole:
+    fields = text_model(whole)
+    if whole.get("text_config"):
         note(f"{source} is multimodal. Only its text model is built, and the vision tower is left out")
     if fields.get("output_router_logits") and (weight := fields.get("router_aux_loss_coef")) and not balance_weight:
         note(

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from maxtext.configs.checks import asks_for
 from maxtext.configs.schema import Config, KeptTensors
 from maxtext.layers.attention import keys as attention
+from maxtext.layers.delta_rule import keys as delta_rule
 from maxtext.layers.experts import keys as experts
 from maxtext.layers.mlp import keys as mlp
 
@@ -63,7 +64,9 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         *attention.needs(config),
         *experts.needs(config),
         *mlp.needs(config),
-        ("a K in attention_pattern", "K" in config.layer_pattern, f"{starting('kda_')} use_tokamax_kda"),
+        *delta_rule.needs(config, "K" in config.layer_pattern),
+        ("mtp_num_layers", config.mtp_num_layers > 0, "mtp_loss_scaling_factor mtp_norm_main_hidden_state"),
+        ("use_qk_clip=true", config.use_qk_clip, "qk_clip_threshold"),
         ("num_experts above 1", moe, "megablox sparse_matmul router_z_loss_weight olmoe3_router_metrics"),
         ("dense layers", len(config.routed_layers) < config.num_decoder_layers, "feed_forward_type"),
         ("num_experts above 1", moe, "load_balance_loss_weight load_balance_form load_balance_group_seqs"),

@@ -50,7 +50,7 @@ no_effect:
     fused_qkv generate_padding_batch_eval generate_padding_batch_train grain_data_source_max_workers
     grain_index_storage_option grain_num_threads grain_num_threads_eval grain_per_worker_buffer_size
     grain_per_worker_buffer_size_eval grain_prefetch_buffer_size grain_prefetch_buffer_size_eval grain_ram_budget_mb
-    grain_shuffle_buffer_size grain_use_elastic_iterator hide_profiler_step_metric inhomogeneous_layer_cycle_interval
+    grain_shuffle_buffer_size grain_use_elastic_iterator hide_profiler_step_metric
     jax_profiler_port kda_compute_dtype kda_kernel kda_max_num_segments kda_tokamax_implementation
     kda_tokamax_remat_safe kv_proj local_context_parallel_strategy local_sa_block_kv local_sa_block_kv_compute
     local_sa_block_kv_dkv local_sa_block_kv_dkv_compute local_sa_block_kv_dq local_sa_block_q local_sa_block_q_dkv
@@ -86,7 +86,7 @@ no_effect:
     ragged_gather_reduce_cost_estimate_bytes_accessed ragged_gather_reduce_cost_estimate_flops
     ragged_gather_reduce_fallback ragged_sort_use_single_sparsecore ragged_unsort_spread_masked_indices
     replicate_quant_scale ring_of_experts_row_major_reduce_scatter rope_direct_position_freqs rope_dot_pairwise
-    rope_interleave rope_pairwise router_topk_matmul_vjp sa_bwd_dkv_megacore sa_bwd_vmem_dkv_gqa sa_compact_residuals
+    rope_pairwise router_topk_matmul_vjp sa_bwd_dkv_megacore sa_bwd_vmem_dkv_gqa sa_compact_residuals
     sa_context_split_device_heads sa_diag_band_skip sa_dkv_reuse_scaled_q sa_dq_transposed sa_fuse_reciprocal
     sa_gqa_head_stacking sa_num_stacked_q_heads sa_q_prescaled_log2e sa_qk_diag_grid sa_qk_diag_skip sa_sv_diag_skip
     sa_use_base2_exp safetensors_dynamic_streaming scan_layers_per_stage scan_pipeline_iterations scan_pipeline_repeats
@@ -127,17 +127,17 @@ no_effect:
     encoder_ffn_dim_for_audio encoder_layers_for_audio engram engram_head_dim engram_kernel_size engram_max_ngram_size
     engram_num_heads engram_seed engram_vocab_bases first_phase_ragged_buffer_factor formatting_func_kwargs
     formatting_func_path free_kv_cache_during_weight_sync freeze_audio_encoder_params freeze_vision_encoder_params
-    fuse_expert_scales gdn gdn_chunk_inverse gdn_chunk_size gdn_conv_kernel_dim gdn_cp_mode gdn_cp_state
-    gdn_fp8_projections gdn_gated_norm_layout gdn_in_proj_kernel_order gdn_key_head_dim gdn_mamba_block_size
-    gdn_num_key_heads gdn_num_value_heads gdn_out_proj_token_minor gdn_output_gate_activation
-    gdn_pin_in_proj_output_layout gdn_states gdn_two_pass_bf16 gdn_value_head_dim generate_slice hbm_utilization_vllm
+    fuse_expert_scales gdn gdn_chunk_inverse gdn_cp_mode gdn_cp_state
+    gdn_fp8_projections gdn_gated_norm_layout gdn_in_proj_kernel_order gdn_mamba_block_size
+    gdn_out_proj_token_minor gdn_output_gate_activation
+    gdn_pin_in_proj_output_layout gdn_states gdn_two_pass_bf16 generate_slice hbm_utilization_vllm
     hc_lowrank heads_per_ngram hidden_size_for_vit image_path image_placeholder image_size_for_vit index_head_dim
     index_kv_heads index_n_heads index_select_block_size index_select_budget index_share_pattern
     indexer_approx_top_k_recall indexer_cutoff_threshold indexer_head_dim indexer_loss_scaling_factor
     indexer_mask_exact_topk indexer_n_heads indexer_rope_interleave indexer_sparse_training indexer_topk
     indexer_use_approx_top_k inference_benchmark_test inference_metadata_file inference_microbenchmark_log_file_path
     inference_microbenchmark_loop_iters inference_microbenchmark_num_samples inference_microbenchmark_prefill_lengths
-    inference_microbenchmark_stages inference_server intermediate_size_for_vit kv_cache_buffer kv_lora_rank
+    inference_microbenchmark_stages inference_server intermediate_size_for_vit kv_cache_buffer
     kv_quant_axis kv_quant_dtype kv_tp_size kv_wa_proj learn_to_init_mode lineage_diag_band_skip
     lineage_dq_reduction_steps lineage_expert_permutation lineage_quantization load_from_prefill_dir
     local_checkpoint_directory local_checkpoint_period log_required_ragged_buffer_factor log_weight_sync_time
@@ -154,7 +154,7 @@ no_effect:
     ming_vae_hidden_size ming_vae_hop_length ming_vae_mlp_dim ming_vae_num_heads ming_vae_num_kv_heads
     ming_vae_num_layers ming_vae_patch_size ming_vae_rms_norm_eps ming_vae_rope_theta ming_vae_sample_rate
     ming_vae_sliding_window mla_kv mla_naive_kvcache mla_q mla_qk_head_chunk_size mllog_file moba_chunk_size moba_topk
-    mrope_section mtc_data_parallelism mtp_eval_target_module mtp_loss_scaling_factor mtp_norm_main_hidden_state
+    mrope_section mtc_data_parallelism
     mtp_reuse_input_embedding multi_sampling multi_tier_checkpointing_backup_interval_minutes
     multi_tier_checkpointing_backup_interval_steps n_window_for_audio n_window_infer_for_audio ngram_size
     ngram_vocab_size_base num_attention_heads_for_vit num_channels_for_vit num_conv_layers_for_audio
@@ -163,7 +163,7 @@ no_effect:
     ple_conv_kernel_size ple_embed_dim ple_eos_token_id ple_layer_id ple_seed posemb_type_for_vit
     position_id_per_seconds prefill_cache_axis_order prefill_cache_dir prefill_chunk_size prefill_slice
     prefix_caching_dram_byte prefix_caching_hbm_byte projector_dropout_for_vit projector_input_dim_for_vit
-    projector_output_dim_for_vit prune_shared_indexers q_lora_rank qk_clip_threshold qk_nope_head_dim qk_rope_head_dim
+    projector_output_dim_for_vit prune_shared_indexers
     qsa_attention_kernel qsa_indexer_mask quantize_mtp query_wa_proj qwix_bwd_weight_grad_tile_count
     qwix_multipass_tile_size remat_policy_for_vit replicator_backup_interval_minutes reshape_q
     retry_dropless_first_steps return_log_prob ring_scan_unroll rollout_backend rollout_fp8_moe
@@ -177,9 +177,9 @@ no_effect:
     te_moe_quantize_before_fsdp_all_gather teacher_overrides temporal_patch_size_for_vit tile_size_for_vit
     use_audio_in_video use_batch_split_schedule use_chunked_prefill use_csa_streamindex_kernel
     use_csa_vmap_selection_mask use_gather_mosaic_kernel use_index_share use_lineage use_mhc_pallas_kernel
-    use_mla_absorbed_mqa use_qk_norm_in_gdn use_ragged_attention use_raiden_ffi use_sliced_mla_proj
+    use_mla_absorbed_mqa use_ragged_attention use_raiden_ffi use_sliced_mla_proj
     use_standalone_converter use_te_grouped_gemm use_tokamax_gdn use_tunix_gradient_accumulation use_weight_converter
-    use_weight_planner v_head_dim video_max_grid_h video_max_grid_t video_max_grid_w video_path
+    use_weight_planner video_max_grid_h video_max_grid_t video_max_grid_w video_path
     video_placeholder vision_connector_activation vision_connector_hidden_size vision_connector_num_layers
     vision_connector_use_bias vision_encoder_block vision_output_dim_for_vit vision_output_length vision_projector_type
     vllm_additional_config vllm_block_size vllm_hf_config_path vllm_hf_overrides vllm_load_format
@@ -211,9 +211,9 @@ refused:
     ici_context_usp_ulysses_parallelism=1 ici_sequence_parallelism=1
   this way of training is not supported: >
     activations_in_float32=false dense_init_scale=1.0 dpo dropout_rate=0.0 grad_dtype=float32 hf_lora_adapter_path lora
-    lora_input_adapters_path model_call_mode mtp_num_layers=0 param_update_stochastic_rounding=false
+    lora_input_adapters_path model_call_mode param_update_stochastic_rounding=false
     target_eval_loss=0.0 trainable_parameters_mask training_objective=causal_lm use_audio=false use_chat_template=false
-    use_dpo=false use_grpo use_multimodal=false use_qk_clip=false use_sft=false
+    use_dpo=false use_grpo use_multimodal=false use_sft=false
   this form of routing or of experts is not supported: >
     eval_ragged_buffer_factor=-1.0 first_num_hash_layers=0 kda_gate_lower_bound=-5.0
     kda_lower_bound=-5.0 log_moe_bias_norms=false moe_expert_input_dim=-1 moe_intermediate_size
@@ -243,13 +243,19 @@ refused:
     compress_ratios ds41_engram_layers ds41_index_source_layers ds41_kv_source_layers engram_layers full_attn_layers
     hc_count=4
     hidden_size_per_layer_input=0 mhc_expansion_rate=1
-    moba=false mscale=1.0 num_kv_shared_layers=0
+    moba=false num_kv_shared_layers=0
     qk_norm_with_scale=true rope_min_timescale=1
     trainable_position_size=-1 use_double_wide_mlp=false
     use_indexer=false use_m3_model=false use_mrope=false use_ple_layer=false use_untrainable_positional_embedding=false
     vocab_size_per_layer_input=0
 
 refused_with:
+  attention_type=mla: >
+    rope_interleave=true
+  delta_type=gdn: >
+    inhomogeneous_layer_cycle_interval=4 use_qk_norm_in_gdn=true
+  mtp_num_layers: >
+    mtp_eval_target_module=0
   use_v_norm: >
     v_norm_with_scale=false
   opt_type=muon: >

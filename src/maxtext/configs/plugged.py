@@ -24,7 +24,7 @@ KEYS = {
 }
 # Built-in kinds that other keys turn on.
 BY_OTHER_KEYS = {"moe": "num_experts", "json_lines": "metrics_file", "tensorboard": "enable_tensorboard"}
-BY_OTHER_KEYS |= {"wandb": "enable_wandb"}
+BY_OTHER_KEYS |= {"wandb": "enable_wandb", "gdn": "delta_type"}
 
 
 def is_file(plugin: str) -> bool:

@@ -104,6 +104,8 @@ class Model(Architecture, Routing, Plugins):
     override_model_config: bool
     planning_only: str
     stated_active_parameters: Positive | None
+    mtp_num_layers: Annotated[Natural, Field(le=16)]
+    mtp_norm_main_hidden_state: bool
     init_weights_seed: Seed
     init_std: Positive | None
     init_cutoff: NonNegative
@@ -243,6 +245,7 @@ class Schedule(Group):
 
 class Objective(Group):
     z_loss_multiplier: NonNegative
+    mtp_loss_scaling_factor: NonNegative
     load_balance_loss_weight: NonNegative
     load_balance_form: Literal["maxtext", "huggingface", "olmo_local", "olmo_global"]
     load_balance_group_seqs: Count | None
@@ -277,6 +280,8 @@ class Optimization(Schedule, Objective, Plugins):
     muon_weight_decay: NonNegative
     muon_consistent_rms: Positive | None
     muon_include_routers: bool
+    use_qk_clip: bool
+    qk_clip_threshold: Positive
     skip_step_on_spikes: bool
     skip_step_interval: Annotated[Integer, Field(ge=2, le=2**20)]
     skip_step_scaling_factor: NonNegative
@@ -408,6 +413,7 @@ class Speed(Data, KeptTensors, Splash, Splitting, Products):
     use_tokamax_kda: bool | None
     check_kernels: bool
     kda_chunk_size: Annotated[Count, Field(le=256)]
+    gdn_chunk_size: Annotated[Count, Field(le=256)]
     scan_layers: bool | None
     num_vocab_tiling: Count | None
     vocab_tiling_seq_major: bool

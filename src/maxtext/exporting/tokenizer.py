@@ -24,6 +24,15 @@ def exported(saved: Checkpoint, kept: origin.Files, moved: str | None) -> tuple[
         return _opened(replace(saved, config=config), None)
 
 
+def check_class(forced: str, files: dict[str, bytes]) -> None:
+    """`forced` is the class that AutoTokenizer always takes for the model, if there is one."""
+    if forced and origin.TOKENIZER in files and forced.encode() not in files.get("tokenizer_config.json", b""):
+        note(
+            f"for this class of model, AutoTokenizer splits text as {forced} does, whatever the files say. "
+            "PreTrainedTokenizerFast.from_pretrained gives the ids of training"
+        )
+
+
 def _opened(saved: Checkpoint, moved: str | None) -> tuple[Specials, dict[str, bytes]]:
     """A run on token files or synthetic data never opened its tokenizer, and may have none."""
     config, used = saved.config, saved.data.get("the tokenizer")

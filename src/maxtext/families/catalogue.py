@@ -1,6 +1,6 @@
 """A mapping for each Hugging Face class, by its model_type. Export tries them in this order."""
 
-from maxtext.families import afmoe, gemma, gpt_oss, llama4, olmoe3
+from maxtext.families import afmoe, deepseek, gated_delta, gemma, gpt_oss, llama4, olmoe3
 from maxtext.families.links import (
     ATTENTION_BIAS,
     MLP_BIAS,
@@ -9,10 +9,11 @@ from maxtext.families.links import (
     activation,
     dense_layers,
     experts,
+    grouped_routing,
     read_rope_flags,
     windows,
 )
-from maxtext.families.mapping import Family, Fields, Keys, Link, only_written, same
+from maxtext.families.mapping import Family, Fields, Keys, Link, same
 from maxtext.families.ropes import rope
 
 # Our keys as they are in a class that has no field for them.
@@ -76,6 +77,7 @@ FAMILIES = {
         {"decoder_block": "qwen2", "attention_bias": True},
         (*_UNBIASED, _QWEN_WINDOWS),
         defaults={"sliding_window": 4096, "num_key_value_heads": 32},
+        own_tokenizer="Qwen2Tokenizer",
     ),
     "smollm3": Family(
         "SmolLM3",
@@ -138,18 +140,21 @@ FAMILIES = {
             *experts("n_routed_experts", "moe_intermediate_size"),
             same("use_qk_norm", "use_qk_norm", False),
             same("first_k_dense_replace", "first_num_dense_layers", 1),
-            same("n_shared_experts", "shared_experts", 1, lambda config, spec: config.shared_experts or 1),
-            same("norm_topk_prob", "norm_topk_prob", True),
-            same("routed_scaling_factor", "routed_scaling_factor", 1, lambda config, spec: spec.moe.scale),
-            same("n_group", "n_routing_groups", 1, lambda config, spec: (spec.moe.groups or (1, 1))[0]),
-            same("topk_group", "topk_routing_group", 1, lambda config, spec: (spec.moe.groups or (1, 1))[1]),
-            only_written(lambda config, spec: {"num_nextn_predict_layers": 0}),
+            *grouped_routing(),
         ),
         defaults={"rms_norm_eps": 1e-5, "num_key_value_heads": 8, "partial_rotary_factor": 0.5},
         tensors={"shared_experts.": "shared_expert."},
         routed=True,
+        mtp="layers",
     ),
     "afmoe": afmoe.FAMILY,
     "gpt_oss": gpt_oss.FAMILY,
     "llama4_text": llama4.FAMILY,
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
+    "kimi_linear": deepseek.KIMI_LINEAR,
+    "qwen3_next": gated_delta.QWEN3_NEXT,
+    "qwen3_5_text": gated_delta.QWEN3_5,
+    "qwen3_5_moe_text": gated_delta.QWEN3_5_MOE,
+    "olmo_hybrid": gated_delta.OLMO_HYBRID,
 }
+ALIASES = {"kimi_k2": "deepseek_v3"}  # Publishers' names for one of those classes.

@@ -19,32 +19,38 @@ def _longest_row(config: Any, spec: Any) -> Fields:
     return {"max_position_embeddings": max([config.max_target_length, *stretched])}
 
 
-SIZES = (
+HEADLESS_SIZES = (
     same("vocab_size", "vocab_size"),
     same("hidden_size", "base_emb_dim"),
     same("intermediate_size dense_mlp_intermediate_size", "base_mlp_dim"),
     same("num_hidden_layers", "base_num_decoder_layers"),
     same("num_attention_heads", "base_num_query_heads"),
-    same("num_key_value_heads", "base_num_kv_heads", lambda fields: fields["num_attention_heads"]),
-    same("head_dim", "head_dim", lambda fields: fields["hidden_size"] // fields["num_attention_heads"]),
     same("rms_norm_eps", "normalization_layer_epsilon", 1e-6),
     same("tie_word_embeddings", "logits_via_embedding", False),
     same("initializer_range", "init_std", 0.02, lambda config, spec: min(spec.init_std or 0.02, 1.0)),
     only_written(_longest_row),
 )
+SIZES = (
+    *HEADLESS_SIZES,
+    same("num_key_value_heads", "base_num_kv_heads", lambda fields: fields["num_attention_heads"]),
+    same("head_dim", "head_dim", lambda fields: fields["hidden_size"] // fields["num_attention_heads"]),
+)
 ATTENTION_BIAS = if_there(lambda spec: spec.attention_options.bias, same("attention_bias", "attention_bias", False))
 MLP_BIAS = if_there(lambda spec: spec.mlp_options.bias, same("mlp_bias", "mlp_bias", False))
 
 
-def activation(name: str = "hidden_act") -> Link:
+def activation(name: str = "hidden_act", known: dict[str, str] = ACTIVATIONS) -> Link:
     def read(fields: Fields) -> Keys:
         theirs = fields.get("hidden_activation") or fields.get("hidden_act", "silu")
-        return {"mlp_activations": [choose("hidden_act", theirs, ACTIVATIONS), "linear"]}
+        return {"mlp_activations": [choose("hidden_act", theirs, known), "linear"]}
 
     def write(config: Any, spec: Any) -> Fields:
-        return {name: next((theirs for theirs, ours in ACTIVATIONS.items() if ours == spec.activations[0]), "silu")}
+        return {name: next((theirs for theirs, ours in known.items() if ours == spec.activations[0]), "silu")}
 
     return Link(read, write)
+
+
+ONLY_SILU = activation(known={"silu": "silu", "swish": "silu"})  # For classes whose convolutions take it too.
 
 
 def windows(*names: str, letters: str = "GL", unused: int | None = None) -> Link:
@@ -76,9 +82,9 @@ def by_layer(fields: Fields, name: str) -> list[Any]:
     return fields[name]
 
 
-def every(name: str, default: int) -> Callable[[Fields], str]:
+def every(name: str, default: int, between: str = "L") -> Callable[[Fields], str]:
     """A default `pattern` in which the field of this name says how often a G layer comes."""
-    return lambda fields: "L" * (min(fields.get(name) or default, MOST_LAYERS) - 1) + "G"
+    return lambda fields: between * (min(fields.get(name) or default, MOST_LAYERS) - 1) + "G"
 
 
 def layers(fields: Fields) -> range:
@@ -122,6 +128,17 @@ def experts(count: str, width: str) -> tuple[Link, ...]:
         same(f"{count} num_experts n_routed_experts num_local_experts", "num_experts"),
         same("num_experts_per_tok", "num_experts_per_tok"),
         same(f"{width} intermediate_size", "base_moe_mlp_dim"),
+    )
+
+
+def grouped_routing(shared: str = "", normalized: str = "", groups: str = "") -> tuple[Link, ...]:
+    """DeepSeek's fields. The arguments are a class's own names for three of them."""
+    return (
+        same(f"{shared} n_shared_experts", "shared_experts", 1, lambda config, spec: config.shared_experts or 1),
+        same(f"{normalized} norm_topk_prob", "norm_topk_prob", True),
+        same("routed_scaling_factor", "routed_scaling_factor", 1, lambda config, spec: spec.moe.scale),
+        same(f"{groups} n_group", "n_routing_groups", 1, lambda config, spec: (spec.moe.groups or (1, 1))[0]),
+        same("topk_group", "topk_routing_group", 1, lambda config, spec: (spec.moe.groups or (1, 1))[1]),
     )
 
 

@@ -1,6 +1,6 @@
 """What a family's mapping is made of."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,14 @@ class Link(NamedTuple):
     write: Callable[[Any, Any], Fields]  # Of a `Config` and its `ModelSpec`.
 
 
+class Joined(NamedTuple):
+    """A tensor of a layer whose first axis has the outputs of several of our weights."""
+
+    tensor: str
+    weights: tuple[str, ...]  # In turn, each as STACK.WEIGHT.
+    groups: int = 1  # The turns go round this many times, each with an equal part of every weight.
+
+
 @dataclass(frozen=True)
 class Family:
     """A class is given only the fields that it obeys. A model fits it if those, read back, are the same model."""
@@ -33,6 +41,10 @@ class Family:
     offered: Callable[[Any], bool] = lambda spec: True  # Whether a model of another decoder_block may take this class.
     heads_divide_width: bool = False  # The class insists on it, even with a head_dim.
     heads_fill_width: bool = False  # Its heads together must be exactly as wide as the model.
+    joined: Callable[[Any], Sequence[Joined]] = lambda spec: ()
+    framed: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # Axes of size 1 before and after a weight's.
+    own_tokenizer: str = ""  # The class that AutoTokenizer takes for it, whatever the folder says.
+    mtp: str = ""  # Where its publisher keeps layers for multi-token prediction. See `tensors.prediction_name`.
 
     def read(self, fields: Fields) -> Keys:
         for name in filter((self.defaults | fields).get, self.refused):

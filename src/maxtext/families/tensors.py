@@ -24,6 +24,14 @@ _ATTENTION = {
     "gate.kernel": "g_proj.weight",
     "softmax_scale": "ssmax_scale",
     "sinks": "sinks",
+    "query_down.kernel": "q_a_proj.weight",
+    "query_down.bias": "q_a_proj.bias",
+    "query_rank_norm.scale": "q_a_layernorm.weight",
+    "query_up.kernel": "q_b_proj.weight",
+    "key_value_down.kernel": "kv_a_proj_with_mqa.weight",
+    "key_value_down.bias": "kv_a_proj_with_mqa.bias",
+    "key_value_norm.scale": "kv_a_layernorm.weight",
+    "key_value_up.kernel": "kv_b_proj.weight",
 }
 _DELTA_ATTENTION = {
     **_PROJECTIONS,
@@ -38,7 +46,14 @@ _DELTA_ATTENTION = {
     "gate_bias": "g_proj_2.bias",
     "out_norm.scale": "o_norm.weight",
 }
+_GATED_DELTA = _DELTA_ATTENTION | {
+    "beta.kernel": "b_proj.weight",
+    "decay.kernel": "a_proj.weight",
+    "gate.kernel": "g_proj.weight",
+    "out_norm_gain": "o_norm.weight",
+}
 _MOE = {
+    "shared_gate": "shared_expert_gate.weight",
     "router.kernel": "gate.weight",
     "router.bias": "gate.e_score_correction_bias",
     "router.logit_bias": "gate.bias",
@@ -53,6 +68,7 @@ _PARTS = {
     "attention": ("self_attn", _ATTENTION),
     "global_attention": ("self_attn", _ATTENTION),
     "delta_attention": ("self_attn", _DELTA_ATTENTION),
+    "gated_delta": ("linear_attn", _GATED_DELTA),
     "mlp": ("mlp", _MLP),
     "moe": ("mlp", _MOE),
     "pre_attention_norm": ("input_layernorm", _NORM),
@@ -75,8 +91,16 @@ _USUAL |= {
         "moe.shared_norm.scale": "post_feedforward_layernorm_1.weight",
         "moe.routed_in_norm.scale": "pre_feedforward_layernorm_2.weight",
         "moe.routed_out_norm.scale": "post_feedforward_layernorm_2.weight",
+        "mtp.embedding_norm.scale": "enorm.weight",
+        "mtp.hidden_norm.scale": "hnorm.weight",
+        "mtp.projection.kernel": "eh_proj.weight",
+        "mtp.final_norm.scale": "shared_head.norm.weight",
     }.items()
 }
+# The shared tables, of which an MTP layer has copies in the form "layers".
+MTP_COPIES = {"embedding": "embed_tokens.weight", "head": "shared_head.head.weight"}
+_MTP_MODULE = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc"}
+_MTP_MODULE["shared_head.norm"] = "norm"
 # Tensors that one Hugging Face model_type names differently from the rest.
 OWN_NAMES = {name: family.tensors for name, family in FAMILIES.items() if family.tensors}
 
@@ -96,3 +120,16 @@ def own_name(tensor: str, model_type: str) -> str:
     for own, usual in OWN_NAMES.get(model_type, {}).items():
         tensor = tensor.replace(usual, own)
     return tensor
+
+
+def prediction_name(form: str, first: int, depth: int, tensor: str) -> str | None:
+    """For a tensor, named within its layer, of the MTP layer at this depth from 0. None if it has no place.
+
+    In the form "layers" they follow the model's `first` layers. A "module" has room for one.
+    """
+    if form == "layers":
+        return f"model.layers.{first + depth}.{tensor}"
+    if not form or depth:
+        return None
+    own = _MTP_MODULE.get(tensor.removesuffix(".weight"))
+    return f"mtp.{own}.weight" if own else f"mtp.layers.0.{tensor}"

@@ -21,6 +21,7 @@ from jax.sharding import PartitionSpec
 
 from maxtext.kernels import transformer_engine
 from maxtext.kernels.blocked_attention import MASKED, blocked, visible
+from maxtext.kernels.largest_logits import largest_logits
 from maxtext.kernels.target import Target
 from maxtext.parallel import context
 from maxtext.specs.kernels import WIDEST_TOKAMAX_HEAD
@@ -38,10 +39,33 @@ def attend(
     target: Target,
     sinks: Array | None = None,
 ) -> Array:
-    if window and window >= query.shape[1]:
-        window = None
+    kernel = partial(_kernel(target, query.shape[-1]), cap=cap)
+    return _on_devices(kernel, query, key, value, segments, window, target, sinks)
+
+
+def largest_scores(
+    query: Array, key: Array, value: Array, segments: Array | None, window: int | None, target: Target
+) -> Array:
+    """[row, token, head], with no gradient. Tokamax's forward kernel has them, and XLA runs it once for both uses."""
+    kernel: Any = largest_logits
+    if _kernel(target, query.shape[-1]) is _tokamax:
+        kernel = partial(_tokamax, cap=None, largest=True)
+    query, key, value = jax.lax.stop_gradient((query, key, value))
+    return _on_devices(kernel, query, key, value, segments, window, target)[..., 0]
+
+
+def _on_devices(
+    kernel: Callable[..., Array],
+    query: Array,
+    key: Array,
+    value: Array,
+    segments: Array | None,
+    window: int | None,
+    target: Target,
+    sinks: Array | None = None,
+) -> Array:
     rules, strategy = target.rules, target.tuning.context
-    kernel = partial(_kernel(target, query.shape[-1]), window=window, cap=cap)
+    kernel = partial(kernel, window=window if window and window < query.shape[1] else None)
 
     def local(query: Array, key: Array, value: Array, segments: Array | None, sinks: Array | None) -> Array:
         mix = partial(kernel, segments=segments)

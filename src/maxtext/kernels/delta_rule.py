@@ -1,8 +1,9 @@
-"""The gated delta rule of Kimi delta attention (KDA). For each head, with a state Z of [key, value] that starts at 0:
+"""The gated delta rule of KDA and Gated DeltaNet. For each head, with a state Z of [key, value] that starts at 0:
 
     Z = diag(exp(log_decay)) Z;    Z += beta k (v - Z^T k)^T;    output = Z^T q
 
-Arguments are [row, token, head, dim], except beta, which has a dim of 1. The result is float32.
+Arguments are [row, token, head, dim], except beta, which has a dim of 1. The result is float32. Gated DeltaNet's log
+decay has a dim of 1 too, and each head of its queries and keys can serve several consecutive heads.
 """
 
 from typing import Any
@@ -44,6 +45,7 @@ def recurrent(query: Array, key: Array, value: Array, log_decay: Array, beta: Ar
         state += (beta * key)[..., None] * (value - (key[..., None] * state).sum(-2))[..., None, :]
         return state, (query[..., None] * state).sum(-2)
 
+    query, key = (_for_each_head(x, value.shape[2]) for x in (query, key))
     tokens = tuple(x.astype(jnp.float32).swapaxes(0, 1) for x in (query, key, value, log_decay, beta))
     zero = jnp.zeros((key.shape[0], *key.shape[2:], value.shape[-1]), jnp.float32)
     return jax.lax.scan(one_token, zero, tokens)[1].swapaxes(0, 1)
@@ -57,7 +59,7 @@ def chunked(
     Only `_carry` takes the chunks in turn. The work inside them needs many times the keys' memory, so it is done for
     about `at_once` pairs of a token and a head at a time, and again in the backward pass.
     """
-    rows, length, heads, _ = key.shape
+    rows, length, heads, _ = value.shape
     count = -(-length // size)
     groups = min(count, -(-rows * heads * count * size // at_once))
     group = -(-count // groups)
@@ -65,7 +67,7 @@ def chunked(
 
     def cut(x: Array) -> Array:
         x = jnp.pad(x, ((0, 0), (0, groups * group * size - length), (0, 0), (0, 0)))
-        return x.reshape(rows, groups, group, size, heads, -1).transpose(1, 2, 0, 4, 3, 5)
+        return x.reshape(rows, groups, group, size, *x.shape[2:]).transpose(1, 2, 0, 4, 3, 5)
 
     chunks = tuple(map(cut, (query, key, value, log_decay, beta)))
     parts = jax.lax.map(jax.checkpoint(lambda group: _inside_chunks(*group), prevent_cse=False), chunks)
@@ -76,13 +78,37 @@ def chunked(
 
 
 def _inside_chunks(query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> tuple[Array, ...]:
-    """All that does not depend on the state. Arrays are [chunk, row, head, token, dim].
+    """All that does not depend on the state. Arrays are [chunk, row, head, token, dim]."""
+    dtype, decayed = value.dtype, _by_head if log_decay.shape[-1] == 1 else _by_channel
+    overlaps, scores, from_start, to_end = decayed(query, key, log_decay)
+    query, key = (_for_each_head(x, value.shape[2]) for x in (query, key))
+    inverse = _inverse(beta * overlaps).astype(dtype)
+    reads, values = (nn(inverse, (beta * x).astype(dtype)) for x in (key * from_start, value))
+    parts = query * from_start, scores, reads, key * to_end, values
+    return *(x.astype(dtype) for x in parts), from_start[..., -1, :]
+
+
+def _by_head(query: Array, key: Array, log_decay: Array) -> tuple[Array, ...]:
+    """The products of keys with earlier keys and of queries with keys, each times the decay between the two tokens.
+
+    Then each token's decay from the chunk's start, and to its end. Each decay is summed over its own span, as a
+    difference of running sums would lose the small ones after a large one.
+    """
+    i, j = np.indices((key.shape[-2],) * 2)
+    between = jnp.exp(_exact((j <= i).astype(np.float32), jnp.where(i > j, log_decay, 0)))
+    overlaps, scores = (_for_each_head(nt(x, key), log_decay.shape[2]) * between for x in (key, query))
+    from_start = between[..., :1] * jnp.exp(log_decay[..., :1, :])
+    return jnp.where(i > j, overlaps, 0), jnp.where(i >= j, scores, 0), from_start, between[..., -1, :, None]
+
+
+def _by_channel(query: Array, key: Array, log_decay: Array) -> tuple[Array, ...]:
+    """The same where the decay is inside the products.
 
     Token i meets an earlier token j through the decay between them. As exp(sum to i) / exp(sum to j) that overflows, so
     pairs are taken level by level: at each, j is in the first half of a block and i in its second, and the decay is
     split at the block's middle into two factors that are both at most 1.
     """
-    size, dtype = key.shape[-2], value.dtype
+    size, dtype = key.shape[-2], key.dtype
     i, j = np.indices((size, size))
     halves = 1 << np.arange(size.bit_length() - 1)[:, None, None]
     # The tokens whose decays lie between each token and the middle of its block, then the chunk's start and its end.
@@ -95,11 +121,11 @@ def _inside_chunks(query: Array, key: Array, value: Array, log_decay: Array, bet
     for pairs, decay in zip(_levels(size), to_middles, strict=True):
         keys, queries = ((x * decay).astype(dtype) for x in (key, query))
         overlaps, scores = jnp.where(pairs, nt(keys, keys), overlaps), jnp.where(pairs, nt(queries, keys), scores)
+    return overlaps, scores, from_start, to_end
 
-    inverse = _inverse(beta * overlaps).astype(dtype)
-    reads, values = (nn(inverse, (beta * x).astype(dtype)) for x in (key * from_start, value))
-    parts = query * from_start, scores, reads, key * to_end, values
-    return *(x.astype(dtype) for x in parts), from_start[..., -1, :]
+
+def _for_each_head(x: Array, heads: int) -> Array:
+    return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], axis=2)
 
 
 def _levels(size: int) -> list[np.ndarray]:
@@ -135,7 +161,7 @@ def _carry(reads: Array, keys: Array, values: Array, decays: Array) -> tuple[Arr
         written = (values - nn(reads, start)).astype(keys.dtype)
         return decay[..., None] * state + tn(keys, written), (start, written)
 
-    zero = jnp.zeros((*decays.shape[1:], values.shape[-1]), jnp.float32)
+    zero = jnp.zeros((*keys.shape[1:3], keys.shape[-1], values.shape[-1]), jnp.float32)
     return jax.lax.scan(one_chunk, zero, (reads, keys, values, decays))[1]
 
 
@@ -159,6 +185,7 @@ def _carry_backward(kept: tuple[Array, ...], gradients: tuple[Array, Array]) -> 
     d_ends, d_values = jax.lax.scan(one_chunk, zero, (reads, keys, decays, *gradients), reverse=True)[1]
     d_reads, d_keys = -nt(d_values, states), nt(written, d_ends)
     d_decays = (d_ends.astype(jnp.float32) * states).sum(-1)
+    d_decays = d_decays.sum(-1, keepdims=True) if decays.shape[-1] == 1 else d_decays
     return d_reads.astype(dtype), d_keys.astype(dtype), d_values, d_decays
 
 

@@ -32,10 +32,12 @@ def attention(
     cap: float | None,
     places: Array | None = None,
     sinks: Array | None = None,
+    largest: bool = False,
 ) -> Array:
     """`places` [query] says where in the row each query stands, if they are not the whole row in order.
 
-    The mask is a range of keys for each query, so nothing has the size length x length.
+    The mask is a range of keys for each query, so nothing has the size length x length. With `largest`, the result is
+    each query's largest score, as [row, token, head, 1].
     """
     length = key.shape[1]
     own = jnp.arange(length) if places is None else places
@@ -45,7 +47,8 @@ def attention(
         starts = lax.cummax(opens, 1)[:, own]
     if window:
         starts = jnp.maximum(own[None] + 1 - window, 0 if starts is None else starts)
-    return _attention(query, key, value, starts, None if places is None else places[None] + 1, sinks, cap)
+    operands = query, key, value, starts, None if places is None else places[None] + 1, sinks, cap
+    return _forward(*operands)[1][-1][0].mT[..., None] if largest else _attention(*operands)
 
 
 def flash_attention(head_dim: int) -> Any:

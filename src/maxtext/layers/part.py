@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from maxtext import registry
 from maxtext.configs.schema import Speed
-from maxtext.layers.table import Entry, Init, Projection, Table, Weight, entries, is_table
+from maxtext.layers.table import Entry, Init, Norm, Projection, Table, Weight, entries, is_table
 from maxtext.specs.layout import TENSOR
-from maxtext.specs.model import LayerSpec, ModelSpec
+from maxtext.specs.model import MTP, LayerSpec, ModelSpec
 
 Splits = dict[tuple[str, ...], dict[str, int]]
 
@@ -133,21 +133,43 @@ class LayerScalar(Part):
         return x * jax.lax.stop_gradient(weights.factor[...])
 
 
+class PredictionPart(Part):
+    """What a layer for multi-token prediction (MTP) has besides the parts of the model's last layer."""
+
+    name = MTP
+
+    def weights(self) -> Table:
+        width = self.model.emb_dim
+        norms = {name: Norm(width) for name in ("embedding_norm", "hidden_norm", "final_norm")}
+        return {**norms, "projection": Projection("out_proj", joined=2 * width, embed=width)}
+
+    def forward(self, weights: Any, x: Any, context: Any) -> Any:
+        """The layer's input, from the last layer's output and the embedding of the token that that one predicts."""
+        import jax.numpy as jnp  # Only now, as planning reads this file.
+
+        joined = jnp.concatenate([weights.embedding_norm(context.ahead), weights.hidden_norm(x)], axis=-1)
+        return weights.projection(joined, context)
+
+    def maxtext_path(self, weight: str) -> str:
+        return f"mtp_block/{weight.replace('.', '/')}"
+
+
 @lru_cache(maxsize=256)
 def parts_of(model: ModelSpec, layer: LayerSpec) -> dict[str, Part]:
     """A layer's parts, by the names of their stacks."""
     names = layer.mixer, layer.feed_forward
     own = {name: use.kind.thing(model, layer, use) for name, use in zip(names, layer.uses, strict=True)}
-    own |= dict.fromkeys(model.norms, LayerNorm(model))
+    own |= {name: LayerNorm(model) for name in model.norms if name not in layer.lacks}
+    own |= {PredictionPart.name: PredictionPart(model)} if layer.predicts_ahead else {}
     return own | ({LayerScalar.name: LayerScalar(model)} if model.layer_scalar else {})
 
 
 def stacks(model: ModelSpec) -> dict[str, Part]:
     """For each stack of weights, the part of the first layer that has it."""
-    return {name: parts_of(model, model.layers[owners[0]])[name] for name, owners in model.owners.items()}
+    return {name: parts_of(model, model.every_layer[owners[0]])[name] for name, owners in model.owners.items()}
 
 
 def all_parts(model: ModelSpec) -> list[tuple[Part, int]]:
     """The parts of each kind of layer, with the number of such layers."""
-    kinds = Counter(model.layers)
+    kinds = Counter(model.every_layer)
     return [(part, count) for layer, count in kinds.items() for part in parts_of(model, layer).values()]

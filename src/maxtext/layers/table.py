@@ -24,12 +24,16 @@ class Init:
     std: float = 0.0
     cutoff: float = 0.0  # In units of std, which is the spread before the cut.
     log_of_uniform: tuple[float, float] | None = None
+    softplus_between: tuple[float, ...] = ()  # The logarithm of its softplus is uniform between those of two numbers.
 
     def draw(self, key: Any, shape: tuple[int, ...]) -> Any:
         import jax  # Only now, as planning reads this file.
 
         if self.log_of_uniform:
             return jax.numpy.log(jax.random.uniform(key, shape, "float32", *self.log_of_uniform))
+        if self.softplus_between:
+            logarithm = jax.random.uniform(key, shape, "float32", *map(math.log, self.softplus_between))
+            return jax.numpy.log(jax.numpy.expm1(jax.numpy.exp(logarithm)))
         if not self.std:
             return jax.numpy.full(shape, self.mean)
         if self.cutoff:

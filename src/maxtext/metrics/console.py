@@ -18,7 +18,8 @@ def log_line(step: int, record: Record) -> None:
         f"Tokens/s/device: {record['perf/per_device_tokens_per_sec']:.3f}, "
         f"total_weights: {record['learning/total_weights']:.0f}, loss: {record['learning/loss']:.3f}, "
         f"lm_loss: {record['learning/lm_loss']:.3f}, perplexity: {record['learning/perplexity']:.3f}"
-        + (f", moe_lb_loss: {record['learning/moe_lb_loss']:.6f}" if "learning/moe_lb_loss" in record else ""),
+        + (f", moe_lb_loss: {record['learning/moe_lb_loss']:.6f}" if "learning/moe_lb_loss" in record else "")
+        + (f", mtp_loss: {record['learning/mtp_loss']:.3f}" if "learning/mtp_loss" in record else ""),
         file=sys.stderr,
         flush=True,
     )

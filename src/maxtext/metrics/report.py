@@ -41,8 +41,9 @@ class Reporter:
     def training(self, step: int, stats: Stats, timing: Timing) -> Record:
         entropy, z = stats["cross_entropy"] / stats["divisor"], stats["z"] / stats["divisor"]
         loss, routers = entropy + self.config.z_loss_multiplier * z, self._routers(stats) if self.blocks else {}
+        ahead = self.config.mtp_loss_scaling_factor * stats.get("mtp", 0)
         record = {
-            "loss": loss + routers.get("load_balancing_loss", 0) + routers.get("router_z_loss", 0),
+            "loss": loss + routers.get("load_balancing_loss", 0) + routers.get("router_z_loss", 0) + ahead,
             "lm_loss": loss,
             "perplexity": perplexity(loss),
             "ce_loss": entropy,
@@ -56,6 +57,8 @@ class Reporter:
             "current_learning_rate": stats["learning_rate"],
             **({"masked_instance_fraction": stats["masked_rows"]} if self.config.filtered else {}),
             **routers,
+            **({"mtp_loss": ahead, "mtp_loss_unscaled": stats["mtp"]} if "mtp" in stats else {}),
+            **({"max_logits": stats["max_logits"]} if "max_logits" in stats else {}),
         }
         speed = {f"perf/{name}": value for name, value in self._speed(step, timing).items()}
         skipped = {"optim/step_skipped": stats["skipped"]} if "skipped" in stats else {}

@@ -29,6 +29,8 @@ class Context:
     like: Array | None = None  # The number by which `switch` branches, where it is not mapped over stages.
     residual: Array | None = None  # For a feed-forward part: its input before the norm.
     residual_scale: float = 1.0  # On what a part adds to the residual stream.
+    ahead: Array | None = None  # For multi-token prediction: the embeddings of the later tokens that a layer reads.
+    watched_heads: int = 0  # Above 0: attention gives the largest logit of each of its so many heads.
 
     def switch(self, feature: Callable[[LayerSpec], Hashable], function: Callable[..., Any], *operands: Any) -> Any:
         """`function(feature(layer), *operands)` for this layer. Layers whose feature is None never get here.
@@ -58,6 +60,5 @@ def context_of(
     real = jnp.ones(tokens.shape, bool) if real is None else real
     ropes = dict.fromkeys(layer.attention.rope for layer in spec.layers if layer.attention)
     rotations = {rope: rotation(rope, rope.dim or spec.head_dim, positions) for rope in ropes if rope}
-    return Context(
-        target, tokens, real, positions, segments, keys, rotations, {}, 0, residual_scale=spec.residual_scale
-    )
+    options: Any = {"residual_scale": spec.residual_scale, "watched_heads": spec.query_heads * spec.reports_logits}
+    return Context(target, tokens, real, positions, segments, keys, rotations, {}, 0, **options)

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from maxtext.models.block import Parts, run_layer
+from maxtext.models.block import Parts, Reports, joined, reporting_layer
 from maxtext.models.context import Context
 from maxtext.models.remat import rematerialised
 from maxtext.specs.model import LayerSpec
@@ -27,15 +27,23 @@ class Slots(NamedTuple):
     rows: dict[str, Any]  # For each stack, [slot]: the row with that layer's weights.
 
 
-def through_layers(stacks: Parts, slots: Slots, x: Array, context: Context) -> tuple[Array, Any]:
-    """Also gives the routers' sums, stacked by layer, or None."""
-    kinds = [frozenset(layers.values()) for layers in slots.layers]
-    sinks = {name: jax.tree.leaves(stack) for name, stack in stacks.items() if not _is_unstacked(stack)}
-    routed = []
-    for run in runs(kinds) if context.target.tuning.scan_layers else map(Run, range(len(kinds))):
-        x, sinks, sums = _run(run, stacks, slots, x, sinks, context)
-        routed += [sums] if sums else []
-    return x, jax.tree.map(lambda *sums: jnp.concatenate(sums), *routed) if routed else None
+class Walk:
+    """Takes x through layers, in one go or in several, and gathers their reports."""
+
+    def __init__(self, stacks: Parts) -> None:
+        self.stacks = stacks
+        self.sinks = {name: jax.tree.leaves(stack) for name, stack in stacks.items() if not _is_unstacked(stack)}
+        self.reports: list[Reports] = []
+
+    def through(self, slots: Slots, x: Array, context: Context) -> Array:
+        kinds = [frozenset(layers.values()) for layers in slots.layers]
+        for run in runs(kinds) if context.target.tuning.scan_layers else map(Run, range(len(kinds))):
+            x, self.sinks, reports = _run(run, self.stacks, slots, x, self.sinks, context)
+            self.reports.append(reports)
+        return x
+
+    def by_layer(self) -> Reports:
+        return joined(jnp.concatenate, self.reports)
 
 
 def nth(part: nnx.Module, index: int | Array) -> nnx.Module:
@@ -51,11 +59,11 @@ def _run(run: Run, stacks: Parts, slots: Slots, x: Array, sinks: Leaves, context
     in_loop = run.period == 1 and run.repeats > 1
 
     def period(carry: tuple[Array, Leaves], items: list[Any]) -> tuple[tuple[Array, Leaves], Any]:
-        (x, sinks), routed = carry, []
+        (x, sinks), reports = carry, []
         for own, (number, given, rows) in zip(layers, items, strict=True):
             x, sinks, sums = _layer(stacks, given, rows, x, sinks, replace(context, layers=own, number=number), in_loop)
-            routed += [sums] if sums else []
-        return (x, sinks), jax.tree.map(lambda *sums: jnp.stack(sums), *routed) if routed else None
+            reports.append(sums)
+        return (x, sinks), joined(jnp.stack, reports)
 
     if run.repeats == 1:
         (x, sinks), sums = period((x, sinks), jax.tree.map(lambda array: array[0], items))
@@ -69,6 +77,7 @@ def _item(stacks: Parts, slots: Slots, place: slice, layers: Mapping[int, LayerS
     """For one place in a period: its layers' numbers, the stacks that a scan can take whole, and the others' rows."""
     own = {name for layer in layers.values() for name in (layer.mixer, layer.feed_forward)}
     others = {name for each in slots.layers for layer in each.values() for name in (layer.mixer, layer.feed_forward)}
+    others |= {name for layer in layers.values() for name in layer.lacks}
     rows = {name: rows[place] for name, rows in slots.rows.items() if name in own or name not in others}
 
     def is_whole(name: str) -> bool:
@@ -89,7 +98,7 @@ def _layer(
             leaves, tree = jax.tree.flatten(lax.stop_gradient(stacks[name]))
             weights, own[name] = _pick(leaves, own[name], rows[name])
             parts[name] = jax.tree.unflatten(tree, weights)
-        x, sums = run_layer(parts, x, context)
+        x, sums = reporting_layer(parts, x, context)
         return x, own, sums
 
     own = {name: sinks[name] for name in rows if name in sinks}

@@ -10,9 +10,9 @@ from flax import nnx
 from jax import Array
 
 from maxtext.layers.experts.router import RouterSums
-from maxtext.models.block import Parts
+from maxtext.models.block import Parts, Reports
 from maxtext.models.context import Context, context_of
-from maxtext.models.scan import Slots, through_layers
+from maxtext.models.scan import Slots, Walk
 from maxtext.parallel.pipeline import pipelined
 from maxtext.parallel.rules import Rules
 from maxtext.specs.model import ModelSpec
@@ -22,6 +22,13 @@ from maxtext.specs.splits import Pipeline
 def through_stages(
     spec: ModelSpec, plan: Pipeline, stacks: Parts, x: Array, context: Context
 ) -> tuple[Array, RouterSums | None]:
+    x, reports = reporting_stages(spec, plan, stacks, x, context)
+    return x, reports.routers
+
+
+def reporting_stages(
+    spec: ModelSpec, plan: Pipeline, stacks: Parts, x: Array, context: Context
+) -> tuple[Array, Reports]:
     rules, size = context.target.rules, plan.layers_per_stage
     target = replace(context.target, rules=rules.within("stage"))
     numbers = np.array([plan.layers_of(stage) for stage in range(plan.stages)])  # [stage, slot]
@@ -41,14 +48,15 @@ def through_stages(
     # Rows that all stages share stay constants, by which a scan can take a stack whole.
     shared = {name: table[0] for name, table in rows.items() if (table == table[0]).all()}
 
-    def stage(own: Any, x: Array, beside: Any, repeat: Any) -> tuple[Array, RouterSums | None]:
+    def stage(own: Any, x: Array, beside: Any, repeat: Any) -> tuple[Array, Reports]:
         parts, rows, numbers = own
 
         def of_repeat(table: Any) -> Any:
             return table if plan.repeats == 1 else jnp.asarray(table).reshape(-1, size)[repeat]
 
         slots = Slots(layers, *jax.tree.map(of_repeat, (numbers, rows | shared)))
-        return through_layers(parts, slots, x, context_of(spec, target, *beside))
+        walk = Walk(parts)
+        return walk.through(slots, x, context_of(spec, target, *beside)), walk.by_layer()
 
     positions = context.positions if len(context.positions) == len(x) else None
     beside = context.tokens, positions, context.segments, context.real, context.keys

@@ -1,6 +1,9 @@
 """The decoder: embedding, layers, final norm and output matrix."""
 
-import jax
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -11,13 +14,19 @@ from maxtext.kernels.embedding import embedded
 from maxtext.kernels.target import Target
 from maxtext.layers.experts.router import RouterSums
 from maxtext.layers.table import matrix_init
-from maxtext.models.block import declare_part
+from maxtext.models.block import Reports, declare_part
 from maxtext.models.context import context_of
 from maxtext.models.norm import RMSNorm, norm_if
-from maxtext.models.scan import Slots, through_layers
-from maxtext.models.stages import through_stages
+from maxtext.models.scan import Slots, Walk, nth
+from maxtext.models.stages import reporting_stages
 from maxtext.models.weights import Params, declare, stacked
-from maxtext.specs.model import ModelSpec
+from maxtext.specs.model import MTP, ModelSpec
+
+
+class Outputs(NamedTuple):
+    hidden: Array
+    ahead: list[Array]  # The same from each layer for multi-token prediction.
+    reports: Reports
 
 
 class Transformer(nnx.Module):
@@ -44,16 +53,35 @@ class Transformer(nnx.Module):
 
         `Context` explains the other arguments.
         """
-        spec, tuning = self.spec, self.target.tuning
+        hidden, _, reports = self.outputs(tokens, positions, segments, real, keys)
+        return hidden, reports.routers
+
+    def outputs(
+        self,
+        tokens: Array,
+        positions: Array | None,
+        segments: Array | None,
+        real: Array | None,
+        keys: Array | None,
+        later_tokens: Sequence[Array] = (),
+    ) -> Outputs:
+        """The layers for multi-token prediction run only if they get `later_tokens`: an array for each to read."""
+        spec, plan, walk = self.spec, self.target.tuning.pipeline, Walk(dict(self.layers))
         context = context_of(spec, self.target, tokens, positions, segments, real, keys)
-        x = embedded(self.embedding[...], tokens, self.target.rules)
-        x = self.target.rules.rows((x * spec.scales.embedding).astype(spec.dtype))
-        count = tuning.pipeline.first_layer if tuning.pipeline else len(spec.layers)
-        x, sums = through_layers(dict(self.layers), self._slots(count), self.embedding_norm(x), context)
-        if tuning.pipeline:
-            x, later = through_stages(spec, tuning.pipeline, dict(self.layers), x, context)
-            sums = jax.tree.map(lambda *both: jnp.concatenate(both), sums, later) if sums else later
-        return self.final_norm(x.astype(spec.head_dtype)) * spec.scales.logits, sums
+        x = walk.through(
+            self._slots(0, plan.first_layer if plan else len(spec.layers)), self._embedded(tokens), context
+        )
+        if plan:
+            x, reports = reporting_stages(spec, plan, dict(self.layers), x, context)
+            walk.reports.append(reports)
+        normed = self.final_norm(x.astype(spec.head_dtype))
+        x, ahead = normed.astype(x.dtype) if spec.mtp_after_norm else x, []
+        for depth, later in enumerate(later_tokens):
+            own, number = nth(self.layers[MTP], depth), len(spec.layers) + depth
+            x = own(x, replace(context, ahead=self._embedded(later)))
+            x = walk.through(self._slots(number, number + 1), x, context)
+            ahead.append(own.final_norm(x.astype(spec.head_dtype)) * spec.scales.logits)
+        return Outputs(normed * spec.scales.logits, ahead, walk.by_layer())
 
     @property
     def output_matrix(self) -> Array:
@@ -63,11 +91,15 @@ class Transformer(nnx.Module):
     def logits(self, hidden: Array) -> Array:
         return cross_entropy.logits(hidden, self.output_matrix.astype(hidden.dtype), self.spec.logits_cap)
 
-    def _slots(self, count: int) -> Slots:
-        """For the first layers."""
-        numbers, owners = np.arange(count), self.spec.owners
-        rows = {name: np.searchsorted(owners[name], numbers) for name in owners if owners[name][0] < count}
-        return Slots([{number: self.spec.layers[number]} for number in range(count)], numbers, rows)
+    def _embedded(self, tokens: Array) -> Array:
+        x = embedded(self.embedding[...], tokens, self.target.rules)
+        return self.embedding_norm(self.target.rules.rows((x * self.spec.scales.embedding).astype(self.spec.dtype)))
+
+    def _slots(self, start: int, stop: int) -> Slots:
+        numbers = np.arange(start, stop)
+        used = {name: by for name, by in self.spec.owners.items() if name != MTP and np.isin(numbers, by).any()}
+        rows = {name: np.searchsorted(owners, numbers) for name, owners in used.items()}
+        return Slots([{number: self.spec.every_layer[number]} for number in range(start, stop)], numbers, rows)
 
 
 def unstack_layers(params: Params) -> Params:

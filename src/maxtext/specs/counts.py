@@ -63,7 +63,7 @@ def active_parameters(model: ModelSpec) -> int:
 
 def flops_per_token(model: ModelSpec, length: int, form: str = "maxtext") -> Flops:
     """The olmo_core form also counts the gains of the final norm."""
-    weights: float = 6 * (_layers(model).matrices + model.vocab_size * model.emb_dim)
+    weights: float = 6 * (_layers(model).matrices + (1 + model.mtp_depth) * model.vocab_size * model.emb_dim)
     weights += 6 * model.emb_dim if form == "olmo_core" else 0
     mixing = 0.0
     for part, layers in parts.all_parts(model):

@@ -9,12 +9,20 @@ TOKAMAX_CHIPS = ("v6e", "tpu7x")
 TOKAMAX_CHUNK = 64
 
 
+def delta_chunk(config: Speed, model: ModelSpec) -> int:
+    """0 for a model without the rule."""
+    if not model.delta:
+        return 0
+    return config.gdn_chunk_size if model.delta.scalar_decay else config.kda_chunk_size
+
+
 def delta_kernel(config: Speed, model: ModelSpec, chip: Chip | None, has_tokamax: bool) -> str:
     """Either "tokamax" or "chunked"."""
     delta = model.delta
     if delta is None or config.use_tokamax_kda is False:
         return "chunked"
     needs = {
+        "delta_type=kda": not delta.scalar_decay,
         f"a TPU {' or '.join(TOKAMAX_CHIPS)}": chip is not None and chip.name in TOKAMAX_CHIPS,
         "Tokamax (the tpu extra, under Python 3.12 or later)": has_tokamax,
         "dtype=bfloat16": model.dtype == "bfloat16",  # Only its rounding hides the kernel's floor on decays.

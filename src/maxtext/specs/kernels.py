@@ -34,6 +34,7 @@ def attention(config: Speed, model: ModelSpec, device: Device, context: str) -> 
         "a GPU": device.platform == "gpu",
         "dtype=bfloat16": model.dtype == "bfloat16",
         "a head_dim that is a multiple of 8, up to 128": all(dim % 8 == 0 and dim <= 128 for dim in head_dims(model)),
+        "a v_head_dim equal to the size of the keys": model.value_dim == model.head_dim,
         "an even max_target_length": config.max_target_length % 2 == 0,
         "attention_sink=false": not model.attention_options.sinks,
         "attn_logits_soft_cap=0": model.attention_cap is None,

@@ -27,7 +27,8 @@ def weight_names(model: ModelSpec) -> dict[str, Names]:
         for weight in part.entries:
             path = f"{_norm_path(stack, model)}/{weight}" if stack in model.norms else part.maxtext_path(weight)
             paths[f"layers.{stack}.{weight}"] = f"decoder/layers/{path}"
-    return {name: Names(path, tensor_name(name, model.post_attention_norm) or "") for name, path in paths.items()}
+    both = not set(model.owners.get("post_attention_norm", ())).isdisjoint(model.owners.get("pre_mlp_norm", ()))
+    return {name: Names(path, tensor_name(name, both) or "") for name, path in paths.items()}
 
 
 def _norm_path(stack: str, model: ModelSpec) -> str:

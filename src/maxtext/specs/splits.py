@@ -123,6 +123,11 @@ def pipeline(config: Splitting, model: ModelSpec, layout: Layout, rows: int) -> 
             f"A stage's {plan.layers_per_stage} layer(s) in a row must be a multiple of interleave_moe_layer_step. "
             f"Change {layout.named('stage')}, num_pipeline_repeats or pipeline_parallel_layers."
         )
+    if plan.differ([layer.lacks for layer in model.layers]):
+        raise InputError(
+            f"With delta_pre_norm=true, a stage's {plan.layers_per_stage} layer(s) in a row must be a multiple of the "
+            f"length of attention_pattern. Change {layout.named('stage')} or num_pipeline_repeats."
+        )
     return plan
 
 

@@ -8,7 +8,7 @@ from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
 from maxtext.layers.attention.spec import head_dims
 from maxtext.specs import kernels, remat, splits
-from maxtext.specs.delta import delta_kernel
+from maxtext.specs.delta import delta_chunk, delta_kernel
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import ROWS, TOKENS, Layout
 from maxtext.specs.model import ModelSpec
@@ -152,7 +152,7 @@ def tune(
         if attention == "splash"
         else None,
         experts=kernels.experts(config, model, device, layout),
-        delta_chunk=config.kda_chunk_size if model.delta else 0,
+        delta_chunk=delta_chunk(config, model),
         scan_layers=scan_layers,
         remat_policy=policy,
         kept=remat.kept(policy, config),

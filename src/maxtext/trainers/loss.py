@@ -11,9 +11,11 @@ from maxtext.kernels.cross_entropy import cross_entropy
 from maxtext.layers.experts.router import RouterSums
 from maxtext.models.transformer import Transformer
 from maxtext.specs.balancing import Balancing
+from maxtext.trainers import prediction
 from maxtext.trainers.balancing import balance_divisor, balance_terms
 
 Sums = dict[str, Array]
+LARGEST_LOGITS = "largest_logits"  # [layer, head]. Of all the sums, it alone is a maximum.
 
 
 class Totals(NamedTuple):
@@ -21,23 +23,36 @@ class Totals(NamedTuple):
 
     divisor: Array  # Of the cross-entropy.
     balance_divisor: Array
+    mtp_divisor: Array | int = 1
 
 
 @dataclass(frozen=True)
 class Loss:
     z_weight: float
     balancing: Balancing | None
+    mtp_depth: int = 0
+    mtp_weight: float = 0.0
 
     def totals(self, batch: Batch) -> Totals:
         divisor = jnp.maximum(batch.share.sum(), 1)
         real = batch.real.sum(-1).ravel()
-        return Totals(divisor, balance_divisor(real, divisor, self.balancing) if self.balancing else divisor)
+        of_balance = balance_divisor(real, divisor, self.balancing) if self.balancing else divisor
+        return Totals(divisor, of_balance, jnp.maximum(prediction.count(batch, self.mtp_depth), 1))
 
     def __call__(
         self, model: Transformer, rows: Batch, keys: Array, totals: Totals
     ) -> tuple[Array, tuple[Sums, RouterSums | None]]:
         """These rows' part of the objective, times the step's divisor."""
-        objective, sums, routers = token_sums(model, rows, self.z_weight, keys)
+        later = [prediction.later(rows, rows.inputs, steps) for steps in range(1, self.mtp_depth + 1)]
+        hidden, ahead, (routers, largest) = model.outputs(
+            rows.inputs, rows.positions, rows.segments, rows.real, keys, later
+        )
+        objective, sums = _scored(model, hidden, rows, self.z_weight)
+        if ahead:
+            sums["mtp"] = prediction.summed_loss(model, rows, ahead) / totals.mtp_divisor
+            objective += self.mtp_weight * totals.divisor * sums["mtp"]
+        if largest is not None:
+            sums[LARGEST_LOGITS] = largest.max(1)
         if self.balancing and routers and model.spec.moe:
             if self.balancing.weight:
                 terms = balance_terms(routers, rows.real.sum(-1), model.spec.moe, self.balancing).sum()
@@ -51,8 +66,12 @@ def token_sums(
     model: Transformer, rows: Batch, z_weight: float, keys: Array | None = None
 ) -> tuple[Array, Sums, RouterSums | None]:
     hidden, routers = model(rows.inputs, rows.positions, rows.segments, rows.real, keys)
+    return *_scored(model, hidden, rows, z_weight), routers
+
+
+def _scored(model: Transformer, hidden: Array, rows: Batch, z_weight: float) -> tuple[Array, Sums]:
     weights = rows.counted * rows.weight[:, None]
     sums = cross_entropy(
         hidden, model.output_matrix, rows.targets, weights, z_weight, model.spec.logits_cap, model.target
     )
-    return sums.objective, {"cross_entropy": sums.cross_entropy, "z": sums.z, "tokens": rows.counted.sum()}, routers
+    return sums.objective, {"cross_entropy": sums.cross_entropy, "z": sums.z, "tokens": rows.counted.sum()}

@@ -19,8 +19,9 @@ from maxtext.optimizers import Optimizer, clipping_factor, global_norm, ranges
 from maxtext.optimizers.schedules import learning_rate_schedule
 from maxtext.parallel import cores
 from maxtext.specs.names import ROUTER_BIAS
+from maxtext.trainers import qk_clip
 from maxtext.trainers.balancing import bias_update, router_stats
-from maxtext.trainers.loss import Loss, Sums, token_sums
+from maxtext.trainers.loss import LARGEST_LOGITS, Loss, Sums, token_sums
 from maxtext.trainers.state import TrainState
 
 Pass = Callable[[Params, Any], tuple[Any, Any]]
@@ -53,6 +54,10 @@ def train_step(
         if model.spec.moe.bias:
             updates[ROUTER_BIAS] = bias_update(routers, config.routed_bias_update_rate * (1 - stats.get("skipped", 0)))
     params = optax.apply_updates(state.params, updates)
+    if (largest := stats.pop(LARGEST_LOGITS, None)) is not None:
+        stats["max_logits"] = largest.max()
+        largest = jnp.where(stats.get("skipped", 0), 0, largest)
+        params = qk_clip.clipped(model.spec, params, largest, config.qk_clip_threshold)
     # Gradients are float32, and would otherwise widen the moments of bfloat16 weights.
     opt_state = jax.tree.map(lambda new, old: new.astype(old.dtype), opt_state, state.opt_state)
     stats |= {
@@ -88,15 +93,17 @@ def summed_gradients(
     # A row's key comes from its number in the global batch, so it is the same on any mesh.
     numbers = jnp.arange(batch.share.size).reshape(batch.share.shape)
 
-    def one_pass(params: Params, item: tuple[Batch, Array]) -> tuple[tuple[Params, Sums], RouterSums | None]:
+    def one_pass(params: Params, item: tuple[Batch, Array]) -> tuple[tuple[Params, Sums], Any]:
         rows, keys = item[0], jax.vmap(jax.random.fold_in, (None, 0))(key, item[1])
         gradient = jax.grad(lambda params: loss(bind(model, params), rows, keys, totals), has_aux=True)
         gradients, (sums, routers) = gradient(params)
-        return (jax.tree.map(lambda gradient: gradient.astype(jnp.float32), gradients), sums), routers
+        by_pass = routers, sums.pop(LARGEST_LOGITS, None)
+        return (jax.tree.map(lambda gradient: gradient.astype(jnp.float32), gradients), sums), by_pass
 
     unrolled = not model.target.tuning.scan_layers and not model.target.tuning.pipeline
     params = unstack_layers(params) if unrolled else params
-    (gradients, sums), routers = _over_passes(one_pass, model)(params, (batch, numbers))
+    (gradients, sums), (routers, largest) = _over_passes(one_pass, model)(params, (batch, numbers))
+    sums |= {} if largest is None else {LARGEST_LOGITS: largest.max(0)}
     # [pass, layer, row, ...] to [layer, pass * row, ...]
     routers = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], numbers.size, *x.shape[3:]), routers)
     return stack_layers(gradients), sums, routers

@@ -8,13 +8,15 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from maxtext.configs.fields import Count, Fraction, Integer, Natural, Needs, NonNegative, Positive, divisors
+from maxtext.layers.attention.latent_keys import LatentKeys
 from maxtext.layers.sizes import Sizes
 
 STACKS = ("attention", "global_attention")  # The second is for G layers whose heads have a shape of their own.
 PLAIN_ROPES = ("default", "proportional")
+NOT_LATENT = ("use_qk_norm", "use_v_norm", "clip_qkv", "global_head_dim", "global_num_kv_heads", "share_kv_projections")
 
 
-class AttentionKeys(Sizes):
+class AttentionKeys(LatentKeys):
     use_qk_norm: bool
     qk_norm_scope: Literal["head", "head_gains", "projection", "rotated"]
     use_v_norm: bool
@@ -28,11 +30,12 @@ class AttentionKeys(Sizes):
     temperature_floor_scale: Count
     temperature_attn_scale: float
     use_attention_gate: bool
+    attention_gate_bias: bool
     use_scalable_softmax: bool
     query_pre_attn_scalar: Positive | None
     attn_logits_soft_cap: NonNegative | None
     attention_pattern: Annotated[str, BeforeValidator(lambda value: str(value).upper()), Field(pattern="^[A-Z]+$")]
-    attention_type: Literal["global", "local_sliding", "chunk"]
+    attention_type: Literal["global", "local_sliding", "chunk", "mla"]
     chunk_attn_window_size: Natural
     sliding_window_size: Natural
     global_head_dim: Annotated[Natural, Field(multiple_of=2)]
@@ -63,11 +66,28 @@ class AttentionKeys(Sizes):
     @property
     def layer_pattern(self) -> str:
         """The letter of each layer's mixer."""
-        pattern = self.attention_pattern if self.attention_type == "global" else "L"
+        pattern = self.attention_pattern if self.attention_type in ("global", "mla") else "L"
         letters = [pattern[layer % len(pattern)] for layer in range(self.num_decoder_layers)]
         if self.chunk_attn_window_size and "L" not in pattern:  # As in MaxText, the layers with RoPE have the chunks.
             letters = ["L" if letter == "G" and self.has_rope(n) else letter for n, letter in enumerate(letters)]
         return "".join(letters)
+
+    @property
+    def is_latent(self) -> bool:
+        return self.attention_type == "mla" and not set(self.layer_pattern).isdisjoint("GL")
+
+    @property
+    def query_dim(self) -> int:
+        """The size of a head of queries or keys."""
+        return self.qk_nope_head_dim + self.qk_rope_head_dim if self.is_latent else self.head_dim
+
+    @property
+    def attention_scale(self) -> float:
+        """On the scores. Latent attention takes YaRN's correction here, as only a part of a head has RoPE."""
+        scale = self.attention_multiplier or (self.query_pre_attn_scalar or self.query_dim) ** -0.5
+        if self.is_latent and self.rope_type == "yarn":
+            return scale * (1 + 0.1 * self.mscale * math.log(self.rope_factor or 40)) ** 2
+        return scale
 
     def has_rope(self, layer: int) -> bool:
         in_turn = self.nope_layer_interval > 0 and (layer + 1) % self.nope_layer_interval == 0
@@ -79,7 +99,7 @@ def problems(config: AttentionKeys) -> Iterator[str]:
         ("base_num_kv_heads", config.base_num_query_heads),
         ("global_num_kv_heads", config.num_query_heads),
     ):
-        if heads % (count := getattr(config, key) or 1):
+        if heads % (count := getattr(config, key) or 1) and not config.is_latent:
             yield f"{key}={count} must divide base_num_query_heads={heads}. Use one of {divisors(heads)}."
     if "L" in config.layer_pattern and not config.sliding_window_size and not config.chunk_attn_window_size:
         yield "This model has sliding-window layers. Set sliding_window_size, or attention_pattern=G."
@@ -101,6 +121,21 @@ def problems(config: AttentionKeys) -> Iterator[str]:
         yield f"nope_layers has {beyond[0]}, and the layers are numbered 0 to {config.num_decoder_layers - 1}."
     if config.beta_fast < config.beta_slow:
         yield "beta_fast must not be smaller than beta_slow."
+    if config.is_latent:
+        for key in filter(lambda key: getattr(config, key), NOT_LATENT):
+            yield f"attention_type=mla has norms and head sizes of its own, and cannot have {key}. Turn that off."
+        if config.partial_rotary_factor != 1:
+            yield "attention_type=mla turns qk_rope_head_dim of each head. Set that, and partial_rotary_factor=1."
+        if not config.qk_rope_head_dim and (config.rope_type != "nope" or not config.qk_nope_head_dim):
+            yield "qk_rope_head_dim=0 needs rope_type=nope, and a qk_nope_head_dim above 0."
+
+
+def clip_problems(config: AttentionKeys) -> Iterator[str]:
+    """With use_qk_clip."""
+    if set(config.layer_pattern).isdisjoint("GL"):
+        yield "use_qk_clip=true needs attention layers: a G or an L in attention_pattern."
+    for key in filter(lambda key: getattr(config, key), ("use_qk_norm", "clip_qkv", "attn_logits_soft_cap")):
+        yield f"use_qk_clip=true scales logits through the weights, which {key} undoes. Turn one off."
 
 
 def needs(config: AttentionKeys) -> Needs:
@@ -118,6 +153,11 @@ def needs(config: AttentionKeys) -> Needs:
     yield "rope_type=yarn", config.rope_type == "yarn", "beta_fast beta_slow rope_truncate rope_attention_scaling"
     yield "rope_attention_scaling=true", config.rope_attention_scaling, "rope_attention_factor"
     yield "use_qk_norm=true", config.use_qk_norm, "qk_norm_scope"
+    yield "use_attention_gate=true", config.use_attention_gate, "attention_gate_bias"
+    yield "attention_type=mla", config.is_latent, " ".join(LatentKeys.model_fields.keys() - Sizes.model_fields.keys())
+    yield "rope_type=yarn", config.rope_type == "yarn", "mscale"
+    yield "another attention_type", not config.is_latent, "base_num_kv_heads"
+    yield "another attention_type", not config.is_latent or "K" in config.layer_pattern, "head_dim"
 
 
 @dataclass(frozen=True)
@@ -177,6 +217,7 @@ class AttentionOptions:
     value_norm: bool = False
     clip: float = 0.0
     temperature: tuple[float, float] | None = None  # Without RoPE: the positions in one step of it, and its size.
+    gate_bias: bool = False
 
 
 def attention_options(config: AttentionKeys) -> AttentionOptions:
@@ -188,6 +229,7 @@ def attention_options(config: AttentionKeys) -> AttentionOptions:
         value_norm=config.use_v_norm,
         clip=config.clip_qkv,
         temperature=(config.temperature_floor_scale, config.temperature_attn_scale) if tuned else None,
+        gate_bias=config.use_attention_gate and config.attention_gate_bias,
     )
 
 
@@ -211,6 +253,7 @@ def _rope(config: AttentionKeys, local: bool) -> RopeSpec:
     own_theta = config.local_rope_max_timescale if local else config.global_rope_max_timescale
     rope = RopeSpec(
         own_theta if own_theta > 0 else config.rope_max_timescale,
+        dim=config.qk_rope_head_dim if config.is_latent else None,
         partial=config.partial_rotary_factor,
         neighbours=config.rope_pair_layout == "neighbours",
     )

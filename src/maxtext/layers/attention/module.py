@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxtext.kernels.attention import attend
-from maxtext.layers.attention.keys import AttentionSpec
+from maxtext.kernels.attention import attend, largest_scores
+from maxtext.layers.attention.keys import AttentionSpec, RopeSpec
 from maxtext.layers.attention.spec import AttentionPart
 from maxtext.models.context import Context
 from maxtext.models.declared import Declared
@@ -31,36 +31,55 @@ class Attention(Declared):
             self.query_norm, self.key_norm = NoNorm(), NoNorm()
 
     def __call__(self, x: Array, context: Context) -> Array:
-        options, target = self.spec.attention_options, context.target
+        return self.watched(x, context)[0]
+
+    def watched(self, x: Array, context: Context) -> tuple[Array, Array | None]:
+        """Also gives the largest logit of each [row, head], if the context asks for it."""
+
+        def own(layer: LayerSpec) -> AttentionSpec | None:
+            return layer.attention if layer.mixer == self.stack else None
+
+        *operands, gate = self._projected(x, context)
+        mixed, largest = context.switch(own, partial(self._mix, context), *operands)
+        mixed = mixed.reshape(*x.shape[:2], -1)
+        if gate is not None:
+            mixed = (mixed * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
+        return self.out(mixed, context.target), largest
+
+    def _projected(self, x: Array, context: Context) -> tuple[Array, Any, Array, Array | None]:
+        """Queries, keys and values as [row, token, head, dim], and the gate."""
+        options = self.spec.attention_options
         linears = {name: getattr(self, name) for name in ("query", "key", "value", "gate") if hasattr(self, name)}
-        made = dict(zip(linears, together(x, target, *linears.values()), strict=True))
+        made = dict(zip(linears, together(x, context.target, *linears.values()), strict=True))
         query, key = self._heads(made["query"], self.query_norm), self._heads(made["key"], self.key_norm)
         value = self._heads(made.get("value", made["key"]), NoNorm())
         if options.value_norm:
             value = unit_rms(value, self.spec.norm_epsilon).astype(x.dtype)
         if options.clip:
             query, key, value = (each.clip(-options.clip, options.clip) for each in (query, key, value))
+        return query, key, value, made.get("gate")
 
-        def own(layer: LayerSpec) -> AttentionSpec | None:
-            return layer.attention if layer.mixer == self.stack else None
+    def _positioned(self, context: Context, rope: RopeSpec | None, query: Array, key: Any) -> tuple[Array, Array]:
+        if rope:
+            query, key = (context.rotations[rope](each, rope.neighbours) for each in (query, key))
+            if self.spec.qk_norm == "rotated":
+                query, key = unit_rms(query, self.spec.norm_epsilon), unit_rms(key, self.spec.norm_epsilon)
+        return query, key
 
-        mixed = context.switch(own, partial(self._mix, context), query, key, value).reshape(*x.shape[:2], -1)
-        if "gate" in made:
-            mixed = (mixed * jax.nn.sigmoid(made["gate"].astype(jnp.float32))).astype(x.dtype)
-        return self.out(mixed, target)
-
-    def _mix(self, context: Context, layer: AttentionSpec, query: Array, key: Array, value: Array) -> Array:
+    def _mix(
+        self, context: Context, layer: AttentionSpec, query: Array, key: Any, value: Array
+    ) -> tuple[Array, Array | None]:
         spec, segments = self.spec, context.segments
-        if layer.rope:
-            query, key = (context.rotations[layer.rope](each, layer.rope.neighbours) for each in (query, key))
-            if spec.qk_norm == "rotated":
-                query, key = unit_rms(query, spec.norm_epsilon), unit_rms(key, spec.norm_epsilon)
+        query, key = self._positioned(context, layer.rope, query, key)
         query = (query.astype(jnp.float32) * self._scale(layer, context.positions)).astype(value.dtype)
         if layer.chunked and layer.window and layer.window < query.shape[1]:
             segments = _chunks(context, layer.window)
         sinks = self.sinks[...].astype(jnp.float32) if spec.attention_options.sinks else None
-        key = key.astype(value.dtype)
-        return attend(query, key, value, segments, layer.window, spec.attention_cap, context.target, sinks)
+        operands = query, key.astype(value.dtype), value, segments, layer.window
+        mixed = attend(*operands, spec.attention_cap, context.target, sinks)
+        if not context.watched_heads:
+            return mixed, None
+        return mixed, jnp.where(context.real[..., None], largest_scores(*operands, context.target), -jnp.inf).max(1)
 
     def _scale(self, layer: AttentionSpec, positions: Array) -> Any:
         """Of the queries."""

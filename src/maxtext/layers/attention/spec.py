@@ -5,10 +5,11 @@ from functools import cached_property
 
 from maxtext.configs.schema import Speed
 from maxtext.layers.attention.keys import AttentionSpec
+from maxtext.layers.attention.latent_keys import LatentSpec
 from maxtext.layers.part import Mixer, Splits
 from maxtext.layers.table import Entry, Init, Norm, Projection, Table, Weight
 from maxtext.specs.layout import TENSOR
-from maxtext.specs.model import LatentSpec, ModelSpec
+from maxtext.specs.model import ModelSpec
 
 
 def with_heads(model: ModelSpec, attention: AttentionSpec | None) -> ModelSpec:
@@ -21,12 +22,16 @@ def with_heads(model: ModelSpec, attention: AttentionSpec | None) -> ModelSpec:
 
 def head_dims(model: ModelSpec) -> set[int]:
     """All that a kernel must take."""
-    first = (model.layers[owners[0]] for owners in model.owners.values())
+    first = (model.every_layer[owners[0]] for owners in model.owners.values())
     return {with_heads(model, layer.attention).head_dim for layer in first}
 
 
 class AttentionPart(Mixer):
-    name, builder = "attention", "maxtext.layers.attention.module:build"
+    name = "attention"
+
+    @property
+    def builder(self) -> str:  # type: ignore[override]
+        return f"maxtext.layers.attention.{'latent' if self.model.latent else 'module'}:build"
 
     @property
     def attention(self) -> AttentionSpec | None:
@@ -37,29 +42,39 @@ class AttentionPart(Mixer):
         return with_heads(self.model, self.attention)
 
     def weights(self) -> Table:
-        model = self.sized
-        if model.counted.latent:
-            return _latent(model, model.counted.latent)
-        width, queries, keys = model.emb_dim, model.query_heads * model.head_dim, model.kv_heads * model.head_dim
-        options, heads = model.attention_options, self.attention and self.attention.heads
-        table: dict[str, Entry] = {
-            "query": Projection("query_proj", model.folded_query_scale, bias=options.bias, embed=width, heads=queries),
-            "key": Projection("key_proj", bias=options.bias, embed=width, heads=keys),
-            "value": Projection("value_proj", bias=options.bias, embed=width, heads=keys),
-            "out": Projection("out_proj", bias=options.out_bias, heads=queries, embed=width),
-        }
-        if heads and heads.keys_as_values:
-            del table["value"]
+        model, options = self.sized, self.model.attention_options
+        latent, values = model.latent or model.counted.latent, model.query_heads * model.value_dim
+        table = _latent(model, latent) if latent else self._projections()
+        table["out"] = Projection("out_proj", bias=options.out_bias, heads=values, embed=model.emb_dim)
         if model.qk_norm and model.qk_norm != "rotated":
             table["query_norm"] = Norm(*model.qk_gains(model.query_heads))
             table["key_norm"] = Norm(*model.qk_gains(model.kv_heads))
         if model.attention_gate:
-            table["gate"] = Projection("query_proj", embed=width, heads=queries)
+            table["gate"] = Projection("query_proj", bias=options.gate_bias, embed=model.emb_dim, heads=values)
         if model.scalable_softmax:
             table["softmax_scale"] = Weight(Init(mean=1), head=model.query_heads)
         if options.sinks or model.counted.attention_sinks:
             table["sinks"] = Weight(Init(), head=model.query_heads)
         return table
+
+    def query_weights(self) -> list[str]:
+        """The last ones before the scores that are free to take a factor on all queries."""
+        last = ("query_norm.scale",) if self.model.qk_norm else ("query.kernel", "query.bias", "query_up.kernel")
+        return [name for name in last if name in self.entries]
+
+    def clip_powers(self) -> dict[str, list[float]]:
+        """To scale one head's logits by a factor: the power of it for each of that head's outputs, in each weight.
+
+        Queries and keys share the factor, except where other heads, or the values, use the same keys.
+        """
+        model, size = self.sized, self.sized.head_dim
+        if latent := model.latent:
+            own = [0.5] * (size - latent.rope_dim)
+            queries = dict.fromkeys(self.query_weights(), own + [1.0] * latent.rope_dim)
+            return queries | {"key_value_up.kernel": own + [0.0] * latent.value_dim}
+        if model.kv_heads < model.query_heads or "value" not in self.table:
+            return dict.fromkeys(self.query_weights(), [1.0] * size)
+        return {name: [0.5] * size for name in self.entries if name.startswith(("query.", "key."))}
 
     def flops(self, length: int) -> float:
         """Only the scores that a causal mask or a window leaves, as if the row were one document."""
@@ -96,21 +111,37 @@ class AttentionPart(Mixer):
     def maxtext_path(self, weight: str) -> str:
         return f"self_attention/{weight.replace('.', '/')}"
 
+    def _projections(self) -> dict[str, Entry]:
+        model, bias = self.sized, self.model.attention_options.bias
+        width, queries, keys = model.emb_dim, model.query_heads * model.head_dim, model.kv_heads * model.head_dim
+        table: dict[str, Entry] = {
+            "query": Projection("query_proj", model.folded_query_scale, bias=bias, embed=width, heads=queries),
+            "key": Projection("key_proj", bias=bias, embed=width, heads=keys),
+            "value": Projection("value_proj", bias=bias, embed=width, heads=keys),
+        }
+        if self.attention and self.attention.heads and self.attention.heads.keys_as_values:
+            del table["value"]
+        return table
+
     def _scores(self, length: int) -> tuple[int, int]:
         """The FLOPs of one, and the most keys that a query sees."""
         window = self.attention and self.attention.window
         return 6 * self.sized.query_heads * (self.sized.head_dim + self.sized.value_dim), min(window or length, length)
 
 
-def _latent(model: ModelSpec, latent: LatentSpec) -> Table:
-    width, heads = model.emb_dim, model.query_heads
-    keys_and_values = heads * (model.head_dim - latent.rope_dim + latent.value_dim)
-    return {
-        "query_down": Projection("query_proj", embed=width, rank=latent.query_rank),
-        "query_norm": Norm(latent.query_rank),
-        "query_up": Projection("query_proj", rank=latent.query_rank, heads=heads * model.head_dim),
-        "key_value_down": Projection("key_proj", embed=width, rank=latent.key_value_rank + latent.rope_dim),
-        "key_value_norm": Norm(latent.key_value_rank),
-        "key_value_up": Projection("key_proj", rank=latent.key_value_rank, heads=keys_and_values),
-        "out": Projection("out_proj", heads=heads * latent.value_dim, embed=width),
+def _latent(model: ModelSpec, latent: LatentSpec) -> dict[str, Entry]:
+    width, bias, rank = model.emb_dim, model.attention_options.bias, latent.key_value_rank
+    queries, gain = model.query_heads * model.head_dim, model.folded_query_scale
+    table: dict[str, Entry] = {"query": Projection("query_proj", gain, embed=width, heads=queries)}
+    if latent.query_rank:
+        table = {
+            "query_down": Projection("query_proj", bias=bias, embed=width, rank=latent.query_rank),
+            "query_rank_norm": Norm(latent.query_rank, epsilon=latent.norm_epsilon),
+            "query_up": Projection("query_proj", gain, rank=latent.query_rank, heads=queries),
+        }
+    keys_and_values = model.query_heads * (model.head_dim - latent.rope_dim + latent.value_dim)
+    return table | {
+        "key_value_down": Projection("key_proj", bias=bias, embed=width, rank=rank + latent.rope_dim),
+        "key_value_norm": Norm(rank, epsilon=latent.norm_epsilon),
+        "key_value_up": Projection("key_proj", rank=rank, heads=keys_and_values),
     }

@@ -1,1 +1,4 @@
-"""Kimi delta attention (KDA, the letter K): linear attention whose state decays separately in each key channel."""
+"""Linear attention by the gated delta rule (the letter K).
+
+The state decays separately in each key channel in Kimi delta attention (KDA), and as a whole in Gated DeltaNet.
+"""

@@ -1,5 +1,6 @@
-"""KDA's forward pass."""
+"""The forward pass of KDA and Gated DeltaNet."""
 
+import math
 from functools import partial, reduce
 
 import jax
@@ -15,12 +16,13 @@ from maxtext.layers.delta_rule.spec import DeltaPart, delta_weights
 from maxtext.models.context import Context
 from maxtext.models.declared import Declared
 from maxtext.models.linear import together
+from maxtext.models.norm import unit_rms
 from maxtext.parallel.context import on_whole_rows
 from maxtext.specs.model import ModelSpec
 
 
 def build(part: DeltaPart) -> "DeltaAttention":
-    return DeltaAttention(part.model, part.delta)
+    return (GatedDeltaNet if part.delta.scalar_decay else DeltaAttention)(part.model, part.delta)
 
 
 class DeltaAttention(Declared):
@@ -30,32 +32,50 @@ class DeltaAttention(Declared):
 
     def __call__(self, x: Array, context: Context) -> Array:
         target = context.target
+        projected = together(x, target, self.query, self.key, self.value)
+        steps = self.decay_out(self.decay_in(x, target), target)
+        mixed = self._mixed(context, *projected, steps, self.beta(x, target))
+        gate = self.gate_out(self.gate_in(x, target), target)
+        gate = jax.nn.sigmoid(self._heads(gate + self.gate_bias[...] if self.delta.gate_bias else gate))
+        return self.out((self.out_norm(mixed) * gate).astype(x.dtype).reshape(*x.shape[:2], -1), target)
 
-        def heads(flat: Array) -> Array:
-            return flat.astype(jnp.float32).reshape(*x.shape[:2], self.delta.heads, -1)
+    def _mixed(self, context: Context, query: Array, key: Array, value: Array, steps: Array, beta: Array) -> Array:
+        """From the projections [row, token, channel] to the rule's output [row, token, head, dim]."""
+        delta, rules, tuning, dtype = self.delta, context.target.rules, context.target.tuning, value.dtype
 
-        def convolved(projected: Array, taps: nnx.Param[Array]) -> Array:
-            return heads(jax.nn.silu(_causal_convolution(projected, taps[...], context.positions)))
+        def convolved(projected: Array, taps: nnx.Param[Array], dim: int) -> Array:
+            flat = jax.nn.silu(_causal_convolution(projected, taps[...], context.positions))
+            return flat.reshape(*flat.shape[:2], -1, dim)
 
-        query, key, value = together(x, target, self.query, self.key, self.value)
-        query = _unit(convolved(query, self.query_conv)) * self.delta.key_dim**-0.5
-        key = _unit(convolved(key, self.key_conv))
-        value = convolved(value, self.value_conv)
-        steps = self.decay_out(self.decay_in(x, target), target).astype(jnp.float32) + self.decay_bias[...]
-        log_decay = -jnp.exp(self.log_rate[...].astype(jnp.float32))[:, None] * jax.nn.softplus(heads(steps))
-        beta = self.delta.beta_limit * jax.nn.sigmoid(heads(self.beta(x, target)))
+        query = _unit(convolved(query, self.query_conv, delta.key_dim)) * delta.key_dim**-0.5
+        key = _unit(convolved(key, self.key_conv, delta.key_dim))
+        value = convolved(value, self.value_conv, delta.value_dim)
+        steps = self._heads(steps.astype(jnp.float32) + self.decay_bias[...])
+        log_decay = -jnp.exp(self.log_rate[...].astype(jnp.float32))[:, None] * jax.nn.softplus(steps)
+        beta = delta.beta_limit * jax.nn.sigmoid(self._heads(beta))
 
         def rule(segments: Array | None, *arrays: Array) -> Array:
-            mix = partial(delta_rule, segments=segments, tuning=target.tuning)
-            return on_whole_rows(mix, *arrays) if target.tuning.context else mix(*arrays)
+            mix = partial(delta_rule, segments=segments, tuning=tuning)
+            return on_whole_rows(mix, *arrays) if tuning.context else mix(*arrays)
 
-        rules, operands = target.rules, (*(a.astype(x.dtype) for a in (query, key, value)), log_decay, beta)
-        mixed = rules.local(rule, [PartitionSpec(rules.batch), *[rules.wide] * 5], rules.wide)(
-            context.segments, *operands
-        )
-        mixed = checkpoint_name(mixed, "context")
-        gate = jax.nn.sigmoid(heads(self.gate_out(self.gate_in(x, target), target) + self.gate_bias[...]))
-        return self.out((self.out_norm(mixed) * gate).astype(x.dtype).reshape(*x.shape[:2], -1), target)
+        # Where devices outnumber the heads of keys, several hold each.
+        ways = rules.size(rules.tensor + rules.axes("context"))
+        if (copies := ways // math.gcd(ways, key.shape[2])) > 1:
+            query, key = (jnp.repeat(each, copies, axis=2) for each in (query, key))
+        on_devices = rules.local(rule, [PartitionSpec(rules.batch), *[rules.wide] * 5], rules.wide)
+        operands = (*(each.astype(dtype) for each in (query, key, value)), log_decay, beta)
+        return checkpoint_name(on_devices(context.segments, *operands), "context")
+
+    def _heads(self, flat: Array) -> Array:
+        return flat.astype(jnp.float32).reshape(*flat.shape[:2], self.delta.heads, -1)
+
+
+class GatedDeltaNet(DeltaAttention):
+    def __call__(self, x: Array, context: Context) -> Array:
+        *projected, gate = together(x, context, self.query, self.key, self.value, self.gate)
+        mixed = self._mixed(context, *projected, *together(x, context, self.decay, self.beta))
+        gated = unit_rms(mixed, self.delta.norm_epsilon) * self.out_norm_gain[...] * jax.nn.silu(self._heads(gate))
+        return self.out(gated.astype(x.dtype).reshape(*x.shape[:2], -1), context)
 
 
 def _causal_convolution(x: Array, taps: Array, positions: Array) -> Array:

@@ -1,18 +1,18 @@
-"""KDA's weights and costs."""
+"""The weights and costs of KDA and Gated DeltaNet."""
 
 from maxtext.configs.schema import Speed
 from maxtext.layers.delta_rule.keys import DeltaSpec
 from maxtext.layers.part import Mixer, Splits
-from maxtext.layers.table import Init, Norm, Projection, Table, Weight, matrix_init
+from maxtext.layers.table import Entry, Init, Norm, Projection, Table, Weight, matrix_init
 from maxtext.specs.layout import TOKENS
 from maxtext.specs.model import ModelSpec
 
 DELTA_COPIES = 35  # Of a layer's keys and values, in float32, in its backward pass. From the H100 compiler.
+SCALAR_DELTA_COPIES = 20
 
 
 def delta_weights(model: ModelSpec, delta: DeltaSpec) -> Table:
-    width, rank = model.emb_dim, delta.value_dim
-    keys, values = delta.heads * delta.key_dim, delta.heads * delta.value_dim
+    width, keys, values = model.emb_dim, (delta.key_heads or delta.heads) * delta.key_dim, delta.heads * delta.value_dim
 
     def convolution(channels: int) -> Weight:
         init = matrix_init(model, delta.taps, truncated=False)
@@ -27,14 +27,32 @@ def delta_weights(model: ModelSpec, delta: DeltaSpec) -> Table:
         "key_conv": convolution(keys),
         "value_conv": convolution(values),
         "beta": Projection("key_proj", embed=width, head=delta.heads),
+        **(_scalar_gates if delta.scalar_decay else _channel_gates)(width, delta),
+    }
+
+
+def _channel_gates(width: int, delta: DeltaSpec) -> dict[str, Entry]:
+    rank, keys, values = delta.value_dim, delta.heads * delta.key_dim, delta.heads * delta.value_dim
+    return {
         "decay_in": Projection("key_proj", embed=width, rank=rank),
         "decay_out": Projection("key_proj", rank=rank, heads=keys),
         "decay_bias": Weight(Init(), channel=keys),
         "log_rate": Weight(Init(log_of_uniform=(1, 16)), head=delta.heads),
         "gate_in": Projection("query_proj", embed=width, rank=rank),
         "gate_out": Projection("query_proj", rank=rank, heads=values),
-        "gate_bias": Weight(Init(), channel=values),
+        **({"gate_bias": Weight(Init(), channel=values)} if delta.gate_bias else {}),
         "out_norm": Norm(delta.value_dim, epsilon=delta.norm_epsilon),
+    }
+
+
+def _scalar_gates(width: int, delta: DeltaSpec) -> dict[str, Entry]:
+    steps = Init(softplus_between=delta.initial_steps) if delta.initial_steps else Init(mean=1)
+    return {
+        "decay": Projection("key_proj", embed=width, head=delta.heads),
+        "decay_bias": Weight(steps, head=delta.heads),
+        "log_rate": Weight(Init(log_of_uniform=(0.01, 16)), head=delta.heads),
+        "gate": Projection("query_proj", embed=width, heads=delta.heads * delta.value_dim),
+        "out_norm_gain": Weight(Init(mean=1), norm=delta.value_dim),  # Not a Norm, as norm_gain_offset leaves it be.
     }
 
 
@@ -66,3 +84,13 @@ class DeltaPart(Mixer):
 
     def maxtext_path(self, weight: str) -> str:
         return f"self_attention/{weight.replace('.', '/')}"
+
+
+class GatedDeltaPart(DeltaPart):
+    name = "gated_delta"
+
+    def scratch_bytes(self) -> float:
+        return super().scratch_bytes() * SCALAR_DELTA_COPIES / DELTA_COPIES
+
+    def splits(self, config: Speed) -> Splits:
+        return {TOKENS: {"gdn_num_value_heads": self.delta.heads}}

@@ -16,6 +16,8 @@ class ExpertKeys(Sizes):
     first_num_dense_layers: Natural
     interleave_moe_layer_step: Count
     shared_experts: Natural
+    base_shared_mlp_dim: Integer
+    shared_expert_gate: bool
     moe_latent_dim: Natural
     router_type: Name
     routed_score_func: Literal["", "softmax", "sigmoid"]
@@ -31,6 +33,11 @@ class ExpertKeys(Sizes):
     @property
     def moe_mlp_dim(self) -> int:
         return self.base_moe_mlp_dim * self._growth(0) if self.base_moe_mlp_dim > 0 else self.mlp_dim
+
+    @property
+    def shared_mlp_dim(self) -> int:
+        usual = self.mlp_dim if self.moe_beside_mlp else self.moe_mlp_dim
+        return self.base_shared_mlp_dim * self._growth(0) if self.base_shared_mlp_dim > 0 else usual
 
     @property
     def routed_layers(self) -> range:
@@ -98,6 +105,7 @@ def _pool_problems(config: ExpertKeys, routing: Routing) -> Iterator[str]:
 def needs(config: ExpertKeys) -> Needs:
     own = ExpertKeys.model_fields.keys() - Sizes.model_fields.keys() - {"num_experts", "num_experts_per_tok"}
     yield "num_experts above 1", config.num_experts > 1, " ".join([*own, "capacity_factor", "use_random_routing"])
+    yield "shared_experts", config.shared_experts > 0, "base_shared_mlp_dim shared_expert_gate"
     yield "routed_bias=true", config.routed_bias, "routed_bias_form"
     yield "n_routing_groups above 1", config.n_routing_groups > 1, "topk_routing_group"
 
@@ -118,6 +126,7 @@ class MoeSpec:
     groups: tuple[int, int] | None = None  # Their number, and how many of them a token may choose from.
     weights_on_input: bool = False
     beside_mlp: bool = False  # The shared experts are a whole MLP, and the two branches have norms of their own.
+    shared_gate: bool = False
 
 
 @dataclass(frozen=True)
@@ -144,7 +153,7 @@ def moe_of(config: ExpertKeys, router: Use | None) -> MoeSpec:
         experts=config.num_experts,
         top_k=config.num_experts_per_tok,
         mlp_dim=config.moe_mlp_dim,
-        shared_dim=config.shared_experts * (config.mlp_dim if config.moe_beside_mlp else config.moe_mlp_dim),
+        shared_dim=config.shared_experts * config.shared_mlp_dim,
         latent_dim=config.moe_latent_dim,
         sigmoid=config.routed_score_func == "sigmoid",
         normalize=config.norm_topk_prob,
@@ -155,6 +164,7 @@ def moe_of(config: ExpertKeys, router: Use | None) -> MoeSpec:
         groups=groups if groups[0] > max(groups[1], 1) else None,
         weights_on_input=config.routed_weights_on_input,
         beside_mlp=config.moe_beside_mlp,
+        shared_gate=config.shared_expert_gate and config.shared_experts > 0,
     )
 
 

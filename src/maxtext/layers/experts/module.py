@@ -35,9 +35,16 @@ class MixtureOfExperts(Declared):
     def __call__(self, x: Array, context: Context) -> tuple[Array, RouterSums]:
         if not self.moe.beside_mlp:
             routed, sums = self._routed(x, x, context)
-            return routed + self.shared(x, context) if self.moe.shared_dim else routed, sums
+            return routed + self._shared(x, context) if self.moe.shared_dim else routed, sums
         routed, sums = self._routed(context.residual, self.routed_in_norm(context.residual), context)
-        return self.routed_out_norm(routed) + self.shared_norm(self.shared(x, context)), sums
+        return self.routed_out_norm(routed) + self.shared_norm(self._shared(x, context)), sums
+
+    def _shared(self, x: Array, context: Context) -> Array:
+        output = self.shared(x, context)
+        if not self.moe.shared_gate:
+            return output
+        gate = jax.nn.sigmoid((x.astype(jnp.float32) * self.shared_gate[...]).sum(-1, keepdims=True))
+        return (output * gate).astype(x.dtype)
 
     def _routed(self, scored: Any, x: Array, context: Context) -> tuple[Array, RouterSums]:
         choices, weights, sums = self.router(scored, context)

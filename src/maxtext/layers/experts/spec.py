@@ -81,6 +81,8 @@ def moe_weights(model: ModelSpec, moe: MoeSpec) -> Table:
     table: dict[str, Any] = {"router": router_weights(model, moe), "experts": expert_weights(model, moe)}
     if moe.shared_dim:
         table["shared"] = mlp_weights(model, moe.shared_dim)
+    if moe.shared_gate:
+        table["shared_gate"] = Weight(matrix_init(model, model.emb_dim), multiplies=True, one=1, channel=model.emb_dim)
     if moe.beside_mlp:
         table |= {name: Norm(model.emb_dim) for name in ("shared_norm", "routed_in_norm", "routed_out_norm")}
     if moe.latent_dim:
@@ -112,6 +114,8 @@ class ExpertsPart(FeedForward):
 
     def maxtext_path(self, weight: str) -> str:
         holder, _, rest = weight.partition(".")
+        if holder == "shared_gate":
+            return "shared_expert_gate/kernel"
         if holder == "shared":
             projection, _, array = rest.partition(".")
             return f"shared_experts/{MAXTEXT_NAMES[projection]}/{array}"

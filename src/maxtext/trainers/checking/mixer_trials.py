@@ -125,17 +125,19 @@ def delta_rule_trial(program: Program, delta: DeltaSpec) -> Trial:
     packed = documents(length, program.config.max_segments_per_seq) if program.config.packed else None
 
     def operands(keys: Iterator[Array]) -> Arrays:
+        decays = 1 if delta.scalar_decay else delta.key_dim
         query, key, value, decay, beta = (
             rules.place(noise(next(keys), (ROWS * rules.mesh.size, length, heads, dim)), *everywhere)
-            for dim in (delta.key_dim, delta.key_dim, delta.value_dim, delta.key_dim, 1)
+            for dim in (delta.key_dim, delta.key_dim, delta.value_dim, decays, 1)
         )
         query, key = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (query, key))
         return {
             "query": (query * delta.key_dim**-0.5).astype(dtype),
             "key": key.astype(dtype),
             "value": value.astype(dtype),
-            # Some channels remember across chunks, and some forget within a token.
-            "log_decay": -jnp.geomspace(1e-3, 16, delta.key_dim) * jax.nn.softplus(decay),
+            # Some channels, or heads, remember across chunks, and some forget within a token.
+            "log_decay": -jnp.geomspace(1e-3, 16, heads if decays == 1 else decays).reshape(-1, decays)
+            * jax.nn.softplus(decay),
             "beta": delta.beta_limit * jax.nn.sigmoid(beta),
         }
 
@@ -148,5 +150,6 @@ def delta_rule_trial(program: Program, delta: DeltaSpec) -> Trial:
         return rules.local(on_device, [everywhere] * 5, everywhere)(query, key, value, log_decay, beta)
 
     plain = replace(tuning, delta_chunk=1, delta_kernel="chunked")
-    avoid = "use_tokamax_kda=false" if tuning.delta_kernel == "tokamax" else "kda_chunk_size=1"
+    avoid = f"{'gdn' if delta.scalar_decay else 'kda'}_chunk_size=1"
+    avoid = "use_tokamax_kda=false" if tuning.delta_kernel == "tokamax" else avoid
     return Trial(f"{tuning.delta_kernel} delta rule", avoid, operands, partial(mixed, tuning), partial(mixed, plain))

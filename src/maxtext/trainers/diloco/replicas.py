@@ -10,13 +10,14 @@ from maxtext.configs.schema import Diloco
 from maxtext.data.batch import Batch
 from maxtext.models.weights import Params
 from maxtext.optimizers import Optimizer
+from maxtext.parallel.rules import own_entry
 from maxtext.trainers.diloco.diloco import Step, build_diloco_train_step
 from maxtext.trainers.diloco.state import DiLoCoTrainState
 from maxtext.trainers.loss import Sums
 from maxtext.trainers.state import TrainState
 from maxtext.trainers.step import eval_params
 
-RATIOS = ("balance", "router_z", "imbalance", "global_imbalance", "dropped")
+RATIOS = ("balance", "router_z", "imbalance", "global_imbalance", "dropped", "mtp")
 
 
 def train_step(
@@ -27,6 +28,7 @@ def train_step(
     def divided(state: TrainState, batch: Batch, key: Array) -> tuple[TrainState, Sums]:
         state, stats = inner_step(state, batch, key)
         losses = {name: stats[name] / stats["divisor"] for name in ("cross_entropy", "z")}
+        losses |= {name: own_entry("diloco", stats[name]) for name in stats.keys() & {"max_logits"}}  # Their largest.
         return state, stats | losses | {"divisor": batch.share.any().astype(jnp.float32)}
 
     state, stats = build_diloco_train_step(config, divided)(state, batch, key)

@@ -65,7 +65,7 @@ class Program:
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
         self.chip, replica = chip_of(devices[0].device_kind), self.layout.replica
         groups = balancing(config, replica) if self.spec.moe else None
-        self.loss = Loss(config.z_loss_multiplier, groups)
+        self.loss = Loss(config.z_loss_multiplier, groups, self.spec.mtp_depth, config.mtp_loss_scaling_factor)
         at_once = groups.rows_at_once if groups else 1
         count = cores(config, self.spec, replica, at_once, len(offered))
         on = devices[0].platform, replica.devices, at_once, replica, count, self.chip, bool(find_spec("tokamax"))
@@ -73,7 +73,7 @@ class Program:
         self.tuning, *self._leaner = self._tunings(lambda config: tune(config, self.spec, *on))
         apart = tuple(axis for axis, size in zip(self.layout.axes, self.layout.ici, strict=True) if size == 1)
         plan = self.tuning.pipeline
-        in_runs = bool(plan and plan.repeats == 1 and not plan.first_layer)
+        in_runs = bool(plan and plan.repeats == 1 and not plan.first_layer and not self.spec.mtp_depth)
         rules = Rules(build_mesh(config, self.layout, devices), apart=apart, stages_hold_runs=in_runs)
         by_core = mesh_of(offered[:count]) if count > 1 else None
         self.rules = Rules(by_core) if by_core else rules  # For the state and the batch.
@@ -181,7 +181,8 @@ class Program:
     @cached_property
     def _trained_model(self) -> Transformer:
         rules = self.rules.within("diloco") if self.config.enable_diloco else self.model.target.rules
-        spec = replace(self.spec, delayed_scaling=self.config.quantization == "te_fp8_delayedscaling")
+        delayed = self.config.quantization == "te_fp8_delayedscaling"
+        spec = replace(self.spec, delayed_scaling=delayed, reports_logits=self.config.use_qk_clip)
         return Transformer(spec, replace(self.model.target, rules=rules))
 
     def _tunings(self, tuned: Callable[[Config], Tuning]) -> list[Tuning]:

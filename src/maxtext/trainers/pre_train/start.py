@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,8 @@ from maxtext.data.streams import Cursor
 from maxtext.errors import Damaged, InputError, accessing, note, warn
 from maxtext.models.weights import Params
 from maxtext.parallel import peers
-from maxtext.specs.model import model_spec
+from maxtext.specs.model import ModelSpec, model_spec
+from maxtext.trainers.pre_train import depths
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.state import TrainState
 
@@ -139,7 +141,8 @@ def load_params(program: Program, source: str, tokenizer: str | None = None) -> 
         folder = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
         theirs, _ = pyconfig.resolve({"model_name": Setting(folder, "from load_parameters_path")})
         _check_same_architecture(source, theirs, program.config, f"Set model_name={source}")
-        return hf.load(source, model_spec(theirs), program.spec, program.weights)
+        depth = program.spec.mtp_depth and min(hf.mtp_depth(source, model_spec(theirs)), program.spec.mtp_depth)
+        return depths.loaded(program, depth, partial(hf.load, source, model_spec(theirs)))
 
     if described := hub.locate(source, PLAIN_CONFIG):
         from maxtext.checkpoint import hf
@@ -148,7 +151,7 @@ def load_params(program: Program, source: str, tokenizer: str | None = None) -> 
         settings = files.load(described) | {"plugins": Setting(program.config.plugins, "this job's")}
         theirs, _ = pyconfig.resolve(settings)
         _check_same_architecture(source, theirs, program.config, f"Give {described} as the config file")
-        return hf.load_plain(source, model_spec(theirs), program.spec, program.weights)
+        return depths.loaded(program, theirs.mtp_num_layers, partial(hf.load_plain, source, model_spec(theirs)))
 
     path = _find("load_parameters_path", source)
     if from_maxtext.wrote(path):
@@ -160,9 +163,12 @@ def load_params(program: Program, source: str, tokenizer: str | None = None) -> 
     if tokenizer and saved.data.get("the tokenizer", tokenizer) != tokenizer:
         keys = manifest.differences(Tokenization.model_fields, saved.config, program.config)
         note(f"these weights were trained with another tokenizer: {keys or 'its file has changed'}")
-    params = restoring.restore_weights(saved.path, program.weights)
-    changes = conversions(model_spec(saved.config), program.spec)
-    return {name: changes[name](weight) for name, weight in params.items()}
+
+    def restored(spec: ModelSpec, shapes: dict[str, Any]) -> Params:
+        changes = conversions(model_spec(saved.config), spec)
+        return {name: changes[name](weight) for name, weight in restoring.restore_weights(saved.path, shapes).items()}
+
+    return depths.loaded(program, saved.config.mtp_num_layers, restored)
 
 
 def _continue_maxtext(program: Program, path: Path) -> Start:
@@ -200,7 +206,8 @@ def _check_same_replicas(path: Path, replicas: int) -> None:
 
 def _check_same_model(saved: Checkpoint, config: Config) -> None:
     theirs, ours = model_spec(saved.config), model_spec(config)
-    stored = ["weight_dtype", "mu_dtype", "opt_type", "enable_diloco"]
+    stored = ["weight_dtype", "mu_dtype", "opt_type", "enable_diloco", "mtp_num_layers"]
+    stored += ["mtp_norm_main_hidden_state"] if ours.mtp_depth else []
     stored += ["muon_include_routers"] if config.opt_type == "muon" and ours.moe else []
     stored += ["adam_b1"] if config.schedule_free else []  # The average is found from the weights through it.
     same = architecture(theirs) == architecture(ours) and theirs.scales == ours.scales

@@ -1,0 +1,26 @@
+# MaxText's tiny DeepSeek V3, for trials
+decoder_block: deepseek
+base_emb_dim: 64
+base_num_decoder_layers: 61
+base_num_query_heads: 4
+base_num_kv_heads: 4
+vocab_size: 129280
+base_mlp_dim: 64
+normalization_layer_epsilon: 1.0e-6
+q_lora_rank: 32
+kv_lora_rank: 16
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+rope_type: yarn
+rope_max_timescale: 10000
+rope_factor: 40
+original_max_position_embeddings: 4096
+first_num_dense_layers: 3
+num_experts: 16
+num_experts_per_tok: 8
+base_moe_mlp_dim: 64
+shared_experts: 1
+routed_scaling_factor: 2.5
+tokenizer_type: huggingface
+tokenizer_path: deepseek-ai/DeepSeek-V3

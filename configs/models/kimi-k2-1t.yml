@@ -1,0 +1,25 @@
+# Kimi K2. Its publisher has no tokenizer.json, so give a tokenizer of your own
+decoder_block: deepseek
+base_emb_dim: 7168
+base_num_decoder_layers: 61
+base_num_query_heads: 64
+base_num_kv_heads: 64
+vocab_size: 163840
+base_mlp_dim: 18432
+normalization_layer_epsilon: 1.0e-6
+q_lora_rank: 1536
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+rope_type: yarn
+rope_max_timescale: 50000
+rope_factor: 32
+original_max_position_embeddings: 4096
+first_num_dense_layers: 1
+num_experts: 384
+num_experts_per_tok: 8
+base_moe_mlp_dim: 2048
+shared_experts: 1
+routed_scaling_factor: 2.827
+beta_fast: 1

@@ -1,0 +1,20 @@
+# Qwen3.5 397B-A17B's text model
+decoder_block: qwen3_5
+base_emb_dim: 4096
+base_num_decoder_layers: 60
+base_num_query_heads: 32
+base_num_kv_heads: 2
+head_dim: 256
+vocab_size: 248320
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 10000000
+partial_rotary_factor: 0.25
+gdn_num_key_heads: 16
+gdn_num_value_heads: 64
+gdn_key_head_dim: 128
+gdn_value_head_dim: 128
+num_experts: 512
+num_experts_per_tok: 10
+base_moe_mlp_dim: 1024
+tokenizer_type: huggingface
+tokenizer_path: Qwen/Qwen3.5-397B-A17B
