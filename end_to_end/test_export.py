@@ -30,6 +30,10 @@ OLMOE3 = {"model_name": "olmoe3-30m", "moe_latent_dim": 16, "eos_token_id": 257,
 BIASED = {"first_num_dense_layers": 1, "routed_bias_update_rate": 0.01, **EXPERTS}
 GEMMA4 = {"attention_pattern": "LG", "global_head_dim": 16, "global_num_kv_heads": 1, **WINDOW}
 LLAMA4 = {"nope_layer_interval": 2, "chunk_attn_window_size": 8, "temperature_floor_scale": 4, **EXPERTS}
+LATENT = {"kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 10, **BIASED}
+DEEPSEEK = {"model_name": "deepseek3-671b", "q_lora_rank": 20, "mla_norm_epsilon": 1e-6, **LATENT, **SHORT}
+GDN = {"gdn_num_key_heads": 2, "gdn_num_value_heads": 6, "gdn_key_head_dim": 4, "gdn_value_head_dim": 10}
+GDN |= {"attention_pattern": "KG"}
 CASES = {
     "llama3.1": ("Llama", {"model_name": "llama3.1-8b", **SHORT}),
     "llama, tied, schedule-free": ("Llama", {"logits_via_embedding": True, "opt_type": "schedule_free_adamw"}),
@@ -55,6 +59,23 @@ CASES = {
     "gpt_oss": ("GptOss", {"model_name": "gpt-oss-20b", **EXPERTS, **WINDOW, **SHORT}),
     "llama4, Scout": ("Llama4", LLAMA4 | {"model_name": "llama4-17b-16e", **SHORT}),
     "llama4, Maverick": ("Llama4", LLAMA4 | {"model_name": "llama4-17b-128e"}),
+    "deepseek_v3": ("DeepseekV3", DEEPSEEK | {"n_routing_groups": 2, "topk_routing_group": 1}),
+    "deepseek_v3, other switches": (
+        "DeepseekV3",
+        DEEPSEEK
+        | {"q_lora_rank": 0, "rope_pair_layout": "halves", "attention_bias": True, "fold_query_scale": True}
+        | {"mscale": 0.7, "rope_attention_scaling": True},
+    ),
+    "kimi_linear": (
+        "KimiLinear",
+        {"model_name": "kimi-linear-48b-a3b", "attention_pattern": "KG", "kda_num_heads": 2, **LATENT}
+        | {"kda_key_dim": 8, "kda_value_dim": 8},
+    ),
+    "qwen3_next": ("Qwen3Next", GDN | {"model_name": "qwen3-next-80b-a3b", "first_num_dense_layers": 1, **EXPERTS}),
+    "qwen3_5": ("Qwen3_5", GDN | {"model_name": "qwen3.5-9b", "attention_bias": True, "attention_gate_bias": True}),
+    "qwen3_5_moe": ("Qwen3_5Moe", GDN | {"model_name": "qwen3.5-35b-a3b", "mtp_num_layers": 1, **EXPERTS}),
+    "olmo_hybrid": ("OlmoHybrid", GDN | {"model_name": "olmo-hybrid-7b"}),
+    "olmo_hybrid with RoPE": ("OlmoHybrid", GDN | {"model_name": "olmo-hybrid-7b", "rope_type": "default"}),
     "olmoe3": ("Olmo3Moe", OLMOE3 | {"base_num_decoder_layers": 3, "attention_pattern": "KKG"}),
     "olmoe3 with RoPE": (
         "Olmo3Moe",

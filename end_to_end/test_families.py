@@ -11,7 +11,8 @@ MESHES = {
     | {"ici_context_parallelism": 2, "context_parallel_strategy": "all_gather"},
     "expert": {"ici_fsdp_parallelism": 1, "ici_expert_parallelism": 2, "ici_tensor_parallelism": 4},
 }
-ROUTED = ("olmoe", "gemma4_text", "glm4_moe", "afmoe", "gpt_oss", "llama4_text")
+ROUTED = ("olmoe", "gemma4_text", "glm4_moe", "afmoe", "gpt_oss", "llama4_text", "qwen3_next", "qwen3_5_moe_text")
+ROUTED += ("deepseek_v3", "kimi_linear")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -25,6 +26,14 @@ def test_on_one_device(family, tmp_path):
 )
 def test_on_a_mesh(family, mesh, tmp_path, eight_devices):  # noqa: F811
     more = {"per_device_batch_size": 0.25, "scan_layers": True, "remat_policy": "minimal_with_context"}
-    if mesh == "pipeline" and family in ("glm4_moe", "afmoe"):  # Their first layer is dense.
+    if mesh == "pipeline" and family in (
+        "glm4_moe",
+        "afmoe",
+        "deepseek_v3",
+        "kimi_linear",
+    ):  # Their first layer is dense.
         more["pipeline_parallel_layers"] = 2
+    if family == "olmo_hybrid":  # Its two heads cannot be split four ways.
+        more |= {"ici_context_parallelism" if mesh == "fsdp" else "ici_tensor_sequence_parallelism": 1}
+        more |= {"ici_data_parallelism": 2, "per_device_batch_size": 0.25}
     eight_devices(check_replay, FOLDER / family, tmp_path, **MESHES[mesh] | more)

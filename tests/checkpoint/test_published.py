@@ -6,13 +6,14 @@ import json
 import random
 import shutil
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tokenizers
 from safetensors.numpy import save_file
 
 from maxtext import export
-from maxtext.checkpoint import hf_tokenizer
+from maxtext.checkpoint import hf_files, hf_tokenizer
 from maxtext.checkpoint.hf_tokenizer import Specials
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.tokenizers import Tokenizer
@@ -65,6 +66,24 @@ def test_fused_experts_and_a_layer_for_multi_token_prediction(tmp_path, capsys):
     arrays["model.layers.4.enorm.weight"] = np.ones(32, "f4")
     assert_equal(load(folder_of(tmp_path, fields | {"num_nextn_predict_layers": 1}, arrays))[1], wanted)
     assert "for multi-token prediction are left out" in capsys.readouterr().err
+
+
+def test_block_fp8_under_kimi_k2s_model_type(tmp_path):
+    fields, arrays, _ = golden("deepseek_v3")
+    name, scales = "model.layers.1.self_attn.q_b_proj.weight", np.arange(1, 7, dtype="f4").reshape(3, 2)
+    bits = np.full((80, 20), 0x38, "u1")  # 1.0
+    bits[79, 19] = 0xC4  # -3.0
+    arrays |= {name: bits.view(ml_dtypes.float8_e4m3fn), f"{name}_scale_inv": scales}
+    fields |= {"model_type": "kimi_k2", "quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 16]}}
+    wanted = np.kron(scales, np.ones((32, 16)))[:80, :20]
+    wanted[79, 19] = -18
+    found = load(folder_of(tmp_path, fields, arrays))[1]["layers.attention.query_up.kernel"][1]
+    np.testing.assert_array_equal(found, wanted.T)
+    part = hf_files.stored_tensors(str(tmp_path))[name].read((np.array([31, 64]), slice(15, 17)))
+    assert part.tolist() == [[1, 2], [5, 6]]
+    fields["quantization_config"]["weight_block_size"] = [128, 128]
+    with pytest.raises(InputError, match="weight_block_size"):
+        load(folder_of(tmp_path, fields, arrays))
 
 
 def test_mxfp4(tmp_path):

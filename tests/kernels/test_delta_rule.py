@@ -51,6 +51,19 @@ def test_the_chunked_delta_rule_matches_the_recurrence_and_numpy():
             np.testing.assert_allclose(one, other, atol=1e-4 * np.abs(other).max(), equal_nan=False)
 
 
+def test_one_decay_a_head_and_shared_keys_are_the_same_rule():
+    def spelled_out(query, key, value, log_decay, beta):
+        query, key = (jnp.repeat(x, 2, axis=2) for x in (query, key))
+        return recurrent(query, key, value, jnp.broadcast_to(log_decay, key.shape), beta)
+
+    query, key, value, log_decay, beta = operands(1, 37, 4, 6, 10, 30.0)
+    log_decay[:, 11] = -1e4  # A document starts. The small decays after it must not drown.
+    inputs = query[:, :, :2], key[:, :, :2], value, log_decay[..., :1], beta
+    found, wanted = (with_gradients(rule)(*inputs) for rule in (partial(chunked, size=8, at_once=80), spelled_out))
+    for one, other in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-5 * np.abs(other).max(), equal_nan=False)
+
+
 @pytest.mark.parametrize("size", [1, 4])
 def test_each_document_starts_from_an_empty_state(size):
     inputs, segments = operands(1, 21, 1, 4, 6, 0.05), np.repeat([1, 2, 3, 4], [5, 1, 10, 5])

@@ -47,7 +47,9 @@ def test_a_packed_document_gets_transformers_logits_and_the_weights_come_back(fa
         ],
         *[("gemma3-27b", "Gemma3"), ("gemma4-26b", "Gemma4"), ("gemma4-31b", "Gemma4"), ("glm4.5-air", "Glm4Moe")],
         *[("trinity-large", "Afmoe"), ("gpt-oss-20b", "GptOss"), ("llama4-17b-16e", "Llama4")],
-        ("llama4-17b-128e", "Llama4"),
+        *[("llama4-17b-128e", "Llama4"), ("deepseek3-671b", "DeepseekV3"), ("kimi-k2-1t", "DeepseekV3")],
+        *[("qwen3-next-80b-a3b", "Qwen3Next"), ("qwen3.5-9b", "Qwen3_5"), ("qwen3.5-35b-a3b", "Qwen3_5Moe")],
+        *[("olmo-hybrid-7b", "OlmoHybrid"), ("kimi-linear-48b-a3b", "KimiLinear")],
     ],
 )
 def test_a_preset_exports_as_its_publishers_class(preset, name):
@@ -70,6 +72,11 @@ def test_the_older_forms_of_fields_mean_the_same(tmp_path):
     assert program(config).spec == program(read("gemma4_text", tmp_path)).spec
     config = read("llama4_text", tmp_path, "layer_types", "no_rope_layers", "moe_layers", interleave_moe_layer_step=2)
     assert (config.layer_pattern, list(config.routed_layers)) == ("LGLG", [1, 3])
+    older = {"full_attn_layers": [2, 4], "kda_layers": [1, 3], "head_dim": 8, "num_heads": 4}
+    newer = "layer_types", "mlp_layer_types", "linear_head_dim", "linear_num_heads"
+    config = read("kimi_linear", tmp_path, *newer, linear_attn_config=older, first_k_dense_replace=1)
+    assert program(config).spec == program(read("kimi_linear", tmp_path)).spec
+    assert read("olmo_hybrid", tmp_path, rope_parameters={"rope_theta": None}).rope_type == "nope"
 
 
 @pytest.mark.parametrize(
@@ -81,8 +88,9 @@ def test_the_older_forms_of_fields_mean_the_same(tmp_path):
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"num_hidden_layers": 5}, "layer_types has 4 entries for num_hidden_layers=5"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 4}, "use_sliding_window is off"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config has fp8"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, "quantization_config has awq"),
         ("llama4_text", {"moe_layers": [0, 3]}, "moe_layers"),
+        ("qwen3_next", {"hidden_act": "relu"}, "hidden_act=relu"),
         ("glm4_moe", {"n_group": 3}, "n_routing_groups=3 must divide"),
     ],
 )
@@ -105,6 +113,9 @@ def test_maxtexts_command_lines_mean_what_they_do_there():
     kinds = {"a/tokenizer.llama2": "sentencepiece", "tokenizer_llama3.tiktoken": "tiktoken"}
     for path, kind in (kinds | {"a/tokenizer.json": "huggingface", "org/name": "huggingface"}).items():
         assert config("model_name=llama2-7b", f"tokenizer_path={path}").tokenizer_type == kind
+    keys = "attention_type=mla q_lora_rank=1536 mscale=1.0 rope_interleave=true mla_kv=device mtp_num_layers=1"
+    deepseek = config("model_name=deepseek3-671b", *keys.split(), "n_routing_groups=8", "topk_routing_group=4")
+    assert deepseek.attention_scale == pytest.approx(0.1352, abs=1e-4)  # 1.3689 squared, over the root of 192.
     assert tiny_config(decoder_block="llama4", nope_layer_interval=2, chunk_attn_window_size=8).layer_pattern == "LG"
     with pytest.raises(InputError, match="hidden_size_per_layer_input"):
         config("model_name=gemma4-e2b")

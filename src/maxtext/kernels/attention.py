@@ -20,7 +20,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from maxtext.kernels import transformer_engine
-from maxtext.kernels.blocked_attention import MASKED, blocked, visible
+from maxtext.kernels.blocked_attention import MASKED, blocked, visible, visible_from
 from maxtext.kernels.largest_logits import largest_logits
 from maxtext.kernels.target import Target
 from maxtext.parallel import context
@@ -141,9 +141,7 @@ def some_queries(
     @jax.checkpoint
     def one(item: tuple[Array, Array]) -> Array:
         query, place = item
-        distance = place - jnp.arange(key.shape[1])
-        mask = ((distance >= 0) & (distance < (window or key.shape[1])))[None]
-        mask = mask if segments is None else mask & (segments == segments[:, place, None])
+        mask = visible_from(place, key.shape[1], segments, window)
         return _masked(query[:, None], key, value, mask[:, None], cap, sinks)[:, 0]
 
     size = min(at_once or order.shape[1], order.shape[1])

@@ -24,6 +24,13 @@ def visible(queries: slice, keys: slice, segments: Array | None, window: int | N
     return mask[None] if segments is None else mask & (segments[:, queries, None] == segments[:, None, keys])
 
 
+def visible_from(place: Array, length: int, segments: Array | None, window: int | None) -> Array:
+    """The same for one query, whose place is known only on the device: [row or 1, key]."""
+    distance = place - jnp.arange(length)
+    mask = ((distance >= 0) & (distance < (window or length)))[None]
+    return mask if segments is None else mask & (segments == segments[:, place, None])
+
+
 def blocked(
     query: Array,
     key: Array,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxtext.kernels.blocked_attention import MASKED
+from maxtext.kernels.blocked_attention import MASKED, visible_from
 from maxtext.parallel import context
 
 QUERIES_AT_ONCE = 256
@@ -23,9 +23,7 @@ def largest_logits(
 
     def one(item: tuple[Array, Array]) -> Array:
         query, place = item
-        distance = place - jnp.arange(key.shape[1])
-        mask = ((distance >= 0) & (distance < (window or key.shape[1])))[None]
-        mask = mask if segments is None else mask & (segments == segments[:, place, None])
+        mask = visible_from(place, key.shape[1], segments, window)
         grouped = query.reshape(len(query), key.shape[2], -1, key.shape[3])
         scores = jnp.einsum("bhgd,bkhd->bhgk", grouped, key, preferred_element_type=jnp.float32)
         return jnp.where(mask[:, None, None], scores, MASKED).max(-1).reshape(len(query), -1, 1)
