@@ -110,6 +110,13 @@ def test_sinks_biases_and_chunks_keep_the_fused_kernels_in_stages_that_differ(tm
     assert " conditional(" in text
 
 
+def test_latent_attention_is_fused_with_prediction_and_qk_clip(tmp_path):
+    latent = "decoder_block=deepseek q_lora_rank=128 kv_lora_rank=128 mtp_num_layers=1 use_qk_clip=true opt_type=muon"
+    _, text = compiled(tmp_path, f"{SMALL} {latent} max_target_length=1280 attention_pattern=KG delta_type=gdn")
+    assert {"flash_attention", "ragged_dot", "ragged_contracting"} <= kernels(text).keys()
+    assert not any(shape[-2:] == (1280, 1280) for shape in shapes(text))
+
+
 def test_blackwell(tmp_path):
     job = f"{SMALL} compile_topology=b200-8 head_dim=256 attn_logits_soft_cap=50"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # Each is for one kind of GPU.

@@ -69,6 +69,8 @@ def megablox_results(text):
         ("attention_sink=true attention_bias=true ici_context_parallelism=2", []),
         ("decoder_block=llama4 nope_layer_interval=2 chunk_attn_window_size=128", []),
         ("attention_pattern=LG sliding_window_size=128 global_head_dim=512 share_kv_projections=true", []),
+        ("decoder_block=deepseek q_lora_rank=128 mtp_num_layers=1 use_qk_clip=true ici_context_parallelism=2", []),
+        ("decoder_block=qwen3_next attention_pattern=KG ici_tensor_parallelism=2", []),
         ("optimizer_memory_host_offload=true", ["pinned_host"]),
         ("remat_policy=minimal_offloaded", ["pinned_host"]),
         ("quantization=int8", ["xi8>"]),

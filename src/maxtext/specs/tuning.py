@@ -85,7 +85,7 @@ class Tuning:
         loss = f"loss in {self.loss_tiles} tile(s)" if self.loss_tiles else "plain loss"
         layers = "scanned" if self.scan_layers else "unrolled"
         experts = f", {self.experts} for experts" if self.experts else ""
-        delta = f", KDA in chunks of {self.delta_chunk}" if self.delta_chunk else ""
+        delta = f", delta rule in chunks of {self.delta_chunk}" if self.delta_chunk else ""
         delta += " by Tokamax" if self.delta_kernel == "tokamax" else ""
         routed = self.quantization.of_experts.name if self.experts else ""
         more = {
