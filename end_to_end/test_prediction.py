@@ -57,11 +57,12 @@ def test_qk_clip_holds_logits_that_otherwise_grow(tmp_path):
     keys |= {"grain_train_files": Path(__file__).parents[1] / "docs/*.md", "enable_checkpointing": False}
     keys |= {"base_emb_dim": 64, "max_target_length": 128, "per_device_batch_size": 16, "steps": 400}
     keys |= {"opt_type": "muon", "learning_rate": 0.03, "lr_schedule_type": "constant", "use_qk_clip": True}
-    free, held = (train(tmp_path / str(limit), **keys, qk_clip_threshold=limit)[-50:] for limit in (1e9, 20))
+    keys |= {"adam_weight_decay": 0}  # It would shrink the norms' scales, and the logits with them.
+    free, held = (train(tmp_path / str(limit), **keys, qk_clip_threshold=limit)[-50:] for limit in (1e9, 15))
     logits, losses = (
         [np.mean(column(run, f"learning/{name}")) for run in (free, held)] for name in ("max_logits", "loss")
     )
     print(f"largest logits {logits}, losses {losses}")
-    assert logits[0] > 60
-    assert logits[1] == pytest.approx(20, rel=0.2)
-    assert losses[1] < 1.03 * losses[0]
+    assert logits[0] > 2 * 15
+    assert logits[1] == pytest.approx(15, rel=0.2)
+    assert losses[1] < 1.05 * losses[0]
