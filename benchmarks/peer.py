@@ -54,7 +54,7 @@ def maxtext(python: str, command: str, settings: Sequence[str], cache: str = "",
     """`python` is that of an environment with maxtext[tpu]==0.2.7."""
     module = f"maxtext.trainers.pre_train.{command}"
     words = [str(Path(python).absolute()), "-m", module, *settings, *MAXTEXT_KEYS, *_places(cache)]
-    return _measure(words, variables, isolated=True)
+    return _measure(words, variables | {"PYTHONPATH": ""}, isolated=True)  # Our package has the same name.
 
 
 def pytorch(python: str, settings: Sequence[str], compiled: bool, cache: str = "") -> Measurement:

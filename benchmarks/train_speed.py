@@ -33,6 +33,11 @@ MODELS = {
     "wide": f"{DENSE} base_emb_dim=512 base_mlp_dim=2048 base_num_query_heads=8 base_num_kv_heads=8 vocab_size=32000 "
     "max_target_length=2048 per_device_batch_size=2",
     "bf16": f"{DENSE} dtype=bfloat16",
+    "latent": f"model_name=deepseek3-tiny override_model_config=true {EXPERTS} base_mlp_dim=1024 "
+    "first_num_dense_layers=1 q_lora_rank=96 kv_lora_rank=64 qk_nope_head_dim=64 qk_rope_head_dim=32 v_head_dim=64",
+    "delta": f"decoder_block=qwen3_next {EXPERTS} gdn_num_key_heads=2 gdn_num_value_heads=4 gdn_key_head_dim=64 "
+    "gdn_value_head_dim=64 partial_rotary_factor=0.25 norm_topk_prob=true shared_experts=1 "
+    "inhomogeneous_layer_cycle_interval=4",
     "hybrid": f"decoder_block=olmoe3 {EXPERTS} attention_pattern=KKKG first_num_dense_layers=1 shared_experts=1",
     "text": f"{DENSE} dataset_type=grain grain_file_type=text tokenizer_type=bytes num_epoch=99 "
     f"grain_train_files={Path(__file__).absolute().parents[1]}/docs/*.md",
@@ -60,7 +65,7 @@ def trainers(model: str, options: argparse.Namespace) -> dict[tuple[str, str], C
     words = f"{COMMON} {MODELS[model]} steps={options.steps}".split()
     shared = [*{word.partition("=")[0]: word for word in words}.values()]
     found = {("ours", ""): partial(peer.ours, "train", shared)}
-    for settings in (FOR_MOE if model == "moe" else FOR_DENSE) if options.maxtext_python else ():
+    for settings in (FOR_MOE if EXPERTS in MODELS[model] else FOR_DENSE) if options.maxtext_python else ():
         theirs = [*shared, "attention=dot_product", *settings.split()]
         found["MaxText", settings] = partial(peer.maxtext, options.maxtext_python, "train", theirs)
     for settings in ("torch.compile", "eager") if options.torch_python else ():

@@ -156,6 +156,22 @@ def test_keys_without_effect_get_one_notice(capsys):
     assert all(key in line for key in ("use_iota_embed", "gcs_metrics", "wsd_decay_style"))
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "ici_fsdp_parallelism=128 mtp_num_layers=1 mtp_loss_scaling_factor=0.1",
+        "ici_expert_parallelism=-1 ici_fsdp_parallelism=1 capacity_factor=1.0 remat_policy=custom mla_q=offload "
+        "decoder_layer_input=offload use_iota_embed=true reuse_example_batch=1 sa_block_q=2048",
+        "model_name=deepseek3-671b-2dfsdp use_2d_fsdp_sharding=true use_random_routing=true use_tokamax_splash=true",
+    ],
+)
+def test_maxtexts_deepseek_command_lines_load(words):
+    common = "model_name=deepseek3-671b tokenizer_type=huggingface tokenizer_path=deepseek-ai/DeepSeek-V3 "
+    common += "attention=flash weight_dtype=bfloat16 megablox=False sparse_matmul=False dataset_type=synthetic"
+    config = initialize([None, *{word.partition("=")[0]: word for word in f"{common} {words}".split()}.values()])
+    assert (config.attention_type, config.num_experts, config.num_decoder_layers) == ("mla", 256, 61)
+
+
 def test_a_token_is_not_repeated_in_the_message():
     with pytest.raises(InputError, match="HF_TOKEN") as error:
         load("hf_access_token=secret")

@@ -53,7 +53,16 @@ PUBLISHED = {
     "glm4.5-air": 106_852_251_264,
     "gpt-oss-20b": 20_914_757_184,
     "gpt-oss-120b": 116_829_156_672,
+    "qwen3-next-80b-a3b": 79_674_391_296,
+    "olmo-hybrid-7b": 7_430_870_688,
+    # With the routing biases, which transformers holds as buffers.
+    "deepseek3-671b": 671_026_404_352 + 58 * 256,
+    "kimi-k2-1t": 1_026_408_209_408 + 60 * 384,
+    "kimi-linear-48b-a3b": 49_122_675_072 + 26 * 256,
     # Without their vision towers.
+    "qwen3.5-9b": 8_953_803_264,
+    "qwen3.5-35b-a3b": 34_660_610_688,
+    "qwen3.5-397b-a17b": 396_346_350_336,
     "gemma3-4b": 3_880_263_168,
     "gemma3-12b": 11_766_034_176,
     "gemma3-27b": 27_009_346_304,

@@ -47,16 +47,17 @@ no_effect:
     eval_sa_k_layout eval_sa_q_layout eval_sa_v_layout eval_wi_tile_fwd_batch_seq eval_wi_tile_fwd_embed_dim
     eval_wi_tile_fwd_mlp_dim eval_wo_tile_fwd_batch_seq eval_wo_tile_fwd_embed_dim eval_wo_tile_fwd_mlp_dim
     expert_replica_max_send expert_replicas_per_device force_q_layout force_unroll fused_mlp fused_out_early_dw_rs
-    fused_qkv generate_padding_batch_eval generate_padding_batch_train grain_data_source_max_workers
-    grain_index_storage_option grain_num_threads grain_num_threads_eval grain_per_worker_buffer_size
-    grain_per_worker_buffer_size_eval grain_prefetch_buffer_size grain_prefetch_buffer_size_eval grain_ram_budget_mb
-    grain_shuffle_buffer_size grain_use_elastic_iterator hide_profiler_step_metric
-    jax_profiler_port kda_compute_dtype kda_kernel kda_max_num_segments kda_tokamax_implementation
-    kda_tokamax_remat_safe kv_proj local_context_parallel_strategy local_sa_block_kv local_sa_block_kv_compute
-    local_sa_block_kv_dkv local_sa_block_kv_dkv_compute local_sa_block_kv_dq local_sa_block_q local_sa_block_q_dkv
-    local_sa_block_q_dq local_sa_fuse_reciprocal local_sa_k_layout local_sa_q_layout local_sa_use_base2_exp
-    local_sa_use_fused_bwd_kernel local_sa_v_layout local_use_splash_scheduler log_step_diagnostics
-    max_inflight_computations max_position_embeddings merge_gating_gmm moe_3d_dlhs_partial_sum
+    fused_qkv gdn gdn_chunk_inverse gdn_cp_mode gdn_cp_state gdn_gated_norm_layout gdn_in_proj_kernel_order
+    gdn_mamba_block_size gdn_out_proj_token_minor gdn_pin_in_proj_output_layout gdn_states gdn_two_pass_bf16
+    generate_padding_batch_eval generate_padding_batch_train grain_data_source_max_workers grain_index_storage_option
+    grain_num_threads grain_num_threads_eval grain_per_worker_buffer_size grain_per_worker_buffer_size_eval
+    grain_prefetch_buffer_size grain_prefetch_buffer_size_eval grain_ram_budget_mb grain_shuffle_buffer_size
+    grain_use_elastic_iterator hide_profiler_step_metric jax_profiler_port kda_compute_dtype kda_kernel
+    kda_max_num_segments kda_tokamax_implementation kda_tokamax_remat_safe kv_proj local_context_parallel_strategy
+    local_sa_block_kv local_sa_block_kv_compute local_sa_block_kv_dkv local_sa_block_kv_dkv_compute local_sa_block_kv_dq
+    local_sa_block_q local_sa_block_q_dkv local_sa_block_q_dq local_sa_fuse_reciprocal local_sa_k_layout
+    local_sa_q_layout local_sa_use_base2_exp local_sa_use_fused_bwd_kernel local_sa_v_layout local_use_splash_scheduler
+    log_step_diagnostics max_inflight_computations max_position_embeddings merge_gating_gmm moe_3d_dlhs_partial_sum
     moe_accumulate_chunk_wgrad moe_accumulate_wi_dlhs moe_bwd_prequant_before_unsort moe_chunk_barrier
     moe_combine_bwd_direct_qarray moe_dropless_buffer_factor moe_dropless_fallback moe_ep_all_gather_sparse_core_id
     moe_fallback_topk_capacity moe_flat_fsdp_weights moe_fold_expert_scale_into_wo moe_fsdp_all_gather_sparse_core_id
@@ -78,8 +79,8 @@ no_effect:
     moe_tc_ragged_reduce_block_size moe_tc_ragged_sort moe_tc_ragged_weights_on_activation moe_tc_routing_checkpoint
     moe_tc_routing_offload_free moe_tc_window_routing moe_topk_before_ep_all_gather moe_unsliced_prefused_wi
     moe_use_direct_token_gather moe_use_fused_gmm3d moe_weight_quantization_granularity moe_wi_ag_latency_ns
-    moe_wo_fsdp_on_mlp moe_x_sorted muon_type muon_use_all_to_all num_moe_emb_chunks num_moe_token_chunks
-    param_scan_axis pipeline_bsw_in_compute_dtype pipeline_bsw_no_carry pipeline_bsw_phase_split
+    moe_wo_fsdp_on_mlp moe_x_sorted mtp_reuse_input_embedding muon_type muon_use_all_to_all num_moe_emb_chunks
+    num_moe_token_chunks param_scan_axis pipeline_bsw_in_compute_dtype pipeline_bsw_no_carry pipeline_bsw_phase_split
     pipeline_delay_activation_forwarding pipeline_fsdp_ag_per_repeat pipeline_unreduced_weight_grads prefuse_moe_weights
     prng_impl profile_cleanly profile_power_events pure_nnx quantization_local_shard_count ragged_block_size
     ragged_gather_cost_estimate_bytes_accessed ragged_gather_cost_estimate_flops ragged_gather_fallback
@@ -95,7 +96,7 @@ no_effect:
     tpu_num_chips_to_profile_per_task tpu_num_sparse_core_tiles_to_trace tpu_num_sparse_cores_to_trace
     train_interleave_cycle_length train_shard_in_read ulysses_pin_row_major_layout ulysses_qkv use_custom_sort_vjp
     use_fused_out_kernel use_fused_qkv_kernel use_gmm_v2 use_gmm_v2_heuristic_tiling use_iota_embed use_jax_splash
-    use_max_logit_estimate use_ragged_sort use_ring_of_experts use_splash_scheduler use_tokamax_splash
+    use_max_logit_estimate use_ragged_sort use_ring_of_experts use_splash_scheduler use_tokamax_gdn use_tokamax_splash
     warm_eval_input_reshard_before_run_start warm_input_reshard_before_run_start warmup_programs_in_init
     warmup_skip_train_dropless wi_tile_dlhs_batch_seq wi_tile_dlhs_embed_dim wi_tile_dlhs_mlp_dim wi_tile_drhs_batch_seq
     wi_tile_drhs_embed_dim wi_tile_drhs_mlp_dim wi_tile_fwd_batch_seq wi_tile_fwd_embed_dim wi_tile_fwd_mlp_dim
@@ -127,18 +128,14 @@ no_effect:
     encoder_ffn_dim_for_audio encoder_layers_for_audio engram engram_head_dim engram_kernel_size engram_max_ngram_size
     engram_num_heads engram_seed engram_vocab_bases first_phase_ragged_buffer_factor formatting_func_kwargs
     formatting_func_path free_kv_cache_during_weight_sync freeze_audio_encoder_params freeze_vision_encoder_params
-    fuse_expert_scales gdn gdn_chunk_inverse gdn_cp_mode gdn_cp_state
-    gdn_fp8_projections gdn_gated_norm_layout gdn_in_proj_kernel_order gdn_mamba_block_size
-    gdn_out_proj_token_minor gdn_output_gate_activation
-    gdn_pin_in_proj_output_layout gdn_states gdn_two_pass_bf16 generate_slice hbm_utilization_vllm
-    hc_lowrank heads_per_ngram hidden_size_for_vit image_path image_placeholder image_size_for_vit index_head_dim
-    index_kv_heads index_n_heads index_select_block_size index_select_budget index_share_pattern
-    indexer_approx_top_k_recall indexer_cutoff_threshold indexer_head_dim indexer_loss_scaling_factor
-    indexer_mask_exact_topk indexer_n_heads indexer_rope_interleave indexer_sparse_training indexer_topk
-    indexer_use_approx_top_k inference_benchmark_test inference_metadata_file inference_microbenchmark_log_file_path
-    inference_microbenchmark_loop_iters inference_microbenchmark_num_samples inference_microbenchmark_prefill_lengths
-    inference_microbenchmark_stages inference_server intermediate_size_for_vit kv_cache_buffer
-    kv_quant_axis kv_quant_dtype kv_tp_size kv_wa_proj learn_to_init_mode lineage_diag_band_skip
+    fuse_expert_scales gdn_output_gate_activation generate_slice hbm_utilization_vllm hc_lowrank heads_per_ngram
+    hidden_size_for_vit image_path image_placeholder image_size_for_vit index_head_dim index_kv_heads index_n_heads
+    index_select_block_size index_select_budget index_share_pattern indexer_approx_top_k_recall indexer_cutoff_threshold
+    indexer_head_dim indexer_loss_scaling_factor indexer_mask_exact_topk indexer_n_heads indexer_rope_interleave
+    indexer_sparse_training indexer_topk indexer_use_approx_top_k inference_benchmark_test inference_metadata_file
+    inference_microbenchmark_log_file_path inference_microbenchmark_loop_iters inference_microbenchmark_num_samples
+    inference_microbenchmark_prefill_lengths inference_microbenchmark_stages inference_server intermediate_size_for_vit
+    kv_cache_buffer kv_quant_axis kv_quant_dtype kv_tp_size learn_to_init_mode lineage_diag_band_skip
     lineage_dq_reduction_steps lineage_expert_permutation lineage_quantization load_from_prefill_dir
     local_checkpoint_directory local_checkpoint_period log_required_ragged_buffer_factor log_weight_sync_time
     logits_proj_bwd_quant_calibration_method logits_proj_quant_calibration_method lti_layer_indices
@@ -153,20 +150,17 @@ no_effect:
     ming_talker_patch_size ming_talker_sigma ming_talker_speaker_dim ming_talker_stop_threshold ming_talker_temperature
     ming_vae_hidden_size ming_vae_hop_length ming_vae_mlp_dim ming_vae_num_heads ming_vae_num_kv_heads
     ming_vae_num_layers ming_vae_patch_size ming_vae_rms_norm_eps ming_vae_rope_theta ming_vae_sample_rate
-    ming_vae_sliding_window mla_kv mla_naive_kvcache mla_q mla_qk_head_chunk_size mllog_file moba_chunk_size moba_topk
-    mrope_section mtc_data_parallelism
-    mtp_reuse_input_embedding multi_sampling multi_tier_checkpointing_backup_interval_minutes
-    multi_tier_checkpointing_backup_interval_steps n_window_for_audio n_window_infer_for_audio ngram_size
-    ngram_vocab_size_base num_attention_heads_for_vit num_channels_for_vit num_conv_layers_for_audio
-    num_hidden_layers_for_vit num_mel_bins_for_audio num_position_embeddings_for_vit o_groups o_lora_rank
-    offline_data_dir out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit pixel_shuffle_ratio_for_vit
-    ple_conv_kernel_size ple_embed_dim ple_eos_token_id ple_layer_id ple_seed posemb_type_for_vit
-    position_id_per_seconds prefill_cache_axis_order prefill_cache_dir prefill_chunk_size prefill_slice
-    prefix_caching_dram_byte prefix_caching_hbm_byte projector_dropout_for_vit projector_input_dim_for_vit
-    projector_output_dim_for_vit prune_shared_indexers
-    qsa_attention_kernel qsa_indexer_mask quantize_mtp query_wa_proj qwix_bwd_weight_grad_tile_count
-    qwix_multipass_tile_size remat_policy_for_vit replicator_backup_interval_minutes reshape_q
-    retry_dropless_first_steps return_log_prob ring_scan_unroll rollout_backend rollout_fp8_moe
+    ming_vae_sliding_window mllog_file moba_chunk_size moba_topk mrope_section mtc_data_parallelism multi_sampling
+    multi_tier_checkpointing_backup_interval_minutes multi_tier_checkpointing_backup_interval_steps n_window_for_audio
+    n_window_infer_for_audio ngram_size ngram_vocab_size_base num_attention_heads_for_vit num_channels_for_vit
+    num_conv_layers_for_audio num_hidden_layers_for_vit num_mel_bins_for_audio num_position_embeddings_for_vit o_groups
+    o_lora_rank offline_data_dir out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit
+    pixel_shuffle_ratio_for_vit ple_conv_kernel_size ple_embed_dim ple_eos_token_id ple_layer_id ple_seed
+    posemb_type_for_vit position_id_per_seconds prefill_cache_axis_order prefill_cache_dir prefill_chunk_size
+    prefill_slice prefix_caching_dram_byte prefix_caching_hbm_byte projector_dropout_for_vit projector_input_dim_for_vit
+    projector_output_dim_for_vit prune_shared_indexers qsa_attention_kernel qsa_indexer_mask
+    qwix_bwd_weight_grad_tile_count qwix_multipass_tile_size remat_policy_for_vit replicator_backup_interval_minutes
+    reshape_q retry_dropless_first_steps return_log_prob ring_scan_unroll rollout_backend rollout_fp8_moe
     rollout_tensor_parallelism rollout_weight_dtype rope_theta_for_vit scale_embedding_for_audio
     sft_train_on_completion_only sinkhorn_iterations spatial_merge_size_for_vit split_ngram_parts
     stack_prefill_result_cache standalone_checkpointer_drop_page_cache_before_restore
@@ -175,15 +169,20 @@ no_effect:
     swap_space_vllm_gb synthetic_image_height_range synthetic_image_width_range synthetic_num_images_per_example_range
     system_prompt te_ep_overflow_check_every_n_steps te_mhc te_moe_dispatch_remat_location
     te_moe_quantize_before_fsdp_all_gather teacher_overrides temporal_patch_size_for_vit tile_size_for_vit
-    use_audio_in_video use_batch_split_schedule use_chunked_prefill use_csa_streamindex_kernel
-    use_csa_vmap_selection_mask use_gather_mosaic_kernel use_index_share use_lineage use_mhc_pallas_kernel
-    use_mla_absorbed_mqa use_ragged_attention use_raiden_ffi use_sliced_mla_proj
-    use_standalone_converter use_te_grouped_gemm use_tokamax_gdn use_tunix_gradient_accumulation use_weight_converter
-    use_weight_planner video_max_grid_h video_max_grid_t video_max_grid_w video_path
-    video_placeholder vision_connector_activation vision_connector_hidden_size vision_connector_num_layers
-    vision_connector_use_bias vision_encoder_block vision_output_dim_for_vit vision_output_length vision_projector_type
-    vllm_additional_config vllm_block_size vllm_hf_config_path vllm_hf_overrides vllm_load_format
-    weight_sparsity_start_step weight_sparsity_update_step weight_sync_debug weight_sync_manifest_check
+    use_audio_in_video use_chunked_prefill use_csa_streamindex_kernel use_csa_vmap_selection_mask
+    use_gather_mosaic_kernel use_index_share use_lineage use_mhc_pallas_kernel use_ragged_attention use_raiden_ffi
+    use_standalone_converter use_te_grouped_gemm use_tunix_gradient_accumulation use_weight_converter use_weight_planner
+    video_max_grid_h video_max_grid_t video_max_grid_w video_path video_placeholder vision_connector_activation
+    vision_connector_hidden_size vision_connector_num_layers vision_connector_use_bias vision_encoder_block
+    vision_output_dim_for_vit vision_output_length vision_projector_type vllm_additional_config vllm_block_size
+    vllm_hf_config_path vllm_hf_overrides vllm_load_format weight_sparsity_start_step weight_sparsity_update_step
+    weight_sync_debug weight_sync_manifest_check
+  query_proj, key_proj and value_proj say what latent attention keeps: >
+    kv_wa_proj mla_kv mla_q query_wa_proj
+  latent attention and experts have one schedule here: >
+    mla_naive_kvcache mla_qk_head_chunk_size use_batch_split_schedule use_mla_absorbed_mqa use_sliced_mla_proj
+  multi-token prediction is quantized with the other layers: >
+    quantize_mtp
   int8 and fp8 always use qwix: >
     use_qwix_quantization
   a Megatron index gives the documents' boundaries: >
@@ -253,7 +252,7 @@ refused_with:
   attention_type=mla: >
     rope_interleave=true
   delta_type=gdn: >
-    inhomogeneous_layer_cycle_interval=4 use_qk_norm_in_gdn=true
+    gdn_fp8_projections=false inhomogeneous_layer_cycle_interval=4 use_qk_norm_in_gdn=true
   mtp_num_layers: >
     mtp_eval_target_module=0
   use_v_norm: >

@@ -1,0 +1,2 @@
+# DeepSeek V3. MaxText has this name for another sharding, which here follows from the ici_ and dcn_ keys
+base_config: deepseek3-671b.yml
