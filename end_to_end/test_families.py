@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.conftest import eight_devices, private_home  # noqa: F401
+from tests.conftest import eight_devices, four_devices, private_home  # noqa: F401
 from tests.utils.families import FAMILIES, FOLDER, check_replay
 
 MESHES = {
@@ -13,6 +13,7 @@ MESHES = {
 }
 ROUTED = ("olmoe", "gemma4_text", "glm4_moe", "afmoe", "gpt_oss", "llama4_text", "qwen3_next", "qwen3_5_moe_text")
 ROUTED += ("deepseek_v3", "kimi_linear")
+FIRST_LAYER_IS_DENSE = ("glm4_moe", "afmoe", "deepseek_v3", "kimi_linear")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -24,16 +25,12 @@ def test_on_one_device(family, tmp_path):
     ("family", "mesh"),
     [(family, mesh) for family in FAMILIES for mesh in MESHES if mesh != "expert" or family in ROUTED],
 )
-def test_on_a_mesh(family, mesh, tmp_path, eight_devices):  # noqa: F811
+def test_on_a_mesh(family, mesh, tmp_path, four_devices, eight_devices):  # noqa: F811
     more = {"per_device_batch_size": 0.25, "scan_layers": True, "remat_policy": "minimal_with_context"}
-    if mesh == "pipeline" and family in (
-        "glm4_moe",
-        "afmoe",
-        "deepseek_v3",
-        "kimi_linear",
-    ):  # Their first layer is dense.
+    if mesh == "pipeline" and family in FIRST_LAYER_IS_DENSE:
         more["pipeline_parallel_layers"] = 2
+    devices = eight_devices
     if family == "olmo_hybrid":  # Its two heads cannot be split four ways.
-        more |= {"ici_context_parallelism" if mesh == "fsdp" else "ici_tensor_sequence_parallelism": 1}
-        more |= {"ici_data_parallelism": 2, "per_device_batch_size": 0.25}
-    eight_devices(check_replay, FOLDER / family, tmp_path, **MESHES[mesh] | more)
+        more |= {"ici_context_parallelism" if mesh == "pipeline" else "ici_tensor_parallelism": 1}
+        more["per_device_batch_size"], devices = 0.5, four_devices
+    devices(check_replay, FOLDER / family, tmp_path, **MESHES[mesh] | more)
