@@ -56,7 +56,8 @@ class BlockFp8(NamedTuple):
         return self.values.shape
 
     def read(self, index: tuple[Any, ...]) -> np.ndarray:
-        *outer, rows, columns = *index, *[slice(None)] * (len(self.shape) - len(index))
+        index += (slice(None),) * (len(self.shape) - len(index))
+        *outer, rows, columns = index
         blocks = (
             np.arange(size)[part] // side
             for size, part, side in zip(self.shape[-2:], (rows, columns), self.block, strict=True)

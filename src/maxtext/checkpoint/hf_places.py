@@ -25,7 +25,7 @@ class Share(NamedTuple):
     period: int
     axis: int = -1  # Of our weight.
 
-    def index(self, ours: slice) -> slice | np.ndarray:
+    def theirs(self, ours: slice) -> slice | np.ndarray:
         first, last = (self._place(each) for each in (ours.start, ours.stop - 1))
         if self.run == 1 or last - first == ours.stop - 1 - ours.start:
             return slice(first, last + 1, self.period if self.run == 1 else 1)
@@ -57,7 +57,7 @@ class Place:
         """Into the tensor, for these slices of our matrix or vector of this shape."""
         own: list[Any] = [slice(*part.indices(size)) for part, size in zip(ours, shape, strict=True)]
         if share := self.share:
-            own[share.axis] = share.index(own[share.axis])
+            own[share.axis] = share.theirs(own[share.axis])
         return self._around(own, 0, self.expert and self.expert[0])
 
     def _around(self, own: list[Any], framing: int, expert: Any) -> tuple[Any, ...]:

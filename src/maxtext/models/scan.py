@@ -46,7 +46,7 @@ class Walk:
         return joined(jnp.concatenate, self.reports)
 
 
-def nth(part: nnx.Module, index: int | Array) -> nnx.Module:
+def nth(part: nnx.Module, index: int | Array) -> Any:
     """One layer of a stack."""
     return jax.tree.map(lambda weight: weight[index], part, is_leaf=lambda node: isinstance(node, tuple))
 

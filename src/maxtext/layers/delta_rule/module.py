@@ -32,9 +32,9 @@ class DeltaAttention(Declared):
 
     def __call__(self, x: Array, context: Context) -> Array:
         target = context.target
-        projected = together(x, target, self.query, self.key, self.value)
+        query, key, value = together(x, target, self.query, self.key, self.value)
         steps = self.decay_out(self.decay_in(x, target), target)
-        mixed = self._mixed(context, *projected, steps, self.beta(x, target))
+        mixed = self._mixed(context, query, key, value, steps, self.beta(x, target))
         gate = self.gate_out(self.gate_in(x, target), target)
         gate = jax.nn.sigmoid(self._heads(gate + self.gate_bias[...] if self.delta.gate_bias else gate))
         return self.out((self.out_norm(mixed) * gate).astype(x.dtype).reshape(*x.shape[:2], -1), target)
