@@ -54,6 +54,8 @@ CASES = {
 } | {
     "llama2-spikes": ({"skip_step_on_spikes": True, "logits_via_embedding": True}, {"param_scan_axis": 0}, {}),
     "llama2-zarr2": ({}, {"checkpoint_storage_use_ocdbt": False, "checkpoint_storage_use_zarr3": False}, {}),
+    "llama2-mtp": ({"mtp_num_layers": 2, "mtp_loss_scaling_factor": 0.7}, {}, {}),
+    "llama2-mtp-normed": ({"mtp_num_layers": 1, "mtp_norm_main_hidden_state": True}, {"scan_layers": False}, {}),
     "llama2-masked": ({"adamw_mask": "['.*norm.*']", "mu_dtype": "bfloat16"}, {}, {}),
 }
 QUICK = ("llama3.1-scanned", "qwen3_moe-unscanned", "gemma2-scanned", "llama2-spikes")

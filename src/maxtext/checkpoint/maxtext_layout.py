@@ -71,8 +71,11 @@ def places(config: Model, scanned: bool) -> dict[str, list[Place]]:
     for name, names in weight_names(spec).items():
         path = names.maxtext.split("/")
         if name.startswith("layers."):
-            layers = spec.owners[name.split(".")[1]]
-            found[name] = [_place(config.decoder_block.lower(), path[2:], layer, scanned) for layer in layers]
+            block, depth = config.decoder_block.lower(), len(spec.layers)
+            found[name] = [
+                _place(block, path[2:], layer, scanned) if layer < depth else _ahead(block, path[2:], layer - depth + 1)
+                for layer in spec.owners[name.split(".")[1]]
+            ]
         else:
             found[name] = [Place(".".join(path))]
     return found
@@ -89,6 +92,15 @@ def _place(block: str, path: list[str], layer: int, scanned: bool) -> Place:
     else:
         holder = "layers" if scanned else f"layers_{layer}"
     return Place(".".join(["decoder", holder, module, *path[1:]]), turn if scanned else None)
+
+
+def _ahead(block: str, path: list[str], number: int) -> Place:
+    """In a layer for multi-token prediction. Those are numbered from 1, and never scanned."""
+    if path[0] == "mtp_block":
+        inside = [path[1].replace("hidden_norm", "hidden_state_norm"), *path[2:]]
+    else:
+        inside = ["transformer_layer", RENAMED.get(block, {}).get(path[0], path[0]), *path[1:]]
+    return Place(f"mtp_block.mtp_layer_{number}.mtp_{number}_{'.'.join(inside)}")
 
 
 def heads_axis(name: str) -> int | None:
