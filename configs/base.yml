@@ -211,9 +211,12 @@ grain_train_files: ""               # Paths or globs, separated by commas. A mix
 grain_eval_files: ""
 grain_file_type: arrayrecord        # text, jsonl, parquet, arrayrecord, tfrecord, or mmap (Megatron's .bin and .idx).
 grain_train_mixture_config_path: "" # In place of grain_train_files: JSON, {NAME: {"path": ..., "weight": ...}}.
+mixture_unit: documents             # What a mixture's weights count: documents or tokens.
+mixture_phases: []                  # Later weights: [{step: 9000, weights: {web: 1, math: 1}}]. Or tokens: in place of step:.
 grain_worker_count: 0               # Processes that tokenize. 0 (or -1) is the tokenizer's own threads, on all cores.
 grain_worker_count_eval: 0
-document_streams: 1                 # Documents are packed in this many streams, and a host reads only those of its rows.
+document_streams: auto              # Documents are packed in this many streams, and a host reads only those of its rows.
+                                    # auto: up to 64, by the batch and the data. A resumed run keeps its number.
 hf_path: ""                         # A hub id, a folder, or a kind of file such as parquet or json.
 hf_name: ""                         # The data set's configuration.
 hf_data_dir: ""
@@ -236,8 +239,18 @@ add_bos: true                       # If the tokenizer has one. auto: only if it
 add_eos: true
 bos_token_id: auto                  # auto asks the tokenizer.
 eos_token_id: auto                  # Token files need it for EMO and for perplexity sets.
+split_special_tokens: auto          # Text that spells a special token: true keeps it text, false makes it that token.
+                                    # auto is false for huggingface, and otherwise true.
+use_sft: false                      # Records with messages, or with a prompt and a completion, are conversations.
+sft_train_on_completion_only: false # Only the assistant's turns are targets.
+chat_template_path: ""              # A Jinja file, or JSON with a chat_template, in place of the tokenizer's template.
+chat_template: ""                   # Or the template itself.
+chat_template_date: "2025-01-01"    # What a template is told when it asks for today's date.
 packing: true                       # Several documents a row, kept apart.
 max_segments_per_seq: -1            # Documents a row at most. Not positive: no limit.
+packing_window: auto                # fitted: documents are gathered until their rows are full. fixed: up to a fixed size.
+                                    # auto is fitted, unless the run began otherwise.
+max_bad_records: 0                  # Skip up to this many records that cannot be used.
 use_truncation: false               # Cut long documents short instead of splitting them.
 data_cache_dir: ~/.cache/maxtext-pretrain  # Indexes of data files, and their unpacked copies.
 olmo_train_files: ""                # Paths or globs, separated by commas.
@@ -245,6 +258,8 @@ olmo_index_path: ""                 # MaxText's JSON index of token files, in pl
 olmo_path_remap_from: ""            # A start of the index's paths,
 olmo_path_remap_to: ""              # and what replaces it.
 olmo_eval_files: ""
+olmo_label_mask_files: ""           # For each training file, a byte a token: 0 where it is no target.
+olmo_document_attention: false      # Keep attention inside the documents of a row, which end at eos_token_id.
 olmo_apply_ngram_filter: true       # Take the targets from rows of token files that repeat an n-gram.
 olmo_ngram_min_period: 1
 olmo_ngram_max_period: 13
@@ -260,6 +275,7 @@ skip_batches: ""                    # 120-139: at step 120, pass over the 20 bat
 read_repeated_files: auto           # Read a file as often as globs or links lead to it. auto: no, unless the run began so.
 allow_data_change: false            # Resume on other data, another mixture or another batch size.
 prepared_data_dir: ""               # Where prepare_data writes. Empty is tokens, in the run's folder.
+inspect_step: none                  # inspect_data shows the batch of this step, as text.
 reuse_example_batch: false          # Train on the first batch for ever, to time the step alone.
 
 # ---- Held-out evaluation ----

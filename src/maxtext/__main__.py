@@ -11,6 +11,7 @@ COMMANDS = {
     "check": "try a job on the devices here: its kernels, collectives, store and speed",
     "plan": "predict a job's memory, speed and cost, or search for its best layout",
     "launch": "check a job, and submit it to GKE through XPK",
+    "inspect_data": "show what a job would read: each source's share and epochs, or a step's batch",
     "prepare_data": "tokenize text into token files",
     "compare": "compare two runs metric by metric",
     "export": "write a run's weights as a Hugging Face folder",

@@ -1,6 +1,7 @@
 """`python -m maxtext.prepare_data`."""
 
 import glob
+import json
 import shlex
 import sys
 from collections.abc import Sequence
@@ -10,13 +11,15 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+from maxtext import storage
 from maxtext.command import run
 from maxtext.configs.files import user_path
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
-from maxtext.data import paths
 from maxtext.data.corpus import open_corpus
+from maxtext.data.mixture_config import entries
 from maxtext.data.prepare import Shards
+from maxtext.data.sources.documents import BadRecords
 from maxtext.data.tokenizers import Tokenizer
 from maxtext.errors import InputError
 
@@ -40,18 +43,31 @@ def main(argv: Sequence[Any]) -> None:
     )
     if {",", ";"} & set(str(folder)):
         raise InputError(f"prepared_data_dir={folder} has a comma or semicolon, which separate files. Use another.")
+    if config.use_sft:
+        raise InputError("prepare_data cannot keep conversations (use_sft=true). train reads them as they are.")
     tokenizer, settings, sources = Tokenizer(config), {"dataset_type": "grain", "grain_file_type": "mmap"}, []
+    bad_records = BadRecords(config.max_bad_records)
+    mixture: dict[str, Any] = {}
     for split in _splits(config):
-        shares, listed = paths.mixture(config, split), []
-        for number, (patterns, weight) in enumerate(shares):
-            name = f"{split}{number}" if len(shares) > 1 else split
-            sources.append(Shards(folder, name, open_corpus(config, split, patterns), tokenizer))
-            listed.append(
-                f"{glob.escape(str(folder))}/{name}-*.idx" + (f",{weight / 1e9:.9g}" if len(shares) > 1 else "")
-            )
-        settings[f"grain_{split}_files"] = ";".join(listed)
+        listed, patterns = entries(config, split), []
+        for number, entry in enumerate(listed):
+            name, own = f"{split}{number}" if len(listed) > 1 else split, config.model_copy(update=entry.own)
+            described = {"path": entry.patterns, "weight": entry.weights[0] / 1e9}
+            if own.tokenizes(split) and not own.use_sft:
+                sources.append(Shards(folder, name, open_corpus(own, split, entry.patterns, bad_records), tokenizer))
+                described |= {"path": f"{glob.escape(str(folder))}/{name}-*.idx"}
+                described |= {key: value for key, value in entry.own.items() if key == "num_epoch"}
+            else:  # It is read as it is.
+                described |= {"grain_file_type": own.grain_file_type} | {
+                    key: x for key, x in entry.own.items() if x != ""
+                }
+            patterns.append(f"{described['path']}" + (f",{described['weight']:.9g}" if len(listed) > 1 else ""))
+            mixture |= {entry.name: described} if split == "train" else {}
+        settings[f"grain_{split}_files"] = ";".join(patterns)
 
-    settings |= {"grain_train_mixture_config_path": ""} if config.grain_train_mixture_config_path else {}
+    if config.grain_train_mixture_config_path or config.mixture_phases:  # The sources keep their names.
+        storage.patiently(folder, lambda: (folder / "mixture.json").write_text(json.dumps(mixture, indent=1)))
+        settings |= {"grain_train_files": "", "grain_train_mixture_config_path": str(folder / "mixture.json")}
     columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
     with progress.Progress(*columns, "documents", console=Console(stderr=True)) as bar:
         for shards in sources:

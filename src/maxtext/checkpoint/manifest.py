@@ -1,8 +1,10 @@
 """What a checkpoint says about itself, and whether a run may continue from it."""
 
+import itertools
 import json
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from maxtext import registry, storage
 from maxtext.checkpoint.origin import FOLDER, Files
 from maxtext.checkpoint.steps import whole_steps
 from maxtext.configs import plugged
+from maxtext.configs.files import user_path
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing
 from maxtext.errors import Damaged, InputError, note
 
@@ -26,7 +29,7 @@ def describe(config: Config, data: dict[str, Any], global_batch: int, origin: Fi
     return described | {"plugins": [kind.record for kind in plugged.in_use(config)]}
 
 
-def sealed(manifest: dict[str, Any], arrays: dict[str, int], cursor: dict[str, int]) -> bytes:
+def sealed(manifest: dict[str, Any], arrays: dict[str, int], cursor: dict[str, Any]) -> bytes:
     """The file for one step, with the checksums of its arrays, its cursor and the manifest itself."""
     content = manifest | {"array_checksums": arrays, "cursor_checksum": _checksum(cursor)}
     return json.dumps(content | {"checksum": _checksum(content)}).encode()
@@ -43,6 +46,7 @@ class Checkpoint:
     cursor_checksum: int | None = None
     plugins: list[dict[str, str]] = field(default_factory=list)  # The `Kind.record` of each that the run used.
     origin_checksums: dict[str, int] = field(default_factory=dict)
+    sources: list[dict[str, Any]] | None = None  # The files of each source of the data.
 
     @property
     def origin(self) -> Files:
@@ -66,7 +70,7 @@ class Checkpoint:
                 note(f"the code of {kind} has changed since {self.path} was saved")
 
     @property
-    def cursor(self) -> dict[str, int]:
+    def cursor(self) -> dict[str, Any]:
         cursor = _json(self.path, CURSOR)
         if self.cursor_checksum not in (None, _checksum(cursor)):
             raise Damaged(f"{self.path} is damaged: {CURSOR} does not match its checksum.")
@@ -99,9 +103,32 @@ def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
             manifest.get("cursor_checksum"),
             manifest.get("plugins", []),
             manifest.get("origin", {}),
+            manifest.get("sources"),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged: {MANIFEST} does not hold a run's settings.") from error
+
+
+def begun(config: Config) -> Checkpoint | None:
+    """The checkpoint of ours from which this job would go on."""
+    own = whole_steps(config.checkpoint_dir) if config.enable_checkpointing else ()
+    other = (find(user_path(source).absolute()) for source in [config.load_full_state_path] if source)
+    for path in filter(None, itertools.chain(own, other)):
+        with suppress(Damaged):  # The resume reports it.
+            return read(path)
+    return None
+
+
+def settled(config: Config, saved: Checkpoint | None) -> dict[str, Any]:
+    """The keys of the data's order that are at auto, as the run began. A release that had no such key had one way."""
+    found: dict[str, Any] = {}
+    if config.read_repeated_files is None:
+        found["read_repeated_files"] = bool(saved and saved.config.read_repeated_files is not False)
+    if saved and "packing" in saved.data:
+        found |= {} if config.document_streams else {"document_streams": saved.data.get("document_streams", 1)}
+        fitted = any(key.startswith("packing_window") for key in saved.data)
+        found |= {"packing_window": "fitted" if fitted else "fixed"} if config.packing_window == "auto" else {}
+    return found
 
 
 def checksums(path: Path) -> dict[str, int]:

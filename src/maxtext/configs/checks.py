@@ -226,6 +226,46 @@ def _data_files(config: Config) -> str | None:
 
 
 @rule
+def _phases(config: Config) -> str | None:
+    later = config.mixture_phases
+    steps, tokens = ([x for phase in later if (x := getattr(phase, unit))] for unit in ("step", "tokens"))
+    starts = steps + tokens
+    if (steps and tokens) or len(starts) != len(later) or starts != sorted(set(starts)):
+        return "mixture_phases: give each phase a step, or else each a number of tokens, in rising order."
+    return None
+
+
+@rule
+def _conversations(config: Config) -> str | None:
+    for key in ("train_data_columns", "eval_data_columns"):
+        if len(getattr(config, key)) > 1 and not config.use_sft:
+            return f"{key} has two fields, as only a prompt and a completion may. Name one, or set use_sft=true."
+    if not config.use_sft:
+        return None
+    plain = config.dataset_type == "grain" and config.grain_file_type.lower() == "text"
+    if not config.grain_train_mixture_config_path and (plain or not config.tokenizes("train")):
+        return (
+            "use_sft=true needs records with conversations in them, as JSONL or Parquet has, and "
+            "tokenize_train_data=true. Token files take olmo_label_mask_files."
+        )
+    if config.chat_template and config.chat_template_path:
+        return "chat_template and chat_template_path are both set. Keep one."
+    return None
+
+
+@rule
+def _documents_in_token_files(config: Config) -> str | None:
+    if not config.olmo_document_attention or config.dataset_type == "synthetic":
+        return None
+    if config.eos_token_id is None:
+        return "olmo_document_attention=true needs eos_token_id, to find the documents in token files."
+    if config.attention == "cudnn_flash_te" or config.emo_eos_rule == "opens":
+        key = "attention=cudnn_flash_te" if config.attention == "cudnn_flash_te" else "emo_eos_rule=opens"
+        return f"olmo_document_attention=true starts a document after each EOS, which {key} cannot. Remove one."
+    return None
+
+
+@rule
 def _data_sets(config: Config) -> str | None:
     if config.dataset_type == "tfds" and not config.dataset_path:
         return "dataset_type=tfds needs dataset_path: the folder in which TFDS has prepared dataset_name."

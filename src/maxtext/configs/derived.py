@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from maxtext.configs.schema import Batching, Diloco, Schedule
+from maxtext.configs.schema import Batching, Data, Diloco, Schedule
 from maxtext.errors import InputError, brief
 
 # How each library turns a fraction of the schedule into steps.
@@ -75,6 +75,11 @@ def skipped_batches(text: str) -> list[range]:
     return found
 
 
+def skipped_before(skipped: list[range], step: int) -> int:
+    """The batches that are passed over just before this step."""
+    return sum(len(steps) for steps in skipped if steps.start == step)
+
+
 class Share(NamedTuple):
     """One source of a mixture."""
 
@@ -82,21 +87,25 @@ class Share(NamedTuple):
     weight: int
 
 
-def shares(key: str, text: str) -> list[Share]:
+def shares(key: str, text: str, with_unused: bool = False) -> list[Share]:
     """MaxText's form of a mixture is PATTERN,WEIGHT;PATTERN,WEIGHT."""
     if ";" not in text and not re.fullmatch(r"[^,]*[^\d,], *[\d.]+|[^,]+, *(\d*\.\d+|1)", text):
         return [Share(text, 1)]
-    return weighed(key, [entry.rpartition(",")[::2] for entry in text.split(";") if entry.strip()])
+    return weighed(key, [entry.rpartition(",")[::2] for entry in text.split(";") if entry.strip()], with_unused)
 
 
-def weighed(key: str, pairs: list[tuple[str, str]]) -> list[Share]:
-    """Weights become billionths, so that 3 to 7 is the same mixture as 0.3 to 0.7. A source of weight 0 is left out."""
+def weighed(key: str, pairs: list[tuple[str, str]], with_unused: bool = False) -> list[Share]:
+    """Weights become billionths, so that 3 to 7 is the same mixture as 0.3 to 0.7. An unused source has weight 0."""
     for patterns, weight in pairs:
         if not patterns.strip() or not re.fullmatch(r"(\d{1,30}\.?\d*|\.\d+)(e[-+]?\d\d?)?", weight.strip().lower()):
             entry = f"{patterns},{weight}".lstrip(",")
             raise InputError(f"{key}: {brief(entry)} needs a weight of 0 or more, as in web/*,0.7;code/*,0.3.")
-    kept = [(patterns.strip(), float(weight)) for patterns, weight in pairs if float(weight)]
-    if not kept:
+    kept = [(patterns.strip(), float(weight)) for patterns, weight in pairs if with_unused or float(weight)]
+    if not (total := sum(weight for _, weight in kept)):
         raise InputError(f"{key} has no source with a weight above 0.")
-    total = sum(weight for _, weight in kept)
-    return [Share(patterns, max(round(1e9 * weight / total), 1)) for patterns, weight in kept]
+    return [Share(patterns, max(round(1e9 * weight / total), int(weight > 0))) for patterns, weight in kept]
+
+
+def mixture_phase(config: Data, step: int, tokens: int) -> int:
+    """The number of the phase of a step that has `tokens` behind it. Before the first of mixture_phases it is 0."""
+    return sum(step >= phase.step if phase.step else tokens >= (phase.tokens or 0) for phase in config.mixture_phases)

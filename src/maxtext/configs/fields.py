@@ -1,7 +1,9 @@
 """What groups of keys are made of: the types of values, how their text is read, and the defaults in base.yml."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
 from functools import cache
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -11,7 +13,7 @@ from maxtext.configs.files import CONFIGS, Setting, Settings, parse_yaml, read_y
 from maxtext.errors import InputError, brief, suggestion
 
 NULLS = ("", "none", "null", "~")
-VERBATIM = ("prompt",)  # Users' own text: never a null, a quoted string or a reference.
+VERBATIM = ("prompt", "chat_template")  # Users' own text: never a null, a quoted string or a reference.
 # What is needed for some keys to have an effect, whether it is met, and those keys, parted by spaces.
 Needs = Iterator[tuple[str, bool, str]]
 
@@ -22,6 +24,13 @@ def _whole(value: Any) -> Any:
         with suppress(ValueError):
             return float(value)
     return value
+
+
+def _with_suffix(value: Any) -> Any:
+    """Lets a number of tokens be typed as 1e9, 20B or 2.5T."""
+    if isinstance(value, str) and (found := re.fullmatch(r"(\d{1,18}\.?\d*) ?([kmbgt])", value.strip().lower())):
+        return Decimal(found[1]) * 1000 ** {"k": 1, "m": 2, "b": 3, "g": 3, "t": 4}[found[2]]
+    return _whole(value)
 
 
 def _joined(value: Any) -> Any:
@@ -35,6 +44,7 @@ Count = Annotated[Integer, Field(ge=1)]
 Natural = Annotated[Integer, Field(ge=0)]
 Auto = Annotated[Count | None, BeforeValidator(lambda value: None if _whole(value) == -1 else value)]
 Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**32)]
+Tokens = Annotated[int, BeforeValidator(_with_suffix), Field(ge=1, lt=2**60)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -71,6 +81,8 @@ def parsed(group: type[Group], key: str, setting: Setting) -> Any:
         return _adapter(group, key).validate_python(value)
     except ValidationError as error:
         problem = error.errors()[0]["msg"].replace("Input", "it", 1).split(", unable to")[0]
+        if inside := [part for part in error.errors()[0]["loc"] if isinstance(part, str) and key.endswith("_phases")]:
+            problem += f" (at {': '.join(inside)})"
         hint = suggestion(str(value), get_args(annotation)) if get_origin(annotation) is Literal else ""
         shown = f"{key}={brief(setting.value, 80)} ({setting.origin})"
         raise InputError(f"{shown}: {problem[0].lower()}{problem[1:]}.{hint}") from error

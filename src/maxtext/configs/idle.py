@@ -16,6 +16,9 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
     grain, hf, tfds = (config.dataset_type == kind for kind in ("grain", "hf", "tfds"))
     fields = text and not (grain and config.grain_file_type.lower() in ("text", "mmap"))
     tokenized = config.tokenizes("train") or config.tokenizes("eval")
+    listed = grain and bool(config.grain_train_mixture_config_path)  # Its sources can be of any kind.
+    mixed = listed or ((text or tokens) and ";" in getattr(config, config.files_key("train")))
+    fields, tokenized = fields or listed, tokenized or listed
     moe, pools = config.num_experts > 1, config.emo_max_document_expert_pool > 0
     sets = config.olmo_ppl_eval_interval > 0
     strategy = config.decode_sampling_strategy
@@ -33,7 +36,13 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("dataset_type=hf", hf, starting("hf_")),
         ("dataset_type=tfds", tfds, "dataset_path dataset_name eval_dataset_name eval_split"),
         ("dataset_type=tfds or hf", tfds or hf, "train_split"),
-        ("documents", text, "use_truncation document_streams"),
+        ("documents", text, "use_truncation document_streams packing_window max_bad_records"),
+        ("a mixture", mixed, "mixture_unit"),
+        ("data from files", text or tokens, "mixture_phases"),
+        ("use_sft=true", config.use_sft, f"sft_train_on_completion_only {starting('chat_template')}"),
+        ("text", not tokens and (tokenized or not text), "split_special_tokens"),
+        ("token files", tokens or listed, "olmo_document_attention"),
+        ("dataset_type=olmo_grain", tokens, "olmo_label_mask_files"),
         ("text to tokenize", tokenized, "add_eos grain_worker_count grain_worker_count_eval"),
         ("records with fields", fields, f"train_data_columns eval_data_columns {starting('tokenize_')}"),
         ("tokenizer_type=tiktoken", config.tokenizer_type == "tiktoken", "tiktoken_style"),
@@ -41,7 +50,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("enable_rampup_batch_size=true", config.enable_rampup_batch_size, "global_rampup_samples"),
         ("dataset_type=olmo_grain", tokens, "olmo_train_files olmo_eval_files token_order"),
         ("dataset_type=olmo_grain", tokens, "olmo_index_path olmo_apply_ngram_filter olmo_max_target_sequence_length"),
-        ("dataset_type=olmo_grain or perplexity sets", tokens or sets, "olmo_token_dtype"),
+        ("dataset_type=olmo_grain or perplexity sets", tokens or sets or listed, "olmo_token_dtype"),
         ("olmo_index_path", bool(config.olmo_index_path), "olmo_path_remap_from olmo_path_remap_to"),
         ("the n-gram filter", config.filtered, "olmo_ngram_min_period olmo_ngram_max_period olmo_ngram_max_count"),
         ("the n-gram filter", config.filtered, "loss_divisor"),
@@ -49,7 +58,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("olmo_ppl_eval_interval", sets, "olmo_ppl_eval_files olmo_ppl_eval_on_finish olmo_ppl_eval_boundaries"),
         ("olmo_ppl_eval_interval", sets, "olmo_ppl_eval_drop_last_batch"),
         ("an evaluation", sets or config.eval_interval > 0, "eval_per_device_batch_size"),
-        ("text, EMO's pools or perplexity sets", not tokens or pools or sets, "eos_token_id"),
+        ("text, EMO's pools or perplexity sets", not tokens or pools or sets or config.packed, "eos_token_id"),
         ("text", not tokens and (tokenized or not text), "add_bos bos_token_id"),
         ("an eval_start_step below steps", config.eval_start_step < config.steps, "eval_interval"),
         ("enable_wandb=true", config.enable_wandb, "wandb_project_name wandb_run_name"),

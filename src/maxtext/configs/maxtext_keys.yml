@@ -109,7 +109,7 @@ no_effect:
     attention_dropout_for_audio attention_for_vit attn_module_name audio_decoder_block audio_decoder_seed
     audio_decoder_stop_check_interval audio_max_mel_frames audio_output_path audio_path audio_placeholder
     autoregressive_decode_assert batch_split_factor block_diffusion_canvas_policy block_diffusion_logit_alignment
-    block_diffusion_mask_id block_diffusion_min_noise causal_block_size chat_template chat_template_path
+    block_diffusion_mask_id block_diffusion_min_noise causal_block_size
     compressed_rope_max_timescale compute_axis_order constant_bound_config conv_chunksize_for_audio conv_stride_for_vit
     convert_checkpoint_if_possible csa_qk_head_chunk_size csa_teacher_two_pass d_model_for_audio data_template_path
     dcn_bandwidth_burst dcn_bandwidth_interface dcn_bandwidth_latency debug_converter deepstack_visual_indexes_for_vit
@@ -162,7 +162,7 @@ no_effect:
     qwix_bwd_weight_grad_tile_count qwix_multipass_tile_size remat_policy_for_vit replicator_backup_interval_minutes
     reshape_q retry_dropless_first_steps return_log_prob ring_scan_unroll rollout_backend rollout_fp8_moe
     rollout_tensor_parallelism rollout_weight_dtype rope_theta_for_vit scale_embedding_for_audio
-    sft_train_on_completion_only sinkhorn_iterations spatial_merge_size_for_vit split_ngram_parts
+    sinkhorn_iterations spatial_merge_size_for_vit split_ngram_parts
     stack_prefill_result_cache standalone_checkpointer_drop_page_cache_before_restore
     standalone_checkpointer_enable_restore_in_loop standalone_checkpointer_per_step_interval
     standalone_checkpointer_start_from_checkpoint stop_strings student_overrides student_params_to_update
@@ -212,7 +212,7 @@ refused:
     activations_in_float32=false dense_init_scale=1.0 dpo dropout_rate=0.0 grad_dtype=float32 hf_lora_adapter_path lora
     lora_input_adapters_path model_call_mode param_update_stochastic_rounding=false
     target_eval_loss=0.0 trainable_parameters_mask training_objective=causal_lm use_audio=false use_chat_template=false
-    use_dpo=false use_grpo use_multimodal=false use_sft=false
+    use_dpo=false use_grpo use_multimodal=false
   this form of routing or of experts is not supported: >
     eval_ragged_buffer_factor=-1.0 first_num_hash_layers=0 kda_gate_lower_bound=-5.0
     kda_lower_bound=-5.0 log_moe_bias_norms=false moe_expert_input_dim=-1 moe_intermediate_size

@@ -14,6 +14,7 @@ REPORT = re.compile(
     rb'\{\s+"target": "[^\n]*\s+"mesh": '  # train_compile
     rb'|\{\s+"fits": \w+,\s+"peak_bytes_per_device": '  # plan
     rb'|\{\s+"passed": \w+,\s+"timed_steps": '  # check
+    rb'|\{\s+"padding": [^\n]*\s+"last_step": '  # inspect_data
     rb'|<!doctype html><html lang="en">(<meta [^>]*>)+<title>(train_compile|check|Two runs compared)</title><style>'
     rb"|<!doctype html>\s.*\n#ranked td, #summary td:first-child ",  # plan
     re.DOTALL,

@@ -4,10 +4,11 @@ Keys are flat: `Config` inherits every group, and a part of the trainer asks onl
 The keys of a kind of layer are in its folder of layers/.
 """
 
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from maxtext.configs.fields import (
     Auto,
@@ -22,6 +23,7 @@ from maxtext.configs.fields import (
     Paths,
     Positive,
     Seed,
+    Tokens,
 )
 from maxtext.configs.files import user_path
 from maxtext.layers.attention.keys import AttentionKeys
@@ -72,6 +74,10 @@ class Run(Plugins):
     @property
     def checkpoint_dir(self) -> Path:
         return self.run_directory / "checkpoints"
+
+    @property
+    def positions_dir(self) -> Path:
+        return self.run_directory / "data_positions"
 
     @property
     def tensorboard_dir(self) -> Path:
@@ -135,10 +141,28 @@ class Tokenization(Group):
     add_eos: bool
     bos_token_id: Natural | None
     eos_token_id: Natural | None
+    split_special_tokens: bool | None
     vocab_size: Count
 
 
-class Data(Batching, Tokenization, Plugins):
+class Chat(Group):
+    use_sft: bool
+    sft_train_on_completion_only: bool
+    chat_template_path: str
+    chat_template: str
+    chat_template_date: date
+
+
+class MixturePhase(BaseModel):
+    """The weights of a mixture from a step on, or from the first step that has so many tokens behind it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    step: Count | None = None
+    tokens: Tokens | None = None
+    weights: dict[str, NonNegative]
+
+
+class Data(Batching, Tokenization, Chat, Plugins):
     dataset_type: Literal["synthetic", "grain", "hf", "tfds", "olmo_grain"]
     grain_train_files: Paths
     grain_eval_files: Paths
@@ -146,7 +170,12 @@ class Data(Batching, Tokenization, Plugins):
     grain_train_mixture_config_path: str
     grain_worker_count: Annotated[Integer, Field(ge=-1, le=1024)]
     grain_worker_count_eval: Annotated[Integer, Field(ge=-1, le=1024)]
-    document_streams: Count
+    mixture_unit: Literal["documents", "tokens"]
+    mixture_phases: tuple[MixturePhase, ...]
+    document_streams: Count | None
+    packing_window: Literal["auto", "fitted", "fixed"]
+    max_bad_records: Annotated[Natural, Field(le=10**6)]
+    inspect_step: Natural | None
     hf_path: str
     hf_name: str
     hf_data_dir: str
@@ -164,8 +193,8 @@ class Data(Batching, Tokenization, Plugins):
     allow_data_change: bool
     read_repeated_files: bool | None
     prepared_data_dir: str
-    train_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=1)]
-    eval_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=1)]
+    train_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
+    eval_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
     packing: bool
     max_segments_per_seq: Integer
     use_truncation: bool
@@ -175,6 +204,8 @@ class Data(Batching, Tokenization, Plugins):
     olmo_path_remap_from: str
     olmo_path_remap_to: str
     olmo_eval_files: Paths
+    olmo_label_mask_files: Paths
+    olmo_document_attention: bool
     olmo_apply_ngram_filter: bool
     olmo_ngram_min_period: Count
     olmo_ngram_max_period: Count
@@ -203,7 +234,7 @@ class Data(Batching, Tokenization, Plugins):
         """Whether a row can hold several documents that must not see each other."""
         if self.dataset_type == "synthetic":
             return self.packing and self.max_segments_per_seq >= 2
-        return self.packing and self.reads_documents
+        return self.olmo_document_attention or (self.packing and self.reads_documents)
 
     @property
     def reads_documents(self) -> bool:

@@ -10,6 +10,11 @@ Row = Sequence[np.ndarray]
 NO_TARGET = -1  # Ends a piece whose last real token goes through the model, but predicts nothing.
 
 
+def masked(ids: np.ndarray) -> np.ndarray:
+    """How a piece holds tokens that the model reads, but that are no targets. Doing it again gives the ids."""
+    return -2 - ids
+
+
 class Batch(NamedTuple):
     """Arrays of [row, token], except where stated. Padding is known by `real`, and never by its token id."""
 
@@ -37,6 +42,8 @@ def assemble(rows: Sequence[Row], size: int, length: int, packed: bool) -> Batch
                 positions[span] = counting[: len(piece) - 1]
             start += len(piece) - 1
     real = segments > 0
-    counted = real & (targets != NO_TARGET)
+    counted = real & (targets >= 0)
+    if targets.min(initial=0) < NO_TARGET or inputs.min(initial=0) < NO_TARGET:
+        inputs, targets = (np.where(ids < NO_TARGET, masked(ids), ids) for ids in (inputs, targets))
     losses = counted, np.ones(size, np.float32), counted.sum(1, dtype=np.int32)
     return Batch(inputs, np.maximum(targets, 0, out=targets), real, *losses, *((positions, segments) if packed else ()))

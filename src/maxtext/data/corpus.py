@@ -1,5 +1,8 @@
 """Opens the documents that a config names, in whichever format."""
 
+import itertools
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,15 +11,22 @@ from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data import formats, paths
 from maxtext.data.order import BlockOrder, Order, grain_order
-from maxtext.data.sources import blocks, hf, megatron, tfds
-from maxtext.data.sources.documents import Column, Documents, Source
+from maxtext.data.sources import arrayrecord, blocks, hf, megatron, tfds
+from maxtext.data.sources.documents import BadRecords, Column, Documents, Source
 from maxtext.data.sources.files import fetched
 from maxtext.errors import InputError
+
+
+class File(NamedTuple):
+    name: str
+    documents: int
+    fingerprint: str
 
 
 class Corpus(NamedTuple):
     documents: Source
     remote: bool  # Whether each document is a request to a bucket.
+    files: Sequence[File] = ()  # In the order of their documents.
 
     def order(self, epochs: int, seed: int | None) -> Order:
         if isinstance(self.documents, blocks.Blocks) and self.documents.in_order and seed is not None:
@@ -29,18 +39,22 @@ class Corpus(NamedTuple):
         return blocks.Blocks(found.blocks, found.cache) if isinstance(found, blocks.Blocks) else found
 
 
-def open_corpus(config: Data, split: Any, patterns: str) -> Corpus:
+def open_corpus(config: Data, split: Any, patterns: str, bad_records: BadRecords | None = None) -> Corpus:
     """`patterns` are those of one source of the mixture."""
     key, cache = config.files_key(split), user_path(config.data_cache_dir)
-    (name,) = getattr(config, f"{split}_data_columns")
-    column = Column(name, f"{split}_data_columns", 0 if config.tokenizes(split) else config.vocab_size)
+    names, text = getattr(config, f"{split}_data_columns"), config.tokenizes(split)
+    conversation, bad_records = (
+        names if config.use_sft and text else (),
+        bad_records or BadRecords(config.max_bad_records),
+    )
+    column = Column(names[0], f"{split}_data_columns", 0 if text else config.vocab_size, conversation, bad_records)
     kind = config.grain_file_type.lower()
     if config.dataset_type == "tfds":
-        found = Corpus(blocks.source(tfds.blocks(config, split, column, cache), cache), False)
+        found = _of_blocks([(patterns, tfds.blocks(config, split, column, cache))], cache)
     elif config.dataset_type == "hf":
         rows = hf.resolve(config, split, patterns, column, cache)
         if isinstance(rows, blocks.Block):
-            found = Corpus(blocks.source([rows], cache), False)
+            found = _of_blocks([(config.hf_path, [rows])], cache)
         else:
             found = _files(config, *rows, column, cache)
     elif kind == "mmap":
@@ -48,7 +62,7 @@ def open_corpus(config: Data, split: Any, patterns: str) -> Corpus:
         remote = any(is_remote(data) for _, data in pairs)
         files = list(fetched(lambda x: formats.read(config, kind, x[1], column, cache, index=x[0]), pairs, remote))
         paths.report_empty([file.name for file in files if not len(file)], "no document")
-        found = Corpus(Documents(files), remote)
+        found = _of_files([data for _, data in pairs], files, remote)
     else:
         found = _files(config, kind, paths.expand(key, patterns, repeat=config.read_repeated_files), column, cache)
     if not len(found.documents):
@@ -63,5 +77,23 @@ def _files(config: Data, kind: str, files: list[Path], column: Column, cache: Pa
     counts = (sum(block.documents for block in file) if in_blocks else len(file) for file in opened)
     paths.report_empty([path for path, count in zip(files, counts, strict=True) if not count], "no document")
     if in_blocks:
-        return Corpus(blocks.source([block for file in opened for block in file], cache), False)
-    return Corpus(Documents(opened), remote)
+        requests = kind == "arrayrecord" and any(map(arrayrecord.in_place, files))
+        return _of_blocks(list(zip(map(str, files), opened, strict=True)), cache, requests)
+    return _of_files(files, opened, remote)
+
+
+def _of_files(names: Sequence[Path], opened: Sequence[Source], remote: bool) -> Corpus:
+    files = [File(str(name), len(file), file.fingerprint[:16]) for name, file in zip(names, opened, strict=True)]
+    return Corpus(Documents(opened), remote, files)
+
+
+def _of_blocks(named: Sequence[tuple[str, Sequence[blocks.Block]]], cache: Path, requests: bool = False) -> Corpus:
+    """A file is known by the sizes of its blocks, as it is not read whole."""
+    every = [block for _, own in named for block in own]
+    source = blocks.source(every, cache)
+    counts = iter(source.counts if isinstance(source, blocks.Spool) else [block.documents for block in every])
+    files = [
+        File(name, sum(itertools.islice(counts, len(own))), str(zlib.crc32(repr([x[:2] for x in own]).encode())))
+        for name, own in named
+    ]
+    return Corpus(source, requests and isinstance(source, blocks.Blocks) and not source.in_order, files)

@@ -43,7 +43,8 @@ class Checked:
 
     def _document(self, index: int) -> Document:
         with registry.blaming():
-            return self.column.document(self.documents[index], f"{self.path}, document {index + 1},")
+            value, where = self.documents[index], f"{self.path}, document {index + 1},"
+        return self.column.unless_bad(self.column.of if isinstance(value, dict) else self.column.document, value, where)
 
     def _of_all(self) -> str:
         digest = hashlib.sha256()
@@ -52,12 +53,12 @@ class Checked:
         return digest.hexdigest()
 
 
-def open_text(path: Path) -> Source:
-    return TextFile(path)
+def open_text(path: Path, column: Column) -> Source:
+    return TextFile(path, column)
 
 
 def open_jsonl(path: Path, column: Column, cache: Path) -> Source:
-    return JsonlFile(path, column.name, column.key, cache, column.vocab_size)
+    return JsonlFile(path, column, column.key, cache)
 
 
 def open_tfrecord(path: Path, column: Column, cache: Path) -> Source:
@@ -72,5 +73,5 @@ def open_arrayrecord(path: Path, column: Column, cache: Path) -> list[blocks.Blo
     return arrayrecord.blocks(path, column, cache)
 
 
-def open_mmap(path: Path, index: Path, config: Data, cache: Path) -> Source:
-    return megatron.MegatronFile(index, path, config.vocab_size, cache)
+def open_mmap(path: Path, index: Path, config: Data, column: Column, cache: Path) -> Source:
+    return megatron.MegatronFile(index, path, config.vocab_size, cache, column.bad_records)

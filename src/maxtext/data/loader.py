@@ -1,19 +1,28 @@
 """Batches, made ahead of the step on another thread. Batch N depends only on the data, the seed and N."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import ExitStack, closing
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from maxtext.configs.derived import mixture_phase, skipped_batches, skipped_before
 from maxtext.configs.schema import Data
-from maxtext.data import cursors
+from maxtext.data import blend, cursors, lanes, usage
 from maxtext.data.batch import Batch, Row, assemble
+from maxtext.data.cursors import Cursor
 from maxtext.data.instance_filter import filtered
 from maxtext.data.sources.files import fetched
-from maxtext.data.streams import Cursor, Split, Stream, SyntheticStream, TextStream, TokenStream
+from maxtext.data.streams import Item, Stream, SyntheticStream, TextStream, TokenStream
+from maxtext.data.supply import Split, Supplies
+from maxtext.data.windows import Piece
+from maxtext.data.workers import Workers
 
-STREAMS: dict[str, Callable[[Data, Split, int], Stream]] = {
+STREAMS: dict[str, Callable[..., Stream]] = {
     "synthetic": SyntheticStream,
     "grain": TextStream,
     "hf": TextStream,
@@ -21,13 +30,27 @@ STREAMS: dict[str, Callable[[Data, Split, int], Stream]] = {
     "olmo_grain": TokenStream,
 }
 PREFETCH_TOKENS, PREFETCH_BATCHES = 2**21, 32  # Enough to cover the pause in which a window of text is tokenized.
+PADDING = Item(0, (), {})
+
+
+class Read(NamedTuple):
+    """A host's rows of one batch."""
+
+    batch: Batch
+    cursor: Cursor  # Of what follows.
+    pieces: Sequence[Sequence[Piece]]  # For each row.
+    usage: np.ndarray
 
 
 class Loader:
-    def __init__(self, config: Data, split: Split, size: int) -> None:
-        """Opens and checks the data. `size` is the rows of a batch."""
-        self.config, self.split, self.size = config, split, size
-        self.stream = STREAMS[config.dataset_type](config, split, size)
+    def __init__(self, config: Data, split: Split, size: int, smaller: Sequence[int] = ()) -> None:
+        """Opens and checks the data. `size` is the rows of a batch, and a ramp-up has `smaller` ones too."""
+        self.split, self.size, self.given = split, size, config
+        self.supplies = None if config.dataset_type == "synthetic" else Supplies(config, split, size)
+        if self.supplies and split == "train" and config.reads_documents and not config.document_streams:
+            chosen = lanes.count(config, self.supplies, math.gcd(size, *smaller))
+            config = config.model_copy(update={"document_streams": chosen})
+        self._open(config)
         self.limit = config.eval_steps if split == "eval" and config.eval_steps > 0 else None
         self.filter = config.filtered and split == "train"
         self.reuse = config.reuse_example_batch and split == "train"
@@ -47,8 +70,17 @@ class Loader:
 
         `size` is a smaller one, during a ramp-up. A host that names its `own` rows reads and gets only those.
         """
-        size = size or self.size
-        reading = self._read(cursor, size, range(size) if own is None else own)
+        with closing(self.reads(cursor, size, own)) as reads:
+            yield from (read[:2] for read in reads)
+
+    def reads(
+        self, cursor: Cursor, size: int | None = None, own: Sequence[int] | None = None, all_lanes: bool = False
+    ) -> Generator[Read]:
+        """As `batches`. They end early if one of the host's lanes runs out, unless it reads `all_lanes`."""
+        size, known = size or self.size, cursors.settled(cursor) if self.split == "train" else {}
+        if known and not self.given.document_streams and self.given.packing_window == "auto":
+            self._open(self.given.model_copy(update=known))
+        reading = self._read(cursor, size, range(size) if own is None else own, all_lanes)
         source = itertools.islice(reading, self.limit)
         depth = max(2, min(PREFETCH_TOKENS // (size * self.config.max_target_length), PREFETCH_BATCHES))
         thread = ThreadPoolExecutor(1)
@@ -62,34 +94,71 @@ class Loader:
                 future.cancel()
             thread.shutdown(wait=False)
 
-    def _read(self, cursor: Cursor, size: int, own: Sequence[int]) -> Iterator[tuple[Batch, Cursor]]:
+    def _open(self, config: Data) -> None:
+        self.config, supplies = config, self.supplies
+        self.stream: Any
+        if supplies and self.split == "train" and blend.is_needed(config, supplies):
+            self.stream = blend.Blend(config, self.size, supplies)
+        else:
+            self.stream = STREAMS[config.dataset_type](config, self.split, self.size, *[supplies] if supplies else [])
+        self.lanes: int = getattr(self.stream, "lanes", 1)
+
+    def _read(self, cursor: Cursor, size: int, own: Sequence[int], all_lanes: bool) -> Iterator[Read]:
         config, stream = self.config, self.stream
         if isinstance(stream, SyntheticStream) and size != self.size:
             stream = SyntheticStream(config, self.split, size)
-        remote = isinstance(stream, TokenStream) and stream.remote
-        in_lanes = isinstance(stream, TextStream) and stream.lanes > 1
-        for rows, after in (_from_lanes if in_lanes else _in_turn)(stream, cursor, size, own):
-            read: list[Row] = list(fetched(list, rows, remote))
-            batch = assemble(read, len(own), config.max_target_length, config.packed)
+        remote = isinstance(stream, TokenStream | blend.Blend) and stream.remote
+        shared = {key: cursor[key] for key in [cursors.MENDS] if key in cursor}
+        shared |= {cursors.STREAMS: self.lanes} if cursors.FITTED in stream.identity else {}
+        dealt = self.lanes > 1 or isinstance(stream, blend.Blend)
+        for items, after in self._dealt(cursor, size, own, all_lanes) if dealt else _in_turn(stream, cursor, size, own):
+            rows: list[Row] = list(fetched(lambda item: [piece for piece in item.row], items, remote))  # noqa: C416
+            batch, pieces = assemble(rows, len(own), config.max_target_length, config.packed), [x.pieces for x in items]
             batch = filtered(batch, config, whole=len(own) == size) if self.filter else batch
+            read = Read(batch, after | shared, pieces, usage.of_rows(pieces, len(self.supplies or ())))
             if self.reuse:
-                yield from itertools.repeat((batch, cursor))
-            yield batch, after
+                yield from itertools.repeat(read._replace(cursor=cursor))
+            yield read
+
+    def _dealt(self, cursor: Cursor, size: int, own: Sequence[int], all_lanes: bool) -> Iterator[tuple[Any, Cursor]]:
+        """From lanes, which pass from epoch to epoch unpadded."""
+        config, count, tokenizer = self.config, self.lanes, self.supplies and self.supplies.tokenizer
+        read, starts = range(count) if all_lanes else lanes.needed(own, size, count), cursors.by_lane(cursor, count)
+        latest, turn = {lane: starts[lane] for lane in read}, cursor.get(cursors.TURN, 0)
+        with ExitStack() as stack:
+            workers = stack.enter_context(closing(Workers(tokenizer, config.grain_worker_count))) if tokenizer else None
+            mends = {cursors.MENDS: cursor.get(cursors.MENDS, {})}
+            takes = {lane: self._lane(starts[lane] | mends, lane, workers) for lane in read}
+            for (step, tokens), following in itertools.pairwise(self._steps(cursor, size)):
+                phase, before = mixture_phase(config, step, tokens), tokens // config.max_target_length
+                taken, turn = lanes.deal(takes, count, size, phase, before, turn)
+                latest |= {lane: items[-1].cursor for lane, items in taken.items() if items}
+                if len(read) == count:
+                    rows = dict(enumerate(item for items in taken.values() for item in items))
+                else:
+                    rows = {lane * size // count + row: x for lane in read for row, x in enumerate(taken[lane])}
+                if not rows or (len(read) < count and len(rows) < len(read) * size // count):
+                    return
+                after = (cursors.of_lanes(latest) if count > 1 else latest[0]) | ({cursors.TURN: turn} if turn else {})
+                if isinstance(self.stream, blend.Blend):
+                    after |= dict(zip((cursors.STEP, cursors.TOKENS), following, strict=True))
+                yield [rows.get(row, PADDING) for row in own], after
+
+    def _lane(self, cursor: Cursor, lane: int, workers: Workers | None) -> lanes.Take:
+        if isinstance(self.stream, blend.Blend):
+            return blend.Lane(self.stream, cursor, lane, workers).take
+        rows = self.stream.rows(cursor, lane, workers)
+        return lambda phase, position: next(rows, None)
+
+    def _steps(self, cursor: Cursor, size: int) -> Iterator[tuple[int, int]]:
+        """For each batch, its step and the tokens before that. One that is skipped belongs to the next step."""
+        skipped, first = skipped_batches(self.config.skip_batches), cursor.get(cursors.STEP, 0)
+        for step in itertools.count(first):
+            tokens = cursor.get(cursors.TOKENS, 0) + (step - first) * size * self.config.max_target_length
+            yield from [(step, tokens)] * (1 + skipped_before(skipped, step))
 
 
-def _in_turn(stream: Any, cursor: Cursor, size: int, own: Sequence[int]) -> Iterator[tuple[list[Row], Cursor]]:
+def _in_turn(stream: Any, cursor: Cursor, size: int, own: Sequence[int]) -> Iterator[tuple[list[Item], Cursor]]:
     for _, epoch in itertools.groupby(stream.rows(cursor), key=lambda item: item.epoch):
         while taken := list(itertools.islice(epoch, size)):
-            yield [taken[row].row if row < len(taken) else () for row in own], taken[-1].cursor
-
-
-def _from_lanes(stream: Any, cursor: Cursor, size: int, own: Sequence[int]) -> Iterator[tuple[list[Row], Cursor]]:
-    """Each lane fills an equal run of a batch's rows. They pass from epoch to epoch unpadded, until one runs out."""
-    each = size // stream.lanes
-    lanes = {lane: stream.rows(cursors.of_lane(cursor, lane), lane) for lane in {row // each for row in own}}
-    while True:
-        taken = {lane: list(itertools.islice(rows, each)) for lane, rows in lanes.items()}
-        if any(len(items) < each for items in taken.values()):
-            return
-        after = cursors.of_lanes({lane: items[-1].cursor for lane, items in taken.items()})
-        yield [taken[row // each][row % each].row for row in own], after
+            yield [taken[row] if row < len(taken) else PADDING for row in own], taken[-1].cursor

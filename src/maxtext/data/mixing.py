@@ -1,7 +1,7 @@
 """Interleaves weighted sources. What stands at a position is computed from the weights, without reading anything."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from maxtext.errors import note
@@ -13,6 +13,11 @@ class Part(NamedTuple):
     fingerprint: str
     weight: int
     items: int  # In an epoch.
+    epoch_of: Callable[[int], int] | None = None  # Of a place in its order, if its epochs can differ in length.
+    spare: int = 0  # The epochs that it may be read beyond the mixture's.
+
+    def epoch(self, place: int) -> int:
+        return (self.epoch_of(place) if self.epoch_of else place // self.items) - self.spare
 
 
 class Mixture:
@@ -43,23 +48,22 @@ class Mixture:
         return counts
 
     def epoch(self, position: int) -> int:
-        return max((count - 1) // part.items for count, part in zip(self.read(position + 1), self.parts, strict=True))
+        return max(part.epoch(count - 1) for count, part in zip(self.read(position + 1), self.parts, strict=True))
 
-    def stretch(self, position: int, epochs: int) -> tuple[int, range]:
+    def stretch(self, position: int, epochs: int, apart: bool = True) -> tuple[int, range]:
         """A number, and the positions from here that may share a window or a batch.
 
-        One source's epochs are kept apart. A mixture's are not, as a small source would leave mostly padding.
+        One source's epochs can be kept `apart`. A mixture's are not, as a small source would leave mostly padding.
         """
         if (epoch := self.epoch(position)) >= epochs:
             return epoch, range(0)
-        if len(self.parts) > 1:
+        if len(self.parts) > 1 or not apart:
             return 0, range(position, self.end(epochs - 1))
         return epoch, range(position, self.end(epoch))
 
     def end(self, epoch: int) -> int:
         """The first position after this epoch."""
-        beyond = sum(part.items for part in self.parts) * (epoch + 1)
-        return bisect.bisect_right(range(min(beyond, 2**62)), epoch, key=self.epoch)
+        return bisect.bisect_right(range(2**62), epoch, key=self.epoch)
 
 
 def announce(parts: Sequence[Part], patterns: Sequence[str]) -> None:

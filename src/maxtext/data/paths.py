@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from maxtext import storage
-from maxtext.configs import hub
-from maxtext.configs.derived import Share, shares, weighed
+from maxtext.configs.derived import Share
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data import globs
+from maxtext.data.mixture_config import entries
 from maxtext.errors import InputError, note, warn
 
 
@@ -70,20 +70,5 @@ def _patterns(text: str) -> list[str]:
 
 
 def mixture(config: Data, split: Any) -> list[Share]:
-    """The sources of a split. Held-out data has one, as all of it is scored."""
-    key = config.files_key(split)
-    if split == "train" and config.dataset_type == "grain" and config.grain_train_mixture_config_path:
-        return _listed(user_path(config.grain_train_mixture_config_path))
-    found = shares(key, getattr(config, key))
-    if split == "eval" and len(found) > 1:
-        note(f"the weights in {key} are without effect: all held-out data is scored once")
-        return [Share(",".join(share.patterns for share in found), 1)]
-    return found
-
-
-def _listed(path: Path) -> list[Share]:
-    try:
-        pairs = [(str(source["path"]), str(source["weight"])) for source in hub.read_json(path).values()]
-    except (KeyError, TypeError) as error:
-        raise InputError(f'{path} must hold entries of the form "web": {{"path": "web/*", "weight": 0.7}}.') from error
-    return weighed(str(path), pairs)
+    """The sources of a split, with their first weights."""
+    return [Share(entry.patterns, entry.weights[0]) for entry in entries(config, split)]

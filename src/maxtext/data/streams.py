@@ -1,38 +1,42 @@
-"""Streams of rows: synthetic, of token files, and of documents. One starts again from the cursor of any row."""
+"""Streams of rows: synthetic, of token files, and of documents. One starts again from the cursor of any row.
+
+Documents can be read in several lanes (document_streams), each a stream of its own over its part of every source.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from maxtext.configs.schema import Data
-from maxtext.data import mixing, packing, paths
-from maxtext.data.batch import NO_TARGET, Row
-from maxtext.data.corpus import open_corpus
+from maxtext.data import cursors, mixing, packing
+from maxtext.data.batch import NO_TARGET, Row, masked
 from maxtext.data.cursors import Cursor
+from maxtext.data.epochs import Epochs
 from maxtext.data.mixing import Mixture, Part
-from maxtext.data.order import OlmoCoreOrder, Order, grain_order
-from maxtext.data.sources.documents import Document
+from maxtext.data.sources.blocks import TOGETHER
 from maxtext.data.sources.files import fetched
-from maxtext.data.sources.olmo_index import open_index
-from maxtext.data.sources.token_files import TokenFiles
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.supply import Split, Supplies, Supply
+from maxtext.data.tokenizers import Conversation, Tokenizer
+from maxtext.data.windows import Piece, Window
 from maxtext.data.workers import Workers
 from maxtext.errors import InputError
 
-Split = Literal["train", "eval"]
-# Documents are packed a window at a time, in which a ready token counts as 4 characters. Both limits decide the order
-# of rows, so they are part of the checkpoint format.
+# Documents are packed a window at a time, in which a ready token counts as 4 characters. These decide the order of
+# rows, so they are part of the checkpoint format.
 WINDOW_CHARACTERS, WINDOW_DOCUMENTS = 2**22, 2**14
+EPOCH_ROWS = 8  # With so many rows, a fitted window has also reached its size where a source's epoch ends.
+FIRST_CHUNK = 256  # The documents that are tokenized first. Chunks then double, up to the size of a window.
 
 
 class Item(NamedTuple):
     epoch: int
     row: Row
     cursor: Cursor  # Of what follows the row.
+    pieces: Sequence[Piece] = ()  # Where the row comes from.
 
 
 class Stream(Protocol):
@@ -40,18 +44,6 @@ class Stream(Protocol):
     total_batches: int | None  # None if it is not known in advance.
 
     def rows(self, cursor: Cursor) -> Iterator[Item]: ...
-
-
-def _epochs_and_seed(config: Data, split: Split) -> tuple[int, int | None]:
-    """Held-out data is read once, in order."""
-    if split == "eval":
-        return 1, None
-    return config.num_epoch, config.data_shuffle_seed if config.enable_data_shuffling else None
-
-
-def _identity(config: Data, *keys: str) -> dict[str, Any]:
-    keys = ("dataset_type", "max_target_length", "enable_data_shuffling", "data_shuffle_seed", *keys)
-    return {key: getattr(config, key) for key in keys}
 
 
 class SyntheticStream:
@@ -71,144 +63,195 @@ class SyntheticStream:
         return (Item(epoch, row, {}) for epoch in epochs for row in self.batch)
 
 
-class _Unread(Sequence[np.ndarray]):
-    """A row of one piece, which only the host that needs it reads."""
-
-    def __init__(self, read: Callable[[], np.ndarray]) -> None:
-        self.read = read
-
-    def __len__(self) -> int:
-        return 1
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        yield self.read()
-
-    def __getitem__(self, index: Any) -> Any:
-        return [self.read()][index]
-
-
-class TokenStream:
-    def __init__(self, config: Data, split: Split, batch: int) -> None:
-        key, length = config.files_key(split), config.max_target_length
-        self.epochs, seed = _epochs_and_seed(config, split)
-        self.sources: list[tuple[TokenFiles, Order]] = []
-        self.parts = []
-        for patterns, weight in (shares := paths.mixture(config, split)):
-            if split == "train" and config.olmo_index_path:
-                name, files = f"olmo_index_path={config.olmo_index_path}", open_index(config)
-            else:
-                name = f"{key}={patterns}"
-                listed = paths.expand(key, patterns, repeat=config.read_repeated_files)
-                files = TokenFiles(listed, config.olmo_token_dtype, config)
-            if not len(files):
-                raise InputError(f"{name} has no file of max_target_length={length} tokens or more.")
-            paths.report_empty(files.without_rows(), f"fewer than {length * files.run} tokens")
-            order = grain_order(len(files), self.epochs, seed)
-            if config.token_order == "olmo_core" and split == "train":
-                if len(files) < batch:
-                    raise InputError(f"{name} has {len(files)} rows, fewer than a batch of {batch}. Add data.")
-                order = OlmoCoreOrder(len(files), self.epochs, seed, batch, files.run)
-            self.sources.append((files, order))
-            self.parts.append(Part(files.fingerprint, weight, len(order) // self.epochs))
-        self.files, self.order = self.sources[0]
-        self.remote = any(files.remote for files, _ in self.sources)
-        self.identity = _identity(config, "token_order", "olmo_max_target_sequence_length")
-        self.identity[key] = mixing.identity(self.parts)
-        mixing.announce(self.parts, [share.patterns for share in shares])
-        self.epoch_rows = len(Mixture(self.parts, {}).stretch(0, self.epochs)[1])
-        self.total_batches: int | None = -(-self.epoch_rows // batch) * (1 if len(shares) > 1 else self.epochs)
-
-    def rows(self, cursor: Cursor) -> Iterator[Item]:
-        mixture, start = Mixture(self.parts, cursor), cursor.get("row", 0)
-        epoch, positions = mixture.stretch(start, self.epochs)
-        while positions:
-            for position in positions:
-                row = _Unread(partial(self._read, mixture, position))
-                yield Item(epoch, row, {"row": position + 1, **mixture.earlier})
-            epoch, positions = mixture.stretch(positions.stop, self.epochs)
-
-    def _read(self, mixture: Mixture, position: int) -> np.ndarray:
-        source, place = mixture[position]
-        files, order = self.sources[source]
-        return np.concatenate([files[order[place]], [NO_TARGET]], dtype=np.int32)
-
-
-class TextStream:
-    """Reads a window of documents, tokenizes and packs it, and shuffles its rows, so a long document is spread out."""
+class Interleaved:
+    """What the streams from files share: their sources, mixed item by item."""
 
     total_batches: int | None = None
 
-    def __init__(self, config: Data, split: Split, batch: int) -> None:
-        self.config, self.key = config, config.files_key(split)
-        self.lanes = config.document_streams if split == "train" else 1
+    def __init__(self, config: Data, split: Split, supplies: Supplies, alone: Supply | None) -> None:
+        """A stream that is a part of a `Blend` has one source `alone`."""
+        self.config, self.key, self.supplies = config, config.files_key(split), supplies
+        self.own = [alone] if alone else supplies
+        self.lanes = config.document_streams or 1 if split == "train" and config.reads_documents else 1
+        self.fitted = split == "train" and config.reads_documents and config.packing_window != "fixed"
+        self.together = max(TOGETHER // self.lanes, 1) if self.fitted else TOGETHER
+        self.epochs, self.seed, self.remote = self.own[0].epochs, self.own[0].seed, any(x.remote for x in self.own)
+        # Whether a window, and a batch of one lane, end with an epoch.
+        self.apart = len(self.own) == 1 and not (self.fitted and (alone or self.lanes > 1))
+        for supply in self.own:
+            if len(supply) < self.lanes and not (self.fitted and not supply.blocks):
+                raise InputError(
+                    f"document_streams={self.lanes} is more than a source's {len(supply)} documents. Lower it."
+                )
+        self.parts = [Part(x.fingerprint, 1 if alone else x.weights[0], x.per_epoch) for x in self.own]
+        self.order = self.own[0].order(len(self.own[0]), self.own[0].blocks)
+
+    def epochs_of(self, supply: Supply, mends: Sequence[Any], lane: int, now: Any = None) -> Epochs:
+        order_of, now = partial(supply.order, together=self.together), now or (len(supply), supply.blocks)
+        return Epochs(order_of, supply.epochs, now, mends, (lane, self.lanes), self.fitted)
+
+    def _mixture(self, cursor: Cursor, lane: int) -> tuple[Mixture, Callable[[int], tuple[Supply, int | None]]]:
+        """Also what finds the source and the index of the item at a position."""
+        readings = [self.epochs_of(x, cursor.get(cursors.MENDS, {}).get(x.fingerprint, ()), lane) for x in self.own]
+        parts = [
+            part._replace(epoch_of=reading.epoch, spare=supply.epochs - self.epochs)
+            for part, reading, supply in zip(self.parts, readings, self.own, strict=True)
+        ]
+        mixture = Mixture(parts, cursor)
+
+        def item(position: int) -> tuple[Supply, int | None]:
+            source, place = mixture[position]
+            return self.own[source], readings[source].index(place)
+
+        return mixture, item
+
+    def _stretches(self, mixture: Mixture, start: int) -> Iterator[tuple[int, range]]:
+        while (stretch := mixture.stretch(start, self.epochs, self.apart))[1]:
+            yield stretch
+            start = stretch[1].stop
+
+    def _identity(self, *keys: str) -> dict[str, Any]:
+        keys = ("dataset_type", "max_target_length", "enable_data_shuffling", "data_shuffle_seed", *keys)
+        identity = {key: getattr(self.config, key) for key in keys} | {self.key: mixing.identity(self.parts)}
+        if self.config.olmo_document_attention and not self.own[0].config.reads_documents:
+            identity["the ends of documents (olmo_document_attention, eos_token_id)"] = self.config.eos_token_id
+        return identity
+
+
+class _Unread(Sequence[np.ndarray]):
+    """A row, which only the host that needs it reads."""
+
+    def __init__(self, read: Callable[[], Row]) -> None:
+        self.read = read
+
+    def __len__(self) -> int:
+        return len(self.read())
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter(self.read())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read()[index]
+
+
+class TokenStream(Interleaved):
+    def __init__(
+        self, config: Data, split: Split, batch: int, supplies: Supplies | None = None, alone: Supply | None = None
+    ) -> None:
+        super().__init__(config, split, supplies or Supplies(config, split, batch), alone)
+        self.identity, self.files = self._identity("token_order", "olmo_max_target_sequence_length"), self.own[0].items
+        self.epoch_rows = len(self._mixture({}, 0)[0].stretch(0, self.epochs)[1])
+        self.total_batches = -(-self.epoch_rows // batch) * (1 if len(self.own) > 1 else self.epochs)
+
+    def rows(self, cursor: Cursor, lane: int = 0, workers: Workers | None = None) -> Iterator[Item]:
+        (mixture, item), length = self._mixture(cursor, lane), self.config.max_target_length
+        for epoch, positions in self._stretches(mixture, cursor.get("row", 0)):
+            for position in positions:
+                supply, index = item(position)
+                if index is not None:
+                    row, piece = (
+                        _Unread(partial(self._read, supply, index)),
+                        Piece(supply.number, index, 0, length, length),
+                    )
+                    yield Item(epoch, row, {"row": position + 1, **mixture.earlier}, [piece])
+
+    def _read(self, supply: Supply, index: int) -> Row:
+        ids = np.concatenate([supply.read(index), [NO_TARGET]], dtype=np.int32)
+        if not self.config.olmo_document_attention:
+            return [ids]
+        # As in OLMo-core, a document's EOS still predicts the first token of the next.
+        eos = np.array(self.config.eos_token_id)
+        ends = np.flatnonzero((ids[:-2] == eos) | (ids[:-2] == masked(eos))) + 1
+        return [ids[start : end + 1] for start, end in itertools.pairwise([0, *ends, len(ids) - 1])]
+
+
+class _Read(NamedTuple):
+    """A document on its way to a window."""
+
+    source: int
+    item: int
+    characters: int
+    whole: bool
+
+
+class TextStream(Interleaved):
+    """Reads a window of documents, tokenizes and packs it, and shuffles its rows, so a long document is spread out."""
+
+    def __init__(
+        self, config: Data, split: Split, batch: int, supplies: Supplies | None = None, alone: Supply | None = None
+    ) -> None:
+        super().__init__(config, split, supplies or Supplies(config, split, batch), alone)
+        self.tokenizer: Tokenizer | None = self.supplies.tokenizer
         self.processes = config.grain_worker_count if split == "train" else config.grain_worker_count_eval
-        self.shares = paths.mixture(config, split)
-        self.tokenizer = Tokenizer(config) if config.tokenizes(split) else None
-        self.corpora = [open_corpus(config, split, patterns) for patterns, _ in self.shares]
-        self.epochs, self.seed = _epochs_and_seed(config, split)
-        self.documents, self.order = self.corpora[0].documents, self.corpora[0].order(self.epochs, self.seed)
-        if (fewest := min(len(corpus.documents) for corpus in self.corpora)) < self.lanes:
-            raise InputError(f"document_streams={self.lanes} is more than a source's {fewest} documents. Lower it.")
-        self.identity = _identity(config, "packing", "max_segments_per_seq", "use_truncation")
-        self.identity[self.key] = mixing.identity(self._parts(0))
-        mixing.announce(self._parts(0), [share.patterns for share in self.shares])
+        self.documents = self.own[0].items
+        self.sharing = self.lanes * (len(self.supplies) if alone else 1) if self.fitted else 1  # One window's size.
+        for supply in self.own:
+            supply.keep_blocks(self.together * self.lanes)
+        self.identity = self._identity("packing", "max_segments_per_seq", "use_truncation")
         self.identity |= {"the tokenizer": self.tokenizer.fingerprint} if self.tokenizer else {}
         self.identity |= {"document_streams": self.lanes} if self.lanes > 1 else {}
+        self.identity |= {cursors.FITTED: True} if self.fitted else {}
+        if template := self.supplies.template:
+            self.identity["the chat template, or sft_train_on_completion_only"] = template.fingerprint
 
-    def rows(self, cursor: Cursor, lane: int = 0) -> Iterator[Item]:
-        """Each lane has its own stretch of every epoch's order."""
-        mixture, first = Mixture(self._parts(lane), cursor), cursor.get("row", 0)
+    def rows(self, cursor: Cursor, lane: int = 0, workers: Workers | None = None) -> Iterator[Item]:
+        """Lanes that are read together can share their `workers`."""
+        (mixture, item), first = self._mixture(cursor, lane), cursor.get("row", 0)
         with ExitStack() as stack:
-            windows: Iterator[tuple[Item, Any]] = self._windows(mixture, cursor, lane)
+            chunks: Iterator[tuple[Any, Sequence[Any]]] = self._chunks(mixture, item, cursor.get("document", 0))
             if self.tokenizer:
-                windows = stack.enter_context(closing(Workers(self.tokenizer, self.processes))).tokenized(windows)
-            for (epoch, _, window), documents in windows:
-                rows = self._packed(documents, window["document"])
-                for index in range(first, len(rows)):
-                    yield Item(epoch, rows[index], {**window, "row": index + 1, **mixture.earlier})
+                workers = workers or stack.enter_context(closing(Workers(self.tokenizer, self.processes)))
+                chunks = workers.tokenized(chunks)
+            for epoch, start, window in self._windows(chunks, mixture, cursor):
+                place = {"document": start, "documents": window.documents, **mixture.earlier}
+                rows = window.rows(self.fitted, self.seed, start)
+                for number in range(first, len(rows)):
+                    yield Item(epoch, [piece.ids for piece in rows[number]], place | {"row": number + 1}, rows[number])
                 first = 0
 
-    def _parts(self, lane: int) -> list[Part]:
-        sources = zip(self.corpora, self.shares, strict=True)
-        return [Part(x.fingerprint, weight, len(self._stretch(len(x), lane))) for (x, _), (_, weight) in sources]
+    def _is_large(self, documents: int, characters: int) -> bool:
+        return characters * self.sharing >= WINDOW_CHARACTERS or documents * self.sharing >= WINDOW_DOCUMENTS
 
-    def _stretch(self, documents: int, lane: int) -> range:
-        return range(documents * lane // self.lanes, documents * (lane + 1) // self.lanes)
+    def _chunks(self, mixture: Mixture, item: Any, start: int) -> Iterator[tuple[Any, list[Any]]]:
+        """Documents to tokenize together. Their label has the epoch, the position of its end, and a `_Read` each."""
 
-    def _windows(self, mixture: Mixture, cursor: Cursor, lane: int) -> Iterator[tuple[Item, list[Document]]]:
-        """Each with its epoch and cursor. A mixture's last says where it ends, as num_epoch may be raised."""
-        readers = [corpus.reader() for corpus in self.corpora]
-        orders = [corpus.order(self.epochs, self.seed) for corpus in self.corpora]
-        sizes, remote = [len(reader) for reader in readers], any(corpus.remote for corpus in self.corpora)
-        stretches = [self._stretch(size, lane) for size in sizes]
+        def read(position: int) -> tuple[_Read, Any]:
+            supply, index = item(position)
+            found = "" if index is None else supply.read(index)
+            characters = len(found) * (4 if isinstance(found, np.ndarray) else 1)
+            return _Read(supply.number, index, characters, isinstance(found, Conversation)), found
 
-        def document(position: int) -> Document:
-            source, place = mixture[position]
-            epoch, index = divmod(place, len(stretches[source]))
-            return readers[source][orders[source][epoch * sizes[source] + stretches[source][index]]]
+        most = FIRST_CHUNK
+        for epoch, positions in self._stretches(mixture, start):
+            reads, documents, characters = [], [], 0
+            for position, (label, found) in zip(positions, fetched(read, positions, self.remote), strict=True):
+                reads.append(label)
+                documents += [found] if label.characters else []
+                characters += label.characters
+                if len(reads) == most or self._is_large(len(reads), characters) or position == positions[-1]:
+                    yield (epoch, positions.stop, reads), documents
+                    reads, documents, characters, most = [], [], 0, min(2 * most, WINDOW_DOCUMENTS)
 
-        epoch, positions = mixture.stretch(start := cursor.get("document", 0), self.epochs)
-        positions = positions[: cursor.get("documents")]
-        while positions:
-            window, characters = [], 0
-            for found in fetched(document, positions, remote):
-                window.append(found)
-                characters += len(found) * (1 if self.tokenizer else 4)
-                if characters >= WINDOW_CHARACTERS or len(window) == WINDOW_DOCUMENTS:
-                    yield Item(epoch, (), {"document": start}), list(filter(len, window))
-                    start, window, characters = start + len(window), [], 0
-            if window:
-                cut = {"documents": len(window)} if len(readers) > 1 else {}
-                yield Item(epoch, (), {"document": start, **cut}), list(filter(len, window))
-            epoch, positions = mixture.stretch(start := positions.stop, self.epochs)
+    def _windows(
+        self, chunks: Iterator[tuple[Any, Sequence[Any]]], mixture: Mixture, cursor: Cursor
+    ) -> Iterator[tuple[int, int, Window]]:
+        """Each with its epoch and its position. A cursor says how many documents its own window has."""
+        start, stated, window = cursor.get("document", 0), cursor.get("documents"), Window(self.config)
+        new_epoch = mixture.end(mixture.epoch(start))
 
-    def _packed(self, documents: Sequence[np.ndarray], start: int) -> Sequence[Row]:
-        config, length = self.config, self.config.max_target_length
-        pieces = (piece for tokens in documents for piece in packing.split(tokens, length, config.use_truncation))
-        rows = packing.pack(pieces, length, config.max_segments_per_seq if config.packing else 1)
-        if self.seed is None:
-            return rows
-        # RandomState, because NumPy promises never to change its numbers.
-        return [
-            rows[index] for index in np.random.RandomState([self.seed, *divmod(start, 2**32)]).permutation(len(rows))
-        ]
+        def ends(position: int) -> bool:
+            if stated:
+                return window.documents == stated
+            large = self._is_large(window.documents, window.characters)
+            if not self.fitted:
+                return large
+            return (large or (position >= new_epoch and len(window.fit.rows) >= EPOCH_ROWS)) and window.may_end
+
+        for (epoch, stop, reads), documents in chunks:
+            tokens = iter(documents)
+            for source, index, characters, whole in reads:
+                window.add(source, index, characters, next(tokens) if characters else np.zeros(0), whole)
+                if (position := start + window.documents) == stop or ends(position):
+                    yield epoch, start, window
+                    start, stated, window = position, None, Window(self.config)
+                    new_epoch = new_epoch if start < new_epoch else mixture.end(mixture.epoch(start))

@@ -6,15 +6,18 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from maxtext.configs import buckets, hub, huggingface
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Tokenization
+from maxtext.data.batch import masked
 from maxtext.errors import InputError, brief, note, optional
 
 # Tried when no tokenizer_config.json names the token.
@@ -28,6 +31,7 @@ SPLITS = {
     "llama3": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+",
 }
+TIKTOKEN_SPECIALS = {"gpt2": ["<|endoftext|>"], "llama3": ["<|begin_of_text|>", "<|end_of_text|>"]}
 RANKS = {50256: "gpt2", 128000: "llama3"}
 
 
@@ -43,6 +47,20 @@ class Vocabulary:
     eos: int | None
     adds_bos: bool  # Whether its own template starts a text with BOS.
     remark: str = ""  # On its EOS.
+    specials: Mapping[str, int] = field(default_factory=dict)  # By their spellings.
+    # For conversations: each text's ids, with special tokens, and the characters that each id covers, as [token, 2].
+    locate: Callable[[Sequence[str]], list[tuple[np.ndarray, np.ndarray]]] | None = None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages as a chat template has written them, with its own BOS and EOS."""
+
+    text: str
+    targets: Sequence[tuple[int, int]] | None  # Spans of characters. None is all.
+
+    def __len__(self) -> int:
+        return len(self.text)
 
 
 class Tokenizer:
@@ -54,7 +72,10 @@ class Tokenizer:
                 "tokenizer_type=bytes needs none."
             )
         kinds = {"bytes": _bytes, "huggingface": _huggingface, "sentencepiece": _sentencepiece, "tiktoken": _tiktoken}
-        self.vocabulary = vocabulary = kinds[config.tokenizer_type](config)
+        vocabulary, usually_splits = kinds[config.tokenizer_type](config), config.tokenizer_type != "huggingface"
+        if usually_splits and config.split_special_tokens is False:
+            vocabulary = _with_specials(vocabulary)
+        self.vocabulary = vocabulary
         bos = vocabulary.bos if config.bos_token_id is None else config.bos_token_id
         self.eos = vocabulary.eos if config.eos_token_id is None else config.eos_token_id
         add_bos = vocabulary.adds_bos if config.add_bos is None else config.add_bos
@@ -74,16 +95,56 @@ class Tokenizer:
                 f"Set vocab_size to {self.size} or more, or use the model's own tokenizer."
             )
         self.fingerprint = f"{vocabulary.fingerprint}, with {self.prefix.tolist()} and {self.suffix.tolist()}"
+        if config.split_special_tokens not in (None, usually_splits):
+            self.fingerprint += f", and split_special_tokens={config.split_special_tokens}"
 
-    def documents(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encoded = self.vocabulary.encode(texts)
-        return [np.concatenate([self.prefix, np.asarray(ids, np.int32), self.suffix]) for ids in encoded]
+    def documents(self, texts: Sequence[Any]) -> list[np.ndarray]:
+        """Each is a text, a `Conversation`, or ids already."""
+        found, locate = list(texts), self.vocabulary.locate
+        if plain := [number for number, text in enumerate(texts) if isinstance(text, str)]:
+            for number, ids in zip(plain, self.vocabulary.encode([texts[number] for number in plain]), strict=True):
+                found[number] = np.concatenate([self.prefix, np.asarray(ids, np.int32), self.suffix])
+        if locate and (chats := [number for number, text in enumerate(texts) if isinstance(text, Conversation)]):
+            for number, located in zip(chats, locate([texts[number].text for number in chats]), strict=True):
+                found[number] = _with_targets(*located, texts[number].targets)
+        return found
 
     def prompt(self, text: str) -> list[int]:
         return [*self.prefix.tolist(), *map(int, self.vocabulary.encode([text])[0])]
 
 
+def _with_targets(ids: np.ndarray, covered: np.ndarray, spans: Sequence[tuple[int, int]] | None) -> np.ndarray:
+    """A token is a target if it reaches into a span. One of white space can cover no character."""
+    if spans is None:
+        return ids
+    (first, last), (start, end) = covered.T[:, :, None], np.array(spans).T[:, None]
+    return np.where((((last > start) | (first >= start)) & (first < end)).any(1), ids, masked(ids))
+
+
+def _with_specials(plain: Vocabulary) -> Vocabulary:
+    """For the kinds that know special tokens only by their ids."""
+    spelled = re.compile(f"({'|'.join(map(re.escape, plain.specials)) or '(?!)'})")
+
+    def encode(texts: Sequence[str]) -> list[list[int]]:
+        parts = [spelled.split(text) for text in texts]  # Every second one is a special token.
+        between = iter(plain.encode([text for own in parts for text in own[::2]]))
+        return [
+            [id for number, part in enumerate(own) for id in ([plain.specials[part]] if number % 2 else next(between))]
+            for own in parts
+        ]
+
+    return replace(plain, encode=encode, size=max([plain.size, *(id + 1 for id in plain.specials.values())]))
+
+
 def _bytes(config: Tokenization) -> Vocabulary:
+    specials = {"<s>": 256, "</s>": 257}
+
+    def locate(text: str) -> tuple[np.ndarray, np.ndarray]:
+        units = re.finditer("</?s>|.", text, re.DOTALL)
+        found = [(id, *x.span()) for x in units for id in ([specials[x[0]]] if x[0] in specials else x[0].encode())]
+        table = np.array(found, np.int32).reshape(-1, 3)
+        return table[:, 0], table[:, 1:]
+
     return Vocabulary(
         encode=lambda texts: [np.frombuffer(text.encode(errors="surrogateescape"), np.uint8) for text in texts],
         decode=lambda ids: bytes(token for token in ids if token < 256).decode(errors="replace"),
@@ -92,6 +153,8 @@ def _bytes(config: Tokenization) -> Vocabulary:
         bos=256,
         eos=257,
         adds_bos=True,
+        specials=specials,
+        locate=lambda texts: list(map(locate, texts)),
     )
 
 
@@ -111,6 +174,9 @@ def _sentencepiece(config: Tokenization) -> Vocabulary:
         bos=processor.bos_id() if processor.bos_id() >= 0 else None,
         eos=processor.eos_id() if processor.eos_id() >= 0 else None,
         adds_bos=processor.bos_id() >= 0,
+        specials={
+            processor.id_to_piece(id): id for id in np.flatnonzero(processor.is_control([*range(size)])).tolist()
+        },
     )
 
 
@@ -153,6 +219,7 @@ def _tiktoken(config: Tokenization) -> Vocabulary:
         bos=size if style == "llama3" else None,
         eos=size + 1 if style == "llama3" else size,
         adds_bos=style == "llama3",
+        specials={name: size + number for number, name in enumerate(TIKTOKEN_SPECIALS[style])},
     )
 
 
@@ -183,12 +250,24 @@ def _huggingface(config: Tokenization) -> Vocabulary:
 
     path, source = hub.tokenizer_file(config.tokenizer_path)
     definition = json.dumps(hub.read_json(path))
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(definition)
-    except Exception as error:  # The library raises nothing more specific.
-        raise InputError(f"tokenizer_path: {path} is not a Hugging Face tokenizer.json ({brief(error)}).") from error
-    tokenizer.no_truncation()  # A file can carry the settings of whoever saved it.
-    tokenizer.no_padding()
+
+    @cache
+    def built(split_specials: bool) -> Any:
+        try:
+            found = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # The library raises nothing more specific.
+            problem = f"is not a Hugging Face tokenizer.json ({brief(error)})"
+            raise InputError(f"tokenizer_path: {path} {problem}.") from error
+        found.no_truncation()  # A file can carry the settings of whoever saved it.
+        found.no_padding()
+        found.encode_special_tokens = split_specials
+        return found
+
+    def locate(texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        items = built(False).encode_batch(texts, add_special_tokens=False)
+        return [(np.array(item.ids, np.int32), np.array(item.offsets).reshape(-1, 2)) for item in items]
+
+    tokenizer = built(bool(config.split_special_tokens))
     settings_path = hub.locate(source, "tokenizer_config.json")
     settings = hub.read_json(settings_path) if settings_path else {}
 
@@ -210,6 +289,8 @@ def _huggingface(config: Tokenization) -> Vocabulary:
         eos=special("eos"),
         adds_bos=tokenizer.encode("").ids[:1] == [special("bos")],
         remark=_other_ends(source, special("eos"), tokenizer.id_to_token),
+        specials={token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()},
+        locate=locate,
     )
 
 

@@ -44,6 +44,7 @@ class Mirror:
         if buckets.is_remote(config.run_directory):
             self.config = self.config.model_copy(update={"base_output_directory": str(self.folder / "runs")})
             self.targets[self.config.tensorboard_dir] = config.tensorboard_dir
+            self.targets[self.config.positions_dir] = config.positions_dir
         if self.targets:
             threading.Thread(target=self._keep_up, daemon=True).start()
 

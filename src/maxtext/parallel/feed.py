@@ -45,3 +45,33 @@ class Feed:
             return jax.make_array_from_callback(self.shape(array).shape, self.sharding, part)
 
         return jax.tree.map(put, batch)
+
+    def shared(self, array: np.ndarray) -> Any:
+        """Takes an entry for each of this process's rows. Every process can read the result, which has all."""
+        if self.sharding.is_fully_addressable:
+            return array
+        return self._replicate(Feed.put_own(self, array))
+
+    def in_runs(self) -> "Feed":
+        """A feed for which each process reads one run of consecutive rows, and not a few of every micro-batch."""
+        return self if self.sharding.is_fully_addressable or self.sides[-2] == 1 else _InRuns(self)
+
+    @cached_property
+    def _replicate(self) -> Any:
+        return jax.jit(lambda array: array, out_shardings=jax.NamedSharding(self.sharding.mesh, jax.P()))
+
+
+class _InRuns(Feed):
+    """The devices exchange the rows, which are tiny beside a step's other traffic."""
+
+    def __init__(self, feed: Feed) -> None:
+        (*outer, passes, rows), (*leading, _, last) = feed.sides, feed.sharding.spec
+        super().__init__((*outer, passes * rows), jax.NamedSharding(feed.sharding.mesh, jax.P(*leading, last)))
+
+        def fold(array: jax.Array) -> jax.Array:
+            return array.reshape(*feed.sides, *array.shape[len(self.sides) :])
+
+        self.fold = jax.jit(lambda batch: jax.tree.map(fold, batch), out_shardings=feed.sharding)
+
+    def put_own(self, batch: Any) -> Any:
+        return self.fold(super().put_own(batch))

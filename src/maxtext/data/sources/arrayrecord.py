@@ -17,13 +17,14 @@ T = TypeVar("T")
 
 
 def blocks(path: Path, column: Column, cache: Path) -> list[Block]:
-    """The library opens only local files, so one in a bucket is copied first."""
-    file = Unchanged(buckets.local_copy(path, cache))
+    """The library reads a disk or gs:// in place. A file in another store is copied first."""
+    file = Unchanged(path if in_place(path) else buckets.local_copy(path, cache))
 
     def item(index: int) -> Document:
         file.check()
         where = f"{path}, record {index + 1},"
-        return tf_example.document(_reading(where, lambda: _kept_open(file).read([index])[0]), column, where)
+        record = _reading(where, lambda: _kept_open(file).read([index])[0])
+        return column.unless_bad(tf_example.document, record, column, where)
 
     def read() -> Iterator[Document]:
         file.check()
@@ -38,7 +39,7 @@ def blocks(path: Path, column: Column, cache: Path) -> list[Block]:
 
         for index in range(count):
             where = f"{path}, record {index + 1},"
-            yield tf_example.document(_reading(where, partial(record, index)), column, where)
+            yield column.unless_bad(tf_example.document, _reading(where, partial(record, index)), column, where)
 
     def describe() -> tuple[int, str]:
         reader = _open(file)
@@ -47,6 +48,10 @@ def blocks(path: Path, column: Column, cache: Path) -> list[Block]:
     count, options = _reading(str(path), describe)
     # Records that are compressed together are slow to read one by one.
     return [Block(count, file.stamp[0], read, item if "group_size:1" in options.split(",") else None)]
+
+
+def in_place(path: Path) -> bool:
+    return str(path).startswith("gs://")
 
 
 def _open(file: Unchanged) -> Any:

@@ -36,7 +36,17 @@ class Block(NamedTuple):
 def source(blocks: Sequence[Block], cache: Path) -> Source:
     if sum(block.size for block in blocks) > SMALL_BYTES:
         return Blocks([block for block in blocks if block.documents], cache)
-    return Spool((document for block in blocks for document in block.read() if len(document)), cache)
+    counts = [0] * len(blocks)
+
+    def documents() -> Iterator[Document]:
+        for number, block in enumerate(blocks):
+            for document in filter(len, block.read()):
+                counts[number] += 1
+                yield document
+
+    spool = Spool(documents(), cache)
+    spool.counts = counts
+    return spool
 
 
 class Spool:
@@ -54,6 +64,7 @@ class Spool:
                 digest.update(hashlib.sha256(data).digest())
             self.file.flush()
         self.fingerprint = digest.hexdigest()
+        self.counts = [len(self)]  # By the block that they came from.
 
     def __len__(self) -> int:
         return len(self.ends) - 1
@@ -67,11 +78,11 @@ class Spool:
 class Blocks:
     """A block is read and checked when the run reaches it."""
 
-    def __init__(self, blocks: Sequence[Block], cache: Path) -> None:
+    def __init__(self, blocks: Sequence[Block], cache: Path, at_hand: int = TOGETHER) -> None:
         self.blocks, self.cache = blocks, cache
         self.starts = [0, *itertools.accumulate(block.documents for block in blocks)]
         self.in_order = not all(block.item for block in blocks)
-        self.spool = lru_cache(TOGETHER)(lambda number: Spool(blocks[number].read(), cache))
+        self.spool = lru_cache(at_hand)(lambda number: Spool(blocks[number].read(), cache))
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,7 +1,9 @@
 """Ways to read a data file, on a disk or in a bucket: in order, or a range at a time."""
 
+import bz2
 import gzip
 import io
+import lzma
 import os
 import sys
 import time
@@ -24,7 +26,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".zst": zstd, ".zstd": zstd}
+COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".zst": zstd, ".zstd": zstd, ".xz": lzma, ".bz2": bz2}
+ZSTD_OPTIONS = {zstd.DecompressionParameter.window_log_max: 31}  # The default refuses a file made with --long=31.
 REQUESTS = 32  # In flight to a bucket.
 REQUEST_BYTES = 2**23  # Of a file that is read in order.
 WATCH_SECONDS = 60
@@ -40,13 +43,16 @@ def is_compressed(path: Path) -> bool:
 def opened(path: Path, mode: str, **options: Any) -> Iterator[Any]:
     """For reading in order. `mode` is rb, or rt with the `options` of a text file."""
     library = COMPRESSIONS.get(path.suffix.lower())
+    unpacking = {"options": ZSTD_OPTIONS} if library is zstd else {}
     with accessing(path), stream(path) as plain:
         try:
-            unpacked = library.open(plain, "rb") if library else plain
+            unpacked = library.open(plain, "rb", **unpacking) if library else plain
             with io.TextIOWrapper(unpacked, **options) if mode == "rt" else unpacked as file:
                 yield file
-        except (gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError) as error:
-            kind = "gzip" if library is gzip else "zstd"
+        except (OSError, zlib.error, zstd.ZstdError, lzma.LZMAError, EOFError) as error:
+            if not library or getattr(error, "errno", None):  # gzip and bz2 raise an OSError without a number.
+                raise
+            kind = {gzip: "gzip", zstd: "zstd", lzma: "xz", bz2: "bzip2"}[library]
             raise InputError(f"{path} is not a whole {kind} file ({brief(error)}). Copy it again.") from error
 
 

@@ -61,11 +61,9 @@ def resolve(config: Data, split: Any, patterns: str, column: Column, cache: Path
 
 
 def _rows(dataset: Any, column: Column, name: str) -> Block:
-    if column.name not in dataset.column_names:
-        raise column.missing(dataset.column_names, f"hf_path={name}")
-    only = dataset.select_columns([column.name])
+    only = dataset.select_columns(column.fields(dataset.column_names, f"hf_path={name}"))
 
     def item(index: int) -> Document:
-        return column.document(only[index][column.name], f"hf_path={name}, row {index + 1},")
+        return column.unless_bad(column.of, only[index], f"hf_path={name}, row {index + 1},")
 
     return Block(len(only), only.data.nbytes, lambda: map(item, range(len(only))), item)

@@ -5,6 +5,7 @@ access, so its unpacked records are cached too.
 """
 
 import hashlib
+import json
 import os
 import struct
 from collections.abc import Iterator
@@ -13,9 +14,9 @@ from typing import BinaryIO
 
 from maxtext import storage
 from maxtext.configs import partials
-from maxtext.data.sources.documents import Column, Document, packed
+from maxtext.data.sources.documents import BadRecords, Column, Document, packed
 from maxtext.data.sources.files import Ranges, Unchanged, is_compressed, opened
-from maxtext.errors import note
+from maxtext.errors import InputError, note
 
 SPAN = struct.Struct("<qq")  # Where a record starts, and its size.
 
@@ -28,6 +29,7 @@ class IndexedFile:
         original = Unchanged(path)
         place = str(path) if original.remote else (os.path.realpath(path), storage.patiently(path, path.stat).st_ino)
         identity = repr((type(self).__name__, place, original.stamp, column.name, column.vocab_size))
+        identity += "".join(column.conversation)
         entry = cache / f"index-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
 
         def load() -> tuple[int, str]:
@@ -35,6 +37,8 @@ class IndexedFile:
                 if original.stamp[0] >= 2**30:
                     note(f"reading all of {path} once, to index it")
                 self._index(entry, original)
+            for problem in json.loads(storage.read(entry / "skipped") or "[]"):
+                (column.bad_records or BadRecords(0)).add(problem)
             return (entry / "spans").stat().st_size // SPAN.size, (entry / "fingerprint").read_text()
 
         self.count, self.fingerprint = storage.patiently(f"data_cache_dir={cache}", load)
@@ -59,16 +63,25 @@ class IndexedFile:
     def _index(self, entry: Path, original: Unchanged) -> None:
         """Builds the entry under another name and renames it, so that an interrupted run leaves no half of one."""
         with partials.draft_in(entry.parent / "drafts", "entry") as draft:
-            digest, copied = hashlib.sha256(), is_compressed(self.path)
+            digest, copied, skipped = hashlib.sha256(), is_compressed(self.path), []
+
+            def parse(record: bytes, where: str) -> Document:
+                try:
+                    return self.parse(record, where)
+                except InputError as error:
+                    skipped.append(str(error))
+                    raise
+
             draft.mkdir()
             with (draft / "records").open("wb") as copy, (draft / "spans").open("wb") as spans:
                 for offset, record, where in self._records():
-                    if len(document := self.parse(record, where)):
+                    if len(document := self.field.unless_bad(parse, record, where)):
                         spans.write(SPAN.pack(copy.tell() if copied else offset, len(record)))
                         digest.update(hashlib.sha256(packed(document)).digest())
                         copy.write(record if copied else b"")
             original.check()
             (draft / "fingerprint").write_text(digest.hexdigest())
+            (draft / "skipped").write_text(json.dumps(skipped))
             try:
                 os.rename(draft, entry)
             except OSError:

@@ -11,14 +11,16 @@ from maxtext.errors import InputError, brief
 
 
 class JsonlFile(IndexedFile):
-    def __init__(self, path: Path, column: str, column_key: str, cache: Path, vocab_size: int = 0) -> None:
-        super().__init__(path, Column(column, column_key, vocab_size), cache)
+    def __init__(self, path: Path, column: str | Column, column_key: str, cache: Path, vocab_size: int = 0) -> None:
+        super().__init__(path, Column(column, column_key, vocab_size) if isinstance(column, str) else column, cache)
 
     def records(self, file: BinaryIO) -> Iterator[tuple[int, bytes, str]]:
         offset, name = 0, str(self.path)
         for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_BYTES + 1), b""), start=1):
             yield offset, line, f"{name}, line {number},"
             offset += len(line)
+            while len(line) > MAX_DOCUMENT_BYTES and not line.endswith(b"\n"):  # The rest of one that was skipped.
+                offset += len(line := file.readline(MAX_DOCUMENT_BYTES + 1))
 
     def parse(self, record: bytes, where: str) -> Document:
         if len(record) > MAX_DOCUMENT_BYTES:
@@ -26,7 +28,7 @@ class JsonlFile(IndexedFile):
         try:
             if not (line := record.decode("utf-8-sig")).strip():
                 return ""
-            fields = parse_json(line, only=self.field.name)
+            fields = parse_json(line, only=None if self.field.conversation else self.field.name)
         except UnicodeError as error:
             raise InputError(f"{where} is not UTF-8 text ({error.args[-1]}). Save the file as UTF-8.") from error
         except RepeatedKey as error:
@@ -40,6 +42,4 @@ class JsonlFile(IndexedFile):
             raise InputError(
                 f"{where} is not a JSON object. Each line must be one, with the field {self.field.name!r}."
             )
-        if self.field.name not in fields:
-            raise self.field.missing(fields, where)
-        return self.field.document(fields[self.field.name], where)
+        return self.field.of(fields, where)

@@ -9,7 +9,7 @@ import numpy as np
 
 from maxtext.configs import buckets
 from maxtext.data import paths
-from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, Column, too_long
+from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, BadRecords, Column, too_long
 from maxtext.data.sources.files import Ranges, Unchanged
 from maxtext.errors import InputError
 
@@ -32,10 +32,12 @@ def pairs(key: str, patterns: str, repeat: bool | None = False) -> list[tuple[Pa
 
 
 class MegatronFile:
-    def __init__(self, index: Path, data: Path, vocab_size: int, cache: Path) -> None:
+    def __init__(
+        self, index: Path, data: Path, vocab_size: int, cache: Path, bad_records: BadRecords | None = None
+    ) -> None:
         self.index, self.data = Ranges(buckets.local_copy(index, cache)), Ranges(data)
         self.watched = Unchanged(self.index.path), Unchanged(data)
-        self.name, self.column = str(data), Column("ids", vocab_size=vocab_size)
+        self.name, self.column = str(data), Column("ids", vocab_size=vocab_size, bad_records=bad_records)
         size, self.size = (file.stamp[0] for file in self.watched)
         magic, version, code, self.sequences, starts = HEADER.unpack(self.index.read(0, HEADER.size))
         if (magic, version) != (MAGIC, 1) or code not in TYPES:
@@ -47,7 +49,8 @@ class MegatronFile:
         listed = self._span(0, self.sequences - 1)[1] if self.sequences else 0
         if self.size != listed:
             raise InputError(f"{data} has {self.size} bytes, and {index.name} lists {listed}. Copy both again.")
-        digest = hashlib.sha256(repr((self.count, listed // self.dtype.itemsize)).encode())
+        self.tokens = listed // self.dtype.itemsize
+        digest = hashlib.sha256(repr((self.count, self.tokens)).encode())
         for number in range(0, self.count, -(-self.count // SAMPLES) or 1):
             digest.update(self[number].tobytes())
         self.fingerprint = digest.hexdigest()
@@ -66,7 +69,8 @@ class MegatronFile:
             raise InputError(f"{where} has a damaged entry in its .idx file. Copy that again.")
         if 4 * (end - start) > MAX_DOCUMENT_BYTES * self.dtype.itemsize:
             raise too_long(where)
-        return self.column.ids(np.frombuffer(self.data.read(start, end - start), self.dtype), where)
+        ids = np.frombuffer(self.data.read(start, end - start), self.dtype)
+        return np.asarray(self.column.unless_bad(self.column.ids, ids, where))
 
     def _span(self, first: int, last: int) -> tuple[int, int]:
         """The bytes of these sequences and those between."""

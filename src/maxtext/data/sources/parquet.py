@@ -17,30 +17,37 @@ ROWS = 32  # Decoded at once.
 def blocks(path: Path, column: Column) -> list[Block]:
     found, first, unchanged = [], 1, Unchanged(path)
     with _opened(path) as file:
-        if column.name not in file.schema_arrow.names:
-            raise column.missing(file.schema_arrow.names, str(path))
+        names = column.fields(file.schema_arrow.names, str(path))
+        starts = tuple(f"{name}." for name in names)
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
             chunks = (group.column(index) for index in range(group.num_columns))
-            own = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(f"{column.name}."))
+            own = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts))
             size = sum(chunk.total_uncompressed_size for chunk in own)
             if size > 4 * MAX_DOCUMENT_BYTES * max(group.num_rows, 1):  # Statistics can hold a document twice more.
                 raise too_long(f"{path}, row {first} or a later one,")
-            found.append(Block(group.num_rows, size, partial(_documents, unchanged, number, first, column)))
+            found.append(Block(group.num_rows, size, partial(_documents, unchanged, number, first, column, names)))
             first += group.num_rows
     return found
 
 
-def _documents(unchanged: Unchanged, group: int, row: int, column: Column) -> Iterator[Document]:
+def _documents(unchanged: Unchanged, group: int, row: int, column: Column, names: list[str]) -> Iterator[Document]:
     unchanged.check()
     name = str(unchanged.path)
     with _opened(unchanged.path) as file:
-        for batch in file.iter_batches(ROWS, [group], [column.name], use_threads=False):
-            for cell in batch.column(0):
-                listed = getattr(cell, "values", None)
-                value = cell.as_py() if listed is None else listed.to_numpy(zero_copy_only=False)
-                yield column.document(value, f"{name}, row {row},")
+        for batch in file.iter_batches(ROWS, [group], names, use_threads=False):
+            for cells in zip(*map(batch.column, names), strict=True):
+                yield column.unless_bad(_document, dict(zip(names, cells, strict=True)), column, f"{name}, row {row},")
                 row += 1
+
+
+def _document(cells: dict[str, Any], column: Column, where: str) -> Document:
+    def value(cell: Any) -> Any:
+        listed = None if column.conversation else getattr(cell, "values", None)
+        return cell.as_py() if listed is None else listed.to_numpy(zero_copy_only=False)
+
+    with accessing(where):  # A string can hold bytes that are not UTF-8.
+        return column.of({name: value(cell) for name, cell in cells.items()}, where)
 
 
 @contextmanager

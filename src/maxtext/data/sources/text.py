@@ -3,15 +3,15 @@
 import hashlib
 from pathlib import Path
 
-from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, too_long
+from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, Column, too_long
 from maxtext.data.sources.files import Unchanged, opened
 from maxtext.errors import InputError
 
 
 class TextFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, column: Column | None = None) -> None:
         self.path, self.unchanged = path, Unchanged(path)
-        text = self[0]
+        text = str(column.unless_bad(self.__getitem__, 0)) if column else self[0]
         self.count = 1 if text.strip() else 0
         self.fingerprint = hashlib.sha256(text.encode()).hexdigest()
 

@@ -26,14 +26,15 @@ def document(record: bytes, column: Column, where: str) -> Document:
         features = {entry.name: entry.feature for entry in _example().FromString(record).features.entries}
     except (DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{where} is not a tf.Example message. Check the file, and grain_file_type.") from error
-    if column.name not in features:
-        raise column.missing(features, where)
-    feature = features[column.name]
+    return column.of({name: _value(features[name], name, where) for name in column.fields(features, where)}, where)
+
+
+def _value(feature: Any, name: str, where: str) -> Any:
     if feature.HasField("numbers"):
-        return column.document(np.array(feature.numbers.values, np.int64), where)
+        return np.array(feature.numbers.values, np.int64)
     if len(feature.texts.values) != 1:
-        raise InputError(f"{where} has {len(feature.texts.values)} texts in the field {column.name!r}, and not one.")
-    return column.document(feature.texts.values[0], where)
+        raise InputError(f"{where} has {len(feature.texts.values)} texts in the field {name!r}, and not one.")
+    return feature.texts.values[0]
 
 
 @cache

@@ -58,7 +58,7 @@ def _documents(unchanged: Unchanged, count: int, column: Column) -> Iterator[Doc
     unchanged.check()
     with opened(path := unchanged.path, "rb") as file:
         for _, record, where in tfrecord.records(path, file):
-            yield tf_example.document(record, column, where)
+            yield column.unless_bad(tf_example.document, record, column, where)
             count -= 1
     if count:
         raise InputError(

@@ -9,6 +9,7 @@ import jax
 from maxtext.configs import checks, plugged
 from maxtext.configs.derived import stages
 from maxtext.configs.schema import Config
+from maxtext.data.cursors import RAMP_UP
 from maxtext.data.loader import Loader
 from maxtext.errors import InputError, note
 from maxtext.parallel import gpus, peers
@@ -45,7 +46,7 @@ class Job(NamedTuple):
     @property
     def identity(self) -> dict[str, Any]:
         sizes = [[step, program.layout.global_batch] for step, program in self.programs.items()]
-        return self.data.identity | ({"the ramp-up": sizes} if len(sizes) > 1 else {})
+        return self.data.identity | ({RAMP_UP: sizes} if len(sizes) > 1 else {})
 
 
 def open_job(config: Config, devices: Sequence[jax.Device], offered: Sequence[jax.Device] = ()) -> Job:
@@ -58,12 +59,8 @@ def open_job(config: Config, devices: Sequence[jax.Device], offered: Sequence[ja
         programs[last.first_step] = program
     room.for_batches(program)
     with peers.together():
-        job = Job(programs, Loader(config, "train", program.layout.global_batch), Evaluation(program))
-        for size in (each.layout.global_batch for each in programs.values() if config.reads_documents):
-            if size % config.document_streams:
-                raise InputError(
-                    f"document_streams must divide the batch of {size}. Use one of {checks.divisors(size)}."
-                )
+        sizes = [each.layout.global_batch for each in programs.values()]
+        job = Job(programs, Loader(config, "train", sizes[-1], sizes[:-1]), Evaluation(program))
     _check_same_everywhere(job)
     _describe(job)
     return job
@@ -94,11 +91,12 @@ def _check_same_everywhere(job: Job) -> None:
 
 
 def _describe(job: Job) -> None:
-    config, total = job.program.config, job.data.total_batches
+    config, lanes = job.program.config, job.data.lanes
     note(f"run {config.run_directory}\n{job.program}")
-    if ramp := job.identity.get("the ramp-up"):
+    if ramp := job.identity.get(RAMP_UP):
         note(f"the batch has {', '.join(f'{rows} rows from step {step}' for step, rows in ramp)}")
-    elif total is not None and total < config.steps:
-        note(f"the data will run out after {total} of {config.steps} steps. Raise num_epoch to go on.")
-    if peers.several() and config.reads_documents and config.document_streams == 1:
-        note("every host reads all of the documents. document_streams divides them between hosts")
+    if peers.several() and config.reads_documents:
+        if lanes == 1 or job.program.layout.global_batch % lanes:
+            note("every host reads all of the documents, as document_streams is 1 or does not divide the batch")
+        else:
+            note(f"the documents are read in {lanes} streams, and each host reads only those of its rows")

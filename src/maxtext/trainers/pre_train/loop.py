@@ -12,19 +12,19 @@ import jax
 from maxtext import registry, storage
 from maxtext.checkpoint import lease, manifest, origin
 from maxtext.configs import buckets
-from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
-from maxtext.data.batch import Batch
-from maxtext.data.cursors import TOKENS, UNEVALUATED, Cursor
+from maxtext.data import mending
+from maxtext.data.cursors import STEP, TOKENS, UNEVALUATED, USED, Cursor
+from maxtext.data.usage import Meter
 from maxtext.errors import DataRanOut, InputError, RunError, SaveFailed, Stopped, Unavailable, note
 from maxtext.kernels import transformer_engine
 from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
-from maxtext.metrics.report import Record, Reporter, Writer
+from maxtext.metrics.report import Record, Reporter, Stats, Timing, Writer
 from maxtext.metrics.writers import all_writers
 from maxtext.parallel import cores, hosts, peers
-from maxtext.trainers.pre_train import compiled_file, fitting, kernel_check, room
+from maxtext.trainers.pre_train import compiled_file, fitting, kernel_check, reading, room
 from maxtext.trainers.pre_train.job import Job, open_job
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.signals import stop_requests
@@ -72,10 +72,15 @@ class Loop:
         elif room.is_crowded(job.program):
             _, self.compiled[job.program] = fitting.compile_train_step(job.program)
             room.for_step(job.program, self.compiled[job.program])
-        self.state, self.cursor = starting_point(job.program, job.identity)
+        self.state, self.cursor = starting_point(job.program, job.identity, job.data)
         self.first = int(self.state.step)
+        if not self.first:  # A later change of the batch's size can leave the streams as they are.
+            reading.check_streams(job)
         self.unevaluated = bool(self.cursor.pop(UNEVALUATED, 0)) and job.evaluation.due(self.first - 1)
         self.tokens = self.cursor.pop(TOKENS, self.first * self._reporter(job.program, 0, 0).tokens)
+        self.meter = Meter(job.data.supplies, self.cursor.get(USED, {})) if job.data.supplies else None
+        if self.cursor.pop(USED, None) is None and self.meter and self.first:
+            note(f"the checkpoint has no totals for each source, so the data/ metrics count from step {self.first}")
 
     def run(self) -> None:
         self.signals = self.enter(stop_requests())
@@ -119,20 +124,22 @@ class Loop:
 
     def _train(self, program: Program, steps: range) -> Iterator[int]:
         """Steps of one batch size."""
-        train_step, feed = self._compile(program), program.feed(program.layout.global_batch)
+        train_step, meter = self._compile(program), self.meter
         reporter = self._reporter(program, steps.start, self.tokens)
-        self.log.describe = reporter.training
-        with closing(self.job.data.batches(self._whole_cursor(), program.layout.global_batch, feed.own)) as batches:
+
+        def describe(step: int, stats: Stats, timing: Timing) -> Record:
+            return reporter.training(step, stats, timing) | (meter.add(stats["usage"]) if meter else {})
+
+        self.log.describe, folder = describe, self.mirror.config.positions_dir
+        with closing(reading.Reading(self.job, program, self._cursor_before, steps.start, folder)) as data:
             for step in steps:
                 self.profiler.before(step, self.state)
                 began = time.perf_counter()
-                with peers.together():
-                    self._check(step)
-                    batch, cursor = self._next(batches, step)
+                read = data.next(step, self._check, self.watchdog.progress)
                 loaded_at = time.perf_counter()
-                self.state, stats = train_step(self.state, feed.put_own(batch))
-                self.cursor, self.tokens = cursor, reporter.total_tokens(step)
-                self.log.add(step, stats, began, loaded_at)
+                self.state, stats = train_step(self.state, data.feed.put_own(read.batch))
+                self.cursor, self.tokens = read.cursor, reporter.total_tokens(step)
+                self.log.add(step, stats | ({"usage": data.feed.shared(read.usage)} if meter else {}), began, loaded_at)
 
                 if self.job.evaluation.due(step):
                     self._evaluate(step)
@@ -144,20 +151,6 @@ class Loop:
                     raise
                 yield step
         self.log.flush()
-
-    def _next(self, batches: Iterator[tuple[Batch, Cursor]], step: int) -> tuple[Batch, Cursor]:
-        config = self.config
-        if skipped := sum(len(steps) for steps in self.skipped if steps.start == step):
-            note(f"skipping {skipped} batch(es) before step {step}")
-        for _ in range(skipped + 1):
-            self.watchdog.progress(step)
-            if (item := next(batches, None)) is None:
-                raise DataRanOut(
-                    f"The data ran out after {step} of {config.steps} steps, at the end of num_epoch="
-                    f"{config.num_epoch}. Raise num_epoch and run again to continue, or lower steps."
-                )
-            found = item
-        return found
 
     def _check(self, step: int) -> None:
         self.watchdog.progress(step)
@@ -208,12 +201,16 @@ class Loop:
                 if self.lease:
                     self.lease.check()
             cursor = self._whole_cursor() | {TOKENS: self.tokens} | ({UNEVALUATED: 1} if self.unevaluated else {})
+            cursor |= {USED: self.meter.saved} if self.meter else {}
             averaged = program.for_evaluation(self.state).params if program.optimizer.averages else None
             if self.store.save(step, self.state, cursor, averaged, wait):
                 self.log.amend(step, {"perf/checkpoint_save_seconds": time.perf_counter() - began})
 
+    def _cursor_before(self, step: int) -> Cursor:
+        return self._whole_cursor() | {STEP: step, TOKENS: self.tokens}
+
     def _whole_cursor(self) -> Cursor:
-        if self.config.document_streams == 1:
+        if self.job.data.lanes == 1:
             return self.cursor
         return {key: value for cursor in peers.gather(self.cursor) for key, value in cursor.items()}
 
@@ -228,7 +225,9 @@ class Loop:
 
     def _open(self) -> None:
         job, enter, program, leads = self.job, self.enter, self.job.program, jax.process_index() == 0
-        self.skipped = skipped_batches(self.config.skip_batches)
+        with peers.together():
+            if self.meter and leads:
+                reading.announce(job, self.meter, self.first, self.tokens)
         # First, as it refuses to start below a checkpoint, and the writers drop the records of later steps.
         self.store = enter(closing(_open_store(job, self.first))) if self.config.enable_checkpointing else None
         with peers.together():
@@ -269,6 +268,7 @@ def _open_store(job: Job, first: int) -> Any:
     config = job.program.config
     with peers.together():
         kept = origin.gathered(config, inherited_origin(config, first)) if jax.process_index() == 0 else {}
-    described = manifest.describe(config, job.identity, job.program.layout.global_batch, kept)
+        sources = {"sources": mending.described(job.data)} if jax.process_index() == 0 else {}
+    described = manifest.describe(config, job.identity, job.program.layout.global_batch, kept) | sources
     files = {f"{origin.FOLDER}/{name}": content for name, content in kept.items()}
     return Store(config.checkpoint_dir, config, described, first, files)

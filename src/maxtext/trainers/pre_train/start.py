@@ -1,6 +1,5 @@
 """Where a run starts: its own newest checkpoint, else what the config says to load, else random weights."""
 
-from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,8 @@ from maxtext.configs import buckets, files, hub, pyconfig
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import Setting, user_path
 from maxtext.configs.schema import Architecture, Config, Tokenization
-from maxtext.data import cursors
+from maxtext.data import cursors, mending
+from maxtext.data.loader import Loader
 from maxtext.data.streams import Cursor
 from maxtext.errors import Damaged, InputError, accessing, note, warn
 from maxtext.models.weights import Params
@@ -36,39 +36,32 @@ class Start(NamedTuple):
 
 
 def as_begun(config: Config) -> Config:
-    """Settles read_repeated_files=auto. A checkpoint that has not settled it is of a release that read them all."""
-    if config.read_repeated_files is not None:
-        return config
-    repeat = False
+    """Settles the keys of the data's order that are at auto, so that a run goes on as it began."""
     with peers.together():
-        if config.enable_checkpointing and config.dataset_type != "synthetic" and jax.process_index() == 0:
-            for path in manifest.whole_steps(config.checkpoint_dir):
-                with suppress(Damaged):  # The resume reports it.
-                    repeat = manifest.read(path).config.read_repeated_files is not False
-                    break
-    return config.model_copy(update={"read_repeated_files": peers.first_hosts(repeat)})
+        saved = manifest.begun(config) if config.dataset_type != "synthetic" and jax.process_index() == 0 else None
+    return config.model_copy(update=peers.first_hosts(manifest.settled(config, saved)))
 
 
-def starting_point(program: Program, data: dict[str, Any]) -> Start:
-    """`data` is the identity of the training stream."""
+def starting_point(program: Program, data: dict[str, Any], loader: Loader | None = None) -> Start:
+    """`data` is the identity of the training stream. With its `loader`, a source that was mended keeps its place."""
     config = program.config
-    if config.enable_checkpointing and (start := _own_newest(program, data)):
+    if config.enable_checkpointing and (start := _own_newest(program, data, loader)):
         return start
     if config.load_full_state_path:
-        return _resume(program, _find("load_full_state_path", config.load_full_state_path), data, own=False)
+        return _resume(program, _find("load_full_state_path", config.load_full_state_path), data, loader, own=False)
     source = config.load_parameters_path
     params = load_params(program, source, data.get("the tokenizer")) if source else program.initial_params()
     return Start(program.initial_state(params), {})
 
 
-def _own_newest(program: Program, data: dict[str, Any]) -> Start | None:
+def _own_newest(program: Program, data: dict[str, Any], loader: Loader | None) -> Start | None:
     """Damaged ones are moved aside, but only once an earlier one has been read."""
     folder, damaged = program.config.checkpoint_dir, {}
     with peers.together():
         steps = [path.name for path in manifest.whole_steps(folder)] if jax.process_index() == 0 else []
     for step in peers.first_hosts(steps):
         try:
-            start = _resume(program, folder / step, data, own=True)
+            start = _resume(program, folder / step, data, loader, own=True)
         except Damaged as error:
             damaged[step] = str(error)
             continue
@@ -85,7 +78,7 @@ def _own_newest(program: Program, data: dict[str, Any]) -> Start | None:
     return None
 
 
-def _resume(program: Program, path: Path, data: dict[str, Any], own: bool) -> Start:
+def _resume(program: Program, path: Path, data: dict[str, Any], loader: Loader | None, own: bool) -> Start:
     config = program.config
     with peers.together():
         if from_maxtext.wrote(path):
@@ -96,7 +89,7 @@ def _resume(program: Program, path: Path, data: dict[str, Any], own: bool) -> St
         _check_same_model(saved, config)
         if config.enable_diloco:
             _check_same_replicas(path, program.layout.size("diloco"))
-        cursor = _cursor(program, saved, data, own)
+        cursor = _cursor(program, saved, data, loader, own)
     state = restoring.restore(path, program.shapes)
     for skipped in set(skipped_batches(config.skip_batches)) - set(skipped_batches(saved.config.skip_batches)):
         if skipped.start < int(state.step):
@@ -109,7 +102,7 @@ def _resume(program: Program, path: Path, data: dict[str, Any], own: bool) -> St
     return Start(state, cursor)
 
 
-def _cursor(program: Program, saved: Checkpoint, data: dict[str, Any], own: bool) -> Cursor:
+def _cursor(program: Program, saved: Checkpoint, data: dict[str, Any], loader: Loader | None, own: bool) -> Cursor:
     config, cursor = program.config, saved.cursor
     if not (other := manifest.changed_data(saved, data, program.layout.global_batch, config)):
         return cursor
@@ -118,10 +111,16 @@ def _cursor(program: Program, saved: Checkpoint, data: dict[str, Any], own: bool
             f"Cannot resume {saved.path} on other data. These changed: {other}. Change them back, add "
             "allow_data_change=true if it is meant, or give that path to a new run_name as load_parameters_path."
         )
-    kept = cursors.after_change(saved.data, cursor, data) if config.allow_data_change else None
+    identity, kept = saved.data, None
+    if config.allow_data_change and cursors.after_change(identity, cursor, data) is not None:
+        if loader:
+            sources = saved.sources or mending.undescribed(identity, saved.config)
+            identity, cursor = mending.carried_over(identity, sources, cursor, loader)
+        kept = cursors.after_change(identity, cursor, data)
     sequel = "the data starts from its beginning" if kept is None else "each source goes on from where it was"
     note(f"{sequel}. These differ from the checkpoint's: {other}")
-    return (kept or {}) | {key: cursor[key] for key in (cursors.TOKENS, cursors.UNEVALUATED) if key in cursor}
+    totals = {key: cursor[key] for key in (cursors.TOKENS, cursors.UNEVALUATED, cursors.USED) if key in cursor}
+    return (kept or {}) | totals | ({cursors.USED: {}} if kept is None else {})
 
 
 def inherited_origin(config: Config, first: int) -> origin.Files:

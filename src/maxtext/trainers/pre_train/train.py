@@ -48,6 +48,8 @@ def announce(config: Config) -> None:
         print(*(f"{key}: {value}" for key, value in sorted(config)), sep="\n", file=sys.stderr)
     if unused := [key for key in ("compile_topology", "report_file") if getattr(config, key)]:
         note(f"without effect here: {', '.join(unused)} (for train_compile)")
+    if config.inspect_step is not None:
+        note("without effect here: inspect_step (for inspect_data)")
     if phases(config).warmup > phases(config).total:
         note("warmup_steps is longer than the schedule, so the peak learning_rate is never reached")
     if config.enable_diloco and (late := config.steps % syncs(config).interval):

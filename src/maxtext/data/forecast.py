@@ -1,0 +1,130 @@
+"""What a run will read, worked out from a sample of each source: shares, epochs, padding, and where the data ends."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from maxtext.configs.derived import mixture_phase, skipped_batches, skipped_before
+from maxtext.configs.schema import Config
+from maxtext.data.blend import Blend
+from maxtext.data.loader import Loader
+from maxtext.data.supply import Supplies, Supply
+from maxtext.data.windows import FULL, MOST_ROWS, Window
+
+MOST_SAMPLED, FEWEST_SAMPLED = 2**14, 32  # Documents of a source.
+
+
+class Size(NamedTuple):
+    """Of one epoch of a source."""
+
+    tokens: float
+    rows: float
+    error: float | None  # The standard error of `tokens`, as a fraction. None: all was counted.
+
+
+class Forecast(NamedTuple):
+    """Up to the last step, or to where the data ends. Arrays have an entry for each source."""
+
+    tokens: np.ndarray
+    epochs: np.ndarray
+    padding: float
+    last_step: int | None  # The last for which there is data. None: there always is.
+    ending: int  # The source that runs out.
+    needed: np.ndarray  # The epochs that all of `steps` would take.
+
+
+def sizes(supplies: Supplies, characters: int) -> list[Size]:
+    """From about so many characters in all."""
+    return [_size(supply, supplies, characters // len(supplies)) for supply in supplies]
+
+
+def _size(supply: Supply, supplies: Supplies, characters: int) -> Size:
+    length = supply.config.max_target_length
+    if not supply.config.reads_documents:
+        return Size(supply.per_epoch * length, supply.per_epoch, None)
+    sample = []
+    for _, document in supply.sample(MOST_SAMPLED, 8 * characters):
+        sample.append(document)
+        if (characters := characters - len(document)) <= 0 and len(sample) >= FEWEST_SAMPLED:
+            break
+    documents, window, counts = list(filter(len, sample)), Window(supply.config), [0] * sum(not len(x) for x in sample)
+    for tokens in supplies.tokenizer.documents(documents) if supplies.tokenizer else documents:
+        before = window.fit.tokens
+        window.add(0, 0, 0, tokens, False)
+        counts.append(window.fit.tokens - before)
+    if not (tokens := window.fit.tokens):
+        return Size(1, 1, math.inf)
+    rows = len(window.rows(supply.config.packing_window != "fixed", None, 0))
+    if len(sample) == len(supply):
+        return Size(tokens, rows, None)
+    # The sample's last rows are unfinished, which a run's are not.
+    fill = max(tokens / length / max(rows - 1, 1), FULL * (rows < MOST_ROWS and window.fit.max_segments <= 0))
+    fill = tokens / length / rows if window.fit.max_segments > 0 else min(fill, 1)
+    total, error = tokens / len(sample) * len(supply), np.std(counts) / np.mean(counts) / math.sqrt(len(sample))
+    stored = [getattr(file, "tokens", 0) for file in getattr(supply.items, "sources", [None])]
+    if all(stored) and not supply.config.use_truncation:  # Megatron's files say.
+        return Size(total := sum(stored) - len(supply), total / length / fill, None)
+    return Size(total, total / length / fill, float(error * math.sqrt(1 - len(sample) / len(supply))))
+
+
+def shares(data: Loader, found: list[Size], phase: int) -> np.ndarray:
+    """Of the tokens of a phase."""
+    assert data.supplies
+    weights = np.array([supply.weights[phase] for supply in data.supplies], float)
+    if not (isinstance(data.stream, Blend) and data.stream.by_tokens):
+        weights *= [size.tokens / supply.per_epoch for size, supply in zip(found, data.supplies, strict=True)]
+    return weights / weights.sum()
+
+
+def forecast(
+    config: Config,
+    data: Loader,
+    found: list[Size],
+    batches: Mapping[int, int],
+    since: tuple[int, int, np.ndarray | float] = (0, 0, 0.0),
+) -> Forecast:
+    """`batches` has the rows from each step on. `since` is a step, with the tokens and the epochs before it."""
+    assert data.supplies
+    (step, seen, _), length, skipped = since, config.max_target_length, skipped_batches(config.skip_batches)
+    tokens, rows = np.array([size[:2] for size in found], float).T
+    limits = np.array([supply.epochs for supply in data.supplies])
+    read = np.zeros(len(found)) + since[2]
+    trained, positions, last, ending, needed = 0 * read, 0, None, 0, read
+    while step < config.steps or last is None:
+        size, phase = batches[max(first for first in batches if first <= step)], mixture_phase(config, step, seen)
+        share = shares(data, found, phase)
+        rate = share / tokens * size / (share / tokens * rows).sum()  # Epochs a step.
+        if data.stream.apart and data.lanes == 1:
+            rate = 1 / np.ceil(rows / size)
+        edges = [*batches, config.steps, *(steps.start for steps in skipped)]
+        edges += [x.step or step - (seen - (x.tokens or 0)) // (size * length) for x in config.mixture_phases]
+        end = min((edge for edge in edges if edge > step), default=2**62)
+        read = read + rate * skipped_before(skipped, step)
+        left = np.where(rate > 0, np.maximum(limits - read, 0) / np.maximum(rate, 1e-300), np.inf)
+        if last is None:
+            steps = min(end - step, left.min()) if step < config.steps else 0
+            trained, positions = trained + rate * steps, positions + math.ceil(steps - 1e-9) * size * length
+            if left.min() < end - step - 1e-9:
+                last, ending = step + math.ceil(left.min() - 1e-9) - 1, int(left.argmin())
+        read, seen, step = read + rate * (end - step), seen + (end - step) * size * length, end
+        needed = read if step <= config.steps else needed
+        if end == 2**62:
+            break
+    padding = max(1 - (trained * tokens).sum() / positions, 0) if positions else 0
+    return Forecast(trained * tokens, trained + since[2], float(padding), None if data.reuse else last, ending, needed)
+
+
+def shortfall(config: Config, supplies: Supplies, found: list[Size], expected: Forecast) -> str:
+    """A warning, if the data ends before the last step or a sample cannot rule that out."""
+    supply, error, needed = supplies[expected.ending], found[expected.ending].error, expected.needed[expected.ending]
+    if expected.last_step is None or (steps := expected.last_step + 1) >= config.steps * (1 + 2 * (error or 0)):
+        return ""
+    about = "" if not supply.config.reads_documents and len(supplies) == 1 else "about "
+    own = " in the mixture's JSON" * ("num_epoch" in supply.entry.own)
+    return (
+        f"the data {'will' if steps < config.steps else 'may'} run out after {about}{steps} of {config.steps} steps, "
+        f"at the end of num_epoch={supply.epochs} of {supply.name}. All steps take {needed:.3g} epochs of it. "
+        f"Raise its num_epoch{own}{', or lower its weight' * (len(supplies) > 1)}."
+    )

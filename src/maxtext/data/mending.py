@@ -1,0 +1,131 @@
+"""Lets a source whose files have changed go on from its place: after a record was mended, or a glob gained a shard.
+
+A checkpoint describes each source: its files, and checksums of some documents. From those, this finds where each of the
+earlier documents now is.
+"""
+
+import itertools
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from maxtext.configs.derived import shares
+from maxtext.configs.schema import Data
+from maxtext.data import blend, cursors, mixing
+from maxtext.data.cursors import Cursor
+from maxtext.data.epochs import Mend
+from maxtext.data.loader import Loader
+from maxtext.data.sources.documents import packed
+from maxtext.data.supply import Supply
+from maxtext.errors import note
+
+MARKS, MARKS_IN_BUCKETS, MARKED_CHARACTERS = 2**10, 2**6, 2**24  # Documents of a source whose checksums are kept.
+FURTHEST = 2**12  # How far from its place a marked document is looked for.
+Run = list[int]  # Documents that stay together: their earlier index, their present one, and their number.
+
+
+def described(data: Loader) -> list[dict[str, Any]]:
+    """For the manifest."""
+    found = []
+    for supply in data.supplies or ():
+        most = MARKS_IN_BUCKETS if supply.remote else MARKS
+        sample = supply.sample(most, MARKED_CHARACTERS) if not supply.blocks and len(supply.files) < most else ()
+        marks = sorted([index, _checksum(supply, index, item)] for index, item in sample)
+        found.append({"key": supply.fingerprint, "files": supply.files, "blocks": supply.blocks, "marks": marks})
+    return found
+
+
+def carried_over(
+    identity: dict[str, Any], sources: Sequence[dict[str, Any]], cursor: Cursor, data: Loader
+) -> tuple[dict[str, Any], Cursor]:
+    """A checkpoint's identity and cursor, as if each of its `sources` that has been mended had always been so."""
+    now = {supply.fingerprint: supply for supply in data.supplies or ()}
+    gone, known = [x for x in sources if x["key"] not in now], json.dumps([identity, cursor])
+    for supply in (supply for key, supply in now.items() if key not in known):
+        old, runs = next(((x, runs) for x in gone if (runs := _runs(x, supply))), (None, []))
+        if not old:
+            note(f"{supply.name} is new to this run, and starts from its beginning")
+            continue
+        gone.remove(old)
+        if old["files"]:
+            mends = cursor.get(cursors.MENDS, {})
+            own = [*mends.get(old["key"], ()), _mend(identity, cursor, old, runs, supply, data)]
+            cursor = cursor | {cursors.MENDS: mends | {old["key"]: own}}
+        identity, cursor = json.loads(json.dumps([identity, cursor]).replace(old["key"], supply.fingerprint))
+    return identity, cursor
+
+
+def undescribed(identity: dict[str, Any], config: Data) -> list[dict[str, Any]]:
+    """For a checkpoint of the first release, which knows a source only by its fingerprint and its paths."""
+    listed = identity.get(cursors.sources_key(identity) or "", [])
+    keys = [listed] if isinstance(listed, str) else [key for key, _ in listed]
+    setting = config.files_key("train")
+    names = [share.patterns for share in shares(setting, getattr(config, setting))]
+    return [{"key": key, "name": name, "files": []} for key, name in zip(keys, names, strict=False)]
+
+
+def _mend(identity: dict[str, Any], cursor: Cursor, old: Any, runs: list[Run], supply: Supply, data: Loader) -> Mend:
+    count, mends = sum(file[1] for file in old["files"]), cursor.get(cursors.MENDS, {}).get(old["key"], [])
+    stream = data.stream.streams[supply.number] if isinstance(data.stream, blend.Blend) else data.stream
+    epoch = Mend(*mends[-1]).epoch if mends else 0
+    for lane, own in enumerate(cursors.by_lane(cursor, data.lanes)):
+        place = cursors.places(identity, own, with_window=True).get(mixing.READ + old["key"], 0)
+        epoch = max(epoch, stream.epochs_of(supply, mends, lane, (count, old["blocks"])).epoch(place - 1))
+    edges = sorted(edge for _, start, length in runs for edge in (start, start + length))
+    added = []
+    for start, end in zip([0, *edges[1::2]], [*edges[::2], len(supply)], strict=True):
+        cuts = [start, *(cut for cut in supply.blocks or () if start < cut < end), end]
+        added += [[low, high - low] for low, high in itertools.pairwise(cuts) if high > low]
+    kept = sum(length for *_, length in runs)
+    note(
+        f"{supply.name} has changed, and keeps its place in epoch {epoch + 1}. {count - kept:,} of its documents or "
+        f"rows are gone, and {len(supply) - kept:,} new ones come at the end of that epoch"
+    )
+    return Mend(epoch, count, old["blocks"], runs, added)
+
+
+def _runs(old: dict[str, Any], supply: Supply) -> list[Run]:
+    """None, if this is another source."""
+    if not old["files"]:
+        if same := old["name"] == supply.entry.patterns:
+            note(f"{supply.name} has changed. It goes on after as many documents, though not surely after the same")
+        return [[]] * same
+    starts = [0, *itertools.accumulate(file.documents for file in supply.files)]
+    left = {number: file for number, file in enumerate(supply.files) if file.documents}
+    by_content, by_name = ({file[field]: number for number, file in left.items()} for field in (2, 0))
+    runs: list[Run] = []
+    first = 0
+    for name, count, fingerprint in old["files"]:
+        same_name = by_name.get(name, -1)
+        unchanged = same_name in left and left[same_name].fingerprint == fingerprint
+        if (number := same_name if unchanged else by_content.get(fingerprint, -1)) in left:
+            runs.append([first, starts[number], min(count, left.pop(number).documents)])
+        elif count and same_name in left:
+            marks = [(index - first, mark) for index, mark in old.get("marks", ()) if first <= index < first + count]
+            found = _aligned(marks, count, supply, starts[same_name], left.pop(same_name).documents)
+            runs += [[first + before, starts[same_name] + after, length] for before, after, length in found]
+        first += count
+    return runs
+
+
+def _aligned(marks: Sequence[tuple[int, int]], count: int, supply: Supply, start: int, now: int) -> Iterator[Run]:
+    """Within a file that had `count` documents. A change between two marks is taken to lie just before the second."""
+    shifts, missed = [(0, 0)], 0
+    for number, (index, mark) in enumerate(marks, start=1):
+        last = shifts[-1][1]
+        direction = -1 if now - count < last else 1
+        tried = (x for x in range(last, now - count + direction, direction)[:FURTHEST] if 0 <= index + x < now)
+        shift = next((x for x in tried if _checksum(supply, start + index + x) == mark), None)
+        missed += shift is None
+        if missed > number / 2 and (missed > 8 or number == len(marks) > 1):
+            return  # The file has been replaced.
+        shifts += [(index, shift)] if shift is not None and shift != last else []
+    for (index, shift), (end, later) in itertools.pairwise([*shifts, (count, now - count)]):
+        if (length := min(end, end + later - shift) - index) > 0:
+            yield [index, index + shift, length]
+
+
+def _checksum(supply: Supply, index: int, item: Any = None) -> int:
+    item = supply.read(index) if item is None else item
+    return zlib.crc32(packed(getattr(item, "text", item)))

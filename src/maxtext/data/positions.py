@@ -1,0 +1,35 @@
+"""Cursors that a run leaves in its folder every log_period steps, from which inspect_data reaches any step quickly."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+from maxtext import storage
+from maxtext.configs.schema import Config
+from maxtext.data.cursors import Cursor
+
+
+def stamp(config: Config, identity: dict[str, Any], batch: int) -> int:
+    """Of all that decides a step's batch. A cursor from before a change of these is not used."""
+    return zlib.crc32(json.dumps([identity, batch, config.skip_batches], sort_keys=True).encode())
+
+
+def write(folder: Path, step: int, cursor: Cursor, stamp: int) -> None:
+    """`cursor` is the one before the step."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (draft := folder / "draft").write_text(json.dumps({"stamp": stamp, "cursor": cursor}))
+    draft.replace(folder / f"{step}.json")
+
+
+def nearest(folder: Path, step: int, stamp: int) -> tuple[int, Cursor]:
+    """The last at or before this step, or else the start."""
+    steps = [int(path.stem) for path in storage.children(folder) if path.stem.isdecimal()]
+    for earlier in sorted((each for each in steps if each <= step), reverse=True):
+        try:
+            found = json.loads(storage.read(folder / f"{earlier}.json") or b"")
+        except ValueError:  # A machine that stopped can leave an empty file.
+            continue
+        if found["stamp"] == stamp:
+            return earlier, found["cursor"]
+    return 0, {}

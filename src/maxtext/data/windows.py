@@ -1,0 +1,88 @@
+"""A window: the documents that are packed together, and whose rows are then shuffled."""
+
+import heapq
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxtext.configs.schema import Data
+from maxtext.data.packing import FirstFit
+
+# These decide the rows of packing_window=fitted, so they are part of the checkpoint format.
+FULL = 0.99  # A window that has reached its size ends once its rows are this full,
+MOST_ROWS = 64  # or once it has so many.
+LONG_ROW, SHORTEST_CUT = 2**13, 2**7  # Rows from this length on that are still not full get parts of other documents.
+
+
+class Piece(NamedTuple):
+    """Consecutive positions of a document, or a row of a token file."""
+
+    source: int
+    item: int  # Its index in that source.
+    start: int
+    size: int
+    total: int  # The positions of the whole item.
+    tokens: Any = None  # Those of the whole document.
+    whole: bool = False  # Whether to spare it any cut that its length does not force.
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.tokens[self.start : self.start + self.size + 1]
+
+
+class Window:
+    def __init__(self, config: Data) -> None:
+        self.config, self.length = config, config.max_target_length
+        self.fit: FirstFit[Piece] = FirstFit(self.length, config.max_segments_per_seq if config.packing else 1)
+        self.documents = self.characters = 0
+
+    def add(self, source: int, item: int, characters: int, tokens: np.ndarray, whole: bool) -> None:
+        """A document longer than a row is split. Neighbouring pieces share a token, so no target is lost."""
+        self.documents, self.characters, length = self.documents + 1, self.characters + characters, self.length
+        total = min(len(tokens) - 1, length) if self.config.use_truncation else len(tokens) - 1
+        for start in range(0, total, length):
+            size = min(length, total - start)
+            self.fit.add(Piece(source, item, start, size, total, tokens, whole), size)
+
+    @property
+    def may_end(self) -> bool:
+        return len(self.fit.rows) >= MOST_ROWS or self.fit.tokens >= FULL * len(self.fit.rows) * self.length
+
+    def rows(self, fitted: bool, seed: int | None, start: int) -> Sequence[Sequence[Piece]]:
+        """`start` is the window's position in its stream."""
+        rows = self.fit.rows
+        if fitted and self.length >= LONG_ROW and self.fit.max_segments <= 0:
+            rows = self._tightened(rows)
+        if seed is None:
+            return rows
+        # RandomState, because NumPy promises never to change its numbers.
+        return [rows[index] for index in np.random.RandomState([seed, *divmod(start, 2**32)]).permutation(len(rows))]
+
+    def _tightened(self, rows: list[list[Piece]]) -> list[list[Piece]]:
+        """Documents about as long as a row leave gaps in any order. Longest first helps, and then only cuts do."""
+        wanted = max(int(self.fit.tokens / self.length / (2 * FULL - 1)), -(-self.fit.tokens // self.length))
+        if len(rows) > wanted:
+            again: FirstFit[Piece] = FirstFit(self.length, 0)
+            for piece in sorted((piece for row in rows for piece in row), key=lambda piece: -piece.size):
+                again.add(piece, piece.size)
+            rows = min(rows, again.rows, key=len)
+        while len(rows) > wanted and not self.config.use_truncation and (fewer := self._without_one(rows)):
+            rows = fewer
+        return rows
+
+    def _without_one(self, rows: list[list[Piece]]) -> list[list[Piece]] | None:
+        """Pours the emptiest row into the widest gaps of the others, if they can take it."""
+        rest = sorted(rows, key=lambda row: (any(piece.whole for piece in row), sum(piece.size for piece in row)))
+        poured, rest = rest[0], [list(row) for row in rest[1:]]
+        gaps = [(sum(piece.size for piece in row) - self.length, number) for number, row in enumerate(rest)]
+        heapq.heapify(gaps)
+        for piece in poured:
+            while piece.size:
+                if (size := min(-gaps[0][0], piece.size)) < (
+                    piece.size if piece.whole else min(SHORTEST_CUT, piece.size)
+                ):
+                    return None
+                rest[heapq.heapreplace(gaps, (gaps[0][0] + size, gaps[0][1]))[1]].append(piece._replace(size=size))
+                piece = piece._replace(start=piece.start + size, size=piece.size - size)
+        return rest

@@ -1,0 +1,1 @@
+"""What inspect_data works out, and how it shows that."""

@@ -1,0 +1,103 @@
+"""The loop's side of the data: a batch for each step, on every host, and what the run is told about it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import jax
+
+from maxtext.configs.derived import mixture_phase, skipped_batches, skipped_before
+from maxtext.configs.fields import divisors
+from maxtext.data import forecast, positions
+from maxtext.data.cursors import Cursor
+from maxtext.data.loader import Read
+from maxtext.data.usage import Meter
+from maxtext.errors import DataRanOut, InputError, note, warn
+from maxtext.parallel import peers
+from maxtext.trainers.pre_train.job import Job
+from maxtext.trainers.pre_train.program import Program
+
+SAMPLED_CHARACTERS = 2**20
+
+
+class Reading:
+    """For steps of one batch size."""
+
+    def __init__(self, job: Job, program: Program, start: Callable[[int], Cursor], first: int, folder: Path) -> None:
+        """`start` gives the whole cursor before a step. Cursors for inspect_data go in `folder`."""
+        self.data, self.config, self.size = job.data, job.program.config, program.layout.global_batch
+        self.start, self.first, self.folder, self.all_lanes = start, first, folder, False
+        self.feed = program.feed(self.size).in_runs() if self.data.lanes > 1 else program.feed(self.size)
+        self.skipped = skipped_batches(self.config.skip_batches)
+        self.stamp = positions.stamp(self.config, job.identity, job.program.layout.global_batch)
+        self.reads = self.data.reads(start(first), self.size, self.feed.own)
+
+    def next(self, step: int, check: Callable[[int], None], alive: Callable[[int], None]) -> Read:
+        """`check` raises whatever else should stop all hosts. `alive` is called for each batch that is skipped."""
+        self._leave_cursor(step)
+        try:
+            with peers.together():
+                check(step)
+                return self._next(step, alive)
+        except DataRanOut:
+            if self.all_lanes or self.data.lanes == 1 or not peers.several():
+                raise
+        note("one of document_streams has run out. The others fill its rows, so every host now reads them all")
+        self.reads.close()
+        self.all_lanes, self.reads = True, self.data.reads(self.start(step), self.size, self.feed.own, all_lanes=True)
+        return self.next(step, check, alive)
+
+    def close(self) -> None:
+        self.reads.close()
+
+    def _next(self, step: int, alive: Callable[[int], None]) -> Read:
+        config = self.config
+        if skipped := skipped_before(self.skipped, step):
+            note(f"skipping {skipped} batch(es) before step {step}")
+        for _ in range(skipped + 1):
+            alive(step)
+            if (read := next(self.reads, None)) is None:
+                own = any("num_epoch" in supply.entry.own for supply in self.data.supplies or ())
+                limit = "a source's num_epoch" if own else f"num_epoch={config.num_epoch}"
+                raise DataRanOut(
+                    f"The data ran out after {step} of {config.steps} steps, at the end of {limit}. "
+                    "Raise num_epoch and run again to continue, or lower steps."
+                )
+            found = read
+        return found
+
+    def _leave_cursor(self, step: int) -> None:
+        wanted = self.config.enable_checkpointing and self.data.supplies
+        if wanted and step and (step == self.first or not step % self.config.log_period):
+            cursor = self.start(step)
+            if jax.process_index() == 0:
+                with suppress(OSError):  # They only save time. A full disk shows in the outputs that matter.
+                    positions.write(self.folder, step, cursor, self.stamp)
+
+
+def check_streams(job: Job) -> None:
+    for size in (program.layout.global_batch for program in job.programs.values()):
+        if size % job.data.lanes:
+            raise InputError(f"document_streams must divide the batch of {size}. Use auto, or one of {divisors(size)}.")
+
+
+def announce(job: Job, meter: Meter, step: int, tokens: int) -> None:
+    """The shares of a mixture, and whether the data lasts."""
+    config, data, supplies = job.program.config, job.data, meter.supplies
+    sizes = forecast.sizes(supplies, SAMPLED_CHARACTERS)
+    for phase in (
+        range(mixture_phase(config, step, tokens), len(config.mixture_phases) + 1) if len(supplies) > 1 else ()
+    ):
+        start = config.mixture_phases[phase - 1] if phase else None
+        when = "" if not start else f" from step {start.step}" if start.step else f" after {start.tokens:,} tokens"
+        shares = zip(supplies, forecast.shares(data, sizes, phase), strict=True)
+        listed = ", ".join(f"{supply.name} {share:.1%}" for supply, share in shares if share)
+        by_documents = config.mixture_unit == "documents" and config.reads_documents
+        why = ". The weights count documents, and mixture_unit=tokens makes them these shares" * by_documents
+        note(f"shares of tokens{when}: {listed}{why}")
+    if supplies.template and not any(supply.has_conversations() for supply in supplies):
+        warn("use_sft=true, but a sample of the data has no messages, nor a prompt and a completion. Check the fields.")
+    batches = {first: program.layout.global_batch for first, program in job.programs.items()}
+    expected = forecast.forecast(config, data, sizes, batches, (step, tokens, meter.epochs))
+    if shortfall := forecast.shortfall(config, supplies, sizes, expected):
+        warn(shortfall)
