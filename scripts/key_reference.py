@@ -16,6 +16,8 @@ BOUNDS |= {"exclusiveMaximum": "<", "lt": "<", "multipleOf": "in steps of", "mul
 
 
 def takes(schema: dict) -> str:
+    if "$ref" in schema:
+        return "map"
     if "anyOf" in schema:
         return " or ".join(map(takes, schema["anyOf"]))
     if "enum" in schema:

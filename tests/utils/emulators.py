@@ -78,7 +78,13 @@ class Gcs(Emulator):
         gcsfs = {"STORAGE_EMULATOR_HOST": self.proxy.url, "FSSPEC_GS_TOKEN": "anon", "NO_GCE_CHECK": "true"}
         tensorstore = {"TENSORSTORE_GCS_HTTP_URL": self.proxy.url, "GOOGLE_AUTH_TOKEN_FOR_TESTING": "test"}
         # With a driver named and credentials that do not load, Orbax does not ask Google for the bucket's layout.
-        return gcsfs | tensorstore | {"TENSORSTORE_GCS_BACKEND": "gcs", "GOOGLE_APPLICATION_CREDENTIALS": os.devnull}
+        array_record = {"CLOUD_STORAGE_EMULATOR_ENDPOINT": self.proxy.url}
+        return (
+            array_record
+            | gcsfs
+            | tensorstore
+            | {"TENSORSTORE_GCS_BACKEND": "gcs", "GOOGLE_APPLICATION_CREDENTIALS": os.devnull}
+        )
 
     def describe(self, request):
         path, query = _parts(request)

@@ -21,6 +21,7 @@ from maxtext.data.workers import Workers
 # These decide the order of rows, so they are part of the checkpoint format.
 SLACK_ROWS = 2  # How far a lane may stray from the batch's schedule before it corrects that.
 SAMPLED_ROWS = 64
+DRIFT = 508  # Every 509th entry of a schedule is left out, so that a lane does not meet the same part at every step.
 
 
 def is_needed(config: Data, supplies: Supplies) -> bool:
@@ -88,7 +89,7 @@ class Lane:
         credit, scheduled = np.where(weights > 0, self.credit, -np.inf), blend.by_tokens and blend.lanes > 1
         source = due = int((credit + weights * (length if blend.by_tokens else 1e-9)).argmax())
         if scheduled:
-            due, most = blend.schedules[phase][position][0], int(credit.argmax())
+            due, most = blend.schedules[phase][position + position // DRIFT][0], int(credit.argmax())
             source = most if credit[most] - credit[due] > SLACK_ROWS * length else due
         if (item := next(self.rows[source], None)) is None:
             return None

@@ -56,6 +56,8 @@ class Template:
         except (TemplateError, RecursionError, SyntaxError) as error:
             raise InputError(f"{self.name} is not a valid Jinja template: {brief(error)}.") from error
         self.ends = self._ends([token for token in tokenizer.vocabulary.specials if token.strip()])
+        question = [{"role": "user", "content": PROBE}], None, "A user's message"
+        self.prompts = self._write(*question, prompting=True) != self._write(*question)  # With the assistant's header.
         described = source.replace("\r\n", "\n"), self.tokens, self.only_completions, "strftime_now" in source and today
         self.fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()
 
@@ -74,7 +76,7 @@ class Template:
     def _turn(self, text: str, messages: Messages, number: int, tools: Any, where: str) -> tuple[int, int]:
         """From after the header, which is what a model is prompted with, to after the end token."""
         start, end = self._content(text, messages, number, tools, where)
-        prompt = self._write(messages[:number], tools, where, prompting=True) if number else text
+        prompt = self._write(messages[:number], tools, where, prompting=True) if number and self.prompts else text
         if len(prompt) < start and text.startswith(prompt):
             start = len(prompt)
         last = number == len(messages) - 1

@@ -53,7 +53,9 @@ def settled(cursor: Cursor) -> dict[str, Any]:
     """The values that `auto` had when this cursor was made. Those of the first release say nothing of them."""
     if STREAMS in cursor:
         return {"document_streams": cursor[STREAMS], "packing_window": "fitted"}
-    return {"packing_window": "fixed"} if {"document", "0/document"} & cursor.keys() else {}
+    if "document" in cursor:
+        return {"document_streams": 1, "packing_window": "fixed"}
+    return {"packing_window": "fixed"} if "0/document" in cursor else {}
 
 
 def sources_key(identity: Mapping[str, Any]) -> str | None:

@@ -1,17 +1,19 @@
 """What a run will read, worked out from a sample of each source: shares, epochs, padding, and where the data ends."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from maxtext.configs.derived import mixture_phase, skipped_batches, skipped_before
-from maxtext.configs.schema import Config
+from maxtext.configs.schema import Config, Data
 from maxtext.data.blend import Blend
 from maxtext.data.loader import Loader
+from maxtext.data.mixing import Mixture
+from maxtext.data.streams import TextStream
 from maxtext.data.supply import Supplies, Supply
-from maxtext.data.windows import FULL, MOST_ROWS, Window
+from maxtext.data.windows import LONG_ROW, MOST_ROWS, Window
 
 MOST_SAMPLED, FEWEST_SAMPLED = 2**14, 32  # Documents of a source.
 
@@ -22,6 +24,7 @@ class Size(NamedTuple):
     tokens: float
     rows: float
     error: float | None  # The standard error of `tokens`, as a fraction. None: all was counted.
+    lengths: Any = (0,)  # The positions that each sampled document fills.
 
 
 class Forecast(NamedTuple):
@@ -49,24 +52,42 @@ def _size(supply: Supply, supplies: Supplies, characters: int) -> Size:
         sample.append(document)
         if (characters := characters - len(document)) <= 0 and len(sample) >= FEWEST_SAMPLED:
             break
-    documents, window, counts = list(filter(len, sample)), Window(supply.config), [0] * sum(not len(x) for x in sample)
-    for tokens in supplies.tokenizer.documents(documents) if supplies.tokenizer else documents:
-        before = window.fit.tokens
-        window.add(0, 0, 0, tokens, False)
-        counts.append(window.fit.tokens - before)
-    if not (tokens := window.fit.tokens):
+    documents = list(filter(len, sample))
+    tokenized = supplies.tokenizer.documents(documents) if supplies.tokenizer else documents
+    lengths = np.array([len(ids) - 1 for ids in tokenized] + [0] * (len(sample) - len(documents)), int)
+    lengths = lengths.clip(0, length if supply.config.use_truncation else None)
+    if not lengths.any():
         return Size(1, 1, math.inf)
-    rows = len(window.rows(supply.config.packing_window != "fixed", None, 0))
     if len(sample) == len(supply):
-        return Size(tokens, rows, None)
-    # The sample's last rows are unfinished, which a run's are not.
-    fill = max(tokens / length / max(rows - 1, 1), FULL * (rows < MOST_ROWS and window.fit.max_segments <= 0))
-    fill = tokens / length / rows if window.fit.max_segments > 0 else min(fill, 1)
-    total, error = tokens / len(sample) * len(supply), np.std(counts) / np.mean(counts) / math.sqrt(len(sample))
+        return Size(lengths.sum(), _rows(supply.config, lengths, whole=True), None, lengths)
+    total, error = lengths.mean() * len(supply), lengths.std() / lengths.mean() / math.sqrt(len(sample))
     stored = [getattr(file, "tokens", 0) for file in getattr(supply.items, "sources", [None])]
-    if all(stored) and not supply.config.use_truncation:  # Megatron's files say.
-        return Size(total := sum(stored) - len(supply), total / length / fill, None)
-    return Size(total, total / length / fill, float(error * math.sqrt(1 - len(sample) / len(supply))))
+    if known := all(stored) and not supply.config.use_truncation:  # Megatron's files say.
+        total = sum(stored) - len(supply)
+    rows = total / lengths.sum() * _rows(supply.config, lengths, whole=False)
+    return Size(total, rows, None if known else float(error * math.sqrt(1 - len(sample) / len(supply))), lengths)
+
+
+def _rows(config: Data, lengths: Iterable[int], whole: bool) -> float:
+    """That documents of these lengths fill. Those of a sample are packed again and again, up to a usual window."""
+    window, rounds, lengths = Window(config), 0, list(lengths)
+    while not rounds or not (whole or len(window.fit.rows) >= 4 * MOST_ROWS or window.documents >= MOST_SAMPLED):
+        for length in lengths:
+            window.add(0, 0, 0, range(length + 1), False)
+        rounds += 1
+    rows = len(window.rows(window.length >= LONG_ROW, None))
+    return (rows if whole else max(rows - 0.5, window.fit.tokens / window.length)) / rounds
+
+
+def _together(data: Loader, found: list[Size]) -> float:
+    """A factor on the rows of sources that are packed together, as one's short documents fill another's gaps."""
+    if len(found) == 1 or not isinstance(data.stream, TextStream):
+        return 1
+    mixture, counts = Mixture(data.stream.parts, {}), [len(size.lengths) for size in found]
+    picked = [mixture[position] for position in range(min(sum(counts), MOST_SAMPLED))]
+    lengths = [found[source].lengths[place % counts[source]] for source, place in picked]
+    apart = sum(n * found[source].rows / found[source].tokens for n, (source, _) in zip(lengths, picked, strict=True))
+    return _rows(data.config, lengths, whole=False) / apart if apart else 1
 
 
 def shares(data: Loader, found: list[Size], phase: int) -> np.ndarray:
@@ -89,6 +110,7 @@ def forecast(
     assert data.supplies
     (step, seen, _), length, skipped = since, config.max_target_length, skipped_batches(config.skip_batches)
     tokens, rows = np.array([size[:2] for size in found], float).T
+    rows *= _together(data, found)
     limits = np.array([supply.epochs for supply in data.supplies])
     read = np.zeros(len(found)) + since[2]
     trained, positions, last, ending, needed = 0 * read, 0, None, 0, read

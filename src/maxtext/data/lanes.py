@@ -46,14 +46,13 @@ def deal(
 
     Rows that are left over, or that a lane lacks as it has run out, go to the others in turn. That takes all lanes.
     """
-    each, shift = size // lanes, int(np.random.RandomState(before % 2**32).randint(size)) if lanes > 1 else 0
-    taken = {}
-    for lane, take in takes.items():  # The shift keeps a lane from meeting the same part of a schedule at every step.
-        positions = (before + (row + shift) % size for row in range(lane * each, (lane + 1) * each))
-        taken[lane] = list(itertools.takewhile(bool, (take(phase, position) for position in positions)))
+    each, taken = size // lanes, {}
+    for lane, take in takes.items():
+        rows = (take(phase, before + row) for row in range(lane * each, (lane + 1) * each))
+        taken[lane] = list(itertools.takewhile(bool, rows))
     missing, refused = size - sum(map(len, taken.values())), 0
     while len(takes) == lanes and missing and refused < lanes:
-        if item := takes[turn](phase, before + (size - missing + shift) % size):
+        if item := takes[turn](phase, before + size - missing):
             taken[turn].append(item)
         missing, refused, turn = missing - bool(item), 0 if item else refused + 1, (turn + 1) % lanes
     return taken, turn  # type: ignore[return-value]

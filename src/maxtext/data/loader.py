@@ -50,6 +50,8 @@ class Loader:
         if self.supplies and split == "train" and config.reads_documents and not config.document_streams:
             chosen = lanes.count(config, self.supplies, math.gcd(size, *smaller))
             config = config.model_copy(update={"document_streams": chosen})
+        if config.packing_window == "auto":
+            config = config.model_copy(update={"packing_window": "fitted"})
         self._open(config)
         self.limit = config.eval_steps if split == "eval" and config.eval_steps > 0 else None
         self.filter = config.filtered and split == "train"
@@ -78,8 +80,9 @@ class Loader:
     ) -> Generator[Read]:
         """As `batches`. They end early if one of the host's lanes runs out, unless it reads `all_lanes`."""
         size, known = size or self.size, cursors.settled(cursor) if self.split == "train" else {}
-        if known and not self.given.document_streams and self.given.packing_window == "auto":
-            self._open(self.given.model_copy(update=known))
+        known = {key: value for key, value in known.items() if getattr(self.given, key) in (None, "auto")}
+        if any(getattr(self.config, key) != value for key, value in known.items()):
+            self._open(self.config.model_copy(update=known))
         reading = self._read(cursor, size, range(size) if own is None else own, all_lanes)
         source = itertools.islice(reading, self.limit)
         depth = max(2, min(PREFETCH_TOKENS // (size * self.config.max_target_length), PREFETCH_BATCHES))

@@ -7,6 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
+from maxtext.data import small_shuffle
+
 
 class Order(Protocol):
     def __len__(self) -> int: ...
@@ -23,9 +25,11 @@ class _GrainOrder:
     """That of Grain's `MapDataset.shuffle`, without the data set around it, which takes most of the time."""
 
     def __init__(self, items: int, epochs: int, seed: int | None) -> None:
-        from grain.experimental import index_shuffle  # Takes a second, which synthetic data need not pay.
+        self.items, self.epochs, self.seed = items, epochs, seed
+        if seed is not None and items > small_shuffle.MOST_ITEMS:
+            from grain.experimental import index_shuffle  # It takes a second to import.
 
-        self.items, self.epochs, self.seed, self.shuffle = items, epochs, seed, index_shuffle
+            self.shuffle = index_shuffle
         # Grain's cipher has log2 of the last index as its bits, rounded up to an even number of 16 or more. That is one
         # too few if the last index is 4**8, 4**9 and so on: it is read as 0, and never comes out. So it stays in place.
         last = items - 1
@@ -40,6 +44,10 @@ class _GrainOrder:
             raise IndexError(position)
         if self.seed is None or index == self.shuffled:
             return index
+        if self.items <= small_shuffle.MOST_ITEMS:
+            return (
+                int(small_shuffle.permutation(self.items, (self.seed + epoch) % 2**32)[index]) if self.items > 1 else 0
+            )
         return self.shuffle(index, self.shuffled - 1, (self.seed + epoch) % 2**32, 4)
 
 

@@ -21,7 +21,7 @@ from maxtext.data.sources.blocks import TOGETHER
 from maxtext.data.sources.files import fetched
 from maxtext.data.supply import Split, Supplies, Supply
 from maxtext.data.tokenizers import Conversation, Tokenizer
-from maxtext.data.windows import Piece, Window
+from maxtext.data.windows import LONG_ROW, Piece, Window
 from maxtext.data.workers import Workers
 from maxtext.errors import InputError
 
@@ -29,7 +29,7 @@ from maxtext.errors import InputError
 # rows, so they are part of the checkpoint format.
 WINDOW_CHARACTERS, WINDOW_DOCUMENTS = 2**22, 2**14
 EPOCH_ROWS = 8  # With so many rows, a fitted window has also reached its size where a source's epoch ends.
-FIRST_CHUNK = 256  # The documents that are tokenized first. Chunks then double, up to the size of a window.
+FIRST_CHUNK = 64  # The documents that are tokenized first. Chunks then double, up to the size of a window.
 
 
 class Item(NamedTuple):
@@ -84,6 +84,8 @@ class Interleaved:
                     f"document_streams={self.lanes} is more than a source's {len(supply)} documents. Lower it."
                 )
         self.parts = [Part(x.fingerprint, 1 if alone else x.weights[0], x.per_epoch) for x in self.own]
+        if all(supply.epochs == self.epochs for supply in self.own):
+            mixing.announce(self.parts, [supply.name for supply in self.own])
         self.order = self.own[0].order(len(self.own[0]), self.own[0].blocks)
 
     def epochs_of(self, supply: Supply, mends: Sequence[Any], lane: int, now: Any = None) -> Epochs:
@@ -185,6 +187,7 @@ class TextStream(Interleaved):
         self.processes = config.grain_worker_count if split == "train" else config.grain_worker_count_eval
         self.documents = self.own[0].items
         self.sharing = self.lanes * (len(self.supplies) if alone else 1) if self.fitted else 1  # One window's size.
+        self.tightens = self.fitted and (self.lanes > 1 or config.max_target_length >= LONG_ROW)
         for supply in self.own:
             supply.keep_blocks(self.together * self.lanes)
         self.identity = self._identity("packing", "max_segments_per_seq", "use_truncation")
@@ -204,7 +207,8 @@ class TextStream(Interleaved):
                 chunks = workers.tokenized(chunks)
             for epoch, start, window in self._windows(chunks, mixture, cursor):
                 place = {"document": start, "documents": window.documents, **mixture.earlier}
-                rows = window.rows(self.fitted, self.seed, start)
+                seed = [self.seed, *divmod(start, 2**32), *[lane] * (self.fitted and self.lanes > 1)]
+                rows = window.rows(self.tightens, None if self.seed is None else seed)
                 for number in range(first, len(rows)):
                     yield Item(epoch, [piece.ids for piece in rows[number]], place | {"row": number + 1}, rows[number])
                 first = 0
@@ -243,7 +247,7 @@ class TextStream(Interleaved):
             if stated:
                 return window.documents == stated
             large = self._is_large(window.documents, window.characters)
-            if not self.fitted:
+            if not self.fitted or (large and self.sharing == 1 and window.length < LONG_ROW):
                 return large
             return (large or (position >= new_epoch and len(window.fit.rows) >= EPOCH_ROWS)) and window.may_end
 

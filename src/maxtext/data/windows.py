@@ -1,7 +1,7 @@
 """A window: the documents that are packed together, and whose rows are then shuffled."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,9 @@ from maxtext.data.packing import FirstFit
 
 # These decide the rows of packing_window=fitted, so they are part of the checkpoint format.
 FULL = 0.99  # A window that has reached its size ends once its rows are this full,
-MOST_ROWS = 64  # or once it has so many.
-LONG_ROW, SHORTEST_CUT = 2**13, 2**7  # Rows from this length on that are still not full get parts of other documents.
+MOST_ROWS = 64  # or else with from this many rows to twice as many.
+# Where rows of this length or more are still less full than this, their gaps get parts of other documents.
+LONG_ROW, CUT_BELOW, SHORTEST_CUT = 2**13, 0.982, 2**7
 
 
 class Piece(NamedTuple):
@@ -37,7 +38,7 @@ class Window:
         self.fit: FirstFit[Piece] = FirstFit(self.length, config.max_segments_per_seq if config.packing else 1)
         self.documents = self.characters = 0
 
-    def add(self, source: int, item: int, characters: int, tokens: np.ndarray, whole: bool) -> None:
+    def add(self, source: int, item: int, characters: int, tokens: Sized, whole: bool) -> None:
         """A document longer than a row is split. Neighbouring pieces share a token, so no target is lost."""
         self.documents, self.characters, length = self.documents + 1, self.characters + characters, self.length
         total = min(len(tokens) - 1, length) if self.config.use_truncation else len(tokens) - 1
@@ -47,27 +48,28 @@ class Window:
 
     @property
     def may_end(self) -> bool:
-        return len(self.fit.rows) >= MOST_ROWS or self.fit.tokens >= FULL * len(self.fit.rows) * self.length
+        rows, tokens = len(self.fit.rows), self.fit.tokens
+        if rows >= 2 * MOST_ROWS or self.fit.max_segments == 1 or tokens >= FULL * rows * self.length:
+            return True
+        return rows >= MOST_ROWS and -tokens % self.length <= (1 - FULL) * tokens / 2  # Packed anew, they may be.
 
-    def rows(self, fitted: bool, seed: int | None, start: int) -> Sequence[Sequence[Piece]]:
-        """`start` is the window's position in its stream."""
-        rows = self.fit.rows
-        if fitted and self.length >= LONG_ROW and self.fit.max_segments <= 0:
-            rows = self._tightened(rows)
+    def rows(self, tighten: bool, seed: Sequence[int] | None) -> Sequence[Sequence[Piece]]:
+        rows = self._tightened(self.fit.rows) if tighten and self.fit.max_segments <= 0 else self.fit.rows
         if seed is None:
             return rows
         # RandomState, because NumPy promises never to change its numbers.
-        return [rows[index] for index in np.random.RandomState([seed, *divmod(start, 2**32)]).permutation(len(rows))]
+        return [rows[index] for index in np.random.RandomState(seed).permutation(len(rows))]
 
     def _tightened(self, rows: list[list[Piece]]) -> list[list[Piece]]:
         """Documents about as long as a row leave gaps in any order. Longest first helps, and then only cuts do."""
-        wanted = max(int(self.fit.tokens / self.length / (2 * FULL - 1)), -(-self.fit.tokens // self.length))
-        if len(rows) > wanted:
+        fewest, filled = -(-self.fit.tokens // self.length), self.fit.tokens / self.length
+        if len(rows) > max(fewest, filled / FULL):
             again: FirstFit[Piece] = FirstFit(self.length, 0)
             for piece in sorted((piece for row in rows for piece in row), key=lambda piece: -piece.size):
                 again.add(piece, piece.size)
             rows = min(rows, again.rows, key=len)
-        while len(rows) > wanted and not self.config.use_truncation and (fewer := self._without_one(rows)):
+        cuts = self.length >= LONG_ROW and not self.config.use_truncation
+        while cuts and len(rows) > max(fewest, filled / CUT_BELOW) and (fewer := self._without_one(rows)):
             rows = fewer
         return rows
 

@@ -23,7 +23,7 @@ def blocks(path: Path, column: Column, cache: Path) -> list[Block]:
     def item(index: int) -> Document:
         file.check()
         where = f"{path}, record {index + 1},"
-        record = _reading(where, lambda: _kept_open(file).read([index])[0])
+        record = _reading(where, lambda: (_kept_in_bucket if file.remote else _kept_open)(file).read([index])[0])
         return column.unless_bad(tf_example.document, record, column, where)
 
     def read() -> Iterator[Document]:
@@ -63,6 +63,7 @@ def _open(file: Unchanged) -> Any:
 
 
 _kept_open = lru_cache(maxsize=256)(_open)
+_kept_in_bucket = lru_cache(maxsize=2**14)(_open)  # Opening one again would fetch its index again.
 
 
 def _reading(where: str, action: Callable[[], T]) -> T:
@@ -72,6 +73,7 @@ def _reading(where: str, action: Callable[[], T]) -> T:
         except (RuntimeError, IndexError, UnicodeDecodeError) as error:
             if curable(error):
                 _kept_open.cache_clear()
+                _kept_in_bucket.cache_clear()
                 raise
             raise InputError(
                 f"{where} cannot be read as ArrayRecord ({brief(error, 100)}). Copy the file again, or set "
