@@ -20,7 +20,7 @@ from maxtext.checkpoint import lease
 from maxtext.configs import bucket_clients
 from maxtext.errors import Unavailable
 from maxtext.trainers.pre_train.train import main
-from tests.utils import emulators, offline
+from tests.utils import emulators, formats, offline, sources
 from tests.utils.bucket_requests import RUNNING, STARTING
 from tests.utils.damage import DAMAGES, damage, flipped_bit, stored_arrays, whole_steps
 from tests.utils.proxy import KINDS, Fault, FirstOfEach
@@ -220,3 +220,16 @@ def test_a_damaged_step_is_moved_aside_whole_while_requests_fail(run, unbroken, 
         run.train()
     assert fault.struck and run.result() == unbroken and run.steps() == [2, 4]
     assert {name.partition("/")[2]: data for name, data in run.files("run/damaged/").items()} == damaged
+
+
+@pytest.mark.parametrize("kind", [503, "reset"])
+def test_arrayrecord_in_gs_is_read_in_place_while_requests_fail(begun, tmp_path, kind):
+    store, documents = begun["gs"][0], [f"{number} " * (1 + number % 7) for number in range(60)]
+    formats.arrayrecord(tmp_path / "records", documents)
+    store.put(f"data/{kind}.array_record", (tmp_path / "records").read_bytes())
+    settings = {"grain_file_type": "arrayrecord", "data_cache_dir": tmp_path / "cache"}
+    wanted = sources.read(sources.loader(2, **settings, grain_train_files=tmp_path / "records"))
+    with store.proxy.failing(Fault(kind, "read .*array_record", times=2)) as fault:
+        found = sources.read(sources.loader(2, **settings, grain_train_files=f"{store.url}/data/{kind}.array_record"))
+    assert fault.struck and sources.inputs(found) == sources.inputs(wanted)
+    assert not [path for path in tmp_path.glob("cache/**/*") if path.is_file()]

@@ -7,8 +7,10 @@ import sys
 import numpy as np
 import pytest
 
+from maxtext.errors import DataRanOut
 from tests.conftest import four_devices, private_home  # noqa: F401
 from tests.utils.hosts import Hosts
+from tests.utils.sources import TEXT, lettered, mixture
 from tests.utils.test_helpers import TINY, column, maths, records, run_arguments, saved_steps, text_settings, train
 
 
@@ -60,6 +62,28 @@ def test_four_hosts_stop_together_and_two_go_on_with_the_losses_of_one(tmp_path,
     for name in ("learning/loss", "learning/total_weights", "eval/avg_loss"):
         ours, wanted = ([row[name] for row in rows if name in row] for rows in (records(tmp_path), alone))
         np.testing.assert_allclose(ours, wanted, rtol=1e-5)
+
+
+@pytest.mark.cpu_only
+def test_two_hosts_read_a_mixture_through_its_phases_to_its_end_as_one_does(tmp_path, four_devices):  # noqa: F811
+    """Each reads two of four streams, until one of those runs out."""
+    random = np.random.default_rng(0)
+    web, code = (lettered(tmp_path, x, random.integers(1, most, 80)) for x, most in (("w", 90), ("c", 20)))
+    settings = TEXT | mixture(
+        tmp_path, web={"path": web, "weight": 3}, code={"path": code, "weight": 1, "num_epoch": 9}
+    )
+    settings |= {"mixture_unit": "tokens", "mixture_phases": "[{step: 4, weights: {web: 1, code: 1}}]", "steps": 99}
+    settings |= {"document_streams": 4, "per_device_batch_size": 1, "gradient_accumulation_steps": 2}
+    settings |= {"base_num_decoder_layers": 1, "max_target_length": 32, "log_period": 5}
+    with Hosts(2, run_arguments(tmp_path, **settings), tmp_path / "two", devices=2) as two:
+        with pytest.raises(DataRanOut):
+            four_devices(train, tmp_path / "alone", **settings)
+        assert two.codes() == [1, 1], two.outputs()
+    assert "every host now reads them all" in two.output() and "Traceback" not in two.outputs()
+    ours, alone = records(tmp_path), records(tmp_path / "alone")
+    assert 20 < len(ours) < 99 and ours[-1]["data/web/epochs"] > 0.9
+    for name in ("learning/loss", "learning/total_weights", "data/web/tokens", "data/code/tokens", "data/code/epochs"):
+        np.testing.assert_allclose(column(ours, name), column(alone, name), rtol=1e-5)
 
 
 @pytest.mark.cpu_only

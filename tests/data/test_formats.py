@@ -162,6 +162,8 @@ def test_sentencepiece(tmp_path):
     (tmp_path / "model").write_bytes(model.getvalue())
     inner = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode("ab c")
     assert Tokenizer(tiny_config(tokenizer_path=tmp_path / "model")).documents(["ab c"])[0].tolist() == [1, *inner, 2]
+    spelled = Tokenizer(tiny_config(tokenizer_path=tmp_path / "model", split_special_tokens=False))
+    assert spelled.documents(["ab c</s>ab c"])[0].tolist() == [1, *inner, 2, *inner, 2]
     with pytest.raises(InputError, match=r"model makes ids up to 6, beyond vocab_size=5"):
         Tokenizer(tiny_config(tokenizer_path=tmp_path / "model", vocab_size=5))
     with pytest.raises(InputError, match="not a whole tiktoken file"):
@@ -175,6 +177,8 @@ def test_tiktoken_splits_numbers_as_its_style_does(tmp_path):
     settings = {"tokenizer_type": "tiktoken", "tokenizer_path": tmp_path / "ranks"}
     for style, wanted in {"gpt2": [49, 50, 256, 257], "llama3": [257, 49, 50, 51, 52, 258]}.items():
         assert Tokenizer(tiny_config(**settings, tiktoken_style=style)).documents(["1234"])[0].tolist() == wanted
+    spelled = Tokenizer(tiny_config(**settings, tiktoken_style="gpt2", split_special_tokens=False))
+    assert spelled.documents(["34<|endoftext|>1"])[0].tolist() == [256, 257, 49, 257]
     (blank,) = Tokenizer(tiny_config(**settings, tiktoken_style="gpt2")).documents(["a" + " " * 1_100_000 + "b"])
     assert len(blank) == 1_100_003
     with pytest.raises(InputError, match=r"257 ranks.*tiktoken_style"):

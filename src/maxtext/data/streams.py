@@ -207,8 +207,8 @@ class TextStream(Interleaved):
                 chunks = workers.tokenized(chunks)
             for epoch, start, window in self._windows(chunks, mixture, cursor):
                 place = {"document": start, "documents": window.documents, **mixture.earlier}
-                seed = [self.seed, *divmod(start, 2**32), *[lane] * (self.fitted and self.lanes > 1)]
-                rows = window.rows(self.tightens, None if self.seed is None else seed)
+                own = [*divmod(start, 2**32), *[lane] * (self.fitted and self.lanes > 1)]
+                rows = window.rows(self.tightens, None if self.seed is None else [self.seed, *own])
                 for number in range(first, len(rows)):
                     yield Item(epoch, [piece.ids for piece in rows[number]], place | {"row": number + 1}, rows[number])
                 first = 0
