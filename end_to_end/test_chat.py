@@ -6,6 +6,7 @@ TORCH_PYTHON is the Python of an environment with transformers. CHAT_TEMPLATES, 
 import json
 import os
 import subprocess
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -23,10 +24,11 @@ TURNS = [
     for role, content in zip(("user", "assistant"), pair, strict=True)
 ]
 CONVERSATIONS = [TURNS[:2], TURNS, [{"role": "system", "content": "Be brief."}, *TURNS[2:]]]
+# AutoTokenizer would drop the splitting of digits that this tokenizer.json asks for.
 THEIRS = """
 import json, sys, transformers
 model, template, conversations = json.load(sys.stdin)
-tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model)
 print(json.dumps([tokenizer.apply_chat_template(x, chat_template=template)["input_ids"] for x in conversations]))
 """
 
@@ -40,6 +42,7 @@ def test_the_ids_are_those_of_transformers_and_the_targets_are_the_answers(templ
     settings = {"tokenizer_type": "huggingface", "tokenizer_path": MODEL, "vocab_size": 49152, "packing": False}
     settings |= {"use_sft": True, "sft_train_on_completion_only": True, "chat_template_path": template}
     settings |= {"grain_train_files": tmp_path / "chat", "enable_data_shuffling": False, "max_target_length": 1024}
+    settings["chat_template_date"] = date.today().isoformat()
     data = loader(len(CONVERSATIONS), **settings)
     ((batch, _),) = read(data)
     for row, (messages, ids) in enumerate(zip(CONVERSATIONS, json.loads(wanted.stdout), strict=True)):

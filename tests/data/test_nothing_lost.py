@@ -1,5 +1,6 @@
 """No document is lost, or read twice, without a word."""
 
+import contextlib
 import errno
 import glob
 import itertools
@@ -166,7 +167,8 @@ def test_a_reset_in_any_read_is_tried_again_and_then_exits_42(name, large, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("fault", "raised"), [(503, Unavailable), ("reset", Unavailable), (403, InputError), ("offline", InputError)]
+    ("fault", "raised"),
+    [(503, Unavailable), ("reset", Unavailable), (403, InputError), ("offline", InputError), (404, None)],
 )
 def test_only_a_hub_that_gives_no_answer_is_worth_a_restart(fault, raised, monkeypatch):
     import huggingface_hub
@@ -179,5 +181,5 @@ def test_only_a_hub_that_gives_no_answer_is_worth_a_restart(fault, raised, monke
 
     monkeypatch.setattr(storage, "patience", 0)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    with pytest.raises(raised):
-        hub.locate("hf://org/name", "config.json")
+    with pytest.raises(raised) if raised else contextlib.nullcontext():
+        assert hub.locate("hf://org/name", "config.json") is None

@@ -32,7 +32,10 @@ def _download(source: str, name: str) -> Path | None:
     try:
         return Path(hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:  # The client passes on the errors of whichever HTTP library it uses.
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+        if isinstance(error, errors.LocalEntryNotFoundError):  # A mirror's 404 does not say what is missing.
+            if _status(error.__cause__) == 404:
+                return None
+        elif isinstance(error, errors.EntryNotFoundError):
             return None
         if unanswered(error):
             raise ConnectionError(brief(error.__cause__ or error)) from error
@@ -47,9 +50,13 @@ def unanswered(error: BaseException | None) -> bool:
     kinds = {kind.__name__ for kind in type(error).__mro__}  # By name, as its releases use requests, httpx or httpx2.
     if error is None or "OfflineModeIsEnabled" in kinds:
         return False
-    if status := getattr(getattr(error, "response", None), "status_code", None):
+    if status := _status(error):
         return status in (408, 429) or status >= 500
     return bool(kinds & {"ConnectionError", "Timeout", "TimeoutError", "TransportError"}) or unanswered(error.__cause__)
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def tokenizer_file(source: str) -> tuple[Path, str]:

@@ -1,5 +1,6 @@
 """An ArrayRecord file of tf.Example messages."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from maxtext.data.sources.files import Unchanged
 from maxtext.errors import InputError, brief, curable, optional
 
 T = TypeVar("T")
+USUAL_GROUP, FEWEST_TOGETHER = 2**16, 2**8  # Records.
 
 
 def blocks(path: Path, column: Column, cache: Path) -> list[Block]:
@@ -27,27 +29,30 @@ def blocks(path: Path, column: Column, cache: Path) -> list[Block]:
         return column.unless_bad(tf_example.document, record, column, where)
 
     def read() -> Iterator[Document]:
+        """In runs of whole groups. The library's reading one by one would stop all threads while it waits."""
         file.check()
         reader: Any = None
 
-        def record(index: int) -> bytes:
+        def records(start: int) -> list[bytes]:
             nonlocal reader
             if reader is None or not reader.ok():  # One that has failed stays so.
                 reader = _open(file)
-                reader.seek(index)
-            return reader.read()
+            return reader.read(start, min(start + run, count))
 
-        for index in range(count):
-            where = f"{path}, record {index + 1},"
-            yield column.unless_bad(tf_example.document, _reading(where, partial(record, index)), column, where)
+        for start in range(0, count, run):
+            found = _reading(f"{path}, from record {start + 1},", partial(records, start))
+            for number, record in enumerate(found, start + 1):
+                yield column.unless_bad(tf_example.document, record, column, f"{path}, record {number},")
 
     def describe() -> tuple[int, str]:
         reader = _open(file)
         return reader.num_records(), reader.writer_options_string() or ""
 
     count, options = _reading(str(path), describe)
+    group = int(found[1]) if (found := re.search(r"group_size:(\d+)", options)) else USUAL_GROUP
+    run = group * -(-FEWEST_TOGETHER // group)
     # Records that are compressed together are slow to read one by one.
-    return [Block(count, file.stamp[0], read, item if "group_size:1" in options.split(",") else None)]
+    return [Block(count, file.stamp[0], read, item if group == 1 else None)]
 
 
 def in_place(path: Path) -> bool:
