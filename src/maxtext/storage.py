@@ -26,17 +26,20 @@ def is_remote(path: Path) -> bool:
 
 def patiently(what: object, action: Callable[[], T]) -> T:
     """`action()`, again and again while it fails in a way that may pass. Its errors are those of `accessing(what)`."""
-    deadline, waits, told = time.monotonic() + patience, pauses(), False
+    deadline, waits = time.monotonic() + patience, None
     while True:
         try:
-            with accessing(what):
+            try:
                 return action()
+            except Exception:
+                with accessing(what):  # Only now, as it costs more than a read from a disk's cache.
+                    raise
         except Unavailable as error:
             if time.monotonic() >= deadline:
                 raise
-            if not told:
+            if waits is None:
                 note(f"{error.problem}. Trying again for up to {patience:g} s")
-                told = True
+                waits = pauses()
         time.sleep(min(next(waits), max(deadline - time.monotonic(), 0)))
 
 
