@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import io
 import os
 import signal
 import sys
@@ -30,6 +31,8 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
         print(inspect.getdoc(main), ARGUMENTS.format(base=CONFIGS / "base.yml") if takes_config else "", sep="\n")
         sys.exit(0)
     owns_process.set()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding can lack a character of a user's text.
+        sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(GC_THRESHOLD)
     # Until training starts there is nothing to save. The loop then installs its own handler.
     signal.signal(signal.SIGTERM, _terminate)

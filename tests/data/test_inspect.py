@@ -101,3 +101,6 @@ def test_a_late_step_is_reached_from_what_the_run_has_kept(tmp_path, capsys, mon
             inspect_data.main([None, *run_arguments(tmp_path, **settings, run_name=name, inspect_step=step)])
             shown.append(capsys.readouterr().out)
         assert shown[0] == shown[1] and f"Step {step}." in shown[0] and starts[-1] == start
+    numbered(tmp_path / "a", range(1000))
+    with pytest.raises(InputError, match=r"At step 0, .* read other files"):
+        inspect_data.main([None, *run_arguments(tmp_path, **settings, inspect_step=0)])

@@ -15,7 +15,7 @@ from maxtext.data.order import grain_order
 from maxtext.data.sources import megatron
 from maxtext.data.sources.files import Ranges
 from tests.utils import released_batches as released
-from tests.utils.sources import inputs, loader, numbered, read, texts
+from tests.utils.sources import inputs, lettered, loader, numbered, read, texts
 from tests.utils.test_helpers import GOLDENS
 
 
@@ -97,3 +97,25 @@ def test_a_run_of_the_first_release_goes_on_with_its_own_batches(name, released_
     assert resumed.identity == saved["data"]
     for data in (resumed, Loader(config, "train", size)):  # A program can keep a cursor without a checkpoint.
         assert released.checksums(read(data, len(saved["later"]), saved["cursor"])) == saved["later"]
+
+
+@pytest.mark.parametrize("books", [1, 12])
+def test_streams_lend_each_other_a_source_until_it_ends(books, tmp_path):
+    """The books have 6,000 positions, which are a quarter of 24,000: 46 whole batches of 8 rows of 64."""
+    lengths = (
+        np.diff([0, *sorted(np.random.default_rng(0).choice(np.arange(64, 6000, 64), books - 1, False)), 6000]) - 1
+    )
+    files = f"{lettered(tmp_path, 'w', [31] * 2000)},0.75;{lettered(tmp_path, 'b', lengths)},0.25"
+    data = loader(8, grain_train_files=files, mixture_unit="tokens", document_streams=8, max_target_length=64)
+    batches = read(data)
+    ids = np.concatenate([batch.inputs for batch, _ in batches])
+    assert 45 <= len(batches) <= 47 and (ids == ord("b")).mean() == pytest.approx(0.25, abs=0.02)
+    assert inputs(read(data, cursor=batches[29][1])) == inputs(batches[30:])
+
+
+def test_many_streams_do_not_meet_a_mixtures_long_documents_together(tmp_path):
+    """By documents, 1 of 1,280 positions comes with 40 of 32."""
+    files = f"{lettered(tmp_path, 'w', [31] * 4000)},40;{lettered(tmp_path, 'b', [1279] * 100)},1"
+    batches = read(loader(8, grain_train_files=files, document_streams=8, max_target_length=64), 100)
+    shares = np.reshape([(batch.inputs == ord("b")).mean() for batch, _ in batches], (10, 10)).mean(1)
+    assert abs(shares[2:] - 0.5).max() < 0.1

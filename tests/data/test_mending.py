@@ -14,7 +14,7 @@ from maxtext.data.sources.files import zstd
 from maxtext.errors import DataRanOut, InputError
 from tests.utils import formats
 from tests.utils.sources import TEXT, loader, numbered, read, texts
-from tests.utils.test_helpers import column, records, train
+from tests.utils.test_helpers import column, records, train, write_documents
 
 
 class Run:
@@ -138,3 +138,14 @@ def test_compressed_files_are_read_and_a_cut_one_is_named(suffix, pack, tmp_path
         path.write_bytes(damaged)
         with pytest.raises(InputError, match=r"is not a whole (xz|bzip2|zstd) file"):
             loader(1, grain_train_files=path)
+
+
+@pytest.mark.parametrize("streams", [1, 4])
+@pytest.mark.parametrize("length", [4, 60])
+def test_an_edit_inside_the_open_window_moves_no_other_document(streams, length, tmp_path):
+    documents = [str(number).ljust(5 + number * 7 % 50) for number in range(600)]
+    path = write_documents(tmp_path / "a", documents)
+    run = Run(4, grain_train_files=path, document_streams=streams, max_target_length=64)
+    run.read(30)
+    write_documents(path, [*documents[:100], "100".ljust(length), *documents[101:]])
+    assert sorted(run.read()) == [*range(600)]

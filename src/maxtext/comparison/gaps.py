@@ -31,7 +31,7 @@ def relative_gap(a: float, b: float) -> float:
 
 
 def comparable(run: Run) -> set[str]:
-    return {name for name in run if name in COUNTERS or name.startswith(("learning/", "eval/"))}
+    return {name for name in run if name in COUNTERS or name.startswith(("learning/", "eval/", "data/"))}
 
 
 def gaps(a: Run, b: Run, tolerance: float) -> list[Gap]:
@@ -48,7 +48,10 @@ def gaps(a: Run, b: Run, tolerance: float) -> list[Gap]:
 
 def _causal(gap: Gap) -> tuple[int, int, str]:
     """The inputs of a step, its blocks in order, its losses, then what follows from its gradient."""
-    if re.search("learning_rate|total_weights|total_tokens|masked_instance", gap.metric) and "eval" not in gap.metric:
+    if (
+        re.search("^data/|learning_rate|total_weights|total_tokens|masked_instance", gap.metric)
+        and "eval" not in gap.metric
+    ):
         stage = 0
     elif gap.block is not None:
         stage = 1

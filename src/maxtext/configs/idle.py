@@ -39,7 +39,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("documents", text, "use_truncation document_streams packing_window max_bad_records"),
         ("a mixture", mixed, "mixture_unit"),
         ("data from files", text or tokens, "mixture_phases"),
-        ("use_sft=true", config.use_sft, f"sft_train_on_completion_only {starting('chat_template')}"),
+        ("use_sft=true", config.use_sft or listed, f"sft_train_on_completion_only {starting('chat_template')}"),
         ("text", not tokens and (tokenized or not text), "split_special_tokens"),
         ("token files", tokens or listed, "olmo_document_attention"),
         ("dataset_type=olmo_grain", tokens, "olmo_label_mask_files"),

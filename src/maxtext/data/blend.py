@@ -4,7 +4,7 @@ That keeps shares of tokens whatever the documents' lengths, and lets the weight
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -21,14 +21,14 @@ from maxtext.data.workers import Workers
 # These decide the order of rows, so they are part of the checkpoint format.
 SLACK_ROWS = 2  # How far a lane may stray from the batch's schedule before it corrects that.
 SAMPLED_ROWS = 64
-DRIFT = 508  # Every 509th entry of a schedule is left out, so that a lane does not meet the same part at every step.
 
 
 def is_needed(config: Data, supplies: Supplies) -> bool:
-    """Otherwise one stream mixes the sources item by item."""
+    """Otherwise one stream mixes the sources item by item. Many lanes that did would meet long documents together."""
     kinds = {supply.config.reads_documents for supply in supplies}
-    by_tokens = config.mixture_unit == "tokens" and len(supplies) > 1 and config.reads_documents
-    return by_tokens or bool(config.mixture_phases) or kinds != {config.reads_documents}
+    in_lanes = (config.document_streams or 1) > 1 and config.packing_window == "fitted"
+    by_rows = (config.mixture_unit == "tokens" or in_lanes) and len(supplies) > 1 and config.reads_documents
+    return by_rows or bool(config.mixture_phases) or kinds != {config.reads_documents}
 
 
 class Blend:
@@ -73,7 +73,9 @@ class Lane:
 
     def __init__(self, blend: Blend, cursor: Cursor, number: int, workers: Workers | None) -> None:
         self.blend, self.number = blend, number
+        self.lenders: Sequence[Lane] = ()  # All lanes, where one host reads them all.
         self.cursor = {key: value for key, value in cursor.items() if key.startswith(cursors.OF_SOURCES)}
+        self.cursor |= {key: cursor[key] for key in ("phase", "credit") if key in cursor}
         self.phase, self.credit = cursor.get("phase"), np.array(cursor.get("credit", ()))
         self.rows = [
             stream.rows(cursors.of_source(cursor, key), number, workers)
@@ -89,15 +91,24 @@ class Lane:
         credit, scheduled = np.where(weights > 0, self.credit, -np.inf), blend.by_tokens and blend.lanes > 1
         source = due = int((credit + weights * (length if blend.by_tokens else 1e-9)).argmax())
         if scheduled:
-            due, most = blend.schedules[phase][position + position // DRIFT][0], int(credit.argmax())
+            due, most = blend.schedules[phase][position][0], int(credit.argmax())
             source = most if credit[most] - credit[due] > SLACK_ROWS * length else due
-        if (item := next(self.rows[source], None)) is None:
+        if (item := self._next(source)) is None and (item := self._borrowed(source, position)) is None:
             return None
         taken = sum(piece.size if blend.by_tokens else piece.size / piece.total for piece in item.pieces)
         earned = blend.fills[due] if scheduled else 0
         self.credit = self.credit + weights * (taken - earned)
         self.credit[due] += earned
         self.credit[source] -= taken
-        own = {cursors.SOURCE + blend.keys[source]: item.cursor, "phase": phase, "credit": self.credit.tolist()}
-        self.cursor = self.cursor | own
+        self.cursor = self.cursor | {"phase": phase, "credit": self.credit.tolist()}
         return item._replace(epoch=0, cursor=self.cursor)
+
+    def _next(self, source: int) -> Item | None:
+        if item := next(self.rows[source], None):
+            self.cursor = self.cursor | {cursors.SOURCE + self.blend.keys[source]: item.cursor}
+        return item
+
+    def _borrowed(self, source: int, position: int) -> Item | None:
+        """Lanes have equal numbers of a source's documents, but not of its tokens."""
+        first = position % max(len(self.lenders), 1)
+        return next(filter(None, (lane._next(source) for lane in [*self.lenders[first:], *self.lenders[:first]])), None)

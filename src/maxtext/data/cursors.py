@@ -15,6 +15,7 @@ STREAMS = "streams"  # Their number, under packing_window=fitted.
 TURN = "turn"  # The lane that fills the next row that is left over.
 MENDS = "mends"  # By the fingerprint of a source: the changes of its files.
 STEP = "step"  # With TOKENS, it decides the phase of a mixture.
+LENGTHS = "lengths"  # Of the documents of a stream's open window, so that a mended one moves no other.
 # In a blend, this and a source's key lead to the cursor of that source.
 SOURCE = "source."
 OF_SOURCES = (SOURCE, mixing.READ)
@@ -91,7 +92,9 @@ def after_change(saved: dict[str, Any], cursor: Cursor, data: dict[str, Any]) ->
         """A source that is packed by itself before and after goes on from its row, and any other from its window."""
         counts, own = places(saved, cursor), {key: cursor[key] for key in cursor if key.startswith(SOURCE)}
         if isinstance(alone := saved[before], str):
-            own[SOURCE + alone] = {key: cursor[key] for key in ("document", "documents", "row") if key in cursor}
+            own[SOURCE + alone] = {
+                key: cursor[key] for key in ("document", "documents", "row", LENGTHS) if key in cursor
+            }
             own[SOURCE + alone] |= {mixing.READ + alone: cursor.get(mixing.READ + alone, 0)}
         if same_rows and BLEND in data:
             return counts | own

@@ -5,6 +5,7 @@ The number of lanes follows from the batch and the data, so any number of hosts 
 
 import itertools
 import statistics
+import zlib
 from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
@@ -21,7 +22,7 @@ MOST_LANES, SMALL_CHARACTERS, FEWEST_ROWS, FEWEST_DOCUMENTS, SAMPLED_DOCUMENTS =
 
 def count(config: Data, supplies: Supplies, batch: int) -> int:
     """`batch` divides the rows of every batch of the run."""
-    documents = min([max(map(len, supplies)), *(len(supply) for supply in supplies if supply.blocks)])
+    documents = min(map(len, supplies))
     if batch == 1 or documents < 2 * FEWEST_DOCUMENTS or config.packing_window == "fixed":
         return 1
     characters = 0.0
@@ -40,19 +41,25 @@ def needed(own: Collection[int], size: int, lanes: int) -> list[int]:
 
 
 def deal(
-    takes: Mapping[int, Take], lanes: int, size: int, phase: int, before: int, turn: int
+    takes: Mapping[int, Take], lanes: int, size: int, phase: int, before: int, turn: int, whole: bool
 ) -> tuple[dict[int, list[Item]], int]:
     """The rows of one batch, by lane, and the next `turn`. `before` is the number of rows in earlier batches.
 
     Rows that are left over, or that a lane lacks as it has run out, go to the others in turn. That takes all lanes.
+    If a batch must be `whole`, the first refusal ends the data, and there are no rows.
     """
     each, taken = size // lanes, {}
+    shift = zlib.crc32(b"%d" % before)  # So that a lane does not meet the same part of a schedule at every step.
     for lane, take in takes.items():
-        rows = (take(phase, before + row) for row in range(lane * each, (lane + 1) * each))
+        rows = (take(phase, before + (row + shift) % size) for row in range(lane * each, (lane + 1) * each))
         taken[lane] = list(itertools.takewhile(bool, rows))
+        if whole and len(taken[lane]) < each:
+            return {}, turn
     missing, refused = size - sum(map(len, taken.values())), 0
     while len(takes) == lanes and missing and refused < lanes:
         if item := takes[turn](phase, before + size - missing):
             taken[turn].append(item)
+        elif whole:
+            return {}, turn
         missing, refused, turn = missing - bool(item), 0 if item else refused + 1, (turn + 1) % lanes
     return taken, turn  # type: ignore[return-value]

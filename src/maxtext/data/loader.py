@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,11 +132,14 @@ class Loader:
         with ExitStack() as stack:
             workers = stack.enter_context(closing(Workers(tokenizer, config.grain_worker_count))) if tokenizer else None
             mends = {cursors.MENDS: cursor.get(cursors.MENDS, {})}
-            takes = {lane: self._lane(starts[lane] | mends, lane, workers) for lane in read}
+            takes, blended = self._lanes({lane: starts[lane] | mends for lane in read}, workers)
             for (step, tokens), following in itertools.pairwise(self._steps(cursor, size)):
                 phase, before = mixture_phase(config, step, tokens), tokens // config.max_target_length
-                taken, turn = lanes.deal(takes, count, size, phase, before, turn)
+                taken, turn = lanes.deal(takes, count, size, phase, before, turn, bool(blended) and count > 1)
+                if not taken:
+                    return
                 latest |= {lane: items[-1].cursor for lane, items in taken.items() if items}
+                latest |= {lane.number: lane.cursor for lane in blended}  # One can have lent a row since.
                 if len(read) == count:
                     rows = dict(enumerate(item for items in taken.values() for item in items))
                 else:
@@ -147,11 +151,16 @@ class Loader:
                     after |= dict(zip((cursors.STEP, cursors.TOKENS), following, strict=True))
                 yield [rows.get(row, PADDING) for row in own], after
 
-    def _lane(self, cursor: Cursor, lane: int, workers: Workers | None) -> lanes.Take:
-        if isinstance(self.stream, blend.Blend):
-            return blend.Lane(self.stream, cursor, lane, workers).take
-        rows = self.stream.rows(cursor, lane, workers)
-        return lambda phase, position: next(rows, None)
+    def _lanes(
+        self, starts: dict[int, Cursor], workers: Workers | None
+    ) -> tuple[dict[int, lanes.Take], list[blend.Lane]]:
+        if not isinstance(self.stream, blend.Blend):
+            streams = {lane: self.stream.rows(cursor, lane, workers) for lane, cursor in starts.items()}
+            return {lane: partial(_next_row, rows) for lane, rows in streams.items()}, []
+        blended = [blend.Lane(self.stream, cursor, lane, workers) for lane, cursor in starts.items()]
+        for lane in blended if len(blended) == self.lanes else ():
+            lane.lenders = blended
+        return {lane.number: lane.take for lane in blended}, blended
 
     def _steps(self, cursor: Cursor, size: int) -> Iterator[tuple[int, int]]:
         """For each batch, its step and the tokens before that. One that is skipped belongs to the next step."""
@@ -159,6 +168,10 @@ class Loader:
         for step in itertools.count(first):
             tokens = cursor.get(cursors.TOKENS, 0) + (step - first) * size * self.config.max_target_length
             yield from [(step, tokens)] * (1 + skipped_before(skipped, step))
+
+
+def _next_row(rows: Iterator[Item], phase: int, position: int) -> Item | None:
+    return next(rows, None)
 
 
 def _in_turn(stream: Any, cursor: Cursor, size: int, own: Sequence[int]) -> Iterator[tuple[list[Item], Cursor]]:

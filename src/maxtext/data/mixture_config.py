@@ -74,6 +74,9 @@ def _of_file(config: Data) -> list[Entry]:
         raise InputError(
             f'{path} must hold entries of the form "web": {{"path": "web/*", "weight": 0.7}}. A path can be a list.'
         ) from error
+    for name, (patterns, _) in zip(sources, pairs, strict=True):
+        if not patterns.strip() or type(sources[name]["weight"]) not in (int, float, str):
+            raise InputError(f"{name} in {path} needs a path that names files, and a number as its weight.")
     listed = []
     for (name, source), share in zip(sources.items(), weighed(str(path), pairs, with_unused=True), strict=True):
         origin = f"for {name} in {path}"

@@ -7,18 +7,19 @@ from typing import Any
 
 from maxtext import storage
 from maxtext.configs.schema import Config
-from maxtext.data.cursors import Cursor
+from maxtext.data.cursors import LENGTHS, Cursor
+from maxtext.errors import InputError
 
 
 def stamp(config: Config, identity: dict[str, Any], batch: int) -> int:
-    """Of all that decides a step's batch. A cursor from before a change of these is not used."""
+    """Of all that decides a step's batch."""
     return zlib.crc32(json.dumps([identity, batch, config.skip_batches], sort_keys=True).encode())
 
 
 def write(folder: Path, step: int, cursor: Cursor, stamp: int) -> None:
     """`cursor` is the one before the step."""
     folder.mkdir(parents=True, exist_ok=True)
-    (draft := folder / "draft").write_text(json.dumps({"stamp": stamp, "cursor": cursor}))
+    (draft := folder / "draft").write_text(json.dumps({"stamp": stamp, "cursor": _brief(cursor)}))
     draft.replace(folder / f"{step}.json")
 
 
@@ -30,6 +31,16 @@ def nearest(folder: Path, step: int, stamp: int) -> tuple[int, Cursor]:
             found = json.loads(storage.read(folder / f"{earlier}.json") or b"")
         except ValueError:  # A machine that stopped can leave an empty file.
             continue
-        if found["stamp"] == stamp:
-            return earlier, found["cursor"]
+        if found["stamp"] != stamp:
+            raise InputError(
+                f"At step {earlier}, {folder.parent} read other files, weights or batches than these settings give. "
+                "Give its settings and files of that time, or leave out run_name to see what a new run would read."
+            )
+        return earlier, found["cursor"]
     return 0, {}
+
+
+def _brief(cursor: Cursor) -> Cursor:
+    """Without its largest part, which only changed files need."""
+    kept = {key: value for key, value in cursor.items() if key.rpartition("/")[2] != LENGTHS}
+    return {key: _brief(value) if isinstance(value, dict) else value for key, value in kept.items()}

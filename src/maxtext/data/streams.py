@@ -21,7 +21,7 @@ from maxtext.data.sources.blocks import TOGETHER
 from maxtext.data.sources.files import fetched
 from maxtext.data.supply import Split, Supplies, Supply
 from maxtext.data.tokenizers import Conversation, Tokenizer
-from maxtext.data.windows import LONG_ROW, Piece, Window
+from maxtext.data.windows import LONG_ROW, Piece, Window, lengths_in, spelled
 from maxtext.data.workers import Workers
 from maxtext.errors import InputError
 
@@ -185,7 +185,7 @@ class TextStream(Interleaved):
         super().__init__(config, split, supplies or Supplies(config, split, batch), alone)
         self.tokenizer: Tokenizer | None = self.supplies.tokenizer
         self.processes = config.grain_worker_count if split == "train" else config.grain_worker_count_eval
-        self.documents = self.own[0].items
+        self.documents, self.trains = self.own[0].items, split == "train"
         self.sharing = self.lanes * (len(self.supplies) if alone else 1) if self.fitted else 1  # One window's size.
         self.tightens = self.fitted and (self.lanes > 1 or config.max_target_length >= LONG_ROW)
         for supply in self.own:
@@ -207,10 +207,12 @@ class TextStream(Interleaved):
                 chunks = workers.tokenized(chunks)
             for epoch, start, window in self._windows(chunks, mixture, cursor):
                 place = {"document": start, "documents": window.documents, **mixture.earlier}
+                place |= {cursors.LENGTHS: spelled(window.lengths)} if self.trains else {}
                 own = [*divmod(start, 2**32), *[lane] * (self.fitted and self.lanes > 1)]
                 rows = window.rows(self.tightens, None if self.seed is None else [self.seed, *own])
                 for number in range(first, len(rows)):
-                    yield Item(epoch, [piece.ids for piece in rows[number]], place | {"row": number + 1}, rows[number])
+                    pieces = [piece for piece in rows[number] if piece.start + 1 < len(piece.tokens)]
+                    yield Item(epoch, [piece.ids for piece in pieces], place | {"row": number + 1}, pieces)
                 first = 0
 
     def _is_large(self, documents: int, characters: int) -> bool:
@@ -242,6 +244,7 @@ class TextStream(Interleaved):
         """Each with its epoch and its position. A cursor says how many documents its own window has."""
         start, stated, window = cursor.get("document", 0), cursor.get("documents"), Window(self.config)
         new_epoch = mixture.end(mixture.epoch(start))
+        earlier = iter(lengths_in(cursor[cursors.LENGTHS]) if stated and cursors.LENGTHS in cursor else ())
 
         def ends(position: int) -> bool:
             if stated:
@@ -254,7 +257,8 @@ class TextStream(Interleaved):
         for (epoch, stop, reads), documents in chunks:
             tokens = iter(documents)
             for source, index, characters, whole in reads:
-                window.add(source, index, characters, next(tokens) if characters else np.zeros(0), whole)
+                ids = next(tokens) if characters else np.zeros(0)
+                window.add(source, index, characters, ids, whole, next(earlier, None) if stated else None)
                 if (position := start + window.documents) == stop or ends(position):
                     yield epoch, start, window
                     start, stated, window = position, None, Window(self.config)

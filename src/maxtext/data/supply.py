@@ -24,7 +24,7 @@ from maxtext.data.sources.files import fetched
 from maxtext.data.sources.olmo_index import open_index
 from maxtext.data.sources.token_files import LabelMasks, TokenFiles
 from maxtext.data.tokenizers import Conversation, Tokenizer
-from maxtext.errors import InputError
+from maxtext.errors import InputError, note
 
 Split = Literal["train", "eval"]
 
@@ -41,6 +41,9 @@ class Supplies(list["Supply"]):
             from maxtext.data.chat import Template  # Only conversations need Jinja.
 
             self.template = Template(config, self.tokenizer)
+        chats = config.sft_train_on_completion_only or config.chat_template_path or config.chat_template
+        if chats and not self.template and split == "train" and config.grain_train_mixture_config_path:
+            note("no source has use_sft, so sft_train_on_completion_only and chat templates are without effect")
         for entry, own in zip(listed, configs, strict=True):
             self.append((DocumentSupply if own.reads_documents else RowSupply)(self, entry, own, split, batch))
             if own.dataset_type != config.dataset_type:  # Their rows are numbered by their length.

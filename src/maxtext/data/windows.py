@@ -1,6 +1,8 @@
 """A window: the documents that are packed together, and whose rows are then shuffled."""
 
+import base64
 import heapq
+import zlib
 from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -32,16 +34,31 @@ class Piece(NamedTuple):
         return self.tokens[self.start : self.start + self.size + 1]
 
 
+def spelled(lengths: Sequence[int]) -> str:
+    """For a cursor."""
+    return base64.b85encode(zlib.compress(np.array(lengths, "<i4").view(np.uint8).reshape(-1, 4).T.tobytes())).decode()
+
+
+def lengths_in(text: str) -> list[int]:
+    planes = np.frombuffer(zlib.decompress(base64.b85decode(text)), np.uint8).reshape(4, -1)
+    return planes.T.copy().view("<i4").ravel().tolist()
+
+
 class Window:
     def __init__(self, config: Data) -> None:
         self.config, self.length = config, config.max_target_length
         self.fit: FirstFit[Piece] = FirstFit(self.length, config.max_segments_per_seq if config.packing else 1)
         self.documents = self.characters = 0
+        self.lengths: list[int] = []  # In tokens, of each document.
 
-    def add(self, source: int, item: int, characters: int, tokens: Sized, whole: bool) -> None:
-        """A document longer than a row is split. Neighbouring pieces share a token, so no target is lost."""
+    def add(self, source: int, item: int, characters: int, tokens: Sized, whole: bool, was: int | None = None) -> None:
+        """A document longer than a row is split. Neighbouring pieces share a token, so no target is lost.
+
+        One that `was` of another length, before its file was mended, keeps its places, so that no other moves.
+        """
+        self.lengths.append(count := len(tokens) if was is None else was)
         self.documents, self.characters, length = self.documents + 1, self.characters + characters, self.length
-        total = min(len(tokens) - 1, length) if self.config.use_truncation else len(tokens) - 1
+        total = min(count - 1, length) if self.config.use_truncation else count - 1
         for start in range(0, total, length):
             size = min(length, total - start)
             self.fit.add(Piece(source, item, start, size, total, tokens, whole), size)

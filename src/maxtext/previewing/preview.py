@@ -10,6 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
+from maxtext import storage
 from maxtext.checkpoint import manifest, steps
 from maxtext.configs.derived import skipped_batches, skipped_before, stages
 from maxtext.configs.schema import Config
@@ -18,7 +19,7 @@ from maxtext.data.cursors import Cursor
 from maxtext.data.forecast import Forecast, Size
 from maxtext.data.loader import Loader, Read
 from maxtext.data.usage import Meter
-from maxtext.errors import InputError
+from maxtext.errors import InputError, note
 
 SAMPLED_CHARACTERS = 2**23
 COUNTED_TOKENS, COUNTED_ROWS = 2**21, 2**15  # A run up to this size is read through, and not estimated.
@@ -110,6 +111,8 @@ class Preview:
         identity = self.data.identity | ({cursors.RAMP_UP: ramp} if len(ramp) > 1 else {})
         if not config.run_name:
             return 0, {}
+        if not storage.exists(config.run_directory):
+            note(f"{config.run_directory} does not exist, so this is what a new run would read")
         found = positions.nearest(config.positions_dir, wanted, positions.stamp(config, identity, self.size))
         earlier = (path for path in steps.whole_steps(config.checkpoint_dir) if found[0] <= int(path.name) < wanted)
         if path := next(earlier, None):

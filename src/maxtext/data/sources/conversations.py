@@ -34,6 +34,8 @@ def stored(record: Mapping[str, Any], named: tuple[str, ...], where: str) -> Any
         tools = json.loads(tools or "null") if isinstance(tools, str | bytes) else tools
         content = {"messages": list(map(_message, messages)), "tools": tools or None}
         return MARK + json.dumps(content, ensure_ascii=False) if messages else None
+    except NotImplementedError as error:
+        raise InputError(f"{where} has a message whose content is a list of parts. Join them into a text.") from error
     except (TypeError, ValueError, KeyError, RecursionError) as error:
         raise InputError(
             f'{where} has no list of messages of the form {{"role": "user", "content": "Hello"}} in '
@@ -48,6 +50,8 @@ def _turns(value: Any, role: str) -> list[Any]:
 
 def _message(message: Any) -> dict[str, Any]:
     """A table gives every message the fields that any has, so nulls are left out."""
+    if isinstance(message, Mapping) and isinstance(message.get("content"), list):
+        raise NotImplementedError
     if not isinstance(message["role"], str) or not (message.get("tool_calls") or isinstance(message["content"], str)):
         raise TypeError(message)
     return {key: value for key, value in message.items() if value is not None or key == "content"}

@@ -30,11 +30,12 @@ class JsonlFile(IndexedFile):
                 return ""
             fields = parse_json(line, only=None if self.field.conversation else self.field.name)
         except UnicodeError as error:
-            raise InputError(f"{where} is not UTF-8 text ({error.args[-1]}). Save the file as UTF-8.") from error
+            fix = "Save the file as UTF-8, or if it is compressed, end its name in .gz, .zst, .xz or .bz2"
+            raise InputError(f"{where} is not UTF-8 text ({error.args[-1]}). {fix}.") from error
         except RepeatedKey as error:
             raise InputError(f"{where} would lose a document: {error}.") from error
         except ValueError as error:
-            problem = getattr(error, "msg", brief(error))
+            problem = getattr(error, "msg", brief(error)).removesuffix(" at").removesuffix(" starting")
             raise InputError(
                 f"{where} is not valid JSON ({problem}). Each line must be one JSON object, ended by LF."
             ) from error

@@ -68,7 +68,7 @@ class Reading:
 
     def _leave_cursor(self, step: int) -> None:
         wanted = self.config.enable_checkpointing and self.data.supplies
-        if wanted and step and (step == self.first or not step % self.config.log_period):
+        if wanted and (step == self.first or not step % self.config.log_period):
             cursor = self.start(step)
             if jax.process_index() == 0:
                 with suppress(OSError):  # They only save time. A full disk shows in the outputs that matter.
