@@ -278,10 +278,14 @@ prepared_data_dir: ""               # Where prepare_data writes. Empty is tokens
 inspect_step: none                  # inspect_data shows the batch of this step, as text.
 reuse_example_batch: false          # Train on the first batch for ever, to time the step alone.
 
-# ---- Held-out evaluation ----
-eval_interval: -1                   # Steps between evaluations. Not positive: none.
+# ---- Evaluation (docs/evaluation.md) ----
+eval_sets: ""                       # NAME=PATH,...: documents, scored by loss and bits per byte.
+eval_tasks: ""                      # NAME=PATH,...: multiple choice, as JSONL of context, choices and answer.
+eval_num_fewshot: 0                 # Solved items before each one: the first others of its file.
+eval_every_checkpoint: false        # maxtext eval scores all of a run's checkpoints, into that run's metrics.
+eval_interval: -1                   # Steps between evaluations, besides the last. Not positive: only sets and tasks, there.
 eval_start_step: 0
-eval_steps: -1                      # Batches each time. Not positive: all of the data.
+eval_steps: -1                      # Batches of held-out data each time. Not positive: all of the data.
 eval_per_device_batch_size: 0       # 0 is per_device_batch_size.
 
 # ---- OLMo-core's perplexity sets (docs/olmo_replay.md) ----

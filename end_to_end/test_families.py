@@ -3,7 +3,7 @@
 import pytest
 
 from tests.conftest import eight_devices, four_devices, private_home  # noqa: F401
-from tests.utils.families import FAMILIES, FOLDER, check_replay
+from tests.utils.families import FAMILIES, FOLDER, check_prefixes, check_replay
 
 MESHES = {
     "fsdp": {"ici_fsdp_parallelism": 2, "ici_tensor_parallelism": 2, "ici_context_parallelism": 2},
@@ -19,6 +19,7 @@ FIRST_LAYER_IS_DENSE = ("glm4_moe", "afmoe", "deepseek_v3", "kimi_linear")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_one_device(family, tmp_path):
     check_replay(FOLDER / family, tmp_path, scan_layers=FAMILIES.index(family) % 2 == 0)
+    check_prefixes(family)
 
 
 @pytest.mark.parametrize(
@@ -34,3 +35,4 @@ def test_on_a_mesh(family, mesh, tmp_path, four_devices, eight_devices):  # noqa
         more |= {"ici_context_parallelism" if mesh == "pipeline" else "ici_tensor_parallelism": 1}
         more["per_device_batch_size"], devices = 0.5, four_devices
     devices(check_replay, FOLDER / family, tmp_path, **MESHES[mesh] | more)
+    devices(check_prefixes, family, **MESHES[mesh] | more)

@@ -80,12 +80,7 @@ def main(argv: Sequence[Any]) -> None:
 
 
 def _splits(config: Config) -> list[Any]:
-    if config.dataset_type == "tfds":
-        held_out = config.eval_interval > 0
-    else:
-        held_out = bool(
-            getattr(config, config.files_key("eval")) or (config.dataset_type == "hf" and config.hf_eval_split)
-        )
+    held_out = config.eval_interval > 0 if config.dataset_type == "tfds" else config.has_held_out
     return ["train", "eval"] if held_out and config.tokenizes("eval") else ["train"]
 
 

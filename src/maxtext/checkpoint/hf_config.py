@@ -13,6 +13,8 @@ from maxtext.families.catalogue import FAMILIES
 from maxtext.families.mapping import Fields
 from maxtext.specs.model import ModelSpec, model_spec
 
+MODEL_KEYS = {*Architecture.model_fields, *Routing.model_fields, "fold_query_scale", "plugin_options"}
+MODEL_KEYS |= {"mtp_num_layers", "mtp_norm_main_hidden_state"}
 PLAIN_CONFIG = "maxtext.yml"
 OF_THE_FILES = ("quantization_config", "auto_map", "_name_or_path")  # They were true of the source's files only.
 MTP_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")  # Each form's number of such layers.
@@ -74,9 +76,7 @@ def as_it_came(config: Config, source: Fields) -> Description:
 
 def plain(config: Config, plugins: list[str]) -> str:
     """The text of a config file that builds this model, with its parametrisation."""
-    keys = {*Architecture.model_fields, *Routing.model_fields, "fold_query_scale", "plugin_options"}
-    keys |= {"mtp_num_layers", "mtp_norm_main_hidden_state"}
-    settings = config.model_dump(mode="json", include=keys)
+    settings = config.model_dump(mode="json", include=MODEL_KEYS)
     needs = f"# It needs plugins=[{','.join(plugins)}].\n" if plugins else ""
     return needs + yaml.safe_dump(settings, default_flow_style=None)
 

@@ -85,14 +85,22 @@ class Lease:
         write(self.file, json.dumps({"token": self.token, "host": socket.gethostname(), "time": time.time()}).encode())
 
     def _holder(self) -> dict[str, Any]:
-        content = storage.read(self.file)
-        with suppress(ValueError, TypeError):
-            return dict(json.loads(content or b""))
-        return {}
+        return _holder_of(self.file)
 
     def _taken(self, holder: dict[str, Any]) -> InputError:
         place = f" on {holder['host']}" if "host" in holder else ""
         return InputError(f"Another job{place} is writing {self.run}. Stop it, or use another run_name.")
+
+
+def is_held(run: Path) -> bool:
+    return time.time() < _holder_of(file_of(run)).get("time", 0) + EXPIRY_SECONDS
+
+
+def _holder_of(file: Path) -> dict[str, Any]:
+    content = storage.read(file)
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(content or b""))
+    return {}
 
 
 def file_of(run: Path) -> Path:

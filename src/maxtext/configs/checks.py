@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import get_args
 
-from maxtext.configs.derived import phases, shares, skipped_batches, syncs
+from maxtext.configs.derived import named_files, phases, shares, skipped_batches, syncs
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
@@ -220,9 +220,24 @@ def _data_files(config: Config) -> str | None:
         return "olmo_path_remap_from and olmo_path_remap_to go together. Set both."
     if not indexed and not listed and not getattr(config, config.files_key("train")):
         return f"dataset_type={config.dataset_type} needs {config.files_key('train')}: a path or a glob."
-    if config.eval_interval > 0 and not getattr(config, config.files_key("eval")):
-        return f"eval_interval={config.eval_interval} needs held-out data in {config.files_key('eval')}."
     return None
+
+
+@rule
+def _evaluations(config: Config) -> str | None:
+    sets, tasks = (named_files(key, getattr(config, key)) for key in ("eval_sets", "eval_tasks"))
+    for name in sets.keys() & tasks.keys():
+        return f"{name} is a name in both eval_sets and eval_tasks. Rename one."
+    if (
+        config.eval_interval <= 0
+        or config.has_held_out
+        or sets
+        or tasks
+        or config.dataset_type in ("tfds", "synthetic")
+    ):
+        return None
+    keys = "hf_eval_files or hf_eval_split" if config.dataset_type == "hf" else config.files_key("eval")
+    return f"eval_interval={config.eval_interval} needs held-out data in {keys}, or eval_sets or eval_tasks."
 
 
 @rule
@@ -271,8 +286,6 @@ def _data_sets(config: Config) -> str | None:
         return "dataset_type=tfds needs dataset_path: the folder in which TFDS has prepared dataset_name."
     if config.dataset_type == "hf" and not config.hf_path:
         return "dataset_type=hf needs hf_path: a hub id, a folder, or parquet or json with hf_train_files."
-    if config.dataset_type == "hf" and config.eval_interval > 0 and not (config.hf_eval_files or config.hf_eval_split):
-        return f"eval_interval={config.eval_interval} needs held-out data in hf_eval_files or hf_eval_split."
     return None
 
 

@@ -106,6 +106,19 @@ def weighed(key: str, pairs: list[tuple[str, str]], with_unused: bool = False) -
     return [Share(patterns, max(round(1e9 * weight / total), int(weight > 0))) for patterns, weight in kept]
 
 
+def named_files(key: str, text: str) -> dict[str, str]:
+    """NAME=PATH,... A name that is given again has both paths."""
+    found: dict[str, list[str]] = {}
+    for entry in filter(None, map(str.strip, text.split(","))):
+        name, _, pattern = map(str.strip, entry.partition("="))
+        if not pattern or not re.fullmatch(r"[\w.+-]+", name):
+            raise InputError(
+                f"{key}: {brief(entry)} needs a plain name and a path, as in {key}=web=web.jsonl,code=code/*."
+            )
+        found.setdefault(name, []).append(pattern)
+    return {name: ",".join(patterns) for name, patterns in found.items()}
+
+
 def mixture_phase(config: Data, step: int, tokens: int) -> int:
     """The number of the phase of a step that has `tokens` behind it. Before the first of mixture_phases it is 0."""
     return sum(step >= phase.step if phase.step else tokens >= (phase.tokens or 0) for phase in config.mixture_phases)

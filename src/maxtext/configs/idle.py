@@ -18,7 +18,8 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
     tokenized = config.tokenizes("train") or config.tokenizes("eval")
     listed = grain and bool(config.grain_train_mixture_config_path)  # Its sources can be of any kind.
     mixed = listed or ((text or tokens) and ";" in getattr(config, config.files_key("train")))
-    fields, tokenized = fields or listed, tokenized or listed
+    named = config.has_named_evals  # So can its sets.
+    fields, tokenized = fields or listed or bool(config.eval_sets), tokenized or listed or named
     moe, pools = config.num_experts > 1, config.emo_max_document_expert_pool > 0
     sets = config.olmo_ppl_eval_interval > 0
     strategy = config.decode_sampling_strategy
@@ -40,7 +41,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("a mixture", mixed, "mixture_unit"),
         ("data from files", text or tokens, "mixture_phases"),
         ("use_sft=true", config.use_sft or listed, f"sft_train_on_completion_only {starting('chat_template')}"),
-        ("text", not tokens and (tokenized or not text), "split_special_tokens"),
+        ("text", named or (not tokens and (tokenized or not text)), "split_special_tokens"),
         ("token files", tokens or listed, "olmo_document_attention"),
         ("dataset_type=olmo_grain", tokens, "olmo_label_mask_files"),
         ("text to tokenize", tokenized, "add_eos grain_worker_count grain_worker_count_eval"),
@@ -50,17 +51,17 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("enable_rampup_batch_size=true", config.enable_rampup_batch_size, "global_rampup_samples"),
         ("dataset_type=olmo_grain", tokens, "olmo_train_files olmo_eval_files token_order"),
         ("dataset_type=olmo_grain", tokens, "olmo_index_path olmo_apply_ngram_filter olmo_max_target_sequence_length"),
-        ("dataset_type=olmo_grain or perplexity sets", tokens or sets or listed, "olmo_token_dtype"),
+        ("dataset_type=olmo_grain or perplexity sets", tokens or sets or listed or named, "olmo_token_dtype"),
         ("olmo_index_path", bool(config.olmo_index_path), "olmo_path_remap_from olmo_path_remap_to"),
         ("the n-gram filter", config.filtered, "olmo_ngram_min_period olmo_ngram_max_period olmo_ngram_max_count"),
         ("the n-gram filter", config.filtered, "loss_divisor"),
         ("the n-gram filter or experts", config.filtered or moe, "olmo_data_parallel_ranks"),
         ("olmo_ppl_eval_interval", sets, "olmo_ppl_eval_files olmo_ppl_eval_on_finish olmo_ppl_eval_boundaries"),
         ("olmo_ppl_eval_interval", sets, "olmo_ppl_eval_drop_last_batch"),
-        ("an evaluation", sets or config.eval_interval > 0, "eval_per_device_batch_size"),
-        ("text, EMO's pools or perplexity sets", not tokens or pools or sets or config.packed, "eos_token_id"),
-        ("text", not tokens and (tokenized or not text), "add_bos bos_token_id"),
-        ("an eval_start_step below steps", config.eval_start_step < config.steps, "eval_interval"),
+        ("an evaluation", sets or named or config.eval_interval > 0, "eval_per_device_batch_size"),
+        ("eval_tasks", bool(config.eval_tasks), "eval_num_fewshot"),
+        ("text, EMO's pools or perplexity sets", not tokens or pools or sets or named or config.packed, "eos_token_id"),
+        ("text", named or (not tokens and (tokenized or not text)), "add_bos bos_token_id"),
         ("enable_wandb=true", config.enable_wandb, "wandb_project_name wandb_run_name"),
         ("a tiled loss", config.num_vocab_tiling != 1, "vocab_tiling_seq_major"),
         ("text or synthetic data", not tokens, "packing max_segments_per_seq"),
@@ -68,7 +69,9 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("packing=true", config.packing, "max_segments_per_seq"),
         ("another tokenizer_type", config.tokenizer_type != "bytes", "tokenizer_path"),
         ("eval_interval", config.eval_interval > 0, "eval_steps eval_start_step"),
-        ("eval_interval", config.eval_interval > 0, "grain_eval_files olmo_eval_files eval_data_columns"),
+        ("eval_interval", config.eval_interval > 0, "grain_eval_files olmo_eval_files"),
+        ("eval_interval or eval_sets", config.eval_interval > 0 or named, "eval_data_columns"),
+        ("held-out data, as sets and tasks are scored whole", config.has_held_out or tfds or not named, "eval_steps"),
         ("eval_interval", config.eval_interval > 0, "hf_eval_files hf_eval_split eval_dataset_name eval_split"),
         *attention.needs(config),
         *experts.needs(config),

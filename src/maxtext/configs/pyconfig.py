@@ -19,9 +19,13 @@ def initialize(argv: Sequence[Any], in_use: Sequence[str] = (), **overrides: Any
 
     The caller reads the keys `in_use`, whatever the others say.
     """
-    given, beside = given_by(argv, **overrides)
+    return announced(*given_by(argv, **overrides), in_use)
+
+
+def announced(given: Settings, beside: Path, in_use: Sequence[str], inherited: Settings | None = None) -> Config:
+    """As `resolve`, and tells the user."""
     _be_patient(given)
-    config, unused = resolve(given, beside)
+    config, unused = resolve(given, beside, inherited)
     storage.patience = config.storage_retry_seconds
     if unused := [phrase for phrase in unused if phrase.partition(" ")[0] not in in_use]:
         note(f"without effect here: {'; '.join(unused)}")
@@ -53,10 +57,13 @@ def _be_patient(known: Settings) -> None:
         storage.patience = values.typed("storage_retry_seconds", setting)
 
 
-def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]:
-    """The config in which the user gave these settings, and what to tell them about those that do nothing."""
+def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None = None) -> tuple[Config, list[str]]:
+    """The config in which the user gave these settings, and what to tell them about those that do nothing.
+
+    What is `inherited` from a checkpoint counts as the model's.
+    """
     base = defaults()
-    model = presets.model_settings(_peek("model_name", base | given), beside)
+    model = presets.model_settings(_peek("model_name", base | given), beside) | (inherited or {})
     model |= presets.tokenizer_type(given, model)
     chosen = base | model | given
     plugins = plugged.load(_peek("plugins", chosen), _peek("opt_type", chosen))
@@ -75,6 +82,11 @@ def resolve(given: Settings, beside: Path = CONFIGS) -> tuple[Config, list[str]]
     checks.check(config)
     changed = [key for key in given if key in base and getattr(config, key) != values.typed(key, base[key])]
     return config, unused + unchosen + idle.review(config, changed)
+
+
+def peek(key: str, given: Settings) -> Any:
+    """The value that the user gave, or else base.yml's."""
+    return _peek(key, defaults() | given)
 
 
 def _peek(key: str, settings: Settings) -> Any:

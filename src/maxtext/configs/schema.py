@@ -228,6 +228,20 @@ class Data(Batching, Tokenization, Chat, Plugins):
     eval_interval: Integer
     eval_start_step: Natural
     eval_steps: Integer
+    eval_sets: Paths
+    eval_tasks: Paths
+    eval_num_fewshot: Natural
+    eval_every_checkpoint: bool
+
+    @property
+    def has_named_evals(self) -> bool:
+        return bool(self.eval_sets or self.eval_tasks)
+
+    @property
+    def has_held_out(self) -> bool:
+        """Whether files or a split are named. TFDS always has one, which only eval_interval asks for."""
+        named = getattr(self, self.files_key("eval")) or (self.dataset_type == "hf" and self.hf_eval_split)
+        return bool(named) and self.dataset_type not in ("tfds", "synthetic")
 
     @property
     def packed(self) -> bool:

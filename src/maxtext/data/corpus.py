@@ -39,9 +39,11 @@ class Corpus(NamedTuple):
         return blocks.Blocks(found.blocks, found.cache) if isinstance(found, blocks.Blocks) else found
 
 
-def open_corpus(config: Data, split: Any, patterns: str, bad_records: BadRecords | None = None) -> Corpus:
-    """`patterns` are those of one source of the mixture."""
-    key, cache = config.files_key(split), user_path(config.data_cache_dir)
+def open_corpus(
+    config: Data, split: Any, patterns: str, bad_records: BadRecords | None = None, key: str = ""
+) -> Corpus:
+    """`patterns` are those of one source of the mixture. Messages call them `key`, if it is not the usual one."""
+    key, cache = key or config.files_key(split), user_path(config.data_cache_dir)
     names, text = getattr(config, f"{split}_data_columns"), config.tokenizes(split)
     conversation, bad_records = (
         names if config.use_sft and text else (),

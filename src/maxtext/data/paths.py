@@ -44,6 +44,12 @@ def expand(key: str, patterns: str, suffixes: tuple[str, ...] = ("",), repeat: b
     return files
 
 
+def in_both(patterns: str, others: str) -> list[str]:
+    """The files that both settings match."""
+    found = ({_real(path) for x in _patterns(text) for path in globs.matches(x)} for text in (patterns, others))
+    return sorted(set.intersection(*found))
+
+
 def report_empty(files: Sequence[object], lack: str) -> None:
     """A copy that failed often leaves such files."""
     if files:

@@ -78,6 +78,8 @@ class Tokenizer:
         self.vocabulary = vocabulary
         bos = vocabulary.bos if config.bos_token_id is None else config.bos_token_id
         self.eos = vocabulary.eos if config.eos_token_id is None else config.eos_token_id
+        self.bos = None if config.add_bos is False else bos
+        self.template_opens = vocabulary.adds_bos and self.bos is not None
         add_bos = vocabulary.adds_bos if config.add_bos is None else config.add_bos
         if add_bos and bos is None and not quiet:
             note("add_bos is without effect, as this tokenizer has no BOS token. bos_token_id can name one.")
@@ -97,6 +99,13 @@ class Tokenizer:
         self.fingerprint = f"{vocabulary.fingerprint}, with {self.prefix.tolist()} and {self.suffix.tolist()}"
         if config.split_special_tokens not in (None, usually_splits):
             self.fingerprint += f", and split_special_tokens={config.split_special_tokens}"
+
+    @property
+    def opening(self) -> int:
+        """What a text's first token is predicted from, when it is scored."""
+        if (opening := self.eos if self.bos is None else self.bos) is None:
+            raise InputError("This tokenizer has no BOS or EOS to predict a first token from. Set eos_token_id.")
+        return opening
 
     def documents(self, texts: Sequence[Any]) -> list[np.ndarray]:
         """Each is a text, a `Conversation`, or ids already."""

@@ -121,7 +121,7 @@ def dot_product(
     """The plain twin: every score is computed, then masked."""
     everything = slice(0, key.shape[1])
     return checkpoint_name(
-        _masked(query, key, value, visible(everything, everything, segments, window), cap, sinks), "context"
+        masked(query, key, value, visible(everything, everything, segments, window), cap, sinks), "context"
     )
 
 
@@ -142,16 +142,14 @@ def some_queries(
     def one(item: tuple[Array, Array]) -> Array:
         query, place = item
         mask = visible_from(place, key.shape[1], segments, window)
-        return _masked(query[:, None], key, value, mask[:, None], cap, sinks)[:, 0]
+        return masked(query[:, None], key, value, mask[:, None], cap, sinks)[:, 0]
 
     size = min(at_once or order.shape[1], order.shape[1])
     output = jax.lax.map(one, (query.swapaxes(0, 1), context.own(order)), batch_size=size)
     return checkpoint_name(output.swapaxes(0, 1), "context")
 
 
-def _masked(
-    query: Array, key: Array, value: Array, mask: Array, cap: float | None, sinks: Array | None = None
-) -> Array:
+def masked(query: Array, key: Array, value: Array, mask: Array, cap: float | None, sinks: Array | None = None) -> Array:
     grouped = query.reshape(*query.shape[:2], key.shape[2], -1, key.shape[3])
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, key, preferred_element_type=jnp.float32)
     if cap:

@@ -12,6 +12,8 @@ from maxtext.kernels.matmul import nn, nt, tn
 from maxtext.kernels.target import Target
 from maxtext.parallel.rules import Axes
 
+SCORED_AT_ONCE = 512
+
 
 class Sums(NamedTuple):
     """Weighted, over the tokens. Only `objective` has a gradient."""
@@ -41,6 +43,29 @@ def cross_entropy(
 
     on_devices = rules.local(local, [*[rules.stream] * 3, PartitionSpec(axes)], rules.stream)
     return jax.tree.map(jnp.sum, on_devices(hidden, targets, weights, rules.gather(table, hidden.dtype, axes)))
+
+
+def token_scores(hidden: Array, table: Array, targets: Array, cap: float | None, target: Target) -> tuple[Array, Array]:
+    """For each [row, token]: the log-probability of its target, and whether that is the likeliest."""
+    rules = target.rules
+    axes = rules.tensor if len(table) % rules.size(rules.tensor) == 0 else ()
+
+    def one_tile(table: Array, tile: tuple[Array, Array]) -> tuple[Array, Array]:
+        scores, (rows, held) = logits(tile[0], table, cap), _held(tile[1], table)
+        picked = jax.lax.psum(jnp.where(held, jnp.take_along_axis(scores, rows[:, None], axis=1)[:, 0], 0), axes)
+        top = jax.lax.pmax(scores.max(1), axes)
+        return picked - top - jnp.log(jax.lax.psum(jnp.exp(scores - top[:, None]).sum(1), axes)), picked >= top
+
+    def local(hidden: Array, targets: Array, table: Array) -> Any:
+        targets -= len(table) * jax.lax.axis_index(axes) if axes else 0
+        tiles = (_cut(jax.lax.collapse(x, 0, 2), -(-targets.size // SCORED_AT_ONCE)) for x in (hidden, targets))
+        found = jax.lax.map(partial(one_tile, table), tuple(tiles))
+        return jax.tree.map(lambda x: x.ravel()[: targets.size].reshape(targets.shape), found)
+
+    split = rules.axes("context") if targets.shape[1] % rules.size(rules.axes("context")) == 0 else ()
+    own = PartitionSpec(rules.batch, split)
+    on_devices = rules.local(local, [own, own, PartitionSpec(axes)], own)
+    return on_devices(hidden, targets, rules.gather(table, hidden.dtype, axes))
 
 
 def logits(hidden: Array, table: Array, cap: float | None) -> Array:
@@ -87,12 +112,12 @@ def tiled(
 
     Nothing is computed twice: this costs the same three matrix products as the plain loss.
     """
+    return _tiled(_cut(hidden, tiles), table, _cut(targets, tiles), _cut(weights, tiles), z_weight, cap, axes)
 
-    def cut(x: Array) -> Array:
-        x = jnp.pad(x, [(0, -len(x) % tiles)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(tiles, -1, *x.shape[1:])
 
-    return _tiled(cut(hidden), table, cut(targets), cut(weights), z_weight, cap, axes)
+def _cut(x: Array, tiles: int) -> Array:
+    x = jnp.pad(x, [(0, -len(x) % tiles)] + [(0, 0)] * (x.ndim - 1))
+    return x.reshape(tiles, -1, *x.shape[1:])
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))

@@ -38,6 +38,13 @@ def delta_rule(
 
 def recurrent(query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
     """The plain twin: a token at a time."""
+    return from_state(None, query, key, value, log_decay, beta)[1]
+
+
+def from_state(
+    state: Array | None, query: Array, key: Array, value: Array, log_decay: Array, beta: Array
+) -> tuple[Array, Array]:
+    """The same after earlier tokens, with the state that it leaves."""
 
     def one_token(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
         query, key, value, log_decay, beta = token
@@ -48,7 +55,8 @@ def recurrent(query: Array, key: Array, value: Array, log_decay: Array, beta: Ar
     query, key = (_for_each_head(x, value.shape[2]) for x in (query, key))
     tokens = tuple(x.astype(jnp.float32).swapaxes(0, 1) for x in (query, key, value, log_decay, beta))
     zero = jnp.zeros((key.shape[0], *key.shape[2:], value.shape[-1]), jnp.float32)
-    return jax.lax.scan(one_token, zero, tokens)[1].swapaxes(0, 1)
+    state, outputs = jax.lax.scan(one_token, zero if state is None else state, tokens)
+    return state, outputs.swapaxes(0, 1)
 
 
 def chunked(

@@ -1,10 +1,12 @@
 """A run's progress on stderr: a line a step, or a bar on a terminal."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from maxtext.configs.schema import Run
+from maxtext.metrics import scores
 from maxtext.metrics.report import Record, Writer
 
 
@@ -29,6 +31,10 @@ def log_evaluation(step: int, record: Record) -> None:
     for name, value in record.items():
         if name.endswith("/CE loss"):
             print(f"After train step {step}, {name}={value:.3f}", file=sys.stderr, flush=True)
+    named = [name for name in record if name.startswith("eval/") and name.count("/") == 2]
+    for start, names in itertools.groupby(named, key=lambda name: name.rpartition("/")[0]):
+        shown = [f"{x.rpartition('/')[2]}={scores.shown(record, x)}" for x in names if not x.endswith(scores.ERROR)]
+        print(f"After train step {step}, {start}: {', '.join(shown)}", file=sys.stderr, flush=True)
     if "eval/avg_loss" in record:
         print(
             f"Completed eval after train step {step}, loss={record['eval/avg_loss']:.3f}, "

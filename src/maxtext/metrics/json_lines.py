@@ -3,11 +3,13 @@
 import codecs
 import errno
 import fcntl
+import io
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -128,6 +130,17 @@ def records_to_keep(file: BinaryIO, path: Path, first_step: int, run_name: str) 
     if stranger:
         raise InputError(f"metrics_file={path} holds something other than metrics. Give another path.")
     return kept
+
+
+def with_additions(content: bytes, path: Path, run_name: str, additions: Mapping[int, Record]) -> bytes:
+    """A whole file, in which these steps have more in their records. One that has no record gets it, in its place."""
+    end = records_to_keep(io.BytesIO(content), path, sys.maxsize, run_name).end
+    lines = (line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r") for line in content[:end].split(b"\n"))
+    records = {step: line for line in lines if (step := _step_and_name(line)[0]) is not None}
+    for step, record in additions.items():
+        earlier = json.loads(records[step]) if step in records else {"step": step, "run_name": run_name}
+        records[step] = json.dumps(earlier | record).encode()
+    return b"".join(records[step] + b"\n" for step in sorted(records))
 
 
 def _step_and_name(text: bytes) -> tuple[int | None, str]:

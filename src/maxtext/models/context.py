@@ -31,6 +31,7 @@ class Context:
     residual_scale: float = 1.0  # On what a part adds to the residual stream.
     ahead: Array | None = None  # For multi-token prediction: the embeddings of the later tokens that a layer reads.
     watched_heads: int = 0  # Above 0: attention gives the largest logit of each of its so many heads.
+    prefixes: Any = None  # In scoring and generation: one of `models/prefixes.py`.
 
     def switch(self, feature: Callable[[LayerSpec], Hashable], function: Callable[..., Any], *operands: Any) -> Any:
         """`function(feature(layer), *operands)` for this layer. Layers whose feature is None never get here.

@@ -17,6 +17,7 @@ from maxtext.layers.table import matrix_init
 from maxtext.models.block import Reports, declare_part
 from maxtext.models.context import context_of
 from maxtext.models.norm import RMSNorm, norm_if
+from maxtext.models.prefixes import Branches
 from maxtext.models.scan import Slots, Walk, nth
 from maxtext.models.stages import reporting_stages
 from maxtext.models.weights import Params, declare, stacked
@@ -64,21 +65,20 @@ class Transformer(nnx.Module):
         real: Array | None,
         keys: Array | None,
         later_tokens: Sequence[Array] = (),
+        prefixes: Branches | None = None,
     ) -> Outputs:
         """The layers for multi-token prediction run only if they get `later_tokens`: an array for each to read."""
         spec, plan, walk = self.spec, self.target.tuning.pipeline, Walk(dict(self.layers))
-        context = context_of(spec, self.target, tokens, positions, segments, real, keys)
-        x = walk.through(
-            self._slots(0, plan.first_layer if plan else len(spec.layers)), self._embedded(tokens), context
-        )
+        context = replace(context_of(spec, self.target, tokens, positions, segments, real, keys), prefixes=prefixes)
+        x = walk.through(self._slots(0, plan.first_layer if plan else len(spec.layers)), self.embedded(tokens), context)
         if plan:
             x, reports = reporting_stages(spec, plan, dict(self.layers), x, context)
             walk.reports.append(reports)
-        normed = self.final_norm(x.astype(spec.head_dtype))
+        normed = self.normed(x)
         x, ahead = normed.astype(x.dtype) if spec.mtp_after_norm else x, []
         for depth, later in enumerate(later_tokens):
             own, number = nth(self.layers[MTP], depth), len(spec.layers) + depth
-            x = own(x, replace(context, ahead=self._embedded(later)))
+            x = own(x, replace(context, ahead=self.embedded(later)))
             x = walk.through(self._slots(number, number + 1), x, context)
             ahead.append(own.final_norm(x.astype(spec.head_dtype)) * spec.scales.logits)
         return Outputs(normed * spec.scales.logits, ahead, walk.by_layer())
@@ -91,9 +91,12 @@ class Transformer(nnx.Module):
     def logits(self, hidden: Array) -> Array:
         return cross_entropy.logits(hidden, self.output_matrix.astype(hidden.dtype), self.spec.logits_cap)
 
-    def _embedded(self, tokens: Array) -> Array:
+    def embedded(self, tokens: Array) -> Array:
         x = embedded(self.embedding[...], tokens, self.target.rules)
         return self.embedding_norm(self.target.rules.rows((x * self.spec.scales.embedding).astype(self.spec.dtype)))
+
+    def normed(self, x: Array) -> Array:
+        return self.final_norm(x.astype(self.spec.head_dtype))
 
     def _slots(self, start: int, stop: int) -> Slots:
         numbers = np.arange(start, stop)

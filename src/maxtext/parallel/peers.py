@@ -4,13 +4,14 @@ They talk through JAX's coordination service and not through the devices, which 
 """
 
 import ctypes
+import hashlib
 import itertools
 import json
 import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -18,7 +19,7 @@ import jax
 from jax._src import distributed
 
 from maxtext import errors
-from maxtext.errors import LOST_PEER, CommandError, Unavailable, brief, out_of_memory
+from maxtext.errors import LOST_PEER, CommandError, InputError, Unavailable, brief, out_of_memory
 
 PATIENCE_MS = 2**31 - 1  # Heartbeats notice a peer that has gone, and the watchdog one that hangs.
 OWN_FAULTS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "INTERNAL: Mosaic")  # A restart would meet these again.
@@ -118,3 +119,12 @@ def lost(reason: str) -> NoReturn:
     message = f"error: lost a peer ({reason}). Start all hosts again to resume from the last checkpoint."
     print(message, file=sys.stderr, flush=True)
     os._exit(LOST_PEER)
+
+
+def check_same(values: Mapping[str, object]) -> None:
+    """That every host has the same of each."""
+    digests = {key: hashlib.sha256(repr(value).encode()).hexdigest()[:12] for key, value in values.items()}
+    theirs = first_hosts(digests)
+    with together():
+        if other := [key for key in digests if digests[key] != theirs.get(key)]:
+            raise InputError(f"The hosts differ in {', '.join(other)}. Give all the same settings and files.")

@@ -76,7 +76,7 @@ def eval_step(model: Transformer, optimizer: Optimizer, state: TrainState, batch
         return token_sums(bind(model, params), rows, 0.0)[1] | {"divisor": rows.share.sum()}, None
 
     with emo_eval_pools():
-        return _over_passes(one_pass, model)(eval_params(optimizer, state), batch)[0]
+        return over_passes(one_pass, model)(eval_params(optimizer, state), batch)[0]
 
 
 def eval_params(optimizer: Optimizer, state: TrainState) -> Params:
@@ -102,14 +102,14 @@ def summed_gradients(
 
     unrolled = not model.target.tuning.scan_layers and not model.target.tuning.pipeline
     params = unstack_layers(params) if unrolled else params
-    (gradients, sums), (routers, largest) = _over_passes(one_pass, model)(params, (batch, numbers))
+    (gradients, sums), (routers, largest) = over_passes(one_pass, model)(params, (batch, numbers))
     sums |= {} if largest is None else {LARGEST_LOGITS: largest.max(0)}
     # [pass, layer, row, ...] to [layer, pass * row, ...]
     routers = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], numbers.size, *x.shape[3:]), routers)
     return stack_layers(gradients), sums, routers
 
 
-def _over_passes(function: Pass, model: Transformer) -> Pass:
+def over_passes(function: Pass, model: Transformer) -> Pass:
     """The sum of each pass's first result, and the stack of its second."""
     in_turn = partial(_in_turn, function)
     return cores.shared_out(in_turn, model.target.cores) if model.target.cores else in_turn

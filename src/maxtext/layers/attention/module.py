@@ -76,6 +76,8 @@ class Attention(Declared):
             segments = _chunks(context, layer.window)
         sinks = self.sinks[...].astype(jnp.float32) if spec.attention_options.sinks else None
         operands = query, key.astype(value.dtype), value, segments, layer.window
+        if context.prefixes:
+            return context.prefixes.attend(*operands[:3], layer, spec.attention_cap, sinks), None
         mixed = attend(*operands, spec.attention_cap, context.target, sinks)
         if not context.watched_heads:
             return mixed, None

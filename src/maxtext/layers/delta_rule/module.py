@@ -5,7 +5,6 @@ from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
@@ -43,13 +42,17 @@ class DeltaAttention(Declared):
         """From the projections [row, token, channel] to the rule's output [row, token, head, dim]."""
         delta, rules, tuning, dtype = self.delta, context.target.rules, context.target.tuning, value.dtype
 
-        def convolved(projected: Array, taps: nnx.Param[Array], dim: int) -> Array:
-            flat = jax.nn.silu(_causal_convolution(projected, taps[...], context.positions))
-            return flat.reshape(*flat.shape[:2], -1, dim)
+        def convolved(projected: Array, name: str, dim: int) -> Array:
+            taps = getattr(self, name)[...]
+            if cache := context.prefixes:
+                flat = cache.with_last(name, taps.shape[-1] - 1, partial(_causal_convolution, taps=taps), projected)
+            else:
+                flat = _causal_convolution(projected, taps, context.positions)
+            return jax.nn.silu(flat).reshape(*flat.shape[:2], -1, dim)
 
-        query = _unit(convolved(query, self.query_conv, delta.key_dim)) * delta.key_dim**-0.5
-        key = _unit(convolved(key, self.key_conv, delta.key_dim))
-        value = convolved(value, self.value_conv, delta.value_dim)
+        query = _unit(convolved(query, "query_conv", delta.key_dim)) * delta.key_dim**-0.5
+        key = _unit(convolved(key, "key_conv", delta.key_dim))
+        value = convolved(value, "value_conv", delta.value_dim)
         steps = self._heads(steps.astype(jnp.float32) + self.decay_bias[...])
         log_decay = -jnp.exp(self.log_rate[...].astype(jnp.float32))[:, None] * jax.nn.softplus(steps)
         beta = delta.beta_limit * jax.nn.sigmoid(self._heads(beta))
@@ -64,6 +67,8 @@ class DeltaAttention(Declared):
             query, key = (jnp.repeat(each, copies, axis=2) for each in (query, key))
         on_devices = rules.local(rule, [PartitionSpec(rules.batch), *[rules.wide] * 5], rules.wide)
         operands = (*(each.astype(dtype) for each in (query, key, value)), log_decay, beta)
+        if context.prefixes:
+            return context.prefixes.delta_rule(*operands)
         return checkpoint_name(on_devices(context.segments, *operands), "context")
 
     def _heads(self, flat: Array) -> Array:
@@ -78,9 +83,10 @@ class GatedDeltaNet(DeltaAttention):
         return self.out(gated.astype(x.dtype).reshape(*x.shape[:2], -1), context)
 
 
-def _causal_convolution(x: Array, taps: Array, positions: Array) -> Array:
+def _causal_convolution(x: Array, taps: Array, positions: Array | None = None) -> Array:
     """Each channel alone, in float32. The last tap is the current token, and none reaches before position 0."""
     count, length = taps.shape[-1], x.shape[1]
+    positions = jnp.arange(length)[None] if positions is None else positions
     padded = jnp.pad(x.astype(jnp.float32), ((0, 0), (count - 1, 0), (0, 0)))
     terms = (
         jnp.where(positions[:, :, None] >= count - 1 - tap, padded[:, tap : tap + length], 0) * taps[:, 0, tap]

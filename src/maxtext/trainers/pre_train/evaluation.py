@@ -1,69 +1,117 @@
-"""The evaluations of a run: held-out data, and OLMo-core's perplexity sets. Neither changes anything in training."""
+"""The evaluations of a run: held-out data, OLMo-core's perplexity sets, named sets and tasks."""
 
+import hashlib
+import pickle
+import weakref
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import cached_property
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
 import jax
 
 from maxtext.data.batch import Batch
 from maxtext.data.loader import Loader
 from maxtext.data.perplexity_sets import PerplexitySets
-from maxtext.errors import InputError
+from maxtext.errors import InputError, accessing
 from maxtext.metrics.report import Record, evaluation_record, perplexity_record
 from maxtext.parallel import peers
 from maxtext.trainers.loss import Sums
+from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.state import TrainState
+from maxtext.trainers.suite import Suite
 
-KEPT_TOKENS = 2**24
+KEPT_TOKENS, TOKEN_BYTES = 2**24, 18  # Of held-out batches in memory. More go to a temporary file.
+HELD_OUT, OLMO = "held-out data", "the perplexity set "  # No name in eval_sets has a space.
 
 
 class Evaluation:
-    def __init__(self, program: Program) -> None:
-        """Opens and checks the data."""
+    def __init__(self, program: Program, weights_only: bool = False) -> None:
+        """Opens and checks the data. With `weights_only`, it is given states that have nothing else."""
         config, rows = program.config, program.layout.eval_batch
-        self.program = program
-        self.kept: list[Batch] = []
-        self.held_out = Loader(config, "eval", rows) if config.eval_interval > 0 else None
+        self.program, self.weights_only = program, weights_only
+        self.kept: tuple[IO[bytes], int] | None = None  # With the number of batches.
+        held_out = config.has_held_out or config.dataset_type == "tfds" or not config.has_named_evals
+        self.held_out = Loader(config, "eval", rows) if config.eval_interval > 0 and held_out else None
         self.sets = PerplexitySets(config, rows) if config.olmo_ppl_eval_interval > 0 else None
+        self.suite = Suite(program) if config.has_named_evals else None
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the data of each thing that is scored, by its name."""
+        found: dict[str, Any] = {}
+        if data := self.held_out:
+            found[HELD_OUT] = data.identity, data.limit and (data.limit, data.size)
+        for name, documents in self.sets.sets.items() if self.sets else ():
+            found[OLMO + name] = [zlib.crc32(tokens.tobytes()) for tokens in documents]
+        digests = {name: hashlib.sha256(repr(value).encode()).hexdigest()[:16] for name, value in found.items()}
+        return digests | (self.suite.fingerprints if self.suite else {})
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
-        return self.program.compile(self.program.trace_eval_step().lower())
+        return self.program.compile(self.program.trace_eval_step(self.weights_only).lower())
+
+    def compile(self) -> None:
+        """All that will be needed, and refuses what does not fit."""
+        if self.held_out or self.sets:
+            room.for_step(self.program, self.compiled, "an evaluation", "Lower eval_per_device_batch_size")
+        if self.suite:
+            self.suite.compile()
 
     def after(self, step: int, state: TrainState, between_batches: Callable[[], None]) -> Record:
         """The results of those that are due after this step."""
-        config = self.program.config
         record: Record = {}
         state = self.program.for_evaluation(state)
-        if self.held_out and self._held_out_due(step):
-            sums = self._totals(state, self.kept or self._read(self.held_out), between_batches)
-            if not sums["tokens"]:
-                raise InputError(f"{config.files_key('eval')} has no token to predict. Give longer documents.")
-            record |= evaluation_record(sums, config.z_loss_multiplier)
-        if self.sets and self._sets_due(step):
-            for name in self.sets.sets:
-                record |= perplexity_record(name, self._totals(state, self.sets.batches(name), between_batches))
+        for name in self._due(step):
+            record |= self.record(name, state, between_batches)
         return record
 
     def due(self, step: int) -> bool:
-        return bool((self.held_out and self._held_out_due(step)) or (self.sets and self._sets_due(step)))
+        return bool(self._due(step))
 
-    def _read(self, data: Loader) -> Iterator[Batch]:
-        """Keeps the batches for the next evaluation, unless they are many."""
-        kept, tokens = [], 0
-        with closing(data.batches({})) as batches:
-            for batch, _ in batches:
-                if (tokens := tokens + batch.inputs.size) <= KEPT_TOKENS:
-                    kept.append(batch)
-                yield batch
-        self.kept = kept if tokens <= KEPT_TOKENS else []
-
-    def _held_out_due(self, step: int) -> bool:
+    def record(self, name: str, state: TrainState, between_batches: Callable[[], None]) -> Record:
         config = self.program.config
-        return step in range(config.eval_start_step, config.steps, config.eval_interval)
+        if self.suite and name in self.suite.parts:
+            return self.suite.record(name, state.params, between_batches)
+        if self.sets and name != HELD_OUT:
+            name = name.removeprefix(OLMO)
+            return perplexity_record(name, self._totals(state, self.sets.batches(name), between_batches))
+        sums = self._totals(state, self._held_out_batches(), between_batches)
+        if not sums["tokens"]:
+            raise InputError(f"{config.files_key('eval')} has no token to predict. Give longer documents.")
+        return evaluation_record(sums, config.z_loss_multiplier)
+
+    def batches(self, name: str) -> int | None:
+        """If it is known."""
+        suite = self.suite
+        return len(suite.likelihoods.batches(suite.packed[name])) if suite and name in suite.parts else None
+
+    def _held_out_batches(self) -> Iterator[Batch]:
+        """They are kept for the next evaluation, so that text is tokenized once."""
+        if self.kept:
+            self.kept[0].seek(0)
+            yield from (pickle.load(self.kept[0]) for _ in range(self.kept[1]))
+            return
+        assert self.held_out
+        file, count = SpooledTemporaryFile(KEPT_TOKENS * TOKEN_BYTES), 0  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        with closing(self.held_out.batches({})) as batches:
+            for batch, _ in batches:
+                with accessing("A temporary file for held-out data"):
+                    pickle.dump(batch, file)
+                count += 1
+                yield batch
+        self.kept = file, count
+
+    def _due(self, step: int) -> list[str]:
+        config = self.program.config
+        periodic = range(config.eval_start_step, config.steps, config.eval_interval) if config.eval_interval > 0 else ()
+        usual = step in periodic or step == config.steps - 1
+        return [name for name in self.fingerprints if (self._sets_due(step) if name.startswith(OLMO) else usual)]
 
     def _sets_due(self, step: int) -> bool:
         """OLMo-core counts steps from 1, and never evaluates after the first."""

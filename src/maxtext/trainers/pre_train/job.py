@@ -1,6 +1,5 @@
 """All that is opened and checked before a run starts: the programs, the data, and that every host has the same."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +29,8 @@ LOCAL = (
     "profiler",
     "log_config",
     "plugins",
+    "eval_sets",
+    "eval_tasks",
 )
 
 
@@ -78,16 +79,11 @@ def _ramping(config: Config, size: float, devices: Sequence[jax.Device], capacit
 
 
 def _check_same_everywhere(job: Job) -> None:
-    held_out = job.evaluation.held_out
     ours = {key: value for key, value in job.program.config if not key.endswith(LOCAL)}
-    ours |= {"the training data": job.identity, "the held-out data": held_out and held_out.identity}
+    ours |= {"the training data": job.identity, "the held-out data": job.evaluation.fingerprints}
     ours["the code of plugins"] = [kind.digest for kind in plugged.in_use(job.program.config)]
     ours["what remat_policy=auto chose"] = [program.policy for program in job.programs.values()]
-    digests = {key: hashlib.sha256(repr(value).encode()).hexdigest()[:12] for key, value in ours.items()}
-    theirs = peers.first_hosts(digests)
-    with peers.together():
-        if other := [key for key in digests if digests[key] != theirs.get(key)]:
-            raise InputError(f"The hosts differ in {', '.join(other)}. Give all the same settings and files.")
+    peers.check_same(ours)
 
 
 def _describe(job: Job) -> None:

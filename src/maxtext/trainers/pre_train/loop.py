@@ -237,8 +237,7 @@ class Loop:
             write = enter(all_writers(local, self.first, devices)) if leads else lambda step, record: None
         self.log = enter(closing(StepLog(partial(self._write, write), self._reporter(program, 0, 0).training)))
         # Now, so that an evaluation or a full batch that does not fit shows before any training.
-        if job.evaluation.held_out or job.evaluation.sets:
-            room.for_step(program, job.evaluation.compiled, "an evaluation", "Lower eval_per_device_batch_size")
+        job.evaluation.compile()
         self.watchdog = enter(closing(Watchdog(self.config.hung_step_timeout)))
         if len(job.programs) > 1:
             self._compile(program)

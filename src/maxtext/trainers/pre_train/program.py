@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -146,10 +146,24 @@ class Program:
         options = {"out_shardings": (self.shardings, self.rules.sharding()), "donate_argnums": 0}
         return self._trace(step, self.shapes, self.layout.global_batch, training=True, **options)
 
-    def trace_eval_step(self) -> jax.stages.Traced:
-        state = TrainState(self.shapes.step, self.weights, None) if self.evaluates_other_weights else self.shapes
+    def trace_eval_step(self, weights_only: bool = False) -> jax.stages.Traced:
+        alone = weights_only or self.evaluates_other_weights
+        state = TrainState(self.shapes.step, self.weights, None) if alone else self.shapes
         as_they_are = optimizers.Optimizer(self.optimizer.transformation)
         return self._trace(partial(eval_step, self.model, as_they_are), state, self.layout.eval_batch, training=False)
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Around whatever traces the model."""
+        if self.tuning.quantization.by_transformer_engine:
+            transformer_engine.check(self.model.target)
+        elsewhere = self.tuning.delta_kernel == "tokamax" and jax.default_backend() != "tpu"  # In train_compile.
+        with (
+            jax.default_matmul_precision(self.config.matmul_precision),
+            transformer_engine.scope(self.model.target),
+            described_tpu(self.rules.mesh.abstract_mesh) if elsewhere else nullcontext(),
+        ):
+            yield
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -231,14 +245,7 @@ class Program:
     def _trace(self, step: Any, state: State, rows: int, training: bool, **options: Any) -> jax.stages.Traced:
         one_row = assemble([], 1, self.config.max_target_length, self.config.packed)
         batch = jax.tree.map(self.feed(rows, training).shape, one_row)
-        if self.tuning.quantization.by_transformer_engine:
-            transformer_engine.check(self.model.target)
-        elsewhere = self.tuning.delta_kernel == "tokamax" and jax.default_backend() != "tpu"  # In train_compile.
-        with (
-            jax.default_matmul_precision(self.config.matmul_precision),
-            transformer_engine.scope(self.model.target),
-            described_tpu(self.rules.mesh.abstract_mesh) if elsewhere else nullcontext(),
-        ):
+        with self.tracing():
             return jax.jit(step, **options).trace(state, batch)
 
     @property

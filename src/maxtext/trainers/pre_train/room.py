@@ -43,7 +43,7 @@ class Demand(NamedTuple):
 
 def for_batches(program: Program) -> None:
     config, layout = program.config, program.layout
-    evaluates = config.eval_interval > 0 or config.olmo_ppl_eval_interval > 0
+    evaluates = config.eval_interval > 0 or config.olmo_ppl_eval_interval > 0 or config.has_named_evals
     rows = max(layout.global_batch, layout.eval_batch if evaluates else 0) // jax.process_count()
     _refuse("a batch", _tightest(program, 0, TOKEN_BYTES * rows * config.max_target_length), SMALLER_BATCH)
 

@@ -50,6 +50,10 @@ def announce(config: Config) -> None:
         note(f"without effect here: {', '.join(unused)} (for train_compile)")
     if config.inspect_step is not None:
         note("without effect here: inspect_step (for inspect_data)")
+    if config.eval_every_checkpoint:
+        note("without effect here: eval_every_checkpoint (for eval)")
+    if config.has_named_evals and config.dataset_type == "synthetic":
+        note("dataset_type=synthetic teaches nothing, so eval_sets and eval_tasks will not improve")
     if phases(config).warmup > phases(config).total:
         note("warmup_steps is longer than the schedule, so the peak learning_rate is never reached")
     if config.enable_diloco and (late := config.steps % syncs(config).interval):

@@ -1,0 +1,120 @@
+"""The multiple-choice tasks of eval_tasks: their files, few-shot examples and scores."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxtext.configs.files import parse_json, read_text
+from maxtext.configs.schema import Data
+from maxtext.data import paths, requests
+from maxtext.data.tokenizers import Tokenizer
+from maxtext.errors import InputError, brief, warn
+
+MAX_BYTES, FEWEST_ITEMS = 2**30, 30
+EXAMPLE = '{"context": "The sky is", "choices": ["blue", "green"], "answer": 0}'
+
+
+class Item(NamedTuple):
+    where: str
+    contexts: list[str]  # One for each choice.
+    choices: list[str]
+    answer: int
+    delimiter: str
+
+    @property
+    def solved(self) -> str:
+        return f"{self.contexts[self.answer]}{self.delimiter}{self.choices[self.answer]}\n\n"
+
+
+class EvalTask:
+    def __init__(self, config: Data, name: str, patterns: str, tokenizer: Tokenizer) -> None:
+        self.name, self.items, shots = name, list(_items(patterns)), config.eval_num_fewshot
+        if len(self.items) <= shots:
+            need = f"eval_num_fewshot={shots} needs more" if shots else f"Each line must be like {EXAMPLE}"
+            raise InputError(f"eval_tasks: {name}={patterns} has {len(self.items)} item(s). {need}.")
+        pairs = []
+        for number, item in enumerate(self.items):
+            others = [other.solved for at, other in enumerate(self.items[: shots + 1]) if at != number]
+            examples = "".join(others[:shots])
+            pairs += [(examples + x, item.delimiter + y) for x, y in zip(item.contexts, item.choices, strict=True)]
+        self.requests = requests.of_pairs(tokenizer, pairs)
+        owners = (item for item in self.items for _ in item.choices)
+        for item, request in zip(owners, self.requests, strict=True):
+            if not len(request.continuation):
+                raise InputError(f"{item.where} has a choice that adds no token to its context. Change one of them.")
+            if request.size > config.max_target_length:
+                fix = "lower eval_num_fewshot" if shots else "cut the item"
+                raise InputError(
+                    f"{item.where} needs a row of {request.size:,} tokens, and max_target_length is "
+                    f"{config.max_target_length:,}. Raise that, or {fix}."
+                )
+        self._warn()
+
+    def record(self, totals: np.ndarray, lasts: np.ndarray, greedy: np.ndarray) -> dict[str, float]:
+        """From the log-likelihood of each request."""
+        scores, starts = [], itertools.accumulate((len(item.choices) for item in self.items), initial=0)
+        for item, start in zip(self.items, starts, strict=False):
+            own = totals[start : start + len(item.choices)]
+            normalised = own / [len(choice) for choice in item.choices]
+            size = len((item.delimiter + item.choices[item.answer]).encode())
+            bits = -own[item.answer] / math.log(2) / size
+            scores.append((own.argmax() == item.answer, normalised.argmax() == item.answer, bits))
+        record = {}
+        for name, values in zip(("acc", "acc_norm", "answer_bits_per_byte"), np.array(scores, float).T, strict=True):
+            error = values.std(ddof=1) / math.sqrt(len(values)) if len(values) > 1 else 0
+            record |= {name: values.mean(), f"{name}_stderr": error}
+        return record
+
+    def _warn(self) -> None:
+        count, answers = len(self.items), Counter(item.answer for item in self.items)
+        if count < FEWEST_ITEMS:
+            warn(f"the task {self.name} has only {count} item(s), so its accuracy is mostly noise")
+        elif len(answers) == 1 and 0 in answers:
+            warn(f"every answer of the task {self.name} is the first choice, which also wins a tie")
+        pairs = [(item, list(zip(item.contexts, item.choices, strict=True))) for item in self.items]
+        if twice := [item for item, own in pairs if own.count(own[item.answer]) > 1]:
+            warn(f"{twice[0].where} has its answer twice among its choices, as {len(twice)} item(s) do in all")
+        if spaced := [item for item in self.items if item.delimiter == " " and any(x[0] == " " for x in item.choices)]:
+            warn(f"{spaced[0].where} has a choice that starts with a space, and follows another. So do {len(spaced)}")
+
+
+def _items(patterns: str) -> Iterator[Item]:
+    for path in paths.expand("eval_tasks", patterns):
+        for number, line in enumerate(read_text(path, MAX_BYTES, "a task").split("\n"), start=1):
+            if line.strip():
+                yield _item(line, f"{path}, line {number},")
+
+
+def _item(line: str, where: str) -> Item:
+    try:
+        fields = parse_json(line)
+    except ValueError as error:
+        problem = getattr(error, "msg", brief(error))
+        raise InputError(f"{where} is not valid JSON ({problem}). Each line must be like {EXAMPLE}.") from error
+    for name in ("context", "choices", "answer"):
+        if not isinstance(fields, dict) or name not in fields:
+            raise InputError(f"{where} has no field {name!r}. Each line must be like {EXAMPLE}.")
+    context, choices, answer = fields["context"], fields["choices"], fields["answer"]
+    if not _are_texts(choices) or len(choices) < 2 or not all(choices):
+        raise InputError(f"{where} has the choices {brief(choices, 60)}. Give a list of two or more texts, none empty.")
+    contexts = context if isinstance(context, list) else [context] * len(choices)
+    if not _are_texts(contexts) or len(contexts) != len(choices):
+        raise InputError(f"{where} has the context {brief(context, 60)}. Give a text, or one for each choice.")
+    if type(answer) is not int or not 0 <= answer < len(choices):
+        raise InputError(
+            f"{where} has the answer {brief(repr(answer), 40)}. Give an index from 0 to {len(choices) - 1}."
+        )
+    if not _are_texts([delimiter := fields.get("delimiter", " ")]):
+        raise InputError(f"{where} has the delimiter {brief(delimiter, 40)}. Give a text.")
+    return Item(where, contexts, choices, answer, delimiter)
+
+
+def _are_texts(values: Any) -> bool:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    return isinstance(values, list) and all(
+        isinstance(value, str) and value == value.encode(errors="replace").decode() for value in values
+    )

@@ -1,0 +1,54 @@
+"""`python -m maxtext.eval`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from maxtext.checkpoint import weights_source
+from maxtext.command import run
+from maxtext.configs.files import user_path
+from maxtext.configs.outputs import check_writable, write_report
+from maxtext.errors import InputError, note
+from maxtext.metrics import scores
+from maxtext.parallel import allocator
+
+HELD_OUT = ("grain_eval_files", "olmo_eval_files", "hf_eval_files", "hf_eval_split", "eval_dataset_name", "eval_split")
+IN_USE = (*HELD_OUT, "eval_steps", "eval_data_columns", "eval_per_device_batch_size")
+
+
+def main(argv: Sequence[Any]) -> None:
+    """Scores weights on eval_sets and eval_tasks, and on any held-out data that the config names.
+
+    The weights are load_parameters_path, else the newest of run_name, else those of a Hugging Face model_name.
+    One of our checkpoints brings its model and tokenizer. eval_every_checkpoint=true scores all of a run's that are
+    not yet done, into its metrics_file and TensorBoard. report_file=FILE.json gets the scores of the newest.
+
+    Example:
+      python -m maxtext.eval base.yml load_parameters_path=maxtext_output/first eval_sets=web=web.jsonl \\
+        eval_tasks=quiz=quiz.jsonl
+    """
+    allocator.use_huge_pages()
+    config, source = weights_source.configured(argv, run_first=False, in_use=IN_USE)
+    if config.has_held_out and config.eval_interval <= 0:
+        config = config.model_copy(update={"eval_interval": 1})
+    if not (config.has_named_evals or config.eval_interval > 0 or config.olmo_ppl_eval_interval > 0):
+        raise InputError("There is nothing to score. Set eval_sets=NAME=PATH or eval_tasks=NAME=PATH.")
+    if config.report_file and not config.report_file.lower().endswith(".json"):
+        raise InputError(f"report_file={config.report_file}: eval writes JSON. Give a name that ends in .json.")
+    check_writable("report_file", config.report_file)
+    if config.metrics_file and not config.eval_every_checkpoint:
+        note("without effect here: metrics_file (needs eval_every_checkpoint=true)")
+
+    from maxtext.trainers.scoring import scored
+
+    if not (results := scored(config, source)):  # On all hosts but the first.
+        return
+    print(scores.table(results))
+    if config.report_file:
+        weights, record = [*results.items()][-1]
+        write_report(user_path(config.report_file), json.dumps({"weights": weights, **record}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    run(main, sys.argv)

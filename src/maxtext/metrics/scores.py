@@ -1,0 +1,110 @@
+"""The scores of `maxtext eval`: their table, and how they join a run's own metrics."""
+
+import fcntl
+import json
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from maxtext import storage
+from maxtext.configs import buckets
+from maxtext.configs.files import user_path
+from maxtext.errors import note
+from maxtext.metrics.json_lines import with_additions
+from maxtext.metrics.report import Record
+
+ERROR = "_stderr"
+
+
+def table(results: Mapping[str, Record]) -> str:
+    """A line for each metric of one set of weights, or a column for each step of a run."""
+    names = [name for name in dict.fromkeys(x for each in results.values() for x in each) if not name.endswith(ERROR)]
+    rows = [["Metric", *(f"Step {path.rpartition('/')[2]}" if len(results) > 1 else "Value" for path in results)]]
+    rows += [[name, *(shown(record, name) for record in results.values())] for name in names]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+
+
+def shown(record: Record, name: str) -> str:
+    return f"{record[name]:.4f}" + (f" ±{record[name + ERROR]:.4f}" if name + ERROR in record else "")
+
+
+class Book:
+    """RUN/evaluations/STEP.json has each record of a step, with a stamp of the data and the weights that it is of."""
+
+    def __init__(self, run: Path, run_name: str, given: str, own: str, is_training: bool) -> None:
+        """`given` is this job's metrics_file, and `own` the run's."""
+        self.run, self.run_name, self.is_training = run, run_name, is_training
+        self.file = user_path(given or own) if given or own else None
+        if self.file and not given and not storage.is_file(self.file):
+            note(f"the run's metrics_file={own} is not here. To add the scores to it, give its path")
+            self.file = None
+        if self.file:
+            with_additions(storage.read(self.file) or b"", self.file, run_name, {})  # It refuses another's file.
+
+    def read(self, step: int, stamps: Mapping[str, str]) -> dict[str, Record]:
+        return {name: x["record"] for name, x in self._stored(step).items() if x["stamp"] == stamps.get(name)}
+
+    def write(self, step: int, records: Mapping[str, Record], stamps: Mapping[str, str]) -> None:
+        # TensorBoard reads only the newest file of a folder further, so that of a live run must stay the newest.
+        folder = self.run / "tensorboard" / "evaluations" if self.is_training else self.run / "tensorboard"
+        name, events = _events(step, {name: value for record in records.values() for name, value in record.items()})
+        _replace(folder / name, events)
+        stored = self._stored(step) | {name: {"stamp": stamps[name], "record": records[name]} for name in records}
+        _replace(self._path(step), json.dumps(stored, indent=2).encode())
+
+    def publish(self, records: Mapping[int, Record]) -> None:
+        if not self.file:
+            return
+        with ExitStack() as stack:
+            if self.is_training or not _lock(self.file, stack):
+                note(f"the run is writing {self.file}. Once it has ended, the same command adds the scores to that")
+                return
+            earlier = storage.read(self.file) or b""
+            if (content := with_additions(earlier, self.file, self.run_name, records)) != earlier:
+                _replace(self.file, content)
+
+    def _path(self, step: int) -> Path:
+        return self.run / "evaluations" / f"{step}.json"
+
+    def _stored(self, step: int) -> dict[str, Any]:
+        with suppress(ValueError):  # Then it is scored again.
+            return json.loads(storage.read(self._path(step)) or b"{}")
+        return {}
+
+
+def _lock(path: Path, stack: ExitStack) -> bool:
+    """As a run does while it writes."""
+    try:
+        fcntl.flock(stack.enter_context(open(str(path), "rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)  # noqa: SIM115
+    except OSError as error:  # Others are a file that is new or in a bucket, or a mount without locks.
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _replace(path: Path, content: bytes) -> None:
+    def attempt() -> None:
+        if not storage.is_remote(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with buckets.written_whole(path if storage.is_remote(path) else path.resolve()) as draft:
+            draft.write_bytes(content)
+
+    storage.patiently(path, attempt)
+
+
+def _events(step: int, record: Record) -> tuple[str, bytes]:
+    """The name and the content of a file for TensorBoard."""
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.summary import scalar
+
+    with TemporaryDirectory() as folder:
+        events = EventsWriter(f"{folder}/events", f".{time.time_ns()}")
+        for name, value in record.items():
+            events.write_event(Event(wall_time=time.time(), step=step, summary=scalar(name, value)))
+        events.close()
+        (file,) = Path(folder).iterdir()
+        return file.name, file.read_bytes()

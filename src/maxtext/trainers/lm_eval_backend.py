@@ -1,0 +1,122 @@
+"""A model backend for lm-evaluation-harness. Importing this registers it as `maxtext`."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import lm_eval.models  # noqa: F401  # Its own backends register only while there is no other.
+import numpy as np
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+from tqdm import tqdm
+
+from maxtext.checkpoint import weights_source
+from maxtext.configs.checks import tokenizer_problem
+from maxtext.configs.schema import Sampling
+from maxtext.data.requests import Request, of_context, of_pairs, rolling
+from maxtext.data.tokenizers import Tokenizer
+from maxtext.errors import InputError, note
+from maxtext.trainers.decoding import Decoder, sampling_of
+from maxtext.trainers.likelihood import Likelihoods, Scores
+from maxtext.trainers.pre_train.start import load_params
+from maxtext.trainers.scoring import program_for
+
+
+@register_model("maxtext")
+class MaxTextLM(LM):
+    def __init__(self, config: str = "", batch_size: Any = 1, device: Any = None, **settings: Any) -> None:
+        """`config` is a YAML file, and `settings` are keys as for `maxtext eval`. JAX chooses the device.
+
+        `batch_size` is the prompts that generate together. Likelihoods are packed as for `maxtext eval`.
+        """
+        super().__init__()
+        if not str(batch_size).isdecimal() or not int(batch_size) or settings.pop("max_batch_size", None):
+            raise InputError(f"--batch_size {batch_size} must be a number of prompts, with no --max_batch_size.")
+        words = [*[config] * bool(config), *(f"{key}={value}" for key, value in settings.items())]
+        self.config, source = weights_source.configured([None, *words], False, ["eval_per_device_batch_size"])
+        if problem := tokenizer_problem(self.config):
+            raise InputError(problem)
+        self.tokenizer, self.prompts = Tokenizer(self.config, quiet=True), int(batch_size)
+        self.program, self.length = program_for(self.config, in_any_program=True), self.config.max_target_length
+        self.params = load_params(self.program, source, self.tokenizer.fingerprint)
+        self.likelihoods = Likelihoods(self.program)
+
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        asked = of_pairs(self.tokenizer, [request.args for request in requests])
+        if not all(0 < len(request.continuation) <= self.length for request in asked):
+            raise InputError(
+                f"A continuation has no token, or more than max_target_length={self.length}. Check the task."
+            )
+        self._note_cut(sum(request.size > self.length for request in asked))
+        cut = [Request(context[-(self.length + 1 - len(ids)) :], ids) for context, ids in asked]
+        totals, _, greedy = self._scores(cut, choices=True)
+        return self._kept("loglikelihood", requests, list(zip(totals.tolist(), greedy.tolist(), strict=True)))
+
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        encoded = self.tokenizer.vocabulary.encode([request.args[0] for request in requests])
+        windows = [[*rolling(np.array([self.tokenizer.opening, *ids], np.int32), self.length)] for ids in encoded]
+        totals = iter(self._scores([*itertools.chain(*windows)], choices=False).totals.tolist())
+        return self._kept(
+            "loglikelihood_rolling", requests, [sum(itertools.islice(totals, len(x)), 0.0) for x in windows]
+        )
+
+    def generate_until(self, requests: list[Instance]) -> list[str]:
+        decoder, texts = Decoder(self.program, self.params, self.tokenizer.size), {}
+        encoded = self.tokenizer.vocabulary.encode([request.args[0] for request in requests])
+        prompts = [of_context(self.tokenizer, ids).tolist() for ids in encoded]
+        options = [json.dumps(request.args[1], sort_keys=True) for request in requests]
+        order = sorted(range(len(requests)), key=lambda number: (options[number], -len(prompts[number])))
+        for option, group in itertools.groupby(tqdm(order, desc="Generating"), options.__getitem__):
+            until, most, sampling = self._generation(json.loads(option))
+            while numbers := [*itertools.islice(group, self.prompts)]:
+                self._note_cut(sum(len(prompts[number]) + most > self.length for number in numbers))
+                own = [prompts[number][most - self.length :] for number in numbers]
+                seeds = [(self.config.init_weights_seed + number) % 2**32 for number in numbers]
+                new = decoder(own, most, sampling, partial(self._is_done, until), seeds)
+                texts |= {number: self._text(until, ids) for number, ids in zip(numbers, new, strict=True)}
+        return self._kept("generate_until", requests, [texts[number] for number in range(len(requests))])
+
+    def _generation(self, given: dict[str, Any]) -> tuple[list[str], int, Sampling]:
+        options = dict(normalize_gen_kwargs(given))
+        until, most, samples = ([*filter(None, options.pop("until"))], *map(options.pop, ("max_gen_toks", "do_sample")))
+        temperature, top_k, top_p = options.pop("temperature", 1.0), options.pop("top_k", 0), options.pop("top_p", 1.0)
+        if options or (samples and top_k > 0 and top_p < 1):
+            raise InputError(
+                f"This backend lacks {', '.join(options) or 'top_k with top_p'} for generation. Remove that."
+            )
+        if not 0 < most < self.length:
+            raise InputError(f"max_gen_toks={most} must be below max_target_length={self.length}. Change one.")
+        strategy = "topk" if top_k > 0 else "nucleus" if top_p < 1 else "weighted"
+        keys = {"strategy": strategy, "temperature": temperature, "top_k": top_k, "nucleus_p": top_p}
+        keys = keys if samples and temperature else {"strategy": "greedy"}
+        update = {f"decode_sampling_{key}": value for key, value in keys.items()}
+        return until, most, sampling_of(self.config).model_copy(update=update)
+
+    def _is_done(self, until: Sequence[str], number: int, ids: list[int]) -> bool:
+        text = self.tokenizer.vocabulary.decode(ids)
+        return ids[-1] == self.tokenizer.eos or any(end in text for end in until)
+
+    def _text(self, until: Sequence[str], ids: list[int]) -> str:
+        text = self.tokenizer.vocabulary.decode(ids[: len(ids) - (ids[-1] == self.tokenizer.eos)])
+        return text[: min((text.find(end) for end in until if end in text), default=None)]
+
+    def _scores(self, asked: Sequence[Request], choices: bool) -> Scores:
+        if not asked:
+            return Scores(*np.zeros((3, 0)))
+        packed = self.likelihoods.pack(asked, choices)
+        with tqdm(total=len(self.likelihoods.batches(packed)), desc="Scoring batches") as bar:
+            return self.likelihoods(self.params, packed, bar.update)
+
+    def _note_cut(self, count: int) -> None:
+        if count:
+            note(f"{count} context(s) lose their start, to fit in max_target_length={self.length}")
+
+    def _kept(self, method: str, requests: list[Instance], results: list[Any]) -> list[Any]:
+        """In the harness's cache, if it has one."""
+        for request, result in zip(requests, results, strict=True):
+            self.cache_hook.add_partial(method, request.args, result)
+        return results

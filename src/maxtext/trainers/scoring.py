@@ -1,0 +1,116 @@
+"""`maxtext eval`: scores one set of weights, or each checkpoint of a run."""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from maxtext import registry, storage
+from maxtext.checkpoint import lease, manifest
+from maxtext.configs import hub
+from maxtext.configs.files import user_path
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError, note
+from maxtext.kernels import transformer_engine
+from maxtext.metrics import scores
+from maxtext.metrics.report import Record
+from maxtext.parallel import cores, hosts, peers
+from maxtext.trainers.pre_train import room
+from maxtext.trainers.pre_train.evaluation import Evaluation
+from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train.start import load_params
+from maxtext.trainers.state import TrainState
+
+
+def program_for(config: Config, in_any_program: bool = False) -> Program:
+    """On the devices here, for weights alone."""
+    offered, devices = cores.offer(config.cpu_cores, in_any_program), hosts.start(config)
+    if not config.eval_per_device_batch_size or config.eval_per_device_batch_size >= 1:
+        rows = config.eval_per_device_batch_size or config.per_device_batch_size
+        config = config.model_copy(update={"per_device_batch_size": rows, "gradient_accumulation_steps": 1})
+    by_core = offered and devices[0].platform == "cpu"
+    with peers.together():
+        program = Program(config, devices[:1], offered=devices) if by_core else Program(config, devices)
+    room.for_weights(program)
+    if config.te_overlap:
+        transformer_engine.bootstrap(program.layout.size("tensor_sequence"))
+    return program
+
+
+def scored(config: Config, source: str) -> dict[str, Record]:
+    """By the path of the weights, on the first host."""
+    with peers.watched(), registry.blaming(), room.running_out():
+        program = program_for(config)
+        with peers.together():
+            steps = _checkpoints(source) if config.eval_every_checkpoint else []
+            evaluation = Evaluation(program, weights_only=True)
+        peers.check_same({"the data to score": evaluation.fingerprints})
+        if config.eval_every_checkpoint:
+            results = _of_a_run(
+                evaluation, [steps[0].parent / name for name in peers.first_hosts([x.name for x in steps])]
+            )
+        else:
+            parts = _records(evaluation, source, [*evaluation.fingerprints])
+            results = {source: {name: value for record in parts.values() for name, value in record.items()}}
+        peers.gather(None)
+    return results if jax.process_index() == 0 else {}
+
+
+def _checkpoints(source: str) -> list[Path]:
+    """All of the run that `source` is in, the oldest first."""
+    path = None if source.startswith(hub.PREFIX) else manifest.find(user_path(source).absolute())
+    if not path or path.parent.name != "checkpoints" or not storage.exists(path / "manifest"):
+        raise InputError(f"eval_every_checkpoint=true needs a run of this trainer, and {source} is none. Remove one.")
+    return [*manifest.whole_steps(path.parent)][::-1]
+
+
+def _of_a_run(evaluation: Evaluation, steps: Sequence[Path]) -> dict[str, Record]:
+    config, run, leads = evaluation.program.config, steps[0].parents[1], jax.process_index() == 0
+    with peers.together():
+        saved = manifest.read(steps[-1]).config
+        book = scores.Book(run, saved.run_name, config.metrics_file, saved.metrics_file, lease.is_held(run))
+    results = {}
+    for path in steps:
+        step = int(path.name)
+        try:
+            with peers.together():
+                weights = zlib.crc32(repr((manifest.checksums(path), config.dtype, config.quantization)).encode())
+                stamps = {name: f"{asked} of {weights:08x}" for name, asked in evaluation.fingerprints.items()}
+                done = book.read(step, stamps) if leads else {}
+            missing = peers.first_hosts([name for name in stamps if name not in done])
+            new = _records(evaluation, str(path), missing) if missing else {}
+        except InputError:
+            if peers.first_hosts(storage.exists(path / "manifest")):
+                raise
+            note(f"{path} has been pruned in the meantime")
+            continue
+        with peers.together():
+            if leads and new:
+                book.write(step, new, stamps)
+            elif leads:
+                note(f"step {step} is done already")
+        results[str(path)] = {name: value for part in stamps for name, value in (done | new).get(part, {}).items()}
+    with peers.together():
+        if leads:
+            book.publish({int(path.rpartition("/")[2]): record for path, record in results.items()})
+    return results
+
+
+def _records(evaluation: Evaluation, source: str, names: Sequence[str]) -> dict[str, Record]:
+    program, suite = evaluation.program, evaluation.suite
+    tokenizer = suite.tokenizer.fingerprint if suite and suite.tokenizer else None
+    step = jax.make_array_from_callback((), program.shapes.step.sharding, lambda _: np.int32(0))
+    state, records, errors = TrainState(step, load_params(program, source, tokenizer), None), {}, Console(stderr=True)
+    for name in names:
+        if not errors.is_terminal:
+            note(f"scoring {source} on {name}")
+        with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
+            task = bar.add_task(f"{source}: {name}", total=evaluation.batches(name))
+            records[name] = evaluation.record(name, state, lambda: bar.advance(task))  # noqa: B023
+        if not np.isfinite([*records[name].values()]).all():
+            raise InputError(f"The weights of {source} give scores that are not finite. Use an earlier checkpoint.")
+    return records

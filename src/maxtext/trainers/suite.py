@@ -1,0 +1,69 @@
+"""A job's eval_sets and eval_tasks: opened, checked and packed once, and scored as often as needed."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cached_property
+
+from maxtext.configs.checks import tokenizer_problem
+from maxtext.configs.derived import named_files
+from maxtext.data import paths
+from maxtext.data.eval_sets import EvalSet
+from maxtext.data.eval_tasks import EvalTask
+from maxtext.data.tokenizers import Tokenizer
+from maxtext.errors import InputError, warn
+from maxtext.metrics.report import Record
+from maxtext.models import prefixes
+from maxtext.models.weights import Params
+from maxtext.trainers.likelihood import Likelihoods
+from maxtext.trainers.pre_train.program import Program
+
+
+class Suite:
+    def __init__(self, program: Program) -> None:
+        self.program, self.likelihoods, config = program, Likelihoods(program), program.config
+        if (problem := tokenizer_problem(config)) and config.eval_tasks:
+            raise InputError(f"eval_tasks has text to tokenize. {problem}")
+        self.tokenizer = tokenizer = None if problem else Tokenizer(config, quiet=True)
+        self.parts: dict[str, EvalSet | EvalTask] = {}  # By how the names of their metrics start.
+        for name, patterns in named_files("eval_sets", config.eval_sets).items():
+            self.parts[name] = EvalSet(config, name, patterns, tokenizer)
+        for name, patterns in named_files("eval_tasks", config.eval_tasks).items() if tokenizer else ():
+            self.parts[name] = EvalTask(config, name, patterns, tokenizer)  # type: ignore[arg-type]
+        self.packed = {
+            name: self.likelihoods.pack(part.requests, isinstance(part, EvalTask)) for name, part in self.parts.items()
+        }
+        self._warn()
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """Of all that each is asked, and of its answers."""
+        found = {}
+        for name, part in self.parts.items():
+            known = part.bytes if isinstance(part, EvalSet) else [item[2:] for item in part.items]
+            digest = hashlib.sha256(repr(known).encode())
+            for context, continuation in part.requests:
+                digest.update(b"%b|%b|" % (context.tobytes(), continuation.tobytes()))
+            found[name] = digest.hexdigest()[:16]
+        return found
+
+    def compile(self) -> None:
+        for packed in self.packed.values():
+            self.likelihoods.compiled(packed)
+
+    def record(self, name: str, params: Params, between_batches: Callable[[], None]) -> Record:
+        record = self.parts[name].record(*self.likelihoods(params, self.packed[name], between_batches))
+        return {f"eval/{name}/{metric}": float(value) for metric, value in record.items()}
+
+    def _warn(self) -> None:
+        """Of what would make a score mean something else than it seems to."""
+        config = self.program.config
+        if prefixes.obstacle(self.program.spec) == "emo_eval_document_expert_pool":
+            warn("a whole document chooses its experts (emo_eval_document_expert_pool), so scores see the answers")
+        if config.quantization not in ("", "te_no_quant"):
+            warn(f"quantization={config.quantization} scales by whole tensors, so scores vary a little with the batch")
+        if config.dataset_type not in ("grain", "olmo_grain"):
+            return
+        trained = ",".join(share.patterns for share in paths.mixture(config, "train"))
+        for name, patterns in named_files("eval_sets", config.eval_sets).items():
+            if both := paths.in_both(patterns, trained):
+                warn(f"the set {name} has {both[0]}, which is training data too, so its loss is not held out")
