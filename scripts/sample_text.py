@@ -1,6 +1,10 @@
-"""Writes some English that every machine has, from Python's own manual: FOLDER/train.jsonl and held_out.jsonl."""
+"""Writes some English that every machine has, from Python's own manual.
+
+FOLDER gets train.jsonl, held_out.jsonl, and a task that asks for the next word of held-out text: next_word.jsonl.
+"""
 
 import json
+import random
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -11,3 +15,13 @@ paragraphs = (" ".join(part.split()) for topic in topics.values() for part in to
 lines = [json.dumps({"text": text}) + "\n" for text in dict.fromkeys(paragraphs) if len(text) > 80]
 for name, held_out in (("train", False), ("held_out", True)):
     (folder / f"{name}.jsonl").write_text("".join(x for n, x in enumerate(lines) if (n % 20 == 0) == held_out))
+
+draw, items = random.Random(0), []
+for words in (json.loads(line)["text"].split() for line in lines[::20]):
+    for cut in range(4, len(words), 12):
+        choices = [words[cut], *("".join(draw.sample(words[cut], len(words[cut]))) for _ in range(3))]
+        if words[cut].isalpha() and len(set(choices)) == 4:  # The others are its letters, shuffled.
+            draw.shuffle(choices)
+            context = " ".join(words[cut - 4 : cut]).encode()[-60:].decode(errors="ignore")
+            items.append({"context": context, "choices": choices, "answer": choices.index(words[cut])})
+(folder / "next_word.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items[:100]))
