@@ -9,7 +9,7 @@ python "$root/scripts/sample_text.py" "$data"
 
 settings=(
   "$root/configs/runs/quickstart.yml" "run_name=quickstart-$(date +%Y%m%d-%H%M%S)"
-  "grain_train_files=$data/train.jsonl"
+  "grain_train_files=$data/train.jsonl" "grain_eval_files=$data/held_out.jsonl"
   "eval_sets=manual=$data/held_out.jsonl" "eval_tasks=next_word=$data/next_word.jsonl" "$@"
 )
 python -m maxtext.train "${settings[@]}"

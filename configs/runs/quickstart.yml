@@ -18,6 +18,7 @@ per_device_batch_size: 12
 steps: 501
 learning_rate: 8.0e-3
 eval_interval: 100
+eval_steps: 8
 
 prompt: "The value of the "
 max_new_tokens: 110
