@@ -70,13 +70,12 @@ class EvalSet:
             yield from map(self._of_ids, self._of_token_files(config, patterns))
             return
         corpus, tokenizer = open_corpus(config, "eval", patterns, key="eval_sets"), self.tokenizer
-        documents = filter(len, fetched(corpus.documents.__getitem__, range(len(corpus.documents)), corpus.remote))
+        documents: Any = filter(len, fetched(corpus.documents.__getitem__, range(len(corpus.documents)), corpus.remote))
         if not config.tokenizes("eval"):
-            yield from map(self._of_ids, documents)  # type: ignore[arg-type]
+            yield from map(self._of_ids, documents)
             return
         if not tokenizer:
             raise InputError(f"{self.where} is text, and needs a tokenizer. Set tokenizer_type and tokenizer_path.")
-        chunk: list[Any]
         while chunk := list(itertools.islice(documents, TOKENIZED_TOGETHER)):
             for text, ids in zip(chunk, tokenizer.vocabulary.encode(chunk), strict=True):
                 whole = np.concatenate([[tokenizer.opening], np.asarray(ids, np.int32), tokenizer.suffix], dtype="<i4")

@@ -63,7 +63,7 @@ class EvalTask:
             size = len((item.delimiter + item.choices[item.answer]).encode())
             bits = -own[item.answer] / math.log(2) / size
             scores.append((own.argmax() == item.answer, normalised.argmax() == item.answer, bits))
-        record = {}
+        record: dict[str, float] = {}
         for name, values in zip(("acc", "acc_norm", "answer_bits_per_byte"), np.array(scores, float).T, strict=True):
             error = values.std(ddof=1) / math.sqrt(len(values)) if len(values) > 1 else 0
             record |= {name: values.mean(), f"{name}_stderr": error}

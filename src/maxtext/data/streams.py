@@ -206,7 +206,7 @@ class TextStream(Interleaved):
                 workers = workers or stack.enter_context(closing(Workers(self.tokenizer, self.processes)))
                 chunks = workers.tokenized(chunks)
             for epoch, start, window in self._windows(chunks, mixture, cursor):
-                place = {"document": start, "documents": window.documents, **mixture.earlier}
+                place: Cursor = {"document": start, "documents": window.documents, **mixture.earlier}
                 place |= {cursors.LENGTHS: spelled(window.lengths)} if self.trains else {}
                 own = [*divmod(start, 2**32), *[lane] * (self.fitted and self.lanes > 1)]
                 rows = window.rows(self.tightens, None if self.seed is None else [self.seed, *own])

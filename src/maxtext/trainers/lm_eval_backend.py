@@ -65,7 +65,7 @@ class MaxTextLM(LM):
         )
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        decoder, texts = Decoder(self.program, self.params, self.tokenizer.size), {}
+        decoder, texts = Decoder(self.program, self.params, self.tokenizer.size), dict[int, str]()
         encoded = self.tokenizer.vocabulary.encode([request.args[0] for request in requests])
         prompts = [of_context(self.tokenizer, ids).tolist() for ids in encoded]
         options = [json.dumps(request.args[1], sort_keys=True) for request in requests]
