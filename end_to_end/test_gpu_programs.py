@@ -12,6 +12,7 @@ import pytest
 
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.train_compile import main
+from tests.utils import scoring_steps
 
 GIB = 2**30
 TEXT = "dataset_type=grain grain_file_type=text grain_train_files=unread.txt tokenizer_type=bytes"
@@ -143,3 +144,16 @@ def test_values_may_be_narrower_than_keys_and_rows_of_any_length(sizes):
     with described_gpu(device):
         text = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*operands).compile().as_text()
     assert kernels(text) == {"flash_attention": 1, "other": 2}
+
+
+def test_scoring_and_generation_compile(tmp_path):
+    """Only a set's rows have the fused attention. All have the experts' kernel."""
+    found, original = [], Program.trace_train_step
+
+    def with_ours(program):
+        found.extend(kernels(step.lower().compile().as_text()) for step in scoring_steps.traced(program))
+        return original(program)
+
+    with mock.patch.object(Program, "trace_train_step", with_ours):
+        compiled(tmp_path, f"{SMALL} remat_policy=full")
+    assert [set(each) for each in found[:3]] == [{"flash_attention", "ragged_dot"}, {"ragged_dot"}, {"ragged_dot"}]

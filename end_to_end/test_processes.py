@@ -45,6 +45,8 @@ def test_four_hosts_stop_together_and_two_go_on_with_the_losses_of_one(tmp_path,
     settings |= {"enable_diloco": True, "dcn_diloco_parallelism": 2, "diloco_sync_period": 3, "learning_rate": 1e-3}
     settings |= {"per_device_batch_size": 1, "gradient_accumulation_steps": 2, "num_epoch": 999, "steps": 9999}
     settings |= {"eval_interval": 5, "eval_steps": 1, "grain_eval_files": settings["grain_train_files"]}
+    (tmp_path / "quiz").write_text('{"context": "the cat", "choices": ["sat", "mat on"], "answer": 0}\n' * 9)
+    settings |= {"eval_tasks": f"quiz={tmp_path}/quiz", "eval_sets": f"web={settings['grain_train_files']}"}
     with Hosts(4, run_arguments(tmp_path, **settings), tmp_path / "four") as four:
         four.wait_for("completed step: 1,")
         four.processes[2].terminate()
@@ -59,7 +61,8 @@ def test_four_hosts_stop_together_and_two_go_on_with_the_losses_of_one(tmp_path,
         alone = four_devices(train, tmp_path / "alone", **settings)
         assert two.codes() == [0, 0], two.outputs()
     assert column(records(tmp_path), "step") == list(range(last + 7))
-    for name in ("learning/loss", "learning/total_weights", "eval/avg_loss"):
+    scores = "eval/avg_loss", "eval/web/bits_per_byte", "eval/quiz/answer_bits_per_byte"
+    for name in ("learning/loss", "learning/total_weights", *scores):
         ours, wanted = ([row[name] for row in rows if name in row] for rows in (records(tmp_path), alone))
         np.testing.assert_allclose(ours, wanted, rtol=1e-5)
 

@@ -13,6 +13,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from maxtext.specs.hardware import chips
 from maxtext.trainers.pre_train import program
 from maxtext.trainers.pre_train.driver_stand_ins import described_tpu
+from tests.utils import scoring_steps
 from tests.utils.test_helpers import tiny_config
 
 MODEL = (
@@ -29,7 +30,7 @@ needs_tokamax = pytest.mark.skipif(not find_spec("tokamax"), reason="needs Tokam
 
 @pytest.fixture
 def lower(monkeypatch):
-    def text(settings, chip="v5p", devices=4, slices=1):
+    def text(settings, chip="v5p", devices=4, slices=1, steps=lambda built: [built.trace_train_step()]):
         config = tiny_config(**dict(word.split("=") for word in f"{MODEL} {settings}".split()))
         kind, cores = chips()[chip].device_kinds[0], chips()[chip].cores_per_chip // chips()[chip].devices
         device = AbstractDevice(device_kind=kind, num_cores=cores, platform="tpu")
@@ -41,7 +42,7 @@ def lower(monkeypatch):
         monkeypatch.setattr(program, "build_mesh", mesh)
         built = program.Program(config, [SimpleNamespace(platform="tpu", device_kind=kind)] * devices, slices)
         with described_tpu(built.rules.mesh):
-            return built.trace_train_step().lower(lowering_platforms=("tpu",)).as_text()
+            return "".join(step.lower(lowering_platforms=("tpu",)).as_text() for step in steps(built))
 
     return text
 
@@ -122,3 +123,8 @@ def test_olmoe3_lowers_with_our_own_delta_rule_under_diloco(lower):
     text = lower(f"{EXPERTS} {olmoe3} ici_expert_parallelism=2", slices=2)
     assert missing(text, *KDA_KERNELS, *SPLASH_KERNELS) == list(KDA_KERNELS)
     assert megablox_results(text)
+
+
+def test_scoring_and_generation(lower):
+    text = lower(f"{EXPERTS} ici_expert_parallelism=2", steps=scoring_steps.traced)
+    assert text.count("module @") == 3 and not missing(text, SPLASH_KERNELS[0]) and megablox_results(text)

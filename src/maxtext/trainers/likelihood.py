@@ -55,15 +55,17 @@ class Likelihoods:
         rows = math.ceil(len(packed.rows) / math.ceil(len(packed.rows) / most))
         return range(0, len(packed.rows), rows + -rows % unit)
 
+    def traced(self, packed: Packed) -> jax.stages.Traced:
+        program, rows = self.program, jax.tree.map(self._feed(packed).shape, packed.batch(0, 1)[0])
+        one_pass = partial(_one_pass, program.model, packed.shared, packed.shared or self.max_segments != 1)
+        step = jax.jit(over_passes(one_pass, program.model), out_shardings=program.rules.sharding())
+        with program.tracing():
+            return step.trace(program.weights, rows)
+
     def compiled(self, packed: Packed) -> jax.stages.Compiled:
-        program, feed = self.program, self._feed(packed)
-        if (shape := (feed.sides, packed.length, packed.scored, packed.shared)) not in self.steps:
-            one_pass = partial(_one_pass, program.model, packed.shared, packed.shared or self.max_segments != 1)
-            step = jax.jit(over_passes(one_pass, program.model), out_shardings=program.rules.sharding())
-            with program.tracing():
-                lowered = step.lower(program.weights, jax.tree.map(feed.shape, packed.batch(0, 1)[0]))
-            self.steps[shape] = program.compile(lowered)
-            room.for_step(program, self.steps[shape], "an evaluation", "Lower eval_per_device_batch_size")
+        if (shape := (self._feed(packed).sides, packed.length, packed.scored, packed.shared)) not in self.steps:
+            self.steps[shape] = self.program.compile(self.traced(packed).lower())
+            room.for_step(self.program, self.steps[shape], "an evaluation", "Lower eval_per_device_batch_size")
         return self.steps[shape]
 
     def __call__(self, params: Params, packed: Packed, between: Callable[[], None] = lambda: None) -> Scores:
