@@ -28,7 +28,7 @@ from tests.utils.bucket_requests import RUNNING, STARTING
 from tests.utils.damage import DAMAGES, Folder, damage, stored_arrays, whole_steps
 from tests.utils.hosts import Hosts
 from tests.utils.proxy import KINDS, Fault
-from tests.utils.test_helpers import column, maths, records, run_arguments, text_settings
+from tests.utils.test_helpers import column, records, run_arguments, text_settings, wherever
 
 PHASES = ("steps", "a save", "start-up")
 PATIENCE = 240  # Seconds in which every host must have ended by itself, or got on.
@@ -193,7 +193,7 @@ class Campaign:
         with Hosts(2, words, self.folder / "logs") as job:
             assert job.codes(3600) == [0, 0], job.outputs()
         assert column(records(self.folder), "step") == list(range(steps))
-        assert maths(records(self.folder)) == maths(records(unbroken))
+        assert wherever(records(self.folder)) == wherever(records(unbroken))
         assert stored_arrays(self.store.url, steps - 1) == stored_arrays(unbroken, steps - 1)
         return steps
 

@@ -24,7 +24,7 @@ from tests.utils import emulators, formats, offline, sources
 from tests.utils.bucket_requests import RUNNING, STARTING
 from tests.utils.damage import DAMAGES, damage, flipped_bit, stored_arrays, whole_steps
 from tests.utils.proxy import KINDS, Fault, FirstOfEach
-from tests.utils.test_helpers import command, maths, run_arguments, text_settings, train
+from tests.utils.test_helpers import command, run_arguments, text_settings, train, wherever
 
 if __name__ == "__main__":
     os.environ["EVERY_FAULT"] = "yes" if "--every-fault" in sys.argv else ""
@@ -67,7 +67,7 @@ class Run:
 
     def result(self):
         records = map(json.loads, self.store.get(f"{self.prefix}metrics.jsonl").splitlines())
-        return maths(records), stored_arrays(f"{self.store.url}/{self.prefix}", 4)
+        return wherever(records), stored_arrays(f"{self.store.url}/{self.prefix}", 4)
 
     def steps(self):
         return whole_steps(self.store, f"{self.prefix}run")
@@ -100,7 +100,7 @@ def settings(tmp_path_factory):
 def unbroken(settings, tmp_path_factory):
     """The records and the last state of the same run on a disk."""
     folder = tmp_path_factory.mktemp("unbroken")
-    return maths(train(folder, **settings)), stored_arrays(folder, 4)
+    return wherever(train(folder, **settings)), stored_arrays(folder, 4)
 
 
 @pytest.fixture(scope="module")

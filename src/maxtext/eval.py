@@ -13,7 +13,7 @@ from maxtext.errors import InputError, note
 from maxtext.metrics import scores
 from maxtext.parallel import allocator
 
-HELD_OUT = ("grain_eval_files", "olmo_eval_files", "hf_eval_files", "hf_eval_split", "eval_dataset_name", "eval_split")
+HELD_OUT = ("grain_eval_files", "olmo_eval_files", "hf_eval_files", "hf_eval_split")
 IN_USE = (*HELD_OUT, "eval_steps", "eval_data_columns", "eval_per_device_batch_size")
 
 
@@ -30,10 +30,15 @@ def main(argv: Sequence[Any]) -> None:
     """
     allocator.use_huge_pages()
     config, source = weights_source.configured(argv, run_first=False, in_use=IN_USE)
+    if not config.has_held_out and (key := next((key for key in HELD_OUT if getattr(config, key)), None)):
+        kind = key.partition("_")[0].replace("olmo", "olmo_grain")
+        raise InputError(f"{key} needs dataset_type={kind}. Set that, or name the files in eval_sets.")
     if config.has_held_out and config.eval_interval <= 0:
         config = config.model_copy(update={"eval_interval": 1})
     if not (config.has_named_evals or config.eval_interval > 0 or config.olmo_ppl_eval_interval > 0):
         raise InputError("There is nothing to score. Set eval_sets=NAME=PATH or eval_tasks=NAME=PATH.")
+    if config.eval_steps > 0 and config.eval_interval <= 0:
+        note("without effect here: eval_steps (sets and tasks are scored whole)")
     if config.report_file and not config.report_file.lower().endswith(".json"):
         raise InputError(f"report_file={config.report_file}: eval writes JSON. Give a name that ends in .json.")
     check_writable("report_file", config.report_file)
@@ -44,7 +49,7 @@ def main(argv: Sequence[Any]) -> None:
 
     if not (results := scored(config, source)):  # On all hosts but the first.
         return
-    print(scores.table(results))
+    print(f"Weights: {source}\n{scores.table(results)}")
     if config.report_file:
         weights, record = [*results.items()][-1]
         write_report(user_path(config.report_file), json.dumps({"weights": weights, **record}, indent=2) + "\n")

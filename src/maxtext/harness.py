@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxtext.command import run
-from maxtext.errors import optional
+from maxtext.errors import InputError, brief, optional
 
 
 def main(argv: Sequence[Any]) -> None:
@@ -24,6 +24,8 @@ def main(argv: Sequence[Any]) -> None:
     sys.argv = ["lm-eval", "run", "--model", "maxtext", *words[words[:1] == ["run"] :]]
     try:
         command.cli_evaluate()
+    except (ValueError, NotImplementedError, FileNotFoundError) as error:  # How the harness refuses its arguments.
+        raise InputError(f"lm-evaluation-harness: {brief(error, 300)}") from error
     finally:
         sys.argv = ours
 

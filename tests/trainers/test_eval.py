@@ -81,7 +81,9 @@ def task_scores(likelihoods, items, examples):
             whole = likelihoods([BOS, *(before + context + delimiter + choice).encode()])
             totals.append(whole[len((before + context).rstrip().encode()) :].sum())
         normalised = [total / len(choice) for total, choice in zip(totals, item["choices"], strict=True)]
-        bits = -totals[answer] / math.log(2) / (1 + len(item["choices"][answer].encode()))
+        bits = (
+            -totals[answer] / math.log(2) / (1 + contexts[answer].endswith(" ") + len(item["choices"][answer].encode()))
+        )
         scores.append([np.argmax(totals) == answer, np.argmax(normalised) == answer, bits])
     names = [f"eval/quiz/{name}" for name in ("acc", "acc_norm", "answer_bits_per_byte")]
     errors = np.sqrt(np.var(scores, axis=0) / (len(items) - 1))
@@ -141,6 +143,7 @@ def test_every_checkpoint_joins_the_runs_metrics_once(run, tmp_path, capsys):
     assert sum(content.count(b"eval/other/loss") for content in events) == 4
 
     (tmp_path / "run/.lease").unlink()
+    shutil.rmtree(tmp_path / "run/checkpoints/2")
     scored(tmp_path, **settings)
     assert "scoring" not in capsys.readouterr().err
     for ours, theirs in zip(records(tmp_path), records(folder), strict=True):
@@ -149,6 +152,24 @@ def test_every_checkpoint_joins_the_runs_metrics_once(run, tmp_path, capsys):
 
     changed = scored(tmp_path, **settings | {"eval_sets": f"other={write_documents(tmp_path / 'b.jsonl', ['b'])}"})
     assert changed["eval/other/loss"] == pytest.approx(-likelihoods([BOS, 98, EOS]).mean(), rel=2e-5)
+    scored(tmp_path, **settings, matmul_precision="default")
+    assert "They are replaced" in capsys.readouterr().err
+    with pytest.raises(InputError, match="has its own scores of web, on other data"):
+        scored(tmp_path, **settings | {"eval_sets": f"web={tmp_path / 'b.jsonl'}"})
+
+
+def test_a_jobs_file_means_the_weights_that_it_trained_and_not_those_that_it_began_with(run, tmp_path):
+    folder, _, likelihoods = run
+    job = {
+        "base_output_directory": f"{tmp_path}/..",
+        "run_name": f"{folder.name}/run",
+        "eval_sets": {"web": [f"{folder}/web.jsonl"]},
+    }
+    (tmp_path / "job.yml").write_text(json.dumps(job | {"load_parameters_path": f"{folder}/run/checkpoints/0"}))
+    evaluate.main([None, tmp_path / "job.yml", f"report_file={tmp_path}/a.json"])
+    agree(json.loads((tmp_path / "a.json").read_text()), set_scores(likelihoods))
+    with pytest.raises(InputError, match="checkpoints/1 holds no checkpoint"):
+        evaluate.main([None, tmp_path / "job.yml", f"load_parameters_path={folder}/run/checkpoints/1"])
 
 
 def test_scores_do_not_depend_on_the_mesh(run, tmp_path, four_devices):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -82,6 +83,11 @@ def column(rows, name):
 def maths(rows):
     """Records without their timings."""
     return [{name: value for name, value in row.items() if not name.startswith("perf/")} for row in rows]
+
+
+def wherever(rows):
+    """The same for a run of one source, without that source's name, which says where its files are."""
+    return [{re.sub(r"^data/.*/", "data/", name): value for name, value in row.items()} for row in maths(rows)]
 
 
 def saved_steps(folder):

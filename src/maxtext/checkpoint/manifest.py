@@ -13,7 +13,7 @@ from maxtext import registry, storage
 from maxtext.checkpoint.origin import FOLDER, Files
 from maxtext.checkpoint.steps import whole_steps
 from maxtext.configs import plugged
-from maxtext.configs.files import user_path
+from maxtext.configs.files import user_path, without_parents
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing
 from maxtext.errors import Damaged, InputError, note
 
@@ -26,6 +26,7 @@ def describe(config: Config, data: dict[str, Any], global_batch: int, origin: Fi
     settings = config.model_dump(mode="json")
     described = {"format_version": FORMAT_VERSION, "settings": settings, "data": data, "global_batch": global_batch}
     described["origin"] = {name: zlib.crc32(content) for name, content in (origin or {}).items()}
+    described["metrics_file"] = config.metrics_file and str(user_path(config.metrics_file).absolute())
     return described | {"plugins": [kind.record for kind in plugged.in_use(config)]}
 
 
@@ -47,6 +48,8 @@ class Checkpoint:
     plugins: list[dict[str, str]] = field(default_factory=list)  # The `Kind.record` of each that the run used.
     origin_checksums: dict[str, int] = field(default_factory=dict)
     sources: list[dict[str, Any]] | None = None  # The files of each source of the data.
+    metrics_file: str = ""  # As an absolute path.
+    evaluations: dict[str, str] = field(default_factory=dict)  # The fingerprint of each that the run scores.
 
     @property
     def origin(self) -> Files:
@@ -83,6 +86,7 @@ def newest_step(folder: Path) -> Path | None:
 
 def find(path: Path) -> Path | None:
     """The step folder meant by a path to its items, to itself, to a checkpoints folder or to a run."""
+    path = without_parents(path)
     if path.name == "items" and storage.is_folder(path):
         return path.parent
     return path if storage.is_folder(path / "items") else newest_step(path / "checkpoints") or newest_step(path)
@@ -104,6 +108,8 @@ def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
             manifest.get("plugins", []),
             manifest.get("origin", {}),
             manifest.get("sources"),
+            manifest.get("metrics_file", ""),
+            manifest.get("evaluations", {}),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged: {MANIFEST} does not hold a run's settings.") from error

@@ -35,8 +35,9 @@ def _with_suffix(value: Any) -> Any:
 
 def _joined(value: Any) -> Any:
     """Lets files be a YAML list, or a map from names."""
-    items = [f"{name}={path}" for name, path in value.items()] if isinstance(value, dict) else value
-    return ",".join(map(str, items)) if isinstance(items, list) else items
+    if isinstance(value, dict):
+        value = [f"{name}={x}" for name, own in value.items() for x in (own if isinstance(own, list) else [own])]
+    return ",".join(str(_joined(item)) for item in value) if isinstance(value, list) else value
 
 
 Integer = Annotated[int, BeforeValidator(_whole), Field(gt=-(2**31), lt=2**31)]

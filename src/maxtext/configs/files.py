@@ -67,6 +67,11 @@ def user_path(text: str) -> Path:
     return buckets.path(text) if "://" in text else Path(os.path.expanduser(text))
 
 
+def without_parents(path: Path) -> Path:
+    """TensorStore takes no .. in a path."""
+    return path.resolve() if ".." in path.parts and not storage.is_remote(path) else path
+
+
 class RepeatedKey(ValueError):
     """JSON's own readers keep the last value, and say nothing."""
 

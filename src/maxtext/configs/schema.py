@@ -25,7 +25,7 @@ from maxtext.configs.fields import (
     Seed,
     Tokens,
 )
-from maxtext.configs.files import user_path
+from maxtext.configs.files import user_path, without_parents
 from maxtext.layers.attention.keys import AttentionKeys
 from maxtext.layers.delta_rule.keys import DeltaKeys
 from maxtext.layers.experts.keys import ExpertKeys, Routing
@@ -69,7 +69,7 @@ class Run(Plugins):
 
     @property
     def run_directory(self) -> Path:
-        return (user_path(self.base_output_directory or "maxtext_output") / self.run_name).absolute()
+        return without_parents(user_path(self.base_output_directory or "maxtext_output") / self.run_name).absolute()
 
     @property
     def checkpoint_dir(self) -> Path:

@@ -15,7 +15,7 @@ from maxtext.data.requests import Request
 from maxtext.data.sources.files import fetched
 from maxtext.data.sources.token_files import TokenFiles
 from maxtext.data.tokenizers import Tokenizer
-from maxtext.errors import InputError, note
+from maxtext.errors import InputError, note, warn
 
 MAX_TOKENS, TOKENIZED_TOGETHER = 2**28, 2**10  # A set is held in memory.
 # The format that the end of a file's name says. Any other file has that of the training data.
@@ -88,8 +88,13 @@ class EvalSet:
             ids = np.concatenate([[opening], ids], dtype="<i4")
         if not self.tokenizer:
             return ids, 0
-        text = ids[1 : len(ids) - (ids[-1] == self.eos)]
-        return ids, len(self.tokenizer.vocabulary.decode(text.tolist()).encode())
+        vocabulary, own = self.tokenizer.vocabulary, ids[1 : len(ids) - (ids[-1] == self.eos)].tolist()
+        text = vocabulary.decode(own)
+        if not self.requests and list(vocabulary.encode([text])[0]) != own:
+            warn(
+                f"the ids of the set {self.name} do not decode to a text with those ids, so its bytes may be miscounted"
+            )
+        return ids, len(text.encode())
 
     def _of_token_files(self, config: Data, patterns: str) -> Iterator[np.ndarray]:
         files = TokenFiles(paths.expand("eval_sets", patterns), config.olmo_token_dtype, config)

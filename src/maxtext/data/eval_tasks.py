@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxtext.configs.files import parse_json, read_text
+from maxtext.configs.files import parse_json
 from maxtext.configs.schema import Data
 from maxtext.data import paths, requests
+from maxtext.data.sources.files import opened
 from maxtext.data.tokenizers import Tokenizer
 from maxtext.errors import InputError, brief, warn
 
-MAX_BYTES, FEWEST_ITEMS = 2**30, 30
+MAX_CHARACTERS, FEWEST_ITEMS = 2**28, 30
 EXAMPLE = '{"context": "The sky is", "choices": ["blue", "green"], "answer": 0}'
 
 
@@ -60,7 +61,8 @@ class EvalTask:
         for item, start in zip(self.items, starts, strict=False):
             own = totals[start : start + len(item.choices)]
             normalised = own / [len(choice) for choice in item.choices]
-            size = len((item.delimiter + item.choices[item.answer]).encode())
+            context = item.contexts[item.answer]  # White space at its end is scored with the choice.
+            size = len((context[len(context.rstrip()) :] + item.delimiter + item.choices[item.answer]).encode())
             bits = -own[item.answer] / math.log(2) / size
             scores.append((own.argmax() == item.answer, normalised.argmax() == item.answer, bits))
         record: dict[str, float] = {}
@@ -77,14 +79,17 @@ class EvalTask:
             warn(f"every answer of the task {self.name} is the first choice, which also wins a tie")
         pairs = [(item, list(zip(item.contexts, item.choices, strict=True))) for item in self.items]
         if twice := [item for item, own in pairs if own.count(own[item.answer]) > 1]:
-            warn(f"{twice[0].where} has its answer twice among its choices, as {len(twice)} item(s) do in all")
+            warn(f"{twice[0].where} has its answer twice among its choices ({len(twice)} such item(s) in all)")
         if spaced := [item for item in self.items if item.delimiter == " " and any(x[0] == " " for x in item.choices)]:
-            warn(f"{spaced[0].where} has a choice that starts with a space, and follows another. So do {len(spaced)}")
+            warn(f"{spaced[0].where} has a choice that starts with a space, so two spaces come before it")
 
 
 def _items(patterns: str) -> Iterator[Item]:
     for path in paths.expand("eval_tasks", patterns):
-        for number, line in enumerate(read_text(path, MAX_BYTES, "a task").split("\n"), start=1):
+        with opened(path, "rt", encoding="utf-8-sig") as file:
+            if len(text := file.read(MAX_CHARACTERS + 1)) > MAX_CHARACTERS:
+                raise InputError(f"{path} has over {MAX_CHARACTERS:,} characters, the limit for a task.")
+        for number, line in enumerate(text.split("\n"), start=1):
             if line.strip():
                 yield _item(line, f"{path}, line {number},")
 

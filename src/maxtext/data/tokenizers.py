@@ -91,8 +91,9 @@ class Tokenizer:
         self.suffix = np.array([self.eos] if config.add_eos else [], np.int32)
         self.size = int(max(vocabulary.size - 1, *self.prefix, *self.suffix, 0)) + 1
         if self.size > config.vocab_size:
+            name = "bytes" if config.tokenizer_type == "bytes" else config.tokenizer_path
             raise InputError(
-                f"The tokenizer {config.tokenizer_path or config.tokenizer_type} makes ids up to {self.size - 1}, "
+                f"The tokenizer {name} makes ids up to {self.size - 1}, "
                 f"beyond vocab_size={config.vocab_size}. "
                 f"Set vocab_size to {self.size} or more, or use the model's own tokenizer."
             )

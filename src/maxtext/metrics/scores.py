@@ -29,43 +29,57 @@ def table(results: Mapping[str, Record]) -> str:
 
 
 def shown(record: Record, name: str) -> str:
+    if name not in record:
+        return ""
     return f"{record[name]:.4f}" + (f" ±{record[name + ERROR]:.4f}" if name + ERROR in record else "")
 
 
 class Book:
-    """RUN/evaluations/STEP.json has each record of a step, with a stamp of the data and the weights that it is of."""
+    """RUN/evaluations/STEP.json has each record of a step, with fingerprints of what was asked and of the weights."""
 
-    def __init__(self, run: Path, run_name: str, given: str, own: str, is_training: bool) -> None:
+    def __init__(self, run: Path, name: str, given: str, own: str, is_training: bool, asked: Mapping[str, str]) -> None:
         """`given` is this job's metrics_file, and `own` the run's."""
-        self.run, self.run_name, self.is_training = run, run_name, is_training
+        self.run, self.run_name, self.is_training, self.asked = run, name, is_training, asked
         self.file = user_path(given or own) if given or own else None
-        if self.file and not given and not storage.is_file(self.file):
-            note(f"the run's metrics_file={own} is not here. To add the scores to it, give its path")
+        if self.file and not given and not (self.file.is_absolute() and storage.is_file(self.file)):
+            note(f"to add the scores to the run's metrics_file={own}, give that key its present path")
             self.file = None
         if self.file:
-            with_additions(storage.read(self.file) or b"", self.file, run_name, {})  # It refuses another's file.
+            with_additions(storage.read(self.file) or b"", self.file, name, {})  # It refuses another's file.
 
-    def read(self, step: int, stamps: Mapping[str, str]) -> dict[str, Record]:
-        return {name: x["record"] for name, x in self._stored(step).items() if x["stamp"] == stamps.get(name)}
+    def missing(self, step: int, weights: str) -> list[str]:
+        stored = {name: (entry["asked"], entry["weights"]) for name, entry in self._stored(step).items()}
+        missing = [name for name, asked in self.asked.items() if stored.get(name) != (asked, weights)]
+        if again := [name for name in missing if name in stored]:
+            note(
+                f"step {step} has scores of {', '.join(again)} from other data, settings or weights. They are replaced"
+            )
+        return missing
 
-    def write(self, step: int, records: Mapping[str, Record], stamps: Mapping[str, str]) -> None:
+    def write(self, step: int, weights: str, records: Mapping[str, Record]) -> None:
         # TensorBoard reads only the newest file of a folder further, so that of a live run must stay the newest.
         folder = self.run / "tensorboard" / "evaluations" if self.is_training else self.run / "tensorboard"
         name, events = _events(step, {name: value for record in records.values() for name, value in record.items()})
         _replace(folder / name, events)
-        stored = self._stored(step) | {name: {"stamp": stamps[name], "record": records[name]} for name in records}
-        _replace(self._path(step), json.dumps(stored, indent=2).encode())
+        new = {name: {"asked": self.asked[name], "weights": weights, "record": records[name]} for name in records}
+        _replace(self._path(step), json.dumps(self._stored(step) | new, indent=2).encode())
 
-    def publish(self, records: Mapping[int, Record]) -> None:
-        if not self.file:
-            return
+    def published(self, last: int) -> dict[int, Record]:
+        """The records up to this step, also of checkpoints that are gone by now. They join the metrics_file."""
+        records: dict[int, Record] = {}
+        steps = (int(path.stem) for path in storage.children(self.run / "evaluations") if path.stem.isdecimal())
+        for step in sorted(step for step in steps if step <= last):
+            for name, entry in self._stored(step).items():
+                if entry["asked"] == self.asked.get(name):
+                    records[step] = records.get(step, {}) | entry["record"]
         with ExitStack() as stack:
-            if self.is_training or not _lock(self.file, stack):
+            if self.file and (self.is_training or not _lock(self.file, stack)):
                 note(f"the run is writing {self.file}. Once it has ended, the same command adds the scores to that")
-                return
-            earlier = storage.read(self.file) or b""
-            if (content := with_additions(earlier, self.file, self.run_name, records)) != earlier:
-                _replace(self.file, content)
+            elif self.file:
+                earlier = storage.read(self.file) or b""
+                if (content := with_additions(earlier, self.file, self.run_name, records)) != earlier:
+                    _replace(self.file, content)
+        return records
 
     def _path(self, step: int) -> Path:
         return self.run / "evaluations" / f"{step}.json"

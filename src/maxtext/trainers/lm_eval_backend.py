@@ -45,6 +45,11 @@ class MaxTextLM(LM):
         self.params = load_params(self.program, source, self.tokenizer.fingerprint)
         self.likelihoods = Likelihoods(self.program)
 
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness asks only for the sake of a chat template."""
+        raise InputError("This backend applies no chat template. Remove --apply_chat_template.")
+
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         asked = of_pairs(self.tokenizer, [request.args for request in requests])
         if not all(0 < len(request.continuation) <= self.length for request in asked):

@@ -1,5 +1,6 @@
 """`maxtext eval`: scores one set of weights, or each checkpoint of a run."""
 
+import json
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ from rich.progress import Progress
 
 from maxtext import registry, storage
 from maxtext.checkpoint import lease, manifest
+from maxtext.checkpoint.hf_config import MODEL_KEYS
+from maxtext.checkpoint.weights_source import ARITHMETIC
 from maxtext.configs import hub
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
@@ -70,19 +73,22 @@ def _checkpoints(source: str) -> list[Path]:
 
 def _of_a_run(evaluation: Evaluation, steps: Sequence[Path]) -> dict[str, Record]:
     config, run, leads = evaluation.program.config, steps[0].parents[1], jax.process_index() == 0
+    settings = _digest(config.model_dump(mode="json", include=MODEL_KEYS | ARITHMETIC | {"quantization"}))
+    asked = {name: f"{data} under {settings}" for name, data in evaluation.fingerprints.items()}
     with peers.together():
-        saved = manifest.read(steps[-1]).config
-        book = scores.Book(run, saved.run_name, config.metrics_file, saved.metrics_file, lease.is_held(run))
-    results = {}
+        saved = manifest.read(steps[-1])
+        for name in (
+            name for name, data in saved.evaluations.items() if evaluation.fingerprints.get(name, data) != data
+        ):
+            raise InputError(f"{run} has its own scores of {name}, on other data or rows. Rename yours, or remove it.")
+        own = saved.metrics_file or saved.config.metrics_file
+        book = scores.Book(run, saved.config.run_name, config.metrics_file, own, lease.is_held(run), asked)
     for path in steps:
-        step = int(path.name)
         try:
             with peers.together():
-                weights = zlib.crc32(repr((manifest.checksums(path), config.dtype, config.quantization)).encode())
-                stamps = {name: f"{asked} of {weights:08x}" for name, asked in evaluation.fingerprints.items()}
-                done = book.read(step, stamps) if leads else {}
-            missing = peers.first_hosts([name for name in stamps if name not in done])
-            new = _records(evaluation, str(path), missing) if missing else {}
+                weights = _digest(manifest.checksums(path))
+                missing = book.missing(int(path.name), weights) if leads else []
+            new = _records(evaluation, str(path), missing) if (missing := peers.first_hosts(missing)) else {}
         except InputError:
             if peers.first_hosts(storage.exists(path / "manifest")):
                 raise
@@ -90,14 +96,16 @@ def _of_a_run(evaluation: Evaluation, steps: Sequence[Path]) -> dict[str, Record
             continue
         with peers.together():
             if leads and new:
-                book.write(step, new, stamps)
+                book.write(int(path.name), weights, new)
             elif leads:
-                note(f"step {step} is done already")
-        results[str(path)] = {name: value for part in stamps for name, value in (done | new).get(part, {}).items()}
+                note(f"step {path.name} is done already")
     with peers.together():
-        if leads:
-            book.publish({int(path.rpartition("/")[2]): record for path, record in results.items()})
-    return results
+        records = book.published(int(steps[-1].name)) if leads else {}
+    return {str(steps[0].parent / str(step)): record for step, record in records.items()}
+
+
+def _digest(value: object) -> str:
+    return f"{zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}"
 
 
 def _records(evaluation: Evaluation, source: str, names: Sequence[str]) -> dict[str, Record]:

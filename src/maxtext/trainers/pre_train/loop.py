@@ -269,5 +269,6 @@ def _open_store(job: Job, first: int) -> Any:
         kept = origin.gathered(config, inherited_origin(config, first)) if jax.process_index() == 0 else {}
         sources = {"sources": mending.described(job.data)} if jax.process_index() == 0 else {}
     described = manifest.describe(config, job.identity, job.program.layout.global_batch, kept) | sources
+    described["evaluations"] = job.evaluation.fingerprints
     files = {f"{origin.FOLDER}/{name}": content for name, content in kept.items()}
     return Store(config.checkpoint_dir, config, described, first, files)
