@@ -11,7 +11,6 @@ from maxtext.configs.files import user_path
 from maxtext.configs.outputs import check_writable, write_report
 from maxtext.errors import InputError, note
 from maxtext.metrics import scores
-from maxtext.parallel import allocator
 
 HELD_OUT = ("grain_eval_files", "olmo_eval_files", "hf_eval_files", "hf_eval_split")
 IN_USE = (*HELD_OUT, "eval_steps", "eval_data_columns", "eval_per_device_batch_size")
@@ -28,7 +27,6 @@ def main(argv: Sequence[Any]) -> None:
       python -m maxtext.eval base.yml load_parameters_path=maxtext_output/first eval_sets=web=web.jsonl \\
         eval_tasks=quiz=quiz.jsonl
     """
-    allocator.use_huge_pages()
     config, source = weights_source.configured(argv, run_first=False, in_use=IN_USE)
     if not config.has_held_out and (key := next((key for key in HELD_OUT if getattr(config, key)), None)):
         kind = key.partition("_")[0].replace("olmo", "olmo_grain")

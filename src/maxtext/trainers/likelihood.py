@@ -1,6 +1,5 @@
 """The log-likelihoods of continuations, on any mesh."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,6 +32,7 @@ class Scores(NamedTuple):
 class Likelihoods:
     def __init__(self, program: Program) -> None:
         self.program, self.steps = program, dict[Any, jax.stages.Compiled]()
+        self._gathered = jax.jit(lambda params: params, out_shardings=program.rules.sharding())
         # Transformer Engine's attention must be told how many documents a row can have.
         limit = program.config.max_segments_per_seq if program.config.packed else 1
         self.max_segments = limit if program.tuning.attention == "cudnn_te" else 0
@@ -52,15 +52,17 @@ class Likelihoods:
         unit, cores = program.fewest_rows * program.tuning.cores, program.tuning.cores
         most = cores * program.feed(program.layout.eval_batch, training=False).sides[1]
         most *= program.config.max_target_length // packed.length
-        rows = math.ceil(len(packed.rows) / math.ceil(len(packed.rows) / most))
-        return range(0, len(packed.rows), rows + -rows % unit)
+        count, fewest = len(packed.rows), min(most // 4, len(packed.rows))
+        sizes = range(most + -most % unit, max(fewest, 1) - 1, -unit)
+        return range(0, count, min(sizes, key=lambda size: -count % size // (count // 50 + 1)))  # Within 2% of padding.
 
     def traced(self, packed: Packed) -> jax.stages.Traced:
         program, rows = self.program, jax.tree.map(self._feed(packed).shape, packed.batch(0, 1)[0])
         one_pass = partial(_one_pass, program.model, packed.shared, packed.shared or self.max_segments != 1)
         step = jax.jit(over_passes(one_pass, program.model), out_shardings=program.rules.sharding())
+        weights = self._gathered.eval_shape(program.weights) if program.model.target.cores else program.weights
         with program.tracing():
-            return step.trace(program.weights, rows)
+            return step.trace(weights, rows)
 
     def compiled(self, packed: Packed) -> jax.stages.Compiled:
         if (shape := (self._feed(packed).sides, packed.length, packed.scored, packed.shared)) not in self.steps:
@@ -76,6 +78,7 @@ class Likelihoods:
             self.batches(packed),
             len(packed.requests),
         )
+        params = self._gathered(params) if self.program.model.target.cores else params  # Once, and not for each batch.
         scores, pending = Scores(np.zeros(count), np.zeros(count), np.ones(count, bool)), []
 
         def add(owners: np.ndarray, results: Any) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from maxtext import registry, storage
+from maxtext import command, registry, storage
 from maxtext.checkpoint import lease, manifest
 from maxtext.checkpoint.hf_config import MODEL_KEYS
 from maxtext.checkpoint.weights_source import ARITHMETIC
@@ -21,7 +21,7 @@ from maxtext.errors import InputError, note
 from maxtext.kernels import transformer_engine
 from maxtext.metrics import scores
 from maxtext.metrics.report import Record
-from maxtext.parallel import cores, hosts, peers
+from maxtext.parallel import allocator, cores, hosts, peers
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.evaluation import Evaluation
 from maxtext.trainers.pre_train.program import Program
@@ -31,6 +31,8 @@ from maxtext.trainers.state import TrainState
 
 def program_for(config: Config, in_any_program: bool = False) -> Program:
     """On the devices here, for weights alone."""
+    if in_any_program or command.owns_process.is_set():
+        allocator.advise_huge_pages()
     offered, devices = cores.offer(config.cpu_cores, in_any_program), hosts.start(config)
     if not config.eval_per_device_batch_size or config.eval_per_device_batch_size >= 1:
         rows = config.eval_per_device_batch_size or config.per_device_batch_size
