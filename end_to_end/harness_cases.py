@@ -88,4 +88,6 @@ if __name__ == "__main__":
     # AutoTokenizer would drop the splitting of digits that this model's tokenizer.json asks for.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(MODEL)
     theirs = HFLM(MODEL, tokenizer=tokenizer, dtype="float32", device="cpu", batch_size=int(size), max_length=LENGTH)
+    # Its cache for one-token choices is faster, but gives wrong scores where one item's text continues another's.
+    theirs.logits_cache = int(size) > 1
     Path(folder, "theirs.json").write_text(json.dumps(evaluated(theirs, folder, names), default=float))

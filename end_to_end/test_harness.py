@@ -57,7 +57,8 @@ def test_the_backend_gives_their_answers(folder, theirs):
     for name in NAMES[:3]:
         found, wanted = (np.array(each[name]["answers"], float) for each in (ours, theirs))
         print(name, "differs by", np.max(abs(found - wanted) / np.maximum(abs(wanted), 1e-9)))
-        np.testing.assert_allclose(found, wanted, rtol=1e-4)
+        # Near 0, their float32 is up to 3e-5 from transformers' float64.
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=3e-5)
 
 
 def test_the_harness_runs_as_a_command(folder, theirs):
