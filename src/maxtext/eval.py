@@ -8,7 +8,7 @@ from typing import Any
 from maxtext.checkpoint import weights_source
 from maxtext.command import run
 from maxtext.configs.files import user_path
-from maxtext.configs.outputs import check_writable, write_report
+from maxtext.configs.outputs import check_json_report, write_report
 from maxtext.errors import InputError, note
 from maxtext.metrics import scores
 
@@ -37,9 +37,7 @@ def main(argv: Sequence[Any]) -> None:
         raise InputError("There is nothing to score. Set eval_sets=NAME=PATH or eval_tasks=NAME=PATH.")
     if config.eval_steps > 0 and config.eval_interval <= 0:
         note("without effect here: eval_steps (sets and tasks are scored whole)")
-    if config.report_file and not config.report_file.lower().endswith(".json"):
-        raise InputError(f"report_file={config.report_file}: eval writes JSON. Give a name that ends in .json.")
-    check_writable("report_file", config.report_file)
+    check_json_report("eval", config.report_file)
     if config.metrics_file and not config.eval_every_checkpoint:
         note("without effect here: metrics_file (needs eval_every_checkpoint=true)")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from maxtext.command import run
 from maxtext.configs.files import user_path
-from maxtext.configs.outputs import check_writable, write_report
+from maxtext.configs.outputs import check_json_report, write_report
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, warn
@@ -29,9 +29,7 @@ def main(argv: Sequence[Any]) -> None:
     config = initialize(argv)
     if config.dataset_type == "synthetic":
         raise InputError("dataset_type=synthetic is one batch of random tokens. Set dataset_type, and name its files.")
-    if config.report_file and not config.report_file.lower().endswith(".json"):
-        raise InputError(f"report_file={config.report_file}: inspect_data writes JSON. Give a name that ends in .json.")
-    check_writable("report_file", config.report_file)
+    check_json_report("inspect_data", config.report_file)
 
     from maxtext.previewing import display
     from maxtext.previewing.preview import Preview

@@ -38,6 +38,12 @@ def check_writable(key: str, name: str) -> None:
     check_replaceable(key, path)
 
 
+def check_json_report(command: str, name: str) -> None:
+    if name and not name.lower().endswith(".json"):
+        raise InputError(f"report_file={name}: {command} writes JSON. Give a name that ends in .json.")
+    check_writable("report_file", name)
+
+
 def check_replaceable(key: str, path: Path) -> None:
     kind, ours = ("compiled step", COMPILED_STEP) if key == "compiled_trainstep_file" else ("report", REPORT)
     if storage.is_file(path) and buckets.stamp(path)[0] and not ours.match(buckets.head(path, START_BYTES)):

@@ -45,7 +45,7 @@ class EvalSet:
         if not tokenizer:
             note(f"the set {name} has ids, and no tokenizer says their bytes, so it gets no bits_per_byte")
 
-    def record(self, totals: np.ndarray, lasts: np.ndarray, greedy: np.ndarray) -> dict[str, float]:
+    def record(self, totals: np.ndarray, lasts: np.ndarray) -> dict[str, float]:
         """From the log-likelihood of each request, and of its last token."""
         of_text = totals.sum() - lasts[self.ended].sum()
         record = {"loss": -totals.sum() / self.tokens}

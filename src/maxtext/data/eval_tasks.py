@@ -55,7 +55,7 @@ class EvalTask:
                 )
         self._warn()
 
-    def record(self, totals: np.ndarray, lasts: np.ndarray, greedy: np.ndarray) -> dict[str, float]:
+    def record(self, totals: np.ndarray, lasts: np.ndarray) -> dict[str, float]:
         """From the log-likelihood of each request."""
         scores, starts = [], itertools.accumulate((len(item.choices) for item in self.items), initial=0)
         for item, start in zip(self.items, starts, strict=False):

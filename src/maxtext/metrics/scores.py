@@ -15,6 +15,7 @@ from maxtext.configs.files import user_path
 from maxtext.errors import note
 from maxtext.metrics.json_lines import with_additions
 from maxtext.metrics.report import Record
+from maxtext.metrics.tables import aligned
 
 ERROR = "_stderr"
 
@@ -24,8 +25,7 @@ def table(results: Mapping[str, Record]) -> str:
     names = [name for name in dict.fromkeys(x for each in results.values() for x in each) if not name.endswith(ERROR)]
     rows = [["Metric", *(f"Step {path.rpartition('/')[2]}" if len(results) > 1 else "Value" for path in results)]]
     rows += [[name, *(shown(record, name) for record in results.values())] for name in names]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return "\n".join(aligned(rows))
 
 
 def shown(record: Record, name: str) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from maxtext.data.loader import Read
 from maxtext.data.tokenizers import Tokenizer
+from maxtext.metrics.tables import aligned
 from maxtext.previewing.preview import Preview, Summary, shares
 
 UNCOUNTED = "⟦{}⟧"  # Around tokens that are no targets.
@@ -27,12 +28,11 @@ def summary(preview: Preview, found: Summary) -> str:
         rows.append(
             [supply.name, items, tokens, weights, f"{about}{share:.1%}", f"{about}{epochs:,.2f}", f"{supply.epochs:,}"]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         f"{config.steps:,} steps of {preview.size:,} rows of {config.max_target_length:,} tokens, "
         f"on {preview.devices:,} device(s), in {preview.data.lanes} stream(s). Weights count {config.mixture_unit}.",
         "",
-        *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows),
+        *aligned(rows),
         "",
         f"Padding: {about}{expected.padding:.1%}",
     ]

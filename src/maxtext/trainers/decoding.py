@@ -40,6 +40,12 @@ class Decoder:
         if obstacle := prefixes.obstacle(program.spec):
             note(f"generation has no cache under {obstacle}, and reads the whole text again for each token")
         self.cached, by_row = not obstacle, program.rules.sharding(program.rules.batch)
+        spec = program.spec
+        self.kinds = [spec.layers.index(layer) for layer in spec.layers]
+        self.stack_rows = [
+            {name: owners.index(number) for name, owners in spec.owners.items() if number in owners}
+            for number in range(len(spec.layers))
+        ]
         self.embed = jax.jit(lambda params, tokens: bind(program.model, params).embedded(tokens), out_shardings=by_row)
         self.layer = jax.jit(self._layer, static_argnums=(0, 1), donate_argnums=2, out_shardings=by_row)
         self.whole = jax.jit(self._whole, out_shardings=by_row)
@@ -50,10 +56,10 @@ class Decoder:
         prompts: Sequence[Sequence[int]],
         most: int,
         sampling: Sampling,
-        is_done: Callable[[int, list[int]], bool],
+        is_done: Callable[[list[int]], bool],
         seeds: Sequence[int],
     ) -> list[list[int]]:
-        """Up to `most` new tokens for each prompt, to the end of a row. `is_done` takes its number and those so far."""
+        """Up to `most` new tokens for each prompt, to the end of a row. `is_done` takes a prompt's so far."""
         program, longest, count = self.program, self.program.config.max_target_length, len(prompts)
         ways, rows = program.layout.size(*TOKENS), count + -count % program.fewest_rows
         needed = max(max(map(len, prompts)) + most, SMALLEST_CACHE)
@@ -79,16 +85,14 @@ class Decoder:
                     raise RunError("These weights give logits that are not finite.")
                 for tokens_so_far in (texts[row], new[row]):
                     tokens_so_far.append(int(chosen[row]))
-                if len(new[row]) == most or len(texts[row]) >= longest or is_done(row, new[row]):
+                if len(new[row]) == most or len(texts[row]) >= longest or is_done(new[row]):
                     live.remove(row)
         return new
 
     def _through(self, chunk: Chunk, caches: list[Any], capacity: int) -> Array:
-        spec, chunk = self.program.spec, jax.tree.map(self._placed, chunk)
+        chunk = jax.tree.map(self._placed, chunk)
         x = self.embed(self.params, chunk.tokens)
-        for number, layer in enumerate(spec.layers):
-            rows = {name: owners.index(number) for name, owners in spec.owners.items() if number in owners}
-            kind = spec.layers.index(layer)
+        for number, (kind, rows) in enumerate(zip(self.kinds, self.stack_rows, strict=True)):
             x, caches[number] = self.layer(kind, capacity, caches[number], self.params, rows, x, chunk)
         return x
 

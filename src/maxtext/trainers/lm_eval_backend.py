@@ -101,7 +101,7 @@ class MaxTextLM(LM):
         update = {f"decode_sampling_{key}": value for key, value in keys.items()}
         return until, most, sampling_of(self.config).model_copy(update=update)
 
-    def _is_done(self, until: Sequence[str], number: int, ids: list[int]) -> bool:
+    def _is_done(self, until: Sequence[str], ids: list[int]) -> bool:
         text = self.tokenizer.vocabulary.decode(ids)
         return ids[-1] == self.tokenizer.eos or any(end in text for end in until)
 

@@ -71,6 +71,6 @@ def complete(config: Config, weights: str) -> str:
     room.for_weights(program)
     decoder = Decoder(program, load_params(program, weights, tokenizer.fingerprint), tokenizer.size)
     with room.running_out():
-        options = config.max_new_tokens, sampling_of(config), lambda _, ids: ids[-1] == tokenizer.eos
+        options = config.max_new_tokens, sampling_of(config), lambda ids: ids[-1] == tokenizer.eos
         (new,) = decoder([tokens], *options, [config.init_weights_seed])
     return tokenizer.vocabulary.decode(tokens + new[: len(new) - (new[-1] == tokenizer.eos)])

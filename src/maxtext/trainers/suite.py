@@ -51,7 +51,8 @@ class Suite:
             self.likelihoods.compiled(packed)
 
     def record(self, name: str, params: Params, between_batches: Callable[[], None]) -> Record:
-        record = self.parts[name].record(*self.likelihoods(params, self.packed[name], between_batches))
+        totals, lasts, _ = self.likelihoods(params, self.packed[name], between_batches)
+        record = self.parts[name].record(totals, lasts)
         return {f"eval/{name}/{metric}": float(value) for metric, value in record.items()}
 
     def _warn(self) -> None:
