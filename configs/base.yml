@@ -5,9 +5,11 @@
 run_name: ""                        # The run's folder. Reusing a name resumes; empty makes a new name from the time.
 base_output_directory: ""           # Holds the run folders: local, gs:// or s3://. Empty is ./maxtext_output.
 steps: 150001                       # The total, counted from step 0.
+total_tokens: none                  # In place of steps, which then round up: 1e9, 20B or 2.5T. Padding counts.
 conventions: maxtext                # maxtext, olmo_core or huggingface: the defaults in conventions.yml.
 hardware: auto                      # auto, cpu, gpu, tpu, or gpu_multiprocess for one process a GPU.
-metrics_file: ""                    # JSON lines, one record a step.
+keep_run_records: true              # The run's folder gets metrics.jsonl, resolved_config.yml and last_status.json.
+metrics_file: ""                    # A further copy of the metrics: JSON lines, one record a step.
 enable_tensorboard: true
 enable_wandb: false                 # Weights & Biases. It needs the wandb extra.
 wandb_project_name: maxtext
@@ -191,6 +193,9 @@ init_weights_seed: 0
 init_std: auto                      # auto: MaxText's fan-in scaling. A number: every matrix is normal with that spread.
 init_cutoff: 0                      # With init_std: draw again beyond this many spreads. 0 is never.
 fold_query_scale: true              # Put the attention scale in the query weights. Not where use_qk_norm undoes it.
+parametrization: standard           # mup: a learning rate tuned at one width holds at others (docs/experiments.md).
+mup_base_emb_dim: none              # The width at which mup and standard are the same.
+mup_base_head_dim: auto             # The head size at that width. auto is this model's, as when heads grow in number.
 dtype: bfloat16                     # Activations and matmul inputs: bfloat16 or float32.
 weight_dtype: float32
 logits_dot_in_fp32: false           # float32 inputs to the output matmul. Logits and softmaxes are always float32.
@@ -199,6 +204,7 @@ matmul_precision: default           # default, high or highest. Exact float32 on
 # ---- Batch ----
 per_device_batch_size: 12           # Rows a device in each micro-batch. With tensor or context axes, a fraction too.
 gradient_accumulation_steps: 1      # Micro-batches a step.
+global_batch_size: none             # Rows a step, in place of the key above. per_device_batch_size is chosen, if not given.
 max_target_length: 2048             # Tokens a row.
 enable_rampup_batch_size: false     # Grow the batch to per_device_batch_size,
 per_device_batch_size_start: 4      # from this size,
@@ -305,12 +311,17 @@ adam_eps: 1.0e-8
 adam_eps_root: 0.0
 adam_weight_decay: 0.1
 adamw_mask: []                      # Regular expressions. Weights whose MaxText path matches one get no decay.
+learning_rate_multipliers: {}       # Such patterns, each with a factor on its weights' rate: {embedding: 4, norm: 0.5}.
+trainable_parameters_mask: []       # Such patterns. If there are any, the weights that match none are frozen.
+clip_frozen_gradients: true         # Frozen weights' gradients count in the norm. false does not compute them.
+ema_decay: 0.0                      # Above 0: evaluations and exports use an exponential moving average of the weights.
 mu_dtype: ""                        # Adam's first moment. Empty is weight_dtype.
 gradient_clipping_threshold: 1.0    # Global L2 norm. 0 is none.
 gradient_clipping_epsilon: 0.0      # Added to the norm in the clipping factor. PyTorch adds 1e-6.
 schedule_free_variant: reference    # reference (the schedulefree package) or algoperf.
 schedule_free_r: 0.0                # Step k weighs (k + 1)^r in the average,
 schedule_free_weight_lr_power: 2.0  # times its learning rate to this power.
+muon_learning_rate: auto            # The peak rate of Muon's matrices. auto is learning_rate, which the others keep.
 muon_beta: 0.95
 muon_weight_decay: 0.0              # Of Muon's matrices. The other weights take the adam_ keys.
 muon_consistent_rms: none           # 0.2 makes updates as large as AdamW's. none scales them by sqrt(max(1, out / in)).
@@ -342,9 +353,13 @@ learning_rate_schedule_steps: -1    # -1 is steps.
 learning_rate_final_fraction: 0.1
 warmup_steps_fraction: 0.1
 warmup_steps: auto                  # A count, in place of the fraction.
+warmup_tokens: none                 # Or tokens.
 wsd_decay_steps_fraction: 0.1
 wsd_decay_steps: auto               # A count, in place of the fraction.
+wsd_decay_tokens: none              # Or tokens.
 wsd_decay_style: linear             # linear or cosine.
+anneal_tokens: none                 # Train load_full_state_path on for so many tokens, while the rate falls from its own
+anneal_final_learning_rate: 0.0     # to this, in wsd_decay_style. It takes the place of steps and the schedule.
 
 # ---- Mesh: ici inside a slice, dcn across slices. One -1 in each group takes what is left. ----
 ici_diloco_parallelism: 1

@@ -5,6 +5,7 @@ olmo_core:
   lr_schedule_first_step: 1
   gradient_clipping_epsilon: 1.0e-6
   fold_query_scale: false
+  clip_frozen_gradients: false
   token_order: olmo_core
   loss_divisor: olmo_core
   flops_form: olmo_core
@@ -14,3 +15,4 @@ huggingface:
   load_balance_form: huggingface
   gradient_clipping_epsilon: 1.0e-6
   fold_query_scale: false
+  clip_frozen_gradients: false

@@ -150,9 +150,9 @@ def test_scoring_and_generation_compile(tmp_path):
     """Only a set's rows have the fused attention. All have the experts' kernel."""
     found, original = [], Program.trace_train_step
 
-    def with_ours(program):
+    def with_ours(program, **options):
         found.extend(kernels(step.lower().compile().as_text()) for step in scoring_steps.traced(program))
-        return original(program)
+        return original(program, **options)
 
     with mock.patch.object(Program, "trace_train_step", with_ours):
         compiled(tmp_path, f"{SMALL} remat_policy=full")

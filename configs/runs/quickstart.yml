@@ -15,6 +15,8 @@ num_epoch: 100
 max_target_length: 128
 per_device_batch_size: 12
 
+muon_consistent_rms: 0.2
+muon_weight_decay: 0.1
 steps: 501
 learning_rate: 8.0e-3
 eval_interval: 100

@@ -16,7 +16,9 @@ COMMANDS = {
     "eval": "score weights, or each checkpoint of a run, on named sets and tasks",
     "harness": "run lm-evaluation-harness on a run's weights",
     "write_task": "write one of that harness's tasks as a file for eval_tasks",
-    "compare": "compare two runs metric by metric",
+    "sweep": "train every combination of some settings, and rank the results",
+    "compare": "compare runs: their settings, who is ahead, and where they part",
+    "average": "write the mean of some checkpoints' weights",
     "export": "write a run's weights as a Hugging Face folder",
     "generate": "sample text from a model's weights",
 }

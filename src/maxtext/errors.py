@@ -61,6 +61,10 @@ class SaveFailed(Unavailable):
     """One attempt to save failed, and another may work."""
 
 
+class Diverged(RunError):
+    """A metric is not finite. To a sweep, that is a result."""
+
+
 class DataRanOut(RunError):
     """The state is good, and is saved."""
 

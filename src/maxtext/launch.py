@@ -8,11 +8,14 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from maxtext.command import run
+from maxtext.configs.budget import at_batch_size, sized
 from maxtext.configs.derived import stages
-from maxtext.configs.pyconfig import given_by, initialize
+from maxtext.configs.files import Settings
+from maxtext.configs.pyconfig import announced, given_by
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief, note
 from maxtext.launching import workload
@@ -57,13 +60,32 @@ def main(argv: Sequence[Any]) -> None:
       python -m maxtext.launch base.yml run_name=first model_name=llama3.1-8b compile_topology=v6e-256 \\
         per_device_batch_size=2 base_output_directory=gs://my-bucket/runs --cluster mine --docker-image my/image:1
     """
-    words = [str(word) for word in argv[1:]]
-    words, more = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
-    options = _options(words, more)
-    config = trainable(initialize([None, *options["settings"]]))
+    options = _options([str(word) for word in argv[1:]])
+    _submit(_arguments(*given_by([None, *options["settings"]]), options), options["dry_run"])
+
+
+def submit_all(jobs: Sequence[Settings], beside: Path, words: list[str]) -> dict[str, str]:
+    """For a sweep: `words` are this command's options. All are checked first. Gives xpk's refusals, by run_name."""
+    options = _options(words)
+    if options["settings"] or options["--workload"] or options["--output-manifest-file"]:
+        raise InputError(
+            "Settings come before --launch, and each run has its own --workload and manifest. Remove them."
+        )
+    refusals = {}
+    for name, arguments in {given["run_name"].value: _arguments(given, beside, options) for given in jobs}.items():
+        try:
+            _submit(arguments, options["dry_run"])
+        except RunError as error:  # As for a run that is still in the queue.
+            refusals[name] = str(error)
+    return refusals
+
+
+def _arguments(given: Settings, beside: Path, options: dict[str, Any]) -> list[str]:
+    """Those of xpk, for a job that has passed the checks."""
+    config = trainable(announced(given, beside, ()))
     target = machines(config, options["device_type"], options["count"])
     workload.check_outputs(config, mounts=bool(options["--storage"]))
-    command = workload.command(config, *given_by([None, *options["settings"]]), target.topology.chip.platform == "gpu")
+    command = workload.command(config, given, beside, target.topology.chip.platform == "gpu")
     step_seconds = _check_fit(config, target, options["ignore_fit"])
 
     derived = {
@@ -73,9 +95,12 @@ def main(argv: Sequence[Any]) -> None:
     }
     pairs = [*(derived | {name: options[name] for name in PASSED_ON if options[name]}).items()]
     pairs += [(name, value) for name in ("--env", "--storage") for value in options[name]]
-    arguments = ["xpk", "workload", "create", *target.arguments, *(word for pair in pairs for word in pair), *more]
-    arguments += ["--command", command]
-    if options["dry_run"]:
+    arguments = ["xpk", "workload", "create", *target.arguments, *(word for pair in pairs for word in pair)]
+    return [*arguments, *options["more"], "--command", command]
+
+
+def _submit(arguments: list[str], dry_run: bool) -> None:
+    if dry_run:
         print(json.dumps(arguments))
     elif not shutil.which("xpk"):
         raise InputError("xpk is not on the PATH. It pins many packages, so install it apart: pipx install xpk")
@@ -86,8 +111,10 @@ def main(argv: Sequence[Any]) -> None:
 def _check_fit(config: Config, target: Machines, ignored: bool) -> float:
     """Returns the seconds of a step."""
     shape, chip = shape_of(model_spec(config)), target.topology.chip
-    for _, size in stages(config, target.topology.devices * target.slices):  # The last is the full batch.
-        found = plan(config.model_copy(update={"per_device_batch_size": size}), shape, target.topology, target.slices)
+    config = sized(config, devices := target.topology.devices * target.slices)
+    for _, size in stages(config, devices)[:-1]:  # Each size of a ramp-up must suit the mesh.
+        plan(at_batch_size(config, size), shape, target.topology, target.slices)
+    found = plan(config, shape, target.topology, target.slices)
     memory = f"about {found.peak_bytes / GIB:.1f} of the {chip.memory_gib:g} GiB of a device"
     if not found.analysis.feasible and not ignored:
         raise RunError(
@@ -107,7 +134,8 @@ class _Parser(argparse.ArgumentParser):
         )  # A value can be a secret.
 
 
-def _options(words: list[str], more: list[str]) -> dict[str, Any]:
+def _options(words: list[str]) -> dict[str, Any]:
+    words, more = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--dry-run", action="store_true")
@@ -138,7 +166,7 @@ def _options(words: list[str], more: list[str]) -> dict[str, Any]:
         if word.startswith(("--env", "--comm", "--num-", "--tpu", "--devi", "--workl"))
     ]:
         raise InputError(f"{ours[0]} cannot follow --, as launch checks or derives it. See --help.")
-    return options
+    return options | {"more": more}
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ NAMES = {
     "checkpoint.hf": {"checkpoint.hf_places": "tensor_grid their_order", "checkpoint.hf_files": "FLOAT_TYPES Tensor"},
     "checkpoint.store": {"checkpoint.restoring": "AVERAGED HISTORY by_name restore restore_weights stored_shapes"},
     "command": {"configs.outputs": "check_writable"},
+    "comparison.page": {"comparison.chart": "LEFT BOTTOM MARGIN BUCKETS"},
     "configs.huggingface": {"families.links": "ACTIVATIONS LAYER_TYPES", "families.ropes": "ROPE_TYPES"},
     "configs.schema": {"layers.mlp.keys": "Activation"},
     "configs.values": {"configs.fields": "NULLS"},

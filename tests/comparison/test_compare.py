@@ -109,3 +109,22 @@ def test_bad_files(name, content, message, tmp_path):
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
         main([None, name, "ours.jsonl"])
+
+
+def test_runs_are_ranked_at_the_tokens_that_all_have_reached(capsys):
+    for name, size, losses in (("a", 10, [5, 4, 3, 2]), ("b", 20, [4.5, 2.5, 1]), ("c", 30, [3.4, 3])):
+        rows = [
+            {"step": n, "perf/total_tokens": (n + 1) * size, "learning/loss": 9, "eval/avg_loss": x}
+            for n, x in enumerate(losses)
+        ]
+        write(f"{name}.jsonl", rows)
+    main([None, "--first-steps", "0", "0", "0", "a.jsonl", "b.jsonl", "c.jsonl"])
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[1:] for line in lines[1:4]] == [
+        ["40", "2.0000", "2.0000"],
+        ["60", "1.0000", "2.5000"],
+        ["60", "3.0000", "3.2667"],
+    ]
+    assert lines[-1].startswith("At 40 tokens, a.jsonl is ahead, by 0.5 of b.jsonl")
+    with pytest.raises(RunError, match=r"c\.jsonl against the first"):
+        main([None, "a.jsonl", "a.jsonl", "c.jsonl", "--tolerance", "0"])

@@ -40,7 +40,7 @@ def compiler(monkeypatch, verdicts):
 
 
 def untraced(monkeypatch, **settings):
-    monkeypatch.setattr(Program, "trace_train_step", lambda self: SimpleNamespace(lower=lambda: None))
+    monkeypatch.setattr(Program, "trace_train_step", lambda self, with_dials: SimpleNamespace(lower=lambda: None))
     return Program(tiny_config(**settings), jax.devices())
 
 

@@ -36,6 +36,7 @@ def architecture(spec: ModelSpec) -> ModelSpec:
         delta=spec.delta and replace(spec.delta, initial_steps=()),
         mtp_depth=0,
         mtp_after_norm=False,
+        width_ratio=1,
     )
 
 

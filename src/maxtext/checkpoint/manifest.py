@@ -14,7 +14,7 @@ from maxtext.checkpoint.origin import FOLDER, Files
 from maxtext.checkpoint.steps import whole_steps
 from maxtext.configs import plugged
 from maxtext.configs.files import user_path, without_parents
-from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing
+from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing, Schedule
 from maxtext.errors import Damaged, InputError, note
 
 FORMAT_VERSION = 2  # Version 1 has no checksums, and is otherwise the same.
@@ -50,6 +50,7 @@ class Checkpoint:
     sources: list[dict[str, Any]] | None = None  # The files of each source of the data.
     metrics_file: str = ""  # As an absolute path.
     evaluations: dict[str, str] = field(default_factory=dict)  # The fingerprint of each that the run scores.
+    mean_of: list[str] = field(default_factory=list)  # If `maxtext average` wrote it: the checkpoints.
 
     @property
     def origin(self) -> Files:
@@ -94,7 +95,7 @@ def find(path: Path) -> Path | None:
 
 def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
     """Its config has the reading job's `plugins`, as a checkpoint must not choose what code runs."""
-    manifest = _verified(path)
+    manifest = verified(path)
     try:
         settings = {key: value for key, value in dict(manifest["settings"]).items() if key in Config.model_fields}
         data, batch = dict(manifest["data"]), int(manifest["global_batch"])
@@ -110,6 +111,7 @@ def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
             manifest.get("sources"),
             manifest.get("metrics_file", ""),
             manifest.get("evaluations", {}),
+            manifest.get("mean_of", []),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged: {MANIFEST} does not hold a run's settings.") from error
@@ -139,10 +141,11 @@ def settled(config: Config, saved: Checkpoint | None) -> dict[str, Any]:
 
 def checksums(path: Path) -> dict[str, int]:
     """Those of the step's arrays, by name."""
-    return _verified(path).get("array_checksums", {})
+    return verified(path).get("array_checksums", {})
 
 
-def _verified(path: Path) -> dict[str, Any]:
+def verified(path: Path) -> dict[str, Any]:
+    """The manifest of a step's folder, as it is stored."""
     if not storage.is_file(path / MANIFEST):
         raise Damaged(f"{path} has no manifest, so it is damaged or another program wrote it.")
     manifest = _json(path, MANIFEST)
@@ -201,4 +204,5 @@ def changed_training(saved: Checkpoint, config: Config) -> str:
     precision = [key for key in Model.model_fields if "dtype" in key or "precision" in key or "seed" in key]
     groups = (key for group in (Optimization, Diloco, Routing, Batching) for key in group.model_fields)
     keys = [key for key in (*groups, *filtering, *precision, "quantization") if key != "plugins"]
+    keys = [key for key in keys if not (config.anneal_tokens and key in Schedule.model_fields)]  # It says its own.
     return differences(keys, saved.config, config)

@@ -32,6 +32,7 @@ from maxtext.parallel import peers
 logging.getLogger("absl").setLevel(logging.CRITICAL)
 
 TIMEOUT_SECONDS = 1200
+CHUNK_BYTES = 2**24  # A chunk is read whole, so this bounds the memory of average and export.
 INTACT = "Earlier checkpoints are intact"
 
 
@@ -139,12 +140,13 @@ class Store:
     def _start(self, step: int, draft: Path, arrays: dict[str, jax.Array], files: dict[str, bytes]) -> None:
         """A second attempt writes the same bytes over the first, some of whose writes may still be under way."""
         copied, handed = threading.Event(), [arrays]
+        chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES))
 
         def work() -> None:
             try:
                 with peers.together("saving"), self._reporting(step, copied):
                     items = epath.Path(str(draft / "items"))
-                    writes = asyncio.run(self.orbax.async_save(items, args=ocp.args.PyTreeSave(handed.pop())))
+                    writes = asyncio.run(self.orbax.async_save(items, args=ocp.args.PyTreeSave(handed.pop(), chunks)))
                     copied.set()
                     for each in writes or ():
                         each.result()

@@ -1,1 +1,1 @@
-"""Comparing the metrics of two runs. Nothing here imports JAX."""
+"""Comparing the metrics of runs. Nothing here imports JAX."""

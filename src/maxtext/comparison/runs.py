@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from maxtext import storage
 from maxtext.errors import InputError, brief, note
+from maxtext.metrics.records import METRICS
 
 Run = dict[str, dict[int, float]]  # Metric to step to value.
 STEP_NAMES = ("step", "_step", "global_step")
@@ -28,6 +29,7 @@ def read_run(path: Path, first_step: int | None = None) -> Run:
     """`first_step` is the number that the file gives to the first update. By default its names tell."""
     if storage.is_folder(path):
         files = [file for file in storage.children(path) if file.suffix == ".jsonl"]
+        files = [file for file in files if file.name == METRICS] or files
         if len(files) != 1:
             raise InputError(f"{path} holds {len(files)} .jsonl files. Give the run's metrics_file itself.")
         path = files[0]

@@ -14,7 +14,8 @@ from maxtext.layers.delta_rule import keys as delta_rule
 from maxtext.layers.experts import keys as experts
 
 TOKENIZER_TYPES = get_args(Config.model_fields["tokenizer_type"].annotation)
-NOT_OPTIMIZERS = ("__init__", "ranges", "schedules", "spikes")
+NOT_OPTIMIZERS = ("__init__", "ema", "groups", "ranges", "schedules", "spikes")
+WITH_MUP = ("adamw", "adam_pax", "schedule_free_adamw", "muon")
 RULES: list[Callable[[Config], str | None]] = []
 
 
@@ -162,14 +163,56 @@ def _mesh_sizes(config: Config) -> str | None:
 
 @rule
 def _schedule(config: Config) -> str | None:
+    if config.anneal_tokens or (config.total_tokens and not config.global_batch_size):
+        return None  # The number of steps is known only with the devices.
+    return schedule_problem(config)
+
+
+def schedule_problem(config: Config) -> str | None:
     total, warmup, decay = phases(config)
     if total == 0:
         return "learning_rate_schedule_steps=0 must be positive, or -1 for steps."
     if config.lr_schedule_type == "wsd" and warmup + decay > total:
         return (
             f"The warm-up ({warmup} steps) and the decay ({decay}) overlap in a schedule of {total}. "
-            "Lower warmup_steps_fraction or wsd_decay_steps_fraction."
+            f"Lower {'warmup_tokens' if config.warmup_tokens else 'warmup_steps_fraction'} or "
+            f"{'wsd_decay_tokens' if config.wsd_decay_tokens else 'wsd_decay_steps_fraction'}."
         )
+    return None
+
+
+@rule
+def _annealing(config: Config) -> str | None:
+    if not config.anneal_tokens:
+        return None
+    if not config.load_full_state_path:
+        return "anneal_tokens needs load_full_state_path: the checkpoint to branch from. Give a new run_name too."
+    if config.schedule_free:
+        return f"anneal_tokens: the rate of opt_type={config.opt_type} never falls. Its weights are an average already."
+    if config.compiled_trainstep_file:
+        return "anneal_tokens takes its schedule from the checkpoint, so compiled_trainstep_file lacks it. Remove that."
+    return None
+
+
+@rule
+def _mup(config: Config) -> str | None:
+    if config.parametrization != "mup":
+        return None
+    if not config.mup_base_emb_dim:
+        return f"parametrization=mup needs mup_base_emb_dim: the width at which you tune, such as {config.emb_dim}."
+    if config.opt_type not in WITH_MUP:
+        return f"parametrization=mup has no rules for opt_type={config.opt_type}. Use one of {', '.join(WITH_MUP)}."
+    return None
+
+
+@rule
+def _groups(config: Config) -> str | None:
+    if config.trainable_parameters_mask and config.enable_diloco:
+        return "trainable_parameters_mask cannot freeze weights in the outer step of enable_diloco=true. Remove one."
+    if config.opt_type == "muon" and config.muon_learning_rate and not config.learning_rate:
+        return "muon_learning_rate needs a learning_rate above 0. To freeze the others, use trainable_parameters_mask."
+    if config.ema_decay and config.schedule_free:
+        return f"ema_decay: opt_type={config.opt_type} has an average of its own. Remove one."
     return None
 
 
@@ -294,6 +337,8 @@ def _ramp_up(config: Config) -> str | None:
     skipped_batches(config.skip_batches)
     if not config.enable_rampup_batch_size:
         return None
+    if not config.per_device_batch_size:
+        return "enable_rampup_batch_size=true grows the batch to per_device_batch_size. Give that key too."
     start, increment = config.per_device_batch_size_start, config.per_device_batch_size_increment
     count = (config.per_device_batch_size - start) / increment
     if not 0.5 < count <= 256 or abs(count - round(count)) > 1e-6:

@@ -45,6 +45,7 @@ Count = Annotated[Integer, Field(ge=1)]
 Natural = Annotated[Integer, Field(ge=0)]
 Auto = Annotated[Count | None, BeforeValidator(lambda value: None if _whole(value) == -1 else value)]
 Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**32)]
+TokensOrZero = Annotated[int, BeforeValidator(_with_suffix), Field(ge=0, lt=2**60)]
 Tokens = Annotated[int, BeforeValidator(_with_suffix), Field(ge=1, lt=2**60)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -85,6 +86,7 @@ def parsed(group: type[Group], key: str, setting: Setting) -> Any:
         if inside := [part for part in error.errors()[0]["loc"] if isinstance(part, str) and key.endswith("_phases")]:
             problem += f" (at {': '.join(inside)})"
         hint = suggestion(str(value), get_args(annotation)) if get_origin(annotation) is Literal else ""
+        hint += " Write it as in '{embedding: 4, norm: 0.5}'." * key.endswith("_multipliers")
         shown = f"{key}={brief(setting.value, 80)} ({setting.origin})"
         raise InputError(f"{shown}: {problem[0].lower()}{problem[1:]}.{hint}") from error
 
@@ -98,7 +100,9 @@ def _spelled(key: str, annotation: Any, text: str) -> Any:
         return "" if word in NULLS and "" in get_args(annotation) else word
     if get_origin(annotation) is tuple:
         return () if word in NULLS else parse_yaml(text, f"The value of {key}") if word.startswith("[") else (text,)
-    if key.endswith(("_files", "_options")) and word[:1] + word[-1:] in ("[]", "{}"):
+    if get_origin(annotation) is dict and word in NULLS:
+        return {}
+    if key.endswith(("_files", "_options", "_multipliers")) and word[:1] + word[-1:] in ("[]", "{}"):
         return parse_yaml(text, f"The value of {key}")
     if annotation is str:
         return "" if word in NULLS[:-1] else text

@@ -14,7 +14,7 @@ import yaml
 
 from maxtext import storage
 from maxtext.configs import buckets
-from maxtext.errors import InputError, accessing, brief
+from maxtext.errors import InputError, accessing, brief, note
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the top-level configs folder inside this package.
@@ -24,6 +24,13 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 8
 MAX_JSON_DEPTH = 100
 MAX_PARENTS = 100
+# The keys of a group say the same thing in different units.
+RIVALS = (
+    ("total_tokens", "steps"),
+    ("global_batch_size", "gradient_accumulation_steps"),
+    ("warmup_tokens", "warmup_steps", "warmup_steps_fraction"),
+    ("wsd_decay_tokens", "wsd_decay_steps", "wsd_decay_steps_fraction"),
+)
 
 
 class Setting(NamedTuple):
@@ -162,7 +169,21 @@ def load(path: Path, children: tuple[Path, ...] = ()) -> Settings:
             [_beside(path, name) for name in named] if isinstance(named, list) else _beside(path, named)
         )
     inherited = load(find(parent, path.parent), (*children, path.resolve())) if parent else {}
-    return inherited | {key: Setting(value, f"in {path}") for key, value in content.items()}
+    return layered(inherited, {key: Setting(value, f"in {path}") for key, value in content.items()})
+
+
+def layered(weaker: Settings, stronger: Settings) -> Settings:
+    """A key also takes the place of its rivals in a weaker source, as `steps=20` does of a file's total_tokens."""
+    merged = weaker | stronger
+    for tokens, *others in RIVALS:
+        for old, new in (pair for other in others for pair in ((tokens, other), (other, tokens))):
+            if is_set(stronger, new) and old not in stronger and is_set(merged, old):
+                note(f"without effect here: {old} ({merged.pop(old).origin}), as {new} takes its place")
+    return merged
+
+
+def is_set(settings: Settings, key: str) -> bool:
+    return key in settings and str(settings[key].value).strip().lower() not in ("", "none", "null", "~", "auto")
 
 
 def _beside(file: Path, plugin: Any) -> Any:

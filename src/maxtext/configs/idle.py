@@ -31,7 +31,19 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
     def starting(prefix: str) -> str:
         return " ".join(key for key, _ in config if key.startswith(prefix))
 
+    schedule = "steps total_tokens learning_rate muon_learning_rate lr_schedule_type lr_schedule_first_step"
+    schedule += f" learning_rate_schedule_steps learning_rate_final_fraction {starting('warmup_')} wsd_decay_tokens"
+    annealing, wsd = bool(config.anneal_tokens), config.lr_schedule_type == "wsd"
+    loaded = config.load_full_state_path or (config.load_parameters_path and not config.mtp_num_layers)
+
     needs: list[tuple[str, bool, str]] = [
+        ("anneal_tokens=none", not annealing, f"{schedule} {starting('wsd_decay_steps')}"),
+        ("anneal_tokens", annealing, "anneal_final_learning_rate"),
+        ("parametrization=mup", config.parametrization == "mup", starting("mup_")),
+        ("trainable_parameters_mask", bool(config.trainable_parameters_mask), "clip_frozen_gradients"),
+        ("random first weights", not loaded, "init_std init_cutoff"),
+        ("warmup_tokens=none", config.warmup_tokens is None, "warmup_steps_fraction"),
+        ("wsd_decay_tokens=none", not config.wsd_decay_tokens, "wsd_decay_steps_fraction"),
         ("dataset_type=grain", grain, "grain_train_files grain_eval_files grain_file_type"),
         ("dataset_type=grain", grain, "grain_train_mixture_config_path"),
         ("dataset_type=hf", hf, starting("hf_")),
@@ -96,7 +108,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("use_random_routing=false", not config.use_random_routing, "emo_min_document_expert_pool"),
         (
             "more steps",
-            config.olmo_ppl_eval_interval <= config.steps or config.olmo_ppl_eval_on_finish,
+            config.olmo_ppl_eval_interval <= config.steps or config.olmo_ppl_eval_on_finish or annealing,
             "olmo_ppl_eval_interval",
         ),
         ("init_std", config.init_std is not None, "init_cutoff"),
@@ -119,8 +131,8 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("enable_streaming_diloco=true", streaming, "num_diloco_fragments use_sequential_layers"),
         ("enable_streaming_diloco=true", streaming, "num_communication_overlapping_steps"),
         ("enable_streaming_diloco=true", streaming, "communication_overlapping_alpha"),
-        ("lr_schedule_type=wsd", config.lr_schedule_type == "wsd", "wsd_decay_steps_fraction wsd_decay_steps"),
-        ("lr_schedule_type=wsd", config.lr_schedule_type == "wsd", "wsd_decay_style"),
+        ("lr_schedule_type=wsd", wsd, "wsd_decay_steps_fraction wsd_decay_steps wsd_decay_tokens"),
+        ("lr_schedule_type=wsd", wsd or annealing, "wsd_decay_style"),
         ("sa_use_fused_bwd_kernel=false", not config.sa_use_fused_bwd_kernel, "sa_block_q_dq sa_block_kv_dq"),
         ("a schedule that decays", config.lr_schedule_type != "constant", "learning_rate_final_fraction"),
         ("warmup_steps=auto", config.warmup_steps is None, "warmup_steps_fraction"),

@@ -211,7 +211,7 @@ refused:
   this way of training is not supported: >
     activations_in_float32=false dense_init_scale=1.0 dpo dropout_rate=0.0 grad_dtype=float32 hf_lora_adapter_path lora
     lora_input_adapters_path model_call_mode param_update_stochastic_rounding=false
-    target_eval_loss=0.0 trainable_parameters_mask training_objective=causal_lm use_audio=false use_chat_template=false
+    target_eval_loss=0.0 training_objective=causal_lm use_audio=false use_chat_template=false
     use_dpo=false use_grpo use_multimodal=false
   this form of routing or of experts is not supported: >
     eval_ragged_buffer_factor=-1.0 first_num_hash_layers=0 kda_gate_lower_bound=-5.0

@@ -16,7 +16,8 @@ REPORT = re.compile(
     rb'|\{\s+"passed": \w+,\s+"timed_steps": '  # check
     rb'|\{\s+"padding": [^\n]*\s+"last_step": '  # inspect_data
     rb'|\{\s+"weights": [^\n]*\s+"eval/'  # eval
-    rb'|<!doctype html><html lang="en">(<meta [^>]*>)+<title>(train_compile|check|Two runs compared)</title><style>'
+    rb'|\{\s+"metric": [^\n]*\s+"runs": '  # sweep
+    rb'|<!doctype html><html lang="en">(<meta [^>]*>)+<title>(train_compile|check|(Two r|R)uns compared)</title><style>'
     rb"|<!doctype html>\s.*\n#ranked td, #summary td:first-child ",  # plan
     re.DOTALL,
 )

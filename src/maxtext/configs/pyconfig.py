@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maxtext import storage
-from maxtext.configs import checks, compat, files, huggingface, idle, parcel, plugged, presets, values
+from maxtext.configs import budget, checks, compat, files, huggingface, idle, parcel, plugged, presets, values
 from maxtext.configs.fields import defaults
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.configs.schema import Architecture, Config
@@ -47,7 +47,7 @@ def given_by(argv: Sequence[Any], **overrides: Any) -> tuple[Settings, Path]:
     direct = _with_environment(direct | {key: Setting(value, "an argument") for key, value in overrides.items()})
     _be_patient(direct)
     path = files.find(name) if name else CONFIGS / "base.yml"
-    return files.load(path) | direct, path.parent
+    return files.layered(files.load(path), direct), path.parent
 
 
 def _be_patient(known: Settings) -> None:
@@ -79,8 +79,9 @@ def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None 
     config = Config.model_validate({key: values.typed(key, settings[key]) for key in base} | {"plugins": plugins})
     config, unchosen = plugged.completed(config, own)
     _check_clashes(config, model, given)
-    checks.check(config)
     changed = [key for key in given if key in base and getattr(config, key) != values.typed(key, base[key])]
+    config = budget.as_loaded(config, given)
+    checks.check(config)
     return config, unused + unchosen + idle.review(config, changed)
 
 

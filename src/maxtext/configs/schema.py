@@ -24,6 +24,7 @@ from maxtext.configs.fields import (
     Positive,
     Seed,
     Tokens,
+    TokensOrZero,
 )
 from maxtext.configs.files import user_path, without_parents
 from maxtext.layers.attention.keys import AttentionKeys
@@ -53,6 +54,7 @@ class Run(Plugins):
     jax_distributed_initialization_timeout: Count
     jax_distributed_heartbeat_timeout: Count
     hung_step_timeout: Natural
+    keep_run_records: bool
     metrics_file: str
     enable_tensorboard: bool
     enable_wandb: bool
@@ -116,6 +118,9 @@ class Model(Architecture, Routing, Plugins):
     init_std: Positive | None
     init_cutoff: NonNegative
     fold_query_scale: bool
+    parametrization: Literal["standard", "mup"]
+    mup_base_emb_dim: Count | None
+    mup_base_head_dim: Count | None
     dtype: Dtype
     weight_dtype: Dtype
     logits_dot_in_fp32: bool
@@ -123,9 +128,10 @@ class Model(Architecture, Routing, Plugins):
 
 
 class Batching(Group):
-    per_device_batch_size: Positive
+    per_device_batch_size: NonNegative  # 0 until `budget.with_batch` has chosen it.
     eval_per_device_batch_size: NonNegative
     gradient_accumulation_steps: Count
+    global_batch_size: Count | None
     max_target_length: Annotated[Integer, Field(ge=2)]
     enable_rampup_batch_size: bool
     per_device_batch_size_start: Positive
@@ -270,6 +276,7 @@ class Data(Batching, Tokenization, Chat, Plugins):
 
 class Schedule(Group):
     steps: Count
+    total_tokens: Tokens | None
     learning_rate: NonNegative
     lr_schedule_type: Literal["cosine", "linear", "wsd", "constant"]
     lr_schedule_form: Library
@@ -281,6 +288,15 @@ class Schedule(Group):
     wsd_decay_steps_fraction: Fraction
     wsd_decay_steps: Natural | None
     wsd_decay_style: Literal["linear", "cosine"]
+    warmup_tokens: TokensOrZero | None
+    wsd_decay_tokens: Tokens | None
+    anneal_tokens: Tokens | None
+    anneal_final_learning_rate: NonNegative
+
+    @property
+    def length_key(self) -> str:
+        """The key that says how long the run is."""
+        return "anneal_tokens" if self.anneal_tokens else "total_tokens" if self.total_tokens else "steps"
 
     @property
     def schedule_free(self) -> bool:
@@ -314,6 +330,10 @@ class Optimization(Schedule, Objective, Plugins):
     adam_eps_root: NonNegative
     adam_weight_decay: NonNegative
     adamw_mask: tuple[str, ...]
+    learning_rate_multipliers: dict[str, NonNegative]
+    trainable_parameters_mask: tuple[str, ...]
+    clip_frozen_gradients: bool
+    ema_decay: Decay
     mu_dtype: Literal["", "bfloat16", "float32"]
     gradient_clipping_threshold: NonNegative
     gradient_clipping_epsilon: NonNegative
@@ -321,6 +341,7 @@ class Optimization(Schedule, Objective, Plugins):
     schedule_free_variant: Literal["reference", "algoperf"]
     schedule_free_r: Annotated[NonNegative, Field(le=3)]
     schedule_free_weight_lr_power: NonNegative
+    muon_learning_rate: NonNegative | None
     muon_beta: Decay
     muon_weight_decay: NonNegative
     muon_consistent_rms: Positive | None

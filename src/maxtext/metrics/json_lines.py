@@ -35,15 +35,17 @@ class Kept(NamedTuple):
 def json_lines(config: Run, first_step: int) -> Iterator[Writer]:
     """A resumed run first drops the records of the steps that it will repeat."""
     path = user_path(config.metrics_file)
-    file = storage.patiently(f"metrics_file={path}", lambda: _File(path, config.run_name, first_step))
+    file = storage.patiently(f"metrics_file={path}", lambda: File(path, config.run_name, first_step))
     with closing(file):
         yield file.write
 
 
-class _File:
+class File:
     """What a mount does not take for a while waits in `unsent`, and goes with the next record."""
 
-    def __init__(self, path: Path, run_name: str, first_step: int) -> None:
+    def __init__(self, path: Path, run_name: str, first_step: int, in_run: bool = False) -> None:
+        """A file `in_run`'s own folder is the run's under any name, as a folder can be renamed."""
+        self.owner = None if in_run else run_name
         self.path, self.run_name, self.unsent, self.failing = path, run_name, b"", False
         self.replaced = b""  # What the file has from `start` on.
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -100,26 +102,27 @@ class _File:
         except OSError:
             pass  # A mount without locks.
         with self.path.open("rb") as file:
-            kept = records_to_keep(file, self.path, first_step, self.run_name)
+            kept = records_to_keep(file, self.path, first_step, self.owner)
         if kept.dropped and not kept.end:  # No checkpoint says that they are this run's, and not a namesake's.
             copy = self.path.with_name(f"{self.path.name}.{datetime.now():%Y-%m-%d-%H%M%S-%f}")
             shutil.copyfile(self.path, copy)
-            note(f"metrics_file starts again. Its {kept.dropped} record(s) are kept beside it, in {copy.name}")
+            name = self.path if self.owner is None else "metrics_file"
+            note(f"{name} starts again. Its {kept.dropped} record(s) are kept beside it, in {copy.name}")
         self.file.truncate(kept.end)
         return kept
 
 
-def records_to_keep(file: BinaryIO, path: Path, first_step: int, run_name: str) -> Kept:
+def records_to_keep(file: BinaryIO, path: Path, first_step: int, run_name: str | None) -> Kept:
     """Those before `first_step`. It refuses another's file, and one whose rest holds anything but this run's."""
     kept, end, seen, stranger = Kept(), 0, False, False
     while line := file.readline(MAX_LINE_BYTES):
         end += len(line)
         text = line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")  # A crash can leave zeros.
         step, name = _step_and_name(text)
-        if step is not None and name != run_name:
+        if step is not None and run_name not in (None, name):
             raise InputError(f"metrics_file={path} holds the records of the run {brief(name)}. Give another path.")
         if step is None:
-            stranger |= bool(text) and not _cut_short(text, run_name, seen)
+            stranger |= bool(text) and run_name is not None and not _cut_short(text, run_name, seen)
         elif step < first_step and line.endswith(b"\n") and not kept.dropped:
             kept, stranger = Kept(end, step if line.endswith(END) else None), False
         else:
@@ -132,9 +135,11 @@ def records_to_keep(file: BinaryIO, path: Path, first_step: int, run_name: str) 
     return kept
 
 
-def with_additions(content: bytes, path: Path, run_name: str, additions: Mapping[int, Record]) -> bytes:
+def with_additions(
+    content: bytes, path: Path, run_name: str, additions: Mapping[int, Record], in_run: bool = False
+) -> bytes:
     """A whole file, in which these steps have more in their records. One that has no record gets it, in its place."""
-    end = records_to_keep(io.BytesIO(content), path, sys.maxsize, run_name).end
+    end = records_to_keep(io.BytesIO(content), path, sys.maxsize, None if in_run else run_name).end
     lines = (line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r") for line in content[:end].split(b"\n"))
     records = {step: line for line in lines if (step := _step_and_name(line)[0]) is not None}
     for step, record in additions.items():

@@ -16,6 +16,7 @@ from maxtext.configs import buckets
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
 from maxtext.errors import CommandError, InputError, Unavailable, accessing, warn
+from maxtext.metrics import records
 from maxtext.metrics.json_lines import records_to_keep
 
 PERIOD_SECONDS = 60
@@ -36,12 +37,15 @@ class Mirror:
         self.folder = Path(tempfile.mkdtemp())
         if remote:
             file = self.folder / "metrics" / target.name
-            with accessing(file):
-                file.parent.mkdir()
-                file.write_bytes(earlier)
-            self.targets[file.parent], self.sent[file] = target.parent, buckets.stamp(file)
+            self._fetch(file, earlier)
+            self.targets[file.parent] = target.parent
             self.config = self.config.model_copy(update={"metrics_file": str(file)})
+        self.records = config.run_directory  # Where the run's own records are written.
         if buckets.is_remote(config.run_directory):
+            self.records = self.folder / "records"
+            self.targets[self.records] = config.run_directory
+            if with_metrics and config.keep_run_records and records.needs_own_metrics(config):
+                self._fetch(self.records / records.METRICS, storage.read(config.run_directory / records.METRICS) or b"")
             self.config = self.config.model_copy(update={"base_output_directory": str(self.folder / "runs")})
             self.targets[self.config.tensorboard_dir] = config.tensorboard_dir
             self.targets[self.config.positions_dir] = config.positions_dir
@@ -64,6 +68,13 @@ class Mirror:
         else:
             shutil.rmtree(self.folder)
 
+    def _fetch(self, file: Path, content: bytes) -> None:
+        """Keeps what the bucket has already, to add to it."""
+        with accessing(file):
+            file.parent.mkdir()
+            file.write_bytes(content)
+        self.sent[file] = buckets.stamp(file)
+
     def _keep_up(self) -> None:
         while not self.closed.wait(PERIOD_SECONDS):
             self._try()
@@ -83,7 +94,8 @@ class Mirror:
         with self.busy:
             for local, target in self.targets.items():
                 try:
-                    # Backwards, so that the copy of an earlier metrics_file is there before that is replaced.
+                    # Backwards, so that the copy of an earlier metrics_file is there before that is replaced,
+                    # and a run's metrics before its status.
                     for file in sorted(filter(Path.is_file, local.rglob("*")), reverse=True):
                         self._send(file, target.joinpath(*file.relative_to(local).parts))
                 except CommandError as error:

@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from maxtext import storage
-from maxtext.configs import buckets
 from maxtext.configs.files import user_path
 from maxtext.errors import note
 from maxtext.metrics.json_lines import with_additions
+from maxtext.metrics.records import METRICS, replace
 from maxtext.metrics.report import Record
 from maxtext.metrics.tables import aligned
 
@@ -60,9 +60,9 @@ class Book:
         # TensorBoard reads only the newest file of a folder further, so that of a live run must stay the newest.
         folder = self.run / "tensorboard" / "evaluations" if self.is_training else self.run / "tensorboard"
         name, events = _events(step, {name: value for record in records.values() for name, value in record.items()})
-        _replace(folder / name, events)
+        replace(folder / name, events)
         new = {name: {"asked": self.asked[name], "weights": weights, "record": records[name]} for name in records}
-        _replace(self._path(step), json.dumps(self._stored(step) | new, indent=2).encode())
+        replace(self._path(step), json.dumps(self._stored(step) | new, indent=2).encode())
 
     def published(self, last: int) -> dict[int, Record]:
         """The records up to this step, also of checkpoints that are gone by now. They join the metrics_file."""
@@ -72,13 +72,15 @@ class Book:
             for name, entry in self._stored(step).items():
                 if entry["asked"] == self.asked.get(name):
                     records[step] = records.get(step, {}) | entry["record"]
-        with ExitStack() as stack:
-            if self.file and (self.is_training or not _lock(self.file, stack)):
-                note(f"the run is writing {self.file}. Once it has ended, the same command adds the scores to that")
-            elif self.file:
-                earlier = storage.read(self.file) or b""
-                if (content := with_additions(earlier, self.file, self.run_name, records)) != earlier:
-                    _replace(self.file, content)
+        own = self.run / METRICS
+        for file in dict.fromkeys(filter(None, [self.file, own if storage.is_file(own) else None])):
+            with ExitStack() as stack:
+                if self.is_training or not _lock(file, stack):
+                    note(f"the run is writing {file}. Once it has ended, the same command adds the scores to that")
+                    continue
+                earlier = storage.read(file) or b""
+                if (content := with_additions(earlier, file, self.run_name, records, file == own)) != earlier:
+                    replace(file, content)
         return records
 
     def _path(self, step: int) -> Path:
@@ -97,16 +99,6 @@ def _lock(path: Path, stack: ExitStack) -> bool:
     except OSError as error:  # Others are a file that is new or in a bucket, or a mount without locks.
         return not isinstance(error, BlockingIOError)
     return True
-
-
-def _replace(path: Path, content: bytes) -> None:
-    def attempt() -> None:
-        if not storage.is_remote(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with buckets.written_whole(path if storage.is_remote(path) else path.resolve()) as draft:
-            draft.write_bytes(content)
-
-    storage.patiently(path, attempt)
 
 
 def _events(step: int, record: Record) -> tuple[str, bytes]:

@@ -5,6 +5,7 @@ dictionary, which is all that optimizers, checkpoints and shardings see; `bind` 
 """
 
 import zlib
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -38,12 +39,15 @@ def bind(model: M, params: Params) -> M:
     return jax.tree.unflatten(jax.tree.structure(model), [params[name] for name in declared(model)])
 
 
-def initial_values(model: nnx.Module, seed: int) -> Params:
-    """Each weight's random key comes from its name, so a new weight leaves the others as they were."""
+def initial_values(model: nnx.Module, seed: Any, factors: Mapping[str, float] | None = None) -> Params:
+    """Each weight's random key comes from its name, so a new weight leaves the others as they were.
+
+    `factors` multiply the weights that they name.
+    """
     weights = declared(model)
     numbers = np.array([zlib.crc32(name.encode()) for name in weights], np.uint32)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed, impl="threefry2x32"), numbers)
     return {
-        name: weight.distribution.draw(key, weight.shape).astype(weight.dtype)
+        name: (weight.distribution.draw(key, weight.shape) * (factors or {}).get(name, 1)).astype(weight.dtype)
         for (name, weight), key in zip(weights.items(), keys, strict=True)
     }

@@ -1,9 +1,11 @@
 """Optimizers. `opt_type` names a function in the registry, which returns an `Optimizer` or an optax transformation.
 
 It takes the config, the schedule, and a function from weights to whether each decays. It can also ask, by name, for
-`shardings`, those of the weights, and for `options`, the values of its own keys.
+`shardings`, those of the weights, for `options`, the values of its own keys, and for `groups`, to apply each weight's
+factors itself.
 """
 
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +17,9 @@ from jax.sharding import NamedSharding
 
 from maxtext import registry
 from maxtext.configs.schema import Optimization
-from maxtext.optimizers.schedules import learning_rate_schedule
+from maxtext.errors import InputError
+from maxtext.optimizers.schedules import Rates, learning_rate_schedule
+from maxtext.specs.groups import Groups
 
 
 def _as_trained(state: Any, params: Any) -> Any:
@@ -33,25 +37,41 @@ class Optimizer(NamedTuple):
 
 
 def build(
-    config: Optimization, undecayed: Collection[str], shardings: Mapping[str, NamedSharding] | None = None
+    config: Optimization,
+    undecayed: Collection[str],
+    shardings: Mapping[str, NamedSharding] | None = None,
+    groups: Groups | None = None,
+    rates: Rates | None = None,
 ) -> Optimizer:
+    """`rates` stand in for the config's. They can be traced, so that one compiled step serves any."""
+    from maxtext.optimizers import ema, spikes  # They import this file.
+    from maxtext.optimizers.groups import freezing, scaling
+
+    groups, rates = groups or Groups(), rates or Rates.of(config)
+
     def decayed(params: dict[str, Any]) -> dict[str, bool]:
         return {name: name not in undecayed for name in params}
 
     kind = registry.get("optimizer", config.opt_type, config.plugins)
-    extras = {"shardings": shardings or {}, "options": kind.parsed(config.opt_options)}
-    optimizer = kind.call(config, learning_rate_schedule(config), decayed, **extras)
+    extras = {"shardings": shardings or {}, "options": kind.parsed(config.opt_options), "groups": groups}
+    optimizer = kind.call(config, learning_rate_schedule(config, rates.peak), decayed, rates=rates, **extras)
     if isinstance(optimizer, optax.GradientTransformation):
         optimizer = Optimizer(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise registry.fault(kind.thing, "it must return an optax transformation, or an Optimizer")
     if kind.module:
         optimizer = optimizer._replace(transformation=_checked(optimizer.transformation, kind))
-    if not config.skip_step_on_spikes:
-        return optimizer
-    from maxtext.optimizers.spikes import skipping  # It imports this file.
-
-    return skipping(optimizer, config.skip_step_interval, config.skip_step_scaling_factor)
+    if optimizer.averages and config.ema_decay:
+        raise InputError(f"ema_decay: {kind} has an average of its own. Remove one.")
+    if groups.rates and "groups" not in inspect.signature(kind.thing).parameters:
+        if optimizer.averages:
+            raise InputError(f"learning_rate_multipliers: {kind} keeps weights of its own, so it must take `groups`.")
+        optimizer = scaling(optimizer, groups)
+    if groups.frozen:
+        optimizer = freezing(optimizer, groups.frozen)
+    if config.skip_step_on_spikes:
+        optimizer = spikes.skipping(optimizer, config.skip_step_interval, config.skip_step_scaling_factor)
+    return ema.averaging(optimizer, groups.frozen) if config.ema_decay else optimizer
 
 
 def wrapping(inner: Optimizer, transformation: optax.GradientTransformation) -> Optimizer:

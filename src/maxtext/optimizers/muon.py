@@ -12,6 +12,8 @@ from jax.sharding import NamedSharding
 
 from maxtext.configs.schema import Optimization
 from maxtext.optimizers import Optimizer, adamw
+from maxtext.optimizers.schedules import Rates
+from maxtext.specs.mup import takes_muon
 
 ITERATIONS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
 ENTRIES_AT_ONCE = 2**26  # A device orthogonalises its matrices in batches of about this size.
@@ -22,10 +24,12 @@ def build(
     schedule: optax.Schedule,
     decayed: Callable[[Any], Any],
     shardings: Mapping[str, NamedSharding],
+    rates: Rates | None = None,
 ) -> Optimizer:
+    factor = (rates or Rates.of(config)).muon_factor
+
     def label(name: str) -> str:
-        matrix = name.endswith("kernel") and (config.muon_include_routers or ".router." not in name)
-        return "muon" if matrix else "adamw"
+        return "muon" if takes_muon(config, name) else "adamw"
 
     def direction(name: str, momentum: Array) -> Array:
         inputs, outputs = momentum.shape[-2:]
@@ -40,7 +44,7 @@ def build(
         optax.trace(config.muon_beta, nesterov=True, accumulator_dtype=config.mu_dtype or None),
         optax.stateless(directions),
         optax.add_decayed_weights(config.muon_weight_decay, decayed),
-        optax.scale_by_learning_rate(schedule),
+        optax.scale_by_learning_rate(lambda step: factor * schedule(step)),
     )
     parts = {"muon": muon, "adamw": adamw.build(config, schedule, decayed).transformation}
     return Optimizer(optax.partition(parts, lambda params: {name: label(name) for name in params}))

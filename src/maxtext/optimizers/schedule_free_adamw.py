@@ -13,6 +13,8 @@ from jax import Array
 
 from maxtext.configs.schema import Optimization
 from maxtext.optimizers import Optimizer
+from maxtext.optimizers.schedules import Rates
+from maxtext.specs.groups import Groups
 
 
 class State(NamedTuple):
@@ -25,8 +27,15 @@ class State(NamedTuple):
     remainder: Any
 
 
-def build(config: Optimization, schedule: optax.Schedule, decayed: Callable[[Any], Any]) -> Optimizer:
-    b1, b2 = config.adam_b1, config.adam_b2
+def build(
+    config: Optimization,
+    schedule: optax.Schedule,
+    decayed: Callable[[Any], Any],
+    groups: Groups | None = None,
+    rates: Rates | None = None,
+) -> Optimizer:
+    b1, b2, peak = config.adam_b1, config.adam_b2, (rates or Rates.of(config)).peak
+    factors = groups or Groups()
     algoperf = config.schedule_free_variant == "algoperf"
 
     def average(y: Array, z: Array) -> Array:
@@ -46,21 +55,22 @@ def build(config: Optimization, schedule: optax.Schedule, decayed: Callable[[Any
     def update(gradients: Any, state: State, params: Any = None) -> tuple[Any, State]:
         count, rate = state.steps + 1, schedule(state.clock.count)
         # The rate never falls, so it is its own running maximum. Only the ratio of the weights matters.
-        relative_rate = rate / (config.learning_rate or 1)
+        relative_rate = rate / jnp.where(peak > 0, peak, 1)
         weight = count**config.schedule_free_r * relative_rate**config.schedule_free_weight_lr_power
         total = state.total_weight + weight
         share = jnp.where(total > 0, weight / total, 0)
         correction = 1 - b2**count
         nu = jax.tree.map(lambda nu, gradient: b2 * nu + (1 - b2) * gradient**2, state.nu, gradients)
 
-        def step_of_z(gradient: Array, nu: Array, y: Array, z: Array, decays: bool) -> Array:
-            decay = config.adam_weight_decay * decays
+        def step_of_z(path: Any, gradient: Array, nu: Array, y: Array, z: Array, decays: bool) -> Array:
+            name = jax.tree_util.keystr(path, simple=True)
+            decay, own_rate = config.adam_weight_decay * decays * factors.decay(name), rate * factors.rate(name)
             root = jnp.sqrt((nu if algoperf else nu / correction) + config.adam_eps_root)
             direction = gradient / (root + config.adam_eps) + decay * (average(y, z) if algoperf else y)
-            return -rate * direction * (jnp.sqrt(correction) if algoperf else 1)
+            return -own_rate * direction * (jnp.sqrt(correction) if algoperf else 1)
 
         ys, remainder = exact(params, state), None
-        steps = jax.tree.map(step_of_z, gradients, nu, ys, state.z, decayed(params))
+        steps = jax.tree.map_with_path(step_of_z, gradients, nu, ys, state.z, decayed(params))
         updates = jax.tree.map(lambda y, z, dz: share * (z - y) + (b1 * share + 1 - b1) * dz, ys, state.z, steps)
         if state.remainder is not None:
             wanted = optax.tree.add(ys, updates)

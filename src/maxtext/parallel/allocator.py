@@ -27,7 +27,7 @@ def use_huge_pages() -> None:
     """Starts the command again in this process, as glibc reads that setting only then. Steps are up to 30% shorter."""
     words, tunables = sys.orig_argv[1:], os.environ.get("GLIBC_TUNABLES", "")
     program = "".join(words[1:2]) if words[:1] == ["-m"] else Path("".join(words[:1])).name
-    ours = program in ("maxtext", "maxtext.train", "maxtext.trainers.pre_train.train")
+    ours = program in ("maxtext", "maxtext.train", "maxtext.sweep", "maxtext.trainers.pre_train.train")
     if ours and _must_ask():
         variables = os.environ | {"GLIBC_TUNABLES": f"{tunables}:{HUGE_PAGES}=1".lstrip(":")}
         os.execve(sys.executable, [sys.executable, *words], variables)

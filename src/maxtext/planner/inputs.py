@@ -33,6 +33,8 @@ class Training:
     experts: str = ""  # These two are this trainer's kernels, by the names of specs/kernels.py.
     exchange: str = ""
     optimizer_arrays: float | None = None  # For each weight, in an optimizer that is none of OPTIMIZERS.
+    trained_share: float = 1.0  # Of the parameters. The others have no optimizer's state.
+    ema: bool = False  # A float32 average of those.
 
     @property
     def kept(self) -> Kept | None:

@@ -74,9 +74,8 @@ def optimizer_bytes(job: Job) -> float:
     free = 8 + 4 * (job.jax and training.weight_bytes < 4)
     masters = 4 * (not job.jax and job.activation_bytes == 2)
     own = None if training.optimizer_arrays is None else training.optimizer_arrays * second
-    return ((each.get(training.optimizer, free) if own is None else own) + masters) * job.sharded(
-        job.state_ranks["optimizer"]
-    )
+    per_weight = (each.get(training.optimizer, free) if own is None else own) + masters + 4 * training.ema
+    return per_weight * training.trained_share * job.sharded(job.state_ranks["optimizer"])
 
 
 def kept_bytes(job: Job) -> tuple[float, float]:

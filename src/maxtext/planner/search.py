@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from maxtext.configs import checks
+from maxtext.configs.budget import sized
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
@@ -35,6 +36,7 @@ class Found(NamedTuple):
 def search(config: Config, shape: Shape, topology: Topology, slices: int, count: int) -> list[Found]:
     """The best batch split and policy of each of the best layouts. Nothing that changes the maths is varied."""
     devices = topology.devices * slices
+    given, config = config, sized(config, devices)
     rows = int(devices * config.per_device_batch_size + 1e-6) * config.gradient_accumulation_steps
     base = config.model_copy(update=NOTHING_KEPT | {"optimizer_memory_host_offload": False, "rows_per_pass": None})
 
@@ -57,8 +59,14 @@ def search(config: Config, shape: Shape, topology: Topology, slices: int, count:
         plans = [each for settings in options for each in fitting(settings)]
         best += sorted(plans, key=_step_time)[:1]
     valid = (each for each in sorted(best, key=_step_time) if _is_valid(each.config))
+    follow = (
+        "steps",
+        "warmup_steps",
+        "wsd_decay_steps",
+        *["gradient_accumulation_steps"] * bool(config.global_batch_size),
+    )
     return [
-        Found(each, {key: value for key, value in each.config if value != getattr(config, key)})
+        Found(each, {key: value for key, value in each.config if value != getattr(given, key) and key not in follow})
         for each in itertools.islice(valid, count)
     ]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from maxtext import registry
+from maxtext.configs.budget import sized
 from maxtext.configs.schema import Config
 from maxtext.planner.analysis import Analysis, analyze
 from maxtext.planner.inputs import Cluster, Parallelism, Training
@@ -13,6 +14,7 @@ from maxtext.planner.memory import GB, memory
 from maxtext.planner.placement import Placement, size_of
 from maxtext.planner.shape import Shape
 from maxtext.specs.balancing import balancing
+from maxtext.specs.groups import trained_share
 from maxtext.specs.hardware import Chip, Topology
 from maxtext.specs.layout import ROWS, TENSOR, Layout, layout
 from maxtext.specs.remat import LADDER, NOTHING_KEPT
@@ -60,6 +62,7 @@ def cluster_of(topology: Topology, slices: int) -> Cluster:
 
 
 def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
+    config = sized(config, topology.devices * slices)
     found, model = layout(config, topology.devices * slices, slices), shape.model
     at_once = balancing(config, found.replica).rows_at_once if model.moe else 1
     chip = topology.chip
@@ -109,6 +112,8 @@ def _job(config: Config, shape: Shape, found: Layout, tuning: Tuning, cluster: C
         flash_attention=0 if tuning.attention == "dot_product" else 2,
         experts=tuning.experts or "",
         exchange=tuning.exchange,
+        trained_share=trained_share(config, shape.model),
+        ema=config.ema_decay > 0,
     )
     placement = _placement(found)
     parallelism = Parallelism(

@@ -12,7 +12,8 @@ from rich.progress import track
 
 from maxtext import storage
 from maxtext.checkpoint import manifest, steps
-from maxtext.configs.derived import skipped_batches, skipped_before, stages
+from maxtext.configs import budget
+from maxtext.configs.derived import skipped_batches, skipped_before
 from maxtext.configs.schema import Config
 from maxtext.data import cursors, forecast, positions
 from maxtext.data.cursors import Cursor
@@ -36,17 +37,15 @@ class Summary(NamedTuple):
 class Preview:
     def __init__(self, config: Config, devices: int | None) -> None:
         self.saved = manifest.begun(config) if config.run_name or config.load_full_state_path else None
-        self.config = config = config.model_copy(update=manifest.settled(config, self.saved))
+        config = config.model_copy(update=manifest.settled(config, self.saved))
         if self.saved and not devices:
             theirs = self.saved.config
             devices = math.ceil(
                 self.saved.global_batch / theirs.gradient_accumulation_steps / theirs.per_device_batch_size
             )
         self.devices = devices or 1
-        self.batches = {
-            step: int(self.devices * size + 1e-6) * config.gradient_accumulation_steps
-            for step, size in stages(config, self.devices)
-        }
+        self.config = config = budget.sized(config, self.devices)
+        self.batches = budget.batches(config, self.devices)
         if not all(self.batches.values()):
             raise InputError(f"per_device_batch_size gives {self.devices} device(s) no row. Set compile_topology.")
         *smaller, self.size = self.batches.values()

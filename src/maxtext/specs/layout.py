@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from maxtext.configs.budget import multiples_near, with_batch
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Parallelism
 from maxtext.errors import InputError
@@ -68,12 +69,18 @@ class Layout:
 def layout(config: Parallelism, devices: int, slices: int) -> Layout:
     if devices % slices:
         raise InputError(f"num_slices={slices} must divide the {devices} devices. Use one of {divisors(devices)}.")
+    config = with_batch(config, devices)
     micro_batch = int(devices * config.per_device_batch_size + 1e-6)
     global_batch = micro_batch * config.gradient_accumulation_steps
     if max(global_batch, devices * config.eval_per_device_batch_size) * config.max_target_length >= 2**31:
         raise InputError(
             "A batch is over the limit of 2^31 tokens. "
-            "Lower per_device_batch_size, gradient_accumulation_steps or max_target_length."
+            "Lower max_target_length, or "
+            + (
+                "global_batch_size."
+                if config.global_batch_size
+                else "per_device_batch_size x gradient_accumulation_steps."
+            )
         )
     ici, dcn = _sizes(config, "ici", devices // slices, "devices of a slice"), _sizes(config, "dcn", slices, "slices")
     if ici["diloco"] * dcn["diloco"] > 1 and not config.enable_diloco:
@@ -90,8 +97,13 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
         else micro_batch,
         axes=axes,
     )
-    if not micro_batch or micro_batch % found.size(*ROWS, "stage"):
-        ways = found.size(*ROWS, "stage")
+    ways = found.size(*ROWS, "stage")
+    if config.global_batch_size and global_batch % ways:
+        raise InputError(
+            f"global_batch_size={global_batch} must be a multiple of {ways}, for {found.named(*ROWS, 'stage')}. "
+            f"Use {multiples_near(global_batch, ways)}."
+        )
+    if not micro_batch or micro_batch % ways:
         raise InputError(
             f"per_device_batch_size={config.per_device_batch_size} gives {micro_batch} rows on {devices} devices, "
             f"and {found.named(*ROWS, 'stage') or 'a step'} needs a multiple of {ways}. "

@@ -108,6 +108,7 @@ class ModelSpec:
     mtp_depth: int = 0  # Layers for multi-token prediction, after `layers`.
     mtp_after_norm: bool = False  # The first of them reads the final norm's output, and not its input.
     reports_logits: bool = False  # Attention layers give their heads' largest logits.
+    width_ratio: float = 1.0  # Under muP, the width over the base width.
 
     def __hash__(self) -> int:
         return hash((self.emb_dim, self.vocab_size, len(self.layers)))  # Quick, as the planner's caches ask often.
@@ -154,6 +155,11 @@ class ModelSpec:
 
 def model_spec(config: Model) -> ModelSpec:
     attention_scale, epsilon = config.attention_scale, config.normalization_layer_epsilon
+    # muP keeps the factors of the base model, and divides logits and attention's scores by how much each sum grew.
+    mup = config.parametrization == "mup"
+    width, head = (mup and config.mup_base_emb_dim) or config.emb_dim, (mup and config.mup_base_head_dim) or 0
+    width_ratio, head_ratio = config.emb_dim / width, config.head_dim / head if head else 1
+    attention_scale *= 1 if config.attention_multiplier or config.query_pre_attn_scalar else head_ratio**0.5
     folded = config.fold_query_scale and not config.use_qk_norm and not config.clip_qkv
     normalize_logits = config.logits_via_embedding and config.normalize_embedding_logits
     mixers = {letter: _plugged(config, "mixer", letter) for letter in set(config.layer_pattern)}
@@ -195,9 +201,9 @@ def model_spec(config: Model) -> ModelSpec:
         attention_cap=config.attn_logits_soft_cap or None,
         logits_cap=config.final_logits_soft_cap or None,
         scales=Scales(
-            query=1.0 if folded else attention_scale,
-            embedding=(config.emb_dim**0.5 if config.scale_embedding else 1.0) * config.embedding_multiplier,
-            logits=(config.emb_dim**-0.5 if normalize_logits else 1.0) / config.logits_scaling,
+            query=(1.0 if folded else attention_scale) / head_ratio,
+            embedding=(width**0.5 if config.scale_embedding else 1.0) * config.embedding_multiplier,
+            logits=(width**-0.5 if normalize_logits else 1.0) / config.logits_scaling / width_ratio,
             gain_offset=config.norm_gain_offset,
         ),
         folded_query_scale=attention_scale if folded else 1.0,
@@ -214,6 +220,7 @@ def model_spec(config: Model) -> ModelSpec:
         latent=latent_of(config, epsilon) if config.is_latent else None,
         mtp_depth=config.mtp_num_layers,
         mtp_after_norm=config.mtp_norm_main_hidden_state and config.mtp_num_layers > 0,
+        width_ratio=width_ratio,
     )
 
 

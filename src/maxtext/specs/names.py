@@ -1,7 +1,7 @@
 """What MaxText and Hugging Face call each of our weights."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from maxtext.errors import InputError
@@ -42,22 +42,30 @@ def _norm_path(stack: str, model: ModelSpec) -> str:
     }[stack]
 
 
-def _spellings(path: str) -> tuple[str, ...]:
+def _spellings(path: str, pattern: str) -> tuple[str, ...]:
     """With and without the root, and with the name that MaxText's Mixtral gives its experts."""
-    return path, f"params/{path}", path.replace("moe_block", "MoeBlock_0")
+    mixtral = path.replace("moe_block", "MoeBlock_0")
+    if "(?!" in pattern or "(?<!" in pattern:  # What it rules out would match under another spelling.
+        return ("params/" * ("params/" in pattern) + (mixtral if "MoeBlock_0" in pattern else path),)
+    return path, f"params/{path}", mixtral
 
 
-def undecayed(model: ModelSpec, patterns: Sequence[str]) -> frozenset[str]:
-    """The weights that `adamw_mask` exempts."""
-    paths = {name: names.maxtext for name, names in weight_names(model).items()}
-    exempt = {name for name in paths if name.startswith("layers.layer_scalar.")}  # No optimizer then moves it.
+def matching(model: ModelSpec, key: str, patterns: Iterable[str]) -> frozenset[str]:
+    """The weights in whose MaxText path one of the patterns is found. Each must find some."""
+    paths, found = {name: names.maxtext for name, names in weight_names(model).items()}, set()
     for pattern in patterns:
         try:
             search = re.compile(pattern).search
         except re.error as error:
-            raise InputError(f"adamw_mask: {pattern!r} is not a regular expression ({error}). Try '.*norm'.") from error
-        matches = {name for name, path in paths.items() if any(map(search, _spellings(path)))}
+            raise InputError(f"{key}: {pattern!r} is not a regular expression ({error}). Try '.*norm'.") from error
+        matches = {name for name, path in paths.items() if any(map(search, _spellings(path, pattern)))}
         if not matches:
-            raise InputError(f"adamw_mask: {pattern!r} matches no weight. The paths are: {', '.join(paths.values())}.")
-        exempt |= matches
-    return frozenset(exempt)
+            raise InputError(f"{key}: {pattern!r} matches no weight. The paths are: {', '.join(paths.values())}.")
+        found |= matches
+    return frozenset(found)
+
+
+def undecayed(model: ModelSpec, patterns: Sequence[str]) -> frozenset[str]:
+    """The weights that `adamw_mask` exempts."""
+    scalars = {name for name in weight_names(model) if name.startswith("layers.layer_scalar.")}  # Nothing moves them.
+    return matching(model, "adamw_mask", patterns) | scalars

@@ -15,15 +15,17 @@ from maxtext.checkpoint import lease, manifest
 from maxtext.checkpoint.hf_config import MODEL_KEYS
 from maxtext.checkpoint.weights_source import ARITHMETIC
 from maxtext.configs import hub
+from maxtext.configs.budget import with_batch
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
 from maxtext.kernels import transformer_engine
 from maxtext.metrics import scores
 from maxtext.metrics.report import Record
-from maxtext.parallel import allocator, cores, hosts, peers
+from maxtext.parallel import allocator, peers
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.evaluation import Evaluation
+from maxtext.trainers.pre_train.job import devices_here
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.start import load_params
 from maxtext.trainers.state import TrainState
@@ -33,13 +35,14 @@ def program_for(config: Config, in_any_program: bool = False) -> Program:
     """On the devices here, for weights alone."""
     if in_any_program or command.owns_process.is_set():
         allocator.advise_huge_pages()
-    offered, devices = cores.offer(config.cpu_cores, in_any_program), hosts.start(config)
+    devices, offered = devices_here(config, in_any_program)
+    config = config if config.per_device_batch_size else with_batch(config, len(devices))
+    config = config.model_copy(update={"global_batch_size": None})
     if not config.eval_per_device_batch_size or config.eval_per_device_batch_size >= 1:
         rows = config.eval_per_device_batch_size or config.per_device_batch_size
         config = config.model_copy(update={"per_device_batch_size": rows, "gradient_accumulation_steps": 1})
-    by_core = offered and devices[0].platform == "cpu"
     with peers.together():
-        program = Program(config, devices[:1], offered=devices) if by_core else Program(config, devices)
+        program = Program(config, devices, offered=offered)
     room.for_weights(program)
     if config.te_overlap:
         transformer_engine.bootstrap(program.layout.size("tensor_sequence"))

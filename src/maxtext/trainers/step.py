@@ -1,6 +1,6 @@
 """The training and evaluation steps, as pure functions. Their batches are [pass, row, ...]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from maxtext.layers.experts.router import RouterSums
 from maxtext.models.olmoe3 import emo_eval_pools
 from maxtext.models.transformer import Transformer, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind
-from maxtext.optimizers import Optimizer, clipping_factor, global_norm, ranges
+from maxtext.optimizers import Optimizer, clipping_factor, ema, global_norm, ranges
 from maxtext.optimizers.schedules import learning_rate_schedule
 from maxtext.parallel import cores
 from maxtext.specs.names import ROUTER_BIAS
@@ -35,12 +35,19 @@ def train_step(
     state: TrainState,
     batch: Batch,
     key: Array,
+    frozen: Collection[str] = (),
+    peak_rate: Array | None = None,
 ) -> tuple[TrainState, Sums]:
+    """`peak_rate` is the one that the optimizer was built with, if that is not the config's."""
     recent = ranges.recent(state.opt_state)
     gradients, stats, routers = summed_gradients(model, loss, state.params | recent, batch, key)
     extras: dict[str, Any] = {"amax": {name: gradients.pop(name) for name in recent}} if recent else {}
     divisor = loss.totals(batch).divisor
-    norm = global_norm(gradients) / divisor
+    # A gradient that is in no norm and no update is never computed.
+    norm = global_norm(
+        [x for name, x in sorted(gradients.items()) if config.clip_frozen_gradients or name not in frozen]
+    )
+    norm /= divisor
     clipping = clipping_factor(config, norm)
     gradients = jax.tree.map(lambda gradient: gradient * (clipping / divisor), gradients)
 
@@ -58,6 +65,9 @@ def train_step(
         stats["max_logits"] = largest.max()
         largest = jnp.where(stats.get("skipped", 0), 0, largest)
         params = qk_clip.clipped(model.spec, params, largest, config.qk_clip_threshold)
+    params |= {name: state.params[name] for name in frozen}
+    if config.ema_decay:
+        opt_state = ema.moved(opt_state, params, config.ema_decay)
     # Gradients are float32, and would otherwise widen the moments of bfloat16 weights.
     opt_state = jax.tree.map(lambda new, old: new.astype(old.dtype), opt_state, state.opt_state)
     stats |= {
@@ -66,7 +76,7 @@ def train_step(
         "raw_grad_norm": norm,
         "grad_norm": norm * clipping,
         "param_norm": global_norm(params),
-        "learning_rate": learning_rate_schedule(config)(state.step),
+        "learning_rate": learning_rate_schedule(config, peak_rate)(state.step),
     }
     return TrainState(state.step + 1, params, opt_state), stats
 
@@ -80,8 +90,8 @@ def eval_step(model: Transformer, optimizer: Optimizer, state: TrainState, batch
 
 
 def eval_params(optimizer: Optimizer, state: TrainState) -> Params:
-    """The routers' bias is not the optimizer's to average."""
-    bias = {name: weight for name, weight in state.params.items() if name == ROUTER_BIAS}
+    """The routers' bias is not the optimizer's to average. ema_decay follows every weight."""
+    bias = {name: x for name, x in state.params.items() if name == ROUTER_BIAS and not ema.holds(state.opt_state)}
     return optimizer.eval_params(state.opt_state, state.params) | bias
 
 

@@ -4,17 +4,18 @@ from collections.abc import Iterable
 
 import jax
 
+from maxtext.configs.budget import sized
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, brief, out_of_memory
 from maxtext.kernels import transformer_engine
-from maxtext.parallel import cores, hosts, peers
+from maxtext.parallel import peers
 from maxtext.trainers.checking import collectives, speed, store
 from maxtext.trainers.checking.outcome import Outcome
 from maxtext.trainers.checking.report import Report, Row, row_of
 from maxtext.trainers.pre_train import fitting, kernel_check, room
-from maxtext.trainers.pre_train.job import Job, open_job
-from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train.job import Job, devices_here, open_job
+from maxtext.trainers.pre_train.program import Program, TrainStep
 
 
 def check_job(config: Config) -> None:
@@ -43,12 +44,8 @@ def check_job(config: Config) -> None:
 
 
 def _open(config: Config) -> Job:
-    offered, devices = cores.offer(config.cpu_cores), hosts.start(config)
-    job = (
-        open_job(config, devices[:1], devices)
-        if offered and devices[0].platform == "cpu"
-        else open_job(config, devices)
-    )
+    devices, offered = devices_here(config)
+    job = open_job(sized(config, len(devices)), devices, offered)
     if config.te_overlap:
         transformer_engine.bootstrap(job.program.layout.size("tensor_sequence"))
     return job
@@ -67,7 +64,7 @@ def _steps(job: Job, report: Report) -> Outcome:
         program, step = fitting.compile_train_step(job.program)
         report.kernels = str(program.tuning)  # It may have had to keep less.
         room.for_step(program, step)
-        report.speed = speed.measure(program, step, job.data)
+        report.speed = speed.measure(program, TrainStep(step, program), job.data)
     except RunError as error:
         return Outcome("steps", False, str(error).partition(" That state")[0])
     except (jax.errors.JaxRuntimeError, MemoryError) as error:

@@ -9,7 +9,7 @@ from jax import Array
 from maxtext.configs.schema import Diloco
 from maxtext.data.batch import Batch
 from maxtext.models.weights import Params
-from maxtext.optimizers import Optimizer
+from maxtext.optimizers import Optimizer, ema
 from maxtext.parallel.rules import own_entry
 from maxtext.trainers.diloco.diloco import Step, build_diloco_train_step
 from maxtext.trainers.diloco.state import DiLoCoTrainState
@@ -46,4 +46,6 @@ def global_eval_params(optimizer: Optimizer, state: DiLoCoTrainState) -> Params:
         return (shared + (average.astype(jnp.float32) - local).mean(0)).astype(shared.dtype)
 
     averages = jax.vmap(partial(eval_params, optimizer))(state.inner_state)
+    if ema.holds(state.inner_state.opt_state):  # Each replica's has followed it through the syncs.
+        return jax.tree.map(lambda average: average.mean(0), averages)
     return jax.tree.map(moved, state.params, state.inner_state.params, averages)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from maxtext.configs.budget import sized
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief, note
@@ -63,7 +64,7 @@ def _program(config: Config, topology: Topology | None, stand_ins: ExitStack) ->
     if topology is None:
         # The cache is off, as a CPU program that was read from it cannot be written out again.
         devices = hosts.start(config.model_copy(update={"jax_cache_dir": ""}))
-        return Program(config, devices, capacity=gpus.offered_bytes(devices)), []
+        return Program(sized(config, len(devices)), devices, capacity=gpus.offered_bytes(devices)), []
     hosts.use_cache("")  # A cached program can be read only with real devices.
     slices = max(config.compile_topology_num_slices, 1)
     if topology.chip.compute_capability and config.quantization.startswith("te_"):
@@ -71,6 +72,7 @@ def _program(config: Config, topology: Topology | None, stand_ins: ExitStack) ->
     devices = described_devices(topology, slices)
     if topology.chip.platform == "gpu":
         stand_ins.enter_context(described_gpu(devices[0]))
+    config = sized(config, len(devices))
     program = Program(config, devices, slices)
     if config.compiled_trainstep_file and config.te_overlap:
         raise InputError("compiled_trainstep_file: collective GEMMs set up their buffers while compiling. Remove it.")

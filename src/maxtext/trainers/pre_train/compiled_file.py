@@ -17,7 +17,7 @@ from maxtext.data.instance_filter import weighs_ranks
 from maxtext.errors import InputError, accessing, brief, note
 from maxtext.registry import IN_THE_MODEL
 from maxtext.specs.hardware import chip_of
-from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train.program import Program, TrainStep
 
 NOT_IN_THE_STEP = {
     "plugins",
@@ -28,20 +28,23 @@ NOT_IN_THE_STEP = {
     "init_cutoff",
     "eval_per_device_batch_size",
 }
-NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps"}  # Only the schedule's length is, whichever sets it.
+# Only the schedule's length and the batch's size are, whichever keys set them.
+NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps", "total_tokens", "global_batch_size"}
 IN_THE_STEP = (*IN_THE_MODEL, "optimizer")
 POLICY = "policy in use"  # It is not compared, as remat_policy=auto may have stepped down.
+DIALS = "takes the rates and the seed"
 
 
 def write(path: Path, program: Program, compiled: jax.stages.Compiled) -> None:
     key = f"compiled_trainstep_file={path}"
     outputs.check_replaceable("compiled_trainstep_file", path)
+    facts = {POLICY: program.policy, DIALS: len(compiled.args_info[0]) > 2}
     with accessing(key), buckets.written_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        archive.writestr("made_for.json", json.dumps(_made_for(program) | {POLICY: program.policy}, indent=1))
+        archive.writestr("made_for.json", json.dumps(_made_for(program) | facts, indent=1))
         archive.writestr("executable", serialize_executable.serialize(compiled)[0])
 
 
-def load(path: Path, program: Program) -> jax.stages.Compiled:
+def load(path: Path, program: Program) -> TrainStep:
     """The file holds code and a pickle, so it must come from someone whom you trust."""
     again = "Run train_compile again with these settings, or remove compiled_trainstep_file."
     try:
@@ -58,10 +61,10 @@ def load(path: Path, program: Program) -> jax.stages.Compiled:
         raise InputError(f"compiled_trainstep_file={path} was made for {brief(', '.join(changed), 400)}. {again}")
     if theirs.get(POLICY) != program.policy:
         note(f"compiled_trainstep_file={path} has remat_policy={theirs.get(POLICY)}, and that is what runs")
-    traced = program.trace_train_step()
+    traced = program.trace_train_step(with_dials=theirs[DIALS])
     trees = jax.tree.structure(traced.args_info), jax.tree.structure(traced.out_info)
     devices = list(program.rules.mesh.devices.flat)
-    return serialize_executable.deserialize_and_load(executable, *trees, devices[0].client, devices)
+    return TrainStep(serialize_executable.deserialize_and_load(executable, *trees, devices[0].client, devices), program)
 
 
 def _made_for(program: Program) -> dict[str, Any]:

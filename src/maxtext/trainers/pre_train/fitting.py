@@ -45,7 +45,7 @@ def peak_bytes(compiled: jax.stages.Compiled, platform: str) -> int:
 
 
 def _attempt(program: Program) -> Attempt:
-    lowered = program.trace_train_step().lower()
+    lowered = program.trace_train_step(with_dials=True).lower()
     try:
         return Attempt(program, lowered, program.compile(lowered))
     except jax.errors.JaxRuntimeError as error:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import jax
 
 from maxtext.configs import checks, plugged
+from maxtext.configs.budget import at_batch_size
 from maxtext.configs.derived import stages
 from maxtext.configs.schema import Config
 from maxtext.data.cursors import RAMP_UP
 from maxtext.data.loader import Loader
 from maxtext.errors import InputError, note
-from maxtext.parallel import gpus, peers
+from maxtext.parallel import cores, gpus, hosts, peers
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.evaluation import Evaluation
 from maxtext.trainers.pre_train.program import Program
@@ -50,7 +51,14 @@ class Job(NamedTuple):
         return self.data.identity | ({RAMP_UP: sizes} if len(sizes) > 1 else {})
 
 
+def devices_here(config: Config, in_any_program: bool = False) -> tuple[Sequence[jax.Device], Sequence[jax.Device]]:
+    """Starts JAX. Gives the job's devices, and if that is one CPU, a device for each of its cores."""
+    offered, devices = cores.offer(config.cpu_cores, in_any_program), hosts.start(config)
+    return (devices[:1], devices) if offered and devices[0].platform == "cpu" else (devices, ())
+
+
 def open_job(config: Config, devices: Sequence[jax.Device], offered: Sequence[jax.Device] = ()) -> Job:
+    """`config` has been through `budget.sized`."""
     config = config.model_copy(update={"run_name": peers.first_hosts(config.run_name)})  # It can come from the clock.
     capacity = gpus.offered_bytes(devices)
     with peers.together():
@@ -68,7 +76,7 @@ def open_job(config: Config, devices: Sequence[jax.Device], offered: Sequence[ja
 
 
 def _ramping(config: Config, size: float, devices: Sequence[jax.Device], capacity: int | None) -> Program:
-    smaller = config.model_copy(update={"per_device_batch_size": size, "enable_rampup_batch_size": False})
+    smaller = at_batch_size(config, size)
     try:
         checks.check(smaller)
         return Program(smaller, devices, capacity=capacity)
@@ -89,6 +97,16 @@ def _check_same_everywhere(job: Job) -> None:
 def _describe(job: Job) -> None:
     config, lanes = job.program.config, job.data.lanes
     note(f"run {config.run_directory}\n{job.program}")
+    if config.total_tokens or config.global_batch_size:
+        note(
+            f"that is steps={config.steps} per_device_batch_size={config.per_device_batch_size:g} "
+            f"gradient_accumulation_steps={config.gradient_accumulation_steps}"
+        )
+    if (groups := job.program.groups).frozen:
+        note(f"frozen: {', '.join(sorted(groups.frozen))}")
+    if config.learning_rate_multipliers:
+        factors = (f"{name} {factor:.3g}" for name, factor in sorted(groups.rates.items()))
+        note(f"factors on the learning rate: {', '.join(factors)}")
     if ramp := job.identity.get(RAMP_UP):
         note(f"the batch has {', '.join(f'{rows} rows from step {step}' for step, rows in ramp)}")
     if peers.several() and config.reads_documents:

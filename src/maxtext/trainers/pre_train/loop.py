@@ -17,48 +17,49 @@ from maxtext.configs.schema import Config
 from maxtext.data import mending
 from maxtext.data.cursors import STEP, TOKENS, UNEVALUATED, USED, Cursor
 from maxtext.data.usage import Meter
-from maxtext.errors import DataRanOut, InputError, RunError, SaveFailed, Stopped, Unavailable, note
+from maxtext.errors import DataRanOut, Diverged, InputError, RunError, SaveFailed, Stopped, Unavailable, note
 from maxtext.kernels import transformer_engine
+from maxtext.metrics import records
 from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Record, Reporter, Stats, Timing, Writer
 from maxtext.metrics.writers import all_writers
-from maxtext.parallel import cores, hosts, peers
-from maxtext.trainers.pre_train import compiled_file, fitting, kernel_check, reading, room
-from maxtext.trainers.pre_train.job import Job, open_job
-from maxtext.trainers.pre_train.program import Program
+from maxtext.parallel import peers
+from maxtext.trainers.pre_train import compiled_file, kernel_check, reading, room, schedule
+from maxtext.trainers.pre_train.job import Job, devices_here, open_job
+from maxtext.trainers.pre_train.program import Program, TrainStep
+from maxtext.trainers.pre_train.sharing import SharedSteps
 from maxtext.trainers.pre_train.signals import stop_requests
 from maxtext.trainers.pre_train.start import as_begun, inherited_origin, starting_point
 from maxtext.trainers.pre_train.step_log import StepLog
 from maxtext.trainers.pre_train.watchdog import Watchdog
 
 
-def train(config: Config) -> None:
-    with opened(config) as loop:
+def train(config: Config, shared: SharedSteps | None = None) -> None:
+    with opened(config, shared=shared) as loop:
         loop.run()
 
 
 @contextmanager
-def opened(config: Config, in_any_program: bool = False) -> Iterator["Loop"]:
+def opened(config: Config, in_any_program: bool = False, shared: SharedSteps | None = None) -> Iterator["Loop"]:
     """A run at its first step. `in_any_program` is for `cores.offer`."""
     with peers.watched(), registry.blaming():
-        offered, devices = cores.offer(config.cpu_cores, in_any_program), hosts.start(config)
-        config = as_begun(config)
-        by_core = offered and devices[0].platform == "cpu"
-        job = open_job(config, devices[:1], devices) if by_core else open_job(config, devices)
+        devices, offered = devices_here(config, in_any_program)
+        config = schedule.settled(as_begun(config), len(devices))
+        job = open_job(config, devices, offered)
         room.for_state(job.program)
         if config.te_overlap:
             transformer_engine.bootstrap(job.program.layout.size("tensor_sequence"))
         with room.running_out(), ExitStack() as stack:
             kernel_check.before_training(job.program)
-            yield Loop(job, stack.enter_context)
+            yield Loop(job, stack.enter_context, shared)
         peers.gather(None)  # The first host serves the others until all have finished.
 
 
 class Loop:
     """Every host runs the same. Whatever can stop one is `together`, so that all stop, and save, after one step."""
 
-    def __init__(self, job: Job, enter: Callable[[Any], Any]) -> None:
+    def __init__(self, job: Job, enter: Callable[[Any], Any], shared: SharedSteps | None = None) -> None:
         """`enter` takes what must be closed at the end."""
         self.job, self.config, self.enter = job, job.program.config, enter
         self.lease = self._take_lease() if self.config.enable_checkpointing else None
@@ -66,12 +67,12 @@ class Loop:
         self.signals: list[int] = []
         self.watchdog = Watchdog(0)  # None runs until the steps begin.
         self.record: Record = {}  # That of the step that was written last.
-        self.compiled: dict[Program, Any] = {}
+        self.shared, self.compiled = shared or SharedSteps(), dict[Program, TrainStep]()
         if file := self.config.compiled_trainstep_file:
             self.compiled[job.program] = compiled_file.load(buckets.local_copy(user_path(file)), job.program)
+            room.for_step(job.program, self.compiled[job.program].compiled)
         elif room.is_crowded(job.program):
-            _, self.compiled[job.program] = fitting.compile_train_step(job.program)
-            room.for_step(job.program, self.compiled[job.program])
+            self._compile(job.program)
         self.state, self.cursor = starting_point(job.program, job.identity, job.data)
         self.first = int(self.state.step)
         if not self.first:  # A later change of the batch's size can leave the streams as they are.
@@ -90,7 +91,9 @@ class Loop:
     def steps(self) -> Generator[int, None, None]:
         """Gives the number of each step once it is under way, and any evaluation or save after it too."""
         if self.first >= self.config.steps and not self.unevaluated:
-            note(f"this run has done {self.first} steps already. Raise steps to go on.")
+            note(f"this run has done {self.first} steps already. Raise {self.config.length_key} to go on.")
+            if self.config.keep_run_records and jax.process_index() == 0:
+                records.mark_finished(self.config.run_directory)
             return
         self._open()
         try:
@@ -99,6 +102,10 @@ class Loop:
         except (Stopped, InputError, DataRanOut, Unavailable):  # The state is good in each of these.
             self.save()
             raise
+        except Diverged as error:
+            self.mark(records.DIVERGED, str(error))
+            raise
+        self.mark(records.FINISHED, "")
 
     def save(self) -> None:
         """The state as it is now. It returns when the checkpoint is whole."""
@@ -235,6 +242,10 @@ class Loop:
             local, devices = self.mirror.config, program.layout.devices
             self.profiler = enter(closing(Profiler(local, self.first)))
             write = enter(all_writers(local, self.first, devices)) if leads else lambda step, record: None
+            self.mark: Callable[[str, str], None] = lambda status, message: None
+            if leads and self.config.keep_run_records:
+                keeper = enter(closing(records.Keeper(self.config, self.mirror.records, self.first, write)))
+                write, self.mark = keeper.write, keeper.mark
         self.log = enter(closing(StepLog(partial(self._write, write), self._reporter(program, 0, 0).training)))
         # Now, so that an evaluation or a full batch that does not fit shows before any training.
         job.evaluation.compile()
@@ -242,11 +253,12 @@ class Loop:
         if len(job.programs) > 1:
             self._compile(program)
 
-    def _compile(self, program: Program) -> Any:
+    def _compile(self, program: Program) -> TrainStep:
         if program not in self.compiled:
             with self.watchdog.pause():
-                _, self.compiled[program] = fitting.compile_train_step(program)
-        room.for_step(program, self.compiled[program])
+                compiled = self.shared.compiled(program)
+            room.for_step(program, compiled)
+            self.compiled[program] = TrainStep(compiled, program)
         return self.compiled[program]
 
     def _reporter(self, program: Program, step: int, tokens: int) -> Reporter:

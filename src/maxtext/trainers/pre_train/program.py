@@ -7,12 +7,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from maxtext import optimizers
+from maxtext.configs.budget import with_batch
 from maxtext.configs.derived import syncs
 from maxtext.configs.schema import Config, Splash
 from maxtext.data.batch import Batch, assemble
@@ -21,7 +23,9 @@ from maxtext.kernels import transformer_engine
 from maxtext.kernels.target import Target
 from maxtext.models.transformer import Transformer
 from maxtext.models.weights import Params, declared, initial_values
+from maxtext.optimizers import ema
 from maxtext.optimizers.ranges import remembering
+from maxtext.optimizers.schedules import Rates
 from maxtext.parallel.cores import mesh_of
 from maxtext.parallel.feed import Feed
 from maxtext.parallel.mesh import build_mesh, count_slices
@@ -29,13 +33,13 @@ from maxtext.parallel.rules import Rules
 from maxtext.planner.memory import RESERVED
 from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import tunings
-from maxtext.specs import counts
+from maxtext.specs import counts, mup
 from maxtext.specs.balancing import balancing
 from maxtext.specs.cores import cores
+from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import chip_of
 from maxtext.specs.layout import ROWS, layout
 from maxtext.specs.model import model_spec
-from maxtext.specs.names import undecayed
 from maxtext.specs.tuning import Tuning, tune
 from maxtext.trainers.diloco import replicas
 from maxtext.trainers.diloco import state as diloco_state
@@ -46,6 +50,27 @@ from maxtext.trainers.state import TrainState
 from maxtext.trainers.step import eval_params, eval_step, train_step
 
 State = Any  # A TrainState, or under DiLoCo a DiLoCoTrainState of them.
+
+
+class Dials(NamedTuple):
+    """The settings that are arguments of the compiled step. Jobs that differ only in these can share one."""
+
+    rates: Rates
+    seed: Any
+
+
+class TrainStep:
+    """A compiled step with a job's dials, as a function of the state and the batch."""
+
+    def __init__(self, compiled: jax.stages.Compiled, program: "Program") -> None:
+        def placed(value: Any) -> jax.Array:
+            return jax.make_array_from_callback((), program.rules.sharding(), lambda _: value)
+
+        self.compiled = compiled
+        self.dials = [jax.tree.map(placed, program.dials)] if len(compiled.args_info[0]) > 2 else []
+
+    def __call__(self, state: State, batch: Batch) -> tuple[State, Any]:
+        return self.compiled(state, batch, *self.dials)
 
 
 class Program:
@@ -61,7 +86,9 @@ class Program:
         capacity: int | None = None,
     ) -> None:
         """`offered` has a device for each core of the one CPU in `devices`. `capacity` is the bytes that one offers."""
-        self.config, self.spec = config, model_spec(config)
+        self.config = config = with_batch(config, len(devices))
+        self.spec = model_spec(config)
+        self.groups = groups_of(config, self.spec)
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
         self.chip, replica = chip_of(devices[0].device_kind), self.layout.replica
         groups = balancing(config, replica) if self.spec.moe else None
@@ -80,9 +107,7 @@ class Program:
         self.model = Transformer(self.spec, Target(self.tuning, rules, stand_ins, by_core))
         # The shapes of one copy of the weights, as they are loaded and evaluated.
         self.weights = {name: self._placed(name, weight.get_value()) for name, weight in declared(self.model).items()}
-        self.optimizer = optimizers.build(config, undecayed(self.spec, config.adamw_mask), _shardings(self.weights))
-        if ranges := {name: x.shape for name, x in declared(self._trained_model).items() if name not in self.weights}:
-            self.optimizer = remembering(self.optimizer, ranges)
+        self.optimizer = self._optimizer(Rates.of(config))
         self.shardings = self._state_shardings()
         self.shapes = jax.tree.map(_on, jax.eval_shape(self._new_state, self._bare_weights), self.shardings)
 
@@ -113,15 +138,25 @@ class Program:
         return leaner
 
     def initial_params(self) -> Params:
-        draw = partial(initial_values, self.model, self.config.init_weights_seed)
+        draw = partial(initial_values, self.model, factors=mup.initial_factors(self.spec))
         quickly = {"xla_backend_optimization_level": 1} if self.tuning.platform == "cpu" else None
-        params = jax.jit(draw, out_shardings=_shardings(self.weights), compiler_options=quickly)()
+        params = jax.jit(draw, out_shardings=_shardings(self.weights), compiler_options=quickly)(self.dials.seed)
         return jax.block_until_ready(params)  # This raises if memory ran out, where reading them would hang.
 
     def initial_state(self, params: Params) -> State:
         donated = () if self.config.enable_diloco else 0  # There the state has no array of a weight's shape and place.
         build = jax.jit(self._new_state, out_shardings=self.shardings, donate_argnums=donated)
         return jax.block_until_ready(build(params))
+
+    def with_new_average(self, state: State) -> State:
+        """The average of ema_decay, set to the present weights."""
+
+        def restarted(state: State) -> State:
+            own = state.inner_state if self.config.enable_diloco else state
+            own = own.replace(opt_state=ema.moved(own.opt_state, own.params, 0))
+            return state.replace(inner_state=own) if self.config.enable_diloco else own
+
+        return jax.jit(lambda x: restarted(self._on_device(x)), out_shardings=self.shardings, donate_argnums=0)(state)
 
     @property
     def evaluates_other_weights(self) -> bool:
@@ -132,19 +167,26 @@ class Program:
         """What the evaluation step takes: a state whose `params` are the weights to score."""
         return TrainState(state.step, self._eval_params(state), None) if self.evaluates_other_weights else state
 
-    def trace_train_step(self) -> jax.stages.Traced:
-        inner = partial(train_step, self._trained_model, self.loss, self.optimizer, self.config)
-        outer = partial(replicas.train_step, self.config, inner) if self.config.enable_diloco else inner
+    @property
+    def dials(self) -> Dials:
+        return Dials(Rates(*map(np.float32, Rates.of(self.config))), np.uint32(self.config.init_weights_seed))
 
-        def step(state: State, batch: Batch) -> tuple[State, Any]:
+    def trace_train_step(self, with_dials: bool = False) -> jax.stages.Traced:
+        """A function of the state and the batch. `with_dials`, it takes `Dials` too, and otherwise has this job's."""
+
+        def step(state: State, batch: Batch, dials: Dials = self.dials) -> tuple[State, Any]:
+            parts = self._trained_model, self.loss, self._optimizer(dials.rates), self.config
+            inner = partial(train_step, *parts, frozen=self.groups.frozen, peak_rate=dials.rates.peak)
+            outer = partial(replicas.train_step, self.config, inner) if self.config.enable_diloco else inner
             # The key follows from the seed and the step's number, so a resumed run draws the same.
-            key = jax.random.fold_in(jax.random.key(self.config.init_weights_seed, impl="threefry2x32"), state.step)
+            key = jax.random.fold_in(jax.random.key(dials.seed, impl="threefry2x32"), state.step)
             if weighs_ranks(self.config):
                 batch = batch._replace(weight=rank_weights(batch.share, self.config))
             return outer(self._on_device(state), batch, key)
 
         options = {"out_shardings": (self.shardings, self.rules.sharding()), "donate_argnums": 0}
-        return self._trace(step, self.shapes, self.layout.global_batch, training=True, **options)
+        dials = [jax.tree.map(lambda value: _on(value, self.rules.sharding()), self.dials)] * with_dials
+        return self._trace(step, self.shapes, self.layout.global_batch, True, *dials, **options)
 
     def trace_eval_step(self, weights_only: bool = False) -> jax.stages.Traced:
         alone = weights_only or self.evaluates_other_weights
@@ -199,6 +241,11 @@ class Program:
         spec = replace(self.spec, delayed_scaling=delayed, reports_logits=self.config.use_qk_clip)
         return Transformer(spec, replace(self.model.target, rules=rules))
 
+    def _optimizer(self, rates: Rates) -> optimizers.Optimizer:
+        built = optimizers.build(self.config, self.groups.undecayed, _shardings(self.weights), self.groups, rates)
+        ranges = {name: x.shape for name, x in declared(self._trained_model).items() if name not in self.weights}
+        return remembering(built, ranges) if ranges else built
+
     def _tunings(self, tuned: Callable[[Config], Tuning]) -> list[Tuning]:
         if not self.chip or not self.capacity:
             return [tuned(self.config)]
@@ -242,11 +289,13 @@ class Program:
 
         return jax.tree.map(fetched, state, self.shardings)
 
-    def _trace(self, step: Any, state: State, rows: int, training: bool, **options: Any) -> jax.stages.Traced:
+    def _trace(
+        self, step: Any, state: State, rows: int, training: bool, *more: Any, **options: Any
+    ) -> jax.stages.Traced:
         one_row = assemble([], 1, self.config.max_target_length, self.config.packed)
         batch = jax.tree.map(self.feed(rows, training).shape, one_row)
         with self.tracing():
-            return jax.jit(step, **options).trace(state, batch)
+            return jax.jit(step, **options).trace(state, batch, *more)
 
     @property
     def _bare_weights(self) -> Params:

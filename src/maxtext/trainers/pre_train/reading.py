@@ -61,7 +61,7 @@ class Reading:
                 limit = "a source's num_epoch" if own else f"num_epoch={config.num_epoch}"
                 raise DataRanOut(
                     f"The data ran out after {step} of {config.steps} steps, at the end of {limit}. "
-                    "Raise num_epoch and run again to continue, or lower steps."
+                    f"Raise num_epoch and run again to continue, or lower {config.length_key}."
                 )
             found = read
         return found

@@ -10,7 +10,7 @@ import jax
 from maxtext import storage
 from maxtext.checkpoint import from_maxtext, manifest, origin, restoring
 from maxtext.checkpoint.conversion import architecture, conversions
-from maxtext.checkpoint.hf_config import PLAIN_CONFIG
+from maxtext.checkpoint.hf_config import MUP_KEYS, PLAIN_CONFIG
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import buckets, files, hub, pyconfig
 from maxtext.configs.derived import skipped_batches
@@ -22,9 +22,10 @@ from maxtext.data.streams import Cursor
 from maxtext.errors import Damaged, InputError, accessing, note, warn
 from maxtext.models.weights import Params
 from maxtext.parallel import peers
+from maxtext.specs.groups import frozen_weights
 from maxtext.specs.model import ModelSpec, model_spec
-from maxtext.trainers.pre_train import depths
-from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train import depths, schedule
+from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.state import TrainState
 
 MODEL_KEYS = (*Architecture.model_fields, "plugin_options")
@@ -46,6 +47,8 @@ def starting_point(program: Program, data: dict[str, Any], loader: Loader | None
     """`data` is the identity of the training stream. With its `loader`, a source that was mended keeps its place."""
     config = program.config
     if config.enable_checkpointing and (start := _own_newest(program, data, loader)):
+        if key := next((key for key in ("load_parameters_path", "load_full_state_path") if getattr(config, key)), None):
+            note(f"without effect here: {key} (the run has its own checkpoint, and another run_name would start anew)")
         return start
     if config.load_full_state_path:
         return _resume(program, _find("load_full_state_path", config.load_full_state_path), data, loader, own=False)
@@ -84,6 +87,10 @@ def _resume(program: Program, path: Path, data: dict[str, Any], loader: Loader |
         if from_maxtext.wrote(path):
             return _continue_maxtext(program, path)
         saved = manifest.read(path, config.plugins)
+        if saved.mean_of:
+            raise InputError(
+                f"{path} is an average, with no optimizer's state. Give it to a new run as load_parameters_path."
+            )
         saved.check_plugins("optimizer")
         _ = saved.origin  # If it is damaged, an earlier step serves.
         _check_same_model(saved, config)
@@ -99,7 +106,18 @@ def _resume(program: Program, path: Path, data: dict[str, Any], loader: Loader |
             )
     changed = manifest.changed_training(saved, config)
     note(f"resuming from {path}" + (f", which was trained with {changed}" if changed else ""))
-    return Start(state, cursor)
+    schedule.note_jump(saved.config, config, int(state.step))
+    if config.init_weights_seed != saved.config.init_weights_seed and not program.spec.moe:
+        note("without effect here: init_weights_seed (the weights are the checkpoint's)")
+    return Start(state if saved.config.ema_decay else _with_new_average(program, state), cursor)
+
+
+def _with_new_average(program: Program, state: State) -> State:
+    """For a checkpoint that has none."""
+    if not program.config.ema_decay:
+        return state
+    note(f"the average of ema_decay starts from the weights of step {int(state.step) - 1}")
+    return program.with_new_average(state)
 
 
 def _cursor(program: Program, saved: Checkpoint, data: dict[str, Any], loader: Loader | None, own: bool) -> Cursor:
@@ -112,7 +130,7 @@ def _cursor(program: Program, saved: Checkpoint, data: dict[str, Any], loader: L
             "allow_data_change=true if it is meant, or give that path to a new run_name as load_parameters_path."
         )
     identity, kept = saved.data, None
-    if config.allow_data_change and cursors.after_change(identity, cursor, data) is not None:
+    if (config.allow_data_change or config.anneal_tokens) and cursors.after_change(identity, cursor, data) is not None:
         if loader:
             sources = saved.sources or mending.undescribed(identity, saved.config)
             identity, cursor = mending.carried_over(identity, sources, cursor, loader)
@@ -174,7 +192,7 @@ def _continue_maxtext(program: Program, path: Path) -> Start:
     state = from_maxtext.load_state(path, program.config, program.shapes)
     restart = ". Its position in the data cannot be carried over, so the data starts from its beginning"
     note(f"resuming from MaxText's checkpoint {path}{'' if program.config.dataset_type == 'synthetic' else restart}")
-    return Start(state, {})
+    return Start(_with_new_average(program, state), {})
 
 
 def _find(key: str, source: str) -> Path:
@@ -209,7 +227,8 @@ def _check_same_model(saved: Checkpoint, config: Config) -> None:
     stored += ["mtp_norm_main_hidden_state"] if ours.mtp_depth else []
     stored += ["muon_include_routers"] if config.opt_type == "muon" and ours.moe else []
     stored += ["adam_b1"] if config.schedule_free else []  # The average is found from the weights through it.
+    stored += ["trainable_parameters_mask"] * (frozen_weights(saved.config, theirs) != frozen_weights(config, ours))
     same = architecture(theirs) == architecture(ours) and theirs.scales == ours.scales
     if not same or manifest.differences(stored, saved.config, config):
-        changed = manifest.differences([*MODEL_KEYS, "fold_query_scale", *stored], saved.config, config)
+        changed = manifest.differences([*MODEL_KEYS, "fold_query_scale", *MUP_KEYS, *stored], saved.config, config)
         raise InputError(f"Cannot resume {saved.path}, which has {changed}. Use those values, or another run_name.")

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 
-from maxtext.errors import RunError
+from maxtext.errors import Diverged
 from maxtext.metrics.report import Record, Stats, Timing, Writer
 from maxtext.trainers.loss import Sums
 
@@ -37,7 +37,7 @@ class StepLog:
         """Adds to the record of the step that was written last."""
         for name, value in sorted(record.items(), key=lambda item: item[0] != "learning/loss"):
             if not math.isfinite(value):
-                raise RunError(
+                raise Diverged(
                     f"{name} is {value} at step {step}. That state was not saved. "
                     "Lower learning_rate or check the data, and run again to resume from the last checkpoint."
                 )

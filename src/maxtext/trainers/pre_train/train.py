@@ -9,13 +9,12 @@ from importlib.util import find_spec
 from typing import Any
 
 from maxtext.command import run
-from maxtext.configs.derived import phases, syncs
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, note
 from maxtext.parallel import allocator, cluster, per_gpu
+from maxtext.specs.groups import groups_of
 from maxtext.specs.model import model_spec
-from maxtext.specs.names import undecayed
 
 
 def main(argv: Sequence[Any]) -> None:
@@ -54,11 +53,10 @@ def announce(config: Config) -> None:
         note("without effect here: eval_every_checkpoint (for eval)")
     if config.has_named_evals and config.dataset_type == "synthetic":
         note("dataset_type=synthetic teaches nothing, so eval_sets and eval_tasks will not improve")
-    if phases(config).warmup > phases(config).total:
-        note("warmup_steps is longer than the schedule, so the peak learning_rate is never reached")
-    if config.enable_diloco and (late := config.steps % syncs(config).interval):
+    if config.weight_dtype == "bfloat16" and not config.schedule_free:
         note(
-            f"the last {late} steps come after the last sync, so the global weights lack them. See diloco_sync_period."
+            "weight_dtype=bfloat16 rounds away any update below about 1/256 of its weight, so small rates can leave "
+            "weights such as the norms' unchanged. weight_dtype=float32 keeps them"
         )
     if (kept := config.keep_checkpoint_period) and kept % config.checkpoint_period:
         every = math.lcm(kept, config.checkpoint_period)
@@ -74,7 +72,7 @@ def trainable(config: Config) -> Config:
             f"model_name={config.model_name} cannot be trained faithfully here: {config.planning_only}. "
             "plan and train_compile take it. To train a model of its sizes, set planning_only=none."
         )
-    undecayed(model_spec(config), config.adamw_mask)
+    groups_of(config, model_spec(config))
     if config.run_name:
         return config
     model = re.sub(r"[^\w.-]", "_", config.model_name.rstrip("/").rpartition("/")[2])

@@ -9,10 +9,10 @@ from maxtext.configs.outputs import check_writable
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
+from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import Topology, topology
 from maxtext.specs.layout import layout
 from maxtext.specs.model import model_spec
-from maxtext.specs.names import undecayed
 
 
 def main(argv: Sequence[Any]) -> None:
@@ -25,7 +25,7 @@ def main(argv: Sequence[Any]) -> None:
         per_device_batch_size=1 compile_topology=v5p-8 compile_topology_num_slices=1 report_file=report.json
     """
     config = initialize(argv)
-    undecayed(model_spec(config), config.adamw_mask)
+    groups_of(config, model_spec(config))
     target = _target(config)
     for key in ("report_file", "compiled_trainstep_file"):
         check_writable(key, getattr(config, key))

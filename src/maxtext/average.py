@@ -1,0 +1,83 @@
+"""`python -m maxtext.average`."""
+
+import argparse
+import itertools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from maxtext import storage
+from maxtext.checkpoint import hf_config, manifest
+from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.command import run
+from maxtext.configs.files import user_path, without_parents
+from maxtext.configs.schema import Routing
+from maxtext.errors import InputError, accessing, note
+
+# The keys that say what a weight means. Those of routing can change within a run.
+SAME = sorted(hf_config.MODEL_KEYS - Routing.model_fields.keys())
+
+
+def main(argv: Sequence[Any]) -> None:
+    """Writes the mean of checkpoints' weights as a run, which export, eval, generate and load_parameters_path take.
+
+    usage: average OUT A B ... [--last N]
+
+    OUT is a new or empty folder, on a disk or in a bucket. A run stands for its newest checkpoint, or with --last for
+    its newest N. Memory holds one block of one array at a time, however large the model.
+
+    Example:
+      python -m maxtext.average maxtext_output/mean maxtext_output/first --last 5
+    """
+    parser = argparse.ArgumentParser(prog="maxtext average", add_help=False)
+    parser.add_argument("out", metavar="OUT")
+    parser.add_argument("sources", metavar="CHECKPOINT", nargs="+")
+    parser.add_argument("--last", type=int, default=1)
+    options = parser.parse_intermixed_args([str(word) for word in argv[1:]])
+    if options.last < 1:
+        raise InputError(f"--last {options.last} must be 1 or more.")
+    out = _vacant(options.out)
+    sources = [manifest.read(path) for source in options.sources for path in _steps(source, options.last)]
+    for other in sources[1:]:
+        _check_alike(sources[0], other)
+    if len(sources) == 1:
+        note(f"this is the mean of one checkpoint, {sources[0].path}. --last N takes a run's newest N")
+
+    from maxtext.checkpoint.mean import write_mean  # It imports JAX.
+
+    print(f"Wrote the mean of {len(sources)} checkpoint(s) to {write_mean(out, sources)}.")
+
+
+def _vacant(name: str) -> Path:
+    """What an attempt that was killed has left does not count."""
+    out = without_parents(user_path(name)).absolute()
+    others = [path for path in storage.children(out) if path.name != "checkpoints"]
+    if storage.is_file(out) or others or manifest.find(out):
+        raise InputError(f"{name} exists and is not an empty folder. OUT comes first: give a new one.")
+    return out
+
+
+def _steps(source: str, count: int) -> list[Path]:
+    with accessing(source):
+        given = without_parents(user_path(source).absolute())
+        path = manifest.find(given)
+    if path is None or not storage.exists(path / "manifest"):
+        raise InputError(f"{source} holds no checkpoint of this trainer. Give a run's folder, or RUN/checkpoints/STEP.")
+    if count == 1:
+        return [path]
+    earlier = itertools.dropwhile(lambda each: each.name != path.name, manifest.whole_steps(path.parent))
+    if len(found := list(itertools.islice(earlier, count))) < count:
+        raise InputError(f"--last {count}: {source} has only {len(found)} checkpoint(s). Lower it.")
+    return found[::-1]
+
+
+def _check_alike(first: Checkpoint, other: Checkpoint) -> None:
+    if keys := manifest.differences(SAME, other.config, first.config):
+        raise InputError(f"{other.path} holds another architecture than {first.path}: {keys}. Give one model's steps.")
+    if len({each.data["the tokenizer"] for each in (first, other) if "the tokenizer" in each.data}) > 1:
+        raise InputError(f"{other.path} had another tokenizer than {first.path}. Give one model's steps.")
+
+
+if __name__ == "__main__":
+    run(main, sys.argv, takes_config=False)

@@ -1,0 +1,118 @@
+"""Writes the mean of checkpoints' weights as a checkpoint, a block at a time."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+
+from maxtext import storage
+from maxtext.checkpoint import checksums, manifest, origin
+from maxtext.checkpoint.arrays import Arrays, kvstore
+from maxtext.checkpoint.manifest import CURSOR, MANIFEST, Checkpoint
+from maxtext.checkpoint.restoring import weights_prefix
+from maxtext.checkpoint.steps import COMMIT, Steps, write
+from maxtext.errors import InputError, RunError, cause, curable
+
+BLOCK = 2**22  # Numbers.
+Index = tuple[slice, ...]
+
+
+def write_mean(out: Path, sources: Sequence[Checkpoint]) -> Path:
+    """The step's folder in the run `out`. It has the step and the settings of the latest source, in float32."""
+    arrays = [Arrays(each.path, manifest.checksums(each.path)) for each in sources]
+    shapes = [{name: each.open(full).shape for name, full in _weights(each).items()} for each in arrays]
+    for each, own in zip(arrays, shapes, strict=True):
+        for name in (name for name in own | shapes[0] if own.get(name) != shapes[0].get(name)):
+            raise InputError(f"{each.path} and {arrays[0].path} differ in the shape of {name}. Give one model's steps.")
+    latest = max(sources, key=_step)
+    steps = Steps(out / "checkpoints")
+    steps.sweep()
+    draft = steps.folder / str(steps.draft(_step(latest)))
+    try:
+        sums = {f"params.{name}": _mean(arrays, name, draft / "items" / f"params.{name}") for name in shapes[0]}
+        described = manifest.verified(latest.path)
+        described |= {"format_version": manifest.FORMAT_VERSION, "metrics_file": ""}
+        described |= {"mean_of": [str(each.path) for each in sources], "evaluations": {}}
+        described["settings"] |= {"run_name": out.name, "metrics_file": ""}
+        files = {f"{origin.FOLDER}/{name}": content for name, content in latest.origin.items()}
+        files |= {"items/_METADATA": _listing(sums), f"items/{COMMIT}": b"", CURSOR: b"{}"}
+        for name, content in (files | {MANIFEST: manifest.sealed(described, sums, {})}).items():
+            write(draft / name, content)
+        steps.commit(_step(latest))
+    finally:
+        with suppress(Exception):
+            steps.sweep()
+    return steps.folder / str(_step(latest))
+
+
+def _step(saved: Checkpoint) -> int:
+    return int(saved.path.name) if saved.path.name.isdecimal() else 0
+
+
+def _weights(arrays: Arrays) -> dict[str, str]:
+    """Those that an export would have, each with the name of its array."""
+    prefix = weights_prefix(arrays)
+    return {name.removeprefix(prefix): name for name in sorted(arrays.names) if name.startswith(prefix)}
+
+
+def _mean(sources: Sequence[Arrays], weight: str, folder: Path) -> int:
+    """Gives the checksum of what it wrote. One source's block is in memory at a time."""
+    names = [_weights(each)[weight] for each in sources]
+    stores = [each.open(name) for each, name in zip(sources, names, strict=True)]
+    shape, read, written = stores[0].shape, [0] * len(sources), 0
+    sides = _sides(stores[0])
+    metadata = {"shape": shape, "chunks": sides, "dtype": "<f4", "compressor": {"id": "zstd", "level": 1}}
+    spec = {"driver": "zarr", "kvstore": kvstore(folder), "metadata": metadata, "store_data_equal_to_fill_value": True}
+    target = _writing(folder, lambda: ts.open(spec, create=True, open=True).result())
+    for index in _blocks(shape, sides):
+        starts, total = [part.start for part in index], np.zeros([part.stop - part.start for part in index])
+        for number, (source, store) in enumerate(zip(sources, stores, strict=True)):
+            (block,) = source.read(store[index])
+            read[number] += checksums.of_block(block, starts, shape)
+            total += block
+        total /= len(sources)
+        mean = total.astype(np.float32)
+        written += checksums.of_block(mean, starts, shape)
+        _writing(folder, lambda: target[index].write(mean).result())  # noqa: B023
+    for source, name, found in zip(sources, names, read, strict=True):
+        source.verify(name, found % checksums.MODULUS)
+    return written % checksums.MODULUS
+
+
+def _sides(store: Any) -> list[int]:
+    """Whole chunks of the store, as a part of one costs as much to read, joined up to BLOCK numbers."""
+    sides = [max(side, 1) for side in store.chunk_layout.read_chunk.shape]
+    for axis in reversed(range(store.ndim)):
+        sides[axis] = min(sides[axis] * max(BLOCK // math.prod(sides), 1), max(store.shape[axis], 1))
+    return sides
+
+
+def _blocks(shape: Sequence[int], sides: Sequence[int]) -> Iterator[Index]:
+    cuts = zip(sides, shape, strict=True)
+    return itertools.product(*([slice(at, min(at + side, size)) for at in range(0, size, side)] for side, size in cuts))
+
+
+def _writing(folder: Path, action: Any) -> Any:
+    def attempt() -> Any:
+        try:
+            return action()
+        except ValueError as error:  # TensorStore's, whatever went wrong.
+            if curable(error):
+                raise
+            raise RunError(f"Writing {folder} failed: {cause(error)}. Nothing was kept.") from error
+
+    return storage.patiently(folder, attempt)
+
+
+def _listing(names: Any) -> bytes:
+    """Orbax's list of a checkpoint's arrays."""
+    value = {"value_type": "np.ndarray", "skip_deserialize": False}
+    tree = {str((x,)): {"key_metadata": [{"key": x, "key_type": 2}], "value_metadata": value} for x in names}
+    form = {"use_ocdbt": False, "use_zarr3": False, "store_array_data_equal_to_fill_value": True}
+    return json.dumps({"tree_metadata": tree, **form}).encode()

@@ -1,0 +1,101 @@
+"""Runs side by side: the settings in which they differ, and who is ahead at equal tokens."""
+
+import bisect
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from maxtext.comparison.runs import Run
+
+TOKENS, PETAFLOPS = "perf/total_tokens", "perf/total_petaflops"
+TRAINING = ("learning/ce_loss", "learning/loss")
+SMOOTHED = 0.05  # One batch's loss is noisy, so it is averaged over this share of the steps before it.
+NAMING = ("run_name", "wandb_run_name", "base_output_directory", "metrics_file", "report_file")
+
+
+class Standing(NamedTuple):
+    rows: list[list[str]]  # A heading, then one for each run, in the order given.
+    summary: str
+    metric: str | None = None
+
+
+def standing(names: Sequence[str], runs: Sequence[Run], settings: Sequence[Mapping[str, Any]]) -> Standing:
+    """`settings` are empty for a run whose folder is not known."""
+    names, keys = short_names(names), differing([each for each in settings if each])
+    rows = [["run", *keys]]
+    rows += [
+        [name, *(shown(own[key]) if key in own else "?" for key in keys)]
+        for name, own in zip(names, settings, strict=True)
+    ]
+    if not (metric := ranking_metric(runs)):
+        return Standing(rows, "The runs share no loss, so none is ranked.")
+    unit = "tokens" if all(TOKENS in run for run in runs) else "steps"
+    curves = [curve(run, metric, TOKENS if unit == "tokens" else None) for run in runs]
+    ends, common = [each[-1][0] for each in curves], min(each[-1][0] for each in curves)
+    values = [value_at(each, common, metric in TRAINING) for each in curves]
+    finals = [value_at(each, each[-1][0], metric in TRAINING) for each in curves]
+    columns = {unit: [f"{end:,.0f}" for end in ends], f"last {metric}": [_number(value) for value in finals]}
+    columns |= {f"at {common:,.0f} {unit}": [_number(value) for value in values]} if len(set(ends)) > 1 else {}
+    rows = [[*row, *cells] for row, cells in zip(rows, [columns, *zip(*columns.values(), strict=True)], strict=True)]
+    ranked = sorted((value, name) for value, name in zip(values, names, strict=True) if math.isfinite(value))
+    if len(ranked) < 2:
+        return Standing(rows, f"No two runs have a value of {metric} at {common:,.0f} {unit}.", metric)
+    (best, leader), (second, follower) = ranked[:2]
+    lead = f"is ahead, by {second - best:.2g} of {follower}" if second > best else f"is level with {follower}"
+    return Standing(rows, f"At {common:,.0f} {unit}, {leader} {lead}, with {metric} {best:.4f}.", metric)
+
+
+def ranking_metric(runs: Sequence[Run]) -> str | None:
+    """A held-out loss that all have, or else the training loss."""
+    shared = [name for name in runs[0] if all(run.get(name) for run in runs)]
+    named = [name for name in shared if name.startswith("eval/") and name.endswith(("/loss", "/CE loss"))]
+    return next((name for name in ("eval/avg_loss", *named, *TRAINING) if name in shared), None)
+
+
+def curve(run: Run, metric: str, axis: str | None) -> list[tuple[float, float]]:
+    """The metric against another, or against the number of steps done."""
+    if axis is None:
+        return [(step + 1, value) for step, value in sorted(run[metric].items())]
+    counter = sorted(run[axis].items())
+    return [(run[axis].get(step) or _between(counter, step), value) for step, value in sorted(run[metric].items())]
+
+
+def value_at(points: Sequence[tuple[float, float]], x: float, smoothed: bool) -> float:
+    """NaN before the first point."""
+    if x < points[0][0]:
+        return math.nan
+    if not smoothed:
+        return _between(points, x)
+    upto = bisect.bisect_right(points, x, key=lambda point: point[0])
+    recent = [value for at, value in points[:upto] if at >= x * (1 - SMOOTHED)][-max(int(upto * SMOOTHED), 1) :]
+    return sum(recent) / len(recent) if recent else _between(points, x)
+
+
+def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    shared = [key for key in (settings or [{}])[0] if key not in NAMING and all(key in each for each in settings)]
+    return [key for key in shared if any(each[key] != settings[0][key] for each in settings)]
+
+
+def shown(value: Any) -> str:
+    """As it would be typed."""
+    return "auto" if value is None else value or '""' if isinstance(value, str) else json.dumps(value)
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """Without the folders that all share."""
+    names = [name.rstrip("/") for name in names]
+    while all("/" in name for name in names) and len({name.partition("/")[0] for name in names}) == 1:
+        names = [name.partition("/")[2] for name in names]
+    return list(names)
+
+
+def _between(points: Sequence[tuple[float, float]], x: float) -> float:
+    """On the line through the two nearest."""
+    after = min(max(bisect.bisect_left(points, x, key=lambda point: point[0]), 1), len(points) - 1)
+    (x0, y0), (x1, y1) = points[after - 1], points[after]
+    return y1 if x == x1 or x0 == x1 else y0 if x == x0 else y0 + (y1 - y0) * (x - x0) / (x1 - x0)
+
+
+def _number(value: float) -> str:
+    return f"{value:.4f}" if math.isfinite(value) else "-"

@@ -1,0 +1,102 @@
+"""Turns a job that is said in tokens and rows into steps and micro-batches, for a number of devices."""
+
+from typing import TypeVar
+
+from maxtext.configs import checks
+from maxtext.configs.derived import stages
+from maxtext.configs.fields import defaults, divisors
+from maxtext.configs.files import RIVALS, Settings, is_set
+from maxtext.configs.schema import Batching, Config
+from maxtext.errors import InputError
+
+B = TypeVar("B", bound=Batching)
+MOST_STEPS = 2**31 - 1
+
+
+def as_loaded(config: Config, given: Settings) -> Config:
+    """Refuses a thing that is said twice, and fills in what needs no devices."""
+    for key, other, *_ in RIVALS:
+        # A copy of base.yml has every key, so in a file a default does not count.
+        unchanged = given.get(other, defaults()[other]).value == defaults()[other].value
+        in_file = other in given and given[other].origin.startswith("in ")
+        if getattr(config, key) is not None and is_set(given, other) and not (unchanged and in_file):
+            raise InputError(
+                f"{key}={getattr(config, key)} ({given[key].origin}) takes the place of "
+                f"{other}={getattr(config, other)} ({given[other].origin}). Keep one."
+            )
+    if not config.per_device_batch_size:
+        raise InputError(f"per_device_batch_size=0 ({given['per_device_batch_size'].origin}): it should be above 0.")
+    if not config.global_batch_size:
+        return config
+    if "per_device_batch_size" not in given:
+        config = config.model_copy(update={"per_device_batch_size": 0})
+    return config if config.enable_rampup_batch_size else _with_steps(config, {0: config.global_batch_size or 0})
+
+
+def sized(config: Config, devices: int, since: tuple[int, int] = (0, 0)) -> Config:
+    """`since` is the step at which a run goes on, and the tokens before it, which batches of another size can have."""
+    config = with_batch(config, devices)
+    config = _with_steps(config, batches(config, devices), since)
+    if problem := not config.anneal_tokens and checks.schedule_problem(config):
+        raise InputError(problem)
+    return config
+
+
+def with_batch(config: B, devices: int) -> B:
+    """With the micro-batches that make up global_batch_size."""
+    if not (rows := config.global_batch_size):
+        return config
+    whole = divisors(rows // devices) if rows % devices == 0 else []
+    usual = float(defaults()["per_device_batch_size"].value)
+    each = config.per_device_batch_size or max((size for size in whole if size <= usual), default=rows / devices)
+    micro_batch = max(int(devices * each + 1e-6), 1)
+    if rows % micro_batch:
+        other = f", or a per_device_batch_size from {whole[:12]}" if whole else ""
+        raise InputError(
+            f"global_batch_size={rows} must be a multiple of {micro_batch}: {devices} device(s) x "
+            f"per_device_batch_size={each:g}. Use {multiples_near(rows, micro_batch)}{other}."
+        )
+    sizes = {"per_device_batch_size": float(each), "gradient_accumulation_steps": rows // micro_batch}
+    return config.model_copy(update=sizes)
+
+
+def at_batch_size(config: Config, per_device: float) -> Config:
+    """For one stage of a ramp-up."""
+    fixed = {"per_device_batch_size": per_device, "enable_rampup_batch_size": False, "global_batch_size": None}
+    return config.model_copy(update=fixed)
+
+
+def batches(config: Batching, devices: int) -> dict[int, int]:
+    """The rows of a step, by the first step that has so many."""
+    count = config.gradient_accumulation_steps
+    return {step: int(devices * size + 1e-6) * count for step, size in stages(config, devices)}
+
+
+def multiples_near(number: int, unit: int) -> str:
+    below = number // unit * unit
+    return f"{below} or {below + unit}" if below else str(unit)
+
+
+def _with_steps(config: Config, rows: dict[int, int], since: tuple[int, int] = (0, 0)) -> Config:
+    length = config.max_target_length
+
+    def step_after(tokens: int, step: int) -> int:
+        """The first step by which so many more tokens have been trained on."""
+        for size, end in zip(rows.values(), [*rows, MOST_STEPS][1:], strict=True):
+            taken = max(min(-(-tokens // (max(size, 1) * length)), end - step), 0)
+            step, tokens = step + taken, tokens - taken * size * length
+        if tokens > 0:
+            raise InputError(f"The tokens take over {MOST_STEPS:,} steps, the limit. Use fewer, or a larger batch.")
+        return step
+
+    found = {}
+    if config.anneal_tokens:
+        found["steps"] = step_after(config.anneal_tokens, since[0])
+    elif config.total_tokens:
+        past = config.total_tokens <= since[1]  # Then the steps are those of the run that reached it.
+        found["steps"] = since[0] if past else step_after(config.total_tokens - since[1], since[0])
+    if config.warmup_tokens is not None:
+        found["warmup_steps"] = step_after(config.warmup_tokens, 0)
+    if config.wsd_decay_tokens:
+        found["wsd_decay_steps"] = step_after(config.wsd_decay_tokens, max(rows)) - max(rows)
+    return config.model_copy(update=found)

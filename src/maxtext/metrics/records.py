@@ -1,0 +1,113 @@
+"""What every run keeps in its folder, so that `compare` and `sweep` need nothing else: settings, metrics and status."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from maxtext import storage
+from maxtext.configs import buckets
+from maxtext.configs.files import RIVALS, user_path
+from maxtext.configs.schema import Config, Run
+from maxtext.errors import CommandError, InputError, RunError, warn
+from maxtext.metrics.json_lines import File
+from maxtext.metrics.report import Record, Writer
+
+METRICS, CONFIG, STATUS = "metrics.jsonl", "resolved_config.yml", "last_status.json"
+STARTED, FINISHED, DIVERGED = "started", "finished", "diverged"
+DERIVED = "# follows: "  # Before a key that would clash with the one that it follows from, if the file were run.
+
+
+class Keeper:
+    """For the first host. `folder` is local: the run's own, or the mirror of one in a bucket."""
+
+    def __init__(self, config: Config, folder: Path, first_step: int, others: Writer) -> None:
+        self.folder, self.others, self.kept = folder, others, True
+        self.file: File | None = None
+        try:
+            if needs_own_metrics(config):
+                path = folder / METRICS
+                self.file = storage.patiently(path, lambda: File(path, config.run_name, first_step, in_run=True))
+            replace(folder / CONFIG, config_text(config).encode())
+        except InputError as error:  # A run without checkpoints needs no folder.
+            warn(f"{error} This run keeps no records in its folder, as with keep_run_records=false.")
+            self.kept = False
+        self.mark(STARTED, "")
+
+    def write(self, step: int, record: Record) -> None:
+        self.others(step, record)
+        try:
+            if self.file:
+                self.file.write(step, record)
+        except OSError as error:
+            raise RunError(f"Writing the metrics of step {step} failed: {error}.") from error
+
+    def mark(self, status: str, message: str) -> None:
+        if self.kept:
+            _mark(self.folder, status, message)
+
+    def close(self) -> None:
+        if self.file:
+            self.file.close()
+
+
+def needs_own_metrics(config: Run) -> bool:
+    """Not if metrics_file names that very file."""
+    own, given = config.run_directory / METRICS, user_path(config.metrics_file)
+    return str(own) != str(given) and (
+        storage.is_remote(own) or storage.is_remote(given) or own.resolve() != given.resolve()
+    )
+
+
+def config_text(config: Config) -> str:
+    """A config file with every setting."""
+    derived = {steps for tokens, steps, *_ in RIVALS if getattr(config, tokens) is not None}
+    derived |= {fraction for tokens, _, *rest in RIVALS if getattr(config, tokens) is not None for fraction in rest}
+    lines = (
+        DERIVED * (key in derived) + yaml.safe_dump({key: value}, default_flow_style=True, width=2**30).strip()[1:-1]
+        for key, value in sorted(config.model_dump(mode="json").items())
+    )
+    return "\n".join(lines) + "\n"
+
+
+def settings_of(run: Path) -> dict[str, Any]:
+    """Those with which it last started. None are known of a run that kept no records."""
+    if not (content := storage.read(run / CONFIG)):
+        return {}
+    try:
+        return dict(yaml.safe_load(content.replace(b"\n" + DERIVED.encode(), b"\n")))
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise InputError(f"{run / CONFIG} does not hold a run's settings. Restore or remove it.") from error
+
+
+def status_of(run: Path) -> tuple[str, str]:
+    """With its message. Both are empty for a run that has not started."""
+    with suppress(ValueError, KeyError, TypeError):
+        found = json.loads(storage.read(run / STATUS) or b"")
+        return found["status"], found["message"]
+    return "", ""
+
+
+def mark_finished(run: Path) -> None:
+    """A kill can have come between its last checkpoint and the mark."""
+    if status_of(run)[0] == STARTED:
+        _mark(run, FINISHED, "")
+
+
+def replace(path: Path, content: bytes) -> None:
+    def attempt() -> None:
+        if not storage.is_remote(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with buckets.written_whole(path if storage.is_remote(path) else path.resolve()) as draft:
+            draft.write_bytes(content)
+
+    storage.patiently(path, attempt)
+
+
+def _mark(run: Path, status: str, message: str) -> None:
+    try:
+        replace(run / STATUS, (json.dumps({"status": status, "message": message}) + "\n").encode())
+    except CommandError as error:
+        warn(f"The run has {status}, which could not be recorded. {error}")

@@ -1,0 +1,61 @@
+"""Which weights are frozen, which decay, and by what each one's learning rate is multiplied."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from maxtext.configs.schema import Optimization
+from maxtext.errors import InputError
+from maxtext.layers.attention.spec import AttentionPart
+from maxtext.layers.part import stacks
+from maxtext.specs import counts, mup
+from maxtext.specs.model import ModelSpec
+from maxtext.specs.names import matching, undecayed, weight_names
+
+
+@dataclass(frozen=True)
+class Groups:
+    undecayed: frozenset[str] = frozenset()
+    frozen: frozenset[str] = frozenset()
+    rates: Mapping[str, float] = field(default_factory=dict)  # Factors on the learning rate,
+    decays: Mapping[str, float] = field(default_factory=dict)  # and on the weight decay, which the rate multiplies.
+
+    def rate(self, name: str) -> float:
+        return self.rates.get(name, 1.0)
+
+    def decay(self, name: str) -> float:
+        return self.decays.get(name, 1.0)
+
+
+def groups_of(config: Optimization, model: ModelSpec) -> Groups:
+    """A weight that several patterns match takes the product of their factors."""
+    rates = mup.rate_factors(config, model)
+    decays = {name: 1 / factor for name, factor in rates.items()}  # A weight shrinks as fast at every width.
+    for pattern, factor in config.learning_rate_multipliers.items():
+        for name in matching(model, "learning_rate_multipliers", [pattern]):
+            rates[name] = rates.get(name, 1) * factor
+    frozen = frozen_weights(config, model)
+    for stack, part in stacks(model).items() if config.use_qk_clip else ():
+        clipped = part.clip_powers() if isinstance(part, AttentionPart) else ()
+        if frozen & {f"layers.{stack}.{name}" for name in clipped}:
+            raise InputError(
+                "use_qk_clip=true scales queries and keys that trainable_parameters_mask freezes. Keep one."
+            )
+    return Groups(undecayed(model, config.adamw_mask), frozen, rates, decays)
+
+
+def frozen_weights(config: Optimization, model: ModelSpec) -> frozenset[str]:
+    if not config.trainable_parameters_mask:
+        return frozenset()
+    return frozenset(weight_names(model)) - matching(
+        model, "trainable_parameters_mask", config.trainable_parameters_mask
+    )
+
+
+def trained_share(config: Optimization, model: ModelSpec) -> float:
+    """Of the parameters."""
+    if not (frozen := frozen_weights(config, model)):
+        return 1.0
+    sizes = dict.fromkeys(("embedding", "head"), model.vocab_size * model.emb_dim)
+    for stack, part in stacks(model).items():
+        sizes |= {f"layers.{stack}.{name}": x.size * len(model.owners[stack]) for name, x in part.entries.items()}
+    return 1 - sum(sizes.get(name, model.emb_dim) for name in frozen) / counts.parameters(model)

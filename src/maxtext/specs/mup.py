@@ -1,0 +1,52 @@
+"""The maximal update parametrisation (muP, arXiv 2203.03466): how first values and rates follow the width.
+
+Every size but the head's and the vocabulary's is taken to grow with the width. `model_spec` has the factors of the
+forward pass, and docs/experiments.md has the table of all rules.
+"""
+
+from maxtext.configs.schema import Optimization
+from maxtext.layers.delta_rule.spec import DeltaPart
+from maxtext.layers.part import stacks
+from maxtext.specs.model import ModelSpec
+
+FIXED_SIDES = ("one", "tap", "choice", "head")  # These have a number for each expert or head, and not a vector.
+
+
+def matrices(model: ModelSpec) -> dict[str, bool]:
+    """The weights that sum over a side which grows, each with whether its output grows too."""
+    found = {}
+    for stack, part in stacks(model).items():
+        fixed = (*FIXED_SIDES, "rank") if isinstance(part, DeltaPart) else FIXED_SIDES  # KDA's rank is a head's size.
+        for name, entry in part.entries.items():
+            sides = [side for side in entry.sizes if side != "expert"]
+            if entry.multiplies and len(sides) == 2:
+                inputs, outputs = reversed(sides) if sides[0] == "one" else sides
+                if inputs not in fixed:
+                    found[f"layers.{stack}.{name}"] = outputs not in fixed
+    return found
+
+
+def initial_factors(model: ModelSpec) -> dict[str, float]:
+    """On the standard first values, whose spread is either 1 / sqrt(fan-in) or the constant init_std."""
+    if model.width_ratio == 1:
+        return {}
+    standard = 0 if model.init_std else -0.5
+    powers = {name: -0.5 if grows else -1 for name, grows in matrices(model).items()} | {"head": 0}
+    return {name: model.width_ratio ** (power - standard) for name, power in powers.items()}
+
+
+def rate_factors(config: Optimization, model: ModelSpec) -> dict[str, float]:
+    """They keep each update's spectral norm in proportion to sqrt(outputs / inputs)."""
+
+    def power(name: str, grows: bool) -> float:
+        if config.opt_type != "muon" or not takes_muon(config, name):
+            return -1
+        return (0 if grows else -0.5) - (0.5 if config.muon_consistent_rms else 0)
+
+    found = matrices(model) if model.width_ratio != 1 else {}
+    return {name: model.width_ratio ** power(name, grows) for name, grows in found.items()}
+
+
+def takes_muon(config: Optimization, name: str) -> bool:
+    """Under opt_type=muon. The other weights take AdamW."""
+    return name.endswith("kernel") and (config.muon_include_routers or ".router." not in name)

@@ -1,0 +1,1 @@
+"""Training a grid of settings, and what its results say."""

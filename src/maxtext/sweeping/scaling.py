@@ -1,0 +1,85 @@
+"""Fits loss against compute, as floor + excess x (compute / reference) ^ -exponent, by least squares."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import optimize, stats
+
+CONFIDENCE = 0.95
+FEWEST = 3  # Points. With three, the floor is held at 0, so that one is left to judge the fit by.
+
+
+class Estimate(NamedTuple):
+    value: float
+    margin: float  # Half of its interval.
+
+
+class Law(NamedTuple):
+    constants: Any  # The excess, the exponent and the floor.
+    covariance: Any
+    noise: float  # The variance of one run about the curve.
+    reference: float
+    freedom: int
+
+    @property
+    def exponent(self) -> Estimate:
+        return self._estimate(self.constants[1], self.covariance[1, 1])
+
+    @property
+    def floor(self) -> Estimate:
+        return self._estimate(self.constants[2], self.covariance[2, 2])
+
+    @property
+    def coefficient(self) -> float:
+        """On compute ^ -exponent."""
+        return float(self.constants[0] * self.reference ** self.constants[1])
+
+    def loss(self, flops: float) -> Estimate:
+        """That of a new run, so its margin has a run's own noise too."""
+        x = np.array([flops / self.reference])
+        (slopes,) = _slopes(self.constants, x)
+        return self._estimate(_curve(self.constants, x)[0], slopes @ self.covariance @ slopes + self.noise)
+
+    def _estimate(self, value: float, variance: float) -> Estimate:
+        return Estimate(float(value), float(stats.t.ppf((1 + CONFIDENCE) / 2, self.freedom) * max(variance, 0) ** 0.5))
+
+
+def fit(flops: Sequence[float], losses: Sequence[float]) -> Law | None:
+    """None with too few sizes, or if the loss does not fall with them."""
+    sizes, y = len(set(flops)), np.array(losses)
+    if sizes < FEWEST or min(losses) <= 0:
+        return None
+    reference = float(np.exp(np.mean(np.log(flops))))
+    x, free = np.array(flops) / reference, 3 if sizes > FEWEST else 2
+    slope, height = np.polyfit(np.log(x), np.log(y), 1)
+    if slope >= 0:
+        return None
+
+    def whole(constants: Any) -> Any:
+        return np.append(constants, 0.0)[:3]
+
+    found = optimize.least_squares(
+        lambda constants: _curve(whole(constants), x) - y,
+        [np.exp(height), -slope, y.min() / 100][:free],
+        lambda constants: _slopes(whole(constants), x)[:, :free],
+        bounds=(0, np.inf),
+        x_scale="jac",
+        max_nfev=10_000,
+        **dict.fromkeys(("ftol", "xtol", "gtol"), 1e-14),
+    )
+    noise, covariance = 2 * found.cost / (len(y) - free), np.zeros((3, 3))
+    inverse = np.linalg.pinv(found.jac)
+    covariance[:free, :free] = noise * inverse @ inverse.T
+    return Law(whole(found.x), covariance, noise, reference, len(y) - free)
+
+
+def _curve(constants: Any, x: Any) -> Any:
+    excess, exponent, floor = constants
+    return floor + excess * x**-exponent
+
+
+def _slopes(constants: Any, x: Any) -> Any:
+    """Of the curve, by each constant."""
+    excess, exponent, _ = constants
+    return np.stack([x**-exponent, -excess * np.log(x) * x**-exponent, np.ones_like(x)], -1)

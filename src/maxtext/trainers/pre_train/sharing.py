@@ -1,0 +1,25 @@
+"""Lets the runs of a sweep share a compiled step, where they differ only in their `Dials`."""
+
+import jax
+
+from maxtext import registry
+from maxtext.trainers.pre_train import fitting
+from maxtext.trainers.pre_train.program import Program
+
+NOT_COMPILED_IN = {"run_name", "wandb_run_name", "init_weights_seed", "data_shuffle_seed"}
+RATES = {"learning_rate", "muon_learning_rate"}
+KEPT = 8  # The newest steps. Each holds some of a device's memory.
+
+
+class SharedSteps:
+    def __init__(self) -> None:
+        self.steps: dict[str, jax.stages.Compiled] = {}
+
+    def compiled(self, program: Program) -> jax.stages.Compiled:
+        config = program.config
+        # A plug-in's optimizer can read a rate from the config, which makes it a constant of the step.
+        plugged = registry.get("optimizer", config.opt_type, config.plugins).module
+        key = config.model_dump_json(exclude=NOT_COMPILED_IN | (set() if plugged else RATES))
+        if key not in self.steps:
+            self.steps = dict([*self.steps.items()][1 - KEPT :]) | {key: fitting.compile_train_step(program)[1]}
+        return self.steps[key]
