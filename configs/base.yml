@@ -193,7 +193,7 @@ init_weights_seed: 0
 init_std: auto                      # auto: MaxText's fan-in scaling. A number: every matrix is normal with that spread.
 init_cutoff: 0                      # With init_std: draw again beyond this many spreads. 0 is never.
 fold_query_scale: true              # Put the attention scale in the query weights. Not where use_qk_norm undoes it.
-parametrization: standard           # mup: a learning rate tuned at one width holds at others (docs/experiments.md).
+parametrization: standard           # mup: a learning rate tuned at one width holds at others (docs/mup.md).
 mup_base_emb_dim: none              # The width at which mup and standard are the same.
 mup_base_head_dim: auto             # The head size at that width. auto is this model's, as when heads grow in number.
 dtype: bfloat16                     # Activations and matmul inputs: bfloat16 or float32.

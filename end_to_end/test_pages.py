@@ -1,0 +1,49 @@
+"""Opens the pages of plan and compare in Chromium, at a phone's width and a laptop's."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from html import escape, unescape
+
+import pytest
+
+from maxtext import compare, plan
+
+BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
+QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+# A window cannot be as narrow as a phone, but a frame can.
+FRAME = """<iframe style="width:{width}px;height:800px;border:0" srcdoc="{page}"></iframe><script>
+onload = () => {{
+  const page = frames[0].document, visible = () => [...page.querySelectorAll("figure svg")]
+    .filter(svg => svg.getBoundingClientRect().width).map(svg => svg.getAttribute("class"));
+  const found = {{overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth, first: visible()}};
+  page.querySelector("label[for=FLOPs]")?.click();
+  document.body.textContent = JSON.stringify({{...found, clicked: visible(), map: page.querySelector("canvas")?.height}});
+}}</script>"""
+pytestmark = [pytest.mark.skipif(not BROWSER, reason="needs Chromium"), pytest.mark.parametrize("width", [360, 1280])]
+
+
+def opened(page, width):
+    (frame := page.with_name("frame.html")).write_text(FRAME.format(width=width, page=escape(page.read_text())))
+    words = [BROWSER, "--headless", *QUIET.split(), "--disable-sync", f"--user-data-dir={page.parent}/profile"]
+    words += ["--no-sandbox"] * (os.geteuid() == 0) + ["--dump-dom", frame.as_uri()]
+    dom = subprocess.run(words, capture_output=True, text=True, timeout=120).stdout
+    return json.loads(unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+
+
+def test_a_plan_stays_within_the_screen(tmp_path, width):
+    job = "model_name=llama3.1-70b compile_topology=v5p-256 max_target_length=8192 per_device_batch_size=4 --search"
+    plan.main([None, *job.split(), f"report_file={tmp_path}/plan.html"])
+    found = opened(tmp_path / "plan.html", width)
+    assert found["overflow"] == 0 and found["map"] > 0
+
+
+def test_a_comparison_stays_within_the_screen_and_changes_its_axis(tmp_path, width):
+    files = [tmp_path / f"{'a_long_name_' * 6}{number}.jsonl" for number in range(5)]
+    for size, file in enumerate(files, 1):
+        counters = ({"step": n, "perf/total_tokens": size * n + 9, "perf/total_petaflops": size * n} for n in range(50))
+        file.write_text("".join(json.dumps(row | {"learning/loss": 9 / (1 + row["step"])}) + "\n" for row in counters))
+    compare.main([None, *files, f"report_file={tmp_path}/compare.html"])
+    assert opened(tmp_path / "compare.html", width) == {"overflow": 0, "first": ["step"], "clicked": ["FLOPs"]}
