@@ -20,7 +20,8 @@ onload = () => {{
     .filter(svg => svg.getBoundingClientRect().width).map(svg => svg.getAttribute("class"));
   const found = {{overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth, first: visible()}};
   page.querySelector("label[for=FLOPs]")?.click();
-  document.body.textContent = JSON.stringify({{...found, clicked: visible(), map: page.querySelector("canvas")?.height}});
+  const map = page.querySelector("canvas")?.height;
+  document.body.textContent = JSON.stringify({{...found, clicked: visible(), map}});
 }}</script>"""
 pytestmark = [pytest.mark.skipif(not BROWSER, reason="needs Chromium"), pytest.mark.parametrize("width", [360, 1280])]
 

@@ -60,7 +60,7 @@ def main(argv: Sequence[Any]) -> None:
             parts = "-" if gap.first_beyond is None else str(gap.first_beyond)
             rows.append([gap.metric, str(gap.steps), f"{gap.largest:.1e}", str(gap.largest_at), parts])
         print(*aligned(rows), "", sep="\n")
-    print(*aligned(table.rows), "", *([table.summary] if found else []), *notes, sep="\n")
+    print(*aligned(table.upright), "", *([table.summary] if found else []), *notes, sep="\n")
     print(f"Curves: {options.report_file}", summary, sep="\n")
     for name, other, found in zip(options.runs[1:], runs[1:], pairs if checking else (), strict=False):
         which = f" {name} against the first: {verdict(found, tolerance)}" if len(runs) > 2 else ""

@@ -12,12 +12,18 @@ TOKENS, PETAFLOPS = "perf/total_tokens", "perf/total_petaflops"
 TRAINING = ("learning/ce_loss", "learning/loss")
 SMOOTHED = 0.05  # One batch's loss is noisy, so it is averaged over this share of the steps before it.
 NAMING = ("run_name", "wandb_run_name", "base_output_directory", "metrics_file", "report_file")
+SETTLED = ("document_streams", "packing_window")  # A resume records the value that auto had.
 
 
 class Standing(NamedTuple):
     rows: list[list[str]]  # A heading, then one for each run, in the order given.
     summary: str
     metric: str | None = None
+
+    @property
+    def upright(self) -> list[list[str]]:
+        """For a terminal: a column for each run, where that makes fewer columns."""
+        return self.rows if len(self.rows) + 2 >= len(self.rows[0]) else [*map(list, zip(*self.rows, strict=True))]
 
 
 def standing(names: Sequence[str], runs: Sequence[Run], settings: Sequence[Mapping[str, Any]]) -> Standing:
@@ -40,7 +46,7 @@ def standing(names: Sequence[str], runs: Sequence[Run], settings: Sequence[Mappi
     rows = [[*row, *cells] for row, cells in zip(rows, [columns, *zip(*columns.values(), strict=True)], strict=True)]
     ranked = sorted((value, name) for value, name in zip(values, names, strict=True) if math.isfinite(value))
     if len(ranked) < 2:
-        return Standing(rows, f"No two runs have a value of {metric} at {common:,.0f} {unit}.", metric)
+        return Standing(rows, f"One run ends at {common:,.0f} {unit}, where no other has a value of {metric}.", metric)
     (best, leader), (second, follower) = ranked[:2]
     lead = f"is ahead, by {second - best:.2g} of {follower}" if second > best else f"is level with {follower}"
     return Standing(rows, f"At {common:,.0f} {unit}, {leader} {lead}, with {metric} {best:.4f}.", metric)
@@ -74,12 +80,15 @@ def value_at(points: Sequence[tuple[float, float]], x: float, smoothed: bool) ->
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     shared = [key for key in (settings or [{}])[0] if key not in NAMING and all(key in each for each in settings)]
+    shared = [key for key in shared if key not in SETTLED or all(each[key] not in (None, "auto") for each in settings)]
     return [key for key in shared if any(each[key] != settings[0][key] for each in settings)]
 
 
 def shown(value: Any) -> str:
     """As it would be typed."""
-    return "auto" if value is None else value or '""' if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, float):
+        return f"{value:.7g}"
+    return "-" if value is None else value or '""' if isinstance(value, str) else json.dumps(value)
 
 
 def short_names(names: Sequence[str]) -> list[str]:
