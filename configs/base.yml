@@ -198,6 +198,7 @@ mup_base_emb_dim: none              # The width at which mup and standard are th
 mup_base_head_dim: auto             # The head size at that width. auto is this model's, as when heads grow in number.
 dtype: bfloat16                     # Activations and matmul inputs: bfloat16 or float32.
 weight_dtype: float32
+gradient_reduce_dtype: auto         # In which devices add up their gradients: float32, or auto for dtype.
 logits_dot_in_fp32: false           # float32 inputs to the output matmul. Logits and softmaxes are always float32.
 matmul_precision: default           # default, high or highest. Exact float32 on a GPU or TPU needs highest.
 
@@ -384,8 +385,9 @@ num_slices: -1                      # -1 asks the devices. CPU devices are divid
 allow_split_physical_axes: false    # Let one axis of a TPU torus serve several mesh axes.
 context_parallel_strategy: auto     # ulysses trades tokens for heads, all_gather gathers keys. auto: ulysses if it can.
 context_parallel_load_balance: true # With all_gather: give each device early and late queries.
-num_pipeline_microbatches: auto     # auto (or -1): up to four a stage.
-num_pipeline_repeats: auto          # Times that a micro-batch goes round the stages. auto follows the next key, or is 1.
+num_pipeline_microbatches: auto     # Of per_device_batch_size. Up to four a stage are under way at once. -1 is auto.
+num_pipeline_repeats: auto          # Times that a micro-batch goes round the stages. auto follows the next key, or is
+                                    # the fewest that leave a stage idle for under 8% of the time.
 num_layers_per_pipeline_stage: auto # In each repeat.
 pipeline_parallel_layers: auto      # The last layers, which the stages share. auto is all but the leading dense ones.
 use_collective_matmul: false        # Overlap the tensor axes' transfers with their products, as a ring in plain JAX.

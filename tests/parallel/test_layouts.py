@@ -108,3 +108,48 @@ def test_what_cannot_work_is_refused_with_sizes_that_would(settings, message):
     with pytest.raises(InputError, match=message):
         config = tiny_config(**settings)
         tune(config, model_spec(config), "cpu", layout=layout(config, 8, 1))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("moe", {"dcn_data_parallelism": 2, "ici_expert_parallelism": 2, "per_device_batch_size": 1}),
+        ("dense", {"dcn_data_parallelism": 2, "ici_pipeline_parallelism": 2, "per_device_batch_size": 1}),
+    ],
+)
+def test_data_replicas_that_add_up_their_own_passes(name, settings, eight_devices):
+    job = MODELS[name] | {"gradient_accumulation_steps": 2, "load_balance_group_seqs": 4}
+    alone = loss_and_gradients(job | {"per_device_batch_size": 4}, 1)
+    assert_same(eight_devices(loss_and_gradients, job | settings, 4), alone)
+
+
+@pytest.mark.cpu_only
+def test_gradients_can_be_summed_in_float32(eight_devices):
+    wide = {"gradient_reduce_dtype": "float32"}
+    job = MODELS["moe"] | {"dtype": "bfloat16", "ici_fsdp_parallelism": 2, "ici_tensor_parallelism": 2}
+    job |= {"num_experts_per_tok": 4}  # So that no choice can flip.
+    exact, found = (
+        loss_and_gradients(job | {"dtype": "float32", "ici_fsdp_parallelism": 1, "ici_tensor_parallelism": 1}, 1)[0],
+        eight_devices(loss_and_gradients, job | wide, 4)[0],
+    )
+    for name, gradient in found.items():
+        assert np.linalg.norm(gradient - exact[name]) < 0.1 * np.linalg.norm(exact[name]), name
+        assert (gradient != gradient.astype("bfloat16")).any(), name  # A bfloat16 sum would have no further bits.
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"per_device_batch_size": 64}, (8, 8, 6)),  # 3 / (8 x 6 + 3) is under 8%.
+        ({"per_device_batch_size": 64, "num_pipeline_microbatches": 128}, (16, 8, 6)),
+        ({"per_device_batch_size": 64, "num_pipeline_repeats": 1}, (16, 16, 1)),
+        ({"per_device_batch_size": 64, "rows_per_pass": 64, "num_pipeline_microbatches": 64}, (64, 64, 1)),
+        ({"per_device_batch_size": 1}, (4, 4, 12)),
+        ({"per_device_batch_size": 1, "attention_pattern": "LLG", "sliding_window_size": 4}, (4, 4, 4)),
+    ],
+)
+def test_a_pipelines_pass_is_bounded_by_its_stages(settings, expected):
+    config = tiny_config(ici_pipeline_parallelism=4, base_num_decoder_layers=48, max_target_length=2**14, **settings)
+    found = tune(config, model_spec(config), "gpu", layout=layout(config, 4, 1))
+    assert (found.rows_per_pass, found.pipeline.microbatches, found.pipeline.repeats) == expected

@@ -128,6 +128,18 @@ def _transformer_engine(config: Config) -> str | None:
 
 
 @rule
+def _gradient_sums(config: Config) -> str | None:
+    if config.gradient_reduce_dtype in ("auto", config.dtype):
+        return None
+    if config.dtype == "float32":
+        return "gradient_reduce_dtype=bfloat16 needs dtype=bfloat16. Set that, or gradient_reduce_dtype=auto."
+    if config.quantization.startswith("te_") or not config.sparse_matmul:
+        key = f"quantization={config.quantization}" if config.sparse_matmul else "sparse_matmul=false"
+        return f"gradient_reduce_dtype=float32 cannot reach the gradients of {key}. Remove one."
+    return None
+
+
+@rule
 def _ring(config: Config) -> str | None:
     if not config.use_collective_matmul or config.te_overlap:
         return None

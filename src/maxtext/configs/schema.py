@@ -466,6 +466,7 @@ class Products(Group):
 
 
 class Speed(Data, KeptTensors, Splash, Splitting, Products):
+    gradient_reduce_dtype: Literal["auto", "bfloat16", "float32"]
     optimizer_memory_host_offload: bool
     shard_optimizer_over_data: bool
     compile_xla_flags: str

@@ -41,8 +41,10 @@ def cross_entropy(
         sums = kernel(hidden.reshape(-1, hidden.shape[-1]), table, targets.ravel(), weights.ravel(), z_weight, cap)
         return jax.tree.map(jnp.atleast_2d, sums)
 
-    on_devices = rules.local(local, [*[rules.stream] * 3, PartitionSpec(axes)], rules.stream)
-    return jax.tree.map(jnp.sum, on_devices(hidden, targets, weights, rules.gather(table, hidden.dtype, axes)))
+    on_devices = rules.with_weights(
+        local, [rules.stream] * 3, rules.stream, [(table, ("vocab", "embed"))], hidden.dtype
+    )
+    return jax.tree.map(jnp.sum, on_devices(hidden, targets, weights))
 
 
 def token_scores(hidden: Array, table: Array, targets: Array, cap: float | None, target: Target) -> tuple[Array, Array]:

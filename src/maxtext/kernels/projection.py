@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from jax import Array
+from jax import Array, lax
 
 from maxtext.kernels import transformer_engine
 from maxtext.kernels.matmul import product, project
@@ -31,15 +31,22 @@ def project_all(x: Array, projections: Sequence[Projection], target: Target) -> 
     if tuning.quantization.by_transformer_engine:
         kind = "narrow" if narrows else "widen" if widens else "whole"
         return [transformer_engine.dense(x, each.weight, each.amax, each.role, kind, target) for each in projections]
+    multiply, weights = partial(product, target), [each[:2] for each in projections]
+    before, after = (rules.wide if narrows else rules.stream), (rules.wide if widens else rules.stream)
+    if tuning.overlap == "ring" and (widens or narrows):
+        ring = partial(gather_and_multiply if widens else multiply_and_scatter, multiply, rules.tensor)
+        outputs = rules.with_weights(ring, [before], after, weights, x.dtype)(x)
+        return outputs if widens else [outputs]
+    if rules.float32_sums and not rules.on_device:  # Left to the compiler, gradients would be summed in the type of x.
+
+        def by_hand(x: Array, *weights: Array) -> list[Array]:
+            x = lax.all_gather(x, rules.tensor, axis=1, tiled=True) if widens else x
+            outputs = [multiply(x, weight) for weight in weights]
+            return lax.psum_scatter(outputs, rules.tensor, scatter_dimension=1, tiled=True) if narrows else outputs
+
+        return rules.with_weights(by_hand, [before], after, weights, x.dtype)(x)
     if not widens and not narrows:
         return [project(x, each.weight, target) for each in projections]
-
-    multiply = partial(product, target)
-    if tuning.overlap == "ring":
-        ring = partial(gather_and_multiply if widens else multiply_and_scatter, multiply, rules.tensor)
-        before, after = (rules.stream, rules.wide) if widens else (rules.wide, rules.stream)
-        outputs = rules.with_weights(ring, [before], after, [each[:2] for each in projections], x.dtype)(x)
-        return outputs if widens else [outputs]
     if narrows:
         return [
             rules.rows(
@@ -47,5 +54,5 @@ def project_all(x: Array, projections: Sequence[Projection], target: Target) -> 
             )
         ]
     x = rules.gather(rules.rows(x), x.dtype, *rules.wide[:2])
-    weights = (rules.gather(each.weight, x.dtype, None, rules.tensor) for each in projections)
-    return [rules.place(multiply(x, weight), *rules.wide) for weight in weights]
+    whole = (rules.gather(each.weight, x.dtype, None, rules.tensor) for each in projections)
+    return [rules.place(multiply(x, weight), *rules.wide) for weight in whole]

@@ -1,7 +1,7 @@
-"""Deals the layers out to a pipeline's stages."""
+"""Assigns the layers and their weights to a pipeline's stages."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,13 @@ from maxtext.parallel.pipeline import pipelined
 from maxtext.parallel.rules import Rules
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.splits import Pipeline
+
+
+class Dealt(NamedTuple):
+    """A stacked weight, divided for a pipeline. None where it has no such layers."""
+
+    inside: Array | None  # [stage, slot, ...]
+    outside: Array | None  # [layer, ...]
 
 
 def through_stages(
@@ -36,15 +43,9 @@ def reporting_stages(
         {number: spec.layers[number] for number in numbers[:, slot::size].ravel().tolist()} for slot in range(size)
     ]
 
-    dealt, rows = {}, {}
-    for name, owners in spec.owners.items():
-        has = np.isin(numbers, owners)
-        if has.any():
-            own = [[owners.index(number) for number in row[mask]] for row, mask in zip(numbers, has, strict=True)]
-            dealt[name] = _dealt(
-                rules, stacks[name], np.array([row + [0] * (has.sum(1).max() - len(row)) for row in own])
-            )
-            rows[name] = np.maximum(has.cumsum(1) - 1, 0)
+    has = {name: np.isin(numbers, owners) for name, owners in spec.owners.items()}
+    rows = {name: np.maximum(own.cumsum(1) - 1, 0) for name, own in has.items() if own.any()}
+    dealt = {name: side(spec, plan, rules, name, stacks[name], inside=True) for name in rows}
     # Rows that all stages share stay constants, by which a scan can take a stack whole.
     shared = {name: table[0] for name, table in rows.items() if (table == table[0]).all()}
 
@@ -63,16 +64,36 @@ def reporting_stages(
     return pipelined(plan, rules, stage, (dealt, rows, numbers), x, beside)
 
 
-def _dealt(rules: Rules, stack: nnx.Module, table: np.ndarray) -> nnx.Module:
-    """Each weight as [stage, slot, ...], from the rows of its stack that `table` names."""
+def side(spec: ModelSpec, plan: Pipeline, rules: Rules, name: str, stack: nnx.Module, inside: bool) -> nnx.Module:
+    """The layers of a stack that are in the pipeline, or those that are not. It may have been dealt already."""
 
-    def deal(weight: nnx.Param[Any]) -> nnx.Param[Any]:
-        value, axes = weight[...], weight.logical_axes
-        if table.ravel().tolist() == list(range(len(value))):
-            value = value.reshape(*table.shape, *value.shape[1:])
-        else:
-            value = rules.place(value[table], None, None, *tuple(rules.weight("a weight", value.shape, axes).spec)[1:])
-        value = rules.place(value, "stage", None, *rules.within("stage").weight("a weight", value.shape[2:], axes).spec)
-        return jax.tree.map(lambda _: value, weight)
+    def one(weight: nnx.Param[Any]) -> Any:
+        value = weight.get_value()
+        value = value if isinstance(value, Dealt) else deal(spec, plan, rules, name, value, weight.logical_axes)
+        return weight.replace(value.inside if inside else value.outside)
 
-    return jax.tree.map(deal, stack, is_leaf=lambda node: isinstance(node, nnx.Param))
+    return jax.tree.map(one, stack, is_leaf=lambda node: isinstance(node, nnx.Param))
+
+
+def outside(spec: ModelSpec, plan: Pipeline | None, name: str) -> list[int]:
+    """The layers that have this stack's part, and that are in no pipeline."""
+    return [n for n in spec.owners[name] if not plan or not plan.first_layer <= n < len(spec.layers)]
+
+
+def deal(spec: ModelSpec, plan: Pipeline, rules: Rules, name: str, value: Array, axes: tuple[str, ...]) -> Dealt:
+    """One weight of the stack `name`."""
+    owners = spec.owners[name]
+    own = [[owners.index(n) for n in plan.layers_of(stage) if n in owners] for stage in range(plan.stages)]
+    table = np.array([row + [0] * (max(map(len, own)) - len(row)) for row in own], int)
+    rest = tuple(rules.weight("a weight", value.shape, axes).spec)[1:]
+
+    def rows(numbers: np.ndarray) -> Array:
+        return rules.place(value[numbers], *[None] * numbers.ndim, *rest)
+
+    if not table.size:
+        return Dealt(None, value)
+    in_order = table.ravel().tolist() == list(range(len(value)))
+    inside = value.reshape(*table.shape, *value.shape[1:]) if in_order else rows(table)
+    inside = rules.place(inside, "stage", None, *rules.within("stage").weight("a weight", value.shape[1:], axes).spec)
+    others = [owners.index(number) for number in outside(spec, plan, name)]
+    return Dealt(inside, rows(np.array(others)) if others else None)

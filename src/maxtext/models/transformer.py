@@ -19,8 +19,8 @@ from maxtext.models.context import context_of
 from maxtext.models.norm import RMSNorm, norm_if
 from maxtext.models.prefixes import Branches
 from maxtext.models.scan import Slots, Walk, nth
-from maxtext.models.stages import reporting_stages
-from maxtext.models.weights import Params, declare, stacked
+from maxtext.models.stages import deal, outside, reporting_stages, side
+from maxtext.models.weights import Params, declare, declared, stacked
 from maxtext.specs.model import MTP, ModelSpec
 
 
@@ -68,7 +68,11 @@ class Transformer(nnx.Module):
         prefixes: Branches | None = None,
     ) -> Outputs:
         """The layers for multi-token prediction run only if they get `later_tokens`: an array for each to read."""
-        spec, plan, walk = self.spec, self.target.tuning.pipeline, Walk(dict(self.layers))
+        spec, plan, stacks = self.spec, self.target.tuning.pipeline, dict(self.layers)
+        if plan:
+            left = [name for name in stacks if outside(spec, plan, name)]
+            stacks = {name: side(spec, plan, self.target.rules, name, stacks[name], inside=False) for name in left}
+        walk = Walk(stacks)
         context = replace(context_of(spec, self.target, tokens, positions, segments, real, keys), prefixes=prefixes)
         x = walk.through(self._slots(0, plan.first_layer if plan else len(spec.layers)), self.embedded(tokens), context)
         if plan:
@@ -77,7 +81,7 @@ class Transformer(nnx.Module):
         normed = self.normed(x)
         x, ahead = normed.astype(x.dtype) if spec.mtp_after_norm else x, []
         for depth, later in enumerate(later_tokens):
-            own, number = nth(self.layers[MTP], depth), len(spec.layers) + depth
+            own, number = nth(stacks[MTP], depth), len(spec.layers) + depth
             x = own(x, replace(context, ahead=self.embedded(later)))
             x = walk.through(self._slots(number, number + 1), x, context)
             ahead.append(own.final_norm(x.astype(spec.head_dtype)) * spec.scales.logits)
@@ -100,9 +104,20 @@ class Transformer(nnx.Module):
 
     def _slots(self, start: int, stop: int) -> Slots:
         numbers = np.arange(start, stop)
-        used = {name: by for name, by in self.spec.owners.items() if name != MTP and np.isin(numbers, by).any()}
+        held = {name: outside(self.spec, self.target.tuning.pipeline, name) for name in self.spec.owners}
+        used = {name: by for name, by in held.items() if name != MTP and np.isin(numbers, by).any()}
         rows = {name: np.searchsorted(owners, numbers) for name, owners in used.items()}
         return Slots([{number: self.spec.every_layer[number]} for number in range(start, stop)], numbers, rows)
+
+
+def dealt_params(model: Transformer, params: Params) -> Params:
+    """Each stacked weight as a pipeline's stages hold it, which the model also accepts. They then move once a step."""
+    plan, rules, dealt = model.target.tuning.pipeline, model.target.rules, dict(params)
+    assert plan
+    for name, weight in declared(model).items():
+        if name.startswith("layers."):
+            dealt[name] = deal(model.spec, plan, rules, name.split(".")[1], params[name], weight.logical_axes)
+    return dealt
 
 
 def unstack_layers(params: Params) -> Params:

@@ -31,6 +31,11 @@ def own_entry(axis: str, number: Array) -> Array:
     return jax.lax.pmax(number, _entry_name(axis))
 
 
+def all_entries(axis: str, array: Array, side: int) -> Array:
+    """Inside `each`: those of all entries, joined along this side."""
+    return jax.lax.collapse(jax.lax.all_gather(array, _entry_name(axis), axis=side), side, side + 2)
+
+
 def _entry_name(axis: str) -> str:
     return f"{axis} entry"
 
@@ -42,6 +47,7 @@ class Rules:
     apart: Axes = ()  # Mesh axes that lie wholly between slices.
     stages_hold_runs: bool = True  # Whether each stage runs the next equal part of every stack of layers.
     on_device: bool = False  # Inside `local`, where nothing is left to split.
+    float32_sums: bool = False  # Whether `with_weights` widens narrow gradients before devices add them up.
 
     def axes(self, *names: str) -> Axes:
         """Those that there are."""
@@ -143,9 +149,14 @@ class Rules:
             return part
 
         def inside(parts: list[Array], *arguments: Any) -> Any:
-            return function(*arguments, *map(gathered, parts, places, (axes for _, axes in weights)))
+            ways: Any = (
+                partial(gathered, places=own, axes=axes) for own, (_, axes) in zip(places, weights, strict=True)
+            )
+            ways = (_with_float32_gradient(way, dtype) if self.float32_sums else way for way in ways)
+            return function(*arguments, *(way(part) for way, part in zip(ways, parts, strict=True)))
 
-        parts = [self.gather(weight, dtype, *place) for (weight, _), place in zip(weights, places, strict=True)]
+        handed = jnp.float32 if self.float32_sums else dtype
+        parts = [self.gather(weight, handed, *place) for (weight, _), place in zip(weights, places, strict=True)]
         return partial(self.local(inside, [[PartitionSpec(*place) for place in places], *specs], results), parts)
 
     def per_device(self, function: Callable[..., Any], weights: Sequence[str | None] = ()) -> Callable[..., Any]:
@@ -204,3 +215,15 @@ class Rules:
         layers = [0] * stacked
         split(self.axes("stage"), layers + choices if self.stages_hold_runs else choices + layers)
         return places
+
+
+def _with_float32_gradient(gather: Callable[[Array], Array], dtype: Any) -> Callable[[Array], Array]:
+    """A float32 part travels in `dtype`, and its gradient in float32."""
+
+    def gathered(part: Array) -> Array:
+        scatter = jax.linear_transpose(gather, jax.ShapeDtypeStruct(part.shape, part.dtype))
+        narrow = jax.custom_vjp(lambda part: gather(part.astype(dtype)))
+        narrow.defvjp(lambda part: (narrow(part), None), lambda _, gradient: scatter(gradient.astype(jnp.float32)))
+        return narrow(part)
+
+    return gathered

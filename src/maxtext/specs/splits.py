@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Speed, Splitting
@@ -11,7 +11,8 @@ from maxtext.layers.part import stacks
 from maxtext.specs.layout import TENSOR, TOKENS, Layout
 from maxtext.specs.model import ModelSpec
 
-MICROBATCHES_PER_STAGE = 4  # More shrink the bubble, but each gathers FSDP's weights again.
+MICROBATCHES_PER_STAGE = 4  # The most under way at once. More would shrink the bubble, but each holds its activations.
+BUBBLE = 0.08  # What the automatic choices aim to stay under.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,44 @@ def context_strategy(config: Speed, model: ModelSpec, layout: Layout) -> str:
             f"context_parallel_load_balance needs a max_target_length that is a multiple of {2 * ways}. Or turn it off."
         )
     return "balanced all_gather"
+
+
+def best_pipeline(
+    config: Speed, model: ModelSpec, layout: Layout, sizes: Sequence[int], micro_rows: int
+) -> tuple[int, Pipeline]:
+    """The rows of a pass, out of `sizes`, and its pipeline. A micro-batch need have no more than `micro_rows`.
+
+    A pass ends before the next begins, so activations are bounded by the stages, however many micro-batches a step has.
+    Repeats then shrink the bubble. It takes two micro-batches a stage if that is enough, and else four.
+    """
+    stages, given = layout.size("stage"), config.num_pipeline_microbatches
+    asked = pipeline(config, model, layout, sizes[-1])  # It refuses what cannot work.
+    assert asked
+    for most in (2 * stages, MICROBATCHES_PER_STAGE * stages):
+        if given:
+            each = sizes[-1] // given
+            options = [
+                (rows, rows // each) for rows in sizes if rows % each == 0 and rows // each >= min(stages, given)
+            ]
+        else:
+            options = [(rows, max(n for n in divisors(rows) if n <= most)) for rows in sizes]
+        small = [
+            (rows, count)
+            for rows, count in options
+            if count <= most and (given or rows <= count * micro_rows or rows == count)
+        ]
+        rows, count = max(small, key=lambda option: option[::-1]) if small else options[0]
+        best = replace(asked, microbatches=count)
+        if not (config.num_pipeline_repeats or config.num_layers_per_pipeline_stage) and count >= stages:
+            plans = [
+                replace(best, repeats=n, layers_per_stage=best.layers_per_stage // n)
+                for n in divisors(best.layers_per_stage)
+            ]
+            plans = [best, *(plan for plan in plans if not plan.differ(model.layers))]
+            best = next((plan for plan in plans if plan.bubble < BUBBLE), plans[-1])
+        if best.bubble < BUBBLE:
+            break
+    return rows, best
 
 
 def pipeline(config: Splitting, model: ModelSpec, layout: Layout, rows: int) -> Pipeline | None:

@@ -14,6 +14,7 @@ from maxtext.specs.layout import ROWS, TOKENS, Layout
 from maxtext.specs.model import ModelSpec
 
 CPU_TOKENS_PER_PASS = 512  # Their activations stay in cache.
+PIPELINE_TOKENS = 2**14  # In a micro-batch: enough work to hide the gathering of FSDP's weights.
 CPU_TOKENS_PER_EXPERT = 128  # Enough to fill its tiles.
 CPU_ACTIVATION_BYTES = 2**31  # Above this, a CPU recomputes layers as accelerators do.
 CPU_UNROLLED_LAYERS = 8  # Unrolled layers run faster, but compile in time proportional to their number.
@@ -76,6 +77,7 @@ class Tuning:
     delta_kernel: str = "chunked"  # Or "tokamax".
     exchange: str = "padded"  # How expert parallelism sends tokens. Or "ragged".
     remarks: tuple[str, ...] = ()
+    sums_replicas_once: bool = False  # The data axis adds up gradients after all passes, and not in each.
 
     @property
     def uses_transformer_engine(self) -> bool:
@@ -124,7 +126,15 @@ def tune(
         layout = Layout((devices, 1, 1), (1, 1, 1), batch, batch, batch)
     splits.check(config, model, layout)
     on_cpu, length = platform == "cpu", config.max_target_length // layout.size(*TOKENS)
-    rows = _rows_per_pass(config, model, layout, on_cpu, rows_at_once, cores)
+    sizes = _pass_sizes(config, layout, rows_at_once)
+    if layout.size("stage") > 1:
+        tokens = CPU_TOKENS_PER_PASS if on_cpu else PIPELINE_TOKENS
+        rows, pipeline = splits.best_pipeline(config, model, layout, sizes, tokens // config.max_target_length)
+    else:
+        rows, pipeline = _rows_per_pass(config, model, layout, on_cpu, sizes, cores), None
+    repeated = layout.size("data") > 1 and (bool(pipeline) or rows * layout.size(*ROWS) < layout.global_batch)
+    mappable = not config.quantization.startswith("te_") and config.attention != "cudnn_flash_te"
+    remarks = ("with Transformer Engine, gradients cross the data axis in every pass",) * (repeated and not mappable)
 
     policy: str = config.remat_policy
     if policy == "auto":
@@ -143,7 +153,6 @@ def tune(
     context = splits.context_strategy(config, model, layout)
     device = kernels.Device(platform, chip, has_tokamax)
     attention = kernels.attention(config, model, device, context)
-    pipeline = splits.pipeline(config, model, layout, rows)
     methods = (getattr(config, f"{operand}_quantization_calibration_method") for operand in ("weight", "act", "bwd"))
     return Tuning(
         platform=platform,
@@ -167,11 +176,13 @@ def tune(
         cores=cores,
         delta_kernel=delta_kernel(config, model, chip, has_tokamax) if model.delta else "chunked",
         exchange=kernels.exchange(config, device, layout),
-        remarks=kernels.remarks(config, model, device, attention) + splits.remarks(pipeline, model),
+        remarks=kernels.remarks(config, model, device, attention) + splits.remarks(pipeline, model) + remarks,
+        sums_replicas_once=repeated and mappable,
     )
 
 
-def _rows_per_pass(config: Speed, model: ModelSpec, layout: Layout, on_cpu: bool, rows_at_once: int, cores: int) -> int:
+def _pass_sizes(config: Speed, layout: Layout, rows_at_once: int) -> list[int]:
+    """The rows that a pass can have, in rising order."""
     ways, stages = layout.size(*ROWS), layout.size("stage")
     whole = [size for size in divisors(layout.micro_batch // ways) if not size * ways % rows_at_once + size % stages]
     if config.rows_per_pass and config.rows_per_pass not in whole:
@@ -179,8 +190,12 @@ def _rows_per_pass(config: Speed, model: ModelSpec, layout: Layout, on_cpu: bool
             f"rows_per_pass={config.rows_per_pass} would split a group of load_balance_group_seqs, or share out a "
             f"device's {whole[-1]} rows unevenly between passes or a pipeline's stages. Use one of {whole}."
         )
-    if config.rows_per_pass or not on_cpu or stages > 1:
-        return config.rows_per_pass or whole[-1]
+    return [config.rows_per_pass] if config.rows_per_pass else whole
+
+
+def _rows_per_pass(config: Speed, model: ModelSpec, layout: Layout, on_cpu: bool, whole: list[int], cores: int) -> int:
+    if config.rows_per_pass or not on_cpu:
+        return whole[-1]
     routed = CPU_TOKENS_PER_EXPERT * model.moe.experts // model.moe.top_k if model.moe else 0
     tokens = max(CPU_TOKENS_PER_PASS, routed) * layout.size(*TOKENS)
     whole = [size for size in whole if layout.global_batch // size % cores == 0]

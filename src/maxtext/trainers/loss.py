@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,6 +11,7 @@ from maxtext.data.batch import Batch
 from maxtext.kernels.cross_entropy import cross_entropy
 from maxtext.layers.experts.router import RouterSums
 from maxtext.models.transformer import Transformer
+from maxtext.parallel.rules import all_entries
 from maxtext.specs.balancing import Balancing
 from maxtext.trainers import prediction
 from maxtext.trainers.balancing import balance_divisor, balance_terms
@@ -55,7 +57,12 @@ class Loss:
             sums[LARGEST_LOGITS] = largest.max(1)
         if self.balancing and routers and model.spec.moe:
             if self.balancing.weight:
-                terms = balance_terms(routers, rows.real.sum(-1), model.spec.moe, self.balancing).sum()
+                together, real = routers, rows.real.sum(-1)
+                if len(real) % self.balancing.rows:  # These are one data replica's rows, and a group has others' too.
+                    together = jax.tree.map(lambda sums: all_entries("data", sums, 1), routers)
+                    real = all_entries("data", real, 0)
+                terms = balance_terms(together, real, model.spec.moe, self.balancing).sum()
+                terms *= len(rows.real) / len(real)
                 objective += self.balancing.weight * terms * (totals.divisor / totals.balance_divisor)
             if self.balancing.z_weight:
                 objective += self.balancing.z_weight * routers.z.sum()

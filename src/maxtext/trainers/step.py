@@ -1,6 +1,8 @@
 """The training and evaluation steps, as pure functions. Their batches are [pass, row, ...]."""
 
+import operator
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,11 +15,12 @@ from maxtext.configs.schema import Optimization
 from maxtext.data.batch import Batch
 from maxtext.layers.experts.router import RouterSums
 from maxtext.models.olmoe3 import emo_eval_pools
-from maxtext.models.transformer import Transformer, stack_layers, unstack_layers
-from maxtext.models.weights import Params, bind
+from maxtext.models.transformer import Transformer, dealt_params, stack_layers, unstack_layers
+from maxtext.models.weights import Params, bind, declared
 from maxtext.optimizers import Optimizer, clipping_factor, ema, global_norm, ranges
 from maxtext.optimizers.schedules import learning_rate_schedule
 from maxtext.parallel import cores
+from maxtext.parallel.rules import each
 from maxtext.specs.names import ROUTER_BIAS
 from maxtext.trainers import qk_clip
 from maxtext.trainers.balancing import bias_update, router_stats
@@ -103,20 +106,54 @@ def summed_gradients(
     # A row's key comes from its number in the global batch, so it is the same on any mesh.
     numbers = jnp.arange(batch.share.size).reshape(batch.share.shape)
 
-    def one_pass(params: Params, item: tuple[Batch, Array]) -> tuple[tuple[Params, Sums], Any]:
-        rows, keys = item[0], jax.vmap(jax.random.fold_in, (None, 0))(key, item[1])
-        gradient = jax.grad(lambda params: loss(bind(model, params), rows, keys, totals), has_aux=True)
-        gradients, (sums, routers) = gradient(params)
-        by_pass = routers, sums.pop(LARGEST_LOGITS, None)
-        return (jax.tree.map(lambda gradient: gradient.astype(jnp.float32), gradients), sums), by_pass
+    def of_passes(model: Transformer, passes: tuple[Batch, Array]) -> tuple[tuple[Params, Sums], Any]:
+        def one_pass(params: Params, item: tuple[Batch, Array]) -> tuple[tuple[Params, Sums], Any]:
+            rows, keys = item[0], jax.vmap(jax.random.fold_in, (None, 0))(key, item[1])
+            gradient = jax.grad(lambda params: loss(bind(model, params), rows, keys, totals), has_aux=True)
+            gradients, (sums, routers) = gradient(params)
+            by_pass = routers, sums.pop(LARGEST_LOGITS, None)
+            return (jax.tree.map(lambda gradient: gradient.astype(jnp.float32), gradients), sums), by_pass
 
-    unrolled = not model.target.tuning.scan_layers and not model.target.tuning.pipeline
-    params = unstack_layers(params) if unrolled else params
-    (gradients, sums), (routers, largest) = over_passes(one_pass, model)(params, (batch, numbers))
+        arranged, as_stored = _for_passes(model, params)
+        (gradients, sums), by_pass = over_passes(one_pass, model)(arranged, passes)
+        return (as_stored(gradients), sums), by_pass
+
+    summing = _by_data_replica if model.target.tuning.sums_replicas_once else operator.call
+    (gradients, sums), (routers, largest) = summing(of_passes, model, (batch, numbers))
     sums |= {} if largest is None else {LARGEST_LOGITS: largest.max(0)}
     # [pass, layer, row, ...] to [layer, pass * row, ...]
     routers = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], numbers.size, *x.shape[3:]), routers)
-    return stack_layers(gradients), sums, routers
+    return gradients, sums, routers
+
+
+def _for_passes(model: Transformer, params: Params) -> tuple[Params, Callable[[Params], Params]]:
+    """The weights as the passes use them, arranged once a step, and what gives their gradients the stored form."""
+    if model.target.tuning.pipeline:
+        deal = partial(dealt_params, model)
+        back = jax.linear_transpose(
+            deal, {name: jax.ShapeDtypeStruct(x.shape, jnp.float32) for name, x in params.items()}
+        )
+        return deal(params), lambda gradients: back(gradients)[0]
+    return params if model.target.tuning.scan_layers else unstack_layers(params), stack_layers
+
+
+def _by_data_replica(of_passes: Callable[..., Any], model: Transformer, passes: Any) -> Any:
+    """Each replica on the data axis adds up all of its own passes first, so gradients cross that axis only once."""
+    rules, weights = model.target.rules, declared(model)
+    inner, count = rules.within("data"), rules.size(("data",))
+
+    def own(passes: Any) -> Any:
+        (gradients, sums), by_pass = of_passes(type(model)(model.spec, replace(model.target, rules=inner)), passes)
+        stored = {name: inner.weight(name, x.shape, x.logical_axes).spec for name, x in weights.items()}
+        return ({name: inner.place(x, *stored[name]) for name, x in gradients.items()}, sums), by_pass
+
+    def split(x: Array) -> Array:
+        return rules.place(x.reshape(len(x), count, -1, *x.shape[2:]), None, "data", inner.batch)
+
+    summed, (routers, largest) = each("data", own, 1)(jax.tree.map(split, passes))
+    # [replica, pass, layer, row, ...] to [pass, layer, replica * row, ...]
+    routers = jax.tree.map(lambda x: jax.lax.collapse(jnp.moveaxis(x, 0, 2), 2, 4), routers)
+    return jax.tree.map(lambda x: x.sum(0), summed), (routers, None if largest is None else largest.max(0))
 
 
 def over_passes(function: Pass, model: Transformer) -> Pass:

@@ -101,7 +101,8 @@ class AttentionPart(Mixer):
 
     def splits(self, config: Speed) -> Splits:
         sizes = {"base_num_query_heads": self.sized.query_heads}
-        if config.use_collective_matmul or config.quantization.startswith("te_"):
+        by_hand = config.use_collective_matmul or config.gradient_reduce_dtype == "float32"
+        if by_hand or config.quantization.startswith("te_"):
             keys = (
                 "base_num_kv_heads x head_dim" if self.sized is self.model else "global_num_kv_heads x global_head_dim"
             )

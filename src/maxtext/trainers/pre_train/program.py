@@ -101,7 +101,10 @@ class Program:
         apart = tuple(axis for axis, size in zip(self.layout.axes, self.layout.ici, strict=True) if size == 1)
         plan = self.tuning.pipeline
         in_runs = bool(plan and plan.repeats == 1 and not plan.first_layer and not self.spec.mtp_depth)
-        rules = Rules(build_mesh(config, self.layout, devices), apart=apart, stages_hold_runs=in_runs)
+        wide = config.gradient_reduce_dtype == "float32" and config.dtype != "float32" and len(devices) > 1
+        rules = Rules(
+            build_mesh(config, self.layout, devices), apart=apart, stages_hold_runs=in_runs, float32_sums=wide
+        )
         by_core = mesh_of(offered[:count]) if count > 1 else None
         self.rules = Rules(by_core) if by_core else rules  # For the state and the batch.
         self.model = Transformer(self.spec, Target(self.tuning, rules, stand_ins, by_core))
