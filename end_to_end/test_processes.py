@@ -110,3 +110,30 @@ def test_a_job_that_is_left_open_warns_and_its_run_can_go_on(tmp_path):
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     assert "passes on 2 cores" in result.stderr and "was not closed" in result.stderr
     assert column(train(tmp_path), "step") == [1, 2, 3, 4, 5]
+
+
+COUNTING = """
+import sys
+from maxtext.checkpoint.arrays import Arrays
+from maxtext.parallel import peers
+from maxtext.trainers.pre_train.train import main
+
+counts, gather, read = [0, 0], peers.gather, Arrays.read
+peers.gather = lambda *inputs: counts.__setitem__(0, counts[0] + 1) or gather(*inputs)
+Arrays.read = lambda self, *parts: counts.__setitem__(1, counts[1] + sum(x.size for x in parts)) or read(self, *parts)
+main(sys.argv)
+print("counted", *counts)
+"""
+
+
+@pytest.mark.cpu_only
+def test_one_replica_reads_a_checkpoint_and_hosts_do_not_meet_at_every_step(tmp_path, four_devices):  # noqa: F811
+    settings = {"dcn_data_parallelism": 2, "gradient_accumulation_steps": 2, "per_device_batch_size": 1}
+    settings |= {"learning_rate_schedule_steps": 300, "base_num_decoder_layers": 1, "skip_step_on_spikes": True}
+    four_devices(train, tmp_path, **settings, steps=2)
+    with Hosts(2, run_arguments(tmp_path, **settings, steps=300), tmp_path, 2, program=("-c", COUNTING)) as two:
+        alone = four_devices(train, tmp_path / "alone", **settings, steps=5)
+        assert two.codes() == [0, 0], two.outputs()
+    np.testing.assert_allclose(column(records(tmp_path)[:5], "learning/loss"), column(alone, "learning/loss"), 1e-5)
+    (meetings, first), (_, second) = (map(int, two.output(n).partition("counted")[2].split()[:2]) for n in (0, 1))
+    assert meetings < 100 and first > 10**4 and second == 0

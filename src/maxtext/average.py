@@ -13,7 +13,7 @@ from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.command import run
 from maxtext.configs.files import user_path, without_parents
 from maxtext.configs.schema import Routing
-from maxtext.errors import InputError, accessing, note
+from maxtext.errors import InputError, accessing, note, warn
 
 # The keys that say what a weight means. Those of routing can change within a run.
 SAME = sorted(hf_config.MODEL_KEYS - Routing.model_fields.keys())
@@ -41,12 +41,15 @@ def main(argv: Sequence[Any]) -> None:
     sources = [manifest.read(path) for source in options.sources for path in _steps(source, options.last)]
     for other in sources[1:]:
         _check_alike(sources[0], other)
+    if any(each.path.name == "0" for each in sources):
+        warn("step 0 is among these checkpoints, and its weights have hardly been trained.")
     if len(sources) == 1:
         note(f"this is the mean of one checkpoint, {sources[0].path}. --last N takes a run's newest N")
 
     from maxtext.checkpoint.mean import write_mean  # It imports JAX.
 
-    print(f"Wrote the mean of {len(sources)} checkpoint(s) to {write_mean(out, sources)}.")
+    written = write_mean(out, sources)
+    print(f"Wrote {written}, the mean of:", *(each.path for each in sources), sep="\n  ")
 
 
 def _vacant(name: str) -> Path:

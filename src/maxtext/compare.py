@@ -13,10 +13,11 @@ from maxtext.comparison.gaps import coverage, gaps, verdict, weakness
 from maxtext.comparison.page import page
 from maxtext.comparison.runs import read_run
 from maxtext.comparison.standing import standing
+from maxtext.configs import buckets
 from maxtext.configs.files import user_path
 from maxtext.configs.outputs import check_replaceable, write_report
 from maxtext.errors import InputError, RunError
-from maxtext.metrics.records import settings_of
+from maxtext.metrics import records
 from maxtext.metrics.tables import aligned
 
 REPORTING_TOLERANCE = 1e-4
@@ -41,9 +42,13 @@ def main(argv: Sequence[Any]) -> None:
     options = _options(argv)
     check_replaceable("report_file", user_path(options.report_file))
     paths, checking = [user_path(name) for name in options.runs], options.tolerance is not None
-    runs = [read_run(path, first) for path, first in zip(paths, options.first_steps, strict=True)]
-    settings = [settings_of(path) if storage.is_folder(path) else {} for path in paths]
-    table, tolerance = standing(options.runs, runs, settings), options.tolerance if checking else REPORTING_TOLERANCE
+    folders = [path if storage.is_folder(path) else None for path in paths]
+    settings = [records.settings_of(folder) if folder else {} for folder in folders]
+    diverged = [n for n, folder in enumerate(folders) if folder and records.status_of(folder)[0] == records.DIVERGED]
+    empty = [n for n in diverged if storage.is_file(file := paths[n] / records.METRICS) and not buckets.stamp(file)[0]]
+    runs = [{} if n in empty else read_run(path, options.first_steps[n]) for n, path in enumerate(paths)]
+    table = standing(options.runs, runs, settings, diverged)
+    tolerance = options.tolerance if checking else REPORTING_TOLERANCE
     pairs = [gaps(runs[0], other, tolerance) for other in runs[1:]] if checking or len(runs) == 2 else []
     for name, found in zip(options.runs[1:], pairs, strict=False):
         if not found and (checking or not all(settings)):  # Run folders can be a run and its branch.

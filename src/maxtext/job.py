@@ -117,6 +117,7 @@ class Job:
 
     @property
     def _params(self) -> dict[str, Any]:
+        self._loop.settle()
         return self._loop.job.program.for_evaluation(self._loop.state).params
 
     def _advance(self) -> bool:

@@ -61,7 +61,9 @@ def main(argv: Sequence[Any]) -> None:
     ]
     metric, found = results.ranked(found, options.metric)
     linked = [key for axis in options.axes if len(axis[0]) > 1 for key in axis[0]]
-    facts = report.as_json(found, metric, results.edges(found, metric, linked) if metric else [])
+    facts = report.as_json(
+        found, metric, results.edges(found, metric, linked) + results.unfair(found) if metric else []
+    )
     print(report.text(found, metric, facts["scaling"]))
     print(f"Curves: maxtext compare {points[0].config.run_directory.parent}/*")
     for warning in facts["warnings"]:

@@ -27,3 +27,4 @@ def test_three_sizes_have_no_floor_and_fewer_no_fit():
     assert fit([1, 4, 16], [8, 4, 2]).loss(64).value == pytest.approx(1)
     assert fit([1, 4, 4], [8, 4, 4.1]) is None
     assert fit([1, 4, 16], [2, 3, 4]) is None
+    assert fit([1000, 1002, 1006, 1014], [3, 2.92, 2.86, 2.81]) is None

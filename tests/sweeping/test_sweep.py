@@ -42,9 +42,9 @@ def test_a_sweep_shares_its_step_ranks_goes_on_and_compares(tmp_path, monkeypatc
     assert again["runs"] == found["runs"][:4]
     assert "the best learning_rate, 0.01, is at the edge" in capsys.readouterr().err
 
-    compare.main([None, *(run["run"] for run in found["runs"][:3]), f"report_file={tmp_path}/page.html"])
+    compare.main([None, *(run["run"] for run in found["runs"]), f"report_file={tmp_path}/page.html"])
     said = capsys.readouterr().out
-    assert said.split()[:3] == ["run", "init_weights_seed", "learning_rate"]
+    assert said.split()[:3] == ["run", "init_weights_seed", "learning_rate"] and " diverged" in said
     assert f"At 768 tokens, {found['runs'][0]['run'].rpartition('/')[2]} is ahead" in said
     assert all(f'<svg class="{axis}"' in (tmp_path / "page.html").read_text() for axis in ("step", "tokens", "FLOPs"))
 
@@ -97,6 +97,7 @@ def test_launch_gets_a_job_for_each_run(capsys):
         ("--over steps=1,2", "steps is given twice"),
         ("--over run_name=a,b", "names its runs"),
         ("--over adamw_mask=[mlp],[nothing]", "matches no weight"),
+        ("global_batch_size=4 --over rows_per_pass=2,3", "rows_per_pass=3"),
         ("--over global_batch_size=4,6", "Use 4 or 8"),
         ("--over adam_b1:adam_b2=0.9:0.9,0.8", "a value for each key"),
     ],

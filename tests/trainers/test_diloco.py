@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from maxtext.errors import InputError
 from maxtext.inspection.collectives import collectives
 from maxtext.specs.layout import layout
 from maxtext.trainers.diloco import diloco
+from maxtext.trainers.pre_train import overlap
 from tests.utils.test_helpers import arguments, column, maths, program, text_settings, tiny_config, train
 
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "load_balance_loss_weight": 0.01, "ici_expert_parallelism": 2}
@@ -171,6 +173,19 @@ def test_a_run_resumes_in_the_middle_of_a_period(tmp_path, four_devices):
     with pytest.raises(InputError, match="has 2 replicas"):
         four_devices(train, tmp_path, **settings | {"dcn_diloco_parallelism": 4})
     assert maths(four_devices(train, tmp_path, **settings)) == maths(rows)
+
+
+def without_overlap(folder, **settings):
+    with mock.patch.object(overlap, "_overlaps", lambda config: False):
+        return train(folder, **settings)
+
+
+def test_a_merge_beside_the_next_step_changes_nothing(tmp_path, four_devices):
+    settings = REPLICAS | {"enable_streaming_diloco": True, "num_diloco_fragments": 2, "diloco_sync_period": 4}
+    settings |= {"num_communication_overlapping_steps": 1, "communication_overlapping_alpha": 0.5, "steps": 10}
+    settings |= {"base_num_decoder_layers": 1, "eval_interval": 5, "eval_steps": 1, "enable_checkpointing": False}
+    ours, plain = (four_devices(run, tmp_path / run.__name__, **settings) for run in (train, without_overlap))
+    assert maths(ours) == maths(plain)
 
 
 @pytest.mark.parametrize(

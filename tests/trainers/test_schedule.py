@@ -62,3 +62,22 @@ def test_narrow_weights_get_a_notice(capsys):
 
     announce(tiny_config(weight_dtype="bfloat16"))
     assert "weight_dtype=bfloat16 rounds away" in capsys.readouterr().err
+
+
+def test_an_anneal_counts_its_tokens_through_changes_of_the_batch(tmp_path, capsys):
+    from maxtext.trainers.pre_train import schedule
+    from tests.utils.test_helpers import tiny_config
+
+    train(tmp_path / "parent", **PARENT, steps=3)
+    branch = {
+        "load_full_state_path": tmp_path / "parent/run",
+        "checkpoint_period": 1,
+        "base_output_directory": tmp_path,
+    }
+    train(tmp_path, **branch, anneal_tokens=256)  # Steps 3 and 4.
+    rows = train(tmp_path, **branch, anneal_tokens=768, per_device_batch_size=8)  # Steps 5 and 6.
+    assert "goes from 0 to 0.00267 at step 5, as the anneal began with anneal_tokens=256" in capsys.readouterr().err
+    assert rows[-1]["perf/total_tokens"] == 3 * 128 + 768
+    shutil.rmtree(tmp_path / "run/checkpoints/6")
+    again = tiny_config(**branch, run_name="run", anneal_tokens=768, per_device_batch_size=8)
+    assert schedule.settled(again, 1).steps == 7

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 class Hosts:
-    def __init__(self, count, words, logs, devices=1, prefix=(), **options):
+    def __init__(self, count, words, logs, devices=1, prefix=(), program=("-m", "maxtext.train"), **options):
         with socket.create_server(("127.0.0.1", 0)) as server:
             address = f"127.0.0.1:{server.getsockname()[1]}"
         Path(logs).mkdir(parents=True, exist_ok=True)
@@ -18,7 +18,7 @@ class Hosts:
         for rank, log in enumerate(self.logs):
             variables = os.environ | shared | {"JAX_NUM_PROCESSES": str(count), "JAX_PROCESS_ID": str(rank)}
             with log.open("w") as file:
-                command = [*prefix, sys.executable, "-m", "maxtext.train", *map(str, words)]
+                command = [*prefix, sys.executable, *program, *map(str, words)]
                 self.processes.append(subprocess.Popen(command, env=variables, stdout=file, stderr=file, **options))
 
     def __enter__(self):

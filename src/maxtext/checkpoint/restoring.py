@@ -12,7 +12,7 @@ from jax.tree_util import keystr
 from maxtext.checkpoint import checksums, manifest
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.errors import InputError
-from maxtext.parallel import peers
+from maxtext.parallel import broadcast, peers
 
 AVERAGED = "eval_params."  # The weights to evaluate and export, where those are not the `params.`.
 HISTORY = "history."  # Recent statistics, all 0 at first. A run can do without those that a checkpoint lacks.
@@ -81,6 +81,7 @@ def _verified(source: Arrays, places: dict[str, tuple[Any, Any]]) -> dict[str, j
     """`places` has the store and the sharding of each array."""
     with peers.together(), ThreadPoolExecutor(ARRAYS_AT_ONCE) as pool:
         arrays = dict(zip(places, pool.map(partial(_placed, source), places.values()), strict=True))
+    arrays = {name: array if isinstance(array, jax.Array) else array() for name, array in arrays.items()}
     found = {name: checksums.on_devices(array) for name, array in arrays.items() if source.checksums}
     with peers.together():
         for name, sums in found.items():
@@ -88,10 +89,17 @@ def _verified(source: Arrays, places: dict[str, tuple[Any, Any]]) -> dict[str, j
     return arrays
 
 
-def _placed(source: Arrays, place: tuple[Any, Any]) -> jax.Array:
-    """Each host reads only its devices' parts, and each of those once."""
+def _placed(source: Arrays, place: tuple[Any, Any]) -> Any:
+    """Each host reads only its devices' parts, and each of those once.
+
+    Where other hosts have copies of them, the first replica alone reads. Then this gives a function that all must call.
+    """
     store, sharding = place
     sharding = sharding or jax.device_put(0).sharding
+    if over := broadcast.replica_axes(sharding):
+        wanted = broadcast.first_replicas(sharding, over, store.shape)
+        read = dict(zip(wanted, source.read(*(store[index] for index in wanted.values())), strict=True))
+        return partial(broadcast.received, sharding, over, store.shape, store.dtype.numpy_dtype, read)
     indices = {repr(index): index for index in sharding.addressable_devices_indices_map(store.shape).values()}
     parts = dict(zip(indices, source.read(*(store[index] for index in indices.values())), strict=True))
     return jax.make_array_from_callback(store.shape, sharding, lambda index: parts[repr(index)])

@@ -30,7 +30,7 @@ def page(
     table: Standing | None = None,
 ) -> str:
     """With the gaps between two runs, it has their metrics, in that order. Otherwise it has all, the losses first."""
-    axes = [axis for axis, counter in AXES.items() if all(counter is None or counter in run for run in runs)]
+    axes = [axis for axis, counter in AXES.items() if all(counter is None or counter in run for run in runs if run)]
     heading, *rows = table.rows if table else [["run"], *([name] for name in names)]
     gaps = {gap.metric: gap for gap in found}
     leading = [table.metric if table else None, *LEADING]

@@ -3,7 +3,7 @@
 import bisect
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from maxtext.comparison.runs import Run
@@ -26,15 +26,19 @@ class Standing(NamedTuple):
         return self.rows if len(self.rows) + 2 >= len(self.rows[0]) else [*map(list, zip(*self.rows, strict=True))]
 
 
-def standing(names: Sequence[str], runs: Sequence[Run], settings: Sequence[Mapping[str, Any]]) -> Standing:
-    """`settings` are empty for a run whose folder is not known."""
+def standing(
+    names: Sequence[str], runs: Sequence[Run], settings: Sequence[Mapping[str, Any]], diverged: Collection[int] = ()
+) -> Standing:
+    """`settings` are empty for a run whose folder is not known. The runs at the places `diverged` are not ranked."""
     names, keys = short_names(names), differing([each for each in settings if each])
     rows = [["run", *keys]]
     rows += [
         [name, *(shown(own[key]) if key in own else "?" for key in keys)]
         for name, own in zip(names, settings, strict=True)
     ]
-    if not (metric := ranking_metric(runs)):
+    sound = [number for number in range(len(runs)) if number not in diverged]
+    names, runs = [names[number] for number in sound], [runs[number] for number in sound]
+    if not runs or not (metric := ranking_metric(runs)):
         return Standing(rows, "The runs share no loss, so none is ranked.")
     unit = "tokens" if all(TOKENS in run for run in runs) else "steps"
     curves = [curve(run, metric, TOKENS if unit == "tokens" else None) for run in runs]
@@ -43,8 +47,13 @@ def standing(names: Sequence[str], runs: Sequence[Run], settings: Sequence[Mappi
     finals = [value_at(each, each[-1][0], metric in TRAINING) for each in curves]
     columns = {unit: [f"{end:,.0f}" for end in ends], f"last {metric}": [_number(value) for value in finals]}
     columns |= {f"at {common:,.0f} {unit}": [_number(value) for value in values]} if len(set(ends)) > 1 else {}
-    rows = [[*row, *cells] for row, cells in zip(rows, [columns, *zip(*columns.values(), strict=True)], strict=True)]
+    cells = dict(zip(sound, zip(*columns.values(), strict=True), strict=True))
+    rows[0] += columns
+    for number, row in enumerate(rows[1:]):
+        row += cells.get(number, ["diverged"] * len(columns))
     ranked = sorted((value, name) for value, name in zip(values, names, strict=True) if math.isfinite(value))
+    if len(runs) == 1:
+        return Standing(rows, f"{names[0]} has {metric} {finals[0]:.4f} after {common:,.0f} {unit}.", metric)
     if len(ranked) < 2:
         return Standing(rows, f"One run ends at {common:,.0f} {unit}, where no other has a value of {metric}.", metric)
     (best, leader), (second, follower) = ranked[:2]

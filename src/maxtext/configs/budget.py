@@ -48,7 +48,9 @@ def with_batch(config: B, devices: int) -> B:
         return config
     whole = divisors(rows // devices) if rows % devices == 0 else []
     usual = float(defaults()["per_device_batch_size"].value)
-    each = config.per_device_batch_size or max((size for size in whole if size <= usual), default=rows / devices)
+    good = [size for size in whole if size * devices % _balanced_together(config, rows) == 0]
+    best = max((size for size in good if size <= usual), default=min(good, default=rows / devices))
+    each = config.per_device_batch_size or best
     micro_batch = max(int(devices * each + 1e-6), 1)
     if rows % micro_batch:
         other = f", or a per_device_batch_size from {whole[:12]}" if whole else ""
@@ -77,6 +79,13 @@ def multiples_near(number: int, unit: int) -> str:
     return f"{below} or {below + unit}" if below else str(unit)
 
 
+def _balanced_together(config: Batching, rows: int) -> int:
+    """A micro-batch holds whole groups of the routers' balancing loss."""
+    if not isinstance(config, Config) or config.num_experts == 1 or not config.load_balance_loss_weight:
+        return 1
+    return config.load_balance_group_seqs or (1 if config.load_balance_form == "maxtext" else rows)
+
+
 def _with_steps(config: Config, rows: dict[int, int], since: tuple[int, int] = (0, 0)) -> Config:
     length = config.max_target_length
 
@@ -96,7 +105,8 @@ def _with_steps(config: Config, rows: dict[int, int], since: tuple[int, int] = (
         past = config.total_tokens <= since[1]  # Then the steps are those of the run that reached it.
         found["steps"] = since[0] if past else step_after(config.total_tokens - since[1], since[0])
     if config.warmup_tokens is not None:
-        found["warmup_steps"] = step_after(config.warmup_tokens, 0)
+        step, behind = since if config.warmup_tokens > since[1] else (0, 0)
+        found["warmup_steps"] = step_after(config.warmup_tokens - behind, step)
     if config.wsd_decay_tokens:
         found["wsd_decay_steps"] = step_after(config.wsd_decay_tokens, max(rows)) - max(rows)
     return config.model_copy(update=found)

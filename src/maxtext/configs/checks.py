@@ -175,7 +175,8 @@ def _mesh_sizes(config: Config) -> str | None:
 
 @rule
 def _schedule(config: Config) -> str | None:
-    if config.anneal_tokens or (config.total_tokens and not config.global_batch_size):
+    in_tokens = config.total_tokens or config.warmup_tokens is not None or config.wsd_decay_tokens
+    if config.anneal_tokens or (in_tokens and (config.enable_rampup_batch_size or not config.global_batch_size)):
         return None  # The number of steps is known only with the devices.
     return schedule_problem(config)
 

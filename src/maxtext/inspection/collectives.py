@@ -59,7 +59,8 @@ def _executed(hlo: str) -> Iterator[tuple[str, int, str]]:
                     continue
                 fused.add(channel[0])
             # On a TPU, a reduce-scatter can be a fusion of that name around an all-reduce and a slice.
-            yield f"{line} scattered" if name.startswith("all-reduce-scatter") else line, times, when
+            own = when or ", in a sync" * (SYNC_SCOPE in line)
+            yield f"{line} scattered" if name.startswith("all-reduce-scatter") else line, times, own
             if re.search(r"-(done|update)\(", line):
                 continue
             trips, syncs = _trips(line, bodies), " conditional(" in line and SYNC_SCOPE in line

@@ -1,21 +1,28 @@
 """Looks tokens up in a table that the mesh splits."""
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from maxtext.parallel.rules import Rules
 
 
 def embedded(table: Array, tokens: Array, rules: Rules) -> Array:
-    """Where the tensor axes split the vocabulary, the compiler alone would gather all of it on every device."""
-    if not rules.tensor or len(table) % rules.size(rules.tensor):
+    """The tokens go to the table's parts, and their rows come back. Neither the table nor its gradient travels.
+
+    The compiler does the same for plain FSDP. It would gather the table over the tensor axes, and the tokens'
+    gradients over replicas that add up their own.
+    """
+    if not rules.tensor and "data" not in rules.mapped:
         return table[tokens]
+    stored = rules.weight("the embedding", table.shape, ("vocab", "embed")).spec
+    by_row, by_column = ((axes,) if isinstance(axes, str) else axes or () for axes in [*stored, (), ()][:2])
 
     def local(tokens: Array, part: Array) -> Array:
-        rows = tokens - len(part) * jax.lax.axis_index(rules.tensor)
+        rows = lax.all_gather(tokens, by_column) if by_column else tokens
+        if by_row:
+            rows = lax.all_gather(rows, by_row) - len(part) * lax.axis_index(by_row)
         found = jnp.where(((rows >= 0) & (rows < len(part)))[..., None], part.at[rows].get(mode="clip"), 0)
-        return jax.lax.psum_scatter(found, rules.tensor, scatter_dimension=1, tiled=True)
+        found = lax.psum_scatter(found, by_row) if by_row else found
+        return lax.all_to_all(found, by_column, 0, 3, tiled=True)[0] if by_column else found
 
-    whole = jax.P(*rules.wide[:2])
-    return rules.with_weights(local, [whole], rules.stream, [(table, ("vocab", "embed"))], table.dtype)(tokens)
+    return rules.local(local, [rules.stream, stored], rules.stream)(tokens, table)

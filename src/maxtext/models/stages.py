@@ -1,6 +1,7 @@
 """Assigns the layers and their weights to a pipeline's stages."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -94,6 +95,11 @@ def deal(spec: ModelSpec, plan: Pipeline, rules: Rules, name: str, value: Array,
         return Dealt(None, value)
     in_order = table.ravel().tolist() == list(range(len(value)))
     inside = value.reshape(*table.shape, *value.shape[1:]) if in_order else rows(table)
-    inside = rules.place(inside, "stage", None, *rules.within("stage").weight("a weight", value.shape[1:], axes).spec)
+    by_stage = jax.P("stage", None, *rules.within("stage").weight("a weight", value.shape[1:], axes).spec)
+    split = [side for side, place in enumerate(rest) if place and "stage" in place]
+    if split and not in_order:  # The compiler would gather all of it over the stages.
+        exchange = partial(jax.lax.all_to_all, axis_name="stage", split_axis=0, concat_axis=2 + split[0], tiled=True)
+        inside = rules.local(exchange, [jax.P(None, None, *rest)], by_stage)(inside)
+    inside = rules.place(inside, *by_stage)
     others = [owners.index(number) for number in outside(spec, plan, name)]
     return Dealt(inside, rows(np.array(others)) if others else None)

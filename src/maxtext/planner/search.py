@@ -40,7 +40,11 @@ def search(config: Config, shape: Shape, topology: Topology, slices: int, count:
     rows = int(devices * config.per_device_batch_size + 1e-6) * config.gradient_accumulation_steps
     base = config.model_copy(update=NOTHING_KEPT | {"optimizer_memory_host_offload": False, "rows_per_pass": None})
 
-    if config.eval_interval > 0 and config.eval_steps > 0 and not config.eval_per_device_batch_size:
+    if (
+        config.eval_interval > 0
+        and config.eval_steps > 0
+        and not (config.eval_per_device_batch_size or config.global_batch_size)
+    ):
         base = base.model_copy(update={"eval_per_device_batch_size": config.per_device_batch_size})
 
     def tried(settings: Settings) -> Plan:

@@ -9,7 +9,7 @@ from maxtext.layers.attention.spec import AttentionPart
 from maxtext.layers.part import stacks
 from maxtext.specs import counts, mup
 from maxtext.specs.model import ModelSpec
-from maxtext.specs.names import matching, undecayed, weight_names
+from maxtext.specs.names import ROUTER_BIAS, matching, undecayed, weight_names
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,19 @@ def frozen_weights(config: Optimization, model: ModelSpec) -> frozenset[str]:
     return frozenset(weight_names(model)) - matching(
         model, "trainable_parameters_mask", config.trainable_parameters_mask
     )
+
+
+def idle_when_frozen(config: Optimization, model: ModelSpec) -> list[str]:
+    """The settings that concern only frozen weights."""
+    key, frozen = "learning_rate_multipliers", frozen_weights(config, model)
+    concerns = {
+        f"{pattern!r} of {key}": matching(model, key, [pattern]) for pattern in config.learning_rate_multipliers
+    }
+    if config.muon_learning_rate is not None and config.opt_type == "muon":
+        concerns["muon_learning_rate"] = frozenset(name for name in weight_names(model) if mup.takes_muon(config, name))
+    if config.routed_bias_update_rate:
+        concerns["routed_bias_update_rate"] = frozenset([ROUTER_BIAS])
+    return [setting for setting, weights in concerns.items() if weights <= frozen]
 
 
 def trained_share(config: Optimization, model: ModelSpec) -> float:

@@ -94,7 +94,7 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
         global_batch=global_batch,
         eval_batch=max(int(devices * config.eval_per_device_batch_size), 1)
         if config.eval_per_device_batch_size
-        else micro_batch,
+        else (global_batch if counts_whole_batches(config) else micro_batch),
         axes=axes,
     )
     ways = found.size(*ROWS, "stage")
@@ -112,6 +112,13 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
     if global_batch % config.olmo_data_parallel_ranks:
         raise InputError(f"olmo_data_parallel_ranks must divide the global batch. Use one of {divisors(global_batch)}.")
     return found
+
+
+def counts_whole_batches(config: Parallelism) -> bool:
+    """With global_batch_size, eval_steps does, so that the rows that are scored do not depend on the chips."""
+    return bool(
+        config.global_batch_size and getattr(config, "eval_steps", 0) > 0 and not config.eval_per_device_batch_size
+    )
 
 
 def _sizes(config: Parallelism, group: str, total: int, what: str) -> dict[str, int]:

@@ -158,7 +158,7 @@ def model_spec(config: Model) -> ModelSpec:
     # muP keeps the factors of the base model, and divides logits and attention's scores by how much each sum grew.
     mup = config.parametrization == "mup"
     width, head = (mup and config.mup_base_emb_dim) or config.emb_dim, (mup and config.mup_base_head_dim) or 0
-    width_ratio, head_ratio = config.emb_dim / width, config.head_dim / head if head else 1
+    width_ratio, head_ratio = config.emb_dim / width, config.query_dim / head if head else 1
     attention_scale *= 1 if config.attention_multiplier or config.query_pre_attn_scalar else head_ratio**0.5
     folded = config.fold_query_scale and not config.use_qk_norm and not config.clip_qkv
     normalize_logits = config.logits_via_embedding and config.normalize_embedding_logits

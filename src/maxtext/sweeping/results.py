@@ -10,7 +10,7 @@ from maxtext.checkpoint.manifest import differences
 from maxtext.comparison import standing
 from maxtext.comparison.runs import Run, read_run
 from maxtext.configs.files import RIVALS
-from maxtext.configs.schema import Config, Data, Diloco, Model, Optimization, Schedule
+from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Schedule
 from maxtext.errors import InputError, suggestion
 from maxtext.metrics import records
 from maxtext.specs import counts
@@ -24,6 +24,7 @@ OF_THE_RESULT = {key for group in (Model, Optimization, Data, Diloco) for key in
 OF_THE_RESULT |= {"quantization", "load_parameters_path", "load_full_state_path"}
 # A run settles these itself, or launch rewrites them.
 OF_THE_RESULT -= {"document_streams", "packing_window", "read_repeated_files", "plugins", "model_name"}
+OF_THE_RESULT -= {"num_epoch", "max_bad_records", "grain_worker_count", "data_cache_dir"}  # Nor do these change one.
 
 
 class Result(NamedTuple):
@@ -103,8 +104,13 @@ def edges(results: Sequence[Result], metric: str, linked: Collection[str]) -> li
     tuned = [key for key in numbers if key not in (*SEEDS, *LENGTHS, *linked) and not _is_size(results, key)]
     found = []
     for group in grouped(results, lambda result: without(result, (*SEEDS, *tuned))):
-        best = over_seeds(group, metric)[0]
-        if cost(best, metric) == math.inf or any(x.status not in (records.FINISHED, records.DIVERGED) for x in group):
+        best, *others = over_seeds(group, metric)
+        tied = any(cost(other, metric) == cost(best, metric) for other in others)
+        if (
+            tied
+            or cost(best, metric) == math.inf
+            or any(x.status not in (records.FINISHED, records.DIVERGED) for x in group)
+        ):
             continue
         where = " ".join(f"{key}={best[0].point.typed[key]}" for key in without(best[0], (*SEEDS, *tuned)))
         for key in tuned:
@@ -116,6 +122,16 @@ def edges(results: Sequence[Result], metric: str, linked: Collection[str]) -> li
                     f"Add a {further} value: the runs so far are kept"
                 )
     return found
+
+
+def unfair(results: Sequence[Result]) -> list[str]:
+    """A sentence if runs with the same budget and batch saw different tokens, or if all have one value."""
+    done, keys = [x for x in results if x.value is not None], (*LENGTHS, *Batching.model_fields, "load_full_state_path")
+    groups = grouped(done, lambda result: [getattr(result.point.config, key) for key in keys])
+    if any(len({result.total(standing.TOKENS) for result in group}) > 1 for group in groups):
+        return ["the runs saw different numbers of tokens, as they had other devices. global_batch_size prevents that"]
+    same = len(done) > 1 and len({result.value for result in done}) == 1
+    return ["every run has the same value, so what the sweep varies has no effect on this metric"] * same
 
 
 def _is_size(results: Sequence[Result], key: str) -> bool:

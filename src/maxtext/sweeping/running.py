@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from maxtext import registry
 from maxtext.configs.budget import sized
 from maxtext.errors import Diverged, RunError, Unavailable, note, warn
-from maxtext.parallel.mesh import count_slices
-from maxtext.specs.layout import layout
 from maxtext.sweeping.grid import Point
 from maxtext.trainers.pre_train import loop
 from maxtext.trainers.pre_train.job import devices_here
+from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.sharing import SharedSteps
 from maxtext.trainers.pre_train.train import announce
 
@@ -17,9 +16,9 @@ from maxtext.trainers.pre_train.train import announce
 def train_all(points: Sequence[Point]) -> dict[str, str]:
     """Gives why each run failed that did, by its name. One that fails does not hold up the others."""
     with registry.blaming():
-        devices, _ = devices_here(points[0].config)
-    for point in points:
-        layout(sized(point.config, len(devices)), len(devices), count_slices(point.config, devices))
+        devices, offered = devices_here(points[0].config)
+        for point in points:  # What the devices cannot run shows before any run trains.
+            Program(sized(point.config, len(devices)), devices, offered=offered)
     shared, failures = SharedSteps(), {}
     for number, point in enumerate(points, 1):
         note(f"run {number} of {len(points)}: {' '.join(f'{key}={text}' for key, text in point.typed.items())}")

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import optimize, stats
 
 CONFIDENCE = 0.95
+LEAST_SPREAD, STEEPEST = 2, 5  # Of the compute, and for the exponent.
 FEWEST = 3  # Points. With three, the floor is held at 0, so that one is left to judge the fit by.
 
 
@@ -46,14 +47,14 @@ class Law(NamedTuple):
 
 
 def fit(flops: Sequence[float], losses: Sequence[float]) -> Law | None:
-    """None with too few sizes, or if the loss does not fall with them."""
+    """None with too few sizes or too narrow a range of compute, or if the loss does not fall with them."""
     sizes, y = len(set(flops)), np.array(losses)
-    if sizes < FEWEST or min(losses) <= 0:
+    if sizes < FEWEST or min(losses) <= 0 or max(flops) < LEAST_SPREAD * min(flops):
         return None
     reference = float(np.exp(np.mean(np.log(flops))))
     x, free = np.array(flops) / reference, 3 if sizes > FEWEST else 2
     slope, height = np.polyfit(np.log(x), np.log(y), 1)
-    if slope >= 0:
+    if not -STEEPEST < slope < 0:
         return None
 
     def whole(constants: Any) -> Any:
@@ -63,7 +64,7 @@ def fit(flops: Sequence[float], losses: Sequence[float]) -> Law | None:
         lambda constants: _curve(whole(constants), x) - y,
         [np.exp(height), -slope, y.min() / 100][:free],
         lambda constants: _slopes(whole(constants), x)[:, :free],
-        bounds=(0, np.inf),
+        bounds=(0, [np.inf, STEEPEST, np.inf][:free]),
         x_scale="jac",
         max_nfev=10_000,
         **dict.fromkeys(("ftol", "xtol", "gtol"), 1e-14),

@@ -23,6 +23,7 @@ from maxtext.kernels import transformer_engine
 from maxtext.metrics import scores
 from maxtext.metrics.report import Record
 from maxtext.parallel import allocator, peers
+from maxtext.specs.layout import counts_whole_batches
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.evaluation import Evaluation
 from maxtext.trainers.pre_train.job import devices_here
@@ -36,9 +37,10 @@ def program_for(config: Config, in_any_program: bool = False) -> Program:
     if in_any_program or command.owns_process.is_set():
         allocator.advise_huge_pages()
     devices, offered = devices_here(config, in_any_program)
-    config = config if config.per_device_batch_size else with_batch(config, len(devices))
-    config = config.model_copy(update={"global_batch_size": None})
-    if not config.eval_per_device_batch_size or config.eval_per_device_batch_size >= 1:
+    if not counts_whole_batches(config):
+        config = config if config.per_device_batch_size else with_batch(config, len(devices))
+        config = config.model_copy(update={"global_batch_size": None})
+    if not config.global_batch_size and not 0 < config.eval_per_device_batch_size < 1:
         rows = config.eval_per_device_batch_size or config.per_device_batch_size
         config = config.model_copy(update={"per_device_batch_size": rows, "gradient_accumulation_steps": 1})
     with peers.together():

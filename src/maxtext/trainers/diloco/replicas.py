@@ -21,7 +21,7 @@ RATIOS = ("balance", "router_z", "imbalance", "global_imbalance", "dropped", "mt
 
 
 def train_step(
-    config: Diloco, inner_step: Step, state: DiLoCoTrainState, batch: Batch, key: Array
+    config: Diloco, inner_step: Step, state: DiLoCoTrainState, batch: Batch, key: Array, owed: str | None = None
 ) -> tuple[DiLoCoTrainState, Sums]:
     """Losses are the mean over the replicas that have targets: the last batch of an epoch can leave some without."""
 
@@ -31,7 +31,7 @@ def train_step(
         losses |= {name: own_entry("diloco", stats[name]) for name in stats.keys() & {"max_logits"}}  # Their largest.
         return state, stats | losses | {"divisor": batch.share.any().astype(jnp.float32)}
 
-    state, stats = build_diloco_train_step(config, divided)(state, batch, key)
+    state, stats = build_diloco_train_step(config, divided, owed)(state, batch, key)
     busy = jnp.where(stats["divisor"] > 0, stats["divisor"], 1)
     ratios = {name: stats[name] / busy for name in RATIOS if name in stats}
     return state, stats | ratios | {"divisor": busy, "tokens": batch.counted.sum()}

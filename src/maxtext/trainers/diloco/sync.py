@@ -18,6 +18,11 @@ from maxtext.inspection.collectives import SYNC_SCOPE
 from maxtext.trainers.diloco.state import DiLoCoTrainState, Weight
 
 Place = Callable[[Array, PartitionSpec], Array]
+MERGE, RESTART = (
+    "merge",
+    "restart",
+)  # The global weights take in the replicas' progress, and the replicas those weights.
+TABLES, LAYERS = "tables", "layers"  # The merge of fragment 0, and that of any other.
 
 
 class Copies(NamedTuple):
@@ -28,8 +33,12 @@ class Copies(NamedTuple):
     local: Array  # [replica, ...]
 
 
-def synced(config: Diloco, state: DiLoCoTrainState, mesh: Any) -> DiLoCoTrainState:
-    """The state after whatever is due at its step."""
+def synced(config: Diloco, state: DiLoCoTrainState, mesh: Any, only: str = "") -> DiLoCoTrainState:
+    """The state after whatever is due at its step, or after `only` its MERGE or its RESTART.
+
+    A caller that knows that the merge of TABLES or of LAYERS is due can name that. It then needs no conditional, whose
+    transfers could not run beside other work.
+    """
 
     def place(array: Array, spec: PartitionSpec) -> Array:
         return lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
@@ -45,9 +54,14 @@ def synced(config: Diloco, state: DiLoCoTrainState, mesh: Any) -> DiLoCoTrainSta
     copies = [Copies(*arrays) for arrays in zip(*map(jax.tree.leaves, trees), strict=True)]
     delay = config.num_communication_overlapping_steps if config.enable_streaming_diloco else 0
     with jax.named_scope(SYNC_SCOPE):
-        for action, step in ((_merge, state.step), (_restart, state.step - delay)):
+        for name, action, step in ((MERGE, _merge, state.step), (RESTART, _restart, state.step - delay)):
             due, branches = _choice(config, step, partial(action, config, place), state.weights)
-            copies = lax.switch(due, [lambda x, run=run: pinned(run(pinned(x))) for run in branches], pinned(copies))
+            if only in ("", name):
+                copies = lax.switch(
+                    due, [lambda x, run=run: pinned(run(pinned(x))) for run in branches], pinned(copies)
+                )
+            elif only in (TABLES, LAYERS) and name == MERGE:
+                copies = pinned(branches[1 + (only == LAYERS)](pinned(copies)))
     structure = jax.tree.structure(state.params)
     shared, momentum, local = (jax.tree.unflatten(structure, leaves) for leaves in zip(*copies, strict=True))
     inner = state.inner_state.replace(params=local)

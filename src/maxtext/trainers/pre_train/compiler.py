@@ -11,12 +11,14 @@ from maxtext.specs.hardware import Chip
 from maxtext.specs.tuning import Tuning
 
 
-def options(chip: Chip | None, tuning: Tuning, given: str) -> dict[str, Any]:
+def options(chip: Chip | None, tuning: Tuning, given: str, merges: bool = False) -> dict[str, Any]:
     """The chip's flags, less those that the environment sets, and then the `given` ones."""
     variables = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
     ours = dict(chip.flags) if chip else {}
     if chip and chip.large_vmem_kib and tuning.splash and tuning.splash.multiple > 1024:
         ours["xla_tpu_scoped_vmem_limit_kib"] = str(chip.large_vmem_kib)
+    if merges and tuning.platform == "gpu":  # DiLoCo's transfer stays open while the layers make their own.
+        ours["xla_gpu_experimental_parallel_collective_overlap_limit"] = "4"
     if tuning.cores > 1:  # By default the process aborts when one core has waited 40 seconds for another.
         ours |= {f"xla_cpu_collective_call_{name}_seconds": "86400" for name in ("warn_stuck", "terminate_timeout")}
     flags = {name: value for name, value in ours.items() if name not in _flags(variables)} | _flags(given)

@@ -13,6 +13,7 @@ from maxtext.data.cursors import RAMP_UP
 from maxtext.data.loader import Loader
 from maxtext.errors import InputError, note
 from maxtext.parallel import cores, gpus, hosts, peers
+from maxtext.specs.groups import idle_when_frozen
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.evaluation import Evaluation
 from maxtext.trainers.pre_train.program import Program
@@ -104,8 +105,10 @@ def _describe(job: Job) -> None:
         )
     if (groups := job.program.groups).frozen:
         note(f"frozen: {', '.join(sorted(groups.frozen))}")
+        if idle := idle_when_frozen(config, job.program.spec):
+            note(f"without effect here: {', '.join(idle)} (for weights that trainable_parameters_mask freezes)")
     if config.learning_rate_multipliers:
-        factors = (f"{name} {factor:.3g}" for name, factor in sorted(groups.rates.items()))
+        factors = (f"{name} {factor:.3g}" for name, factor in sorted(groups.rates.items()) if name not in groups.frozen)
         note(f"factors on the learning rate: {', '.join(factors)}")
     if ramp := job.identity.get(RAMP_UP):
         note(f"the batch has {', '.join(f'{rows} rows from step {step}' for step, rows in ramp)}")

@@ -25,7 +25,7 @@ from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Record, Reporter, Stats, Timing, Writer
 from maxtext.metrics.writers import all_writers
 from maxtext.parallel import peers
-from maxtext.trainers.pre_train import compiled_file, kernel_check, reading, room, schedule
+from maxtext.trainers.pre_train import compiled_file, kernel_check, overlap, reading, room, schedule
 from maxtext.trainers.pre_train.job import Job, devices_here, open_job
 from maxtext.trainers.pre_train.program import Program, TrainStep
 from maxtext.trainers.pre_train.sharing import SharedSteps
@@ -65,6 +65,7 @@ class Loop:
         self.lease = self._take_lease() if self.config.enable_checkpointing else None
         self.unwritten: RunError | None = None
         self.signals: list[int] = []
+        self.owed = ""  # The merge of streaming DiLoCo that the last step has left to the next.
         self.watchdog = Watchdog(0)  # None runs until the steps begin.
         self.record: Record = {}  # That of the step that was written last.
         self.shared, self.compiled = shared or SharedSteps(), dict[Program, TrainStep]()
@@ -111,6 +112,11 @@ class Loop:
         """The state as it is now. It returns when the checkpoint is whole."""
         self._save(int(self.state.step) - 1, wait=True)
 
+    def settle(self) -> None:
+        """Before the global weights are read."""
+        if self.owed:
+            self.state, self.owed = overlap.merging(self.job.program)(self.state), ""
+
     def _finish(self) -> Generator[int, None, bool]:
         """Trains to the end. False: a save failed in the background on the way, and the state has moved on since."""
         first, last, programs = int(self.state.step), self.config.steps, self.job.programs
@@ -131,20 +137,22 @@ class Loop:
 
     def _train(self, program: Program, steps: range) -> Iterator[int]:
         """Steps of one batch size."""
-        train_step, meter = self._compile(program), self.meter
+        forms = {merge: self._compile(form) for merge, form in overlap.forms(program).items()}
+        meter = self.meter
         reporter = self._reporter(program, steps.start, self.tokens)
 
         def describe(step: int, stats: Stats, timing: Timing) -> Record:
             return reporter.training(step, stats, timing) | (meter.add(stats["usage"]) if meter else {})
 
         self.log.describe, folder = describe, self.mirror.config.positions_dir
-        with closing(reading.Reading(self.job, program, self._cursor_before, steps.start, folder)) as data:
+        with closing(reading.Reading(self.job, program, self._cursor_before, steps, folder)) as data:
             for step in steps:
                 self.profiler.before(step, self.state)
                 began = time.perf_counter()
                 read = data.next(step, self._check, self.watchdog.progress)
                 loaded_at = time.perf_counter()
-                self.state, stats = train_step(self.state, data.feed.put_own(read.batch))
+                self.state, stats = forms[self.owed](self.state, data.feed.put_own(read.batch))
+                self.owed = overlap.owed_after(self.config, step)
                 self.cursor, self.tokens = read.cursor, reporter.total_tokens(step)
                 self.log.add(step, stats | ({"usage": data.feed.shared(read.usage)} if meter else {}), began, loaded_at)
 
@@ -187,6 +195,7 @@ class Loop:
                 self._check(step)
 
         self.log.flush()
+        self.settle()
         try:
             self.log.amend(step, self.job.evaluation.after(step, self.state, between_batches))
             self.unevaluated = False
@@ -200,6 +209,7 @@ class Loop:
         if not self.store or step < self.first:
             return
         began = time.perf_counter()
+        self.settle()
         with self.watchdog.pause():  # A save has its own time limit.
             with peers.together():
                 if self.unwritten:

@@ -88,6 +88,7 @@ class Program:
         """`offered` has a device for each core of the one CPU in `devices`. `capacity` is the bytes that one offers."""
         self.config = config = with_batch(config, len(devices))
         self.spec = model_spec(config)
+        self.owed: str | None = None  # See `owing`.
         self.groups = groups_of(config, self.spec)
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
         self.chip, replica = chip_of(devices[0].device_kind), self.layout.replica
@@ -140,6 +141,12 @@ class Program:
         vars(leaner).pop("_trained_model", None)  # It is cached.
         return leaner
 
+    def owing(self, merge: str) -> "Program":
+        """The same, for one of `overlap.MERGES`: its step makes that merge of streaming DiLoCo beside its work."""
+        other = copy.copy(self)
+        other.owed = merge
+        return other
+
     def initial_params(self) -> Params:
         draw = partial(initial_values, self.model, factors=mup.initial_factors(self.spec))
         quickly = {"xla_backend_optimization_level": 1} if self.tuning.platform == "cpu" else None
@@ -180,7 +187,9 @@ class Program:
         def step(state: State, batch: Batch, dials: Dials = self.dials) -> tuple[State, Any]:
             parts = self._trained_model, self.loss, self._optimizer(dials.rates), self.config
             inner = partial(train_step, *parts, frozen=self.groups.frozen, peak_rate=dials.rates.peak)
-            outer = partial(replicas.train_step, self.config, inner) if self.config.enable_diloco else inner
+            outer = (
+                partial(replicas.train_step, self.config, inner, owed=self.owed) if self.config.enable_diloco else inner
+            )
             # The key follows from the seed and the step's number, so a resumed run draws the same.
             key = jax.random.fold_in(jax.random.key(dials.seed, impl="threefry2x32"), state.step)
             if weighs_ranks(self.config):
@@ -212,7 +221,7 @@ class Program:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        return compiler.options(self.chip, self.tuning, self.config.compile_xla_flags)
+        return compiler.options(self.chip, self.tuning, self.config.compile_xla_flags, bool(self.owed))
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         with transformer_engine.scope(self.model.target):

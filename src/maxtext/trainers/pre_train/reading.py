@@ -12,8 +12,9 @@ from maxtext.data import forecast, positions
 from maxtext.data.cursors import Cursor
 from maxtext.data.loader import Read
 from maxtext.data.usage import Meter
-from maxtext.errors import DataRanOut, InputError, note, warn
+from maxtext.errors import CommandError, DataRanOut, InputError, note, warn
 from maxtext.parallel import peers
+from maxtext.parallel.alarm import Alarm
 from maxtext.trainers.pre_train.job import Job
 from maxtext.trainers.pre_train.program import Program
 
@@ -23,29 +24,57 @@ SAMPLED_CHARACTERS = 2**20
 class Reading:
     """For steps of one batch size."""
 
-    def __init__(self, job: Job, program: Program, start: Callable[[int], Cursor], first: int, folder: Path) -> None:
+    def __init__(self, job: Job, program: Program, start: Callable[[int], Cursor], steps: range, folder: Path) -> None:
         """`start` gives the whole cursor before a step. Cursors for inspect_data go in `folder`."""
         self.data, self.config, self.size = job.data, job.program.config, program.layout.global_batch
-        self.start, self.first, self.folder, self.all_lanes = start, first, folder, False
+        self.start, self.steps, self.folder, self.all_lanes = start, steps, folder, False
+        self.alarm = Alarm(program.rules.mesh) if peers.several() else None
+        self.ahead: Read | CommandError | None = None  # What the next step will get.
         self.feed = program.feed(self.size).in_runs() if self.data.lanes > 1 else program.feed(self.size)
         self.skipped = skipped_batches(self.config.skip_batches)
         self.stamp = positions.stamp(self.config, job.identity, job.program.layout.global_batch)
-        self.reads = self.data.reads(start(first), self.size, self.feed.own)
+        self.reads = self.data.reads(start(steps.start), self.size, self.feed.own)
 
     def next(self, step: int, check: Callable[[int], None], alive: Callable[[int], None]) -> Read:
-        """`check` raises whatever else should stop all hosts. `alive` is called for each batch that is skipped."""
+        """`check` raises whatever else should stop all hosts. `alive` is called for each batch that is skipped.
+
+        Hosts do not wait for each other here. Each reads one step ahead, and reports trouble through the devices.
+        Only after that do they meet, to stop together.
+        """
         self._leave_cursor(step)
+        ready, self.ahead = self.ahead, None
+        if not self.alarm or ready is None or self.alarm.raised():
+            ready = self._together(step, ready, check, alive)
+        assert not isinstance(ready, CommandError)
+        if self.alarm and step + 1 in self.steps:
+            trouble = False
+            try:
+                self.ahead = self._next(step + 1, alive)
+            except CommandError as error:
+                self.ahead, trouble = error, True
+            try:
+                check(step)
+            except CommandError:  # It lasts, so the next check raises it again.
+                trouble = True
+            self.alarm.send(trouble)
+        return ready
+
+    def _together(
+        self, step: int, ready: Read | CommandError | None, check: Callable[[int], None], alive: Callable[[int], None]
+    ) -> Read:
         try:
             with peers.together():
                 check(step)
-                return self._next(step, alive)
+                if isinstance(ready, CommandError):
+                    raise ready
+                return ready or self._next(step, alive)
         except DataRanOut:
             if self.all_lanes or self.data.lanes == 1 or not peers.several():
                 raise
         note("one of document_streams has run out. The others fill its rows, so every host now reads them all")
         self.reads.close()
         self.all_lanes, self.reads = True, self.data.reads(self.start(step), self.size, self.feed.own, all_lanes=True)
-        return self.next(step, check, alive)
+        return self._together(step, None, check, alive)
 
     def close(self) -> None:
         self.reads.close()
@@ -68,7 +97,7 @@ class Reading:
 
     def _leave_cursor(self, step: int) -> None:
         wanted = self.config.enable_checkpointing and self.data.supplies
-        if wanted and (step == self.first or not step % self.config.log_period):
+        if wanted and (step == self.steps.start or not step % self.config.log_period):
             cursor = self.start(step)
             if jax.process_index() == 0:
                 with suppress(OSError):  # They only save time. A full disk shows in the outputs that matter.
@@ -95,6 +124,8 @@ def announce(job: Job, meter: Meter, step: int, tokens: int) -> None:
         by_documents = config.mixture_unit == "documents" and config.reads_documents
         why = ". The weights count documents, and mixture_unit=tokens makes them these shares" * by_documents
         note(f"shares of tokens{when}: {listed}{why}")
+    if config.anneal_tokens and mixture_phase(config, step, tokens):
+        warn("mixture_phases has begun, so its weights count and not the mixture's own. mixture_phases=[] drops it.")
     if supplies.template and not any(supply.has_conversations() for supply in supplies):
         warn("use_sft=true, but a sample of the data has no messages, nor a prompt and a completion. Check the fields.")
     batches = {first: program.layout.global_batch for first, program in job.programs.items()}

@@ -9,7 +9,7 @@ import jax
 
 from maxtext.checkpoint import from_maxtext, manifest
 from maxtext.checkpoint.arrays import Arrays
-from maxtext.configs.budget import sized
+from maxtext.configs.budget import batches, sized
 from maxtext.configs.derived import phases, syncs
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config, Schedule
@@ -31,8 +31,13 @@ def settled(config: Config, devices: int) -> Config:
 
 def note_jump(theirs: Config, ours: Config, step: int) -> None:
     """For a run that goes on at `step` from a checkpoint which had another schedule."""
-    if ours.anneal_tokens or step >= ours.steps or math.isclose(_rate(theirs, step), _rate(ours, step), rel_tol=1e-3):
+    begins = ours.anneal_tokens and step == ours.steps - phases(ours).decay
+    if begins or step >= ours.steps or math.isclose(_rate(theirs, step), _rate(ours, step), rel_tol=1e-3):
         return
+    if ours.anneal_tokens:
+        changed = manifest.differences(("anneal_tokens", "anneal_final_learning_rate", "steps"), theirs, ours)
+        rates = f"from {_rate(theirs, step - 1):.3g} to {_rate(ours, step):.3g} at step {step}"
+        return note(f"the learning rate goes {rates}, as the anneal began with {changed or 'another form'}")
     warmup = phases(ours).warmup
     again = f" It warms up again until step {warmup}." if phases(theirs).warmup <= step < warmup else ""
     note(
@@ -46,12 +51,12 @@ def note_jump(theirs: Config, ours: Config, step: int) -> None:
 def _settled(config: Config, devices: int) -> Config:
     if config.anneal_tokens:
         return _annealing(config, devices)
-    since = 0, 0
-    if config.total_tokens and (saved := manifest.begun(config)):
-        with suppress(Damaged):  # The resume reports it.
-            step = _steps_done(saved.path)
-            since = step, saved.cursor.get(TOKENS, step * saved.global_batch * saved.config.max_target_length)
-    return sized(config, devices, since)
+    if not (saved := (config.total_tokens or config.warmup_tokens) and manifest.begun(config)):
+        return sized(config, devices)
+    since, asked = (_steps_done(saved.path), _tokens_done(saved)), config.warmup_tokens
+    if asked and asked == saved.config.warmup_tokens and asked <= since[1]:  # Its batches may have been others.
+        config = config.model_copy(update={"warmup_tokens": None, "warmup_steps": saved.config.warmup_steps})
+    return sized(config, devices, since).model_copy(update={"warmup_tokens": asked})
 
 
 def _annealing(config: Config, devices: int) -> Config:
@@ -65,17 +70,19 @@ def _annealing(config: Config, devices: int) -> Config:
     if own:
         theirs, step = own.config, _steps_done(own.path)
         start, rate = theirs.steps - phases(theirs).decay, theirs.learning_rate
-        left = config.anneal_tokens - (step - start) * own.global_batch * theirs.max_target_length
+        before, done = (theirs.total_tokens or 0) - (theirs.anneal_tokens or 0), _tokens_done(own)
     else:
         if not (path := manifest.find(user_path(config.load_full_state_path).absolute())):
             raise InputError(f"load_full_state_path={config.load_full_state_path} holds no checkpoint. Give a run's.")
         if from_maxtext.wrote(path):
             note("MaxText's checkpoint has no settings, so its rate is taken from this job's own schedule")
             theirs = sized(config.model_copy(update={"anneal_tokens": None}), devices)
+            before = _steps_done(path) * max(batches(theirs, devices).values()) * config.max_target_length
         else:
-            theirs = manifest.read(path).config
+            theirs, before = (saved := manifest.read(path)).config, _tokens_done(saved)
         start = step = _steps_done(path)
-        rate, left = _rate(theirs, step - 1), config.anneal_tokens
+        rate, done = _rate(theirs, step - 1), before
+    left = before + config.anneal_tokens - done
     if config.anneal_final_learning_rate > rate or not rate:
         raise InputError(
             f"anneal_final_learning_rate={config.anneal_final_learning_rate:g} must be below the checkpoint's rate, "
@@ -84,7 +91,7 @@ def _annealing(config: Config, devices: int) -> Config:
     found = sized(config.model_copy(update={"anneal_tokens": max(left, 1)}), devices, (step, 0))
     steps = found.steps if left > 0 else step
     in_steps = {"steps": steps, "learning_rate_schedule_steps": -1, "warmup_steps": 0, "wsd_decay_steps": steps - start}
-    in_tokens = dict.fromkeys(("total_tokens", "warmup_tokens", "wsd_decay_tokens"))
+    in_tokens = {"total_tokens": before + config.anneal_tokens, "warmup_tokens": None, "wsd_decay_tokens": None}
     rates = {
         "learning_rate": rate,
         "muon_learning_rate": theirs.muon_learning_rate and rate * Rates.of(theirs).muon_factor,
@@ -122,3 +129,10 @@ def _steps_done(path: Path) -> int:
         return int(path.name) + 1
     arrays = Arrays(path)  # A copy under another name.
     return int(arrays.read(arrays.open("step"))[0])
+
+
+def _tokens_done(saved: manifest.Checkpoint) -> int:
+    usual = _steps_done(saved.path) * saved.global_batch * saved.config.max_target_length
+    with suppress(Damaged):  # The resume reports it.
+        return saved.cursor.get(TOKENS, usual)
+    return usual

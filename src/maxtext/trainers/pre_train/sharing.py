@@ -19,7 +19,7 @@ class SharedSteps:
         config = program.config
         # A plug-in's optimizer can read a rate from the config, which makes it a constant of the step.
         plugged = registry.get("optimizer", config.opt_type, config.plugins).module
-        key = config.model_dump_json(exclude=NOT_COMPILED_IN | (set() if plugged else RATES))
+        key = str(program.owed) + config.model_dump_json(exclude=NOT_COMPILED_IN | (set() if plugged else RATES))
         if key not in self.steps:
             self.steps = dict([*self.steps.items()][1 - KEPT :]) | {key: fitting.compile_train_step(program)[1]}
         return self.steps[key]
