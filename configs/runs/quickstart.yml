@@ -1,4 +1,6 @@
 # A byte-level model that learns some English in about a minute on two CPU cores. scripts/quickstart.sh gives it data.
+base_config: muon.yml
+
 base_emb_dim: 128
 base_mlp_dim: 384
 base_num_decoder_layers: 2
@@ -15,10 +17,7 @@ num_epoch: 100
 max_target_length: 128
 per_device_batch_size: 12
 
-muon_consistent_rms: 0.2
-muon_weight_decay: 0.1
 steps: 501
-learning_rate: 8.0e-3
 eval_interval: 100
 eval_steps: 8
 

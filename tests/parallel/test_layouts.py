@@ -31,7 +31,7 @@ def loss_and_gradients(settings, devices):
     )
     built, draws = Program(config, jax.devices()[:devices]), np.random.default_rng(0)
     rows = [[draws.integers(0, 264, size) for size in draws.integers(2, 12, 3)] for _ in range(ROWS)]
-    batch = built.place(assemble(rows, ROWS, config.max_target_length, config.packed))
+    batch = built.place(assemble(rows, built.layout.global_batch, config.max_target_length, config.packed))
     params = {
         name: draws.normal(size=x.shape).astype("f") * 0.1 + name.endswith("scale") for name, x in built.weights.items()
     }
@@ -122,6 +122,14 @@ def test_data_replicas_that_add_up_their_own_passes(name, settings, eight_device
     job = MODELS[name] | {"gradient_accumulation_steps": 2, "load_balance_group_seqs": 4}
     alone = loss_and_gradients(job | {"per_device_batch_size": 4}, 1)
     assert_same(eight_devices(loss_and_gradients, job | settings, 4), alone)
+
+
+@pytest.mark.cpu_only
+def test_stages_that_divide_only_the_layers_trade_them(eight_devices):
+    job = MODELS["dense"] | {"base_num_decoder_layers": 6, "attention_pattern": "G", "base_mlp_dim": 40}
+    staged = {"ici_pipeline_parallelism": 3, "num_pipeline_repeats": 2, "per_device_batch_size": 3}
+    found, alone = eight_devices(loss_and_gradients, job | staged, 3), loss_and_gradients(job, 1)
+    assert_same(found[:2], alone[:2])
 
 
 @pytest.mark.cpu_only

@@ -86,20 +86,35 @@ def deal(spec: ModelSpec, plan: Pipeline, rules: Rules, name: str, value: Array,
     owners = spec.owners[name]
     own = [[owners.index(n) for n in plan.layers_of(stage) if n in owners] for stage in range(plan.stages)]
     table = np.array([row + [0] * (max(map(len, own)) - len(row)) for row in own], int)
-    rest = tuple(rules.weight("a weight", value.shape, axes).spec)[1:]
+    first, *rest = rules.weight("a weight", value.shape, axes).spec or (None,)
+    by_stage = jax.P("stage", None, *rules.within("stage").weight("a weight", value.shape[1:], axes).spec)
 
     def rows(numbers: np.ndarray) -> Array:
         return rules.place(value[numbers], *[None] * numbers.ndim, *rest)
 
     if not table.size:
         return Dealt(None, value)
-    in_order = table.ravel().tolist() == list(range(len(value)))
-    inside = value.reshape(*table.shape, *value.shape[1:]) if in_order else rows(table)
-    by_stage = jax.P("stage", None, *rules.within("stage").weight("a weight", value.shape[1:], axes).spec)
-    split = [side for side, place in enumerate(rest) if place and "stage" in place]
-    if split and not in_order:  # The compiler would gather all of it over the stages.
+    # Left to itself, the compiler would gather the whole stack over the stages.
+    if table.ravel().tolist() == list(range(len(value))):
+        inside = value.reshape(*table.shape, *value.shape[1:])
+    elif first:
+        inside = rules.local(partial(_traded, table, len(value) // plan.stages), [jax.P(first, *rest)], by_stage)(value)
+    elif split := [side for side, place in enumerate(rest) if place and "stage" in place]:
         exchange = partial(jax.lax.all_to_all, axis_name="stage", split_axis=0, concat_axis=2 + split[0], tiled=True)
-        inside = rules.local(exchange, [jax.P(None, None, *rest)], by_stage)(inside)
-    inside = rules.place(inside, *by_stage)
+        inside = rules.local(exchange, [jax.P(None, None, *rest)], by_stage)(rows(table))
+    else:
+        inside = rows(table)
     others = [owners.index(number) for number in outside(spec, plan, name)]
-    return Dealt(inside, rows(np.array(others)) if others else None)
+    return Dealt(rules.place(inside, *by_stage), rows(np.array(others)) if others else None)
+
+
+def _traded(table: np.ndarray, held: int, part: Array) -> Array:
+    """On a stage that holds the next `held` layers of a stack: [1, slot, ...], with those of its row of `table`."""
+    senders, stages = table // held, range(len(table))
+    wanted = [[table[taker, senders[taker] == sender] % held for taker in stages] for sender in stages]
+    most = max(len(rows) for each in wanted for rows in each)
+    sent = np.array([[np.pad(rows, (0, most - len(rows))) for rows in each] for each in wanted])
+    earlier = np.array([[np.sum(row[:slot] == row[slot]) for slot in range(len(row))] for row in senders])
+    own = jax.lax.axis_index("stage")
+    arrived = jax.lax.all_to_all(part[jnp.asarray(sent)[own]], "stage", 0, 0)
+    return jax.lax.collapse(arrived, 0, 2)[jnp.asarray(senders * most + earlier)[own]][None]

@@ -13,6 +13,7 @@ from maxtext.optimizers import Optimizer, ema
 from maxtext.parallel.rules import own_entry
 from maxtext.trainers.diloco.diloco import Step, build_diloco_train_step
 from maxtext.trainers.diloco.state import DiLoCoTrainState
+from maxtext.trainers.diloco.sync import Due
 from maxtext.trainers.loss import Sums
 from maxtext.trainers.state import TrainState
 from maxtext.trainers.step import eval_params
@@ -21,7 +22,7 @@ RATIOS = ("balance", "router_z", "imbalance", "global_imbalance", "dropped", "mt
 
 
 def train_step(
-    config: Diloco, inner_step: Step, state: DiLoCoTrainState, batch: Batch, key: Array, owed: str | None = None
+    config: Diloco, inner_step: Step, state: DiLoCoTrainState, batch: Batch, key: Array, owed: Due | None = None
 ) -> tuple[DiLoCoTrainState, Sums]:
     """Losses are the mean over the replicas that have targets: the last batch of an epoch can leave some without."""
 

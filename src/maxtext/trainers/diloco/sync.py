@@ -18,11 +18,17 @@ from maxtext.inspection.collectives import SYNC_SCOPE
 from maxtext.trainers.diloco.state import DiLoCoTrainState, Weight
 
 Place = Callable[[Array, PartitionSpec], Array]
-MERGE, RESTART = (
-    "merge",
-    "restart",
-)  # The global weights take in the replicas' progress, and the replicas those weights.
-TABLES, LAYERS = "tables", "layers"  # The merge of fragment 0, and that of any other.
+NOTHING, TABLES, LAYERS = range(3)  # No fragment, fragment 0, and any other.
+
+
+class Due(NamedTuple):
+    """The kind of fragment for each half of a sync. None: the step's number decides, on the device."""
+
+    merge: int | None = None  # The global weights take in the replicas' progress.
+    restart: int | None = None  # The replicas take up the global weights.
+
+
+WHATEVER = Due()
 
 
 class Copies(NamedTuple):
@@ -33,11 +39,10 @@ class Copies(NamedTuple):
     local: Array  # [replica, ...]
 
 
-def synced(config: Diloco, state: DiLoCoTrainState, mesh: Any, only: str = "") -> DiLoCoTrainState:
-    """The state after whatever is due at its step, or after `only` its MERGE or its RESTART.
+def synced(config: Diloco, state: DiLoCoTrainState, mesh: Any, due: Due = WHATEVER) -> DiLoCoTrainState:
+    """The state after whatever is due at its step.
 
-    A caller that knows that the merge of TABLES or of LAYERS is due can name that. It then needs no conditional, whose
-    transfers could not run beside other work.
+    What the caller knows to be `due` needs no conditional, whose transfers could not run beside other work.
     """
 
     def place(array: Array, spec: PartitionSpec) -> Array:
@@ -54,14 +59,10 @@ def synced(config: Diloco, state: DiLoCoTrainState, mesh: Any, only: str = "") -
     copies = [Copies(*arrays) for arrays in zip(*map(jax.tree.leaves, trees), strict=True)]
     delay = config.num_communication_overlapping_steps if config.enable_streaming_diloco else 0
     with jax.named_scope(SYNC_SCOPE):
-        for name, action, step in ((MERGE, _merge, state.step), (RESTART, _restart, state.step - delay)):
-            due, branches = _choice(config, step, partial(action, config, place), state.weights)
-            if only in ("", name):
-                copies = lax.switch(
-                    due, [lambda x, run=run: pinned(run(pinned(x))) for run in branches], pinned(copies)
-                )
-            elif only in (TABLES, LAYERS) and name == MERGE:
-                copies = pinned(branches[1 + (only == LAYERS)](pinned(copies)))
+        for known, action, step in ((due.merge, _merge, state.step), (due.restart, _restart, state.step - delay)):
+            index, branches = _choice(config, step, partial(action, config, place), state.weights)
+            pinning = [lambda x, run=run: pinned(run(pinned(x))) for run in branches]
+            copies = lax.switch(index, pinning, pinned(copies)) if known is None else pinning[known](copies)
     structure = jax.tree.structure(state.params)
     shared, momentum, local = (jax.tree.unflatten(structure, leaves) for leaves in zip(*copies, strict=True))
     inner = state.inner_state.replace(params=local)

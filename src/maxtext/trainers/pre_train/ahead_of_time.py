@@ -19,7 +19,6 @@ from maxtext.parallel import gpus, hosts
 from maxtext.parallel.topologies import described_devices
 from maxtext.specs import counts
 from maxtext.specs.hardware import Topology
-from maxtext.trainers.diloco.sync import LAYERS
 from maxtext.trainers.pre_train import compiled_file, fitting, overlap
 from maxtext.trainers.pre_train.driver_stand_ins import described_driver, described_gpu
 from maxtext.trainers.pre_train.program import Program
@@ -39,7 +38,8 @@ def compile_and_report(config: Config, topology: Topology | None) -> None:
 
 def _compile_and_report(config: Config, program: Program, notes: list[str]) -> None:
     note(f"compiling {program}")
-    program = overlap.forms(program).get(LAYERS, program)
+    forms = overlap.forms(program)  # Of streaming DiLoCo's steps, one that merges layers.
+    program = forms[max(forms, key=lambda due: due.merge or 0)]
     state, compiled = _bytes_on_device(program.shapes) - _bytes_on_device(program.shapes.step), None
     if state > _capacity(program):
         report = _expected(program, program.trace_train_step().lower(), notes)

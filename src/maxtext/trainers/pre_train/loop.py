@@ -65,7 +65,7 @@ class Loop:
         self.lease = self._take_lease() if self.config.enable_checkpointing else None
         self.unwritten: RunError | None = None
         self.signals: list[int] = []
-        self.owed = ""  # The merge of streaming DiLoCo that the last step has left to the next.
+        self.owed = 0  # The merge of streaming DiLoCo that the last step has left to the next.
         self.watchdog = Watchdog(0)  # None runs until the steps begin.
         self.record: Record = {}  # That of the step that was written last.
         self.shared, self.compiled = shared or SharedSteps(), dict[Program, TrainStep]()
@@ -115,7 +115,7 @@ class Loop:
     def settle(self) -> None:
         """Before the global weights are read."""
         if self.owed:
-            self.state, self.owed = overlap.merging(self.job.program)(self.state), ""
+            self.state, self.owed = overlap.merging(self.job.program)(self.state), 0
 
     def _finish(self) -> Generator[int, None, bool]:
         """Trains to the end. False: a save failed in the background on the way, and the state has moved on since."""
@@ -137,7 +137,7 @@ class Loop:
 
     def _train(self, program: Program, steps: range) -> Iterator[int]:
         """Steps of one batch size."""
-        forms = {merge: self._compile(form) for merge, form in overlap.forms(program).items()}
+        forms = {due: self._compile(form) for due, form in overlap.forms(program).items()}
         meter = self.meter
         reporter = self._reporter(program, steps.start, self.tokens)
 
@@ -151,7 +151,8 @@ class Loop:
                 began = time.perf_counter()
                 read = data.next(step, self._check, self.watchdog.progress)
                 loaded_at = time.perf_counter()
-                self.state, stats = forms[self.owed](self.state, data.feed.put_own(read.batch))
+                train_step = forms.get(overlap.due_in(self.config, step, self.owed), forms[overlap.PLAIN])
+                self.state, stats = train_step(self.state, data.feed.put_own(read.batch))
                 self.owed = overlap.owed_after(self.config, step)
                 self.cursor, self.tokens = read.cursor, reporter.total_tokens(step)
                 self.log.add(step, stats | ({"usage": data.feed.shared(read.usage)} if meter else {}), began, loaded_at)

@@ -2,7 +2,8 @@
 
 Replicas take up a fragment only num_communication_overlapping_steps after it was synced. So its merge can wait for the
 next step, which still has the same weights as its input. The compiler overlaps no conditional with other work, so there
-is a compiled step for each merge that can be owed, and the host picks. The results are the same.
+is a compiled step for each kind of transfer, there and back, and the host picks.
+The results are the same.
 """
 
 from collections.abc import Callable
@@ -12,28 +13,38 @@ import jax
 
 from maxtext.configs.derived import syncs
 from maxtext.configs.schema import Config
-from maxtext.trainers.diloco.sync import LAYERS, MERGE, TABLES, synced
+from maxtext.trainers.diloco.sync import LAYERS, NOTHING, TABLES, Due, synced
 from maxtext.trainers.pre_train.program import Program, State
 
-MERGES = ("", TABLES, LAYERS)
+PLAIN = Due(NOTHING, None)  # It serves any step that owes no merge.
 
 
-def forms(program: Program) -> dict[str, Program]:
-    """By the merge that is owed when each runs."""
-    return {merge: program.owing(merge) for merge in MERGES} if _overlaps(program.config) else {"": program}
+def forms(program: Program) -> dict[Due, Program]:
+    """Those of a period's steps."""
+    config, period = program.config, syncs(program.config).period
+    if not _overlaps(config):
+        return {PLAIN: program}
+    found = (due_in(config, step, owed_after(config, step - 1)) for step in range(period, 2 * period))
+    return {due: program.owing(due) for due in dict.fromkeys([PLAIN, *found])}
 
 
-def owed_after(config: Config, step: int) -> str:
+def due_in(config: Config, step: int, owed: int) -> Due:
+    restart = owed_after(config, step - config.num_communication_overlapping_steps)
+    return Due(owed, restart) if owed or restart else PLAIN
+
+
+def owed_after(config: Config, step: int) -> int:
+    """The kind of fragment that is synced after this step."""
     interval, fragments = syncs(config)
-    if not _overlaps(config) or (step + 1) % interval:
-        return ""
+    if not _overlaps(config) or step < 0 or (step + 1) % interval:
+        return NOTHING
     return LAYERS if (step + 1) // interval % fragments else TABLES
 
 
 @lru_cache(maxsize=1)
 def merging(program: Program) -> Callable[[State], State]:
     """Makes the merge by itself, for an evaluation or a checkpoint that comes first."""
-    merge = partial(synced, program.config, mesh=program.rules.mesh, only=MERGE)
+    merge = partial(synced, program.config, mesh=program.rules.mesh, due=Due(None, NOTHING))
     return jax.jit(merge, out_shardings=program.shardings, donate_argnums=0)
 
 

@@ -43,6 +43,7 @@ from maxtext.specs.model import model_spec
 from maxtext.specs.tuning import Tuning, tune
 from maxtext.trainers.diloco import replicas
 from maxtext.trainers.diloco import state as diloco_state
+from maxtext.trainers.diloco.sync import Due
 from maxtext.trainers.loss import Loss
 from maxtext.trainers.pre_train import compiler
 from maxtext.trainers.pre_train.driver_stand_ins import described_tpu
@@ -88,7 +89,7 @@ class Program:
         """`offered` has a device for each core of the one CPU in `devices`. `capacity` is the bytes that one offers."""
         self.config = config = with_batch(config, len(devices))
         self.spec = model_spec(config)
-        self.owed: str | None = None  # See `owing`.
+        self.owed: Due | None = None  # See `owing`.
         self.groups = groups_of(config, self.spec)
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
         self.chip, replica = chip_of(devices[0].device_kind), self.layout.replica
@@ -141,10 +142,10 @@ class Program:
         vars(leaner).pop("_trained_model", None)  # It is cached.
         return leaner
 
-    def owing(self, merge: str) -> "Program":
-        """The same, for one of `overlap.MERGES`: its step makes that merge of streaming DiLoCo beside its work."""
+    def owing(self, due: Due) -> "Program":
+        """The same, with a step that makes these transfers of streaming DiLoCo beside its work. See overlap.py."""
         other = copy.copy(self)
-        other.owed = merge
+        other.owed = due
         return other
 
     def initial_params(self) -> Params:
