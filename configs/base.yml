@@ -445,7 +445,7 @@ sa_k_layout: head_dim_minor
 sa_v_layout: head_dim_minor
 
 # ---- train_compile ----
-compile_topology: ""                # Such as v5p-8, v6e-256 or h100-8. Empty with `hardware` set: this machine.
+compile_topology: ""                # Such as v5p-8, v6e-256, h100-8, or h100-64 for 8 nodes. Empty with `hardware`: here.
 compile_topology_num_slices: -1     # Slices, or GPU nodes. -1 is one.
 compiled_trainstep_file: ""         # train_compile writes the step here, and train loads it instead of compiling.
 report_file: ""                     # The report, as .json or .html.

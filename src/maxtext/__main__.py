@@ -10,7 +10,7 @@ COMMANDS = {
     "train_compile": "compile a job for a TPU or GPU cluster, and see whether it fits",
     "check": "try a job on the devices here: its kernels, collectives, store and speed",
     "plan": "predict a job's memory, speed and cost, or search for its best layout",
-    "launch": "check a job, and submit it to GKE through XPK",
+    "launch": "check a job, and submit it to GKE through XPK, or to Slurm",
     "inspect_data": "show what a job would read: each source's share and epochs, or a step's batch",
     "prepare_data": "tokenize text into token files",
     "eval": "score weights, or each checkpoint of a run, on named sets and tasks",

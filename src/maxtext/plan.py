@@ -7,15 +7,21 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from maxtext.calibration import calibrated
 from maxtext.command import run
+from maxtext.configs.fields import Positive
 from maxtext.configs.files import user_path
 from maxtext.configs.outputs import check_writable, write_report
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError, brief, note
 from maxtext.planner import report
+from maxtext.planner.duration import Conditions
 from maxtext.planner.page import page
 from maxtext.planner.report import Row
 from maxtext.planner.search import search
@@ -25,7 +31,7 @@ from maxtext.specs.hardware import own_topology, topology
 from maxtext.specs.model import model_spec
 
 RANKED, VERIFIED = 10, 3
-OPTIONS = ("--search", "--verify", "--chip=")
+OPTIONS = ("--search", "--verify", "--chip=", "--calibrate=", "--chip-hours-per-failure=", "--restart-minutes=")
 
 
 def main(argv: Sequence[Any]) -> None:
@@ -34,18 +40,19 @@ def main(argv: Sequence[Any]) -> None:
     --search     Rank the layouts, batch splits and remat policies at the same global batch, and print a train command.
     --verify     Also compile the job, or the best three, and show the compiler's memory.
     --chip=FILE  Plan for compile_topology_num_slices nodes of your own chip: one entry of hardware.yml, as a YAML file.
+    --calibrate=PATH            Scale the speed by what was measured: a report of check, a run's folder or its metrics.
+    --chip-hours-per-failure=N  How often a job is lost. The default is 50000.
+    --restart-minutes=N         How long it then takes to train again. The default is 10.
 
     Example:
       python -m maxtext.plan base.yml model_name=llama3.1-70b compile_topology=v5p-256 max_target_length=8192 \\
         per_device_batch_size=4 steps=250000 report_file=plan.html --search
     """
     words = [str(word) for word in argv[1:]]
-    options = dict(word.partition("=")[::2] for word in words if word in OPTIONS or word.startswith(OPTIONS[-1]))
+    options = dict(word.partition("=")[::2] for word in words if word in OPTIONS or word.startswith(OPTIONS[2:]))
     words = [word for word in words if word.partition("=")[0] not in options]
     if unknown := [word for word in words if word.startswith("-") and ("=" not in word or word.startswith(OPTIONS))]:
-        raise InputError(
-            f"{brief(unknown[0])} is not an option, as it is written. These are: --search, --verify, --chip=FILE."
-        )
+        raise InputError(f"{brief(unknown[0])} is not an option, as it is written. These are: {', '.join(OPTIONS)}.")
     config = initialize([None, *words])
     if bool(config.compile_topology) == ("--chip" in options):
         raise InputError("Set either compile_topology, such as v5p-8 or h100-8, or --chip=FILE.")
@@ -54,6 +61,12 @@ def main(argv: Sequence[Any]) -> None:
     check_writable("report_file", config.report_file)
     slices, shape = max(config.compile_topology_num_slices, 1), shape_of(model_spec(config))
     target = own_topology(options["--chip"]) if "--chip" in options else topology(config.compile_topology, slices)
+
+    conditions = _conditions(options)
+    if "--calibrate" in options:
+        conditions = calibrated(
+            conditions, options["--calibrate"], partial(plan, config, shape, target, slices), target
+        )
 
     if "--search" in options:
         rows = [
@@ -66,6 +79,7 @@ def main(argv: Sequence[Any]) -> None:
             )
     else:
         rows = [Row(plan(config, shape, target, slices), _command(words, {}))]
+    rows = [row._replace(plan=row.plan.under(conditions)) for row in rows]
     if "--verify" in options:
         rows[:VERIFIED] = [row._replace(compiled=_compiled(row)) for row in rows[:VERIFIED]]
     best, ranked = next((row for row in rows if row.fits), rows[0]), rows if "--search" in options else []
@@ -79,6 +93,16 @@ def main(argv: Sequence[Any]) -> None:
         )
     if not best.fits:
         raise RunError("The job does not fit, or not surely. --search looks for a layout and a remat policy that do.")
+
+
+def _conditions(options: dict[str, str]) -> Conditions:
+    given: dict[str, Any] = {}
+    for option in options.keys() & {"--chip-hours-per-failure", "--restart-minutes"}:
+        try:
+            given[option[2:].replace("-", "_")] = TypeAdapter(Positive).validate_python(options[option])
+        except ValidationError as error:
+            raise InputError(f"{option}={brief(options[option])} must be a number above 0.") from error
+    return Conditions(**given)
 
 
 def _command(words: list[str], changes: dict[str, Any]) -> str:

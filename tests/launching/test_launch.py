@@ -10,6 +10,7 @@ from maxtext import launch
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError
 from maxtext.launching.workload import name_of
+from tests.utils.test_helpers import text_settings
 
 ROOT = Path(__file__).parents[2]
 JOB = ["model_name=llama3.1-8b", "per_device_batch_size=1", "base_output_directory=gs://bucket/runs"]
@@ -128,3 +129,67 @@ def test_the_image_is_built_for_the_nodes_processor(words, platform, tmp_path):
     script, variables = ROOT / "scripts/build_image.sh", {"PATH": f"{tmp_path}:/usr/bin:/bin"}
     result = subprocess.run([script, *words.split()], env=variables, capture_output=True, text=True)
     assert (result.returncode, result.stdout.strip()) == ((0, platform) if platform else (2, ""))
+
+
+def test_likely_mistakes_go_to_standard_error(tmp_path, capsys):
+    launch.main([None, *JOB, "compile_topology=h100-512", *WHERE, "--dry-run"])
+    out, said = capsys.readouterr()
+    assert json.loads(out)[3:7] == ["--device-type", "h100-80gb-8", "--num-nodes", "64"] and "chip-hours" in said
+    for mistake in ("dataset_type=synthetic", "the schedule has its default steps=150001 and learning_rate=3e-05"):
+        assert f"warning: {mistake}" in said
+
+    data = [f"{key}={value}" for key, value in text_settings(tmp_path).items()]
+    job = [*JOB[:2], *data, "compile_topology=h100-8", "total_tokens=1M", "learning_rate=1e-3"]
+    launch.main([None, *job, "base_output_directory=/runs", *WHERE, "--dry-run"])
+    warnings = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+    assert len(warnings) == 2 and "/runs is a local folder" in warnings[0] and "data will run out" in warnings[1]
+
+
+FAKE_SLURM = """
+srun() { printf '%s\\n' "$@" > words; return $CODE; }
+squeue() { echo $STATE; }
+scontrol() { echo "$1"; }
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "state", "restarts", "requeued"),
+    [
+        (0, "RUNNING", 0, 0),
+        (143, "RUNNING", 99, 1),
+        (143, "CANCELLED", 0, 0),
+        (42, "RUNNING", 19, 1),
+        (42, "RUNNING", 20, 0),
+    ],
+)
+def test_a_batch_script_requeues_what_a_restart_can_cure(
+    code, state, restarts, requeued, tmp_path, capsys, monkeypatch
+):
+    (folder := tmp_path / "it's $here").mkdir()
+    monkeypatch.chdir(folder)
+    options = ["--slurm", "--time", "2-00", "--partition", "a,b", "--dry-run"]
+    launch.main([None, *JOB[:2], "compile_topology=h100-64", f"run_name={AWKWARD}", *options])
+    script = capsys.readouterr().out
+    for directive in ("nodes=8", "gpus-per-node=8", "time=2-00", "partition=a,b", "signal=TERM@3", "requeue"):
+        assert f"\n#SBATCH --{directive}" in script
+    variables = {"CODE": str(code), "STATE": state, "SLURM_RESTART_COUNT": str(restarts)}
+    result = subprocess.run(["/bin/bash", "-c", FAKE_SLURM + script], env=variables, capture_output=True, cwd="/")
+    assert (result.returncode, result.stdout) == (code, b"requeue\n" * requeued)
+    assert initialize([None, *(folder / "words").read_text().split()[4:]]).run_name == AWKWARD
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("compile_topology=h100-60 --slurm", "h100-56 or h100-64"),
+        ("compile_topology=h100-64 compile_topology_num_slices=2 --slurm", "is 8 nodes"),
+        ("compile_topology=v5p-64 --slurm", "for GPUs"),
+        ("compile_topology=h100-8 --slurm --time 5", "twice"),
+        ("compile_topology=h100-8 --slurm --time soon", "HOURS:MINUTES"),
+        ("compile_topology=h100-8 --slurm --cluster c", "not for --slurm"),
+        ("compile_topology=h100-8 --cluster c --docker-image i --time 60", "only for --slurm"),
+    ],
+)
+def test_bad_nodes_and_options(words, message):
+    with pytest.raises(InputError, match=message):
+        launch.main([None, *JOB, *words.split(), "--dry-run"])

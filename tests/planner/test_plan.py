@@ -1,4 +1,5 @@
 import json
+import random
 import shlex
 import statistics
 import subprocess
@@ -8,6 +9,7 @@ import pytest
 
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError
+from maxtext.metrics.records import Keeper
 from maxtext.plan import main
 from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import plan
@@ -41,7 +43,56 @@ def test_the_figures_agree_with_each_other_and_count_chips_not_devices(tmp_path)
     assert facts["tokens_per_second_per_chip"] == pytest.approx(8 * 2 * 8192 / facts["step_time_s"] / 4)
     flops = 6 * 7_504_658_432 + 6 * 32 * 32 * 256 * 4096
     assert facts["mfu"] == pytest.approx(facts["tokens_per_second_per_chip"] * flops / 2307e12)
-    assert facts["chip_hours"] == pytest.approx(4 * 1000 * facts["step_time_s"] / 3600)
+    assert facts["days_by_cause"]["training"] == pytest.approx(1000 * facts["step_time_s"] / 86400)
+    assert facts["chip_hours"] == pytest.approx(4 * 24 * sum(facts["days_by_cause"].values()))
+
+
+def test_days_count_evaluations_saves_and_failures(tmp_path):
+    job = [*JOB, "compile_topology=h100-1024", "steps=20000", "eval_interval=100", "eval_steps=30"]
+    facts = planned(tmp_path, *job, "checkpoint_period=2000", "--restart-minutes=20", "--chip-hours-per-failure=2e3")
+    days, step = facts["days_by_cause"], facts["step_time_s"]
+    assert days["evaluations"] == pytest.approx(201 * 30 * step / 3 / 86400)
+    # The same run, simulated: a failure undoes the stretch since the last checkpoint.
+    draws, stretch, spent = random.Random(0), 86400 * (facts["days"] - days["failures"]) / 10, 0
+    for _ in range(20_000):
+        needed = stretch
+        while (lasts := draws.expovariate(1024 / 2e3 / 3600)) < needed:
+            spent, needed = spent + lasts, stretch + 20 * 60
+        spent += needed
+    assert facts["days"] == pytest.approx(10 * spent / 20_000 / 86400, rel=0.02)
+    best = planned(tmp_path, *job)["best_checkpoint_period"]
+    lower, at, higher = (planned(tmp_path, *job, f"checkpoint_period={n}")["days"] for n in (best // 2, best, 2 * best))
+    assert lower > at < higher
+
+
+def test_a_measurement_calibrates_the_speed(tmp_path):
+    job = [*JOB, "compile_topology=h100-16"]
+    usual, kind = planned(tmp_path, *job), "NVIDIA H100 80GB HBM3"
+    low, high = usual["tokens_per_second_per_chip_range"]
+    assert low < usual["tokens_per_second_per_chip"] < high
+    report = {"device_kind": kind, "tokens_per_second_per_chip": 40, "planned_tokens_per_second_per_chip": 50}
+    (tmp_path / "check.json").write_text(json.dumps(report))
+    small = planned(tmp_path, *JOB, "compile_topology=h100-8")["step_time_s"]
+    keeper = Keeper(
+        initialize([None, *JOB]), tmp_path / "run", 0, lambda *_: None, {"device_kind": kind, "devices": 8, "slices": 1}
+    )
+    for step, seconds in enumerate([99, 9, *[small / 0.8] * 3]):
+        keeper.write(step, {"learning/loss": 1, "perf/step_time_seconds": seconds, "perf/per_device_tokens": 16384})
+    keeper.close()
+    for source in ("check.json", "run"):
+        found = planned(tmp_path, *job, f"--calibrate={tmp_path / source}")
+        assert found["tokens_per_second_per_chip"] == pytest.approx(0.8 * usual["tokens_per_second_per_chip"])
+    assert planned(tmp_path, *job, f"--calibrate={tmp_path}/run/metrics.jsonl")["step_time_s"] == pytest.approx(
+        small / 0.8
+    )
+    for more, message in [
+        (["compile_topology=v5p-64", f"--calibrate={tmp_path}/check.json"], "measured on NVIDIA H100"),
+        (["per_device_batch_size=1", f"--calibrate={tmp_path}/run/metrics.jsonl"], "another batch"),
+        ([f"--calibrate={tmp_path}/run/last_status.json"], "no report of a check"),
+        (["--restart-minutes=soon"], "above 0"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            planned(tmp_path, *job, *more)
 
 
 def test_a_search_finds_a_command_that_fits_at_the_same_batch(tmp_path, capsys):

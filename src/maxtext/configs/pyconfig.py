@@ -10,6 +10,7 @@ from maxtext import storage
 from maxtext.configs import budget, checks, compat, files, huggingface, idle, parcel, plugged, presets, values
 from maxtext.configs.fields import defaults
 from maxtext.configs.files import CONFIGS, Setting, Settings
+from maxtext.configs.nodes import in_nodes
 from maxtext.configs.schema import Architecture, Config
 from maxtext.errors import InputError, brief, note, suggestion
 
@@ -81,6 +82,8 @@ def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None 
     _check_clashes(config, model, given)
     changed = [key for key in given if key in base and getattr(config, key) != values.typed(key, base[key])]
     config = budget.as_loaded(config, given)
+    node, count = in_nodes(config.compile_topology, config.compile_topology_num_slices)
+    config = config.model_copy(update={"compile_topology": node, "compile_topology_num_slices": count})
     checks.check(config)
     return config, unused + unchosen + idle.review(config, changed)
 

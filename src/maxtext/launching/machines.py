@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from maxtext.configs.nodes import in_nodes
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
 from maxtext.specs.hardware import Topology, topology
@@ -31,9 +32,11 @@ class Machines(NamedTuple):
         return ["--device-type", self.device_type, "--num-nodes", str(self.slices)]
 
 
-def machines(config: Config, device_type: str | None, count: int | None) -> Machines:
+def machines(config: Config, device_type: str | None, count: int | None, for_xpk: bool = True) -> Machines:
     """From the config's keys or XPK's options, which must agree if both are given."""
     name, slices = config.compile_topology, config.compile_topology_num_slices
+    if device_type and (nodes := in_nodes(device_type, count or -1))[0] != device_type:
+        device_type, count = nodes
     if count is not None and (count < 1 or slices not in (-1, count)):
         raise InputError(f"{count} slices or nodes must be positive, and agree with compile_topology_num_slices.")
     count = count or max(slices, 1)
@@ -46,7 +49,7 @@ def machines(config: Config, device_type: str | None, count: int | None) -> Mach
         raise InputError(f"hardware={config.hardware} would leave the {found.chip.name} chips idle. Remove it.")
     if config.skip_jax_distributed_system and count * found.devices > 8:
         raise InputError("skip_jax_distributed_system=true keeps the hosts from joining. Remove it.")
-    theirs = _theirs(found, name, device_type)
+    theirs = _theirs(found, name, device_type) if for_xpk else ""
     if theirs in ARM_NODES:
         note(f"{theirs} nodes have ARM processors. Build their image with scripts/build_image.sh gpu IMAGE arm64")
     return Machines(found, theirs, count)

@@ -11,7 +11,7 @@ from maxtext.configs import parcel, plugged, presets
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.configs.pyconfig import resolve
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, note
+from maxtext.errors import InputError, note, warn
 
 MAX_NAME = 28  # XPK takes 40 characters, but only this many on a cluster with super-slicing.
 NOT_FOR_THE_POD = ("compile_topology", "compile_topology_num_slices", "report_file")
@@ -37,6 +37,12 @@ def name_of(run_name: str) -> str:
 
 def command(config: Config, given: Settings, beside: Path, on_gpus: bool) -> str:
     """It ends in `exec`, so that SIGTERM reaches the trainer and its exit code is the pod's."""
+    prelude = f"if [ -f {NCCL_SETTINGS} ]; then . {NCCL_SETTINGS}; fi; " if on_gpus else ""
+    return f"{prelude}exec python3 -m maxtext.train base.yml {' '.join(packed(config, given, beside))}"
+
+
+def packed(config: Config, given: Settings, beside: Path) -> list[str]:
+    """The job's settings as they are now, in words that mean nothing to a shell."""
     settings: dict[str, Any] = {key: value for key, (value, _) in given.items() if key not in NOT_FOR_THE_POD}
     settings["run_name"] = config.run_name  # Fixed now, so that a restart resumes.
     if _model_is_local(config.model_name, beside):
@@ -51,12 +57,13 @@ def command(config: Config, given: Settings, beside: Path, on_gpus: bool) -> str
         note(f"the image must have the plug-in {source} installed. launch carries only those given as .py files")
     if config.plugins:
         settings["plugins"] = list(map(_carried, config.plugins))
-    prelude = f"if [ -f {NCCL_SETTINGS} ]; then . {NCCL_SETTINGS}; fi; " if on_gpus else ""
-    return f"{prelude}exec python3 -m maxtext.train base.yml {' '.join(parcel.pack(settings))}"
+    return parcel.pack(settings)
 
 
 def check_outputs(config: Config, mounts: bool) -> None:
     folder = config.base_output_directory
+    if "://" not in folder and not (mounts and folder.startswith("/")) and not config.enable_checkpointing:
+        warn("base_output_directory is on a pod's own disk, so the metrics are lost with it. Give gs://BUCKET/FOLDER.")
     if config.enable_checkpointing and "://" not in folder:
         if not folder.startswith("/"):
             raise InputError(
@@ -64,7 +71,10 @@ def check_outputs(config: Config, mounts: bool) -> None:
                 "absolute path of a --storage mount."
             )
         if not mounts:
-            note(f"all pods must have {folder} mounted. --storage names a mount")
+            warn(
+                f"base_output_directory={folder} is a local folder, which is lost with its pod unless all pods have it "
+                "mounted. --storage names a mount."
+            )
         note(
             f"the image's user {USER} must be able to write {folder}. A gs:// path needs no mount, and a mounted "
             f"bucket needs xpk storage attach --mount-options {GCSFUSE_OPTIONS}"

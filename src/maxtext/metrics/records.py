@@ -1,6 +1,7 @@
 """What every run keeps in its folder, so that `compare` and `sweep` need nothing else: settings, metrics and status."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,11 @@ DERIVED = "# follows: "  # Before a key that would clash with the one that it fo
 class Keeper:
     """For the first host. `folder` is local: the run's own, or the mirror of one in a bucket."""
 
-    def __init__(self, config: Config, folder: Path, first_step: int, others: Writer) -> None:
-        self.folder, self.others, self.kept = folder, others, True
+    def __init__(
+        self, config: Config, folder: Path, first_step: int, others: Writer, machine: Mapping[str, Any] | None = None
+    ) -> None:
+        """The `machine` is recorded with the status."""
+        self.folder, self.others, self.kept, self.machine = folder, others, True, dict(machine or {})
         self.file: File | None = None
         try:
             if needs_own_metrics(config):
@@ -46,7 +50,7 @@ class Keeper:
 
     def mark(self, status: str, message: str) -> None:
         if self.kept:
-            _mark(self.folder, status, message)
+            _mark(self.folder, self.machine | {"status": status, "message": message})
 
     def close(self) -> None:
         if self.file:
@@ -84,16 +88,21 @@ def settings_of(run: Path) -> dict[str, Any]:
 
 def status_of(run: Path) -> tuple[str, str]:
     """With its message. Both are empty for a run that has not started."""
-    with suppress(ValueError, KeyError, TypeError):
-        found = json.loads(storage.read(run / STATUS) or b"")
-        return found["status"], found["message"]
-    return "", ""
+    found = last_start(run)
+    return found.get("status", ""), found.get("message", "")
+
+
+def last_start(run: Path) -> dict[str, Any]:
+    """Its status, message, device_kind, devices and slices, if they are known."""
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(storage.read(run / STATUS) or b""))
+    return {}
 
 
 def mark_finished(run: Path) -> None:
     """A kill can have come between its last checkpoint and the mark."""
-    if status_of(run)[0] == STARTED:
-        _mark(run, FINISHED, "")
+    if (found := last_start(run)).get("status") == STARTED:
+        _mark(run, found | {"status": FINISHED})
 
 
 def replace(path: Path, content: bytes) -> None:
@@ -106,8 +115,8 @@ def replace(path: Path, content: bytes) -> None:
     storage.patiently(path, attempt)
 
 
-def _mark(run: Path, status: str, message: str) -> None:
+def _mark(run: Path, facts: dict[str, Any]) -> None:
     try:
-        replace(run / STATUS, (json.dumps({"status": status, "message": message}) + "\n").encode())
+        replace(run / STATUS, (json.dumps(facts) + "\n").encode())
     except CommandError as error:
-        warn(f"The run has {status}, which could not be recorded. {error}")
+        warn(f"The run has {facts['status']}, which could not be recorded. {error}")

@@ -46,10 +46,11 @@ def communication(job: Job) -> Communication:
     ep = _all_to_all(job, at["ep"], dispatched, 1 if job.jax or not model.moe else model.moe.top_k)
 
     copy, stage = (*at["cp"], *at["fsdp"]), job.zero_stage
-    fsdp = Traffic()
+    fsdp, summed = Traffic(), job.training.reduce_bytes or size
     if stage >= 2:
         # ZeRO-3 gathers weights twice and scatters gradients. PyTorch's pipelines, like ZeRO-2, keep what they gather.
-        calls = 3 * steps if stage == 3 and (job.jax or ways["pp"] == 1) else 3
+        calls: float = 3 * steps if stage == 3 and (job.jax or ways["pp"] == 1) else 3
+        calls += calls / 3 * (summed / size - 1)
         other, routed = (
             _gather(job, copy, size * held, n) for held, n in zip(job.held, job.shards(ways["fsdp"]), strict=True)
         )
@@ -59,13 +60,19 @@ def communication(job: Job) -> Communication:
     if stage < 2 and job.shards(job.dp)[1] == 1:
         part = job.held[0]  # No other device has the same experts.
     outer = job.parallelism.diloco_bytes * job.sharded(job.state_ranks["weights"])
+    sums = job.parallelism.pipeline_passes * summed if job.jax else size
+    # With repeats, this trainer's weights move to their stages once a step, and their gradients back.
+    dealt = 4 * part * (job.jax and job.parallelism.virtual_stages > 1)
     return Communication(
         tp=_total((_gather(job, at["tp"], stream * ways["tp"]), visits * tp_calls)),
-        pp=_total((_neighbour(job, at["pp"], stream), 2 * steps * job.parallelism.virtual_stages)),
+        pp=_total(
+            (_neighbour(job, at["pp"], stream), 2 * steps * job.parallelism.virtual_stages),
+            (_all_to_all(job, at["pp"], dealt), 2),
+        ),
         cp=_total((cp, visits * (2 + again["context"]))),
         ep=_total((ep, visits * (6 if job.jax or again["mlpwi_1"] else 4))),
         fsdp=fsdp,
-        dp=_total((_gather(job, replicas, size * part), 2 * (job.parallelism.pipeline_passes if job.jax else 1))),
+        dp=_total((_gather(job, replicas, part * (4 if job.training.sums_replicas_once else sums)), 2)),
         diloco=_total((_gather(job, at["diloco"], outer), 2 / (job.parallelism.diloco_sync_period or 1))),
     )
 

@@ -35,6 +35,9 @@ class Training:
     optimizer_arrays: float | None = None  # For each weight, in an optimizer that is none of OPTIMIZERS.
     trained_share: float = 1.0  # Of the parameters. The others have no optimizer's state.
     ema: bool = False  # A float32 average of those.
+    reduce_bytes: int = 0  # Of a gradient's numbers while devices add them up. 0: those of an activation.
+    sums_replicas_once: bool = False  # In float32, after the last pass.
+    overlaps_syncs: bool = False  # DiLoCo's.
 
     @property
     def kept(self) -> Kept | None:

@@ -13,6 +13,10 @@ PARTS = {
     "kept activations": "activations_gb",
     "working memory": "working_gb",
 }
+LESS_SURE = (
+    "A TPU's memory is less sure than a GPU's, as its compiler has needed far more than this count. So a fit needs a "
+    "wider margin. With libtpu, --verify asks that compiler"
+)
 
 
 class Row(NamedTuple):
@@ -59,9 +63,18 @@ def summary(row: Row) -> list[tuple[str, str]]:
         ("Step", f"{speed.step_time_s:.3g} s"),
         *((f"  {name}", f"{time / speed.step_time_s:.0%}") for name, time in times if time > speed.step_time_s / 200),
         ("Speed", f"{speed.tokens_per_second_per_chip:,.0f} tokens/s a chip, {speed.mfu:.1%} MFU"),
+        ("Likely range", "{:,.0f} to {:,.0f} tokens/s a chip".format(*_speeds(plan))),
+        (
+            "Calibration",
+            (factor := plan.conditions.speed) and f"measured at {factor:.2f} times the planner's own speed",
+        ),
         ("Bottleneck", f"{speed.bottleneck}, besides the matmuls"),
         ("Sent a step and device", ", ".join(_sent(plan))),
         ("The run", f"{plan.config.steps:,} steps: {plan.days:,.2f} days, {plan.chip_hours:,.0f} chip-hours"),
+        *((f"  {name}", f"{time / 86400:,.2f} days") for name, time in plan.duration.seconds.items() if time),
+        ("Best checkpoint_period", _best_period(plan)),
+        *(("Not counted", what) for what in plan.duration.uncounted),
+        ("Note", chip.platform == "tpu" and not row.compiled and LESS_SURE),
         ("Note", plan.config.planning_only and "train refuses this model, as it has only its sizes"),
     ]
     return [(label, str(text)) for label, text in lines if text]
@@ -109,7 +122,11 @@ def as_json(row: Row) -> dict[str, Any]:
         "capacity_bytes_per_device": plan.job.capacity_bytes,
         **asdict(analysis.throughput),
         "bottleneck": analysis.throughput.bottleneck,
+        "tokens_per_second_per_chip_range": _speeds(plan),
+        "peak_bytes_with_margin": round(1e9 * analysis.memory_breakdown.with_margin_gb),
         "days": plan.days,
+        "days_by_cause": {name: time / 86400 for name, time in plan.duration.seconds.items()},
+        "best_checkpoint_period": plan.duration.best_period,
         "chip_hours": plan.chip_hours,
         "parameters": analysis.total_params,
         "tokens_per_step": plan.job.tokens_per_step,
@@ -118,6 +135,16 @@ def as_json(row: Row) -> dict[str, Any]:
         "communication": {axis: each._asdict() for axis, each in analysis.communication._asdict().items()},
         "command": row.command,
     }
+
+
+def _speeds(plan: Plan) -> list[float]:
+    return [plan.analysis.throughput.tokens_per_second_per_chip * (1 + sign * plan.spread) for sign in (-1, 1)]
+
+
+def _best_period(plan: Plan) -> str:
+    best = plan.duration.best_period
+    days = plan._replace(config=plan.config.model_copy(update={"checkpoint_period": best})).days
+    return f"{best:,}, for {days:,.2f} days" if plan.config.enable_checkpointing else ""
 
 
 def _sent(plan: Plan) -> list[str]:

@@ -45,8 +45,8 @@ def throughput(job: Job, traffic: Communication, constants: Constants) -> tuple[
         "ep": traffic.ep.seconds * (1 if job.jax else constants.expert_exposed),
         "pp": traffic.pp.seconds if job.jax else beside(traffic.pp.seconds, busy),
         "fsdp": beside(traffic.fsdp.seconds, busy),
-        "dp": beside(traffic.dp.seconds, window),
-        "diloco": traffic.diloco.seconds,
+        "dp": traffic.dp.seconds if job.training.sums_replicas_once else beside(traffic.dp.seconds, window),
+        "diloco": traffic.diloco.seconds / (1 + job.training.overlaps_syncs),  # Only the way there is surely hidden.
     }
     offloaded = 2 * steps * kept_bytes(job)[1] / HOST_BYTES_PER_SECOND
     state = 2 * optimizer_bytes(job) * job.training.optimizer_offload / HOST_BYTES_PER_SECOND
@@ -98,6 +98,8 @@ def _computing(job: Job, constants: Constants) -> tuple[dict[str, float], float]
         training.experts in ("tokamax", "megablox") if training.experts else job.jax and job.chip.platform == "gpu"
     )
     routed_rate = constants.grouped_matmul * (plain if widened else projecting)
+    if training.experts == "plain" and model.moe:  # Every expert takes every token.
+        routed_rate = projecting * model.moe.top_k / model.moe.experts
     all_weights = sum(shape.weights.values())
     forward = 2 * visits * ((all_weights - shape.routed_weights) / projecting + shape.routed_weights / routed_rate)
     again = sum(shape.weights.get(name, 0) for name in job.recomputed) / all_weights

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from maxtext import registry
 from maxtext.configs.budget import sized
 from maxtext.configs.schema import Config
 from maxtext.planner.analysis import Analysis, analyze
+from maxtext.planner.duration import Conditions, Duration, duration
 from maxtext.planner.inputs import Cluster, Parallelism, Training
 from maxtext.planner.job import Job
 from maxtext.planner.memory import GB, memory
@@ -21,6 +23,8 @@ from maxtext.specs.remat import LADDER, NOTHING_KEPT
 from maxtext.specs.tuning import Tuning, tune
 
 BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+# Twice the median errors on published runs that were left out of the fit. The last is a judgement.
+DENSE_SPREAD, OTHER_SPREAD, CALIBRATED_SPREAD = 0.14, 0.38, 0.1
 NODES_PER_RACK = 16  # Only for drawing, where no fabric says what a rack is.
 GROUPS = {
     "tp": TENSOR,
@@ -39,14 +43,35 @@ class Plan(NamedTuple):
     tuning: Tuning
     job: Job
     analysis: Analysis
+    conditions: Conditions = Conditions()
 
     @property
     def peak_bytes(self) -> int:
         return round(self.analysis.memory_breakdown.total_gb * 1e9)
 
     @property
+    def duration(self) -> Duration:
+        return duration(self.config, self.layout, self.job, self.analysis.throughput.step_time_s, self.conditions)
+
+    @property
     def days(self) -> float:
-        return self.config.steps * self.analysis.throughput.step_time_s / 86400
+        return self.duration.total / 86400
+
+    @property
+    def spread(self) -> float:
+        """The share by which the true speed may well differ, either way."""
+        plain = not self.job.shape.model.moe and self.job.training.precision == "bf16"
+        return CALIBRATED_SPREAD if self.conditions.speed else DENSE_SPREAD if plain else OTHER_SPREAD
+
+    def under(self, conditions: Conditions) -> "Plan":
+        """With the speed that they have measured, if any."""
+        old, factor = self.analysis.throughput, conditions.speed or 1
+        rates = {
+            name: getattr(old, name) * factor for name in ("tokens_per_second", "tokens_per_second_per_chip", "mfu")
+        }
+        seconds = {name: time / factor for name, time in old.seconds.items()}
+        speed = replace(old, step_time_s=old.step_time_s / factor, seconds=seconds, **rates)
+        return self._replace(analysis=replace(self.analysis, throughput=speed), conditions=conditions)
 
     @property
     def chip_hours(self) -> float:
@@ -109,11 +134,14 @@ def _job(config: Config, shape: Shape, found: Layout, tuning: Tuning, cluster: C
         weight_bytes=BYTES[config.weight_dtype],
         first_moment_bytes=BYTES[config.mu_dtype or config.weight_dtype],
         loss_tiles=tuning.loss_tiles or 0,
-        flash_attention=0 if tuning.attention == "dot_product" else 2,
+        flash_attention={"dot_product": 0, "blocked": 1}.get(tuning.attention, 2),
         experts=tuning.experts or "",
         exchange=tuning.exchange,
         trained_share=trained_share(config, shape.model),
         ema=config.ema_decay > 0,
+        reduce_bytes=BYTES.get(config.gradient_reduce_dtype, 0),
+        sums_replicas_once=tuning.sums_replicas_once,
+        overlaps_syncs=config.enable_streaming_diloco and config.num_communication_overlapping_steps > 0,
     )
     placement = _placement(found)
     parallelism = Parallelism(

@@ -9,10 +9,10 @@ from functools import cache
 from pydantic import TypeAdapter, ValidationError
 
 from maxtext.configs.files import CONFIGS, read_table, read_yaml, user_path
+from maxtext.configs.nodes import GPUS_PER_NODE
 from maxtext.errors import InputError, brief, suggestion
 
 GIB = 2**30
-GPUS_PER_NODE = 8
 ALIASES = {"a3": "h100-8"}
 MAX_DEVICES = 2**17
 GPU_SHARE = 0.9  # Of a GPU's memory, for JAX. NCCL's buffers and the CUDA context lie in the rest.

@@ -255,7 +255,12 @@ class Loop:
             write = enter(all_writers(local, self.first, devices)) if leads else lambda step, record: None
             self.mark: Callable[[str, str], None] = lambda status, message: None
             if leads and self.config.keep_run_records:
-                keeper = enter(closing(records.Keeper(self.config, self.mirror.records, self.first, write)))
+                machine = {
+                    "device_kind": jax.devices()[0].device_kind,
+                    "devices": devices,
+                    "slices": program.layout.slices,
+                }
+                keeper = enter(closing(records.Keeper(self.config, self.mirror.records, self.first, write, machine)))
                 write, self.mark = keeper.write, keeper.mark
         self.log = enter(closing(StepLog(partial(self._write, write), self._reporter(program, 0, 0).training)))
         # Now, so that an evaluation or a full batch that does not fit shows before any training.

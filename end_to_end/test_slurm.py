@@ -1,0 +1,112 @@
+"""launch --slurm against a real Slurm of one node, which the test starts on loopback.
+
+As root, with Debian's slurmctld, slurmd, slurm-client and munge: python -m end_to_end.test_slurm
+"""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.utils import offline
+from tests.utils.hosts import Hosts
+from tests.utils.test_helpers import command, maths, records, run_arguments, saved_steps, text_settings
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/node.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=2
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+KillWait=120
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+PartitionName=usual Nodes={host} Default=YES PriorityTier=1
+PartitionName=urgent Nodes={host} PriorityTier=2 PreemptMode=OFF
+"""
+pytestmark = pytest.mark.skipif(not shutil.which("slurmd") or os.geteuid() or not offline.inside(), reason=__doc__)
+
+
+def run(*words):
+    return subprocess.run(words, capture_output=True, text=True).stdout.strip()
+
+
+def until(condition, seconds=300):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, run("squeue") + run("sh", "-c", "tail -n 30 *.out *.log")
+        time.sleep(0.2)
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    (tmp_path / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=tmp_path))
+    (tmp_path / "key").write_bytes(os.urandom(64))
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    monkeypatch.chdir(tmp_path)
+    files = [f"--{name}={tmp_path}/{file}" for name, file in (("socket", "munge.socket"), ("key-file", "key"))]
+    files += [f"--{name}-file={tmp_path}/munge.{name}" for name in ("pid", "seed")]
+    daemons = []
+    try:
+        for words in (["munged", "--foreground", "--force", *files], ["slurmctld", "-D"], ["slurmd", "-D"]):
+            with open(f"{words[0]}.log", "w") as log:
+                daemons.append(subprocess.Popen(words, stdout=log, stderr=log))
+            until((tmp_path / "munge.socket").exists, 20)
+        until(lambda: "idle" in run("sinfo"), 60)
+        yield
+    finally:
+        run("scancel", "--me", "--signal=KILL", "--full")
+        for daemon in reversed(daemons):
+            daemon.kill()
+            daemon.wait()
+
+
+def test_two_tasks_survive_a_preemption_and_the_time_limit_exactly(tmp_path, slurm):
+    settings = text_settings(tmp_path, 600) | {"num_epoch": 9999, "steps": 10**7, "hardware": "cpu"}
+    settings |= {"per_device_batch_size": 2, "base_num_decoder_layers": 1, "learning_rate_schedule_steps": 10**5}
+    options = (
+        "--slurm --tasks-per-node 2 --time 30:00 --termination-grace-period-seconds 120 --env JAX_NUM_CPU_DEVICES=1"
+    )
+    launched = command("maxtext.launch", *run_arguments(tmp_path, **settings), *options.split())
+    assert launched.returncode == 0, launched.stderr
+    job, output = launched.stdout.split()[-1], tmp_path / "slurm-1.out"
+    assert "already" in command("maxtext.launch", *run_arguments(tmp_path, **settings), *options.split()).stderr
+
+    def interrupted(start, *words, then="PENDING"):
+        """Once it trains for the `start`th time. Slurm would then hold it back for two minutes."""
+        until(lambda: output.exists() and "completed step" in "".join(output.read_text().split("note: run ")[start:]))
+        run(*words)
+        until(lambda: output.read_text().count("stopped: ") >= 2 * start)
+        until(lambda: run("squeue", "--noheader", "--jobs", job, "--format", "%T") == then)
+        assert saved_steps(tmp_path)[-1] == records(tmp_path)[-1]["step"]
+        run("scontrol", "update", f"JobId={job}", "StartTime=now", "TimeLimit=30:00")
+
+    interrupted(1, "sbatch", "--partition=urgent", "--ntasks=2", "--wrap=sleep 1")
+    interrupted(2, "scontrol", "update", f"JobId={job}", "TimeLimit=2:00")  # So the warning is due now.
+    interrupted(3, "scancel", job, then="")
+    assert "JobState=CANCELLED" in run("scontrol", "show", "job", job)
+    settings["steps"] = records(tmp_path)[-1]["step"] + 1
+    with Hosts(2, run_arguments(tmp_path / "whole", **settings), tmp_path / "logs") as whole:
+        assert whole.codes() == [0, 0], whole.outputs()
+    assert maths(records(tmp_path)) == maths(records(tmp_path / "whole"))
+
+
+if __name__ == "__main__":
+    if (code := offline.run("pytest", __file__, *sys.argv[1:])) is None:
+        print("warning: Slurm was not tried, as this machine does not allow `unshare --net`.", file=sys.stderr)
+    sys.exit(code)

@@ -1,0 +1,57 @@
+"""Settings that are allowed, and that hardly anyone would mean in a job that is paid for."""
+
+from collections.abc import Iterator
+
+from maxtext import storage
+from maxtext.configs.files import Settings, is_set, user_path
+from maxtext.configs.schema import Config
+from maxtext.planner.trainer import Plan
+
+WASTED = 0.1  # Of a run's days.
+
+
+def likely(config: Config, given: Settings, in_pod: bool) -> Iterator[str]:
+    if config.dataset_type == "synthetic":
+        yield "dataset_type=synthetic trains on random tokens. Set dataset_type, and name its files."
+    if config.reuse_example_batch:
+        yield "reuse_example_batch=true trains on one batch for ever."
+    untouched = [f"steps={config.steps}"] * (not is_set(given, config.length_key))
+    untouched += [f"learning_rate={config.learning_rate:g}"] * (not is_set(given, "learning_rate"))
+    if untouched and not config.anneal_tokens:
+        yield f"the schedule has its default {' and '.join(untouched)}. Set what you mean."
+    for key, paths in _data(config).items() if in_pod else ():
+        if paths and "://" not in paths and not paths.startswith("/"):
+            yield f"{key} is a relative path, and launch carries no data. Use a bucket or a --storage mount."
+
+
+def of_checkpoints(plan: Plan) -> str:
+    period = plan.duration.best_period
+    best = plan._replace(config=plan.config.model_copy(update={"checkpoint_period": period}))
+    if best.days > (1 - WASTED) * plan.days:
+        return ""
+    return (
+        f"with checkpoint_period={plan.config.checkpoint_period}, saves and failures make it {plan.days:.3g} days. "
+        f"With {period} it would take {best.days:.3g}."
+    )
+
+
+def reads_remotely(config: Config) -> bool:
+    """Or may: a list of files or sources can name any place, and so can the hub."""
+    named = [*_data(config).values(), config.tokenizer_path]
+    from_hub = config.tokenizer_type == "huggingface" and not storage.exists(
+        user_path(config.tokenizer_path.replace("://", "/"))
+    )
+    if config.dataset_type == "hf" or from_hub or any("://" in paths for paths in named):
+        return True
+    lists = filter(None, (config.grain_train_mixture_config_path, config.olmo_index_path))
+    return "://" in config.olmo_path_remap_to or any(b"://" in (storage.read(user_path(path)) or b"") for path in lists)
+
+
+def _data(config: Config) -> dict[str, str]:
+    """The keys that say where the training data is."""
+    keys = {
+        "grain": ("grain_train_files", "grain_train_mixture_config_path"),
+        "olmo_grain": ("olmo_train_files", "olmo_index_path"),
+        "tfds": ("dataset_path",),
+    }
+    return {key: getattr(config, key) for key in keys.get(config.dataset_type, ())}

@@ -1,0 +1,108 @@
+"""A batch script for Slurm, which saves the run before its time is up, and puts itself back in the queue."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from maxtext import storage
+from maxtext.configs.schema import Config
+from maxtext.errors import LOST_PEER, InputError, RunError, note
+from maxtext.launching.machines import Machines
+from maxtext.metrics.records import replace
+
+OPTIONS = ("--time", "--partition", "--account", "--qos", "--reservation")
+DERIVED = ("--workload", "--max-restarts", "--termination-grace-period-seconds")
+DEFAULT_TIME = "24:00:00"
+LONGEST_WARNING = 65535  # Seconds, for --signal.
+BODY = """
+unset "${{!M_@}}"  # Their values are among the settings below.
+{exports}cd {folder}
+# A cancellation or a preemption signals this shell too. It must stay until the run has saved.
+trap true TERM
+srun --cpu-bind=none {python} -m maxtext.train base.yml {settings} &
+while wait $!; code=$?; kill -0 $! 2>/dev/null; do true; done
+
+# 143: it saved after a signal. {lost_peer}: a fault that a restart can cure. A job that was cancelled is not RUNNING.
+if (( {resumes} && (code == 143 || (code == {lost_peer} && ${{SLURM_RESTART_COUNT:-0}} < {restarts})) )) &&
+  [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $code
+"""
+
+
+class Shape(NamedTuple):
+    nodes: int
+    tasks: int  # On each node.
+    gpus: int
+
+
+def shape(target: Machines | None, nodes: int | None, tasks: int | None) -> Shape:
+    """Without a `target`, the job runs on CPUs."""
+    if target and target.topology.chip.platform != "gpu":
+        raise InputError(
+            "--slurm is for GPUs, as in compile_topology=h100-64, or for hardware=cpu. Remove it for TPUs."
+        )
+    gpus = target.topology.devices if target else 0
+    if min(1 if count is None else count for count in (nodes, tasks)) < 1 or (gpus and tasks not in (None, 1, gpus)):
+        raise InputError(
+            f"--num-nodes and --tasks-per-node must be positive{f', and the tasks 1 or {gpus}' * bool(gpus)}."
+        )
+    return Shape(target.slices if target else nodes or 1, tasks or 1, gpus)
+
+
+def script(
+    config: Config, size: Shape, settings: Sequence[str], options: Mapping[str, str], variables: Sequence[str]
+) -> str:
+    """`settings` and `options` have only characters that mean nothing to a shell."""
+    grace, limit = int(options["--termination-grace-period-seconds"]), options.get("--time", DEFAULT_TIME)
+    if _seconds(limit) < 2 * grace or grace > LONGEST_WARNING:
+        raise InputError(
+            f"--time {limit} must be twice the {grace} s that the run gets to save in. Raise it, or lower "
+            "--termination-grace-period-seconds."
+        )
+    directives = [f"--job-name={options['--workload']}", f"--nodes={size.nodes}", f"--ntasks-per-node={size.tasks}"]
+    directives += [f"--gpus-per-node={size.gpus}", "--exclusive"] if size.gpus else []
+    directives += [f"{name}={value}" for name, value in ({"--time": limit} | dict(options)).items() if name in OPTIONS]
+    directives += [f"--signal=TERM@{grace}", "--requeue" if config.enable_checkpointing else "--no-requeue"]
+    body = BODY.format(
+        exports="".join(f"export {shlex.quote(pair)}\n" for pair in variables),
+        folder=f"{shlex.quote(str(Path.cwd()))} || exit 1",
+        python=shlex.quote(sys.executable),
+        settings=" ".join(settings),
+        resumes=int(config.enable_checkpointing),
+        lost_peer=LOST_PEER,
+        restarts=int(options["--max-restarts"]),
+    )
+    return "#!/bin/bash\n" + "".join(f"#SBATCH {each}\n" for each in [*directives, "--open-mode=append"]) + body
+
+
+def submit(config: Config, text: str, more: Sequence[str]) -> None:
+    """The script is kept in the run's folder, or here if that is in a bucket."""
+    if not shutil.which("sbatch"):
+        raise InputError("sbatch is not on the PATH. Run this on a login node, or add --dry-run to print the script.")
+    name = re.findall(r"--job-name=(\S+)", text)[0]
+    queue = ["squeue", "--noheader", "--me", "--name", name, "--format", "%i"]
+    if waiting := subprocess.run(queue, capture_output=True, text=True).stdout.split():
+        raise RunError(
+            f"Job {waiting[0]} of Slurm is {name} already. Cancel it, or give another run_name or --workload."
+        )
+    path = (Path.cwd() if storage.is_remote(config.run_directory) else config.run_directory) / f"{name}.sbatch"
+    replace(path, text.encode())
+    note(f"wrote {path}")
+    if code := subprocess.run(["sbatch", *more, str(path)]).returncode:
+        raise RunError(f"sbatch ended with the code {code}. Its own message is above.")
+
+
+def _seconds(limit: str) -> int:
+    """Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if not (found := re.fullmatch(r"(?:(\d{1,5})-)?(\d{1,7}(?::\d{1,2}){0,2})", limit)):
+        raise InputError(f"--time {limit} must be minutes, HOURS:MINUTES:SECONDS or DAYS-HOURS, as in 24:00:00.")
+    parts = [int(part) for part in found[2].split(":")]
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    return 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))

@@ -1,0 +1,67 @@
+"""How long a whole run takes: its steps, checkpoints and evaluations, and the work that failures undo."""
+
+import math
+from typing import NamedTuple
+
+from maxtext.configs.schema import Config
+from maxtext.planner.job import Job
+from maxtext.planner.memory import GB, memory
+from maxtext.planner.throughput import HOST_BYTES_PER_SECOND
+from maxtext.specs.layout import Layout
+
+SAVE_SECONDS = 2  # What a save holds the loop up for, whatever its size.
+STORE_BYTES_PER_SECOND = 0.2e9  # From each device to a bucket.
+
+
+class Conditions(NamedTuple):
+    """What a job meets besides its own settings."""
+
+    chip_hours_per_failure: float = 50_000  # Llama 3 was stopped by 419 faults in 54 days on 16,384 GPUs.
+    restart_minutes: float = 10
+    speed: float | None = None  # Measured, over the planner's own.
+    save_seconds: float | None = None  # Measured.
+
+
+class Duration(NamedTuple):
+    seconds: dict[str, float]
+    best_period: int  # Steps between checkpoints.
+    uncounted: list[str]
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+
+def duration(config: Config, layout: Layout, job: Job, step: float, conditions: Conditions) -> Duration:
+    """`step` is in seconds. Failures come at random, and each goes back to the last checkpoint (Daly, 2006)."""
+    held = memory(job)
+    rate = HOST_BYTES_PER_SECOND if config.async_checkpointing else STORE_BYTES_PER_SECOND
+    save = conditions.save_seconds or SAVE_SECONDS + GB * (held.weights_gb + held.optimizer_gb) / rate
+    between = 3600 * conditions.chip_hours_per_failure / (job.cluster.chips_per_node * job.cluster.num_nodes)
+    evaluating, uncounted = _evaluations(config, layout)
+    seconds = {"training": config.steps * step, "evaluations": evaluating * step, "checkpoints": 0.0, "failures": 0.0}
+    if config.enable_checkpointing:
+        stretches = max(config.steps / config.checkpoint_period, 1)
+        seconds["checkpoints"] = stretches * save
+        risk = min(sum(seconds.values()) / stretches / between, 20)  # Beyond that, the run would never end.
+        restart = min(60 * conditions.restart_minutes / between, 20)
+        seconds["failures"] = sum(seconds.values()) * (math.exp(restart) * math.expm1(risk) / risk - 1 if risk else 0)
+    else:
+        uncounted.append("failures, each of which starts the run again, as enable_checkpointing=false")
+    best = min(math.sqrt(2 * save * between) / step, config.steps)  # Young's rule.
+    return Duration(seconds, max(int(float(f"{best:.2g}")), 1), uncounted)
+
+
+def _evaluations(config: Config, layout: Layout) -> tuple[float, list[str]]:
+    """Their time in steps, and those whose size only their files tell. A forward pass is a third of a step."""
+    times = (
+        len(range(config.eval_start_step, config.steps, config.eval_interval)) + 1 if config.eval_interval > 0 else 0
+    )
+    unknown = {
+        "held-out data without eval_steps": times and config.eval_steps <= 0 and config.has_held_out,
+        "eval_sets and eval_tasks": config.has_named_evals,
+        "perplexity sets": config.olmo_ppl_eval_interval > 0,
+    }
+    names = [name for name, used in unknown.items() if used]
+    steps = times * max(config.eval_steps, 0) * layout.eval_batch / layout.global_batch / 3
+    return steps, [f"evaluations on {', '.join(names)}, as no data is read here"] * bool(names)
