@@ -3,9 +3,11 @@
 As root, with Debian's slurmctld, slurmd, slurm-client and munge: python -m end_to_end.test_slurm
 """
 
+import fcntl
 import os
 import shutil
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -39,6 +41,7 @@ NodeName={host} NodeAddr=127.0.0.1 CPUs=2
 PartitionName=usual Nodes={host} Default=YES PriorityTier=1
 PartitionName=urgent Nodes={host} PriorityTier=2 PreemptMode=OFF
 """
+SET_ADDRESS = 0x8916  # SIOCSIFADDR of netdevice(7).
 pytestmark = pytest.mark.skipif(not shutil.which("slurmd") or os.geteuid() or not offline.inside(), reason=__doc__)
 
 
@@ -46,10 +49,10 @@ def run(*words):
     return subprocess.run(words, capture_output=True, text=True).stdout.strip()
 
 
-def until(condition, seconds=300):
+def until(condition, seconds=150):
     end = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < end, run("squeue") + run("sh", "-c", "tail -n 30 *.out *.log")
+        assert time.monotonic() < end, run("squeue") + run("sh", "-c", "tail -n 12 *.out *.log")
         time.sleep(0.2)
 
 
@@ -57,6 +60,9 @@ def until(condition, seconds=300):
 def slurm(tmp_path, monkeypatch):
     (tmp_path / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=tmp_path))
     (tmp_path / "key").write_bytes(os.urandom(64))
+    (tmp_path / "spool").mkdir()
+    with socket.socket() as handle:  # Slurm resolves no address unless the machine has one besides 127.0.0.1.
+        fcntl.ioctl(handle, SET_ADDRESS, struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, bytes([127, 0, 0, 2])))
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     monkeypatch.chdir(tmp_path)
     files = [f"--{name}={tmp_path}/{file}" for name, file in (("socket", "munge.socket"), ("key-file", "key"))]
@@ -94,6 +100,7 @@ def test_two_tasks_survive_a_preemption_and_the_time_limit_exactly(tmp_path, slu
         until(lambda: output.read_text().count("stopped: ") >= 2 * start)
         until(lambda: run("squeue", "--noheader", "--jobs", job, "--format", "%T") == then)
         assert saved_steps(tmp_path)[-1] == records(tmp_path)[-1]["step"]
+        time.sleep(5)  # Any sooner, and the node would take the new start for the one that it has just ended.
         run("scontrol", "update", f"JobId={job}", "StartTime=now", "TimeLimit=30:00")
 
     interrupted(1, "sbatch", "--partition=urgent", "--ntasks=2", "--wrap=sleep 1")
