@@ -157,3 +157,26 @@ def test_scoring_and_generation_compile(tmp_path):
     with mock.patch.object(Program, "trace_train_step", with_ours):
         compiled(tmp_path, f"{SMALL} remat_policy=full")
     assert [set(each) for each in found[:3]] == [{"flash_attention", "ragged_dot"}, {"ragged_dot"}, {"ragged_dot"}]
+
+
+def sent(report, kind, axes):
+    return sum(each["bytes"] for each in report["collectives"] if (each["kind"], each["axes"]) == (kind, axes))
+
+
+def test_gradients_cross_the_slow_network_once_and_fsdp_scatters_them(tmp_path):
+    job = f"{LLAMA} {SHALLOW} compile_topology=h100-16 gradient_accumulation_steps=8 gradient_reduce_dtype=float32"
+    report, _ = compiled(tmp_path, job)
+    shard, table = report["weight_bytes_per_device"], 4 * 128_256 * 4096
+    assert sum(each["bytes"] for each in report["collectives"] if "data" in each["axes"]) == pytest.approx(shard, 1e-3)
+    assert sent(report, "reduce-scatter", "fsdp") == pytest.approx(8 * (8 * shard - table), 1e-3)  # In float32.
+    assert sent(report, "all-reduce", "fsdp") < shard / 100
+
+
+def test_a_streaming_merge_is_under_way_while_the_layers_run(tmp_path):
+    job = f"{LLAMA} {SHALLOW} compile_topology=h100-16 enable_diloco=true dcn_diloco_parallelism=2"
+    _, text = compiled(
+        tmp_path, f"{job} enable_streaming_diloco=true num_diloco_fragments=3 num_communication_overlapping_steps=1"
+    )
+    entry = text.partition("\nENTRY")[2]
+    starts = re.finditer(r"%(reduce-scatter-start\S*) = .*diloco_sync", entry)
+    assert any(" while(" in entry[start.end() : entry.index(f"done(%{start[1]})")] for start in starts)

@@ -121,7 +121,9 @@ def best_pipeline(
                 replace(best, repeats=n, layers_per_stage=best.layers_per_stage // n)
                 for n in divisors(best.layers_per_stage)
             ]
-            plans = [best, *(plan for plan in plans if not plan.differ(model.layers))]
+            # Stages that compute alike must go on doing so.
+            kinds = [(x.routed, x.lacks) for x in model.layers] if best.differ(model.layers) else model.layers
+            plans = [plan for plan in plans if not plan.differ(kinds)]
             best = next((plan for plan in plans if plan.bubble < BUBBLE), plans[-1])
         if best.bubble < BUBBLE:
             break
