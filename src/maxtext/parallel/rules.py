@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext.configs.fields import divisors
@@ -112,6 +113,7 @@ class Rules:
         stored = weight.dtype
 
         def forward(weight: Array) -> Array:
+            weight = self._as_stored(weight)
             if stored != dtype:
                 # Given a plain cast, the TPU compiler casts all layers' weights before their loop, and holds that copy.
                 weight = jax.lax.reduce_precision(weight, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
@@ -119,7 +121,7 @@ class Rules:
 
         # The gradient is left unconstrained. Whole on every device, it would be all-reduced and not reduce-scattered.
         gathered = jax.custom_vjp(forward)
-        gathered.defvjp(lambda weight: (forward(weight), None), lambda _, gradient: (gradient.astype(stored),))
+        gathered.defvjp(lambda weight: (forward(weight), None), lambda _, gradient: (self._as_stored(gradient.astype(stored)),))
         return gathered(weight)
 
     def local(self, function: Callable[..., Any], specs: Sequence[Any], results: Any) -> Callable[..., Any]:
@@ -170,6 +172,15 @@ class Rules:
             return self.local(function, list(specs), PartitionSpec(self.batch))(*arguments)
 
         return call
+
+    def _as_stored(self, matrix: Array) -> Array:
+        """Keeps one layer's matrix in row-major order.
+
+        A GPU gathers along the first dimension in memory. To gather along another, XLA would otherwise hold a
+        transposed copy of all layers' matrices, and another of their gradients.
+        """
+        on_gpus = self.mesh.size > 1 and not self.on_device and self.mesh.devices.flat[0].platform == "gpu"
+        return with_layout_constraint(matrix, Layout((0, 1))) if on_gpus and matrix.ndim == 2 else matrix
 
     def _all_gather(self, part: Array, over: Axes, side: int) -> Array:
         device = self.mesh.abstract_mesh.abstract_device
