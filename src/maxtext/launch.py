@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ from maxtext.configs.schema import Config
 from maxtext.errors import CommandError, InputError, RunError, brief, note, warn
 from maxtext.launching import mistakes, slurm, workload
 from maxtext.launching.machines import Machines, machines
+from maxtext.planner.memory import Memory
 from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import plan
 from maxtext.specs.hardware import GIB
@@ -138,7 +140,10 @@ def _check_fit(config: Config, target: Machines, ignored: bool) -> float:
         plan(at_batch_size(config, size), shape, target.topology, target.slices)
     found = plan(config, shape, target.topology, target.slices)
     memory = f"about {found.peak_bytes / GIB:.1f} of the {chip.memory_gib:g} GiB of a device"
-    if not found.analysis.feasible and not ignored:
+    usual = Memory(**asdict(found.analysis.memory_breakdown)).with_margin_gb * 1e9 <= found.job.capacity_bytes
+    if usual and not found.analysis.feasible:
+        warn(f"the job needs {memory}, and a TPU's figure is less sure. Ask train_compile whether it fits.")
+    elif not found.analysis.feasible and not ignored:
         raise RunError(
             f"The job does not fit, or not surely: it needs {memory}. plan --search finds settings that do. "
             "If train_compile says that it fits, add --ignore-fit."

@@ -121,7 +121,9 @@ class Rules:
 
         # The gradient is left unconstrained. Whole on every device, it would be all-reduced and not reduce-scattered.
         gathered = jax.custom_vjp(forward)
-        gathered.defvjp(lambda weight: (forward(weight), None), lambda _, gradient: (self._as_stored(gradient.astype(stored)),))
+        gathered.defvjp(
+            lambda weight: (forward(weight), None), lambda _, gradient: (self._as_stored(gradient.astype(stored)),)
+        )
         return gathered(weight)
 
     def local(self, function: Callable[..., Any], specs: Sequence[Any], results: Any) -> Callable[..., Any]:

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from maxtext.planner.job import Job
+from maxtext.specs.periods import runs
 
 GB = 1e9
 # State is counted exactly. The rest depends on the compiler's schedule, so "fits" leaves this much of it spare.
 MARGIN = 0.25
+TPU_MARGIN = 0.55  # Further, where the counts cannot be checked without libtpu.
 RESERVED = 0.02  # Of the device's memory, for the runtime.
 
 
@@ -27,6 +29,14 @@ class Copies(NamedTuple):
     activations: float
     muon: float  # In the update: beside the gradients.
     fetched: float  # Of an optimizer's state on the host.
+    loss_stream: float = 0  # The residual stream's size, in the loss,
+    stream: float = 0  # in a layer's backward pass,
+    period_stream: float = 0  # for each further layer of a scanned period,
+    gathered_stream: float = 0  # and gathered over the tensor axes.
+    scratch: float = 1  # What a part says that it needs.
+    expert_activations: float = 0  # A routed layer's tensors, beyond `activations`.
+    dealt: float = 1  # A pipeline's weights, where they move to their stages.
+    accumulated_table: float = 0  # With several passes, beyond `table`.
 
 
 COPIES = {
@@ -55,6 +65,24 @@ class Memory:
         return (self.total_gb + MARGIN * (self.total_gb - self.weights_gb - self.optimizer_gb)) / (1 - RESERVED)
 
 
+@dataclass(frozen=True)
+class TpuMemory(Memory):
+    """A TPU's compiler has needed 1.8 times this working memory for FSDP over a whole pod, and 23 GiB for 14.6."""
+
+    @property
+    def with_margin_gb(self) -> float:
+        return super().with_margin_gb + TPU_MARGIN * self.working_gb
+
+
+@dataclass(frozen=True)
+class TpuPipelineMemory(TpuMemory):
+    """And 1.75 times all but the state for a pipeline: 64 GiB for 42."""
+
+    @property
+    def with_margin_gb(self) -> float:
+        return super().with_margin_gb + TPU_MARGIN * (self.gradients_gb + self.activations_gb)
+
+
 def memory(job: Job) -> Memory:
     training, ranks = job.training, job.state_ranks
     weights = (training.weight_bytes if job.jax else job.activation_bytes) * job.sharded(ranks["weights"])
@@ -63,7 +91,10 @@ def memory(job: Job) -> Memory:
     in_flight = _in_flight(job)
     host = on_host * in_flight + optimizer * training.optimizer_offload
     optimizer = _outer_bytes(job) + (0 if training.optimizer_offload else optimizer)
-    return Memory(*(size / GB for size in (weights, optimizer, *_at_peak(job, kept * in_flight), host)))
+    kind = (
+        Memory if job.chip.platform != "tpu" or not job.jax else TpuPipelineMemory if job.ways["pp"] > 1 else TpuMemory
+    )
+    return kind(*(size / GB for size in (weights, optimizer, *_at_peak(job, kept * in_flight), host)))
 
 
 def optimizer_bytes(job: Job) -> float:
@@ -144,7 +175,11 @@ def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     copies = COPIES[job.chip.platform]
     table = job.activation_bytes * model.vocab_size * model.emb_dim / job.ways["tp"]
     summed = gradients * (job.parallelism.pipeline_passes > 1)  # Over the passes so far.
-    loss = copies.table * table + logits * (copies.logits if training.loss_tiles else copies.plain_logits)
+    stream = job.tokens * model.emb_dim * job.activation_bytes
+    summed += copies.dealt * gradients * (job.ways["pp"] > 1 and job.parallelism.virtual_stages > 1)
+    loss = copies.table * table + copies.loss_stream * stream * tokens / job.tokens
+    loss += copies.accumulated_table * table * (job.parallelism.pipeline_passes > 1)
+    loss += logits * (copies.logits if training.loss_tiles else copies.plain_logits)
     stages = job.ways["pp"] > 1
     if stages:
         kept += 4 * job.microbatches * job.tokens * model.emb_dim * job.activation_bytes  # The queues of its ends.
@@ -152,7 +187,10 @@ def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     backward = copies.weights * other + (copies.exchanged_experts if rounds else copies.experts) * routed
     backward += copies.activations * layer + copies.table_gradient * table
     exchanged = job.headroom * job.tokens * job.ways["tp"] * job.shape.dispatched * job.activation_bytes
-    backward += rounds * copies.exchange * exchanged + job.tokens * job.shape.scratch_bytes
+    backward += rounds * copies.exchange * exchanged + copies.scratch * job.tokens * job.shape.scratch_bytes
+    gathered, period = job.ways["tp"] - 1, max(run.period for run in runs(model.layers))
+    backward += stream * (copies.stream + copies.period_stream * (period - 1) + copies.gathered_stream * gathered)
+    backward += copies.expert_activations * job.tokens * job.shape.dispatched * job.activation_bytes
     own = gradients * training.weight_bytes / 4 * (copies.gradients + copies.stage_gradients * stages)
     update = gradients * (1 + copies.muon * (training.optimizer == "muon")) * training.weight_bytes / 4
     fetched = copies.fetched * optimizer_bytes(job) * training.optimizer_offload
