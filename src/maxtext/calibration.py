@@ -7,7 +7,6 @@ from pathlib import Path
 from maxtext import storage
 from maxtext.comparison.runs import read_run
 from maxtext.configs.files import parse_json, read_text, user_path
-from maxtext.configs.schema import Config
 from maxtext.errors import InputError, brief
 from maxtext.metrics import records
 from maxtext.planner.duration import Conditions
@@ -52,11 +51,10 @@ def _from_check(path: Path, target: Topology) -> float:
 
 
 def _plan_of(run: Path, target: Topology) -> Plan:
-    settings, machine = records.settings_of(run), records.last_start(run)
-    if not settings or "devices" not in machine:
+    config, machine = records.config_of(run), records.last_start(run)
+    if not config or "devices" not in machine:
         raise InputError(f"--calibrate={run} has no record of its settings and devices. Give its metrics file.")
     _check_chip(run, machine["device_kind"], target)
-    config = Config.model_validate({key: settings[key] for key in settings.keys() & Config.model_fields.keys()})
     chips = max(machine["devices"] // machine["slices"] // target.chip.devices, 1)
     return plan(config, shape_of(model_spec(config)), Topology(target.chip, (chips,)), machine["slices"])
 

@@ -7,8 +7,8 @@ from typing import Any
 from maxtext.command import run
 from maxtext.configs.outputs import check_writable
 from maxtext.configs.pyconfig import initialize
-from maxtext.errors import RunError, note
-from maxtext.parallel import allocator, cluster, per_gpu
+from maxtext.errors import note
+from maxtext.parallel import allocator, per_gpu
 from maxtext.trainers.pre_train.train import trainable
 
 UNUSED = ("compile_topology", "compiled_trainstep_file", "load_parameters_path", "load_full_state_path", "metrics_file")
@@ -27,11 +27,7 @@ def main(argv: Sequence[Any]) -> None:
     allocator.use_huge_pages()
     config = trainable(initialize(argv))
     check_writable("report_file", config.report_file)
-    if per_gpu.wanted(config.hardware, peers := cluster.detect()):
-        if code := per_gpu.run([sys.executable, "-m", "maxtext.check", *map(str, argv[1:])], peers):
-            error = RunError(f"A GPU's process ended with the code {code}.")
-            error.exit_code = code
-            raise error
+    if per_gpu.took_over("check", argv[1:], config.hardware):
         return
     if unused := [key for key in UNUSED if getattr(config, key)]:
         note(f"without effect here: {', '.join(unused)} (check starts from random weights, on the devices here)")

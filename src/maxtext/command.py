@@ -41,6 +41,9 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
             main(argv)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # A pager or head has stopped reading.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
     except CommandError as error:
         print(f"{'stopped' if isinstance(error, Stopped) else 'error'}: {error}", file=sys.stderr)
         if isinstance(error, Unavailable):  # Threads may still wait for the store, and Python would wait for them.

@@ -6,7 +6,7 @@ from typing import Any
 
 from maxtext.checkpoint import weights_source
 from maxtext.command import run
-from maxtext.configs.checks import tokenizer_problem
+from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.errors import InputError
 
 

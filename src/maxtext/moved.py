@@ -24,6 +24,7 @@ NAMES = {
     "checkpoint.store": {"checkpoint.restoring": "AVERAGED HISTORY by_name restore restore_weights stored_shapes"},
     "command": {"configs.outputs": "check_writable"},
     "comparison.page": {"comparison.chart": "LEFT BOTTOM MARGIN BUCKETS"},
+    "configs.checks": {"configs.data_checks": "tokenizer_problem"},
     "configs.huggingface": {"families.links": "ACTIVATIONS LAYER_TYPES", "families.ropes": "ROPE_TYPES"},
     "configs.schema": {"layers.mlp.keys": "Activation"},
     "configs.values": {"configs.fields": "NULLS"},

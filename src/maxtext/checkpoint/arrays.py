@@ -1,8 +1,10 @@
 """Opens the arrays of an Orbax checkpoint one by one, so that any part of one is read without the rest."""
 
+import itertools
 import json
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +33,19 @@ def kvstore(folder: Path) -> dict[str, Any]:
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
         return spec | {"endpoint": endpoint.rstrip("/"), "aws_region": region}
     return spec
+
+
+def block_sides(store: Any, most: int, axes: Sequence[int]) -> list[int]:
+    """Whole chunks, as a part of one costs as much to read, joined up to `most` numbers: first along the last axis."""
+    sides = [max(side, 1) for side in store.chunk_layout.read_chunk.shape]
+    for axis in reversed(axes):
+        sides[axis] = min(sides[axis] * max(most // math.prod(sides), 1), max(store.shape[axis], 1))
+    return sides
+
+
+def blocks(shape: Sequence[int], sides: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    cuts = zip(sides, shape, strict=True)
+    return itertools.product(*([slice(at, min(at + side, size)) for at in range(0, size, side)] for side, size in cuts))
 
 
 class Arrays:

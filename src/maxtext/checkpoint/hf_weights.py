@@ -3,8 +3,6 @@
 A stored chunk spans many layers, and a file holds whole layers. So each chunk is read once, and dealt out to the files.
 """
 
-import itertools
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from maxtext.checkpoint import checksums, manifest
-from maxtext.checkpoint.arrays import Arrays
+from maxtext.checkpoint.arrays import Arrays, block_sides, blocks
 from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.checkpoint.hf_config import Description
 from maxtext.checkpoint.hf_places import Place, places_of, plain_place
@@ -100,16 +98,9 @@ def _by_layer(tensor: str) -> list[str]:
 
 
 def _blocks(grid: np.ndarray, store: Any, budget: int) -> Iterator[Index]:
-    """Whole chunks, joined up to `budget` bytes: first along the axes that are contiguous in the files."""
-    sides, stacked, place = list(store.chunk_layout.read_chunk.shape), grid.ndim, grid.flat[0]
-    for axis in reversed([*range(stacked), *place.ordered(tuple(range(stacked, store.ndim)))]):
-        times = max(budget // (math.prod(sides) * store.dtype.numpy_dtype.itemsize), 1)
-        sides[axis] = min(sides[axis] * times, store.shape[axis])
-    cuts = (
-        [slice(start, min(start + side, size)) for start in range(0, size, side)]
-        for side, size in zip(sides, store.shape, strict=True)
-    )
-    return itertools.product(*cuts)
+    """Of up to `budget` bytes, joined first along the axes that are contiguous in the files."""
+    axes = [*range(grid.ndim), *grid.flat[0].ordered(tuple(range(grid.ndim, store.ndim)))]
+    return blocks(store.shape, block_sides(store, budget // store.dtype.numpy_dtype.itemsize, axes))
 
 
 def _deal(

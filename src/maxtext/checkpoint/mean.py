@@ -1,9 +1,7 @@
 """Writes the mean of checkpoints' weights as a checkpoint, a block at a time."""
 
-import itertools
 import json
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,14 +11,13 @@ import tensorstore as ts
 
 from maxtext import storage
 from maxtext.checkpoint import checksums, manifest, origin
-from maxtext.checkpoint.arrays import Arrays, kvstore
+from maxtext.checkpoint.arrays import Arrays, block_sides, blocks, kvstore
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST, Checkpoint
 from maxtext.checkpoint.restoring import weights_prefix
 from maxtext.checkpoint.steps import COMMIT, Steps, write
 from maxtext.errors import InputError, RunError, cause, curable
 
 BLOCK = 2**22  # Numbers.
-Index = tuple[slice, ...]
 
 
 def write_mean(out: Path, sources: Sequence[Checkpoint]) -> Path:
@@ -66,11 +63,11 @@ def _mean(sources: Sequence[Arrays], weight: str, folder: Path) -> int:
     names = [_weights(each)[weight] for each in sources]
     stores = [each.open(name) for each, name in zip(sources, names, strict=True)]
     shape, read, written = stores[0].shape, [0] * len(sources), 0
-    sides = _sides(stores[0])
+    sides = block_sides(stores[0], BLOCK, range(len(shape)))
     metadata = {"shape": shape, "chunks": sides, "dtype": "<f4", "compressor": {"id": "zstd", "level": 1}}
     spec = {"driver": "zarr", "kvstore": kvstore(folder), "metadata": metadata, "store_data_equal_to_fill_value": True}
     target = _writing(folder, lambda: ts.open(spec, create=True, open=True).result())
-    for index in _blocks(shape, sides):
+    for index in blocks(shape, sides):
         starts, total = [part.start for part in index], np.zeros([part.stop - part.start for part in index])
         for number, (source, store) in enumerate(zip(sources, stores, strict=True)):
             (block,) = source.read(store[index])
@@ -83,19 +80,6 @@ def _mean(sources: Sequence[Arrays], weight: str, folder: Path) -> int:
     for source, name, found in zip(sources, names, read, strict=True):
         source.verify(name, found % checksums.MODULUS)
     return written % checksums.MODULUS
-
-
-def _sides(store: Any) -> list[int]:
-    """Whole chunks of the store, as a part of one costs as much to read, joined up to BLOCK numbers."""
-    sides = [max(side, 1) for side in store.chunk_layout.read_chunk.shape]
-    for axis in reversed(range(store.ndim)):
-        sides[axis] = min(sides[axis] * max(BLOCK // math.prod(sides), 1), max(store.shape[axis], 1))
-    return sides
-
-
-def _blocks(shape: Sequence[int], sides: Sequence[int]) -> Iterator[Index]:
-    cuts = zip(sides, shape, strict=True)
-    return itertools.product(*([slice(at, min(at + side, size)) for at in range(0, size, side)] for side, size in cuts))
 
 
 def _writing(folder: Path, action: Any) -> Any:

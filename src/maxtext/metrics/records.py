@@ -86,6 +86,14 @@ def settings_of(run: Path) -> dict[str, Any]:
         raise InputError(f"{run / CONFIG} does not hold a run's settings. Restore or remove it.") from error
 
 
+def config_of(run: Path) -> Config | None:
+    known = {key: value for key, value in settings_of(run).items() if key in Config.model_fields}
+    try:
+        return Config.model_validate(known) if known else None
+    except ValueError as error:
+        raise InputError(f"{run / CONFIG} does not hold a run's settings. Restore or remove it.") from error
+
+
 def status_of(run: Path) -> tuple[str, str]:
     """With its message. Both are empty for a run that has not started."""
     found = last_start(run)

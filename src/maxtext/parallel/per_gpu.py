@@ -9,7 +9,8 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from maxtext.errors import LOST_PEER, InputError
+from maxtext.errors import LOST_PEER, InputError, RunError
+from maxtext.parallel import cluster
 from maxtext.parallel.cluster import Peers
 
 OWN_GPU = "JAX_LOCAL_DEVICE_IDS"
@@ -20,6 +21,17 @@ def wanted(hardware: str, peers: Peers | None) -> bool:
     if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         return False
     return hardware == "gpu_multiprocess" and OWN_GPU not in os.environ and (not peers or peers.device is None)
+
+
+def took_over(command: str, words: Sequence[object], hardware: str) -> bool:
+    """Runs one of our commands to its end in a process for each GPU, if `hardware` asks for that."""
+    if not wanted(hardware, peers := cluster.detect()):
+        return False
+    if code := run([sys.executable, "-m", f"maxtext.{command}", *map(str, words)], peers):
+        error = RunError(f"A GPU's process ended with the code {code}.")
+        error.exit_code = code
+        raise error
+    return True
 
 
 def run(command: Sequence[str], peers: Peers | None) -> int:

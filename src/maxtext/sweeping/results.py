@@ -45,9 +45,8 @@ class Result(NamedTuple):
 def result_of(point: Point) -> Result:
     """It refuses a folder that other settings have filled."""
     folder = point.config.run_directory
-    if not (theirs := records.settings_of(folder)):
+    if not (saved := records.config_of(folder)):
         return Result(point, WAITING)
-    saved = Config.model_validate({key: theirs[key] for key in theirs.keys() & Config.model_fields.keys()})
     if changed := differences(sorted(OF_THE_RESULT - _derived(point.config)), saved, point.config):
         raise InputError(f"{folder} was trained with {changed}. Use those values, or give the sweep another run_name.")
     status, message = records.status_of(folder)

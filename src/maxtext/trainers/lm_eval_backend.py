@@ -15,7 +15,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
 from maxtext.checkpoint import weights_source
-from maxtext.configs.checks import tokenizer_problem
+from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Sampling
 from maxtext.data.requests import Request, of_context, of_pairs, rolling
 from maxtext.data.tokenizers import Tokenizer

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from functools import cached_property
 
-from maxtext.configs.checks import tokenizer_problem
+from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.derived import named_files
 from maxtext.data import paths
 from maxtext.data.eval_sets import EvalSet

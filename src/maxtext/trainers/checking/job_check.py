@@ -14,8 +14,9 @@ from maxtext.trainers.checking import collectives, speed, store
 from maxtext.trainers.checking.outcome import Outcome
 from maxtext.trainers.checking.report import Report, Row, row_of
 from maxtext.trainers.pre_train import fitting, kernel_check, room
+from maxtext.trainers.pre_train.dials import TrainStep
 from maxtext.trainers.pre_train.job import Job, devices_here, open_job
-from maxtext.trainers.pre_train.program import Program, TrainStep
+from maxtext.trainers.pre_train.program import Program
 
 
 def check_job(config: Config) -> None:
@@ -64,7 +65,7 @@ def _steps(job: Job, report: Report) -> Outcome:
         program, step = fitting.compile_train_step(job.program)
         report.kernels = str(program.tuning)  # It may have had to keep less.
         room.for_step(program, step)
-        report.speed = speed.measure(program, TrainStep(step, program), job.data)
+        report.speed = speed.measure(program, TrainStep(step, program.dials, program.rules), job.data)
     except RunError as error:
         return Outcome("steps", False, str(error).partition(" That state")[0])
     except (jax.errors.JaxRuntimeError, MemoryError) as error:

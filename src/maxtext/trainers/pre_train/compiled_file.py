@@ -17,7 +17,8 @@ from maxtext.data.instance_filter import weighs_ranks
 from maxtext.errors import InputError, accessing, brief, note
 from maxtext.registry import IN_THE_MODEL
 from maxtext.specs.hardware import chip_of
-from maxtext.trainers.pre_train.program import Program, TrainStep
+from maxtext.trainers.pre_train.dials import TrainStep, takes_dials
+from maxtext.trainers.pre_train.program import Program
 
 NOT_IN_THE_STEP = {
     "plugins",
@@ -38,7 +39,7 @@ DIALS = "takes the rates and the seed"
 def write(path: Path, program: Program, compiled: jax.stages.Compiled) -> None:
     key = f"compiled_trainstep_file={path}"
     outputs.check_replaceable("compiled_trainstep_file", path)
-    facts = {POLICY: program.policy, DIALS: len(compiled.args_info[0]) > 2}
+    facts = {POLICY: program.policy, DIALS: takes_dials(compiled)}
     with accessing(key), buckets.written_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.writestr("made_for.json", json.dumps(_made_for(program) | facts, indent=1))
         archive.writestr("executable", serialize_executable.serialize(compiled)[0])
@@ -64,7 +65,8 @@ def load(path: Path, program: Program) -> TrainStep:
     traced = program.trace_train_step(with_dials=theirs[DIALS])
     trees = jax.tree.structure(traced.args_info), jax.tree.structure(traced.out_info)
     devices = list(program.rules.mesh.devices.flat)
-    return TrainStep(serialize_executable.deserialize_and_load(executable, *trees, devices[0].client, devices), program)
+    compiled = serialize_executable.deserialize_and_load(executable, *trees, devices[0].client, devices)
+    return TrainStep(compiled, program.dials, program.rules)
 
 
 def _made_for(program: Program) -> dict[str, Any]:

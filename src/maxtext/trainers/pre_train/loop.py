@@ -26,8 +26,9 @@ from maxtext.metrics.report import Record, Reporter, Stats, Timing, Writer
 from maxtext.metrics.writers import all_writers
 from maxtext.parallel import peers
 from maxtext.trainers.pre_train import compiled_file, kernel_check, overlap, reading, room, schedule
+from maxtext.trainers.pre_train.dials import TrainStep
 from maxtext.trainers.pre_train.job import Job, devices_here, open_job
-from maxtext.trainers.pre_train.program import Program, TrainStep
+from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.sharing import SharedSteps
 from maxtext.trainers.pre_train.signals import stop_requests
 from maxtext.trainers.pre_train.start import as_begun, inherited_origin, starting_point
@@ -274,7 +275,7 @@ class Loop:
             with self.watchdog.pause():
                 compiled = self.shared.compiled(program)
             room.for_step(program, compiled)
-            self.compiled[program] = TrainStep(compiled, program)
+            self.compiled[program] = TrainStep(compiled, program.dials, program.rules)
         return self.compiled[program]
 
     def _reporter(self, program: Program, step: int, tokens: int) -> Reporter:

@@ -7,16 +7,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from maxtext import optimizers
 from maxtext.configs.budget import with_batch
-from maxtext.configs.derived import syncs
-from maxtext.configs.schema import Config, Splash
+from maxtext.configs.schema import Config
 from maxtext.data.batch import Batch, assemble
 from maxtext.data.instance_filter import rank_weights, weighs_ranks
 from maxtext.kernels import transformer_engine
@@ -33,7 +31,7 @@ from maxtext.parallel.rules import Rules
 from maxtext.planner.memory import RESERVED
 from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import tunings
-from maxtext.specs import counts, mup
+from maxtext.specs import mup
 from maxtext.specs.balancing import balancing
 from maxtext.specs.cores import cores
 from maxtext.specs.groups import groups_of
@@ -45,33 +43,13 @@ from maxtext.trainers.diloco import replicas
 from maxtext.trainers.diloco import state as diloco_state
 from maxtext.trainers.diloco.sync import Due
 from maxtext.trainers.loss import Loss
-from maxtext.trainers.pre_train import compiler
+from maxtext.trainers.pre_train import compiler, description
+from maxtext.trainers.pre_train.dials import Dials
 from maxtext.trainers.pre_train.driver_stand_ins import described_tpu
 from maxtext.trainers.state import TrainState
 from maxtext.trainers.step import eval_params, eval_step, train_step
 
 State = Any  # A TrainState, or under DiLoCo a DiLoCoTrainState of them.
-
-
-class Dials(NamedTuple):
-    """The settings that are arguments of the compiled step. Jobs that differ only in these can share one."""
-
-    rates: Rates
-    seed: Any
-
-
-class TrainStep:
-    """A compiled step with a job's dials, as a function of the state and the batch."""
-
-    def __init__(self, compiled: jax.stages.Compiled, program: "Program") -> None:
-        def placed(value: Any) -> jax.Array:
-            return jax.make_array_from_callback((), program.rules.sharding(), lambda _: value)
-
-        self.compiled = compiled
-        self.dials = [jax.tree.map(placed, program.dials)] if len(compiled.args_info[0]) > 2 else []
-
-    def __call__(self, state: State, batch: Batch) -> tuple[State, Any]:
-        return self.compiled(state, batch, *self.dials)
 
 
 class Program:
@@ -117,11 +95,8 @@ class Program:
         self.shapes = jax.tree.map(_on, jax.eval_shape(self._new_state, self._bare_weights), self.shardings)
 
     def __str__(self) -> str:
-        return (
-            f"{counts.parameters(self.spec):,} parameters on {self.layout.devices} {self.tuning.platform} device(s) "
-            f"({self.layout}), {self.layout.global_batch} rows of {self.config.max_target_length} tokens a step\n"
-            f"{self.tuning}{self._syncs()}{self._rounding()}{self._idle_tiles()}{self._unknown_chip()}"
-        )
+        unknown = None if self.chip else self.rules.mesh.devices.flat[0].device_kind
+        return "\n".join(description.lines(self.config, self.spec, self.layout, self.tuning, unknown))
 
     @property
     def policy(self) -> str:
@@ -180,7 +155,7 @@ class Program:
 
     @property
     def dials(self) -> Dials:
-        return Dials(Rates(*map(np.float32, Rates.of(self.config))), np.uint32(self.config.init_weights_seed))
+        return Dials.of(self.config)
 
     def trace_train_step(self, with_dials: bool = False) -> jax.stages.Traced:
         """A function of the state and the batch. `with_dials`, it takes `Dials` too, and otherwise has this job's."""
@@ -265,28 +240,6 @@ class Program:
         # A driver's own reserve is within the planner's margin, and must not make `train` choose unlike `plan`.
         usual = math.isclose(self.capacity, self.chip.usable_bytes, rel_tol=RESERVED)
         return tunings(self.config, shape_of(self.spec), self.layout, self.chip, tuned, 0 if usual else self.capacity)
-
-    def _unknown_chip(self) -> str:
-        if self.chip or self.tuning.platform == "cpu" or self.config.remat_policy != "auto":
-            return ""
-        kind = self.rules.mesh.devices.flat[0].device_kind
-        return f"\nhardware.yml lacks the {kind}, so remat_policy=auto means full. Name another policy if it fits"
-
-    def _syncs(self) -> str:
-        if not self.config.enable_diloco:
-            return ""
-        interval, fragments = syncs(self.config)
-        each = f", so each of the {fragments} fragments every {interval * fragments}" if fragments > 1 else ""
-        return f"\nDiLoCo with {self.layout.size('diloco')} replica(s): a sync every {interval} step(s){each}"
-
-    def _rounding(self) -> str:
-        share = self.layout.micro_batch / self.layout.devices
-        whole = math.isclose(share, self.config.per_device_batch_size, rel_tol=1e-5)
-        return "" if whole else f"\nper_device_batch_size is rounded down to {share:g}, for a whole number of rows"
-
-    def _idle_tiles(self) -> str:
-        given = [key for key in Splash.model_fields if getattr(self.config, key) not in (None, False, "head_dim_minor")]
-        return f"\nwithout effect here: {', '.join(given)} (for Splash)" if given and not self.tuning.splash else ""
 
     @cached_property
     def _eval_params(self) -> Callable[[State], Params]:

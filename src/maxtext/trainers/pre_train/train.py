@@ -11,8 +11,8 @@ from typing import Any
 from maxtext.command import run
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, RunError, note
-from maxtext.parallel import allocator, cluster, per_gpu
+from maxtext.errors import InputError, note
+from maxtext.parallel import allocator, per_gpu
 from maxtext.specs.groups import groups_of
 from maxtext.specs.model import model_spec
 
@@ -28,11 +28,7 @@ def main(argv: Sequence[Any]) -> None:
     """
     allocator.use_huge_pages()
     config = trainable(initialize(argv))
-    if per_gpu.wanted(config.hardware, peers := cluster.detect()):
-        if code := per_gpu.run([sys.executable, "-m", "maxtext.train", *map(str, argv[1:])], peers):
-            error = RunError(f"A GPU's process ended with the code {code}.")
-            error.exit_code = code
-            raise error
+    if per_gpu.took_over("train", argv[1:], config.hardware):
         return
     announce(config)
 

@@ -1,0 +1,40 @@
+"""The settings that are arguments of the compiled step, and not constants in it: the rates and the seed.
+
+Jobs that differ only in these share one compiled step, in a sweep and in the compilation cache.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from maxtext.configs.schema import Config
+from maxtext.data.batch import Batch
+from maxtext.optimizers.schedules import Rates
+from maxtext.parallel.rules import Rules
+
+
+class Dials(NamedTuple):
+    rates: Rates
+    seed: Any
+
+    @classmethod
+    def of(cls, config: Config) -> "Dials":
+        return cls(Rates(*map(np.float32, Rates.of(config))), np.uint32(config.init_weights_seed))
+
+
+class TrainStep:
+    """A compiled step with a job's dials, as a function of the state and the batch."""
+
+    def __init__(self, compiled: jax.stages.Compiled, dials: Dials, rules: Rules) -> None:
+        def placed(value: Any) -> jax.Array:
+            return jax.make_array_from_callback((), rules.sharding(), lambda _: value)
+
+        self.compiled, self.dials = compiled, [jax.tree.map(placed, dials)] if takes_dials(compiled) else []
+
+    def __call__(self, state: Any, batch: Batch) -> tuple[Any, Any]:
+        return self.compiled(state, batch, *self.dials)
+
+
+def takes_dials(compiled: jax.stages.Compiled) -> bool:
+    return len(compiled.args_info[0]) > 2
