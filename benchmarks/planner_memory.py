@@ -4,7 +4,8 @@
     python benchmarks/planner_memory.py --draw SEED COUNT  draws so many H100 jobs, and compiles those not on record
 
 A job takes about half a minute to compile, and needs the cuda extra. After a change to the step, delete the record's
-entries and draw again. The planner's counts were fitted to the jobs of the seeds in FITTED, and to no others.
+entries and draw again. The planner's counts were fitted to the jobs of the seeds in FITTED,
+and to four of the recipes and documented jobs.
 """
 
 import argparse

@@ -55,9 +55,8 @@ def a_run() -> None:
 
 
 def a_sweep() -> None:
-    maxtext(
-        f"sweep {JOB} run_name=rates steps=200 eval_interval=20 eval_start_step=19 --over learning_rate={','.join(RATES)}"
-    )
+    short = "steps=200 eval_interval=20 eval_start_step=19"
+    maxtext(f"sweep {JOB} {short} run_name=rates --over learning_rate={','.join(RATES)}")
     runs = [read_run(Path(f"maxtext_output/rates/learning_rate-{rate}")) for rate in RATES]
     shapes = chart.shapes([curve(run, "eval/avg_loss", TOKENS) for run in runs])
     for number, rate in enumerate(RATES):

@@ -24,17 +24,21 @@ def calibrated(conditions: Conditions, source: str, own: Callable[[], Plan], tar
     if path.suffix.lower() == ".json":
         return conditions._replace(speed=_from_check(path, target))
     run = read_run(path)
-    times = [seconds for _, seconds in sorted(run.get("perf/step_time_seconds", {}).items())][WARM_UP:]
-    if not times or not all(seconds > 0 for seconds in times) or "perf/per_device_tokens" not in run:
+    tokens = run.get("perf/per_device_tokens", {})
+    full, timed = max(tokens.values(), default=None), sorted(run.get("perf/step_time_seconds", {}).items())
+    times = [seconds for step, seconds in timed if full and tokens.get(step) == full][WARM_UP:]  # After any ramp-up.
+    if not times or not all(seconds > 0 for seconds in times):
         raise InputError(
             f"--calibrate={source} needs the perf/ metrics of more than {WARM_UP} steps. Give a longer run."
         )
     planned = _plan_of(path, target) if storage.is_folder(path) else own()
-    if max(run["perf/per_device_tokens"].values()) != planned.job.tokens_per_step / planned.layout.devices:
-        raise InputError(f"--calibrate={source} had another batch on each device than this job. Give its run's folder.")
-    saves = [*run.get("perf/checkpoint_save_seconds", {}).values()]
+    if full != planned.job.tokens_per_step / planned.layout.devices:
+        raise InputError(
+            f"--calibrate={source} had another batch on each device than this job, or ended in its ramp-up. "
+            "Give the folder of a run that reached its full batch."
+        )
     speed = planned.analysis.throughput.step_time_s / statistics.median(times)
-    return conditions._replace(speed=speed, save_seconds=statistics.median(saves) if saves else None)
+    return conditions._replace(speed=speed)
 
 
 def _from_check(path: Path, target: Topology) -> float:

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,7 @@ PASSED_ON = (
     "--termination-grace-period-seconds",
     "--workload",
 )
+NOT_PASSED_ON = ("--env", "--comm", "--num-", "--tpu", "--devi", "--workl")
 RESTARTS, GRACE_SECONDS = 20, 300
 
 
@@ -95,6 +97,8 @@ def _prepared(given: Settings, beside: Path, options: dict[str, Any]) -> Callabl
     target = None if on_cpus else machines(config, options["device_type"], options["count"], for_xpk=not on_slurm)
     if on_slurm:
         shape, words = slurm.shape(target, options["count"], options["tasks"]), workload.packed(config, given, beside)
+        if config.skip_jax_distributed_system and shape.nodes * shape.tasks > 1:
+            raise InputError("skip_jax_distributed_system=true keeps the tasks from joining. Remove it.")
     else:
         assert target
         workload.check_outputs(config, mounts=bool(options["--storage"]))
@@ -112,6 +116,8 @@ def _prepared(given: Settings, beside: Path, options: dict[str, Any]) -> Callabl
     chosen = derived | {name: options[name] for name in (*PASSED_ON, *slurm.OPTIONS) if options[name]}
     if on_slurm:
         script = slurm.script(config, shape, words, chosen, options["--env"])
+        if options["more"]:
+            note(f"sbatch also gets {shlex.join(options['more'])}")
         return (
             partial(print, script, end="")
             if options["dry_run"]
@@ -175,7 +181,7 @@ def _check_data(config: Config, devices: int, options: dict[str, Any]) -> None:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(
-            f"{brief(re.sub(r'=[^ ]*', '=...', message))}. xpk's other options follow a lone --."
+            f"{brief(re.sub(r'=[^ ]*', '=...', message))}. Other options for xpk or sbatch follow a lone --."
         )  # A value can be a secret.
 
 
@@ -216,7 +222,7 @@ def _options(words: list[str]) -> dict[str, Any]:
     if ours := [
         word.partition("=")[0]
         for word in more
-        if word.startswith(("--env", "--comm", "--num-", "--tpu", "--devi", "--workl"))
+        if f"{word}=".startswith(slurm.NOT_PASSED_ON if options["slurm"] else NOT_PASSED_ON)
     ]:
         raise InputError(f"{ours[0]} cannot follow --, as launch checks or derives it. See --help.")
     return options | {"more": more}

@@ -183,6 +183,7 @@ def test_a_batch_script_requeues_what_a_restart_can_cure(
     [
         ("compile_topology=h100-60 --slurm", "h100-56 or h100-64"),
         ("compile_topology=h100-64 compile_topology_num_slices=2 --slurm", "is 8 nodes"),
+        ("compile_topology=h100-16 --slurm -- --comment=hi --nodes=5", "--nodes cannot follow"),
         ("compile_topology=v5p-64 --slurm", "for GPUs"),
         ("compile_topology=h100-8 --slurm --time 5", "twice"),
         ("compile_topology=h100-8 --slurm --time soon", "HOURS:MINUTES"),
@@ -193,3 +194,10 @@ def test_a_batch_script_requeues_what_a_restart_can_cure(
 def test_bad_nodes_and_options(words, message):
     with pytest.raises(InputError, match=message):
         launch.main([None, *JOB, *words.split(), "--dry-run"])
+
+
+@pytest.mark.parametrize("key", ["grain_train_files", "chat_template_path", "tokenizer_path"])
+def test_a_dry_run_asks_no_bucket(key, tmp_path, capsys):
+    data = text_settings(tmp_path) | {"use_sft": True, key: "gs://bucket/file"}
+    launch.main([None, *JOB, *(f"{x}={data[x]}" for x in data), "compile_topology=h100-8", *WHERE, "--dry-run"])
+    assert "it is not on this machine" in capsys.readouterr().err

@@ -4,6 +4,7 @@ import shlex
 import statistics
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -25,16 +26,32 @@ def planned(folder, *words):
     return json.loads((folder / "plan.json").read_text())
 
 
-def test_memory_against_the_compilers():
+ON_TPUS = json.loads((GOLDENS / "compiled_memory.json").read_text())
+ON_H100S = json.loads((GOLDENS / "drawn_memory.json").read_text())
+
+
+@pytest.mark.parametrize(("jobs", "median", "worst"), [(ON_TPUS, 0.1, 0.2), (ON_H100S["2"], 0.05, 0.15)], ids=["tpu", "h100"])
+def test_memory_against_the_compilers(jobs, median, worst):
     errors = []
-    for job, compiled in json.loads((GOLDENS / "compiled_memory.json").read_text()).items():
+    for job, compiled in jobs.items():
         config = initialize([None, *job.split()])
         slices = max(config.compile_topology_num_slices, 1)
         found = plan(config, shape_of(model_spec(config)), topology(config.compile_topology), slices)
         errors.append(abs(found.peak_bytes / compiled - 1))
         # On a device just too small for the compiler's program, it would not say "fits".
         assert found.analysis.memory_breakdown.with_margin_gb * 1e9 > compiled, job
-    assert len(errors) >= 12 and statistics.median(errors) <= 0.1 and max(errors) <= 0.2
+    assert len(errors) >= 12 and statistics.median(errors) <= median and max(errors) <= worst
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gib"),
+    [("llama3.1-70b-v6e-256", 23), ("llama3.1-405b-pipeline-v5p-256x3", 64), ("olmo35-tiny-v4-128", 28), ("olmo35-tiny-hero", 18)],
+)
+def test_a_tpus_margin_covers_what_its_compiler_has_needed(recipe, gib, tmp_path, capsys):
+    with suppress(RunError):
+        main([None, f"runs/{recipe}.yml", f"report_file={tmp_path}/plan.json"])
+    assert json.loads((tmp_path / "plan.json").read_text())["peak_bytes_with_margin"] > gib * 2**30
+    assert "less sure" in capsys.readouterr().out
 
 
 def test_the_figures_agree_with_each_other_and_count_chips_not_devices(tmp_path):

@@ -180,6 +180,19 @@ def without_overlap(folder, **settings):
         return train(folder, **settings)
 
 
+def test_every_merge_that_can_be_owed_has_a_step():
+    for period, fragments in ((3, 3), (6, 3), (8, 2)):
+        for delay in range(1, period):
+            streaming = {
+                "enable_streaming_diloco": True,
+                "num_diloco_fragments": fragments,
+                "diloco_sync_period": period,
+            }
+            config = tiny_config(**REPLICAS | streaming, num_communication_overlapping_steps=delay)
+            forms = overlap.forms(mock.Mock(config=config))
+            assert all(overlap.due_in(config, n, overlap.owed_after(config, n - 1)) in forms for n in range(5 * period))
+
+
 def test_a_merge_beside_the_next_step_changes_nothing(tmp_path, four_devices):
     settings = REPLICAS | {"enable_streaming_diloco": True, "num_diloco_fragments": 2, "diloco_sync_period": 4}
     settings |= {"num_communication_overlapping_steps": 1, "communication_overlapping_alpha": 0.5, "steps": 10}

@@ -127,8 +127,8 @@ def _gradient_sums(config: Config) -> str | None:
         return None
     if config.dtype == "float32":
         return "gradient_reduce_dtype=bfloat16 needs dtype=bfloat16. Set that, or gradient_reduce_dtype=auto."
-    if config.quantization.startswith("te_") or not config.sparse_matmul:
-        key = f"quantization={config.quantization}" if config.sparse_matmul else "sparse_matmul=false"
+    if config.quantization.startswith("te_") or (config.num_experts > 1 and not config.sparse_matmul):
+        key = f"quantization={config.quantization}" if config.quantization.startswith("te_") else "sparse_matmul=false"
         return f"gradient_reduce_dtype=float32 cannot reach the gradients of {key}. Remove one."
     return None
 

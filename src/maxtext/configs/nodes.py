@@ -19,8 +19,8 @@ def in_nodes(name: str, slices: int) -> tuple[str, int]:
     if gpus % each:
         near = f"{parts[1]}-{nodes * each} or {parts[1]}-{(nodes + 1) * each}"
         raise InputError(f"compile_topology={name} is no whole number of nodes of {each} GPUs. Use {near}.")
-    if slices not in (-1, 1, nodes):
+    if slices not in (-1, nodes):
         raise InputError(
-            f"compile_topology={name} is {nodes} nodes, and not {slices}. Remove compile_topology_num_slices."
+            f"{name} is {nodes} nodes, and not {slices}. Remove compile_topology_num_slices or --num-nodes."
         )
     return f"{parts[1]}-{each}", nodes

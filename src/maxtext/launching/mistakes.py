@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from maxtext import storage
 from maxtext.configs.files import Settings, is_set, user_path
-from maxtext.configs.schema import Config
+from maxtext.configs.schema import Config, Data
 from maxtext.planner.trainer import Plan
 
 WASTED = 0.1  # Of a run's days.
@@ -37,14 +37,15 @@ def of_checkpoints(plan: Plan) -> str:
 
 def reads_remotely(config: Config) -> bool:
     """Or may: a list of files or sources can name any place, and so can the hub."""
-    named = [*_data(config).values(), config.tokenizer_path]
-    from_hub = config.tokenizer_type == "huggingface" and not storage.exists(
-        user_path(config.tokenizer_path.replace("://", "/"))
-    )
-    if config.dataset_type == "hf" or from_hub or any("://" in paths for paths in named):
+    keys = (key for key in Data.model_fields if key.endswith(("_files", "_path", "_remap_to")) and "eval" not in key)
+    if any("://" in getattr(config, key) for key in keys):
+        return True
+    from_hub = [config.tokenizer_path] * (config.tokenizer_type == "huggingface")
+    from_hub += [config.hf_path] * (config.dataset_type == "hf" and config.hf_path not in ("json", "parquet"))
+    if not all(storage.exists(user_path(name)) for name in from_hub):
         return True
     lists = filter(None, (config.grain_train_mixture_config_path, config.olmo_index_path))
-    return "://" in config.olmo_path_remap_to or any(b"://" in (storage.read(user_path(path)) or b"") for path in lists)
+    return any(b"://" in (storage.read(user_path(path)) or b"") for path in lists)
 
 
 def _data(config: Config) -> dict[str, str]:

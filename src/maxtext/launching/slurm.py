@@ -17,6 +17,20 @@ from maxtext.metrics.records import replace
 
 OPTIONS = ("--time", "--partition", "--account", "--qos", "--reservation")
 DERIVED = ("--workload", "--max-restarts", "--termination-grace-period-seconds")
+# After a lone --, these would undo what was planned and checked.
+NOT_PASSED_ON = (
+    "--nodes",
+    "--ntasks",
+    "--time=",
+    "--job-name",
+    "--signal",
+    "--no-requeue",
+    "--wrap",
+    "-N",
+    "-n",
+    "-t",
+    "-J",
+)
 DEFAULT_TIME = "24:00:00"
 LONGEST_WARNING = 65535  # Seconds, for --signal.
 BODY = """

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from maxtext.configs.budget import batches
 from maxtext.configs.schema import Config
 from maxtext.planner.job import Job
 from maxtext.planner.memory import GB, memory
@@ -19,7 +20,6 @@ class Conditions(NamedTuple):
     chip_hours_per_failure: float = 50_000  # Llama 3 was stopped by 419 faults in 54 days on 16,384 GPUs.
     restart_minutes: float = 10
     speed: float | None = None  # Measured, over the planner's own.
-    save_seconds: float | None = None  # Measured.
 
 
 class Duration(NamedTuple):
@@ -36,10 +36,13 @@ def duration(config: Config, layout: Layout, job: Job, step: float, conditions: 
     """`step` is in seconds. Failures come at random, and each goes back to the last checkpoint (Daly, 2006)."""
     held = memory(job)
     rate = HOST_BYTES_PER_SECOND if config.async_checkpointing else STORE_BYTES_PER_SECOND
-    save = conditions.save_seconds or SAVE_SECONDS + GB * (held.weights_gb + held.optimizer_gb) / rate
+    save = SAVE_SECONDS + GB * (held.weights_gb + held.optimizer_gb) / rate
     between = 3600 * conditions.chip_hours_per_failure / (job.cluster.chips_per_node * job.cluster.num_nodes)
     evaluating, uncounted = _evaluations(config, layout)
-    seconds = {"training": config.steps * step, "evaluations": evaluating * step, "checkpoints": 0.0, "failures": 0.0}
+    rows = batches(config, layout.devices)  # The steps of a ramp-up are shorter.
+    spans = zip(rows.items(), [*rows, config.steps][1:], strict=True)
+    whole = sum(max(min(end, config.steps) - start, 0) * size / layout.global_batch for (start, size), end in spans)
+    seconds = {"training": whole * step, "evaluations": evaluating * step, "checkpoints": 0.0, "failures": 0.0}
     if config.enable_checkpointing:
         stretches = max(config.steps / config.checkpoint_period, 1)
         seconds["checkpoints"] = stretches * save

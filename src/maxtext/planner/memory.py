@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from maxtext.planner.job import Job
+from maxtext.planner.placement import within
 from maxtext.specs.periods import runs
 
 GB = 1e9
@@ -29,19 +30,17 @@ class Copies(NamedTuple):
     activations: float
     muon: float  # In the update: beside the gradients.
     fetched: float  # Of an optimizer's state on the host.
-    loss_stream: float = 0  # The residual stream's size, in the loss,
-    stream: float = 0  # in a layer's backward pass,
-    period_stream: float = 0  # for each further layer of a scanned period,
-    gathered_stream: float = 0  # and gathered over the tensor axes.
+    period_stream: float = 0  # The residual stream, for each further layer of a scanned period,
+    gathered_stream: float = 0  # and for each further device that it is gathered from.
     scratch: float = 1  # What a part says that it needs.
-    expert_activations: float = 0  # A routed layer's tensors, beyond `activations`.
+    far_exchange: float = 0  # Beyond `exchange`, where the experts span nodes.
     dealt: float = 1  # A pipeline's weights, where they move to their stages.
     accumulated_table: float = 0  # With several passes, beyond `table`.
 
 
 COPIES = {
     "tpu": Copies(2, 2.25, 1.25, 1, 1, 0.75, 1.75, 1, 6.25, 3.8, 1.5, 1, 1.25),
-    "gpu": Copies(3, 1.5, 2, 1.25, 1, 1.25, 2.75, 5.75, 8, 8, 1, 1, 1.25),
+    "gpu": Copies(4, 1, 2, 1.05, 0.35, 0.65, 1.15, 2.2, 2.5, 5.75, 1.4, 1, 1.25, 5.3, 8, 0.25, 9.7, 0.7, 0.8),
 }
 
 
@@ -177,7 +176,7 @@ def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     summed = gradients * (job.parallelism.pipeline_passes > 1)  # Over the passes so far.
     stream = job.tokens * model.emb_dim * job.activation_bytes
     summed += copies.dealt * gradients * (job.ways["pp"] > 1 and job.parallelism.virtual_stages > 1)
-    loss = copies.table * table + copies.loss_stream * stream * tokens / job.tokens
+    loss = copies.table * table
     loss += copies.accumulated_table * table * (job.parallelism.pipeline_passes > 1)
     loss += logits * (copies.logits if training.loss_tiles else copies.plain_logits)
     stages = job.ways["pp"] > 1
@@ -189,8 +188,8 @@ def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     exchanged = job.headroom * job.tokens * job.ways["tp"] * job.shape.dispatched * job.activation_bytes
     backward += rounds * copies.exchange * exchanged + copies.scratch * job.tokens * job.shape.scratch_bytes
     gathered, period = job.ways["tp"] - 1, max(run.period for run in runs(model.layers))
-    backward += stream * (copies.stream + copies.period_stream * (period - 1) + copies.gathered_stream * gathered)
-    backward += copies.expert_activations * job.tokens * job.shape.dispatched * job.activation_bytes
+    backward += stream * (copies.period_stream * (period - 1) + copies.gathered_stream * gathered)
+    backward += copies.far_exchange * exchanged * (job.ways["ep"] > within(job.placement["ep"], job.cluster.fabric_devices))
     own = gradients * training.weight_bytes / 4 * (copies.gradients + copies.stage_gradients * stages)
     update = gradients * (1 + copies.muon * (training.optimizer == "muon")) * training.weight_bytes / 4
     fetched = copies.fetched * optimizer_bytes(job) * training.optimizer_offload

@@ -4,7 +4,7 @@ from maxtext.configs.schema import Speed
 from maxtext.layers.delta_rule.keys import DeltaSpec
 from maxtext.layers.part import Mixer, Splits
 from maxtext.layers.table import Entry, Init, Norm, Projection, Table, Weight, matrix_init
-from maxtext.specs.layout import TOKENS
+from maxtext.specs.layout import TENSOR, TOKENS
 from maxtext.specs.model import ModelSpec
 
 DELTA_COPIES = 35  # Of a layer's keys and values, in float32, in its backward pass. From the H100 compiler.
@@ -93,4 +93,6 @@ class GatedDeltaPart(DeltaPart):
         return super().scratch_bytes() * SCALAR_DELTA_COPIES / DELTA_COPIES
 
     def splits(self, config: Speed) -> Splits:
-        return {TOKENS: {"gdn_num_value_heads": self.delta.heads}}
+        by_hand = config.use_collective_matmul or config.gradient_reduce_dtype == "float32"
+        keys = {"gdn_num_key_heads x gdn_key_head_dim": (self.delta.key_heads or self.delta.heads) * self.delta.key_dim}
+        return {TOKENS: {"gdn_num_value_heads": self.delta.heads}, TENSOR: keys if by_hand else {}}

@@ -152,7 +152,8 @@ class Loop:
                 began = time.perf_counter()
                 read = data.next(step, self._check, self.watchdog.progress)
                 loaded_at = time.perf_counter()
-                train_step = forms.get(overlap.due_in(self.config, step, self.owed), forms[overlap.PLAIN])
+                due = overlap.due_in(self.config, step, self.owed)
+                train_step = forms[due if self.owed or due in forms else overlap.PLAIN]
                 self.state, stats = train_step(self.state, data.feed.put_own(read.batch))
                 self.owed = overlap.owed_after(self.config, step)
                 self.cursor, self.tokens = read.cursor, reporter.total_tokens(step)

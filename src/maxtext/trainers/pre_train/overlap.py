@@ -20,11 +20,11 @@ PLAIN = Due(NOTHING, None)  # It serves any step that owes no merge.
 
 
 def forms(program: Program) -> dict[Due, Program]:
-    """Those of a period's steps."""
+    """Those of the first period's steps, which have fewer restarts, and of any later one's."""
     config, period = program.config, syncs(program.config).period
     if not _overlaps(config):
         return {PLAIN: program}
-    found = (due_in(config, step, owed_after(config, step - 1)) for step in range(period, 2 * period))
+    found = (due_in(config, step, owed_after(config, step - 1)) for step in range(2 * period))
     return {due: program.owing(due) for due in dict.fromkeys([PLAIN, *found])}
 
 
