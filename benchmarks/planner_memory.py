@@ -28,7 +28,7 @@ from maxtext.specs.hardware import GIB, topology
 from maxtext.specs.model import model_spec
 
 RECORD = Path(__file__).parents[1] / "tests/goldens/drawn_memory.json"
-FITTED = ("1",)
+FITTED = ("1", "2")
 MODELS = [
     "llama2-7b",
     "llama3.1-8b",

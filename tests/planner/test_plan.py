@@ -30,7 +30,9 @@ ON_TPUS = json.loads((GOLDENS / "compiled_memory.json").read_text())
 ON_H100S = json.loads((GOLDENS / "drawn_memory.json").read_text())
 
 
-@pytest.mark.parametrize(("jobs", "median", "worst"), [(ON_TPUS, 0.1, 0.2), (ON_H100S["2"], 0.05, 0.15)], ids=["tpu", "h100"])
+@pytest.mark.parametrize(
+    ("jobs", "median", "worst"), [(ON_TPUS, 0.1, 0.2), (ON_H100S["3"], 0.05, 0.15)], ids=["tpu", "h100"]
+)
 def test_memory_against_the_compilers(jobs, median, worst):
     errors = []
     for job, compiled in jobs.items():
@@ -45,7 +47,12 @@ def test_memory_against_the_compilers(jobs, median, worst):
 
 @pytest.mark.parametrize(
     ("recipe", "gib"),
-    [("llama3.1-70b-v6e-256", 23), ("llama3.1-405b-pipeline-v5p-256x3", 64), ("olmo35-tiny-v4-128", 28), ("olmo35-tiny-hero", 18)],
+    [
+        ("llama3.1-70b-v6e-256", 23),
+        ("llama3.1-405b-pipeline-v5p-256x3", 64),
+        ("olmo35-tiny-v4-128", 28),
+        ("olmo35-tiny-hero", 18),
+    ],
 )
 def test_a_tpus_margin_covers_what_its_compiler_has_needed(recipe, gib, tmp_path, capsys):
     with suppress(RunError):

@@ -23,7 +23,7 @@ class Copies(NamedTuple):
     gradients: float  # In a layer's backward pass, from here on.
     stage_gradients: float  # A pipeline sums those of its ticks.
     table_gradient: float
-    weights: float  # A layer's, gathered, with the next layer's and its own gradient.
+    weights: float  # A layer's, gathered, beyond those that share the activations' memory.
     experts: float  # The same for routed experts.
     exchanged_experts: float  # Expert parallelism sums gradients over its rounds.
     exchange: float  # Tokens on their way to other devices' experts, with the room for an uneven load.
@@ -36,11 +36,12 @@ class Copies(NamedTuple):
     far_exchange: float = 0  # Beyond `exchange`, where the experts span nodes.
     dealt: float = 1  # A pipeline's weights, where they move to their stages.
     accumulated_table: float = 0  # With several passes, beyond `table`.
+    scattered_table: float = 0  # After the loss, when no logits are left.
 
 
 COPIES = {
     "tpu": Copies(2, 2.25, 1.25, 1, 1, 0.75, 1.75, 1, 6.25, 3.8, 1.5, 1, 1.25),
-    "gpu": Copies(4, 1, 2, 1.05, 0.35, 0.65, 1.15, 2.2, 2.5, 5.75, 1.4, 1, 1.25, 5.3, 8, 0.25, 9.7, 0.7, 0.8),
+    "gpu": Copies(3, 1.65, 2, 1, 1.3, 0.85, 0.65, 2.2, 2.5, 5.4, 1.5, 1, 1.25, 5, 4.8, 0.25, 9.6, 0.4, 0.25, 3.8),
 }
 
 
@@ -176,12 +177,13 @@ def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     summed = gradients * (job.parallelism.pipeline_passes > 1)  # Over the passes so far.
     stream = job.tokens * model.emb_dim * job.activation_bytes
     summed += copies.dealt * gradients * (job.ways["pp"] > 1 and job.parallelism.virtual_stages > 1)
-    loss = copies.table * table
-    loss += copies.accumulated_table * table * (job.parallelism.pipeline_passes > 1)
-    loss += logits * (copies.logits if training.loss_tiles else copies.plain_logits)
+    loss = copies.table * table + logits * (copies.logits if training.loss_tiles else copies.plain_logits)
+    loss = max(loss, copies.scattered_table * table) + copies.accumulated_table * table * (
+        job.parallelism.pipeline_passes > 1
+    )
     stages = job.ways["pp"] > 1
     if stages:
-        kept += 4 * job.microbatches * job.tokens * model.emb_dim * job.activation_bytes  # The queues of its ends.
+        kept += 4 * job.microbatches * stream  # The queues of its ends.
     rounds = job.ways["ep"] > 1
     backward = copies.weights * other + (copies.exchanged_experts if rounds else copies.experts) * routed
     backward += copies.activations * layer + copies.table_gradient * table
@@ -189,7 +191,9 @@ def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     backward += rounds * copies.exchange * exchanged + copies.scratch * job.tokens * job.shape.scratch_bytes
     gathered, period = job.ways["tp"] - 1, max(run.period for run in runs(model.layers))
     backward += stream * (copies.period_stream * (period - 1) + copies.gathered_stream * gathered)
-    backward += copies.far_exchange * exchanged * (job.ways["ep"] > within(job.placement["ep"], job.cluster.fabric_devices))
+    backward += (
+        copies.far_exchange * exchanged * (job.ways["ep"] > within(job.placement["ep"], job.cluster.fabric_devices))
+    )
     own = gradients * training.weight_bytes / 4 * (copies.gradients + copies.stage_gradients * stages)
     update = gradients * (1 + copies.muon * (training.optimizer == "muon")) * training.weight_bytes / 4
     fetched = copies.fetched * optimizer_bytes(job) * training.optimizer_offload
