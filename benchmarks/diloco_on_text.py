@@ -10,8 +10,8 @@ from pathlib import Path
 
 from text_runs import held_out_losses
 
-INNER = "dtype=float32 learning_rate=0.015"  # AdamW's best.
-OUTER = ((20, 0.7, 0.9), (20, 1.0, 0.0), (20, 1.0, 0.5), (20, 0.7, 0.7), (5, 1.0, 0.5))  # Period, rate and momentum.
+# The inner rate, the period, and the outer rate and momentum. AdamW's best rate is 0.015.
+TRIED = ((0.015, 20, 0.7, 0.9), (0.015, 20, 0.7, 0.7), (0.015, 20, 1, 0), (0.03, 20, 1, 0.3), (0.015, 1, 1, 0))
 
 
 def main() -> None:
@@ -20,14 +20,15 @@ def main() -> None:
     tokens = parser.parse_args().tokens
 
     def show(name: str, settings: str, devices: int) -> None:
-        losses = held_out_losses(tokens, f"{INNER} {settings}", devices)
+        losses = held_out_losses(tokens, f"dtype=float32 {settings}", devices)
         print(f"| {name} | {losses[max(losses)]:.3f} |", flush=True)
 
-    print("| Period | Outer rate | Outer momentum | Held-out loss |\n|--:|--:|--:|--:|")
-    show("AdamW | |", "", 1)
-    for period, rate, momentum in OUTER:
+    print("| Inner rate | Period | Outer rate | Outer momentum | Held-out loss |\n|--:|--:|--:|--:|--:|")
+    show("AdamW, 0.015 | | |", "learning_rate=0.015", 1)
+    for inner, period, rate, momentum in TRIED:
         outer = f"diloco_sync_period={period} diloco_outer_lr={rate} diloco_outer_momentum={momentum}"
-        show(f"{period} | {rate} | {momentum}", f"enable_diloco=true ici_diloco_parallelism=2 {outer}", 2)
+        replicas = f"learning_rate={inner} enable_diloco=true ici_diloco_parallelism=2"
+        show(f"{inner} | {period} | {rate} | {momentum}", f"{replicas} {outer}", 2)
 
 
 if __name__ == "__main__":

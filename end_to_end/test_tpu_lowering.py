@@ -66,6 +66,7 @@ def megablox_results(text):
         ("ici_context_parallelism=2 context_parallel_strategy=ulysses", ["all_to_all"]),
         ("ici_tensor_sequence_parallelism=2 use_collective_matmul=true", ["collective_permute"]),
         ("ici_pipeline_parallelism=2", ["collective_permute"]),
+        ("ici_data_parallelism=2 gradient_accumulation_steps=2 gradient_reduce_dtype=float32", ["reduce_scatter"]),
         ("ici_pipeline_parallelism=2 attention_pattern=LG sliding_window_size=128", ["stablehlo.case"]),
         ("attention_sink=true attention_bias=true ici_context_parallelism=2", []),
         ("decoder_block=llama4 nope_layer_interval=2 chunk_attn_window_size=128", []),
