@@ -3,11 +3,13 @@
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from maxtext.errors import DataRanOut
+from maxtext.trainers.pre_train import overlap
 from tests.conftest import four_devices, private_home  # noqa: F401
 from tests.utils.hosts import Hosts
 from tests.utils.sources import TEXT, lettered, mixture
@@ -137,3 +139,17 @@ def test_one_replica_reads_a_checkpoint_and_hosts_do_not_meet_at_every_step(tmp_
     np.testing.assert_allclose(column(records(tmp_path)[:5], "learning/loss"), column(alone, "learning/loss"), 1e-5)
     (meetings, first), (_, second) = (map(int, two.output(n).partition("counted")[2].split()[:2]) for n in (0, 1))
     assert meetings < 100 and first > 10**4 and second == 0
+
+
+def without_overlap(folder, **settings):
+    with mock.patch.object(overlap, "_overlaps", lambda config: False):
+        return train(folder, **settings)
+
+
+def test_a_merge_beside_the_next_step_changes_nothing(tmp_path, four_devices):  # noqa: F811
+    settings = {"enable_diloco": True, "dcn_diloco_parallelism": 2, "per_device_batch_size": 1}
+    settings |= {"enable_streaming_diloco": True, "num_diloco_fragments": 2, "diloco_sync_period": 4}
+    settings |= {"num_communication_overlapping_steps": 1, "communication_overlapping_alpha": 0.5, "steps": 10}
+    settings |= {"base_num_decoder_layers": 1, "eval_interval": 5, "eval_steps": 1, "enable_checkpointing": False}
+    ours, plain = (four_devices(run, tmp_path / run.__name__, **settings) for run in (train, without_overlap))
+    assert maths(ours) == maths(plain)

@@ -175,11 +175,6 @@ def test_a_run_resumes_in_the_middle_of_a_period(tmp_path, four_devices):
     assert maths(four_devices(train, tmp_path, **settings)) == maths(rows)
 
 
-def without_overlap(folder, **settings):
-    with mock.patch.object(overlap, "_overlaps", lambda config: False):
-        return train(folder, **settings)
-
-
 def test_every_merge_that_can_be_owed_has_a_step():
     for period, fragments in ((3, 3), (6, 3), (8, 2)):
         for delay in range(1, period):
@@ -191,14 +186,6 @@ def test_every_merge_that_can_be_owed_has_a_step():
             config = tiny_config(**REPLICAS | streaming, num_communication_overlapping_steps=delay)
             forms = overlap.forms(mock.Mock(config=config))
             assert all(overlap.due_in(config, n, overlap.owed_after(config, n - 1)) in forms for n in range(5 * period))
-
-
-def test_a_merge_beside_the_next_step_changes_nothing(tmp_path, four_devices):
-    settings = REPLICAS | {"enable_streaming_diloco": True, "num_diloco_fragments": 2, "diloco_sync_period": 4}
-    settings |= {"num_communication_overlapping_steps": 1, "communication_overlapping_alpha": 0.5, "steps": 10}
-    settings |= {"base_num_decoder_layers": 1, "eval_interval": 5, "eval_steps": 1, "enable_checkpointing": False}
-    ours, plain = (four_devices(run, tmp_path / run.__name__, **settings) for run in (train, without_overlap))
-    assert maths(ours) == maths(plain)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def of_checkpoints(plan: Plan) -> str:
 def reads_remotely(config: Config) -> bool:
     """Or may: a list of files or sources can name any place, and so can the hub."""
     keys = (key for key in Data.model_fields if key.endswith(("_files", "_path", "_remap_to")) and "eval" not in key)
-    if any("://" in getattr(config, key) for key in keys):
+    if any("://" in str(getattr(config, key)) for key in keys):
         return True
     from_hub = [config.tokenizer_path] * (config.tokenizer_type == "huggingface")
     from_hub += [config.hf_path] * (config.dataset_type == "hf" and config.hf_path not in ("json", "parquet"))

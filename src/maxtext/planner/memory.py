@@ -37,11 +37,12 @@ class Copies(NamedTuple):
     dealt: float = 1  # A pipeline's weights, where they move to their stages.
     accumulated_table: float = 0  # With several passes, beyond `table`.
     scattered_table: float = 0  # After the loss, when no logits are left.
+    gathered_dispatch: float = 0  # Under the tensor axes, a device sends the others' tokens to its experts too.
 
 
 COPIES = {
     "tpu": Copies(2, 2.25, 1.25, 1, 1, 0.75, 1.75, 1, 6.25, 3.8, 1.5, 1, 1.25),
-    "gpu": Copies(3, 1.65, 2, 1, 1.3, 0.85, 0.65, 2.2, 2.5, 5.4, 1.5, 1, 1.25, 5, 4.8, 0.25, 9.6, 0.4, 0.25, 3.8),
+    "gpu": Copies(3, 1.65, 2, 1, 1.3, 0.85, 0.65, 2.2, 2.5, 5.4, 1.5, 1, 1.25, 5, 4.8, 0.25, 9.6, 0.4, 0.25, 3.8, 2),
 }
 
 
@@ -194,6 +195,7 @@ def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     backward += (
         copies.far_exchange * exchanged * (job.ways["ep"] > within(job.placement["ep"], job.cluster.fabric_devices))
     )
+    backward += copies.gathered_dispatch * gathered * job.tokens * job.shape.dispatched * job.activation_bytes
     own = gradients * training.weight_bytes / 4 * (copies.gradients + copies.stage_gradients * stages)
     update = gradients * (1 + copies.muon * (training.optimizer == "muon")) * training.weight_bytes / 4
     fetched = copies.fetched * optimizer_bytes(job) * training.optimizer_offload
