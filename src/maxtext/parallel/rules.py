@@ -181,8 +181,9 @@ class Rules:
         A GPU gathers along the first dimension in memory. To gather along another, XLA would otherwise hold a
         transposed copy of all layers' matrices, and another of their gradients.
         """
-        on_gpus = self.mesh.size > 1 and not self.on_device and self.mesh.devices.flat[0].platform == "gpu"
-        return with_layout_constraint(matrix, Layout((0, 1))) if on_gpus and matrix.ndim == 2 else matrix
+        on_gpus = isinstance(self.mesh, Mesh) and self.mesh.size > 1 and self.mesh.devices.flat[0].platform == "gpu"
+        held = on_gpus and not self.on_device and matrix.ndim == 2
+        return with_layout_constraint(matrix, Layout((0, 1))) if held else matrix
 
     def _all_gather(self, part: Array, over: Axes, side: int) -> Array:
         device = self.mesh.abstract_mesh.abstract_device
