@@ -37,4 +37,4 @@ run(main, sys.argv)
 def test_sigterm_ends_a_command_wherever_it_lands(moment, output, tmp_path):
     (tmp_path / "forgiving.py").write_text("import signal\ntry: signal.raise_signal(signal.SIGTERM)\nexcept: pass\n")
     result = subprocess.run([sys.executable, "-c", PROGRAM, moment], cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (143, output)
+    assert (result.returncode, result.stdout, result.stderr) == (143, output, "")

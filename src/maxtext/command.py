@@ -64,6 +64,7 @@ def _terminate(number: int, frame: FrameType | None) -> NoReturn:
     if modules & {"importlib._bootstrap", "asyncio.runners", "asyncio.base_events"}:
         os._exit(128 + number)
     # Python drops it too, in a finalizer or in JAX's callback for garbage collection. Then the signal comes again.
+    sys.unraisablehook = lambda _: None  # It would print the dropped exception's traceback.
     again = threading.Timer(5, os.kill, (os.getpid(), number))
     again.daemon = True
     again.start()
