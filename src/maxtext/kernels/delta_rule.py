@@ -6,6 +6,7 @@ Arguments are [row, token, head, dim], except beta, which has a dim of 1. The re
 decay has a dim of 1 too, and each head of its queries and keys can serve several consecutive heads.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -59,13 +60,14 @@ def from_state(
     return state, outputs.swapaxes(0, 1)
 
 
+@partial(jax.jit, static_argnames=("size", "at_once"))  # So that all layers of a shape share one trace.
 def chunked(
     query: Array, key: Array, value: Array, log_decay: Array, beta: Array, size: int, at_once: int = AT_ONCE
 ) -> Array:
     """In chunks of `size` tokens, a power of two. The backward pass keeps one state a chunk.
 
     Only `_carry` takes the chunks in turn. The work inside them needs many times the keys' memory, so it is done for
-    about `at_once` pairs of a token and a head at a time, and again in the backward pass.
+    about `at_once` pairs of a token and a head at a time. If there are more, the backward pass does it again.
     """
     rows, length, heads, _ = value.shape
     count = -(-length // size)
@@ -78,7 +80,8 @@ def chunked(
         return x.reshape(rows, groups, group, size, *x.shape[2:]).transpose(1, 2, 0, 4, 3, 5)
 
     chunks = tuple(map(cut, (query, key, value, log_decay, beta)))
-    parts = jax.lax.map(jax.checkpoint(lambda group: _inside_chunks(*group), prevent_cse=False), chunks)
+    inside = jax.checkpoint(_inside_chunks, prevent_cse=False) if groups > 1 else _inside_chunks
+    parts = jax.lax.map(lambda group: inside(*group), chunks)
     queries, scores, *steps = (x.reshape(-1, *x.shape[2:]) for x in parts)
     states, written = _carry(*steps)
     output = nn(queries, states) + nn(scores, written)
@@ -115,31 +118,42 @@ def _by_channel(query: Array, key: Array, log_decay: Array) -> tuple[Array, ...]
     Token i meets an earlier token j through the decay between them. As exp(sum to i) / exp(sum to j) that overflows, so
     pairs are taken level by level: at each, j is in the first half of a block and i in its second, and the decay is
     split at the block's middle into two factors that are both at most 1.
+
+    One batched matmul serves all levels, and both results: queries meet earlier keys below its diagonal, and keys meet
+    later keys above it.
     """
     size, dtype = key.shape[-2], key.dtype
     i, j = np.indices((size, size))
     halves = 1 << np.arange(size.bit_length() - 1)[:, None, None]
-    # The tokens whose decays lie between each token and the middle of its block, then the chunk's start and its end.
-    to_middle = (i // halves == j // halves) & np.where(i // halves % 2, j <= i, j > i)
-    spans = np.concatenate([to_middle, [j <= i], [j > i]]).astype(np.float32)
-    *to_middles, from_start, to_end = (jnp.exp(_exact(span, log_decay)) for span in spans)
+    second = i[:, :1] // halves % 2 == 1  # [level, token, 1]
+    to_middle = (i // halves == j // halves) & np.where(second, j <= i, j > i)
+    decay, from_start, to_end = (_decay_over(spans, log_decay) for spans in (to_middle, j <= i, j > i))
 
-    overlaps = jnp.zeros((*key.shape[:-1], size), jnp.float32)
-    scores = jnp.eye(size) * (query * key).sum(-1, keepdims=True)
-    for pairs, decay in zip(_levels(size), to_middles, strict=True):
-        keys, queries = ((x * decay).astype(dtype) for x in (key, query))
-        overlaps, scores = jnp.where(pairs, nt(keys, keys), overlaps), jnp.where(pairs, nt(queries, keys), scores)
-    return overlaps, scores, from_start, to_end
+    queries, keys = query[..., None, :, :], key[..., None, :, :]
+    left, right = ((x * decay).astype(dtype) for x in (jnp.where(second, queries, keys), keys))
+    pairs = _levels(size)
+    products = (nt(left, right) * (pairs | pairs.swapaxes(1, 2))).sum(-3)
+    scores = products * (i > j) + jnp.eye(size) * (query * key).sum(-1, keepdims=True)
+    return products.mT * (i > j), scores, from_start, to_end
+
+
+def _decay_over(spans: np.ndarray, log_decay: Array) -> Array:
+    """[chunk, row, head, ..., token, dim], where `spans` [..., token, token] says whose decays each token gets."""
+    *batch, size, dim = log_decay.shape
+    flat = spans.astype(np.float32).reshape(-1, size)
+    # Without the batch's dimensions on both operands, the matmul would transpose the decays there and back.
+    sums = _exact(jnp.broadcast_to(flat, (*batch, *flat.shape)), log_decay)
+    return jnp.exp(sums).reshape(*batch, *spans.shape[:-1], dim)
 
 
 def _for_each_head(x: Array, heads: int) -> Array:
     return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], axis=2)
 
 
-def _levels(size: int) -> list[np.ndarray]:
-    """For blocks of 2, 4, 8, ... tokens: whether i is in the second half of a block, and j in its first."""
+def _levels(size: int) -> np.ndarray:
+    """[level, i, j]. For blocks of 2, 4, 8, ... tokens: whether i is in a block's second half, and j in its first."""
     i, j = np.indices((size, size))
-    return [(i > j) & ((i ^ j) >> level == 1) for level in range(size.bit_length() - 1)]
+    return (i > j) & ((i ^ j) >> np.arange(size.bit_length() - 1)[:, None, None] == 1)
 
 
 def _exact(a: Array | np.ndarray, b: Array) -> Array:
@@ -150,10 +164,12 @@ def _exact(a: Array | np.ndarray, b: Array) -> Array:
 def _inverse(lower: Array) -> Array:
     """Of I + a strictly lower triangle. Each level joins the inverses of the two halves of its blocks."""
     size = lower.shape[-1]
-    inverse = jnp.eye(size) - jnp.where(sum(_levels(size)[:1]), lower, 0)
-    for pairs in _levels(size)[1:]:
-        inverse -= _exact(inverse, _exact(jnp.where(pairs, lower, 0), inverse))
-    return inverse
+    levels = _levels(size).astype(np.float32)
+
+    def joined(inverse: Array, pairs: Array) -> tuple[Array, None]:
+        return inverse - _exact(inverse, _exact(pairs * lower, inverse)), None
+
+    return jax.lax.scan(joined, jnp.eye(size) - levels[:1].sum(0) * lower, levels[1:])[0]
 
 
 _inverse.defjvps(lambda change, inverse, _: -_exact(inverse, _exact(change, inverse)))

@@ -28,6 +28,7 @@ class Kernel(NamedTuple):
     outer_products: Callable[..., Array]  # (x, y, sizes, dtype): each run's x.T @ y, as [group, in, out].
 
 
+@partial(jax.jit, static_argnames="tuning")  # So that all products of a shape share one trace, and one lowered kernel.
 def grouped_matmul(x: Array, weights: Array, sizes: Array, tuning: Tuning) -> Array:
     kernel = {
         "megablox": _megablox(interpret=tuning.platform != "tpu"),

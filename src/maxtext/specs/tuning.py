@@ -149,6 +149,7 @@ def tune(
     tiles = config.num_vocab_tiling
     if tiles is None:
         tokens = max(LOGITS_PER_TILE[platform] // model.vocab_size, MIN_TOKENS_PER_TILE)
+        tokens = min(tokens, CPU_TOKENS_PER_PASS) if on_cpu else tokens
         tiles = max(-(-rows // layout.size("stage") * length // tokens), 1)
     context = splits.context_strategy(config, model, layout)
     device = kernels.Device(platform, chip, has_tokamax)

@@ -19,6 +19,11 @@ def options(chip: Chip | None, tuning: Tuning, given: str, merges: bool = False)
         ours["xla_tpu_scoped_vmem_limit_kib"] = str(chip.large_vmem_kib)
     if merges and tuning.platform == "gpu":  # DiLoCo's transfer stays open while the layers make their own.
         ours["xla_gpu_experimental_parallel_collective_overlap_limit"] = "4"
+    if tuning.platform == "gpu" and jax.default_backend() != "gpu":
+        # With no GPU to time them on, each fusion's variants would be compiled only for the default to win.
+        ours["xla_gpu_experimental_enable_fusion_autotuner"] = "false"
+    if tuning.platform == "cpu":  # Nearly all of a step is in matmul libraries. Higher levels only compile for longer.
+        ours["xla_backend_optimization_level"] = "1"
     if tuning.cores > 1:  # By default the process aborts when one core has waited 40 seconds for another.
         ours |= {f"xla_cpu_collective_call_{name}_seconds": "86400" for name in ("warn_stuck", "terminate_timeout")}
     flags = {name: value for name, value in ours.items() if name not in _flags(variables)} | _flags(given)
