@@ -72,6 +72,15 @@ def test_overlapping_patterns_list_a_file_once(patterns, repeat, wanted, said, t
     assert said in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("patterns", "repeat"), [("a.idx,a.idx", False), ("a.idx,*.idx", True)])
+def test_a_megatron_file_that_is_named_twice_is_read_once_as_the_note_says(patterns, repeat, tree, capsys):
+    (tree / "a.idx").touch()
+    assert [(str(index), str(data)) for index, data in megatron.pairs("files", patterns, repeat)] == [
+        ("a.idx", "a.bin")
+    ]
+    assert capsys.readouterr().err == "note: files matches 1 file(s) (a.idx) again. Each file is read once\n"
+
+
 def test_a_run_that_the_first_release_began_still_reads_a_file_twice(tree):
     settings = {"dataset_type": "grain", "grain_file_type": "text", "grain_train_files": "a.x,*.x"}
     settings |= {"tokenizer_type": "bytes", "base_output_directory": tree, "run_name": "run"}

@@ -16,15 +16,19 @@ from maxtext.data.mixture_config import entries
 from maxtext.errors import InputError, note, warn
 
 
-def expand(key: str, patterns: str, suffixes: tuple[str, ...] = ("",), repeat: bool | None = False) -> list[Path]:
+def expand(
+    key: str, patterns: str, suffixes: tuple[str, ...] = ("",), repeat: bool | None = False, distinct: bool = False
+) -> list[Path]:
     """Patterns are separated by commas and keep their order. The matches of each are sorted.
 
     A pattern is tried with each of `suffixes` in turn. A file that several patterns or links lead to is listed once,
     unless `repeat`. The very same pattern twice is no accident, and lists its files twice.
+    With `distinct`, one path is never listed twice.
     """
     files: list[Path] = []
     left_out: list[Path] = []
     owners: dict[str, tuple[str, Path]] = {}
+    seen: set[Path] = set()
     for pattern in _patterns(patterns):
         matches = next(filter(None, (globs.matches(pattern + suffix) for suffix in suffixes)), None)
         if not matches:
@@ -33,13 +37,16 @@ def expand(key: str, patterns: str, suffixes: tuple[str, ...] = ("",), repeat: b
             raise InputError(f"{key}: no file matches {pattern}. {hint}")
         for path in matches if repeat else dict.fromkeys(matches):
             first = owners.setdefault(_real(path), (pattern, path)) == (pattern, path)
-            (files if first or repeat else left_out).append(path)
+            wanted = (first or repeat) and not (distinct and path in seen)
+            (files if wanted else left_out).append(path)
+            seen.add(path)
     if not files:
         raise InputError(f"{key} names no file. Give a path or a glob.")
     if left_out:
-        note(f"{key} matches {_some(left_out)} again. Each file is read once, unless read_repeated_files=true")
+        unless = "" if distinct else ", unless read_repeated_files=true"
+        note(f"{key} matches {_some(left_out)} again. Each file is read once{unless}")
     if len(files) > len(owners):
-        repeated = [name for name, count in Counter(map(_real, files)).items() if count > 1]
+        repeated = [owners[name][1] for name, count in Counter(map(_real, files)).items() if count > 1]
         note(f"{key} lists {_some(repeated)} more than once, and they are read as often")
     return files
 
