@@ -57,6 +57,9 @@ def test_maxtexts_index_with_remapped_paths(tmp_path):
     np.arange(69, dtype="<u4").tofile(tmp_path / "a.npy")
     with pytest.raises(InputError, match="lists 70 tokens"):
         Loader(tiny_config(**data), "train", 2)
+    (tmp_path / "index.json").write_text(json.dumps(index | {"files": [{"path": None, "n_tokens": 70}]}))
+    with pytest.raises(InputError, match="is not an index"):
+        Loader(tiny_config(dataset_type="olmo_grain", olmo_index_path=tmp_path / "index.json"), "train", 2)
 
 
 def sets(files, **settings):

@@ -1,5 +1,7 @@
 """MaxText's index of OLMo token files: a JSON list of them, with their type and sizes."""
 
+import os
+
 from maxtext import storage
 from maxtext.configs import hub
 from maxtext.configs.files import user_path
@@ -13,7 +15,7 @@ def open_index(config: Data) -> TokenFiles:
     index = hub.read_json(user_path(config.olmo_index_path))
     try:
         version, length, dtype = str(index["format_version"]), index["sequence_length"], index["dtype"]
-        entries = [(_remapped(entry["path"], config), entry["n_tokens"]) for entry in index["files"]]
+        entries = [(_remapped(os.fspath(entry["path"]), config), entry["n_tokens"]) for entry in index["files"]]
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{name} is not an index that MaxText wrote ({error!r}). Or use olmo_train_files.") from error
     if version != "1" or dtype not in ("uint8", "uint16", "uint32", "uint64"):
