@@ -124,7 +124,9 @@ def test_a_set_has_the_same_scores_in_every_format(run, tmp_path):
     megatron.write(tmp_path / "a.idx", tmp_path / "a.bin", ids, 264)
     formats.arrayrecord(tmp_path / "a.array_record-00000-of-00001", TEXTS)
     formats.parquet(tmp_path / "unnamed", TEXTS)
+    formats.jsonl(tmp_path / "a.jsonl.zstd", TEXTS)
     files = {"tokens": "a.npy", "mmap": "a.idx", "records": "a.array_record-*", "usual": "unnamed"}
+    files["compressed"] = "a.jsonl.zstd"
     sets = ",".join(f"{name}={tmp_path / file}" for name, file in files.items())
     usual = {"dataset_type": "grain", "grain_file_type": "parquet"}
     found, wanted = scored(tmp_path, load_parameters_path=run[0] / "run", eval_sets=sets, **usual), set_scores(run[2])

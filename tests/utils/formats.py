@@ -30,7 +30,7 @@ def example(**features):
 
 def jsonl(path, documents, column="text"):
     content = "".join(json.dumps({"url": "x", column: document}) + "\n" for document in documents).encode()
-    if path.suffix.lower() == ".zst":
+    if path.suffix.lower() in (".zst", ".zstd"):
         content = pyarrow.compress(content, "zstd", asbytes=True)
     path.write_bytes(gzip.compress(content) if path.suffix.lower() == ".gz" else content)
 

@@ -12,7 +12,7 @@ from maxtext.configs.schema import Data
 from maxtext.data import paths, requests
 from maxtext.data.corpus import open_corpus
 from maxtext.data.requests import Request
-from maxtext.data.sources.files import fetched
+from maxtext.data.sources.files import COMPRESSIONS, fetched
 from maxtext.data.sources.token_files import TokenFiles
 from maxtext.data.tokenizers import Tokenizer
 from maxtext.errors import InputError, note, warn
@@ -107,7 +107,8 @@ class EvalSet:
 
 def _as_held_out(config: Data, where: str, patterns: str) -> Data:
     """The config with which these files would be read as held-out data."""
-    ending = r"(-[\d*?\[\]-]+(of-[\d*?]+)?|\*)?(\.(gz|zst|xz|bz2))?"
+    shard, compression = r"-[\d*?\[\]-]+(of-[\d*?]+)?|\*", "|".join(map(re.escape, COMPRESSIONS))
+    ending = f"({shard})?({compression})?"
     found = {
         next((kind for name, kind in FORMATS.items() if re.search(rf"\.{name}{ending}$", pattern.lower())), None)
         for pattern in patterns.split(",")
