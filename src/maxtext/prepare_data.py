@@ -21,7 +21,7 @@ from maxtext.data.mixture_config import entries
 from maxtext.data.prepare import Shards
 from maxtext.data.sources.documents import BadRecords
 from maxtext.data.tokenizers import Tokenizer
-from maxtext.errors import InputError
+from maxtext.errors import InputError, warn
 
 HELD_OUT = ("grain_eval_files", "hf_eval_files", "hf_eval_split", "eval_data_columns")  # With no eval_interval too.
 
@@ -65,6 +65,8 @@ def main(argv: Sequence[Any]) -> None:
             mixture |= {entry.name: described} if split == "train" else {}
         settings[f"grain_{split}_files"] = ";".join(patterns)
 
+    if not sources:
+        raise InputError("prepare_data needs text, and every source has token ids or conversations. Run train on them.")
     if config.grain_train_mixture_config_path or config.mixture_phases:  # The sources keep their names.
         storage.patiently(folder, lambda: (folder / "mixture.json").write_text(json.dumps(mixture, indent=1)))
         settings |= {"grain_train_files": "", "grain_train_mixture_config_path": str(folder / "mixture.json")}
@@ -81,7 +83,13 @@ def main(argv: Sequence[Any]) -> None:
 
 def _splits(config: Config) -> list[Any]:
     held_out = config.eval_interval > 0 if config.dataset_type == "tfds" else config.has_held_out
-    return ["train", "eval"] if held_out and config.tokenizes("eval") else ["train"]
+    if held_out and not config.tokenizes("eval"):
+        warn(
+            "the held-out data is not prepared, as tokenize_eval_data=false, and the printed settings cannot read it. "
+            "Name its files in eval_sets instead."
+        )
+        return ["train"]
+    return ["train", "eval"] if held_out else ["train"]
 
 
 if __name__ == "__main__":

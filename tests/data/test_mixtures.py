@@ -134,6 +134,15 @@ def test_prepared_sources_keep_their_names_and_limits(of_all_formats, tmp_path, 
     assert inputs(read(loader(4, **settings | printed))) == inputs(read(loader(4, **settings)))
 
 
+def test_prepare_data_says_what_it_leaves_unprepared(of_all_formats, tmp_path, capsys):
+    settings = TINY | TEXT | {"prepared_data_dir": tmp_path / "tokens"}
+    with pytest.raises(InputError, match="every source has token ids"):
+        prepare_data.main([None, *arguments(**settings | mixture(tmp_path, c=of_all_formats["c"]))])
+    held_out = {"grain_eval_files": tmp_path / "ids.jsonl", "tokenize_eval_data": False}
+    prepare_data.main([None, *arguments(**settings | held_out, grain_train_files=tmp_path / "a.jsonl")])
+    assert "the held-out data is not prepared" in capsys.readouterr().err
+
+
 def test_small_sources_are_read_an_epoch_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(lanes, "SMALL_CHARACTERS", 10**9)
     files = ";".join(f"{numbered(tmp_path / str(n), range(1000 + 40 * n, 1040 + 40 * n))},1" for n in range(10))
@@ -148,6 +157,8 @@ def test_small_sources_are_read_an_epoch_at_a_time(tmp_path, monkeypatch):
         ({"num_epoch": 0}, {}, r"num_epoch=0 \(for a in .*mixture.json\)"),
         ({"grain_file_type": "csv"}, {}, "csv"),
         ({"olmo_token_dtype": "uint16"}, {}, "is for token files"),
+        ({"grain_file_type": "text", "tokenize_train_data": False}, {}, "for a in .* needs a format with token ids"),
+        ({"train_data_columns": ["text", "more"]}, {}, "for a in .* has two fields"),
         ({}, {"mixture_phases": "[{step: 5, weights: {aa: 1}}]"}, "names aa, which is no source. Did you mean a"),
         ({}, {"mixture_phases": "[{step: 5, weights: {a: 0}}]"}, "no source with a weight above 0"),
         ({}, {"mixture_phases": "[{step: 5, weights: {a: -1}}]"}, r"mixture_phases.*\(at weights: a\)"),

@@ -84,12 +84,26 @@ def _of_file(config: Data) -> list[Entry]:
             hint = suggestion(key, OWN_KEYS) or f" A source can have {', '.join(OWN_KEYS)}."
             note(f"{brief(key, 80)} {origin} is without effect.{hint}")
         own = {key: parsed(Data, key, Setting(source[key], origin)) for key in OWN_KEYS if key in source}
-        if own.get("dataset_type", "grain") not in ("grain", "olmo_grain"):
-            raise InputError(f"dataset_type {origin} must be grain, or olmo_grain for token files.")
-        if own.get("dataset_type") != "olmo_grain" and (keys := [key for key in own if key.startswith("olmo_")]):
-            raise InputError(f'{keys[0]} {origin} is for token files. Add "dataset_type": "olmo_grain".')
+        _check_own(own, config.model_copy(update=own), origin)
         listed.append(Entry(name, share.patterns, (share.weight,), {"olmo_label_mask_files": ""} | own))
     return listed
+
+
+def _check_own(own: dict[str, Any], config: Data, origin: str) -> None:
+    """`config` has the source's `own` settings, which the checks of the run's config have not seen."""
+    if config.dataset_type not in ("grain", "olmo_grain"):
+        raise InputError(f"dataset_type {origin} must be grain, or olmo_grain for token files.")
+    if config.reads_documents and (keys := [key for key in own if key.startswith("olmo_")]):
+        raise InputError(f'{keys[0]} {origin} is for token files. Add "dataset_type": "olmo_grain".')
+    if config.reads_documents and config.grain_file_type.lower() == "text" and not config.tokenize_train_data:
+        raise InputError(
+            f"tokenize_train_data=false {origin} needs a format with token ids, and grain_file_type=text has none."
+        )
+    if len(own.get("train_data_columns", ())) > 1 and not config.use_sft:
+        raise InputError(
+            f"train_data_columns {origin} has two fields, as only a prompt and a completion may. "
+            'Name one, or add "use_sft": true.'
+        )
 
 
 def _patterns(path: Any) -> str:
