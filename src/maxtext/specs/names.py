@@ -42,10 +42,14 @@ def _norm_path(stack: str, model: ModelSpec) -> str:
     }[stack]
 
 
-def _spellings(path: str, pattern: str) -> tuple[str, ...]:
-    """With and without the root, and with the name that MaxText's Mixtral gives its experts."""
+def _spellings(path: str, key: str, pattern: str) -> tuple[str, ...]:
+    """With and without the root, and with the name that MaxText's Mixtral gives its experts.
+
+    A pattern that rules paths out gets only the spelling that it uses, as they would match under another. One of
+    adamw_mask gets them all, because a checkpoint must resume with the same weights decayed.
+    """
     mixtral = path.replace("moe_block", "MoeBlock_0")
-    if "(?!" in pattern or "(?<!" in pattern:  # What it rules out would match under another spelling.
+    if key != "adamw_mask" and ("(?!" in pattern or "(?<!" in pattern):
         return ("params/" * ("params/" in pattern) + (mixtral if "MoeBlock_0" in pattern else path),)
     return path, f"params/{path}", mixtral
 
@@ -58,7 +62,7 @@ def matching(model: ModelSpec, key: str, patterns: Iterable[str]) -> frozenset[s
             search = re.compile(pattern).search
         except re.error as error:
             raise InputError(f"{key}: {pattern!r} is not a regular expression ({error}). Try '.*norm'.") from error
-        matches = {name for name, path in paths.items() if any(map(search, _spellings(path, pattern)))}
+        matches = {name for name, path in paths.items() if any(map(search, _spellings(path, key, pattern)))}
         if not matches:
             raise InputError(f"{key}: {pattern!r} matches no weight. The paths are: {', '.join(paths.values())}.")
         found |= matches
