@@ -69,6 +69,14 @@ def test_an_argument_takes_the_place_of_a_files_rival(tmp_path, capsys):
     assert "total_tokens (in" in capsys.readouterr().err
 
 
+def test_a_presets_batch_counts_and_gives_way(tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/mine.yml").write_text("global_batch_size: 64\nper_device_batch_size: 2\n")
+    (job := tmp_path / "job.yml").write_text("model_name: mine\n")
+    assert sized(config(str(job)), 4).gradient_accumulation_steps == 8
+    assert layout(config(f"{job} gradient_accumulation_steps=3"), 4, 1).global_batch == 24
+
+
 def planned(tmp_path, text):
     job = "model_name=qwen3-0.6b compile_topology=h100-8 max_target_length=1024"
     plan.main([None, *job.split(), *text.split(), f"report_file={tmp_path}/plan.json"])

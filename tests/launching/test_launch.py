@@ -53,8 +53,9 @@ def test_the_machines_and_the_restart_policy(given, wanted, capsys):
 
 def test_files_presets_variables_and_awkward_values_reach_the_pod(tmp_path, capsys, monkeypatch):
     (tmp_path / "models").mkdir()
-    (tmp_path / "models/mine.yml").write_text("base_emb_dim: 1024\nmlp_activations: [gelu, linear]\n")
-    (tmp_path / "parent.yml").write_text("steps: 77\nadamw_mask: ['norm\\.?', 'a b|key']\n")
+    (tmp_path / "models/mine.yml").write_text("base_emb_dim: 1024\nmlp_activations: [gelu, linear]\ntotal_tokens: 1B\n")
+    copied = "global_batch_size: 32\ngradient_accumulation_steps: 1\n"  # As in a copy of base.yml.
+    (tmp_path / "parent.yml").write_text(copied + "steps: 77\nadamw_mask: ['norm\\.?', 'a b|key']\n")
     (tmp_path / "run.yml").write_text("base_config: parent.yml\nmodel_name: mine\nwandb_run_name: '007'\n")
     words = [tmp_path / "run.yml", *JOB[1:], "compile_topology=v6e-16", f"prompt={AWKWARD}", f"run_name={AWKWARD}"]
     with monkeypatch.context() as patch:
@@ -62,6 +63,7 @@ def test_files_presets_variables_and_awkward_values_reach_the_pod(tmp_path, caps
         options, here = arguments(capsys, *words), initialize([None, *words])
     there = in_the_pod(options)
     assert (there.prompt, there.run_name, there.emb_dim, there.learning_rate) == (AWKWARD, AWKWARD, 1024, 1e-7)
+    assert (there.steps, there.global_batch_size) == (77, 32)
     assert {key for key, value in there if getattr(here, key) != value} == {"model_name", "compile_topology"}
 
 

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from maxtext.configs import checks
-from maxtext.configs.derived import stages
+from maxtext.configs.derived import balanced_rows, rows_of, stages
 from maxtext.configs.fields import defaults, divisors
 from maxtext.configs.files import RIVALS, Settings, is_set
 from maxtext.configs.schema import Batching, Config
@@ -14,23 +14,28 @@ MOST_STEPS = 2**31 - 1
 
 
 def as_loaded(config: Config, given: Settings) -> Config:
-    """Refuses a thing that is said twice, and fills in what needs no devices."""
+    """Refuses a thing that is said twice, and fills in what needs no devices. `given` has the model's settings too."""
     for key, other, *_ in RIVALS:
+        if getattr(config, key) is None or not is_set(given, other):
+            continue
         # A copy of base.yml has every key, so in a file a default does not count.
-        unchanged = given.get(other, defaults()[other]).value == defaults()[other].value
-        in_file = other in given and given[other].origin.startswith("in ")
-        if getattr(config, key) is not None and is_set(given, other) and not (unchanged and in_file):
+        if not (given[other].in_file and given[other].value == defaults()[other].value):
             raise InputError(
                 f"{key}={getattr(config, key)} ({given[key].origin}) takes the place of "
                 f"{other}={getattr(config, other)} ({given[other].origin}). Keep one."
             )
     if not config.per_device_batch_size:
         raise InputError(f"per_device_batch_size=0 ({given['per_device_batch_size'].origin}): it should be above 0.")
-    if not config.global_batch_size:
+    if not (rows := config.global_batch_size):
         return config
     if "per_device_batch_size" not in given:
         config = config.model_copy(update={"per_device_batch_size": 0})
-    return config if config.enable_rampup_batch_size else _with_steps(config, {0: config.global_batch_size or 0})
+    return config if config.enable_rampup_batch_size else _with_steps(config, {0: rows})
+
+
+def derived_keys(config: Config) -> set[str]:
+    """Those whose place a rival has taken, as total_tokens takes that of steps."""
+    return {other for key, *others in RIVALS if getattr(config, key) is not None for other in others}
 
 
 def sized(config: Config, devices: int, since: tuple[int, int] = (0, 0)) -> Config:
@@ -51,7 +56,7 @@ def with_batch(config: B, devices: int) -> B:
     good = [size for size in whole if size * devices % _balanced_together(config, rows) == 0]
     best = max((size for size in good if size <= usual), default=min(good, default=rows / devices))
     each = config.per_device_batch_size or best
-    micro_batch = max(int(devices * each + 1e-6), 1)
+    micro_batch = max(rows_of(devices, each), 1)
     if rows % micro_batch:
         other = f", or a per_device_batch_size from {whole[:12]}" if whole else ""
         raise InputError(
@@ -71,7 +76,7 @@ def at_batch_size(config: Config, per_device: float) -> Config:
 def batches(config: Batching, devices: int) -> dict[int, int]:
     """The rows of a step, by the first step that has so many."""
     count = config.gradient_accumulation_steps
-    return {step: int(devices * size + 1e-6) * count for step, size in stages(config, devices)}
+    return {step: rows_of(devices, size) * count for step, size in stages(config, devices)}
 
 
 def multiples_near(number: int, unit: int) -> str:
@@ -83,7 +88,7 @@ def _balanced_together(config: Batching, rows: int) -> int:
     """A micro-batch holds whole groups of the routers' balancing loss."""
     if not isinstance(config, Config) or config.num_experts == 1 or not config.load_balance_loss_weight:
         return 1
-    return config.load_balance_group_seqs or (1 if config.load_balance_form == "maxtext" else rows)
+    return balanced_rows(config, rows)
 
 
 def _with_steps(config: Config, rows: dict[int, int], since: tuple[int, int] = (0, 0)) -> Config:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from maxtext.configs.schema import Batching, Data, Diloco, Schedule
+from maxtext.configs.schema import Batching, Data, Diloco, Objective, Schedule
 from maxtext.errors import InputError, brief
 
 # How each library turns a fraction of the schedule into steps.
@@ -46,6 +46,16 @@ def syncs(config: Diloco) -> Syncs:
     return Syncs(max(round(config.diloco_sync_period / fragments), 1), fragments)
 
 
+def rows_of(devices: int, per_device: float) -> int:
+    """The whole rows of a micro-batch. A size such as 0.33333333 on three devices counts as one row."""
+    return int(devices * per_device + 1e-6)
+
+
+def balanced_rows(config: Objective, global_batch: int) -> int:
+    """The consecutive rows over which the routers' balancing loss is taken."""
+    return config.load_balance_group_seqs or (1 if config.load_balance_form == "maxtext" else global_batch)
+
+
 class Stage(NamedTuple):
     """Steps of one batch size. They end where the next stage begins."""
 
@@ -60,7 +70,7 @@ def stages(config: Batching, devices: int) -> list[Stage]:
     count = round((config.per_device_batch_size - start) / increment) if config.enable_rampup_batch_size else 0
     for size in (start + number * increment for number in range(count)):
         found.append(Stage(step, size))
-        step += -(-config.global_rampup_samples // (count * max(int(devices * size + 1e-6), 1)))
+        step += -(-config.global_rampup_samples // (count * max(rows_of(devices, size), 1)))
     return [*found, Stage(step, config.per_device_batch_size)]
 
 

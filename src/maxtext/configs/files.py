@@ -37,6 +37,10 @@ class Setting(NamedTuple):
     value: Any
     origin: str  # Completes "steps=ten (...)".
 
+    @property
+    def in_file(self) -> bool:
+        return self.origin.startswith("in ")
+
 
 Settings = dict[str, Setting]
 

@@ -66,14 +66,15 @@ def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None 
     base = defaults()
     model = presets.model_settings(_peek("model_name", base | given), beside) | (inherited or {})
     model |= presets.tokenizer_type(given, model)
-    chosen = base | model | given
+    stated = files.layered(model, given)
+    chosen = base | stated
     plugins = plugged.load(_peek("plugins", chosen), _peek("opt_type", chosen))
-    own_keys = plugged.keys(plugins, unknown=any(not _is_known(key) for key in model | given))
-    for key, setting in (model | given).items():
+    own_keys = plugged.keys(plugins, unknown=any(not _is_known(key) for key in stated))
+    for key, setting in stated.items():
         _require_known(key, setting, own_keys)
     conventions = presets.named_defaults("conventions.yml", "conventions", _peek("conventions", chosen))
     block = presets.named_defaults("blocks.yml", "decoder_block", _peek("decoder_block", chosen).lower())
-    settings = values.interpolate(base | conventions | block | model | given)
+    settings = values.interpolate(base | conventions | block | stated)
 
     own = {key: settings.pop(key) for key in list(settings) if key in own_keys}
     unused = compat.review({key: setting for key, setting in settings.items() if key not in base}, settings)
@@ -81,7 +82,7 @@ def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None 
     config, unchosen = plugged.completed(config, own)
     _check_clashes(config, model, given)
     changed = [key for key in given if key in base and getattr(config, key) != values.typed(key, base[key])]
-    config = budget.as_loaded(config, given)
+    config = budget.as_loaded(config, stated)
     node, count = in_nodes(config.compile_topology, config.compile_topology_num_slices)
     config = config.model_copy(update={"compile_topology": node, "compile_topology_num_slices": count})
     checks.check(config)

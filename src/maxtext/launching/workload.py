@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from maxtext.configs import parcel, plugged, presets
-from maxtext.configs.files import CONFIGS, Setting, Settings
+from maxtext.configs.budget import derived_keys
+from maxtext.configs.files import CONFIGS, Setting, Settings, layered
 from maxtext.configs.pyconfig import resolve
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note, warn
@@ -43,16 +44,18 @@ def command(config: Config, given: Settings, beside: Path, on_gpus: bool) -> str
 
 def packed(config: Config, given: Settings, beside: Path) -> list[str]:
     """The job's settings as they are now, in words that mean nothing to a shell."""
-    settings: dict[str, Any] = {key: value for key, (value, _) in given.items() if key not in NOT_FOR_THE_POD}
-    settings["run_name"] = config.run_name  # Fixed now, so that a restart resumes.
     if _model_is_local(config.model_name, beside):
-        model = {key: value for key, (value, _) in presets.model_settings(config.model_name, beside).items()}
-        settings = model | settings | {"model_name": "default"}
+        given = layered(presets.model_settings(config.model_name, beside), given)
+        given["model_name"] = Setting("default", "from launch")
+    # A file may hold the default steps beside total_tokens, but the pod's arguments may not.
+    left_out = {*NOT_FOR_THE_POD, *derived_keys(config)}
+    settings: dict[str, Any] = {key: value for key, (value, _) in given.items() if key not in left_out}
+    settings["run_name"] = config.run_name  # Fixed now, so that a restart resumes.
     if config.plugins:
         settings["plugins"] = config.plugins
     for key, value in settings.items():
         _check_no_secret(key, str(value))
-    resolve({key: Setting(value, "in the pod") for key, value in settings.items()})
+    resolve({key: Setting(value, "as the pod gets it") for key, value in settings.items()})
     for source in dict.fromkeys(kind.source for kind in plugged.in_use(config) if not plugged.is_file(kind.source)):
         note(f"the image must have the plug-in {source} installed. launch carries only those given as .py files")
     if config.plugins:

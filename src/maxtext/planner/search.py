@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from maxtext.configs import checks
-from maxtext.configs.budget import sized
+from maxtext.configs.budget import derived_keys, sized
+from maxtext.configs.derived import rows_of
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
@@ -37,14 +38,10 @@ def search(config: Config, shape: Shape, topology: Topology, slices: int, count:
     """The best batch split and policy of each of the best layouts. Nothing that changes the maths is varied."""
     devices = topology.devices * slices
     given, config = config, sized(config, devices)
-    rows = int(devices * config.per_device_batch_size + 1e-6) * config.gradient_accumulation_steps
+    rows = rows_of(devices, config.per_device_batch_size) * config.gradient_accumulation_steps
     base = config.model_copy(update=NOTHING_KEPT | {"optimizer_memory_host_offload": False, "rows_per_pass": None})
-
-    if (
-        config.eval_interval > 0
-        and config.eval_steps > 0
-        and not (config.eval_per_device_batch_size or config.global_batch_size)
-    ):
+    counts_micro_batches = not (config.eval_per_device_batch_size or config.global_batch_size)
+    if config.eval_interval > 0 and config.eval_steps > 0 and counts_micro_batches:  # The same rows must be scored.
         base = base.model_copy(update={"eval_per_device_batch_size": config.per_device_batch_size})
 
     def tried(settings: Settings) -> Plan:
@@ -63,12 +60,7 @@ def search(config: Config, shape: Shape, topology: Topology, slices: int, count:
         plans = [each for settings in options for each in fitting(settings)]
         best += sorted(plans, key=_step_time)[:1]
     valid = (each for each in sorted(best, key=_step_time) if _is_valid(each.config))
-    follow = (
-        "steps",
-        "warmup_steps",
-        "wsd_decay_steps",
-        *["gradient_accumulation_steps"] * bool(config.global_batch_size),
-    )
+    follow = {"steps", *derived_keys(config)}  # The steps follow from anneal_tokens too.
     return [
         Found(each, {key: value for key, value in each.config if value != getattr(given, key) and key not in follow})
         for each in itertools.islice(valid, count)

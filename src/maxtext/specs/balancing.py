@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from maxtext.configs.derived import balanced_rows
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Objective
 from maxtext.errors import InputError
@@ -25,7 +26,7 @@ class Balancing:
 
 def balancing(config: Objective, layout: Layout) -> Balancing:
     form, batch = config.load_balance_form, layout.global_batch
-    rows = config.load_balance_group_seqs or (1 if form == "maxtext" else batch)
+    rows = balanced_rows(config, batch)
     ranks = config.olmo_data_parallel_ranks if form == "olmo_local" else 1
     within = layout.micro_batch if config.load_balance_loss_weight else batch
     if within % rows:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from maxtext.configs.budget import multiples_near, with_batch
+from maxtext.configs.derived import rows_of
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Parallelism
 from maxtext.errors import InputError
@@ -70,7 +71,7 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
     if devices % slices:
         raise InputError(f"num_slices={slices} must divide the {devices} devices. Use one of {divisors(devices)}.")
     config = with_batch(config, devices)
-    micro_batch = int(devices * config.per_device_batch_size + 1e-6)
+    micro_batch = rows_of(devices, config.per_device_batch_size)
     global_batch = micro_batch * config.gradient_accumulation_steps
     if max(global_batch, devices * config.eval_per_device_batch_size) * config.max_target_length >= 2**31:
         raise InputError(

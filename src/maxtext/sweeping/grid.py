@@ -60,14 +60,14 @@ def points(given: Settings, beside: Path, axes: Sequence[Axis]) -> list[Point]:
     """Every config is checked before any trains. The last axis changes fastest."""
     keys = [key for each in axes for key in each[0]]
     for key in keys:
-        if keys.count(key) > 1 or (key in given and not given[key].origin.startswith("in ")):
+        if keys.count(key) > 1 or (key in given and not given[key].in_file):
             raise InputError(f"{key} is given twice: by --over, and by another argument or variable. Keep one.")
     if (count := math.prod(map(len, axes))) > MOST_RUNS:
         raise InputError(f"The grid has {count:,} runs, and the limit is {MOST_RUNS:,}. Give fewer values.")
     if files.is_set(given, "metrics_file"):
         note("without effect here: metrics_file (each run's folder has its metrics.jsonl)")
     sweep = pyconfig.peek("run_name", given) or _name_of_sweep(given, keys)
-    from_files = {key: each for key, each in given.items() if each.origin.startswith("in ")}
+    from_files = {key: each for key, each in given.items() if each.in_file}
     # The rivals of what --over sets give way as they do to any argument.
     common = files.layered(from_files, {key: Setting(text, "") for each in axes for key, text in each[0].items()})
     common |= {key: each for key, each in given.items() if key not in from_files}

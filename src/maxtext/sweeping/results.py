@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from maxtext.checkpoint.manifest import differences
 from maxtext.comparison import standing
 from maxtext.comparison.runs import Run, read_run
-from maxtext.configs.files import RIVALS
+from maxtext.configs.budget import derived_keys
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Schedule
 from maxtext.errors import InputError, suggestion
 from maxtext.metrics import records
@@ -140,7 +140,10 @@ def _is_size(results: Sequence[Result], key: str) -> bool:
 
 def _derived(config: Config) -> set[str]:
     """The keys whose values a run works out from others."""
-    keys = {steps for tokens, steps, *_ in RIVALS if getattr(config, tokens) is not None}
-    keys |= set() if config.per_device_batch_size else {"per_device_batch_size"}
-    schedule = {key for key in Schedule.model_fields if not key.startswith(("anneal_", "wsd_decay_style"))}
-    return keys | (schedule | {"muon_learning_rate"} if config.anneal_tokens else set())
+    keys = derived_keys(config)
+    if not config.per_device_batch_size:
+        keys.add("per_device_batch_size")
+    if config.anneal_tokens:  # Its schedule comes from the checkpoint.
+        keys |= {key for key in Schedule.model_fields if not key.startswith(("anneal_", "wsd_decay_style"))}
+        keys.add("muon_learning_rate")
+    return keys
