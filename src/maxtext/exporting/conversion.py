@@ -10,7 +10,8 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 from maxtext.checkpoint.hf_tokenizer import byte_spellings
 from maxtext.configs import buckets
 from maxtext.configs.files import user_path
-from maxtext.data.tokenizers import SPLITS, Tokenizer, tiktoken_ranks
+from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.vocabularies import SPLITS, tiktoken_ranks
 from maxtext.errors import InputError, brief, optional
 
 SPACE = "\u2581"  # SentencePiece's.
@@ -50,11 +51,8 @@ def _from_tiktoken(ours: Tokenizer) -> tokenizers.Tokenizer:
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     theirs.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(SPLITS[style]), "isolated"), as_bytes])
     theirs.decoder = decoders.ByteLevel()
-    own = ours.vocabulary
-    names = (
-        {own.eos: "<|endoftext|>"} if style == "gpt2" else {own.bos: "<|begin_of_text|>", own.eos: "<|end_of_text|>"}
-    )
-    end = max(ours.size, 1 + max(token or 0 for token in names))
+    names = {token: name for name, token in ours.vocabulary.specials.items()}
+    end = max(ours.size, 1 + max(names))
     theirs.add_special_tokens([names.get(token, f"<|reserved_{token}|>") for token in range(len(ranks), end)])
     return theirs
 
