@@ -42,11 +42,7 @@ def main(argv: Sequence[Any]) -> None:
     if config.report_file:
         write_report(user_path(config.report_file), json.dumps(display.as_json(preview, summary), indent=2) + "\n")
     if config.inspect_step is not None:
-        text = display.batch(preview, config.inspect_step, preview.batch(config.inspect_step))
-        try:
-            print(text, flush=True)
-        except BrokenPipeError:  # It is long, and a pager or head can stop reading.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(display.batch(preview, config.inspect_step, preview.batch(config.inspect_step)), flush=True)
 
 
 def _devices(config: Config) -> int | None:
