@@ -63,8 +63,7 @@ def _vacant(name: str) -> Path:
 
 def _steps(source: str, count: int) -> list[Path]:
     with accessing(source):
-        given = without_parents(user_path(source).absolute())
-        path = manifest.find(given)
+        path = manifest.find(user_path(source).absolute())
     if path is None or not storage.exists(path / "manifest"):
         raise InputError(f"{source} holds no checkpoint of this trainer. Give a run's folder, or RUN/checkpoints/STEP.")
     if count == 1:

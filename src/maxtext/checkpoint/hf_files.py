@@ -114,12 +114,8 @@ def stored_tensors(source: str) -> dict[str, AnyTensor]:
                 raise InputError(f"{source} has the tensor {name} twice: in {found[name].file.name} and {shard}.")
     for name in [name.removesuffix("_blocks") for name in found if name.endswith("_blocks")]:
         blocks, scales = found.pop(f"{name}_blocks"), found.pop(f"{name}_scales", None)
-        if not scales or (blocks.dtype, scales.dtype, len(blocks.shape), blocks.shape[:3]) != (
-            "U8",
-            "U8",
-            4,
-            scales.shape,
-        ):
+        in_bytes = scales and blocks.dtype == scales.dtype == "U8"
+        if not (in_bytes and len(blocks.shape) == 4 and blocks.shape[:3] == scales.shape):
             raise InputError(f"{name}_blocks of {source} is not MXFP4 with its {name}_scales. Fetch the model again.")
         found[name] = Mxfp4(blocks, scales)
     if scaled := [name for name in found if found[name].dtype == "F8_E4M3" and f"{name}_scale_inv" in found]:

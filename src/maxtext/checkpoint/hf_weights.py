@@ -16,7 +16,7 @@ from maxtext.checkpoint.arrays import Arrays, block_sides, blocks
 from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.checkpoint.hf_config import Description
 from maxtext.checkpoint.hf_places import Place, places_of, plain_place
-from maxtext.checkpoint.restoring import weights_prefix
+from maxtext.checkpoint.restoring import weight_arrays, weights_prefix
 from maxtext.checkpoint.shards import Shards
 from maxtext.errors import InputError
 from maxtext.families.catalogue import FAMILIES
@@ -28,11 +28,9 @@ Index = tuple[Any, ...]  # Slices.
 
 
 def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype: str, shard_bytes: int) -> Shards:
-    """The weights of the step folder `path` that `store.restore_weights` gives, in their parametrisation."""
-    arrays, changes = (
-        Arrays(path, manifest.checksums(path)),
-        conversions(ours, replace(theirs.spec, mtp_depth=ours.mtp_depth)),
-    )
+    """The weights of the step folder `path` that `restoring.restore_weights` gives, in their parametrisation."""
+    arrays = Arrays(path, manifest.checksums(path))
+    changes = conversions(ours, replace(theirs.spec, mtp_depth=ours.mtp_depth))
     model_type, names = theirs.fields["model_type"], weight_names(ours)
     family = FAMILIES[model_type]
     grids = [
@@ -49,8 +47,7 @@ def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype:
 def write_plain(path: Path, folder: Path, dtype: str, shard_bytes: int) -> Shards:
     """The same under our own names, and as they are. It needs no model, and so no plug-in."""
     arrays = Arrays(path, manifest.checksums(path))
-    prefix = weights_prefix(arrays)
-    names = [name.removeprefix(prefix) for name in sorted(arrays.names) if name.startswith(prefix)]
+    names = weight_arrays(arrays)
     grids = [(name, plain_place(name)) for name in names]
     return _copy(arrays, grids, dict.fromkeys(names, Affine()), folder, dtype, shard_bytes)
 

@@ -13,7 +13,7 @@ from maxtext import storage
 from maxtext.checkpoint import checksums, manifest, origin
 from maxtext.checkpoint.arrays import Arrays, block_sides, blocks, kvstore
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST, Checkpoint
-from maxtext.checkpoint.restoring import weights_prefix
+from maxtext.checkpoint.restoring import weight_arrays
 from maxtext.checkpoint.steps import COMMIT, Steps, write
 from maxtext.errors import InputError, RunError, cause, curable
 
@@ -23,7 +23,7 @@ BLOCK = 2**22  # Numbers.
 def write_mean(out: Path, sources: Sequence[Checkpoint]) -> Path:
     """The step's folder in the run `out`. It has the step and the settings of the latest source, in float32."""
     arrays = [Arrays(each.path, manifest.checksums(each.path)) for each in sources]
-    shapes = [{name: each.open(full).shape for name, full in _weights(each).items()} for each in arrays]
+    shapes = [{name: each.open(full).shape for name, full in weight_arrays(each).items()} for each in arrays]
     for each, own in zip(arrays, shapes, strict=True):
         for name in (name for name in own | shapes[0] if own.get(name) != shapes[0].get(name)):
             raise InputError(f"{each.path} and {arrays[0].path} differ in the shape of {name}. Give one model's steps.")
@@ -52,15 +52,9 @@ def _step(saved: Checkpoint) -> int:
     return int(saved.path.name) if saved.path.name.isdecimal() else 0
 
 
-def _weights(arrays: Arrays) -> dict[str, str]:
-    """Those that an export would have, each with the name of its array."""
-    prefix = weights_prefix(arrays)
-    return {name.removeprefix(prefix): name for name in sorted(arrays.names) if name.startswith(prefix)}
-
-
 def _mean(sources: Sequence[Arrays], weight: str, folder: Path) -> int:
     """Gives the checksum of what it wrote. One source's block is in memory at a time."""
-    names = [_weights(each)[weight] for each in sources]
+    names = [weight_arrays(each)[weight] for each in sources]
     stores = [each.open(name) for each, name in zip(sources, names, strict=True)]
     shape, read, written = stores[0].shape, [0] * len(sources), 0
     sides = block_sides(stores[0], BLOCK, range(len(shape)))

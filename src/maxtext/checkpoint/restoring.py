@@ -54,6 +54,12 @@ def weights_prefix(arrays: Arrays) -> str:
     return AVERAGED if any(name.startswith(AVERAGED) for name in arrays.names) else "params."
 
 
+def weight_arrays(arrays: Arrays) -> dict[str, str]:
+    """The weights that `restore_weights` reads, each with the name of its array."""
+    prefix = weights_prefix(arrays)
+    return {name.removeprefix(prefix): name for name in sorted(arrays.names) if name.startswith(prefix)}
+
+
 def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     return {name: store.shape for name, store in _opened(Arrays(path)).items()}
 
@@ -96,10 +102,12 @@ def _placed(source: Arrays, place: tuple[Any, Any]) -> Any:
     """
     store, sharding = place
     sharding = sharding or jax.device_put(0).sharding
+
+    def read(indices: dict[Any, Any]) -> dict[Any, Any]:
+        return dict(zip(indices, source.read(*(store[index] for index in indices.values())), strict=True))
+
     if over := broadcast.replica_axes(sharding):
-        wanted = broadcast.first_replicas(sharding, over, store.shape)
-        read = dict(zip(wanted, source.read(*(store[index] for index in wanted.values())), strict=True))
-        return partial(broadcast.received, sharding, over, store.shape, store.dtype.numpy_dtype, read)
-    indices = {repr(index): index for index in sharding.addressable_devices_indices_map(store.shape).values()}
-    parts = dict(zip(indices, source.read(*(store[index] for index in indices.values())), strict=True))
+        parts = read(broadcast.first_replicas(sharding, over, store.shape))
+        return partial(broadcast.received, sharding, over, store.shape, store.dtype.numpy_dtype, parts)
+    parts = read({repr(index): index for index in sharding.addressable_devices_indices_map(store.shape).values()})
     return jax.make_array_from_callback(store.shape, sharding, lambda index: parts[repr(index)])

@@ -45,10 +45,8 @@ def open_corpus(
     """`patterns` are those of one source of the mixture. Messages call them `key`, if it is not the usual one."""
     key, cache = key or config.files_key(split), user_path(config.data_cache_dir)
     names, text = getattr(config, f"{split}_data_columns"), config.tokenizes(split)
-    conversation, bad_records = (
-        names if config.use_sft and text else (),
-        bad_records or BadRecords(config.max_bad_records),
-    )
+    conversation = names if config.use_sft and text else ()
+    bad_records = bad_records or BadRecords(config.max_bad_records)
     column = Column(names[0], f"{split}_data_columns", 0 if text else config.vocab_size, conversation, bad_records)
     kind = config.grain_file_type.lower()
     if config.dataset_type == "tfds":

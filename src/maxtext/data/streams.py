@@ -151,10 +151,8 @@ class TokenStream(Interleaved):
             for position in positions:
                 supply, index = item(position)
                 if index is not None:
-                    row, piece = (
-                        _Unread(partial(self._read, supply, index)),
-                        Piece(supply.number, index, 0, length, length),
-                    )
+                    row = _Unread(partial(self._read, supply, index))
+                    piece = Piece(supply.number, index, 0, length, length)
                     yield Item(epoch, row, {"row": position + 1, **mixture.earlier}, [piece])
 
     def _read(self, supply: Supply, index: int) -> Row:

@@ -136,8 +136,7 @@ class Supply:
 class DocumentSupply(Supply):
     def __init__(self, others: Supplies, entry: Entry, config: Data, split: Split, batch: int) -> None:
         super().__init__(others, entry, config, split, batch)
-        self.corpus = open_corpus(config, split, entry.patterns, others.bad_records)
-        self.items, self.remote, self.files = self.corpus
+        self.items, self.remote, self.files = open_corpus(config, split, entry.patterns, others.bad_records)
         self.fingerprint, self.bad_records = self.items.fingerprint, others.bad_records
         self.template = others.template if config.use_sft else None
         if isinstance(self.items, blocks.Blocks) and self.items.in_order:
@@ -159,18 +158,13 @@ class DocumentSupply(Supply):
 class RowSupply(Supply):
     def __init__(self, others: Supplies, entry: Entry, config: Data, split: Split, batch: int) -> None:
         super().__init__(others, entry, config, split, batch)
-        key, length = (
-            config.files_key(split) if not entry.own.get("dataset_type") else entry.name,
-            config.max_target_length,
-        )
+        key = entry.name if entry.own.get("dataset_type") else config.files_key(split)
+        length = config.max_target_length
         if split == "train" and config.olmo_index_path and not entry.patterns:
             name, files = f"olmo_index_path={config.olmo_index_path}", open_index(config)
         else:
-            name, listed = (
-                f"{key}={entry.patterns}",
-                paths.expand(key, entry.patterns, repeat=config.read_repeated_files),
-            )
-            files = TokenFiles(listed, config.olmo_token_dtype, config)
+            listed = paths.expand(key, entry.patterns, repeat=config.read_repeated_files)
+            name, files = f"{key}={entry.patterns}", TokenFiles(listed, config.olmo_token_dtype, config)
         if not len(files):
             raise InputError(f"{name} has no file of max_target_length={length} tokens or more.")
         paths.report_empty(files.without_rows(), f"fewer than {length * files.run} tokens")

@@ -98,9 +98,8 @@ class Window:
         heapq.heapify(gaps)
         for piece in poured:
             while piece.size:
-                if (size := min(-gaps[0][0], piece.size)) < (
-                    piece.size if piece.whole else min(SHORTEST_CUT, piece.size)
-                ):
+                least = piece.size if piece.whole else min(SHORTEST_CUT, piece.size)
+                if (size := min(-gaps[0][0], piece.size)) < least:
                     return None
                 rest[heapq.heapreplace(gaps, (gaps[0][0] + size, gaps[0][1]))[1]].append(piece._replace(size=size))
                 piece = piece._replace(start=piece.start + size, size=piece.size - size)

@@ -35,7 +35,7 @@ class Family:
     links: tuple[Link, ...]  # A later one overrides an earlier one.
     defaults: Fields = field(default_factory=dict)  # The class's, for fields that a file may leave out.
     tensors: Mapping[str, str] = field(default_factory=dict)  # Its own parts of names, for those of tensors.py.
-    fused: str = ""  # How it saves all experts in one tensor, if it does. See `layouts.FUSED`.
+    fused: str = ""  # How it saves all experts in one tensor, if it does. See `hf_places.FUSED`.
     routed: bool | None = False  # None: it may be.
     refused: tuple[str, ...] = ()  # Fields that must be off.
     offered: Callable[[Any], bool] = lambda spec: True  # Whether a model of another decoder_block may take this class.

@@ -12,9 +12,9 @@ from maxtext import storage
 from maxtext.configs import buckets
 from maxtext.configs.files import RIVALS, user_path
 from maxtext.configs.schema import Config, Run
-from maxtext.errors import CommandError, InputError, RunError, warn
+from maxtext.errors import CommandError, InputError, warn
 from maxtext.metrics.json_lines import File
-from maxtext.metrics.report import Record, Writer
+from maxtext.metrics.report import Record, Writer, send
 
 METRICS, CONFIG, STATUS = "metrics.jsonl", "resolved_config.yml", "last_status.json"
 STARTED, FINISHED, DIVERGED = "started", "finished", "diverged"
@@ -42,11 +42,8 @@ class Keeper:
 
     def write(self, step: int, record: Record) -> None:
         self.others(step, record)
-        try:
-            if self.file:
-                self.file.write(step, record)
-        except OSError as error:
-            raise RunError(f"Writing the metrics of step {step} failed: {error}.") from error
+        if self.file:
+            send(self.file.write, step, record)
 
     def mark(self, status: str, message: str) -> None:
         if self.kept:
@@ -67,8 +64,7 @@ def needs_own_metrics(config: Run) -> bool:
 
 def config_text(config: Config) -> str:
     """A config file with every setting."""
-    derived = {steps for tokens, steps, *_ in RIVALS if getattr(config, tokens) is not None}
-    derived |= {fraction for tokens, _, *rest in RIVALS if getattr(config, tokens) is not None for fraction in rest}
+    derived = {key for tokens, *others in RIVALS if getattr(config, tokens) is not None for key in others}
     lines = (
         DERIVED * (key in derived) + yaml.safe_dump({key: value}, default_flow_style=True, width=2**30).strip()[1:-1]
         for key, value in sorted(config.model_dump(mode="json").items())

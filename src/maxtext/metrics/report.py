@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from maxtext.configs.schema import Reporting
+from maxtext.errors import RunError
 from maxtext.specs.counts import flops_per_token
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import Layout
@@ -18,6 +19,14 @@ Stats = Mapping[str, Any]
 class Timing(NamedTuple):
     step_seconds: float
     loading_seconds: float
+
+
+def send(writer: Writer, step: int, record: Record) -> None:
+    """A file that cannot take the record ends the run, with a message."""
+    try:
+        writer(step, record)
+    except OSError as error:
+        raise RunError(f"Writing the metrics of step {step} failed: {error}.") from error
 
 
 def perplexity(loss: float) -> float:

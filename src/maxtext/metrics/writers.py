@@ -10,7 +10,7 @@ from maxtext import registry, storage
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, RunError, Unavailable, brief, cause, curable, warn
 from maxtext.metrics.console import log_evaluation, log_line, progress_bar
-from maxtext.metrics.report import Record, Writer
+from maxtext.metrics.report import Record, Writer, send
 
 
 @contextmanager
@@ -29,10 +29,7 @@ def all_writers(config: Run, first_step: int, devices: int) -> Iterator[Writer]:
 
         def write(step: int, record: Record) -> None:
             for writer in writers:
-                try:
-                    writer(step, record)
-                except OSError as error:
-                    raise RunError(f"Writing the metrics of step {step} failed: {error}.") from error
+                send(writer, step, record)
 
         yield write
 

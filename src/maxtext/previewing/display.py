@@ -88,9 +88,8 @@ def batch(preview: Preview, step: int, read: Read) -> str:
             part = f", from token {piece.start:,} of {piece.total + 1:,}" if piece.size < piece.total else ""
             lines.append(f"--- {supply.name}: {supply.place(piece.item)}{part}")
             ids, counted = arrays.inputs[row, inside].tolist(), [False, *arrays.counted[row, inside].tolist()]
-            ids += (
-                [] if piece.tokens is None else [int(arrays.targets[row, inside[-1]])]
-            )  # A row of a file shows it next.
+            if piece.tokens is not None:  # In a row of a token file, the last target starts the next piece.
+                ids.append(int(arrays.targets[row, inside[-1]]))
             counted[0] = piece.tokens is None and number > 1 and bool(arrays.counted[row, inside[0] - 1])
             runs = itertools.groupby(zip(ids, counted, strict=False), key=lambda pair: pair[1])
             texts = [(is_target, decode([id for id, _ in run])) for is_target, run in runs]
