@@ -162,3 +162,7 @@ def test_a_tokenizer_beyond_the_vocabulary_is_refused(word_tokenizer):
         Tokenizer(tiny_config(vocab_size=3, **word_tokenizer))
     with pytest.raises(InputError, match="Set vocab_size to 258"):
         Tokenizer(tiny_config(vocab_size=256, tokenizer_type="bytes"))
+    bare = {"vocab_size": 256, "tokenizer_type": "bytes", "add_bos": False, "add_eos": False}
+    with pytest.raises(InputError, match="predicted from the id 257, beyond vocab_size=256"):
+        _ = Tokenizer(tiny_config(**bare)).opening
+    assert Tokenizer(tiny_config(**bare, eos_token_id=10)).opening == 10

@@ -59,6 +59,11 @@ class Tokenizer:
         """What a text's first token is predicted from, when it is scored."""
         if (opening := self.eos if self.bos is None else self.bos) is None:
             raise InputError("This tokenizer has no BOS or EOS to predict a first token from. Set eos_token_id.")
+        if opening >= self.config.vocab_size:  # `size` counts BOS and EOS only if documents get them.
+            raise InputError(
+                f"A text's first token is predicted from the id {opening}, beyond vocab_size={self.config.vocab_size}. "
+                "Set add_bos=false, and eos_token_id to a token that can come before a text, such as a newline."
+            )
         return opening
 
     def documents(self, texts: Sequence[Any]) -> list[np.ndarray]:
