@@ -182,6 +182,10 @@ def test_a_chip_of_ones_own(tmp_path):
     (tmp_path / "mine.yml").write_text(entry)
     with pytest.raises(InputError, match="best_matmul is a fraction"):
         planned(tmp_path, *JOB, f"--chip={tmp_path}/mine.yml")
+    for key, value in (("cores_per_chip", 0), ("fp8_tflops", -1)):
+        (tmp_path / "mine.yml").write_text(f"{figures}scale_out_gb_per_s: 50\n{key}: {value}")
+        with pytest.raises(InputError, match=f"needs a positive {key}"):
+            planned(tmp_path, *JOB, f"--chip={tmp_path}/mine.yml")
 
 
 def test_train_refuses_a_model_that_is_only_for_planning():

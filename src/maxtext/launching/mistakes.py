@@ -25,13 +25,12 @@ def likely(config: Config, given: Settings, in_pod: bool) -> Iterator[str]:
 
 
 def of_checkpoints(plan: Plan) -> str:
-    period = plan.duration.best_period
-    best = plan._replace(config=plan.config.model_copy(update={"checkpoint_period": period}))
+    best = plan.at_best_period()
     if best.days > (1 - WASTED) * plan.days:
         return ""
     return (
         f"with checkpoint_period={plan.config.checkpoint_period}, saves and failures make it {plan.days:.3g} days. "
-        f"With {period} it would take {best.days:.3g}."
+        f"With {best.config.checkpoint_period} it would take {best.days:.3g}."
     )
 
 

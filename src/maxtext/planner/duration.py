@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from maxtext.configs.budget import batches
 from maxtext.configs.schema import Config
-from maxtext.planner.job import Job
-from maxtext.planner.memory import GB, memory
+from maxtext.planner.analysis import Analysis
+from maxtext.planner.memory import GB
 from maxtext.planner.throughput import HOST_BYTES_PER_SECOND
 from maxtext.specs.layout import Layout
 
@@ -32,12 +32,12 @@ class Duration(NamedTuple):
         return sum(self.seconds.values())
 
 
-def duration(config: Config, layout: Layout, job: Job, step: float, conditions: Conditions) -> Duration:
-    """`step` is in seconds. Failures come at random, and each goes back to the last checkpoint (Daly, 2006)."""
-    held = memory(job)
+def duration(config: Config, layout: Layout, analysis: Analysis, chips: int, conditions: Conditions) -> Duration:
+    """Failures come at random, and each goes back to the last checkpoint (Daly, 2006)."""
+    held, step = analysis.memory_breakdown, analysis.throughput.step_time_s
     rate = HOST_BYTES_PER_SECOND if config.async_checkpointing else STORE_BYTES_PER_SECOND
     save = SAVE_SECONDS + GB * (held.weights_gb + held.optimizer_gb) / rate
-    between = 3600 * conditions.chip_hours_per_failure / (job.cluster.chips_per_node * job.cluster.num_nodes)
+    between = 3600 * conditions.chip_hours_per_failure / chips
     evaluating, uncounted = _evaluations(config, layout)
     rows = batches(config, layout.devices)  # The steps of a ramp-up are shorter.
     spans = zip(rows.items(), [*rows, config.steps][1:], strict=True)

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from maxtext.errors import suggestion
-from maxtext.specs.hardware import Chip, chips
+from maxtext.specs.hardware import Chip, chips, unmet_needs
 from maxtext.specs.remat import POLICIES, Kept
 
 PRECISIONS = ("bf16", "fp16", "fp32", "fp8", "int8")
@@ -64,6 +64,10 @@ class Cluster:
         return self.chip if isinstance(self.chip, Chip) else chips()[self.chip.lower().removeprefix("tpu-")]
 
     @property
+    def chips(self) -> int:
+        return self.chips_per_node * self.num_nodes
+
+    @property
     def devices_per_node(self) -> int:
         return self.chips_per_node * self.hardware.devices
 
@@ -111,10 +115,8 @@ def senseless(training: Training, cluster: Cluster, parallelism: Parallelism) ->
     """The inputs from which nothing can be worked out."""
     for given in (training, cluster, parallelism):
         for field in fields(given):
-            value, lowest = (
-                getattr(given, field.name),
-                0 if field.default == 0 or field.name == "flash_attention" else 1,
-            )
+            value = getattr(given, field.name)
+            lowest = 0 if field.default == 0 or field.name == "flash_attention" else 1
             whole = field.type is int or (field.type == int | None and value is not None)
             if whole and not (isinstance(value, Integral) and lowest <= int(value) < 2**31):
                 yield f"{field.name}={value!r} must be a whole number, from {lowest} up."
@@ -123,17 +125,15 @@ def senseless(training: Training, cluster: Cluster, parallelism: Parallelism) ->
             if field.name.endswith("gb_per_s") and value is not None and not _positive(value):
                 yield f"{field.name}={value!r} must be positive."
     choices = {"precision": PRECISIONS, "optimizer": OPTIMIZERS, "framework": ("pytorch", "jax")}
-    for name, known in (
-        choices | ({"remat_policy": POLICIES} if not isinstance(training.remat_policy, Kept | None) else {})
-    ).items():
+    if not isinstance(training.remat_policy, Kept | None):
+        choices["remat_policy"] = tuple(POLICIES)
+    for name, known in choices.items():
         if getattr(training, name) not in known:
             yield f"{name}={getattr(training, name)!r} must be one of {', '.join(known)}."
     if parallelism.zero_stage not in range(4):
         yield f"zero_stage={parallelism.zero_stage} must be from 0 to 3."
     if isinstance(cluster.chip, Chip):
-        for name in ("memory_gib", "bf16_tflops", "hbm_gb_per_s", "link_gb_per_s", "scale_out_gb_per_s"):
-            if not _positive(getattr(cluster.chip, name)):
-                yield f"The chip {cluster.chip.name} needs a positive {name}."
+        yield from (f"The chip {cluster.chip.name} needs {need}." for need in unmet_needs(cluster.chip))
     elif str(cluster.chip).lower().removeprefix("tpu-") not in chips():
         hint = suggestion(str(cluster.chip), chips()) or f" These are: {', '.join(chips())}."
         yield f"chip={cluster.chip!r} is not known.{hint}"

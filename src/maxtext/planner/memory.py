@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from maxtext.planner.job import Job
 from maxtext.planner.placement import within
-from maxtext.specs.periods import runs
 
 GB = 1e9
 # State is counted exactly. The rest depends on the compiler's schedule, so "fits" leaves this much of it spare.
@@ -41,8 +40,44 @@ class Copies(NamedTuple):
 
 
 COPIES = {
-    "tpu": Copies(2, 2.25, 1.25, 1, 1, 0.75, 1.75, 1, 6.25, 3.8, 1.5, 1, 1.25),
-    "gpu": Copies(3, 1.65, 2, 1, 1.3, 0.85, 0.65, 2.2, 2.5, 5.4, 1.5, 1, 1.25, 5, 4.8, 0.25, 9.6, 0.4, 0.25, 3.8, 5),
+    "tpu": Copies(
+        table=2,
+        logits=2.25,
+        plain_logits=1.25,
+        gradients=1,
+        stage_gradients=1,
+        table_gradient=0.75,
+        weights=1.75,
+        experts=1,
+        exchanged_experts=6.25,
+        exchange=3.8,
+        activations=1.5,
+        muon=1,
+        fetched=1.25,
+    ),
+    "gpu": Copies(
+        table=3,
+        logits=1.65,
+        plain_logits=2,
+        gradients=1,
+        stage_gradients=1.3,
+        table_gradient=0.85,
+        weights=0.65,
+        experts=2.2,
+        exchanged_experts=2.5,
+        exchange=5.4,
+        activations=1.5,
+        muon=1,
+        fetched=1.25,
+        period_stream=5,
+        gathered_stream=4.8,
+        scratch=0.25,
+        far_exchange=9.6,
+        dealt=0.4,
+        accumulated_table=0.25,
+        scattered_table=3.8,
+        gathered_dispatch=5,
+    ),
 }
 
 
@@ -62,8 +97,13 @@ class Memory:
         return self.weights_gb + self.optimizer_gb + self.gradients_gb + self.activations_gb + self.working_gb
 
     @property
-    def with_margin_gb(self) -> float:
+    def with_usual_margin_gb(self) -> float:
         return (self.total_gb + MARGIN * (self.total_gb - self.weights_gb - self.optimizer_gb)) / (1 - RESERVED)
+
+    @property
+    def with_margin_gb(self) -> float:
+        """What must be free for the job to fit."""
+        return self.with_usual_margin_gb
 
 
 @dataclass(frozen=True)
@@ -166,37 +206,60 @@ def _layer_bytes(job: Job) -> tuple[float, float]:
 
 def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     """Gradients, kept activations and working memory, in whichever phase of the step needs most."""
-    model, training, (other, routed) = job.shape.model, job.training, _layer_bytes(job)
+    training, parallelism = job.training, job.parallelism
     gradients = 4 * job.sharded(job.state_ranks["gradients"])
-    tokens: float = job.tokens * (job.microbatches / job.ways["pp"] if job.jax and job.ways["pp"] > 1 else 1)
-    logits, layer = 4 * tokens * model.vocab_size / (training.loss_tiles or 1), job.tokens * _everything(job)
     if not job.jax:  # FSDP holds this layer, the next and one gradient.
-        return gradients, kept, max(3 * (other + routed) * (job.zero_stage == 3) + layer, 1.5 * logits)
+        layer = 3 * sum(_layer_bytes(job)) * (job.zero_stage == 3) + job.tokens * _everything(job)
+        return gradients, kept, max(layer, 1.5 * _logit_bytes(job))
 
-    copies = COPIES[job.chip.platform]
-    table = job.activation_bytes * model.vocab_size * model.emb_dim / job.ways["tp"]
-    summed = gradients * (job.parallelism.pipeline_passes > 1)  # Over the passes so far.
-    stream = job.tokens * model.emb_dim * job.activation_bytes
-    summed += copies.dealt * gradients * (job.ways["pp"] > 1 and job.parallelism.virtual_stages > 1)
-    loss = copies.table * table + logits * (copies.logits if training.loss_tiles else copies.plain_logits)
-    loss = max(loss, copies.scattered_table * table) + copies.accumulated_table * table * (
-        job.parallelism.pipeline_passes > 1
-    )
-    stages = job.ways["pp"] > 1
-    if stages:
-        kept += 4 * job.microbatches * stream  # The queues of its ends.
-    rounds = job.ways["ep"] > 1
-    backward = copies.weights * other + (copies.exchanged_experts if rounds else copies.experts) * routed
-    backward += copies.activations * layer + copies.table_gradient * table
-    exchanged = job.headroom * job.tokens * job.ways["tp"] * job.shape.dispatched * job.activation_bytes
-    backward += rounds * copies.exchange * exchanged + copies.scratch * job.tokens * job.shape.scratch_bytes
-    gathered, period = job.ways["tp"] - 1, max(run.period for run in runs(model.layers))
-    backward += stream * (copies.period_stream * (period - 1) + copies.gathered_stream * gathered)
-    backward += (
-        copies.far_exchange * exchanged * (job.ways["ep"] > within(job.placement["ep"], job.cluster.fabric_devices))
-    )
-    backward += copies.gathered_dispatch * gathered * job.tokens * job.shape.dispatched * job.activation_bytes
-    own = gradients * training.weight_bytes / 4 * (copies.gradients + copies.stage_gradients * stages)
-    update = gradients * (1 + copies.muon * (training.optimizer == "muon")) * training.weight_bytes / 4
+    copies, pipelined = COPIES[job.chip.platform], job.ways["pp"] > 1
+    summed = gradients * (parallelism.pipeline_passes > 1)  # Over the passes so far.
+    if pipelined:
+        summed += copies.dealt * gradients * (parallelism.virtual_stages > 1)
+        kept += 4 * job.microbatches * _stream_bytes(job)  # The queues of its ends.
+    stored = gradients * training.weight_bytes / 4
+    own = stored * (copies.gradients + copies.stage_gradients * pipelined)
+    update = stored * (1 + copies.muon * (training.optimizer == "muon"))
     fetched = copies.fetched * optimizer_bytes(job) * training.optimizer_offload
-    return max((summed, kept, loss), (summed + own, kept, backward), (update, 0, fetched), key=sum)
+    return max(
+        (summed, kept, _in_the_loss(job, copies)),
+        (summed + own, kept, _in_a_backward_pass(job, copies)),
+        (update, 0, fetched),
+        key=sum,
+    )
+
+
+def _in_the_loss(job: Job, copies: Copies) -> float:
+    table = _table_bytes(job)
+    logits = _logit_bytes(job) * (copies.logits if job.training.loss_tiles else copies.plain_logits)
+    accumulated = copies.accumulated_table * table * (job.parallelism.pipeline_passes > 1)
+    return max(copies.table * table + logits, copies.scattered_table * table) + accumulated
+
+
+def _in_a_backward_pass(job: Job, copies: Copies) -> float:
+    """Of one layer."""
+    shape, (other, routed), tp, ep = job.shape, _layer_bytes(job), job.ways["tp"], job.ways["ep"]
+    weights = copies.weights * other + (copies.exchanged_experts if ep > 1 else copies.experts) * routed
+    activations = job.tokens * (copies.activations * _everything(job) + copies.scratch * shape.scratch_bytes)
+    streams = copies.period_stream * (shape.longest_period - 1) + copies.gathered_stream * (tp - 1)
+    far = ep > within(job.placement["ep"], job.cluster.fabric_devices)
+    dispatches = job.headroom * tp * (copies.exchange * (ep > 1) + copies.far_exchange * far)
+    dispatches += copies.gathered_dispatch * (tp - 1)
+    activations += streams * _stream_bytes(job) + dispatches * job.tokens * shape.dispatched * job.activation_bytes
+    return weights + copies.table_gradient * _table_bytes(job) + activations
+
+
+def _table_bytes(job: Job) -> float:
+    """Of the output matrix as it is multiplied."""
+    return job.activation_bytes * job.shape.model.vocab_size * job.shape.model.emb_dim / job.ways["tp"]
+
+
+def _logit_bytes(job: Job) -> float:
+    """Of one tile, in float32. This trainer's stages share out the rows of a whole pass."""
+    micro_batches = job.microbatches / job.ways["pp"] if job.jax and job.ways["pp"] > 1 else 1
+    return 4 * job.tokens * micro_batches * job.shape.model.vocab_size / (job.training.loss_tiles or 1)
+
+
+def _stream_bytes(job: Job) -> float:
+    """Of a micro-batch's residual stream."""
+    return job.tokens * job.shape.model.emb_dim * job.activation_bytes

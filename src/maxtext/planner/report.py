@@ -52,7 +52,7 @@ def summary(row: Row) -> list[tuple[str, str]]:
         compiled = f"{compiled}, after a step down to remat_policy={row.compiled['remat_policy']}"
     times = sorted(speed.seconds.items(), key=lambda item: -item[1])
     lines = [
-        ("Target", f"{cluster.chips_per_node * cluster.num_nodes:,} x {chip.name}: {plan.layout}"),
+        ("Target", f"{cluster.chips:,} x {chip.name}: {plan.layout}"),
         ("Model", f"{analysis.total_params:,} parameters, {analysis.active_params_per_token:,} active"),
         ("Batch", f"{plan.layout.global_batch:,} rows, {plan.job.tokens_per_step:,} tokens a step"),
         ("Kernels", str(plan.tuning)),
@@ -142,9 +142,8 @@ def _speeds(plan: Plan) -> list[float]:
 
 
 def _best_period(plan: Plan) -> str:
-    best = plan.duration.best_period
-    days = plan._replace(config=plan.config.model_copy(update={"checkpoint_period": best})).days
-    return f"{best:,}, for {days:,.2f} days" if plan.config.enable_checkpointing else ""
+    best = plan.at_best_period()
+    return f"{best.config.checkpoint_period:,}, for {best.days:,.2f} days" if plan.config.enable_checkpointing else ""
 
 
 def _sent(plan: Plan) -> list[str]:

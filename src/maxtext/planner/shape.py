@@ -8,6 +8,7 @@ from maxtext.layers.part import FeedForward, Mixer, Part, stacks
 from maxtext.layers.table import ROLES
 from maxtext.specs import counts
 from maxtext.specs.model import ModelSpec
+from maxtext.specs.periods import runs
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Shape:
     routed_hidden: float = 0.0  # The part of mlpwi_1 that is in routed experts.
     kept_widths: dict[str, float] = field(default_factory=dict)  # `widths`, as this trainer keeps them.
     scratch_bytes: float = 0.0  # The most that a part needs for a token in its backward pass, besides those tensors.
+    longest_period: int = 1  # The most layers that one scan unrolls.
 
     @property
     def in_layers(self) -> int:
@@ -73,6 +75,7 @@ def shape_of(model: ModelSpec) -> Shape:
         routed_hidden=routed_share * moe.top_k * moe.mlp_dim if moe else 0,
         kept_widths=mean(lambda part: part.kept_widths()),
         scratch_bytes=max(part.scratch_bytes() for part in parts.values()),
+        longest_period=max(run.period for run in runs(model.layers)),
     )
 
 

@@ -57,7 +57,7 @@ def throughput(job: Job, traffic: Communication, constants: Constants) -> tuple[
     seconds |= {"host offload": beside(offloaded, busy) + state, "pipeline bubble": idle * in_pipeline}
     seconds["optimizer"] = _updating(job, constants)
 
-    time, chips = sum(seconds.values()), job.cluster.devices / job.chip.devices
+    time, chips = sum(seconds.values()), job.cluster.chips
     rate, flops = job.tokens_per_step / time, flops_per_token(job.shape.model, job.training.seq_length).total
     mfu = rate * flops / (job.cluster.devices * _peak(job) * 1e12)
     result = Throughput(

@@ -51,7 +51,7 @@ class Plan(NamedTuple):
 
     @property
     def duration(self) -> Duration:
-        return duration(self.config, self.layout, self.job, self.analysis.throughput.step_time_s, self.conditions)
+        return duration(self.config, self.layout, self.analysis, self.job.cluster.chips, self.conditions)
 
     @property
     def days(self) -> float:
@@ -62,6 +62,9 @@ class Plan(NamedTuple):
         """The share by which the true speed may well differ, either way."""
         plain = not self.job.shape.model.moe and self.job.training.precision == "bf16"
         return CALIBRATED_SPREAD if self.conditions.speed else DENSE_SPREAD if plain else OTHER_SPREAD
+
+    def at_best_period(self) -> "Plan":
+        return self._replace(config=self.config.model_copy(update={"checkpoint_period": self.duration.best_period}))
 
     def under(self, conditions: Conditions) -> "Plan":
         """With the speed that they have measured, if any."""
@@ -75,7 +78,7 @@ class Plan(NamedTuple):
 
     @property
     def chip_hours(self) -> float:
-        return 24 * self.days * self.job.cluster.chips_per_node * self.job.cluster.num_nodes
+        return 24 * self.days * self.job.cluster.chips
 
 
 def cluster_of(topology: Topology, slices: int) -> Cluster:

@@ -3,8 +3,10 @@
 import math
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from numbers import Real
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -15,6 +17,7 @@ from maxtext.errors import InputError, brief, suggestion
 GIB = 2**30
 ALIASES = {"a3": "h100-8"}
 MAX_DEVICES = 2**17
+FRACTIONS = ("best_matmul", "best_8_bit_matmul", "power_share")  # Among the figures of a chip.
 GPU_SHARE = 0.9  # Of a GPU's memory, for JAX. NCCL's buffers and the CUDA context lie in the rest.
 SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
@@ -140,7 +143,7 @@ def topology(name: str, slices: int = 1) -> Topology:
 
 def own_topology(file: str) -> Topology:
     """One node of the chip that a user's file describes."""
-    path, rates = user_path(file), ("memory_gib", "bf16_tflops", "hbm_gb_per_s", "link_gb_per_s", "scale_out_gb_per_s")
+    path = user_path(file)
     given = {"name": path.stem} | read_yaml(path)
     if len(given) == 2 and isinstance(entry := [*given.values()][-1], dict):  # Under its name, as in hardware.yml.
         given = {"name": [*given][-1]} | entry
@@ -153,12 +156,23 @@ def own_topology(file: str) -> Topology:
         chip = TypeAdapter(Chip).validate_python(given)
     except ValidationError as error:
         raise InputError(f"{file}: {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from error
-    for key in (*rates, "gpus_per_node", "best_matmul", "best_8_bit_matmul", "power_share"):
-        if not 0 < getattr(chip, key) < math.inf:
-            raise InputError(f"{file} needs a positive {key}. {CONFIGS / 'hardware.yml'} explains it.")
-        if key.endswith(("matmul", "share")) and getattr(chip, key) > 1:
+    for need in unmet_needs(chip):
+        raise InputError(f"{file} needs {need}. {CONFIGS / 'hardware.yml'} explains it.")
+    for key in FRACTIONS:
+        if getattr(chip, key) > 1:
             raise InputError(f"{file}: {key} is a fraction, such as 0.8.")
     return Topology(chip, (chip.gpus_per_node,))
+
+
+def unmet_needs(chip: Chip) -> Iterator[str]:
+    """A phrase for each figure of a user's chip that the planner cannot work with."""
+    rates = "bf16_tflops", "hbm_gb_per_s", "link_gb_per_s", "scale_out_gb_per_s"
+    for key in ("memory_gib", *rates, "gpus_per_node", "cores_per_chip", *FRACTIONS):
+        if not (isinstance(value := getattr(chip, key), Real) and 0 < float(value) < math.inf):
+            yield f"a positive {key}"
+    for key in ("nominal_gb", "fp8_tflops", "int8_tflops", "torus_sides", "fabric_chips"):
+        if not (isinstance(value := getattr(chip, key) or 0, Real) and 0 <= float(value) < math.inf):
+            yield f"a positive {key}, or none"
 
 
 def _sides(shape: str) -> tuple[int, ...]:
