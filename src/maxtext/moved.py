@@ -28,6 +28,7 @@ NAMES = {
     "configs.huggingface": {"families.links": "ACTIVATIONS LAYER_TYPES", "families.ropes": "ROPE_TYPES"},
     "configs.schema": {"layers.mlp.keys": "Activation"},
     "configs.values": {"configs.fields": "NULLS"},
+    "launch": {"launching.options": "PASSED_ON"},
     "models.delta_attention": {"kernels.delta_rule": "FORGET"},
     "models.stages": {"models.scan": "nth"},
     "models.weights": {"layers.table": "TRUNCATED_STD matrix_init"},

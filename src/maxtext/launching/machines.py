@@ -25,6 +25,10 @@ class Machines(NamedTuple):
     slices: int  # Or GPU nodes.
 
     @property
+    def devices(self) -> int:
+        return self.topology.devices * self.slices
+
+    @property
     def arguments(self) -> list[str]:
         """XPK ignores --num-slices on GPUs without a word."""
         if self.topology.chip.platform == "tpu":

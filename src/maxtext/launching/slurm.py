@@ -96,11 +96,10 @@ def script(
     return "#!/bin/bash\n" + "".join(f"#SBATCH {each}\n" for each in [*directives, "--open-mode=append"]) + body
 
 
-def submit(config: Config, text: str, more: Sequence[str]) -> None:
+def submit(config: Config, name: str, text: str, more: Sequence[str]) -> None:
     """The script is kept in the run's folder, or here if that is in a bucket."""
     if not shutil.which("sbatch"):
         raise InputError("sbatch is not on the PATH. Run this on a login node, or add --dry-run to print the script.")
-    name = re.findall(r"--job-name=(\S+)", text)[0]
     queue = ["squeue", "--noheader", "--me", "--name", name, "--format", "%i"]
     if waiting := subprocess.run(queue, capture_output=True, text=True).stdout.split():
         raise RunError(
