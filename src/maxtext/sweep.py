@@ -49,12 +49,12 @@ def main(argv: Sequence[Any]) -> None:
     if options.launch is not None:
         waiting = [x.point.given for x in before if x.status == results.WAITING]
         failures = launch.submit_all(waiting, beside, options.launch)
-    elif left := [x.point for x in before if x.status not in (records.FINISHED, records.DIVERGED)]:
+    elif left := [x.point for x in before if not x.done]:
         if len(left) < len(points):
             note(f"{len(points) - len(left)} of the {len(points)} runs are done already")
         failures = _train_here(left)
 
-    found = [results.result_of(point) for point in points]
+    found = [x if x.done else results.result_of(x.point) for x in before]
     found = [
         x._replace(status=results.FAILED, message=why) if (why := failures.get(x.point.config.run_name)) else x
         for x in found

@@ -83,6 +83,10 @@ def test_launch_gets_a_job_for_each_run(capsys):
     settings = [parcel.unpack(words[-1].split())[1] for words in jobs]
     assert [each["learning_rate_multipliers"] for each in settings] == ["{mlp: 1}", "{mlp: 2}"]
     assert len({words[words.index("--workload") + 1] for words in jobs}) == 2
+    job = job.replace("compile_topology=v6e-8", "per_device_batch_size=1 --over compile_topology=h100-8,h100-16")
+    sweep.main([None, *job.split(), *grid])
+    jobs = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [words[words.index("--num-nodes") + 1] for words in jobs] == ["1", "2"]
 
 
 @pytest.mark.parametrize(

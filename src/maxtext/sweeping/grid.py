@@ -27,12 +27,7 @@ class Point(NamedTuple):
     typed: dict[str, str]  # The settings that the sweep varies.
     given: Settings  # All of the run's.
     config: Config
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Those that the sweep varies, in their types."""
-        known = self.config.model_dump(mode="json") | self.config.opt_options | self.config.plugin_options
-        return {key: known.get(key, text) for key, text in self.typed.items()}
+    settings: dict[str, Any]  # `typed`, in their types.
 
 
 def is_axis(word: str) -> bool:
@@ -78,10 +73,16 @@ def points(given: Settings, beside: Path, axes: Sequence[Axis]) -> list[Point]:
         own = common | {key: Setting(text, "from --over") for key, text in typed.items()}
         own["run_name"] = Setting(f"{sweep}/{_name_of_run(typed)}", "from sweep")
         config, unused = pyconfig.resolve(own, beside)
-        found.append(Point(typed, own, trainable(config)))
+        found.append(Point(typed, own, trainable(config), _in_their_types(typed, config)))
         idle.append(unused)
     _check(found, idle)
     return found
+
+
+def _in_their_types(typed: dict[str, str], config: Config) -> dict[str, Any]:
+    """compile_topology stays as typed, since the config has h100-8 for h100-64 too."""
+    known = config.model_dump(mode="json", exclude={"compile_topology"}) | config.opt_options | config.plugin_options
+    return {key: known.get(key, text) for key, text in typed.items()}
 
 
 def _check(found: Sequence[Point], idle: Sequence[list[str]]) -> None:

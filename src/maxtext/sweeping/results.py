@@ -35,6 +35,11 @@ class Result(NamedTuple):
     value: float | None = None
 
     @property
+    def done(self) -> bool:
+        """Whether there is nothing left to train."""
+        return self.status in (records.FINISHED, records.DIVERGED)
+
+    @property
     def parameters(self) -> int:
         return counts.parameters(model_spec(self.point.config))
 
@@ -105,11 +110,7 @@ def edges(results: Sequence[Result], metric: str, linked: Collection[str]) -> li
     for group in grouped(results, lambda result: without(result, (*SEEDS, *tuned))):
         best, *others = over_seeds(group, metric)
         tied = any(cost(other, metric) == cost(best, metric) for other in others)
-        if (
-            tied
-            or cost(best, metric) == math.inf
-            or any(x.status not in (records.FINISHED, records.DIVERGED) for x in group)
-        ):
+        if tied or cost(best, metric) == math.inf or not all(result.done for result in group):
             continue
         where = " ".join(f"{key}={best[0].point.typed[key]}" for key in without(best[0], (*SEEDS, *tuned)))
         for key in tuned:
