@@ -27,6 +27,13 @@ def test_the_job_is_the_same_on_any_number_of_chips(devices, each, count):
     assert (found.per_device_batch_size, found.gradient_accumulation_steps) == (each, count)
 
 
+def test_a_micro_batch_grows_to_hold_whole_passes_and_groups():
+    assert sized(config("global_batch_size=256 rows_per_pass=16"), 8).per_device_batch_size == 16
+    balanced = "num_experts=8 load_balance_loss_weight=0.01 load_balance_group_seqs=64 global_batch_size=256"
+    assert sized(config(balanced), 8).per_device_batch_size == 8
+    assert sized(config(f"{balanced} enable_diloco=true ici_diloco_parallelism=2"), 8).per_device_batch_size == 16
+
+
 def test_devices_can_share_rows():
     assert layout(config("global_batch_size=4 ici_tensor_parallelism=4"), 16, 1).global_batch == 4
 

@@ -53,7 +53,7 @@ def with_batch(config: B, devices: int) -> B:
         return config
     whole = divisors(rows // devices) if rows % devices == 0 else []
     usual = float(defaults()["per_device_batch_size"].value)
-    good = [size for size in whole if size * devices % _balanced_together(config, rows) == 0]
+    good = [size for size in whole if _splits_nothing(config, size, devices, rows)]
     best = max((size for size in good if size <= usual), default=min(good, default=rows / devices))
     each = config.per_device_batch_size or best
     micro_batch = max(rows_of(devices, each), 1)
@@ -84,11 +84,14 @@ def multiples_near(number: int, unit: int) -> str:
     return f"{below} or {below + unit}" if below else str(unit)
 
 
-def _balanced_together(config: Batching, rows: int) -> int:
-    """A micro-batch holds whole groups of the routers' balancing loss."""
-    if not isinstance(config, Config) or config.num_experts == 1 or not config.load_balance_loss_weight:
-        return 1
-    return balanced_rows(config, rows)
+def _splits_nothing(config: Batching, per_device: int, devices: int, global_batch: int) -> bool:
+    """Whether a micro-batch holds whole passes, and each replica's part of it whole groups of the balancing loss."""
+    if not isinstance(config, Config):
+        return True
+    replicas = max(config.ici_diloco_parallelism, 1) * max(config.dcn_diloco_parallelism, 1)
+    balanced = config.num_experts > 1 and config.load_balance_loss_weight > 0
+    group = replicas * balanced_rows(config, global_batch // replicas or 1) if balanced else 1
+    return per_device % (config.rows_per_pass or 1) == 0 and per_device * devices % group == 0
 
 
 def _with_steps(config: Config, rows: dict[int, int], since: tuple[int, int] = (0, 0)) -> Config:
