@@ -19,7 +19,7 @@ from maxtext.configs.pyconfig import announced, given_by
 from maxtext.configs.schema import Config
 from maxtext.errors import CommandError, InputError, RunError, note, warn
 from maxtext.launching import mistakes, slurm, workload
-from maxtext.launching.machines import Machines, machines
+from maxtext.launching.machines import Machines, machines, slices_or_nodes
 from maxtext.launching.options import VALUED, Options, parse
 from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import plan
@@ -92,7 +92,8 @@ def _for_xpk(config: Config, given: Settings, beside: Path, options: Options) ->
 def _for_slurm(config: Config, given: Settings, beside: Path, options: Options) -> Callable[[], None]:
     on_cpus = config.hardware == "cpu" and not (config.compile_topology or options["device_type"])
     target = None if on_cpus else machines(config, options["device_type"], options["count"], for_xpk=False)
-    shape, words = slurm.shape(target, options["count"], options["tasks"]), workload.packed(config, given, beside)
+    nodes = target.slices if target else slices_or_nodes(config, options["count"])
+    shape, words = slurm.shape(target, nodes, options["tasks"]), workload.packed(config, given, beside)
     if config.skip_jax_distributed_system and shape.nodes * shape.tasks > 1:
         raise InputError("skip_jax_distributed_system=true keeps the tasks from joining. Remove it.")
     step_seconds = _check_fit(config, target, options["ignore_fit"]) if target else 0

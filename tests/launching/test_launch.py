@@ -180,6 +180,12 @@ def test_a_batch_script_requeues_what_a_restart_can_cure(
     assert initialize([None, *(folder / "words").read_text().split()[4:]]).run_name == AWKWARD
 
 
+@pytest.mark.parametrize("nodes", ["--num-nodes=4", "compile_topology_num_slices=4"])
+def test_cpu_nodes_are_counted_as_gpu_nodes_are(nodes, capsys):
+    launch.main([None, "hardware=cpu", nodes, "--slurm", "--dry-run"])
+    assert "\n#SBATCH --nodes=4\n" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

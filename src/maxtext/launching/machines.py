@@ -38,12 +38,10 @@ class Machines(NamedTuple):
 
 def machines(config: Config, device_type: str | None, count: int | None, for_xpk: bool = True) -> Machines:
     """From the config's keys or XPK's options, which must agree if both are given."""
-    name, slices = config.compile_topology, config.compile_topology_num_slices
+    name = config.compile_topology
     if device_type and (nodes := in_nodes(device_type, count or -1))[0] != device_type:
         device_type, count = nodes
-    if count is not None and (count < 1 or slices not in (-1, count)):
-        raise InputError(f"{count} slices or nodes must be positive, and agree with compile_topology_num_slices.")
-    count = count or max(slices, 1)
+    count = slices_or_nodes(config, count)
     if not name and not device_type:
         raise InputError("Say what to run on: compile_topology=v6e-256 or b200-8, with compile_topology_num_slices.")
     found = topology(name or _ours(str(device_type)), count)
@@ -57,6 +55,14 @@ def machines(config: Config, device_type: str | None, count: int | None, for_xpk
     if theirs in ARM_NODES:
         note(f"{theirs} nodes have ARM processors. Build their image with scripts/build_image.sh gpu IMAGE arm64")
     return Machines(found, theirs, count)
+
+
+def slices_or_nodes(config: Config, count: int | None) -> int:
+    """`count` is that of --num-slices or --num-nodes."""
+    slices = config.compile_topology_num_slices
+    if count is not None and (count < 1 or slices not in (-1, count)):
+        raise InputError(f"{count} slices or nodes must be positive, and agree with compile_topology_num_slices.")
+    return count or max(slices, 1)
 
 
 def _ours(device_type: str) -> str:

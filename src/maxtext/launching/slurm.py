@@ -56,18 +56,16 @@ class Shape(NamedTuple):
     gpus: int
 
 
-def shape(target: Machines | None, nodes: int | None, tasks: int | None) -> Shape:
+def shape(target: Machines | None, nodes: int, tasks: int | None) -> Shape:
     """Without a `target`, the job runs on CPUs."""
     if target and target.topology.chip.platform != "gpu":
         raise InputError(
             "--slurm is for GPUs, as in compile_topology=h100-64, or for hardware=cpu. Remove it for TPUs."
         )
     gpus = target.topology.devices if target else 0
-    if min(1 if count is None else count for count in (nodes, tasks)) < 1 or (gpus and tasks not in (None, 1, gpus)):
-        raise InputError(
-            f"--num-nodes and --tasks-per-node must be positive{f', and the tasks 1 or {gpus}' * bool(gpus)}."
-        )
-    return Shape(target.slices if target else nodes or 1, tasks or 1, gpus)
+    if tasks is not None and (tasks < 1 or (gpus and tasks not in (1, gpus))):
+        raise InputError(f"--tasks-per-node must be {f'1 or {gpus}' if gpus else 'positive'}.")
+    return Shape(nodes, tasks or 1, gpus)
 
 
 def script(
