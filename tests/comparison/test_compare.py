@@ -4,6 +4,7 @@ import json
 import pytest
 
 from maxtext.compare import main
+from maxtext.comparison.chart import shapes
 from maxtext.errors import InputError, RunError
 from tests.utils.test_helpers import GOLDENS, command
 
@@ -128,3 +129,8 @@ def test_runs_are_ranked_at_the_tokens_that_all_have_reached(capsys):
     assert lines[-1].startswith("At 40 tokens, a.jsonl is ahead, by 0.5 of b.jsonl")
     with pytest.raises(RunError, match=r"c\.jsonl against the first"):
         main([None, "a.jsonl", "a.jsonl", "c.jsonl", "--tolerance", "0"])
+
+
+def test_an_axis_rounds_up_to_the_next_unit():
+    drawn = shapes([[(0, 1.0), (999_936, 2.0)]])
+    assert ">500k<" in drawn and ">1M<" in drawn

@@ -19,10 +19,8 @@ def shapes(curves: Sequence[Curve], mark: float | None = None) -> str:
     """For a view box of WIDTH by HEIGHT. A red line stands at `mark`."""
     curves = [_thinned(curve) for curve in curves]
     xs, ys = zip(*([point for curve in curves for point in curve] or [(0, 0.0)]), strict=True)
-    base, logarithmic = (
-        HEIGHT - BOTTOM,
-        0 < 2 * min(ys) < max(ys),
-    )  # A loss spends most of its range on its first steps.
+    base = HEIGHT - BOTTOM
+    logarithmic = 0 < 2 * min(ys) < max(ys)  # A loss spends most of its range on its first steps.
     x = _scale(min(xs), max(xs), LEFT, WIDTH - MARGIN, False)
     y = _scale(min(ys), max(ys), base - MARGIN, MARGIN, logarithmic)
     drawn = [f'<path d="M{LEFT} 0V{base}H{WIDTH}" fill="none" stroke="#d0d7de"/><g font-size="11" fill="#57606a">']
@@ -60,10 +58,10 @@ def _ticks(low: float, high: float, count: int, logarithmic: bool) -> list[float
 
 
 def _amount(value: float) -> str:
-    if value >= 1e15:
+    if (rounded := float(f"{value:.3g}")) >= 1e15:
         return f"{value:.2e}".replace("e+", "e")
-    power = int(math.log10(value)) // 3 if value >= 1e4 else 0
-    return f"{value / 1000**power:.3g}{' kMBT'[power]}" if power else f"{value:.0f}"
+    power = int(math.log10(rounded)) // 3 if value >= 1e4 else 0
+    return f"{rounded / 1000**power:g}{' kMBT'[power]}" if power else f"{value:.0f}"
 
 
 def _thinned(curve: Curve) -> list[tuple[float, float]]:
