@@ -1,5 +1,6 @@
 """Corrects a plan by a measurement: a report of `check`, a short run's folder, or its metrics."""
 
+import math
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from maxtext.metrics import records
 from maxtext.planner.duration import Conditions
 from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import Plan, plan
-from maxtext.specs.hardware import Topology, chip_of
+from maxtext.specs.hardware import Topology
 from maxtext.specs.model import model_spec
 
 WARM_UP = 2  # Steps.
@@ -45,7 +46,7 @@ def _from_check(path: Path, target: Topology) -> float:
     try:
         facts = parse_json(read_text(path))
         _check_chip(path, facts["device_kind"], target)
-        if (ratio := facts["tokens_per_second_per_chip"] / facts["planned_tokens_per_second_per_chip"]) > 0:
+        if 0 < (ratio := facts["tokens_per_second_per_chip"] / facts["planned_tokens_per_second_per_chip"]) < math.inf:
             return ratio
     except InputError:
         raise
@@ -64,5 +65,6 @@ def _plan_of(run: Path, target: Topology) -> Plan:
 
 
 def _check_chip(source: Path, kind: str, target: Topology) -> None:
-    if chip_of(kind) != target.chip and kind not in target.chip.device_kinds:
-        raise InputError(f"--calibrate={source} was measured on {brief(kind)}. Measure on the {target.chip.name}.")
+    if kind not in target.chip.device_kinds:
+        own = "" if target.chip.device_kinds else ", or add that name to device_kinds in the chip's file"
+        raise InputError(f"--calibrate={source} was measured on {brief(kind)}. Measure on the {target.chip.name}{own}.")

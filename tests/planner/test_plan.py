@@ -96,6 +96,7 @@ def test_a_measurement_calibrates_the_speed(tmp_path):
     assert low < usual["tokens_per_second_per_chip"] < high
     report = {"device_kind": kind, "tokens_per_second_per_chip": 40, "planned_tokens_per_second_per_chip": 50}
     (tmp_path / "check.json").write_text(json.dumps(report))
+    (tmp_path / "endless.json").write_text(json.dumps(report | {"tokens_per_second_per_chip": float("inf")}))
     small = planned(tmp_path, *JOB, "compile_topology=h100-8")["step_time_s"]
     keeper = Keeper(
         initialize([None, *JOB]), tmp_path / "run", 0, lambda *_: None, {"device_kind": kind, "devices": 8, "slices": 1}
@@ -113,6 +114,7 @@ def test_a_measurement_calibrates_the_speed(tmp_path):
         (["compile_topology=v5p-64", f"--calibrate={tmp_path}/check.json"], "measured on NVIDIA H100"),
         (["per_device_batch_size=1", f"--calibrate={tmp_path}/run/metrics.jsonl"], "another batch"),
         ([f"--calibrate={tmp_path}/run/last_status.json"], "no report of a check"),
+        ([f"--calibrate={tmp_path}/endless.json"], "no report of a check"),
         (["--restart-minutes=soon"], "above 0"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -157,6 +159,13 @@ def test_a_search_keeps_the_ramp_up_and_the_held_out_rows(tmp_path):
         for row in planned(tmp_path, *job, *more)["ranked"]:
             config = initialize([None, *shlex.split(row["command"])[4:]])
             assert config.eval_per_device_batch_size == 8 and (not more or config.per_device_batch_size == 8)
+
+
+@pytest.mark.parametrize(("ici", "dcn", "message"), [(-1, -1, "not -1"), (3, 1, "3 replicas.*8 devices")])
+def test_a_search_needs_whole_replicas(ici, dcn, message, tmp_path):
+    sizes = f"ici_fsdp_parallelism=1 dcn_data_parallelism=1 ici_diloco_parallelism={ici} dcn_diloco_parallelism={dcn}"
+    with pytest.raises(InputError, match=message):
+        planned(tmp_path, *JOB, *sizes.split(), "compile_topology=h100-8", "enable_diloco=true", "--search")
 
 
 def test_the_page_is_small_and_self_contained_and_loads_no_jax(tmp_path):

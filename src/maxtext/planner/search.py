@@ -78,9 +78,15 @@ def _is_valid(config: Config) -> bool:
 def _layouts(config: Config, shape: Shape, topology: Topology, slices: int) -> Iterator[dict[str, int]]:
     """Whole sizes by axis, those that talk most first. DiLoCo's replicas are kept."""
     model, replicas = shape.model, config.ici_diloco_parallelism * config.dcn_diloco_parallelism
-    if replicas < 0:
+    if -1 in (config.ici_diloco_parallelism, config.dcn_diloco_parallelism):
         raise InputError("--search keeps DiLoCo's replicas. Give ici_ and dcn_diloco_parallelism a size, and not -1.")
-    devices, tensor = topology.devices * slices // replicas, "tensor_sequence" if config.te_overlap else "tensor"
+    devices, unused = divmod(topology.devices * slices, replicas)
+    if unused:
+        raise InputError(
+            f"--search keeps DiLoCo's {replicas} replicas, which must divide the {topology.devices * slices} devices. "
+            "Change ici_diloco_parallelism or dcn_diloco_parallelism."
+        )
+    tensor = "tensor_sequence" if config.te_overlap else "tensor"
     choices = (
         [n for n in divisors(math.gcd(model.query_heads, topology.devices)) if n <= MOST_TENSOR],
         divisors(model.moe.experts) if model.moe else [1],
