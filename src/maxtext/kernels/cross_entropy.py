@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from maxtext.kernels.matmul import nn, nt, tn
+from maxtext.kernels.matmul import nn, nt, tn, widened
 from maxtext.kernels.target import Target
-from maxtext.parallel.rules import Axes
+from maxtext.parallel.rules import Axes, Rules
 
 SCORED_AT_ONCE = 512
 
@@ -28,8 +28,7 @@ def cross_entropy(
 ) -> Sums:
     """hidden [row, token, emb], the stored output matrix [vocab, emb], targets and weights [row, token]."""
     rules, tiles = target.rules, target.tuning.loss_tiles
-    # The tensor axes split the vocabulary if they divide it, and otherwise the tokens.
-    axes = rules.tensor if len(table) % rules.size(rules.tensor) == 0 else ()
+    axes = _vocabulary_axes(table, rules)
     kernel = partial(tiled, tiles=tiles, axes=axes) if tiles else partial(plain, axes=axes)
 
     def local(hidden: Array, targets: Array, weights: Array, table: Array) -> Sums:
@@ -38,6 +37,7 @@ def cross_entropy(
             targets -= len(table) * jax.lax.axis_index(axes)
         if target.tuning.tiles_span_rows:
             hidden, targets, weights = (x.swapaxes(0, 1) for x in (hidden, targets, weights))
+        table = widened(table) if target.tuning.platform == "cpu" else table
         sums = kernel(hidden.reshape(-1, hidden.shape[-1]), table, targets.ravel(), weights.ravel(), z_weight, cap)
         return jax.tree.map(jnp.atleast_2d, sums)
 
@@ -50,7 +50,7 @@ def cross_entropy(
 def token_scores(hidden: Array, table: Array, targets: Array, cap: float | None, target: Target) -> tuple[Array, Array]:
     """For each [row, token]: the log-probability of its target, and whether that is the likeliest."""
     rules = target.rules
-    axes = rules.tensor if len(table) % rules.size(rules.tensor) == 0 else ()
+    axes = _vocabulary_axes(table, rules)
 
     def one_tile(table: Array, tile: tuple[Array, Array]) -> tuple[Array, Array]:
         scores, (rows, held) = logits(tile[0], table, cap), _held(tile[1], table)
@@ -68,6 +68,11 @@ def token_scores(hidden: Array, table: Array, targets: Array, cap: float | None,
     own = PartitionSpec(rules.batch, split)
     on_devices = rules.local(local, [own, own, PartitionSpec(axes)], own)
     return on_devices(hidden, targets, rules.gather(table, hidden.dtype, axes))
+
+
+def _vocabulary_axes(table: Array, rules: Rules) -> Axes:
+    """The tensor axes split the vocabulary if they divide it, and otherwise the tokens."""
+    return rules.tensor if len(table) % rules.size(rules.tensor) == 0 else ()
 
 
 def logits(hidden: Array, table: Array, cap: float | None) -> Array:

@@ -1,5 +1,8 @@
 """Matrix products. `nn`, `nt` and `tn` say which operand is transposed; all three accumulate in float32."""
 
+from functools import cache
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -22,10 +25,21 @@ def tn(a: Array, b: Array) -> Array:
     def transposed_first(a: Array, b: Array) -> Array:
         """XLA's CPU kernels are slow on a transposed left operand, so the narrower one is transposed in memory."""
         if a.shape[-1] <= b.shape[-1]:
-            return nn(jax.lax.optimization_barrier(a.mT), b)
-        return nn(jax.lax.optimization_barrier(b.mT), a).mT
+            return nn(jax.lax.optimization_barrier(widened(a).mT), b)
+        return nn(jax.lax.optimization_barrier(widened(b).mT), a).mT
 
     return jax.lax.platform_dependent(a, b, cpu=transposed_first, default=plain)
+
+
+def widened(x: Array) -> Array:
+    """An operand for a CPU's matmul. Without instructions for bfloat16, it multiplies the same values faster so."""
+    return x.astype(jnp.float32) if x.dtype == jnp.bfloat16 and _lacks_bfloat16() else x
+
+
+@cache
+def _lacks_bfloat16() -> bool:
+    features = Path("/proc/cpuinfo")
+    return features.exists() and b"bf16" not in features.read_bytes()
 
 
 def project(x: Array, weight: Array, target: Target) -> Array:
@@ -47,12 +61,12 @@ def product(target: Target, x: Array, weight: Array) -> Array:
 @jax.custom_vjp
 def cpu_product(x: Array, weight: Array) -> Array:
     """x @ weight, with the weight's gradient through `tn`."""
-    return nn(x, weight).astype(x.dtype)
+    return nn(x, widened(weight)).astype(x.dtype)
 
 
 def _cpu_product_backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     x, weight = operands
-    return nt(gradient, weight).astype(x.dtype), tn(x, gradient).astype(weight.dtype)
+    return nt(gradient, widened(weight)).astype(x.dtype), tn(x, gradient).astype(weight.dtype)
 
 
-cpu_product.defvjp(lambda x, weight: (nn(x, weight).astype(x.dtype), (x, weight)), _cpu_product_backward)
+cpu_product.defvjp(lambda x, weight: (cpu_product(x, weight), (x, weight)), _cpu_product_backward)
