@@ -27,9 +27,6 @@ owns_process = threading.Event()  # Not set in a program that calls a `main`.
 
 def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_config: bool = True) -> NoReturn:
     """Exits with the command's code. The help is the docstring of `main`."""
-    if {"-h", "--help"} & set(argv[1:]):
-        print(inspect.getdoc(main), ARGUMENTS.format(base=CONFIGS / "base.yml") if takes_config else "", sep="\n")
-        sys.exit(0)
     owns_process.set()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding can lack a character of a user's text.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -37,6 +34,10 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
     # Until training starts there is nothing to save. The loop then installs its own handler.
     signal.signal(signal.SIGTERM, _terminate)
     try:
+        if {"-h", "--help"} & set(argv[1:]):
+            arguments = ARGUMENTS.format(base=CONFIGS / "base.yml") if takes_config else ""
+            print(inspect.getdoc(main), arguments, sep="\n", flush=True)
+            sys.exit(0)
         with registry.blaming():
             main(argv)
     except KeyboardInterrupt:

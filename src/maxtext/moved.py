@@ -28,6 +28,7 @@ NAMES = {
     "configs.huggingface": {"families.links": "ACTIVATIONS LAYER_TYPES", "families.ropes": "ROPE_TYPES"},
     "configs.schema": {"layers.mlp.keys": "Activation"},
     "configs.values": {"configs.fields": "NULLS"},
+    "data.tokenizers": {"data.vocabularies": "RANKS SPLITS USUAL_NAMES Vocabulary"},
     "launch": {"launching.options": "PASSED_ON"},
     "models.delta_attention": {"kernels.delta_rule": "FORGET"},
     "models.stages": {"models.scan": "nth"},

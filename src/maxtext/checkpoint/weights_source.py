@@ -44,7 +44,7 @@ def _source(given: Settings, run_first: bool) -> str:
     run, base, model = (pyconfig.peek(key, given) for key in ("run_name", "base_output_directory", "model_name"))
     loaded = next(filter(None, (pyconfig.peek(key, given) for key in LOADED)), "")
     folder = Config.model_construct(run_name=run, base_output_directory=base).checkpoint_dir
-    typed = any(not given[key].origin.startswith("in ") for key in given if key in LOADED)
+    typed = any(not given[key].in_file for key in given if key in LOADED)
     if (
         run
         and (run_first or not (loaded and typed) or pyconfig.peek("eval_every_checkpoint", given))

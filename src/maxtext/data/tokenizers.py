@@ -8,10 +8,8 @@ import numpy as np
 
 from maxtext.configs.schema import Tokenization
 from maxtext.data.batch import masked
-from maxtext.data.vocabularies import RANKS, SPLITS, USUAL_NAMES, Vocabulary, open_vocabulary, splits_by_default
+from maxtext.data.vocabularies import open_vocabulary, splits_by_default
 from maxtext.errors import InputError, note
-
-__all__ = ["RANKS", "SPLITS", "USUAL_NAMES", "Conversation", "Tokenizer", "Vocabulary"]
 
 
 @dataclass(frozen=True)

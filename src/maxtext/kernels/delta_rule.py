@@ -164,7 +164,7 @@ def _exact(a: Array | np.ndarray, b: Array) -> Array:
 def _inverse(lower: Array) -> Array:
     """Of I + a strictly lower triangle. Each level joins the inverses of the two halves of its blocks."""
     size = lower.shape[-1]
-    levels = _levels(size).astype(np.float32)
+    levels = jnp.asarray(_levels(size), jnp.float32)
 
     def joined(inverse: Array, pairs: Array) -> tuple[Array, None]:
         return inverse - _exact(inverse, _exact(pairs * lower, inverse)), None

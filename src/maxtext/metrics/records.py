@@ -10,7 +10,8 @@ import yaml
 
 from maxtext import storage
 from maxtext.configs import buckets
-from maxtext.configs.files import RIVALS, user_path
+from maxtext.configs.budget import derived_keys
+from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config, Run
 from maxtext.errors import CommandError, InputError, warn
 from maxtext.metrics.json_lines import File
@@ -64,7 +65,7 @@ def needs_own_metrics(config: Run) -> bool:
 
 def config_text(config: Config) -> str:
     """A config file with every setting."""
-    derived = {key for tokens, *others in RIVALS if getattr(config, tokens) is not None for key in others}
+    derived = derived_keys(config)
     lines = (
         DERIVED * (key in derived) + yaml.safe_dump({key: value}, default_flow_style=True, width=2**30).strip()[1:-1]
         for key, value in sorted(config.model_dump(mode="json").items())

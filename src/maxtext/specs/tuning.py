@@ -187,9 +187,10 @@ def _pass_sizes(config: Speed, layout: Layout, rows_at_once: int) -> list[int]:
     ways, stages = layout.size(*ROWS), layout.size("stage")
     whole = [size for size in divisors(layout.micro_batch // ways) if not size * ways % rows_at_once + size % stages]
     if config.rows_per_pass and config.rows_per_pass not in whole:
+        groups = "split a group of load_balance_group_seqs, or " * (rows_at_once > 1)
         raise InputError(
-            f"rows_per_pass={config.rows_per_pass} would split a group of load_balance_group_seqs, or share out a "
-            f"device's {whole[-1]} rows unevenly between passes or a pipeline's stages. Use one of {whole}."
+            f"rows_per_pass={config.rows_per_pass} would {groups}share out a device's {whole[-1]} rows unevenly "
+            f"between passes or a pipeline's stages. Use one of {whole}."
         )
     return [config.rows_per_pass] if config.rows_per_pass else whole
 

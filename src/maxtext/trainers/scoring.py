@@ -19,7 +19,6 @@ from maxtext.configs.budget import with_batch
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
-from maxtext.kernels import transformer_engine
 from maxtext.metrics import scores
 from maxtext.metrics.report import Record
 from maxtext.parallel import allocator, peers
@@ -46,8 +45,7 @@ def program_for(config: Config, in_any_program: bool = False) -> Program:
     with peers.together():
         program = Program(config, devices, offered=offered)
     room.for_weights(program)
-    if config.te_overlap:
-        transformer_engine.bootstrap(program.layout.size("tensor_sequence"))
+    program.bootstrap()
     return program
 
 

@@ -14,7 +14,6 @@ from jax import Array
 from maxtext.configs.schema import Optimization
 from maxtext.data.batch import Batch
 from maxtext.layers.experts.router import RouterSums
-from maxtext.models.olmoe3 import emo_eval_pools
 from maxtext.models.transformer import Transformer, dealt_params, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind, declared
 from maxtext.optimizers import Optimizer, clipping_factor, ema, global_norm, ranges
@@ -88,8 +87,7 @@ def eval_step(model: Transformer, optimizer: Optimizer, state: TrainState, batch
     def one_pass(params: Params, rows: Batch) -> tuple[Sums, None]:
         return token_sums(bind(model, params), rows, 0.0)[1] | {"divisor": rows.share.sum()}, None
 
-    with emo_eval_pools():
-        return over_passes(one_pass, model)(eval_params(optimizer, state), batch)[0]
+    return over_passes(one_pass, model)(eval_params(optimizer, state), batch)[0]
 
 
 def eval_params(optimizer: Optimizer, state: TrainState) -> Params:

@@ -8,7 +8,6 @@ from maxtext.configs.budget import sized
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, brief, out_of_memory
-from maxtext.kernels import transformer_engine
 from maxtext.parallel import peers
 from maxtext.trainers.checking import collectives, speed, store
 from maxtext.trainers.checking.outcome import Outcome
@@ -47,8 +46,7 @@ def check_job(config: Config) -> None:
 def _open(config: Config) -> Job:
     devices, offered = devices_here(config)
     job = open_job(sized(config, len(devices)), devices, offered)
-    if config.te_overlap:
-        transformer_engine.bootstrap(job.program.layout.size("tensor_sequence"))
+    job.program.bootstrap()
     return job
 
 

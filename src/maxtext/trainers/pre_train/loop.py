@@ -3,13 +3,14 @@
 import signal
 import time
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 
-from maxtext import registry, storage
+from maxtext import command, registry, storage
 from maxtext.checkpoint import lease, manifest, origin
 from maxtext.configs import buckets
 from maxtext.configs.files import user_path
@@ -18,20 +19,20 @@ from maxtext.data import mending
 from maxtext.data.cursors import STEP, TOKENS, UNEVALUATED, USED, Cursor
 from maxtext.data.usage import Meter
 from maxtext.errors import DataRanOut, Diverged, InputError, RunError, SaveFailed, Stopped, Unavailable, note
-from maxtext.kernels import transformer_engine
 from maxtext.metrics import records
 from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Record, Reporter, Stats, Timing, Writer
 from maxtext.metrics.writers import all_writers
 from maxtext.parallel import peers
+from maxtext.trainers.diloco.sync import Due
 from maxtext.trainers.pre_train import compiled_file, kernel_check, overlap, reading, room, schedule
 from maxtext.trainers.pre_train.dials import TrainStep
 from maxtext.trainers.pre_train.job import Job, devices_here, open_job
-from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.pre_train.sharing import SharedSteps
 from maxtext.trainers.pre_train.signals import stop_requests
-from maxtext.trainers.pre_train.start import as_begun, inherited_origin, starting_point
+from maxtext.trainers.pre_train.start import as_begun, inherited_origin, random_state, stored_start
 from maxtext.trainers.pre_train.step_log import StepLog
 from maxtext.trainers.pre_train.watchdog import Watchdog
 
@@ -49,8 +50,7 @@ def opened(config: Config, in_any_program: bool = False, shared: SharedSteps | N
         config = schedule.settled(as_begun(config), len(devices))
         job = open_job(config, devices, offered)
         room.for_state(job.program)
-        if config.te_overlap:
-            transformer_engine.bootstrap(job.program.layout.size("tensor_sequence"))
+        job.program.bootstrap()
         with room.running_out(), ExitStack() as stack:
             kernel_check.before_training(job.program)
             yield Loop(job, stack.enter_context, shared)
@@ -69,14 +69,21 @@ class Loop:
         self.owed = 0  # The merge of streaming DiLoCo that the last step has left to the next.
         self.watchdog = Watchdog(0)  # None runs until the steps begin.
         self.record: Record = {}  # That of the step that was written last.
-        self.shared, self.compiled = shared or SharedSteps(), dict[Program, TrainStep]()
+        self.shared, self.compiled = shared or SharedSteps(), dict[Program, dict[Due, TrainStep]]()
         if file := self.config.compiled_trainstep_file:
-            self.compiled[job.program] = compiled_file.load(buckets.local_copy(user_path(file)), job.program)
-            room.for_step(job.program, self.compiled[job.program].compiled)
+            step = compiled_file.load(buckets.local_copy(user_path(file)), job.program)
+            room.for_step(job.program, step.compiled)
+            self.compiled[job.program] = {overlap.PLAIN: step}
         elif room.is_crowded(job.program):
-            self._compile(job.program)
-        self.state, self.cursor = starting_point(job.program, job.identity, job.data)
-        self.first = int(self.state.step)
+            self._compile_forms(job.program)
+        self.first, self.cursor = 0, Cursor()
+        if start := stored_start(job.program, job.identity, job.data):
+            self.state, self.cursor, self.first = start.state, start.cursor, int(start.state.step)
+        elif peers.several() or not command.owns_process.is_set():
+            # Hosts must run their programs in one order, and a caller's JAX settings hold only on its own thread.
+            self.state = random_state(job.program)
+        else:
+            self._drawing = enter(ThreadPoolExecutor(1)).submit(random_state, job.program)
         if not self.first:  # A later change of the batch's size can leave the streams as they are.
             reading.check_streams(job)
         self.unevaluated = bool(self.cursor.pop(UNEVALUATED, 0)) and job.evaluation.due(self.first - 1)
@@ -84,6 +91,11 @@ class Loop:
         self.meter = Meter(job.data.supplies, self.cursor.get(USED, {})) if job.data.supplies else None
         if self.cursor.pop(USED, None) is None and self.meter and self.first:
             note(f"the checkpoint has no totals for each source, so the data/ metrics count from step {self.first}")
+
+    @cached_property
+    def state(self) -> State:
+        """Random first weights are drawn while the step compiles."""
+        return self._drawing.result()
 
     def run(self) -> None:
         self.signals = self.enter(stop_requests())
@@ -138,8 +150,7 @@ class Loop:
 
     def _train(self, program: Program, steps: range) -> Iterator[int]:
         """Steps of one batch size."""
-        forms = {due: self._compile(form) for due, form in overlap.forms(program).items()}
-        meter = self.meter
+        forms, meter = self._compile_forms(program), self.meter
         reporter = self._reporter(program, steps.start, self.tokens)
 
         def describe(step: int, stats: Stats, timing: Timing) -> Record:
@@ -267,17 +278,21 @@ class Loop:
         self.log = enter(closing(StepLog(partial(self._write, write), self._reporter(program, 0, 0).training)))
         # Now, so that an evaluation or a full batch that does not fit shows before any training.
         job.evaluation.compile()
+        if len(job.programs) > 1 or not self.first:
+            self._compile_forms(program)
+        jax.block_until_ready(self.state)
         self.watchdog = enter(closing(Watchdog(self.config.hung_step_timeout)))
-        if len(job.programs) > 1:
-            self._compile(program)
+
+    def _compile_forms(self, program: Program) -> dict[Due, TrainStep]:
+        if program not in self.compiled:
+            self.compiled[program] = {due: self._compile(form) for due, form in overlap.forms(program).items()}
+        return self.compiled[program]
 
     def _compile(self, program: Program) -> TrainStep:
-        if program not in self.compiled:
-            with self.watchdog.pause():
-                compiled = self.shared.compiled(program)
-            room.for_step(program, compiled)
-            self.compiled[program] = TrainStep(compiled, program.dials, program.rules)
-        return self.compiled[program]
+        with self.watchdog.pause():
+            compiled = self.shared.compiled(program)
+        room.for_step(program, compiled)
+        return TrainStep(compiled, program.dials, program.rules)
 
     def _reporter(self, program: Program, step: int, tokens: int) -> Reporter:
         return Reporter(self.config, program.spec, program.layout, program.chip, (step, tokens))

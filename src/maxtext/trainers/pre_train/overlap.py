@@ -21,10 +21,9 @@ PLAIN = Due(NOTHING, None)  # It serves any step that owes no merge.
 
 def forms(program: Program) -> dict[Due, Program]:
     """Those of the first period's steps, which have fewer restarts, and of any later one's."""
-    config, period = program.config, syncs(program.config).period
-    if not _overlaps(config):
+    if not _overlaps(config := program.config):
         return {PLAIN: program}
-    found = (due_in(config, step, owed_after(config, step - 1)) for step in range(2 * period))
+    found = (due_in(config, step, owed_after(config, step - 1)) for step in range(2 * syncs(config).period))
     return {due: program.owing(due) for due in dict.fromkeys([PLAIN, *found])}
 
 
@@ -35,8 +34,10 @@ def due_in(config: Config, step: int, owed: int) -> Due:
 
 def owed_after(config: Config, step: int) -> int:
     """The kind of fragment that is synced after this step."""
+    if not _overlaps(config) or step < 0:
+        return NOTHING
     interval, fragments = syncs(config)
-    if not _overlaps(config) or step < 0 or (step + 1) % interval:
+    if (step + 1) % interval:
         return NOTHING
     return LAYERS if (step + 1) // interval % fragments else TABLES
 

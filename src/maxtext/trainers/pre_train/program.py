@@ -123,6 +123,11 @@ class Program:
         other.owed = due
         return other
 
+    def bootstrap(self) -> None:
+        """Connects the processes of Transformer Engine's collective GEMMs, before anything is traced."""
+        if self.config.te_overlap:
+            transformer_engine.bootstrap(self.layout.size("tensor_sequence"))
+
     def initial_params(self) -> Params:
         draw = partial(initial_values, self.model, factors=mup.initial_factors(self.spec))
         quickly = {"xla_backend_optimization_level": 1} if self.tuning.platform == "cpu" else None

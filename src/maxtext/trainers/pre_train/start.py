@@ -45,6 +45,15 @@ def as_begun(config: Config) -> Config:
 
 def starting_point(program: Program, data: dict[str, Any], loader: Loader | None = None) -> Start:
     """`data` is the identity of the training stream. With its `loader`, a source that was mended keeps its place."""
+    return stored_start(program, data, loader) or Start(random_state(program), {})
+
+
+def random_state(program: Program) -> State:
+    return program.initial_state(program.initial_params())
+
+
+def stored_start(program: Program, data: dict[str, Any], loader: Loader | None) -> Start | None:
+    """None for a run that starts from random weights."""
     config = program.config
     if config.enable_checkpointing and (start := _own_newest(program, data, loader)):
         if key := next((key for key in ("load_parameters_path", "load_full_state_path") if getattr(config, key)), None):
@@ -52,9 +61,9 @@ def starting_point(program: Program, data: dict[str, Any], loader: Loader | None
         return start
     if config.load_full_state_path:
         return _resume(program, _find("load_full_state_path", config.load_full_state_path), data, loader, own=False)
-    source = config.load_parameters_path
-    params = load_params(program, source, data.get("the tokenizer")) if source else program.initial_params()
-    return Start(program.initial_state(params), {})
+    if source := config.load_parameters_path:
+        return Start(program.initial_state(load_params(program, source, data.get("the tokenizer"))), {})
+    return None
 
 
 def _own_newest(program: Program, data: dict[str, Any], loader: Loader | None) -> Start | None:
