@@ -192,6 +192,7 @@ def outer_products(x: Array, y: Array, sizes: Array) -> Array:
     return _ragged_dot(x, y, sizes, ragged.RAGGED_CONTRACTING_DOT_DIM_NUMS, stages=2)
 
 
+@partial(jax.jit, static_argnames=("numbers", "stages"))  # So that the kernel is lowered once for each shape.
 def _ragged_dot(left: Array, right: Array, sizes: Array, numbers: Any, stages: int) -> Array:
     """The tiles are those that win on most training shapes in the library's own measurements."""
     tiles = None
