@@ -31,6 +31,7 @@ def visible_from(place: Array, length: int, segments: Array | None, window: int 
     return mask if segments is None else mask & (segments == segments[:, place, None])
 
 
+@partial(jax.jit, static_argnames=("window", "cap"))  # So that all layers of a shape share one trace.
 def blocked(
     query: Array,
     key: Array,
