@@ -17,7 +17,8 @@ from maxtext.errors import InputError
 from maxtext.models.block import declare_part
 from maxtext.models.context import context_of
 from maxtext.models.weights import bind, declared
-from maxtext.specs import counts
+from maxtext.specs import counts, splits
+from maxtext.specs.layout import layout
 from maxtext.specs.model import model_spec
 from tests.parallel.test_layouts import PACKED, assert_same, loss_and_gradients
 from tests.utils.test_helpers import TINY, arguments, column, command, maths, program, tiny_config, train
@@ -67,6 +68,29 @@ def test_the_examples_compute_what_numpy_does():
     params = {"w": np.zeros(2, "f4")}
     _, state = lion.update({"w": np.float32([100, 100])}, lion.init(params), params)  # The momentum is now 1.
     np.testing.assert_allclose(lion.update({"w": np.float32([-0.9, -1.1])}, state, params)[0]["w"], [-0.01, 0.01])
+
+
+@pytest.mark.parametrize(
+    ("kind", "base", "side", "settings"),
+    [
+        ("router", "Router", "mlp", {"router_type": "odd", "num_experts": 4, "num_experts_per_tok": 2}),
+        ("feed_forward", "FeedForward", "vocab", {"feed_forward_type": "odd"}),
+    ],
+)
+def test_a_projection_that_cannot_be_split_evenly_is_refused(tmp_path, kind, base, side, settings):
+    text = f"""
+@plugins.{kind}("odd")
+class Odd({base}):
+    def weights(self):
+        return {{"down": Projection("mlpwo", {side}=33, embed=32)}}
+
+    def forward(self, weights, x, context):
+        return x
+"""
+    plugin = written(tmp_path, text)
+    config = tiny_config(**settings, plugins=plugin, ici_tensor_parallelism=2, use_collective_matmul=True)
+    with pytest.raises(InputError, match=f"must divide .*down.kernel's {side}=33"):
+        splits.check(config, model_spec(config), layout(config, 2, 1))
 
 
 def test_a_plug_in_is_counted_and_planned_without_jax(tmp_path):

@@ -22,6 +22,7 @@ MODELS = {
     "dense": PACKED | {"attention_pattern": "LG", "sliding_window_size": 5, "use_qk_norm": True},
     "moe": PACKED | {"num_experts": 4, "num_experts_per_tok": 2, "load_balance_loss_weight": 0.1, "shared_experts": 1},
 }
+ODD_SHARED = MODELS["moe"] | {"base_shared_mlp_dim": 33, "ici_tensor_parallelism": 2}
 AXES = ["data", "fsdp", "fsdp_transpose", "context", "tensor", "tensor_sequence", "pipeline"]
 
 
@@ -96,6 +97,8 @@ def test_drawn_layouts(seed, on_one_device, eight_devices):
             {"use_collective_matmul": True, "ici_tensor_parallelism": 4, "head_dim": 2, "base_num_kv_heads": 1},
             "kv_heads",
         ),
+        (ODD_SHARED | {"use_collective_matmul": True}, "must divide shared_experts x base_shared_mlp_dim=33"),
+        (ODD_SHARED | {"dtype": "bfloat16", "gradient_reduce_dtype": "float32"}, "base_shared_mlp_dim=33"),
         ({"use_collective_matmul": True}, "needs ici_tensor_parallelism"),
         ({"quantization": "int8", "act_quantization_calibration_method": "fixed,-1,2"}, "act_quantization"),
         (
@@ -108,6 +111,11 @@ def test_what_cannot_work_is_refused_with_sizes_that_would(settings, message):
     with pytest.raises(InputError, match=message):
         config = tiny_config(**settings)
         tune(config, model_spec(config), "cpu", layout=layout(config, 8, 1))
+
+
+def test_the_compiler_may_split_a_shared_expert_unevenly():
+    config = tiny_config(**ODD_SHARED, gradient_reduce_dtype="float32")  # As dtype is, so nothing is summed by hand.
+    tune(config, model_spec(config), "cpu", layout=layout(config, 8, 1))
 
 
 @pytest.mark.cpu_only

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from maxtext import registry
 from maxtext.configs.schema import Speed
-from maxtext.layers.table import Entry, Init, Norm, Projection, Table, Weight, entries, is_table
-from maxtext.specs.layout import TENSOR
+from maxtext.layers.table import WIDE, Entry, Init, Norm, Projection, Table, Weight, entries, is_table
+from maxtext.specs.layout import TENSOR, TOKENS
 from maxtext.specs.model import MTP, LayerSpec, ModelSpec
 
 Splits = dict[tuple[str, ...], dict[str, int]]
@@ -65,13 +65,23 @@ class Part:
         """What a token needs in the backward pass, besides those tensors."""
         return 0.0
 
-    def splits(self, config: Speed) -> Splits:
+    def named_splits(self, config: Speed) -> Splits:
         """For some mesh axes, the sizes that they must divide, under the names that an error gives them."""
-        projections = {name: entry for name, entry in self.entries.items() if isinstance(entry, Projection)}
-        sides = ((name, side, size) for name, entry in projections.items() for side, size in entry.sizes.items())
-        return {
-            TENSOR: {f"{self.name}.{name}'s {side}": size for name, side, size in sides if side in ("heads", "mlp")}
-        }
+        return {TENSOR: self._wide_sides}
+
+    def splits(self, config: Speed) -> Splits:
+        """`named_splits` and, where projections are split by hand, every wide side that those leave out."""
+        splits = self.named_splits(config)
+        if not self.splits_by_hand(config):
+            return splits
+        named = [size for axes in (TENSOR, TOKENS) for size in splits.get(axes, {}).values() if size]
+        others = {name: size for name, size in self._wide_sides.items() if all(size % each for each in named)}
+        return splits | {TENSOR: splits.get(TENSOR, {}) | others}
+
+    def splits_by_hand(self, config: Speed) -> bool:
+        """Whether `kernels/projection.py` splits products itself. Unlike the compiler, it needs equal shares."""
+        float32_sums = config.gradient_reduce_dtype == "float32" and self.model.dtype != "float32"
+        return config.use_collective_matmul or float32_sums or config.quantization.startswith("te_")
 
     def maxtext_path(self, weight: str) -> str:
         """What MaxText calls the weight within a layer, which is what adamw_mask is matched against."""
@@ -89,6 +99,13 @@ class Part:
         if not is_table(table):
             raise registry.fault(self.weights, "it must give a dict from names to Projection, Weight or Norm")
         return table
+
+    @cached_property
+    def _wide_sides(self) -> dict[str, int]:
+        """Those of its projections that the tensor axes split."""
+        projections = {name: entry for name, entry in self.entries.items() if isinstance(entry, Projection)}
+        sides = ((name, side, size) for name, entry in projections.items() for side, size in entry.sizes.items())
+        return {f"{self.name}.{name}'s {side}": size for name, side, size in sides if side in WIDE}
 
 
 class Mixer(Part):

@@ -14,6 +14,7 @@ from maxtext.specs.model import ModelSpec
 TRUNCATED_STD = 0.87962566103423978  # Of a standard normal cut off at two standard deviations.
 # The names by which remat policies know the outputs of projections.
 ROLES = ("query_proj", "key_proj", "value_proj", "out_proj", "mlpwi_0", "mlpwi_1", "mlpwo")
+WIDE = ("mlp", "heads", "vocab")  # The sides of a matrix that the tensor axes split.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Projection(Entry):
             raise ValueError(f"a Projection starts with its role, one of {', '.join(ROLES)}")
         if len(sizes) != 2:
             raise ValueError("a Projection has two named sides, as in embed=512, heads=1024")
-        if sizes.keys() <= {"heads", "mlp", "vocab"}:
+        if sizes.keys() <= {*WIDE}:
             raise ValueError(
                 "tensor parallelism splits heads, mlp and vocab, so a Projection can have only one of them"
             )

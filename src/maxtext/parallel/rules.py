@@ -14,10 +14,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext.configs.fields import divisors
 from maxtext.errors import InputError
+from maxtext.layers.table import WIDE
 from maxtext.specs.layout import ROWS, TENSOR, TOKENS
 
 BATCH = ("data", "fsdp", "expert")  # The axes that split rows in every mesh.
-WIDE = ("mlp", "heads", "vocab")  # The sides of a matrix that the tensor axes split.
 FSDP_CHOICES = ("embed", *WIDE)  # A matrix is split along the first of these that divides evenly.
 Axes = tuple[str, ...]
 

@@ -99,10 +99,9 @@ class AttentionPart(Mixer):
             "out_proj": model.emb_dim,
         }
 
-    def splits(self, config: Speed) -> Splits:
+    def named_splits(self, config: Speed) -> Splits:
         sizes = {"base_num_query_heads": self.sized.query_heads}
-        by_hand = config.use_collective_matmul or config.gradient_reduce_dtype == "float32"
-        if by_hand or config.quantization.startswith("te_"):
+        if self.splits_by_hand(config):
             keys = (
                 "base_num_kv_heads x head_dim" if self.sized is self.model else "global_num_kv_heads x global_head_dim"
             )

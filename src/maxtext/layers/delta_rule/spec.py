@@ -79,7 +79,7 @@ class DeltaPart(Mixer):
     def scratch_bytes(self) -> float:
         return DELTA_COPIES * 4 * self.delta.heads * (self.delta.key_dim + self.delta.value_dim)
 
-    def splits(self, config: Speed) -> Splits:
+    def named_splits(self, config: Speed) -> Splits:
         return {TOKENS: {"kda_num_heads": self.delta.heads}}
 
     def maxtext_path(self, weight: str) -> str:
@@ -92,7 +92,6 @@ class GatedDeltaPart(DeltaPart):
     def scratch_bytes(self) -> float:
         return super().scratch_bytes() * SCALAR_DELTA_COPIES / DELTA_COPIES
 
-    def splits(self, config: Speed) -> Splits:
-        by_hand = config.use_collective_matmul or config.gradient_reduce_dtype == "float32"
+    def named_splits(self, config: Speed) -> Splits:
         keys = {"gdn_num_key_heads x gdn_key_head_dim": (self.delta.key_heads or self.delta.heads) * self.delta.key_dim}
-        return {TOKENS: {"gdn_num_value_heads": self.delta.heads}, TENSOR: keys if by_hand else {}}
+        return {TOKENS: {"gdn_num_value_heads": self.delta.heads}, TENSOR: keys if self.splits_by_hand(config) else {}}

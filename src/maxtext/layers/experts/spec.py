@@ -109,8 +109,11 @@ class ExpertsPart(FeedForward):
         hidden = self.moe.top_k * self.moe.mlp_dim + self.moe.shared_dim
         return {"mlpwi_0": hidden * (len(self.model.activations) - 1), "mlpwi_1": hidden, "mlpwo": self.model.emb_dim}
 
-    def splits(self, config: Speed) -> Splits:
-        return {TENSOR: {"base_moe_mlp_dim": self.moe.mlp_dim}}
+    def named_splits(self, config: Speed) -> Splits:
+        sizes = {"base_moe_mlp_dim": self.moe.mlp_dim}
+        if self.moe.shared_dim and self.splits_by_hand(config):
+            sizes["shared_experts x base_shared_mlp_dim"] = self.moe.shared_dim
+        return {TENSOR: sizes}
 
     def maxtext_path(self, weight: str) -> str:
         holder, _, rest = weight.partition(".")

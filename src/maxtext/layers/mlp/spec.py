@@ -24,7 +24,7 @@ class MlpPart(FeedForward):
     def weights(self) -> Table:
         return mlp_weights(self.model, self.model.mlp_dim)
 
-    def splits(self, config: Speed) -> Splits:
+    def named_splits(self, config: Speed) -> Splits:
         return {TENSOR: {"base_mlp_dim": self.model.mlp_dim}}
 
     def maxtext_path(self, weight: str) -> str:
