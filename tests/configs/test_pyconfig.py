@@ -157,6 +157,29 @@ def test_keys_without_effect_get_one_notice(capsys):
 
 
 @pytest.mark.parametrize(
+    ("used", "cause"),
+    [
+        ("attention_pattern=LG sliding_window_size=8", "attention_type=local_sliding"),
+        ("attention_pattern=LG chunk_attn_window_size=8", "attention_type=chunk"),
+        ("use_qk_norm=true", "attention_pattern=K"),
+        ("attention_sink=true", "attention_pattern=K"),
+        ("attn_logits_soft_cap=30", "attention_pattern=K"),
+        ("use_attention_gate=true", "attention_pattern=K"),
+        ("rope_max_timescale=500", "rope_type=nope"),
+        ("rope_max_timescale=500", "global_rope_max_timescale=900"),
+        ("global_rope_max_timescale=500", "rope_type=nope"),
+        ("local_rope_scaling=false rope_type=yarn attention_pattern=L sliding_window_size=8", "attention_pattern=G"),
+        ("rope_factor=4 rope_type=llama3.1", "rope_use_scale=false"),
+    ],
+)
+def test_a_key_of_attention_gets_a_notice_only_where_it_is_idle(used, cause, capsys):
+    load(*used.split())
+    assert not capsys.readouterr().err
+    load(*used.split(), cause)
+    assert f" {used.partition('=')[0]} (needs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
     "words",
     [
         "ici_fsdp_parallelism=128 mtp_num_layers=1 mtp_loss_scaling_factor=0.1",

@@ -13,6 +13,7 @@ from maxtext.layers.sizes import Sizes
 
 STACKS = ("attention", "global_attention")  # The second is for G layers whose heads have a shape of their own.
 PLAIN_ROPES = ("default", "proportional")
+YARN_FACTOR = 40  # With rope_factor=auto.
 NOT_LATENT = ("use_qk_norm", "use_v_norm", "clip_qkv", "global_head_dim", "global_num_kv_heads", "share_kv_projections")
 
 
@@ -86,7 +87,7 @@ class AttentionKeys(LatentKeys):
         """On the scores. Latent attention takes YaRN's correction here, as only a part of a head has RoPE."""
         scale = self.attention_multiplier or (self.query_pre_attn_scalar or self.query_dim) ** -0.5
         if self.is_latent and self.rope_type == "yarn":
-            return scale * (1 + 0.1 * self.mscale * math.log(self.rope_factor or 40)) ** 2
+            return scale * (1 + 0.1 * self.mscale * math.log(self.rope_factor or YARN_FACTOR)) ** 2
         return scale
 
     def has_rope(self, layer: int) -> bool:
@@ -158,6 +159,24 @@ def needs(config: AttentionKeys) -> Needs:
     yield "rope_type=yarn", config.rope_type == "yarn", "mscale"
     yield "another attention_type", not config.is_latent, "base_num_kv_heads"
     yield "another attention_type", not config.is_latent or "K" in config.layer_pattern, "head_dim"
+    yield "attention_type=global or mla", config.attention_type in ("global", "mla"), "attention_pattern"
+    own = AttentionKeys.model_fields.keys() - Sizes.model_fields.keys() - {"attention_pattern"}
+    attends = not set(config.layer_pattern).isdisjoint("GL")
+    yield "a G or an L in attention_pattern", attends, " ".join([*own, "base_num_kv_heads", "fold_query_scale"])
+    yield "an L in attention_pattern", "L" in config.layer_pattern, "local_rope_scaling chunk_attn_window_size"
+    yield from _rope_needs(config)
+
+
+def _rope_needs(config: AttentionKeys) -> Needs:
+    turned = {letter for number, letter in enumerate(config.layer_pattern) if config.has_rope(number)} & {"G", "L"}
+    yield "RoPE", bool(turned), "rope_max_timescale rope_pair_layout partial_rotary_factor"
+    yield "a G layer with RoPE", "G" in turned, "global_rope_max_timescale global_rope_proportion"
+    yield "an L layer with RoPE", "L" in turned, "local_rope_max_timescale local_rope_proportion local_rope_scaling"
+    thetas = {"G": config.global_rope_max_timescale, "L": config.local_rope_max_timescale}
+    yield "a layer with no timescale of its own", any(thetas[letter] <= 0 for letter in turned), "rope_max_timescale"
+    bands = "original_max_position_embeddings rope_low_freq_factor rope_high_freq_factor"
+    yield "rope_use_scale=true", config.rope_use_scale or config.rope_type != "llama3.1", f"rope_factor {bands}"
+    yield "rope_type=yarn", config.rope_type == "yarn", "rope_attention_factor"
 
 
 @dataclass(frozen=True)
@@ -267,6 +286,6 @@ def _rope(config: AttentionKeys, local: bool) -> RopeSpec:
     if config.rope_type == "llama3.1":
         bands = Llama3Scaling(factor or 8, length or 8192, config.rope_low_freq_factor, config.rope_high_freq_factor)
         return replace(rope, scaling=bands) if config.rope_use_scale else rope
-    yarn = YarnScaling(factor or 40, length or 4096, config.beta_fast, config.beta_slow, config.rope_truncate)
+    yarn = YarnScaling(factor or YARN_FACTOR, length or 4096, config.beta_fast, config.beta_slow, config.rope_truncate)
     amplitude = config.rope_attention_factor or 1 + 0.1 * math.log(yarn.factor)
     return replace(rope, scaling=yarn, amplitude=amplitude if config.rope_attention_scaling else 1.0)
