@@ -1,11 +1,13 @@
 import os
 import signal
+from itertools import islice
 
 import numpy as np
 import pytest
 
 import maxtext
 from maxtext.errors import InputError, RunError, Stopped
+from maxtext.metrics.records import status_of
 from tests.reference import decoder
 from tests.utils.test_helpers import TINY, maths, records, saved_steps, train
 
@@ -76,6 +78,14 @@ def test_a_cell_that_runs_again_takes_over_the_run(tmp_path):
     next(iter(job(tmp_path, save_checkpoint_on_start=False)))
     with job(tmp_path, save_checkpoint_on_start=False) as again:
         assert again.step == 1
+
+
+def test_a_loop_that_stops_at_the_last_step_finishes_the_run(tmp_path):
+    for count, status in ((5, "started"), (1, "finished")):
+        with job(tmp_path) as running:
+            assert len([*islice(running, count)]) == count
+        assert status_of(tmp_path / "run")[0] == status
+    assert saved_steps(tmp_path) == [0, 4, 5]
 
 
 def test_a_mistake_names_its_key():

@@ -98,7 +98,9 @@ class Job:
         """Saves as a finished run does, and frees the run's folder. Weights and logits can still be read."""
         if self._closed:
             return
-        if self.config.enable_checkpointing and self.config.save_checkpoint_on_completion:
+        if self._loop.first < self.step == self.config.steps:  # The caller left the loop at the last step.
+            self._advance()
+        elif self.config.enable_checkpointing and self.config.save_checkpoint_on_completion:
             self.save()
         elif self._unsaved and self._loop.store:
             with self._working():
