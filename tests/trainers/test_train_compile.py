@@ -13,7 +13,7 @@ from maxtext.kernels.grouped_matmul import grouped_matmul
 from maxtext.specs.hardware import topology
 from maxtext.specs.model import model_spec
 from maxtext.specs.tuning import tune
-from maxtext.trainers.pre_train import ahead_of_time
+from maxtext.trainers.pre_train import ahead_of_time, compiled_file
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.train_compile import main
 from tests.utils.test_helpers import TINY, arguments, maths, needs_libtpu, tiny_config, train
@@ -148,12 +148,13 @@ def test_train_loads_the_compiled_step_and_refuses_another(tmp_path, compiled_pr
     local = {"hardware": "cpu", "enable_checkpointing": False, "compiled_trainstep_file": file}
     main([None, *arguments(**TINY | local, report_file=tmp_path / "report.html")])
     assert "Peak memory a device" in (tmp_path / "report.html").read_text()
+    local |= {"learning_rate": 0.02, "init_weights_seed": 1}  # Arguments of the step.
     loaded = train(tmp_path, **local)
     assert len(compiled_programs) == 1
     assert maths(loaded) == maths(train(tmp_path, **local | {"compiled_trainstep_file": ""}))
 
-    with pytest.raises(InputError, match=r"learning_rate=0.01 \(here 0.02\)"):
-        train(tmp_path, **local, learning_rate=0.02)
+    with pytest.raises(InputError, match=r"adam_b1=0.9 \(here 0.5\)"):
+        train(tmp_path, **local, adam_b1=0.5)
     with zipfile.ZipFile(file) as archive:
         made_for, executable = json.loads(archive.read("made_for.json")), archive.read("executable")
     for key, value in (("jax version", "0.1"), ("chip", "v5p"), ("mesh", "fsdp 4")):
@@ -162,6 +163,11 @@ def test_train_loads_the_compiled_step_and_refuses_another(tmp_path, compiled_pr
             archive.writestr("executable", executable)
         with pytest.raises(InputError, match=f"{key}={value}"):
             train(tmp_path, **local)
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("made_for.json", json.dumps(made_for | {compiled_file.DIALS: False}))
+        archive.writestr("executable", executable)
+    with pytest.raises(InputError, match=r"learning_rate=0.01 \(here 0.02\)"):
+        train(tmp_path, **local)
     file.write_bytes(file.read_bytes()[:999])
     with pytest.raises(InputError, match="damaged"):
         train(tmp_path, **local)

@@ -17,7 +17,7 @@ from maxtext.data.instance_filter import weighs_ranks
 from maxtext.errors import InputError, accessing, brief, note
 from maxtext.registry import IN_THE_MODEL
 from maxtext.specs.hardware import chip_of
-from maxtext.trainers.pre_train.dials import TrainStep, takes_dials
+from maxtext.trainers.pre_train.dials import TrainStep, dialled_rates, takes_dials
 from maxtext.trainers.pre_train.program import Program
 
 NOT_IN_THE_STEP = {
@@ -34,6 +34,7 @@ NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps", "total_tokens", "gl
 IN_THE_STEP = (*IN_THE_MODEL, "optimizer")
 POLICY = "policy in use"  # It is not compared, as remat_policy=auto may have stepped down.
 DIALS = "takes the rates and the seed"
+SEED = "seed of the routers (init_weights_seed)"
 
 
 def write(path: Path, program: Program, compiled: jax.stages.Compiled) -> None:
@@ -55,9 +56,9 @@ def load(path: Path, program: Program) -> TrainStep:
         raise InputError(
             f"compiled_trainstep_file={path} is damaged, or not from our train_compile. {again}"
         ) from error
-    changed = [
-        f"{key}={theirs.get(key)} (here {ours})" for key, ours in _made_for(program).items() if theirs.get(key) != ours
-    ]
+    arguments = {SEED, *dialled_rates(program.config)} if theirs.get(DIALS) else set()
+    constants = {key: ours for key, ours in _made_for(program).items() if key not in arguments}
+    changed = [f"{key}={theirs.get(key)} (here {ours})" for key, ours in constants.items() if theirs.get(key) != ours]
     if changed:
         raise InputError(f"compiled_trainstep_file={path} was made for {brief(', '.join(changed), 400)}. {again}")
     if theirs.get(POLICY) != program.policy:
@@ -88,7 +89,7 @@ def _made_for(program: Program) -> dict[str, Any]:
         **{f"{library} version": metadata.version(library) for library in libraries},
         "maxtext-pretrain source": _digest(b"".join(path.read_bytes() for path in sources)),
         "code of plugins": [kind.digest for kind in plugged.in_use(config) if kind.category in IN_THE_STEP],
-        "seed of the routers (init_weights_seed)": config.init_weights_seed if program.spec.moe else None,
+        SEED: config.init_weights_seed if program.spec.moe else None,
         "weights of ranks (loss_divisor, olmo_apply_ngram_filter)": weighs_ranks(config),
         "packed rows (dataset_type, packing)": config.packed,
         **config.model_dump(mode="json", include=keys - NOT_IN_THE_STEP),

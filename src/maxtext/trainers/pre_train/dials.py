@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from maxtext import registry
 from maxtext.configs.schema import Config
 from maxtext.data.batch import Batch
 from maxtext.optimizers.schedules import Rates
@@ -21,6 +22,13 @@ class Dials(NamedTuple):
     @classmethod
     def of(cls, config: Config) -> "Dials":
         return cls(Rates(*map(np.float32, Rates.of(config))), np.uint32(config.init_weights_seed))
+
+
+def dialled_rates(config: Config) -> set[str]:
+    """The keys of the rates that reach a step only through its dials."""
+    # A plug-in's optimizer can read a rate from the config, which makes it a constant of the step.
+    plugged = registry.get("optimizer", config.opt_type, config.plugins).module
+    return set() if plugged else {"learning_rate", "muon_learning_rate"}
 
 
 class TrainStep:

@@ -2,12 +2,11 @@
 
 import jax
 
-from maxtext import registry
 from maxtext.trainers.pre_train import fitting
+from maxtext.trainers.pre_train.dials import dialled_rates
 from maxtext.trainers.pre_train.program import Program
 
 NOT_COMPILED_IN = {"run_name", "wandb_run_name", "init_weights_seed", "data_shuffle_seed"}
-RATES = {"learning_rate", "muon_learning_rate"}
 KEPT = 8  # The newest steps. Each holds some of a device's memory.
 
 
@@ -17,9 +16,7 @@ class SharedSteps:
 
     def compiled(self, program: Program) -> jax.stages.Compiled:
         config = program.config
-        # A plug-in's optimizer can read a rate from the config, which makes it a constant of the step.
-        plugged = registry.get("optimizer", config.opt_type, config.plugins).module
-        key = str(program.owed) + config.model_dump_json(exclude=NOT_COMPILED_IN | (set() if plugged else RATES))
+        key = str(program.owed) + config.model_dump_json(exclude=NOT_COMPILED_IN | dialled_rates(config))
         if key not in self.steps:
             self.steps = dict([*self.steps.items()][1 - KEPT :]) | {key: fitting.compile_train_step(program)[1]}
         return self.steps[key]
