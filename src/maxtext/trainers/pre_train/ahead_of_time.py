@@ -1,6 +1,5 @@
 """Compiles the training step for devices that need not be here, and reports on the result."""
 
-import math
 import os
 import re
 from contextlib import ExitStack
@@ -22,6 +21,7 @@ from maxtext.specs.hardware import Topology
 from maxtext.trainers.pre_train import compiled_file, fitting, overlap
 from maxtext.trainers.pre_train.driver_stand_ins import described_driver, described_gpu
 from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train.room import bytes_per_device
 
 STAND_IN = (
     "cuDNN attention was lowered, which checks its types and shapes, but it compiles only on a real GPU. "
@@ -40,7 +40,7 @@ def _compile_and_report(config: Config, program: Program, notes: list[str]) -> N
     note(f"compiling {program}")
     forms = overlap.forms(program)  # Of streaming DiLoCo's steps, one that merges layers.
     program = forms[max(forms, key=lambda due: due.merge or 0)]
-    state, compiled = _bytes_on_device(program.shapes) - _bytes_on_device(program.shapes.step), None
+    state, compiled = bytes_per_device(program.shapes) - bytes_per_device(program.shapes.step), None
     if state > _capacity(program):
         report = _expected(program, program.trace_train_step().lower(), notes)
         report.peak_bytes_per_device = state
@@ -102,9 +102,9 @@ def _expected(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -
         kernels=str(program.tuning),
         capacity_bytes_per_device=_capacity(program),
         peak_bytes_per_device=0,
-        weight_bytes_per_device=_bytes_on_device(program.weights),
-        optimizer_bytes_per_device=_bytes_on_device(program.shapes)
-        - _bytes_on_device((program.weights, program.shapes.step)),
+        weight_bytes_per_device=bytes_per_device(program.weights),
+        optimizer_bytes_per_device=bytes_per_device(program.shapes)
+        - bytes_per_device((program.weights, program.shapes.step)),
         model_flops_per_step=tokens
         * counts.flops_per_token(program.spec, config.max_target_length, config.flops_form).total,
         matmul_flops_per_step=matmul_flops(lowered.compiler_ir(), layout.devices),
@@ -118,14 +118,6 @@ def _capacity(program: Program) -> int:
         return program.capacity
     limits = program.rules.mesh.devices.flat[0].memory_stats() or {}
     return limits.get("bytes_limit", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // program.layout.devices)
-
-
-def _bytes_on_device(shapes: Any) -> int:
-    return sum(
-        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-        for array in jax.tree.leaves(shapes)
-        if array.sharding.memory_kind != "pinned_host"
-    )
 
 
 def _complete(report: Report, attempt: fitting.Attempt) -> jax.stages.Compiled | None:

@@ -67,6 +67,15 @@ def is_crowded(program: Program) -> bool:
     return program.tuning.platform == "cpu" and _of_arrays(program, program.shapes).share > CROWDED
 
 
+def bytes_per_device(shapes: Any, offloaded: bool = False) -> int:
+    """Of one device's shards of these arrays: those in its own memory, or else those `offloaded` to the host."""
+    return sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for array in jax.tree.leaves(shapes)
+        if (array.sharding.memory_kind == "pinned_host") == offloaded
+    )
+
+
 @contextmanager
 def running_out() -> Iterator[None]:
     """For what the checks did not foresee."""
@@ -88,14 +97,8 @@ def _refuse(what: str, demand: Demand, fix: str) -> None:
 
 
 def _of_arrays(program: Program, shapes: Any) -> Demand:
-    on_each_device = offloaded = 0
-    for array in jax.tree.leaves(shapes):
-        shard = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-        if array.sharding.memory_kind == "pinned_host":
-            offloaded += shard
-        else:
-            on_each_device += shard
-    return _tightest(program, on_each_device, offloaded * len(program.rules.mesh.local_devices))
+    on_host = bytes_per_device(shapes, offloaded=True) * len(program.rules.mesh.local_devices)
+    return _tightest(program, bytes_per_device(shapes), on_host)
 
 
 def _tightest(program: Program, on_each_device: int, on_host: int) -> Demand:
