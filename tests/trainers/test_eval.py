@@ -113,6 +113,18 @@ def test_the_commands_take_the_model_from_the_checkpoint(run, tmp_path, capsys):
     assert capsys.readouterr().out == f"the{chr(likeliest)}\n"
 
 
+def test_generate_takes_no_notice_of_the_training_batch(run, four_devices):
+    words = arguments(load_parameters_path=run[0] / "run", global_batch_size=3, prompt="the", max_new_tokens=1)
+    four_devices(generate.main, [None, *words])
+
+
+def test_the_harness_is_greedy_with_a_top_p_of_0(run):
+    backend = pytest.importorskip("maxtext.trainers.lm_eval_backend", exc_type=ModuleNotFoundError)
+    model = backend.MaxTextLM(load_parameters_path=run[0] / "run")
+    *_, sampling = model._generation({"do_sample": True, "temperature": 1.0, "top_p": 0.0, "max_gen_toks": 4})
+    assert sampling.decode_sampling_strategy == "greedy"
+
+
 def test_examples_are_the_first_other_items(run, tmp_path):
     found = scored(tmp_path, load_parameters_path=run[0] / "run", eval_tasks=run[1]["eval_tasks"], eval_num_fewshot=1)
     agree(found, task_scores(run[2], ITEMS, ["a  dog\n\n", *["the cat sat\n\n"] * 3]))

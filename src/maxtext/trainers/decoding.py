@@ -138,5 +138,5 @@ def choose(logits: Array, config: Sampling, key: Array) -> Array:
         allowed = min(config.decode_sampling_top_k, len(logits))
     if config.decode_sampling_strategy == "nucleus":
         probabilities = jax.nn.softmax(ranked)
-        allowed = (probabilities.cumsum() - probabilities < config.decode_sampling_nucleus_p).sum()
+        allowed = (probabilities.cumsum() - probabilities < config.decode_sampling_nucleus_p).sum().clip(min=1)
     return jax.random.categorical(key, jnp.where(logits >= ranked[allowed - 1], logits, -jnp.inf))

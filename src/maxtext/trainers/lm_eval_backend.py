@@ -97,7 +97,7 @@ class MaxTextLM(LM):
             raise InputError(f"max_gen_toks={most} must be below max_target_length={self.length}. Change one.")
         strategy = "topk" if top_k > 0 else "nucleus" if top_p < 1 else "weighted"
         keys = {"strategy": strategy, "temperature": temperature, "top_k": top_k, "nucleus_p": top_p}
-        keys = keys if samples and temperature else {"strategy": "greedy"}
+        keys = keys if samples and temperature and top_p > 0 else {"strategy": "greedy"}
         update = {f"decode_sampling_{key}": value for key, value in keys.items()}
         return until, most, sampling_of(self.config).model_copy(update=update)
 

@@ -10,12 +10,12 @@ from maxtext.configs.schema import Config
 from maxtext.data.tokenizers import Tokenizer
 from maxtext.errors import InputError
 from maxtext.models.weights import Params, bind
-from maxtext.parallel import hosts
 from maxtext.specs.layout import TOKENS
 from maxtext.trainers.decoding import Decoder, choose, sampling_of
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.start import load_params
+from maxtext.trainers.scoring import program_for
 
 __all__ = ["Scorer", "choose", "complete"]
 
@@ -67,8 +67,8 @@ def complete(config: Config, weights: str) -> str:
             f"prompt has {len(tokens)} tokens. It needs 1 or more, and fewer than "
             f"max_target_length={config.max_target_length}."
         )
-    program = Program(config, hosts.start(config))
-    room.for_weights(program)
+    # One row gives the cores nothing to share out, and no batches are counted.
+    program = program_for(config.model_copy(update={"cpu_cores": 1, "eval_steps": 0}))
     decoder = Decoder(program, load_params(program, weights, tokenizer.fingerprint), tokenizer.size)
     with room.running_out():
         options = config.max_new_tokens, sampling_of(config), lambda ids: ids[-1] == tokenizer.eos

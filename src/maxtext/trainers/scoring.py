@@ -22,7 +22,8 @@ from maxtext.errors import InputError, note
 from maxtext.metrics import scores
 from maxtext.metrics.report import Record
 from maxtext.parallel import allocator, peers
-from maxtext.specs.layout import counts_whole_batches
+from maxtext.parallel.mesh import count_slices
+from maxtext.specs.layout import ROWS, counts_whole_batches, layout
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.evaluation import Evaluation
 from maxtext.trainers.pre_train.job import devices_here
@@ -43,10 +44,19 @@ def program_for(config: Config, in_any_program: bool = False) -> Program:
         rows = config.eval_per_device_batch_size or config.per_device_batch_size
         config = config.model_copy(update={"per_device_batch_size": rows, "gradient_accumulation_steps": 1})
     with peers.together():
+        config = config if config.global_batch_size else _with_even_rows(config, devices)
         program = Program(config, devices, offered=offered)
     room.for_weights(program)
     program.bootstrap()
     return program
+
+
+def _with_even_rows(config: Config, devices: Sequence[jax.Device]) -> Config:
+    """With the micro-batch rounded up to what the mesh can split. It can come from a run on other devices."""
+    one_each = config.model_copy(update={"per_device_batch_size": 1, "olmo_data_parallel_ranks": 1})
+    ways = layout(one_each, len(devices), count_slices(config, devices)).size(*ROWS, "stage")
+    rows = max(int(len(devices) * config.per_device_batch_size + 1e-6), 1)
+    return config.model_copy(update={"per_device_batch_size": (rows + -rows % ways) / len(devices)})
 
 
 def scored(config: Config, source: str) -> dict[str, Record]:
