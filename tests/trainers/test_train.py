@@ -158,6 +158,7 @@ def test_generate_recites_what_was_learnt(tmp_path, capsys):
         ({"strategy": "weighted"}, [0.1, 0.5, 0.15, 0.25]),
         ({"strategy": "topk", "top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
         ({"strategy": "nucleus", "nucleus_p": 0.8}, [0, 5 / 9, 1.5 / 9, 2.5 / 9]),
+        ({"strategy": "nucleus", "nucleus_p": 1e-50}, [0, 1, 0, 0]),  # It is 0 in float32.
     ],
 )
 def test_sampling(settings, shares):
@@ -165,6 +166,13 @@ def test_sampling(settings, shares):
     logits = jax.numpy.log(np.array([0.1, 0.5, 0.15, 0.25]))
     draws = jax.vmap(lambda key: choose(logits, config, key))(jax.random.split(jax.random.key(0), 4000))
     np.testing.assert_allclose(np.bincount(draws, minlength=4) / 4000, shares, atol=0.03)
+
+
+def test_a_missing_wandb_is_refused_before_a_process_starts_for_each_gpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    monkeypatch.setattr("maxtext.parallel.per_gpu.took_over", lambda *_: True)
+    with pytest.raises(InputError, match="pip install wandb"):
+        main([None, *arguments(**TINY, enable_wandb=True)])
 
 
 def test_evaluating_and_logging_change_nothing_in_training(tmp_path, monkeypatch):

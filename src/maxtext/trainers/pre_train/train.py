@@ -28,6 +28,7 @@ def main(argv: Sequence[Any]) -> None:
     """
     allocator.use_huge_pages()
     config = trainable(initialize(argv))
+    check_installed(config)
     if per_gpu.took_over("train", argv[1:], config.hardware):
         return
     announce(config)
@@ -38,7 +39,7 @@ def main(argv: Sequence[Any]) -> None:
 
 
 def announce(config: Config) -> None:
-    """Says what a user should know before this job trains."""
+    """Says what a user should know before this job trains, and refuses it if this machine lacks a package."""
     if config.log_config:
         print(*(f"{key}: {value}" for key, value in sorted(config)), sep="\n", file=sys.stderr)
     if unused := [key for key in ("compile_topology", "report_file") if getattr(config, key)]:
@@ -57,6 +58,11 @@ def announce(config: Config) -> None:
     if (kept := config.keep_checkpoint_period) and kept % config.checkpoint_period:
         every = math.lcm(kept, config.checkpoint_period)
         note(f"keep_checkpoint_period={kept} is no multiple of checkpoint_period, so it keeps one step in {every}")
+    check_installed(config)
+
+
+def check_installed(config: Config) -> None:
+    """For the machine that trains. `trainable` also runs on one that only launches the job."""
     if config.enable_wandb and not find_spec("wandb"):
         raise InputError("enable_wandb=true needs Weights & Biases. Run: pip install wandb")
 
