@@ -1,6 +1,6 @@
 """Multi-token prediction and QK-clip under every axis, across a restart, and at their purpose."""
 
-from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import pytest
 from tests.conftest import eight_devices, private_home  # noqa: F401
 from tests.parallel.test_layouts import assert_same, loss_and_gradients
 from tests.trainers.test_prediction import LATENT
-from tests.utils.test_helpers import column, maths, text_settings, train
+from tests.utils.test_helpers import column, maths, text_settings, train, write_documents
 
 BOTH = LATENT | {"mtp_num_layers": 2, "use_qk_clip": True, "attention": "autoselected", "v_head_dim": 6}
 ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "routed_bias": True, "load_balance_loss_weight": 0.1}
@@ -52,17 +52,26 @@ def test_diloco_logs_the_mean_loss_and_the_largest_logit(tmp_path, eight_devices
         assert found[name] == pytest.approx(plain[name], rel=1e-5)
 
 
+def invented_text(path):
+    """Words by Zipf's law. Each document has only a few, so it pays to attend to their earlier uses."""
+    random = np.random.RandomState(0)  # NumPy keeps this generator's numbers the same in every version.
+    words = ["".join(random.choice([*ascii_lowercase], size)) for size in random.randint(2, 9, 2000)]
+    shares = 1 / np.arange(1, len(words) + 1)
+    topics = random.choice(words, (8000, 8), p=shares / shares.sum())
+    return write_documents(path, [" ".join(random.choice(topic, 20)) for topic in topics])
+
+
 def test_qk_clip_holds_logits_that_otherwise_grow(tmp_path):
-    keys = LATENT | {"dataset_type": "grain", "grain_file_type": "text", "tokenizer_type": "bytes", "num_epoch": 9}
-    keys |= {"grain_train_files": Path(__file__).parents[1] / "docs/*.md", "enable_checkpointing": False}
+    keys = LATENT | {"dataset_type": "grain", "grain_file_type": "jsonl", "tokenizer_type": "bytes", "num_epoch": 9}
+    keys |= {"grain_train_files": invented_text(tmp_path / "text.jsonl"), "enable_checkpointing": False}
     keys |= {"base_emb_dim": 64, "max_target_length": 128, "per_device_batch_size": 16, "steps": 400}
     keys |= {"opt_type": "muon", "learning_rate": 0.03, "lr_schedule_type": "constant", "use_qk_clip": True}
     keys |= {"adam_weight_decay": 0}  # It would shrink the norms' scales, and the logits with them.
-    free, held = (train(tmp_path / str(limit), **keys, qk_clip_threshold=limit)[-50:] for limit in (1e9, 15))
+    free, held = (train(tmp_path / str(limit), **keys, qk_clip_threshold=limit)[-50:] for limit in (1e9, 12))
     logits, losses = (
         [np.mean(column(run, f"learning/{name}")) for run in (free, held)] for name in ("max_logits", "loss")
     )
     print(f"largest logits {logits}, losses {losses}")
-    assert logits[0] > 2 * 15
-    assert logits[1] == pytest.approx(15, rel=0.2)
+    assert logits[0] > 2 * 12
+    assert logits[1] == pytest.approx(12, rel=0.2)
     assert losses[1] < 1.05 * losses[0]
