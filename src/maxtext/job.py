@@ -14,7 +14,7 @@ from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError, Stopped, warn
 from maxtext.parallel import allocator, cluster, per_gpu
 from maxtext.trainers.pre_train.signals import stop_requests
-from maxtext.trainers.pre_train.train import announce, trainable
+from maxtext.trainers.pre_train.train import announce, check_installed, trainable
 
 
 class Job:
@@ -34,6 +34,7 @@ class Job:
         config = trainable(initialize([None, *file], **{key: _plain(value) for key, value in settings.items()}))
         if per_gpu.wanted(config.hardware, cluster.detect()):
             raise InputError("A Job cannot start a process for each GPU. Start them yourself, or set hardware=gpu.")
+        check_installed(config)
         announce(config)
         if earlier := self._open.get(config.run_directory):  # As when a notebook's cell runs again.
             earlier.close()

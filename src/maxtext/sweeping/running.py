@@ -10,7 +10,7 @@ from maxtext.trainers.pre_train import loop
 from maxtext.trainers.pre_train.job import devices_here
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.sharing import SharedSteps
-from maxtext.trainers.pre_train.train import announce
+from maxtext.trainers.pre_train.train import announce, check_installed
 
 
 def train_all(points: Sequence[Point]) -> dict[str, str]:
@@ -22,6 +22,7 @@ def train_all(points: Sequence[Point]) -> dict[str, str]:
     shared, failures = SharedSteps(), {}
     for number, point in enumerate(points, 1):
         note(f"run {number} of {len(points)}: {' '.join(f'{key}={text}' for key, text in point.typed.items())}")
+        check_installed(point.config)
         announce(point.config)
         try:
             loop.train(point.config, shared)

@@ -39,7 +39,7 @@ def main(argv: Sequence[Any]) -> None:
 
 
 def announce(config: Config) -> None:
-    """Says what a user should know before this job trains, and refuses it if this machine lacks a package."""
+    """Says what a user should know before this job trains."""
     if config.log_config:
         print(*(f"{key}: {value}" for key, value in sorted(config)), sep="\n", file=sys.stderr)
     if unused := [key for key in ("compile_topology", "report_file") if getattr(config, key)]:
@@ -58,7 +58,6 @@ def announce(config: Config) -> None:
     if (kept := config.keep_checkpoint_period) and kept % config.checkpoint_period:
         every = math.lcm(kept, config.checkpoint_period)
         note(f"keep_checkpoint_period={kept} is no multiple of checkpoint_period, so it keeps one step in {every}")
-    check_installed(config)
 
 
 def check_installed(config: Config) -> None:
