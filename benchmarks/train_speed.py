@@ -11,12 +11,14 @@ Steps are timed from outside, between log lines, because the seconds that MaxTex
 import argparse
 import statistics
 import tempfile
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import peer
 
 TOKENS = 4096  # In a step of every model.
@@ -73,6 +75,12 @@ def trainers(model: str, options: argparse.Namespace) -> dict[tuple[str, str], C
     return {name: run for name, run in found.items() if name[0] == "ours" or model not in OURS_ALONE}
 
 
+def matmul_gflops(size: int = 2048) -> float:
+    """The best rate of a bare float32 matmul on all cores, which bounds every trainer's."""
+    matrix = np.ones((size, size), np.float32)
+    return 2 * size**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=30)) / 1e9
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--maxtext-python")
@@ -83,6 +91,7 @@ def main() -> None:
     parser.add_argument("--warm", action="store_true", help="run each again, with its compilation cache")
     options = parser.parse_args()
 
+    print(f"A bare float32 matmul reaches {matmul_gflops():.0f} GFLOP/s.\n")
     print("| Model | Trainer | Tokens/s | Peak MiB | First step, s | With a cache |\n|---|---|--:|--:|--:|--:|")
     for model in options.model:
         runs = defaultdict(list)

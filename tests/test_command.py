@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -38,3 +39,11 @@ def test_sigterm_ends_a_command_wherever_it_lands(moment, output, tmp_path):
     (tmp_path / "forgiving.py").write_text("import signal\ntry: signal.raise_signal(signal.SIGTERM)\nexcept: pass\n")
     result = subprocess.run([sys.executable, "-c", PROGRAM, moment], cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (143, output, "")
+
+
+def test_help_ends_quietly_at_a_closed_pipe():
+    reading, writing = os.pipe()
+    os.close(reading)
+    result = subprocess.run([sys.executable, "-c", PROGRAM, "--help"], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (141, b"")

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from maxtext.kernels import matmul
 from maxtext.kernels.cross_entropy import plain, tiled
 from maxtext.kernels.matmul import cpu_product
 from tests.utils.test_helpers import program, tiny_config
@@ -41,6 +42,18 @@ def test_the_cpu_product_has_the_usual_gradients(width):
     d_x, d_weight = jax.vjp(cpu_product, x, weight)[1](gradient)
     np.testing.assert_allclose(d_x, gradient @ weight.T, atol=1e-5)
     np.testing.assert_allclose(d_weight, x.T @ gradient, atol=1e-5)
+
+
+@pytest.mark.parametrize("lacks_bfloat16", [False, True])
+def test_the_cpu_product_rounds_bfloat16_once_on_any_cpu(lacks_bfloat16, monkeypatch):
+    monkeypatch.setattr(matmul, "_lacks_bfloat16", lambda: lacks_bfloat16)
+    random = np.random.default_rng(0)
+    # Sums of such products are exact in float32, and not in bfloat16.
+    x, weight, gradient = (random.integers(-99, 99, shape) for shape in ((7, 5), (5, 9), (7, 9)))
+    output, pull_back = jax.vjp(cpu_product, x.astype("bfloat16"), weight.astype("bfloat16"))
+    found = output, *pull_back(gradient.astype("bfloat16"))
+    for ours, exact in zip(found, (x @ weight, gradient @ weight.T, x.T @ gradient), strict=True):
+        assert ours.dtype == "bfloat16" and ours.tolist() == exact.astype("bfloat16").tolist()
 
 
 def test_the_step_never_holds_all_logits():
