@@ -100,7 +100,8 @@ def _kernel(target: Target, head_dim: int) -> Callable[..., Array]:
         return partial(transformer_engine.attention, max_segments=tuning.max_segments)
     if "gather" in tuning.context:
         return partial(some_queries, at_once=None if tuning.attention == "dot_product" else QUERIES_AT_ONCE)
-    return {"cudnn": cudnn, "blocked": blocked, "dot_product": dot_product}[tuning.attention]
+    kernels: dict[str, Callable[..., Array]] = {"cudnn": cudnn, "blocked": blocked, "dot_product": dot_product}
+    return kernels[tuning.attention]
 
 
 def _tokamax(query: Array, key: Array, value: Array, order: np.ndarray | None = None, **options: Any) -> Array:
