@@ -56,6 +56,18 @@ def test_the_cpu_product_rounds_bfloat16_once_on_any_cpu(lacks_bfloat16, monkeyp
         assert ours.dtype == "bfloat16" and ours.tolist() == exact.astype("bfloat16").tolist()
 
 
+@pytest.mark.parametrize("width", [64, 256])
+def test_a_weights_gradient_is_multiplied_in_bfloat16_wherever_a_bare_product_is(width, monkeypatch):
+    monkeypatch.setattr(matmul, "_lacks_bfloat16", lambda: False)
+
+    def widens_an_operand(product, left_shape):
+        left, right = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (left_shape, (512, 128)))
+        text = jax.jit(product).lower(left, right).compile().as_text()
+        return "f32[512,128]" in text or "f32[128,512]" in text
+
+    assert widens_an_operand(matmul.tn, (512, width)) == widens_an_operand(matmul.nn, (width, 512))
+
+
 def test_the_step_never_holds_all_logits():
     built = program(tiny_config(vocab_size=2**17, max_target_length=2048, per_device_batch_size=1, scan_layers=True))
     all_logits = 4 * 2048 * 2**17

@@ -22,13 +22,15 @@ def tn(a: Array, b: Array) -> Array:
     def plain(a: Array, b: Array) -> Array:
         return jnp.einsum("...ki,...kj->...ij", a, b, preferred_element_type=jnp.float32)
 
-    def transposed_first(a: Array, b: Array) -> Array:
-        """XLA's CPU kernels are slow on a transposed left operand, so the narrower one is transposed in memory."""
+    def on_cpu(a: Array, b: Array) -> Array:
+        """XLA's float32 kernels are slow on a transposed left operand, so the narrower one is transposed in memory."""
+        if widened(a).dtype == widened(b).dtype == jnp.bfloat16:
+            return plain(a, b)  # After a barrier, XLA would multiply in float32, at half the speed.
         if a.shape[-1] <= b.shape[-1]:
             return nn(jax.lax.optimization_barrier(widened(a).mT), b)
         return nn(jax.lax.optimization_barrier(widened(b).mT), a).mT
 
-    return jax.lax.platform_dependent(a, b, cpu=transposed_first, default=plain)
+    return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=plain)
 
 
 def widened(x: Array) -> Array:
