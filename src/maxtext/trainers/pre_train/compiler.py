@@ -24,6 +24,8 @@ def options(chip: Chip | None, tuning: Tuning, given: str, merges: bool = False)
         ours["xla_gpu_experimental_enable_fusion_autotuner"] = "false"
     if tuning.platform == "cpu":  # Nearly all of a step is in matmul libraries. Higher levels only compile for longer.
         ours["xla_backend_optimization_level"] = "1"
+        # The default order holds buffers for longer so that operations can overlap, but the cores are already busy.
+        ours["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     if tuning.cores > 1:  # By default the process aborts when one core has waited 40 seconds for another.
         ours |= {f"xla_cpu_collective_call_{name}_seconds": "86400" for name in ("warn_stuck", "terminate_timeout")}
     flags = {name: value for name, value in ours.items() if name not in _flags(variables)} | _flags(given)
