@@ -409,8 +409,8 @@ use_tokamax_gmm: auto               # Tokamax's grouped matmul for experts. auto
 use_ragged_all_to_all: auto         # Expert parallelism sends no padding. auto: on GPUs, and TPUs from v5p on.
 use_tokamax_kda: auto               # Tokamax's kernel for KDA. auto: on v6e and tpu7x, if beta is at most 1.
 check_kernels: true                 # On accelerators, compare the kernels with their references before the first step.
-kda_chunk_size: 64                  # A power of two. 1 is the plain recurrence.
-gdn_chunk_size: 64                  # The same for Gated DeltaNet.
+kda_chunk_size: auto                # A power of two. 1 is the plain recurrence. auto: 64, or 32 on a CPU.
+gdn_chunk_size: 64                  # For Gated DeltaNet: a power of two, or 1 for the recurrence.
 scan_layers: auto
 num_vocab_tiling: auto              # Parts of a row whose logits exist at one time. 1 is the plain loss.
 vocab_tiling_seq_major: false       # A tile is a span of positions in all rows, and not a run of consecutive tokens.

@@ -108,6 +108,15 @@ def test_where_tokamax_cannot_serve_auto_avoids_it_and_true_is_refused(settings,
         tuning(use_tokamax_kda=True, **settings)
 
 
+def test_a_cpu_takes_smaller_chunks_unless_their_size_is_given():
+    def chunk(platform, **settings):
+        config = tiny_config(attention_pattern="KG", **settings)
+        return tune(config, model_spec(config), platform).delta_chunk
+
+    assert [chunk(platform) for platform in ("cpu", "gpu", "tpu")] == [32, 64, 64]
+    assert chunk("cpu", kda_chunk_size=64) == 64
+
+
 def test_auto_takes_tokamax_only_for_a_beta_of_up_to_one():
     assert tuning().delta_kernel == tuning("tpu7x").delta_kernel == "tokamax"
     assert tuning(use_tokamax_kda=False) == replace(tuning(), delta_kernel="chunked")

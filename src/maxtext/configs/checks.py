@@ -56,7 +56,7 @@ def _prediction(config: Config) -> str | None:
 @rule
 def _scale(config: Config) -> str | None:
     for key in ("global_parameter_scale", "kda_chunk_size", "gdn_chunk_size"):
-        if getattr(config, key).bit_count() != 1:
+        if (getattr(config, key) or 1).bit_count() != 1:
             return f"{key}={getattr(config, key)} must be a power of two."
     return None
 

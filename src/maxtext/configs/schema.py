@@ -479,7 +479,7 @@ class Speed(Data, KeptTensors, Splash, Splitting, Products):
     use_ragged_all_to_all: bool | None
     use_tokamax_kda: bool | None
     check_kernels: bool
-    kda_chunk_size: Annotated[Count, Field(le=256)]
+    kda_chunk_size: Annotated[Count, Field(le=256)] | None
     gdn_chunk_size: Annotated[Count, Field(le=256)]
     scan_layers: bool | None
     num_vocab_tiling: Count | None

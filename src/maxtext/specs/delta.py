@@ -7,13 +7,16 @@ from maxtext.specs.model import ModelSpec
 
 TOKAMAX_CHIPS = ("v6e", "tpu7x")
 TOKAMAX_CHUNK = 64
+CPU_KDA_CHUNK = 32  # The work inside chunks grows with their size, and a CPU gains little from a shorter loop.
 
 
-def delta_chunk(config: Speed, model: ModelSpec) -> int:
+def delta_chunk(config: Speed, model: ModelSpec, on_cpu: bool) -> int:
     """0 for a model without the rule."""
     if not model.delta:
         return 0
-    return config.gdn_chunk_size if model.delta.scalar_decay else config.kda_chunk_size
+    if model.delta.scalar_decay:
+        return config.gdn_chunk_size
+    return config.kda_chunk_size or (CPU_KDA_CHUNK if on_cpu else TOKAMAX_CHUNK)
 
 
 def delta_kernel(config: Speed, model: ModelSpec, chip: Chip | None, has_tokamax: bool) -> str:
@@ -26,7 +29,7 @@ def delta_kernel(config: Speed, model: ModelSpec, chip: Chip | None, has_tokamax
         f"a TPU {' or '.join(TOKAMAX_CHIPS)}": chip is not None and chip.name in TOKAMAX_CHIPS,
         "Tokamax (the tpu extra, under Python 3.12 or later)": has_tokamax,
         "dtype=bfloat16": model.dtype == "bfloat16",  # Only its rounding hides the kernel's floor on decays.
-        f"kda_chunk_size={TOKAMAX_CHUNK}": config.kda_chunk_size == TOKAMAX_CHUNK,
+        f"kda_chunk_size={TOKAMAX_CHUNK}": config.kda_chunk_size in (None, TOKAMAX_CHUNK),
         "a kda_key_dim of 128 or 256": delta.key_dim in (128, 256),
         "a kda_value_dim of 128 or 256": delta.value_dim in (128, 256),
     }

@@ -162,7 +162,7 @@ def tune(
         if attention == "splash"
         else None,
         experts=kernels.experts(config, model, device, layout),
-        delta_chunk=delta_chunk(config, model),
+        delta_chunk=delta_chunk(config, model, on_cpu),
         scan_layers=scan_layers,
         remat_policy=policy,
         kept=remat.kept(policy, config),
