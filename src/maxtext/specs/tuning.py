@@ -11,6 +11,7 @@ from maxtext.specs import kernels, remat, splits
 from maxtext.specs.delta import delta_chunk, delta_kernel
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import ROWS, TOKENS, Layout
+from maxtext.specs.loss import loss_tiles
 from maxtext.specs.model import ModelSpec
 
 CPU_TOKENS_PER_PASS = 512  # Their activations stay in cache.
@@ -18,8 +19,6 @@ PIPELINE_TOKENS = 2**14  # In a micro-batch: enough work to hide the gathering o
 CPU_TOKENS_PER_EXPERT = 128  # Enough to fill its tiles.
 CPU_ACTIVATION_BYTES = 2**31  # Above this, a CPU recomputes layers as accelerators do.
 CPU_UNROLLED_LAYERS = 8  # Unrolled layers run faster, but compile in time proportional to their number.
-LOGITS_PER_TILE = {"cpu": 2**24, "gpu": 2**28, "tpu": 2**28}
-MIN_TOKENS_PER_TILE = 256  # Every tile reads and writes the whole gradient of the output matrix.
 
 
 @dataclass(frozen=True)
@@ -146,11 +145,7 @@ def tune(
     if scan_layers is None:
         scan_layers = not on_cpu or len(model.layers) > CPU_UNROLLED_LAYERS
 
-    tiles = config.num_vocab_tiling
-    if tiles is None:
-        tokens = max(LOGITS_PER_TILE[platform] // model.vocab_size, MIN_TOKENS_PER_TILE)
-        tokens = min(tokens, CPU_TOKENS_PER_PASS) if on_cpu else tokens
-        tiles = max(-(-rows // layout.size("stage") * length // tokens), 1)
+    tiles = config.num_vocab_tiling or loss_tiles(rows // layout.size("stage") * length, model.vocab_size, platform)
     context = splits.context_strategy(config, model, layout)
     device = kernels.Device(platform, chip, has_tokamax)
     attention = kernels.attention(config, model, device, context)
