@@ -110,19 +110,19 @@ def _for_kernel(x: Array, dtype: DTypeLike, multiple: int = 1) -> Array:
 
 
 def _tokamax_product(x: Array, weights: Array, sizes: Array, dtype: DTypeLike, transposed: bool) -> Array:
-    from maxtext.kernels import tokamax_gpu  # It is slow to import, and only the cuda extra has it.
+    from maxtext.kernels import tokamax_experts  # It is slow to import, and only the cuda extra has it.
 
     weights = _for_kernel(weights.mT if transposed else weights, dtype)
-    return tokamax_gpu.grouped_product(_for_kernel(x, dtype, TOKAMAX_ROWS), weights, sizes)[: len(x)]
+    return tokamax_experts.grouped_product(_for_kernel(x, dtype, TOKAMAX_ROWS), weights, sizes)[: len(x)]
 
 
 def _tokamax_outer_products(x: Array, y: Array, sizes: Array, dtype: DTypeLike) -> Array:
-    from maxtext.kernels import tokamax_gpu
+    from maxtext.kernels import tokamax_experts
 
-    if not tokamax_gpu.has_outer_products():
+    if not tokamax_experts.has_outer_products():
         return tiles.outer_products(x, y, sizes, dtype, batched=True)
     x, y = (_for_kernel(_in_use(array, sizes), dtype, TOKAMAX_ROWS) for array in (x, y))
-    return tokamax_gpu.outer_products(x, y, sizes)
+    return tokamax_experts.outer_products(x, y, sizes)
 
 
 def _megablox(interpret: bool) -> Kernel:

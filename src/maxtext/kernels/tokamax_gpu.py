@@ -1,4 +1,4 @@
-"""Tokamax's Mosaic kernels for NVIDIA GPUs. Only this file imports them, by names that spare us jax-triton.
+"""Tokamax's attention kernels for NVIDIA GPUs, imported by names that spare us jax-triton.
 
 Tiles are fixed here, or follow from the shapes. Nothing is timed to choose them, so a restart gives the same bits.
 """
@@ -15,8 +15,6 @@ from jax.ad_checkpoint import checkpoint_name
 from tokamax._src import gpu_utils
 from tokamax._src.ops.attention import pallas_mosaic_gpu as flash
 from tokamax._src.ops.attention import pallas_mosaic_gpu_vjp_common as flash_backward
-from tokamax._src.ops.ragged_dot import base as ragged
-from tokamax._src.ops.ragged_dot import pallas_mosaic_gpu as grouped
 
 WHOLE_BACKWARD_UP_TO = 8192  # In longer rows the backward pass goes block by block, and skips the masked ones.
 BLOCK = 2048  # Large enough for one block's tiles to occupy all of a GPU.
@@ -176,32 +174,3 @@ def _gradients_by_block(queries: Queries, key: Array, value: Array, cap: float |
 
 _attention = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(6,))
 _attention.defvjp(_forward, _backward)
-
-
-def has_outer_products() -> bool:
-    """Only Hopper has a kernel for the weights' gradient."""
-    return gpu_utils.is_sm90()
-
-
-def grouped_product(x: Array, weights: Array, sizes: Array) -> Array:
-    return _ragged_dot(x, weights, sizes, ragged.DEFAULT_RAGGED_DOT_DIM_NUMS, stages=4)
-
-
-def outer_products(x: Array, y: Array, sizes: Array) -> Array:
-    """The kernel masks rows by multiplying them, so none may hold a NaN."""
-    return _ragged_dot(x, y, sizes, ragged.RAGGED_CONTRACTING_DOT_DIM_NUMS, stages=2)
-
-
-@partial(jax.jit, static_argnames=("numbers", "stages"))  # So that the kernel is lowered once for each shape.
-def _ragged_dot(left: Array, right: Array, sizes: Array, numbers: Any, stages: int) -> Array:
-    """The tiles are those that win on most training shapes in the library's own measurements."""
-    tiles = None
-    if gpu_utils.is_sm90():
-        tiles = grouped.Config(block_m=128, block_n=64, block_k=128, num_stages=stages, split_k=1, grid_tile_width=4)
-    elif gpu_utils.is_sm100():
-        sides = dict.fromkeys(("block_m", "block_n", "block_k"), 128)
-        order = {"grid_minor_dim": grouped.common.MatmulDimension.M, "grid_tile_width": 4}
-        tiles = grouped.Config(**sides, **order, num_stages=2, split_k=1, persistent=False, collective=True)
-    with untuned():
-        kernel = grouped.PallasMosaicGpuRaggedDot(config=tiles)
-        return kernel(left, right, group_sizes=sizes, ragged_dot_dimension_numbers=numbers, precision="default")
