@@ -430,6 +430,7 @@ mlpwi: remat                        # Both of the above.
 mlpwo: remat
 optimizer_memory_host_offload: false  # Keep the optimizer's state in host memory between updates.
 shard_optimizer_over_data: false    # Split the optimizer's state over the data axis as well as fsdp.
+deterministic: true                 # The same bits in every run on GPUs. false lets XLA time kernels and use atomic adds.
 compile_xla_flags: ""               # "--name=value ...", over the chip's flags in hardware.yml.
 sa_block_q: auto                    # Splash's tiles, in multiples of 128 tokens: the forward pass,
 sa_block_kv: auto

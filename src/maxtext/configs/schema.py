@@ -469,6 +469,7 @@ class Speed(Data, KeptTensors, Splash, Splitting, Products):
     gradient_reduce_dtype: Literal["auto", "bfloat16", "float32"]
     optimizer_memory_host_offload: bool
     shard_optimizer_over_data: bool
+    deterministic: bool
     compile_xla_flags: str
     attention: Literal[
         "autoselected", "dot_product", "blocked", "flash", "splash", "tokamax", "cudnn_flash_jax", "cudnn_flash_te"

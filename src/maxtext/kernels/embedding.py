@@ -1,9 +1,16 @@
 """Looks tokens up in a table that the mesh splits."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from maxtext.parallel.rules import Rules
+from maxtext.specs.layout import TOKENS
+
+BLOCK = 128  # Sorted tokens whose gradients one matmul adds up.
 
 
 def embedded(table: Array, tokens: Array, rules: Rules) -> Array:
@@ -12,8 +19,13 @@ def embedded(table: Array, tokens: Array, rules: Rules) -> Array:
     The compiler does the same for plain FSDP. It would gather the table over the tensor axes, and the tokens'
     gradients over replicas that add up their own.
     """
+    ordered = on_gpus(rules)
     if not rules.tensor and "data" not in rules.mapped:
-        return table[tokens]
+        uneven = tokens.shape[0] % rules.size(rules.batch) or tokens.shape[1] % rules.size(rules.axes(*TOKENS))
+        if not ordered or uneven:
+            return table[tokens]  # Tokens split unevenly only in generation, which takes no gradient.
+        if rules.mesh.size == 1 or rules.on_device:
+            return looked_up(table, tokens)
     stored = rules.weight("the embedding", table.shape, ("vocab", "embed")).spec
     by_row, by_column = ((axes,) if isinstance(axes, str) else axes or () for axes in [*stored, (), ()][:2])
     # Each axis that splits the vocabulary multiplies the rows that travel, so only the tensor axes go on doing so.
@@ -24,8 +36,49 @@ def embedded(table: Array, tokens: Array, rules: Rules) -> Array:
         rows = lax.all_gather(tokens, by_column) if by_column else tokens
         if by_row:
             rows = lax.all_gather(rows, by_row) - len(part) * lax.axis_index(by_row)
-        found = jnp.where(((rows >= 0) & (rows < len(part)))[..., None], part.at[rows].get(mode="clip"), 0)
+        found = (looked_up if ordered else _rows_or_zeros)(part, rows)
         found = lax.psum_scatter(found, by_row) if by_row else found
         return lax.all_to_all(found, by_column, 0, 3, tiled=True)[0] if by_column else found
 
     return rules.local(local, [rules.stream, stored], rules.stream)(tokens, table)
+
+
+def on_gpus(rules: Rules) -> bool:
+    return isinstance(rules.mesh, Mesh) and rules.mesh.devices.flat[0].platform == "gpu"
+
+
+def _rows_or_zeros(table: Array, rows: Array) -> Array:
+    return jnp.where(((rows >= 0) & (rows < len(table)))[..., None], table.at[rows].get(mode="clip"), 0)
+
+
+def looked_up(table: Array, rows: Array) -> Array:
+    """These rows of a table, or zeros for those that it lacks. The gradient is added up in a fixed order.
+
+    On a GPU, XLA's own gradient uses atomic adds. Its deterministic forms sort every element, or loop over the tokens.
+    """
+    return _looked_up(len(table), table, rows)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _looked_up(count: int, table: Array, rows: Array) -> Array:
+    return _rows_or_zeros(table, rows)
+
+
+def _segment_sums(count: int, rows: Array, gradient: Array) -> tuple[Array, None]:
+    """Sorting makes a run of each row's gradients. The last of a run gets its sum, and is the only one scattered."""
+    matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    rows = jnp.pad(jnp.where(rows < 0, count, rows).ravel(), (0, -rows.size % BLOCK), constant_values=count)
+    rows, order = lax.sort_key_val(rows, jnp.arange(len(rows)))
+    blocks, width = rows.reshape(-1, BLOCK), gradient.shape[-1]
+    parts = gradient.reshape(-1, width).at[order.reshape(blocks.shape)].get(mode="clip").astype(jnp.float32)
+    sums = matmul((blocks[:, :, None] == blocks[:, None, :]).astype(jnp.float32), parts)
+    # A block's first run may have begun in earlier blocks, each of which ends in it.
+    continued = jnp.tril(blocks[:, :1] == blocks[:, -1], -1).astype(jnp.float32)
+    sums += jnp.where((blocks == blocks[:, :1])[..., None], matmul(continued, sums[:, -1])[:, None], 0)
+    last = (rows != jnp.append(rows[1:], count)) & (rows < count)
+    places = jnp.where(last, rows, count + jnp.arange(len(rows)))
+    table = jnp.zeros((count, width), gradient.dtype).at[places]
+    return table.add(sums.reshape(-1, width).astype(gradient.dtype), unique_indices=True, mode="drop"), None
+
+
+_looked_up.defvjp(lambda count, table, rows: (_rows_or_zeros(table, rows), rows), _segment_sums)

@@ -17,6 +17,14 @@ from maxtext.specs.hardware import GPU_SHARE, SHARE_VARIABLES
 
 OLDEST_DRIVER = 580  # For CUDA 13, which the cuda extra installs.
 DRIVER_VERSION = Path("/proc/driver/nvidia/version")
+# With these, XLA times nothing, so it compiles the same program on every host, at every start, and with no GPU.
+DETERMINISTIC_FLAGS = {
+    "xla_gpu_exclude_nondeterministic_ops": "true",
+    "xla_gpu_enable_scatter_determinism_expander": "true",  # Otherwise a scatter becomes a loop over its indices.
+    "xla_gpu_autotune_level": "0",
+    "xla_gpu_enable_triton_gemm": "false",  # Triton needs its tiles timed. cuBLAS has heuristics of its own.
+    "xla_gpu_shard_autotuning": "false",
+}
 
 
 def expected(hardware: str) -> bool:

@@ -7,11 +7,14 @@ from typing import Any
 import jax
 
 from maxtext.errors import InputError, RunError, brief
+from maxtext.parallel.gpus import DETERMINISTIC_FLAGS
 from maxtext.specs.hardware import Chip
 from maxtext.specs.tuning import Tuning
 
 
-def options(chip: Chip | None, tuning: Tuning, given: str, merges: bool = False) -> dict[str, Any]:
+def options(
+    chip: Chip | None, tuning: Tuning, given: str, merges: bool = False, deterministic: bool = True
+) -> dict[str, Any]:
     """The chip's flags, less those that the environment sets, and then the `given` ones."""
     variables = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
     ours = dict(chip.flags) if chip else {}
@@ -19,7 +22,9 @@ def options(chip: Chip | None, tuning: Tuning, given: str, merges: bool = False)
         ours["xla_tpu_scoped_vmem_limit_kib"] = str(chip.large_vmem_kib)
     if merges and tuning.platform == "gpu":  # DiLoCo's transfer stays open while the layers make their own.
         ours["xla_gpu_experimental_parallel_collective_overlap_limit"] = "4"
-    if tuning.platform == "gpu" and jax.default_backend() != "gpu":
+    if tuning.platform == "gpu" and deterministic:
+        ours |= DETERMINISTIC_FLAGS
+    elif tuning.platform == "gpu" and jax.default_backend() != "gpu":
         # With no GPU to time them on, each fusion's variants would be compiled only for the default to win.
         ours["xla_gpu_experimental_enable_fusion_autotuner"] = "false"
     if tuning.platform == "cpu":  # Nearly all of a step is in matmul libraries. Higher levels only compile for longer.

@@ -202,7 +202,8 @@ class Program:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        return compiler.options(self.chip, self.tuning, self.config.compile_xla_flags, bool(self.owed))
+        given, deterministic = self.config.compile_xla_flags, self.config.deterministic
+        return compiler.options(self.chip, self.tuning, given, bool(self.owed), deterministic)
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         with transformer_engine.scope(self.model.target):
