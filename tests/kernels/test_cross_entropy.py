@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from maxtext.kernels import matmul
+from maxtext.kernels import cross_entropy, matmul, softmax
 from maxtext.kernels.cross_entropy import plain, tiled
 from maxtext.kernels.matmul import cpu_product
 from tests.utils.test_helpers import program, tiny_config
@@ -72,3 +72,26 @@ def test_the_step_never_holds_all_logits():
     built = program(tiny_config(vocab_size=2**17, max_target_length=2048, per_device_batch_size=1, scan_layers=True))
     all_logits = 4 * 2048 * 2**17
     assert built.trace_train_step().lower().compile().memory_analysis().temp_size_in_bytes < all_logits / 2
+
+
+@pytest.mark.parametrize("spread", [1, 100])  # With 100, most logits would overflow when shifted by the target's.
+@pytest.mark.parametrize(("z_weight", "cap"), [(0.0, None), (0.01, 90.0)])
+def test_a_gpus_single_pass_gives_numpys_loss_and_gradients(spread, z_weight, cap, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "exponentials", softmax.shifted_by_guess)
+    monkeypatch.setattr(softmax, "WIDEST_BLOCK", 8)
+    random = np.random.default_rng(0)
+    hidden, table = random.normal(size=(20, 4)).astype("f4"), spread * random.normal(size=(35, 4)).astype("f4")
+    targets, weights = random.integers(35, size=20), (np.arange(20) < 8) * 0.5  # The second tile counts no token.
+
+    logits = hidden.astype("f8") @ table.T
+    logits = cap * np.tanh(logits / cap) if cap else logits
+    log_partition = np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    losses = (log_partition + z_weight * log_partition**2)[:, 0] - logits[np.arange(20), targets]
+    d_logits = np.exp(logits - log_partition) * (1 + 2 * z_weight * log_partition) - np.eye(35)[targets]
+    d_logits *= weights[:, None] * (1 - (logits / cap) ** 2 if cap else 1)
+
+    objective = jax.value_and_grad(lambda *both: tiled(*both, targets, weights, z_weight, cap, 2).objective, (0, 1))
+    loss, (d_hidden, d_table) = jax.jit(objective)(hidden, table)
+    np.testing.assert_allclose(loss, weights @ losses, rtol=1e-5)
+    np.testing.assert_allclose(d_hidden, d_logits @ table, atol=3e-5 * spread)
+    np.testing.assert_allclose(d_table, d_logits.T @ hidden, atol=3e-5)

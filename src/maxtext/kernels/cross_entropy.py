@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from maxtext.kernels.matmul import nn, nt, tn, widened
+from maxtext.kernels.softmax import cap_slope, exponentials
 from maxtext.kernels.target import Target
 from maxtext.parallel.rules import Axes, Rules
 
@@ -23,6 +24,7 @@ class Sums(NamedTuple):
     z: Array  # The squared log-partition.
 
 
+@jax.named_scope("<loss>")
 def cross_entropy(
     hidden: Array, table: Array, targets: Array, weights: Array, z_weight: float, cap: float | None, target: Target
 ) -> Sums:
@@ -143,19 +145,18 @@ def _forward(
     def one_tile(d_table: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         hidden, targets, weights = tile
         scores, (targets, held) = logits(hidden, table, cap), _held(targets, table)
-        top = jax.lax.pmax(scores.max(1), axes)
-        exponentials = jnp.exp(scores - top[:, None])
-        partition = jax.lax.psum(exponentials.sum(1), axes)
-        log_partition = jnp.log(partition) + top
         picked = jnp.take_along_axis(scores, targets[:, None], axis=1, mode="promise_in_bounds")[:, 0]
+        guess = jax.lax.psum(jnp.where(held, picked, 0), axes)
+        unscaled, partition, shift = exponentials(scores, guess, weights != 0, cap, hidden.dtype, axes)
+        log_partition = jnp.log(partition) + shift
 
         # The gradient of the scores is (softmax * (1 + 2 z_weight log_partition) - one_hot), times the weight.
         # It is kept as `unscaled` times a factor for each token, which is cheaper to apply to the narrow operands.
-        unscaled = exponentials * (1 + 2 * z_weight * log_partition)[:, None] if z_weight else exponentials
-        unscaled = _subtract_at(unscaled, targets, partition * held)
-        if cap:
-            unscaled *= 1 - (scores / cap) ** 2
-        unscaled, factor = unscaled.astype(hidden.dtype), (weights / partition)[:, None]
+        gain = 1 + 2 * z_weight * log_partition if z_weight else 1.0
+        gain = jnp.where(gain == 0, jnp.finfo(jnp.float32).eps, gain)
+        at_target = (jnp.exp(picked - shift) - held * partition / gain) * cap_slope(picked, cap)
+        unscaled = _set_at(unscaled, targets, jnp.where(weights != 0, at_target, 0).astype(unscaled.dtype))
+        factor = (weights * gain / partition)[:, None]
         d_hidden = (nn(unscaled, table) * factor).astype(hidden.dtype)
         d_table += tn(unscaled, (hidden * factor).astype(hidden.dtype))
         return d_table, (_sums(log_partition, picked, weights * held, z_weight), d_hidden)
@@ -164,17 +165,17 @@ def _forward(
     return jax.tree.map(jnp.sum, sums), (d_hidden, d_table.astype(table.dtype))
 
 
-def _subtract_at(matrix: Array, columns: Array, amounts: Array) -> Array:
-    """A CPU is faster at changing one entry a row. An accelerator fuses the comparison into the next product."""
+def _set_at(matrix: Array, columns: Array, values: Array) -> Array:
+    """Replaces one entry in each row. A TPU fuses a comparison into the next matmul; others write only those entries."""
 
     def scatter(matrix: Array) -> Array:
         entries = matrix.at[jnp.arange(len(matrix)), columns]
-        return entries.subtract(amounts, unique_indices=True, indices_are_sorted=True, mode="promise_in_bounds")
+        return entries.set(values, unique_indices=True, indices_are_sorted=True, mode="promise_in_bounds")
 
     def compare(matrix: Array) -> Array:
-        return jnp.where(jnp.arange(matrix.shape[1]) == columns[:, None], matrix - amounts[:, None], matrix)
+        return jnp.where(jnp.arange(matrix.shape[1]) == columns[:, None], values[:, None], matrix)
 
-    return jax.lax.platform_dependent(matrix, cpu=scatter, default=compare)
+    return jax.lax.platform_dependent(matrix, tpu=compare, default=scatter)
 
 
 def _backward(
