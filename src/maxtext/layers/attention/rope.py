@@ -1,6 +1,7 @@
 """Rotary position embeddings. Element i of a head is paired with element i + dim / 2."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -21,9 +22,31 @@ class Rotation(NamedTuple):
         Pairs of `neighbours` come out in halves too, which no product of a query and a key can tell.
         """
         turned, *rest = jnp.split(x.astype(jnp.float32), [2 * self.cos.shape[-1]], axis=-1)
-        first, second = (turned[..., ::2], turned[..., 1::2]) if neighbours else jnp.split(turned, 2, axis=-1)
-        pairs = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
-        return jnp.concatenate(pairs + [each for each in rest if each.size], axis=-1)
+        if neighbours:
+            turned = jnp.concatenate([turned[..., ::2], turned[..., 1::2]], axis=-1)
+        return jnp.concatenate([_rotated(turned, self)] + [each for each in rest if each.size], axis=-1)
+
+
+@jax.custom_vjp
+def _rotated(x: Array, by: Rotation) -> Array:
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * by.cos - second * by.sin, second * by.cos + first * by.sin], axis=-1)
+
+
+def _rotated_back(by: Rotation, gradient: Array) -> tuple[Array, None]:
+    """The gradient of a rotation is the opposite rotation."""
+
+    def by_flipping(gradient: Array) -> Array:
+        # On a GPU, XLA fuses this form into the gradient of a QK-norm, where it would write out two halves.
+        halves = gradient.reshape(*gradient.shape[:-1], 2, -1)
+        sines = by.sin[..., None, :] * np.float32([[1], [-1]])
+        return (halves * by.cos[..., None, :] + jnp.flip(halves, -2) * sines).reshape(gradient.shape)
+
+    opposite = partial(_rotated, by=Rotation(by.cos, -by.sin))
+    return jax.lax.platform_dependent(gradient, cuda=by_flipping, default=opposite), None
+
+
+_rotated.defvjp(lambda x, by: (_rotated(x, by), by), _rotated_back)
 
 
 def rotation(rope: RopeSpec, head_dim: int, positions: Array) -> Rotation:
