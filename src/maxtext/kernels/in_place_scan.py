@@ -1,0 +1,112 @@
+"""Makes a scan write its stacked outputs in place, such as the activations that layers save for the backward pass.
+
+`lax.scan` copies each saved value into its stack after the body has used it. XLA lets a GPU kernel write straight into
+a stack only if that write is the kernel's sole use. So here a value goes into its stack as soon as it is made, and the
+rest of the body reads it from there. Differentiation makes these scans, which is why they are rewritten in the jaxpr.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+SMALLEST_BYTES = 2**20  # A smaller value is copied in less time than a kernel takes to launch.
+Evaluate = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+
+
+def with_scans_in_place(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `function` with its outermost scans rewritten. It gives the same values, and cannot be differentiated."""
+
+    def rewritten(*arguments: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+
+        def evaluate(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+            if not _gains(equation):
+                return _evaluated(closed.jaxpr, equation, operands)
+            with jax.named_scope(str(equation.source_info.name_stack) or "scan"):
+                return _scan(equation, operands)
+
+        results = _interpreted(closed, jax.tree.leaves(arguments), evaluate)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return rewritten
+
+
+def _gains(equation: JaxprEqn) -> bool:
+    """Whether this is a scan with large outputs. One that offloads any is left as the compiler expects it."""
+    if equation.primitive.name != "scan":
+        return False
+    outputs: list[Any] = equation.params["jaxpr"].jaxpr.outvars
+    on_device = all(each.aval.memory_space == jax.memory.Space.Device for each in outputs)
+    return on_device and any(map(_is_large, outputs))
+
+
+def _scan(scan: JaxprEqn, operands: list[Any]) -> list[Array]:
+    closed, length = scan.params["jaxpr"], scan.params["length"]
+    body = closed.jaxpr
+    # A scan takes constants, carries and stacks, and gives carries and stacks. Stacks have one dimension more.
+    carried = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(scan.outvars, body.outvars, strict=True))
+    whole = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(scan.invars, body.invars, strict=True))
+    constants, first, inputs = operands[: whole - carried], operands[whole - carried : whole], operands[whole:]
+    saved = body.outvars[carried:]
+    places = {value: place for place, value in enumerate(saved) if isinstance(value, Var) and _is_large(value)}
+
+    def step(state: tuple[Array, list[Array], list[Array]]) -> tuple[Array, list[Array], list[Array]]:
+        count, carry, stacks = state[0], state[1], list(state[2])
+        index, written = length - 1 - count if scan.params["reverse"] else count, set()
+
+        def read(stack: Array) -> Array:
+            return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+
+        def write(place: int, value: Array) -> None:
+            stacks[place] = lax.dynamic_update_index_in_dim(
+                stacks[place], value, index, 0, allow_negative_indices=False
+            )
+            written.add(place)
+
+        def evaluate(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+            results = list(_evaluated(body, equation, operands))
+            for number, name in enumerate(equation.outvars):
+                if (place := places.get(name)) is not None:
+                    write(place, results[number])
+                    # Without the barrier, XLA would hand the value itself to its readers again.
+                    results[number] = read(lax.optimization_barrier(stacks[place]))
+            return results
+
+        results = _interpreted(closed, [*constants, *carry, *map(read, inputs)], evaluate)
+        for place, value in enumerate(results[carried:]):
+            if place not in written:
+                write(place, value)
+        return count + 1, results[:carried], stacks
+
+    # XLA leaves out the zeros where it sees that the loop overwrites all of them.
+    empty = [jnp.zeros(stack.aval.shape, stack.aval.dtype) for stack in scan.outvars[carried:]]
+    _, carry, stacks = lax.while_loop(lambda state: state[0] < length, step, (jnp.int32(0), first, empty))
+    return [*carry, *stacks]
+
+
+def _is_large(value: Any) -> bool:
+    return value.aval.size * value.aval.dtype.itemsize >= SMALLEST_BYTES
+
+
+def _interpreted(closed: Any, arguments: Sequence[Any], evaluate: Evaluate) -> list[Any]:
+    """Runs a closed jaxpr, with `evaluate` for each equation."""
+    jaxpr = closed.jaxpr
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arguments), strict=True))
+
+    def value(name: Var | Literal) -> Any:
+        return name.val if isinstance(name, Literal) else values[name]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, evaluate(equation, list(map(value, equation.invars))), strict=True))
+    return list(map(value, jaxpr.outvars))
+
+
+def _evaluated(jaxpr: Jaxpr, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """Runs one equation of `jaxpr` as JAX would, with its name and its context."""
+    given = {name: x for name, x in zip(equation.invars, operands, strict=True) if isinstance(name, Var)}
+    alone = jaxpr.replace(constvars=[], invars=list(given), outvars=equation.outvars, eqns=[equation])
+    return jax.core.eval_jaxpr(alone, [], *given.values())
