@@ -1,9 +1,15 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import pytest
 
-from maxtext.inspection.collectives import Collective, collectives
+from maxtext.inspection.collectives import Collective, bytes_between_nodes, collectives
 from maxtext.inspection.flops import matmul_flops
+from maxtext.inspection.hlo import Module
+from maxtext.inspection.traffic import Source, traffic
+from maxtext.specs import roofline
+from maxtext.specs.hardware import topology
 
 HLO = """HloModule step
 
@@ -69,3 +75,72 @@ def test_flops_count_every_trip_of_a_loop(trips):
 
     lowered = jax.jit(layers).lower(jnp.ones((3, 5)), jnp.ones((trips, 5, 5)))
     assert matmul_flops(lowered.compiler_ir(), devices=1) == trips * 2 * 3 * 5 * 5
+
+
+def test_only_what_leaves_a_node_in_an_ordinary_step_counts_between_nodes():
+    # With nodes of 4: the all-reduce of 24 bytes pairs them, and the scatter of 32 has four devices in each.
+    assert bytes_between_nodes(Module(HLO), [0] * 4 + [1] * 4) == 2 * 24 / 2 + 32 / 2 / 4
+    assert bytes_between_nodes(Module(HLO), [0] * 8) == 0
+    assert bytes_between_nodes(Module(ROUNDS), [0, 1]) == 48 / 2
+    permute = (
+        "ENTRY %main () -> f32[5] {\n  %p = f32[5]{0} collective-permute(%x), source_target_pairs={{0,1},{1,2}}\n}"
+    )
+    assert [bytes_between_nodes(Module(permute), nodes) for nodes in ([0, 0, 1], [0, 0, 0])] == [20, 0]
+
+
+KERNELS = """HloModule step
+
+%save (a: f32[3,8], b: bf16[3,8], i: s32[]) -> f32[3,8] {
+  %a = f32[3,8]{1,0} parameter(0)
+  %b = bf16[3,8]{1,0} parameter(1)
+  %i = s32[] parameter(2)
+  %slice = bf16[1,8]{1,0} dynamic-slice(%b, %i), dynamic_slice_sizes={1,8}
+  %wide = f32[1,8]{1,0} convert(%slice)
+  ROOT %saved = f32[3,8]{1,0} dynamic-update-slice(%a, %wide, %i)
+}
+
+%multiply (x: f32[8,8]) -> f32[8,8] {
+  %x = f32[8,8]{1,0} parameter(0)
+  ROOT %y = f32[8,8]{1,0} dot(%x, %x)
+}
+
+%layer (p: (s32[])) -> (s32[]) {
+  %f = f32[3,8]{1,0} fusion(%a, %b, %i), kind=kLoop, calls=%save, metadata={op_name="transpose(jvp())/<mlp>/mul"}
+  %g = f32[8,8]{1,0} fusion(%x), kind=kCustom, calls=%multiply
+  %h = f32[8,8]{1,0} all-reduce(%g), replica_groups={}
+}
+
+%round (p: (s32[])) -> (s32[]) {
+  %copy.1 = f32[99]{0} copy(%x)
+  %b = f32[99]{0} all-to-all(%copy.1), replica_groups={}
+}
+
+%small (p: f32[2]) -> f32[2] {
+  %copy.2 = f32[2]{0} copy(%p)
+}
+
+%large (p: f32[5]) -> f32[5] {
+  %copy.3 = f32[5]{0} copy(%p)
+}
+
+ENTRY %main (p: f32[5]) -> f32[5] {
+  %layers = (s32[]) while(%t), condition=%c, body=%layer, backend_config={"known_trip_count":{"n":"3"}}
+  %rounds = (s32[]) while(%t), condition=%c, body=%round
+  %either = f32[5]{0} conditional(%i, %p, %p), branch_computations={%small, %large}
+  %library = f32[5]{0} custom-call(%p), custom_call_target="mosaic_gpu_v2"
+}
+"""
+
+
+def test_traffic_counts_slices_and_loops_and_leaves_out_matmuls_and_extra_rounds():
+    found = traffic(Module(KERNELS))
+    assert found.launches == 3 * 2 + 1 + 1
+    saving = Source("mlp, backward: mul", "f32[3,8]")
+    assert found.bytes_by_source == {saving: 3 * (16 + 4 + 32), Source("copy", "f32[5]"): 40}
+
+
+@pytest.mark.parametrize(("sent", "ceiling"), [(0, 0.803 / 1.5), (150e9, 0.803 / 3)])
+def test_the_ceiling_adds_memory_to_matmuls_unless_the_network_takes_longer(sent, ceiling):
+    chip = replace(topology("h100-8").chip, scale_out_gb_per_s=50)
+    seconds = roofline.least_seconds(chip, 0.803 * 989.5e12, 3350e9 / 2, sent)
+    assert roofline.mfu_ceiling(chip, seconds) == pytest.approx(ceiling)

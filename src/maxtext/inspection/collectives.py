@@ -1,17 +1,19 @@
-"""Lists the collectives of a compiled program, from its HLO text."""
+"""Lists the collectives of a compiled program, and adds up what they send between nodes."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-KINDS = "all-gather|all-reduce|reduce-scatter|ragged-all-to-all|all-to-all|collective-permute|recv"
-INSTRUCTION = re.compile(rf" = (?P<type>.*?) (?P<kind>{KINDS})(?P<start>-start)?\(")
+from maxtext.inspection.hlo import Instruction, Module, array_bytes
+
+KIND = re.compile(
+    "(all-gather|all-reduce|reduce-scatter|ragged-all-to-all|all-to-all|collective-permute|recv)(-start)?"
+)
 SYNC_SCOPE = "diloco_sync"  # The name under which DiLoCo's conditionals are traced.
-CALLED = re.compile(r"(?:body|calls|to_apply|true_computation|false_computation)=%([\w.\-]+)|_computations=\{(.*?)\}")
 
 
 class Collective(NamedTuple):
@@ -22,72 +24,111 @@ class Collective(NamedTuple):
     # A ragged all-to-all counts the buffer that receives, of which only the rows in use travel.
 
 
-def collectives(hlo: str, sizes: Mapping[str, int], dcn_axes: str) -> list[Collective]:
+class Call(NamedTuple):
+    """One collective instruction."""
+
+    kind: str
+    group: list[int]  # Some devices that take part together. Empty between TPU slices, where the hosts carry it.
+    bytes: int  # As in `Collective`, for one call.
+    times: int  # In one step.
+    when: str  # If not in every step.
+    line: str
+
+
+def collectives(hlo: str | Module, sizes: Mapping[str, int], dcn_axes: str) -> list[Collective]:
     """`sizes` is the mesh's shape. `dcn_axes` names the transfers between TPU slices, which go through the hosts."""
     calls: Counter[tuple[str, str]] = Counter()
     volume: Counter[tuple[str, str]] = Counter()
-    for line, times, when in _executed(hlo):
-        match = INSTRUCTION.search(line)
-        between_slices = re.search(r'_xla_megascale_transfer_type="(\w+)"', line)
-        if not match or (match["kind"] == "recv" and not between_slices):
-            continue
-        kind, size = match["kind"], _result_bytes(match["type"], match["kind"] if match["start"] else None)
-        if between_slices:
-            key = between_slices[1].lower().replace("_", "-"), f"{dcn_axes} (between slices)"
-        else:
-            group = _first_group(line, math.prod(sizes.values()))
-            places = np.unravel_index(group, tuple(sizes.values()))
+    for call in _calls(Module(hlo) if isinstance(hlo, str) else hlo, math.prod(sizes.values())):
+        axes = f"{dcn_axes} (between slices)"
+        if call.group:
+            places = np.unravel_index(call.group, tuple(sizes.values()))
             axes = " ".join(axis for axis, place in zip(sizes, places, strict=True) if len(set(place)) > 1)
-            key = "reduce-scatter" if line.endswith(" scattered") else kind, axes
-            size *= len(group) if kind == "reduce-scatter" else 1
-        key = key[0], key[1] and key[1] + when
-        calls[key] += times
-        volume[key] += times * size
-    return [Collective(*key, calls[key], size) for key, size in volume.most_common() if key[1]]
+        if axes:
+            calls[call.kind, axes + call.when] += call.times
+            volume[call.kind, axes + call.when] += call.times * call.bytes
+    return [Collective(*key, calls[key], size) for key, size in volume.most_common()]
 
 
-def _executed(hlo: str) -> Iterator[tuple[str, int, str]]:
-    """Each instruction, with how often it runs in a step, and when if not in every step."""
-    parts = re.split(r"^(?:ENTRY )?%([\w.\-]+) .*\{$", hlo, flags=re.MULTILINE)
-    bodies = dict(zip(parts[1::2], parts[2::2], strict=True))
+def bytes_between_nodes(module: Module, nodes: Sequence[int]) -> int:
+    """Returns what one device sends to other nodes or slices in an ordinary step. `nodes` has each device's node."""
+    total = 0.0
+    for call in _calls(module, len(nodes)):
+        if not call.when:
+            total += call.times * call.bytes * _share_between_nodes(call, nodes)
+    return round(total)
 
-    def walk(name: str, times: int, fused: set[str], when: str) -> Iterator[tuple[str, int, str]]:
-        for line in bodies[name].splitlines():
+
+def _share_between_nodes(call: Call, nodes: Sequence[int]) -> float:
+    if not call.group:
+        return 1.0
+    if call.kind == "collective-permute":
+        pairs = re.findall(r"\{(\d+),(\d+)\}", call.line.partition("source_target_pairs=")[2].partition("}}")[0] + "}")
+        return float(any(nodes[int(source)] != nodes[int(target)] for source, target in pairs))
+    near = sum(nodes[device] == nodes[call.group[0]] for device in call.group)
+    far = 1 - near / len(call.group)
+    if "all-to-all" in call.kind:
+        return far
+    # The devices of a node share out what it gathers or scatters. An all-reduce is one of each.
+    return far / near * (2 if call.kind == "all-reduce" else 1)
+
+
+def _calls(module: Module, devices: int) -> Iterator[Call]:
+    for instruction, computation, times, when in _executed(module):
+        line, match = instruction.line, KIND.fullmatch(instruction.opcode)
+        between_slices = re.search(r'_xla_megascale_transfer_type="(\w+)"', line)
+        if not match or (match[1] == "recv" and not between_slices):
+            continue
+        kind, size = match[1], _result_bytes(instruction.type, match[1] if match[2] else None)
+        if between_slices:
+            yield Call(between_slices[1].lower().replace("_", "-"), [], size, times, when, line)
+            continue
+        group = _first_group(line, devices)
+        size *= len(group) if kind == "reduce-scatter" else 1
+        # On a TPU, a reduce-scatter can be a fusion of that name around an all-reduce and a slice.
+        kind = "reduce-scatter" if computation.startswith("all-reduce-scatter") else kind
+        yield Call(kind, group, size, times, when, line)
+
+
+def _executed(module: Module) -> Iterator[tuple[Instruction, str, int, str]]:
+    """Each instruction, with its computation, how often it runs in a step, and when if not in every step."""
+    fused: set[str] = set()
+
+    def walk(name: str, times: int, when: str) -> Iterator[tuple[Instruction, str, int, str]]:
+        for instruction in module.computations[name].values():
+            line = instruction.line
             # A collective that is fused into several matrix products appears in each, under one channel.
             if "chain_id" in line and (channel := re.search(r"channel_id=\d+", line)):
                 if channel[0] in fused:
                     continue
                 fused.add(channel[0])
-            # On a TPU, a reduce-scatter can be a fusion of that name around an all-reduce and a slice.
-            own = when or ", in a sync" * (SYNC_SCOPE in line)
-            yield f"{line} scattered" if name.startswith("all-reduce-scatter") else line, times, own
-            if re.search(r"-(done|update)\(", line):
+            yield instruction, name, times, when or (", in a sync" if SYNC_SCOPE in line else "")
+            if instruction.opcode.endswith(("-done", "-update")):
                 continue
-            trips, syncs = _trips(line, bodies), " conditional(" in line and SYNC_SCOPE in line
-            inner = when or (", in a sync" if syncs else ", in an extra round" if trips is None else "")
-            for single, several in CALLED.findall(line):
-                for called in [single] if single else re.findall(r"%([\w.\-]+)", several):
-                    yield from walk(called, times * (trips or 1), fused, inner)
+            trips, inner = _trips(instruction, module), when
+            if not when and instruction.opcode == "conditional" and SYNC_SCOPE in line:
+                inner = ", in a sync"
+            elif not when and trips is None and module.is_extra_round(instruction):
+                inner = ", in an extra round"
+            for called in instruction.called:
+                yield from walk(called, times * (trips or 1), inner)
 
-    return walk(re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0], 1, set(), "")
+    return walk(module.entry, 1, "")
 
 
-def _trips(line: str, bodies: Mapping[str, str]) -> int | None:
-    """None if the data decides. Of such loops, only the rounds of overloaded experts hold collectives."""
-    condition = re.search(r"condition=%([\w.\-]+)", line)
+def _trips(instruction: Instruction, module: Module) -> int | None:
+    """None if the data decides. A TPU's compiler states no count, so it is read from the loop's condition."""
+    condition = re.search(r"condition=%([\w.\-]+)", instruction.attributes)
     if not condition:
         return 1
-    stated = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
-    limit = stated or re.search(r"s32\[\]\S* constant\((\d+)\)", bodies[condition[1]])
-    return int(limit[1]) if limit else None
+    lines = "\n".join(each.line for each in module.computations[condition[1]].values())
+    limit = re.search(r"s32\[\]\S* constant\((\d+)\)", lines)
+    return instruction.known_trips or (int(limit[1]) if limit else None)
 
 
 def _result_bytes(text: str, started: str | None) -> int:
     """The type of an operation that is only started holds its operands, then its results, then some flags."""
-    arrays = [
-        math.prod(int(side) for side in sides.split(",") if side) * int(bits or 8) // 8
-        for bits, sides in re.findall(r"\b(?:pred|(?:bf|f|s|u)(\d+)\w*)\[([\d,]*)\]", re.sub(r"u32\[\]", "", text))
-    ]
+    arrays = array_bytes(text.replace("u32[]", ""))
     paired = started and (text.startswith("((") or started in ("all-gather", "collective-permute"))
     return sum(arrays[len(arrays) // 2 :] if paired else arrays)
 

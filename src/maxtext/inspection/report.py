@@ -2,11 +2,15 @@
 
 import html
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from maxtext.configs.outputs import write_report
 from maxtext.inspection.collectives import Collective
+
+SOURCES_SHOWN = 5
 
 
 @dataclass
@@ -26,6 +30,13 @@ class Report:
     collectives: list[Collective] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     remat_policy: str = ""  # The one that was compiled.
+    # These are for one device and one step under an ordinary load. None: not known for this target.
+    bytes_outside_matmuls: int | None = None
+    largest_sources: list[dict[str, Any]] = field(default_factory=list)  # Each has `operation`, `result` and `bytes`.
+    kernel_launches: int | None = None
+    bytes_between_nodes: int | None = None
+    least_seconds: dict[str, float] = field(default_factory=dict)  # See `specs.roofline.least_seconds`.
+    mfu_ceiling: float | None = None  # A fraction.
 
     @property
     def fits(self) -> bool:
@@ -53,8 +64,23 @@ class Report:
             ("", f"{self.matmul_flops_per_step:.3e} compiled, with recomputation, less those inside kernels"),
             ("Collectives a step", "calls, and bytes a device" if self.collectives else "none listed"),
             *((f"  {each.kind}", _moved(each)) for each in self.collectives),
+            *self._time_rows(),
             *(("Note", note) for note in self.notes),
         ]
+
+    def _time_rows(self) -> Iterator[tuple[str, str]]:
+        def taking(name: str) -> str:
+            return f", {1e3 * self.least_seconds[name]:,.0f} ms or more" if self.least_seconds.get(name) else ""
+
+        if self.bytes_outside_matmuls is not None:
+            yield "Bytes outside matmuls", f"{gigabytes(self.bytes_outside_matmuls)} a device{taking('memory')}"
+            for source in self.largest_sources[:SOURCES_SHOWN]:
+                yield f"  {gigabytes(source['bytes'])}", f"{source['operation']} -> {source['result']}"
+            yield "Kernel launches a step", f"{self.kernel_launches:,}"
+        if self.bytes_between_nodes:
+            yield "Bytes between nodes", f"{gigabytes(self.bytes_between_nodes)} a device{taking('network')}"
+        if self.mfu_ceiling is not None:
+            yield "MFU ceiling", f"{self.mfu_ceiling:.1%}, as the model's own FLOPs take{taking('matmuls')[1:]}"
 
     def __str__(self) -> str:
         return "\n".join(f"{label:<26}{value}" for label, value in self.rows())
@@ -84,3 +110,8 @@ def _moved(collective: Collective) -> str:
 def size(count: float) -> str:
     unit = max(min((int(count).bit_length() - 1) // 10, 4), 0)
     return f"{count / 1024**unit:.{2 if unit else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[unit]}"
+
+
+def gigabytes(count: float) -> str:
+    """Traffic is given in powers of ten, as the rates of memory and networks are."""
+    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:.3g} MB"

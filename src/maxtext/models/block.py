@@ -44,16 +44,19 @@ def run_layer(parts: Parts, x: Array, context: Context) -> tuple[Array, RouterSu
 
 def reporting_layer(parts: Parts, x: Array, context: Context) -> tuple[Array, Reports]:
     def norm(name: str, x: Array) -> Array:
-        return parts[name](x) if name in parts else x
+        with jax.named_scope(f"<{name}>"):
+            return parts[name](x) if name in parts else x
 
     def added(x: Array, output: Array) -> Array:
         return x + (output if context.residual_scale == 1 else output * context.residual_scale)
 
     layer = next(iter(context.layers.values()))  # Those that this may be differ only in their mixers.
     x = checkpoint_name(x, "decoder_layer_input")
-    output, largest = mixed(parts, norm("pre_attention_norm", x), context)
+    with jax.named_scope(f"<{layer.mixer}>"):
+        output, largest = mixed(parts, norm("pre_attention_norm", x), context)
     x = added(x, norm("post_attention_norm", output))
-    output = parts[layer.feed_forward](norm("pre_mlp_norm", x), replace(context, residual=x))
+    with jax.named_scope(f"<{layer.feed_forward}>"):
+        output = parts[layer.feed_forward](norm("pre_mlp_norm", x), replace(context, residual=x))
     output, sums = output if layer.routed else (output, None)
     x = added(x, norm("post_mlp_norm", output))
     return parts[LayerScalar.name](x, context) if LayerScalar.name in parts else x, Reports(sums, largest)

@@ -46,7 +46,15 @@ def build_mesh(config: Parallelism, layout: Layout, devices: Sequence[jax.Device
             f"The mesh {layout} does not map onto this torus: {brief(error)} "
             "Change the ici_ sizes, or set allow_split_physical_axes=true."
         ) from error
+    return Mesh(_in_mesh_order(np.array(slices), layout), layout.axes)
+
+
+def slice_of_each_device(layout: Layout) -> list[int]:
+    """Returns the number of the slice or node that holds each of the mesh's devices, in the mesh's order."""
+    return _in_mesh_order(np.arange(layout.devices) // math.prod(layout.ici), layout).ravel().tolist()
+
+
+def _in_mesh_order(by_slice: np.ndarray, layout: Layout) -> np.ndarray:
     # [*dcn, *ici] to [dcn 0, ici 0, dcn 1, ici 1, ...], so that each axis is its DCN part times its ICI part.
     paired = [axis + offset for axis in range(len(layout.axes)) for offset in (0, len(layout.axes))]
-    grid = np.array(slices).reshape(*layout.dcn, *layout.ici).transpose(paired)
-    return Mesh(grid.reshape(tuple(layout.sizes.values())), layout.axes)
+    return by_slice.reshape(*layout.dcn, *layout.ici).transpose(paired).reshape(tuple(layout.sizes.values()))

@@ -1,5 +1,6 @@
 """Compiles the training step for devices that need not be here, and reports on the result."""
 
+import math
 import os
 import re
 from contextlib import ExitStack
@@ -11,18 +12,22 @@ from maxtext.configs.budget import sized
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief, note
-from maxtext.inspection.collectives import collectives
+from maxtext.inspection.collectives import bytes_between_nodes, collectives
 from maxtext.inspection.flops import matmul_flops
+from maxtext.inspection.hlo import Module
 from maxtext.inspection.report import Report, size
+from maxtext.inspection.traffic import traffic
 from maxtext.parallel import gpus, hosts
+from maxtext.parallel.mesh import slice_of_each_device
 from maxtext.parallel.topologies import described_devices
-from maxtext.specs import counts
+from maxtext.specs import counts, roofline
 from maxtext.specs.hardware import Topology
 from maxtext.trainers.pre_train import compiled_file, fitting, overlap
 from maxtext.trainers.pre_train.driver_stand_ins import described_driver, described_gpu
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.room import bytes_per_device
 
+SOURCES_LISTED = 25
 STAND_IN = (
     "cuDNN attention was lowered, which checks its types and shapes, but it compiles only on a real GPU. "
     "A stand-in with the same buffers was compiled in its place."
@@ -132,13 +137,29 @@ def _complete(report: Report, attempt: fitting.Attempt) -> jax.stages.Compiled |
     on_tpu = program.tuning.platform == "tpu"
     report.peak_bytes_per_device = fitting.peak_bytes(compiled, program.tuning.platform)
     report.host_bytes_per_device = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
-    between_slices = " ".join(
-        axis for axis, ways in zip(program.layout.axes, program.layout.dcn, strict=True) if ways > 1
-    )
-    # A TPU slice runs its own copy of the program, in which devices are numbered within the slice.
-    sizes = dict(zip(program.layout.axes, program.layout.ici, strict=True)) if on_tpu else program.layout.sizes
-    report.collectives = collectives(compiled.as_text() or "", sizes, between_slices)
+    _add_traffic(report, program, Module(compiled.as_text() or ""))
     return compiled
+
+
+def _add_traffic(report: Report, program: Program, module: Module) -> None:
+    layout, on_tpu = program.layout, program.tuning.platform == "tpu"
+    between_slices = " ".join(axis for axis, ways in zip(layout.axes, layout.dcn, strict=True) if ways > 1)
+    # A TPU slice runs its own copy of the program, in which devices are numbered within the slice.
+    sizes = dict(zip(layout.axes, layout.ici, strict=True)) if on_tpu else layout.sizes
+    nodes = [0] * math.prod(layout.ici) if on_tpu else slice_of_each_device(layout)
+    report.collectives = collectives(module, sizes, between_slices)
+    report.bytes_between_nodes = bytes_between_nodes(module, nodes)
+    if on_tpu:  # Its kernels also read on-chip memory, so their operands' sizes say little about time.
+        return
+    moved = traffic(module)
+    report.bytes_outside_matmuls, report.kernel_launches = moved.bytes, moved.launches
+    largest = moved.bytes_by_source.most_common(SOURCES_LISTED)
+    report.largest_sources = [source._asdict() | {"bytes": count} for source, count in largest]
+    if chip := program.chip:
+        flops = report.model_flops_per_step / layout.devices
+        sent = 0 if layout.devices <= chip.fabric_chips else report.bytes_between_nodes  # NVLink may join the nodes.
+        report.least_seconds = roofline.least_seconds(chip, flops, moved.bytes, sent)
+        report.mfu_ceiling = roofline.mfu_ceiling(chip, report.least_seconds)
 
 
 def _needed_and_available(message: str, report: Report) -> tuple[int, int]:
