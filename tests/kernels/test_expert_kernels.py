@@ -1,10 +1,12 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from maxtext import kernels
 from maxtext.kernels import grouped_matmul
 from maxtext.specs.model import model_spec
 from maxtext.specs.tuning import Quantization, tune
@@ -58,6 +60,31 @@ def by_numpy(groups, x, weights, d_output, near=lambda array, role, summed: arra
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_grouped_products_match_numpy_for_uneven_empty_and_unused_groups(kernel):
     for *operands, found in results(KERNELS[kernel], LOADS):
+        for ours, wanted in zip(found, by_numpy(*operands), strict=True):
+            np.testing.assert_allclose(ours, wanted, atol=2e-4)
+
+
+@pytest.mark.parametrize("widths", [(12, 7), (7, 12)])
+def test_tokamax_is_given_no_nan_in_a_tile_that_it_reads(widths, monkeypatch):
+    """Its kernel for the weights' gradient reads whole tiles of 128 rows, and masks one operand by multiplying it."""
+
+    def member(x, sizes):
+        return (jnp.arange(len(x))[:, None] >= sizes.cumsum() - sizes) & (jnp.arange(len(x))[:, None] < sizes.cumsum())
+
+    def grouped_product(x, weights, sizes):
+        own = member(x, sizes)
+        return jnp.where(own.any(1)[:, None], jnp.einsum("rg,ri,gio->ro", own, x, weights), jnp.nan)
+
+    def outer_products(x, y, sizes):
+        assert x.shape[1] == min(widths)  # The one that it transposes.
+        read = jnp.arange(len(x))[:, None] < -(-sizes.sum() // 128) * 128
+        return jnp.einsum("rg,ri,ro->gio", member(x, sizes), jnp.where(read, x, 0), jnp.where(read, y, 0))
+
+    library = SimpleNamespace(
+        has_outer_products=lambda: True, grouped_product=grouped_product, outer_products=outer_products
+    )
+    monkeypatch.setattr(kernels, "tokamax_experts", library, raising=False)
+    for *operands, found in results(tuned("tokamax"), [*LOADS, [1, 0, 100, 20, 8], [0, 3, 0, 0, 0]], *widths):
         for ours, wanted in zip(found, by_numpy(*operands), strict=True):
             np.testing.assert_allclose(ours, wanted, atol=2e-4)
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import sequential_vmap
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
 from maxtext.kernels import tiles
@@ -26,13 +27,15 @@ class Kernel(NamedTuple):
 
     product: Callable[..., Array]  # (x, weights, sizes, dtype, transposed), for weights [group, out, in] if transposed.
     outer_products: Callable[..., Array]  # (x, y, sizes, dtype): each run's x.T @ y, as [group, in, out].
+    # (x, other's width, sizes): x as `outer_products` needs it. Both products take that, so it is made in place.
+    prepared: Callable[[Array, int, Array], Array] = lambda x, *_: x
 
 
 @partial(jax.jit, static_argnames="tuning")  # So that all products of a shape share one trace, and one lowered kernel.
 def grouped_matmul(x: Array, weights: Array, sizes: Array, tuning: Tuning) -> Array:
     kernel = {
         "megablox": _megablox(interpret=tuning.platform != "tpu"),
-        "tokamax": Kernel(_tokamax_product, _tokamax_outer_products),
+        "tokamax": Kernel(_tokamax_product, _tokamax_outer_products, _tokamax_prepared),
         "looped tiles": _tiles(batched=False),
     }.get(tuning.experts or "", _tiles(batched=True))
     return _matmul(kernel, tuning.quantization.of_experts, x, weights, sizes)
@@ -58,8 +61,14 @@ def _matmul(kernel: Kernel, how: Quantization, x: Array, weights: Array, sizes: 
     return _product(kernel, how, "activations", x, weights, sizes, transposed=False)
 
 
+def _forward(kernel: Kernel, how: Quantization, x: Array, weights: Array, sizes: Array) -> tuple[Array, Any]:
+    operands = kernel.prepared(x, weights.shape[2], sizes), weights, sizes
+    return _matmul(kernel, how, *operands), operands
+
+
 def _backward(kernel: Kernel, how: Quantization, operands: tuple[Array, ...], gradient: Array) -> tuple[Any, ...]:
     x, weights, sizes = operands
+    gradient = kernel.prepared(gradient, x.shape[1], sizes)
     d_x = _product(kernel, how, "gradients", gradient, weights, sizes, transposed=True)
     if not how.name:
         return d_x, _in_turn(kernel.outer_products, dtype=weights.dtype)(x, gradient, sizes), None
@@ -70,7 +79,7 @@ def _backward(kernel: Kernel, how: Quantization, operands: tuple[Array, ...], gr
     return d_x, (totals * (left.scale.T.astype(jnp.float32) * right.scale)).astype(weights.dtype), None
 
 
-_matmul.defvjp(lambda kernel, how, *operands: (_matmul(kernel, how, *operands), operands), _backward)
+_matmul.defvjp(_forward, _backward)
 
 
 def _product(
@@ -121,8 +130,26 @@ def _tokamax_outer_products(x: Array, y: Array, sizes: Array, dtype: DTypeLike) 
 
     if not tokamax_experts.has_outer_products():
         return tiles.outer_products(x, y, sizes, dtype, batched=True)
-    x, y = (_for_kernel(_in_use(array, sizes), dtype, TOKAMAX_ROWS) for array in (x, y))
-    return tokamax_experts.outer_products(x, y, sizes)
+    # The kernel transposes its left operand, so that is the narrower one. Masking it costs nothing more.
+    swapped = y.shape[1] < x.shape[1]
+    narrow, wide = (y, x) if swapped else (x, y)
+    # Left free, XLA would spread the transposed layout to all that it is made from, the kept activations too.
+    narrow = with_layout_constraint(_in_use(narrow, sizes), Layout((0, 1)))
+    left, right = (_for_kernel(array, dtype, TOKAMAX_ROWS) for array in (narrow, wide))
+    totals = tokamax_experts.outer_products(left, right, sizes)
+    return totals.mT if swapped else totals
+
+
+def _tokamax_prepared(x: Array, other_width: int, sizes: Array) -> Array:
+    """The wider operand, with zeros in the unused rows that share a tile with the last run."""
+    return x if x.shape[1] < other_width else _in_turn(_with_cleared_tile)(x, sizes)
+
+
+def _with_cleared_tile(x: Array, sizes: Array) -> Array:
+    rows, end = min(TOKAMAX_ROWS, len(x)), sizes.sum()
+    start = jnp.minimum(end, len(x) - rows)
+    tile = jnp.where(start + jnp.arange(rows)[:, None] < end, lax.dynamic_slice_in_dim(x, start, rows), 0)
+    return lax.dynamic_update_slice_in_dim(x, tile, start, 0)
 
 
 def _megablox(interpret: bool) -> Kernel:

@@ -1,10 +1,13 @@
 """Chooses the kernels for attention and for experts. One that a setting names, and that cannot run, is an error."""
 
+import math
 from dataclasses import dataclass
 
+from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
 from maxtext.layers.attention.spec import head_dims
+from maxtext.layers.experts.keys import MoeSpec
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import TENSOR, Layout
 from maxtext.specs.model import ModelSpec
@@ -85,19 +88,46 @@ def experts(config: Speed, model: ModelSpec, device: Device, layout: Layout) -> 
 
 
 def exchange(config: Speed, device: Device, layout: Layout) -> str:
-    """How expert parallelism sends tokens."""
+    """How expert parallelism sends tokens within a node."""
     if layout.size("expert") == 1 or config.use_ragged_all_to_all is False:
         return "padded"
-    in_slice = layout.dcn[layout.axes.index("expert")] == 1
     needs = {
         "an accelerator": device.platform != "cpu",
-        "dcn_expert_parallelism=1 on TPUs": device.platform != "tpu" or in_slice,
+        "ici_expert_parallelism above 1, as it stays within a node or slice": layout.size("expert")
+        > expert_nodes(device, layout),
     }
     if config.use_ragged_all_to_all:
         _require("use_ragged_all_to_all=true", needs, "use_ragged_all_to_all=auto")
         return "ragged"
     known = device.platform == "gpu" or (device.chip and device.chip.name in RAGGED_TPUS)
     return "ragged" if known and all(needs.values()) else "padded"
+
+
+def expert_nodes(device: Device, layout: Layout) -> int:
+    """The nodes or slices that the expert axis spans. Nodes that NVLink joins count as one."""
+    place = layout.axes.index("expert")
+    nodes, devices = layout.dcn[place], math.prod((*layout.ici, *layout.dcn[place + 1 :]))  # From one to the next.
+    joined = device.chip.fabric_chips if device.platform == "gpu" and device.chip else 0
+    return nodes // max(size for size in divisors(nodes) if size == 1 or size * devices <= joined)
+
+
+def node_reach(moe: MoeSpec, nodes: int) -> float:
+    """The share of tokens that choose any expert of a given node, under an even load. With groups, at most that."""
+
+    def any_of_own(among: int, chosen: int) -> float:
+        """The chance that a choice without replacement hits one of a node's part."""
+        return 1 - math.comb(among - -(-among // nodes), chosen) / math.comb(among, chosen)
+
+    if moe.weights_on_input:  # Each choice travels as a token of its own.
+        return 1 / nodes
+    reach = any_of_own(moe.experts, moe.top_k)
+    aligned = moe.groups and not (moe.groups[0] % nodes and nodes % moe.groups[0])
+    return min(reach, any_of_own(*moe.groups)) if moe.groups and aligned else reach
+
+
+def node_share(moe: MoeSpec, nodes: int) -> float:
+    """The share of a device's tokens that a round has room for, and sends, to each node."""
+    return min(EXCHANGE_HEADROOM["padded"] * node_reach(moe, nodes), 1)
 
 
 def remarks(config: Speed, model: ModelSpec, device: Device, attention: str = "") -> tuple[str, ...]:

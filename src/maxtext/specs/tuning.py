@@ -74,9 +74,10 @@ class Tuning:
     max_segments: int = -1
     cores: int = 1
     delta_kernel: str = "chunked"  # Or "tokamax".
-    exchange: str = "padded"  # How expert parallelism sends tokens. Or "ragged".
+    exchange: str = "padded"  # How expert parallelism sends tokens within a node. Or "ragged".
     remarks: tuple[str, ...] = ()
     sums_replicas_once: bool = False  # The data axis adds up gradients after all passes, and not in each.
+    expert_nodes: int = 1  # The nodes or slices that the expert axis spans.
 
     @property
     def uses_transformer_engine(self) -> bool:
@@ -94,6 +95,7 @@ class Tuning:
             f"context by {self.context}": self.context,
             str(self.pipeline): self.pipeline,
             "ragged all-to-all": self.exchange == "ragged",
+            f"experts on {self.expert_nodes} nodes": self.expert_nodes > 1,
             f"{self.quantization.name} projections": self.quantization.name,
             f"{routed} routed experts": routed,
             f"{self.overlap} overlap": self.overlap,
@@ -174,6 +176,7 @@ def tune(
         exchange=kernels.exchange(config, device, layout),
         remarks=kernels.remarks(config, model, device, attention) + splits.remarks(pipeline, model) + remarks,
         sums_replicas_once=repeated and mappable,
+        expert_nodes=kernels.expert_nodes(device, layout),
     )
 
 

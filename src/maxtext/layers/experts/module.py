@@ -1,6 +1,6 @@
 """The forward pass of routed experts, optionally at a narrower latent width, and of shared ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,9 @@ from maxtext.layers.experts.spec import ExpertsPart, expert_weights, moe_weights
 from maxtext.layers.mlp.module import Mlp, activated
 from maxtext.models.context import Context
 from maxtext.models.declared import Declared
+from maxtext.specs.kernels import node_share
 from maxtext.specs.model import ModelSpec
-from maxtext.specs.tuning import Quantization
+from maxtext.specs.tuning import Quantization, Tuning
 
 
 def build(part: ExpertsPart) -> "MixtureOfExperts":
@@ -58,11 +59,11 @@ class Experts(Declared):
     def __init__(self, spec: ModelSpec, moe: MoeSpec) -> None:
         super().__init__(spec, table := expert_weights(spec, moe))
         self.count, self.activations, self.options = moe.experts, spec.activations, spec.mlp_options
-        self.names, self.weights_on_input = tuple(table), moe.weights_on_input
+        self.names, self.moe = tuple(table), moe
 
     def __call__(self, x: Array, choices: Array, weights: Array, target: Target) -> Array:
         """The weighted sum of each token's experts."""
-        if not self.weights_on_input:
+        if not self.moe.weights_on_input:
             return checkpoint_name(self._summed(x, choices, weights, target), "mlpwo")
         # An expert then gets its own multiple of the token, so each choice goes as a token of its own.
         scaled = (x[:, :, None] * weights[..., None]).astype(x.dtype).reshape(len(x), -1, x.shape[-1])
@@ -77,14 +78,24 @@ class Experts(Declared):
             whole = (rules.gather(array[...], x.dtype) for array in arrays)
             return self._plain(target.tuning.quantization.of_experts, x, choices, weights, *whole).astype(x.dtype)
         own = [(array[...], array.logical_axes) for array in arrays]
+        if self._joins_gate_and_up(choices, target):
+            (gate, axes), (up, _) = own[:2]
+            own[:2] = [(jnp.stack([gate, up], 2), (*axes[:2], "gate and up", axes[2]))]
         routed = rules.with_weights(partial(self._routed, target), [rules.stream] * 3, rules.stream, own, x.dtype)
         return routed(x, choices, weights).astype(x.dtype)
 
-    def _through(self, project: Callable[..., Array], x: Array, arrays: Sequence[Array]) -> Array:
-        """`project` takes an input, a kernel and, if there is one, its bias."""
-        gate = checkpoint_name(project(x, *arrays[0::3]), "mlpwi_0")
-        up = checkpoint_name(project(x, *arrays[1::3]), "mlpwi_1")
-        return project(activated(self.activations, self.options, up, gate), *arrays[2::3])
+    def _joins_gate_and_up(self, choices: Array, target: Target) -> bool:
+        """One matmul for both spares adding their input gradients. With many rows, that pays for copying the kernels.
+
+        Quantized, it would give their gradients one scale.
+        """
+        rules, quantized = target.rules, target.tuning.quantization.of_experts.name
+        copies = rules.size(rules.batch + rules.axes("context")) // rules.size(rules.axes("expert"))  # Of an expert.
+        return not quantized and choices.size / (self.count * copies) >= 2 * self.moe.mlp_dim / rules.size(rules.tensor)
+
+    def _hidden(self, gate: Array, up: Array) -> Array:
+        gate, up = checkpoint_name(gate, "mlpwi_0"), checkpoint_name(up, "mlpwi_1")
+        return activated(self.activations, self.options, up, gate)
 
     def _plain(self, how: Quantization, x: Array, choices: Array, weights: Array, *arrays: Array) -> Array:
         """The plain twin: every expert on every token."""
@@ -97,8 +108,11 @@ class Experts(Declared):
         def project(x: Array, kernel: Array, bias: Array | None = None) -> Array:
             return product(x, kernel) if bias is None else product(x, kernel) + bias
 
+        def one_expert(arrays: Sequence[Array]) -> Array:
+            return project(self._hidden(project(x, *arrays[0::3]), project(x, *arrays[1::3])), *arrays[2::3])
+
         shares = (jax.nn.one_hot(choices, self.count) * weights[..., None]).sum(2)
-        return (jax.vmap(partial(self._through, project, x), out_axes=2)(arrays) * shares[..., None]).sum(2)
+        return (jax.vmap(one_expert, out_axes=2)(arrays) * shares[..., None]).sum(2)
 
     def _routed(self, target: Target, x: Array, choices: Array, weights: Array, *arrays: Array) -> Array:
         """On one device, with its rows and its experts. Along the tensor axes, it has a part of each one's width."""
@@ -107,21 +121,38 @@ class Experts(Declared):
             if self.options.bias:  # Their outputs are summed, so each adds its share of the last bias.
                 arrays = (*arrays[:-1], arrays[-1] / target.rules.size(tensor))
 
-        def compute(rows: Array, sizes: Array) -> Array:
-            def project(x: Array, kernel: Array, bias: Array | None = None) -> Array:
-                product = grouped_matmul(x, kernel, sizes, target.tuning)
-                return product if bias is None else _with_bias(product, bias, sizes)
-
-            return self._through(project, rows, arrays)
-
+        tuning = target.tuning
+        compute = partial(self._weighted_outputs, tuning, arrays)
         tokens, choices, weights = (array.reshape(-1, array.shape[-1]) for array in (x, choices, weights))
         if len(arrays[0]) < self.count:
-            how = target.rules.in_step, target.tuning.exchange
+            how = target.rules.in_step, tuning.exchange, tuning.expert_nodes, node_share(self.moe, tuning.expert_nodes)
             output = dispatch.across_devices(compute, self.count, tokens, choices, weights, *how)
         else:
-            output = dispatch.weighted_sum(dispatch.on_device(compute, self.count, tokens, choices), weights)
+            output = dispatch.on_device(compute, self.count, tokens, choices, weights)
         output = output.reshape(x.shape).astype(x.dtype)
         return jax.lax.psum_scatter(output, tensor, scatter_dimension=1, tiled=True) if tensor else output
+
+    def _weighted_outputs(
+        self, tuning: Tuning, arrays: Sequence[Array], rows: Array, weights: Array, sizes: Array
+    ) -> Array:
+        """Of rows that are sorted by expert, as `dispatch.Compute` says. The first array may hold two kernels."""
+
+        def project(x: Array, kernel: Array, bias: Array | None = None) -> Array:
+            product = grouped_matmul(x, kernel, sizes, tuning)
+            return product if bias is None else _with_bias(product, bias, sizes)
+
+        def weighted(x: Array) -> Array:
+            return (x * weights).astype(x.dtype)
+
+        if arrays[0].ndim == 4:
+            biases = [jnp.concatenate(arrays[2:4], 1)] if self.options.bias else []
+            both = project(rows, jax.lax.collapse(arrays[0], 2), *biases).reshape(len(rows), 2, -1)
+            hidden, down = self._hidden(both[:, 0], both[:, 1]), arrays[1::3]
+        else:
+            hidden, down = self._hidden(project(rows, *arrays[0::3]), project(rows, *arrays[1::3])), arrays[2::3]
+        if tuning.quantization.of_experts.name or self.options.bias:
+            return weighted(project(hidden, *down))
+        return project(weighted(hidden), *down)  # So the weights' gradient does not need this matmul's result.
 
 
 def _with_bias(rows: Array, bias: Array, sizes: Array) -> Array:

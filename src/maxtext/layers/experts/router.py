@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.layers.experts.keys import MoeSpec, RoutingSpec
 from maxtext.layers.experts.spec import router_of, router_weights
@@ -14,6 +15,7 @@ from maxtext.models.context import Context
 from maxtext.models.declared import Declared, forward
 from maxtext.models.olmoe3 import in_pool
 from maxtext.specs.model import ModelSpec
+from maxtext.specs.remat import ROUTES
 
 
 class RouterSums(NamedTuple):
@@ -37,22 +39,29 @@ class Router(Declared):
         moe, real = self.moe, context.real[..., None]
         route = forward(self._part, self, x, context, (*x.shape[:2], moe.experts))
         logits, scores, ranking, gains = jax.tree.map(jnp.float32, route if isinstance(route, Route) else Route(route))
-        if scores is None:
-            scores = jax.nn.sigmoid(logits) if moe.sigmoid else jax.nn.softmax(logits)
+        top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+        exponentials = jnp.exp(logits - top)
+        partition = exponentials.sum(-1, keepdims=True)
+        if scores is None and not moe.sigmoid:
+            scores = probabilities = exponentials / partition
+        else:
+            scores = jax.nn.sigmoid(logits) if scores is None else scores
+            probabilities = scores / (scores.sum(-1, keepdims=True) + 1e-20)
         choices = self._choose(*jax.lax.stop_gradient((scores, scores if ranking is None else ranking)), context)
+        choices = checkpoint_name(choices, ROUTES)
 
         chosen = choices[..., None] == jnp.arange(moe.experts)  # [row, token, k, expert]
-        weights = jnp.where(chosen, scores[:, :, None], 0).sum(-1)
+        weights = (chosen * scores[:, :, None]).sum(-1)
         if moe.normalize:
             weights /= weights.sum(-1, keepdims=True) + 1e-20
         if gains is not None:
-            weights *= jnp.where(chosen, gains[:, :, None], 0).sum(-1)
+            weights *= (chosen * gains[:, :, None]).sum(-1)
         taken = chosen.any(2) & real
         used = real & _within_capacity(taken, choices, self.routing) if context.keys is not None else real
         sums = RouterSums(
-            counts=taken.sum(1, dtype=jnp.float32),
-            probabilities=jnp.where(real, scores / (scores.sum(-1, keepdims=True) + 1e-20), 0).sum(1),
-            z=jnp.where(context.real, jax.nn.logsumexp(logits, -1) ** 2, 0).sum(1),
+            counts=(chosen & real[..., None]).sum((1, 2), dtype=jnp.float32),
+            probabilities=jnp.where(real, probabilities, 0).sum(1),
+            z=jnp.where(real, (top + jnp.log(partition)) ** 2, 0).sum((1, 2)),
             dropped=(real & ~used).sum((1, 2), dtype=jnp.float32),
         )
         return jnp.where(used, choices, moe.experts), weights * moe.scale, sums
