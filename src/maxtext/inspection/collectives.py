@@ -10,9 +10,7 @@ import numpy as np
 
 from maxtext.inspection.hlo import Instruction, Module, array_bytes
 
-KIND = re.compile(
-    "(all-gather|all-reduce|reduce-scatter|ragged-all-to-all|all-to-all|collective-permute|recv)(-start)?"
-)
+KIND = re.compile("(all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-permute|recv)(-start)?")
 SYNC_SCOPE = "diloco_sync"  # The name under which DiLoCo's conditionals are traced.
 
 
@@ -35,11 +33,11 @@ class Call(NamedTuple):
     line: str
 
 
-def collectives(hlo: str | Module, sizes: Mapping[str, int], dcn_axes: str) -> list[Collective]:
+def collectives(hlo: str, sizes: Mapping[str, int], dcn_axes: str) -> list[Collective]:
     """`sizes` is the mesh's shape. `dcn_axes` names the transfers between TPU slices, which go through the hosts."""
     calls: Counter[tuple[str, str]] = Counter()
     volume: Counter[tuple[str, str]] = Counter()
-    for call in _calls(Module(hlo) if isinstance(hlo, str) else hlo, math.prod(sizes.values())):
+    for call in _calls(Module(hlo), math.prod(sizes.values())):
         axes = f"{dcn_axes} (between slices)"
         if call.group:
             places = np.unravel_index(call.group, tuple(sizes.values()))

@@ -166,7 +166,7 @@ def _forward(
 
 
 def _set_at(matrix: Array, columns: Array, values: Array) -> Array:
-    """Replaces one entry in each row. A TPU fuses a comparison into the next matmul; others write only those entries."""
+    """Replaces one entry in each row. A TPU fuses a comparison into the next matmul. Others write in place."""
 
     def scatter(matrix: Array) -> Array:
         entries = matrix.at[jnp.arange(len(matrix)), columns]

@@ -44,7 +44,7 @@ def _gains(equation: JaxprEqn) -> bool:
     return on_device and any(map(_is_large, outputs))
 
 
-def _scan(scan: JaxprEqn, operands: list[Any]) -> list[Array]:
+def _scan(scan: Any, operands: list[Any]) -> list[Array]:
     closed, length = scan.params["jaxpr"], scan.params["length"]
     body = closed.jaxpr
     # A scan takes constants, carries and stacks, and gives carries and stacks. Stacks have one dimension more.

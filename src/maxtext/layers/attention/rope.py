@@ -39,7 +39,7 @@ def _rotated_back(by: Rotation, gradient: Array) -> tuple[Array, None]:
     def by_flipping(gradient: Array) -> Array:
         # On a GPU, XLA fuses this form into the gradient of a QK-norm, where it would write out two halves.
         halves = gradient.reshape(*gradient.shape[:-1], 2, -1)
-        sines = by.sin[..., None, :] * np.float32([[1], [-1]])
+        sines = by.sin[..., None, :] * np.array([[1], [-1]], np.float32)
         return (halves * by.cos[..., None, :] + jnp.flip(halves, -2) * sines).reshape(gradient.shape)
 
     opposite = partial(_rotated, by=Rotation(by.cos, -by.sin))
