@@ -1,10 +1,12 @@
-"""Trains a Llama of 1.2 billion parameters and a small MoE on one GPU, in bf16 and fp8, here and in PyTorch.
+"""Trains a Llama of 1.2 billion parameters, a small MoE and Qwen2.5-1.5B on one GPU, here and in PyTorch.
 
     python -m venv ../torch && ../torch/bin/pip install torch torchao transformers
     python benchmarks/gpu_speed.py --torch-python ../torch/bin/python [key=value ...]
 
 It needs the cuda extra, and about 60 GiB. The settings go to both sides. MFU is of the card's bf16 peak, also for fp8.
 Ours runs with the kernels that it chooses, and then once with each setting of --vary. A run that fails stops no other.
+Qwen has llmq's setting: bf16 weights and moments, and 524,288 tokens a step in sequences of 1,024. llmq publishes
+59,000 tokens/s for it on one H100 in bf16 (github.com/IST-DASLab/llmq).
 """
 
 import argparse
@@ -29,9 +31,11 @@ MODELS = {
     "llama": "base_emb_dim=2048 base_mlp_dim=8192 base_num_decoder_layers=18 base_num_kv_heads=4",
     "moe": "decoder_block=qwen3_moe base_emb_dim=1024 base_num_decoder_layers=12 base_num_query_heads=8 "
     "base_num_kv_heads=4 num_experts=32 num_experts_per_tok=4 base_moe_mlp_dim=768 use_qk_norm=true",
+    "qwen": "model_name=qwen2.5-1.5b vocab_size=151936 max_target_length=1024 per_device_batch_size=16 "
+    "gradient_accumulation_steps=32 weight_dtype=bfloat16 mu_dtype=bfloat16 steps=5",
 }
 PRECISIONS = {"bf16": [], "fp8": ["quantization=fp8_full"]}
-VARIED = ("attention=cudnn_flash_jax", "use_tokamax_gmm=false", "remat_policy=full")
+VARIED = ("deterministic=false", "attention=cudnn_flash_jax", "use_tokamax_gmm=false", "remat_policy=full")
 
 
 def peak_tflops() -> float:
@@ -50,7 +54,8 @@ def speed_of(settings: list[str], torch_python: str | None = None) -> str:
         run = peer.pytorch(torch_python, settings, compiled=True)
     else:
         run = peer.ours("train", settings, JAX_PLATFORMS="cuda,cpu" if config.hardware == "gpu" else "cpu")
-    speed = config.per_device_batch_size * config.max_target_length / run.step_seconds
+    tokens = config.per_device_batch_size * config.gradient_accumulation_steps * config.max_target_length
+    speed = tokens / run.step_seconds
     flops = flops_per_token(model_spec(config), config.max_target_length).total
     kernels = "; ".join(line.strip() for _, line in run.lines if "remat_policy=" in line)
     return f"{speed:,.0f} | {speed * flops / peak / 1e12:.1%} | {kernels}"

@@ -61,6 +61,7 @@ def pytorch(python: str, settings: Sequence[str], compiled: bool, cache: str = "
     """`python` is that of an environment with torch and transformers. It trains the model of our `settings`."""
     config = initialize([None, *settings])
     job = config.model_dump(include={"steps", "max_target_length", "per_device_batch_size", "dtype", "quantization"})
+    job |= config.model_dump(include={"gradient_accumulation_steps", "weight_dtype"})
     job |= {"model": hf_config.describe(config).fields, "compiled": compiled, "gpu": config.hardware == "gpu"}
     command = [
         str(Path(python).absolute()),

@@ -9,7 +9,9 @@ import transformers
 job = json.loads(sys.argv[1])
 device = "cuda" if job["gpu"] else "cpu"
 config = transformers.AutoConfig.for_model(**job["model"], use_cache=False)
-model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device).train()
+model = (
+    transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, job["weight_dtype"])).to(device).train()
+)
 if job["quantization"]:
     from torchao.float8 import convert_to_float8_training
 
@@ -27,8 +29,9 @@ def objective(tokens):
 
 forward = torch.compile(objective) if job["compiled"] else objective
 for step in range(job["steps"]):
-    loss = forward(tokens)
-    loss.backward()
+    for _ in range(job["gradient_accumulation_steps"]):
+        loss = forward(tokens)
+        (loss / job["gradient_accumulation_steps"]).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()

@@ -198,6 +198,7 @@ mup_base_emb_dim: none              # The width at which mup and standard are th
 mup_base_head_dim: auto             # The head size at that width. auto is this model's, as when heads grow in number.
 dtype: bfloat16                     # Activations and matmul inputs: bfloat16 or float32.
 weight_dtype: float32
+grad_dtype: float32                 # bfloat16 rounds the step's mean gradient, before clipping. It saves no memory.
 gradient_reduce_dtype: auto         # In which devices add up their gradients: float32, or auto for dtype.
 logits_dot_in_fp32: false           # float32 inputs to the output matmul. Logits and softmaxes are always float32.
 matmul_precision: default           # default, high or highest. Exact float32 on a GPU or TPU needs highest.

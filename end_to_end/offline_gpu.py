@@ -35,7 +35,7 @@ JOBS = {
 TINY = (
     "hardware=cpu peak_device_tflops=1 vocab_size=512 base_emb_dim=64 base_mlp_dim=64 base_moe_mlp_dim=64 head_dim=16 "
     "base_num_decoder_layers=2 max_target_length=64 sliding_window_size=16 per_device_batch_size=1 "
-    "base_num_query_heads=4 base_num_kv_heads=2"
+    "base_num_query_heads=4 base_num_kv_heads=2 override_model_config=true"
 )
 
 
@@ -58,14 +58,16 @@ def parts(rehearsal: bool, scratch: Path) -> dict[str, Part]:
     gpu_tests = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "gpu_only" in path.read_text()]
     replay = ["tests/trainers/test_replay.py", "-k", "test_on_one_device and qwen3_moe"]
     speed = ["benchmarks/gpu_speed.py", *sizes, "check_kernels=false", "--precision", "bf16"]
+    small, qwen = [*speed, "--model", "llama", "moe"], [*speed, "--model", "qwen"]
     varied = ["attention=dot_product" if rehearsal else "attention=cudnn_flash_jax", "use_tokamax_gmm=false"]
     return {
         "imports": Part(3, ["-c", VERSIONS]),
         **{f"check-{name}": Part(13, [*check, *job.split(), *sizes]) for name, job in JOBS.items()},
         "tests": Part(6, [*pytest, "-m", "gpu_only", *gpu_tests]),
         "replay": Part(4, [*pytest, *replay]),
-        "speed": Part(16, [*speed, "--vary", *varied]),
-        "torch": Part(11, [*speed, "--only-torch", "--torch-python", sys.executable]),
+        "speed": Part(16, [*small, "--vary", *varied]),
+        "qwen": Part(14, [*qwen, "--vary"]),
+        "torch": Part(11, [*small, "--only-torch", "--torch-python", sys.executable]),
     }
 
 

@@ -1,5 +1,6 @@
 """`maxtext check`: which faults it finds, on meshes, on two hosts, and compiled for GPUs."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -7,12 +8,14 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import jax
 import pytest
 
 from maxtext.check import main
 from maxtext.errors import RunError
 from maxtext.trainers.checking.comparison import compare
 from maxtext.trainers.pre_train import kernel_check
+from maxtext.trainers.pre_train.dials import TrainStep
 from tests.utils import faults
 from tests.utils.hosts import Hosts
 from tests.utils.test_helpers import command, program, run_arguments, text_settings, tiny_config
@@ -57,6 +60,20 @@ def test_a_right_kernel_passes_and_a_subtly_wrong_one_fails(name, place, fault, 
     faults.plant(monkeypatch.setattr, place, fault)
     wrong = compare(trial, built)
     assert not wrong.passed and "does not compile" not in wrong.detail, wrong
+
+
+def test_a_step_whose_last_bit_varies_fails(tmp_path, monkeypatch):
+    run, calls = TrainStep.__call__, itertools.count()
+
+    def varying(self, state, batch):
+        state, metrics = run(self, state, batch)
+        table = state.params["embedding"]
+        flipped = table.at[3, 5].set((table[3, 5].view("uint32") ^ next(calls) % 2).view("float32"))
+        return state.replace(params=state.params | {"embedding": jax.device_put(flipped, table.sharding)}), metrics
+
+    monkeypatch.setattr(TrainStep, "__call__", varying)
+    with pytest.raises(RunError, match=r"different bits in 1 array\(s\), such as state/params/embedding"):
+        main([None, *run_arguments(tmp_path)])
 
 
 def test_a_step_that_is_not_finite_fails(tmp_path):

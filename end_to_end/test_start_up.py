@@ -12,19 +12,23 @@ import pytest
 from tests.utils.test_helpers import command, run_arguments
 
 # Two CPU processes play the hosts of another platform. As in XLA's sharded autotuning, a compilation waits for every
-# process to compile. The first attempt to open the devices fails in one of them, after its CPU backend has started.
+# process to compile, unless XLA was told not to shard it. The first attempt to open the devices fails in one of them,
+# after its CPU backend has started.
 HOST = """
 import os, sys, types
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 import jax
 from jax._src import compiler, distributed
 from maxtext.configs.pyconfig import initialize
-from maxtext.parallel import hosts, peers
+from maxtext.parallel import gpus, hosts, peers
 
 platform, home, rank = sys.argv[1], sys.argv[2], os.environ["JAX_PROCESS_ID"]
 compile_alone, real_devices, faults = compiler.backend_compile_and_load, jax.devices, ["busy"] * int(rank)
 
 def compile_together(*arguments, **options):
+    # Field 304 of XLA's DebugOptions, xla_gpu_shard_autotuning, is true.
+    if b"\\x80\\x13\\x01" not in compiler.get_compile_options(1, 1).SerializeAsString():
+        return compile_alone(*arguments, **options)
     try:
         distributed.global_state.client.wait_at_barrier("autotuning", 10_000)
     except jax.errors.JaxRuntimeError:
@@ -39,7 +43,9 @@ def devices(backend=None):
     return [types.SimpleNamespace(platform=platform, process_index=each.process_index) for each in found]
 
 compiler.backend_compile_and_load, jax.devices, hosts.PAUSE_SECONDS = compile_together, devices, 0
-hosts.start(initialize([None, f"jax_cache_dir={home}/{rank}", "jax_distributed_heartbeat_timeout=20"]))
+gpus.expected = lambda hardware: platform == "gpu"
+settings = [f"jax_cache_dir={home}/{rank}", "jax_distributed_heartbeat_timeout=20", *sys.argv[3:]]
+hosts.start(initialize([None, *settings]))
 jax.jit(lambda x: 2 * x).lower(1.0).compile()
 peers.gather(None)
 print("compiled", flush=True)
@@ -55,9 +61,9 @@ def one_of_two(rank, address):
     return os.environ | {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": str(rank)}
 
 
-def start_two(platform, home):
+def start_two(platform, home, *settings):
     """What each printed."""
-    address, words = free_address(), [sys.executable, "-c", HOST, platform, home]
+    address, words = free_address(), [sys.executable, "-c", HOST, platform, home, *settings]
 
     def host(rank):
         return subprocess.run(words, env=one_of_two(rank, address), stdout=subprocess.PIPE, text=True, timeout=120)
@@ -69,8 +75,14 @@ def start_two(platform, home):
 def test_a_second_start_on_gpus_does_not_hang_on_the_first_hosts_cache(tmp_path):
     assert start_two("tpu", tmp_path) == ["compiled"] * 2  # This fills the first host's cache, and not the other's.
     assert list(tmp_path.glob("0/*")) and not list(tmp_path.glob("1/*"))
-    assert start_two("gpu", tmp_path) == ["compiled"] * 2
+    assert start_two("gpu", tmp_path, "deterministic=false") == ["compiled"] * 2
     assert start_two("tpu", tmp_path)[1] == "no share of the autotuning came"  # The control: with the cache, it hangs.
+
+
+def test_gpus_that_time_nothing_use_the_cache_and_do_not_hang_on_it(tmp_path):
+    assert start_two("gpu", tmp_path) == ["compiled"] * 2
+    assert list(tmp_path.glob("0/*")) and not list(tmp_path.glob("1/*"))
+    assert start_two("gpu", tmp_path) == ["compiled"] * 2
 
 
 def test_a_coordinator_that_never_comes_up_exits_42(tmp_path):

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from maxtext.errors import InputError
-from maxtext.parallel import gpus, hosts, peers
+from maxtext.parallel import determinism, gpus, hosts, peers
 from maxtext.specs.hardware import GIB, SHARE_VARIABLES, chip_of, chips
 from tests.utils.test_helpers import tiny_config
 
@@ -17,7 +17,7 @@ OLD, NEW = SHARE_VARIABLES
 
 @pytest.fixture(autouse=True)
 def variables(monkeypatch):
-    for name in (OLD, NEW, "CUDA_VISIBLE_DEVICES"):
+    for name in (OLD, NEW, "CUDA_VISIBLE_DEVICES", *determinism.VARIABLES, *gpus.SPLITTING_THE_POOL):
         monkeypatch.setenv(name, "")  # So that it is put back.
         monkeypatch.delenv(name)
 
@@ -93,6 +93,39 @@ def test_a_bad_share(given, message, machine, monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=message):
         hosts.start(tiny_config())
+
+
+@pytest.fixture
+def started(machine, monkeypatch):
+    """Gives a function that starts a job on a working GPU, and returns the environment that JAX saw."""
+    machine()
+    seen, gpu = [], SimpleNamespace(platform="gpu", process_index=0)
+    monkeypatch.setattr(jax, "devices", lambda backend: seen.append(dict(os.environ)) or [gpu])
+    return lambda **settings: hosts.start(tiny_config(**settings)) and seen[-1]
+
+
+@pytest.mark.parametrize(("deterministic", "value"), [(True, "0"), (False, None)])
+def test_nccl_and_transformer_engine_add_in_a_fixed_order(deterministic, value, started):
+    seen = started(deterministic=deterministic)
+    assert seen.get("NCCL_NVLS_ENABLE") == seen.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == value
+
+
+def test_what_defeats_determinism_is_named(started, monkeypatch, capsys):
+    monkeypatch.setenv("NCCL_NVLS_ENABLE", "1")
+    assert started()["NCCL_NVLS_ENABLE"] == "1"
+    said = "".join(capsys.readouterr())
+    assert "NCCL_NVLS_ENABLE=1 is set" in said and "JAX had started" in said
+    flags = "--xla_gpu_autotune_level=4 --xla_gpu_shard_autotuning --xla_gpu_enable_triton_gemm=False --xla_other=1"
+    assert determinism.overridden(flags) == ["xla_gpu_autotune_level", "xla_gpu_shard_autotuning"]
+
+
+@pytest.mark.parametrize(("visible", "kept"), [("0", True), ("0,1", False)])
+@pytest.mark.parametrize(("name", "value"), [("PREALLOCATE", "False"), ("ALLOCATOR", "cuda_async")])
+def test_several_gpus_have_one_pool_for_all_of_a_step(name, value, visible, kept, started, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setenv(f"XLA_PYTHON_CLIENT_{name}", value)
+    assert (f"XLA_PYTHON_CLIENT_{name}" in started()) == kept
+    assert (f"{name}={value}" in "".join(capsys.readouterr())) != kept
 
 
 def test_the_smallest_gpu_of_any_host_counts(monkeypatch):

@@ -34,7 +34,7 @@ def test_a_sound_job_passes_and_an_existing_run_is_left_as_it_was(tmp_path, caps
     # 6 FLOPs for each weight of a product, and half of 12 x width x length for causal attention.
     flops = 6 * (2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48) + 32 * 264) + 2 * 6 * 32 * 32
     assert report["mfu"] == pytest.approx(report["tokens_per_second_per_chip"] * flops / 0.5e12)
-    assert "tokens/s a chip" in capsys.readouterr().out
+    assert "tokens/s a chip" in capsys.readouterr().out and "the same bits" in report["checks"][-1]["detail"]
 
 
 def test_check_fails_on_attention_that_ignores_documents_and_still_reports(tmp_path, monkeypatch):

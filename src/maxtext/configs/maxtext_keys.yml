@@ -1,4 +1,5 @@
-# The keys of MaxText 0.2.7 that are not in base.yml, under the reason that the user is given.
+# The keys of MaxText 0.2.7 that are not in base.yml, and older ones that its published recipes still use, under the
+# reason that the user is given.
 # no_effect: any value is accepted, and one notice names the key.
 # refused: an error, unless the value is the one after "=" (or empty), which asks for nothing.
 # refused_with: refused when the setting that it is listed under is on, and otherwise without effect.
@@ -25,6 +26,7 @@ no_effect:
     save_config_to_gcs step_deviation_interval_seconds use_vertex_tensorboard vertex_tensorboard_project
     vertex_tensorboard_region
   sharding follows from the ici_ and dcn_ keys: >
+    fsdp_shard_on_exp
     cast_grads_after_all_reduce check_vma context_sharding custom_mesh custom_mesh_and_rule
     custom_mesh_and_rule_for_eval data_sharding debug_sharding defer_norm_grad_allreduce defer_small_all_reduces
     dense_fsdp_use_two_stage_all_gather dense_grad_reduce dense_weight_grad_in_kernel_order gather_scanned_kernels_once
@@ -94,6 +96,7 @@ no_effect:
     scan_remat_prevent_cse set_remat_policy_on_layers_per_stage set_remat_policy_on_pipeline_iterations
     shard_embed_moe_on_fsdp shard_exp_on_fsdp te_moe_disable_cudnn_gmm_fusion tie_lm_head_cotangents
     tpu_num_chips_to_profile_per_task tpu_num_sparse_core_tiles_to_trace tpu_num_sparse_cores_to_trace
+    tile_batch_seq tile_embed_dim tile_mlp_dim
     train_interleave_cycle_length train_shard_in_read ulysses_pin_row_major_layout ulysses_qkv use_custom_sort_vjp
     use_fused_out_kernel use_fused_qkv_kernel use_gmm_v2 use_gmm_v2_heuristic_tiling use_iota_embed use_jax_splash
     use_max_logit_estimate use_ragged_sort use_ring_of_experts use_splash_scheduler use_tokamax_gdn use_tokamax_splash
@@ -209,7 +212,7 @@ refused:
     dcn_sequence_parallelism=1 ici_autoregressive_parallelism=1 ici_context_autoregressive_parallelism=1
     ici_context_usp_ulysses_parallelism=1 ici_sequence_parallelism=1
   this way of training is not supported: >
-    activations_in_float32=false dense_init_scale=1.0 dpo dropout_rate=0.0 grad_dtype=float32 hf_lora_adapter_path lora
+    activations_in_float32=false dense_init_scale=1.0 dpo dropout_rate=0.0 hf_lora_adapter_path lora
     lora_input_adapters_path model_call_mode param_update_stochastic_rounding=false
     target_eval_loss=0.0 training_objective=causal_lm use_audio=false use_chat_template=false
     use_dpo=false use_grpo use_multimodal=false

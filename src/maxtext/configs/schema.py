@@ -335,6 +335,7 @@ class Optimization(Schedule, Objective, Plugins):
     clip_frozen_gradients: bool
     ema_decay: Decay
     mu_dtype: Literal["", "bfloat16", "float32"]
+    grad_dtype: Literal["bfloat16", "float32"]
     gradient_clipping_threshold: NonNegative
     gradient_clipping_epsilon: NonNegative
     opt_options: dict[str, Any]

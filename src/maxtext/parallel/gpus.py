@@ -11,20 +11,13 @@ from pathlib import Path
 
 import jax
 
-from maxtext.errors import brief
+from maxtext.errors import brief, note
 from maxtext.parallel import peers
 from maxtext.specs.hardware import GPU_SHARE, SHARE_VARIABLES
 
 OLDEST_DRIVER = 580  # For CUDA 13, which the cuda extra installs.
 DRIVER_VERSION = Path("/proc/driver/nvidia/version")
-# With these, XLA times nothing, so it compiles the same program on every host, at every start, and with no GPU.
-DETERMINISTIC_FLAGS = {
-    "xla_gpu_exclude_nondeterministic_ops": "true",
-    "xla_gpu_enable_scatter_determinism_expander": "true",  # Otherwise a scatter becomes a loop over its indices.
-    "xla_gpu_autotune_level": "0",
-    "xla_gpu_enable_triton_gemm": "false",  # Triton needs its tiles timed. cuBLAS has heuristics of its own.
-    "xla_gpu_shard_autotuning": "false",
-}
+SPLITTING_THE_POOL = {"XLA_PYTHON_CLIENT_PREALLOCATE": ("false", "0"), "XLA_PYTHON_CLIENT_ALLOCATOR": ("cuda_async",)}
 
 
 def expected(hardware: str) -> bool:
@@ -40,6 +33,22 @@ def take_planned_share() -> None:
     """Before JAX starts, which would take 75%."""
     if not any(os.environ.get(name) for name in SHARE_VARIABLES):
         os.environ[SHARE_VARIABLES[0]] = str(GPU_SHARE)
+
+
+def keep_one_pool(several_processes: bool) -> None:
+    """Before JAX starts on several GPUs, this unsets what would give the collectives' memory a pool of its own.
+
+    That pool is limited to what JAX's share leaves over, and XLA puts a step's temporaries in it with their buffers.
+    """
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not several_processes and len(visible.split(",") if visible else glob.glob("/dev/nvidia[0-9]*")) < 2:
+        return
+    for name, values in SPLITTING_THE_POOL.items():
+        if os.environ.get(name, "").lower() in values:
+            note(
+                f"without effect here: {name}={os.environ.pop(name)} (on several GPUs, the step would run out of "
+                f"memory). To take less of each GPU, lower {SHARE_VARIABLES[0]}"
+            )
 
 
 def offered_bytes(devices: Sequence[jax.Device]) -> int | None:

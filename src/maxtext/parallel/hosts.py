@@ -15,9 +15,9 @@ import jax.extend
 
 from maxtext import storage
 from maxtext.configs.files import user_path
-from maxtext.configs.schema import Run
+from maxtext.configs.schema import Config, Run
 from maxtext.errors import InputError, Unavailable, brief, cause, note, silent
-from maxtext.parallel import allocator, cluster, gpus, peers
+from maxtext.parallel import allocator, cluster, determinism, gpus, peers
 from maxtext.parallel.cluster import has_tpu
 from maxtext.specs.hardware import gpu_share
 
@@ -40,11 +40,15 @@ OFFLINE_LIBTPU = {
 }
 
 
-def start(config: Run) -> list[jax.Device]:
+def start(config: Config) -> list[jax.Device]:
     """Returns the devices to run on."""
     gpus.take_planned_share()
+    if config.deterministic and gpus.expected(config.hardware):
+        determinism.ask_libraries()
     if not jax.distributed.is_initialized():
         _join(config)
+    if gpus.expected(config.hardware):
+        gpus.keep_one_pool(jax.distributed.is_initialized())
     if not has_tpu():
         keep_libtpu_offline()
     if config.hardware == "cpu" and not jax.config.jax_platforms:
@@ -59,16 +63,33 @@ def start(config: Run) -> list[jax.Device]:
         raise InputError(f"Each process sees only its own {devices[0].platform} devices, and would train alone.")
     if jax.process_index():
         silent.set()
-    # A process that loads a program and one that compiles it can wait for each other. On GPUs, each owes the others
-    # a share of XLA's autotuning, without which they could order their collectives differently. Even a shared folder
-    # is no cure, as each process looks for itself and takes a failed read for a miss. A TPU's compiler works alone.
-    uncached = peers.several() and devices[0].platform != "tpu"
-    if uncached and config.jax_cache_dir:
-        note("without effect here: jax_cache_dir (not for several processes on GPUs or CPUs)")
-    use_cache("" if uncached else config.jax_cache_dir)
+    if devices[0].platform == "gpu" and config.deterministic != _untimed(config):
+        note(
+            f"deterministic={str(config.deterministic).lower()} does not reach every program: XLA_FLAGS or "
+            "compile_xla_flags overrides it, or JAX had started in this process before the job"
+        )
+    use_cache(_cache_folder(config, devices[0].platform))
     if devices[0].platform == "cpu":
         allocator.keep_freed_memory()
     return devices
+
+
+def _untimed(config: Config) -> bool:
+    return determinism.times_nothing() and not determinism.overridden(config.compile_xla_flags)
+
+
+def _cache_folder(config: Config, platform: str) -> str:
+    """Empty where a process that loads a program and one that compiles it could wait for each other.
+
+    With XLA's autotuning, each process on GPUs owes the others a share of the timings. Even a shared folder is no cure,
+    as each process looks for itself and takes a failed read for a miss. A TPU's compiler works alone.
+    """
+    untimed = platform == "gpu" and config.deterministic and _untimed(config)
+    if untimed or platform == "tpu" or not peers.several():
+        return config.jax_cache_dir
+    if config.jax_cache_dir:
+        note("without effect here: jax_cache_dir (not for several processes on CPUs, or on GPUs with autotuning)")
+    return ""
 
 
 def keep_libtpu_offline() -> None:

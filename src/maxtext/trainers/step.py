@@ -44,14 +44,17 @@ def train_step(
     recent = ranges.recent(state.opt_state)
     gradients, stats, routers = summed_gradients(model, loss, state.params | recent, batch, key)
     extras: dict[str, Any] = {"amax": {name: gradients.pop(name) for name in recent}} if recent else {}
-    divisor = loss.totals(batch).divisor
+    divisor = scale = loss.totals(batch).divisor
+    if config.grad_dtype == "bfloat16":  # XLA may skip a cast there and back, but not this.
+        gradients = {name: jax.lax.reduce_precision(x / divisor, 8, 7) for name, x in gradients.items()}
+        scale = jnp.ones_like(divisor)
     # A gradient that is in no norm and no update is never computed.
     norm = global_norm(
         [x for name, x in sorted(gradients.items()) if config.clip_frozen_gradients or name not in frozen]
     )
-    norm /= divisor
+    norm /= scale
     clipping = clipping_factor(config, norm)
-    gradients = jax.tree.map(lambda gradient: gradient * (clipping / divisor), gradients)
+    gradients = jax.tree.map(lambda gradient: gradient * (clipping / scale), gradients)
 
     if config.skip_step_on_spikes:
         extras |= {"loss": stats["cross_entropy"] / divisor, "norm": norm}

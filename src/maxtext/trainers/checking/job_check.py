@@ -9,7 +9,7 @@ from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, brief, out_of_memory
 from maxtext.parallel import peers
-from maxtext.trainers.checking import collectives, speed, store
+from maxtext.trainers.checking import collectives, repetition, speed, store
 from maxtext.trainers.checking.outcome import Outcome
 from maxtext.trainers.checking.report import Report, Row, row_of
 from maxtext.trainers.pre_train import fitting, kernel_check, room
@@ -63,7 +63,9 @@ def _steps(job: Job, report: Report) -> Outcome:
         program, step = fitting.compile_train_step(job.program)
         report.kernels = str(program.tuning)  # It may have had to keep less.
         room.for_step(program, step)
-        report.speed = speed.measure(program, TrainStep(step, program.dials, program.rules), job.data)
+        run = TrainStep(step, program.dials, program.rules)
+        report.speed = speed.measure(program, run, job.data)
+        differing = repetition.differences(program, run, job.data)
     except RunError as error:
         return Outcome("steps", False, str(error).partition(" That state")[0])
     except (jax.errors.JaxRuntimeError, MemoryError) as error:
@@ -72,7 +74,14 @@ def _steps(job: Job, report: Report) -> Outcome:
         if peers.several():  # A peer may have gone.
             raise
         return Outcome("steps", False, f"they do not run ({brief(error, 400)})")
-    return Outcome("steps", True, f"all finite, {report.speed.step_seconds:.3g} s each over {report.speed.timed_steps}")
+    timed = f"all finite, {report.speed.step_seconds:.3g} s each over {report.speed.timed_steps}"
+    if not differing:
+        return Outcome("steps", True, f"{timed}. A step that ran twice gave the same bits")
+    detail = f"{timed}. A step that ran twice gave different bits in {len(differing)} array(s), such as {differing[0]}"
+    if program.tuning.platform == "gpu" and not program.config.deterministic:
+        return Outcome("steps", True, f"{detail}, as deterministic=false allows")
+    remedy = "Look for a faulty device, or a plug-in or a flag that adds in no fixed order."
+    return Outcome("steps", False, detail, f"{remedy} On GPUs, deterministic=false accepts this.")
 
 
 def _add(report: Report, outcomes: Iterable[Outcome]) -> None:

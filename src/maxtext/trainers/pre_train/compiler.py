@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
+from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief
-from maxtext.parallel.gpus import DETERMINISTIC_FLAGS
+from maxtext.parallel import determinism
 from maxtext.specs.hardware import Chip
 from maxtext.specs.tuning import Tuning
 
@@ -23,7 +24,7 @@ def options(
     if merges and tuning.platform == "gpu":  # DiLoCo's transfer stays open while the layers make their own.
         ours["xla_gpu_experimental_parallel_collective_overlap_limit"] = "4"
     if tuning.platform == "gpu" and deterministic:
-        ours |= DETERMINISTIC_FLAGS
+        ours |= determinism.FLAGS
     elif tuning.platform == "gpu" and jax.default_backend() != "gpu":
         # With no GPU to time them on, each fusion's variants would be compiled only for the default to win.
         ours["xla_gpu_experimental_enable_fusion_autotuner"] = "false"
@@ -35,6 +36,16 @@ def options(
         ours |= {f"xla_cpu_collective_call_{name}_seconds": "86400" for name in ("warn_stuck", "terminate_timeout")}
     flags = {name: value for name, value in ours.items() if name not in _flags(variables)} | _flags(given)
     return {name: _typed(value) for name, value in flags.items()}
+
+
+def check_file(config: Config, platform: str) -> None:
+    """Refuses a `compiled_trainstep_file` that would be slower than the step that `train` compiles."""
+    described = platform == "gpu" and jax.default_backend() != "gpu"
+    if described and config.compiled_trainstep_file and not config.deterministic:
+        raise InputError(
+            "compiled_trainstep_file: deterministic=false chooses kernels by timing them, which needs the GPUs. "
+            "Remove one of the two, or run this there with hardware=gpu and no compile_topology."
+        )
 
 
 def compiled(lowered: jax.stages.Lowered, options: dict[str, Any], given: str) -> jax.stages.Compiled:

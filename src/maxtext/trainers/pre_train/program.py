@@ -66,6 +66,7 @@ class Program:
     ) -> None:
         """`offered` has a device for each core of the one CPU in `devices`. `capacity` is the bytes that one offers."""
         self.config = config = with_batch(config, len(devices))
+        compiler.check_file(config, devices[0].platform)
         self.spec = model_spec(config)
         self.owed: Due | None = None  # See `owing`.
         self.groups = groups_of(config, self.spec)
