@@ -242,6 +242,6 @@ for _category, _name, _target in (
     *(("data_format", name, f"data.formats:open_{name}") for name in _FORMATS),
     ("metric_writer", "json_lines", "metrics.json_lines:json_lines"),
     ("metric_writer", "tensorboard", "metrics.writers:tensorboard"),
-    ("metric_writer", "wandb", "metrics.writers:weights_and_biases"),
+    ("metric_writer", "wandb", "metrics.weights_and_biases:writer"),
 ):
     register(Kind(_category, _name, f"maxtext.{_target}"))

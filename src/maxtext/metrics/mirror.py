@@ -18,6 +18,7 @@ from maxtext.configs.schema import Run
 from maxtext.errors import CommandError, InputError, Unavailable, accessing, warn
 from maxtext.metrics import records
 from maxtext.metrics.json_lines import records_to_keep
+from maxtext.metrics.weights_and_biases import OFFLINE_FILES
 
 PERIOD_SECONDS = 60
 WAIT_SECONDS = 10  # Of a checkpoint for the upload before it. A pod has 30 by default after its SIGTERM.
@@ -28,6 +29,7 @@ class Mirror:
         """`self.config` is for the writers, and has only local paths."""
         self.closed, self.busy = threading.Event(), threading.Lock()
         self.targets: dict[Path, Path] = {}  # Of local folders.
+        self.patterns: dict[Path, str] = {}  # For the folders of which only some files are uploaded.
         self.sent: dict[Path, Any] = {}
         self.config, self.failing, self.last = config, False, threading.Thread()
         remote = with_metrics and buckets.is_remote(target := user_path(config.metrics_file))
@@ -49,6 +51,8 @@ class Mirror:
             self.config = self.config.model_copy(update={"base_output_directory": str(self.folder / "runs")})
             self.targets[self.config.tensorboard_dir] = config.tensorboard_dir
             self.targets[self.config.positions_dir] = config.positions_dir
+            self.targets[self.config.run_directory / "wandb"] = config.run_directory / "wandb"
+            self.patterns[self.config.run_directory / "wandb"] = OFFLINE_FILES
         if self.targets:
             threading.Thread(target=self._keep_up, daemon=True).start()
 
@@ -96,7 +100,8 @@ class Mirror:
                 try:
                     # Backwards, so that the copy of an earlier metrics_file is there before that is replaced,
                     # and a run's metrics before its status.
-                    for file in sorted(filter(Path.is_file, local.rglob("*")), reverse=True):
+                    files = filter(Path.is_file, local.glob(self.patterns.get(local, "**/*")))
+                    for file in sorted(files, reverse=True):
                         self._send(file, target.joinpath(*file.relative_to(local).parts))
                 except CommandError as error:
                     failures.append(error)

@@ -8,7 +8,7 @@ from typing import Any
 
 from maxtext import registry, storage
 from maxtext.configs.schema import Run
-from maxtext.errors import InputError, RunError, Unavailable, brief, cause, curable, warn
+from maxtext.errors import InputError, RunError, Unavailable, cause, curable, warn
 from maxtext.metrics.console import log_evaluation, log_line, progress_bar
 from maxtext.metrics.report import Record, Writer, send
 
@@ -114,22 +114,3 @@ def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
                     events.close()
         except OSError as error:
             raise RunError(f"Writing to {folder} failed: {error}.") from error
-
-
-@contextmanager
-def weights_and_biases(config: Run) -> Iterator[Writer]:
-    import wandb
-
-    try:
-        run = wandb.init(
-            project=config.wandb_project_name,
-            name=config.wandb_run_name or config.run_name,
-            group=config.run_name,  # Its steps cannot go back, so each resume is a new run of one group.
-            dir=config.run_directory,
-            config=config.model_dump(mode="json"),
-            settings=wandb.Settings(console="off"),
-        )
-    except (wandb.Error, ValueError) as error:
-        raise InputError(f"enable_wandb: {brief(error)} Run wandb login, or export WANDB_MODE=offline.") from error
-    with run:
-        yield lambda step, record: run.log(record, step=step)
