@@ -46,6 +46,10 @@ RUN pip install --no-deps /opt/wheel/*.whl
 # XPK replaces LD_LIBRARY_PATH, so the loader's own list has CUDA's libraries.
 RUN printf '%s\n' /opt/venv/lib/python3.12/site-packages/nvidia/*/lib > /etc/ld.so.conf.d/cuda.conf && ldconfig
 ENV JAX_PLATFORMS=cuda,cpu NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here when a pod starts, and on A100 nodes XPK does not name the folder.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+# On A3 High nodes, XPK mounts a folder of root's over /tmp.
+ENV TMPDIR=/var/tmp
 USER 1000
 WORKDIR /home/trainer
 CMD ["maxtext", "--help"]
