@@ -9,6 +9,7 @@
 # hbm_gb_per_s              Memory bandwidth.
 # link_gb_per_s             NVLink, or one link of a torus with torus_sides dimensions. It joins up to fabric_chips.
 # scale_out_gb_per_s        Between NVLink domains or slices. It is the cluster's, and often differs.
+# machines                  Google Cloud's machine types with this GPU, each with its own scale_out_gb_per_s.
 # device_kinds              What JAX calls the device.
 # compiler_name, chip_config  What the compiler calls it, and how it pairs the cores. Without a name, it only plans.
 # compute_capability        A GPU's generation, as 90 for 9.0. It decides the kernels.
@@ -139,6 +140,7 @@ h100:
   hbm_gb_per_s: 3350
   link_gb_per_s: 450
   scale_out_gb_per_s: 50
+  machines: {a3-highgpu-8g: 12.5, a3-megagpu-8g: 25}  # Four and eight cards of 200 Gbit/s.
   device_kinds: [NVIDIA H100 80GB HBM3]
   compiler_name: NVIDIA H100 80GB HBM3
   compute_capability: 90
@@ -158,6 +160,7 @@ h200:
   hbm_gb_per_s: 4800
   link_gb_per_s: 450
   scale_out_gb_per_s: 50
+  machines: {a3-ultragpu-8g: 50}
   device_kinds: [NVIDIA H200, NVIDIA H200 141GB HBM3e]
   compiler_name: NVIDIA H200 141GB HBM3e
   compute_capability: 90
@@ -174,6 +177,7 @@ b200:
   hbm_gb_per_s: 8000
   link_gb_per_s: 900
   scale_out_gb_per_s: 50
+  machines: {a4-highgpu-8g: 50}
   device_kinds: [NVIDIA B200]
   compiler_name: NVIDIA B200
   compute_capability: 100
@@ -190,6 +194,7 @@ a100-40gb:
   hbm_gb_per_s: 1555
   link_gb_per_s: 300
   scale_out_gb_per_s: 25
+  machines: {a2-highgpu-8g: 1.5625, a2-highgpu-1g: 3}  # 100 and 24 Gbit/s a node.
   device_kinds: [NVIDIA A100-SXM4-40GB]
   compiler_name: NVIDIA A100-SXM4-40GB
   compute_capability: 80
@@ -241,7 +246,7 @@ b300:
   compute_capability: 103
   flags: *gpu
 
-gb200:  # One GPU of an NVL72 rack. Its scale-out rate is a guess.
+gb200:  # One GPU of an NVL72 rack.
   platform: gpu
   memory_gib: 184
   bf16_tflops: 2500
@@ -254,6 +259,7 @@ gb200:  # One GPU of an NVL72 rack. Its scale-out rate is a guess.
   gpus_per_node: 4
   fabric_chips: 72
   scale_out_gb_per_s: 50
+  machines: {a4x-highgpu-4g: 50}
   device_kinds: [NVIDIA GB200]
   compiler_name: NVIDIA GB200
   compute_capability: 100

@@ -12,18 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from maxtext.command import run
-from maxtext.configs.budget import at_batch_size, sized
-from maxtext.configs.derived import stages
 from maxtext.configs.files import Settings
 from maxtext.configs.pyconfig import announced, given_by
 from maxtext.configs.schema import Config
 from maxtext.errors import CommandError, InputError, RunError, note, warn
-from maxtext.launching import mistakes, slurm, workload
+from maxtext.launching import containers, environment, gke, mistakes, slurm, workload
 from maxtext.launching.machines import Machines, machines, slices_or_nodes
 from maxtext.launching.options import VALUED, Options, parse
+from maxtext.planner.report import memory_needed
 from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import plan
-from maxtext.specs.hardware import GIB
+from maxtext.preflight.inputs import reads_remotely
+from maxtext.preflight.job import check_files
+from maxtext.preflight.view import View
+from maxtext.specs import runnable
 from maxtext.specs.model import model_spec
 from maxtext.trainers.pre_train.train import trainable
 
@@ -46,6 +48,10 @@ def main(argv: Sequence[Any]) -> None:
     --time, --partition, --account, --qos, --reservation
                                           As for sbatch, whose other options can follow a lone --.
     --tasks-per-node N                    With hardware=cpu, or to have a task for each GPU.
+    --ignore-missing                      Submit a job whose files are not here, or not yet.
+    --setup LINE                          Shell to run before the tasks start, as in 'module load nccl'. Repeatable.
+    --container-image IMAGE               Run in this image, with Pyxis, or with Apptainer if it is a .sif file.
+    --container-mounts A:B,...            Mounts besides the current folder and base_output_directory.
 
     Example:
       python -m maxtext.launch base.yml run_name=first model_name=llama3.1-8b compile_topology=v6e-256 \\
@@ -80,11 +86,15 @@ def _prepared(given: Settings, beside: Path, options: Options) -> Callable[[], N
 def _for_xpk(config: Config, given: Settings, beside: Path, options: Options) -> Callable[[], None]:
     target = machines(config, options["device_type"], options["count"])
     workload.check_outputs(config, mounts=bool(options["--storage"]))
-    command = workload.command(config, given, beside, target.topology.chip.platform == "gpu")
+    command = gke.prelude(target, options["--env"]) + workload.command(config, given, beside)
+    environment.check_pod(config, options["--env"])
+    runnable.check(config, target.topology.chip, target.devices, target.slices)
     step_seconds = _check_fit(config, target, options["ignore_fit"])
+    check_files(config, target.devices, target.slices, View(online=not options["dry_run"]))
     _warn_of_mistakes(config, given, target.devices, options)
     pairs = [*_chosen(config, step_seconds, options).items()]
-    pairs += [(name, value) for name in ("--env", "--storage") for value in options[name]]
+    pairs += [("--env", pair) for pair in gke.variables(target, options["--env"])]
+    pairs += [("--storage", name) for name in options["--storage"]]
     arguments = ["xpk", "workload", "create", *target.arguments, *(word for pair in pairs for word in pair)]
     return partial(_to_xpk, [*arguments, *options["more"], "--command", command], options["dry_run"])
 
@@ -96,15 +106,41 @@ def _for_slurm(config: Config, given: Settings, beside: Path, options: Options) 
     shape, words = slurm.shape(target, nodes, options["tasks"]), workload.packed(config, given, beside)
     if config.skip_jax_distributed_system and shape.nodes * shape.tasks > 1:
         raise InputError("skip_jax_distributed_system=true keeps the tasks from joining. Remove it.")
+    devices, slices = (target.devices, target.slices) if target else slurm.cpus(config, shape, options["--env"])
+    runnable.check(config, target.topology.chip if target else None, devices, slices)
     step_seconds = _check_fit(config, target, options["ignore_fit"]) if target else 0
-    _warn_of_mistakes(config, given, target.devices if target else shape.nodes * shape.tasks, options)
+    site = _site(config, options)
+    shared = site.container.shared if site.container else [Path("/")]
+    view = View([] if options["--ignore-missing"] else shared, online=not options["dry_run"])
+    try:
+        check_files(config, devices, slices, view)
+    except InputError as error:
+        if not view.misses_a_file:
+            raise
+        raise InputError(f"{error} If only the nodes will have it, add --ignore-missing.") from error
+    _warn_of_mistakes(config, given, devices, options)
     chosen = _chosen(config, step_seconds, options)
-    script = slurm.script(config, shape, words, chosen, options["--env"])
+    script = slurm.script(config, shape, words, chosen, site)
     if options["more"]:
         note(f"sbatch also gets {shlex.join(options['more'])}")
     if options["dry_run"]:
         return partial(print, script, end="")
     return partial(slurm.submit, config, chosen["--workload"], script, options["more"])
+
+
+def _site(config: Config, options: Options) -> slurm.Site:
+    """Also checks the environment of the tasks, unless a container or a set-up line gives them another."""
+    image, container = options["--container-image"], None
+    if image:
+        container = containers.container(config, image, options["--container-mounts"])
+        for mistake in mistakes.of_mounts(config, container):
+            warn(mistake)
+    elif not options["--setup"]:
+        for lack in environment.lacks(config, options["--env"]):
+            if not options["dry_run"]:  # A script may be written for another machine.
+                raise InputError(lack)
+            warn(lack)
+    return slurm.Site(options["--env"], options["--setup"], container, options["more"])
 
 
 def _chosen(config: Config, step_seconds: float, options: Options) -> dict[str, str]:
@@ -128,12 +164,8 @@ def _to_xpk(arguments: list[str], dry_run: bool) -> None:
 
 def _check_fit(config: Config, target: Machines, ignored: bool) -> float:
     """Shows the cost. Returns the seconds of a step."""
-    shape, chip = shape_of(model_spec(config)), target.topology.chip
-    config = sized(config, target.devices)
-    for _, size in stages(config, target.devices)[:-1]:  # Each size of a ramp-up must suit the mesh.
-        plan(at_batch_size(config, size), shape, target.topology, target.slices)
-    found = plan(config, shape, target.topology, target.slices)
-    memory = f"about {found.peak_bytes / GIB:.1f} of the {chip.memory_gib:g} GiB of a device"
+    found = plan(config, shape_of(model_spec(config)), target.topology, target.slices)
+    memory = memory_needed(found)
     usual = found.analysis.memory_breakdown.with_usual_margin_gb * 1e9 <= found.job.capacity_bytes
     if usual and not found.analysis.feasible:
         warn(f"the job needs {memory}, and a TPU's figure is less sure. Ask train_compile whether it fits.")
@@ -143,7 +175,10 @@ def _check_fit(config: Config, target: Machines, ignored: bool) -> float:
             "If train_compile says that it fits, add --ignore-fit."
         )
     cost = f"{found.days:.3g} days, {found.chip_hours:,.0f} chip-hours, give or take {found.spread:.0%}"
-    note(f"run {config.run_name} on {found.layout}: {memory}, {cost}")
+    if target.topology.chip.platform == "gpu" and target.slices > 1:
+        cost += f", at {target.topology.chip.scale_out_gb_per_s:g} GB/s a GPU between nodes"
+    note(f"run {config.run_name} on {found.layout} needs {memory}")
+    note(f"it takes {cost}")
     if waste := mistakes.of_checkpoints(found):
         warn(waste)
     return found.analysis.throughput.step_time_s
@@ -160,7 +195,7 @@ def _check_data(config: Config, devices: int, dry_run: bool) -> None:
     """Whether it lasts. Text in a bucket would have to be read whole, and a dry run asks no store."""
     cheap = config.dataset_type == "olmo_grain" and not dry_run
     try:
-        if mistakes.reads_remotely(config) and not cheap:
+        if reads_remotely(config) and not cheap:
             raise InputError("it is not on this machine.")
         from maxtext.previewing.preview import Preview
 

@@ -19,15 +19,19 @@ from maxtext.configs.fields import Positive
 from maxtext.configs.files import user_path
 from maxtext.configs.outputs import check_writable, write_report
 from maxtext.configs.pyconfig import initialize
+from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief, note
 from maxtext.planner import report
 from maxtext.planner.duration import Conditions
 from maxtext.planner.page import page
 from maxtext.planner.report import Row
-from maxtext.planner.search import search
-from maxtext.planner.shape import shape_of
+from maxtext.planner.search import Found, search
+from maxtext.planner.shape import Shape, shape_of
 from maxtext.planner.trainer import plan
-from maxtext.specs.hardware import own_topology, topology
+from maxtext.preflight.job import check_files
+from maxtext.preflight.view import View
+from maxtext.specs import runnable
+from maxtext.specs.hardware import Topology, own_topology, topology
 from maxtext.specs.model import model_spec
 
 RANKED, VERIFIED = 10, 3
@@ -69,16 +73,16 @@ def main(argv: Sequence[Any]) -> None:
         )
 
     if "--search" in options:
-        rows = [
-            Row(found, _command(words, changes)) for found, changes in search(config, shape, target, slices, RANKED)
-        ]
+        rows = [Row(found, _command(words, changes)) for found, changes in _best(config, shape, target, slices)]
         if not rows:
             raise RunError(
                 "No layout fits at this global batch. Use a larger compile_topology, or a global batch "
                 "(per_device_batch_size x gradient_accumulation_steps) that more layouts divide."
             )
     else:
+        runnable.check(config, target.chip, target.devices * slices, slices)
         rows = [Row(plan(config, shape, target, slices), _command(words, {}))]
+    check_files(rows[0].plan.config, target.devices * slices, slices, View(), reads_data=False)
     rows = [row._replace(plan=row.plan.under(conditions)) for row in rows]
     if "--verify" in options:
         rows[:VERIFIED] = [row._replace(compiled=_compiled(row)) for row in rows[:VERIFIED]]
@@ -92,7 +96,31 @@ def main(argv: Sequence[Any]) -> None:
             user_path(config.report_file), page(best, ranked) if as_page else json.dumps(facts, indent=2) + "\n"
         )
     if not best.fits:
-        raise RunError("The job does not fit, or not surely. --search looks for a layout and a remat policy that do.")
+        needed = report.memory_needed(best.plan)
+        if best.compiled:
+            needed = f"{report.gib(best.compiled['peak_bytes_per_device'])}, as the compiler counts"
+        raise RunError(
+            f"The job does not fit, or not surely: it needs {needed}. --search looks for a layout and a remat policy "
+            "that do."
+        )
+
+
+def _best(config: Config, shape: Shape, target: Topology, slices: int) -> list[Found]:
+    """Returns the best results of the search that `train` takes. If it takes none, this raises its reason."""
+    runnable.check_quantization(config, target.chip)
+    taken: list[Found] = []
+    refusals = []
+    for found in search(config, shape, target, slices, sys.maxsize):
+        try:
+            runnable.check(found.plan.config, target.chip, target.devices * slices, slices)
+        except InputError as error:
+            refusals.append(error)
+            continue
+        if len(taken := [*taken, found]) == RANKED:
+            break
+    if refusals and not taken:
+        raise refusals[0]
+    return taken
 
 
 def _conditions(options: dict[str, str]) -> Conditions:

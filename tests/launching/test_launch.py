@@ -117,6 +117,13 @@ def test_a_mount_gets_the_documented_options_for_the_images_user(capsys):
     assert "mount" not in notes(capsys, "compile_topology=v6e-256")
 
 
+def test_every_nvidia_wheel_of_the_image_is_pinned():
+    pinned = re.findall(r"^([\w-]+)==", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+    named = re.findall(r"(?:nvidia|transformer-engine)-[a-z][\w-]+", (ROOT / "scripts/build_te.sh").read_text())
+    wanted = {*named, "jax-cuda13-plugin", "nvidia-nccl-cu13", "nvidia-cudnn-cu13", "nvidia-cublas"}
+    assert wanted - set(pinned) <= {"transformer-engine-jax"}  # The script builds that, at its own version.
+
+
 def test_only_arm_nodes_ask_for_an_arm_image(capsys):
     assert "gpu IMAGE arm64" in notes(capsys, "--device-type", "gb200-4", "--num-nodes", "2")
     assert "arm64" not in notes(capsys, "--device-type", "b200-8")

@@ -33,7 +33,7 @@ class Item(NamedTuple):
 
 class EvalTask:
     def __init__(self, config: Data, name: str, patterns: str, tokenizer: Tokenizer) -> None:
-        self.name, self.items, shots = name, list(_items(patterns)), config.eval_num_fewshot
+        self.name, self.items, shots = name, list(items(patterns)), config.eval_num_fewshot
         if len(self.items) <= shots:
             need = f"eval_num_fewshot={shots} needs more" if shots else f"Each line must be like {EXAMPLE}"
             raise InputError(f"eval_tasks: {name}={patterns} has {len(self.items)} item(s). {need}.")
@@ -84,7 +84,7 @@ class EvalTask:
             warn(f"{spaced[0].where} has a choice that starts with a space, so two spaces come before it")
 
 
-def _items(patterns: str) -> Iterator[Item]:
+def items(patterns: str) -> Iterator[Item]:
     for path in paths.expand("eval_tasks", patterns):
         with opened(path, "rt", encoding="utf-8-sig") as file:
             if len(text := file.read(MAX_CHARACTERS + 1)) > MAX_CHARACTERS:

@@ -7,12 +7,21 @@ import fnmatch
 import glob
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from maxtext import storage
 from maxtext.configs.files import user_path
-from maxtext.errors import note
+from maxtext.errors import InputError, note
+
+
+def patterns_in(text: str) -> list[str]:
+    """Splits a setting at its commas. A local file can have commas in its name."""
+    with suppress(InputError):  # A list can be longer than a name may be.
+        if "://" not in text and storage.is_file(Path(text)):
+            return [text]
+    return [*filter(None, map(str.strip, text.split(",")))]
 
 
 def matches(pattern: str) -> list[Path]:

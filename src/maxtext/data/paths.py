@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ def expand(
     left_out: list[Path] = []
     owners: dict[str, tuple[str, Path]] = {}
     seen: set[Path] = set()
-    for pattern in _patterns(patterns):
+    for pattern in globs.patterns_in(patterns):
         matches = next(filter(None, (globs.matches(pattern + suffix) for suffix in suffixes)), None)
         if not matches:
             folder = storage.is_folder(user_path(pattern))
@@ -53,7 +52,7 @@ def expand(
 
 def in_both(patterns: str, others: str) -> list[str]:
     """The files that both settings match."""
-    found = ({_real(path) for x in _patterns(text) for path in globs.matches(x)} for text in (patterns, others))
+    found = ({_real(path) for x in globs.patterns_in(text) for path in globs.matches(x)} for text in (patterns, others))
     return sorted(set.intersection(*found))
 
 
@@ -72,14 +71,6 @@ def _real(path: Path) -> str:
     if storage.is_remote(path):
         return str(path)
     return os.path.realpath(path.with_suffix(".bin")) + ".idx" if path.suffix == ".idx" else os.path.realpath(path)
-
-
-def _patterns(text: str) -> list[str]:
-    """A local file can have commas in its name."""
-    with suppress(InputError):  # A list can be longer than a name may be.
-        if "://" not in text and storage.is_file(Path(text)):
-            return [text]
-    return [*filter(None, map(str.strip, text.split(",")))]
 
 
 def mixture(config: Data, split: Any) -> list[Share]:

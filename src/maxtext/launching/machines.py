@@ -5,16 +5,16 @@ from typing import NamedTuple
 from maxtext.configs.nodes import in_nodes
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
-from maxtext.specs.hardware import Topology, topology
+from maxtext.specs.hardware import Topology, named_topologies, topology
 
 GPU_NODES = {
-    "h100-80gb-8": "h100-8",
-    "h100-mega-80gb-8": "h100-8",
-    "h200-141gb-8": "h200-8",
-    "b200-8": "b200-8",
-    "gb200-4": "gb200-4",
-    "a100-40gb-8": "a100-40gb-8",
-    "a100-40gb-1": "a100-40gb-1",
+    "h100-80gb-8": "a3-highgpu-8g",
+    "h100-mega-80gb-8": "a3-megagpu-8g",
+    "h200-141gb-8": "a3-ultragpu-8g",
+    "b200-8": "a4-highgpu-8g",
+    "gb200-4": "a4x-highgpu-4g",
+    "a100-40gb-8": "a2-highgpu-8g",
+    "a100-40gb-1": "a2-highgpu-1g",
 }
 ARM_NODES = ("gb200-4",)
 
@@ -37,7 +37,7 @@ class Machines(NamedTuple):
 
 
 def machines(config: Config, device_type: str | None, count: int | None, for_xpk: bool = True) -> Machines:
-    """From the config's keys or XPK's options, which must agree if both are given."""
+    """From the config's keys or XPK's options, which must agree if both are given. GKE's nodes have its network."""
     name = config.compile_topology
     if device_type and (nodes := in_nodes(device_type, count or -1))[0] != device_type:
         device_type, count = nodes
@@ -45,7 +45,7 @@ def machines(config: Config, device_type: str | None, count: int | None, for_xpk
     if not name and not device_type:
         raise InputError("Say what to run on: compile_topology=v6e-256 or b200-8, with compile_topology_num_slices.")
     found = topology(name or _ours(str(device_type)), count)
-    if device_type and topology(_ours(device_type)) != found:
+    if device_type and not _names(name or device_type, topology(_ours(device_type))):
         raise InputError(f"compile_topology={name} is not the device type {device_type}. Keep one.")
     if config.hardware.removesuffix("_multiprocess") not in ("auto", found.chip.platform):
         raise InputError(f"hardware={config.hardware} would leave the {found.chip.name} chips idle. Remove it.")
@@ -54,6 +54,8 @@ def machines(config: Config, device_type: str | None, count: int | None, for_xpk
     theirs = _theirs(found, name, device_type) if for_xpk else ""
     if theirs in ARM_NODES:
         note(f"{theirs} nodes have ARM processors. Build their image with scripts/build_image.sh gpu IMAGE arm64")
+    if (theirs or device_type) in GPU_NODES and (for_xpk or device_type not in named_topologies()):
+        found = topology(GPU_NODES[theirs or str(device_type)])
     return Machines(found, theirs, count)
 
 
@@ -66,15 +68,26 @@ def slices_or_nodes(config: Config, count: int | None) -> int:
 
 
 def _ours(device_type: str) -> str:
+    if device_type in named_topologies():
+        return device_type
     return GPU_NODES.get(device_type, device_type.replace("v5litepod", "v5e"))
+
+
+def _names(name: str, node: Topology) -> bool:
+    """Whether a topology's name can mean this node. Only a machine type says which network it has."""
+    found = topology(_ours(name))
+    if name.lower() in found.chip.machines:
+        return found == node
+    return (found.chip.name, found.shape) == (node.chip.name, node.shape)
 
 
 def _theirs(found: Topology, name: str, device_type: str | None) -> str:
     if found.chip.platform != "tpu":
-        known = [theirs for theirs, ours in GPU_NODES.items() if topology(ours) == found]
+        known = [theirs for theirs, ours in GPU_NODES.items() if _names(name or str(device_type), topology(ours))]
         if not known:
             raise InputError(f"XPK has no {name or device_type} nodes. It has {', '.join(GPU_NODES)}.")
-        return device_type if device_type in known else known[0]
+        asked = [theirs for theirs in known if device_type in (theirs, GPU_NODES[theirs])]
+        return (asked or known)[0]
     if found.chip.name == "v5e" and found.devices < 8:
         raise InputError(f"XPK has no {name or device_type}. Its smallest is v5e-8.")
     return (device_type or name).lower().replace("v5e", "v5litepod")

@@ -1,10 +1,11 @@
 """Settings that are allowed, and that hardly anyone would mean in a job that is paid for."""
 
+import re
 from collections.abc import Iterator
 
-from maxtext import storage
-from maxtext.configs.files import Settings, is_set, user_path
-from maxtext.configs.schema import Config, Data
+from maxtext.configs.files import Settings, is_set
+from maxtext.configs.schema import Config
+from maxtext.launching.containers import Container
 from maxtext.planner.trainer import Plan
 
 WASTED = 0.1  # Of a run's days.
@@ -24,6 +25,14 @@ def likely(config: Config, given: Settings, in_pod: bool) -> Iterator[str]:
             yield f"{key} is a relative path, and launch carries no data. Use a bucket or a --storage mount."
 
 
+def of_mounts(config: Config, container: Container) -> Iterator[str]:
+    for key, value in config:
+        if isinstance(value, str) and key.endswith(("_file", "_files", "_path", "eval_sets", "eval_tasks")):
+            paths = re.findall(r"(?:^|[,;=])\s*([/~][^,;]*)", value)
+            if outside := [path for path in paths if not container.has(path)]:
+                yield f"no mount has {outside[0]} of {key}. Unless the site mounts it, add it to --container-mounts."
+
+
 def of_checkpoints(plan: Plan) -> str:
     best = plan.at_best_period()
     if best.days > (1 - WASTED) * plan.days:
@@ -32,19 +41,6 @@ def of_checkpoints(plan: Plan) -> str:
         f"with checkpoint_period={plan.config.checkpoint_period}, saves and failures make it {plan.days:.3g} days. "
         f"With {best.config.checkpoint_period} it would take {best.days:.3g}."
     )
-
-
-def reads_remotely(config: Config) -> bool:
-    """Or may: a list of files or sources can name any place, and so can the hub."""
-    keys = (key for key in Data.model_fields if key.endswith(("_files", "_path", "_remap_to")) and "eval" not in key)
-    if any("://" in str(getattr(config, key)) for key in keys):
-        return True
-    from_hub = [config.tokenizer_path] * (config.tokenizer_type == "huggingface")
-    from_hub += [config.hf_path] * (config.dataset_type == "hf" and config.hf_path not in ("json", "parquet"))
-    if not all(storage.exists(user_path(name)) for name in from_hub):
-        return True
-    lists = filter(None, (config.grain_train_mixture_config_path, config.olmo_index_path))
-    return any(b"://" in (storage.read(user_path(path)) or b"") for path in lists)
 
 
 def _data(config: Config) -> dict[str, str]:

@@ -23,6 +23,7 @@ PASSED_ON = (
     "--termination-grace-period-seconds",
     "--workload",
 )
+ONLY_FOR_SLURM = ("--setup", "--container-image", "--container-mounts", "--ignore-missing")
 NOT_PASSED_ON = ("--env", "--comm", "--num-", "--tpu", "--devi", "--workl")
 VALUED = tuple(dict.fromkeys((*PASSED_ON, *slurm.OPTIONS)))  # For xpk or sbatch, with one value each.
 
@@ -45,7 +46,9 @@ def parse(words: list[str]) -> Options:
     parser.add_argument("--tasks-per-node", dest="tasks", type=int)
     for name in VALUED:
         parser.add_argument(name, dest=name, required=name in PASSED_ON[:2] and "--slurm" not in words)
-    for name in ("--env", "--storage"):
+    parser.add_argument("--ignore-missing", dest="--ignore-missing", action="store_true")
+    parser.add_argument("--container-image", dest="--container-image")
+    for name in ("--env", "--storage", "--setup", "--container-mounts"):
         parser.add_argument(name, dest=name, action="append", default=[])
     options = vars(parser.parse_intermixed_args(words)) | {"more": more}
     _check_scheduler(options)
@@ -56,8 +59,8 @@ def parse(words: list[str]) -> Options:
 def _check_scheduler(options: Options) -> None:
     """Refuses what is for the other scheduler, and what must not follow the lone --."""
     on_slurm = options["slurm"]
-    own = (*slurm.OPTIONS, *slurm.DERIVED) if on_slurm else (*PASSED_ON, "--storage")
-    others = [name for name in (*VALUED, "--storage") if options[name] and name not in own]
+    own = (*slurm.OPTIONS, *slurm.DERIVED, *ONLY_FOR_SLURM) if on_slurm else (*PASSED_ON, "--storage")
+    others = [name for name in (*VALUED, "--storage", *ONLY_FOR_SLURM) if options[name] and name not in own]
     for name in others + ["--tasks-per-node"] * (options["tasks"] is not None and not on_slurm):
         raise InputError(f"{name} is {'not' if on_slurm else 'only'} for --slurm. Remove it.")
     for word in options["more"]:
@@ -69,6 +72,15 @@ def _check_values(options: Options) -> None:
     """XPK pastes them into shell commands and YAML."""
     for pair in options["--env"]:
         workload.check_variable(pair)
+    for line in options["--setup"]:
+        workload.check_no_secret("--setup", line)
+        for name in re.findall(r"(\w+)=[\"']?[^\s\"'$`]", line):
+            if workload.SECRET.search(name):
+                raise InputError(f"--setup would put {name} in the batch script. Read it from a file: {name}=$(<PATH).")
+    if (image := options["--container-image"]) is not None and not re.fullmatch(r"[\w./][\w./:@#+~-]*", image):
+        raise InputError("--container-image takes an image's name or file, of letters, digits and . / : @ # + _ -.")
+    if options["--container-mounts"] and not image:
+        raise InputError("--container-mounts needs --container-image. Add that, or remove it.")
     plain = r"[\w./~][\w./:@+~,-]*" if options["slurm"] else r"[\w./~][\w./:@+~-]*"
     for name in VALUED:
         if options[name] is not None and not re.fullmatch(plain, options[name], re.ASCII):

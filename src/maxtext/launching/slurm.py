@@ -1,5 +1,7 @@
 """A batch script for Slurm, which saves the run before its time is up, and puts itself back in the queue."""
 
+import math
+import os
 import re
 import shlex
 import shutil
@@ -12,6 +14,7 @@ from typing import NamedTuple
 from maxtext import storage
 from maxtext.configs.schema import Config
 from maxtext.errors import LOST_PEER, InputError, RunError, note
+from maxtext.launching.containers import Container
 from maxtext.launching.machines import Machines
 from maxtext.metrics.records import replace
 
@@ -34,9 +37,9 @@ NOT_PASSED_ON = (
 DEFAULT_TIME = "24:00:00"
 LONGEST_WARNING = 65535  # Seconds, for --signal.
 BODY = """
-unset "${{!M_@}}"  # Their values are among the settings below.
-{exports}cd {folder}
-# A cancellation or a preemption signals this shell too. It must stay until the run has saved.
+cd {folder}
+{setup}unset "${{!M_@}}"  # Their values are among the settings below.
+{exports}# A cancellation or a preemption signals this shell too. It must stay until the run has saved.
 trap true TERM
 srun --cpu-bind=none {python} -m maxtext.train base.yml {settings} &
 while wait $!; code=$?; kill -0 $! 2>/dev/null; do true; done
@@ -68,9 +71,25 @@ def shape(target: Machines | None, nodes: int, tasks: int | None) -> Shape:
     return Shape(nodes, tasks or 1, gpus)
 
 
-def script(
-    config: Config, size: Shape, settings: Sequence[str], options: Mapping[str, str], variables: Sequence[str]
-) -> str:
+def cpus(config: Config, size: Shape, variables: Sequence[str]) -> tuple[int, int]:
+    """Returns the devices and the slices of a job on CPUs, whose tasks inherit this process's environment."""
+    given = os.environ | dict(pair.split("=", 1) for pair in variables)
+    counts = re.findall(r"^\d+$", given.get("JAX_NUM_CPU_DEVICES", ""))
+    counts += re.findall(r"host_platform_device_count=(\d+)", given.get("XLA_FLAGS", ""))
+    asked = math.prod(size for key, size in config if key.startswith("dcn_") and size > 1)
+    return size.nodes * size.tasks * int(next(iter(counts), 1)), config.num_slices if config.num_slices > 0 else asked
+
+
+class Site(NamedTuple):
+    """How the tasks are started on this cluster."""
+
+    variables: Sequence[str]  # NAME=VALUE
+    setup: Sequence[str]  # Lines of shell.
+    container: Container | None
+    more: Sequence[str]  # Further options of sbatch.
+
+
+def script(config: Config, size: Shape, settings: Sequence[str], options: Mapping[str, str], site: Site) -> str:
     """`settings` and `options` have only characters that mean nothing to a shell."""
     grace, limit = int(options["--termination-grace-period-seconds"]), options.get("--time", DEFAULT_TIME)
     if _seconds(limit) < 2 * grace or grace > LONGEST_WARNING:
@@ -80,12 +99,21 @@ def script(
         )
     directives = [f"--job-name={options['--workload']}", f"--nodes={size.nodes}", f"--ntasks-per-node={size.tasks}"]
     directives += [f"--gpus-per-node={size.gpus}", "--exclusive"] if size.gpus else []
+    # --exclusive gives all cores, but only the site's default of memory. A save copies the whole state to the host.
+    directives += ["--mem=0"] if size.gpus and not any(re.match(r"--mem(=|-per-|$)", x) for x in site.more) else []
     directives += [f"{name}={value}" for name, value in ({"--time": limit} | dict(options)).items() if name in OPTIONS]
     directives += [f"--signal=TERM@{grace}", "--requeue" if config.enable_checkpointing else "--no-requeue"]
+    setup = [f"eval {shlex.quote(line)}" for line in site.setup]
+    python = [sys.executable]
+    if site.container:
+        python = [*site.container.srun_words(site.variables, size.gpus > 0), "python3"]
+        if not storage.is_remote(config.run_directory):  # It must be there to be mounted.
+            setup.append(f"mkdir -p {shlex.quote(str(config.run_directory))}")
     body = BODY.format(
-        exports="".join(f"export {shlex.quote(pair)}\n" for pair in variables),
+        setup="".join(f"{line} || exit 1\n" for line in setup),
+        exports="".join(f"export {shlex.quote(pair)}\n" for pair in site.variables),
         folder=f"{shlex.quote(str(Path.cwd()))} || exit 1",
-        python=shlex.quote(sys.executable),
+        python=shlex.join(python),
         settings=" ".join(settings),
         resumes=int(config.enable_checkpointing),
         lost_peer=LOST_PEER,

@@ -13,12 +13,11 @@ from maxtext.configs.files import CONFIGS, Setting, Settings, layered
 from maxtext.configs.pyconfig import resolve
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note, warn
+from maxtext.metrics.weights_and_biases import KEY_FILE
 
 MAX_NAME = 28  # XPK takes 40 characters, but only this many on a cluster with super-slicing.
 NOT_FOR_THE_POD = ("compile_topology", "compile_topology_num_slices", "report_file")
 SECRET = re.compile(r"((^|_)KEY|TOKEN|SECRET|PASSWORD|APIKEY)(?!\w*_(PATH|FILE)$)(_|$)", re.IGNORECASE)
-# GKE mounts this on nodes with RDMA. Without it, NCCL does not use their fast network well.
-NCCL_SETTINGS = "/usr/local/gib/scripts/set_nccl_env.sh"
 USER = 1000  # The Dockerfile's. XPK cannot change it, and a mount belongs to root unless it is told otherwise.
 # On accelerators' machines, gcsfuse would cache what it knows of files for ever, and rename a folder file by file.
 GCSFUSE_OPTIONS = (
@@ -36,10 +35,9 @@ def name_of(run_name: str) -> str:
     return f"{words[: MAX_NAME - 7].rstrip('-')}-{digest}"
 
 
-def command(config: Config, given: Settings, beside: Path, on_gpus: bool) -> str:
-    """It ends in `exec`, so that SIGTERM reaches the trainer and its exit code is the pod's."""
-    prelude = f"if [ -f {NCCL_SETTINGS} ]; then . {NCCL_SETTINGS}; fi; " if on_gpus else ""
-    return f"{prelude}exec python3 -m maxtext.train base.yml {' '.join(packed(config, given, beside))}"
+def command(config: Config, given: Settings, beside: Path) -> str:
+    """It starts with `exec`, so that SIGTERM reaches the trainer and its exit code is the pod's."""
+    return f"exec python3 -m maxtext.train base.yml {' '.join(packed(config, given, beside))}"
 
 
 def packed(config: Config, given: Settings, beside: Path) -> list[str]:
@@ -54,7 +52,7 @@ def packed(config: Config, given: Settings, beside: Path) -> list[str]:
     if config.plugins:
         settings["plugins"] = config.plugins
     for key, value in settings.items():
-        _check_no_secret(key, str(value))
+        check_no_secret(key, str(value))
     resolve({key: Setting(value, "as the pod gets it") for key, value in settings.items()})
     for source in dict.fromkeys(kind.source for kind in plugged.in_use(config) if not plugged.is_file(kind.source)):
         note(f"the image must have the plug-in {source} installed. launch carries only those given as .py files")
@@ -87,29 +85,30 @@ def check_outputs(config: Config, mounts: bool) -> None:
 def check_variable(pair: str) -> None:
     name, equals, value = pair.partition("=")
     if SECRET.search(name):
+        example = f"{KEY_FILE}=/mnt/secrets/wandb" if name.startswith("WANDB") else "HF_TOKEN_PATH=/mnt/secrets/token"
         raise InputError(
-            f"--env {name} would put a secret in the manifest. Keep it in a file on a --storage mount, and name "
-            "that, as in --env HF_TOKEN_PATH=/mnt/secrets/token."
+            f"--env {name} would put a secret in the manifest or the batch script. Keep it in a file that the job "
+            f"can read, and name that, as in --env {example}."
         )
     if name.startswith("M_"):
         raise InputError(f"--env {name} would escape the checks. Give it as {name[2:].lower()}=VALUE.")
     if not equals or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or re.search(r'["\\$]|[^ -~]', value):
         raise InputError('--env takes NAME=VALUE, in plain ASCII with no ", \\ or $, which XPK would change.')
-    _check_no_secret(f"--env {name}", value)
+    check_no_secret(f"--env {name}", value)
 
 
 def _carried(plugin: str) -> str | dict[str, str]:
     """A pod can reach modules and buckets by itself."""
     if not plugged.is_file(plugin) or "://" in plugin:
         return plugin
-    _check_no_secret(plugin, text := decode_source(plugged.text_of(plugin)))
+    check_no_secret(plugin, text := decode_source(plugged.text_of(plugin)))
     return {"name": Path(plugin).name, "text": text}
 
 
-def _check_no_secret(name: str, value: str) -> None:
+def check_no_secret(name: str, value: str) -> None:
     secrets = [secret for variable, secret in os.environ.items() if SECRET.search(variable) and len(secret) >= 16]
     if re.search(r"hf_[A-Za-z0-9]{30}|://[^/\s]*:[^/\s]*@", value) or any(secret in value for secret in secrets):
-        raise InputError(f"{name} holds a token or a password, which would stand in the manifest. Remove it.")
+        raise InputError(f"{name} holds a token or a password, which launch would write down. Remove it.")
 
 
 def _model_is_local(name: str, beside: Path) -> bool:

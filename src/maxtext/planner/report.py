@@ -39,6 +39,15 @@ def memory_parts(plan: Plan) -> dict[str, float]:
     return {name: 1e9 * getattr(plan.analysis.memory_breakdown, field) for name, field in PARTS.items()}
 
 
+def memory_needed(plan: Plan) -> str:
+    """Returns the figures that decide whether a job fits, as a phrase."""
+    with_margin, chip = 1e9 * plan.analysis.memory_breakdown.with_margin_gb, plan.job.chip
+    offered = f"{gib(plan.job.capacity_bytes)} that a device offers"
+    if plan.job.capacity_bytes != chip.memory_bytes:
+        offered += f" (JAX's {plan.job.capacity_bytes / chip.memory_bytes:.0%} of its {chip.memory_gib:g} GiB)"
+    return f"about {gib(plan.peak_bytes)}, or {gib(with_margin)} with the estimate's margin, of the {offered}"
+
+
 def summary(row: Row) -> list[tuple[str, str]]:
     plan = row.plan
     analysis, speed, chip, cluster = plan.analysis, plan.analysis.throughput, plan.job.chip, plan.job.cluster
@@ -58,6 +67,7 @@ def summary(row: Row) -> list[tuple[str, str]]:
         ("Kernels", str(plan.tuning)),
         ("Peak memory a device", f"{gib(plan.peak_bytes)} of {gib(plan.job.capacity_bytes)}: {verdict}"),
         *((f"  {name}", gib(size)) for name, size in memory_parts(plan).items()),
+        ("With the margin", gib(1e9 * analysis.memory_breakdown.with_margin_gb)),
         ("The compiler's peak", compiled),
         ("Host memory a device", analysis.memory_breakdown.host_gb and gib(1e9 * analysis.memory_breakdown.host_gb)),
         ("Step", f"{speed.step_time_s:.3g} s"),
@@ -70,6 +80,7 @@ def summary(row: Row) -> list[tuple[str, str]]:
         ),
         ("Bottleneck", f"{speed.bottleneck}, besides the matmuls"),
         ("Sent a step and device", ", ".join(_sent(plan))),
+        ("Between nodes", chip.platform == "gpu" and cluster.num_nodes > 1 and _network(plan)),
         ("The run", f"{plan.config.steps:,} steps: {plan.days:,.2f} days, {plan.chip_hours:,.0f} chip-hours"),
         *((f"  {name}", f"{time / 86400:,.2f} days") for name, time in plan.duration.seconds.items() if time),
         ("Best checkpoint_period", _best_period(plan)),
@@ -139,6 +150,14 @@ def as_json(row: Row) -> dict[str, Any]:
 
 def _speeds(plan: Plan) -> list[float]:
     return [plan.analysis.throughput.tokens_per_second_per_chip * (1 + sign * plan.spread) for sign in (-1, 1)]
+
+
+def _network(plan: Plan) -> str:
+    chip = plan.job.chip
+    others = [f"{name} has {rate:g}" for name, rate in chip.machines.items() if rate != chip.scale_out_gb_per_s]
+    beyond = f", beyond {chip.fabric_chips} GPUs" if chip.fabric_chips else ""
+    hint = f". compile_topology={' and '.join(others)}" if others else ""
+    return f"{chip.scale_out_gb_per_s:g} GB/s a GPU{beyond}{hint}"
 
 
 def _best_period(plan: Plan) -> str:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from numbers import Real
 
@@ -15,7 +15,7 @@ from maxtext.configs.nodes import GPUS_PER_NODE
 from maxtext.errors import InputError, brief, suggestion
 
 GIB = 2**30
-ALIASES = {"a3": "h100-8"}
+ALIASES = {"a3": "a3-highgpu-8g"}
 MAX_DEVICES = 2**17
 FRACTIONS = ("best_matmul", "best_8_bit_matmul", "power_share")  # Among the figures of a chip.
 GPU_SHARE = 0.9  # Of a GPU's memory, for JAX. NCCL's buffers and the CUDA context lie in the rest.
@@ -53,6 +53,7 @@ class Chip:
     gpus_per_node: int = GPUS_PER_NODE
     fabric_chips: int = 0  # 0: one node.
     scale_out_gb_per_s: float = 0.0
+    machines: dict[str, float] = field(default_factory=dict)
 
     @property
     def devices(self) -> int:
@@ -123,6 +124,9 @@ def named_topologies() -> dict[str, Topology]:
         )
         for shape in map(_sides, shapes):
             found[f"{chip.name}-{math.prod(shape) * chip.cores_per_chip}"] = Topology(chip, shape)
+        for machine, rate in chip.machines.items():
+            gpus = int(machine.rpartition("-")[2].removesuffix("g"))
+            found[machine] = Topology(replace(chip, scale_out_gb_per_s=rate), (gpus,))
     return found
 
 

@@ -4,13 +4,11 @@ import hashlib
 from collections.abc import Callable
 from functools import cached_property
 
-from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.derived import named_files
-from maxtext.data import paths
+from maxtext.data import named_evals, paths
 from maxtext.data.eval_sets import EvalSet
 from maxtext.data.eval_tasks import EvalTask
-from maxtext.data.tokenizers import Tokenizer
-from maxtext.errors import InputError, warn
+from maxtext.errors import warn
 from maxtext.metrics.report import Record
 from maxtext.models import prefixes
 from maxtext.models.weights import Params
@@ -20,15 +18,8 @@ from maxtext.trainers.pre_train.program import Program
 
 class Suite:
     def __init__(self, program: Program) -> None:
-        self.program, self.likelihoods, config = program, Likelihoods(program), program.config
-        if (problem := tokenizer_problem(config)) and config.eval_tasks:
-            raise InputError(f"eval_tasks has text to tokenize. {problem}")
-        self.tokenizer = tokenizer = None if problem else Tokenizer(config, quiet=True)
-        self.parts: dict[str, EvalSet | EvalTask] = {}  # By how the names of their metrics start.
-        for name, patterns in named_files("eval_sets", config.eval_sets).items():
-            self.parts[name] = EvalSet(config, name, patterns, tokenizer)
-        for name, patterns in named_files("eval_tasks", config.eval_tasks).items() if tokenizer else ():
-            self.parts[name] = EvalTask(config, name, patterns, tokenizer)  # type: ignore[arg-type]
+        self.program, self.likelihoods = program, Likelihoods(program)
+        self.tokenizer, self.parts = named_evals.opened(program.config)  # By how the names of their metrics start.
         self.packed = {
             name: self.likelihoods.pack(part.requests, isinstance(part, EvalTask)) for name, part in self.parts.items()
         }

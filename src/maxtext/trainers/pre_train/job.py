@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from maxtext.configs import checks, plugged
-from maxtext.configs.budget import at_batch_size
+from maxtext.configs import plugged
 from maxtext.configs.derived import stages
 from maxtext.configs.schema import Config
 from maxtext.data.cursors import RAMP_UP
 from maxtext.data.loader import Loader
-from maxtext.errors import InputError, note
+from maxtext.errors import note
 from maxtext.parallel import cores, gpus, hosts, peers
+from maxtext.specs import runnable
 from maxtext.specs.groups import idle_when_frozen
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.evaluation import Evaluation
@@ -77,14 +77,8 @@ def open_job(config: Config, devices: Sequence[jax.Device], offered: Sequence[ja
 
 
 def _ramping(config: Config, size: float, devices: Sequence[jax.Device], capacity: int | None) -> Program:
-    smaller = at_batch_size(config, size)
-    try:
-        checks.check(smaller)
+    with runnable.ramping(config, size) as smaller:
         return Program(smaller, devices, capacity=capacity)
-    except InputError as error:
-        raise InputError(
-            f"per_device_batch_size_start and its increment lead to {size:g} rows a device. {error}"
-        ) from error
 
 
 def _check_same_everywhere(job: Job) -> None:

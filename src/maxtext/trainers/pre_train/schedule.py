@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from maxtext.checkpoint import from_maxtext, manifest
+from maxtext.checkpoint import from_maxtext, manifest, suitability
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.configs.budget import batches, sized
 from maxtext.configs.derived import phases, syncs
@@ -63,11 +63,8 @@ def _annealing(config: Config, devices: int) -> Config:
     """The usual WSD schedule, whose decay begins at the checkpoint. So a restart needs only the run's own settings."""
     assert config.anneal_tokens
     own = manifest.begun(config.model_copy(update={"load_full_state_path": ""}))
-    if own and not own.config.anneal_tokens:
-        raise InputError(
-            f"anneal_tokens starts a branch, and {config.run_directory} is a run already. Give a new run_name."
-        )
     if own:
+        suitability.check_branch(own, config)
         theirs, step = own.config, _steps_done(own.path)
         start, rate = theirs.steps - phases(theirs).decay, theirs.learning_rate
         before, done = (theirs.total_tokens or 0) - (theirs.anneal_tokens or 0), _tokens_done(own)

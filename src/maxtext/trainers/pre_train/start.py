@@ -8,27 +8,23 @@ from typing import Any, NamedTuple
 import jax
 
 from maxtext import storage
-from maxtext.checkpoint import from_maxtext, manifest, origin, restoring
-from maxtext.checkpoint.conversion import architecture, conversions
-from maxtext.checkpoint.hf_config import MUP_KEYS, PLAIN_CONFIG
+from maxtext.checkpoint import from_maxtext, manifest, origin, restoring, suitability
+from maxtext.checkpoint.conversion import conversions
+from maxtext.checkpoint.hf_config import PLAIN_CONFIG
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs import buckets, files, hub, pyconfig
-from maxtext.configs.derived import skipped_batches
-from maxtext.configs.files import Setting, user_path
-from maxtext.configs.schema import Architecture, Config, Tokenization
+from maxtext.configs import buckets, hub
+from maxtext.configs.files import user_path
+from maxtext.configs.schema import Config, Tokenization
 from maxtext.data import cursors, mending
 from maxtext.data.loader import Loader
 from maxtext.data.streams import Cursor
 from maxtext.errors import Damaged, InputError, accessing, note, warn
 from maxtext.models.weights import Params
 from maxtext.parallel import peers
-from maxtext.specs.groups import frozen_weights
 from maxtext.specs.model import ModelSpec, model_spec
 from maxtext.trainers.pre_train import depths, schedule
 from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.state import TrainState
-
-MODEL_KEYS = (*Architecture.model_fields, "plugin_options")
 
 
 class Start(NamedTuple):
@@ -95,24 +91,12 @@ def _resume(program: Program, path: Path, data: dict[str, Any], loader: Loader |
     with peers.together():
         if from_maxtext.wrote(path):
             return _continue_maxtext(program, path)
-        saved = manifest.read(path, config.plugins)
-        if saved.mean_of:
-            raise InputError(
-                f"{path} is an average, with no optimizer's state. Give it to a new run as load_parameters_path."
-            )
-        saved.check_plugins("optimizer")
-        _ = saved.origin  # If it is damaged, an earlier step serves.
-        _check_same_model(saved, config)
+        saved = suitability.for_resume(path, config)
         if config.enable_diloco:
             _check_same_replicas(path, program.layout.size("diloco"))
         cursor = _cursor(program, saved, data, loader, own)
     state = restoring.restore(path, program.shapes)
-    for skipped in set(skipped_batches(config.skip_batches)) - set(skipped_batches(saved.config.skip_batches)):
-        if skipped.start < int(state.step):
-            raise InputError(
-                f"skip_batches starts at step {skipped.start}, which {path} has trained on. "
-                "Give an earlier checkpoint to a new run_name as load_full_state_path, or remove that range."
-            )
+    suitability.check_skipped(saved, config, int(state.step))
     changed = manifest.changed_training(saved, config)
     note(f"resuming from {path}" + (f", which was trained with {changed}" if changed else ""))
     schedule.note_jump(saved.config, config, int(state.step))
@@ -131,13 +115,8 @@ def _with_new_average(program: Program, state: State) -> State:
 
 def _cursor(program: Program, saved: Checkpoint, data: dict[str, Any], loader: Loader | None, own: bool) -> Cursor:
     config, cursor = program.config, saved.cursor
-    if not (other := manifest.changed_data(saved, data, program.layout.global_batch, config)):
+    if not (other := suitability.changed_data(saved, data, program.layout.global_batch, config, own)):
         return cursor
-    if own and not config.allow_data_change:
-        raise InputError(
-            f"Cannot resume {saved.path} on other data. These changed: {other}. Change them back, add "
-            "allow_data_change=true if it is meant, or give that path to a new run_name as load_parameters_path."
-        )
     identity, kept = saved.data, None
     if (config.allow_data_change or config.anneal_tokens) and cursors.after_change(identity, cursor, data) is not None:
         if loader:
@@ -164,28 +143,21 @@ def load_params(program: Program, source: str, tokenizer: str | None = None) -> 
     if source.startswith(hub.PREFIX) or hub.locate(source, "config.json"):
         from maxtext.checkpoint import hf
 
-        folder = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
-        theirs, _ = pyconfig.resolve({"model_name": Setting(folder, "from load_parameters_path")})
-        _check_same_architecture(source, theirs, program.config, f"Set model_name={source}")
+        theirs = suitability.hugging_face_config(source, program.config)
         depth = program.spec.mtp_depth and min(hf.mtp_depth(source, model_spec(theirs)), program.spec.mtp_depth)
         return depths.loaded(program, depth, partial(hf.load, source, model_spec(theirs)))
 
     if described := hub.locate(source, PLAIN_CONFIG):
         from maxtext.checkpoint import hf
 
-        # Its own plugins key is not obeyed, as weights must not choose what code runs.
-        settings = files.load(described) | {"plugins": Setting(program.config.plugins, "this job's")}
-        theirs, _ = pyconfig.resolve(settings)
-        _check_same_architecture(source, theirs, program.config, f"Give {described} as the config file")
+        theirs = suitability.plain_config(source, described, program.config)
         return depths.loaded(program, theirs.mtp_num_layers, partial(hf.load_plain, source, model_spec(theirs)))
 
     path = _find("load_parameters_path", source)
     if from_maxtext.wrote(path):
         return from_maxtext.load_weights(path, program.config, program.weights)
 
-    saved = manifest.read(path, program.config.plugins)
-    saved.check_plugins()
-    _check_same_architecture(saved.path, saved.config, program.config, "Use those values")
+    saved = suitability.for_weights(path, program.config)
     if tokenizer and saved.data.get("the tokenizer", tokenizer) != tokenizer:
         keys = manifest.differences(Tokenization.model_fields, saved.config, program.config)
         note(f"these weights were trained with another tokenizer: {keys or 'its file has changed'}")
@@ -205,20 +177,8 @@ def _continue_maxtext(program: Program, path: Path) -> Start:
 
 
 def _find(key: str, source: str) -> Path:
-    with peers.together(), accessing(key):
-        path = manifest.find(user_path(source).absolute())
-    if path is None:
-        other = ", a folder with a config.json, or hf://org/name" if key == "load_parameters_path" else ""
-        raise InputError(f"{key}={source} holds no checkpoint. Give RUN/checkpoints/STEP/items{other}.")
-    return path
-
-
-def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: str) -> None:
-    if architecture(model_spec(theirs)) != architecture(model_spec(ours)) and not ours.override_model_config:
-        raise InputError(
-            f"{source} holds another architecture: {manifest.differences(MODEL_KEYS, theirs, ours)}. "
-            f"{fix}, or add override_model_config=true if the change is meant."
-        )
+    with peers.together():
+        return suitability.find(key, source)
 
 
 def _check_same_replicas(path: Path, replicas: int) -> None:
@@ -228,16 +188,3 @@ def _check_same_replicas(path: Path, replicas: int) -> None:
             f"Cannot resume {path}, which has {saved} replicas, with ici_diloco_parallelism x dcn_diloco_parallelism = "
             f"{replicas}. Use {saved}, or give that path to a new run_name as load_parameters_path."
         )
-
-
-def _check_same_model(saved: Checkpoint, config: Config) -> None:
-    theirs, ours = model_spec(saved.config), model_spec(config)
-    stored = ["weight_dtype", "mu_dtype", "opt_type", "enable_diloco", "mtp_num_layers"]
-    stored += ["mtp_norm_main_hidden_state"] if ours.mtp_depth else []
-    stored += ["muon_include_routers"] if config.opt_type == "muon" and ours.moe else []
-    stored += ["adam_b1"] if config.schedule_free else []  # The average is found from the weights through it.
-    stored += ["trainable_parameters_mask"] * (frozen_weights(saved.config, theirs) != frozen_weights(config, ours))
-    same = architecture(theirs) == architecture(ours) and theirs.scales == ours.scales
-    if not same or manifest.differences(stored, saved.config, config):
-        changed = manifest.differences([*MODEL_KEYS, "fold_query_scale", *MUP_KEYS, *stored], saved.config, config)
-        raise InputError(f"Cannot resume {saved.path}, which has {changed}. Use those values, or another run_name.")

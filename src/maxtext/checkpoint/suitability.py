@@ -1,0 +1,113 @@
+"""Whether a job can start from a checkpoint, as far as its settings tell. No array is read, and no JAX is loaded."""
+
+from pathlib import Path
+from typing import Any
+
+from maxtext.checkpoint import manifest
+from maxtext.checkpoint.conversion import architecture
+from maxtext.checkpoint.hf_config import MUP_KEYS
+from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.configs import files, hub, pyconfig
+from maxtext.configs.derived import skipped_batches
+from maxtext.configs.files import Setting, user_path
+from maxtext.configs.schema import Architecture, Config
+from maxtext.errors import InputError, accessing
+from maxtext.specs.groups import frozen_weights
+from maxtext.specs.model import model_spec
+
+MODEL_KEYS = (*Architecture.model_fields, "plugin_options")
+
+
+def find(key: str, source: str) -> Path:
+    """Returns the folder of the step that a setting names."""
+    with accessing(key):
+        path = manifest.find(user_path(source).absolute())
+    if path is None:
+        other = ", a folder with a config.json, or hf://org/name" if key == "load_parameters_path" else ""
+        raise InputError(f"{key}={source} holds no checkpoint. Give RUN/checkpoints/STEP/items{other}.")
+    return path
+
+
+def hugging_face_config(source: str, ours: Config) -> Config:
+    """Returns the settings of a Hugging Face model, whose weights must suit this job."""
+    folder = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
+    theirs, _ = pyconfig.resolve({"model_name": Setting(folder, "from load_parameters_path")})
+    _check_same_architecture(source, theirs, ours, f"Set model_name={source}")
+    return theirs
+
+
+def plain_config(source: str, described: Path, ours: Config) -> Config:
+    """Returns the settings in the file `described` of a plain export, whose weights must suit this job."""
+    # Its own plugins key is not obeyed, as weights must not choose what code runs.
+    theirs, _ = pyconfig.resolve(files.load(described) | {"plugins": Setting(ours.plugins, "this job's")})
+    _check_same_architecture(source, theirs, ours, f"Give {described} as the config file")
+    return theirs
+
+
+def for_weights(path: Path, config: Config) -> Checkpoint:
+    """Reads the manifest of a step whose weights must suit this job."""
+    saved = manifest.read(path, config.plugins)
+    saved.check_plugins()
+    _check_same_architecture(saved.path, saved.config, config, "Use those values")
+    return saved
+
+
+def for_resume(path: Path, config: Config) -> Checkpoint:
+    """Reads the manifest of a step whose whole state must suit this job."""
+    saved = manifest.read(path, config.plugins)
+    if saved.mean_of:
+        raise InputError(
+            f"{path} is an average, with no optimizer's state. Give it to a new run as load_parameters_path."
+        )
+    saved.check_plugins("optimizer")
+    _ = saved.origin  # If it is damaged, an earlier step serves.
+    _check_same_model(saved, config)
+    return saved
+
+
+def changed_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, config: Config, own: bool) -> str:
+    """Returns what differs from the checkpoint's data. A run's `own` checkpoint needs allow_data_change for that."""
+    other = manifest.changed_data(saved, data, global_batch, config)
+    if other and own and not config.allow_data_change:
+        raise InputError(
+            f"Cannot resume {saved.path} on other data. These changed: {other}. Change them back, add "
+            "allow_data_change=true if it is meant, or give that path to a new run_name as load_parameters_path."
+        )
+    return other
+
+
+def check_skipped(saved: Checkpoint, config: Config, steps_done: int) -> None:
+    for skipped in set(skipped_batches(config.skip_batches)) - set(skipped_batches(saved.config.skip_batches)):
+        if skipped.start < steps_done:
+            raise InputError(
+                f"skip_batches starts at step {skipped.start}, which {saved.path} has trained on. "
+                "Give an earlier checkpoint to a new run_name as load_full_state_path, or remove that range."
+            )
+
+
+def check_branch(own: Checkpoint, config: Config) -> None:
+    if config.anneal_tokens and not own.config.anneal_tokens:
+        raise InputError(
+            f"anneal_tokens starts a branch, and {config.run_directory} is a run already. Give a new run_name."
+        )
+
+
+def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: str) -> None:
+    if architecture(model_spec(theirs)) != architecture(model_spec(ours)) and not ours.override_model_config:
+        raise InputError(
+            f"{source} holds another architecture: {manifest.differences(MODEL_KEYS, theirs, ours)}. "
+            f"{fix}, or add override_model_config=true if the change is meant."
+        )
+
+
+def _check_same_model(saved: Checkpoint, config: Config) -> None:
+    theirs, ours = model_spec(saved.config), model_spec(config)
+    stored = ["weight_dtype", "mu_dtype", "opt_type", "enable_diloco", "mtp_num_layers"]
+    stored += ["mtp_norm_main_hidden_state"] if ours.mtp_depth else []
+    stored += ["muon_include_routers"] if config.opt_type == "muon" and ours.moe else []
+    stored += ["adam_b1"] if config.schedule_free else []  # The average is found from the weights through it.
+    stored += ["trainable_parameters_mask"] * (frozen_weights(saved.config, theirs) != frozen_weights(config, ours))
+    same = architecture(theirs) == architecture(ours) and theirs.scales == ours.scales
+    if not same or manifest.differences(stored, saved.config, config):
+        changed = manifest.differences([*MODEL_KEYS, "fold_query_scale", *MUP_KEYS, *stored], saved.config, config)
+        raise InputError(f"Cannot resume {saved.path}, which has {changed}. Use those values, or another run_name.")

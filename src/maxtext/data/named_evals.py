@@ -1,0 +1,23 @@
+"""Opens and checks a job's eval_sets and eval_tasks."""
+
+from maxtext.configs.data_checks import tokenizer_problem
+from maxtext.configs.derived import named_files
+from maxtext.configs.schema import Config
+from maxtext.data.eval_sets import EvalSet
+from maxtext.data.eval_tasks import EvalTask
+from maxtext.data.tokenizers import Tokenizer
+from maxtext.errors import InputError
+
+
+def opened(config: Config) -> tuple[Tokenizer | None, dict[str, EvalSet | EvalTask]]:
+    """Returns the tokenizer, if the job has one, and each set and task by its name."""
+    if (problem := tokenizer_problem(config)) and config.eval_tasks:
+        raise InputError(f"eval_tasks has text to tokenize. {problem}")
+    tokenizer = None if problem else Tokenizer(config, quiet=True)
+    parts: dict[str, EvalSet | EvalTask] = {}
+    for name, patterns in named_files("eval_sets", config.eval_sets).items():
+        parts[name] = EvalSet(config, name, patterns, tokenizer)
+    if tokenizer:
+        for name, patterns in named_files("eval_tasks", config.eval_tasks).items():
+            parts[name] = EvalTask(config, name, patterns, tokenizer)
+    return tokenizer, parts

@@ -1,0 +1,42 @@
+"""Checks that the job will have the packages and the key that its settings need."""
+
+import os
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError
+from maxtext.metrics.weights_and_biases import KEY_FILE
+
+# With any of these, Weights & Biases has a key or needs none.
+WANDB_VARIABLES = (KEY_FILE, "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "NETRC", "WANDB_MODE")
+
+
+def check_pod(config: Config, variables: Sequence[str]) -> None:
+    """A pod has only the NAME=VALUE `variables`, and nothing of this machine's."""
+    if _uses_wandb(config) and not _has_key(variables):
+        raise InputError(
+            f"enable_wandb=true needs its key in the pods. Keep it in a file in a bucket or on a --storage mount, and "
+            f"add --env {KEY_FILE}=PATH. If the image has a key, add --env WANDB_MODE=online."
+        )
+
+
+def lacks(config: Config, variables: Sequence[str]) -> Iterator[str]:
+    """Yields what a job of Slurm would miss, if it runs in this environment."""
+    if _uses_wandb(config):
+        if not find_spec("wandb"):
+            yield "enable_wandb=true needs Weights & Biases. Run: pip install wandb"
+        elif not (_has_key([*variables, *os.environ]) or (Path.home() / ".netrc").exists()):
+            yield f"enable_wandb=true has no key. Run wandb login, or add --env {KEY_FILE}=PATH."
+    needs_engine = config.quantization.startswith("te_") or config.attention == "cudnn_flash_te"
+    if needs_engine and not find_spec("transformer_engine"):
+        yield "quantization=te_ and attention=cudnn_flash_te need Transformer Engine. Install the te extra."
+
+
+def _uses_wandb(config: Config) -> bool:
+    return config.enable_wandb or "wandb" in config.metric_writers
+
+
+def _has_key(variables: Sequence[str]) -> bool:
+    return any(pair.partition("=")[0] in WANDB_VARIABLES for pair in variables)

@@ -1,0 +1,51 @@
+"""Opens a job's data with the readers of `train`, which check it."""
+
+from maxtext.checkpoint import manifest, suitability
+from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.configs.budget import batches
+from maxtext.configs.data_checks import tokenizer_problem
+from maxtext.configs.schema import Config
+from maxtext.data import eval_tasks, named_evals, paths
+from maxtext.data.cursors import RAMP_UP
+from maxtext.data.loader import Loader
+from maxtext.data.perplexity_sets import PerplexitySets
+from maxtext.preflight import inputs
+from maxtext.preflight.view import View
+
+
+def check_training_data(config: Config, devices: int, own: Checkpoint | None, view: View) -> None:
+    """Also refuses data on which the run could not go on from its `own` checkpoint."""
+    if config.dataset_type == "olmo_grain" and config.olmo_index_path and not view.shares("/"):
+        return  # The files that an index lists can be anywhere.
+    if config.dataset_type == "grain" and config.grain_train_mixture_config_path:
+        sources = (share.patterns for share in paths.mixture(config, "train"))
+        listed = [each for patterns in sources for each in inputs.listed("grain_train_mixture_config_path", patterns)]
+        if not inputs.check_present(listed, view):
+            return
+    if inputs.reads_remotely(config):
+        return
+    config = config.model_copy(update=manifest.settled(config, own))
+    sizes = batches(config, devices)
+    *smaller, size = sizes.values()
+    identity = Loader(config, "train", size, smaller).identity
+    if own:
+        ramp_up = {RAMP_UP: [list(stage) for stage in sizes.items()]} if smaller else {}
+        suitability.changed_data(own, identity | ramp_up, size, config, own=True)
+
+
+def check_held_out(config: Config, rows: int) -> None:
+    Loader(config, "eval", rows)
+
+
+def check_perplexity_sets(config: Config, rows: int) -> None:
+    PerplexitySets(config, rows)
+
+
+def check_named_evals(config: Config, view: View, all_here: bool) -> None:
+    """Without the tokenizer or some of the files, it checks the form of the tasks that are here."""
+    if all_here or (config.eval_tasks and tokenizer_problem(config)):
+        named_evals.opened(config)
+        return
+    for each in inputs.of_named_evals(config):
+        if each.key == "eval_tasks" and inputs.check_present([each], view):
+            list(eval_tasks.items(each.pattern))

@@ -1,0 +1,68 @@
+"""Checks the checkpoint from which a job would start."""
+
+from pathlib import Path
+
+from maxtext import storage
+from maxtext.checkpoint import manifest, maxtext_layout, suitability
+from maxtext.checkpoint.hf_config import PLAIN_CONFIG
+from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.configs import hub
+from maxtext.configs.schema import Config
+from maxtext.errors import Damaged
+from maxtext.preflight.view import View
+
+
+def check(config: Config, view: View) -> Checkpoint | None:
+    """Returns the run's own checkpoint, if it has one. As in `train`, that goes before any that the settings name."""
+    if own := _own(config, view):
+        suitability.check_branch(own, config)
+        return own
+    if (source := config.load_full_state_path) and view.sees("load_full_state_path", source):
+        path = suitability.find("load_full_state_path", source)
+        if _is_maxtexts(path):
+            maxtext_layout.check_verified(config)
+        else:
+            _resumable(path, config)
+    if (source := config.load_parameters_path) and view.sees("load_parameters_path", source):
+        _check_weights(source, config)
+    return None
+
+
+def _own(config: Config, view: View) -> Checkpoint | None:
+    if not (config.run_name and config.enable_checkpointing):
+        return None
+    if not view.sees("", config.base_output_directory or str(config.run_directory)):
+        return None
+    damaged = []
+    for path in manifest.whole_steps(config.checkpoint_dir):
+        if _is_maxtexts(path):
+            break
+        try:
+            return _resumable(path, config)
+        except Damaged as error:  # An earlier step can serve.
+            damaged.append(error)
+    if damaged:
+        raise Damaged(f"{damaged[0]} No earlier step can be read. Restore it, or use another run_name.")
+    return None
+
+
+def _resumable(path: Path, config: Config) -> Checkpoint:
+    saved = suitability.for_resume(path, config)
+    if path.name.isdecimal():
+        suitability.check_skipped(saved, config, int(path.name) + 1)
+    return saved
+
+
+def _check_weights(source: str, config: Config) -> None:
+    if source.startswith(hub.PREFIX) or hub.locate(source, "config.json"):
+        suitability.hugging_face_config(source, config)
+    elif described := hub.locate(source, PLAIN_CONFIG):
+        suitability.plain_config(source, described, config)
+    elif _is_maxtexts(path := suitability.find("load_parameters_path", source)):
+        maxtext_layout.check_verified(config)
+    else:
+        suitability.for_weights(path, config)
+
+
+def _is_maxtexts(path: Path) -> bool:
+    return not storage.exists(path / "manifest") and storage.exists(path / "items" / "_METADATA")

@@ -1,0 +1,94 @@
+"""Refuses the settings that `train` would refuse only once it has its devices."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from maxtext.configs import checks
+from maxtext.configs.budget import at_batch_size, sized
+from maxtext.configs.derived import stages
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError
+from maxtext.layers.part import stacks
+from maxtext.layers.table import WIDE
+from maxtext.specs.balancing import balancing
+from maxtext.specs.groups import groups_of
+from maxtext.specs.hardware import Chip
+from maxtext.specs.layout import TENSOR, Layout, layout
+from maxtext.specs.model import ModelSpec, model_spec
+from maxtext.specs.tuning import tune
+
+# The compute capability that each of Transformer Engine's recipes needs.
+CAPABILITIES = {"te_fp8_delayedscaling": 89, "te_fp8_currentscaling": 89, "te_mxfp8": 100, "te_nvfp4": 100}
+
+
+def check(config: Config, chip: Chip | None, devices: int, slices: int) -> None:
+    """Raises unless every batch size of the job can run on these devices. Without a `chip`, they are CPUs."""
+    check_quantization(config, chip)
+    if config.num_slices not in (-1, slices):
+        raise InputError(f"num_slices={config.num_slices}, but the devices form {slices}. Set num_slices=-1.")
+    config, model = sized(config, devices), model_spec(config)
+    groups_of(config, model)
+    _check_step(config, model, chip, layout(config, devices, slices))
+    for _, size in stages(config, devices)[:-1]:
+        with ramping(config, size) as smaller:
+            _check_step(smaller, model, chip, layout(smaller, devices, slices))
+
+
+@contextmanager
+def ramping(config: Config, size: float) -> Iterator[Config]:
+    """Gives the checked config of one batch size of a ramp-up, and names that size in any refusal."""
+    try:
+        checks.check(smaller := at_batch_size(config, size))
+        yield smaller
+    except InputError as error:
+        raise InputError(
+            f"per_device_batch_size_start and its increment lead to {size:g} rows a device. {error}"
+        ) from error
+
+
+def check_quantization(config: Config, chip: Chip | None) -> None:
+    """Refuses a recipe of Transformer Engine that the chip lacks."""
+    name = config.quantization
+    if not name.startswith("te_"):
+        return
+    if not chip or chip.platform != "gpu":
+        raise InputError(f"quantization={name} needs NVIDIA GPUs. Use fp8_full, which runs on any device.")
+    if chip.compute_capability and chip.compute_capability < CAPABILITIES.get(name, 0):
+        others = [recipe for recipe, least in CAPABILITIES.items() if least <= chip.compute_capability]
+        raise InputError(
+            f"quantization={name} needs a GPU of compute capability {CAPABILITIES[name] / 10}, and the {chip.name} "
+            f"has {chip.compute_capability / 10}. Use {' or '.join(others or ['te_no_quant'])}."
+        )
+
+
+def _check_step(config: Config, model: ModelSpec, chip: Chip | None, found: Layout) -> None:
+    replica = found.replica
+    at_once = balancing(config, replica).rows_at_once if model.moe else 1
+    tune(config, model, chip.platform if chip else "cpu", replica.devices, at_once, replica, chip=chip)
+    weights = {"embedding": {"vocab": model.vocab_size, "embed": model.emb_dim}}
+    for stack, part in stacks(model).items():
+        weights |= {f"layers.{stack}.{name}": entry.sizes for name, entry in part.entries.items()}
+    for name, sizes in weights.items():
+        _check_shards(name, sizes, found, config.shard_optimizer_over_data)
+
+
+def _check_shards(name: str, sizes: dict[str, int], found: Layout, over_data: bool) -> None:
+    """Raises unless FSDP can split one side of a matrix evenly, in the way of parallel/rules.py."""
+    if len(sizes.keys() - {"expert"}) < 2:
+        return
+    sides = {axis: sizes[axis] for axis in ("embed", *WIDE) if axis in sizes}
+    tensor = found.size(*TENSOR)
+    if wide := next((axis for axis in WIDE if axis in sides and sides[axis] % tensor == 0), None):
+        sides[wide] //= tensor
+
+    def splits(ways: int) -> bool:
+        return not sides or any(size % ways == 0 for size in sides.values())
+
+    ways, shape = found.size("fsdp", "context", *["expert"] * ("expert" not in sizes)), tuple(sizes.values())
+    if not splits(ways):
+        raise InputError(
+            f"{name} of shape {shape} cannot be split {ways} ways. Choose an ici_fsdp_parallelism (times "
+            "dcn_fsdp_parallelism) that divides base_emb_dim, and give the other devices to ici_data_parallelism."
+        )
+    if over_data and not splits(ways := ways * found.size("data")):
+        raise InputError(f"shard_optimizer_over_data cannot split {name} {shape} {ways} ways. Turn it off.")
