@@ -1,0 +1,24 @@
+"""tests/goldens/format2 was written once, by a6e3449, and must never be written again.
+
+Each run there took six steps, and has only its checkpoint of step 2.
+"""
+
+import shutil
+
+import pytest
+
+from maxtext.trainers.pre_train.train import main
+from tests.utils.test_helpers import GOLDENS, maths, records
+
+pytestmark = pytest.mark.cpu_only
+
+
+@pytest.mark.parametrize("run", ["dense", "routed"])
+def test_a_run_of_format_2_goes_on_as_it_began(run, tmp_path, monkeypatch, capsys):
+    shutil.copytree(GOLDENS / "format2", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    unbroken = maths(records(run))
+    main([None, f"{run}.yml"])
+    assert "completed step: 2," not in (output := capsys.readouterr().err) and "completed step: 3," in output
+    for found, wanted in zip(maths(records(run)), unbroken, strict=True):
+        assert {name: found[name] for name in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-7)

@@ -1,0 +1,29 @@
+base_emb_dim: 8
+base_mlp_dim: 8
+base_num_decoder_layers: 2
+base_num_query_heads: 4
+base_num_kv_heads: 2
+head_dim: 2
+vocab_size: 264
+max_target_length: 32
+per_device_batch_size: 4
+dtype: float32
+matmul_precision: highest
+learning_rate: 0.01
+steps: 6
+enable_tensorboard: false
+dataset_type: grain
+grain_file_type: jsonl
+tokenizer_type: bytes
+base_output_directory: .
+checkpoint_period: 2
+model_name: qwen3-30b-a3b
+override_model_config: true
+num_experts: 4
+num_experts_per_tok: 2
+base_moe_mlp_dim: 4
+grain_train_files: text0.jsonl
+opt_type: muon
+learning_rate_multipliers:
+  ^(?!token_embedder): 0.5
+run_name: routed
