@@ -21,4 +21,5 @@ def test_a_run_of_format_2_goes_on_as_it_began(run, tmp_path, monkeypatch, capsy
     main([None, f"{run}.yml"])
     assert "completed step: 2," not in (output := capsys.readouterr().err) and "completed step: 3," in output
     for found, wanted in zip(maths(records(run)), unbroken, strict=True):
-        assert {name: found[name] for name in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-7)
+        for name, value in wanted.items():
+            assert found[name] == (pytest.approx(value, rel=1e-4, abs=1e-7) if isinstance(value, float) else value)
