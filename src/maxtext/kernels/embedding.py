@@ -64,21 +64,27 @@ def _looked_up(count: int, table: Array, rows: Array) -> Array:
     return _rows_or_zeros(table, rows)
 
 
-def _segment_sums(count: int, rows: Array, gradient: Array) -> tuple[Array, None]:
-    """Sorting makes a run of each row's gradients. The last of a run gets its sum, and is the only one scattered."""
+def segment_sum(values: Array, rows: Array, count: int) -> Array:
+    """`jax.ops.segment_sum` of vectors, added in a fixed order.
+
+    Sorting makes a run of each row's values. The last of a run gets its sum, and is the only one that is scattered.
+    """
     matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
     rows = jnp.pad(jnp.where(rows < 0, count, rows).ravel(), (0, -rows.size % BLOCK), constant_values=count)
     rows, order = lax.sort_key_val(rows, jnp.arange(len(rows)))
-    blocks, width = rows.reshape(-1, BLOCK), gradient.shape[-1]
-    parts = gradient.reshape(-1, width).at[order.reshape(blocks.shape)].get(mode="clip").astype(jnp.float32)
+    blocks, width = rows.reshape(-1, BLOCK), values.shape[-1]
+    parts = values.reshape(-1, width).at[order.reshape(blocks.shape)].get(mode="clip").astype(jnp.float32)
     sums = matmul((blocks[:, :, None] == blocks[:, None, :]).astype(jnp.float32), parts)
     # A block's first run may have begun in earlier blocks, each of which ends in it.
     continued = jnp.tril(blocks[:, :1] == blocks[:, -1], -1).astype(jnp.float32)
     sums += jnp.where((blocks == blocks[:, :1])[..., None], matmul(continued, sums[:, -1])[:, None], 0)
     last = (rows != jnp.append(rows[1:], count)) & (rows < count)
     places = jnp.where(last, rows, count + jnp.arange(len(rows)))
-    table = jnp.zeros((count, width), gradient.dtype).at[places]
-    return table.add(sums.reshape(-1, width).astype(gradient.dtype), unique_indices=True, mode="drop"), None
+    table = jnp.zeros((count, width), values.dtype).at[places]
+    return table.add(sums.reshape(-1, width).astype(values.dtype), unique_indices=True, mode="drop")
 
 
-_looked_up.defvjp(lambda count, table, rows: (_rows_or_zeros(table, rows), rows), _segment_sums)
+_looked_up.defvjp(
+    lambda count, table, rows: (_rows_or_zeros(table, rows), rows),
+    lambda count, rows, gradient: (segment_sum(gradient, rows, count), None),
+)

@@ -153,4 +153,6 @@ def _on_rows(action: Callable[[Copies], Copies], copies: Copies, rows: Array) ->
     indices = rows, rows, (slice(None), rows)
     before = Copies(*(array.at[index].get(mode="clip") for array, index in zip(copies, indices, strict=True)))
     changes = zip(copies, indices, before, action(before), strict=True)
-    return Copies(*(array if new is old else array.at[at].set(new, mode="drop") for array, at, old, new in changes))
+    # Unless it knows that the rows differ, XLA sorts every element to write them in a fixed order on GPUs.
+    once: Any = {"mode": "drop", "unique_indices": True}
+    return Copies(*(array if new is old else array.at[at].set(new, **once) for array, at, old, new in changes))
