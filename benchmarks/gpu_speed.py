@@ -32,7 +32,7 @@ MODELS = {
     "moe": "decoder_block=qwen3_moe base_emb_dim=1024 base_num_decoder_layers=12 base_num_query_heads=8 "
     "base_num_kv_heads=4 num_experts=32 num_experts_per_tok=4 base_moe_mlp_dim=768 use_qk_norm=true",
     "qwen": "model_name=qwen2.5-1.5b vocab_size=151936 max_target_length=1024 per_device_batch_size=16 "
-    "gradient_accumulation_steps=32 weight_dtype=bfloat16 mu_dtype=bfloat16 steps=5",
+    "gradient_accumulation_steps=32 weight_dtype=bfloat16 mu_dtype=bfloat16 steps=4",
 }
 PRECISIONS = {"bf16": [], "fp8": ["quantization=fp8_full"]}
 VARIED = ("deterministic=false", "attention=cudnn_flash_jax", "use_tokamax_gmm=false", "remat_policy=full")

@@ -66,8 +66,8 @@ def parts(rehearsal: bool, scratch: Path) -> dict[str, Part]:
         "tests": Part(6, [*pytest, "-m", "gpu_only", *gpu_tests]),
         "replay": Part(4, [*pytest, *replay]),
         "speed": Part(16, [*small, "--vary", *varied]),
-        "qwen": Part(14, [*qwen, "--vary"]),
         "torch": Part(11, [*small, "--only-torch", "--torch-python", sys.executable]),
+        "qwen": Part(14, [*qwen, "--vary"]),
     }
 
 
