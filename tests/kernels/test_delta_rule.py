@@ -56,10 +56,11 @@ def test_one_decay_a_head_and_shared_keys_are_the_same_rule():
         query, key = (jnp.repeat(x, 2, axis=2) for x in (query, key))
         return recurrent(query, key, value, jnp.broadcast_to(log_decay, key.shape), beta)
 
-    query, key, value, log_decay, beta = operands(1, 37, 4, 6, 10, 30.0)
+    query, key, value, log_decay, beta = operands(1, 137, 4, 6, 10, 30.0)
+    log_decay[:, :, 0] /= 1000  # This head remembers across chunks.
     log_decay[:, 11] = -1e4  # A document starts. The small decays after it must not drown.
     inputs = query[:, :, :2], key[:, :, :2], value, log_decay[..., :1], beta
-    found, wanted = (with_gradients(rule)(*inputs) for rule in (partial(chunked, size=8, at_once=80), spelled_out))
+    found, wanted = (with_gradients(rule)(*inputs) for rule in (partial(chunked, size=64), spelled_out))
     for one, other in zip(found, wanted, strict=True):
         np.testing.assert_allclose(one, other, atol=1e-5 * np.abs(other).max(), equal_nan=False)
 
@@ -94,7 +95,7 @@ def test_a_loop_over_chunks_has_two_products_in_each_direction():
     ("settings", "need"),
     [
         ({"chip": "v5p"}, "a TPU v6e or tpu7x"),
-        ({"chip": "h100"}, "a TPU v6e or tpu7x"),
+        ({"chip": "a100-40gb"}, "a TPU v6e or tpu7x"),
         ({"has_tokamax": False}, "the tpu extra"),
         ({"dtype": "float32"}, "dtype=bfloat16"),
         ({"kda_chunk_size": 32}, "kda_chunk_size=64"),
@@ -122,3 +123,14 @@ def test_auto_takes_tokamax_only_for_a_beta_of_up_to_one():
     assert tuning(use_tokamax_kda=False) == replace(tuning(), delta_kernel="chunked")
     assert tuning(kda_allow_negative_eigenvalues=True).delta_kernel == "chunked"
     assert tuning(kda_allow_negative_eigenvalues=True, use_tokamax_kda=True).delta_kernel == "tokamax"
+
+
+def test_hopper_and_blackwell_take_the_mosaic_kernel_where_it_can_serve():
+    gdn = {"delta_type": "gdn", "kda_key_dim": None, "kda_allow_negative_eigenvalues": True}
+    for settings in ({}, gdn, {"chip": "b200"}, {"kda_key_dim": 96}, {"use_tokamax_kda": False}):
+        assert tuning(**{"chip": "h100"} | settings).delta_kernel == "mosaic", settings
+    others = {"dtype": "float32"}, {"kda_chunk_size": 128}, gdn | {"gdn_chunk_size": 1}, {"kda_key_dim": 320}
+    for settings in (*others, {"has_tokamax": False}, {"chip": "a100-40gb"}):
+        assert tuning(**{"chip": "h100"} | settings).delta_kernel == "chunked", settings
+    with pytest.raises(InputError, match="a TPU v6e or tpu7x"):
+        tuning("h100", use_tokamax_kda=True)

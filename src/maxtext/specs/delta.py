@@ -3,10 +3,13 @@
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
 from maxtext.specs.hardware import Chip
+from maxtext.specs.kernels import Device
 from maxtext.specs.model import ModelSpec
 
 TOKAMAX_CHIPS = ("v6e", "tpu7x")
 TOKAMAX_CHUNK = 64
+MOSAIC_TILE = 64  # The rows of a tensor core's matmul: the GPU kernel's chunk, and the multiple to which it pads heads.
+WIDEST_MOSAIC_KEY = 256
 CPU_KDA_CHUNK = 32  # The work inside chunks grows with their size, and a CPU gains little from a shorter loop.
 
 
@@ -20,8 +23,10 @@ def delta_chunk(config: Speed, model: ModelSpec, on_cpu: bool) -> int:
 
 
 def delta_kernel(config: Speed, model: ModelSpec, chip: Chip | None, has_tokamax: bool) -> str:
-    """Either "tokamax" or "chunked"."""
+    """One of "tokamax" (TPUs), "mosaic" (GPUs) and "chunked" (plain JAX)."""
     delta = model.delta
+    if not config.use_tokamax_kda and _suits_mosaic(config, model, chip, has_tokamax):
+        return "mosaic"
     if delta is None or config.use_tokamax_kda is False:
         return "chunked"
     needs = {
@@ -40,3 +45,15 @@ def delta_kernel(config: Speed, model: ModelSpec, chip: Chip | None, has_tokamax
     if obstacles:
         raise InputError(f"use_tokamax_kda=true needs {'; '.join(obstacles)}. Set use_tokamax_kda=auto.")
     return "tokamax"
+
+
+def _suits_mosaic(config: Speed, model: ModelSpec, chip: Chip | None, has_tokamax: bool) -> bool:
+    """The kernel does not use Tokamax, but needs as recent a JAX, on the same GPUs."""
+    return (
+        has_tokamax
+        and Device("gpu", chip, has_tokamax).suits_tokamax
+        and model.dtype == "bfloat16"
+        and delta_chunk(config, model, on_cpu=False) == MOSAIC_TILE
+        and model.delta is not None
+        and model.delta.key_dim <= WIDEST_MOSAIC_KEY
+    )

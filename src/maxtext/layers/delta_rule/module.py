@@ -1,7 +1,6 @@
 """The forward pass of KDA and Gated DeltaNet."""
 
 import math
-from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
+from maxtext.kernels.convolution import silu_convolution
 from maxtext.kernels.delta_rule import delta_rule
 from maxtext.layers.delta_rule.keys import DeltaSpec
 from maxtext.layers.delta_rule.spec import DeltaPart, delta_weights
@@ -45,10 +45,10 @@ class DeltaAttention(Declared):
         def convolved(projected: Array, name: str, dim: int) -> Array:
             taps = getattr(self, name)[...]
             if cache := context.prefixes:
-                flat = cache.with_last(name, taps.shape[-1] - 1, partial(_causal_convolution, taps=taps), projected)
+                flat = cache.with_last(name, taps.shape[-1] - 1, lambda x: silu_convolution(x, taps, None), projected)
             else:
-                flat = _causal_convolution(projected, taps, context.positions)
-            return jax.nn.silu(flat).reshape(*flat.shape[:2], -1, dim)
+                flat = silu_convolution(projected, taps, context.positions)
+            return flat.reshape(*flat.shape[:2], -1, dim)
 
         query = _unit(convolved(query, "query_conv", delta.key_dim)) * delta.key_dim**-0.5
         key = _unit(convolved(key, "key_conv", delta.key_dim))
@@ -58,7 +58,9 @@ class DeltaAttention(Declared):
         beta = delta.beta_limit * jax.nn.sigmoid(self._heads(beta))
 
         def rule(segments: Array | None, *arrays: Array) -> Array:
-            mix = partial(delta_rule, segments=segments, tuning=tuning)
+            def mix(query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
+                return delta_rule(query, key, value, log_decay, beta, segments, tuning).astype(dtype)
+
             return on_whole_rows(mix, *arrays) if tuning.context else mix(*arrays)
 
         # Where devices outnumber the heads of keys, several hold each.
@@ -83,17 +85,6 @@ class GatedDeltaNet(DeltaAttention):
         return self.out(gated.astype(x.dtype).reshape(*x.shape[:2], -1), context)
 
 
-def _causal_convolution(x: Array, taps: Array, positions: Array | None = None) -> Array:
-    """Each channel alone, in float32. The last tap is the current token, and none reaches before position 0."""
-    count, length = taps.shape[-1], x.shape[1]
-    positions = jnp.arange(length)[None] if positions is None else positions
-    padded = jnp.pad(x.astype(jnp.float32), ((0, 0), (count - 1, 0), (0, 0)))
-    terms = (
-        jnp.where(positions[:, :, None] >= count - 1 - tap, padded[:, tap : tap + length], 0) * taps[:, 0, tap]
-        for tap in range(count)
-    )
-    return reduce(jnp.add, terms)
-
-
 def _unit(x: Array) -> Array:
+    x = jax.lax.optimization_barrier(x).astype(jnp.float32)  # Or XLA would keep the convolution's float32 result.
     return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)

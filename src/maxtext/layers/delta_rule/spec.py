@@ -9,6 +9,7 @@ from maxtext.specs.model import ModelSpec
 
 DELTA_COPIES = 35  # Of a layer's keys and values, in float32, in its backward pass. From the H100 compiler.
 SCALAR_DELTA_COPIES = 20
+USUAL_CHUNK = 64
 
 
 def delta_weights(model: ModelSpec, delta: DeltaSpec) -> Table:
@@ -74,7 +75,8 @@ class DeltaPart(Mixer):
         return {**super().widths(), "context": self.delta.heads * self.delta.value_dim}
 
     def kept_widths(self) -> dict[str, float]:
-        return self.widths() | {"context": 2 * self.widths()["context"]}
+        """With the output goes a row of its chunk's triangular inverse."""
+        return self.widths() | {"context": self.delta.heads * (self.delta.value_dim + USUAL_CHUNK)}
 
     def scratch_bytes(self) -> float:
         return DELTA_COPIES * 4 * self.delta.heads * (self.delta.key_dim + self.delta.value_dim)

@@ -150,6 +150,6 @@ def delta_rule_trial(program: Program, delta: DeltaSpec) -> Trial:
         return rules.local(on_device, [everywhere] * 5, everywhere)(query, key, value, log_decay, beta)
 
     plain = replace(tuning, delta_chunk=1, delta_kernel="chunked")
-    avoid = f"{'gdn' if delta.scalar_decay else 'kda'}_chunk_size=1"
-    avoid = "use_tokamax_kda=false" if tuning.delta_kernel == "tokamax" else avoid
+    size = f"{'gdn' if delta.scalar_decay else 'kda'}_chunk_size"
+    avoid = {"tokamax": "use_tokamax_kda=false", "mosaic": f"{size}=128", "chunked": f"{size}=1"}[tuning.delta_kernel]
     return Trial(f"{tuning.delta_kernel} delta rule", avoid, operands, partial(mixed, tuning), partial(mixed, plain))
