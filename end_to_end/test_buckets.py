@@ -12,13 +12,17 @@ import os
 import random
 import re
 import sys
+from contextlib import closing
 
 import pytest
 
-from maxtext import storage
+from maxtext import launch, storage
 from maxtext.checkpoint import lease
 from maxtext.configs import bucket_clients
-from maxtext.errors import Unavailable
+from maxtext.configs.pyconfig import initialize
+from maxtext.errors import InputError, Unavailable
+from maxtext.metrics import weights_and_biases
+from maxtext.metrics.mirror import Mirror
 from maxtext.trainers.pre_train.train import main
 from tests.utils import emulators, formats, offline, sources
 from tests.utils.bucket_requests import RUNNING, STARTING
@@ -130,6 +134,37 @@ def check_finished(run, unbroken):
     assert run.steps() == [2, 4]
     assert {name.split("/")[0] for name in run.files("run/checkpoints/")} == {"2", "4"}
     assert not run.files("run/damaged/")
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_launch_checks_what_is_in_a_bucket(run, monkeypatch, capsys):
+    def launched(**settings):
+        where = ["compile_topology=a100-40gb-1", "--cluster", "c", "--docker-image", "i"]
+        launch.main([None, *run.words(**settings), *where])
+
+    monkeypatch.setattr(launch, "_to_xpk", lambda *_: None)
+    launched()
+    for message, settings in {
+        "which has base_mlp_dim=48": {"base_mlp_dim": 40},
+        "no file matches": {"grain_train_files": f"{run.store.url}/absent/*"},
+        "holds no checkpoint": {"run_name": "new", "load_parameters_path": f"{run.store.url}/absent"},
+    }.items():
+        with pytest.raises(InputError, match=message):
+            launched(**settings)
+    launched(run_name="new", load_parameters_path=f"{run.store.url}-of-others/run")
+    assert "does not see their files: load_parameters_path" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("scheme", ["gs"])
+def test_an_offline_log_of_weights_and_biases_reaches_the_bucket(run, monkeypatch):
+    run.store.put("key", b"0123456789" * 4)
+    monkeypatch.setenv("WANDB_API_KEY_FILE", f"{run.store.url}/key")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    mirror = Mirror(initialize([None, *run.words()]), with_metrics=False)
+    with closing(mirror), weights_and_biases.writer(mirror.config) as write:
+        write(0, {"learning/loss": 1.5})
+    (log,) = run.files("run/wandb/").values()
+    assert b"learning/loss" in log and b"0123456789" * 4 not in log
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if EVERY_FAULT or kind != "stall"])

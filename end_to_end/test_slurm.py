@@ -88,6 +88,7 @@ def test_two_tasks_survive_a_preemption_and_the_time_limit_exactly(tmp_path, slu
     options = (
         "--slurm --tasks-per-node 2 --time 30:00 --termination-grace-period-seconds 120 --env JAX_NUM_CPU_DEVICES=1"
     )
+    options += " --setup pwd>>starts"
     launched = command("maxtext.launch", *run_arguments(tmp_path, **settings), *options.split())
     assert launched.returncode == 0, launched.stderr
     job, output = launched.stdout.split()[-1], tmp_path / "slurm-1.out"
@@ -107,6 +108,7 @@ def test_two_tasks_survive_a_preemption_and_the_time_limit_exactly(tmp_path, slu
     interrupted(2, "scontrol", "update", f"JobId={job}", "TimeLimit=2:00")  # So the warning is due now.
     interrupted(3, "scancel", job, then="")
     assert "JobState=CANCELLED" in run("scontrol", "show", "job", job)
+    assert (tmp_path / "starts").read_text().split() == [str(tmp_path)] * 3
     settings["steps"] = records(tmp_path)[-1]["step"] + 1
     with Hosts(2, run_arguments(tmp_path / "whole", **settings), tmp_path / "logs") as whole:
         assert whole.codes() == [0, 0], whole.outputs()
