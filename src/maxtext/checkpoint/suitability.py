@@ -85,6 +85,14 @@ def check_skipped(saved: Checkpoint, config: Config, steps_done: int) -> None:
             )
 
 
+def check_replicas(path: Path, saved: int, replicas: int) -> None:
+    if saved != replicas:
+        raise InputError(
+            f"Cannot resume {path}, which has {saved} replicas, with ici_diloco_parallelism x dcn_diloco_parallelism = "
+            f"{replicas}. Use {saved}, or give that path to a new run_name as load_parameters_path."
+        )
+
+
 def check_branch(own: Checkpoint, config: Config) -> None:
     if config.anneal_tokens and not own.config.anneal_tokens:
         raise InputError(

@@ -18,7 +18,7 @@ from maxtext.configs.schema import Config, Tokenization
 from maxtext.data import cursors, mending
 from maxtext.data.loader import Loader
 from maxtext.data.streams import Cursor
-from maxtext.errors import Damaged, InputError, accessing, note, warn
+from maxtext.errors import Damaged, accessing, note, warn
 from maxtext.models.weights import Params
 from maxtext.parallel import peers
 from maxtext.specs.model import ModelSpec, model_spec
@@ -183,8 +183,4 @@ def _find(key: str, source: str) -> Path:
 
 def _check_same_replicas(path: Path, replicas: int) -> None:
     (saved,) = restoring.stored_shapes(path).get("inner_state.step", (replicas,))
-    if saved != replicas:
-        raise InputError(
-            f"Cannot resume {path}, which has {saved} replicas, with ici_diloco_parallelism x dcn_diloco_parallelism = "
-            f"{replicas}. Use {saved}, or give that path to a new run_name as load_parameters_path."
-        )
+    suitability.check_replicas(path, saved, replicas)
