@@ -3,8 +3,9 @@ model_name: deepseek3-671b
 compile_topology: h100-8
 compile_topology_num_slices: 128
 ici_expert_parallelism: 8
-dcn_expert_parallelism: 8
-dcn_fsdp_parallelism: 16
+# With experts on more nodes, more tokens cross while nothing computes. On one, FSDP's transfers outlast the computing.
+dcn_expert_parallelism: 2
+dcn_fsdp_parallelism: 64
 dcn_data_parallelism: 1
 max_target_length: 4096
 per_device_batch_size: 2

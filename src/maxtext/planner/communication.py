@@ -41,9 +41,6 @@ def communication(job: Job) -> Communication:
         cp = _all_to_all(job, at["cp"], keys + 2 * job.tokens * shape.widths["context"] * size)
     else:
         cp = _gather(job, at["cp"], keys * ways["cp"])
-    dispatched = job.tokens * shape.dispatched * size * (ways["tp"] if job.parallelism.expert_tp else 1)
-    dispatched *= job.headroom if job.training.exchange == "padded" else 1  # A ragged one sends no unused room.
-    ep = _all_to_all(job, at["ep"], dispatched, 1 if job.jax or not model.moe else model.moe.top_k)
 
     copy, stage = (*at["cp"], *at["fsdp"]), job.zero_stage
     fsdp, summed = Traffic(), job.training.reduce_bytes or size
@@ -70,11 +67,35 @@ def communication(job: Job) -> Communication:
             (_all_to_all(job, at["pp"], dealt), 2),
         ),
         cp=_total((cp, visits * (2 + again["context"]))),
-        ep=_total((ep, visits * (6 if job.jax or again["mlpwi_1"] else 4))),
+        ep=_total((_expert_exchange(job), visits * _expert_exchanges(job))),
         fsdp=fsdp,
         dp=_total((_gather(job, replicas, part * (4 if job.training.sums_replicas_once else sums)), 2)),
         diloco=_total((_gather(job, at["diloco"], outer), 2 / (job.parallelism.diloco_sync_period or 1))),
     )
+
+
+def _expert_exchanges(job: Job) -> int:
+    """Of a layer: one each way in each of the two passes, and those that recomputation repeats."""
+    moe = job.shape.model.moe
+    if not job.training.exchange or not moe:
+        return 6 if job.jax or "mlpwi_1" in job.recomputed else 4
+    if job.kept is None:
+        return 4
+    # This trainer sends the tokens again. It brings the results back again only for a norm or a matmul that follows.
+    followed = job.shape.model.post_mlp_norm or moe.latent_dim or moe.beside_mlp
+    return 5 + bool(followed and "mlpwo" not in (*job.kept.device, *job.kept.host))
+
+
+def _expert_exchange(job: Job) -> Traffic:
+    moe, nodes = job.shape.model.moe, job.training.expert_nodes
+    each = job.tokens * job.activation_bytes * (job.ways["tp"] if job.parallelism.expert_tp else 1)
+    dispatched = each * job.shape.dispatched
+    dispatched *= job.headroom if job.training.exchange == "padded" else 1  # A ragged one sends no unused room.
+    if nodes == 1:
+        return _all_to_all(job, job.placement["ep"], dispatched, 1 if job.jax or not moe else moe.top_k)
+    crossing = each * job.crossing_width * (nodes - 1)
+    between = Traffic(crossing / GB, True, crossing / _rates(job, 1)[1] + nodes**0.5 * HOP_SECONDS)
+    return _total((between, 1), (_all_to_all(job, ((1, job.ways["ep"] // nodes),), dispatched), 1))
 
 
 def _total(*calls: tuple[Traffic, float]) -> Traffic:

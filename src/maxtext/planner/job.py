@@ -8,7 +8,7 @@ from maxtext.planner.inputs import Cluster, Parallelism, Training
 from maxtext.planner.placement import Placement, size_of
 from maxtext.planner.shape import Shape
 from maxtext.specs.hardware import Chip
-from maxtext.specs.kernels import EXCHANGE_HEADROOM
+from maxtext.specs.kernels import EXCHANGE_HEADROOM, node_share
 from maxtext.specs.remat import Kept
 
 
@@ -76,6 +76,14 @@ class Job:
     def headroom(self) -> float:
         """The rows that a device's experts have room for, as a multiple of an even load."""
         return EXCHANGE_HEADROOM.get(self.training.exchange, 1) if self.ways["ep"] > 1 else 1
+
+    @property
+    def crossing_width(self) -> float:
+        """What a token sends to each node of its experts, in the mean layer, with the room for an uneven load."""
+        moe, nodes = self.shape.model.moe, self.training.expert_nodes
+        if not moe or nodes == 1:
+            return 0.0
+        return node_share(moe, nodes) * self.shape.dispatched / (1 if moe.weights_on_input else moe.top_k)
 
     @cached_property
     def held(self) -> tuple[float, float]:

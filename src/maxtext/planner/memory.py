@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from maxtext.planner.job import Job
-from maxtext.planner.placement import within
 
 GB = 1e9
 # State is counted exactly. The rest depends on the compiler's schedule, so "fits" leaves this much of it spare.
@@ -32,7 +31,7 @@ class Copies(NamedTuple):
     period_stream: float = 0  # The residual stream, for each further layer of a scanned period,
     gathered_stream: float = 0  # and for each further device that it is gathered from.
     scratch: float = 1  # What a part says that it needs.
-    far_exchange: float = 0  # Beyond `exchange`, where the experts span nodes.
+    far_exchange: float = 0  # Tokens on their way to the nodes of their experts, where those are several.
     dealt: float = 1  # A pipeline's weights, where they move to their stages.
     accumulated_table: float = 0  # With several passes, beyond `table`.
     scattered_table: float = 0  # After the loss, when no logits are left.
@@ -51,6 +50,7 @@ COPIES = {
         experts=1,
         exchanged_experts=6.25,
         exchange=3.8,
+        far_exchange=4,
         activations=1.5,
         muon=1,
         fetched=1.25,
@@ -72,7 +72,7 @@ COPIES = {
         period_stream=5,
         gathered_stream=4.8,
         scratch=0.25,
-        far_exchange=9.6,
+        far_exchange=4,
         dealt=0.4,
         accumulated_table=0.25,
         scattered_table=3.8,
@@ -242,10 +242,9 @@ def _in_a_backward_pass(job: Job, copies: Copies) -> float:
     weights = copies.weights * other + (copies.exchanged_experts if ep > 1 else copies.experts) * routed
     activations = job.tokens * (copies.activations * _everything(job) + copies.scratch * shape.scratch_bytes)
     streams = copies.period_stream * (shape.longest_period - 1) + copies.gathered_stream * (tp - 1)
-    far = ep > within(job.placement["ep"], job.cluster.fabric_devices)
-    dispatches = job.headroom * tp * (copies.exchange * (ep > 1) + copies.far_exchange * far)
-    dispatches += copies.gathered_dispatch * (tp - 1)
-    activations += streams * _stream_bytes(job) + dispatches * job.tokens * shape.dispatched * job.activation_bytes
+    dispatches = job.headroom * tp * copies.exchange * (ep > 1) + copies.gathered_dispatch * (tp - 1)
+    sent = dispatches * shape.dispatched + copies.far_exchange * tp * job.training.expert_nodes * job.crossing_width
+    activations += streams * _stream_bytes(job) + sent * job.tokens * job.activation_bytes
     return weights + copies.table_gradient * _table_bytes(job) + activations
 
 

@@ -140,6 +140,7 @@ def _job(config: Config, shape: Shape, found: Layout, tuning: Tuning, cluster: C
         flash_attention={"dot_product": 0, "blocked": 1}.get(tuning.attention, 2),
         experts=tuning.experts or "",
         exchange=tuning.exchange,
+        expert_nodes=tuning.expert_nodes,
         trained_share=trained_share(config, shape.model),
         ema=config.ema_decay > 0,
         reduce_bytes=BYTES.get(config.gradient_reduce_dtype, 0),

@@ -89,18 +89,15 @@ def experts(config: Speed, model: ModelSpec, device: Device, layout: Layout) -> 
 
 def exchange(config: Speed, device: Device, layout: Layout) -> str:
     """How expert parallelism sends tokens within a node."""
-    if layout.size("expert") == 1 or config.use_ragged_all_to_all is False:
+    if layout.size("expert") == expert_nodes(device, layout) or config.use_ragged_all_to_all is False:
         return "padded"
-    needs = {
-        "an accelerator": device.platform != "cpu",
-        "ici_expert_parallelism above 1, as it stays within a node or slice": layout.size("expert")
-        > expert_nodes(device, layout),
-    }
     if config.use_ragged_all_to_all:
-        _require("use_ragged_all_to_all=true", needs, "use_ragged_all_to_all=auto")
+        _require(
+            "use_ragged_all_to_all=true", {"an accelerator": device.platform != "cpu"}, "use_ragged_all_to_all=auto"
+        )
         return "ragged"
     known = device.platform == "gpu" or (device.chip and device.chip.name in RAGGED_TPUS)
-    return "ragged" if known and all(needs.values()) else "padded"
+    return "ragged" if known else "padded"
 
 
 def expert_nodes(device: Device, layout: Layout) -> int:
@@ -130,14 +127,16 @@ def node_share(moe: MoeSpec, nodes: int) -> float:
     return min(EXCHANGE_HEADROOM["padded"] * node_reach(moe, nodes), 1)
 
 
-def remarks(config: Speed, model: ModelSpec, device: Device, attention: str = "") -> tuple[str, ...]:
+def remarks(config: Speed, model: ModelSpec, device: Device, layout: Layout, attention: str = "") -> tuple[str, ...]:
     """What a user should know of the choices above."""
     missing = device.suits_tokamax and not device.has_tokamax and model.dtype == "bfloat16"
     idle = model.moe and config.use_tokamax_gmm is not None and device.platform != "gpu"
     wide = attention == "tokamax" and max(head_dims(model)) > WIDEST_TOKAMAX_HEAD
+    apart = config.use_ragged_all_to_all and 1 < layout.size("expert") == expert_nodes(device, layout)
     found = {
         "Tokamax has faster kernels for this GPU. Install the cuda extra, under Python 3.12 or later": missing,
         "without effect here: use_tokamax_gmm (for GPUs)": idle,
+        "without effect here: use_ragged_all_to_all (for experts on several devices of one node)": apart,
         f"the layers of global_head_dim take blocked attention, as Tokamax's heads end at {WIDEST_TOKAMAX_HEAD}": wide,
     }
     return tuple(text for text, holds in found.items() if holds)

@@ -174,7 +174,7 @@ def tune(
         cores=cores,
         delta_kernel=delta_kernel(config, model, chip, has_tokamax) if model.delta else "chunked",
         exchange=kernels.exchange(config, device, layout),
-        remarks=kernels.remarks(config, model, device, attention) + splits.remarks(pipeline, model) + remarks,
+        remarks=kernels.remarks(config, model, device, layout, attention) + splits.remarks(pipeline, model) + remarks,
         sums_replicas_once=repeated and mappable,
         expert_nodes=kernels.expert_nodes(device, layout),
     )

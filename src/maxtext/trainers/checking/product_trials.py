@@ -104,8 +104,10 @@ def grouped_matmul_trial(program: Program, moe: MoeSpec) -> Trial:
         }
 
     def grouped(x: Array, weights: Array) -> Array:
-        product = grouped_matmul.grouped_matmul(jnp.where(used, x, 0), weights, jnp.array(RUNS, jnp.int32), tuning)
-        return jnp.where(used, product, 0)
+        """Unused rows hold NaN, and so does their gradient, as a new buffer may."""
+        rows, spoiled = jnp.where(used, x, jnp.nan), jnp.where(used, 1, jnp.nan).astype(x.dtype)
+        product = grouped_matmul.grouped_matmul(rows, weights, jnp.array(RUNS, jnp.int32), tuning)
+        return jnp.where(used, product * spoiled, 0)
 
     def masked(x: Array, weights: Array) -> Array:
         """Every row by every matrix. A product for each run crashes the GPU compiler of jax 0.11."""
@@ -150,6 +152,7 @@ def routing_trial(program: Program, moe: MoeSpec) -> Trial:
 
     plain = replace(target, tuning=replace(target.tuning, experts="plain"))
     name = f"{target.tuning.exchange} exchange between experts" if ways > 1 else "routing to experts"
+    name += f" on {target.tuning.expert_nodes} nodes" * (target.tuning.expert_nodes > 1)
     avoid = "use_ragged_all_to_all=false" if ways > 1 and target.tuning.exchange == "ragged" else PLAIN_EXPERTS
     return Trial(name, avoid, operands, partial(layer, target), partial(layer, plain), tuple(declared(experts)))
 
