@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from maxtext.layers.experts.module import Experts
 from maxtext.specs import kernels
 from tests.conftest import eight_devices  # noqa: F401
 from tests.kernels.test_dispatch import checked_rounds
@@ -35,15 +36,17 @@ def test_any_load_crosses_whole(how, eight_devices):  # noqa: F811
     assert rounds[0] == rounds[-1] == 1 and rounds[3] > 1
 
 
-def with_ragged_exchange(settings, devices):
-    with as_on_an_accelerator(), mock.patch.object(kernels, "exchange", return_value="ragged"):
+def as_on_gpus(settings, devices):
+    with (
+        as_on_an_accelerator(),
+        mock.patch.object(kernels, "exchange", return_value="ragged"),
+        mock.patch.object(Experts, "_joins_gate_and_up", return_value=True),
+    ):
         return loss_and_gradients(settings, devices)
 
 
-def test_a_pipeline_of_grouped_experts_with_biases(eight_devices):  # noqa: F811
-    job = MODELS["moe"] | {"num_experts": 8, "n_routing_groups": 4, "topk_routing_group": 1, "mlp_bias": True}
+def test_a_pipeline_of_grouped_experts(eight_devices):  # noqa: F811
+    job = MODELS["moe"] | {"num_experts": 8, "n_routing_groups": 4, "topk_routing_group": 1}
     job |= {"base_num_decoder_layers": 2, "base_moe_mlp_dim": 8, "remat_policy": "minimal"}
     mesh = {"dcn_expert_parallelism": 2, "ici_expert_parallelism": 2, "ici_pipeline_parallelism": 2}
-    assert_same(
-        eight_devices(with_ragged_exchange, job | mesh, 8), loss_and_gradients(job | {"sparse_matmul": False}, 1)
-    )
+    assert_same(eight_devices(as_on_gpus, job | mesh, 8), loss_and_gradients(job | {"sparse_matmul": False}, 1))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +22,7 @@ def context(built, tokens, segments=None):
     return Context(built.model.target, jnp.array(tokens), np.ones(tokens.shape, bool), None, segments, keys, {}, {}, 0)
 
 
-def run_layer(settings, favourite=None):
+def run_layer(settings, favourite=None, platform=None):
     """The layer's output, sums and gradients on four rows, with its weights and input."""
     config = tiny_config(**MOE | settings)
     built = program(config)
@@ -30,7 +32,9 @@ def run_layer(settings, favourite=None):
 
     def forward(params, x):
         layer = jax.tree.map(lambda weight: weight[0], bind(built.model, params).layers["moe"])
-        output, sums = layer(x, context(built, np.zeros((4, 32), int)))
+        given = context(built, np.zeros((4, 32), int))
+        target = replace(given.target, tuning=replace(given.target.tuning, platform=platform or jax.default_backend()))
+        output, sums = layer(x, replace(given, target=target))
         return jnp.sin(output).sum(), (output, sums)
 
     with jax.default_matmul_precision("highest"):
@@ -68,6 +72,11 @@ def test_expert_parallelism_drops_nothing_when_all_tokens_choose_one_device(ways
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=3e-4), (output, gradients), (wanted, wanted_gradients)
     )
+
+
+def test_a_gpus_form_of_the_gated_units_has_the_gradients_of_the_reference():
+    found, wanted = run_layer({}, platform="gpu"), run_layer({"sparse_matmul": False})
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=3e-4), found[:3], wanted[:3])
 
 
 def test_random_routing_ignores_the_router():

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -106,15 +106,15 @@ class _Exchange:
         """The rows that a device's experts get in a round."""
         return self.peers.count * self.share
 
-    def routes(self, choices: Array) -> tuple[Sorted, Array]:
+    def routes(self, choices: Array) -> tuple[Sorted, Any]:
         found = sort(choices, self.experts)
         return found, self.loads(found.counts)
 
-    def loads(self, counts: Array) -> Array:
+    def loads(self, counts: Array) -> Any:
         """From this device's count for each expert, what it needs to know of them. Here, its count for each peer."""
         return counts.reshape(-1, self.local).sum(1)
 
-    def rounds(self, loads: Array) -> Array:
+    def rounds(self, loads: Any) -> Array:
         """That this device needs."""
         return -(-loads.max() // self.share)
 
@@ -131,29 +131,38 @@ class _Alone(_Exchange):
         return on_device(compute, self.local, x, choices, weights, self.rows)
 
 
+class _Queues(NamedTuple):
+    """A sender has a run of rows for each expert, and a receiver queues the runs by expert.
+
+    All are [sender, receiver, expert].
+    """
+
+    sizes: Array
+    sender_starts: Array
+    receiver_starts: Array
+
+
 class _Ragged(_Exchange):
     """Only the rows themselves travel, and they arrive sorted by expert. A round's room is shared by all senders."""
 
-    def loads(self, counts: Array) -> Array:
-        """[sender, receiver, expert]."""
-        return self.peers.all_gather(counts).reshape(self.peers.count, -1, self.local)
+    def loads(self, counts: Array) -> _Queues:
+        def starts(sizes: Array) -> Array:
+            return sizes.reshape(len(sizes), -1).cumsum(1).reshape(sizes.shape) - sizes
 
-    def rounds(self, loads: Array) -> Array:
-        return -(-loads[:, self.peers.own_index].sum() // self.room)
+        sizes = self.peers.all_gather(counts).reshape(self.peers.count, -1, self.local)
+        return _Queues(sizes, starts(sizes), starts(sizes.transpose(1, 2, 0)).transpose(2, 0, 1))
+
+    def rounds(self, loads: _Queues) -> Array:
+        return lax.div(loads.sizes[:, self.peers.own_index].sum() + self.room - 1, self.room)
 
     def one_round(
-        self, compute: Compute, number: Array, choices: Array, found: Sorted, loads: Array, x: Array, weights: Array
+        self, compute: Compute, number: Array, choices: Array, found: Sorted, loads: _Queues, x: Array, weights: Array
     ) -> Array:
         me, exchange = self.peers.own_index, self.peers.ragged_all_to_all
-
-        def starts(counts: Array) -> Array:
-            return counts.reshape(len(counts), -1).cumsum(1).reshape(counts.shape) - counts
-
-        # A sender has a run of rows for each expert. A receiver queues the runs by expert, and a round takes its room.
-        queued = starts(loads.transpose(1, 2, 0)).transpose(2, 0, 1) - number * self.room
+        queued = loads.receiver_starts - number * self.room  # A round takes the next part of each queue.
         there = jnp.clip(queued, 0, self.room)
-        sizes = jnp.clip(queued + loads, 0, self.room) - there
-        here = starts(loads) + jnp.clip(-queued, 0, loads)
+        sizes = jnp.clip(queued + loads.sizes, 0, self.room) - there
+        here = loads.sender_starts + jnp.clip(-queued, 0, loads.sizes)
         out = Runs(here[me], sizes[me], there[me], sizes[:, me])
         back = Runs(there[:, me], sizes[:, me], here[:, me], sizes[me])
 

@@ -7,8 +7,8 @@ from maxtext.configs.schema import KeptTensors
 _QKV = ("query_proj", "key_proj", "value_proj")
 _MLP_IN = ("mlpwi_0", "mlpwi_1")
 _PROJECTIONS = (*_QKV, "out_proj", *_MLP_IN, "mlpwo")
-# Each token's experts, and its places in their buffers. Every policy keeps these few numbers: recomputed, a near tie
-# could fall the other way, and shift the rows of the activations that were kept.
+# Each token's experts, their logits, and its places in their buffers. Every policy keeps these few numbers: recomputed,
+# a near tie could fall the other way, and shift the rows of the activations that were kept.
 ROUTES = "routes"
 
 

@@ -10,6 +10,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.kernels import dispatch
+from maxtext.kernels.gated_units import gated_units
 from maxtext.kernels.grouped_matmul import grouped_matmul
 from maxtext.kernels.target import Target
 from maxtext.layers.experts.keys import MoeSpec
@@ -87,14 +88,17 @@ class Experts(Declared):
     def _joins_gate_and_up(self, choices: Array, target: Target) -> bool:
         """One matmul for both spares adding their input gradients. With many rows, that pays for copying the kernels.
 
-        Quantized, it would give their gradients one scale.
+        Only on GPUs, as a TPU's tiled layouts would make copies to take the result apart.
         """
-        rules, quantized = target.rules, target.tuning.quantization.of_experts.name
+        rules, tuning = target.rules, target.tuning
         copies = rules.size(rules.batch + rules.axes("context")) // rules.size(rules.axes("expert"))  # Of an expert.
-        return not quantized and choices.size / (self.count * copies) >= 2 * self.moe.mlp_dim / rules.size(rules.tensor)
+        many = choices.size / (self.count * copies) >= 2 * self.moe.mlp_dim / rules.size(rules.tensor)
+        return many and tuning.platform == "gpu" and not self._weights_come_last(tuning)
 
     def _hidden(self, gate: Array, up: Array) -> Array:
-        gate, up = checkpoint_name(gate, "mlpwi_0"), checkpoint_name(up, "mlpwi_1")
+        return self._activation(checkpoint_name(gate, "mlpwi_0"), checkpoint_name(up, "mlpwi_1"))
+
+    def _activation(self, gate: Array, up: Array) -> Array:
         return activated(self.activations, self.options, up, gate)
 
     def _plain(self, how: Quantization, x: Array, choices: Array, weights: Array, *arrays: Array) -> Array:
@@ -141,18 +145,20 @@ class Experts(Declared):
             product = grouped_matmul(x, kernel, sizes, tuning)
             return product if bias is None else _with_bias(product, bias, sizes)
 
-        def weighted(x: Array) -> Array:
-            return (x * weights).astype(x.dtype)
-
         if arrays[0].ndim == 4:
-            biases = [jnp.concatenate(arrays[2:4], 1)] if self.options.bias else []
-            both = project(rows, jax.lax.collapse(arrays[0], 2), *biases).reshape(len(rows), 2, -1)
-            hidden, down = self._hidden(both[:, 0], both[:, 1]), arrays[1::3]
-        else:
-            hidden, down = self._hidden(project(rows, *arrays[0::3]), project(rows, *arrays[1::3])), arrays[2::3]
-        if tuning.quantization.of_experts.name or self.options.bias:
-            return weighted(project(hidden, *down))
-        return project(weighted(hidden), *down)  # So the weights' gradient does not need this matmul's result.
+            both = project(rows, jax.lax.collapse(arrays[0], 2)).reshape(len(rows), 2, -1)
+            return project(gated_units(self._activation, both, weights, sizes.sum()), arrays[1])
+        hidden = self._hidden(project(rows, *arrays[0::3]), project(rows, *arrays[1::3]))
+        if self._weights_come_last(tuning):
+            return (project(hidden, *arrays[2::3]) * weights).astype(rows.dtype)
+        return project((hidden * weights).astype(rows.dtype), arrays[2])
+
+    def _weights_come_last(self, tuning: Tuning) -> bool:
+        """Routing weights otherwise scale the hidden units, so that their gradient needs no result of the last matmul.
+
+        That would leave out a bias, and have a quantized matmul round other values.
+        """
+        return bool(self.options.bias or tuning.quantization.of_experts.name)
 
 
 def _with_bias(rows: Array, bias: Array, sizes: Array) -> Array:

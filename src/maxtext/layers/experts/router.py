@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from maxtext.kernels.split_matmul import split_matmul
 from maxtext.layers.experts.keys import MoeSpec, RoutingSpec
 from maxtext.layers.experts.spec import router_of, router_weights
 from maxtext.layers.part import Route
@@ -51,9 +52,12 @@ class Router(Declared):
         choices = checkpoint_name(choices, ROUTES)
 
         chosen = choices[..., None] == jnp.arange(moe.experts)  # [row, token, k, expert]
-        weights = (chosen * scores[:, :, None]).sum(-1)
-        if moe.normalize:
-            weights /= weights.sum(-1, keepdims=True) + 1e-20
+        if moe.router is None and moe.normalize and not moe.sigmoid:
+            # The other experts cancel out. With these kept, only a balancing loss has the logits computed again.
+            weights = jax.nn.softmax(checkpoint_name((chosen * logits[:, :, None]).sum(-1), ROUTES))
+        else:
+            weights = (chosen * scores[:, :, None]).sum(-1)
+            weights = weights / (weights.sum(-1, keepdims=True) + 1e-20) if moe.normalize else weights
         if gains is not None:
             weights *= (chosen * gains[:, :, None]).sum(-1)
         taken = chosen.any(2) & real
@@ -65,6 +69,13 @@ class Router(Declared):
             dropped=(real & ~used).sum((1, 2), dtype=jnp.float32),
         )
         return jnp.where(used, choices, moe.experts), weights * moe.scale, sums
+
+    def times_kernel(self, x: Array, context: Context) -> Array:
+        """The matmul of the built-in routers, at float32 precision."""
+        kernel = context.target.rules.gather(self.kernel[...], jnp.float32)
+        if x.dtype == jnp.bfloat16 and context.target.tuning.platform == "gpu":
+            return split_matmul(x, kernel)
+        return jnp.matmul(x.astype(jnp.float32), kernel, precision="highest")
 
     def _choose(self, scores: Array, ranking: Array, context: Context) -> Array:
         keys = context.keys

@@ -23,10 +23,7 @@ class LinearRouter(Router):
         )
 
     def forward(self, weights: Any, x: Any, context: Any) -> Any:
-        import jax.numpy as jnp  # Only now, as planning reads this file.
-
-        kernel = context.target.rules.gather(weights.kernel[...], jnp.float32)
-        logits = jnp.matmul(x.astype(jnp.float32), kernel, precision="highest")
+        logits = weights.times_kernel(x, context)
         return logits + weights.logit_bias[...] if "logit_bias" in self.table else logits
 
 
