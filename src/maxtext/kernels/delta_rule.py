@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from maxtext.kernels.barrier import materialised
 from maxtext.kernels.delta_chunks import Chunks, across_chunks, exact_matmul, levels, rounded
 from maxtext.kernels.matmul import nn, nt, tn
 from maxtext.kernels.tokamax_delta_rule import tokamax_delta_rule
@@ -88,7 +89,7 @@ def chunked(
         x = jnp.pad(x, ((0, 0), (0, groups * group * size - length), (0, 0), (0, -x.shape[-1] % multiple)))
         return x.reshape(rows, -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
 
-    query, key = (jax.lax.optimization_barrier(cut(x)) for x in (query, key))  # Or XLA stores them in both orders.
+    query, key = (materialised(cut(x)) for x in (query, key))  # Or XLA stores them in both orders.
     value, log_decay, beta = cut(value), cut(log_decay, 1) if by_head else cut(log_decay), cut(beta, 1)
     operands = query, key, log_decay, beta
     if groups == 1:
@@ -131,7 +132,7 @@ def _by_head(query: Array, key: Array, log_decay: Array) -> tuple[Array, ...]:
     coarse, fine = (x.cumsum(-2) for x in (coarse, log_decay - coarse))
     between = jnp.exp(earlier * ((coarse - coarse.mT) + (fine - fine.mT)))
     to_end = jnp.exp(earlier[-1:].T * ((coarse[..., -1:, :] - coarse) + (fine[..., -1:, :] - fine)))
-    same_key = jax.lax.optimization_barrier(key)  # Or XLA would copy both matmuls' operands into one.
+    same_key = materialised(key)  # Or XLA would copy both matmuls' operands into one.
     products = _dot_products(key, key), _dot_products(query, same_key)
     overlaps, scores = (_for_each_head(x, log_decay.shape[2]) * between for x in products)
     return overlaps * earlier, scores * up_to, jnp.exp(coarse + fine), to_end

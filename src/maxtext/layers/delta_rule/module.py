@@ -8,6 +8,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
+from maxtext.kernels.barrier import materialised
 from maxtext.kernels.convolution import silu_convolution
 from maxtext.kernels.delta_rule import delta_rule
 from maxtext.layers.delta_rule.keys import DeltaSpec
@@ -86,5 +87,5 @@ class GatedDeltaNet(DeltaAttention):
 
 
 def _unit(x: Array) -> Array:
-    x = jax.lax.optimization_barrier(x).astype(jnp.float32)  # Or XLA would keep the convolution's float32 result.
+    x = materialised(x).astype(jnp.float32)  # Or XLA would keep the convolution's float32 result.
     return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
