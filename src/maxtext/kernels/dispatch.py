@@ -29,7 +29,11 @@ def on_device(compute: Compute, experts: int, x: Array, choices: Array, weights:
     """The weighted sum of each token's outputs. `rows` bounds the choices in use, where fewer than all can be."""
     order, place, sizes = sort(choices, experts)
     places = jnp.where(choices < experts, place, choices.size)
-    return for_each_choice(lambda *both: compute(*both, sizes), x, weights, order[: rows or None], places)
+
+    def through_experts(rows: Array, row_weights: Array) -> Array:
+        return compute(rows, row_weights, sizes)
+
+    return for_each_choice(through_experts, x, weights, order[: rows or None], places)
 
 
 def across_devices(
@@ -63,7 +67,8 @@ def across_devices(
     explicit, kernels = jax.closure_convert(compute, *buffers, jnp.zeros(local, jnp.int32))
 
     def in_one_node(number: Array, routes: Any, x: Array, weights: Array, kernels: Any) -> Array:
-        return within.one_round(lambda *rows: explicit(*rows, *kernels), number, *routes, x, weights)
+        choices, found, loads = routes
+        return within.one_round(lambda *rows: explicit(*rows, *kernels), number, choices, found, loads, x, weights)
 
     def between_nodes(number: Array, routes: Any, x: Array, weights: Array, kernels: Any) -> Array:
         choices, turns, rounds = routes
@@ -122,7 +127,7 @@ class _Exchange:
 class _Alone(_Exchange):
     """The node has one device of the axis, so nothing travels."""
 
-    def rounds(self, loads: Array) -> Array:
+    def rounds(self, loads: Any) -> Array:
         return jnp.int32(1)
 
     def one_round(
