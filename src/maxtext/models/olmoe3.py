@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from maxtext.kernels import embedding
 from maxtext.layers.experts.keys import PoolSpec
 from maxtext.models.context import Context
 
@@ -26,8 +27,10 @@ def in_pool(scores: Array, pools: PoolSpec, keys: Array | None, context: Context
     if low == experts:
         return jnp.ones(scores.shape, bool)
 
+    segment_sum: Any = embedding.segment_sum if embedding.on_gpus(context.target.rules) else jax.ops.segment_sum
+
     def one_row(scores: Array, documents: Array, key: Array | None) -> Array:
-        totals = jax.ops.segment_sum(scores, documents, length + 1)
+        totals = segment_sum(scores, documents, length + 1)
         sizes = jnp.full(length + 1, low) if key is None else jax.random.randint(key, (length + 1,), low, high + 1)
         last = jnp.take_along_axis(jnp.argsort(-totals, axis=1, stable=True), sizes[:, None] - 1, axis=1)
         least = jnp.take_along_axis(totals, last, axis=1)

@@ -57,7 +57,8 @@ class Cache:
         """Padding is written too. Real tokens replace it before any can see it."""
         places = jnp.arange(len(query))[:, None], self.positions
         for name, new in (("keys", key), ("values", value)):
-            self.held[name] = self._earlier(name, new, self.capacity).at[places].set(new, mode="drop")
+            earlier = self._earlier(name, new, self.capacity)
+            self.held[name] = earlier.at[places].set(new, mode="drop", unique_indices=True)
         mask = _in_reach(self.positions[:, :, None], jnp.arange(self.capacity), layer)
         return masked(query, self.held["keys"], self.held["values"], mask, *options)
 

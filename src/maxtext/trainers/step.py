@@ -13,6 +13,7 @@ from jax import Array
 
 from maxtext.configs.schema import Optimization
 from maxtext.data.batch import Batch
+from maxtext.kernels.in_place_scan import with_scans_in_place
 from maxtext.layers.experts.router import RouterSums
 from maxtext.models.transformer import Transformer, dealt_params, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind, declared
@@ -58,7 +59,8 @@ def train_step(
 
     if config.skip_step_on_spikes:
         extras |= {"loss": stats["cross_entropy"] / divisor, "norm": norm}
-    updates, opt_state = optimizer.transformation.update(gradients, state.opt_state, state.params, **extras)
+    with jax.named_scope("<optimizer>"):
+        updates, opt_state = optimizer.transformation.update(gradients, state.opt_state, state.params, **extras)
     if config.skip_step_on_spikes:
         stats["skipped"] = optax.tree.get(opt_state, "skipped").astype(jnp.float32)
     if routers and loss.balancing and model.spec.moe:
@@ -111,6 +113,8 @@ def summed_gradients(
         def one_pass(params: Params, item: tuple[Batch, Array]) -> tuple[tuple[Params, Sums], Any]:
             rows, keys = item[0], jax.vmap(jax.random.fold_in, (None, 0))(key, item[1])
             gradient = jax.grad(lambda params: loss(bind(model, params), rows, keys, totals), has_aux=True)
+            if model.target.tuning.platform == "gpu":
+                gradient = with_scans_in_place(gradient)
             gradients, (sums, routers) = gradient(params)
             by_pass = routers, sums.pop(LARGEST_LOGITS, None)
             return (jax.tree.map(lambda gradient: gradient.astype(jnp.float32), gradients), sums), by_pass

@@ -23,6 +23,11 @@ def options(
         ours["xla_tpu_scoped_vmem_limit_kib"] = str(chip.large_vmem_kib)
     if merges and tuning.platform == "gpu":  # DiLoCo's transfer stays open while the layers make their own.
         ours["xla_gpu_experimental_parallel_collective_overlap_limit"] = "4"
+    if tuning.platform == "gpu":
+        # Merging the query, key and value matmuls costs copies of their weights, results and gradients.
+        ours["xla_gpu_dot_merger_threshold_mb"] = "0"
+    if tuning.platform == "gpu" and jax.__version_info__ >= (0, 12, 1):
+        ours["xla_gpu_enable_dus_accumulator_zero_init_elimination"] = "true"  # A scan's stacks need no zeros first.
     if tuning.platform == "gpu" and deterministic:
         ours |= determinism.FLAGS
     elif tuning.platform == "gpu" and jax.default_backend() != "gpu":
