@@ -41,3 +41,12 @@ def test_outputs_may_be_inputs_constants_or_the_same_value_twice(reverse, sums):
     scan = in_place_scan.with_scans_in_place(lambda xs: jax.lax.scan(body, 0, xs, reverse=reverse))
     total, outputs = jax.vmap(scan)(jnp.array([[1, 2, 3]]))
     assert total.tolist() == [6] and [each[0].tolist() for each in outputs] == [sums, sums, [1, 2, 3], [7, 7, 7]]
+
+
+def test_an_output_that_nothing_uses_gets_no_stack():
+    def summed(xs):
+        total, (_, sums) = jax.lax.scan(lambda total, x: (total + (y := 2 * x), (y, x.sum())), jnp.zeros(7), xs)
+        return total, sums
+
+    used = jax.jit(in_place_scan.with_scans_in_place(summed))
+    assert str(used.trace(jnp.ones((3, 7))).jaxpr).count("dynamic_update_slice") == 1

@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.interpreters.partial_eval import dce_jaxpr
 
 SMALLEST_BYTES = 2**20  # A smaller value is copied in less time than a kernel takes to launch.
 Evaluate = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
@@ -22,6 +23,8 @@ def with_scans_in_place(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def rewritten(*arguments: Any) -> Any:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        # Differentiation also saves values that nothing needs. Reading them back would keep their stacks alive.
+        closed = ClosedJaxpr(dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), True)[0], closed.consts)
 
         def evaluate(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
             if not _gains(equation):

@@ -125,7 +125,8 @@ def _pick_backward(row: Array, gradients: tuple[list[Array], list[Array]]) -> tu
     return None, list(map(added, *gradients)), None
 
 
-_pick.defvjp(lambda stack, sink, row: (_pick(stack, sink, row), row), _pick_backward)
+# Calling `_pick` itself here would count as a use of the sink, which a scan would then save for every layer.
+_pick.defvjp(lambda stack, sink, row: (_pick.fun(stack, sink, row), row), _pick_backward)
 
 
 def _is_unstacked(stack: nnx.Module) -> bool:
