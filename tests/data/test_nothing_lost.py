@@ -18,7 +18,7 @@ from maxtext.data import globs, paths
 from maxtext.data.loader import Loader
 from maxtext.data.sources import arrayrecord, blocks, megatron
 from maxtext.errors import InputError, Unavailable
-from maxtext.trainers.pre_train.start import as_begun
+from maxtext.trainers.pre_train.begun import as_begun
 from tests.data.test_formats import FILES, ids, read, rows, texts
 from tests.utils.storage_faults import failing
 from tests.utils.test_helpers import GOLDENS, tiny_config, write_documents

@@ -27,12 +27,13 @@ from maxtext.metrics.writers import all_writers
 from maxtext.parallel import peers
 from maxtext.trainers.diloco.sync import Due
 from maxtext.trainers.pre_train import compiled_file, kernel_check, overlap, reading, room, schedule
+from maxtext.trainers.pre_train.begun import as_begun
 from maxtext.trainers.pre_train.dials import TrainStep
 from maxtext.trainers.pre_train.job import Job, devices_here, open_job
 from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.pre_train.sharing import SharedSteps
 from maxtext.trainers.pre_train.signals import stop_requests
-from maxtext.trainers.pre_train.start import as_begun, inherited_origin, random_state, stored_start
+from maxtext.trainers.pre_train.start import inherited_origin, random_state, stored_start
 from maxtext.trainers.pre_train.step_log import StepLog
 from maxtext.trainers.pre_train.watchdog import Watchdog
 

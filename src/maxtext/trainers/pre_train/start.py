@@ -32,13 +32,6 @@ class Start(NamedTuple):
     cursor: Cursor
 
 
-def as_begun(config: Config) -> Config:
-    """Settles the keys of the data's order that are at auto, so that a run goes on as it began."""
-    with peers.together():
-        saved = manifest.begun(config) if config.dataset_type != "synthetic" and jax.process_index() == 0 else None
-    return config.model_copy(update=peers.first_hosts(manifest.settled(config, saved)))
-
-
 def starting_point(program: Program, data: dict[str, Any], loader: Loader | None = None) -> Start:
     """`data` is the identity of the training stream. With its `loader`, a source that was mended keeps its place."""
     return stored_start(program, data, loader) or Start(random_state(program), {})
