@@ -16,6 +16,7 @@ class Traffic(NamedTuple):
     uses_inter_node: bool = False
     seconds: float = 0.0
     exposed_seconds: float = 0.0  # The part that no computing hides.
+    between_nodes_gb: float = 0.0  # What leaves the NVLink domain or the slice.
 
 
 class Communication(NamedTuple):
@@ -94,7 +95,8 @@ def _expert_exchange(job: Job) -> Traffic:
     if nodes == 1:
         return _all_to_all(job, job.placement["ep"], dispatched, 1 if job.jax or not moe else moe.top_k)
     crossing = each * job.crossing_width * (nodes - 1)
-    between = Traffic(crossing / GB, True, crossing / _rates(job, 1)[1] + nodes**0.5 * HOP_SECONDS)
+    seconds = crossing / _rates(job, 1)[1] + nodes**0.5 * HOP_SECONDS
+    between = Traffic(crossing / GB, True, seconds, between_nodes_gb=crossing / GB)
     return _total((between, 1), (_all_to_all(job, ((1, job.ways["ep"] // nodes),), dispatched), 1))
 
 
@@ -103,6 +105,7 @@ def _total(*calls: tuple[Traffic, float]) -> Traffic:
         sum(each.total_volume_per_step_gb * times for each, times in calls),
         any(each.uses_inter_node for each, _ in calls),
         sum(each.seconds * times for each, times in calls),
+        between_nodes_gb=sum(each.between_nodes_gb * times for each, times in calls),
     )
 
 
@@ -115,8 +118,9 @@ def _gather(job: Job, digits: Digits, whole: float, count: float | None = None) 
     near = max(within(digits, job.cluster.fabric_devices) * count / group, 1)
     fast, slow = _rates(job, near)
     # Each device's own network link carries its share of what its neighbours need.
-    seconds = max(whole * (1 - 1 / near) / fast, whole * (1 - near / count) / near / slow)
-    return Traffic(whole * (1 - 1 / count) / GB, _leaves_node(job, digits), seconds + count**0.5 * HOP_SECONDS)
+    far = whole * (1 - near / count) / near
+    seconds = max(whole * (1 - 1 / near) / fast, far / slow) + count**0.5 * HOP_SECONDS
+    return Traffic(whole * (1 - 1 / count) / GB, _leaves_node(job, digits), seconds, between_nodes_gb=far / GB)
 
 
 def _all_to_all(job: Job, digits: Digits, own: float, copies: int = 1) -> Traffic:
@@ -127,8 +131,8 @@ def _all_to_all(job: Job, digits: Digits, own: float, copies: int = 1) -> Traffi
     fast, slow = _rates(job, near)
     hops = max(near ** (1 / job.chip.torus_sides) / 4, 1) if job.chip.torus_sides else 1
     far = own * (1 - near / count) * min(count / near / copies, 1)
-    seconds = max(own * (1 - 1 / near) * hops / fast, far / slow)
-    return Traffic(own * (1 - 1 / count) / GB, _leaves_node(job, digits), seconds + count**0.5 * HOP_SECONDS)
+    seconds = max(own * (1 - 1 / near) * hops / fast, far / slow) + count**0.5 * HOP_SECONDS
+    return Traffic(own * (1 - 1 / count) / GB, _leaves_node(job, digits), seconds, between_nodes_gb=far / GB)
 
 
 def _neighbour(job: Job, digits: Digits, size: float) -> Traffic:
@@ -136,7 +140,8 @@ def _neighbour(job: Job, digits: Digits, size: float) -> Traffic:
         return Traffic()
     fast, slow = _rates(job, 1)
     near = within(digits, job.cluster.fabric_devices) == size_of(digits)
-    return Traffic(size / GB, _leaves_node(job, digits), size / (fast if near else slow) + HOP_SECONDS)
+    seconds = size / (fast if near else slow) + HOP_SECONDS
+    return Traffic(size / GB, _leaves_node(job, digits), seconds, between_nodes_gb=0 if near else size / GB)
 
 
 def _leaves_node(job: Job, digits: Digits) -> bool:

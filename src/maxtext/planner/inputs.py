@@ -38,6 +38,7 @@ class Training:
     reduce_bytes: int = 0  # Of a gradient's numbers while devices add them up. 0: those of an activation.
     sums_replicas_once: bool = False  # In float32, after the last pass.
     overlaps_syncs: bool = False  # DiLoCo's.
+    own_step: bool = False  # This trainer's, whose kernels on GPUs are known from its compiled programs.
     expert_nodes: int = 1  # Above 1, tokens cross to these nodes first, and `exchange` is the one within each.
 
     @property

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from maxtext.planner.kernels import own_kernels
 from maxtext.planner.trainer import Plan
 from maxtext.specs.hardware import GIB
 
@@ -79,6 +80,8 @@ def summary(row: Row) -> list[tuple[str, str]]:
             (factor := plan.conditions.speed) and f"measured at {factor:.2f} times the planner's own speed",
         ),
         ("Bottleneck", f"{speed.bottleneck}, besides the matmuls"),
+        ("Outside matmuls", (own := own_kernels(plan.job)) and f"{own.bytes / 1e9:,.0f} GB a step and device"),
+        ("Kernel launches a step", own and f"{own.launches:,.0f}"),
         ("Sent a step and device", ", ".join(_sent(plan))),
         ("Between nodes", chip.platform == "gpu" and cluster.num_nodes > 1 and _network(plan)),
         ("The run", f"{plan.config.steps:,} steps: {plan.days:,.2f} days, {plan.chip_hours:,.0f} chip-hours"),
@@ -125,7 +128,7 @@ def text(best: Row, ranked: list[Row]) -> str:
 
 
 def as_json(row: Row) -> dict[str, Any]:
-    plan, analysis = row.plan, row.plan.analysis
+    plan, analysis, own = row.plan, row.plan.analysis, own_kernels(row.plan.job)
     return {
         "fits": row.fits,
         "peak_bytes_per_device": plan.peak_bytes,
@@ -144,6 +147,9 @@ def as_json(row: Row) -> dict[str, Any]:
         "mesh": plan.layout.sizes,
         "memory": asdict(analysis.memory_breakdown),
         "communication": {axis: each._asdict() for axis, each in analysis.communication._asdict().items()},
+        "bytes_outside_matmuls": own and round(own.bytes),
+        "kernel_launches": own and round(own.launches),
+        "bytes_between_nodes": round(_between_nodes(plan)),
         "command": row.command,
     }
 
@@ -152,12 +158,16 @@ def _speeds(plan: Plan) -> list[float]:
     return [plan.analysis.throughput.tokens_per_second_per_chip * (1 + sign * plan.spread) for sign in (-1, 1)]
 
 
+def _between_nodes(plan: Plan) -> float:
+    return 1e9 * sum(each.between_nodes_gb for each in plan.analysis.communication)
+
+
 def _network(plan: Plan) -> str:
     chip = plan.job.chip
     others = [f"{name} has {rate:g}" for name, rate in chip.machines.items() if rate != chip.scale_out_gb_per_s]
     beyond = f", beyond {chip.fabric_chips} GPUs" if chip.fabric_chips else ""
     hint = f". compile_topology={' and '.join(others)}" if others else ""
-    return f"{chip.scale_out_gb_per_s:g} GB/s a GPU{beyond}{hint}"
+    return f"{_between_nodes(plan) / 1e9:,.1f} GB a step, at {chip.scale_out_gb_per_s:g} GB/s a GPU{beyond}{hint}"
 
 
 def _best_period(plan: Plan) -> str:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from maxtext.planner.communication import Communication
 from maxtext.planner.constants import Constants
 from maxtext.planner.job import Job
+from maxtext.planner.kernels import LAYER, own_kernels
 from maxtext.planner.memory import GB, kept_bytes, optimizer_bytes
 from maxtext.planner.shape import flops_per_token
 
 HOST_BYTES_PER_SECOND = 25e9  # PCIe 4, in each direction.
 WEIGHT_BYTES_PER_PASS = 8  # A micro-batch reads each weight twice, and adds to its gradient.
 UPDATE_BYTES = 32  # What Adam reads and writes for a weight.
+HBM_EFFICIENCY = 0.9  # The share of the nominal rate that a large copy reaches.
 FP32_SLOWDOWN = {"gpu": 2, "tpu": 1}  # By default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
 
 
@@ -111,17 +113,23 @@ def _computing(job: Job, constants: Constants) -> tuple[dict[str, float], float]
 
     # A stage with fewer layers than the others has room for the output matrix.
     head_share = 1 / pp if job.jax else shape.layers % pp == 0
-    head = head_share * tokens * model.vocab_size * (6 * model.emb_dim / plain + 4 * constants.activation_passes / hbm)
+    logit_seconds = 0 if own_kernels(job) else 4 * constants.activation_passes / hbm
+    head = head_share * tokens * model.vocab_size * (6 * model.emb_dim / plain + logit_seconds)
     passes = constants.activation_passes + constants.cast_passes * (training.precision in ("fp8", "int8"))
     moved = passes * (sum(shape.widths.values()) + 4 * model.emb_dim) + constants.dispatch_passes * shape.dispatched
     moved *= visits * job.activation_bytes * (1 + again / 3)
     moved += training.grad_accum_steps * WEIGHT_BYTES_PER_PASS * sum(job.held)
     launches = training.grad_accum_steps * job.stage_layers * (1 + shape.routed_share) * (job.chip.platform == "gpu")
+    memory_bound = moved / hbm + launches * constants.launch_seconds
+    if own := own_kernels(job):
+        casts = constants.cast_passes * (training.precision in ("fp8", "int8")) * sum(shape.widths.values())
+        memory_bound = (own.bytes_in_passes + casts * visits * job.activation_bytes) / (HBM_EFFICIENCY * hbm)
+        memory_bound += own.launches * constants.launch_seconds / LAYER
     seconds = {
         "matmuls": 3 * forward + head,
         "attention": attention,
         "recomputation": again * forward + attention / 3 * ("context" in job.recomputed),
-        "memory-bound work": moved / hbm + launches * constants.launch_seconds,
+        "memory-bound work": memory_bound,
     }
     return seconds, head
 
@@ -130,4 +138,5 @@ def _updating(job: Job, constants: Constants) -> float:
     weights = job.sharded(job.state_ranks["optimizer"])
     # Five Newton-Schulz iterations, of up to three products each.
     orthogonalising = 30 * job.shape.model.emb_dim / _rates(job, constants)[0] * (job.training.optimizer == "muon")
-    return weights * (UPDATE_BYTES / (job.chip.hbm_gb_per_s * GB) + orthogonalising)
+    moved = own.bytes_in_update / HBM_EFFICIENCY if (own := own_kernels(job)) else weights * UPDATE_BYTES
+    return moved / (job.chip.hbm_gb_per_s * GB) + weights * orthogonalising

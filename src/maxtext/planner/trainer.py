@@ -144,6 +144,7 @@ def _job(config: Config, shape: Shape, found: Layout, tuning: Tuning, cluster: C
         trained_share=trained_share(config, shape.model),
         ema=config.ema_decay > 0,
         reduce_bytes=BYTES.get(config.gradient_reduce_dtype, 0),
+        own_step=True,
         sums_replicas_once=tuning.sums_replicas_once,
         overlaps_syncs=config.enable_streaming_diloco and config.num_communication_overlapping_steps > 0,
     )

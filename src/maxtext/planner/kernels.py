@@ -1,0 +1,72 @@
+"""Estimates what this trainer's own GPU step moves outside matmuls, and how many kernels it launches.
+
+The terms are those that `train_compile` reports. The counts were read from programs compiled for H100s.
+"""
+
+from typing import NamedTuple
+
+from maxtext.planner.job import Job
+
+# Times that a token's activations are read or written in a layer, forward and backward.
+RESIDUAL_STREAM = 30  # With two norms.
+POST_NORM = 8
+HIDDEN_UNITS = {1: 5, 2: 9}  # By the number of the MLP's activations.
+QUERIES_AND_KEYS, QK_NORM, ATTENTION_OUTPUT = 6, 6, 2
+DISPATCHED, EXCHANGED = 8, 7  # The second adds to the first under expert parallelism.
+DELTA_RULE = {True: 50, False: 130}  # Of its keys and values, by whether the decay is a scalar.
+RECOMPUTED = 1.15  # A factor on all of those, where the MLP is recomputed.
+
+# Bytes.
+LOGIT = 6
+WEIGHT = {False: 16, True: 24}  # For its casts and its gradient in a micro-batch, by whether it is sharded.
+OUTPUT_WEIGHT = 12  # For each micro-batch. The whole matrix is gathered.
+ACCUMULATION = 12
+UPDATE = 40  # AdamW's, with the norms of the gradient and the weights.
+
+# Launches.
+LAYER, ROUTED_LAYER, DELTA_RULE_LAYER, STEP = 92, 100, 190, 150
+
+
+class Kernels(NamedTuple):
+    """Of one device in one step."""
+
+    bytes_in_passes: float  # Forward and backward.
+    bytes_in_update: float
+    launches: float
+
+    @property
+    def bytes(self) -> float:
+        return self.bytes_in_passes + self.bytes_in_update
+
+
+def own_kernels(job: Job) -> Kernels | None:
+    """Returns None for another trainer, and on a TPU."""
+    if not job.training.own_step or job.chip.platform != "gpu":
+        return None
+    shape, model, steps = job.shape, job.shape.model, job.training.grad_accum_steps
+    delta_share = sum(layer.attention is None for layer in model.layers) / shape.layers if model.delta else 0.0
+    layers, stored = steps * job.stage_layers, job.sharded(job.state_ranks["weights"])
+
+    moved = layers * job.tokens * job.activation_bytes * _elements(job, delta_share)
+    moved += steps * job.tokens * model.vocab_size * LOGIT / job.ways["pp"]
+    moved += steps * model.vocab_size * model.emb_dim * OUTPUT_WEIGHT / job.ways["tp"]
+    moved += steps * stored * (WEIGHT[job.ways["fsdp"] > 1] + ACCUMULATION * (steps > 1))
+    update = UPDATE * job.sharded(job.state_ranks["optimizer"]) * job.training.trained_share
+    launches = layers * (LAYER + ROUTED_LAYER * shape.routed_share + DELTA_RULE_LAYER * delta_share) + STEP
+    return Kernels(moved, update, launches)
+
+
+def _elements(job: Job, delta_share: float) -> float:
+    """Returns the numbers that a token reads and writes in the mean layer."""
+    shape, model = job.shape, job.shape.model
+    total = (RESIDUAL_STREAM + 2 * POST_NORM * model.post_mlp_norm * ("pre_mlp_norm" in model.norms)) * model.emb_dim
+    total += HIDDEN_UNITS[len(model.activations)] * shape.widths["mlpwi_1"]
+    attention = (QUERIES_AND_KEYS + QK_NORM * bool(model.qk_norm)) * (model.query_heads + model.kv_heads)
+    attention = attention * model.head_dim + ATTENTION_OUTPUT * model.query_heads * model.value_dim
+    total += (1 - delta_share) * attention
+    total += (DISPATCHED + EXCHANGED * (job.ways["ep"] > 1)) * shape.dispatched
+    if delta := model.delta:
+        total += delta_share * DELTA_RULE[delta.scalar_decay] * delta.heads * (delta.key_dim + delta.value_dim)
+    if job.kept and shape.longest_period > 1:  # The backward pass then copies what it takes from each stack.
+        total += 2 * (model.emb_dim + sum(shape.kept_widths.get(name, 0) for name in job.kept.device))
+    return total * (RECOMPUTED if "mlpwi_1" in job.recomputed else 1)
