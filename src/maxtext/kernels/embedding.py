@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from maxtext.parallel.rules import Rules
 from maxtext.specs.layout import TOKENS
 
-BLOCK = 128  # Sorted tokens whose gradients one matmul adds up.
+SMALLEST_BLOCK, LARGEST_BLOCK = 8, 128  # Of sorted tokens whose gradients one matmul adds up.
 
 
 def embedded(table: Array, tokens: Array, rules: Rules) -> Array:
@@ -69,19 +69,28 @@ def segment_sum(values: Array, rows: Array, count: int) -> Array:
 
     Sorting makes a run of each row's values. The last of a run gets its sum, and is the only one that is scattered.
     """
-    matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-    rows = jnp.pad(jnp.where(rows < 0, count, rows).ravel(), (0, -rows.size % BLOCK), constant_values=count)
-    rows, order = lax.sort_key_val(rows, jnp.arange(len(rows)))
-    blocks, width = rows.reshape(-1, BLOCK), values.shape[-1]
-    parts = values.reshape(-1, width).at[order.reshape(blocks.shape)].get(mode="clip").astype(jnp.float32)
-    sums = matmul((blocks[:, :, None] == blocks[:, None, :]).astype(jnp.float32), parts)
-    # A block's first run may have begun in earlier blocks, each of which ends in it.
-    continued = jnp.tril(blocks[:, :1] == blocks[:, -1], -1).astype(jnp.float32)
-    sums += jnp.where((blocks == blocks[:, :1])[..., None], matmul(continued, sums[:, -1])[:, None], 0)
+    rows, order = lax.sort_key_val(jnp.where(rows < 0, count, rows).ravel(), jnp.arange(rows.size))
+    width = values.shape[-1]
+    sums = _running_sums(values.reshape(-1, width).at[order].get(mode="clip").astype(jnp.float32), rows)
     last = (rows != jnp.append(rows[1:], count)) & (rows < count)
     places = jnp.where(last, rows, count + jnp.arange(len(rows)))
     table = jnp.zeros((count, width), values.dtype).at[places]
-    return table.add(sums.reshape(-1, width).astype(values.dtype), unique_indices=True, mode="drop")
+    return table.add(sums.astype(values.dtype), unique_indices=True, mode="drop")
+
+
+def _running_sums(values: Array, rows: Array) -> Array:
+    """Returns cumulative sums of vectors, which start again wherever the sorted `rows` change."""
+    length, width = values.shape
+    size = min(max(width, SMALLEST_BLOCK), LARGEST_BLOCK)  # So that the masks take no more memory than the values.
+    blocks = jnp.pad(rows, (0, -length % size), mode="edge").reshape(-1, size)
+    values = jnp.pad(values, ((0, -length % size), (0, 0))).reshape(-1, size, width)
+    masks = jnp.tril(blocks[:, :, None] == blocks[:, None, :]).astype(jnp.float32)
+    sums = jnp.matmul(masks, values, precision=lax.Precision.HIGHEST)
+    if len(blocks) > 1:  # A block's first run may have begun in earlier blocks.
+        ends = blocks[:-1, -1]
+        earlier = jnp.pad(_running_sums(sums[:-1, -1], ends), ((1, 0), (0, 0)))
+        sums += jnp.where((blocks == jnp.pad(ends, (1, 0))[:, None])[..., None], earlier[:, None], 0)
+    return sums.reshape(-1, width)[:length]
 
 
 _looked_up.defvjp(
