@@ -79,7 +79,7 @@ def test_qwen_takes_one_exchange_each_way_and_copies_no_expert(tmp_path):
     mesh = "ici_expert_parallelism=8 dcn_fsdp_parallelism=4 dcn_data_parallelism=1"
     report, text = compiled(tmp_path, f"{job} {mesh} remat_policy=full")
     assert report["peak_bytes_per_device"] <= 22 * GIB
-    assert calls(report, "ragged-all-to-all")["expert"] == 48 * 3 * 2  # Forward, again, and backward.
+    assert calls(report, "ragged-all-to-all")["expert"] == 48 * (5 + 3)  # Of tokens, and of their weights.
     assert "expert" not in calls(report, "all-to-all")
     assert kernels(text)["ragged_dot"] >= 9 and kernels(text)["ragged_contracting"] >= 3
     assert {shape[0] for shape in shapes(text) if len(shape) == 3 and set(shape[1:]) == {2048, 768}} == {16}

@@ -50,3 +50,9 @@ def test_an_output_that_nothing_uses_gets_no_stack():
 
     used = jax.jit(in_place_scan.with_scans_in_place(summed))
     assert str(used.trace(jnp.ones((3, 7))).jaxpr).count("dynamic_update_slice") == 1
+
+
+def test_stacks_take_no_scatter_under_nested_vmaps():
+    scan = in_place_scan.with_scans_in_place(lambda xs: jax.lax.scan(lambda a, x: (a + x, a + x), 0, xs)[1])
+    xs, mapped = np.arange(24).reshape(2, 3, 4), jax.jit(jax.vmap(jax.vmap(scan)))
+    assert mapped(xs).tolist() == xs.cumsum(2).tolist() and "scatter" not in mapped.lower(xs).as_text().split("{", 1)[1]

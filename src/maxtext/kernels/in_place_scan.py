@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -65,9 +66,7 @@ def _scan(scan: Any, operands: list[Any]) -> list[Array]:
             return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
         def write(place: int, value: Array) -> None:
-            stacks[place] = lax.dynamic_update_index_in_dim(
-                stacks[place], value, index, 0, allow_negative_indices=False
-            )
+            stacks[place] = _written(stacks[place], value, index)
             written.add(place)
 
         def evaluate(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -89,6 +88,22 @@ def _scan(scan: Any, operands: list[Any]) -> list[Array]:
     empty = [jnp.zeros(stack.aval.shape, stack.aval.dtype) for stack in scan.outvars[carried:]]
     _, carry, stacks = lax.while_loop(lambda state: state[0] < length, step, (jnp.int32(0), first, empty))
     return [*carry, *stacks]
+
+
+def _written(stack: Array, value: Array, index: Array, axis: int = 0) -> Array:
+    """Puts a value in a stack. Under `vmap`, JAX's own update would become a scatter, which copies."""
+
+    @custom_vmap
+    def write(stack: Array, value: Array, index: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(stack, value, index, axis, allow_negative_indices=False)
+
+    @write.def_vmap
+    def write_each(size: int, batched: list[bool], stack: Array, value: Array, index: Array) -> tuple[Array, bool]:
+        stack = stack if batched[0] else lax.broadcast(stack, [size])
+        value = value if batched[1] else lax.broadcast(value, [size])
+        return _written(stack, value, index, axis + 1), True
+
+    return write(stack, value, index)
 
 
 def _is_large(value: Any) -> bool:

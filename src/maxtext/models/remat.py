@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core.primitives import name_p
 
-from maxtext.specs.remat import Kept
+from maxtext.specs.remat import ROUTES, Kept
 
 CUDNN_FORWARD = "dot_product_attention_fwd_wrapper"
 
@@ -16,7 +16,7 @@ def rematerialised(layer: Callable[..., Any], kept: Kept | None, in_loop: bool) 
     if kept is None:
         return layer
     by_name = jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=kept.device,
+        names_which_can_be_saved=(*kept.device, ROUTES),
         names_which_can_be_offloaded=kept.host,
         offload_src="device",
         offload_dst="pinned_host",

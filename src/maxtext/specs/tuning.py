@@ -73,7 +73,7 @@ class Tuning:
     overlap: str = ""  # Of the tensor axes' transfers: "ring", or Transformer Engine's "mlp" or "full".
     max_segments: int = -1
     cores: int = 1
-    delta_kernel: str = "chunked"  # Or "tokamax".
+    delta_kernel: str = "chunked"  # Or "tokamax", or "mosaic".
     exchange: str = "padded"  # How expert parallelism sends tokens within a node. Or "ragged".
     remarks: tuple[str, ...] = ()
     sums_replicas_once: bool = False  # The data axis adds up gradients after all passes, and not in each.
@@ -88,7 +88,7 @@ class Tuning:
         layers = "scanned" if self.scan_layers else "unrolled"
         experts = f", {self.experts} for experts" if self.experts else ""
         delta = f", delta rule in chunks of {self.delta_chunk}" if self.delta_chunk else ""
-        delta += " by Tokamax" if self.delta_kernel == "tokamax" else ""
+        delta += {"tokamax": " by Tokamax", "mosaic": " by Mosaic GPU"}.get(self.delta_kernel, "")
         routed = self.quantization.of_experts.name if self.experts else ""
         more = {
             f"passes on {self.cores} cores": self.cores > 1,
