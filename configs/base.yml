@@ -248,6 +248,7 @@ add_eos: true
 bos_token_id: auto                  # auto asks the tokenizer.
 eos_token_id: auto                  # Token files need it for EMO and for perplexity sets.
 split_special_tokens: auto          # Text that spells a special token: true keeps it text, false makes it that token.
+allow_tokenizer_change: false       # Load weights that were trained with another tokenizer.
                                     # auto is false for huggingface, and otherwise true.
 use_sft: false                      # Records with messages, or with a prompt and a completion, are conversations.
 sft_train_on_completion_only: false # Only the assistant's turns are targets.

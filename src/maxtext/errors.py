@@ -90,6 +90,18 @@ def warn(message: str) -> None:
         print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Drops notes and warnings, for a second look at something that has them said elsewhere."""
+    was_silent = silent.is_set()
+    silent.set()
+    try:
+        yield
+    finally:
+        if not was_silent:
+            silent.clear()
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     near = difflib.get_close_matches(word.lower(), list(known), n=1)

@@ -5,14 +5,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from maxtext import tokenization
 from maxtext.checkpoint import weights_source
+from maxtext.checkpoint.weights_source import HELD_OUT
 from maxtext.command import run
 from maxtext.configs.files import user_path
 from maxtext.configs.outputs import check_json_report, write_report
 from maxtext.errors import InputError, note
 from maxtext.metrics import scores
 
-HELD_OUT = ("grain_eval_files", "olmo_eval_files", "hf_eval_files", "hf_eval_split")
 IN_USE = (*HELD_OUT, "eval_steps", "eval_data_columns", "eval_per_device_batch_size")
 
 
@@ -21,8 +22,9 @@ def main(argv: Sequence[Any]) -> None:
 
     The weights are load_parameters_path, else the newest of run_name, else those of a Hugging Face model_name.
     A load_parameters_path in a config file is where that run began, so run_name comes before it.
-    One of our checkpoints brings its model and tokenizer. eval_every_checkpoint=true scores all of a run's that are
-    not yet done, into its metrics_file and TensorBoard. report_file=FILE.json gets the scores of the newest.
+    One of our checkpoints brings its model, tokenizer, chat template and masks. eval_every_checkpoint=true scores all
+    of a run's that are not yet done, into its metrics_file and TensorBoard. report_file=FILE.json gets the scores of
+    the newest.
 
     Example:
       python -m maxtext.eval base.yml load_parameters_path=maxtext_output/first eval_sets=web=web.jsonl \\
@@ -41,6 +43,7 @@ def main(argv: Sequence[Any]) -> None:
     check_json_report("eval", config.report_file)
     if config.metrics_file and not config.eval_every_checkpoint:
         note("without effect here: metrics_file (needs eval_every_checkpoint=true)")
+    tokenization.check_reading(config, source)
 
     from maxtext.trainers.scoring import scored
 

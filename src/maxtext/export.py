@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxtext import registry, storage
-from maxtext.checkpoint import hf_config, manifest, origin, staging
+from maxtext.checkpoint import hf_config, manifest, origin, record, staging
 from maxtext.checkpoint.hf_tokenizer import Specials
 from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.checkpoint.record import Record
 from maxtext.command import run
-from maxtext.configs.files import user_path
 from maxtext.errors import InputError, accessing, note
 from maxtext.exporting import tokenizer
 from maxtext.families.catalogue import FAMILIES
@@ -29,17 +29,18 @@ def main(argv: Sequence[Any]) -> None:
     A run stands for its newest checkpoint. OUT is a new or empty folder, and appears only when it is whole.
       --dtype       float32, bfloat16 or float16. The default is the run's weight_dtype.
       --shard-size  The most tensor data in one file, and about what is held in memory. The default is 5GB.
-      --tokenizer   Where the run's tokenizer is now, if it has moved. none leaves it out.
+      --tokenizer   The run's tokenizer, if its checkpoint has no copy. none leaves it out.
       --plain       Under our own names and with our config, for a model that no Hugging Face class computes.
 
     Example:
       python -m maxtext.export maxtext_output/first first_hf --dtype bfloat16
     """
     options = _options(argv)
-    saved, out = _checkpoint(options.source), staging.vacant(options.out)
-    dtype, kept = options.dtype or saved.config.weight_dtype, saved.origin
+    trained, out = _record(options.source), staging.vacant(options.out)
+    saved = trained.saved
+    dtype, kept = options.dtype or saved.config.weight_dtype, trained.files
     theirs = None if options.plain else _described(saved, kept)
-    specials, files = tokenizer.exported(saved, kept, options.tokenizer)
+    specials, files = tokenizer.exported(trained, options.tokenizer)
     if theirs:
         fields = theirs.fields | _ids(theirs.fields, specials) | {"dtype": dtype, "torch_dtype": dtype}
         files[last := origin.CONFIG] = (json.dumps(fields, indent=2, sort_keys=True) + "\n").encode()
@@ -75,7 +76,8 @@ def _described(saved: Checkpoint, kept: origin.Files) -> hf_config.Description:
             "--plain writes this model's weights under our own names."
         )
     config, spec = saved.config, model_spec(saved.config)
-    theirs = hf_config.as_it_came(config, json.loads(kept[origin.CONFIG])) if kept else hf_config.describe(config)
+    source = kept.get(origin.CONFIG)
+    theirs = hf_config.as_it_came(config, json.loads(source)) if source else hf_config.describe(config)
     if lost := spec.mtp_depth - sum(theirs.fields.get(name, 0) for name in hf_config.MTP_FIELDS):
         note(
             f"{theirs.fields['architectures'][0]} has no place for {lost} of mtp_num_layers={spec.mtp_depth}, so the "
@@ -99,9 +101,9 @@ def _ids(fields: dict[str, Any], specials: Specials) -> dict[str, Any]:
     return {"bos_token_id": bos, "eos_token_id": ends, "pad_token_id": fields.get("pad_token_id")}
 
 
-def _checkpoint(source: str) -> Checkpoint:
+def _record(source: str) -> Record:
     with accessing(source):
-        path = manifest.find(user_path(source).absolute())
+        path = record.step_of(source)
     if path is None:
         raise InputError(f"{source} holds no checkpoint. Give a run's folder, or RUN/checkpoints/STEP.")
     if not storage.exists(path / "manifest"):
@@ -109,7 +111,7 @@ def _checkpoint(source: str) -> Checkpoint:
             f"{path} has no manifest of its settings. If MaxText wrote it, train from it with its settings and "
             "load_parameters_path, learning_rate=0 steps=1, and export that run."
         )
-    return manifest.read(path)
+    return Record(manifest.read(path))
 
 
 def _options(argv: Sequence[Any]) -> argparse.Namespace:

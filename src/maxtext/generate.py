@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from maxtext import tokenization
 from maxtext.checkpoint import weights_source
 from maxtext.command import run
 from maxtext.configs.data_checks import tokenizer_problem
@@ -22,6 +23,7 @@ def main(argv: Sequence[Any]) -> None:
     config, weights = weights_source.configured(argv, run_first=True)
     if problem := tokenizer_problem(config):
         raise InputError(problem)
+    tokenization.check_reading(config, weights, generates=True)
 
     from maxtext.trainers.sample import complete
 

@@ -14,6 +14,7 @@ from maxtext import export
 from maxtext.checkpoint import hf_config, manifest, shards
 from maxtext.checkpoint.store import Store
 from maxtext.configs.pyconfig import initialize
+from maxtext.data.tokenizers import Tokenizer
 from maxtext.errors import InputError, RunError
 from maxtext.trainers.pre_train.start import load_params
 from tests.utils.test_helpers import GOLDENS, arguments, program, tiny_config
@@ -101,7 +102,8 @@ def test_the_averaged_weights_are_exported_with_a_tokenizer_of_bytes(run, tmp_pa
 def test_a_hugging_face_tokenizer_is_copied_and_can_move(run, tiny, tmp_path):
     exported(run, tmp_path / "first")
     config = tiny_config(tokenizer_type="huggingface", tokenizer_path=tmp_path / "gone")
-    second = save(tmp_path / "run", config, tiny[1], data={"the tokenizer": "x"})
+    used = Tokenizer(config.model_copy(update={"tokenizer_path": str(tmp_path / "first")})).fingerprint
+    second = save(tmp_path / "run", config, tiny[1], data={"the tokenizer": used})
     with pytest.raises(InputError, match=r"gone has no tokenizer\.json.*--tokenizer PATH"):
         exported(second, tmp_path / "out")
     exported(second, tmp_path / "out", "--tokenizer", tmp_path / "first")

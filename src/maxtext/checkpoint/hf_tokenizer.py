@@ -26,7 +26,7 @@ class Specials(NamedTuple):
 def files(config: Tokenization, specials: Specials, converted: tokenizers.Tokenizer | None = None) -> dict[str, bytes]:
     """By name. `converted` is a SentencePiece or tiktoken one in Hugging Face's form."""
     if config.tokenizer_type in TOKENIZER_FILES:
-        found = {TOKENIZER_FILES[config.tokenizer_type]: _read(user_path(config.tokenizer_path))}
+        found = copied(config)
         if converted is None:
             return found
         found["tokenizer.json"] = _with_bos(converted, specials)
@@ -41,6 +41,11 @@ def _read(path: Path) -> bytes:
 
 
 def copied(config: Tokenization) -> dict[str, bytes]:
+    """Returns the tokenizer's files as they are, by the names that they have in a Hugging Face folder."""
+    if config.tokenizer_type == "bytes":
+        return {}
+    if config.tokenizer_type in TOKENIZER_FILES:
+        return {TOKENIZER_FILES[config.tokenizer_type]: _read(user_path(config.tokenizer_path))}
     main, source = hub.tokenizer_file(config.tokenizer_path)
     found = {"tokenizer.json": _read(main)}
     for name in COMPANIONS:
@@ -75,6 +80,15 @@ def _bytes(config: Tokenization, specials: Specials) -> bytes:
     end = min(max(specials.bos or 0, specials.eos or 0, *BYTES_SPECIALS) + 1, config.vocab_size)
     tokenizer.add_special_tokens([BYTES_SPECIALS.get(token, f"<|reserved_{token}|>") for token in range(256, end)])
     return _with_bos(tokenizer, specials)
+
+
+def with_own_bos(found: dict[str, bytes], specials: Specials) -> dict[str, bytes]:
+    """Returns a Hugging Face tokenizer's files, changed to begin a text with BOS exactly if training did."""
+    tokenizer = tokenizers.Tokenizer.from_str(found["tokenizer.json"].decode("utf-8-sig"))
+    tokenizer.post_processor = None
+    settings = json.loads(found["tokenizer_config.json"]) | {"add_bos_token": specials.adds_bos}
+    changed = {"tokenizer.json": _with_bos(tokenizer, specials)}
+    return found | changed | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
 
 
 def _with_bos(tokenizer: tokenizers.Tokenizer, specials: Specials) -> bytes:

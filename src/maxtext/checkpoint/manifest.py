@@ -51,6 +51,7 @@ class Checkpoint:
     metrics_file: str = ""  # As an absolute path.
     evaluations: dict[str, str] = field(default_factory=dict)  # The fingerprint of each that the run scores.
     mean_of: list[str] = field(default_factory=list)  # If `maxtext average` wrote it: the checkpoints.
+    tokenizer: str | None = None  # The fingerprint of the one that made the ids, or "" if nothing tells.
 
     @property
     def origin(self) -> Files:
@@ -112,6 +113,7 @@ def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
             manifest.get("metrics_file", ""),
             manifest.get("evaluations", {}),
             manifest.get("mean_of", []),
+            tokenizer=manifest.get("tokenizer"),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged: {MANIFEST} does not hold a run's settings.") from error

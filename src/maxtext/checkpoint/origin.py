@@ -1,4 +1,4 @@
-"""The files of the Hugging Face model that a run began as. Its checkpoints keep them, so that its export is whole."""
+"""The files that a checkpoint keeps of its tokenizer, and of the Hugging Face model that its run began as."""
 
 import json
 from contextlib import suppress
@@ -10,29 +10,31 @@ from maxtext.errors import InputError
 
 FOLDER = "origin"
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
+TEMPLATE = "chat_template.jinja"
+TOKENIZERS = {"huggingface": TOKENIZER} | huggingface.TOKENIZER_FILES  # By tokenizer_type.
 IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 Files = dict[str, bytes]
 
 
-def gathered(config: Config, inherited: Files) -> Files:
-    """`inherited` are those of the checkpoint that the run starts from. Their source may be gone."""
-    found = inherited or _of_source(config)
-    if not found or not config.tokenizes("train"):
-        return found
-    own = hf_tokenizer.copied(config) if config.tokenizer_type == "huggingface" else {}
-    if config.tokenizer_type != "bytes" and (not own or found.get(TOKENIZER) in (None, own[TOKENIZER])):
-        return own | found
-    # The run has another tokenizer, in which the source's ids mean nothing.
-    fields = huggingface.text_model(json.loads(found[CONFIG]))
-    return own | {CONFIG: json.dumps({name: fields[name] for name in fields if name not in IDS}).encode()}
-
-
-def _of_source(config: Config) -> Files:
+def of_source(config: Config) -> Files:
+    """Returns the files of the Hugging Face model that gives a job its weights, or else its architecture."""
     source = config.load_parameters_path
     if not source or not _read(source, CONFIG):
         source = config.model_name if presets.is_hugging_face(config.model_name) else ""
     names = (CONFIG, GENERATION, TOKENIZER, *hf_tokenizer.COMPANIONS) if source and _read(source, CONFIG) else ()
     return {name: content for name in names if (content := _read(source, name))}
+
+
+def without_tokenizer(files: Files) -> Files:
+    return {name: files[name] for name in (CONFIG, GENERATION) if name in files}
+
+
+def without_ids(files: Files) -> Files:
+    """Returns what still holds under another tokenizer, in which the source's special token ids mean nothing."""
+    if CONFIG not in files:
+        return {}
+    fields = huggingface.text_model(json.loads(files[CONFIG]))
+    return {CONFIG: json.dumps({name: fields[name] for name in fields if name not in IDS}).encode()}
 
 
 def _read(source: str, name: str) -> bytes | None:

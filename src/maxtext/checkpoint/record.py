@@ -5,15 +5,56 @@ Nothing here reads an array or loads JAX.
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from maxtext.checkpoint import manifest
+from maxtext import storage
+from maxtext.checkpoint import hf_tokenizer, manifest, origin
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs import hub
-from maxtext.configs.files import user_path
+from maxtext.configs import hub, presets
+from maxtext.configs.files import CONFIGS, user_path
 from maxtext.configs.schema import Config
-from maxtext.errors import Damaged, accessing
+from maxtext.errors import Damaged, InputError, accessing
+
+
+@dataclass(frozen=True)
+class Record:
+    """What one of our checkpoints was trained with, as it can be had today."""
+
+    saved: Checkpoint
+
+    @property
+    def tokenizer(self) -> str:
+        """The fingerprint of the tokenizer that made the ids of training, if the manifest has it."""
+        return self.saved.tokenizer or self.saved.data.get("the tokenizer", "")
+
+    @cached_property
+    def files(self) -> origin.Files:
+        """The checkpoint's copies of the run's tokenizer and chat template, and of its source's config."""
+        files, config = self.saved.origin, self.saved.config
+        if self.saved.tokenizer is not None or origin.TOKENIZER not in files or config.dataset_type == "synthetic":
+            return files
+        # A manifest with no `tokenizer` can come with the source's files, although the run named others.
+        if self.tokenizer and config.tokenizer_type == "huggingface":
+            return files
+        if _names_another_tokenizer(config, files[origin.TOKENIZER]):
+            return origin.without_ids(files)
+        return origin.without_tokenizer(files) if self.tokenizer else files
+
+    @cached_property
+    def config(self) -> Config:
+        """The run's settings, with the checkpoint's copies in place of files that may have moved or changed."""
+        config, folder = self.saved.config, self.saved.path / origin.FOLDER
+        for kind, name in origin.TOKENIZERS.items():
+            if name in self.files:
+                path = folder if kind == "huggingface" else folder / name
+                config = config.model_copy(update={"tokenizer_type": kind, "tokenizer_path": str(path)})
+        own_template = config.chat_template or config.chat_template_path
+        if own_template and self.saved.tokenizer is not None and origin.TEMPLATE in self.files:
+            template = {"chat_template": "", "chat_template_path": str(folder / origin.TEMPLATE)}
+            config = config.model_copy(update=template)
+        return config
 
 
 @dataclass(frozen=True)
@@ -53,6 +94,32 @@ def starting_point(config: Config) -> StartingPoint:
 def step_of(source: str) -> Path | None:
     """Returns the folder of the step that a path to a run, a step or its items means."""
     return None if source.startswith(hub.PREFIX) else manifest.find(user_path(source).absolute())
+
+
+def of_weights(source: str) -> Record | None:
+    """Returns the record of the weights at a path, or None if they are no checkpoint of ours."""
+    path = step_of(source)
+    return Record(manifest.read(path)) if path and storage.exists(path / "manifest") else None
+
+
+def is_hugging_face(source: str) -> bool:
+    return bool(source) and (source.startswith(hub.PREFIX) or bool(hub.locate(source, origin.CONFIG)))
+
+
+def _names_another_tokenizer(config: Config, of_source: bytes) -> bool:
+    """Whether a run named a tokenizer other than its model's, whose tokenizer.json is `of_source`."""
+    if config.tokenizer_type == "bytes":
+        return True
+    path, sources = config.tokenizer_path, filter(None, (config.model_name, config.load_parameters_path))
+    if not path or any(f"{path}/".startswith(f"{source.rstrip('/')}/") for source in sources):
+        return False
+    if not presets.is_hugging_face(config.model_name):
+        named = presets.model_settings(config.model_name, CONFIGS).get("tokenizer_path")
+        if named and named.value == path:
+            return False
+    with suppress(InputError):
+        return hf_tokenizer.copied(config).get(origin.TOKENIZER) != of_source
+    return True
 
 
 def _readable(path: Path, config: Config) -> Checkpoint | None:

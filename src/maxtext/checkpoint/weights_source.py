@@ -1,4 +1,4 @@
-"""For commands that only read weights: which those are, and the model and tokenizer that come with them."""
+"""For commands that only read weights: which those are, and the settings that come with them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,31 +7,42 @@ from typing import Any
 import yaml
 
 from maxtext import storage
-from maxtext.checkpoint import hf_config, manifest, origin
-from maxtext.configs import files, hub, pyconfig
-from maxtext.configs.files import Setting, Settings, user_path
-from maxtext.configs.schema import Architecture, Config, Tokenization
+from maxtext.checkpoint import hf_config, manifest, record
+from maxtext.checkpoint.record import Record
+from maxtext.configs import files, hub, presets, pyconfig
+from maxtext.configs.files import Setting, Settings, is_set, user_path
+from maxtext.configs.schema import Architecture, Chat, Config, Tokenization
 from maxtext.errors import InputError, note
 
 MODEL_KEYS = {*Architecture.model_fields, "model_name"}
 LOADED = ("load_parameters_path", "load_full_state_path")
 ARITHMETIC = {"dtype", "weight_dtype", "logits_dot_in_fp32", "matmul_precision", "max_target_length"}
+HELD_OUT = ("grain_eval_files", "olmo_eval_files", "hf_eval_files", "hf_eval_split")
+LOSSES = {
+    "z_loss_multiplier",
+    "mtp_loss_scaling_factor",
+    "load_balance_loss_weight",
+    "load_balance_form",
+    "router_z_loss_weight",
+}
+TOKENIZER_FILE, TEMPLATE = {"tokenizer_type", "tokenizer_path"}, {"chat_template", "chat_template_path"}
 
 
 def configured(argv: Sequence[Any], run_first: bool, in_use: Sequence[str] = ()) -> tuple[Config, str]:
-    """The config and the weights.
+    """Returns the config and the weights.
 
-    The newest of run_name comes before a load_parameters_path in a file, which is where that run began. With
-    `run_first`, it also comes before one on the command line.
+    run_name comes before a load_parameters_path in a file, which is where that run began. With `run_first`, a run that
+    exists also comes before one on the command line.
     """
     given, beside = pyconfig.given_by(argv)
     source, own = _source(given, run_first), {}
-    if source.startswith(hub.PREFIX) or hub.locate(source, "config.json"):
+    if record.is_hugging_face(source):
         name = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
-        given = given if given.keys() & MODEL_KEYS else given | {"model_name": Setting(name, "from the weights")}
-    elif (path := manifest.find(user_path(source).absolute())) and storage.exists(path / "manifest"):
-        own = _settings(path, given)
-    elif not path and not given.keys() & MODEL_KEYS and not hub.locate(source, hf_config.PLAIN_CONFIG):
+        given = {"model_name": Setting(name, "from the weights")} | given
+    elif run := record.of_weights(source):
+        given = _without_copied(given, run)
+        own = _inherited(run, given, beside)
+    elif not (record.step_of(source) or given.keys() & MODEL_KEYS or hub.locate(source, hf_config.PLAIN_CONFIG)):
         raise InputError(f"{source} holds no checkpoint. Give a run, RUN/checkpoints/STEP or a Hugging Face model.")
     # These commands read no training data, but its type says how to read held-out data.
     unread = {key: Setting("(unread)", "for no training") for key in ("grain_train_files", "olmo_train_files")}
@@ -42,37 +53,74 @@ def configured(argv: Sequence[Any], run_first: bool, in_use: Sequence[str] = ())
 
 def _source(given: Settings, run_first: bool) -> str:
     run, base, model = (pyconfig.peek(key, given) for key in ("run_name", "base_output_directory", "model_name"))
-    loaded = next(filter(None, (pyconfig.peek(key, given) for key in LOADED)), "")
+    key = next((key for key in LOADED if pyconfig.peek(key, given)), None)
+    loaded = pyconfig.peek(key, given) if key else ""
     folder = Config.model_construct(run_name=run, base_output_directory=base).checkpoint_dir
-    typed = any(not given[key].in_file for key in given if key in LOADED)
-    if (
-        run
-        and (run_first or not (loaded and typed) or pyconfig.peek("eval_every_checkpoint", given))
-        and manifest.newest_step(folder)
-    ):
+    typed = {name for name in (key, "run_name") if name in given and not given[name].in_file}
+    every = "run_name" in typed and pyconfig.peek("eval_every_checkpoint", given)
+    means_the_run = run and (key not in typed or every)
+    if (means_the_run or (run and run_first)) and manifest.newest_step(folder):
         return str(folder)
-    if run and not loaded:
-        raise InputError(f"{folder} has no checkpoint. Check run_name, or set load_parameters_path.")
+    if means_the_run:
+        raise InputError(
+            f"{folder} has no checkpoint. Check run_name and base_output_directory, or give load_parameters_path on "
+            "the command line."
+        )
+    if run and "run_name" in typed:
+        note(f"without effect here: run_name (the weights are {key}={loaded})")
     if not loaded and not hub.names_a_model(model):
         raise InputError("There are no weights to read. Set load_parameters_path, or the run_name of a trained run.")
     return loaded or model
 
 
-def _settings(path: Path, given: Settings) -> Settings:
-    """Those of one of our checkpoints. A job that describes a model itself takes none."""
-    if given.keys() & MODEL_KEYS:
-        return {}
-    saved = manifest.read(path)
+def _without_copied(given: Settings, run: Record) -> Settings:
+    """Leaves out where the job's own file names a tokenizer or a template of which the checkpoint has a copy."""
+    for keys in (TOKENIZER_FILE, TEMPLATE):
+        named = keys & given.keys()
+        if all(given[key].in_file and pyconfig.peek(key, given) == getattr(run.saved.config, key) for key in named):
+            given = {key: setting for key, setting in given.items() if key not in named}
+    return given
+
+
+def _inherited(run: Record, given: Settings, beside: Path) -> Settings:
+    """Returns the settings of one of our checkpoints. Each key that the user gives replaces only itself."""
     if not pyconfig.peek("plugins", given):
-        saved.check_plugins()
-    keys = hf_config.MODEL_KEYS | ARITHMETIC
-    another = "tokenizer_type" in given or ("tokenizer_path" in given and not saved.config.tokenizer_path)
-    keys |= set() if another else Tokenization.model_fields.keys()
-    values = saved.config.model_dump(mode="json", include=keys)
-    if values.get("tokenizer_type") == "huggingface" and origin.TOKENIZER in saved.origin:
-        values["tokenizer_path"] = str(path / origin.FOLDER)
+        run.saved.check_plugins()
+    keys = hf_config.MODEL_KEYS | ARITHMETIC | _of_tokenizer(run.config, given) | _of_held_out(run.config, given)
+    if (name := pyconfig.peek("model_name", given)) != run.config.model_name:
+        keys -= presets.model_settings(name, beside).keys() & Architecture.model_fields.keys()
+    values = run.config.model_dump(mode="json", include=keys)
     file = "" if "tokenizer_path" in given else values.get("tokenizer_path", "")
     if file and "://" not in file and file.count("/") != 1 and not storage.exists(user_path(file)):
         note(f"the run's tokenizer_path={file} is not here. Set that key to where it is now")
-    typed = files.parse_yaml(yaml.safe_dump(values), path)  # As if a file had them.
-    return {key: Setting(value, f"from {path}") for key, value in typed.items()}
+    typed = files.parse_yaml(yaml.safe_dump(values), run.saved.path)  # As if a file had them.
+    return {key: Setting(value, f"from {run.saved.path}") for key, value in typed.items()}
+
+
+def _of_tokenizer(run: Config, given: Settings) -> set[str]:
+    keys = set(Tokenization.model_fields)
+    another_type = "tokenizer_type" in given and pyconfig.peek("tokenizer_type", given) != run.tokenizer_type
+    if pyconfig.peek("allow_tokenizer_change", given) and given.keys() & TOKENIZER_FILE:
+        keys -= {"bos_token_id", "eos_token_id"}
+    return keys - TOKENIZER_FILE if another_type or ("tokenizer_path" in given and not run.tokenizer_path) else keys
+
+
+def _of_held_out(run: Config, given: Settings) -> set[str]:
+    """Returns the keys with which the run made sequences, targets and a loss of its held-out data."""
+    if not any(is_set(given, key) for key in (*HELD_OUT, "eval_interval")):
+        return set()
+    keys, form = LOSSES | {"packing", "max_segments_per_seq", "use_truncation"}, ["dataset_type", "grain_file_type"]
+    if "dataset_type" not in given and run.dataset_type in ("grain", "olmo_grain") and run.files_key("eval") in given:
+        keys |= {*form}
+    chosen = {key: pyconfig.peek(key, given) for key in form if key in given or key not in keys}
+    here = run.model_copy(update=chosen)
+    if here.dataset_type == run.dataset_type == "olmo_grain":
+        return keys | {"olmo_token_dtype", "olmo_document_attention"}
+    unnamed_fields = here.dataset_type == "grain" and here.grain_file_type.lower() in ("text", "mmap")
+    if not here.reads_documents or unnamed_fields:
+        return keys
+    chats = pyconfig.peek("use_sft", given) if "use_sft" in given else run.use_sft
+    if chats:
+        keys |= Chat.model_fields.keys() - (TEMPLATE if given.keys() & TEMPLATE else set())
+    alike = all(getattr(here, key) == getattr(run, key) for key in form)
+    return keys | ({"eval_data_columns", "tokenize_eval_data"} if chats == run.use_sft and (alike or chats) else set())

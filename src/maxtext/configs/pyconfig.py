@@ -61,7 +61,7 @@ def _be_patient(known: Settings) -> None:
 def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None = None) -> tuple[Config, list[str]]:
     """The config in which the user gave these settings, and what to tell them about those that do nothing.
 
-    What is `inherited` from a checkpoint counts as the model's.
+    What is `inherited` from a checkpoint counts as the model's, but loading the weights judges a change to it.
     """
     base = defaults()
     model = presets.model_settings(_peek("model_name", base | given), beside) | (inherited or {})
@@ -80,7 +80,7 @@ def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None 
     unused = compat.review({key: setting for key, setting in settings.items() if key not in base}, settings)
     config = Config.model_validate({key: values.typed(key, settings[key]) for key in base} | {"plugins": plugins})
     config, unchosen = plugged.completed(config, own)
-    _check_clashes(config, model, given)
+    _check_clashes(config, {key: model[key] for key in model if key not in (inherited or {})}, given)
     changed = [key for key in given if key in base and getattr(config, key) != values.typed(key, base[key])]
     config = budget.as_loaded(config, stated)
     node, count = in_nodes(config.compile_topology, config.compile_topology_num_slices)

@@ -197,6 +197,7 @@ class Data(Batching, Tokenization, Chat, Plugins):
     tokenize_eval_data: bool
     skip_batches: Paths
     allow_data_change: bool
+    allow_tokenizer_change: bool
     read_repeated_files: bool | None
     prepared_data_dir: str
     train_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]

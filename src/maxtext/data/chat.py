@@ -44,7 +44,7 @@ class Template:
                 f"{config.tokenizer_type} lacks. Give the model's folder, with tokenizer_type=huggingface."
             )
         self.only_completions = config.sft_train_on_completion_only
-        self.name, source, self.tokens = _found(config)
+        self.name, source, self.tokens = template_of(config)
         today = datetime.combine(config.chat_template_date, time())
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
@@ -114,7 +114,7 @@ class Template:
             raise InputError(f"{where} cannot be written by {self.name}: {brief(error).rstrip('.')}.") from error
 
 
-def _found(config: Data) -> tuple[str, str, dict[str, str]]:
+def template_of(config: Data) -> tuple[str, str, dict[str, str]]:
     """What to call the template, its text, and the special tokens that it can name."""
     settings: dict[str, Any] = {"bos_token": "<s>", "eos_token": "</s>"}
     own = None

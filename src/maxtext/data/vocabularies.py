@@ -68,6 +68,22 @@ def splits_by_default(config: Tokenization) -> bool:
     return config.tokenizer_type != "huggingface"
 
 
+def same_ids(one: Vocabulary, other: Vocabulary) -> bool:
+    """Whether both give text the same ids, as a tokenizer does that was converted or got more special tokens."""
+    if one.fingerprint == other.fingerprint:
+        return True
+    if any(other.specials.get(name, id) != id for name, id in one.specials.items()):
+        return False
+    texts, special = ["".join(map(chr, range(32, 2048)))], {*one.specials.values(), *other.specials.values()}
+    for vocabulary in (one, other):  # Between them, these texts spell every ordinary token.
+        ordinary = [id for id in range(vocabulary.size) if id not in special]
+        texts += [vocabulary.decode(ordinary[start : start + 64]) for start in range(0, len(ordinary), 64)]
+    try:
+        return all(map(np.array_equal, one.encode(texts), other.encode(texts)))
+    except Exception:  # A tokenizer with no token for the unknown raises nothing more specific.
+        return False
+
+
 def _with_specials(plain: Vocabulary) -> Vocabulary:
     """For the kinds that know special tokens only by their ids."""
     spelled = re.compile(f"({'|'.join(map(re.escape, plain.specials)) or '(?!)'})")

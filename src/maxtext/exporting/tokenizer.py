@@ -1,27 +1,50 @@
-"""Finds a run's tokenizer, and gives the files that transformers loads it from."""
+"""Gives the files from which transformers loads a run's tokenizer."""
 
-import tempfile
-from dataclasses import replace
-from pathlib import Path
-
+from maxtext import tokenization
 from maxtext.checkpoint import hf_tokenizer, origin
 from maxtext.checkpoint.hf_tokenizer import Specials
-from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.checkpoint.record import Record
+from maxtext.configs.schema import Config
 from maxtext.data.tokenizers import Tokenizer
 from maxtext.errors import InputError, note
 from maxtext.exporting.conversion import converted
 
+FIX = "Give the run's tokenizer as --tokenizer PATH, or --tokenizer none."
 
-def exported(saved: Checkpoint, kept: origin.Files, moved: str | None) -> tuple[Specials, dict[str, bytes]]:
-    """`kept` are the checkpoint's own files, and `moved` is the option --tokenizer."""
-    own = saved.config.tokenizer_type == "huggingface" or not saved.data.get("the tokenizer")
-    if moved or origin.TOKENIZER not in kept or not own:
-        return _opened(saved, moved)
-    with tempfile.TemporaryDirectory() as folder:
-        for name in kept.keys() - {origin.CONFIG}:
-            Path(folder, name).write_bytes(kept[name])
-        config = saved.config.model_copy(update={"tokenizer_type": "huggingface", "tokenizer_path": folder})
-        return _opened(replace(saved, config=config), None)
+
+def exported(run: Record, moved: str | None) -> tuple[Specials, dict[str, bytes]]:
+    """`moved` is the option --tokenizer. A run on token files or synthetic data may have no tokenizer."""
+    config, trained = run.config, tokenization.trained_with(run)
+    if trained and trained.added:  # Prepared shards have the BOS and EOS of prepare_data, whatever the run's keys say.
+        config = _with_added(config, *trained.added)
+    specials = Specials(config.bos_token_id, config.eos_token_id)
+    if moved == "none":
+        return specials, {}
+    if moved:  # For a run that had no tokenizer file, it is a Hugging Face one.
+        kind = config.tokenizer_type if config.tokenizer_path and config.tokenizer_type != "bytes" else "huggingface"
+        config = config.model_copy(update={"tokenizer_path": moved, "tokenizer_type": kind})
+    try:
+        if config.tokenizer_type != "bytes" and not config.tokenizer_path:
+            raise InputError("This run has no tokenizer_path.")
+        ours = Tokenizer(config, quiet=True)
+        bos = ours.vocabulary.bos if config.bos_token_id is None else config.bos_token_id
+        specials = Specials(bos, ours.eos, adds_bos=bool(len(ours.prefix)))
+        files = hf_tokenizer.files(config, specials, converted(ours))
+    except InputError as error:
+        if "the tokenizer" in run.saved.data or moved:
+            raise InputError(f"{error} {FIX}") from error
+        note(f"no tokenizer is exported. {error} --tokenizer PATH adds one")
+        return specials, {}
+    if trained and not trained.agrees_with(ours.vocabulary):
+        name = moved or config.tokenizer_path or "bytes"
+        raise InputError(f"{run.saved.path} was trained with another tokenizer than {name}. {FIX}")
+    if config.tokenizer_type != "huggingface":
+        return specials, files
+    if any("chat template" in key for key in run.saved.data):  # A template writes its own BOS.
+        return specials, files | _template(config)
+    if trained and trained.added and specials.adds_bos != ours.vocabulary.adds_bos:
+        return specials, hf_tokenizer.with_own_bos(files, specials)
+    return specials, files
 
 
 def check_class(forced: str, files: dict[str, bytes]) -> None:
@@ -33,33 +56,13 @@ def check_class(forced: str, files: dict[str, bytes]) -> None:
         )
 
 
-def _opened(saved: Checkpoint, moved: str | None) -> tuple[Specials, dict[str, bytes]]:
-    """A run on token files or synthetic data never opened its tokenizer, and may have none."""
-    config, used = saved.config, saved.data.get("the tokenizer")
-    specials = Specials(config.bos_token_id, config.eos_token_id)
-    if moved == "none":
-        return specials, {}
-    if moved:  # For a run that had no tokenizer file, it is a Hugging Face one.
-        kind = config.tokenizer_type if config.tokenizer_path and config.tokenizer_type != "bytes" else "huggingface"
-        config = config.model_copy(update={"tokenizer_path": moved, "tokenizer_type": kind})
+def _with_added(config: Config, prefix: list[int], suffix: list[int]) -> Config:
+    ids = {key: added[0] for key, added in (("bos_token_id", prefix), ("eos_token_id", suffix)) if added}
+    return config.model_copy(update={"add_bos": bool(prefix), "add_eos": bool(suffix)} | ids)
+
+
+def _template(config: Config) -> dict[str, bytes]:
     try:
-        if config.tokenizer_type != "bytes" and not config.tokenizer_path:
-            raise InputError("This run has no tokenizer_path.")
-        ours = Tokenizer(config, quiet=True)
-        specials = _specials(ours, config.bos_token_id, used, config.tokenizer_type != "huggingface")
-        return specials, hf_tokenizer.files(config, specials, converted(ours))
+        return tokenization.template(config)
     except InputError as error:
-        if used or moved:
-            raise InputError(f"{error} Give the run's tokenizer as --tokenizer PATH, or --tokenizer none.") from error
-        note(f"no tokenizer is exported. {error} --tokenizer PATH adds one")
-        return specials, {}
-
-
-def _specials(tokenizer: Tokenizer, bos: int | None, used: str | None, rewritten: bool) -> Specials:
-    """`used` is the fingerprint of the tokenizer that the run trained with."""
-    if used and used != tokenizer.fingerprint:
-        note("the exported tokenizer is not the same file as the one that the run trained with")
-    adds_bos = bool(len(tokenizer.prefix))
-    if used and not rewritten and adds_bos != tokenizer.vocabulary.adds_bos:
-        note(f"the run had add_bos={str(adds_bos).lower()}, but the tokenizer's own template, which is kept, differs")
-    return Specials(tokenizer.vocabulary.bos if bos is None else bos, tokenizer.eos, adds_bos)
+        raise InputError(f"{error} The export needs the run's chat template there, or --tokenizer none.") from error

@@ -1,7 +1,10 @@
 """Opens a job's data with the readers of `train`, which check it."""
 
-from maxtext.checkpoint import manifest, suitability
+from maxtext import tokenization
+from maxtext.checkpoint import manifest, record, suitability
 from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.checkpoint.record import StartingPoint
+from maxtext.checkpoint.weights_source import LOADED
 from maxtext.configs.budget import batches
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Config
@@ -24,6 +27,10 @@ def check_training_data(config: Config, devices: int, own: Checkpoint | None, vi
             return
     if inputs.reads_remotely(config):
         return
+    # Evaluation data can be in a store that this machine must not ask.
+    unscored = {"eval_sets": "", "eval_interval": -1, "olmo_ppl_eval_interval": -1}
+    remote = any("://" in each.pattern for each in _evaluation_inputs(config))
+    tokenization.check_training(config.model_copy(update=unscored if remote else {}), _seen_start(config, own, view))
     config = config.model_copy(update=manifest.settled(config, own))
     sizes = batches(config, devices)
     *smaller, size = sizes.values()
@@ -31,6 +38,16 @@ def check_training_data(config: Config, devices: int, own: Checkpoint | None, vi
     if own:
         ramp_up = {RAMP_UP: [list(stage) for stage in sizes.items()]} if smaller else {}
         suitability.changed_data(own, identity | ramp_up, size, config, own=True)
+
+
+def _evaluation_inputs(config: Config) -> list[inputs.Input]:
+    return inputs.of_named_evals(config) + inputs.of_perplexity_sets(config) + inputs.of_data(config, "eval")
+
+
+def _seen_start(config: Config, own: Checkpoint | None, view: View) -> StartingPoint:
+    """Returns the job's starting point, without asking for what this machine does not see."""
+    unseen = {key: "" for key in LOADED if (source := getattr(config, key)) and not view.sees("", source)}
+    return record.starting_point(config.model_copy(update=unseen | ({} if own else {"run_name": ""})))
 
 
 def check_held_out(config: Config, rows: int) -> None:

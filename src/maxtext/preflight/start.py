@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from maxtext import storage
-from maxtext.checkpoint import manifest, maxtext_layout, suitability
+from maxtext.checkpoint import manifest, maxtext_layout, record, suitability
 from maxtext.checkpoint.hf_config import PLAIN_CONFIG
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import hub
@@ -58,7 +58,7 @@ def _resumable(path: Path, config: Config) -> Checkpoint:
 
 
 def _check_weights(source: str, config: Config) -> None:
-    if source.startswith(hub.PREFIX) or hub.locate(source, "config.json"):
+    if record.is_hugging_face(source):
         suitability.hugging_face_config(source, config)
     elif described := hub.locate(source, PLAIN_CONFIG):
         suitability.plain_config(source, described, config)

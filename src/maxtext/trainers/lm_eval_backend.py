@@ -14,6 +14,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
+from maxtext import tokenization
 from maxtext.checkpoint import weights_source
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Sampling
@@ -40,9 +41,10 @@ class MaxTextLM(LM):
         self.config, source = weights_source.configured([None, *words], False, ["eval_per_device_batch_size"])
         if problem := tokenizer_problem(self.config):
             raise InputError(problem)
+        tokenization.check_reading(self.config, source, generates=True)
         self.tokenizer, self.prompts = Tokenizer(self.config, quiet=True), int(batch_size)
         self.program, self.length = program_for(self.config, in_any_program=True), self.config.max_target_length
-        self.params = load_params(self.program, source, self.tokenizer.fingerprint)
+        self.params = load_params(self.program, source)
         self.likelihoods = Likelihoods(self.program)
 
     @property

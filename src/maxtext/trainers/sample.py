@@ -69,7 +69,7 @@ def complete(config: Config, weights: str) -> str:
         )
     # One row gives the cores nothing to share out, and no batches are counted.
     program = program_for(config.model_copy(update={"cpu_cores": 1, "eval_steps": 0}))
-    decoder = Decoder(program, load_params(program, weights, tokenizer.fingerprint), tokenizer.size)
+    decoder = Decoder(program, load_params(program, weights), tokenizer.size)
     with room.running_out():
         options = config.max_new_tokens, sampling_of(config), lambda ids: ids[-1] == tokenizer.eos
         (new,) = decoder([tokens], *options, [config.init_weights_seed])

@@ -10,13 +10,13 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from maxtext import command, registry, storage
+from maxtext import command, registry, storage, tokenization
 from maxtext.checkpoint import lease, manifest
 from maxtext.checkpoint.hf_config import MODEL_KEYS
+from maxtext.checkpoint.record import Record as RunRecord
+from maxtext.checkpoint.record import step_of
 from maxtext.checkpoint.weights_source import ARITHMETIC
-from maxtext.configs import hub
 from maxtext.configs.budget import with_batch
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
 from maxtext.metrics import scores
@@ -80,7 +80,7 @@ def scored(config: Config, source: str) -> dict[str, Record]:
 
 def _checkpoints(source: str) -> list[Path]:
     """All of the run that `source` is in, the oldest first."""
-    path = None if source.startswith(hub.PREFIX) else manifest.find(user_path(source).absolute())
+    path = step_of(source)
     if not path or path.parent.name != "checkpoints" or not storage.exists(path / "manifest"):
         raise InputError(f"eval_every_checkpoint=true needs a run of this trainer, and {source} is none. Remove one.")
     return [*manifest.whole_steps(path.parent)][::-1]
@@ -103,6 +103,8 @@ def _of_a_run(evaluation: Evaluation, steps: Sequence[Path]) -> dict[str, Record
             with peers.together():
                 weights = _digest(manifest.checksums(path))
                 missing = book.missing(int(path.name), weights) if leads else []
+                if missing and RunRecord(manifest.read(path)).tokenizer != RunRecord(saved).tokenizer:
+                    tokenization.check_reading(config, str(path))
             new = _records(evaluation, str(path), missing) if (missing := peers.first_hosts(missing)) else {}
         except InputError:
             if peers.first_hosts(storage.exists(path / "manifest")):
@@ -124,10 +126,9 @@ def _digest(value: object) -> str:
 
 
 def _records(evaluation: Evaluation, source: str, names: Sequence[str]) -> dict[str, Record]:
-    program, suite = evaluation.program, evaluation.suite
-    tokenizer = suite.tokenizer.fingerprint if suite and suite.tokenizer else None
+    program = evaluation.program
     step = jax.make_array_from_callback((), program.shapes.step.sharding, lambda _: np.int32(0))
-    state, records, errors = TrainState(step, load_params(program, source, tokenizer), None), {}, Console(stderr=True)
+    state, records, errors = TrainState(step, load_params(program, source), None), {}, Console(stderr=True)
     for name in names:
         if not errors.is_terminal:
             note(f"scoring {source} on {name}")

@@ -10,8 +10,9 @@ from typing import Any
 
 import jax
 
-from maxtext import command, registry, storage
+from maxtext import command, registry, storage, tokenization
 from maxtext.checkpoint import lease, manifest, origin
+from maxtext.checkpoint.record import starting_point
 from maxtext.configs import buckets
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
@@ -33,7 +34,7 @@ from maxtext.trainers.pre_train.job import Job, devices_here, open_job
 from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.pre_train.sharing import SharedSteps
 from maxtext.trainers.pre_train.signals import stop_requests
-from maxtext.trainers.pre_train.start import inherited_origin, random_state, stored_start
+from maxtext.trainers.pre_train.start import random_state, stored_start
 from maxtext.trainers.pre_train.step_log import StepLog
 from maxtext.trainers.pre_train.watchdog import Watchdog
 
@@ -49,6 +50,9 @@ def opened(config: Config, in_any_program: bool = False, shared: SharedSteps | N
     with peers.watched(), registry.blaming():
         devices, offered = devices_here(config, in_any_program)
         config = schedule.settled(as_begun(config), len(devices))
+        with peers.together():
+            if jax.process_index() == 0:
+                tokenization.check_training(config, starting_point(config))
         job = open_job(config, devices, offered)
         room.for_state(job.program)
         job.program.bootstrap()
@@ -312,8 +316,9 @@ def _open_store(job: Job, first: int) -> Any:
 
     config = job.program.config
     with peers.together():
-        kept = origin.gathered(config, inherited_origin(config, first)) if jax.process_index() == 0 else {}
-        sources = {"sources": mending.described(job.data)} if jax.process_index() == 0 else {}
+        leads = jax.process_index() == 0
+        tokenizer, kept = tokenization.kept(config, starting_point(config)) if leads else (None, {})
+        sources = {"sources": mending.described(job.data), "tokenizer": tokenizer} if leads else {}
     described = manifest.describe(config, job.identity, job.program.layout.global_batch, kept) | sources
     described["evaluations"] = job.evaluation.fingerprints
     files = {f"{origin.FOLDER}/{name}": content for name, content in kept.items()}

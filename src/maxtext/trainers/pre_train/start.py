@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from maxtext import storage
-from maxtext.checkpoint import from_maxtext, manifest, origin, restoring, suitability
+from maxtext.checkpoint import from_maxtext, manifest, record, restoring, suitability
 from maxtext.checkpoint.conversion import conversions
 from maxtext.checkpoint.hf_config import PLAIN_CONFIG
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import buckets, hub
-from maxtext.configs.files import user_path
-from maxtext.configs.schema import Config, Tokenization
 from maxtext.data import cursors, mending
 from maxtext.data.loader import Loader
 from maxtext.data.streams import Cursor
@@ -51,7 +48,7 @@ def stored_start(program: Program, data: dict[str, Any], loader: Loader | None) 
     if config.load_full_state_path:
         return _resume(program, _find("load_full_state_path", config.load_full_state_path), data, loader, own=False)
     if source := config.load_parameters_path:
-        return Start(program.initial_state(load_params(program, source, data.get("the tokenizer"))), {})
+        return Start(program.initial_state(load_params(program, source)), {})
     return None
 
 
@@ -122,18 +119,9 @@ def _cursor(program: Program, saved: Checkpoint, data: dict[str, Any], loader: L
     return (kept or {}) | totals | ({cursors.USED: {}} if kept is None else {})
 
 
-def inherited_origin(config: Config, first: int) -> origin.Files:
-    """What the checkpoint that the run started from, if any, keeps of a Hugging Face model."""
-    path: Path | None = config.checkpoint_dir / str(first - 1)
-    if not first or not storage.exists(config.checkpoint_dir / str(first - 1)):
-        source = config.load_full_state_path or config.load_parameters_path
-        path = manifest.find(user_path(source).absolute()) if source and not source.startswith(hub.PREFIX) else None
-    return manifest.read(path).origin if path and not from_maxtext.wrote(path) else {}
-
-
-def load_params(program: Program, source: str, tokenizer: str | None = None) -> Params:
-    """The weights of our checkpoint, MaxText's, or a Hugging Face model. `tokenizer` is this run's fingerprint."""
-    if source.startswith(hub.PREFIX) or hub.locate(source, "config.json"):
+def load_params(program: Program, source: str) -> Params:
+    """The weights of our checkpoint, MaxText's, or a Hugging Face model."""
+    if record.is_hugging_face(source):
         from maxtext.checkpoint import hf
 
         theirs = suitability.hugging_face_config(source, program.config)
@@ -151,9 +139,6 @@ def load_params(program: Program, source: str, tokenizer: str | None = None) -> 
         return from_maxtext.load_weights(path, program.config, program.weights)
 
     saved = suitability.for_weights(path, program.config)
-    if tokenizer and saved.data.get("the tokenizer", tokenizer) != tokenizer:
-        keys = manifest.differences(Tokenization.model_fields, saved.config, program.config)
-        note(f"these weights were trained with another tokenizer: {keys or 'its file has changed'}")
 
     def restored(spec: ModelSpec, shapes: dict[str, Any]) -> Params:
         changes = conversions(model_spec(saved.config), spec)
