@@ -174,9 +174,10 @@ emo_min_document_expert_pool: 0     # EMO: each document draws the size of its p
 emo_max_document_expert_pool: 0
 emo_eval_document_expert_pool: auto # auto is the middle of the range.
 emo_eos_rule: ends                  # In token files, eos_token_id ends its document, or opens the next.
-load_balance_loss_weight: 0.0
-load_balance_form: maxtext          # maxtext, huggingface, olmo_local or olmo_global: see docs/moe.md.
-load_balance_group_seqs: auto       # Rows that are balanced together. auto is 1 for maxtext, else the global batch.
+balancing_recipe: none              # A name in balancing.yml, which sets defaults for the keys below. Presets name theirs.
+load_balance_loss_weight: 0.0       # If you give it, a recipe sets neither the form nor the groups.
+load_balance_form: maxtext          # How the loss is normalised: see docs/moe.md.
+load_balance_group_seqs: auto       # Rows that are balanced together. auto is 1, or for huggingface and olmo_* the global batch.
 router_z_loss_weight: 0.0
 routed_bias_update_rate: 0.0        # Each step moves routed_bias by this much towards an even load.
 olmo_data_parallel_ranks: 1         # The ranks of the OLMo-core run to follow. It has nothing to do with our mesh.
@@ -316,8 +317,9 @@ adam_weight_decay: 0.1
 adamw_mask: []                      # Regular expressions. Weights whose MaxText path matches one get no decay.
 learning_rate_multipliers: {}       # Such patterns, each with a factor on its weights' rate: {embedding: 4, norm: 0.5}.
 trainable_parameters_mask: []       # Such patterns. If there are any, the weights that match none are frozen.
+weight_patterns_version: 2          # How those three keys match. An older run keeps 1: see docs/optimizers.md.
 clip_frozen_gradients: true         # Frozen weights' gradients count in the norm. false does not compute them.
-ema_decay: 0.0                      # Above 0: evaluations and exports use an exponential moving average of the weights.
+ema_decay: 0.0                      # Above 0: evaluations and exports use a bias-corrected moving average of the weights.
 mu_dtype: ""                        # Adam's first moment. Empty is weight_dtype.
 gradient_clipping_threshold: 1.0    # Global L2 norm. 0 is none.
 gradient_clipping_epsilon: 0.0      # Added to the norm in the clipping factor. PyTorch adds 1e-6.

@@ -19,6 +19,7 @@ original_max_position_embeddings: 4096
 first_num_dense_layers: 3
 num_experts: 256
 num_experts_per_tok: 8
+balancing_recipe: deepseek_v3
 base_moe_mlp_dim: 512
 shared_experts: 1
 routed_scaling_factor: 2.5

@@ -12,6 +12,7 @@ rope_max_timescale: 1000000
 first_num_dense_layers: 1
 num_experts: 128
 num_experts_per_tok: 8
+balancing_recipe: deepseek_v3
 base_moe_mlp_dim: 1408
 shared_experts: 1
 tokenizer_type: huggingface

@@ -17,6 +17,7 @@ rope_truncate: false
 rope_attention_scaling: true
 num_experts: 128
 num_experts_per_tok: 4
+balancing_recipe: switch  # Our choice: the default of its class in transformers, and not the 0.9 of its config.json.
 base_moe_mlp_dim: 2880
 mlp_activations: [sigmoid, linear]
 mlp_activations_limit: 7

@@ -19,4 +19,5 @@ shared_experts: 1
 routed_scaling_factor: 2.446
 num_experts: 256
 num_experts_per_tok: 8
+balancing_recipe: deepseek_v3  # Our choice, as the model routes as DeepSeek V3 does.
 base_moe_mlp_dim: 1024

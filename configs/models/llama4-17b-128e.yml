@@ -8,6 +8,7 @@ head_dim: 128
 vocab_size: 202048
 num_experts: 128
 num_experts_per_tok: 1
+balancing_recipe: switch  # The default router_aux_loss_coef of its class in transformers.
 base_moe_mlp_dim: 8192
 shared_experts: 1
 rope_max_timescale: 500000

@@ -8,6 +8,7 @@ head_dim: 128
 vocab_size: 32000
 num_experts: 8
 num_experts_per_tok: 2
+balancing_recipe: mixtral_8x7b
 base_moe_mlp_dim: 14336
 norm_topk_prob: true
 mlp_activations: [silu, linear]

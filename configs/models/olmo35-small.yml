@@ -8,6 +8,7 @@ head_dim: 128
 vocab_size: 100352
 num_experts: 512
 num_experts_per_tok: 16
+balancing_recipe: olmo35
 base_moe_mlp_dim: 1536
 norm_topk_prob: true
 mlp_activations: [silu, linear]

@@ -8,6 +8,7 @@ head_dim: 128
 vocab_size: 151936
 num_experts: 128
 num_experts_per_tok: 8
+balancing_recipe: switch
 base_moe_mlp_dim: 1536
 norm_topk_prob: true
 load_balance_loss_weight: 0.001

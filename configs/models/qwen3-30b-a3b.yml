@@ -8,6 +8,7 @@ head_dim: 128
 vocab_size: 151936
 num_experts: 128
 num_experts_per_tok: 8
+balancing_recipe: switch
 base_moe_mlp_dim: 768
 norm_topk_prob: true
 mlp_activations: [silu, linear]

@@ -15,6 +15,7 @@ gdn_key_head_dim: 128
 gdn_value_head_dim: 128
 num_experts: 512
 num_experts_per_tok: 10
+balancing_recipe: switch  # The default router_aux_loss_coef of its class in transformers.
 base_moe_mlp_dim: 512
 tokenizer_type: huggingface
 tokenizer_path: Qwen/Qwen3-Next-80B-A3B-Instruct

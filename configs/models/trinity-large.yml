@@ -11,6 +11,7 @@ base_mlp_dim: 12288
 first_num_dense_layers: 6
 num_experts: 256
 num_experts_per_tok: 4
+balancing_recipe: trinity
 base_moe_mlp_dim: 3072
 shared_experts: 1
 routed_scaling_factor: 2.448

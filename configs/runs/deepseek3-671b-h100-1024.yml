@@ -11,7 +11,5 @@ max_target_length: 4096
 per_device_batch_size: 2
 n_routing_groups: 8
 topk_routing_group: 4
-routed_bias_update_rate: 0.001
-load_balance_loss_weight: 0.0001
 mtp_num_layers: 1
 mtp_loss_scaling_factor: 0.3

@@ -99,8 +99,9 @@ def test_what_is_not_built_or_disagrees_is_named(family, changes, message, tmp_p
         read(family, tmp_path, **changes)
 
 
-def test_a_balancing_loss_that_the_file_asks_for_is_named(tmp_path, capsys):
-    read("olmoe", tmp_path, output_router_logits=True, router_aux_loss_coef=0.02)
+def test_a_balancing_loss_that_the_file_asks_for_is_added(tmp_path, capsys):
+    config = read("olmoe", tmp_path, output_router_logits=True, router_aux_loss_coef=0.02)
+    assert (config.load_balance_loss_weight, config.load_balance_form) == (0.02, "huggingface")
     assert "router_aux_loss_coef=0.02" in capsys.readouterr().err
 
 

@@ -8,6 +8,7 @@ from maxtext import Job, optimizers
 from maxtext.checkpoint import restoring
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError
+from maxtext.optimizers import ema
 from maxtext.specs.groups import Groups, groups_of
 from maxtext.specs.model import model_spec
 from tests.utils.test_helpers import TINY, tiny_config, train
@@ -59,6 +60,14 @@ def test_patterns_are_matched_against_maxtexts_paths():
     assert frozen == {f"layers.moe.experts.{x}_kernel" for x in ("gate", "up", "down")}
 
 
+@pytest.mark.parametrize("pattern", ["^(?!token_embedder)", "^params/(?!token)", "^params.(?!token)", "^[^t]"])
+def test_all_three_keys_match_alike(pattern):
+    listed = f"['{pattern}']"
+    found = groups(adamw_mask=listed, trainable_parameters_mask=listed, learning_rate_multipliers=f"{{'{pattern}': 2}}")
+    assert found.frozen == {"embedding"}
+    assert found.undecayed == set(found.rates) == groups(adamw_mask="decoder").undecayed
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -85,15 +94,25 @@ def stored(folder, step, prefix):
     return jax.device_get(restoring.restore(path, {x: jax.ShapeDtypeStruct(shapes[x], "f4") for x in shapes}, prefix))
 
 
+@pytest.mark.parametrize("decays", [[0.999] * 200, [0.5] * 5 + [0.9] * 5])
+def test_the_first_weights_have_no_share_in_the_average(decays):
+    weights = np.linspace(1, 2, len(decays), dtype="f4")
+    state = ema.Averaged((), {"w": np.float32(100)}, {"product": np.float32(1)})
+    for weight, decay in zip(weights, decays, strict=True):
+        state = ema.moved(state, {"w": weight}, decay)
+    shares = [(1 - decay) * np.prod(decays[step + 1 :]) for step, decay in enumerate(decays)]
+    wanted = np.average(weights, weights=shares)
+    assert state.ema_history["w"] == pytest.approx(wanted, rel=1e-4)
+
+
 def test_a_run_freezes_averages_and_resumes(tmp_path, capsys):
     job = CONSTANT | {"trainable_parameters_mask": "[mlp]", "checkpoint_period": 1, "clip_frozen_gradients": False}
     with Job(**TINY | job, base_output_directory=tmp_path, run_name="unused", enable_checkpointing=False) as untrained:
         first = jax.device_get(untrained.weights)
     train(tmp_path, **job, steps=1, ema_decay=0.75)
     train(tmp_path, **job, steps=3, ema_decay=0.75)
-    average = first
-    for step in range(3):
-        average = jax.tree.map(lambda old, new: 0.75 * old + 0.25 * new, average, stored(tmp_path, step, "params."))
+    steps = [stored(tmp_path, step, "params.") for step in range(3)]
+    average = jax.tree.map(lambda *weights: np.average(weights, 0, [0.75**2, 0.75, 1]), *steps)
     last, found = stored(tmp_path, 2, "params."), stored(tmp_path, 2, "eval_params.")
     for name in first:
         np.testing.assert_allclose(found[name], average[name], atol=1e-6)
@@ -101,13 +120,13 @@ def test_a_run_freezes_averages_and_resumes(tmp_path, capsys):
     assert all(".mlp." in name or "count" in name for name in stored(tmp_path, 2, "opt_state."))
 
     train(tmp_path, **job, steps=4)
-    train(tmp_path, **job, steps=5, ema_decay=0.75)
+    train(tmp_path, **job, steps=6, ema_decay=0.75)
     assert "starts from the weights of step 3" in capsys.readouterr().err
-    before, after = (stored(tmp_path, step, "params.")["layers.mlp.up.kernel"] for step in (3, 4))
-    found = stored(tmp_path, 4, "eval_params.")["layers.mlp.up.kernel"]
-    np.testing.assert_allclose(found, 0.75 * before + 0.25 * after, atol=1e-6)
+    before, after = (stored(tmp_path, step, "params.")["layers.mlp.up.kernel"] for step in (4, 5))
+    found = stored(tmp_path, 5, "eval_params.")["layers.mlp.up.kernel"]
+    np.testing.assert_allclose(found, (0.75 * before + after) / 1.75, atol=1e-6)
     with pytest.raises(InputError, match="trainable_parameters_mask"):
-        train(tmp_path, steps=6)
+        train(tmp_path, steps=7)
 
 
 def test_conventions_say_whether_frozen_gradients_are_clipped():

@@ -115,7 +115,8 @@ def test_the_decay_mask_uses_maxtext_paths():
     assert undecayed(spec, ["token_embedder/embedding", "wi_0"]) == {"embedding", "layers.mlp.gate.kernel"}
     assert undecayed(spec, ["post_self_attention"]) == {"layers.pre_mlp_norm.scale"}
     assert undecayed(spec, ["^params.(?!decoder)"]) == {"embedding"}
-    assert undecayed(spec, ["^(?!decoder)"]) == undecayed(spec, [".*"])  # By the spelling with the root.
+    assert undecayed(spec, ["^(?!decoder)"]) == {"embedding"}
+    assert undecayed(spec, ["^(?!decoder)"], version=1) == undecayed(spec, [".*"])  # By the spelling with the root.
     with pytest.raises(InputError, match="regular expression"):
         undecayed(spec, ["*norm"])
 

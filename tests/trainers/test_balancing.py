@@ -17,6 +17,8 @@ MOE = {"num_experts": 4, "num_experts_per_tok": 2, "base_moe_mlp_dim": 12}
     [
         ({}, 2),  # Each row alone, and the mean over rows and layers.
         ({"load_balance_group_seqs": 2}, 1),
+        ({"load_balance_form": "deepseek"}, 2 * 2),  # The sum over layers.
+        ({"load_balance_form": "switch"}, 2),  # Each layer alone, unlike the next.
         ({"load_balance_form": "huggingface", "load_balance_group_seqs": 1}, 1),  # Pooling the layers mixes them.
         ({"load_balance_form": "olmo_global"}, 2 * 1 * 8 / 5),  # The sum over layers, by 8 tokens, over the divisor.
         ({"load_balance_form": "olmo_local", "olmo_data_parallel_ranks": 2}, 2 * 2 * 8 / 5),  # Ranks are strided.
@@ -30,6 +32,15 @@ def test_each_form_by_hand(settings, total):
     assert stats["balance"].sum() == pytest.approx(total)
     assert stats["imbalance"].tolist() == [built.config.olmo_data_parallel_ranks] * 2
     assert stats["global_imbalance"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("form", "total"), [("maxtext", 1), ("switch", 2), ("huggingface", 2), ("deepseek", 3)])
+def test_an_even_load_gives_one_or_top_k_or_the_number_of_layers(form, total):
+    built = program(tiny_config(**MOE, load_balance_form=form))
+    even = np.ones((3, 4, 4))  # Three layers, and four rows of eight tokens.
+    sums = RouterSums(4 * even, 2 * even, np.ones((3, 4)), np.zeros((3, 4)))
+    stats = router_stats(sums, np.full(4, 8), np.array(32), built.spec.moe, built.loss.balancing)
+    assert stats["balance"].sum() == pytest.approx(total)
 
 
 @pytest.mark.cpu_only

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from maxtext.configs import checks
+from maxtext.configs import balancing, checks
 from maxtext.configs.derived import balanced_rows, rows_of, stages
 from maxtext.configs.fields import defaults, divisors
 from maxtext.configs.files import RIVALS, Settings, is_set
@@ -26,6 +26,7 @@ def as_loaded(config: Config, given: Settings) -> Config:
             )
     if not config.per_device_batch_size:
         raise InputError(f"per_device_batch_size=0 ({given['per_device_batch_size'].origin}): it should be above 0.")
+    config = balancing.with_recipe(config, given)
     if not (rows := config.global_batch_size):
         return config
     if "per_device_batch_size" not in given:

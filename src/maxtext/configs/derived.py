@@ -53,7 +53,8 @@ def rows_of(devices: int, per_device: float) -> int:
 
 def balanced_rows(config: Objective, global_batch: int) -> int:
     """The consecutive rows over which the routers' balancing loss is taken."""
-    return config.load_balance_group_seqs or (1 if config.load_balance_form == "maxtext" else global_batch)
+    by_sequence = config.load_balance_form in ("maxtext", "switch", "deepseek")
+    return config.load_balance_group_seqs or (1 if by_sequence else global_batch)
 
 
 class Stage(NamedTuple):

@@ -29,8 +29,15 @@ def model_settings(source: str) -> Settings:
         raise InputError(f"{name}: {error}") from error
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{name} has a field of the wrong type ({error}).") from error
-    values |= _tokenizer(source)
+    values |= _tokenizer(source) | _balancing(text_model(fields))
     return {key: Setting(value, f"from {name}") for key, value in values.items()}
+
+
+def _balancing(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings of the loss that transformers adds, which it does only with output_router_logits."""
+    weight = fields.get("output_router_logits") and fields.get("router_aux_loss_coef")
+    loss = {"balancing_recipe": "huggingface", "load_balance_loss_weight": weight, "load_balance_form": "huggingface"}
+    return loss if weight else {}
 
 
 def _tokenizer(source: str) -> dict[str, Any]:
@@ -70,13 +77,10 @@ def translate(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def announce(source: str, balance_weight: float) -> None:
-    """Says what the file has that a run of this model_name does not do."""
+    """Says what a user might not expect of a run of this model_name."""
     whole = fields_of(source)
     fields = text_model(whole)
     if whole.get("text_config"):
         note(f"{source} is multimodal. Only its text model is built, and the vision tower is left out")
-    if fields.get("output_router_logits") and (weight := fields.get("router_aux_loss_coef")) and not balance_weight:
-        note(
-            f"transformers would balance the experts with router_aux_loss_coef={weight}, and this run does not. For "
-            f"that, set load_balance_loss_weight={weight} load_balance_form=huggingface"
-        )
+    if (weight := _balancing(fields).get("load_balance_loss_weight")) == balance_weight:
+        note(f"{source} has output_router_logits=true, so training adds its loss of router_aux_loss_coef={weight}")

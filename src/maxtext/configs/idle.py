@@ -26,6 +26,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
     free, muon = config.schedule_free, config.opt_type == "muon"
     replicas = config.enable_diloco or (config.ici_diloco_parallelism, config.dcn_diloco_parallelism) != (1, 1)
     calibrations = " ".join(key for key, _ in config if key.endswith("calibration_method"))
+    patterns = config.adamw_mask or config.learning_rate_multipliers or config.trainable_parameters_mask
     streaming = config.enable_streaming_diloco
 
     def starting(prefix: str) -> str:
@@ -41,6 +42,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("anneal_tokens", annealing, "anneal_final_learning_rate"),
         ("parametrization=mup", config.parametrization == "mup", starting("mup_")),
         ("trainable_parameters_mask", bool(config.trainable_parameters_mask), "clip_frozen_gradients"),
+        ("patterns of weights", bool(patterns), "weight_patterns_version"),
         ("random first weights", not loaded, "init_std init_cutoff"),
         ("warmup_tokens=none", config.warmup_tokens is None, "warmup_steps_fraction"),
         ("wsd_decay_tokens=none", not config.wsd_decay_tokens, "wsd_decay_steps_fraction"),
@@ -96,7 +98,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("num_experts above 1", moe, "megablox sparse_matmul router_z_loss_weight olmoe3_router_metrics"),
         ("dense layers", len(config.routed_layers) < config.num_decoder_layers, "feed_forward_type"),
         ("num_experts above 1", moe, "load_balance_loss_weight load_balance_form load_balance_group_seqs"),
-        ("num_experts above 1", moe, "router_metrics_group_seqs"),
+        ("num_experts above 1", moe, "balancing_recipe router_metrics_group_seqs"),
         ("num_experts above 1", moe, "use_tokamax_gmm"),
         ("expert parallelism", asks_for(config, "expert"), "use_ragged_all_to_all"),
         (

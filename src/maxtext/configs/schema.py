@@ -8,7 +8,7 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from maxtext.configs.fields import (
     Auto,
@@ -308,8 +308,9 @@ class Schedule(Group):
 class Objective(Group):
     z_loss_multiplier: NonNegative
     mtp_loss_scaling_factor: NonNegative
+    balancing_recipe: Annotated[Name, AfterValidator(lambda name: name or "none")]
     load_balance_loss_weight: NonNegative
-    load_balance_form: Literal["maxtext", "huggingface", "olmo_local", "olmo_global"]
+    load_balance_form: Literal["maxtext", "switch", "deepseek", "huggingface", "olmo_local", "olmo_global"]
     load_balance_group_seqs: Count | None
     router_z_loss_weight: NonNegative
     olmo_data_parallel_ranks: Count
@@ -333,6 +334,7 @@ class Optimization(Schedule, Objective, Plugins):
     adamw_mask: tuple[str, ...]
     learning_rate_multipliers: dict[str, NonNegative]
     trainable_parameters_mask: tuple[str, ...]
+    weight_patterns_version: Annotated[Count, Field(le=2)]
     clip_frozen_gradients: bool
     ema_decay: Decay
     mu_dtype: Literal["", "bfloat16", "float32"]

@@ -1,6 +1,10 @@
-"""An exponential moving average of the weights, for evaluation and export. It lives in the optimizer's state."""
+"""An exponential moving average of the weights, for evaluation and export. It lives in the optimizer's state.
 
-from collections.abc import Collection, Mapping
+It has Adam's bias correction, so the weights from before its first step have no share in it. What is stored is the
+corrected average, which a reader can use as it is.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,15 +20,16 @@ class Averaged(NamedTuple):
 
     wrapped: Any
     ema_history: dict[str, Array]  # In float32, as a small share of a difference would round away in bfloat16.
+    # The product of the decays so far. It is restored as 0 from an average that was saved without it, and such an
+    # average therefore goes on with no correction, as it began.
+    ema_discount_history: dict[str, Array]
 
 
 def averaging(optimizer: Optimizer, frozen: Collection[str]) -> Optimizer:
     """The step calls `moved` once the weights are final, as more than the optimizer changes them."""
 
     def init(params: Any) -> Averaged:
-        # A copy: a state that holds one buffer twice cannot be donated.
-        first = {name: jnp.array(x, jnp.float32, copy=True) for name, x in params.items() if name not in frozen}
-        return Averaged(optimizer.transformation.init(params), first)
+        return _started(optimizer.transformation.init(params), {x: params[x] for x in params if x not in frozen})
 
     def update(gradients: Any, state: Averaged, params: Any = None, **step: Any) -> tuple[Any, Averaged]:
         updates, wrapped = optimizer.transformation.update(gradients, state.wrapped, params, **step)
@@ -37,19 +42,40 @@ def averaging(optimizer: Optimizer, frozen: Collection[str]) -> Optimizer:
 
 
 def moved(opt_state: Any, params: Mapping[str, Array], decay: float) -> Any:
-    """The state after the average has taken in these weights. With a decay of 0, it starts again from them."""
+    """Returns the state after the average has taken in these weights."""
 
-    def move(node: Any) -> Any:
-        if not isinstance(node, Averaged):
-            return node
-        past = node.ema_history
-        return node._replace(ema_history={x: past[x] + (1 - decay) * (params[x] - past[x]) for x in past})
+    def move(state: Averaged) -> Averaged:
+        discount = state.ema_discount_history["product"]
+        # The divisor is 1 - decay * discount, in a form that loses no digits when both are near 1.
+        rate = (1 - decay) / ((1 - discount) + (1 - decay) * discount)
+        average = {name: past + rate * (params[name] - past) for name, past in state.ema_history.items()}
+        return Averaged(state.wrapped, average, {"product": decay * discount})
 
-    return jax.tree.map(move, opt_state, is_leaf=_is_average)
+    return _mapped(move, opt_state)
+
+
+def restarted(opt_state: Any, params: Mapping[str, Array]) -> Any:
+    """Returns the state with a new average, which equals these weights until its first step."""
+
+    def restart(state: Averaged) -> Averaged:
+        replicas = state.ema_discount_history["product"].shape
+        return _started(state.wrapped, {name: params[name] for name in state.ema_history}, replicas)
+
+    return _mapped(restart, opt_state)
 
 
 def holds(opt_state: Any) -> bool:
     return any(map(_is_average, jax.tree.leaves(opt_state, is_leaf=_is_average)))
+
+
+def _started(wrapped: Any, params: Mapping[str, Array], replicas: tuple[int, ...] = ()) -> Averaged:
+    # A copy: a state that holds one buffer twice cannot be donated.
+    first = {name: jnp.array(x, jnp.float32, copy=True) for name, x in params.items()}
+    return Averaged(wrapped, first, {"product": jnp.ones(replicas, jnp.float32)})
+
+
+def _mapped(change: Callable[[Averaged], Averaged], opt_state: Any) -> Any:
+    return jax.tree.map(lambda node: change(node) if _is_average(node) else node, opt_state, is_leaf=_is_average)
 
 
 def _is_average(node: Any) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from maxtext.configs.derived import balanced_rows
 from maxtext.configs.fields import divisors
-from maxtext.configs.schema import Objective
+from maxtext.configs.schema import Config, Objective
 from maxtext.errors import InputError
 from maxtext.specs.layout import Layout
 
@@ -42,3 +42,10 @@ def balancing(config: Objective, layout: Layout) -> Balancing:
     return Balancing(
         form, config.load_balance_loss_weight, config.router_z_loss_weight, rows, ranks, batch // metric_rows
     )
+
+
+def is_unbalanced(config: Config) -> bool:
+    """Returns whether the model has routers that neither a loss nor a bias update keeps balanced."""
+    by_bias = config.routed_bias and config.routed_bias_form == "choice" and config.routed_bias_update_rate > 0
+    chooses = config.num_experts_per_tok < config.num_experts and not config.use_random_routing
+    return chooses and not by_bias and not config.load_balance_loss_weight

@@ -31,7 +31,7 @@ def groups_of(config: Optimization, model: ModelSpec) -> Groups:
     rates = mup.rate_factors(config, model)
     decays = {name: 1 / factor for name, factor in rates.items()}  # A weight shrinks as fast at every width.
     for pattern, factor in config.learning_rate_multipliers.items():
-        for name in matching(model, "learning_rate_multipliers", [pattern]):
+        for name in matching(model, "learning_rate_multipliers", [pattern], config.weight_patterns_version):
             rates[name] = rates.get(name, 1) * factor
     frozen = frozen_weights(config, model)
     for stack, part in stacks(model).items() if config.use_qk_clip else ():
@@ -40,22 +40,22 @@ def groups_of(config: Optimization, model: ModelSpec) -> Groups:
             raise InputError(
                 "use_qk_clip=true scales queries and keys that trainable_parameters_mask freezes. Keep one."
             )
-    return Groups(undecayed(model, config.adamw_mask), frozen, rates, decays)
+    return Groups(undecayed(model, config.adamw_mask, config.weight_patterns_version), frozen, rates, decays)
 
 
 def frozen_weights(config: Optimization, model: ModelSpec) -> frozenset[str]:
-    if not config.trainable_parameters_mask:
+    if not (patterns := config.trainable_parameters_mask):
         return frozenset()
-    return frozenset(weight_names(model)) - matching(
-        model, "trainable_parameters_mask", config.trainable_parameters_mask
-    )
+    trained = matching(model, "trainable_parameters_mask", patterns, config.weight_patterns_version)
+    return frozenset(weight_names(model)) - trained
 
 
 def idle_when_frozen(config: Optimization, model: ModelSpec) -> list[str]:
     """The settings that concern only frozen weights."""
     key, frozen = "learning_rate_multipliers", frozen_weights(config, model)
     concerns = {
-        f"{pattern!r} of {key}": matching(model, key, [pattern]) for pattern in config.learning_rate_multipliers
+        f"{pattern!r} of {key}": matching(model, key, [pattern], config.weight_patterns_version)
+        for pattern in config.learning_rate_multipliers
     }
     if config.muon_learning_rate is not None and config.opt_type == "muon":
         concerns["muon_learning_rate"] = frozenset(name for name in weight_names(model) if mup.takes_muon(config, name))

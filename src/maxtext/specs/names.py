@@ -42,34 +42,40 @@ def _norm_path(stack: str, model: ModelSpec) -> str:
     }[stack]
 
 
-def _spellings(path: str, key: str, pattern: str) -> tuple[str, ...]:
-    """With and without the root, and with the name that MaxText's Mixtral gives its experts.
+def _spellings(path: str, key: str, pattern: str, version: int) -> tuple[str, ...]:
+    """Returns a path with and without its root, and with the name that MaxText's Mixtral gives its experts.
 
-    A pattern that rules paths out gets only the spelling that it uses, as they would match under another. One of
-    adamw_mask gets them all, because a checkpoint must resume with the same weights decayed.
+    A pattern that rules paths out gets only the spelling that it uses, as they would match under another.
     """
     mixtral = path.replace("moe_block", "MoeBlock_0")
-    if key != "adamw_mask" and ("(?!" in pattern or "(?<!" in pattern):
-        return ("params/" * ("params/" in pattern) + (mixtral if "MoeBlock_0" in pattern else path),)
+    if version == 1:
+        rules_out, rooted = key != "adamw_mask" and re.search(r"\(\?<?!", pattern), "params/" in pattern
+    else:
+        rules_out, rooted = re.search(r"\(\?<?!|\^\(*\[\^", pattern), "params" in pattern
+    if rules_out:
+        return ("params/" * rooted + (mixtral if "MoeBlock_0" in pattern else path),)
     return path, f"params/{path}", mixtral
 
 
-def matching(model: ModelSpec, key: str, patterns: Iterable[str]) -> frozenset[str]:
-    """The weights in whose MaxText path one of the patterns is found. Each must find some."""
+def matching(model: ModelSpec, key: str, patterns: Iterable[str], version: int = 2) -> frozenset[str]:
+    """Returns the weights in whose MaxText path one of the patterns is found. Each must find some.
+
+    `version` is the value of weight_patterns_version.
+    """
     paths, found = {name: names.maxtext for name, names in weight_names(model).items()}, set()
     for pattern in patterns:
         try:
             search = re.compile(pattern).search
         except re.error as error:
             raise InputError(f"{key}: {pattern!r} is not a regular expression ({error}). Try '.*norm'.") from error
-        matches = {name for name, path in paths.items() if any(map(search, _spellings(path, key, pattern)))}
+        matches = {name for name, path in paths.items() if any(map(search, _spellings(path, key, pattern, version)))}
         if not matches:
             raise InputError(f"{key}: {pattern!r} matches no weight. The paths are: {', '.join(paths.values())}.")
         found |= matches
     return frozenset(found)
 
 
-def undecayed(model: ModelSpec, patterns: Sequence[str]) -> frozenset[str]:
+def undecayed(model: ModelSpec, patterns: Sequence[str], version: int = 2) -> frozenset[str]:
     """The weights that `adamw_mask` exempts."""
     scalars = {name for name in weight_names(model) if name.startswith("layers.layer_scalar.")}  # Nothing moves them.
-    return matching(model, "adamw_mask", patterns) | scalars
+    return matching(model, "adamw_mask", patterns, version) | scalars

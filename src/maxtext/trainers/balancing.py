@@ -20,7 +20,10 @@ def balance_terms(sums: RouterSums, real: Array, moe: MoeSpec, balancing: Balanc
     if balancing.form == "huggingface":  # All layers are one pool. Each is given its part of the product.
         return moe.experts * (counts.mean(0) / tokens * probabilities / tokens).sum((1, 2)) / layers
     terms = moe.experts / moe.top_k * counts * probabilities / tokens
-    return (terms / tokens).sum((1, 2)) / layers if balancing.form == "maxtext" else terms.sum((1, 2))
+    if balancing.form.startswith("olmo"):
+        return terms.sum((1, 2))
+    scale = {"maxtext": 1 / layers, "switch": moe.top_k / layers, "deepseek": 1}[balancing.form]
+    return scale * (terms / tokens).sum((1, 2))
 
 
 def balance_divisor(real: Array, divisor: Array, balancing: Balancing) -> Array:

@@ -1,14 +1,36 @@
 """The settings with which a stored run goes on, agreed between the hosts."""
 
+from typing import Any
+
 import jax
 
-from maxtext.checkpoint import manifest
+from maxtext.checkpoint import from_maxtext, manifest, migrations, record
 from maxtext.configs.schema import Config
+from maxtext.errors import note
 from maxtext.parallel import peers
+from maxtext.specs.balancing import is_unbalanced
 
 
 def as_begun(config: Config) -> Config:
-    """Settles the keys of the data's order that are at auto, so that a run goes on as it began."""
+    """Returns the config with which a run goes on as it began. Every host must call this."""
     with peers.together():
-        saved = manifest.begun(config) if config.dataset_type != "synthetic" and jax.process_index() == 0 else None
-    return config.model_copy(update=peers.first_hosts(manifest.settled(config, saved)))
+        changes = _changes(config) if jax.process_index() == 0 else {}
+    return config.model_copy(update=peers.first_hosts(changes))
+
+
+def _changes(config: Config) -> dict[str, Any]:
+    """Returns the keys of the data's order that were at auto, and the keys whose default the run did not have."""
+    start, kept = record.starting_point(config), {}
+    if saved := start.continued:
+        kept = migrations.kept(config, saved.config)
+    elif start.kind in ("own", "load_full_state_path") and start.path and from_maxtext.wrote(start.path):
+        kept = migrations.kept_from_maxtext(config)
+    elif start.kind == "random" and is_unbalanced(config):
+        note(
+            "nothing balances the experts, so from random weights a few can end up with all of the tokens. Set "
+            f"balancing_recipe={'deepseek_v3' if config.routed_bias else 'switch'}, or a load_balance_loss_weight"
+        )
+    if kept:
+        settings = " ".join(f"{key}={'auto' if value is None else value}" for key, value in kept.items())
+        note(f"the run goes on as it began, with {settings}. A value that you give wins")
+    return kept | manifest.settled(config, None if config.dataset_type == "synthetic" else saved)

@@ -141,11 +141,11 @@ class Program:
         return jax.block_until_ready(build(params))
 
     def with_new_average(self, state: State) -> State:
-        """The average of ema_decay, set to the present weights."""
+        """Starts the average of ema_decay anew, at the present weights."""
 
         def restarted(state: State) -> State:
             own = state.inner_state if self.config.enable_diloco else state
-            own = own.replace(opt_state=ema.moved(own.opt_state, own.params, 0))
+            own = own.replace(opt_state=ema.restarted(own.opt_state, own.params))
             return state.replace(inner_state=own) if self.config.enable_diloco else own
 
         return jax.jit(lambda x: restarted(self._on_device(x)), out_shardings=self.shardings, donate_argnums=0)(state)
