@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from maxtext import storage
 from maxtext.checkpoint import hf_tokenizer, origin, record
+from maxtext.checkpoint.hf_config import PLAIN_CONFIG
 from maxtext.checkpoint.record import Record, StartingPoint
 from maxtext.configs import hub
 from maxtext.configs.data_checks import tokenizer_problem
@@ -174,7 +175,8 @@ def _began_mismatched(config: Config, start: StartingPoint) -> bool:
 
 
 def _of_hugging_face(config: Config, source: str) -> Trained | None:
-    if not record.is_hugging_face(source):
+    """Returns the tokenizer of a Hugging Face model or of a plain export, if it has one."""
+    if not (record.is_hugging_face(source) or hub.locate(source, PLAIN_CONFIG)):
         return None
     path = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
     settings = config.model_copy(update={"tokenizer_type": "huggingface", "tokenizer_path": path})

@@ -17,6 +17,7 @@ from maxtext.checkpoint import hf_files, hf_tokenizer
 from maxtext.checkpoint.hf_tokenizer import Specials
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.vocabularies import open_vocabulary, same_ids
 from maxtext.errors import InputError
 from maxtext.exporting.conversion import converted
 from maxtext.trainers.pre_train.start import load_params
@@ -171,6 +172,11 @@ def check_same_ids(config):
     )
     for text in [*texts(60), " lead", "unseen \u03a9\U0001f642"]:
         assert theirs.encode(text).ids == ours.prompt(text), text
+    theirs.save(path := f"{config.tokenizer_path}.json")
+    reloaded = open_vocabulary(tiny_config(tokenizer_type="huggingface", tokenizer_path=path))
+    assert same_ids(ours.vocabulary, reloaded) and not same_ids(
+        open_vocabulary(tiny_config(tokenizer_type="bytes")), reloaded
+    )
     assert theirs.decode(ours.prompt("the cat sat")) == "the cat sat"
     assert theirs.get_added_tokens_decoder()[ours.eos].special
 

@@ -49,6 +49,7 @@ class Vocabulary:
     specials: Mapping[str, int] = field(default_factory=dict)  # By their spellings.
     # For conversations: each text's ids, with special tokens, and the characters that each id covers, as [token, 2].
     locate: Callable[[Sequence[str]], list[tuple[np.ndarray, np.ndarray]]] | None = None
+    kind: str = ""  # Its tokenizer_type.
 
 
 def open_vocabulary(config: Tokenization) -> Vocabulary:
@@ -57,7 +58,7 @@ def open_vocabulary(config: Tokenization) -> Vocabulary:
             f"tokenizer_type={config.tokenizer_type} needs its file in tokenizer_path. tokenizer_type=bytes needs none."
         )
     kinds = {"bytes": _bytes, "huggingface": _huggingface, "sentencepiece": _sentencepiece, "tiktoken": _tiktoken}
-    vocabulary = kinds[config.tokenizer_type](config)
+    vocabulary = replace(kinds[config.tokenizer_type](config), kind=config.tokenizer_type)
     if splits_by_default(config) and config.split_special_tokens is False:
         return _with_specials(vocabulary)
     return vocabulary
@@ -69,19 +70,24 @@ def splits_by_default(config: Tokenization) -> bool:
 
 
 def same_ids(one: Vocabulary, other: Vocabulary) -> bool:
-    """Whether both give text the same ids, as a tokenizer does that was converted or got more special tokens."""
+    """Whether an id means the same in both, as in a tokenizer that was converted or got more special tokens."""
     if one.fingerprint == other.fingerprint:
         return True
     if any(other.specials.get(name, id) != id for name, id in one.specials.items()):
         return False
-    texts, special = ["".join(map(chr, range(32, 2048)))], {*one.specials.values(), *other.specials.values()}
-    for vocabulary in (one, other):  # Between them, these texts spell every ordinary token.
-        ordinary = [id for id in range(vocabulary.size) if id not in special]
-        texts += [vocabulary.decode(ordinary[start : start + 64]) for start in range(0, len(ordinary), 64)]
-    try:
-        return all(map(np.array_equal, one.encode(texts), other.encode(texts)))
-    except Exception:  # A tokenizer with no token for the unknown raises nothing more specific.
-        return False
+    special = {*one.specials.values(), *other.specials.values()}
+    ordinary = [id for id in range(max(one.size, other.size)) if id not in special]
+    if one.kind != other.kind:  # Converters differ in white space and in bytes that are no whole character.
+        return all(_letters(one.decode([id])) == _letters(other.decode([id])) for id in ordinary)
+    runs = [ordinary[start : start + 64] for start in range(0, len(ordinary), 64)]
+    texts = [one.decode(run) for run in runs]
+    return texts == [other.decode(run) for run in runs] and all(
+        map(np.array_equal, *(x.encode(texts) for x in (one, other)))
+    )
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\s\ufffd]", "", text)
 
 
 def _with_specials(plain: Vocabulary) -> Vocabulary:
