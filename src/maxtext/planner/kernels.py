@@ -12,14 +12,17 @@ RESIDUAL_STREAM = 30  # With two norms.
 POST_NORM = 8
 HIDDEN_UNITS = {1: 5, 2: 9}  # By the number of the MLP's activations.
 QUERIES_AND_KEYS, QK_NORM, ATTENTION_OUTPUT = 6, 6, 2
-DISPATCHED, EXCHANGED = 8, 7  # The second adds to the first under expert parallelism.
-DELTA_RULE = {True: 50, False: 130}  # Of its keys and values, by whether the decay is a scalar.
-RECOMPUTED = 1.15  # A factor on all of those, where the MLP is recomputed.
+DISPATCHED, EXCHANGED = 8, 5  # The second adds to the first under expert parallelism.
+DELTA_RULE = {True: 50, False: 100}  # Of its keys and values, by whether the decay is a scalar.
+GATHERED_TOKENS = 32  # Of the residual stream, for each device of the tensor axes.
+SAVED_COPIES = 2  # Of what the remat policy keeps, for each reason that XLA has to copy it.
+RECOMPUTED = 1.35  # A factor on all of those, and on the launches, where the MLP is recomputed.
 
 # Bytes.
 LOGIT = 6
 WEIGHT = {False: 16, True: 24}  # For its casts and its gradient in a micro-batch, by whether it is sharded.
 OUTPUT_WEIGHT = 12  # For each micro-batch. The whole matrix is gathered.
+GATHERED_EXPERT = 14  # For the transposes of each weight that a device computes with, in each micro-batch.
 ACCUMULATION = 12
 UPDATE = 40  # AdamW's, with the norms of the gradient and the weights.
 
@@ -51,8 +54,10 @@ def own_kernels(job: Job) -> Kernels | None:
     moved += steps * job.tokens * model.vocab_size * LOGIT / job.ways["pp"]
     moved += steps * model.vocab_size * model.emb_dim * OUTPUT_WEIGHT / job.ways["tp"]
     moved += steps * stored * (WEIGHT[job.ways["fsdp"] > 1] + ACCUMULATION * (steps > 1))
+    moved += steps * job.held[1] * GATHERED_EXPERT
     update = UPDATE * job.sharded(job.state_ranks["optimizer"]) * job.training.trained_share
-    launches = layers * (LAYER + ROUTED_LAYER * shape.routed_share + DELTA_RULE_LAYER * delta_share) + STEP
+    launches = layers * (LAYER + ROUTED_LAYER * shape.routed_share + DELTA_RULE_LAYER * delta_share)
+    launches = STEP + launches * (RECOMPUTED if "mlpwi_1" in job.recomputed else 1)
     return Kernels(moved, update, launches)
 
 
@@ -67,6 +72,9 @@ def _elements(job: Job, delta_share: float) -> float:
     total += (DISPATCHED + EXCHANGED * (job.ways["ep"] > 1)) * shape.dispatched
     if delta := model.delta:
         total += delta_share * DELTA_RULE[delta.scalar_decay] * delta.heads * (delta.key_dim + delta.value_dim)
-    if job.kept and shape.longest_period > 1:  # The backward pass then copies what it takes from each stack.
-        total += 2 * (model.emb_dim + sum(shape.kept_widths.get(name, 0) for name in job.kept.device))
+    if job.ways["tp"] > 1:
+        total += GATHERED_TOKENS * job.ways["tp"] * model.emb_dim
+    if job.kept:
+        saved = model.emb_dim + sum(shape.kept_widths.get(name, 0) for name in job.kept.device)
+        total += SAVED_COPIES * saved * sum([shape.longest_period > 1, job.training.sums_replicas_once])
     return total * (RECOMPUTED if "mlpwi_1" in job.recomputed else 1)
