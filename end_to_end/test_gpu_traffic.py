@@ -24,7 +24,9 @@ ONE_SEQUENCE = "compile_topology=h100-8 per_device_batch_size=1 max_target_lengt
 EXPERTS = "compile_topology=h100-32 ici_expert_parallelism=8 dcn_fsdp_parallelism=4 dcn_data_parallelism=1"
 BUDGETS = {
     "llama3.1-8b": Budget(ONE_SEQUENCE, 250, 3300, 40.72, 2.951e15),
-    "qwen3-0.6b": Budget("compile_topology=h100-1 per_device_batch_size=16 max_target_length=2048", 250, 3200, 34.86, 1.172e14),
+    "qwen3-0.6b": Budget(
+        "compile_topology=h100-1 per_device_batch_size=16 max_target_length=2048", 250, 3200, 34.86, 1.172e14
+    ),
     "qwen3-30b-a3b": Budget(f"{EXPERTS} per_device_batch_size=2 max_target_length=4096", 450, 9000, 41.51, 1.941e15),
     "qwen3.5-9b": Budget(ONE_SEQUENCE, 500, 15000, 49.33, 3.167e15),
 }

@@ -16,6 +16,8 @@ from tokamax._src import gpu_utils
 from tokamax._src.ops.attention import pallas_mosaic_gpu as flash
 from tokamax._src.ops.attention import pallas_mosaic_gpu_vjp_common as flash_backward
 
+from maxtext.specs.remat import ROUTES
+
 WHOLE_BACKWARD_UP_TO = 8192  # In longer rows the backward pass goes block by block, and skips the masked ones.
 BLOCK = 2048  # Large enough for one block's tiles to occupy all of a GPU.
 untuned = partial(tokamax.config.ignore_autotuning_cache, True)
@@ -45,6 +47,7 @@ def attention(
         starts = lax.cummax(opens, 1)[:, own]
     if window:
         starts = jnp.maximum(own[None] + 1 - window, 0 if starts is None else starts)
+    starts = jax.tree.map(partial(checkpoint_name, name=ROUTES), starts)  # All layers share them.
     operands = query, key, value, starts, None if places is None else places[None] + 1, sinks, cap
     return _forward(*operands)[1][-1][0].mT[..., None] if largest else _attention(*operands)
 

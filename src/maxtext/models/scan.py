@@ -1,6 +1,6 @@
 """Runs layers whose weights are in stacks: a scan over each repeating period, with the period's layers unrolled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from maxtext.layers.experts.router import RouterSums
 from maxtext.models.block import Parts, Reports, joined, reporting_layer
 from maxtext.models.context import Context
 from maxtext.models.remat import rematerialised
@@ -69,8 +70,19 @@ def _run(run: Run, stacks: Parts, slots: Slots, x: Array, sinks: Leaves, context
         (x, sinks), sums = period((x, sinks), jax.tree.map(lambda array: array[0], items))
         return x, sinks, sums
     picked = {name: sinks[name] for _, _, rows in items for name in rows}
-    (x, picked), sums = lax.scan(period, (x, picked), items)
+    (x, picked), sums = _scan_with_joined_reports(period, (x, picked), items)
     return x, sinks | picked, jax.tree.map(lambda array: lax.collapse(array, 0, 2), sums)
+
+
+def _scan_with_joined_reports(period: Callable[..., Any], carry: Any, items: Any) -> tuple[Any, Reports]:
+    """Scans with the routers' sums in one array, since each array of results costs a kernel in every layer."""
+
+    def joining(carry: Any, item: Any) -> tuple[Any, Any]:
+        carry, reports = period(carry, item)
+        return carry, reports._replace(routers=reports.routers and reports.routers.joined())
+
+    carry, reports = lax.scan(joining, carry, items)
+    return carry, reports._replace(routers=None if reports.routers is None else RouterSums.split(reports.routers))
 
 
 def _item(stacks: Parts, slots: Slots, place: slice, layers: Mapping[int, LayerSpec], scanned: bool) -> Any:

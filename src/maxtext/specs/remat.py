@@ -9,6 +9,7 @@ _MLP_IN = ("mlpwi_0", "mlpwi_1")
 _PROJECTIONS = (*_QKV, "out_proj", *_MLP_IN, "mlpwo")
 # Each token's experts, their logits, and its places in their buffers. Every policy keeps these few numbers: recomputed,
 # a near tie could fall the other way, and shift the rows of the activations that were kept.
+# Attention's ranges of keys have this name too, so that no layer works them out again.
 ROUTES = "routes"
 
 

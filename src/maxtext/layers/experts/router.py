@@ -27,6 +27,16 @@ class RouterSums(NamedTuple):
     z: Array  # [row]: the squared log-partition of the logits.
     dropped: Array  # [row]: choices beyond an expert's capacity.
 
+    def joined(self) -> Array:
+        """Returns all of the sums side by side, as [row, sum]."""
+        return jnp.concatenate([self.counts, self.probabilities, self.z[..., None], self.dropped[..., None]], axis=-1)
+
+    @classmethod
+    def split(cls, joined: Array) -> "RouterSums":
+        """Undoes `joined`."""
+        counts, probabilities = jnp.split(joined[..., :-2], 2, axis=-1)
+        return cls(counts, probabilities, joined[..., -2], joined[..., -1])
+
 
 class Router(Declared):
     """The router's kind gives the scores. The bias, pools, capacity and sums are the same for every kind."""

@@ -28,6 +28,8 @@ def options(
         ours["xla_gpu_dot_merger_threshold_mb"] = "0"
     if tuning.platform == "gpu" and jax.__version_info__ >= (0, 12, 1):
         ours["xla_gpu_enable_dus_accumulator_zero_init_elimination"] = "true"  # A scan's stacks need no zeros first.
+        # The gradients of all layers' norms are then summed over devices once, after the scan.
+        ours["xla_while_loop_all_reduce_dus_code_motion_max_size_bytes"] = str(2**20)
     if tuning.platform == "gpu" and deterministic:
         ours |= determinism.FLAGS
     elif tuning.platform == "gpu" and jax.default_backend() != "gpu":
