@@ -225,7 +225,7 @@ mixture_phases: []                  # Later weights: [{step: 9000, weights: {web
 grain_worker_count: 0               # Processes that tokenize. 0 (or -1) is the tokenizer's own threads, on all cores.
 grain_worker_count_eval: 0
 document_streams: auto              # Documents are packed in this many streams, and a host reads only those of its rows.
-                                    # auto: up to 64, by the batch and the data. A resumed run keeps its number.
+                                    # At most 4096. auto: up to 64, by the batch and the data. A resume keeps its number.
 hf_path: ""                         # A hub id, a folder, or a kind of file such as parquet or json.
 hf_name: ""                         # The data set's configuration.
 hf_data_dir: ""
@@ -284,6 +284,7 @@ token_order: grain                  # How token files are shuffled: grain or olm
 skip_batches: ""                    # 120-139: at step 120, pass over the 20 batches that steps 120 to 139 would have.
 read_repeated_files: auto           # Read a file as often as globs or links lead to it. auto: no, unless the run began so.
 allow_data_change: false            # Resume on other data, another mixture or another batch size.
+restart_data: false                 # After load_full_state_path or MaxText's checkpoint, read all data from its beginning.
 prepared_data_dir: ""               # Where prepare_data writes. Empty is tokens, in the run's folder.
 inspect_step: none                  # inspect_data shows the batch of this step, as text.
 reuse_example_batch: false          # Train on the first batch for ever, to time the step alone.

@@ -45,8 +45,10 @@ def stored(run, name):
 
 def test_a_run_folder_of_maxtexts_resumes_with_its_losses(runs, tmp_path, capsys):
     shutil.copytree(runs / LLAMA, tmp_path / "run")
+    with pytest.raises(InputError, match=r"position in the data cannot be carried over.*restart_data=true"):
+        losses(runs / LLAMA, tmp_path, restart_data=False)
     np.testing.assert_allclose(losses(runs / LLAMA, tmp_path), read_case(runs / LLAMA)["losses"], atol=1e-5)
-    assert "the data starts from its beginning" in capsys.readouterr().err
+    assert "The data starts from its beginning" in capsys.readouterr().err
     assert saved_steps(tmp_path) == [2, 5]
 
 

@@ -71,7 +71,9 @@ def test_a_run_moves_between_meshes_and_layer_layouts(finished, interrupted, tmp
 
 
 def test_a_finished_run_does_nothing(interrupted, tmp_path, capsys):
-    train(tmp_path, **interrupted, steps=2)
+    with pytest.raises(InputError, match=r"steps=2 leaves nothing to train: .* has done 3 steps"):
+        train(tmp_path, **interrupted, steps=2)
+    train(tmp_path, **interrupted, steps=3)
     assert "done 3 steps already" in capsys.readouterr().err
     assert saved_steps(tmp_path) == [0, 2]
 

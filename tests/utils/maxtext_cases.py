@@ -39,6 +39,6 @@ def rounding_as_maxtext():
 
 def losses(run, folder, **settings):
     case = read_case(run)
-    words = arguments(**case["settings"] | one_batch(folder, case["tokens"]) | settings)
+    words = arguments(**case["settings"] | one_batch(folder, case["tokens"]) | {"restart_data": True} | settings)
     with rounding_as_maxtext():
         return column(train(folder, *words), "learning/loss")

@@ -3,6 +3,23 @@
 from maxtext.configs.derived import named_files, shares, skipped_batches
 from maxtext.configs.schema import Config
 
+MOST_ROWS, MOST_STREAMS = 2**24, 2**12  # Of one step's batch, and of document_streams.
+
+
+def _sizes(config: Config) -> str | None:
+    if (config.document_streams or 0) > MOST_STREAMS:
+        return f"document_streams={config.document_streams} is over {MOST_STREAMS:,}, the limit. Lower it, or use auto."
+    rows = {
+        key: getattr(config, key) or 0
+        for key in ("per_device_batch_size", "eval_per_device_batch_size", "global_batch_size")
+    }
+    rows["per_device_batch_size x gradient_accumulation_steps"] = (
+        config.per_device_batch_size * config.gradient_accumulation_steps
+    )
+    for key in (key for key, count in rows.items() if count > MOST_ROWS):
+        return f"{key} is {rows[key]:g} sequences, and the limit is {MOST_ROWS:,}. Lower it."
+    return None
+
 
 def _pools_in_token_files(config: Config) -> str | None:
     if config.emo_max_document_expert_pool and config.dataset_type == "olmo_grain" and config.eos_token_id is None:
@@ -146,6 +163,7 @@ def _cache(config: Config) -> str | None:
 
 
 RULES = (
+    _sizes,
     _pools_in_token_files,
     _data_files,
     _evaluations,

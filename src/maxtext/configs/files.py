@@ -31,6 +31,7 @@ RIVALS = (
     ("warmup_tokens", "warmup_steps", "warmup_steps_fraction"),
     ("wsd_decay_tokens", "wsd_decay_steps", "wsd_decay_steps_fraction"),
 )
+MIXTURE_KEYS = ("grain_train_files", "grain_train_mixture_config_path", "olmo_train_files", "hf_train_files")
 
 
 class Setting(NamedTuple):
@@ -183,6 +184,10 @@ def layered(weaker: Settings, stronger: Settings) -> Settings:
         for old, new in (pair for other in others for pair in ((tokens, other), (other, tokens))):
             if is_set(stronger, new) and old not in stronger and is_set(merged, old):
                 note(f"without effect here: {old} ({merged.pop(old).origin}), as {new} takes its place")
+    mixture = next((key for key in MIXTURE_KEYS if is_set(stronger, key)), None)
+    overrides = mixture and is_set(merged, "anneal_tokens") and "mixture_phases" not in stronger
+    if overrides and (phases := merged.pop("mixture_phases", None)) and phases.value:
+        note(f"without effect here: mixture_phases ({phases.origin}), as this anneal has its own {mixture}")
     return merged
 
 

@@ -81,7 +81,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("enable_wandb=true", config.enable_wandb, "wandb_project_name wandb_run_name"),
         ("a tiled loss", config.num_vocab_tiling != 1, "vocab_tiling_seq_major"),
         ("text or synthetic data", not tokens, "packing max_segments_per_seq"),
-        ("data from files", text or tokens, "num_epoch enable_data_shuffling skip_batches"),
+        ("data from files", text or tokens, "num_epoch enable_data_shuffling skip_batches restart_data"),
         ("packing=true", config.packing, "max_segments_per_seq"),
         ("another tokenizer_type", config.tokenizer_type != "bytes", "tokenizer_path"),
         ("eval_interval", config.eval_interval > 0, "eval_steps eval_start_step"),

@@ -198,6 +198,7 @@ class Data(Batching, Tokenization, Chat, Plugins):
     skip_batches: Paths
     allow_data_change: bool
     allow_tokenizer_change: bool
+    restart_data: bool
     read_repeated_files: bool | None
     prepared_data_dir: str
     train_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]

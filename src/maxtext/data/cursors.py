@@ -1,9 +1,12 @@
 """A cursor is a run's place in its data. This has its parts, and how it goes on after a deliberate change of data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from maxtext.configs.schema import Data
 from maxtext.data import mixing
+from maxtext.data.remainder import Dealing, Stop, stopped
+from maxtext.data.windows import Unread, Window, lengths_in, unread_after
 
 Cursor = dict[str, Any]  # It fits JSON, and is empty at the start.
 # What the loop saves beside the stream's own entries.
@@ -13,17 +16,20 @@ USED = "used"  # The totals of each source.
 # What all lanes share.
 STREAMS = "streams"  # Their number, under packing_window=fitted.
 TURN = "turn"  # The lane that fills the next row that is left over.
-MENDS = "mends"  # By the fingerprint of a source: the changes of its files.
+MENDS = "mends"  # By the fingerprint of a source: the changes of its files, and of how it is read.
 STEP = "step"  # With TOKENS, it decides the phase of a mixture.
 LENGTHS = "lengths"  # Of the documents of a stream's open window, so that a mended one moves no other.
+UNREAD = "unread"  # What that window has of the documents that were read in part before a change.
 # In a blend, this and a source's key lead to the cursor of that source.
 SOURCE = "source."
 OF_SOURCES = (SOURCE, mixing.READ)
 
 # Entries of a stream's identity.
 FITTED, BLEND, RAMP_UP = "packing_window (fitted or fixed)", "mixture_unit or mixture_phases", "the ramp-up"
-ORDER = ("enable_data_shuffling", "data_shuffle_seed", "document_streams", FITTED)
-TOKEN_ROWS = ("max_target_length", "olmo_max_target_sequence_length", "token_order")
+TEMPLATE = "the chat template, or sft_train_on_completion_only"
+# Ends each refusal of a change under which a source cannot keep its place.
+RESTART = "To read all data from its beginning, give a new run_name this load_full_state_path and restart_data=true."
+PACKING = ("max_target_length", "packing", "max_segments_per_seq", "use_truncation")
 
 
 def of_lane(cursor: Cursor, lane: int) -> Cursor:
@@ -44,10 +50,23 @@ def by_lane(cursor: Cursor, lanes: int) -> list[Cursor]:
     return found if lanes > 1 else [cursor]
 
 
+def lanes_in(cursor: Cursor) -> int:
+    return 1 + max((int(key.partition("/")[0]) for key in cursor if "/" in key), default=0)
+
+
 def of_source(cursor: Cursor, key: str) -> Cursor:
     """From the cursor of a blend's lane."""
     own = cursor.get(SOURCE + key) or {name: cursor[name] for name in [mixing.READ + key] if name in cursor}
     return own | {MENDS: cursor.get(MENDS, {})}
+
+
+def history(cursor: Cursor, fingerprint: str) -> Sequence[Any]:
+    return cursor.get(MENDS, {}).get(fingerprint, ())
+
+
+def dealing_of(identity: Mapping[str, Any]) -> Dealing:
+    seed = identity["data_shuffle_seed"] if identity["enable_data_shuffling"] else None
+    return Dealing(identity.get("document_streams", 1), FITTED in identity, seed)
 
 
 def settled(cursor: Cursor) -> dict[str, Any]:
@@ -78,30 +97,66 @@ def places(identity: Mapping[str, Any], cursor: Cursor, with_window: bool = Fals
     return found
 
 
-def after_change(saved: dict[str, Any], cursor: Cursor, data: dict[str, Any]) -> Cursor | None:
-    """Each source goes on from where it stands. None if the identities differ in how sources are ordered."""
+def after_change(saved: dict[str, Any], cursor: Cursor, data: dict[str, Any]) -> Cursor:
+    """Returns the cursor from which each source goes on in the stream with the identity `data`.
+
+    Both streams must read files, and number the rows of a token file alike.
+    """
     changed = {key for key in {*saved, *data} if saved.get(key) != data.get(key)} - {RAMP_UP}
-    before, now = sources_key(saved), sources_key(data)
-    if not before or not now or changed & {*ORDER, *TOKEN_ROWS * (saved["dataset_type"] == "olmo_grain")}:
-        return None
     if not changed:
         return cursor
-    same_rows = not (changed & saved.keys() & data.keys()) - {before, BLEND}
+    before, now = sources_key(saved) or "", sources_key(data) or ""
+    old, new = dealing_of(saved), dealing_of(data)
+    same_rows = old == new and not (changed & saved.keys() & data.keys()) - {before, BLEND}
+    lanes: list[Cursor] = []
+    stops: dict[str, dict[int, Stop]] = {}
+    for number, lane in enumerate(by_lane(cursor, old.lanes)):
+        lanes.append(places(saved, lane))
+        for key, sources, own in _streams(saved, lane):
+            if same_rows and key and BLEND in data:  # Packed by itself before and after, it goes on from its row.
+                lanes[-1] |= {SOURCE + key: own}
+            elif same_rows and key and key == data[now]:
+                lanes[-1] |= {mixing.READ + key: 0} | own
+            else:
+                for fingerprint, stop in _window_stops(saved, sources, own, number).items():
+                    stops.setdefault(fingerprint, {})[number] = stop
+        if old != new:
+            stops = {key.removeprefix(mixing.READ): {} for key in lanes[-1]} | stops
 
-    def handed_on(cursor: Cursor) -> Cursor:
-        """A source that is packed by itself before and after goes on from its row, and any other from its window."""
-        counts, own = places(saved, cursor), {key: cursor[key] for key in cursor if key.startswith(SOURCE)}
-        if isinstance(alone := saved[before], str):
-            own[SOURCE + alone] = {
-                key: cursor[key] for key in ("document", "documents", "row", LENGTHS) if key in cursor
-            }
-            own[SOURCE + alone] |= {mixing.READ + alone: cursor.get(mixing.READ + alone, 0)}
-        if same_rows and BLEND in data:
-            return counts | own
-        if same_rows and isinstance(alone := data[now], str) and SOURCE + alone in own:
-            return counts | {mixing.READ + alone: 0} | own[SOURCE + alone]
-        return counts
-
-    lanes = [*map(handed_on, by_lane(cursor, saved.get("document_streams", 1)))]
-    shared = {key: cursor[key] for key in (STREAMS, TURN, MENDS) if key in cursor}
+    histories = dict(cursor.get(MENDS, {}))
+    for fingerprint, found in stops.items():
+        unopened = [Stop(lane.pop(mixing.READ + fingerprint, 0), {}) for lane in lanes]
+        entry = stopped(old, [found.get(number, stop) for number, stop in enumerate(unopened)])
+        histories[fingerprint] = [*history(cursor, fingerprint), entry]
+    shared = ({MENDS: histories} if histories else {}) | ({STREAMS: new.lanes} if new.fitted else {})
+    if old != new:
+        return shared
+    shared |= {key: cursor[key] for key in [TURN] if key in cursor}
     return (of_lanes(dict(enumerate(lanes))) if len(lanes) > 1 else lanes[0]) | shared
+
+
+def _streams(identity: Mapping[str, Any], lane: Cursor) -> list[tuple[str | None, Any, Cursor]]:
+    """Returns for each stream of a lane its source's key if it has only one, its sources' identity, and its cursor."""
+    if BLEND in identity:
+        keys = (key.removeprefix(SOURCE) for key in lane if key.startswith(SOURCE))
+        return [(key, key.rstrip("+"), lane[SOURCE + key]) for key in keys]
+    if not isinstance(sources := identity[sources_key(identity) or ""], str):
+        return [(None, sources, lane)]
+    own = ("document", "documents", "row", LENGTHS, UNREAD, mixing.READ + sources)
+    return [(sources, sources, {key: lane[key] for key in own if key in lane})]
+
+
+def _window_stops(identity: Mapping[str, Any], sources: Any, cursor: Cursor, lane: int) -> dict[str, Stop]:
+    """Packs a stream's open window again from its documents' lengths, to find what its later rows hold."""
+    if LENGTHS not in cursor:  # Token files have no window, and the first release did not describe it.
+        return {}
+    window, start = Window(Data.model_construct(**{key: identity[key] for key in PACKING})), cursor["document"]
+    for number, length in enumerate(lengths_in(cursor[LENGTHS])):
+        window.add(0, number, 0, range(length), TEMPLATE in identity, unread=cursor.get(UNREAD, {}).get(str(number)))
+    mixture = mixing.described(sources, cursor)
+    behind: list[dict[int, Unread | None]] = [{} for _ in mixture.parts]
+    for number, unread in unread_after(window.rows_in_lane(start, lane, *dealing_of(identity)), cursor["row"]).items():
+        source, place = mixture[start + number]
+        behind[source][place] = unread
+    ends = mixture.read(start + window.documents)
+    return {part.fingerprint: Stop(end, own) for part, end, own in zip(mixture.parts, ends, behind, strict=True)}

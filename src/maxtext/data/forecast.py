@@ -8,11 +8,13 @@ import numpy as np
 
 from maxtext.configs.derived import mixture_phase, skipped_batches, skipped_before
 from maxtext.configs.schema import Config, Data
+from maxtext.data import cursors, mixing
 from maxtext.data.blend import Blend
 from maxtext.data.loader import Loader
 from maxtext.data.mixing import Mixture
 from maxtext.data.streams import TextStream
 from maxtext.data.supply import Supplies, Supply
+from maxtext.data.usage import Meter
 from maxtext.data.windows import LONG_ROW, MOST_ROWS, Window
 
 MOST_SAMPLED, FEWEST_SAMPLED = 2**14, 32  # Documents of a source.
@@ -99,6 +101,22 @@ def shares(data: Loader, found: list[Size], phase: int) -> np.ndarray:
     return weights / weights.sum()
 
 
+def epochs_read(data: Loader, meter: Meter, cursor: cursors.Cursor) -> np.ndarray:
+    """Returns the epochs of each source that lie behind a cursor.
+
+    The meter lacks skipped batches and those from before a checkpoint had totals, and the cursor's places lack the open
+    windows, so the larger of the two is nearer.
+    """
+    lanes = [cursors.places(data.identity, lane) for lane in cursors.by_lane(cursor, data.lanes)]
+
+    def passed(supply: Supply) -> float:
+        if cursors.history(cursor, supply.fingerprint):  # Its places no longer count items from its start.
+            return 0
+        return sum(lane.get(mixing.READ + supply.fingerprint, 0) for lane in lanes) / supply.per_epoch
+
+    return np.maximum(meter.epochs, [*map(passed, meter.supplies)])
+
+
 def forecast(
     config: Config,
     data: Loader,
@@ -113,6 +131,9 @@ def forecast(
     rows *= _together(data, found)
     limits = np.array([supply.epochs for supply in data.supplies])
     read = np.zeros(len(found)) + since[2]
+    if data.stream.apart and data.lanes == 1:  # The rest of an epoch takes whole steps, like the epoch itself.
+        size = batches[max(first for first in batches if first <= step)]
+        read = np.ceil(read) - np.ceil(-read % 1 * rows / size - 1e-6) / np.ceil(rows / size)
     trained, positions, last, ending, needed = 0 * read, 0, None, 0, read
     while step < config.steps or last is None:
         size, phase = batches[max(first for first in batches if first <= step)], mixture_phase(config, step, seen)

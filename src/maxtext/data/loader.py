@@ -167,7 +167,7 @@ class Loader:
         skipped, first = skipped_batches(self.config.skip_batches), cursor.get(cursors.STEP, 0)
         for step in itertools.count(first):
             tokens = cursor.get(cursors.TOKENS, 0) + (step - first) * size * self.config.max_target_length
-            yield from [(step, tokens)] * (1 + skipped_before(skipped, step))
+            yield from itertools.repeat((step, tokens), 1 + skipped_before(skipped, step))
 
 
 def _next_row(rows: Iterator[Item], phase: int, position: int) -> Item | None:

@@ -8,17 +8,20 @@ import itertools
 import json
 import zlib
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from maxtext.configs.derived import shares
 from maxtext.configs.schema import Data
-from maxtext.data import blend, cursors, mixing
+from maxtext.data import cursors, mixing
 from maxtext.data.cursors import Cursor
 from maxtext.data.epochs import Mend
 from maxtext.data.loader import Loader
+from maxtext.data.remainder import Readings
 from maxtext.data.sources.documents import packed
 from maxtext.data.supply import Supply
-from maxtext.errors import note
+from maxtext.data.usage import PARTS
+from maxtext.errors import InputError, note
 
 MARKS, MARKS_IN_BUCKETS, MARKED_CHARACTERS = 2**10, 2**6, 2**24  # Documents of a source whose checksums are kept.
 FURTHEST = 2**12  # How far from its place a marked document is looked for.
@@ -42,16 +45,20 @@ def carried_over(
     """A checkpoint's identity and cursor, as if each of its `sources` that has been mended had always been so."""
     now = {supply.fingerprint: supply for supply in data.supplies or ()}
     gone, known = [x for x in sources if x["key"] not in now], json.dumps([identity, cursor])
+    left = {(PurePath(name).name, *rest): x["key"] for x in gone for name, *rest in x["files"] if rest[0]}
     for supply in (supply for key, supply in now.items() if key not in known):
         old, runs = next(((x, runs) for x in gone if (runs := _runs(x, supply))), (None, []))
+        _check_not_regrouped(supply, old, left)
         if not old:
             note(f"{supply.name} is new to this run, and starts from its beginning")
             continue
         gone.remove(old)
         if old["files"]:
-            mends = cursor.get(cursors.MENDS, {})
-            own = [*mends.get(old["key"], ()), _mend(identity, cursor, old, runs, supply, data)]
-            cursor = cursor | {cursors.MENDS: mends | {old["key"]: own}}
+            mend = _mend(identity, cursor, old, runs, supply)
+            own = [*cursors.history(cursor, old["key"]), mend]
+            cursor = cursor | {cursors.MENDS: cursor.get(cursors.MENDS, {}) | {old["key"]: own}}
+            if used := cursor.get(cursors.USED, {}).get(old["key"]):
+                cursor[cursors.USED] = cursor[cursors.USED] | {old["key"]: [used[0], _parts(used[1], mend, supply)]}
         identity, cursor = json.loads(json.dumps([identity, cursor]).replace(old["key"], supply.fingerprint))
     return identity, cursor
 
@@ -65,13 +72,30 @@ def undescribed(identity: dict[str, Any], config: Data) -> list[dict[str, Any]]:
     return [{"key": key, "name": name, "files": []} for key, name in zip(keys, names, strict=False)]
 
 
-def _mend(identity: dict[str, Any], cursor: Cursor, old: Any, runs: list[Run], supply: Supply, data: Loader) -> Mend:
-    count, mends = sum(file[1] for file in old["files"]), cursor.get(cursors.MENDS, {}).get(old["key"], [])
-    stream = data.stream.streams[supply.number] if isinstance(data.stream, blend.Blend) else data.stream
-    epoch = Mend(*mends[-1]).epoch if mends else 0
-    for lane, own in enumerate(cursors.by_lane(cursor, data.lanes)):
+def _check_not_regrouped(supply: Supply, old: Any, left: dict[tuple[Any, ...], str]) -> None:
+    """A source takes its place from one `old` source. `left` has the earlier source of files that may move."""
+    own = {(PurePath(name).name, *rest) for name, *rest in old["files"]} if old else set()
+    for file in supply.files:
+        if (described := (PurePath(file.name).name, *file[1:])) in left and described not in own:
+            raise InputError(
+                f"{supply.name} has {file.name}, which the checkpoint has read as a part of another source. Sources "
+                f"that are split or joined cannot keep their place. Group the files as before. {cursors.RESTART}"
+            )
+
+
+def _parts(parts: int, mend: Mend, supply: Supply) -> int:
+    """Returns the `Meter`'s count of items as if the source had always had its present size."""
+    epochs = min(parts // (PARTS * mend.items), mend.epoch)
+    kept = sum(length for *_, length in mend.kept)
+    return epochs * PARTS * len(supply) + (parts - epochs * PARTS * mend.items) * kept // mend.items
+
+
+def _mend(identity: dict[str, Any], cursor: Cursor, old: Any, runs: list[Run], supply: Supply) -> Mend:
+    count, history = sum(file[1] for file in old["files"]), cursors.history(cursor, old["key"])
+    readings, dealing, epoch = Readings(supply), cursors.dealing_of(identity), 0
+    for lane, own in enumerate(cursors.by_lane(cursor, dealing.lanes)):
         place = cursors.places(identity, own, with_window=True).get(mixing.READ + old["key"], 0)
-        epoch = max(epoch, stream.epochs_of(supply, mends, lane, (count, old["blocks"])).epoch(place - 1))
+        epoch = max(epoch, readings.of_lane(lane, dealing, history, (count, old["blocks"])).last_begun(place))
     edges = sorted(edge for _, start, length in runs for edge in (start, start + length))
     added = []
     for start, end in zip([0, *edges[1::2]], [*edges[::2], len(supply)], strict=True):

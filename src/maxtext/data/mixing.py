@@ -77,10 +77,14 @@ def identity(parts: Sequence[Part]) -> Any:
     return parts[0].fingerprint if len(parts) == 1 else [[part.fingerprint, part.weight] for part in parts]
 
 
+def described(saved: Any, cursor: Mapping[str, int]) -> Mixture:
+    """Returns the mixture with the identity `saved`, which knows its order of sources but not their epochs."""
+    pairs = [(saved, 1)] if isinstance(saved, str) else saved
+    return Mixture([Part(fingerprint, weight, 1) for fingerprint, weight in pairs], cursor)
+
+
 def handed_on(saved: Any, cursor: Mapping[str, int], position: int) -> dict[str, int]:
     """The cursor at which another mixture starts, if the one with the identity `saved` ends at `position`."""
-    parts = [
-        Part(fingerprint, weight, 1) for fingerprint, weight in ([(saved, 1)] if isinstance(saved, str) else saved)
-    ]
-    old = Mixture(parts, cursor)
-    return old.earlier | {READ + part.fingerprint: count for part, count in zip(parts, old.read(position), strict=True)}
+    old = described(saved, cursor)
+    counts = zip(old.parts, old.read(position), strict=True)
+    return old.earlier | {READ + part.fingerprint: count for part, count in counts}

@@ -7,7 +7,7 @@ from typing import Any
 
 from maxtext import storage
 from maxtext.configs.schema import Config
-from maxtext.data.cursors import LENGTHS, Cursor
+from maxtext.data.cursors import LENGTHS, UNREAD, Cursor
 from maxtext.errors import InputError
 
 
@@ -41,6 +41,6 @@ def nearest(folder: Path, step: int, stamp: int) -> tuple[int, Cursor]:
 
 
 def _brief(cursor: Cursor) -> Cursor:
-    """Without its largest part, which only changed files need."""
-    kept = {key: value for key, value in cursor.items() if key.rpartition("/")[2] != LENGTHS}
+    """Without its largest parts, which only changed files need."""
+    kept = {key: value for key, value in cursor.items() if key.rpartition("/")[2] not in (LENGTHS, UNREAD)}
     return {key: _brief(value) if isinstance(value, dict) else value for key, value in kept.items()}

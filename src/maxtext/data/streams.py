@@ -15,13 +15,12 @@ from maxtext.configs.schema import Data
 from maxtext.data import cursors, mixing, packing
 from maxtext.data.batch import NO_TARGET, Row, masked
 from maxtext.data.cursors import Cursor
-from maxtext.data.epochs import Epochs
 from maxtext.data.mixing import Mixture, Part
-from maxtext.data.sources.blocks import TOGETHER
+from maxtext.data.remainder import Dealing, Readings, most_together
 from maxtext.data.sources.files import fetched
 from maxtext.data.supply import Split, Supplies, Supply
 from maxtext.data.tokenizers import Conversation, Tokenizer
-from maxtext.data.windows import LONG_ROW, Piece, Window, lengths_in, spelled
+from maxtext.data.windows import LONG_ROW, Piece, Unread, Window, lengths_in, spelled
 from maxtext.data.workers import Workers
 from maxtext.errors import InputError
 
@@ -63,6 +62,14 @@ class SyntheticStream:
         return (Item(epoch, row, {}) for epoch in epochs for row in self.batch)
 
 
+class _Found(NamedTuple):
+    """The item at a position of a stream."""
+
+    supply: Supply
+    index_in_source: int | None  # None if it is gone.
+    unread: Unread | None
+
+
 class Interleaved:
     """What the streams from files share: their sources, mixed item by item."""
 
@@ -74,8 +81,8 @@ class Interleaved:
         self.own = [alone] if alone else supplies
         self.lanes = config.document_streams or 1 if split == "train" and config.reads_documents else 1
         self.fitted = split == "train" and config.reads_documents and config.packing_window != "fixed"
-        self.together = max(TOGETHER // self.lanes, 1) if self.fitted else TOGETHER
         self.epochs, self.seed, self.remote = self.own[0].epochs, self.own[0].seed, any(x.remote for x in self.own)
+        self.dealing, self.readings = Dealing(self.lanes, self.fitted, self.seed), [*map(Readings, self.own)]
         # Whether a window, and a batch of one lane, end with an epoch.
         self.apart = len(self.own) == 1 and not (self.fitted and (alone or self.lanes > 1))
         for supply in self.own:
@@ -88,22 +95,18 @@ class Interleaved:
             mixing.announce(self.parts, [supply.name for supply in self.own])
         self.order = self.own[0].order(len(self.own[0]), self.own[0].blocks)
 
-    def epochs_of(self, supply: Supply, mends: Sequence[Any], lane: int, now: Any = None) -> Epochs:
-        order_of, now = partial(supply.order, together=self.together), now or (len(supply), supply.blocks)
-        return Epochs(order_of, supply.epochs, now, mends, (lane, self.lanes), self.fitted)
-
-    def _mixture(self, cursor: Cursor, lane: int) -> tuple[Mixture, Callable[[int], tuple[Supply, int | None]]]:
-        """Also what finds the source and the index of the item at a position."""
-        readings = [self.epochs_of(x, cursor.get(cursors.MENDS, {}).get(x.fingerprint, ()), lane) for x in self.own]
+    def _mixture(self, cursor: Cursor, lane: int) -> tuple[Mixture, Callable[[int], _Found]]:
+        """Also what finds the item at a position."""
+        readings = [x.of_lane(lane, self.dealing, cursors.history(cursor, x.supply.fingerprint)) for x in self.readings]
         parts = [
             part._replace(epoch_of=reading.epoch, spare=supply.epochs - self.epochs)
             for part, reading, supply in zip(self.parts, readings, self.own, strict=True)
         ]
         mixture = Mixture(parts, cursor)
 
-        def item(position: int) -> tuple[Supply, int | None]:
+        def item(position: int) -> _Found:
             source, place = mixture[position]
-            return self.own[source], readings[source].index(place)
+            return _Found(self.own[source], readings[source].index(place), readings[source].unread(place))
 
         return mixture, item
 
@@ -149,7 +152,7 @@ class TokenStream(Interleaved):
         (mixture, item), length = self._mixture(cursor, lane), self.config.max_target_length
         for epoch, positions in self._stretches(mixture, cursor.get("row", 0)):
             for position in positions:
-                supply, index = item(position)
+                supply, index, _ = item(position)
                 if index is not None:
                     row = _Unread(partial(self._read, supply, index))
                     piece = Piece(supply.number, index, 0, length, length)
@@ -172,6 +175,7 @@ class _Read(NamedTuple):
     item: int
     characters: int
     whole: bool
+    unread: Unread | None
 
 
 class TextStream(Interleaved):
@@ -185,19 +189,22 @@ class TextStream(Interleaved):
         self.processes = config.grain_worker_count if split == "train" else config.grain_worker_count_eval
         self.documents, self.trains = self.own[0].items, split == "train"
         self.sharing = self.lanes * (len(self.supplies) if alone else 1) if self.fitted else 1  # One window's size.
-        self.tightens = self.fitted and (self.lanes > 1 or config.max_target_length >= LONG_ROW)
-        for supply in self.own:
-            supply.keep_blocks(self.together * self.lanes)
+        self.at_hand = 0  # The blocks that each source keeps open.
         self.identity = self._identity("packing", "max_segments_per_seq", "use_truncation")
         self.identity |= {"the tokenizer": self.tokenizer.fingerprint} if self.tokenizer else {}
         self.identity |= {"document_streams": self.lanes} if self.lanes > 1 else {}
         self.identity |= {cursors.FITTED: True} if self.fitted else {}
         if template := self.supplies.template:
-            self.identity["the chat template, or sft_train_on_completion_only"] = template.fingerprint
+            self.identity[cursors.TEMPLATE] = template.fingerprint
 
     def rows(self, cursor: Cursor, lane: int = 0, workers: Workers | None = None) -> Iterator[Item]:
         """Lanes that are read together can share their `workers`."""
         (mixture, item), first = self._mixture(cursor, lane), cursor.get("row", 0)
+        together = max(most_together(self.dealing, cursors.history(cursor, x.fingerprint)) for x in self.own)
+        if together * self.lanes > self.at_hand:
+            self.at_hand = together * self.lanes
+            for supply in self.own:
+                supply.keep_blocks(self.at_hand)
         with ExitStack() as stack:
             chunks: Iterator[tuple[Any, Sequence[Any]]] = self._chunks(mixture, item, cursor.get("document", 0))
             if self.tokenizer:
@@ -206,8 +213,8 @@ class TextStream(Interleaved):
             for epoch, start, window in self._windows(chunks, mixture, cursor):
                 place: Cursor = {"document": start, "documents": window.documents, **mixture.earlier}
                 place |= {cursors.LENGTHS: spelled(window.lengths)} if self.trains else {}
-                own = [*divmod(start, 2**32), *[lane] * (self.fitted and self.lanes > 1)]
-                rows = window.rows(self.tightens, None if self.seed is None else [self.seed, *own])
+                place |= {cursors.UNREAD: window.unread} if window.unread else {}
+                rows = window.rows_in_lane(start, lane, *self.dealing)
                 for number in range(first, len(rows)):
                     pieces = [piece for piece in rows[number] if piece.start + 1 < len(piece.tokens)]
                     yield Item(epoch, [piece.ids for piece in pieces], place | {"row": number + 1}, pieces)
@@ -220,10 +227,10 @@ class TextStream(Interleaved):
         """Documents to tokenize together. Their label has the epoch, the position of its end, and a `_Read` each."""
 
         def read(position: int) -> tuple[_Read, Any]:
-            supply, index = item(position)
+            supply, index, unread = item(position)
             found = "" if index is None else supply.read(index)
             characters = len(found) * (4 if isinstance(found, np.ndarray) else 1)
-            return _Read(supply.number, index, characters, isinstance(found, Conversation)), found
+            return _Read(supply.number, index, characters, isinstance(found, Conversation), unread), found
 
         most = FIRST_CHUNK
         for epoch, positions in self._stretches(mixture, start):
@@ -254,9 +261,9 @@ class TextStream(Interleaved):
 
         for (epoch, stop, reads), documents in chunks:
             tokens = iter(documents)
-            for source, index, characters, whole in reads:
+            for source, index, characters, whole, unread in reads:
                 ids = next(tokens) if characters else np.zeros(0)
-                window.add(source, index, characters, ids, whole, next(earlier, None) if stated else None)
+                window.add(source, index, characters, ids, whole, next(earlier, None) if stated else None, unread)
                 if (position := start + window.documents) == stop or ends(position):
                     yield epoch, start, window
                     start, stated, window = position, None, Window(self.config)

@@ -16,6 +16,8 @@ FULL = 0.99  # A window that has reached its size ends once its rows are this fu
 MOST_ROWS = 64  # or else with from this many rows to twice as many.
 # Where rows of this length or more are still less full than this, their gaps get parts of other documents.
 LONG_ROW, CUT_BELOW, SHORTEST_CUT = 2**13, 0.982, 2**7
+# Of a document that was read in part: its number of tokens, then the start and the end of each unread range.
+Unread = Sequence[int]
 
 
 class Piece(NamedTuple):
@@ -44,24 +46,53 @@ def lengths_in(text: str) -> list[int]:
     return planes.T.copy().view("<i4").ravel().tolist()
 
 
+def unread_after(rows: Sequence[Sequence[Piece]], done: int) -> dict[int, Unread | None]:
+    """Returns by item what is left of the documents once `done` rows are read. None: no row so far had a part of it."""
+    begun = {piece.item for row in rows[:done] for piece in row}
+    left: dict[int, list[int]] = {}
+    for piece in sorted((piece for row in rows[done:] for piece in row), key=lambda piece: (piece.item, piece.start)):
+        numbers = left.setdefault(piece.item, [len(piece.tokens)])
+        if len(numbers) > 1 and numbers[-1] == piece.start:
+            numbers[-1] += piece.size
+        else:
+            numbers += [piece.start, piece.start + piece.size]
+    return {item: numbers if item in begun else None for item, numbers in left.items()}
+
+
 class Window:
     def __init__(self, config: Data) -> None:
         self.config, self.length = config, config.max_target_length
         self.fit: FirstFit[Piece] = FirstFit(self.length, config.max_segments_per_seq if config.packing else 1)
         self.documents = self.characters = 0
         self.lengths: list[int] = []  # In tokens, of each document.
+        self.unread: dict[str, Unread] = {}  # By the number of the document in this window.
 
-    def add(self, source: int, item: int, characters: int, tokens: Sized, whole: bool, was: int | None = None) -> None:
+    def add(
+        self,
+        source: int,
+        item: int,
+        characters: int,
+        tokens: Sized,
+        whole: bool,
+        was: int | None = None,
+        unread: Unread | None = None,
+    ) -> None:
         """A document longer than a row is split. Neighbouring pieces share a token, so no target is lost.
 
         One that `was` of another length, before its file was mended, keeps its places, so that no other moves.
+        One that was read in part gives only its `unread` ranges, unless it now has other tokens.
         """
         self.lengths.append(count := len(tokens) if was is None else was)
-        self.documents, self.characters, length = self.documents + 1, self.characters + characters, self.length
+        length, ranges = self.length, [(0, count)]
+        if unread and unread[0] == count:
+            self.unread[str(self.documents)] = unread
+            ranges = [*zip(unread[1::2], unread[2::2], strict=True)]
+        self.documents, self.characters = self.documents + 1, self.characters + characters
         total = min(count - 1, length) if self.config.use_truncation else count - 1
-        for start in range(0, total, length):
-            size = min(length, total - start)
-            self.fit.add(Piece(source, item, start, size, total, tokens, whole), size)
+        for first, end in ranges:
+            for start in range(first, min(end, total), length):
+                size = min(length, min(end, total) - start)
+                self.fit.add(Piece(source, item, start, size, total, tokens, whole), size)
 
     @property
     def may_end(self) -> bool:
@@ -76,6 +107,13 @@ class Window:
             return rows
         # RandomState, because NumPy promises never to change its numbers.
         return [rows[index] for index in np.random.RandomState(seed).permutation(len(rows))]
+
+    def rows_in_lane(
+        self, start: int, lane: int, lanes: int, fitted: bool, seed: int | None
+    ) -> Sequence[Sequence[Piece]]:
+        """Returns the rows in the order in which a lane gives them, if the window is at its position `start`."""
+        own = [*divmod(start, 2**32), *[lane] * (fitted and lanes > 1)]
+        return self.rows(fitted and (lanes > 1 or self.length >= LONG_ROW), None if seed is None else [seed, *own])
 
     def _tightened(self, rows: list[list[Piece]]) -> list[list[Piece]]:
         """Documents about as long as a row leave gaps in any order. Longest first helps, and then only cuts do."""

@@ -1,23 +1,21 @@
 """Opens a job's data with the readers of `train`, which check it."""
 
 from maxtext import tokenization
-from maxtext.checkpoint import manifest, record, suitability
-from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.checkpoint import manifest
 from maxtext.checkpoint.record import StartingPoint
-from maxtext.checkpoint.weights_source import LOADED
 from maxtext.configs.budget import batches
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Config
+from maxtext.continuing import position
 from maxtext.data import eval_tasks, named_evals, paths
-from maxtext.data.cursors import RAMP_UP
 from maxtext.data.loader import Loader
 from maxtext.data.perplexity_sets import PerplexitySets
 from maxtext.preflight import inputs
 from maxtext.preflight.view import View
 
 
-def check_training_data(config: Config, devices: int, own: Checkpoint | None, view: View) -> None:
-    """Also refuses data on which the run could not go on from its `own` checkpoint."""
+def check_training_data(config: Config, devices: int, start: StartingPoint, view: View) -> None:
+    """Also refuses data on which the run could not go on from its `start`."""
     if config.dataset_type == "olmo_grain" and config.olmo_index_path and not view.shares("/"):
         return  # The files that an index lists can be anywhere.
     if config.dataset_type == "grain" and config.grain_train_mixture_config_path:
@@ -30,24 +28,15 @@ def check_training_data(config: Config, devices: int, own: Checkpoint | None, vi
     # Evaluation data can be in a store that this machine must not ask.
     unscored = {"eval_sets": "", "eval_interval": -1, "olmo_ppl_eval_interval": -1}
     remote = any("://" in each.pattern for each in _evaluation_inputs(config))
-    tokenization.check_training(config.model_copy(update=unscored if remote else {}), _seen_start(config, own, view))
-    config = config.model_copy(update=manifest.settled(config, own))
+    tokenization.check_training(config.model_copy(update=unscored if remote else {}), start)
+    config = config.model_copy(update=manifest.settled(config, start.continued))
     sizes = batches(config, devices)
     *smaller, size = sizes.values()
-    identity = Loader(config, "train", size, smaller).identity
-    if own:
-        ramp_up = {RAMP_UP: [list(stage) for stage in sizes.items()]} if smaller else {}
-        suitability.changed_data(own, identity | ramp_up, size, config, own=True)
+    position.at_start(config, start, Loader(config, "train", size, smaller), sizes)
 
 
 def _evaluation_inputs(config: Config) -> list[inputs.Input]:
     return inputs.of_named_evals(config) + inputs.of_perplexity_sets(config) + inputs.of_data(config, "eval")
-
-
-def _seen_start(config: Config, own: Checkpoint | None, view: View) -> StartingPoint:
-    """Returns the job's starting point, without asking for what this machine does not see."""
-    unseen = {key: "" for key in LOADED if (source := getattr(config, key)) and not view.sees("", source)}
-    return record.starting_point(config.model_copy(update=unseen | ({} if own else {"run_name": ""})))
 
 
 def check_held_out(config: Config, rows: int) -> None:

@@ -4,6 +4,7 @@ from maxtext.configs.budget import batches, sized
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
+from maxtext.continuing import length, maxtexts
 from maxtext.errors import InputError
 from maxtext.preflight import inputs, start
 from maxtext.preflight.inputs import Input
@@ -13,8 +14,12 @@ from maxtext.specs.layout import layout
 
 def check_files(config: Config, devices: int, slices: int, view: View, reads_data: bool = True) -> None:
     """Refuses what `train` would, of the files that `view` sees. Without `reads_data`, data is only looked for."""
-    config = sized(config, devices)
     own = start.check(config, view)
+    first = start.visible(config, view)
+    unknown = config.anneal_tokens and not length.continued_step(first)
+    config = sized(config, devices) if unknown else length.sized(config, devices, first)
+    if reads_data and not first.saved and (path := length.continued_step(first)):
+        maxtexts.check_data_may_restart(config, path)
     if not (own or config.load_full_state_path):
         _check_first_steps(config, devices)
     if config.compiled_trainstep_file:
@@ -37,7 +42,7 @@ def check_files(config: Config, devices: int, slices: int, view: View, reads_dat
 
         rows = layout(config, devices, slices).eval_batch
         if training:
-            contents.check_training_data(config, devices, own, view)
+            contents.check_training_data(config, devices, first, view)
         if held_out:
             contents.check_held_out(config, rows)
         if perplexity:

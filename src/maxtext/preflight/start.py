@@ -3,12 +3,13 @@
 import math
 from pathlib import Path
 
-from maxtext import storage
 from maxtext.checkpoint import manifest, maxtext_layout, record, suitability
 from maxtext.checkpoint.hf_config import PLAIN_CONFIG
 from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.checkpoint.weights_source import LOADED
 from maxtext.configs import hub
 from maxtext.configs.schema import Config
+from maxtext.continuing.maxtexts import is_maxtexts
 from maxtext.errors import Damaged
 from maxtext.preflight.view import View
 
@@ -20,7 +21,7 @@ def check(config: Config, view: View) -> Checkpoint | None:
         return own
     if (source := config.load_full_state_path) and view.sees("load_full_state_path", source):
         path = suitability.find("load_full_state_path", source)
-        if _is_maxtexts(path):
+        if is_maxtexts(path):
             maxtext_layout.check_verified(config)
         else:
             _resumable(path, config)
@@ -29,14 +30,25 @@ def check(config: Config, view: View) -> Checkpoint | None:
     return None
 
 
+def visible(config: Config, view: View) -> record.StartingPoint:
+    """Returns the job's starting point, without asking for what this machine does not see."""
+    own = config.run_name and config.enable_checkpointing and _sees_run(config, view)
+    unseen = {key: "" for key in LOADED if (source := getattr(config, key)) and not view.sees("", source)}
+    return record.starting_point(config.model_copy(update=unseen | {"enable_checkpointing": bool(own)}))
+
+
+def _sees_run(config: Config, view: View) -> bool:
+    return view.sees("", config.base_output_directory or str(config.run_directory))
+
+
 def _own(config: Config, view: View) -> Checkpoint | None:
     if not (config.run_name and config.enable_checkpointing):
         return None
-    if not view.sees("", config.base_output_directory or str(config.run_directory)):
+    if not _sees_run(config, view):
         return None
     damaged = []
     for path in manifest.whole_steps(config.checkpoint_dir):
-        if _is_maxtexts(path):
+        if is_maxtexts(path):
             break
         try:
             return _resumable(path, config)
@@ -62,11 +74,7 @@ def _check_weights(source: str, config: Config) -> None:
         suitability.hugging_face_config(source, config)
     elif described := hub.locate(source, PLAIN_CONFIG):
         suitability.plain_config(source, described, config)
-    elif _is_maxtexts(path := suitability.find("load_parameters_path", source)):
+    elif is_maxtexts(path := suitability.find("load_parameters_path", source)):
         maxtext_layout.check_verified(config)
     else:
         suitability.for_weights(path, config)
-
-
-def _is_maxtexts(path: Path) -> bool:
-    return not storage.exists(path / "manifest") and storage.exists(path / "items" / "_METADATA")

@@ -28,8 +28,9 @@ def summary(preview: Preview, found: Summary) -> str:
         rows.append(
             [supply.name, items, tokens, weights, f"{about}{share:.1%}", f"{about}{epochs:,.2f}", f"{supply.epochs:,}"]
         )
+    since = f" from step {first:,} on" if (first := preview.start.step) else ""
     lines = [
-        f"{config.steps:,} steps of {preview.size:,} rows of {config.max_target_length:,} tokens, "
+        f"{config.steps - first:,} steps of {preview.size:,} rows of {config.max_target_length:,} tokens{since}, "
         f"on {preview.devices:,} device(s), in {preview.data.lanes} stream(s). Weights count {config.mixture_unit}.",
         "",
         *aligned(rows),
@@ -68,6 +69,7 @@ def as_json(preview: Preview, found: Summary) -> dict[str, Any]:
         "last_step": expected.last_step,
         "runs_out": expected.last_step is not None and expected.last_step + 1 < preview.config.steps,
         "estimated": not found.counted,
+        "first_step": preview.start.step,
         "global_batch": preview.size,
         "document_streams": preview.data.lanes,
         "bad_records": len(preview.supplies.bad_records.problems),

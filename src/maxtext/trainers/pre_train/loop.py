@@ -263,7 +263,7 @@ class Loop:
         job, enter, program, leads = self.job, self.enter, self.job.program, jax.process_index() == 0
         with peers.together():
             if self.meter and leads:
-                reading.announce(job, self.meter, self.first, self.tokens)
+                reading.announce(job, self.meter, self.first, self.tokens, self.cursor)
         # First, as it refuses to start below a checkpoint, and the writers drop the records of later steps.
         self.store = enter(closing(_open_store(job, self.first))) if self.config.enable_checkpointing else None
         with peers.together():

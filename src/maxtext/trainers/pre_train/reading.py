@@ -110,7 +110,7 @@ def check_streams(job: Job) -> None:
             raise InputError(f"document_streams must divide the batch of {size}. Use auto, or one of {divisors(size)}.")
 
 
-def announce(job: Job, meter: Meter, step: int, tokens: int) -> None:
+def announce(job: Job, meter: Meter, step: int, tokens: int, cursor: Cursor) -> None:
     """The shares of a mixture, and whether the data lasts."""
     config, data, supplies = job.program.config, job.data, meter.supplies
     sizes = forecast.sizes(supplies, SAMPLED_CHARACTERS)
@@ -124,11 +124,11 @@ def announce(job: Job, meter: Meter, step: int, tokens: int) -> None:
         by_documents = config.mixture_unit == "documents" and config.reads_documents
         why = ". The weights count documents, and mixture_unit=tokens makes them these shares" * by_documents
         note(f"shares of tokens{when}: {listed}{why}")
-    if config.anneal_tokens and mixture_phase(config, step, tokens):
-        warn("mixture_phases has begun, so its weights count and not the mixture's own. mixture_phases=[] drops it.")
     if supplies.template and not any(supply.has_conversations() for supply in supplies):
         warn("use_sft=true, but a sample of the data has no messages, nor a prompt and a completion. Check the fields.")
     batches = {first: program.layout.global_batch for first, program in job.programs.items()}
-    expected = forecast.forecast(config, data, sizes, batches, (step, tokens, meter.epochs))
+    expected = forecast.forecast(
+        config, data, sizes, batches, (step, tokens, forecast.epochs_read(data, meter, cursor))
+    )
     if shortfall := forecast.shortfall(config, supplies, sizes, expected):
         warn(shortfall)

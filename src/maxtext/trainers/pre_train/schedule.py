@@ -1,20 +1,16 @@
 """A run's length and learning rate, once its devices and its checkpoint are known, and what it is told about them."""
 
 import math
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import jax
 
-from maxtext.checkpoint import from_maxtext, manifest, suitability
-from maxtext.checkpoint.arrays import Arrays
-from maxtext.configs.budget import batches, sized
+from maxtext.checkpoint import manifest, record
+from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.derived import phases, syncs
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config, Schedule
-from maxtext.data.cursors import TOKENS
-from maxtext.errors import Damaged, InputError, note
+from maxtext.continuing import length
+from maxtext.errors import InputError, note
 from maxtext.optimizers.schedules import Rates, learning_rate_schedule
 from maxtext.parallel import peers
 
@@ -49,53 +45,30 @@ def note_jump(theirs: Config, ours: Config, step: int) -> None:
 
 
 def _settled(config: Config, devices: int) -> Config:
-    if config.anneal_tokens:
-        return _annealing(config, devices)
-    if not (saved := (config.total_tokens or config.warmup_tokens) and manifest.begun(config)):
-        return sized(config, devices)
-    since, asked = (_steps_done(saved.path), _tokens_done(saved)), config.warmup_tokens
-    if asked and asked == saved.config.warmup_tokens and asked <= since[1]:  # Its batches may have been others.
-        config = config.model_copy(update={"warmup_tokens": None, "warmup_steps": saved.config.warmup_steps})
-    return sized(config, devices, since).model_copy(update={"warmup_tokens": asked})
+    start = record.starting_point(config)
+    found = length.sized(config, devices, start)
+    return found.model_copy(update=_annealing_rates(config, devices, start)) if config.anneal_tokens else found
 
 
-def _annealing(config: Config, devices: int) -> Config:
-    """The usual WSD schedule, whose decay begins at the checkpoint. So a restart needs only the run's own settings."""
-    assert config.anneal_tokens
-    own = manifest.begun(config.model_copy(update={"load_full_state_path": ""}))
-    if own:
-        suitability.check_branch(own, config)
-        theirs, step = own.config, _steps_done(own.path)
-        start, rate = theirs.steps - phases(theirs).decay, theirs.learning_rate
-        before, done = (theirs.total_tokens or 0) - (theirs.anneal_tokens or 0), _tokens_done(own)
+def _annealing_rates(config: Config, devices: int, start: StartingPoint) -> dict[str, Any]:
+    """An anneal's peak is the rate of the checkpoint that it branched from."""
+    if start.kind == "own" and start.saved:
+        theirs, rate = start.saved.config, start.saved.config.learning_rate
     else:
-        if not (path := manifest.find(user_path(config.load_full_state_path).absolute())):
-            raise InputError(f"load_full_state_path={config.load_full_state_path} holds no checkpoint. Give a run's.")
-        if from_maxtext.wrote(path):
+        theirs, step, _ = length.annealed(config, devices, start)
+        rate = _rate(theirs, step - 1)
+        if not start.saved:
             note("MaxText's checkpoint has no settings, so its rate is taken from this job's own schedule")
-            theirs = sized(config.model_copy(update={"anneal_tokens": None}), devices)
-            before = _steps_done(path) * max(batches(theirs, devices).values()) * config.max_target_length
-        else:
-            theirs, before = (saved := manifest.read(path)).config, _tokens_done(saved)
-        start = step = _steps_done(path)
-        rate, done = _rate(theirs, step - 1), before
-    left = before + config.anneal_tokens - done
     if config.anneal_final_learning_rate > rate or not rate:
         raise InputError(
             f"anneal_final_learning_rate={config.anneal_final_learning_rate:g} must be below the checkpoint's rate, "
             f"{rate:.3g}. Lower it, or branch from a step whose rate was higher."
         )
-    found = sized(config.model_copy(update={"anneal_tokens": max(left, 1)}), devices, (step, 0))
-    steps = found.steps if left > 0 else step
-    in_steps = {"steps": steps, "learning_rate_schedule_steps": -1, "warmup_steps": 0, "wsd_decay_steps": steps - start}
-    in_tokens = {"total_tokens": before + config.anneal_tokens, "warmup_tokens": None, "wsd_decay_tokens": None}
-    rates = {
+    return {
         "learning_rate": rate,
         "muon_learning_rate": theirs.muon_learning_rate and rate * Rates.of(theirs).muon_factor,
         "learning_rate_final_fraction": config.anneal_final_learning_rate / rate,
     }
-    form = {"lr_schedule_type": "wsd", "lr_schedule_first_step": 0, "anneal_tokens": config.anneal_tokens}
-    return found.model_copy(update=in_steps | in_tokens | rates | form)
 
 
 def _announce(config: Config) -> None:
@@ -119,17 +92,3 @@ def _announce(config: Config) -> None:
 
 def _rate(config: Config, step: int) -> float:
     return float(learning_rate_schedule(config)(step))
-
-
-def _steps_done(path: Path) -> int:
-    if path.name.isdecimal():
-        return int(path.name) + 1
-    arrays = Arrays(path)  # A copy under another name.
-    return int(arrays.read(arrays.open("step"))[0])
-
-
-def _tokens_done(saved: manifest.Checkpoint) -> int:
-    usual = _steps_done(saved.path) * saved.global_batch * saved.config.max_target_length
-    with suppress(Damaged):  # The resume reports it.
-        return saved.cursor.get(TOKENS, usual)
-    return usual

@@ -10,9 +10,8 @@ import jax
 from maxtext.checkpoint import from_maxtext, manifest, record, restoring, suitability
 from maxtext.checkpoint.conversion import conversions
 from maxtext.checkpoint.hf_config import PLAIN_CONFIG
-from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import buckets, hub
-from maxtext.data import cursors, mending
+from maxtext.continuing import maxtexts, position
 from maxtext.data.loader import Loader
 from maxtext.data.streams import Cursor
 from maxtext.errors import Damaged, accessing, note, warn
@@ -84,7 +83,7 @@ def _resume(program: Program, path: Path, data: dict[str, Any], loader: Loader |
         saved = suitability.for_resume(path, config)
         if config.enable_diloco:
             _check_same_replicas(path, program.layout.size("diloco"))
-        cursor = _cursor(program, saved, data, loader, own)
+        cursor = position.after(saved, config, data, program.layout.global_batch, loader, own)
     state = restoring.restore(path, program.shapes)
     suitability.check_skipped(saved, config, int(state.step))
     changed = manifest.changed_training(saved, config)
@@ -101,22 +100,6 @@ def _with_new_average(program: Program, state: State) -> State:
         return state
     note(f"the average of ema_decay starts from the weights of step {int(state.step) - 1}")
     return program.with_new_average(state)
-
-
-def _cursor(program: Program, saved: Checkpoint, data: dict[str, Any], loader: Loader | None, own: bool) -> Cursor:
-    config, cursor = program.config, saved.cursor
-    if not (other := suitability.changed_data(saved, data, program.layout.global_batch, config, own)):
-        return cursor
-    identity, kept = saved.data, None
-    if (config.allow_data_change or config.anneal_tokens) and cursors.after_change(identity, cursor, data) is not None:
-        if loader:
-            sources = saved.sources or mending.undescribed(identity, saved.config)
-            identity, cursor = mending.carried_over(identity, sources, cursor, loader)
-        kept = cursors.after_change(identity, cursor, data)
-    sequel = "the data starts from its beginning" if kept is None else "each source goes on from where it was"
-    note(f"{sequel}. These differ from the checkpoint's: {other}")
-    totals = {key: cursor[key] for key in (cursors.TOKENS, cursors.UNEVALUATED, cursors.USED) if key in cursor}
-    return (kept or {}) | totals | ({cursors.USED: {}} if kept is None else {})
 
 
 def load_params(program: Program, source: str) -> Params:
@@ -148,9 +131,12 @@ def load_params(program: Program, source: str) -> Params:
 
 
 def _continue_maxtext(program: Program, path: Path) -> Start:
+    maxtexts.check_data_may_restart(program.config, path)
     state = from_maxtext.load_state(path, program.config, program.shapes)
-    restart = ". Its position in the data cannot be carried over, so the data starts from its beginning"
-    note(f"resuming from MaxText's checkpoint {path}{'' if program.config.dataset_type == 'synthetic' else restart}")
+    restart = ". The data starts from its beginning, as restart_data=true" * (
+        program.config.dataset_type != "synthetic"
+    )
+    note(f"resuming from MaxText's checkpoint {path}{restart}")
     return Start(_with_new_average(program, state), {})
 
 

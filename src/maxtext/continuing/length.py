@@ -1,0 +1,122 @@
+"""The steps that a job has ahead of it, counted from the checkpoint that it resumes, branches from or anneals."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from maxtext.checkpoint import manifest, record, suitability
+from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.checkpoint.record import StartingPoint
+from maxtext.configs import budget
+from maxtext.configs.derived import mixture_phase, phases
+from maxtext.configs.files import MIXTURE_KEYS
+from maxtext.configs.schema import Config
+from maxtext.continuing.maxtexts import is_maxtexts
+from maxtext.errors import Damaged, InputError, note
+
+
+def sized(config: Config, devices: int, start: StartingPoint) -> Config:
+    """As `budget.sized`, from the job's `start`. It refuses a length that the checkpoint has already passed."""
+    saved = start.continued
+    if config.anneal_tokens:
+        config = _annealing(config, devices, start)
+    elif saved and (config.total_tokens or config.warmup_tokens):
+        since, asked = (steps_done(saved.path), tokens_done(saved)), config.warmup_tokens
+        if asked and asked == saved.config.warmup_tokens and asked <= since[1]:  # Its batches may have been others.
+            config = config.model_copy(update={"warmup_tokens": None, "warmup_steps": saved.config.warmup_steps})
+        config = budget.sized(config, devices, since).model_copy(update={"warmup_tokens": asked})
+    else:
+        config = budget.sized(config, devices)
+    if path := continued_step(start):
+        _check_ahead(config, path, saved, own=start.kind == "own")
+    return config
+
+
+def continued_step(start: StartingPoint) -> Path | None:
+    """Returns the folder of the step, ours or MaxText's, whose step count the job goes on from."""
+    if start.kind not in ("own", "load_full_state_path") or not start.path or (start.saved and start.saved.mean_of):
+        return None
+    return start.path if start.saved or is_maxtexts(start.path) else None
+
+
+def annealed(config: Config, devices: int, start: StartingPoint) -> tuple[Config, int, int]:
+    """Returns the settings of the run that an anneal branches from, and the steps and tokens that it has done."""
+    if not (path := record.step_of(config.load_full_state_path)):
+        raise InputError(f"load_full_state_path={config.load_full_state_path} holds no checkpoint. Give a run's.")
+    if not is_maxtexts(path):
+        saved = start.continued or manifest.read(path)
+        return saved.config, steps_done(path), tokens_done(saved)
+    theirs = budget.sized(config.model_copy(update={"anneal_tokens": None}), devices)
+    tokens = max(budget.batches(theirs, devices).values()) * config.max_target_length
+    return theirs, steps_done(path), steps_done(path) * tokens
+
+
+def steps_done(path: Path) -> int:
+    if path.name.isdecimal():
+        return int(path.name) + 1
+    from maxtext.checkpoint.arrays import Arrays  # It loads NumPy, which only a copy under another name needs.
+
+    arrays = Arrays(path)
+    return int(arrays.read(arrays.open("step"))[0])
+
+
+def tokens_done(saved: Checkpoint) -> int:
+    usual = steps_done(saved.path) * saved.global_batch * saved.config.max_target_length
+    with suppress(Damaged):  # The resume reports it.
+        return saved.cursor.get("tokens", usual)  # `data.cursors` has this name, but loads NumPy.
+    return usual
+
+
+def _annealing(config: Config, devices: int, start: StartingPoint) -> Config:
+    """The usual WSD schedule, whose decay begins at the checkpoint. So a restart needs only the run's own settings."""
+    assert config.anneal_tokens
+    if own := start.saved if start.kind == "own" else None:
+        suitability.check_branch(own, config)
+        theirs, step, done = own.config, steps_done(own.path), tokens_done(own)
+        first, before = theirs.steps - phases(theirs).decay, (theirs.total_tokens or 0) - (theirs.anneal_tokens or 0)
+        mixture = _phases_on_resuming(config, theirs, step, done)
+    else:
+        theirs, step, done = annealed(config, devices, start)
+        first, before, mixture = step, done, _phases_at_branch(config, theirs)
+    left = before + config.anneal_tokens - done
+    found = budget.sized(mixture.model_copy(update={"anneal_tokens": max(left, 1)}), devices, (step, 0))
+    steps = found.steps if left > 0 else step
+    in_steps = {"steps": steps, "learning_rate_schedule_steps": -1, "warmup_steps": 0, "wsd_decay_steps": steps - first}
+    in_tokens = {"total_tokens": before + config.anneal_tokens, "warmup_tokens": None, "wsd_decay_tokens": None}
+    form = {"lr_schedule_type": "wsd", "lr_schedule_first_step": 0, "anneal_tokens": config.anneal_tokens}
+    return found.model_copy(update=in_steps | in_tokens | form)
+
+
+def _phases_at_branch(config: Config, parent: Config) -> Config:
+    """Drops the parent's mixture_phases from an anneal that names another mixture."""
+    changed = [key for key in MIXTURE_KEYS if getattr(config, key) != getattr(parent, key)]
+    if not (changed and config.mixture_phases and config.mixture_phases == parent.mixture_phases):
+        return config
+    note(f"without effect here: mixture_phases (the parent run's), as this anneal has its own {changed[0]}")
+    return config.model_copy(update={"mixture_phases": ()})
+
+
+def _phases_on_resuming(config: Config, own: Config, step: int, tokens: int) -> Config:
+    """An anneal goes on with phases or without, as it began. allow_data_change can add later ones, or drop all."""
+    if bool(config.mixture_phases) == bool(own.mixture_phases):
+        return config
+    if config.allow_data_change and not mixture_phase(config, step, tokens):
+        return config
+    note(f"this anneal began {'with' if own.mixture_phases else 'without'} mixture_phases, and goes on so")
+    return config.model_copy(update={"mixture_phases": own.mixture_phases})
+
+
+def _check_ahead(config: Config, path: Path, saved: Checkpoint | None, own: bool) -> None:
+    """Only a run that has ended at the length that is asked for may have nothing to do."""
+    if (done := steps_done(path)) < config.steps:
+        return
+    amount, passed = f"{done:,} steps", done > config.steps
+    if saved and config.total_tokens:
+        tokens = tokens_done(saved)
+        passed |= tokens - config.total_tokens >= saved.global_batch * saved.config.max_target_length
+        amount = f"{tokens - config.total_tokens + (config.anneal_tokens or config.total_tokens):,} tokens"
+    if passed or not own:
+        key = config.length_key
+        raise InputError(
+            f"{key}={getattr(config, key)} leaves nothing to train: {path} has done {amount}, and they count. "
+            f"Raise {key}, or give an earlier checkpoint to a new run_name as load_full_state_path."
+        )

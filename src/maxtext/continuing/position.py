@@ -1,0 +1,157 @@
+"""The place in the data from which a job goes on, for `train`, `inspect_data` and the checks of `launch`."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from maxtext.checkpoint import suitability
+from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.checkpoint.record import StartingPoint
+from maxtext.configs.derived import mixture_phase
+from maxtext.configs.schema import Config
+from maxtext.continuing import length, maxtexts
+from maxtext.data import cursors, mending, mixing
+from maxtext.data.cursors import RESTART, Cursor
+from maxtext.data.loader import Loader
+from maxtext.data.supply import Supply
+from maxtext.errors import InputError, note
+
+# With these, the rows of a token file are other rows, or come in another order.
+TOKEN_ROWS = ("max_target_length", "olmo_max_target_sequence_length", "token_order")
+
+
+class Position(NamedTuple):
+    """A job's first step, the tokens that were trained on before it, and the cursor of its batch."""
+
+    step: int
+    tokens: int
+    cursor: Cursor
+
+
+def at_start(config: Config, start: StartingPoint, data: Loader, batches: Mapping[int, int]) -> Position:
+    """`batches` has the rows of a step, by the first step that has so many."""
+    if not (path := length.continued_step(start)):
+        return Position(0, 0, {})
+    step, size = length.steps_done(path), batches[max(batches)]
+    if not start.saved:
+        maxtexts.check_data_may_restart(config, path)
+        return Position(step, step * size * config.max_target_length, {})
+    suitability.check_skipped(start.saved, config, step)
+    cursor = after(start.saved, config, identity_of(data, batches), size, data, own=start.kind == "own")
+    return Position(step, length.tokens_done(start.saved), cursor)
+
+
+def identity_of(data: Loader, batches: Mapping[int, int]) -> dict[str, Any]:
+    return data.identity | ({cursors.RAMP_UP: [list(stage) for stage in batches.items()]} if len(batches) > 1 else {})
+
+
+def after(
+    saved: Checkpoint, config: Config, identity: dict[str, Any], batch: int, data: Loader | None, own: bool
+) -> Cursor:
+    """Returns the cursor from which each source goes on after a checkpoint, or refuses where one cannot.
+
+    `identity` and `batch` are those of the job. With its `data`, a source whose files have changed keeps its place.
+    """
+    cursor = saved.cursor
+    totals = {key: cursor[key] for key in (cursors.TOKENS, cursors.UNEVALUATED) if key in cursor}
+    if config.restart_data and not own:
+        note("the data starts from its beginning, as restart_data=true")
+        return totals | {cursors.USED: {}}
+    other = suitability.changed_data(saved, identity, batch, config, own)
+    if not (cursors.sources_key(saved.data) and cursors.sources_key(identity)):  # Synthetic data has no place.
+        return totals | {cursors.USED: {}} if other else cursor
+    theirs = _with_lanes(saved.data, saved.config, cursors.lanes_in(cursor))
+    ours = _with_lanes(identity, config, data.lanes if data else cursors.lanes_in(cursor))
+    if not other and theirs == ours:
+        return cursor
+    if data:
+        sources = saved.sources or mending.undescribed(saved.data, saved.config)
+        cursor = _with_token_rows(saved, sources, cursor, config, batch, data)
+        theirs, cursor = mending.carried_over(theirs, sources, cursor, data)
+        _check_reordering(theirs, ours, cursor, data)
+    _check_weights_count(saved, config, theirs, ours)
+    note(f"each source goes on from where it was. These differ from the checkpoint's: {other or 'document_streams'}")
+    used = {key: cursor[key] for key in [cursors.USED] if key in cursor}
+    return cursors.after_change(theirs, cursor, ours) | totals | used
+
+
+def _with_lanes(identity: dict[str, Any], config: Config, lanes: int) -> dict[str, Any]:
+    """A mixture's JSON that has only token files is read in lanes too, but its identity does not say so."""
+    if not config.reads_documents or "packing" in identity:
+        return identity
+    return identity | {"document_streams": lanes} | ({cursors.FITTED: True} if config.packing_window != "fixed" else {})
+
+
+def _with_token_rows(
+    saved: Checkpoint, sources: list[dict[str, Any]], cursor: Cursor, config: Config, batch: int, data: Loader
+) -> Cursor:
+    """Token files are shuffled by row, so their places depend on the rows' length, and for OLMo-core on the batch."""
+    theirs, supplies = saved.config, [x for x in data.supplies or () if not x.config.reads_documents]
+    changed = [key for key in TOKEN_ROWS if getattr(theirs, key) != getattr(config, key)]
+    all_tokens = theirs.dataset_type == config.dataset_type == "olmo_grain"
+    # OLMo-core shuffles runs of this many tokens, whatever the rows into which they are cut.
+    same_runs = all_tokens and changed == ["max_target_length"] and config.olmo_max_target_sequence_length
+    known = json.dumps([saved.data, cursor])
+    for supply in supplies if changed else ():
+        unmended = supply.fingerprint in known and not cursors.history(cursor, supply.fingerprint)
+        if _was_read(supply, known, sources) and not (same_runs and unmended):
+            was = ", ".join(f"{key}={getattr(theirs, key)}" for key in changed)
+            raise InputError(
+                f"{supply.name} cannot keep its place: token files are shuffled by row, and {saved.path} read them "
+                f"with {was}. Use that, or other files. {RESTART}"
+            )
+    if changed and not same_runs:
+        return {} if theirs.dataset_type == "olmo_grain" else cursor
+    if not (all_tokens and config.token_order == "olmo_core" and (changed or batch != saved.global_batch)):
+        return cursor
+    was, now = theirs.max_target_length, config.max_target_length
+    counts = {x["key"]: sum(file[1] for file in x["files"]) for x in sources}
+    counts |= {supply.fingerprint: len(supply) * now // was for supply in supplies}
+
+    def renumbered(fingerprint: str, place: int) -> int:
+        """Each epoch leaves out the rows that fill no batch."""
+        if not (rows := counts.get(fingerprint)) or cursors.history(cursor, fingerprint):
+            return -(-place * was // now)
+        epoch, row = divmod(place, rows // saved.global_batch * saved.global_batch)
+        per_epoch = rows * was // now // batch * batch
+        return epoch * per_epoch + min(-(-row * was // now), per_epoch)
+
+    places = cursors.places(saved.data, cursor).items()
+    found: Cursor = {key: renumbered(key.removeprefix(mixing.READ), place) for key, place in places}
+    found |= {cursors.MENDS: cursor[cursors.MENDS]} if cursors.MENDS in cursor else {}
+    if cursors.USED in cursor:
+        found[cursors.USED] = {
+            key: [tokens, parts * was // now] for key, (tokens, parts) in cursor[cursors.USED].items()
+        }
+    return found
+
+
+def _was_read(supply: Supply, known: str, sources: list[dict[str, Any]]) -> bool:
+    """Whether a source of token files, or one of its files, is in the checkpoint, in rows of any length."""
+    files = {fingerprint for source in sources for *_, fingerprint in source["files"]}
+    return supply.fingerprint.partition("x")[0] in known or any(file.fingerprint in files for file in supply.files)
+
+
+def _check_reordering(theirs: dict[str, Any], ours: dict[str, Any], cursor: Cursor, data: Loader) -> None:
+    """Another seed shuffles the unread rest of an epoch, which takes random access."""
+    if cursors.dealing_of(ours).seed in (None, cursors.dealing_of(theirs).seed):
+        return
+    known = json.dumps(cursor)
+    for supply in (x for x in data.supplies or () if x.blocks and x.fingerprint in known + json.dumps(theirs)):
+        raise InputError(
+            f"{supply.name} is read a block at a time, so its unread part cannot be shuffled again. Use the "
+            f"checkpoint's data_shuffle_seed and enable_data_shuffling, with skip_batches to avoid a spike. {RESTART}"
+        )
+
+
+def _check_weights_count(saved: Checkpoint, config: Config, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    """Refuses new weights of a mixture that one of the checkpoint's own phases would override."""
+    phase = mixture_phase(config, length.steps_done(saved.path), length.tokens_done(saved))
+    if not phase or config.mixture_phases[phase - 1] not in saved.config.mixture_phases:
+        return
+    before, now = ({key: x for key, x in each[cursors.sources_key(each) or ""] if x} for each in (theirs, ours))
+    if sorted(before.values()) != sorted(now.values()) or any(before.get(key, x) != x for key, x in now.items()):
+        raise InputError(
+            "The mixture's weights have changed, but a phase of mixture_phases has begun and would override them. "
+            "Add mixture_phases=[], or give the new weights in a phase."
+        )
