@@ -283,6 +283,8 @@ data_shuffle_seed: 0
 token_order: grain                  # How token files are shuffled: grain or olmo_core.
 skip_batches: ""                    # 120-139: at step 120, pass over the 20 batches that steps 120 to 139 would have.
 read_repeated_files: auto           # Read a file as often as globs or links lead to it. auto: no, unless the run began so.
+train_on_eval_files: auto           # Train on held-out files too, where the training data has them. auto: no, unless the run began so.
+skip_steps_without_targets: auto    # A step with no target updates nothing. auto: yes, unless the run began otherwise.
 allow_data_change: false            # Resume on other data, another mixture or another batch size.
 restart_data: false                 # After load_full_state_path or MaxText's checkpoint, read all data from its beginning.
 prepared_data_dir: ""               # Where prepare_data writes. Empty is tokens, in the run's folder.
@@ -297,7 +299,9 @@ eval_every_checkpoint: false        # maxtext eval scores all of a run's checkpo
 eval_interval: -1                   # Steps between evaluations, besides the last. Not positive: only sets and tasks, there.
 eval_start_step: 0
 eval_steps: -1                      # Batches of held-out data each time. Not positive: all of the data.
-eval_per_device_batch_size: 0       # 0 is per_device_batch_size.
+eval_global_batch_size: auto        # Sequences in each of those batches. auto: 64, or devices x eval_per_device_batch_size
+                                    # if that is set. A resumed run keeps its number.
+eval_per_device_batch_size: 0       # Sequences that a device scores at a time. 0 is per_device_batch_size.
 
 # ---- OLMo-core's perplexity sets (docs/olmo_replay.md) ----
 olmo_ppl_eval_interval: -1          # Evaluate after every this many steps. Not positive: never.

@@ -46,6 +46,7 @@ class Campaign:
         self.settings = text_settings(folder, 300) | {"num_epoch": 9999, "base_num_decoder_layers": 1}
         self.settings |= {"steps": 10**5, "learning_rate_schedule_steps": 2000, "checkpoint_period": PERIOD}
         self.settings |= {"eval_interval": 11, "eval_steps": 2, "grain_eval_files": self.settings["grain_train_files"]}
+        self.settings |= {"train_on_eval_files": True, "eval_global_batch_size": 4}
         self.settings |= {"jax_distributed_heartbeat_timeout": options.peer_seconds, "storage_retry_seconds": 15}
         self.settings |= {"jax_distributed_initialization_timeout": 2 * options.peer_seconds}
         self.settings |= {"document_streams": 2, "enable_tensorboard": True, "max_num_checkpoints_to_keep": KEPT}

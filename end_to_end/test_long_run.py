@@ -11,6 +11,7 @@ from tests.utils.test_helpers import column, run_arguments, text_settings, train
 def test_memory_is_flat_over_5000_steps(tmp_path):
     settings = text_settings(tmp_path, 2000) | {"steps": 5000, "num_epoch": 999, "enable_tensorboard": True}
     settings |= {"eval_interval": 50, "eval_steps": 2, "grain_eval_files": settings["grain_train_files"]}
+    settings |= {"train_on_eval_files": True, "eval_global_batch_size": 4}
     settings |= {"checkpoint_period": 50, "max_num_checkpoints_to_keep": 2}
     command, resident = [sys.executable, "-m", "maxtext.train", *run_arguments(tmp_path, **settings)], []
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

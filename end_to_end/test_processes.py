@@ -47,6 +47,7 @@ def test_four_hosts_stop_together_and_two_go_on_with_the_losses_of_one(tmp_path,
     settings |= {"enable_diloco": True, "dcn_diloco_parallelism": 2, "diloco_sync_period": 3, "learning_rate": 1e-3}
     settings |= {"per_device_batch_size": 1, "gradient_accumulation_steps": 2, "num_epoch": 999, "steps": 9999}
     settings |= {"eval_interval": 5, "eval_steps": 1, "grain_eval_files": settings["grain_train_files"]}
+    settings |= {"train_on_eval_files": True, "eval_global_batch_size": 8}
     (tmp_path / "quiz").write_text('{"context": "the cat", "choices": ["sat", "mat on"], "answer": 0}\n' * 9)
     settings |= {"eval_tasks": f"quiz={tmp_path}/quiz", "eval_sets": f"web={settings['grain_train_files']}"}
     with Hosts(4, run_arguments(tmp_path, **settings), tmp_path / "four") as four:

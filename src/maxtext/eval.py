@@ -14,7 +14,7 @@ from maxtext.configs.outputs import check_json_report, write_report
 from maxtext.errors import InputError, note
 from maxtext.metrics import scores
 
-IN_USE = (*HELD_OUT, "eval_steps", "eval_data_columns", "eval_per_device_batch_size")
+IN_USE = (*HELD_OUT, "eval_steps", "eval_global_batch_size", "eval_data_columns", "eval_per_device_batch_size")
 
 
 def main(argv: Sequence[Any]) -> None:

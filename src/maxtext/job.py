@@ -22,7 +22,7 @@ class Job:
 
     with maxtext.Job(model_name="qwen3-0.6b", steps=100) as job:
         for record in job:
-            if record["learning/loss"] < 3:
+            if record.get("learning/loss", math.inf) < 3:
                 break
         logits = job.logits([[1, 2, 3]])
     """

@@ -33,6 +33,7 @@ def test_cores_change_neither_the_batch_nor_the_results_and_their_run_resumes_wi
     settings = text_settings(tmp_path) | {"num_experts": 4, "num_experts_per_tok": 2, "base_num_decoder_layers": 1}
     settings |= {"load_balance_loss_weight": 0.1, "load_balance_group_seqs": 2, "learning_rate_schedule_steps": 6}
     settings |= {"eval_interval": 2, "grain_eval_files": settings["grain_train_files"], "eval_per_device_batch_size": 3}
+    settings["train_on_eval_files"] = True
     alone = train(tmp_path / "alone", **settings)
     variables = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
     result = command("maxtext.train", *run_arguments(tmp_path, **settings, cpu_cores=2, steps=4), env=variables)

@@ -73,6 +73,7 @@ def test_the_figures_agree_with_each_other_and_count_chips_not_devices(tmp_path)
 
 def test_days_count_evaluations_saves_and_failures(tmp_path):
     job = [*JOB, "compile_topology=h100-1024", "steps=20000", "eval_interval=100", "eval_steps=30"]
+    job += ["per_device_batch_size=1", "eval_global_batch_size=1024"]
     facts = planned(tmp_path, *job, "checkpoint_period=2000", "--restart-minutes=20", "--chip-hours-per-failure=2e3")
     days, step = facts["days_by_cause"], facts["step_time_s"]
     assert days["evaluations"] == pytest.approx(201 * 30 * step / 3 / 86400)
@@ -158,7 +159,7 @@ def test_a_search_keeps_the_ramp_up_and_the_held_out_rows(tmp_path):
     for more in ([], ["enable_rampup_batch_size=true"]):
         for row in planned(tmp_path, *job, *more)["ranked"]:
             config = initialize([None, *shlex.split(row["command"])[4:]])
-            assert config.eval_per_device_batch_size == 8 and (not more or config.per_device_batch_size == 8)
+            assert not config.eval_per_device_batch_size and (not more or config.per_device_batch_size == 8)
 
 
 @pytest.mark.parametrize(("ici", "dcn", "message"), [(-1, -1, "not -1"), (3, 1, "3 replicas.*8 devices")])

@@ -225,7 +225,7 @@ def test_what_makes_a_score_meaningless_gets_a_warning(tmp_path, capsys):
     path = write_items(tmp_path / "quiz", [{"context": "a", "choices": ["b", "b", " c"], "answer": 0}] * 30)
     Suite(program(tiny_config(**settings, eval_tasks=f"quiz={path}")))
     said = capsys.readouterr().err
-    assert all(x in said for x in ("is training data too", "the first choice", "answer twice", "starts with a space"))
+    assert all(x in said for x in ("the first choice", "answer twice", "starts with a space"))
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -200,7 +200,7 @@ def test_sigterm_in_an_evaluation_saves_at_once_and_the_resume_makes_it_up(tmp_p
     assert saved_steps(tmp_path) == [0, 2]
     monkeypatch.undo()
     rows = train(tmp_path, eval_interval=9, eval_start_step=2, eval_steps=2, steps=3)
-    assert [row.get("eval/total_weights") for row in rows] == [None, None, 256]
+    assert [row.get("eval/total_weights") for row in rows] == [None, None, 2 * 64 * 32]
 
 
 @pytest.mark.parametrize("content", ["my only copy of a book\n", '{"text": "a document"}\n'])

@@ -17,6 +17,7 @@ from maxtext.configs import plugged
 from maxtext.configs.files import user_path, without_parents
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing, Schedule
 from maxtext.errors import Damaged, InputError, note
+from maxtext.specs.layout import EVAL_GLOBAL_BATCH
 
 FORMAT_VERSION = 2  # Version 1 has no checksums, and is otherwise the same.
 MANIFEST, CURSOR = "manifest/metadata", "iter/metadata"
@@ -53,6 +54,17 @@ class Checkpoint:
     evaluations: dict[str, str] = field(default_factory=dict)  # The fingerprint of each that the run scores.
     mean_of: list[str] = field(default_factory=list)  # If `maxtext average` wrote it: the checkpoints.
     tokenizer: str | None = None  # The fingerprint of the one that made the ids, or "" if nothing tells.
+
+    @property
+    def eval_global_batch_size(self) -> int | None:
+        """The sequences in each of the run's eval_steps. Without that key, they followed from its batch sizes."""
+        config = self.config
+        if config.eval_global_batch_size or config.eval_steps <= 0:
+            return config.eval_global_batch_size
+        micro_batch = self.global_batch // config.gradient_accumulation_steps
+        if config.eval_per_device_batch_size:
+            return max(int(round(micro_batch / config.per_device_batch_size) * config.eval_per_device_batch_size), 1)
+        return self.global_batch if config.global_batch_size else micro_batch
 
     @property
     def origin(self) -> Files:
@@ -132,7 +144,15 @@ def begun(config: Config) -> Checkpoint | None:
 
 def settled(config: Config, saved: Checkpoint | None) -> dict[str, Any]:
     """The keys of the data's order that are at auto, as the run began. A release that had no such key had one way."""
+    own = saved if saved and saved.path.parent == config.checkpoint_dir else None  # A branch is a new run.
     found: dict[str, Any] = {}
+    if config.train_on_eval_files is None:
+        found["train_on_eval_files"] = bool(own and own.config.train_on_eval_files is not False)
+    if config.skip_steps_without_targets is None:
+        found["skip_steps_without_targets"] = not own or bool(own.config.skip_steps_without_targets)
+    if config.eval_global_batch_size is None and config.eval_steps > 0:
+        usual = None if config.eval_per_device_batch_size else EVAL_GLOBAL_BATCH
+        found["eval_global_batch_size"] = (own and own.eval_global_batch_size) or usual
     if config.read_repeated_files is None:
         found["read_repeated_files"] = bool(saved and saved.config.read_repeated_files is not False)
     if saved and "packing" in saved.data:

@@ -85,6 +85,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("packing=true", config.packing, "max_segments_per_seq"),
         ("another tokenizer_type", config.tokenizer_type != "bytes", "tokenizer_path"),
         ("eval_interval", config.eval_interval > 0, "eval_steps eval_start_step"),
+        ("eval_steps", config.eval_interval > 0 and config.eval_steps > 0, "eval_global_batch_size"),
         ("eval_interval", config.eval_interval > 0, "grain_eval_files olmo_eval_files"),
         ("eval_interval or eval_sets", config.eval_interval > 0 or named, "eval_data_columns"),
         ("held-out data, as sets and tasks are scored whole", config.has_held_out or tfds or not named, "eval_steps"),

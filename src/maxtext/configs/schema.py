@@ -200,6 +200,8 @@ class Data(Batching, Tokenization, Chat, Plugins):
     allow_tokenizer_change: bool
     restart_data: bool
     read_repeated_files: bool | None
+    train_on_eval_files: bool | None
+    skip_steps_without_targets: bool | None
     prepared_data_dir: str
     train_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
     eval_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
@@ -236,6 +238,7 @@ class Data(Batching, Tokenization, Chat, Plugins):
     eval_interval: Integer
     eval_start_step: Natural
     eval_steps: Integer
+    eval_global_batch_size: Annotated[Count, Field(le=2**20)] | None
     eval_sets: Paths
     eval_tasks: Paths
     eval_num_fewshot: Natural
@@ -269,6 +272,13 @@ class Data(Batching, Tokenization, Chat, Plugins):
     @property
     def filtered(self) -> bool:
         return self.dataset_type == "olmo_grain" and self.olmo_apply_ngram_filter
+
+    @property
+    def masks_targets(self) -> bool:
+        """Whether real tokens can be no targets, so that a batch may have none. A mixture's source can have masks."""
+        if self.dataset_type == "synthetic":
+            return False
+        return bool(self.use_sft or self.filtered or self.olmo_label_mask_files or self.grain_train_mixture_config_path)
 
     def files_key(self, split: Literal["train", "eval"]) -> str:
         if self.dataset_type == "tfds":

@@ -1,6 +1,6 @@
 """What a step trains on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,3 +47,25 @@ def assemble(rows: Sequence[Row], size: int, length: int, packed: bool) -> Batch
         inputs, targets = (np.where(ids < NO_TARGET, masked(ids), ids) for ids in (inputs, targets))
     losses = counted, np.ones(size, np.float32), counted.sum(1, dtype=np.int32)
     return Batch(inputs, np.maximum(targets, 0, out=targets), real, *losses, *((positions, segments) if packed else ()))
+
+
+def rebatched(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    """Yields the rows that are not all padding, in batches of `size`. The last is padded."""
+
+    def joined(parts: Sequence[Batch], padding: int) -> Batch:
+        def whole(arrays: Sequence[np.ndarray]) -> np.ndarray:
+            return np.concatenate([*arrays, np.zeros_like(arrays[0], shape=(padding, *arrays[0].shape[1:]))])
+
+        return Batch(*(None if arrays[0] is None else whole(arrays) for arrays in zip(*parts, strict=True)))
+
+    parts, room = list[Batch](), size
+    for batch in batches:
+        left = np.flatnonzero(batch.real.any(1))
+        while len(left):
+            taken, left = left[:room], left[room:]
+            parts.append(Batch(*(None if array is None else array[taken] for array in batch)))
+            if not (room := room - len(taken)):
+                yield joined(parts, 0)
+                parts, room = [], size
+    if parts:
+        yield joined(parts, room)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from maxtext.configs.buckets import is_remote
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
-from maxtext.data import formats, paths
+from maxtext.data import formats, held_out, paths
 from maxtext.data.order import BlockOrder, Order, grain_order
 from maxtext.data.sources import arrayrecord, blocks, hf, megatron, tfds
 from maxtext.data.sources.documents import BadRecords, Column, Documents, Source
@@ -49,22 +49,32 @@ def open_corpus(
     bad_records = bad_records or BadRecords(config.max_bad_records)
     column = Column(names[0], f"{split}_data_columns", 0 if text else config.vocab_size, conversation, bad_records)
     kind = config.grain_file_type.lower()
+
+    def wanted(files: Sequence[Path]) -> Sequence[int]:
+        if split == "eval":
+            return range(len(files))
+        return held_out.trainable(config, f"{key}={patterns}" if patterns else config.hf_path, files)
+
+    if split == "train":
+        held_out.check_splits(config)
     if config.dataset_type == "tfds":
         found = _of_blocks([(patterns, tfds.blocks(config, split, column, cache))], cache)
     elif config.dataset_type == "hf":
-        rows = hf.resolve(config, split, patterns, column, cache)
+        rows = hf.resolve(config, split, patterns, column, cache, wanted)
         if isinstance(rows, blocks.Block):
             found = _of_blocks([(config.hf_path, [rows])], cache)
         else:
             found = _files(config, *rows, column, cache)
     elif kind == "mmap":
         pairs = megatron.pairs(key, patterns, config.read_repeated_files)
+        pairs = [pairs[n] for n in wanted([data for _, data in pairs])]
         remote = any(is_remote(data) for _, data in pairs)
         files = list(fetched(lambda x: formats.read(config, kind, x[1], column, cache, index=x[0]), pairs, remote))
         paths.report_empty([file.name for file in files if not len(file)], "no document")
         found = _of_files([data for _, data in pairs], files, remote)
     else:
-        found = _files(config, kind, paths.expand(key, patterns, repeat=config.read_repeated_files), column, cache)
+        listed = paths.expand(key, patterns, repeat=config.read_repeated_files)
+        found = _files(config, kind, [listed[n] for n in wanted(listed)], column, cache)
     if not len(found.documents):
         raise InputError(f"{key}={patterns} holds no text. Give files with documents in them.")
     return found

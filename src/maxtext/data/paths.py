@@ -14,6 +14,8 @@ from maxtext.data import globs
 from maxtext.data.mixture_config import entries
 from maxtext.errors import InputError, note, warn
 
+MEGATRON_SUFFIXES = ("", ".idx", ".IDX", "/*.idx", "/*.IDX")  # Its files go by their prefix or their folder too.
+
 
 def expand(
     key: str, patterns: str, suffixes: tuple[str, ...] = ("",), repeat: bool | None = False, distinct: bool = False
@@ -43,26 +45,21 @@ def expand(
         raise InputError(f"{key} names no file. Give a path or a glob.")
     if left_out:
         unless = "" if distinct else ", unless read_repeated_files=true"
-        note(f"{key} matches {_some(left_out)} again. Each file is read once{unless}")
+        note(f"{key} matches {some(left_out)} again. Each file is read once{unless}")
     if len(files) > len(owners):
         repeated = [owners[name][1] for name, count in Counter(map(_real, files)).items() if count > 1]
-        note(f"{key} lists {_some(repeated)} more than once, and they are read as often")
+        note(f"{key} lists {some(repeated)} more than once, and they are read as often")
     return files
-
-
-def in_both(patterns: str, others: str) -> list[str]:
-    """The files that both settings match."""
-    found = ({_real(path) for x in globs.patterns_in(text) for path in globs.matches(x)} for text in (patterns, others))
-    return sorted(set.intersection(*found))
 
 
 def report_empty(files: Sequence[object], lack: str) -> None:
     """A copy that failed often leaves such files."""
     if files:
-        warn(f"the run gets nothing from {_some(files)}, with {lack}. Check that no data is missing.")
+        warn(f"the run gets nothing from {some(files)}, with {lack}. Check that no data is missing.")
 
 
-def _some(files: Sequence[object]) -> str:
+def some(files: Sequence[object]) -> str:
+    """Counts files for a message, and names the first three."""
     return f"{len(files):,} file(s) ({', '.join(map(str, files[:3]))}{', ...' * (len(files) > 3)})"
 
 

@@ -45,6 +45,8 @@ class PerplexitySets:
             self.sets[documents[index].set_name].append(documents[index].tokens)
         if empty := [name for name, rows in self.sets.items() if not rows]:
             raise InputError(f"olmo_ppl_eval_drop_last_batch={batch} drops all of the set {empty[0]}. Lower it.")
+        if short := [name for name, rows in self.sets.items() if max(map(len, rows)) < 2]:
+            raise InputError(f"{KEY}: the set {short[0]} has no token to predict. Check eos_token_id and its files.")
 
     def batches(self, name: str) -> Iterator[Batch]:
         documents = self.sets[name]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from maxtext.configs.schema import Data
-from maxtext.data import paths
+from maxtext.data import held_out, paths
 from maxtext.data.batch import masked
 from maxtext.data.corpus import File, open_corpus
 from maxtext.data.mixture_config import Entry, entries
@@ -162,9 +162,15 @@ class RowSupply(Supply):
         length = config.max_target_length
         if split == "train" and config.olmo_index_path and not entry.patterns:
             name, files = f"olmo_index_path={config.olmo_index_path}", open_index(config)
+            listed = [*files.paths]
+            kept = held_out.trainable(config, name, listed, can_leave_out=False)
         else:
-            listed = paths.expand(key, entry.patterns, repeat=config.read_repeated_files)
-            name, files = f"{key}={entry.patterns}", TokenFiles(listed, config.olmo_token_dtype, config)
+            name, listed = (
+                f"{key}={entry.patterns}",
+                paths.expand(key, entry.patterns, repeat=config.read_repeated_files),
+            )
+            kept = held_out.trainable(config, name, listed) if split == "train" else [*range(len(listed))]
+            files = TokenFiles([listed[n] for n in kept], config.olmo_token_dtype, config)
         if not len(files):
             raise InputError(f"{name} has no file of max_target_length={length} tokens or more.")
         paths.report_empty(files.without_rows(), f"fewer than {length * files.run} tokens")
@@ -175,7 +181,7 @@ class RowSupply(Supply):
         self.files = [File(str(path), rows, str(checksum)) for path, rows, checksum in described]
         if split == "train" and config.olmo_label_mask_files:
             masks = paths.expand("olmo_label_mask_files", config.olmo_label_mask_files, repeat=True)
-            self.masks = LabelMasks(masks, files, config)
+            self.masks = LabelMasks([masks[n] for n in kept] if len(masks) == len(listed) else masks, files, config)
             self.fingerprint = hashlib.sha256((files.fingerprint + self.masks.fingerprint).encode()).hexdigest()
 
     def read(self, index: int) -> np.ndarray:

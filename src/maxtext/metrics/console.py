@@ -9,19 +9,23 @@ from maxtext.configs.schema import Run
 from maxtext.metrics import scores
 from maxtext.metrics.report import Record, Writer
 
+DIGITS = {"loss": 3, "lm_loss": 3, "perplexity": 3, "moe_lb_loss": 6, "mtp_loss": 3}  # In the order of the line.
+
 
 def log_line(step: int, record: Record) -> None:
     """MaxText's line, which scripts parse."""
-    if "learning/loss" not in record:
+    if "learning/total_weights" not in record:
         return
+    losses = "".join(
+        f", {name}: {record[f'learning/{name}']:.{digits}f}"
+        for name, digits in DIGITS.items()
+        if f"learning/{name}" in record
+    )
     print(
         f"completed step: {step}, seconds: {record['perf/step_time_seconds']:.3f}, "
         f"TFLOP/s/device: {record['perf/per_device_tflops_per_sec']:.3f}, "
         f"Tokens/s/device: {record['perf/per_device_tokens_per_sec']:.3f}, "
-        f"total_weights: {record['learning/total_weights']:.0f}, loss: {record['learning/loss']:.3f}, "
-        f"lm_loss: {record['learning/lm_loss']:.3f}, perplexity: {record['learning/perplexity']:.3f}"
-        + (f", moe_lb_loss: {record['learning/moe_lb_loss']:.6f}" if "learning/moe_lb_loss" in record else "")
-        + (f", mtp_loss: {record['learning/mtp_loss']:.3f}" if "learning/mtp_loss" in record else ""),
+        f"total_weights: {record['learning/total_weights']:.0f}{losses or ', no target'}",
         file=sys.stderr,
         flush=True,
     )
@@ -61,11 +65,10 @@ def progress_bar(config: Run, first_step: int, devices: int) -> Iterator[Writer]
         task = bar.add_task("starting", total=config.steps, completed=first_step)
 
         def write(step: int, record: Record) -> None:
-            if "learning/loss" not in record:
+            if "learning/total_weights" not in record:
                 return
             speed = record["perf/per_device_tokens_per_sec"] * devices
-            bar.update(
-                task, completed=step + 1, description=f"loss {record['learning/loss']:.3f}  {speed:,.0f} tokens/s"
-            )
+            loss = f"loss {record['learning/loss']:.3f}" if "learning/loss" in record else "no target"
+            bar.update(task, completed=step + 1, description=f"{loss}  {speed:,.0f} tokens/s")
 
         yield write

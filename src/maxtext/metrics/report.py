@@ -69,6 +69,8 @@ class Reporter:
             **({"mtp_loss": ahead, "mtp_loss_unscaled": stats["mtp"]} if "mtp" in stats else {}),
             **({"max_logits": stats["max_logits"]} if "max_logits" in stats else {}),
         }
+        if not stats["tokens"]:  # A mean over no targets has no value.
+            record = {name: value for name, value in record.items() if "loss" not in name and "perplexity" not in name}
         speed = {f"perf/{name}": value for name, value in self._speed(step, timing).items()}
         skipped = {"optim/step_skipped": stats["skipped"]} if "skipped" in stats else {}
         return {f"learning/{name}": value for name, value in record.items()} | skipped | speed

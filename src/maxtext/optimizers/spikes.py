@@ -36,15 +36,19 @@ def skipping(optimizer: Optimizer, interval: int, factor: float) -> Optimizer:
         limit = past.values.mean(1, where=filled) + factor * past.values.std(1, ddof=1, where=filled)
         skip = (past.steps + 1 >= interval // 2) & (past.steps >= 2) & (now > limit).any()
 
-        def kept(new: Any, old: Any) -> Any:
-            return new if is_clock(new) else jnp.where(skip, old, new)
-
         updates, wrapped = optimizer.transformation.update(gradients, state.wrapped, params)
-        wrapped = jax.tree.map(kept, wrapped, state.wrapped, is_leaf=is_clock)
+        wrapped = undone(skip, wrapped, state.wrapped)
         history = History(past.values.at[:, past.steps % interval].set(now), past.steps + 1, skip)
         return jax.tree.map(lambda update: jnp.where(skip, 0, update), updates), Watched(wrapped, history)
 
     return wrapping(optimizer, optax.GradientTransformationExtraArgs(init, update))
+
+
+def undone(skip: Array, after: Any, before: Any) -> Any:
+    """Returns the state `after` a step, or if that is skipped, the state `before` it with the schedule moved on."""
+    return jax.tree.map(
+        lambda new, old: new if is_clock(new) else jnp.where(skip, old, new), after, before, is_leaf=is_clock
+    )
 
 
 def is_clock(state: Any) -> bool:

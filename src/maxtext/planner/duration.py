@@ -8,7 +8,7 @@ from maxtext.configs.schema import Config
 from maxtext.planner.analysis import Analysis
 from maxtext.planner.memory import GB
 from maxtext.planner.throughput import HOST_BYTES_PER_SECOND
-from maxtext.specs.layout import Layout
+from maxtext.specs.layout import Layout, eval_global_batch
 
 SAVE_SECONDS = 2  # What a save holds the loop up for, whatever its size.
 STORE_BYTES_PER_SECOND = 0.2e9  # From each device to a bucket.
@@ -66,5 +66,6 @@ def _evaluations(config: Config, layout: Layout) -> tuple[float, list[str]]:
         "perplexity sets": config.olmo_ppl_eval_interval > 0,
     }
     names = [name for name, used in unknown.items() if used]
-    steps = times * max(config.eval_steps, 0) * layout.eval_batch / layout.global_batch / 3
+    batches = -(-max(config.eval_steps, 0) * eval_global_batch(config, layout) // layout.eval_batch)
+    steps = times * batches * layout.eval_batch / layout.global_batch / 3
     return steps, [f"evaluations on {', '.join(names)}, as no data is read here"] * bool(names)

@@ -40,9 +40,6 @@ def search(config: Config, shape: Shape, topology: Topology, slices: int, count:
     given, config = config, sized(config, devices)
     rows = rows_of(devices, config.per_device_batch_size) * config.gradient_accumulation_steps
     base = config.model_copy(update=NOTHING_KEPT | {"optimizer_memory_host_offload": False, "rows_per_pass": None})
-    counts_micro_batches = not (config.eval_per_device_batch_size or config.global_batch_size)
-    if config.eval_interval > 0 and config.eval_steps > 0 and counts_micro_batches:  # The same rows must be scored.
-        base = base.model_copy(update={"eval_per_device_batch_size": config.per_device_batch_size})
 
     def tried(settings: Settings) -> Plan:
         return plan(base.model_copy(update=settings), shape, topology, slices)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from maxtext.configs.budget import multiples_near, with_batch
 from maxtext.configs.derived import rows_of
 from maxtext.configs.fields import divisors
-from maxtext.configs.schema import Parallelism
+from maxtext.configs.schema import Data, Parallelism
 from maxtext.errors import InputError
 
 AXES = ("data", "fsdp", "expert")  # Every mesh has these. It has the others only where a job uses them.
@@ -14,6 +14,7 @@ ALL_AXES = ("diloco", "data", "stage", "fsdp", "fsdp_transpose", "context", "exp
 ROWS = ("diloco", "data", "fsdp", "fsdp_transpose", "expert")  # These split the batch.
 TENSOR = ("tensor", "tensor_sequence")
 TOKENS = ("context", *TENSOR)  # These split each row.
+EVAL_GLOBAL_BATCH = 64  # The default of eval_global_batch_size. Scores stay comparable only while it stays.
 
 
 def key_of(group: str, axis: str) -> str:
@@ -95,7 +96,7 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
         global_batch=global_batch,
         eval_batch=max(int(devices * config.eval_per_device_batch_size), 1)
         if config.eval_per_device_batch_size
-        else (global_batch if counts_whole_batches(config) else micro_batch),
+        else micro_batch,
         axes=axes,
     )
     ways = found.size(*ROWS, "stage")
@@ -115,11 +116,16 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
     return found
 
 
-def counts_whole_batches(config: Parallelism) -> bool:
-    """With global_batch_size, eval_steps does, so that the rows that are scored do not depend on the chips."""
-    return bool(
-        config.global_batch_size and getattr(config, "eval_steps", 0) > 0 and not config.eval_per_device_batch_size
+def eval_global_batch(config: Data, layout: Layout) -> int:
+    """Returns the sequences in each of eval_steps' batches, which the devices score `eval_batch` at a time."""
+    if config.eval_steps <= 0:
+        return layout.eval_batch
+    rows = config.eval_global_batch_size or (
+        layout.eval_batch if config.eval_per_device_batch_size else EVAL_GLOBAL_BATCH
     )
+    if rows * config.max_target_length >= 2**31:
+        raise InputError("A held-out batch is over the limit of 2^31 tokens. Lower eval_global_batch_size.")
+    return rows
 
 
 def _sizes(config: Parallelism, group: str, total: int, what: str) -> dict[str, int]:

@@ -34,6 +34,7 @@ class Loss:
     balancing: Balancing | None
     mtp_depth: int = 0
     mtp_weight: float = 0.0
+    skips_empty: bool = False  # Whether a batch may have no target, and its step must then update nothing.
 
     def totals(self, batch: Batch) -> Totals:
         divisor = jnp.maximum(batch.share.sum(), 1)

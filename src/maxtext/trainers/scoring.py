@@ -23,7 +23,7 @@ from maxtext.metrics import scores
 from maxtext.metrics.report import Record
 from maxtext.parallel import allocator, peers
 from maxtext.parallel.mesh import count_slices
-from maxtext.specs.layout import ROWS, counts_whole_batches, layout
+from maxtext.specs.layout import ROWS, layout
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.evaluation import Evaluation
 from maxtext.trainers.pre_train.job import devices_here
@@ -37,14 +37,13 @@ def program_for(config: Config, in_any_program: bool = False) -> Program:
     if in_any_program or command.owns_process.is_set():
         allocator.advise_huge_pages()
     devices, offered = devices_here(config, in_any_program)
-    if not counts_whole_batches(config):
-        config = config if config.per_device_batch_size else with_batch(config, len(devices))
-        config = config.model_copy(update={"global_batch_size": None})
-    if not config.global_batch_size and not 0 < config.eval_per_device_batch_size < 1:
+    config = config if config.per_device_batch_size else with_batch(config, len(devices))
+    config = config.model_copy(update={"global_batch_size": None})
+    if not 0 < config.eval_per_device_batch_size < 1:
         rows = config.eval_per_device_batch_size or config.per_device_batch_size
         config = config.model_copy(update={"per_device_batch_size": rows, "gradient_accumulation_steps": 1})
     with peers.together():
-        config = config if config.global_batch_size else _with_even_rows(config, devices)
+        config = _with_even_rows(config, devices)
         program = Program(config, devices, offered=offered)
     room.for_weights(program)
     program.bootstrap()

@@ -17,7 +17,7 @@ from maxtext.kernels.in_place_scan import with_scans_in_place
 from maxtext.layers.experts.router import RouterSums
 from maxtext.models.transformer import Transformer, dealt_params, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind, declared
-from maxtext.optimizers import Optimizer, clipping_factor, ema, global_norm, ranges
+from maxtext.optimizers import Optimizer, clipping_factor, ema, global_norm, ranges, spikes
 from maxtext.optimizers.schedules import learning_rate_schedule
 from maxtext.parallel import cores
 from maxtext.parallel.rules import each
@@ -72,6 +72,8 @@ def train_step(
         stats["max_logits"] = largest.max()
         largest = jnp.where(stats.get("skipped", 0), 0, largest)
         params = qk_clip.clipped(model.spec, params, largest, config.qk_clip_threshold)
+    if loss.skips_empty:  # Momentum and weight decay would move the weights, and a loss of 0 widen the spikes' limit.
+        params, opt_state = spikes.undone(~batch.counted.any(), (params, opt_state), (state.params, state.opt_state))
     params |= {name: state.params[name] for name in frozen}
     if config.ema_decay:
         opt_state = ema.moved(opt_state, params, config.ema_decay)

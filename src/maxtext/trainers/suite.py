@@ -4,8 +4,7 @@ import hashlib
 from collections.abc import Callable
 from functools import cached_property
 
-from maxtext.configs.derived import named_files
-from maxtext.data import named_evals, paths
+from maxtext.data import named_evals
 from maxtext.data.eval_sets import EvalSet
 from maxtext.data.eval_tasks import EvalTask
 from maxtext.errors import warn
@@ -53,9 +52,3 @@ class Suite:
             warn("a whole document chooses its experts (emo_eval_document_expert_pool), so scores see the answers")
         if config.quantization not in ("", "te_no_quant"):
             warn(f"quantization={config.quantization} scales by whole tensors, so scores vary a little with the batch")
-        if config.dataset_type not in ("grain", "olmo_grain"):
-            return
-        trained = ",".join(share.patterns for share in paths.mixture(config, "train"))
-        for name, patterns in named_files("eval_sets", config.eval_sets).items():
-            if both := paths.in_both(patterns, trained):
-                warn(f"the set {name} has {both[0]}, which is training data too, so its loss is not held out")

@@ -1,6 +1,7 @@
 """A Hugging Face data set. Parquet files are read in place. The datasets library prepares any other kind."""
 
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,19 @@ from maxtext.data.sources.documents import Column, Document
 from maxtext.errors import CommandError, InputError, brief, curable, optional
 
 
-def resolve(config: Data, split: Any, patterns: str, column: Column, cache: Path) -> tuple[str, list[Path]] | Block:
-    """A kind of file with the files, or else the prepared rows."""
+def resolve(
+    config: Data,
+    split: Any,
+    patterns: str,
+    column: Column,
+    cache: Path,
+    wanted: Callable[[Sequence[Path]], Sequence[int]] = lambda files: range(len(files)),
+) -> tuple[str, list[Path]] | Block:
+    """A kind of file with the files, or else the prepared rows. `wanted` picks among files, by index."""
     key, name = config.files_key(split), config.train_split if split == "train" else config.hf_eval_split
     builder = config.hf_path in ("parquet", "json", "csv", "text", "arrow")
     files = paths.expand(key, patterns, repeat=config.read_repeated_files) if builder and patterns else []
+    files = [files[n] for n in wanted(files)]
     if files and config.hf_path == "parquet":
         return "parquet", files
     if files and config.hf_path == "json" and not any(path.suffix.lower() == ".json" for path in files):
@@ -37,6 +46,14 @@ def resolve(config: Data, split: Any, patterns: str, column: Column, cache: Path
         chosen = {name.partition("[")[0]: given} if given else None
         options = {"data_dir": config.hf_data_dir or None, "data_files": chosen, "cache_dir": str(cache / "datasets")}
         found = datasets.load_dataset_builder(path, config.hf_name or None, **options)
+        if split == "train" and config.hf_eval_files and not files:
+            _check_held_out(
+                config,
+                found,
+                lambda files: datasets.load_dataset_builder(
+                    path, config.hf_name or None, **options | {"data_files": files}
+                ),
+            )
         if found.name == "parquet" and name in found.config.data_files:
             return "parquet", [user_path(file) for file in found.config.data_files[name]]
         found.download_and_prepare()
@@ -58,6 +75,17 @@ def resolve(config: Data, split: Any, patterns: str, column: Column, cache: Path
             ) from error
 
     return storage.patiently(f"hf_path={config.hf_path}", attempt)
+
+
+def _check_held_out(config: Data, training: Any, builder_of: Callable[[list[str]], Any]) -> None:
+    """Refuses hf_eval_files among the training files, where the datasets library resolves both patterns."""
+    trained = (training.config.data_files or {}).get(config.train_split.partition("[")[0], ())
+    scored = builder_of([*filter(None, map(str.strip, config.hf_eval_files.split(",")))]).config.data_files["train"]
+    if (both := sorted({*trained} & {*scored})) and not config.train_on_eval_files:
+        raise InputError(
+            f"hf_eval_files has {paths.some(both)} of the training data. Leave those out of hf_train_files, "
+            "or set train_on_eval_files=true."
+        )
 
 
 def _rows(dataset: Any, column: Column, name: str) -> Block:

@@ -23,7 +23,7 @@ SAMPLES = 64  # Documents that are checked at the start. Each is checked again w
 def pairs(key: str, patterns: str, repeat: bool | None = False) -> list[tuple[Path, Path]]:
     """The .idx and .bin files that patterns name by their common prefix, either suffix, or their folder."""
     found = {}
-    for path in paths.expand(key, patterns, ("", ".idx", ".IDX", "/*.idx", "/*.IDX"), repeat, distinct=True):
+    for path in paths.expand(key, patterns, paths.MEGATRON_SUFFIXES, repeat, distinct=True):
         if path.suffix.lower() not in (".idx", ".bin"):
             raise InputError(f"{key}: {path} is not a .bin or .idx file. Narrow the glob, or correct grain_file_type.")
         index, data = (path.with_suffix(x.upper() if path.suffix.isupper() else x) for x in (".idx", ".bin"))

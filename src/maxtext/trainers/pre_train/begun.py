@@ -33,4 +33,4 @@ def _changes(config: Config) -> dict[str, Any]:
     if kept:
         settings = " ".join(f"{key}={'auto' if value is None else value}" for key, value in kept.items())
         note(f"the run goes on as it began, with {settings}. A value that you give wins")
-    return kept | manifest.settled(config, None if config.dataset_type == "synthetic" else saved)
+    return kept | manifest.settled(config, saved)

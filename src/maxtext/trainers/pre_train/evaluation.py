@@ -13,12 +13,14 @@ from typing import IO, Any
 
 import jax
 
-from maxtext.data.batch import Batch
+from maxtext.data import targets
+from maxtext.data.batch import Batch, rebatched
 from maxtext.data.loader import Loader
 from maxtext.data.perplexity_sets import PerplexitySets
-from maxtext.errors import InputError, accessing
+from maxtext.errors import accessing
 from maxtext.metrics.report import Record, evaluation_record, perplexity_record
 from maxtext.parallel import peers
+from maxtext.specs.layout import eval_global_batch
 from maxtext.trainers.loss import Sums
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.program import Program
@@ -36,7 +38,10 @@ class Evaluation:
         self.program, self.weights_only = program, weights_only
         self.kept: tuple[IO[bytes], int] | None = None  # With the number of batches.
         held_out = config.has_held_out or config.dataset_type == "tfds" or not config.has_named_evals
-        self.held_out = Loader(config, "eval", rows) if config.eval_interval > 0 and held_out else None
+        size = eval_global_batch(config, program.layout)
+        self.held_out = Loader(config, "eval", size) if config.eval_interval > 0 and held_out else None
+        if self.held_out:
+            targets.check_held_out(self.held_out)
         self.sets = PerplexitySets(config, rows) if config.olmo_ppl_eval_interval > 0 else None
         self.suite = Suite(program) if config.has_named_evals else None
 
@@ -81,8 +86,6 @@ class Evaluation:
             name = name.removeprefix(OLMO)
             return perplexity_record(name, self._totals(state, self.sets.batches(name), between_batches))
         sums = self._totals(state, self._held_out_batches(), between_batches)
-        if not sums["tokens"]:
-            raise InputError(f"{config.files_key('eval')} has no token to predict. Give longer documents.")
         return evaluation_record(sums, config.z_loss_multiplier)
 
     def batches(self, name: str) -> int | None:
@@ -100,7 +103,7 @@ class Evaluation:
         file, count = SpooledTemporaryFile(KEPT_TOKENS * TOKEN_BYTES), 0  # noqa: SIM115
         weakref.finalize(self, file.close)
         with closing(self.held_out.batches({})) as batches:
-            for batch, _ in batches:
+            for batch in rebatched((batch for batch, _ in batches), self.program.layout.eval_batch):
                 with accessing("A temporary file for held-out data"):
                     pickle.dump(batch, file)
                 count += 1

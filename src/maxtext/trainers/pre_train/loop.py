@@ -16,7 +16,7 @@ from maxtext.checkpoint.record import starting_point
 from maxtext.configs import buckets
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
-from maxtext.data import mending
+from maxtext.data import mending, targets
 from maxtext.data.cursors import STEP, TOKENS, UNEVALUATED, USED, Cursor
 from maxtext.data.usage import Meter
 from maxtext.errors import DataRanOut, Diverged, InputError, RunError, SaveFailed, Stopped, Unavailable, note
@@ -73,6 +73,7 @@ class Loop:
         self.signals: list[int] = []
         self.owed = 0  # The merge of streaming DiLoCo that the last step has left to the next.
         self.watchdog = Watchdog(0)  # None runs until the steps begin.
+        self.without_targets = 0  # The latest steps in a row that had none.
         self.record: Record = {}  # That of the step that was written last.
         self.shared, self.compiled = shared or SharedSteps(), dict[Program, dict[Due, TrainStep]]()
         if file := self.config.compiled_trainstep_file:
@@ -81,6 +82,9 @@ class Loop:
             self.compiled[job.program] = {overlap.PLAIN: step}
         elif room.is_crowded(job.program):
             self._compile_forms(job.program)
+        with peers.together():
+            origin_of_weights = starting_point(self.config) if jax.process_index() == 0 else None
+        self.resumed = peers.first_hosts(origin_of_weights is not None and origin_of_weights.kind == "own")
         self.first, self.cursor = 0, Cursor()
         if start := stored_start(job.program, job.identity, job.data):
             self.state, self.cursor, self.first = start.state, start.cursor, int(start.state.step)
@@ -114,6 +118,7 @@ class Loop:
             if self.config.keep_run_records and jax.process_index() == 0:
                 records.mark_finished(self.config.run_directory)
             return
+        self._check_targets()
         self._open()
         try:
             while not (yield from self._finish()):
@@ -159,6 +164,7 @@ class Loop:
         reporter = self._reporter(program, steps.start, self.tokens)
 
         def describe(step: int, stats: Stats, timing: Timing) -> Record:
+            self._count_targets(step, stats["tokens"])
             return reporter.training(step, stats, timing) | (meter.add(stats["usage"]) if meter else {})
 
         self.log.describe, folder = describe, self.mirror.config.positions_dir
@@ -185,6 +191,24 @@ class Loop:
                     raise
                 yield step
         self.log.flush()
+
+    def _check_targets(self) -> None:
+        """Refuses a new run whose first batches have no target, before its step is compiled."""
+        config, job = self.config, self.job
+        if not config.masks_targets or config.skip_batches or self.resumed:
+            return
+        program = job.programs[max(start for start in job.programs if start <= self.first)]
+        size, steps = program.layout.global_batch, min(config.steps - self.first, targets.MOST_STEPS_WITHOUT)
+        feed = program.feed(size).in_runs() if job.data.lanes > 1 else program.feed(size)
+        if all(peers.gather(targets.are_lacking(job.data, self._cursor_before(self.first), steps, size, feed.own))):
+            raise InputError(f"The data has no target in the first {steps} step(s). {targets.advice(config)}")
+
+    def _count_targets(self, step: int, count: int) -> None:
+        """Fails a run that has had no target at all, or none for long. Every host sees the same counts."""
+        self.without_targets = 0 if count else self.without_targets + 1
+        if self.without_targets >= min(targets.MOST_STEPS_WITHOUT, self.config.steps):
+            first = step + 1 - self.without_targets
+            raise RunError(f"Steps {first} to {step} had no target, and so no loss. {targets.advice(self.config)}")
 
     def _check(self, step: int) -> None:
         self.watchdog.progress(step)

@@ -73,7 +73,10 @@ class Program:
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
         self.chip, replica = chip_of(devices[0].device_kind), self.layout.replica
         groups = balancing(config, replica) if self.spec.moe else None
-        self.loss = Loss(config.z_loss_multiplier, groups, self.spec.mtp_depth, config.mtp_loss_scaling_factor)
+        # The last batch of an epoch can leave one of DiLoCo's replicas with nothing but padding.
+        can_be_empty = config.masks_targets or (config.enable_diloco and config.dataset_type != "synthetic")
+        skips = can_be_empty and config.skip_steps_without_targets is not False
+        self.loss = Loss(config.z_loss_multiplier, groups, self.spec.mtp_depth, config.mtp_loss_scaling_factor, skips)
         at_once = groups.rows_at_once if groups else 1
         count = cores(config, self.spec, replica, at_once, len(offered))
         on = devices[0].platform, replica.devices, at_once, replica, count, self.chip, bool(find_spec("tokamax"))
