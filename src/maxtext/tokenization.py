@@ -100,7 +100,8 @@ def kept(config: Config, start: StartingPoint) -> Kept:
         source = origin.of_source(config)
         files = (origin.without_tokenizer(source) if trained or files else source) | files
     fingerprint = trained.fingerprint if trained else ""
-    if config.dataset_type == "synthetic" and not config.has_named_evals:
+    reads_no_ids = config.dataset_type == "synthetic" and not config.has_named_evals
+    if reads_no_ids and not (start.kind == "random" and _is_at_hand(config)):
         return Kept(fingerprint, files)
 
     with quietly():
@@ -136,7 +137,8 @@ def _with_tokenizer(files: origin.Files, config: Config, ours: Vocabulary) -> or
     same = same_ids(before, ours) if before else config.tokenizer_type != "bytes"
     if not same:
         return origin.without_ids(files) | own
-    if own == {origin.TOKENIZER: files.get(origin.TOKENIZER)}:  # A copy of that file alone keeps its companions.
+    alone = own == {origin.TOKENIZER: files.get(origin.TOKENIZER)}
+    if alone and before and (before.bos, before.eos) == (ours.bos, ours.eos):  # It keeps the files that it came with.
         return files
     return origin.without_tokenizer(files) | own
 
@@ -188,8 +190,9 @@ def _of_files(config: Config, files: origin.Files) -> Vocabulary | None:
     for kind, name in origin.TOKENIZERS.items():
         if name in files:
             with tempfile.TemporaryDirectory() as folder:
-                (path := Path(folder, name)).write_bytes(files[name])
-                return _opened(config.model_copy(update={"tokenizer_type": kind, "tokenizer_path": str(path)}))
+                for each in files.keys() - {origin.CONFIG}:
+                    Path(folder, each).write_bytes(files[each])
+                return _opened(config.model_copy(update={"tokenizer_type": kind, "tokenizer_path": f"{folder}/{name}"}))
     return None
 
 
@@ -213,8 +216,10 @@ def _one_attempt() -> Iterator[None]:
 
 
 def _is_at_hand(config: Config) -> bool:
+    """Whether the job names a tokenizer that needs no download."""
     path = config.tokenizer_path
-    return config.tokenizer_type == "bytes" or (not path.startswith(hub.PREFIX) and storage.exists(user_path(path)))
+    on_disk = path and not path.startswith(hub.PREFIX) and storage.exists(user_path(path))
+    return config.tokenizer_type == "bytes" or bool(on_disk)
 
 
 def _of_vocabulary(fingerprint: str) -> str:

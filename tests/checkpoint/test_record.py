@@ -122,6 +122,13 @@ def test_a_run_on_shards_has_their_tokenizer_and_their_bos(released, on_shards, 
     tokenization.check_reading(config, source, generates=True)
 
 
+@pytest.mark.parametrize("data", [{}, {"dataset_type": "olmo_grain", "olmo_train_files": "unread.npy"}])
+def test_a_run_that_reads_no_text_keeps_the_tokenizer_that_it_names(data, run):
+    config = tiny_config(model_name=run / "source", override_model_config=True, tokenizer_path=run / "moved", **data)
+    _, files = tokenization.kept(config, record.StartingPoint("random"))
+    assert files["tokenizer.json"] == (run / "moved/tokenizer.json").read_bytes()
+
+
 def test_a_run_that_named_no_tokenizer_still_knows_that_of_its_shards(on_shards, run, tmp_path):
     on_shards()
     with pytest.raises(InputError, match="trained with another tokenizer"):

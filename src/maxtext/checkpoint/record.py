@@ -87,7 +87,7 @@ def starting_point(config: Config) -> StartingPoint:
         if source := getattr(config, key):
             with accessing(key):
                 step = step_of(source)
-            return StartingPoint(key, source, step, step and _readable(step, config))
+            return StartingPoint(key, source, step, _readable(step, config) if step else None)
     return StartingPoint("random")
 
 
