@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from maxtext.checkpoint import record
 from maxtext.command import run
 from maxtext.configs.files import user_path
 from maxtext.configs.outputs import check_json_report, write_report
@@ -31,9 +32,11 @@ def main(argv: Sequence[Any]) -> None:
         raise InputError("dataset_type=synthetic is one batch of random tokens. Set dataset_type, and name its files.")
     check_json_report("inspect_data", config.report_file)
 
+    from maxtext import tokenization
     from maxtext.previewing import display
     from maxtext.previewing.preview import Preview
 
+    tokenization.check_training(config, record.starting_point(config))
     preview = Preview(config, _devices(config))
     summary = preview.summary()
     print(display.summary(preview, summary))

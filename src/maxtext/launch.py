@@ -11,17 +11,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from maxtext.checkpoint import record
 from maxtext.command import run
 from maxtext.configs.files import Settings
 from maxtext.configs.pyconfig import announced, given_by
 from maxtext.configs.schema import Config
-from maxtext.errors import CommandError, InputError, RunError, note, warn
+from maxtext.errors import CommandError, InputError, RunError, note, quietly, warn
 from maxtext.launching import containers, environment, gke, mistakes, slurm, workload
 from maxtext.launching.machines import Machines, machines, slices_or_nodes
 from maxtext.launching.options import VALUED, Options, parse
 from maxtext.planner.report import memory_needed
 from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import plan
+from maxtext.preflight import start
 from maxtext.preflight.inputs import reads_remotely
 from maxtext.preflight.job import check_files
 from maxtext.preflight.view import View
@@ -90,8 +92,9 @@ def _for_xpk(config: Config, given: Settings, beside: Path, options: Options) ->
     environment.check_pod(config, options["--env"])
     runnable.check(config, target.topology.chip, target.devices, target.slices)
     step_seconds = _check_fit(config, target, options["ignore_fit"])
-    check_files(config, target.devices, target.slices, View(online=not options["dry_run"]))
-    _warn_of_mistakes(config, given, target.devices, options)
+    view = View(online=not options["dry_run"])
+    check_files(config, target.devices, target.slices, view)
+    _warn_of_mistakes(config, given, target.devices, view, options)
     pairs = [*_chosen(config, step_seconds, options).items()]
     pairs += [("--env", pair) for pair in gke.variables(target, options["--env"])]
     pairs += [("--storage", name) for name in options["--storage"]]
@@ -118,7 +121,7 @@ def _for_slurm(config: Config, given: Settings, beside: Path, options: Options) 
         if not view.misses_a_file:
             raise
         raise InputError(f"{error} If only the nodes will have it, add --ignore-missing.") from error
-    _warn_of_mistakes(config, given, devices, options)
+    _warn_of_mistakes(config, given, devices, view, options)
     chosen = _chosen(config, step_seconds, options)
     script = slurm.script(config, shape, words, chosen, site)
     if options["more"]:
@@ -184,23 +187,27 @@ def _check_fit(config: Config, target: Machines, ignored: bool) -> float:
     return found.analysis.throughput.step_time_s
 
 
-def _warn_of_mistakes(config: Config, given: Settings, devices: int, options: Options) -> None:
+def _warn_of_mistakes(config: Config, given: Settings, devices: int, view: View, options: Options) -> None:
     for mistake in mistakes.likely(config, given, in_pod=not options["slurm"]):
         warn(mistake)
     if config.dataset_type != "synthetic":
-        _check_data(config, devices, options["dry_run"])
+        _check_data(config, devices, view)
 
 
-def _check_data(config: Config, devices: int, dry_run: bool) -> None:
-    """Whether it lasts. Text in a bucket would have to be read whole, and a dry run asks no store."""
-    cheap = config.dataset_type == "olmo_grain" and not dry_run
+def _check_data(config: Config, devices: int, view: View) -> None:
+    """Whether it lasts from where the job starts. Text in a bucket would have to be read whole."""
+    cheap = config.dataset_type == "olmo_grain" and view.online
     try:
         if reads_remotely(config) and not cheap:
             raise InputError("it is not on this machine.")
+        seen = start.as_seen(config, view)
+        if config.load_full_state_path and not record.starting_point(seen).path:
+            raise InputError("load_full_state_path is not on this machine.")
         from maxtext.previewing.preview import Preview
 
-        fresh = config.model_copy(update={"run_name": "", "load_full_state_path": ""})
-        if shortfall := Preview(fresh, devices).summary().shortfall:
+        with quietly():  # The checks of the files have said all else.
+            shortfall = Preview(seen, devices).summary().shortfall
+        if shortfall:
             warn(shortfall)
     except CommandError as error:
         note(f"whether the data lasts was not checked, and inspect_data tells: {error}")

@@ -1,13 +1,14 @@
 """The commands agree on a run's tokenizer, chat template and starting point."""
 
 import json
+import math
 import shutil
 
 import pytest
 import tokenizers
 
 from maxtext import eval as evaluate
-from maxtext import export, generate, prepare_data, tokenization
+from maxtext import export, generate, inspect_data, launch, prepare_data, tokenization
 from maxtext.checkpoint import hf_config, hf_tokenizer, manifest, record, weights_source
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError
@@ -56,9 +57,10 @@ def run(tmp_path_factory):
     shards = prepared(folder, own)
     chats = [[{"role": "user", "content": "a" * n}, {"role": "assistant", "content": "cat"}] for n in range(1, 5)]
     (folder / "chat.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    (folder / "taught.jsonl").write_text((folder / "chat.jsonl").read_text().replace("aa", "ab"))
     (folder / "chat.jinja").write_text(TEMPLATE)
     mixture = {"web": {"path": str(shards["grain_train_files"]), "grain_file_type": "mmap", "use_sft": False}}
-    mixture |= {"chat": {"path": str(folder / "chat.jsonl"), "num_epoch": 99}}
+    mixture |= {"chat": {"path": str(folder / "taught.jsonl"), "num_epoch": 99}}
     (folder / "mixture.json").write_text(json.dumps({name: x | {"weight": 1} for name, x in mixture.items()}))
     job = {"model_name": folder / "source", "tokenizer_path": folder / "own", "max_target_length": 32, "add_bos": True}
     job |= {"dataset_type": "grain", "grain_file_type": "jsonl", "grain_eval_files": folder / "chat.jsonl"}
@@ -152,6 +154,8 @@ def test_shards_are_refused_under_another_tokenizer(named, run, tmp_path):
         train(tmp_path, **shards, tokenizer_type="bytes", allow_tokenizer_change=True)
     with pytest.raises(InputError, match="were made with another tokenizer"):
         check_files(tiny_config(**shards, tokenizer_type="bytes"), 1, 1, View())
+    with pytest.raises(InputError, match="were made with another tokenizer"):
+        inspect_data.main([None, *arguments(**shards, tokenizer_type="bytes")])
     assert not (tmp_path / "run").exists()
 
 
@@ -218,3 +222,12 @@ def test_a_job_starts_from_its_own_readable_checkpoint_before_any_that_it_names(
     assert start(run_name="new", load_full_state_path=step) == ("load_full_state_path", step, True)
     assert start(run_name="new", load_parameters_path=step) == ("load_parameters_path", step, False)
     assert start(run_name="dense", enable_checkpointing=False) == ("random", None, False)
+
+
+def test_launch_counts_the_data_from_where_a_branch_starts(tmp_path, monkeypatch, capsys):
+    shutil.copytree(GOLDENS / "format2", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    job = ["routed.yml", "run_name=branch", "hardware=cpu", "anneal_tokens=1e6", "load_full_state_path=routed"]
+    launch.main([None, *job, "--slurm", "--dry-run"])
+    warning = next(line for line in capsys.readouterr().err.splitlines() if "will run out" in line)
+    assert f"of {3 + math.ceil(1e6 / (4 * 32))} steps" in warning  # The anneal's steps follow the parent's three.

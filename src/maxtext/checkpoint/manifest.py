@@ -1,10 +1,8 @@
 """What a checkpoint says about itself, and whether a run may continue from it."""
 
-import itertools
 import json
 import zlib
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -130,16 +128,6 @@ def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
         )
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged: {MANIFEST} does not hold a run's settings.") from error
-
-
-def begun(config: Config) -> Checkpoint | None:
-    """The checkpoint of ours from which this job would go on."""
-    own = whole_steps(config.checkpoint_dir) if config.enable_checkpointing else ()
-    other = (find(user_path(source).absolute()) for source in [config.load_full_state_path] if source)
-    for path in filter(None, itertools.chain(own, other)):
-        with suppress(Damaged):  # The resume reports it.
-            return read(path)
-    return None
 
 
 def settled(config: Config, saved: Checkpoint | None) -> dict[str, Any]:

@@ -32,9 +32,14 @@ def check(config: Config, view: View) -> Checkpoint | None:
 
 def visible(config: Config, view: View) -> record.StartingPoint:
     """Returns the job's starting point, without asking for what this machine does not see."""
+    return record.starting_point(as_seen(config, view))
+
+
+def as_seen(config: Config, view: View) -> Config:
+    """Returns the config without the checkpoints that this machine does not see."""
     own = config.run_name and config.enable_checkpointing and _sees_run(config, view)
     unseen = {key: "" for key in LOADED if (source := getattr(config, key)) and not view.sees("", source)}
-    return record.starting_point(config.model_copy(update=unseen | {"enable_checkpointing": bool(own)}))
+    return config.model_copy(update=unseen | {"enable_checkpointing": bool(own)})
 
 
 def _sees_run(config: Config, view: View) -> bool:
