@@ -4,6 +4,7 @@ import runpy
 import sys
 
 from maxtext.errors import suggestion
+from maxtext.redaction import redacted, without_secrets
 
 COMMANDS = {
     "train": "train a model, or resume a run",
@@ -30,6 +31,7 @@ def main() -> None:
         del sys.argv[0]
         runpy.run_module(f"maxtext.{name}", run_name="__main__")
     if name not in ("-h", "--help"):
+        name = redacted(without_secrets([name], takes_config=False)[0])
         print(f"error: {name} is not a command.{suggestion(name, COMMANDS)} See maxtext --help.", file=sys.stderr)
         sys.exit(2)
     print("usage: maxtext COMMAND [CONFIG.yml] [key=value ...]\n")

@@ -15,6 +15,7 @@ from typing import NoReturn
 from maxtext import registry
 from maxtext.configs.files import CONFIGS
 from maxtext.errors import CommandError, Stopped, Unavailable, cause, out_of_memory
+from maxtext.redaction import without_secrets
 
 ARGUMENTS = """
 Arguments are an optional YAML file, then key=value pairs. M_KEY=value in the environment sets a key too.
@@ -39,7 +40,7 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
             print(inspect.getdoc(main), arguments, sep="\n", flush=True)
             sys.exit(0)
         with registry.blaming():
-            main(argv)
+            main(without_secrets(argv, takes_config))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:  # A pager or head has stopped reading.

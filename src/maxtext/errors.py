@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from maxtext.redaction import redacted
+
 LOST_PEER = 42  # An exit code after which XPK starts the job again.
 # Their failures need not be OSErrors, and s3fs's have one of them as their cause.
 BUCKET_CLIENTS = ("aiobotocore", "aiohttp", "botocore", "gcsfs", "google.api_core", "google.auth", "requests", "s3fs")
@@ -27,6 +29,9 @@ class CommandError(Exception):
     """A message for the user and an exit code. The command line shows no traceback for it."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 class InputError(CommandError, ValueError):
@@ -82,12 +87,12 @@ silent = threading.Event()  # Set on every host but the first.
 
 def note(message: str) -> None:
     if not silent.is_set():
-        print(f"note: {message}", file=sys.stderr, flush=True)
+        print(f"note: {redacted(message)}", file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
     if not silent.is_set():
-        print(f"warning: {message}", file=sys.stderr, flush=True)
+        print(f"warning: {redacted(message)}", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.configs.nodes import in_nodes
 from maxtext.configs.schema import Architecture, Config
 from maxtext.errors import InputError, brief, note, suggestion
+from maxtext.redaction import without_secrets
 
 
 def initialize(argv: Sequence[Any], in_use: Sequence[str] = (), **overrides: Any) -> Config:
@@ -100,7 +101,7 @@ def _peek(key: str, settings: Settings) -> Any:
 
 
 def _from_arguments(arguments: Sequence[str]) -> Settings:
-    settings = {}
+    settings, arguments = {}, without_secrets(arguments)
     for position, argument in enumerate(arguments):
         key, equals, text = argument.partition("=")
         if key.startswith("-"):

@@ -13,6 +13,7 @@ from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
 from maxtext.parallel import allocator, per_gpu
+from maxtext.redaction import redacted
 from maxtext.specs.groups import groups_of
 from maxtext.specs.model import model_spec
 
@@ -41,7 +42,7 @@ def main(argv: Sequence[Any]) -> None:
 def announce(config: Config) -> None:
     """Says what a user should know before this job trains."""
     if config.log_config:
-        print(*(f"{key}: {value}" for key, value in sorted(config)), sep="\n", file=sys.stderr)
+        print(*(redacted(f"{key}: {value}") for key, value in sorted(config)), sep="\n", file=sys.stderr)
     if unused := [key for key in ("compile_topology", "report_file") if getattr(config, key)]:
         note(f"without effect here: {', '.join(unused)} (for train_compile)")
     if config.inspect_step is not None:

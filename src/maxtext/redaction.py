@@ -1,0 +1,43 @@
+"""Keeps tokens and passwords out of messages, which end up in logs."""
+
+import re
+from collections.abc import Sequence
+
+HIDDEN = "..."
+# Names that stand for nothing but a secret, unlike eos_token or HF_TOKEN_PATH.
+NAME = r"(?:[a-z0-9]+[_-])*(?:(?:hf|hub|huggingface|acc?ess?|auth|api|secret)[_-]?(?:token|key)|password)"
+OPTION = r"--?(?:[a-z0-9]+[_-])*(?:token|key)"  # No command has such an option.
+IN_TEXT = re.compile(
+    rf"(?P<name>(?<![\w-])-*{NAME}['\"]?\s*[=:]\s*['\"]?)(?!VALUE\b)[^\s'\"]+"
+    r"|(?P<scheme>://)[^/\s:]*:[^/\s]*(?=@)"
+    r"|\bhf_[a-z0-9]{30,}",
+    re.IGNORECASE,
+)
+UNSET = ("", "none", "null", "~")
+
+
+def redacted(text: str) -> str:
+    """The text without the values of secret names, passwords in URLs, and Hugging Face tokens."""
+    return IN_TEXT.sub(lambda found: (found["name"] or found["scheme"] or "") + HIDDEN, text)
+
+
+def without_secrets(words: Sequence[str], takes_config: bool = True) -> list[str]:
+    """A command line in which no message can find the value of a secret. Each word that changes is refused anyway."""
+    kept, awaited = [], False
+    for position, word in enumerate(words):
+        if word == "--":  # The rest is another program's.
+            return [*kept, *words[position:]]
+        found = re.fullmatch(rf"(-*{NAME}|{OPTION})(\s*[=:]\s*|\s+|$)(.*)", word, re.IGNORECASE | re.DOTALL)
+        if awaited and not re.match(r"[\w.]+=|--", word):
+            kept.append(word if word == "=" else HIDDEN)
+            awaited = word == "="
+        elif found:
+            name, separator, value = found.groups()
+            # It may be a plug-in's own key. The error for an unknown key shows no value.
+            setting = takes_config and separator == "=" and not name.startswith("-") and name != "hf_access_token"
+            kept.append(word if setting or value.strip("'\" ").lower() in UNSET else name + separator + HIDDEN)
+            awaited = not value
+        else:
+            kept.append(word)
+            awaited = False
+    return kept
