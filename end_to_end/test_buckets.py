@@ -16,7 +16,7 @@ from contextlib import closing
 
 import pytest
 
-from maxtext import launch, storage
+from maxtext import average, launch, storage
 from maxtext.checkpoint import lease
 from maxtext.configs import bucket_clients
 from maxtext.configs.pyconfig import initialize
@@ -255,6 +255,23 @@ def test_a_damaged_step_is_moved_aside_whole_while_requests_fail(run, unbroken, 
         run.train()
     assert fault.struck and run.result() == unbroken and run.steps() == [2, 4]
     assert {name.partition("/")[2]: data for name, data in run.files("run/damaged/").items()} == damaged
+
+
+@pytest.mark.parametrize("scheme", ["s3"])
+def test_only_our_own_drafts_are_removed_and_a_run_needs_no_commit_files(run, unbroken):
+    files = {name: data for name, data in run.files().items() if not name.endswith("commit_success.txt")}
+    files |= {"run/checkpoints/1/model.pt": b"theirs"}
+    run.store.clear(run.prefix)
+    run.store.fill(run.prefix, files | {"run/checkpoints/1000/model.pt": b"theirs"})
+    with pytest.raises(InputError, match="1000 is not a checkpoint"):
+        run.train()
+    assert run.files() == files | {"run/checkpoints/1000/model.pt": b"theirs"}
+    run.store.clear(f"{run.prefix}run/checkpoints/1000/")
+    run.train()
+    assert run.result() == unbroken and run.files("run/checkpoints/1/") == {"model.pt": b"theirs"}
+    assert {name.split("/")[0] for name in run.files("run/checkpoints/")} == {"1", "2", "4"}
+    average.main([None, f"{run.store.url}/{run.prefix}mean", f"{run.store.url}/{run.prefix}run", "--last", "2"])
+    assert whole_steps(run.store, f"{run.prefix}mean") == [4]
 
 
 @pytest.mark.parametrize("kind", [503, "reset"])

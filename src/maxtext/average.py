@@ -2,18 +2,20 @@
 
 import argparse
 import itertools
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from maxtext import storage
-from maxtext.checkpoint import hf_config, manifest
+from maxtext.checkpoint import hf_config, lease, manifest, steps
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.command import run
+from maxtext.configs import partials
 from maxtext.configs.files import user_path, without_parents
 from maxtext.configs.schema import Routing
-from maxtext.errors import InputError, accessing, note, warn
+from maxtext.errors import Damaged, InputError, accessing, note, warn
 
 # The keys that say what a weight means. Those of routing can change within a run.
 SAME = sorted(hf_config.MODEL_KEYS - Routing.model_fields.keys())
@@ -25,7 +27,8 @@ def main(argv: Sequence[Any]) -> None:
     usage: average OUT A B ... [--last N]
 
     OUT is a new or empty folder, on a disk or in a bucket. A run stands for its newest checkpoint, or with --last for
-    its newest N. Memory holds one block of one array at a time, however large the model.
+    its newest N. The checkpoints must descend from the same weights, and each counts once.
+    Memory holds one block of one array at a time, however large the model.
 
     Example:
       python -m maxtext.average maxtext_output/mean maxtext_output/first --last 5
@@ -38,7 +41,15 @@ def main(argv: Sequence[Any]) -> None:
     if options.last < 1:
         raise InputError(f"--last {options.last} must be 1 or more.")
     out = _vacant(options.out)
-    sources = [manifest.read(path) for source in options.sources for path in _steps(source, options.last)]
+    paths = [path for source in options.sources for path in _steps(source, options.last)]
+    try:
+        _average(out, [manifest.read(path) for path in _distinct(paths)])
+    except Damaged as error:
+        errors = (steps.unreadable(path, str(error)) for path in paths)
+        raise next((each for each in errors if not isinstance(each, Damaged)), error) from None
+
+
+def _average(out: Path, sources: Sequence[Checkpoint]) -> None:
     for other in sources[1:]:
         _check_alike(sources[0], other)
     if any(each.path.name == "0" for each in sources):
@@ -48,15 +59,21 @@ def main(argv: Sequence[Any]) -> None:
 
     from maxtext.checkpoint.mean import write_mean  # It imports JAX.
 
-    written = write_mean(out, sources)
+    held = lease.Lease(out, remedy="give another OUT")
+    try:
+        _vacant(str(out))  # Again, as another command can have finished in the meantime.
+        written = write_mean(held, sources)
+    finally:
+        held.remove()
     print(f"Wrote {written}, the mean of:", *(each.path for each in sources), sep="\n  ")
 
 
 def _vacant(name: str) -> Path:
     """What an attempt that was killed has left does not count."""
     out = without_parents(user_path(name)).absolute()
-    others = [path for path in storage.children(out) if path.name != "checkpoints"]
-    if storage.is_file(out) or others or manifest.find(out):
+    others = [path for path in storage.children(out) if not path.name.startswith(partials.PREFIX)]
+    others = [path for path in others if path.name not in ("checkpoints", lease.LOCK, lease.LEASE)]
+    if storage.is_file(out) or others or not steps.holds_only_drafts(out / "checkpoints"):
         raise InputError(f"{name} exists and is not an empty folder. OUT comes first: give a new one.")
     return out
 
@@ -72,6 +89,18 @@ def _steps(source: str, count: int) -> list[Path]:
     if len(found := list(itertools.islice(earlier, count))) < count:
         raise InputError(f"--last {count}: {source} has only {len(found)} checkpoint(s). Lower it.")
     return found[::-1]
+
+
+def _distinct(paths: Sequence[Path]) -> list[Path]:
+    """Each checkpoint once, by whatever path it is named. A copy is known by its checksums, if it has any."""
+    found: dict[object, Path] = {}
+    for path in paths:
+        place = str(path) if storage.is_remote(path) else os.path.realpath(path)
+        identity = frozenset(manifest.checksums(path).items()) or place
+        if identity in found:
+            note(f"{found[identity]} is named again, as {path}, and counts once")
+        found.setdefault(identity, path)
+    return list(found.values())
 
 
 def _check_alike(first: Checkpoint, other: Checkpoint) -> None:

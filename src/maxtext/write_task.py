@@ -38,6 +38,8 @@ def main(argv: Sequence[Any]) -> None:
     if storage.exists(out := user_path(options.out)):
         raise InputError(f"{out} exists. Give another path, or remove it.")
     items = [*_items(options.task, _built(options))]
+    if storage.exists(out):
+        raise InputError(f"{out} has been written in the meantime. Give another path.")
     with accessing(out), buckets.written_whole(out) as draft:
         draft.write_bytes("".join(json.dumps(item) + "\n" for item in items).encode())
     print(f"Wrote {len(items):,} items. Score them with eval_tasks={options.task}={out}")

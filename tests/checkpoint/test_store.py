@@ -17,9 +17,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext import storage
-from maxtext.checkpoint import checksums, manifest, store
+from maxtext.checkpoint import checksums, manifest, steps, store
 from maxtext.configs import buckets
-from maxtext.errors import Damaged, RunError, Unavailable, cause
+from maxtext.errors import Damaged, InputError, RunError, Unavailable, cause
 from tests.utils import storage_faults as faults
 from tests.utils.test_helpers import saved_steps, tiny_config
 
@@ -127,15 +127,57 @@ def test_a_mount_that_renames_no_folder(tmp_path, monkeypatch):
     save(tmp_path, 0)
     monkeypatch.setattr(Path, "rename", faults.failing(Path.rename, Path.is_dir, errno.EMFILE))
     step = save(tmp_path, 1, 2, max_num_checkpoints_to_keep=2)
-    shutil.copytree(
-        step, step.with_name("3"), ignore=lambda folder, names: ["commit_success.txt"]
-    )  # As a kill leaves it.
+    steps.Steps(step.parent).draft(3)  # As a kill leaves it.
+    shutil.copytree(step, step.with_name("3"), ignore=lambda folder, names: ["commit_success.txt"])
     assert manifest.find(tmp_path / "run") == step
     assert read(save(tmp_path, 4)) == SAVED
     assert sorted(os.listdir(step.parent)) == [".written_in_place", "1", "2", "4"]
     monkeypatch.setattr(os, "replace", faults.failing(os.replace, Path.is_dir, errno.EMFILE))
     buckets.move(step, tmp_path / "damaged/2")
     assert read(tmp_path / "damaged/2") == SAVED and not step.exists()
+
+
+def put(file):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("mine")
+    return file
+
+
+@pytest.fixture(params=["renamed", "in place"])
+def checkpoints(request, tmp_path):
+    if request.param == "in place":
+        put(tmp_path / "run/checkpoints/.written_in_place")
+    return tmp_path / "run/checkpoints"
+
+
+def test_nothing_of_others_is_pruned_or_swept(checkpoints, tmp_path):
+    save(tmp_path, 2, 3)
+    names = "0/model.pt", "1/items/x", "1/commit_success.txt", "2/notes.txt", "7.orbax-checkpoint-tmp.old/items/x"
+    theirs = [put(checkpoints / name) for name in (*names, "draft-0.txt")]
+    config = tiny_config(enable_checkpointing=True, max_num_checkpoints_to_keep=1)
+    with closing(store.Store(checkpoints, config, manifest.describe(config, {}, 1), first=4)) as saving:
+        saving.save(4, VALUES, {})
+    assert [file.read_text() for file in theirs] == ["mine"] * 6
+    assert read(checkpoints / "2") == SAVED and not (checkpoints / "3").exists()
+
+
+def test_anothers_folder_in_the_way_is_refused(checkpoints, tmp_path):
+    theirs = put(checkpoints / "1000/model.pt")
+    with pytest.raises(InputError, match="1000 is not a checkpoint that this trainer wrote"):
+        save(tmp_path, 0)
+    assert theirs.read_text() == "mine"
+
+
+def test_steps_without_their_commit_stay_and_an_unmarked_draft_is_moved_aside(tmp_path):
+    folder = put(tmp_path / "run/checkpoints/.written_in_place").parent
+    save(tmp_path, 0, 1)
+    for mark in list(folder.rglob("commit_success.txt")):  # Empty in the first release, so an upload can lack them.
+        mark.unlink()
+    shutil.copytree(folder / "1/items", folder / "2/items")
+    assert read(manifest.find(folder)) == SAVED
+    assert read(save(tmp_path, 2)) == SAVED
+    assert [path.name for path in steps.whole_steps(folder)] == ["2", "1", "0"]
+    assert list(tmp_path.glob("run/damaged/2-*/items/manifest.ocdbt"))
 
 
 def test_a_failed_save_is_tried_again_and_then_asks_for_a_restart(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from moto.server import ThreadedMotoServer
 
 from maxtext import export, storage
 from maxtext.checkpoint import lease
+from maxtext.checkpoint.steps import MARK
 from maxtext.configs.files import user_path
 from maxtext.data import globs
 from maxtext.data.loader import Loader
@@ -68,6 +69,7 @@ def test_a_run_in_a_bucket_resumes_falls_back_and_exports(bucket, tmp_path):
     steps = bucket / "out/run/checkpoints"
     main([None, *run_arguments(tmp_path, **settings, steps=4)])
     (steps / "3/commit_success.txt").unlink()  # As if the job had died just before.
+    (steps / "draft-3.txt").write_bytes(MARK)
     (steps / "2/items/manifest.ocdbt").write_bytes(b"cut")
     main([None, *run_arguments(tmp_path, **settings)])
     assert maths(map(json.loads, settings["metrics_file"].read_text().splitlines())) == maths(whole)

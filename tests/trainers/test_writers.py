@@ -7,7 +7,7 @@ from tensorboardX import event_file_writer
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from maxtext.errors import InputError, RunError
-from maxtext.metrics.json_lines import json_lines
+from maxtext.metrics.json_lines import File, json_lines
 from maxtext.metrics.writers import all_writers
 from tests.utils.storage_faults import failing
 from tests.utils.test_helpers import tiny_config
@@ -111,3 +111,13 @@ def test_tensorboard_goes_on_in_a_new_file_after_a_failed_upload(tmp_path, monke
         write(10**6, {"perf/kept": 1.5})
     _, later = sorted((tmp_path / "run/tensorboard").iterdir())
     assert b"perf/kept" in later.read_bytes() and "TensorBoard will lack" in capsys.readouterr().err
+
+
+def test_another_programs_metrics_in_the_runs_folder_stay(tmp_path):
+    (path := tmp_path / "metrics.jsonl").write_text(theirs := '{"step": 1, "loss": 2.5}\n')
+    with pytest.raises(InputError, match="something other than metrics"):
+        File(path, "run", 0, in_run=True)
+    assert path.read_text() == theirs
+    path.write_text('{"step": 0, "run_name": "renam')  # Our own, as a kill leaves it.
+    File(path, "run", 0, in_run=True).close()
+    assert not path.read_text()

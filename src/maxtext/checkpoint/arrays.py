@@ -13,6 +13,7 @@ import numpy as np
 import tensorstore as ts
 
 from maxtext import storage
+from maxtext.checkpoint.steps import unreadable
 from maxtext.configs.bucket_clients import tensorstore_options
 from maxtext.errors import Damaged, RunError, brief, cause, curable, passing
 
@@ -78,7 +79,7 @@ class Arrays:
 
     def verify(self, name: str, *found: int) -> None:
         if self.checksums and set(found) != {self.checksums[name]}:
-            raise Damaged(f"{self.path} is damaged: the array {name} does not match its checksum.")
+            raise unreadable(self.path, f"{self.path} is damaged: the array {name} does not match its checksum.")
 
     @contextmanager
     def reading(self, what: str = "a file of its arrays") -> Iterator[None]:
@@ -92,7 +93,7 @@ class Arrays:
                 raise RunError(
                     f"{self.path} cannot be read now: {cause(error)}. Run again once that is mended."
                 ) from error
-            raise Damaged(f"{self.path} is damaged: {what} is missing, cut short or changed.") from error
+            raise unreadable(self.path, f"{self.path} is damaged: {what} is missing, cut short or changed.") from error
 
     def _patiently(self, action: Callable[[], T]) -> T:
         return storage.patiently(f"{self.path} cannot be read now", lambda: self.reading()(action)())

@@ -5,6 +5,7 @@ A file lock settles it at once on one machine. Buckets and some mounts have no l
 
 import fcntl
 import json
+import os
 import socket
 import threading
 import time
@@ -19,10 +20,12 @@ from maxtext.checkpoint.steps import write
 from maxtext.errors import InputError, RunError, accessing, note
 
 RENEW_SECONDS, EXPIRY_SECONDS, RELEASE_SECONDS = 10.0, 40.0, 3.0
+LOCK, LEASE = ".lock", ".lease"
 
 
 class Lease:
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, remedy: str = "use another run_name") -> None:
+        self.remedy = remedy
         self.run, self.file, self.token, self.closed = run, file_of(run), uuid.uuid4().hex, threading.Event()
         self.lock: Any = None
         self.writing = threading.Lock()
@@ -47,17 +50,26 @@ class Lease:
         if self.lock:
             self.lock.close()
 
+    def remove(self) -> None:
+        """Closes it, and leaves no file behind."""
+        if self.lock:
+            with suppress(OSError):
+                (self.run / LOCK).unlink()
+        self.close()
+
     def _acquire(self, place: str) -> None:
         locked = False
         if not storage.is_remote(self.run):
             storage.patiently(place, partial(self.run.mkdir, parents=True, exist_ok=True))
-            self.lock = storage.patiently(place, partial((self.run / ".lock").open, "a"))
+            self.lock = storage.patiently(place, partial((self.run / LOCK).open, "a"))
             try:
                 fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 locked = True
             except OSError as error:
                 if isinstance(error, BlockingIOError):
                     raise self._taken(self._holder()) from None
+            if locked and not os.fstat(self.lock.fileno()).st_nlink:  # Its holder has just removed it.
+                raise self._taken({})
         holder = self._holder()
         if holder and not (locked and holder.get("host") == socket.gethostname()):
             end = min(holder.get("time", 0), time.time()) + EXPIRY_SECONDS
@@ -89,7 +101,7 @@ class Lease:
 
     def _taken(self, holder: dict[str, Any]) -> InputError:
         place = f" on {holder['host']}" if "host" in holder else ""
-        return InputError(f"Another job{place} is writing {self.run}. Stop it, or use another run_name.")
+        return InputError(f"Another job{place} is writing {self.run}. Stop it, or {self.remedy}.")
 
 
 def is_held(run: Path) -> bool:
@@ -104,4 +116,4 @@ def _holder_of(file: Path) -> dict[str, Any]:
 
 
 def file_of(run: Path) -> Path:
-    return run / ".lease"
+    return run / LEASE

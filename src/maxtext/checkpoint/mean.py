@@ -1,6 +1,7 @@
 """Writes the mean of checkpoints' weights as a checkpoint, a block at a time."""
 
 import json
+import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,27 +13,37 @@ import tensorstore as ts
 from maxtext import storage
 from maxtext.checkpoint import checksums, manifest, origin
 from maxtext.checkpoint.arrays import Arrays, block_sides, blocks, kvstore
+from maxtext.checkpoint.lease import Lease
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST, Checkpoint
 from maxtext.checkpoint.restoring import weight_arrays
 from maxtext.checkpoint.steps import COMMIT, Steps, write
 from maxtext.errors import InputError, RunError, cause, curable
 
 BLOCK = 2**22  # Numbers.
+LEAST_CORRELATION = 0.2  # Weights from two random starts have about 0, however alike their training was.
 
 
-def write_mean(out: Path, sources: Sequence[Checkpoint]) -> Path:
-    """The step's folder in the run `out`. It has the step and the settings of the latest source, in float32."""
+def write_mean(lease: Lease, sources: Sequence[Checkpoint]) -> Path:
+    """The step's folder in the leased run. It has the step and the settings of the latest source, in float32."""
+    out = lease.run
     arrays = [Arrays(each.path, manifest.checksums(each.path)) for each in sources]
     shapes = [{name: each.open(full).shape for name, full in weight_arrays(each).items()} for each in arrays]
     for each, own in zip(arrays, shapes, strict=True):
         for name in (name for name in own | shapes[0] if own.get(name) != shapes[0].get(name)):
             raise InputError(f"{each.path} and {arrays[0].path} differ in the shape of {name}. Give one model's steps.")
+    for other in arrays[1:]:
+        _check_related(arrays[0], other)
     latest = max(sources, key=_step)
+    lease.check()
     steps = Steps(out / "checkpoints")
     steps.sweep()
-    draft = steps.folder / str(steps.draft(_step(latest)))
+    if (name := steps.draft(_step(latest))) is None:
+        raise InputError(f"Another job is writing {out}. Stop it, or give another OUT.")
+    draft, sums = steps.folder / name, {}
     try:
-        sums = {f"params.{name}": _mean(arrays, name, draft / "items" / f"params.{name}") for name in shapes[0]}
+        for name in shapes[0]:
+            lease.check()
+            sums[f"params.{name}"] = _mean(arrays, name, draft / "items" / f"params.{name}")
         described = manifest.verified(latest.path)
         described |= {"format_version": manifest.FORMAT_VERSION, "metrics_file": ""}
         described |= {"mean_of": [str(each.path) for each in sources], "evaluations": {}}
@@ -41,11 +52,47 @@ def write_mean(out: Path, sources: Sequence[Checkpoint]) -> Path:
         files |= {"items/_METADATA": _listing(sums), f"items/{COMMIT}": b"", CURSOR: b"{}"}
         for name, content in (files | {MANIFEST: manifest.sealed(described, sums, {})}).items():
             write(draft / name, content)
+        if steps.in_place:  # With no lock, a job that lost the lease can have written here before it noticed.
+            _read_back(Arrays(draft, sums))
+        lease.check()
         steps.commit(_step(latest))
     finally:
         with suppress(Exception):
+            lease.check()  # Otherwise the draft is now the other job's.
             steps.sweep()
     return steps.folder / str(_step(latest))
+
+
+def _check_related(first: Arrays, other: Arrays) -> None:
+    """Refuses weights from another start, whose units stand in another order, so that their mean is worse than either.
+
+    The weights themselves tell. Settings do not: a resume can change them, and the paths in them can have moved.
+    """
+    if first.path.parent == other.path.parent and first.path.parent.name == "checkpoints":
+        return
+    found, theirs = [], weight_arrays(other)
+    for weight, name in weight_arrays(first).items():
+        store = first.open(name)
+        if store.ndim >= 2 + weight.startswith("layers.") and store.size:  # Norms and biases can begin alike anyway.
+            index = next(blocks(store.shape, block_sides(store, BLOCK // 16, range(store.ndim))))
+            parts = *first.read(store[index]), *other.read(other.open(theirs[weight])[index])
+            a, b = (part.ravel()[:BLOCK].astype(np.float32) for part in parts)
+            if a.std() > 0 and b.std() > 0:
+                found.append(np.corrcoef(a, b)[0, 1])
+    if found and (correlation := statistics.median(found)) < LEAST_CORRELATION:
+        raise InputError(
+            f"{other.path} began from different weights than {first.path}, or has moved too far from them: their "
+            f"correlation is {correlation:.2f}. Give steps of one run, or of runs with one init_weights_seed or parent."
+        )
+
+
+def _read_back(written: Arrays) -> None:
+    for name, expected in written.checksums.items():
+        store, found = written.open(name), 0
+        for index in blocks(store.shape, block_sides(store, BLOCK, range(store.ndim))):
+            found += checksums.of_block(written.read(store[index])[0], [part.start for part in index], store.shape)
+        if found % checksums.MODULUS != expected:
+            raise RunError(f"Another job has written to {written.path} too. Run one, or give another OUT.")
 
 
 def _step(saved: Checkpoint) -> int:

@@ -63,5 +63,6 @@ def _move_files(partial: Path, path: Path, last: str) -> None:
     except BaseException:
         for name in reversed(names):
             with suppress(OSError):
-                (path / name).unlink()
+                if not storage.exists(partial / name):  # Otherwise a file of that name is another's.
+                    (path / name).unlink()
         raise

@@ -66,6 +66,7 @@ class Store:
                 self.steps = Steps(folder)
                 if first is not None and (newest := max(self.steps.whole, default=-1)) >= first:
                     raise Unavailable(f"{folder} has step {newest}, which it did not list a moment ago. {START_AGAIN}")
+                self.steps.make_way(first or 0)
                 self.steps.sweep()
         self.saved = set(peers.first_hosts(self.steps.whole if self.leads else None))
         # GPUs' replicas can differ in their last bits, so there the first is written whole, as it is checksummed.

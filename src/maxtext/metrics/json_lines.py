@@ -122,7 +122,7 @@ def records_to_keep(file: BinaryIO, path: Path, first_step: int, run_name: str |
         if step is not None and run_name not in (None, name):
             raise InputError(f"metrics_file={path} holds the records of the run {brief(name)}. Give another path.")
         if step is None:
-            stranger |= bool(text) and run_name is not None and not _cut_short(text, run_name, seen)
+            stranger |= bool(text) and not _cut_short(text, run_name, seen)
         elif step < first_step and line.endswith(b"\n") and not kept.dropped:
             kept, stranger = Kept(end, step if line.endswith(END) else None), False
         else:
@@ -155,8 +155,11 @@ def _step_and_name(text: bytes) -> tuple[int | None, str]:
     return None, ""
 
 
-def _cut_short(text: bytes, run_name: str, after_a_record: bool) -> bool:
-    """Whether it is the start of one of this run's records, as a kill leaves it."""
+def _cut_short(text: bytes, run_name: str | None, after_a_record: bool) -> bool:
+    """Whether it is the start of one of this run's records, as a kill leaves it. None stands for any name."""
+    if run_name is None:  # In the run's folder, one record shows that the file is ours.
+        text, start = re.sub(rb"\d+", b"0", text, count=1), b'{"step": 0, "run_name": '
+        return after_a_record or start.startswith(text) or text.startswith(start)
     text, start = re.sub(rb"\d+", b"0", text, count=1), json.dumps({"step": 0, "run_name": run_name})[:-1].encode()
     torn = after_a_record and text.startswith(b'{"step": 0') and not text.endswith(b"}")
     return torn or start.startswith(text) or text.startswith(start)

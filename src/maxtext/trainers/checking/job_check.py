@@ -45,7 +45,7 @@ def check_job(config: Config) -> None:
 
 def _open(config: Config) -> Job:
     devices, offered = devices_here(config)
-    job = open_job(sized(config, len(devices)), devices, offered)
+    job = open_job(sized(config, len(devices)), devices, offered, writes=False)
     job.program.bootstrap()
     return job
 
