@@ -1,7 +1,6 @@
 """`python -m maxtext.prepare_data`."""
 
 import glob
-import json
 import shlex
 import sys
 from collections.abc import Sequence
@@ -11,14 +10,13 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from maxtext import storage
 from maxtext.command import run
 from maxtext.configs.files import user_path
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.data.corpus import open_corpus
-from maxtext.data.mixture_config import entries
-from maxtext.data.prepare import Shards
+from maxtext.data.mixture_config import Entry, entries
+from maxtext.data.prepare import Shards, write_mixture
 from maxtext.data.sources.documents import BadRecords
 from maxtext.data.tokenizers import Tokenizer
 from maxtext.errors import InputError, warn
@@ -49,9 +47,9 @@ def main(argv: Sequence[Any]) -> None:
     bad_records = BadRecords(config.max_bad_records)
     mixture: dict[str, Any] = {}
     for split in _splits(config):
-        listed, patterns = entries(config, split), []
-        for number, entry in enumerate(listed):
-            name, own = f"{split}{number}" if len(listed) > 1 else split, config.model_copy(update=entry.own)
+        listed, patterns = entries(config, split, with_unused=True), []  # A later stage may need any of them.
+        for name, entry in zip(_names(split, listed), listed, strict=True):
+            own = config.model_copy(update=entry.own)
             described = {"path": entry.patterns, "weight": entry.weights[0] / 1e9}
             if own.tokenizes(split) and not own.use_sft:
                 sources.append(Shards(folder, name, open_corpus(own, split, entry.patterns, bad_records), tokenizer))
@@ -67,9 +65,8 @@ def main(argv: Sequence[Any]) -> None:
 
     if not sources:
         raise InputError("prepare_data needs text, and every source has token ids or conversations. Run train on them.")
-    if config.grain_train_mixture_config_path or config.mixture_phases:  # The sources keep their names.
-        storage.patiently(folder, lambda: (folder / "mixture.json").write_text(json.dumps(mixture, indent=1)))
-        settings |= {"grain_train_files": "", "grain_train_mixture_config_path": str(folder / "mixture.json")}
+    for shards in sources:
+        shards.claim()
     columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
     with progress.Progress(*columns, "documents", console=Console(stderr=True)) as bar:
         for shards in sources:
@@ -78,7 +75,16 @@ def main(argv: Sequence[Any]) -> None:
             tokens = shards.write(config.grain_worker_count, partial(bar.advance, task))
             done = f"{shards.name}: wrote {tokens:,} tokens in {len(shards.missing)} of {len(shards.spans)} shard(s)"
             bar.console.print(done, highlight=False)
+    if config.grain_train_mixture_config_path or config.mixture_phases:  # The sources keep their names.
+        settings |= {"grain_train_files": "", "grain_train_mixture_config_path": str(write_mixture(folder, mixture))}
     print(shlex.join(f"{key}={value}" for key, value in settings.items()))
+
+
+def _names(split: str, listed: Sequence[Entry]) -> list[str]:
+    """Those of each source's shards. Unused sources are numbered last, so that they change no other's name."""
+    used = [place for place, entry in enumerate(listed) if any(entry.weights)]
+    order = [*used, *(place for place in range(len(listed)) if place not in used)]
+    return [split if used == [place] else f"{split}{order.index(place)}" for place in range(len(listed))]
 
 
 def _splits(config: Config) -> list[Any]:

@@ -29,8 +29,8 @@ class Entry(NamedTuple):
     own: dict[str, Any]  # Its values of OWN_KEYS.
 
 
-def entries(config: Data, split: Any) -> list[Entry]:
-    """Those that any phase uses. Held-out data is one source, as all of it is scored."""
+def entries(config: Data, split: Any, with_unused: bool = False) -> list[Entry]:
+    """Those that any phase uses, or all. Held-out data is one source, as all of it is scored."""
     key = config.files_key(split)
     if split == "eval":
         if len(found := shares(key, getattr(config, key))) > 1:
@@ -49,7 +49,7 @@ def entries(config: Data, split: Any) -> list[Entry]:
         pairs = [(entry.name, repr(phase.weights.get(entry.name, 0))) for entry in listed]
         later = zip(listed, weighed("A phase of mixture_phases", pairs, with_unused=True), strict=True)
         listed = [entry._replace(weights=(*entry.weights, share.weight)) for entry, share in later]
-    return [entry for entry in listed if any(entry.weights)]
+    return [entry for entry in listed if with_unused or any(entry.weights)]
 
 
 def _of_key(config: Data, key: str) -> list[Entry]:
