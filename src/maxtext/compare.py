@@ -4,14 +4,15 @@ import argparse
 import itertools
 import math
 import sys
+import tempfile
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any
 
 from maxtext import storage
 from maxtext.command import run
-from maxtext.comparison.gaps import coverage, gaps, verdict, weakness
+from maxtext.comparison.gaps import coverage, gaps, is_comparable, verdict, weakness
 from maxtext.comparison.page import page
-from maxtext.comparison.runs import read_run
+from maxtext.comparison.runs import read_metrics
 from maxtext.comparison.standing import standing
 from maxtext.configs import buckets
 from maxtext.configs.files import user_path
@@ -41,12 +42,20 @@ def main(argv: Sequence[Any]) -> None:
     """
     options = _options(argv)
     check_replaceable("report_file", user_path(options.report_file))
+    with tempfile.TemporaryFile() as scratch:
+        _compare(options, scratch)
+
+
+def _compare(options: argparse.Namespace, scratch: IO[bytes]) -> None:
     paths, checking = [user_path(name) for name in options.runs], options.tolerance is not None
     folders = [path if storage.is_folder(path) else None for path in paths]
     settings = [records.settings_of(folder) if folder else {} for folder in folders]
     diverged = [n for n, folder in enumerate(folders) if folder and records.status_of(folder)[0] == records.DIVERGED]
     empty = [n for n in diverged if storage.is_file(file := paths[n] / records.METRICS) and not buckets.stamp(file)[0]]
-    runs = [{} if n in empty else read_run(path, options.first_steps[n]) for n, path in enumerate(paths)]
+    runs = [
+        {} if n in empty else read_metrics(path, scratch, options.first_steps[n], is_comparable)
+        for n, path in enumerate(paths)
+    ]
     table = standing(options.runs, runs, settings, diverged)
     tolerance = options.tolerance if checking else REPORTING_TOLERANCE
     pairs = [gaps(runs[0], other, tolerance) for other in runs[1:]] if checking or len(runs) == 2 else []

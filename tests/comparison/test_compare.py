@@ -4,6 +4,7 @@ import json
 import pytest
 
 from maxtext.compare import main
+from maxtext.comparison import runs
 from maxtext.comparison.chart import shapes
 from maxtext.errors import InputError, RunError
 from tests.utils.test_helpers import GOLDENS, command
@@ -134,3 +135,21 @@ def test_runs_are_ranked_at_the_tokens_that_all_have_reached(capsys):
 def test_an_axis_rounds_up_to_the_next_unit():
     drawn = shapes([[(0, 1.0), (999_936, 2.0)]])
     assert ">500k<" in drawn and ">1M<" in drawn
+
+
+@pytest.mark.parametrize("chunk", [1, 50, 10**6])
+def test_the_result_does_not_depend_on_the_chunks(chunk, tmp_path, monkeypatch, capsys):
+    def row(step, loss):
+        return {"step": step, "learning/loss": loss} | ({"perf/total_tokens": 10 * (step + 1)} if step % 7 == 3 else {})
+
+    monkeypatch.setattr(runs, "CHUNK_VALUES", chunk)
+    abandoned = [row(step, 99) for step in range(150, 230)]
+    write("a.jsonl", [*(row(n, n) for n in range(150)), *abandoned, *(row(n, n) for n in range(150, 400))])
+    write("b.jsonl", [row(n, {201: 402, 301: 1204}.get(n, n)) for n in reversed(range(380))])
+    main([None, "a.jsonl", "b.jsonl"])
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[1] == "learning/loss 380 7.5e-01 301 201"
+    # The means of steps 380 to 399, and of 361 to 379.
+    assert {"a.jsonl 4,000 389.5000 370.0000", "b.jsonl 3,800 370.0000 370.0000"} <= set(lines)
+    assert any(line.startswith("Only A has values at 20 step(s) from 380 to 399") for line in lines)
+    assert ">1204<" in (tmp_path / "compare.html").read_text()

@@ -1,11 +1,13 @@
 """Where two runs differ."""
 
-import itertools
 import math
 import re
 from dataclasses import dataclass
 
-from maxtext.comparison.runs import Run
+import numpy as np
+
+from maxtext.comparison.runs import Metrics
+from maxtext.comparison.series import Series, windows
 
 COUNTERS = ("perf/total_tokens", "perf/total_petaflops")  # Other perf/ metrics are timings, which always differ.
 
@@ -24,26 +26,42 @@ class Gap:
         return int(number[1]) if number else None
 
 
-def relative_gap(a: float, b: float) -> float:
-    if not (math.isfinite(a) and math.isfinite(b)):
-        return math.inf
-    return abs(a - b) / max(abs(a), abs(b)) if a != b else 0.0
+def relative_gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Infinite wherever a value is not finite."""
+    with np.errstate(all="ignore"):
+        gap = np.where(a == b, 0.0, np.abs(np.subtract(a, b)) / np.maximum(np.abs(a), np.abs(b)))
+    return np.where(np.isfinite(a) & np.isfinite(b), gap, math.inf)
 
 
-def comparable(run: Run) -> set[str]:
-    return {name for name in run if name in COUNTERS or name.startswith(("learning/", "eval/", "data/"))}
+def is_comparable(name: str) -> bool:
+    return name in COUNTERS or name.startswith(("learning/", "eval/", "data/"))
 
 
-def gaps(a: Run, b: Run, tolerance: float) -> list[Gap]:
+def comparable(run: Metrics) -> set[str]:
+    return set(filter(is_comparable, run))
+
+
+def gaps(a: Metrics, b: Metrics, tolerance: float) -> list[Gap]:
     """Those that part come first, earliest first. Within a step, causes come before their effects."""
-    found = []
-    for metric in comparable(a) & comparable(b):
-        by_step = {step: relative_gap(x, b[metric][step]) for step, x in sorted(a[metric].items()) if step in b[metric]}
-        if by_step:
-            worst = max(by_step, key=by_step.__getitem__)
-            first = next((step for step, gap in by_step.items() if gap > tolerance), None)
-            found.append(Gap(metric, len(by_step), by_step[worst], worst, first))
+    found = [gap for name in comparable(a) & comparable(b) if (gap := _gap(name, a[name], b[name], tolerance))]
     return sorted(found, key=lambda gap: (math.inf if gap.first_beyond is None else gap.first_beyond, *_causal(gap)))
+
+
+def _gap(metric: str, a: Series, b: Series, tolerance: float) -> Gap | None:
+    count, largest, largest_at, first = 0, -1.0, 0, None
+    for window in windows([a, b]):
+        (steps, ours), (others, theirs) = a.between(*window), b.between(*window)
+        if not np.array_equal(steps, others):
+            steps, here, there = np.intersect1d(steps, others, assume_unique=True, return_indices=True)
+            ours, theirs = ours[here], theirs[there]
+        if not len(steps):
+            continue
+        count, gap = count + len(steps), relative_gap(ours, theirs)
+        if gap.max() > largest:
+            largest, largest_at = float(gap.max()), int(steps[gap.argmax()])
+        if first is None and largest > tolerance:
+            first = int(steps[(gap > tolerance).argmax()])
+    return Gap(metric, count, largest, largest_at, first) if count else None
 
 
 def _causal(gap: Gap) -> tuple[int, int, str]:
@@ -69,31 +87,40 @@ def verdict(found: list[Gap], tolerance: float) -> str:
     return f"The runs part at step {first.first_beyond}{block}, in {first.metric}, by more than {tolerance:g}."
 
 
-def coverage(a: Run, b: Run, found: list[Gap]) -> list[str]:
+def coverage(a: Metrics, b: Metrics, found: list[Gap]) -> list[str]:
     """What was not compared."""
     lines = []
     for label, run, other in (("A", a, b), ("B", b, a)):
         if alone := sorted(comparable(run) - {gap.metric for gap in found}):
             more = f" and {len(alone) - 8} more" if len(alone) > 8 else ""
             lines.append(f"Only in {label}, or at other steps: {', '.join(alone[:8])}{more}.")
-        extra = {gap.metric: run[gap.metric].keys() - other[gap.metric].keys() for gap in found}
-        if steps := set().union(*extra.values()):
-            metrics = [metric for metric in extra if extra[metric]]
+        if metrics := [gap.metric for gap in found if run[gap.metric].extent.points > gap.steps]:
+            count, first, last = _unmatched([(run[metric], other[metric]) for metric in metrics])
             lines.append(
-                f"Only {label} has values at {len(steps)} step(s) from {min(steps)} to {max(steps)}, "
+                f"Only {label} has values at {count} step(s) from {first} to {last}, "
                 f"for {len(metrics)} shared metric(s) such as {metrics[0]}."
             )
     return lines
 
 
-def weakness(a: Run, b: Run, found: list[Gap]) -> str | None:
+def _unmatched(pairs: list[tuple[Series, Series]]) -> tuple[int, int, int]:
+    """The number of steps at which only the first of some pair has a value, and the first and last of them."""
+    count, ends = 0, []
+    for window in windows(series for pair in pairs for series in pair):
+        alone = [np.setdiff1d(a.between(*window)[0], b.between(*window)[0], assume_unique=True) for a, b in pairs]
+        if len(steps := np.unique(np.concatenate(alone))):
+            count += len(steps)
+            ends += [int(steps[0]), int(steps[-1])]
+    return count, ends[0], ends[-1]
+
+
+def weakness(a: Metrics, b: Metrics, found: list[Gap]) -> str | None:
     """Why agreement would prove little. Logging only some steps is fine, but stopping early is not."""
     losses = [gap.metric for gap in found if "loss" in gap.metric]
     if not losses:
         return "they share no loss"
     for metric in losses:
-        sparse, dense = sorted((sorted(a[metric]), sorted(b[metric])), key=lambda steps: steps[-1])
-        stride = max((later - earlier for earlier, later in itertools.pairwise(sparse)), default=sparse[0] + 1)
-        if dense[-1] - sparse[-1] >= stride:
-            return f"one has {metric} up to step {dense[-1]}, and the other only to {sparse[-1]}"
+        sparse, dense = sorted((a[metric].extent, b[metric].extent), key=lambda extent: extent.last)
+        if dense.last - sparse.last >= (sparse.stride or sparse.first + 1):
+            return f"one has {metric} up to step {dense.last}, and the other only to {sparse.last}"
     return None

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from html import escape
 
-from maxtext.comparison.chart import HEIGHT, WIDTH, Curve, pen, shapes
+import numpy as np
+
+from maxtext.comparison.chart import BUCKETS, HEIGHT, WIDTH, Curve, pen, shapes
 from maxtext.comparison.gaps import Gap, comparable
-from maxtext.comparison.runs import Run
-from maxtext.comparison.standing import PETAFLOPS, TOKENS, TRAINING, Standing, curve
+from maxtext.comparison.runs import Metrics
+from maxtext.comparison.series import Block, Series
+from maxtext.comparison.standing import PETAFLOPS, TOKENS, TRAINING, Standing
 
 AXES = {"step": None, "tokens": TOKENS, "FLOPs": PETAFLOPS}
 LEADING = (*TRAINING, "learning/current_learning_rate", "learning/raw_grad_norm")
@@ -23,7 +26,7 @@ figcaption { font-size: .85em } small { color: #57606a; font-size: 1em } figure 
 
 def page(
     names: Sequence[str],
-    runs: Sequence[Run],
+    runs: Sequence[Metrics],
     found: Sequence[Gap],
     verdict: str,
     notes: Sequence[str],
@@ -62,16 +65,35 @@ def _cells(cells: Sequence[str], tag: str) -> str:
     return "".join(f"<{tag}>{escape(cell)}" for cell in cells)
 
 
-def _figure(metric: str, gap: Gap | None, runs: Sequence[Run], axes: Sequence[str]) -> str:
-    def against(run: Run, axis: str) -> Curve:
-        if axis == "step" or not run.get(metric):
-            return sorted(run.get(metric, {}).items())
-        return [(x * (1e15 if axis == "FLOPs" else 1), y) for x, y in curve(run, metric, AXES[axis])]
+def _extremes(series: Series) -> Block:
+    """The lowest and the highest finite value in each of at most BUCKETS stretches of equally many points."""
+    size, seen = -(-series.extent.points // BUCKETS), 0
+    found: dict[int, list[tuple[float, int]]] = {}
+    for steps, values in series.blocks():
+        for bucket in range(seen // size, (seen + len(steps) - 1) // size + 1):
+            places = np.arange(max(bucket * size - seen, 0), min((bucket + 1) * size - seen, len(steps)))
+            if len(places := places[np.isfinite(values[places])]):
+                ends = places[[values[places].argmin(), values[places].argmax()]]
+                points = [*found.get(bucket, ()), *zip(values[ends].tolist(), steps[ends].tolist(), strict=True)]
+                found[bucket] = [min(points), max(points)]
+        seen += len(steps)
+    kept = dict(sorted((step, value) for points in found.values() for value, step in points))
+    return np.array([*kept], np.int64), np.array([*kept.values()])
 
+
+def _figure(metric: str, gap: Gap | None, runs: Sequence[Metrics], axes: Sequence[str]) -> str:
+    def against(run: Metrics, points: Block | None, axis: str) -> Curve:
+        if points is None or not len(points[0]):
+            return []
+        steps, values = points
+        xs = run[counter].at(steps) * (1e15 if axis == "FLOPs" else 1) if (counter := AXES[axis]) else steps
+        return list(zip(xs.tolist(), values.tolist(), strict=True))
+
+    drawn = [(run, _extremes(run[metric]) if metric in run else None) for run in runs]
     first = gap.first_beyond if gap else None
     pictures = "".join(
         f'<svg class="{axis}" viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(metric)} against {axis}">'
-        f"{shapes([against(run, axis) for run in runs], first if axis == 'step' else None)}</svg>"
+        f"{shapes([against(*each, axis) for each in drawn], first if axis == 'step' else None)}</svg>"
         for axis in axes
     )
     parts = "" if first is None else f", parts at step {first}"

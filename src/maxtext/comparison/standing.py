@@ -1,12 +1,15 @@
 """Runs side by side: the settings in which they differ, and who is ahead at equal tokens."""
 
-import bisect
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from maxtext.comparison.runs import Run
+import numpy as np
+
+from maxtext.comparison.runs import Metrics, Run
+from maxtext.comparison.series import Block, interpolated
 
 TOKENS, PETAFLOPS = "perf/total_tokens", "perf/total_petaflops"
 TRAINING = ("learning/ce_loss", "learning/loss")
@@ -27,7 +30,7 @@ class Standing(NamedTuple):
 
 
 def standing(
-    names: Sequence[str], runs: Sequence[Run], settings: Sequence[Mapping[str, Any]], diverged: Collection[int] = ()
+    names: Sequence[str], runs: Sequence[Metrics], settings: Sequence[Mapping[str, Any]], diverged: Collection[int] = ()
 ) -> Standing:
     """`settings` are empty for a run whose folder is not known. The runs at the places `diverged` are not ranked."""
     names, keys = short_names(names), differing([each for each in settings if each])
@@ -41,10 +44,11 @@ def standing(
     if not runs or not (metric := ranking_metric(runs)):
         return Standing(rows, "The runs share no loss, so none is ranked.")
     unit = "tokens" if all(TOKENS in run for run in runs) else "steps"
-    curves = [curve(run, metric, TOKENS if unit == "tokens" else None) for run in runs]
-    ends, common = [each[-1][0] for each in curves], min(each[-1][0] for each in curves)
-    values = [value_at(each, common, metric in TRAINING) for each in curves]
-    finals = [value_at(each, each[-1][0], metric in TRAINING) for each in curves]
+    curves = [partial(_against, run, metric, TOKENS if unit == "tokens" else None) for run in runs]
+    ends = [[float(xs[-1]) for xs, _ in each()][-1] for each in curves]
+    common = min(ends)
+    values = [_value_at(each, common, metric in TRAINING) for each in curves]
+    finals = [_value_at(each, end, metric in TRAINING) for each, end in zip(curves, ends, strict=True)]
     columns = {unit: [f"{end:,.0f}" for end in ends], f"last {metric}": [_number(value) for value in finals]}
     columns |= {f"at {common:,.0f} {unit}": [_number(value) for value in values]} if len(set(ends)) > 1 else {}
     cells = dict(zip(sound, zip(*columns.values(), strict=True), strict=True))
@@ -61,7 +65,7 @@ def standing(
     return Standing(rows, f"At {common:,.0f} {unit}, {leader} {lead}, with {metric} {best:.4f}.", metric)
 
 
-def ranking_metric(runs: Sequence[Run]) -> str | None:
+def ranking_metric(runs: Sequence[Run | Metrics]) -> str | None:
     """A held-out loss that all have, or else the training loss."""
     shared = [name for name in runs[0] if all(run.get(name) for run in runs)]
     named = [name for name in shared if name.startswith("eval/") and name.endswith(("/loss", "/CE loss"))]
@@ -72,19 +76,35 @@ def curve(run: Run, metric: str, axis: str | None) -> list[tuple[float, float]]:
     """The metric against another, or against the number of steps done."""
     if axis is None:
         return [(step + 1, value) for step, value in sorted(run[metric].items())]
-    counter = sorted(run[axis].items())
-    return [(run[axis].get(step) or _between(counter, step), value) for step, value in sorted(run[metric].items())]
+    steps, values = _block(sorted(run[metric].items()))
+    return list(zip(interpolated([_block(sorted(run[axis].items()))], steps).tolist(), values.tolist(), strict=True))
 
 
 def value_at(points: Sequence[tuple[float, float]], x: float, smoothed: bool) -> float:
     """NaN before the first point."""
-    if x < points[0][0]:
+    return _value_at(lambda: [_block(points)], x, smoothed)
+
+
+def _block(points: Sequence[tuple[float, float]]) -> Block:
+    xs, ys = np.array(points, np.float64).T
+    return xs, ys
+
+
+def _against(run: Metrics, metric: str, axis: str | None) -> Iterator[Block]:
+    """What `curve` gives, a block at a time."""
+    for steps, values in run[metric].blocks():
+        yield (run[axis].at(steps) if axis else steps + 1), values
+
+
+def _value_at(blocks: Callable[[], Iterable[Block]], x: float, smoothed: bool) -> float:
+    if not (upto := sum(int((xs <= x).sum()) for xs, _ in blocks())):
         return math.nan
-    if not smoothed:
-        return _between(points, x)
-    upto = bisect.bisect_right(points, x, key=lambda point: point[0])
-    recent = [value for at, value in points[:upto] if at >= x * (1 - SMOOTHED)][-max(int(upto * SMOOTHED), 1) :]
-    return sum(recent) / len(recent) if recent else _between(points, x)
+    earliest, seen, total, count = upto - max(int(upto * SMOOTHED), 1), 0, 0.0, 0
+    for xs, ys in blocks() if smoothed else ():
+        places = seen + np.arange(len(xs))
+        recent = ys[(earliest <= places) & (places < upto) & (xs >= x * (1 - SMOOTHED))].tolist()
+        seen, total, count = seen + len(xs), total + sum(recent), count + len(recent)
+    return total / count if count else float(interpolated(blocks(), np.array([x]))[0])
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -106,13 +126,6 @@ def short_names(names: Sequence[str]) -> list[str]:
     while all("/" in name for name in names) and len({name.partition("/")[0] for name in names}) == 1:
         names = [name.partition("/")[2] for name in names]
     return list(names)
-
-
-def _between(points: Sequence[tuple[float, float]], x: float) -> float:
-    """On the line through the two nearest."""
-    after = min(max(bisect.bisect_left(points, x, key=lambda point: point[0]), 1), len(points) - 1)
-    (x0, y0), (x1, y1) = points[after - 1], points[after]
-    return y1 if x == x1 or x0 == x1 else y0 if x == x0 else y0 + (y1 - y0) * (x - x0) / (x1 - x0)
 
 
 def _number(value: float) -> str:
