@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from maxtext import storage
-from maxtext.comparison.runs import read_run
 from maxtext.configs.files import parse_json, read_text, user_path
 from maxtext.errors import InputError, brief
 from maxtext.metrics import records
@@ -24,6 +23,9 @@ def calibrated(conditions: Conditions, source: str, own: Callable[[], Plan], tar
     path = user_path(source)
     if path.suffix.lower() == ".json":
         return conditions._replace(speed=_from_check(path, target))
+
+    from maxtext.comparison.runs import read_run  # It imports NumPy, which a plan does not need otherwise.
+
     run = read_run(path)
     tokens = run.get("perf/per_device_tokens", {})
     full, timed = max(tokens.values(), default=None), sorted(run.get("perf/step_time_seconds", {}).items())

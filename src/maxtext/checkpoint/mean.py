@@ -37,9 +37,9 @@ def write_mean(lease: Lease, sources: Sequence[Checkpoint]) -> Path:
     lease.check()
     steps = Steps(out / "checkpoints")
     steps.sweep()
-    if (name := steps.draft(_step(latest))) is None:
+    if (folder_name := steps.draft(_step(latest))) is None:
         raise InputError(f"Another job is writing {out}. Stop it, or give another OUT.")
-    draft, sums = steps.folder / name, {}
+    draft, sums = steps.folder / folder_name, {}
     try:
         for name in shapes[0]:
             lease.check()

@@ -113,7 +113,7 @@ class _Reader:
             order = np.argsort(lines, kind="stable")  # A step that was repeated after a resume has its last value.
             self.metrics.setdefault(name, Series(self.scratch)).add(steps[order], values[order])
 
-    def _steps(self, columns: dict[str, Sequence[Any]], lines: np.ndarray) -> np.ndarray:
+    def _steps(self, columns: dict[str, tuple[Any, ...]], lines: np.ndarray) -> np.ndarray:
         name = next((name for name in columns if name.lower() in STEP_NAMES), "")
         steps, _ = self._numbers(name, columns.get(name, [None] * len(lines)), lines)
         if not (whole := (np.abs(steps) <= LARGEST_STEP) & (steps == np.floor(steps))).all():
@@ -129,7 +129,7 @@ class _Reader:
                 return np.array(column, np.float64), np.ones(len(column), bool)
         present = np.array([type(cell) in (int, float) or cell in NOT_FINITE for cell in column])
         if name.startswith(("learning/", "eval/", *OLMO_PREFIXES)):
-            for place in (place for place in np.flatnonzero(~present) if isinstance(column[place], str)):
+            for place in (place for place in np.flatnonzero(~present).tolist() if isinstance(column[place], str)):
                 text = brief(column[place], 40)
                 raise InputError(f"{self.path}, line {lines[place]}: {name} is the text {text!r}, not a number.")
         cells = zip(column, present, strict=True)

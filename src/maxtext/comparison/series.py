@@ -38,7 +38,7 @@ class Series:
     def between(self, start: int, stop: int) -> Block:
         """The steps from `start` and below `stop`, with their values."""
         lows, highs = self._bounds
-        parts = [self._chunk(number) for number in np.flatnonzero((lows < stop) & (highs >= start))]
+        parts = [self._chunk(number) for number in np.flatnonzero((lows < stop) & (highs >= start)).tolist()]
         steps = np.concatenate([np.empty(0, np.int64), *(part[0] for part in parts)])
         values = np.concatenate([np.empty(0), *(part[1] for part in parts)])
         inside = (steps >= start) & (steps < stop)
