@@ -23,7 +23,7 @@ def redacted(text: str) -> str:
 
 def without_secrets(words: Sequence[str], takes_config: bool = True) -> list[str]:
     """A command line in which no message can find the value of a secret. Each word that changes is refused anyway."""
-    kept, awaited = [], False
+    kept, awaited = list[str](), False
     for position, word in enumerate(words):
         if word == "--":  # The rest is another program's.
             return [*kept, *words[position:]]
