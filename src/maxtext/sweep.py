@@ -13,7 +13,8 @@ from maxtext.configs.outputs import check_json_report, write_report
 from maxtext.errors import InputError, RunError, brief, note, warn
 from maxtext.metrics import records
 from maxtext.parallel import allocator, cluster, per_gpu
-from maxtext.sweeping import grid, report, results
+from maxtext.sweeping import grid, report, results, reuse
+from maxtext.sweeping.metric import check_grid
 
 
 class Options(NamedTuple):
@@ -27,7 +28,7 @@ def main(argv: Sequence[Any]) -> None:
     """Trains every combination of some settings, and ranks the results. Run it again to go on, or to add values.
 
     --over KEY=A,B        An axis of the grid. KEY:OTHER=A:X,B:Y changes keys together, as a model's sizes do.
-    --metric NAME         What ranks the runs. The default is a held-out loss, or else the training loss near the end.
+    --metric NAME         What ranks the runs. The default is a held-out cross-entropy, or else the training one.
     --launch OPTIONS      Submit the runs that have not started, with the options of launch, which take the rest of the
                           line. Without it, they train here, one after another.
 
@@ -45,7 +46,13 @@ def main(argv: Sequence[Any]) -> None:
     if options.launch is not None and "--dry-run" in options.launch:  # It asks no store.
         launch.submit_all([point.given for point in points], beside, options.launch)
         return
+    check_grid([point.config for point in points], options.metric)
+    points = [reuse.pinned(point) for point in points]
     before, failures = [results.result_of(point) for point in points], {}
+    files = reuse.Files(on_cluster=options.launch is not None)
+    for result in before:
+        if result.status != results.WAITING:
+            files.check(result.point.config, result.done)
     if options.launch is not None:
         waiting = [x.point.given for x in before if x.status == results.WAITING]
         failures = launch.submit_all(waiting, beside, options.launch)
@@ -61,9 +68,10 @@ def main(argv: Sequence[Any]) -> None:
     ]
     metric, found = results.ranked(found, options.metric)
     linked = [key for axis in options.axes if len(axis[0]) > 1 for key in axis[0]]
-    facts = report.as_json(
-        found, metric, results.edges(found, metric, linked) + results.unfair(found) if metric else []
-    )
+    warnings = results.edges(found, metric, linked) if metric else []
+    if results.all_equal(found):
+        warnings.append("every run has the same value, so what the sweep varies has no effect on this metric")
+    facts = report.as_json(found, metric, warnings)
     print(report.text(found, metric, facts["scaling"]))
     print(f"Curves: maxtext compare {points[0].config.run_directory.parent}/*")
     for warning in facts["warnings"]:

@@ -1,14 +1,19 @@
 import json
 
+import jax
 import pytest
 
 from maxtext import compare, sweep
+from maxtext.checkpoint import manifest
 from maxtext.configs import parcel
 from maxtext.configs.pyconfig import initialize
+from maxtext.data.cursors import TOKENS
 from maxtext.errors import InputError
 from maxtext.metrics import records
-from maxtext.trainers.pre_train import fitting, loop
-from tests.utils.test_helpers import TINY, arguments, maths, train
+from maxtext.trainers.pre_train import fitting, inputs, loop
+from maxtext.trainers.pre_train.begun import as_begun
+from maxtext.trainers.pre_train.job import open_job
+from tests.utils.test_helpers import TINY, arguments, maths, text_settings, tiny_config, train, write_documents
 
 FIXED = {key: value for key, value in TINY.items() if key != "learning_rate"}
 
@@ -119,3 +124,79 @@ def test_a_runs_resolved_config_is_a_config_file(tmp_path):
     (tmp_path / records.CONFIG).write_text(records.config_text(config))
     assert initialize([None, tmp_path / records.CONFIG]) == config
     assert records.settings_of(tmp_path) == config.model_dump(mode="json")
+
+
+@pytest.fixture
+def recorded_only(monkeypatch):
+    """Runs that open their data and keep their records, and compile nothing. Their z-loss reverses their order."""
+
+    def finish(config, shared):
+        job = open_job(as_begun(config), jax.devices())
+        found = inputs.of_start(config, False) | inputs.of_data(config, job.data.supplies, job.evaluation.fingerprints)
+        keeper = records.Keeper(job.program.config, config.run_directory, 0, lambda *_: None, {inputs.KEY: found})
+        losses = {"eval/ce_loss": 3 - config.z_loss_multiplier, "eval/avg_loss": 3 + config.z_loss_multiplier}
+        keeper.write(0, losses | {"learning/loss": 9, "perf/total_petaflops": 1, "perf/total_tokens": 9})
+        keeper.mark(records.FINISHED, "")
+        keeper.close()
+
+    monkeypatch.setattr(loop, "train", finish)
+
+
+def checkpoint_of(run, step):
+    """A step with a manifest, whose checksums stand for its weights."""
+    folder = run / "checkpoints" / str(step)
+    for name in ("items", "manifest", "iter"):
+        (folder / name).mkdir(parents=True)
+    cursor = {TOKENS: 128 * (step + 1)}
+    (folder / manifest.CURSOR).write_text(json.dumps(cursor))
+    (folder / manifest.MANIFEST).write_bytes(
+        manifest.sealed(manifest.describe(tiny_config(), {}, 4), {"w": step}, cursor)
+    )
+    (folder / "commit_success.txt").touch()
+    return folder
+
+
+@pytest.mark.parametrize("changed", ["training data", "held-out data", "data for web", "weights"])
+def test_a_sweep_ranks_by_cross_entropy_and_reuses_no_run_whose_inputs_changed(tmp_path, recorded_only, changed):
+    names = "training data", "held-out data", "data for web"
+    files = {name: text_settings(tmp_path, 9, seed)["grain_train_files"] for seed, name in enumerate(names)}
+    settings = text_settings(tmp_path) | {"grain_eval_files": files["held-out data"], "eval_interval": 9}
+    settings |= {
+        "eval_steps": 1,
+        "eval_sets": f"web={files['data for web']}",
+        "load_parameters_path": tmp_path / "parent",
+    }
+    checkpoint_of(tmp_path / "parent", 1)
+    grid = "run_name=grid", "--over", "z_loss_multiplier=0,0.5"
+    found = swept(tmp_path, *grid, **settings)
+    assert (found["metric"], [run["value"] for run in found["runs"]]) == ("eval/ce_loss", [2.5, 3])
+    assert swept(tmp_path, *grid, **settings) == found
+    if changed == "weights":
+        checkpoint_of(tmp_path / "parent", 2)
+        assert swept(tmp_path, *grid, **settings | {"load_parameters_path": tmp_path / "parent/checkpoints/1"}) == found
+    else:
+        write_documents(files[changed], ["something else"])
+    with pytest.raises(InputError, match=r"other weights \(step 1," if changed == "weights" else f"The {changed} of"):
+        swept(tmp_path, *grid, **settings)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--over grain_train_files=a,b", "learning/ce_loss cannot rank runs that differ in grain_train_files"),
+        ("--over z_loss_multiplier=0,1 --metric learning/loss", "differ in z_loss_multiplier"),
+        ("eval_interval=1 grain_eval_files=b --over eval_steps=1,2", "differ in eval_steps"),
+        ("eval_interval=1 grain_eval_files=b eval_steps=1 --over packing=true,false", "differ in packing"),
+        ("eval_interval=1 grain_eval_files=b --over add_eos=true,false", "bits per byte"),
+        ("anneal_tokens=256 --over load_full_state_path=p/checkpoints/1,p/checkpoints/3", "different steps"),
+    ],
+)
+def test_runs_that_cannot_be_ranked_are_not_trained(words, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if "anneal" in words:
+        monkeypatch.delitem(FIXED, "steps")
+    for step in (1, 3):
+        checkpoint_of(tmp_path / "p", step)
+    settings = {key: value for key, value in text_settings(tmp_path).items() if key not in words}
+    with pytest.raises(InputError, match=message):
+        swept(tmp_path, *words.split(), **settings)

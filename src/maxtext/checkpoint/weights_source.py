@@ -90,6 +90,8 @@ def _inherited(run: Record, given: Settings, beside: Path) -> Settings:
     if (name := pyconfig.peek("model_name", given)) != run.config.model_name:
         keys -= presets.model_settings(name, beside).keys() & Architecture.model_fields.keys()
     values = run.config.model_dump(mode="json", include=keys)
+    if pyconfig.peek("eval_steps", given) > 0 and (rows := run.saved.eval_global_batch_size):
+        values["eval_global_batch_size"] = rows
     file = "" if "tokenizer_path" in given else values.get("tokenizer_path", "")
     if file and "://" not in file and file.count("/") != 1 and not storage.exists(user_path(file)):
         note(f"the run's tokenizer_path={file} is not here. Set that key to where it is now")

@@ -69,7 +69,7 @@ def ranking_metric(runs: Sequence[Run | Metrics]) -> str | None:
     """A held-out loss that all have, or else the training loss."""
     shared = [name for name in runs[0] if all(run.get(name) for run in runs)]
     named = [name for name in shared if name.startswith("eval/") and name.endswith(("/loss", "/CE loss"))]
-    return next((name for name in ("eval/avg_loss", *named, *TRAINING) if name in shared), None)
+    return next((name for name in ("eval/ce_loss", "eval/avg_loss", *named, *TRAINING) if name in shared), None)
 
 
 def curve(run: Run, metric: str, axis: str | None) -> list[tuple[float, float]]:

@@ -255,6 +255,12 @@ class Data(Batching, Tokenization, Chat, Plugins):
         return bool(named) and self.dataset_type not in ("tfds", "synthetic")
 
     @property
+    def scores_held_out(self) -> bool:
+        """Whether a run logs eval/avg_loss. With only sets and tasks, eval_interval is just their period."""
+        has_data = self.has_held_out or self.dataset_type == "tfds" or not self.has_named_evals
+        return self.eval_interval > 0 and has_data
+
+    @property
     def packed(self) -> bool:
         """Whether a row can hold several documents that must not see each other."""
         if self.dataset_type == "synthetic":

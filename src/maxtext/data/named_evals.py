@@ -1,5 +1,7 @@
 """Opens and checks a job's eval_sets and eval_tasks."""
 
+import hashlib
+
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.derived import named_files
 from maxtext.configs.schema import Config
@@ -21,3 +23,15 @@ def opened(config: Config) -> tuple[Tokenizer | None, dict[str, EvalSet | EvalTa
         for name, patterns in named_files("eval_tasks", config.eval_tasks).items():
             parts[name] = EvalTask(config, name, patterns, tokenizer)
     return tokenizer, parts
+
+
+def fingerprints(parts: dict[str, EvalSet | EvalTask]) -> dict[str, str]:
+    """Returns a fingerprint of all that each set or task asks, and of its answers."""
+    found = {}
+    for name, part in parts.items():
+        known = part.bytes if isinstance(part, EvalSet) else [item[2:] for item in part.items]
+        digest = hashlib.sha256(repr(known).encode())
+        for context, continuation in part.requests:
+            digest.update(b"%b|%b|" % (context.tobytes(), continuation.tobytes()))
+        found[name] = digest.hexdigest()[:16]
+    return found

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -47,6 +48,11 @@ class PerplexitySets:
             raise InputError(f"olmo_ppl_eval_drop_last_batch={batch} drops all of the set {empty[0]}. Lower it.")
         if short := [name for name, rows in self.sets.items() if max(map(len, rows)) < 2]:
             raise InputError(f"{KEY}: the set {short[0]} has no token to predict. Check eos_token_id and its files.")
+
+    @property
+    def checksums(self) -> dict[str, list[int]]:
+        """Of each document of each set."""
+        return {name: [zlib.crc32(tokens.tobytes()) for tokens in rows] for name, rows in self.sets.items()}
 
     def batches(self, name: str) -> Iterator[Batch]:
         documents = self.sets[name]

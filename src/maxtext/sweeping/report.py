@@ -7,7 +7,7 @@ from typing import Any
 
 from maxtext.comparison.standing import PETAFLOPS, TOKENS
 from maxtext.metrics.tables import aligned
-from maxtext.sweeping.results import SEEDS, Result, cost, grouped, over_seeds, without
+from maxtext.sweeping.results import SEEDS, Result, all_equal, cost, grouped, over_seeds, without
 
 
 def as_json(results: Sequence[Result], metric: str | None, warnings: Sequence[str]) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def text(results: Sequence[Result], metric: str | None, scaling: dict[str, Any] 
     rows += [[*x.point.typed.values(), x.status if x.value is None else f"{x.value:.4f}"] for x in results]
     lines = aligned(rows)
     groups = over_seeds(results, metric) if metric else []
-    if groups and cost(groups[0], str(metric)) < math.inf:
+    if groups and not all_equal(results) and cost(groups[0], str(metric)) < math.inf:
         best, values = groups[0], [result.value or 0 for result in groups[0]]
         settings = " ".join(f"{key}={best[0].point.typed[key]}" for key in without(best[0], SEEDS)) or "the one job"
         spread = f", the mean of {len(best)} seeds, which spread by {statistics.stdev(values):.2g}" if best[1:] else ""

@@ -6,25 +6,22 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from maxtext.checkpoint.manifest import differences
 from maxtext.comparison import standing
 from maxtext.comparison.runs import Run, read_run
-from maxtext.configs.budget import derived_keys
-from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Schedule
+from maxtext.configs.schema import Batching
 from maxtext.errors import InputError, suggestion
 from maxtext.metrics import records
 from maxtext.specs import counts
 from maxtext.specs.model import model_spec
+from maxtext.sweeping import reuse
 from maxtext.sweeping.grid import Point
+from maxtext.sweeping.metric import chosen
 
 WAITING, FAILED = "not started", "failed"
+SCORED = "eval/total_weights"
+ROUNDING = 1e-6  # Values that are relatively so close can differ by the order of a float32 sum alone.
 SEEDS = ("init_weights_seed", "data_shuffle_seed")
 LENGTHS = ("steps", "total_tokens", "anneal_tokens")
-OF_THE_RESULT = {key for group in (Model, Optimization, Data, Diloco) for key in group.model_fields}
-OF_THE_RESULT |= {"quantization", "load_parameters_path", "load_full_state_path"}
-# A run settles these itself, or launch rewrites them.
-OF_THE_RESULT -= {"document_streams", "packing_window", "read_repeated_files", "plugins", "model_name"}
-OF_THE_RESULT -= {"num_epoch", "max_bad_records", "grain_worker_count", "data_cache_dir"}  # Nor do these change one.
 
 
 class Result(NamedTuple):
@@ -52,8 +49,7 @@ def result_of(point: Point) -> Result:
     folder = point.config.run_directory
     if not (saved := records.config_of(folder)):
         return Result(point, WAITING)
-    if changed := differences(sorted(OF_THE_RESULT - _derived(point.config)), saved, point.config):
-        raise InputError(f"{folder} was trained with {changed}. Use those values, or give the sweep another run_name.")
+    reuse.check_settings(point.config, saved)
     status, message = records.status_of(folder)
     return Result(point, status or WAITING, message, read_run(folder) if status == records.FINISHED else None)
 
@@ -63,11 +59,15 @@ def ranked(results: Sequence[Result], metric: str | None) -> tuple[str | None, l
     finished = [result.metrics for result in results if result.metrics]
     if not finished:
         return metric, list(results)
-    name = metric or standing.ranking_metric(finished)
-    if not name or not all(name in run for run in finished):
-        known = [name for name in finished[0] if all(name in run for run in finished)]
+    configs = [result.point.config for result in results if result.metrics]
+    known = [name for name in finished[0] if all(name in run for run in finished)]
+    if (name := chosen(configs, known, metric)) is None or name not in known:
         hint = suggestion(str(name), known) or f" They have {', '.join(x for x in known if 'loss' in x or 'acc' in x)}."
         raise InputError(f"--metric {name} is not in every run's metrics.{hint} The runs are kept.")
+
+    reuse.check_alike(configs)
+    if not name.startswith("perf/"):
+        _check_same_tokens([result for result in results if result.metrics], name)
 
     def valued(result: Result) -> Result:
         if not result.metrics:
@@ -109,7 +109,7 @@ def edges(results: Sequence[Result], metric: str, linked: Collection[str]) -> li
     found = []
     for group in grouped(results, lambda result: without(result, (*SEEDS, *tuned))):
         best, *others = over_seeds(group, metric)
-        tied = any(cost(other, metric) == cost(best, metric) for other in others)
+        tied = any(math.isclose(cost(other, metric), cost(best, metric), rel_tol=ROUNDING) for other in others)
         if tied or cost(best, metric) == math.inf or not all(result.done for result in group):
             continue
         where = " ".join(f"{key}={best[0].point.typed[key]}" for key in without(best[0], (*SEEDS, *tuned)))
@@ -124,27 +124,29 @@ def edges(results: Sequence[Result], metric: str, linked: Collection[str]) -> li
     return found
 
 
-def unfair(results: Sequence[Result]) -> list[str]:
-    """A sentence if runs with the same budget and batch saw different tokens, or if all have one value."""
-    done, keys = [x for x in results if x.value is not None], (*LENGTHS, *Batching.model_fields, "load_full_state_path")
-    groups = grouped(done, lambda result: [getattr(result.point.config, key) for key in keys])
-    if any(len({result.total(standing.TOKENS) for result in group}) > 1 for group in groups):
-        return ["the runs saw different numbers of tokens, as they had other devices. global_batch_size prevents that"]
-    same = len(done) > 1 and len({result.value for result in done}) == 1
-    return ["every run has the same value, so what the sweep varies has no effect on this metric"] * same
+def all_equal(results: Sequence[Result]) -> bool:
+    """Whether several runs have values, and all of those are the same."""
+    values = [result.value for result in results if result.value is not None]
+    return len(values) > 1 and math.isclose(min(values), max(values), rel_tol=ROUNDING)
+
+
+def _check_same_tokens(finished: Sequence[Result], metric: str) -> None:
+    """Refuses runs whose devices, which no setting names, gave them other data to train on or to be scored on."""
+    keys = (*LENGTHS, *Batching.model_fields, "load_full_state_path", "compile_topology", "compile_topology_num_slices")
+    for group in grouped(finished, lambda result: [getattr(result.point.config, key) for key in keys]):
+        if len({result.total(standing.TOKENS) for result in group}) > 1:
+            raise InputError(
+                "Runs with the same length and batch settings saw different numbers of tokens, as they had other "
+                "devices, so they are not ranked. Set global_batch_size, and give the sweep another run_name."
+            )
+    scored = {x.total(SCORED) for x in finished if x.metrics and SCORED in x.metrics}
+    if metric.startswith("eval/") and metric.count("/") == 1 and len(scored) > 1:
+        raise InputError(
+            f"The runs were scored on different held-out tokens ({SCORED}), so {metric} cannot rank them. "
+            "Set eval_global_batch_size or eval_sets, and give the sweep another run_name."
+        )
 
 
 def _is_size(results: Sequence[Result], key: str) -> bool:
     alike = grouped(results, lambda result: without(result, [key]))
     return any(len({result.parameters for result in group}) > 1 for group in alike)
-
-
-def _derived(config: Config) -> set[str]:
-    """The keys whose values a run works out from others."""
-    keys = derived_keys(config)
-    if not config.per_device_batch_size:
-        keys.add("per_device_batch_size")
-    if config.anneal_tokens:  # Its schedule comes from the checkpoint.
-        keys |= {key for key in Schedule.model_fields if not key.startswith(("anneal_", "wsd_decay_style"))}
-        keys.add("muon_learning_rate")
-    return keys

@@ -1,11 +1,9 @@
 """A job's eval_sets and eval_tasks: opened, checked and packed once, and scored as often as needed."""
 
-import hashlib
 from collections.abc import Callable
 from functools import cached_property
 
 from maxtext.data import named_evals
-from maxtext.data.eval_sets import EvalSet
 from maxtext.data.eval_tasks import EvalTask
 from maxtext.errors import warn
 from maxtext.metrics.report import Record
@@ -27,14 +25,7 @@ class Suite:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """Of all that each is asked, and of its answers."""
-        found = {}
-        for name, part in self.parts.items():
-            known = part.bytes if isinstance(part, EvalSet) else [item[2:] for item in part.items]
-            digest = hashlib.sha256(repr(known).encode())
-            for context, continuation in part.requests:
-                digest.update(b"%b|%b|" % (context.tobytes(), continuation.tobytes()))
-            found[name] = digest.hexdigest()[:16]
-        return found
+        return named_evals.fingerprints(self.parts)
 
     def compile(self) -> None:
         for packed in self.packed.values():

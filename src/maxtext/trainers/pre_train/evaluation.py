@@ -1,15 +1,13 @@
 """The evaluations of a run: held-out data, OLMo-core's perplexity sets, named sets and tasks."""
 
-import hashlib
 import pickle
 import weakref
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import cached_property
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any
+from typing import IO
 
 import jax
 
@@ -22,13 +20,13 @@ from maxtext.metrics.report import Record, evaluation_record, perplexity_record
 from maxtext.parallel import peers
 from maxtext.specs.layout import eval_global_batch
 from maxtext.trainers.loss import Sums
-from maxtext.trainers.pre_train import room
+from maxtext.trainers.pre_train import inputs, room
+from maxtext.trainers.pre_train.inputs import HELD_OUT, OLMO
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.state import TrainState
 from maxtext.trainers.suite import Suite
 
 KEPT_TOKENS, TOKEN_BYTES = 2**24, 18  # Of held-out batches in memory. More go to a temporary file.
-HELD_OUT, OLMO = "held-out data", "the perplexity set "  # No name in eval_sets has a space.
 
 
 class Evaluation:
@@ -37,9 +35,8 @@ class Evaluation:
         config, rows = program.config, program.layout.eval_batch
         self.program, self.weights_only = program, weights_only
         self.kept: tuple[IO[bytes], int] | None = None  # With the number of batches.
-        held_out = config.has_held_out or config.dataset_type == "tfds" or not config.has_named_evals
         size = eval_global_batch(config, program.layout)
-        self.held_out = Loader(config, "eval", size) if config.eval_interval > 0 and held_out else None
+        self.held_out = Loader(config, "eval", size) if config.scores_held_out else None
         if self.held_out:
             targets.check_held_out(self.held_out)
         self.sets = PerplexitySets(config, rows) if config.olmo_ppl_eval_interval > 0 else None
@@ -48,13 +45,7 @@ class Evaluation:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """Of the data of each thing that is scored, by its name."""
-        found: dict[str, Any] = {}
-        if data := self.held_out:
-            found[HELD_OUT] = data.identity, data.limit and (data.limit, data.size)
-        for name, documents in self.sets.sets.items() if self.sets else ():
-            found[OLMO + name] = [zlib.crc32(tokens.tobytes()) for tokens in documents]
-        digests = {name: hashlib.sha256(repr(value).encode()).hexdigest()[:16] for name, value in found.items()}
-        return digests | (self.suite.fingerprints if self.suite else {})
+        return inputs.evaluated(self.held_out, self.sets) | (self.suite.fingerprints if self.suite else {})
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:

@@ -27,7 +27,7 @@ from maxtext.metrics.report import Record, Reporter, Stats, Timing, Writer
 from maxtext.metrics.writers import all_writers
 from maxtext.parallel import peers
 from maxtext.trainers.diloco.sync import Due
-from maxtext.trainers.pre_train import compiled_file, kernel_check, overlap, reading, room, schedule
+from maxtext.trainers.pre_train import compiled_file, inputs, kernel_check, overlap, reading, room, schedule
 from maxtext.trainers.pre_train.begun import as_begun
 from maxtext.trainers.pre_train.dials import TrainStep
 from maxtext.trainers.pre_train.job import Job, devices_here, open_job
@@ -83,8 +83,10 @@ class Loop:
         elif room.is_crowded(job.program):
             self._compile_forms(job.program)
         with peers.together():
-            origin_of_weights = starting_point(self.config) if jax.process_index() == 0 else None
-        self.resumed = peers.first_hosts(origin_of_weights is not None and origin_of_weights.kind == "own")
+            leads = jax.process_index() == 0
+            resumed = leads and starting_point(self.config).kind == "own"
+            self.inputs = inputs.of_start(self.config, resumed) if leads and self.config.keep_run_records else {}
+        self.resumed = peers.first_hosts(resumed)
         self.first, self.cursor = 0, Cursor()
         if start := stored_start(job.program, job.identity, job.data):
             self.state, self.cursor, self.first = start.state, start.cursor, int(start.state.step)
@@ -301,6 +303,8 @@ class Loop:
                     "device_kind": jax.devices()[0].device_kind,
                     "devices": devices,
                     "slices": program.layout.slices,
+                    inputs.KEY: self.inputs
+                    | inputs.of_data(self.config, job.data.supplies, job.evaluation.fingerprints),
                 }
                 keeper = enter(closing(records.Keeper(self.config, self.mirror.records, self.first, write, machine)))
                 write, self.mark = keeper.write, keeper.mark
