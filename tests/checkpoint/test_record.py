@@ -210,6 +210,11 @@ def test_one_key_replaces_only_itself(run, tmp_path):
     assert configured(tmp_path / "job.yml")[0].tokenizer_path == config.tokenizer_path
 
 
+def test_eval_steps_counts_the_batches_that_the_run_scored(on_shards, tmp_path):
+    on_shards(released=True, eval_steps=2, eval_global_batch_size=12)
+    assert configured(load_parameters_path=tmp_path / "run", eval_steps=2)[0].eval_global_batch_size == 12
+
+
 def test_a_job_starts_from_its_own_readable_checkpoint_before_any_that_it_names(tmp_path):
     def start(**settings):
         found = record.starting_point(initialize([None, *arguments(base_output_directory=tmp_path, **settings)]))

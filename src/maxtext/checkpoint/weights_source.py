@@ -18,13 +18,6 @@ MODEL_KEYS = {*Architecture.model_fields, "model_name"}
 LOADED = ("load_parameters_path", "load_full_state_path")
 ARITHMETIC = {"dtype", "weight_dtype", "logits_dot_in_fp32", "matmul_precision", "max_target_length"}
 HELD_OUT = ("grain_eval_files", "olmo_eval_files", "hf_eval_files", "hf_eval_split")
-LOSSES = {
-    "z_loss_multiplier",
-    "mtp_loss_scaling_factor",
-    "load_balance_loss_weight",
-    "load_balance_form",
-    "router_z_loss_weight",
-}
 TOKENIZER_FILE, TEMPLATE = {"tokenizer_type", "tokenizer_path"}, {"chat_template", "chat_template_path"}
 
 
@@ -111,7 +104,8 @@ def _of_held_out(run: Config, given: Settings) -> set[str]:
     """Returns the keys with which the run made sequences, targets and a loss of its held-out data."""
     if not any(is_set(given, key) for key in (*HELD_OUT, "eval_interval")):
         return set()
-    keys, form = LOSSES | {"packing", "max_segments_per_seq", "use_truncation"}, ["dataset_type", "grain_file_type"]
+    keys = {"z_loss_multiplier", "packing", "max_segments_per_seq", "use_truncation"}
+    form = ["dataset_type", "grain_file_type"]
     if "dataset_type" not in given and run.dataset_type in ("grain", "olmo_grain") and run.files_key("eval") in given:
         keys |= {*form}
     chosen = {key: pyconfig.peek(key, given) for key in form if key in given or key not in keys}
