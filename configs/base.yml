@@ -205,7 +205,7 @@ logits_dot_in_fp32: false           # float32 inputs to the output matmul. Logit
 matmul_precision: default           # default, high or highest. Exact float32 on a GPU or TPU needs highest.
 
 # ---- Batch ----
-per_device_batch_size: 12           # Rows a device in each micro-batch. With tensor or context axes, a fraction too.
+per_device_batch_size: 12           # Rows a device in each micro-batch, up to 2^24 a step. With tensor or context axes, a fraction too.
 gradient_accumulation_steps: 1      # Micro-batches a step.
 global_batch_size: none             # Rows a step, in place of the key above. per_device_batch_size is chosen, if not given.
 max_target_length: 2048             # Tokens a row.

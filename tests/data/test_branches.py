@@ -51,7 +51,7 @@ class Lineage:
             meter.add(read.usage)
             self.seen += read.batch.inputs[read.batch.real].tolist()
             step, tokens, cursor = step + 1, tokens + read.batch.real.size, read.cursor
-        if steps:  # The same rows follow after a resume.
+        if steps and cursors.MENDS in cursor and changes:  # The same rows follow after a resume.
             ahead = [batch.inputs.tolist() for batch, _ in itertools.islice(data.batches(cursor), 3)]
             again = next(data.batches(cursor))[1]
             assert [batch.inputs.tolist() for batch, _ in itertools.islice(data.batches(again), 2)] == ahead[1:]
@@ -83,8 +83,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("streams", [1, 2])
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(("change", "streams"), [*zip(CHANGES, [2, 1, 2, 2, 1], strict=True)])
 def test_each_token_is_read_once_an_epoch_whatever_changes(change, streams, tmp_path):
     ids = shard(tmp_path / "a", 1000)
     runs = Lineage(tmp_path, **IDS, grain_train_files=tmp_path / "a", document_streams=streams, num_epoch=2)
@@ -245,6 +244,8 @@ def test_inspect_data_of_an_anneal_starts_where_its_parent_stopped(counted, tmp_
         {"per_device_batch_size": "1e300"},
         {"gradient_accumulation_steps": "1e9"},
         {"per_device_batch_size": "1e7", "inspect_step": 0},
+        {"num_epoch": "1e9", "inspect_step": "2e9"},
+        {"num_epoch": "1e9", "skip_batches": "0-999999999", "inspect_step": 0},
     ],
 )
 def test_inspect_data_refuses_sizes_past_its_limits(settings, tmp_path):

@@ -95,10 +95,10 @@ def _with_token_rows(
     for supply in supplies if changed else ():
         unmended = supply.fingerprint in known and not cursors.history(cursor, supply.fingerprint)
         if _was_read(supply, known, sources) and not (same_runs and unmended):
-            was = ", ".join(f"{key}={getattr(theirs, key)}" for key in changed)
+            earlier = ", ".join(f"{key}={getattr(theirs, key)}" for key in changed)
             raise InputError(
                 f"{supply.name} cannot keep its place: token files are shuffled by row, and {saved.path} read them "
-                f"with {was}. Use that, or other files. {RESTART}"
+                f"with {earlier}. Use that, or other files. {RESTART}"
             )
     if changed and not same_runs:
         return {} if theirs.dataset_type == "olmo_grain" else cursor

@@ -106,6 +106,8 @@ class Epochs:
 
     def unread(self, place: int) -> Unread | None:
         """Returns what is left of the document at this place, if an earlier lane has read a part of it."""
+        if not self.spans[0].left:
+            return None
         span, _, entry = self._locate(place)
         return span.left.unread(entry) if span.left else None
 

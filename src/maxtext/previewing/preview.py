@@ -27,6 +27,7 @@ from maxtext.errors import InputError, note
 SAMPLED_CHARACTERS = 2**23
 COUNTED_TOKENS, COUNTED_ROWS = 2**21, 2**15  # A run up to this size is read through, and not estimated.
 SHOWN_TOKENS, SHOWN_ROWS = 2**27, 2**20  # The largest batch that inspect_step prints.
+PASSED_TOKENS, PASSED_ROWS = 2**35, 2**27  # The most that it reads on its way there.
 
 
 class Summary(NamedTuple):
@@ -82,6 +83,12 @@ class Preview:
                 f"this has {self.size:,} sequences of {self.config.max_target_length:,}. Use a smaller batch."
             )
         first, cursor = self._nearest(wanted)
+        skipped = sum(len(each) for each in skipped_batches(self.config.skip_batches) if first <= each.start <= wanted)
+        if (wanted - first + skipped) * self.size > min(PASSED_ROWS, PASSED_TOKENS // self.config.max_target_length):
+            raise InputError(
+                f"inspect_step={wanted} is too far from step {first:,}, the nearest known position: the limit is "
+                f"{PASSED_ROWS:,} sequences or {PASSED_TOKENS:,} tokens. Lower it, or name a run that has come near it."
+            )
         errors = Console(stderr=True)
         with closing(self._steps(first, cursor)) as reads:
             way = itertools.islice(reads, wanted - first + 1)
