@@ -200,3 +200,16 @@ def test_runs_that_cannot_be_ranked_are_not_trained(words, message, tmp_path, mo
     settings = {key: value for key, value in text_settings(tmp_path).items() if key not in words}
     with pytest.raises(InputError, match=message):
         swept(tmp_path, *words.split(), **settings)
+
+
+def test_a_stored_loss_of_a_step_with_no_target_is_not_ranked(tmp_path, monkeypatch):
+    def finish(config, shared):
+        keeper = records.Keeper(config, config.run_directory, 0, lambda *_: None)
+        for step, loss in enumerate([config.learning_rate, 0]):
+            counts = {"learning/total_weights": 9 * bool(loss), "perf/total_petaflops": 1, "perf/total_tokens": 9}
+            keeper.write(step, {"learning/ce_loss": loss} | counts)
+        keeper.mark(records.FINISHED, "")
+        keeper.close()
+
+    monkeypatch.setattr(loop, "train", finish)
+    assert [run["value"] for run in swept(tmp_path, "--over", "learning_rate=2,1")["runs"]] == [1, 2]
