@@ -256,6 +256,7 @@ sft_train_on_completion_only: false # Only the assistant's turns are targets.
 chat_template_path: ""              # A Jinja file, or JSON with a chat_template, in place of the tokenizer's template.
 chat_template: ""                   # Or the template itself.
 chat_template_date: "2025-01-01"    # What a template is told when it asks for today's date.
+chat_version: 2                     # How conversations become tokens. An older run keeps 1: see docs/chat.md.
 packing: true                       # Several documents a row, kept apart.
 max_segments_per_seq: -1            # Documents a row at most. Not positive: no limit.
 packing_window: auto                # fitted: documents are gathered until their rows are full. fixed: up to a fixed size.
@@ -475,6 +476,7 @@ load_full_state_path: ""            # Our checkpoint or MaxText's, to continue i
 
 # ---- generate ----
 prompt: I love to
+apply_chat_template: false          # The prompt is a user's message, and the model answers it.
 max_new_tokens: 64
 decode_sampling_strategy: greedy    # greedy, weighted, topk or nucleus.
 decode_sampling_temperature: 1.0

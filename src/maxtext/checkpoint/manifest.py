@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maxtext import registry, storage
-from maxtext.checkpoint.migrations import BEFORE_THE_KEY
+from maxtext.checkpoint.migrations import before_the_keys
 from maxtext.checkpoint.origin import FOLDER, Files
 from maxtext.checkpoint.steps import whole_steps
 from maxtext.configs import plugged
@@ -111,7 +111,7 @@ def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
     try:
         settings = {key: value for key, value in dict(manifest["settings"]).items() if key in Config.model_fields}
         data, batch = dict(manifest["data"]), int(manifest["global_batch"])
-        config = Config.model_validate(BEFORE_THE_KEY | settings | {"plugins": plugins})
+        config = Config.model_validate(before_the_keys(data) | settings | {"plugins": plugins})
         return Checkpoint(
             path,
             config,

@@ -14,6 +14,12 @@ from maxtext.configs.schema import Config, Optimization
 BEFORE_THE_KEY = {"weight_patterns_version": 1}
 
 
+def before_the_keys(data: dict[str, Any]) -> dict[str, Any]:
+    """Returns that for a run whose training stream has the identity `data`."""
+    read_conversations = any(key.startswith("the chat template") for key in data)
+    return BEFORE_THE_KEY | ({"chat_version": 1} if read_conversations else {})
+
+
 def kept(config: Config, saved: Config) -> dict[str, Any]:
     """Returns the values that the job must take from the settings of the checkpoint that it goes on from."""
     keys = []
@@ -21,6 +27,8 @@ def kept(config: Config, saved: Config) -> dict[str, Any]:
         keys += [balancing.RECIPE, *balancing.KEYS]
     if _patterns(config) & _patterns(saved):
         keys.append("weight_patterns_version")
+    if saved.chat_version == 1 and (config.use_sft or config.grain_train_mixture_config_path):
+        keys.append("chat_version")
     unstated = (key for key in keys if key not in config.model_fields_set)
     return {key: getattr(saved, key) for key in unstated if getattr(saved, key) != getattr(config, key)}
 

@@ -157,6 +157,7 @@ class Chat(Group):
     chat_template_path: str
     chat_template: str
     chat_template_date: date
+    chat_version: Annotated[Count, Field(le=2)]
 
 
 class MixturePhase(BaseModel):
@@ -549,6 +550,7 @@ class Compilation(Group):
 
 class Sampling(Group):
     prompt: str
+    apply_chat_template: bool
     max_new_tokens: Count
     decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus"]
     decode_sampling_temperature: Positive
