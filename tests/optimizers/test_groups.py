@@ -121,7 +121,7 @@ def test_a_run_freezes_averages_and_resumes(tmp_path, capsys):
 
     train(tmp_path, **job, steps=4)
     train(tmp_path, **job, steps=6, ema_decay=0.75)
-    assert "starts from the weights of step 3" in capsys.readouterr().err
+    assert "covers the steps from 4 on" in capsys.readouterr().err
     before, after = (stored(tmp_path, step, "params.")["layers.mlp.up.kernel"] for step in (4, 5))
     found = stored(tmp_path, 5, "eval_params.")["layers.mlp.up.kernel"]
     np.testing.assert_allclose(found, (0.75 * before + after) / 1.75, atol=1e-6)

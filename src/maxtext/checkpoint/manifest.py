@@ -10,7 +10,7 @@ from typing import Any
 from maxtext import registry, storage
 from maxtext.checkpoint.migrations import BEFORE_THE_KEY
 from maxtext.checkpoint.origin import FOLDER, Files
-from maxtext.checkpoint.steps import whole_steps
+from maxtext.checkpoint.steps import unreadable, whole_steps
 from maxtext.configs import plugged
 from maxtext.configs.files import user_path, without_parents
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing, Schedule
@@ -69,7 +69,9 @@ class Checkpoint:
         files = {name: storage.read(self.path / FOLDER / name) or b"" for name in self.origin_checksums}
         for name, content in files.items():
             if zlib.crc32(content) != self.origin_checksums[name] or "/" in name:
-                raise Damaged(f"{self.path} is damaged: {FOLDER}/{name} is missing, cut short or changed.")
+                raise unreadable(
+                    self.path, f"{self.path} is damaged: {FOLDER}/{name} is missing, cut short or changed."
+                )
         return files
 
     def check_plugins(self, *categories: str) -> None:
@@ -158,7 +160,7 @@ def checksums(path: Path) -> dict[str, int]:
 def verified(path: Path) -> dict[str, Any]:
     """The manifest of a step's folder, as it is stored."""
     if not storage.is_file(path / MANIFEST):
-        raise Damaged(f"{path} has no manifest, so it is damaged or another program wrote it.")
+        raise unreadable(path, f"{path} has no manifest, so it is damaged or another program wrote it.")
     manifest = _json(path, MANIFEST)
     version, checksum = manifest.get("format_version"), manifest.pop("checksum", None)
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -176,7 +178,7 @@ def _json(path: Path, name: str) -> dict[str, Any]:
     try:
         return dict(json.loads(content or b""))
     except (TypeError, ValueError) as error:
-        raise Damaged(f"{path} is damaged: {name} is missing, cut short or changed.") from error
+        raise unreadable(path, f"{path} is damaged: {name} is missing, cut short or changed.") from error
 
 
 def _checksum(content: dict[str, Any]) -> int:

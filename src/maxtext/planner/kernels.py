@@ -64,7 +64,8 @@ def own_kernels(job: Job) -> Kernels | None:
 def _elements(job: Job, delta_share: float) -> float:
     """Returns the numbers that a token reads and writes in the mean layer."""
     shape, model = job.shape, job.shape.model
-    total = (RESIDUAL_STREAM + 2 * POST_NORM * model.post_mlp_norm * ("pre_mlp_norm" in model.norms)) * model.emb_dim
+    four_norms = model.post_mlp_norm and "pre_mlp_norm" in model.norms
+    total: float = (RESIDUAL_STREAM + (2 * POST_NORM if four_norms else 0)) * model.emb_dim
     total += HIDDEN_UNITS[len(model.activations)] * shape.widths["mlpwi_1"]
     attention = (QUERIES_AND_KEYS + QK_NORM * bool(model.qk_norm)) * (model.query_heads + model.kv_heads)
     attention = attention * model.head_dim + ATTENTION_OUTPUT * model.query_heads * model.value_dim

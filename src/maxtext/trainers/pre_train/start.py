@@ -98,7 +98,7 @@ def _with_new_average(program: Program, state: State) -> State:
     """For a checkpoint that has none."""
     if not program.config.ema_decay:
         return state
-    note(f"the average of ema_decay starts from the weights of step {int(state.step) - 1}")
+    note(f"the average of ema_decay covers the steps from {int(state.step)} on")
     return program.with_new_average(state)
 
 
