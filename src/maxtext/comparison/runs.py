@@ -76,6 +76,10 @@ class _Reader:
             chunk: Records = {}
             size = 0
             for line, record in (_csv_records if path.suffix.lower() == ".csv" else _json_records)(path, file):
+                if record.get("learning/total_weights") == 0:  # MaxText, and stored runs, log 0 for no target.
+                    record = {
+                        name: x for name, x in record.items() if not re.match("learning/.*(loss|perplexity)", name)
+                    }
                 chunk.setdefault(tuple(record), []).append((*record.values(), line))
                 if (size := size + len(record) + 1) >= CHUNK_VALUES:
                     self._add(chunk)

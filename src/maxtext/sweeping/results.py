@@ -51,16 +51,7 @@ def result_of(point: Point) -> Result:
         return Result(point, WAITING)
     reuse.check_settings(point.config, saved)
     status, message = records.status_of(folder)
-    metrics = _with_targets(read_run(folder)) if status == records.FINISHED else None
-    return Result(point, status or WAITING, message, metrics)
-
-
-def _with_targets(run: Run) -> Run:
-    """Leaves out the loss of 0 that a stored run can have for a step with no target."""
-    empty = {step for step, count in run.get("learning/total_weights", {}).items() if not count}
-    losses = [name for name in run if name.startswith("learning/") and ("loss" in name or "perplexity" in name)]
-    kept = run | {name: {step: x for step, x in run[name].items() if step not in empty} for name in losses}
-    return {name: values for name, values in kept.items() if values}
+    return Result(point, status or WAITING, message, read_run(folder) if status == records.FINISHED else None)
 
 
 def ranked(results: Sequence[Result], metric: str | None) -> tuple[str | None, list[Result]]:
