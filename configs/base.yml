@@ -415,7 +415,7 @@ attention: autoselected             # dot_product (plain), blocked, splash, toka
 sparse_matmul: true                 # false, without capacity_factor, is the plain form: every expert on every token.
 megablox: auto                      # The Pallas kernel for experts. auto: on a TPU.
 use_tokamax_gmm: auto               # Tokamax's grouped matmul for experts. auto: on Hopper and Blackwell, in bfloat16.
-use_ragged_all_to_all: auto         # Expert parallelism sends no padding. auto: on GPUs, and TPUs from v5p on.
+use_ragged_all_to_all: auto         # Expert parallelism sends no padding in a node or slice. auto: on GPUs, and from v5p on.
 use_tokamax_kda: auto               # Tokamax's kernel for KDA. auto: on v6e and tpu7x, if beta is at most 1.
 check_kernels: true                 # On accelerators, compare the kernels with their references before the first step.
 kda_chunk_size: auto                # A power of two. 1 is the plain recurrence. auto: 64, or 32 on a CPU.
