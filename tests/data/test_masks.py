@@ -114,8 +114,8 @@ def test_text_that_spells_a_special_token_is_what_the_key_says(folder):
 @pytest.mark.parametrize(
     ("row", "settings", "message"),
     [
-        ({"messages": [{"from": "human", "value": "a"}]}, {}, "line 1, has no list of messages"),
-        ({"messages": [{"role": "gpt", "content": "a"}]}, {}, "document 1: .* no target.* roles are gpt"),
+        ({"messages": [{"who": "human", "value": "a"}]}, {}, "line 1, has no list of messages"),
+        ({"messages": [{"role": "guide", "content": "a"}]}, {}, "document 1: .* no target.* roles are guide"),
         ({"prompt": "a", "completion": None}, {}, "a null for its other half"),
         ({"question": "a"}, {}, "no field 'messages'"),
         (None, {"use_sft": False}, "Conversations need use_sft=true"),

@@ -47,7 +47,8 @@ def open_corpus(
     names, text = getattr(config, f"{split}_data_columns"), config.tokenizes(split)
     conversation = names if config.use_sft and text else ()
     bad_records = bad_records or BadRecords(config.max_bad_records)
-    column = Column(names[0], f"{split}_data_columns", 0 if text else config.vocab_size, conversation, bad_records)
+    vocab_size = 0 if text else config.vocab_size
+    column = Column(names[0], f"{split}_data_columns", vocab_size, conversation, bad_records, config.chat_version)
     kind = config.grain_file_type.lower()
 
     def wanted(files: Sequence[Path]) -> Sequence[int]:

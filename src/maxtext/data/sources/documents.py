@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from maxtext.data.sources import conversations
+from maxtext.data.sources import conversations, conversations_v1
 from maxtext.data.sources.files import Unchanged, is_compressed, opened
 from maxtext.errors import InputError, brief, warn
 
@@ -73,6 +73,16 @@ class Column(NamedTuple):
     vocab_size: int = 0  # Above 0, the field has token ids.
     conversation: tuple[str, ...] = ()  # With use_sft: the fields that the user has named.
     bad_records: BadRecords | None = None
+    chat_version: int = 2
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether records can be conversations in any of their usual forms."""
+        return bool(self.conversation) and self.chat_version > 1
+
+    @property
+    def _forms(self) -> Any:
+        return conversations if self.normalizes else conversations_v1
 
     @property
     def empty(self) -> Document:
@@ -80,10 +90,11 @@ class Column(NamedTuple):
 
     def fields(self, present: Collection[str], where: str) -> list[str]:
         """Those of a table's or a record's fields that can make a document."""
-        choices = conversations.choices(self.conversation) if self.conversation else [(self.name,)]
+        choices = self._forms.choices(self.conversation) if self.conversation else [(self.name,)]
         if not (found := [name for names in choices if set(names) <= set(present) for name in names]):
             raise self.missing(present, where)
-        return [*dict.fromkeys(found), *(["tools"] if self.conversation and "tools" in present else [])]
+        chats = self.conversation and (set(found) != {"text"} or not self.normalizes)
+        return [*dict.fromkeys([*found, *(name for name in self._forms.OPTIONAL if chats and name in present)])]
 
     def of(self, record: Mapping[str, Any], where: str) -> Document:
         """The document in a record."""
@@ -92,7 +103,7 @@ class Column(NamedTuple):
                 raise self.missing(record, where)
             return self.document(record[self.name], where)
         self.fields(record, where)
-        return self.document(conversations.stored(record, self.conversation, where), where)
+        return self.document(self._forms.stored(record, self.conversation, where), where)
 
     def unless_bad(self, parse: Callable[..., Document], *arguments: Any) -> Document:
         """What `parse` makes of a record that has been read. A bad one is counted, and is an empty document."""
@@ -134,8 +145,10 @@ class Column(NamedTuple):
         return text
 
     def missing(self, fields: Iterable[str], where: str) -> InputError:
-        wanted = "'messages', 'prompt' and 'completion', or 'text'" if self.conversation else repr(self.name)
-        chat = " Conversations need use_sft=true." if not self.conversation and "messages" in fields else ""
+        usual = [" and ".join(map(repr, names)) for names in self._forms.choices(self.conversation or ("text",))]
+        wanted = f"{', '.join(dict.fromkeys(usual[:-1]))}, or {usual[-1]}" if self.conversation else repr(self.name)
+        has_chat = any(set(names) <= set(fields) for names in conversations.USUAL if names != conversations.TEXT)
+        chat = " Conversations need use_sft=true." if has_chat and not self.conversation else ""
         return InputError(
             f"{where} has no field {wanted}. Its fields are {brief(list(fields))}; {self.key} names the one.{chat}"
         )

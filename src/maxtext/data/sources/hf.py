@@ -1,6 +1,7 @@
 """A Hugging Face data set. Parquet files are read in place. The datasets library prepares any other kind."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ from maxtext.configs.schema import Data
 from maxtext.data import paths
 from maxtext.data.sources.blocks import Block
 from maxtext.data.sources.documents import Column, Document
+from maxtext.data.sources.values import from_arrow
 from maxtext.errors import CommandError, InputError, brief, curable, optional
+
+JSON_ON_DISK = re.compile(r"/.*\.jsonl?(\.(gz|zst|xz|bz2))?")
 
 
 def resolve(
@@ -30,8 +34,9 @@ def resolve(
     files = [files[n] for n in wanted(files)]
     if files and config.hf_path == "parquet":
         return "parquet", files
-    if files and config.hf_path == "json" and not any(path.suffix.lower() == ".json" for path in files):
-        return "jsonl", files  # A .json file can be one list.
+    has_json = any(path.suffix.lower() == ".json" for path in files)
+    if files and config.hf_path == "json" and (column.normalizes or not has_json):
+        return "jsonl", files  # The library would make tables of conversations, which reorders and retypes their JSON.
 
     datasets = optional("datasets", "hf", f"hf_path={config.hf_path}")
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report each use, of local files too.
@@ -56,6 +61,10 @@ def resolve(
             )
         if found.name == "parquet" and name in found.config.data_files:
             return "parquet", [user_path(file) for file in found.config.data_files[name]]
+        if found.name == "json" and column.normalizes and not found.config.field:
+            own = [*map(str, found.config.data_files.get(name, ()))]
+            if own and all(JSON_ON_DISK.fullmatch(file) for file in own):
+                return "jsonl", [*map(user_path, own)]
         found.download_and_prepare()
         return _rows(found.as_dataset(name), column, config.hf_path)
 
@@ -91,7 +100,15 @@ def _check_held_out(config: Data, training: Any, builder_of: Callable[[list[str]
 def _rows(dataset: Any, column: Column, name: str) -> Block:
     only = dataset.select_columns(column.fields(dataset.column_names, f"hf_path={name}"))
 
+    tables = only.with_format("arrow") if column.normalizes else None
+
+    def document(index: int, where: str) -> Document:
+        if tables is None:
+            return column.of(only[index], where)
+        row = tables[index]
+        return column.of({field: from_arrow(row[field][0]) for field in row.column_names}, where)
+
     def item(index: int) -> Document:
-        return column.unless_bad(column.of, only[index], f"hf_path={name}, row {index + 1},")
+        return column.unless_bad(document, index, f"hf_path={name}, row {index + 1},")
 
     return Block(len(only), only.data.nbytes, lambda: map(item, range(len(only))), item)

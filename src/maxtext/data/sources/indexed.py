@@ -29,7 +29,7 @@ class IndexedFile:
         original = Unchanged(path)
         place = str(path) if original.remote else (os.path.realpath(path), storage.patiently(path, path.stat).st_ino)
         identity = repr((type(self).__name__, place, original.stamp, column.name, column.vocab_size))
-        identity += "".join(column.conversation)
+        identity += "".join(column.conversation) + (f", version {column.chat_version}" if column.normalizes else "")
         entry = cache / f"index-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
 
         def load() -> tuple[int, str]:

@@ -1,10 +1,11 @@
-"""A file of JSON lines, each a document."""
+"""A file of JSON lines, or one JSON array. Each object is a document."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from maxtext.configs.files import RepeatedKey, parse_json
+from maxtext.data.sources import json_array
 from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, Column, Document, too_long
 from maxtext.data.sources.indexed import IndexedFile
 from maxtext.errors import InputError, brief
@@ -16,6 +17,9 @@ class JsonlFile(IndexedFile):
 
     def records(self, file: BinaryIO) -> Iterator[tuple[int, bytes, str]]:
         offset, name = 0, str(self.path)
+        if json_array.is_array(file):
+            yield from json_array.records(file, name)
+            return
         for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_BYTES + 1), b""), start=1):
             yield offset, line, f"{name}, line {number},"
             offset += len(line)
@@ -41,6 +45,6 @@ class JsonlFile(IndexedFile):
             ) from error
         if not isinstance(fields, dict):
             raise InputError(
-                f"{where} is not a JSON object. Each line must be one, with the field {self.field.name!r}."
+                f"{where} is not a JSON object. Each record must be one, with the field {self.field.name!r}."
             )
         return self.field.of(fields, where)

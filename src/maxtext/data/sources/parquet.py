@@ -9,6 +9,7 @@ from typing import Any
 from maxtext.data.sources.blocks import Block
 from maxtext.data.sources.documents import MAX_DOCUMENT_BYTES, Column, Document, too_long
 from maxtext.data.sources.files import Unchanged, stream
+from maxtext.data.sources.values import from_arrow
 from maxtext.errors import InputError, accessing, brief, optional
 
 ROWS = 32  # Decoded at once.
@@ -43,6 +44,8 @@ def _documents(unchanged: Unchanged, group: int, row: int, column: Column, names
 
 def _document(cells: dict[str, Any], column: Column, where: str) -> Document:
     def value(cell: Any) -> Any:
+        if column.normalizes:
+            return from_arrow(cell)
         listed = None if column.conversation else getattr(cell, "values", None)
         return cell.as_py() if listed is None else listed.to_numpy(zero_copy_only=False)
 

@@ -26,7 +26,16 @@ def document(record: bytes, column: Column, where: str) -> Document:
         features = {entry.name: entry.feature for entry in _example().FromString(record).features.entries}
     except (DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{where} is not a tf.Example message. Check the file, and grain_file_type.") from error
-    return column.of({name: _value(features[name], name, where) for name in column.fields(features, where)}, where)
+    names = column.fields(features, where)
+    if column.normalizes:
+        return column.of({name: _texts(features[name]) for name in names}, where)
+    return column.of({name: _value(features[name], name, where) for name in names}, where)
+
+
+def _texts(feature: Any) -> Any:
+    """A conversation's list can be one JSON text, or one for each item."""
+    values = [*feature.texts.values, *feature.numbers.values]
+    return values if len(values) > 1 else next(iter(values), None)
 
 
 def _value(feature: Any, name: str, where: str) -> Any:
