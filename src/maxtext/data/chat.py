@@ -1,39 +1,28 @@
-"""Writes a conversation as the tokenizer's chat template does in transformers, and finds the assistant's turns in it.
-
-A template is a program from outside, so it runs in Jinja's sandbox. Few say where a turn begins and ends. That is found
-by writing the conversation again with a probe in place of one message, and seeing what changes.
-"""
+"""Turns a conversation into the text and the targets that a run trains on, under the run's chat template."""
 
 import bisect
 import hashlib
 import json
-import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime, time
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import numpy as np
 
-from maxtext.configs import hub
-from maxtext.configs.files import read_text, user_path
 from maxtext.configs.schema import Data
+from maxtext.data import turns
 from maxtext.data.sources.conversations import MARK
+from maxtext.data.stop_tokens import StopTokens
+from maxtext.data.templates import PROBE_TOOLS, Message, Messages, Renderer, Unwritable, template_of
 from maxtext.data.tokenizers import Conversation, Tokenizer
+from maxtext.data.turns_v1 import ProbedTurns
 from maxtext.errors import InputError, brief
 
-PROBE = "\U0010fffd"  # A character for private use.
-Messages = list[dict[str, Any]]
+__all__ = ["Template", "template_of"]
 
-
-class _Generation(Extension):
-    """transformers' {% generation %} block, which writes its body as it is."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+PROBE = [{"role": role, "content": f"{role} {number}"} for number in (1, 2) for role in ("user", "assistant")]
 
 
 class Template:
@@ -43,112 +32,109 @@ class Template:
                 f"use_sft=true needs the special tokens of a tokenizer.json, which tokenizer_type="
                 f"{config.tokenizer_type} lacks. Give the model's folder, with tokenizer_type=huggingface."
             )
-        self.only_completions = config.sft_train_on_completion_only
-        self.name, source, self.tokens = template_of(config)
-        today = datetime.combine(config.chat_template_date, time())
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = _as_json
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": today.strftime}
-        try:
-            self.template = sandbox.from_string(source)
-        except (TemplateError, RecursionError, SyntaxError) as error:
-            raise InputError(f"{self.name} is not a valid Jinja template: {brief(error)}.") from error
-        self.ends = self._ends([token for token in tokenizer.vocabulary.specials if token.strip()])
-        question = [{"role": "user", "content": PROBE}], None, "A user's message"
-        self.prompts = self._write(*question, prompting=True) != self._write(*question)  # With the assistant's header.
-        described = source.replace("\r\n", "\n"), self.tokens, self.only_completions, "strftime_now" in source and today
+        self.tokenizer, self.only_completions = tokenizer, config.sft_train_on_completion_only
+        self.name, source, tokens = template_of(config)
+        self.renderers = [Renderer(self.name, source, tokens, config.chat_template_date)]  # The last is for tools.
+        self.eos = {name for name, id in tokenizer.vocabulary.specials.items() if id == tokenizer.eos}
+        self.version_1: ProbedTurns | None = None
+        self._stops: dict[Renderer, StopTokens] = {}
+        with self._blaming("A user and an assistant in turn"):
+            if config.chat_version == 1:
+                self.version_1 = ProbedTurns(self.renderers[0], [*tokenizer.vocabulary.specials])
+            else:
+                self._conversation(PROBE, None)
+        if not self.version_1 and (for_tools := template_of(config, for_tools=True)[1]) != source:
+            self.renderers.append(Renderer(self.name, for_tools, tokens, config.chat_template_date))
+            source += for_tools
+        today = "strftime_now" in source and datetime.combine(config.chat_template_date, time())
+        described: tuple[Any, ...] = source.replace("\r\n", "\n"), tokens, self.only_completions, today
+        described += () if self.version_1 else (config.chat_version,)
         self.fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()
+
+    def stop_ids(self) -> list[int]:
+        """Returns the ids with which the model ends a turn: that of an answer first, then those of tool calls."""
+        with self._blaming("A user and an assistant in turn"):
+            tokens = [token for tools in (None, PROBE_TOOLS) for token in self._stop_tokens(tools).for_generation()]
+        return [self.tokenizer.vocabulary.specials[token] for token in dict.fromkeys(tokens)]
+
+    def prompt_text(self, messages: Messages, tools: Any = None) -> str:
+        """Returns the messages and the generation prompt, as the template writes them."""
+        with self._blaming("The prompt"):
+            return self._renderer(tools).render(messages, tools, prompting=True)
+
+    def prompt_ids(self, messages: Messages, tools: Any = None) -> list[int]:
+        """Returns the ids of the messages and the generation prompt."""
+        return self._ids(Conversation(self.prompt_text(messages, tools), None)).tolist()
 
     def written(self, stored: str, where: str) -> Conversation:
         """`stored` is a conversation as its source holds it."""
-        content = json.loads(stored.removeprefix(MARK))
-        messages, tools = content["messages"], content["tools"]
-        text = self._write(messages, tools, where)
-        if not self.only_completions:
-            return Conversation(text, None)
-        if not (turns := [number for number, message in enumerate(messages) if message["role"] == "assistant"]):
+        messages, tools = _parsed(stored)
+        answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        if self.only_completions and not answers:
             roles = brief(", ".join(dict.fromkeys(message["role"] for message in messages)))
             raise InputError(f"{where} has no target, as no message has the role assistant. Its roles are {roles}.")
-        return Conversation(text, [self._turn(text, messages, number, tools, where) for number in turns])
+        with self._blaming(where):
+            if self.version_1:
+                text = self.renderers[0].verbatim(messages, tools)
+                spans = (self.version_1.span(text, messages, number, tools) for number in answers)
+                return Conversation(text, list(spans) if self.only_completions else None)
+            if self.only_completions and not any(map(_is_target, messages)):
+                raise InputError(f"{where} has no target, as every message of the assistant has the weight 0.")
+            return replace(self._conversation(messages, tools), stored=stored)
 
-    def _turn(self, text: str, messages: Messages, number: int, tools: Any, where: str) -> tuple[int, int]:
-        """From after the header, which is what a model is prompted with, to after the end token."""
-        start, end = self._content(text, messages, number, tools, where)
-        prompt = self._write(messages[:number], tools, where, prompting=True) if number and self.prompts else text
-        if len(prompt) < start and text.startswith(prompt):
-            start = len(prompt)
-        last = number == len(messages) - 1
-        if (token := self.ends[last]) and (at := text.find(token, end)) >= 0:
-            follows = last or not text[end:at].strip()
-            if follows or at < self._content(text, messages, number + 1, tools, where)[0]:  # Tool calls lie between.
-                return start, at + len(token)
-        so_far = self._write(messages[: number + 1], tools, where)
-        return start, max(len(so_far), end) if text.startswith(so_far) else end
+    def shortened(self, conversation: Conversation, most: int) -> tuple[np.ndarray, float]:
+        """Returns the ids of the first whole turns that fit in `most` tokens, and their share of the answers.
 
-    def _content(self, text: str, messages: Messages, number: int, tools: Any, where: str) -> tuple[int, int]:
-        """The characters that depend on one message's content."""
-        probed = [*messages[:number], messages[number] | {"content": PROBE}, *messages[number + 1 :]]
-        other = self._write(probed, tools, where)
-        if other == text:  # The template leaves the content out, as some do beside a tool call.
-            start = _shared(text, self._write(messages[:number], tools, where, prompting=True))
-            return start, start
-        start = _shared(text, other)
-        return start, len(text) - _shared(text[start:][::-1], other[start:][::-1])
+        They are rendered as a conversation of their own, as templates write a last turn differently.
+        """
+        messages, tools = _parsed(conversation.stored)
+        ends = [number + 1 for number, message in enumerate(messages) if _is_target(message)]
 
-    def _ends(self, specials: list[str]) -> list[str]:
-        """The special token that ends a turn of the assistant, in the middle and at the end of a conversation."""
-        messages = [{"role": role, "content": PROBE} for role in ("user", "assistant") * 2]
-        parts = self._write(messages, None, "A user and an assistant in turn").split(PROBE)
-        if len(parts) < 5:
-            raise InputError(f"{self.name} leaves messages out. It must write each of {{{{ messages }}}}.")
-        pattern = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)")
-        return [found[0] if (found := pattern.search(part)) else "" for part in (parts[-3], parts[-1])]
+        def overflows(end: int) -> bool:
+            text = turns.rendered(self._stop_tokens(tools), messages[:end], tools)
+            return len(self._ids(Conversation(text, None))) > most
 
-    def _write(self, messages: Messages, tools: Any, where: str, prompting: bool = False) -> str:
-        given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompting}
+        with suppress(Unwritable):
+            if kept := bisect.bisect(ends, False, key=overflows):
+                return self._ids(self._conversation(messages[: ends[kept - 1]], tools)), kept / len(ends)
+        return np.zeros(0, np.int32), 0.0
+
+    def _conversation(self, messages: Messages, tools: Any) -> Conversation:
+        stops = self._stop_tokens(tools)
+        text = turns.rendered(stops, messages, tools)
+        if not self.only_completions and all(_is_target(each) for each in messages if each["role"] == "assistant"):
+            return Conversation(text, None)
+        spans = turns.find(stops, messages, tools, text)
+        if self.only_completions:
+            return Conversation(text, [(start, end) for start, end, number in spans if _is_target(messages[number])])
+        context = [edge for start, end, number in spans if not _is_target(messages[number]) for edge in (start, end)]
+        edges = [0, *context, len(text)]
+        return Conversation(text, [*zip(edges[::2], edges[1::2], strict=True)])
+
+    def _renderer(self, tools: Any) -> Renderer:
+        return self.renderers[0 if tools is None else -1]
+
+    def _stop_tokens(self, tools: Any) -> StopTokens:
+        if (renderer := self._renderer(tools)) not in self._stops:
+            needed = None if renderer is self.renderers[0] else PROBE_TOOLS
+            self._stops[renderer] = StopTokens(renderer, self.tokenizer.vocabulary.specials, self.eos, needed)
+        return self._stops[renderer]
+
+    def _ids(self, conversation: Conversation) -> np.ndarray:
+        return self.tokenizer.documents([conversation])[0]
+
+    @contextmanager
+    def _blaming(self, where: str) -> Iterator[None]:
         try:
-            return self.template.render(self.tokens | given)
-        except Exception as error:  # A template can raise whatever Python does.
-            raise InputError(f"{where} cannot be written by {self.name}: {brief(error).rstrip('.')}.") from error
+            yield
+        except Unwritable as error:
+            raise InputError(f"{where} cannot be written by {self.name}: {error}.") from error
 
 
-def template_of(config: Data) -> tuple[str, str, dict[str, str]]:
-    """What to call the template, its text, and the special tokens that it can name."""
-    settings: dict[str, Any] = {"bos_token": "<s>", "eos_token": "</s>"}
-    own = None
-    if config.tokenizer_type == "huggingface":
-        _, folder = hub.tokenizer_file(config.tokenizer_path)
-        path, own = (hub.locate(folder, name) for name in ("tokenizer_config.json", "chat_template.jinja"))
-        settings = hub.read_json(path) if path else {}
-    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-    tokens = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
-    if config.chat_template:
-        return "chat_template", config.chat_template, tokens
-    name = "the tokenizer's chat template"
-    if config.chat_template_path:
-        name, own = f"chat_template_path={config.chat_template_path}", user_path(config.chat_template_path)
-        if own.suffix.lower() == ".json":
-            settings, own = hub.read_json(own), None
-    source = read_text(own, kind="a template") if own else settings.get("chat_template")
-    if isinstance(source, list):  # Several, by name.
-        source = next((x.get("template") for x in source if isinstance(x, dict) and x.get("name") == "default"), None)
-    if not isinstance(source, str) or not source.strip():
-        lacks = f"{name} holds no" if config.chat_template_path else "use_sft=true: this tokenizer has no"
-        raise InputError(f"{lacks} chat template. Give a Jinja file, or JSON with one, as chat_template_path.")
-    return name, source, tokens
+def _parsed(stored: str) -> tuple[Messages, Any]:
+    content = json.loads(stored.removeprefix(MARK))
+    return content["messages"], content["tools"]
 
 
-def _shared(text: str, other: str) -> int:
-    """The length of what both start with."""
-    return bisect.bisect(range(1, len(text) + 1), False, key=lambda size: text[:size] != other[:size])
-
-
-def _as_json(value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, **more: Any) -> str:
-    """Jinja's own filter escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, **more)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
+def _is_target(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0

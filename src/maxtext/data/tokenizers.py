@@ -18,6 +18,7 @@ class Conversation:
 
     text: str
     targets: Sequence[tuple[int, int]] | None  # Spans of characters. None is all.
+    stored: str = ""  # Its record, if it is to be shortened by whole turns where it is too long.
 
     def __len__(self) -> int:
         return len(self.text)
@@ -83,5 +84,7 @@ def _with_targets(ids: np.ndarray, covered: np.ndarray, spans: Sequence[tuple[in
     """A token is a target if it reaches into a span. One of white space can cover no character."""
     if spans is None:
         return ids
-    (first, last), (start, end) = covered.T[:, :, None], np.array(spans).T[:, None]
-    return np.where((((last > start) | (first >= start)) & (first < end)).any(1), ids, masked(ids))
+    (first, last), (starts, ends) = covered.T, np.array(sorted(spans)).reshape(-1, 2).T
+    begun = np.searchsorted(starts, np.maximum(first, last - 1), side="right")
+    reach = np.maximum.accumulate(np.concatenate([[0], ends]))  # The furthest end of so many spans.
+    return np.where(first < reach[begun], ids, masked(ids))

@@ -1,7 +1,7 @@
 """Opens a job's data with the readers of `train`, which check it."""
 
 from maxtext import tokenization
-from maxtext.checkpoint import manifest
+from maxtext.checkpoint import manifest, migrations
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.budget import batches
 from maxtext.configs.data_checks import tokenizer_problem
@@ -29,7 +29,8 @@ def check_training_data(config: Config, devices: int, start: StartingPoint, view
     unscored = {"eval_sets": "", "eval_interval": -1, "olmo_ppl_eval_interval": -1}
     remote = any("://" in each.pattern for each in _evaluation_inputs(config))
     tokenization.check_training(config.model_copy(update=unscored if remote else {}), start)
-    config = config.model_copy(update=manifest.settled(config, start.continued))
+    kept = migrations.kept(config, start.continued.config) if start.continued else {}
+    config = config.model_copy(update=kept | manifest.settled(config, start.continued))
     sizes = batches(config, devices)
     *smaller, size = sizes.values()
     position.at_start(config, start, Loader(config, "train", size, smaller), sizes)

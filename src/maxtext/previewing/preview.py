@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 
 from maxtext import storage
-from maxtext.checkpoint import manifest, record, steps
+from maxtext.checkpoint import manifest, migrations, record, steps
 from maxtext.configs import budget
 from maxtext.configs.derived import skipped_batches, skipped_before
 from maxtext.configs.schema import Config
@@ -42,7 +42,8 @@ class Preview:
     def __init__(self, config: Config, devices: int | None) -> None:
         start = record.starting_point(config)
         self.saved = start.continued
-        config = config.model_copy(update=manifest.settled(config, self.saved))
+        kept = migrations.kept(config, self.saved.config) if self.saved else {}
+        config = config.model_copy(update=kept | manifest.settled(config, self.saved))
         if self.saved and not devices:
             theirs = self.saved.config
             devices = math.ceil(
