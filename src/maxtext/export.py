@@ -9,12 +9,11 @@ from typing import Any
 
 from maxtext import registry, storage
 from maxtext.checkpoint import hf_config, manifest, origin, record, staging
-from maxtext.checkpoint.hf_tokenizer import Specials
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import Record
 from maxtext.command import run
 from maxtext.errors import InputError, accessing, note
-from maxtext.exporting import tokenizer
+from maxtext.exporting import stop_ids, tokenizer
 from maxtext.families.catalogue import FAMILIES
 from maxtext.specs.model import model_spec
 
@@ -42,9 +41,9 @@ def main(argv: Sequence[Any]) -> None:
     theirs = None if options.plain else _described(saved, kept)
     specials, files = tokenizer.exported(trained, options.tokenizer)
     if theirs:
-        fields = theirs.fields | _ids(theirs.fields, specials) | {"dtype": dtype, "torch_dtype": dtype}
+        fields = theirs.fields | stop_ids.in_config(theirs.fields, specials) | {"dtype": dtype, "torch_dtype": dtype}
         files[last := origin.CONFIG] = (json.dumps(fields, indent=2, sort_keys=True) + "\n").encode()
-        files |= {name: kept[name] for name in kept if name == origin.GENERATION}
+        files |= stop_ids.generation_config(kept.get(origin.GENERATION), fields, specials)
         tokenizer.check_class(FAMILIES[fields["model_type"]].own_tokenizer, files)
     else:
         files[last := hf_config.PLAIN_CONFIG] = hf_config.plain(
@@ -55,6 +54,7 @@ def main(argv: Sequence[Any]) -> None:
 
     with staging.staged(out, last=last) as folder:
         for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         if theirs:
             shards = hf_weights.write(saved.path, model_spec(saved.config), theirs, folder, dtype, options.shard_size)
@@ -89,16 +89,6 @@ def _described(saved: Checkpoint, kept: origin.Files) -> hf_config.Description:
             f"emo_eval_document_expert_pool={spec.moe.experts}, and not this run's {spec.routing.pools.evaluation}"
         )
     return theirs
-
-
-def _ids(fields: dict[str, Any], specials: Specials) -> dict[str, Any]:
-    """The source's stay. The token that ended the run's documents must be among those that end a text."""
-    ends = fields.get("eos_token_id")
-    listed = [each for each in (ends if isinstance(ends, list) else [ends]) if each is not None]
-    if specials.eos is not None and specials.eos not in listed:
-        ends = [*listed, specials.eos] if listed else specials.eos
-    bos = fields.get("bos_token_id", specials.bos)
-    return {"bos_token_id": bos, "eos_token_id": ends, "pad_token_id": fields.get("pad_token_id")}
 
 
 def _record(source: str) -> Record:

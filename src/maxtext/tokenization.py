@@ -113,8 +113,8 @@ def kept(config: Config, start: StartingPoint) -> Kept:
     elif shards and (before := _of_files(config, files)):
         made_them = Trained("", next(iter(shards.values())), run.config if run else config).agrees_with(before)
         files = files if made_them else origin.without_ids(files)
-    if any(source.use_sft for source in sources) or config.use_sft:
-        files |= template(config)
+    if (config.use_sft or any(source.use_sft for source in sources)) and (own := template(config)):
+        files = origin.without_templates(files) | own
 
     if tokenizes:
         return Kept(Tokenizer(config, quiet=True).fingerprint, files)
@@ -123,18 +123,25 @@ def kept(config: Config, start: StartingPoint) -> Kept:
 
 
 def template(config: Config) -> origin.Files:
-    """Returns the file of a chat template that the settings give in place of the tokenizer's."""
+    """Returns the files of a chat template that the settings give in place of the tokenizer's."""
     if not (config.chat_template or config.chat_template_path):
         return {}
     from maxtext.data.chat import template_of  # Only conversations need Jinja.
 
-    return {origin.TEMPLATE: template_of(config)[1].encode()}
+    named = {"default": template_of(config)[1], "tool_use": template_of(config, for_tools=True)[1]}
+    files = {origin.TEMPLATE: named["default"].encode()}
+    if named["tool_use"] != named["default"]:
+        files[origin.TOOL_TEMPLATE] = named["tool_use"].encode()
+        files[origin.OWN_TEMPLATES] = json.dumps({"chat_template": named}).encode()
+    return files
 
 
 def _with_tokenizer(files: origin.Files, config: Config, ours: Vocabulary) -> origin.Files:
     """Returns the inherited `files` with the job's tokenizer in place of theirs."""
     own, before = hf_tokenizer.copied(config), _of_files(config, files)
     same = same_ids(before, ours) if before else config.tokenizer_type != "bytes"
+    if not same and before and origin.TOKENIZER in own.keys() & files.keys():  # Its ids hold if it has only grown.
+        same = hf_tokenizer.extends(own[origin.TOKENIZER], files[origin.TOKENIZER])
     if not same:
         return origin.without_ids(files) | own
     alone = own == {origin.TOKENIZER: files.get(origin.TOKENIZER)}
@@ -190,7 +197,7 @@ def _of_files(config: Config, files: origin.Files) -> Vocabulary | None:
     for kind, name in origin.TOKENIZERS.items():
         if name in files:
             with tempfile.TemporaryDirectory() as folder:
-                for each in files.keys() - {origin.CONFIG}:
+                for each in origin.without_templates(files).keys() - {origin.CONFIG}:
                     Path(folder, each).write_bytes(files[each])
                 return _opened(config.model_copy(update={"tokenizer_type": kind, "tokenizer_path": f"{folder}/{name}"}))
     return None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
+from maxtext import storage
 from maxtext.configs import hub
 from maxtext.configs.files import user_path
 from maxtext.configs.huggingface import TOKENIZER_FILES
@@ -14,6 +15,8 @@ from maxtext.configs.schema import Tokenization
 from maxtext.errors import InputError, accessing
 
 COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
+NAMED_TEMPLATES = "additional_chat_templates"  # The folder in which transformers saves all but the default one.
+TOOL_TEMPLATE = f"{NAMED_TEMPLATES}/tool_use.jinja"
 BYTES_SPECIALS = {256: "<|begin_of_text|>", 257: "<|end_of_text|>"}
 
 
@@ -21,6 +24,7 @@ class Specials(NamedTuple):
     bos: int | None = None
     eos: int | None = None
     adds_bos: bool = False
+    turn_ends: tuple[int, ...] = ()  # Under the chat template of training.
 
 
 def files(config: Tokenization, specials: Specials, converted: tokenizers.Tokenizer | None = None) -> dict[str, bytes]:
@@ -48,11 +52,25 @@ def copied(config: Tokenization) -> dict[str, bytes]:
         return {TOKENIZER_FILES[config.tokenizer_type]: _read(user_path(config.tokenizer_path))}
     main, source = hub.tokenizer_file(config.tokenizer_path)
     found = {"tokenizer.json": _read(main)}
-    for name in COMPANIONS:
+    for name in companions(source):
         with suppress(InputError):  # Offline or through a mirror, a file that does not exist is a failure to fetch.
             if path := hub.locate(source, name):
                 found[name] = _read(path)
     return found
+
+
+def companions(source: str) -> list[str]:
+    """Returns the names of the files that can belong to the tokenizer of a folder or a hub model."""
+    if source.startswith(hub.PREFIX):
+        return [*COMPANIONS, TOOL_TEMPLATE]
+    named = storage.children(user_path(source) / NAMED_TEMPLATES)
+    return [*COMPANIONS, *(f"{NAMED_TEMPLATES}/{path.name}" for path in named if path.suffix == ".jinja")]
+
+
+def extends(definition: bytes, earlier: bytes) -> bool:
+    """Whether a tokenizer.json has every token of an earlier one, with the same id."""
+    ours, theirs = (tokenizers.Tokenizer.from_str(x.decode("utf-8-sig")).get_vocab() for x in (definition, earlier))
+    return theirs.items() <= ours.items()
 
 
 def _settings(definition: bytes, specials: Specials) -> bytes:
@@ -71,14 +89,20 @@ def byte_spellings() -> list[str]:
     return [chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256)]
 
 
-def _bytes(config: Tokenization, specials: Specials) -> bytes:
+def of_bytes_in_chat(config: Tokenization, specials: Specials, spellings: dict[int, str]) -> dict[str, bytes]:
+    """Returns the files of tokenizer_type=bytes, with its special tokens as a chat template spells them."""
+    definition = _bytes(config, specials, spellings)
+    return {"tokenizer_config.json": _settings(definition, specials), "tokenizer.json": definition}
+
+
+def _bytes(config: Tokenization, specials: Specials, spellings: dict[int, str] = BYTES_SPECIALS) -> bytes:
     """Token n is byte n."""
     vocabulary = {spelling: byte for byte, spelling in enumerate(byte_spellings())}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     end = min(max(specials.bos or 0, specials.eos or 0, *BYTES_SPECIALS) + 1, config.vocab_size)
-    tokenizer.add_special_tokens([BYTES_SPECIALS.get(token, f"<|reserved_{token}|>") for token in range(256, end)])
+    tokenizer.add_special_tokens([spellings.get(token, f"<|reserved_{token}|>") for token in range(256, end)])
     return _with_bos(tokenizer, specials)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from maxtext import registry, storage
 from maxtext.checkpoint.migrations import before_the_keys
-from maxtext.checkpoint.origin import FOLDER, Files
+from maxtext.checkpoint.origin import FOLDER, Files, is_name
 from maxtext.checkpoint.steps import unreadable, whole_steps
 from maxtext.configs import plugged
 from maxtext.configs.files import user_path, without_parents
@@ -68,7 +68,7 @@ class Checkpoint:
     def origin(self) -> Files:
         files = {name: storage.read(self.path / FOLDER / name) or b"" for name in self.origin_checksums}
         for name, content in files.items():
-            if zlib.crc32(content) != self.origin_checksums[name] or "/" in name:
+            if zlib.crc32(content) != self.origin_checksums[name] or not is_name(name):
                 raise unreadable(
                     self.path, f"{self.path} is damaged: {FOLDER}/{name} is missing, cut short or changed."
                 )

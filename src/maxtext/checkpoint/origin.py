@@ -10,7 +10,8 @@ from maxtext.errors import InputError
 
 FOLDER = "origin"
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
-TEMPLATE = "chat_template.jinja"
+TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", hf_tokenizer.TOOL_TEMPLATE
+OWN_TEMPLATES = "chat_templates.json"  # By name, if the settings give a second one for tools.
 TOKENIZERS = {"huggingface": TOKENIZER} | huggingface.TOKENIZER_FILES  # By tokenizer_type.
 IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 Files = dict[str, bytes]
@@ -21,12 +22,24 @@ def of_source(config: Config) -> Files:
     source = config.load_parameters_path
     if not source or not _read(source, CONFIG):
         source = config.model_name if presets.is_hugging_face(config.model_name) else ""
-    names = (CONFIG, GENERATION, TOKENIZER, *hf_tokenizer.COMPANIONS) if source and _read(source, CONFIG) else ()
+    if not source or not _read(source, CONFIG):
+        return {}
+    names = (CONFIG, GENERATION, TOKENIZER, *hf_tokenizer.companions(source))
     return {name: content for name in names if (content := _read(source, name))}
 
 
 def without_tokenizer(files: Files) -> Files:
     return {name: files[name] for name in (CONFIG, GENERATION) if name in files}
+
+
+def without_templates(files: Files) -> Files:
+    """Leaves out the files that hold nothing but chat templates."""
+    return {name: content for name, content in files.items() if "chat_template" not in name}
+
+
+def is_name(name: str) -> bool:
+    """Whether a manifest's name for one of these files stays inside their folder."""
+    return "/" not in name.removeprefix(f"{hf_tokenizer.NAMED_TEMPLATES}/")
 
 
 def without_ids(files: Files) -> Files:

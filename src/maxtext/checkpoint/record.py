@@ -52,7 +52,8 @@ class Record:
                 config = config.model_copy(update={"tokenizer_type": kind, "tokenizer_path": str(path)})
         own_template = config.chat_template or config.chat_template_path
         if own_template and self.saved.tokenizer is not None and origin.TEMPLATE in self.files:
-            template = {"chat_template": "", "chat_template_path": str(folder / origin.TEMPLATE)}
+            name = origin.OWN_TEMPLATES if origin.OWN_TEMPLATES in self.files else origin.TEMPLATE
+            template = {"chat_template": "", "chat_template_path": str(folder / name)}
             config = config.model_copy(update=template)
         return config
 

@@ -56,9 +56,11 @@ def _move_files(partial: Path, path: Path, last: str) -> None:
     if storage.children(path):
         raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
     path.mkdir(exist_ok=True)
-    names = sorted(os.listdir(partial), key=lambda name: name == last)
+    files = (str(file.relative_to(partial)) for file in partial.rglob("*") if file.is_file())
+    names = sorted(files, key=lambda name: name == last)
     try:
         for name in names:
+            (path / name).parent.mkdir(exist_ok=True)
             (partial / name).rename(path / name)
     except BaseException:
         for name in reversed(names):

@@ -80,6 +80,8 @@ def _inherited(run: Record, given: Settings, beside: Path) -> Settings:
     if not pyconfig.peek("plugins", given):
         run.saved.check_plugins()
     keys = hf_config.MODEL_KEYS | ARITHMETIC | _of_tokenizer(run.config, given) | _of_held_out(run.config, given)
+    if pyconfig.peek("apply_chat_template", given):
+        keys |= {"chat_template_date", "chat_version"} | (set() if given.keys() & TEMPLATE else TEMPLATE)
     if (name := pyconfig.peek("model_name", given)) != run.config.model_name:
         keys -= presets.model_settings(name, beside).keys() & Architecture.model_fields.keys()
     values = run.config.model_dump(mode="json", include=keys)

@@ -1,1 +1,1 @@
-"""The tokenizer of an export."""
+"""The tokenizer, the chat template and the stop ids of an export."""

@@ -5,8 +5,10 @@ from maxtext.checkpoint import hf_tokenizer, origin
 from maxtext.checkpoint.hf_tokenizer import Specials
 from maxtext.checkpoint.record import Record
 from maxtext.configs.schema import Config
+from maxtext.data import cursors
 from maxtext.data.tokenizers import Tokenizer
 from maxtext.errors import InputError, note
+from maxtext.exporting import chat
 from maxtext.exporting.conversion import converted
 
 FIX = "Give the run's tokenizer as --tokenizer PATH, or --tokenizer none."
@@ -18,8 +20,9 @@ def exported(run: Record, moved: str | None) -> tuple[Specials, dict[str, bytes]
     if trained and trained.added:  # Prepared shards have the BOS and EOS of prepare_data, whatever the run's keys say.
         config = _with_added(config, *trained.added)
     specials = Specials(config.bos_token_id, config.eos_token_id)
+    chats = cursors.TEMPLATE in run.saved.data
     if moved == "none":
-        return specials, {}
+        return specials._replace(turn_ends=_turn_ends_if_known(run, config) if chats else ()), {}
     if moved:  # For a run that had no tokenizer file, it is a Hugging Face one.
         kind = config.tokenizer_type if config.tokenizer_path and config.tokenizer_type != "bytes" else "huggingface"
         config = config.model_copy(update={"tokenizer_path": moved, "tokenizer_type": kind})
@@ -38,10 +41,13 @@ def exported(run: Record, moved: str | None) -> tuple[Specials, dict[str, bytes]
     if trained and not trained.agrees_with(ours.vocabulary):
         name = moved or config.tokenizer_path or "bytes"
         raise InputError(f"{run.saved.path} was trained with another tokenizer than {name}. {FIX}")
+    if chats:  # A template writes its own BOS.
+        if config.tokenizer_type == "bytes":
+            spellings = {token: name for name, token in ours.vocabulary.specials.items()}
+            files = hf_tokenizer.of_bytes_in_chat(config, specials, spellings)
+        return _with_chat(run, config, specials, files, bool(moved))
     if config.tokenizer_type != "huggingface":
         return specials, files
-    if any("chat template" in key for key in run.saved.data):  # A template writes its own BOS.
-        return specials, files | _template(config)
     if trained and trained.added and specials.adds_bos != ours.vocabulary.adds_bos:
         return specials, hf_tokenizer.with_own_bos(files, specials)
     return specials, files
@@ -61,8 +67,21 @@ def _with_added(config: Config, prefix: list[int], suffix: list[int]) -> Config:
     return config.model_copy(update={"add_bos": bool(prefix), "add_eos": bool(suffix)} | ids)
 
 
-def _template(config: Config) -> dict[str, bytes]:
+def _with_chat(
+    run: Record, config: Config, specials: Specials, files: origin.Files, moved: bool
+) -> tuple[Specials, origin.Files]:
     try:
-        return tokenization.template(config)
+        trained = chat.of_training(run, config)
     except InputError as error:
         raise InputError(f"{error} The export needs the run's chat template there, or --tokenizer none.") from error
+    # Under chat_version=1, a template for tools was not used.
+    replaced = moved or config.chat_template or config.chat_template_path or config.chat_version == 1
+    return specials._replace(turn_ends=tuple(trained.stop_ids)), chat.with_template(files, trained, bool(replaced))
+
+
+def _turn_ends_if_known(run: Record, config: Config) -> tuple[int, ...]:
+    try:
+        return tuple(chat.of_training(run, config).stop_ids)
+    except InputError as error:
+        note(f"the tokens that end the model's turns are not known, and not among its stop ids. {error}")
+        return ()

@@ -1,9 +1,10 @@
 """A model backend for lm-evaluation-harness. Importing this registers it as `maxtext`."""
 
+import hashlib
 import itertools
 import json
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import lm_eval.models  # noqa: F401  # Its own backends register only while there is no other.
@@ -24,6 +25,7 @@ from maxtext.errors import InputError, note
 from maxtext.trainers.decoding import Decoder, sampling_of
 from maxtext.trainers.likelihood import Likelihoods, Scores
 from maxtext.trainers.pre_train.start import load_params
+from maxtext.trainers.prompting import ChatPrompts
 from maxtext.trainers.scoring import program_for
 
 
@@ -37,6 +39,10 @@ class MaxTextLM(LM):
         super().__init__()
         if not str(batch_size).isdecimal() or not int(batch_size) or settings.pop("max_batch_size", None):
             raise InputError(f"--batch_size {batch_size} must be a number of prompts, with no --max_batch_size.")
+        if "apply_chat_template" in settings:
+            raise InputError("apply_chat_template is an option of the harness here. Give it as --apply_chat_template.")
+        self.names_template = any(key.startswith("chat_template") for key in settings)
+        settings["apply_chat_template"] = True  # So that the run's template is at hand if the harness asks for it.
         words = [*[config] * bool(config), *(f"{key}={value}" for key, value in settings.items())]
         self.config, source = weights_source.configured([None, *words], False, ["eval_per_device_batch_size"])
         if problem := tokenizer_problem(self.config):
@@ -46,14 +52,29 @@ class MaxTextLM(LM):
         self.program, self.length = program_for(self.config, in_any_program=True), self.config.max_target_length
         self.params = load_params(self.program, source)
         self.likelihoods = Likelihoods(self.program)
+        self.in_chat = False  # Whether the harness has asked for the template, and so writes its contexts with it.
+
+    @cached_property
+    def _chat(self) -> ChatPrompts:
+        return ChatPrompts(self.config, self.tokenizer)
 
     @property
     def tokenizer_name(self) -> str:
-        """The harness asks only for the sake of a chat template."""
-        raise InputError("This backend applies no chat template. Remove --apply_chat_template.")
+        """Names the harness's cache of prompts. It asks only under a chat template, even if that cache has them."""
+        self.in_chat = True
+        return hashlib.sha256(f"{self.tokenizer.fingerprint} {self._chat.template.fingerprint}".encode()).hexdigest()
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str) and chat_template not in ("", "default"):
+            raise InputError(f"--apply_chat_template takes no name here. Give {chat_template} as chat_template_path.")
+        return self._chat.source if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        self.in_chat = True
+        return self._chat.text(chat_history, add_generation_prompt)
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        asked = of_pairs(self.tokenizer, [request.args for request in requests])
+        asked = of_pairs(self._reading(requests)[0], [request.args for request in requests])
         if not all(0 < len(request.continuation) <= self.length for request in asked):
             raise InputError(
                 f"A continuation has no token, or more than max_target_length={self.length}. Check the task."
@@ -73,8 +94,9 @@ class MaxTextLM(LM):
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         decoder, texts = Decoder(self.program, self.params, self.tokenizer.size), dict[int, str]()
-        encoded = self.tokenizer.vocabulary.encode([request.args[0] for request in requests])
-        prompts = [of_context(self.tokenizer, ids).tolist() for ids in encoded]
+        tokenizer, stop_ids = self._reading(requests)
+        encoded = tokenizer.vocabulary.encode([request.args[0] for request in requests])
+        prompts = [of_context(tokenizer, ids).tolist() for ids in encoded]
         options = [json.dumps(request.args[1], sort_keys=True) for request in requests]
         order = sorted(range(len(requests)), key=lambda number: (options[number], -len(prompts[number])))
         for option, group in itertools.groupby(tqdm(order, desc="Generating"), options.__getitem__):
@@ -83,9 +105,17 @@ class MaxTextLM(LM):
                 self._note_cut(sum(len(prompts[number]) + most > self.length for number in numbers))
                 own = [prompts[number][most - self.length :] for number in numbers]
                 seeds = [(self.config.init_weights_seed + number) % 2**32 for number in numbers]
-                new = decoder(own, most, sampling, partial(self._is_done, until), seeds)
-                texts |= {number: self._text(until, ids) for number, ids in zip(numbers, new, strict=True)}
+                new = decoder(own, most, sampling, partial(self._is_done, until, stop_ids), seeds)
+                texts |= {number: self._text(until, stop_ids, ids) for number, ids in zip(numbers, new, strict=True)}
         return self._kept("generate_until", requests, [texts[number] for number in range(len(requests))])
+
+    def _reading(self, requests: list[Instance]) -> tuple[Tokenizer, Collection[int | None]]:
+        """Returns the tokenizer for these contexts, and the ids that end what follows them."""
+        if self.in_chat and any(self._chat.wrote(request.args[0]) for request in requests):
+            return self._chat.tokenizer, self._chat.stop_ids
+        if self.names_template:
+            note("without effect here: the chat template (needs --apply_chat_template)")
+        return self.tokenizer, {self.tokenizer.eos}
 
     def _generation(self, given: dict[str, Any]) -> tuple[list[str], int, Sampling]:
         options = dict(normalize_gen_kwargs(given))
@@ -103,12 +133,12 @@ class MaxTextLM(LM):
         update = {f"decode_sampling_{key}": value for key, value in keys.items()}
         return until, most, sampling_of(self.config).model_copy(update=update)
 
-    def _is_done(self, until: Sequence[str], ids: list[int]) -> bool:
+    def _is_done(self, until: Sequence[str], stop_ids: Collection[int | None], ids: list[int]) -> bool:
         text = self.tokenizer.vocabulary.decode(ids)
-        return ids[-1] == self.tokenizer.eos or any(end in text for end in until)
+        return ids[-1] in stop_ids or any(end in text for end in until)
 
-    def _text(self, until: Sequence[str], ids: list[int]) -> str:
-        text = self.tokenizer.vocabulary.decode(ids[: len(ids) - (ids[-1] == self.tokenizer.eos)])
+    def _text(self, until: Sequence[str], stop_ids: Collection[int | None], ids: list[int]) -> str:
+        text = self.tokenizer.vocabulary.decode(ids[: len(ids) - (ids[-1] in stop_ids)])
         return text[: min((text.find(end) for end in until if end in text), default=None)]
 
     def _scores(self, asked: Sequence[Request], choices: bool) -> Scores:

@@ -15,6 +15,7 @@ from maxtext.trainers.decoding import Decoder, choose, sampling_of
 from maxtext.trainers.pre_train import room
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.start import load_params
+from maxtext.trainers.prompting import ChatPrompts
 from maxtext.trainers.scoring import program_for
 
 __all__ = ["Scorer", "choose", "complete"]
@@ -59,9 +60,13 @@ def _ids(tokens: Any, config: Config) -> np.ndarray:
 
 
 def complete(config: Config, weights: str) -> str:
-    """The prompt and its continuation."""
+    """The prompt and its continuation, or with apply_chat_template, the answer to it."""
     tokenizer = Tokenizer(config)
-    tokens = tokenizer.prompt(config.prompt)
+    if config.apply_chat_template:
+        chat = ChatPrompts(config, tokenizer)
+        tokens, stop_ids = chat.template.prompt_ids([{"role": "user", "content": config.prompt}]), chat.stop_ids
+    else:
+        tokens, stop_ids = tokenizer.prompt(config.prompt), {tokenizer.eos}
     if not 0 < len(tokens) < config.max_target_length:
         raise InputError(
             f"prompt has {len(tokens)} tokens. It needs 1 or more, and fewer than "
@@ -71,6 +76,7 @@ def complete(config: Config, weights: str) -> str:
     program = program_for(config.model_copy(update={"cpu_cores": 1, "eval_steps": 0}))
     decoder = Decoder(program, load_params(program, weights), tokenizer.size)
     with room.running_out():
-        options = config.max_new_tokens, sampling_of(config), lambda ids: ids[-1] == tokenizer.eos
+        options = config.max_new_tokens, sampling_of(config), lambda ids: ids[-1] in stop_ids
         (new,) = decoder([tokens], *options, [config.init_weights_seed])
-    return tokenizer.vocabulary.decode(tokens + new[: len(new) - (new[-1] == tokenizer.eos)])
+    shown = [] if config.apply_chat_template else tokens
+    return tokenizer.vocabulary.decode(shown + new[: len(new) - (new[-1] in stop_ids)])
