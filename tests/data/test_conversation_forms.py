@@ -12,9 +12,11 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 
 from maxtext.checkpoint import migrations
+from maxtext.data.chat import Template
 from maxtext.data.corpus import open_corpus
 from maxtext.data.sources import json_array
 from maxtext.data.sources.conversations import MARK
+from maxtext.data.tokenizers import Tokenizer
 from maxtext.errors import InputError
 from tests.utils.formats import example
 from tests.utils.sources import TEXT
@@ -78,7 +80,7 @@ def parts(*pieces):
 
 def test_each_form_gives_the_clean_record(tmp_path):
     question, _, result, answer = CALLING["messages"]
-    text = {"arguments": '{"port":"Brest","days":2}', "name": "tide"}
+    text = {"arguments": '{"port": "Brest", "days": 2}', "name": "tide"}
     as_api = says("assistant", None, tool_calls=[{"function": text, "type": "function"}], refusal=None, audio=None)
     as_legacy = [question, {"role": "assistant", "function_call": text}, says("function", {"m": 4}), answer]
     spoken = ("human", "Où?"), ("function_call", json.dumps(text)), ("observation", '{"m": 4}'), ("GPT", "Four.")
@@ -107,6 +109,17 @@ def test_each_form_gives_the_clean_record(tmp_path):
     assert texts(tmp_path, lines(tmp_path / "a", given)) == dumped(clean)
     (found,) = texts(tmp_path, lines(tmp_path / "b", [chat(ASKED, ANSWER | {"reasoning": "Hm."})]))
     assert json.loads(found)["messages"][1] == thought | {"reasoning": "Hm."}
+
+
+@pytest.mark.parametrize(
+    ("written", "wanted"), [("'' + arguments", '{"port":"Brest"}'), ("arguments | tojson", '{"port": "Brest"}')]
+)
+def test_arguments_in_text_reach_a_template_that_takes_text_as_they_are_spelled(written, wanted, tmp_path):
+    calls = "{% for c in m.tool_calls %}{% set arguments = c.function.arguments %}{{ " + written + " }}{% endfor %}"
+    source = "{% for m in messages %}{{ m.content }}" + calls + "</s>{% endfor %}"
+    (stored,) = texts(tmp_path, lines(tmp_path / "a", [with_call(TIDE, '{"port":"Brest"}')]))
+    config = tiny_config(tokenizer_type="bytes", chat_template=source)
+    assert Template(config, Tokenizer(config)).written(stored, "").text.startswith(f"Où?</s>{wanted}</s>")
 
 
 def test_nothing_that_a_format_adds_or_changes_is_read(tmp_path):

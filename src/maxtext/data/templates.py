@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from maxtext.configs import hub
 from maxtext.configs.files import read_text, user_path
 from maxtext.configs.schema import Data
+from maxtext.data.sources.tool_calls import SPELLINGS
 from maxtext.errors import InputError, brief
 
 Message = dict[str, Any]
@@ -141,11 +142,15 @@ def template_of(config: Data, for_tools: bool = False) -> tuple[str, str, dict[s
 
 
 def _in_form(message: Message, as_text: bool, null_content: bool) -> Message:
+    message = dict(message)
+    spellings = message.pop(SPELLINGS, {})
+
     def with_text(call: Any) -> Any:
         function = function_of(call)
         if isinstance(function.get("arguments", ""), str):
             return call
-        function = function | {"arguments": _as_json(function["arguments"])}
+        text = _as_json(function["arguments"])
+        function = function | {"arguments": spellings.get(text, text)}
         return call | {"function": function} if "function" in call else function
 
     if as_text:

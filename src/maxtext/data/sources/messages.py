@@ -62,8 +62,7 @@ def _message(given: Any) -> Message:
     elif not (role := SPEAKERS.get(speaker, "")):
         raise BadValue(f"has a message from {brief(speaker, 40)!r}. Use system, human, gpt, function_call or tool")
     message = {key: value for key, value in fields.items() if key not in CONSUMED}
-    if calls and (listed := tool_calls.calls(calls)):
-        message["tool_calls"] = listed
+    message |= tool_calls.of_message(calls) if calls else {}
     content = content or fields.get("refusal", content)
     if isinstance(content, list) and (thoughts := [part for part in content if _type_of(part) == "thinking"]):
         message.setdefault(REASONING[0], "".join(_text(part.get("thinking"), role) for part in thoughts))

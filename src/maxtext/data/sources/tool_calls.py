@@ -1,5 +1,6 @@
 """Brings a record's tools and its calls of them into transformers' form, without what a table has added to them."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from datetime import date, datetime, time
 from typing import Any
@@ -7,19 +8,23 @@ from typing import Any
 from maxtext.data.sources.values import BadValue, Struct, as_list, as_structs, decoded, is_empty
 from maxtext.errors import brief
 
+# A message's field for templates that take arguments as text: the record's own JSON, by what json.dumps writes for it.
+SPELLINGS = "spellings_of_arguments"
 # As OpenAI's reference and transformers' get_json_schema write them.
 USUAL_ORDER = ("type", "function", "name", "description", "parameters", "properties", "required")
 
 
-def calls(value: Any) -> list[Any]:
-    """Returns calls whose `function.arguments` is an object."""
+def of_message(value: Any) -> dict[str, Any]:
+    """Returns a message's fields for its calls, if it has any. Each `function.arguments` is an object."""
+    spellings: dict[str, str] = {}
     try:
-        return [_call(call) for call in as_list(decoded(value) or [])]
+        calls = [_call(call, spellings) for call in as_list(decoded(value) or [])]
     except ValueError as error:
         raise BadValue(f"has tool calls that are not a list of objects, but {brief(value, 60)}") from error
+    return {key: found for key, found in (("tool_calls", calls), (SPELLINGS, spellings)) if found}
 
 
-def _call(value: Any) -> Any:
+def _call(value: Any, spellings: dict[str, str]) -> Any:
     if isinstance(value, str) and not value.lstrip().startswith("{"):  # It is written out, for a template of its own.
         return value
     if not isinstance(given := decoded(value), Mapping):
@@ -37,6 +42,8 @@ def _call(value: Any) -> Any:
         parsed = None
     if not isinstance(parsed, Mapping):
         raise BadValue(f"has a call of {brief(name, 40)} whose arguments are no JSON object: {brief(arguments, 60)}")
+    if arguments and isinstance(arguments, str) and arguments != (usual := json.dumps(parsed, ensure_ascii=False)):
+        spellings[usual] = arguments
     others = {key: call[key] for key in call if key not in ("type", "function", "name", "arguments", "parameters")}
     return others | {"type": "function", "function": {"name": name, "arguments": parsed}}
 
