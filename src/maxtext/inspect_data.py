@@ -33,6 +33,7 @@ def main(argv: Sequence[Any]) -> None:
     check_json_report("inspect_data", config.report_file)
 
     from maxtext import tokenization
+    from maxtext.data import forecast
     from maxtext.previewing import display
     from maxtext.previewing.preview import Preview
 
@@ -40,6 +41,8 @@ def main(argv: Sequence[Any]) -> None:
     preview = Preview(config, _devices(config))
     summary = preview.summary()
     print(display.summary(preview, summary))
+    if problem := forecast.mostly_lost(preview.supplies, summary.sizes):
+        warn(f"train refuses this data. {problem}")
     if summary.shortfall:
         warn(summary.shortfall)
     if config.report_file:

@@ -121,7 +121,7 @@ def _with_token_rows(
     found |= {cursors.MENDS: cursor[cursors.MENDS]} if cursors.MENDS in cursor else {}
     if cursors.USED in cursor:
         found[cursors.USED] = {
-            key: [tokens, parts * was // now] for key, (tokens, parts) in cursor[cursors.USED].items()
+            key: [tokens, parts * was // now, *more] for key, (tokens, parts, *more) in cursor[cursors.USED].items()
         }
     return found
 

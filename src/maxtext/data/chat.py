@@ -55,7 +55,8 @@ class Template:
         """Returns the ids with which the model ends a turn: that of an answer first, then those of tool calls."""
         with self._blaming("A user and an assistant in turn"):
             tokens = [token for tools in (None, PROBE_TOOLS) for token in self._stop_tokens(tools).for_generation()]
-        return [self.tokenizer.vocabulary.specials[token] for token in dict.fromkeys(tokens)]
+        specials = self.tokenizer.vocabulary.specials
+        return [specials[token] for token in dict.fromkeys(tokens) if token in specials]
 
     def prompt_text(self, messages: Messages, tools: Any = None) -> str:
         """Returns the messages and the generation prompt, as the template writes them."""
@@ -117,7 +118,7 @@ class Template:
     def _stop_tokens(self, tools: Any) -> StopTokens:
         if (renderer := self._renderer(tools)) not in self._stops:
             needed = None if renderer is self.renderers[0] else PROBE_TOOLS
-            self._stops[renderer] = StopTokens(renderer, self.tokenizer.vocabulary.specials, self.eos, needed)
+            self._stops[renderer] = StopTokens.of(renderer, self.tokenizer.vocabulary.specials, self.eos, needed)
         return self._stops[renderer]
 
     def _ids(self, conversation: Conversation) -> np.ndarray:

@@ -16,8 +16,19 @@ from maxtext.data.streams import TextStream
 from maxtext.data.supply import Supplies, Supply
 from maxtext.data.usage import Meter
 from maxtext.data.windows import LONG_ROW, MOST_ROWS, Window
+from maxtext.errors import InputError
 
 MOST_SAMPLED, FEWEST_SAMPLED = 2**14, 32  # Documents of a source.
+SAMPLED_CHARACTERS = 2**20  # Before a run starts.
+
+
+class Cuts(NamedTuple):
+    """What one epoch of a source loses because conversations are longer than a row."""
+
+    shortened: int = 0
+    skipped: int = 0
+    lost: float = 0.0  # The mean over its documents of the share of their answers that is lost.
+    sampled: bool = False
 
 
 class Size(NamedTuple):
@@ -27,6 +38,7 @@ class Size(NamedTuple):
     rows: float
     error: float | None  # The standard error of `tokens`, as a fraction. None: all was counted.
     lengths: Any = (0,)  # The positions that each sampled document fills.
+    cuts: Cuts = Cuts()
 
 
 class Forecast(NamedTuple):
@@ -56,18 +68,27 @@ def _size(supply: Supply, supplies: Supplies, characters: int) -> Size:
             break
     documents = list(filter(len, sample))
     tokenized = supplies.tokenizer.documents(documents) if supplies.tokenizer else documents
-    lengths = np.array([len(ids) - 1 for ids in tokenized] + [0] * (len(sample) - len(documents)), int)
-    lengths = lengths.clip(0, length if supply.config.use_truncation else None)
+    fitted = [supply.fitted(document, ids) for document, ids in zip(documents, tokenized, strict=True)]
+    lengths = np.array([len(ids) - 1 for ids, _ in fitted] + [0] * (len(sample) - len(documents)), int)
+    size = _of_sample(supply, lengths.clip(0, length if supply.config.use_truncation else None))
+    if not (kept := [share for _, share in fitted if share is not None]):
+        return size
+    scale, skipped = len(supply) / len(sample), kept.count(0)
+    lost = (len(kept) - sum(kept)) / len(documents)
+    return size._replace(cuts=Cuts(round((len(kept) - skipped) * scale), round(skipped * scale), lost, scale > 1))
+
+
+def _of_sample(supply: Supply, lengths: np.ndarray) -> Size:
     if not lengths.any():
         return Size(1, 1, math.inf)
-    if len(sample) == len(supply):
+    if len(lengths) == len(supply):
         return Size(lengths.sum(), _rows(supply.config, lengths, whole=True), None, lengths)
-    total, error = lengths.mean() * len(supply), lengths.std() / lengths.mean() / math.sqrt(len(sample))
+    total, error = lengths.mean() * len(supply), lengths.std() / lengths.mean() / math.sqrt(len(lengths))
     stored = [getattr(file, "tokens", 0) for file in getattr(supply.items, "sources", [None])]
     if known := all(stored) and not supply.config.use_truncation:  # Megatron's files say.
         total = sum(stored) - len(supply)
     rows = total / lengths.sum() * _rows(supply.config, lengths, whole=False)
-    return Size(total, rows, None if known else float(error * math.sqrt(1 - len(sample) / len(supply))), lengths)
+    return Size(total, rows, None if known else float(error * math.sqrt(1 - len(lengths) / len(supply))), lengths)
 
 
 def _rows(config: Data, lengths: Iterable[int], whole: bool) -> float:
@@ -157,6 +178,26 @@ def forecast(
             break
     padding = max(1 - (trained * tokens).sum() / positions, 0) if positions else 0
     return Forecast(trained * tokens, trained + since[2], float(padding), None if data.reuse else last, ending, needed)
+
+
+def mostly_lost(supplies: Supplies, found: list[Size]) -> str:
+    """Returns why not to start, if most of a source's answers do not fit in a row with their questions."""
+    for supply, (*_, cuts) in zip(supplies, found, strict=True):
+        if cuts.lost > 0.5 and any(supply.weights):
+            return (
+                f"max_target_length={supply.config.max_target_length} loses {'about ' * cuts.sampled}{cuts.lost:.0%} "
+                f"of {supply.name}. Of its {len(supply):,} records, {cuts.skipped:,} are conversations whose first "
+                f"answer does not fit, and {cuts.shortened:,} lose their last turns. Raise max_target_length, "
+                "or set use_truncation=true to cut them in the middle of a turn."
+            )
+    return ""
+
+
+def check_conversations(supplies: Supplies | None) -> None:
+    """Refuses a source that is `mostly_lost`, by a sample."""
+    chats = supplies and any(supply.keeps_whole_turns for supply in supplies)
+    if supplies and chats and (problem := mostly_lost(supplies, sizes(supplies, SAMPLED_CHARACTERS))):
+        raise InputError(problem)
 
 
 def shortfall(config: Config, supplies: Supplies, found: list[Size], expected: Forecast) -> str:

@@ -119,7 +119,10 @@ class Loader:
             rows: list[Row] = list(fetched(lambda item: [piece for piece in item.row], items, remote))  # noqa: C416
             batch, pieces = assemble(rows, len(own), config.max_target_length, config.packed), [x.pieces for x in items]
             batch = filtered(batch, config, whole=len(own) == size) if self.filter else batch
-            read = Read(batch, after | shared, pieces, usage.of_rows(pieces, len(self.supplies or ())))
+            used = usage.of_rows(pieces, len(self.supplies or ()))
+            if self.supplies and self.supplies.template:
+                used = usage.with_overlong(used, [item.overlong for item in items])
+            read = Read(batch, after | shared, pieces, used)
             if self.reuse:
                 yield from itertools.repeat(read._replace(cursor=cursor))
             yield read

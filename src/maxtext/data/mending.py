@@ -58,7 +58,8 @@ def carried_over(
             own = [*cursors.history(cursor, old["key"]), mend]
             cursor = cursor | {cursors.MENDS: cursor.get(cursors.MENDS, {}) | {old["key"]: own}}
             if used := cursor.get(cursors.USED, {}).get(old["key"]):
-                cursor[cursors.USED] = cursor[cursors.USED] | {old["key"]: [used[0], _parts(used[1], mend, supply)]}
+                totals = [used[0], _parts(used[1], mend, supply), *used[2:]]
+                cursor[cursors.USED] = cursor[cursors.USED] | {old["key"]: totals}
         identity, cursor = json.loads(json.dumps([identity, cursor]).replace(old["key"], supply.fingerprint))
     return identity, cursor
 

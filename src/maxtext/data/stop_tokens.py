@@ -10,6 +10,7 @@ from maxtext.data.templates import PROBE_TOOLS, Messages, Renderer, Unwritable, 
 
 QUESTION, ANSWER, NEXT = "probed question", "probed answer", "probed sequel"
 THOUGHT, FIRST_CALL = "probed thought", "probed call"
+TAG = re.compile(r"<[^<>\s{}']+>")
 
 
 class Stop(NamedTuple):
@@ -31,7 +32,7 @@ class StopTokens:
         """`tools` go with every probe, for a template that needs some."""
         self.renderer, self.eos = renderer, eos
         self.special = special_pattern(specials)
-        self.unit = re.compile(rf"{self.special.pattern}|<[^<>\s]*>|\w+|.", re.DOTALL)
+        self.unit = re.compile(rf"{self.special.pattern}|{TAG.pattern}|\w+|.", re.DOTALL)
         self.question = [{"role": "user", "content": QUESTION}]
         plain, prompt = (renderer.render(self.question, tools, prompting) for prompting in (False, True))
         self.generation_prompt = prompt[len(self.shared(plain, prompt)) :]
@@ -39,6 +40,12 @@ class StopTokens:
         answered = [*self.question, {"role": "assistant", "content": ANSWER}]
         last, self.before_user = self._after(answered, [{"role": "user", "content": NEXT}], tools)
         self.answer = self._stop(last, self.before_user, eos, ())
+
+    @classmethod
+    def of(cls, renderer: Renderer, specials: Collection[str], eos: Collection[str], tools: Any) -> "StopTokens":
+        """If no special token ends an answer, the template's tags count as such, though they take several tokens."""
+        found = cls(renderer, specials, eos, tools)
+        return found if found.answer.last else cls(renderer, {*specials, *TAG.findall(renderer.source)}, eos, tools)
 
     def after(self, calls: int) -> Stop:
         """Returns the end of a turn with so many tool calls."""
@@ -93,6 +100,8 @@ class StopTokens:
         for following in (results, [{"role": "user", "content": NEXT}]):
             with suppress(Unwritable):
                 last, earlier = self._after([*self.question, message], following, PROBE_TOOLS)
+                if self.answer.last and self.answer.last in last and self.answer.earlier in earlier:
+                    return self.answer
                 unclosed = self.special.findall(last) if self.answer.missing else []
                 return self._stop(last, earlier, {*self.eos, self.answer.last}, {*inner, *unclosed})
         return self.answer

@@ -20,7 +20,7 @@ from maxtext.data.remainder import Dealing, Readings, most_together
 from maxtext.data.sources.files import fetched
 from maxtext.data.supply import Split, Supplies, Supply
 from maxtext.data.tokenizers import Conversation, Tokenizer
-from maxtext.data.windows import LONG_ROW, Piece, Unread, Window, lengths_in, spelled
+from maxtext.data.windows import LONG_ROW, Overlong, Piece, Unread, Window, lengths_in, overlong_by_row, spelled
 from maxtext.data.workers import Workers
 from maxtext.errors import InputError
 
@@ -36,6 +36,7 @@ class Item(NamedTuple):
     row: Row
     cursor: Cursor  # Of what follows the row.
     pieces: Sequence[Piece] = ()  # Where the row comes from.
+    overlong: Sequence[Overlong] = ()  # The conversations that count as shortened or skipped with this row.
 
 
 class Stream(Protocol):
@@ -174,7 +175,7 @@ class _Read(NamedTuple):
     source: int
     item: int
     characters: int
-    whole: bool
+    conversation: Conversation | None
     unread: Unread | None
 
 
@@ -210,14 +211,20 @@ class TextStream(Interleaved):
             if self.tokenizer:
                 workers = workers or stack.enter_context(closing(Workers(self.tokenizer, self.processes)))
                 chunks = workers.tokenized(chunks)
+            unreported: list[Overlong] = []  # Of the windows that have no row.
             for epoch, start, window in self._windows(chunks, mixture, cursor):
                 place: Cursor = {"document": start, "documents": window.documents, **mixture.earlier}
                 place |= {cursors.LENGTHS: spelled(window.lengths)} if self.trains else {}
                 place |= {cursors.UNREAD: window.unread} if window.unread else {}
                 rows = window.rows_in_lane(start, lane, *self.dealing)
+                overlong = overlong_by_row(rows, window.overlong)
+                if rows:
+                    overlong[0] += unreported
+                unreported = [] if rows else unreported + window.overlong
                 for number in range(first, len(rows)):
                     pieces = [piece for piece in rows[number] if piece.start + 1 < len(piece.tokens)]
-                    yield Item(epoch, [piece.ids for piece in pieces], place | {"row": number + 1}, pieces)
+                    after = place | {"row": number + 1}
+                    yield Item(epoch, [piece.ids for piece in pieces], after, pieces, overlong[number])
                 first = 0
 
     def _is_large(self, documents: int, characters: int) -> bool:
@@ -230,7 +237,8 @@ class TextStream(Interleaved):
             supply, index, unread = item(position)
             found = "" if index is None else supply.read(index)
             characters = len(found) * (4 if isinstance(found, np.ndarray) else 1)
-            return _Read(supply.number, index, characters, isinstance(found, Conversation), unread), found
+            conversation = found if isinstance(found, Conversation) else None
+            return _Read(supply.number, index, characters, conversation, unread), found
 
         most = FIRST_CHUNK
         for epoch, positions in self._stretches(mixture, start):
@@ -261,9 +269,12 @@ class TextStream(Interleaved):
 
         for (epoch, stop, reads), documents in chunks:
             tokens = iter(documents)
-            for source, index, characters, whole, unread in reads:
+            for source, index, characters, conversation, unread in reads:
                 ids = next(tokens) if characters else np.zeros(0)
-                window.add(source, index, characters, ids, whole, next(earlier, None) if stated else None, unread)
+                ids, kept = self.supplies[source].fitted(conversation, ids)
+                window.overlong += [] if kept is None else [Overlong(source, index, skipped=not kept)]
+                was = next(earlier, None) if stated else None
+                window.add(source, index, characters, ids, conversation is not None, was, unread)
                 if (position := start + window.documents) == stop or ends(position):
                     yield epoch, start, window
                     start, stated, window = position, None, Window(self.config)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from maxtext.data.sources.olmo_index import open_index
 from maxtext.data.sources.token_files import LabelMasks, TokenFiles
 from maxtext.data.tokenizers import Conversation, Tokenizer
 from maxtext.errors import InputError, note
+
+if TYPE_CHECKING:
+    from maxtext.data.chat import Template
 
 Split = Literal["train", "eval"]
 
@@ -61,6 +64,7 @@ class Supply:
     files: Sequence[File]
     fingerprint: str
     remote: bool
+    template: "Template | None" = None
     blocks: list[int] | None = None  # Where each starts, and the last ends, if an item is read only with its block.
 
     def __init__(self, others: Supplies, entry: Entry, config: Data, split: Split, batch: int) -> None:
@@ -76,6 +80,19 @@ class Supply:
     def read(self, index: int) -> Any:
         """Text or a `Conversation` to tokenize, or ids."""
         return self.items[index]
+
+    def fitted(self, document: Any, ids: np.ndarray) -> tuple[np.ndarray, float | None]:
+        """Returns the ids to train on, and for a conversation that is too long the share of its answers in them."""
+        if self.keeps_whole_turns and isinstance(document, Conversation):
+            assert self.template
+            if len(ids) > (most := self.config.max_target_length + 1):
+                return self.template.shortened(document, most)
+        return ids, None
+
+    @cached_property
+    def keeps_whole_turns(self) -> bool:
+        """Whether a conversation that is too long loses its last turns, and is neither split nor truncated."""
+        return bool(self.template) and self.config.chat_version > 1 and not self.config.use_truncation
 
     def order(self, count: int, starts: Sequence[int] | None, together: int = TOGETHER) -> Order:
         """Of so many items, in blocks with these `starts`. Before a file was mended, they were other than now."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from maxtext.configs.schema import Data
+from maxtext.data import forecast
 from maxtext.data.cursors import Cursor
 from maxtext.data.loader import Loader
 from maxtext.errors import CommandError, InputError
@@ -13,7 +14,8 @@ MOST_STEPS_WITHOUT = 100  # After so many steps in a row with no target, a run f
 
 
 def check_held_out(data: Loader) -> None:
-    """Refuses held-out data that has no target in the part that is scored."""
+    """Refuses held-out data that has no target in the part that is scored, or whose answers mostly do not fit."""
+    forecast.check_conversations(data.supplies)
     with closing(data.batches({})) as batches:
         if not any(batch.counted.any() for batch, _ in batches):
             key, part = data.config.files_key("eval"), f" in its first eval_steps={data.limit} batches"

@@ -55,7 +55,7 @@ class Renderer:
     """One compiled template."""
 
     def __init__(self, name: str, source: str, tokens: dict[str, str], today: date) -> None:
-        self.name, self.tokens = name, tokens
+        self.source, self.tokens = source, tokens
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
         )

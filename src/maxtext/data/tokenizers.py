@@ -18,7 +18,7 @@ class Conversation:
 
     text: str
     targets: Sequence[tuple[int, int]] | None  # Spans of characters. None is all.
-    stored: str = ""  # Its record, if it is to be shortened by whole turns where it is too long.
+    stored: str = ""  # As its source holds it, so that fewer of its turns can be rendered.
 
     def __len__(self) -> int:
         return len(self.text)

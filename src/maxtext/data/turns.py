@@ -169,10 +169,13 @@ class _Search:
         if len(calls) > 1 and self.stops.drops_parallel_calls:
             raise Unwritable(f"it writes only one of the calls in message {number + 1}. Give each a message of its own")
         named = start
-        for name in (str(function_of(call).get("name", "")) for call in calls):
-            if (named := self.text.find(name, named, limit)) < 0:
+        for call in calls:
+            name = str(function_of(call).get("name", ""))
+            labels = [name, str(call["id"])] if name and call.get("id") else [name]  # Kimi's writes only the id.
+            ends = [at + len(label) for label in labels if (at := self.text.find(label, named, limit)) >= 0]
+            if not ends:
                 raise Unwritable(f"it leaves out a call of {name} in message {number + 1}")
-            named += len(name)
+            named = min(ends)
         stop = self.stops.after(len(calls))
         own = stop.last if after == len(self.messages) else stop.earlier
         for token in (own, stop.last, self.stops.answer.earlier) if own else ():

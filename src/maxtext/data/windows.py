@@ -36,6 +36,24 @@ class Piece(NamedTuple):
         return self.tokens[self.start : self.start + self.size + 1]
 
 
+class Overlong(NamedTuple):
+    """A conversation that did not fit in a row."""
+
+    source: int
+    item: int
+    skipped: bool  # Otherwise its first turns were kept.
+
+
+def overlong_by_row(rows: Sequence[Sequence[Piece]], overlong: Sequence[Overlong]) -> list[list[Overlong]]:
+    """Returns those that each row accounts for: the shortened ones in it, and an even part of the skipped ones."""
+    shortened = {(each.source, each.item): each for each in overlong if not each.skipped}
+    found = [[shortened[piece[:2]] for piece in row if piece[:2] in shortened] if shortened else [] for row in rows]
+    skipped = [each for each in overlong if each.skipped] if rows else []
+    for number, each in enumerate(skipped):
+        found[number * len(rows) // len(skipped)].append(each)
+    return found
+
+
 def spelled(lengths: Sequence[int]) -> str:
     """For a cursor."""
     return base64.b85encode(zlib.compress(np.array(lengths, "<i4").view(np.uint8).reshape(-1, 4).T.tobytes())).decode()
@@ -66,6 +84,7 @@ class Window:
         self.documents = self.characters = 0
         self.lengths: list[int] = []  # In tokens, of each document.
         self.unread: dict[str, Unread] = {}  # By the number of the document in this window.
+        self.overlong: list[Overlong] = []
 
     def add(
         self,

@@ -7,7 +7,7 @@ from maxtext.configs.budget import batches
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Config
 from maxtext.continuing import position
-from maxtext.data import eval_tasks, named_evals, paths
+from maxtext.data import eval_tasks, forecast, named_evals, paths
 from maxtext.data.loader import Loader
 from maxtext.data.perplexity_sets import PerplexitySets
 from maxtext.preflight import inputs
@@ -33,7 +33,9 @@ def check_training_data(config: Config, devices: int, start: StartingPoint, view
     config = config.model_copy(update=kept | manifest.settled(config, start.continued))
     sizes = batches(config, devices)
     *smaller, size = sizes.values()
-    position.at_start(config, start, Loader(config, "train", size, smaller), sizes)
+    data = Loader(config, "train", size, smaller)
+    position.at_start(config, start, data, sizes)
+    forecast.check_conversations(data.supplies)
 
 
 def _evaluation_inputs(config: Config) -> list[inputs.Input]:
@@ -41,7 +43,7 @@ def _evaluation_inputs(config: Config) -> list[inputs.Input]:
 
 
 def check_held_out(config: Config, rows: int) -> None:
-    Loader(config, "eval", rows)
+    forecast.check_conversations(Loader(config, "eval", rows).supplies)
 
 
 def check_perplexity_sets(config: Config, rows: int) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from maxtext.data.loader import Read
 from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.usage import OVERLONG
 from maxtext.metrics.tables import aligned
 from maxtext.previewing.preview import Preview, Summary, shares
 
@@ -44,6 +45,12 @@ def summary(preview: Preview, found: Summary) -> str:
         )
     if skipped := len(preview.supplies.bad_records.problems):
         lines.append(f"Bad records skipped so far: {skipped:,}")
+    for supply, (*_, cuts) in zip(preview.supplies, found.sizes, strict=True):
+        if cuts.shortened or cuts.skipped:
+            lines.append(
+                f"Conversations too long in an epoch of {supply.name}: {'~' * cuts.sampled}{cuts.shortened:,} "
+                f"shortened to whole turns, {'~' * cuts.sampled}{cuts.skipped:,} skipped"
+            )
     if any("~" in line for line in lines[2:]):
         lines.append("~ is estimated from a sample, and ± is one standard error.")
     return "\n".join(lines)
@@ -60,6 +67,7 @@ def as_json(preview: Preview, found: Summary) -> dict[str, Any]:
             "tokens": round(size.tokens),
             "sampled": size.error is not None,
         }
+        | (dict(zip(OVERLONG, (size.cuts.shortened, size.cuts.skipped), strict=True)) if supply.template else {})
         for supply, size, share, epochs in zip(
             preview.supplies, found.sizes, shares(expected), expected.epochs, strict=True
         )

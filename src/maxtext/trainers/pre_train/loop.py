@@ -120,6 +120,7 @@ class Loop:
             if self.config.keep_run_records and jax.process_index() == 0:
                 records.mark_finished(self.config.run_directory)
             return
+        reading.check_conversations(self.job)
         self._check_targets()
         self._open()
         try:

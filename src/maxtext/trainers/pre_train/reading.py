@@ -18,8 +18,6 @@ from maxtext.parallel.alarm import Alarm
 from maxtext.trainers.pre_train.job import Job
 from maxtext.trainers.pre_train.program import Program
 
-SAMPLED_CHARACTERS = 2**20
-
 
 class Reading:
     """For steps of one batch size."""
@@ -110,10 +108,17 @@ def check_streams(job: Job) -> None:
             raise InputError(f"document_streams must divide the batch of {size}. Use auto, or one of {divisors(size)}.")
 
 
+def check_conversations(job: Job) -> None:
+    """Refuses a source whose conversations are mostly too long. Every host must call this."""
+    with peers.together():
+        if jax.process_index() == 0:
+            forecast.check_conversations(job.data.supplies)
+
+
 def announce(job: Job, meter: Meter, step: int, tokens: int, cursor: Cursor) -> None:
     """The shares of a mixture, and whether the data lasts."""
     config, data, supplies = job.program.config, job.data, meter.supplies
-    sizes = forecast.sizes(supplies, SAMPLED_CHARACTERS)
+    sizes = forecast.sizes(supplies, forecast.SAMPLED_CHARACTERS)
     for phase in (
         range(mixture_phase(config, step, tokens), len(config.mixture_phases) + 1) if len(supplies) > 1 else ()
     ):
