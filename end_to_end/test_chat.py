@@ -9,6 +9,7 @@ import subprocess
 from datetime import date
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.utils.sources import loader, read
@@ -47,6 +48,8 @@ def test_the_ids_are_those_of_transformers_and_the_targets_are_the_answers(templ
     ((batch, _),) = read(data)
     for row, (messages, ids) in enumerate(zip(CONVERSATIONS, json.loads(wanted.stdout), strict=True)):
         real = batch.real[row]
+        if template:  # One that leaves the last answer open gets a stop token after it.
+            real = real & (np.arange(len(real)) < len(ids) - 1)
         assert (batch.inputs[row, real].tolist(), batch.targets[row, real].tolist()) == (ids[:-1], ids[1:])
         targets = batch.targets[row, batch.counted[row]].tolist()
         answers = [message["content"] for message in messages if message["role"] == "assistant"]

@@ -45,7 +45,9 @@ class StopTokens:
     def of(cls, renderer: Renderer, specials: Collection[str], eos: Collection[str], tools: Any) -> "StopTokens":
         """If no special token ends an answer, the template's tags count as such, though they take several tokens."""
         found = cls(renderer, specials, eos, tools)
-        return found if found.answer.last else cls(renderer, {*specials, *TAG.findall(renderer.source)}, eos, tools)
+        if found.answer.last and found.answer.earlier:
+            return found
+        return cls(renderer, {*specials, *TAG.findall(renderer.source)}, eos, tools)
 
     def after(self, calls: int) -> Stop:
         """Returns the end of a turn with so many tool calls."""
