@@ -48,7 +48,8 @@ def test_the_ids_are_those_of_transformers_and_the_targets_are_the_answers(templ
     ((batch, _),) = read(data)
     for row, (messages, ids) in enumerate(zip(CONVERSATIONS, json.loads(wanted.stdout), strict=True)):
         real = batch.real[row]
-        if template:  # One that leaves the last answer open gets a stop token after it.
+        if template and real.sum() >= len(ids):  # A stop was added, whose text can merge with the last token.
+            ids = ids[:-1]
             real = real & (np.arange(len(real)) < len(ids) - 1)
         assert (batch.inputs[row, real].tolist(), batch.targets[row, real].tolist()) == (ids[:-1], ids[1:])
         targets = batch.targets[row, batch.counted[row]].tolist()
