@@ -100,6 +100,7 @@ def test_each_form_gives_the_clean_record(tmp_path):
             chat(ASKED, ANSWER, ASKED, ANSWER),
         ),
         (chat(ASKED | {"weight": 0}, ANSWER | {"weight": 0.0}, ASKED, ANSWER), context),
+        (chat(ASKED, ANSWER | {"weight": "0"}, ASKED, ANSWER), context),
         ({"prompt": [ASKED, ANSWER, ASKED], "completion": [ANSWER]}, context),
         (chat(ASKED, ANSWER | {"thinking": "Hm."}), chat(ASKED, thought)),
         (chat(ASKED, ANSWER | {"reasoning_content": "Hm.", "reasoning": None}), chat(ASKED, thought)),

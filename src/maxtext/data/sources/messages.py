@@ -71,9 +71,9 @@ def _message(given: Any) -> Message:
         message = {"thinking": reasoning} | message | {REASONING[0]: reasoning}
     elif content is None and "tool_calls" not in message and role != "tool":
         raise BadValue(f"{FORM}, as one has no content: {brief(fields, 60)}")
-    if (weight := fields.get("weight", 1)) not in (0, 1):
-        raise BadValue(f"has a message with the weight {brief(weight, 40)!r}. Use 1, or 0 for one that is only context")
-    only_context = {"weight": 0} if role == "assistant" and weight == 0 else {}
+    if (weight := fields.get("weight", 1)) not in (0, 1, "0", "1"):
+        raise BadValue(f"has a message with the weight {brief(weight, 40)}. Use 1, or 0 for one that is only context")
+    only_context = {"weight": 0} if role == "assistant" and weight in (0, "0") else {}
     return {"role": role, "content": _text(content, role)} | message | only_context
 
 
