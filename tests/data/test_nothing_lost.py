@@ -46,6 +46,13 @@ def test_globs_match_as_pythons_do(tree):
     assert globs.matches(f"{tree}/c/../*.x") == [tree / "c/../a.x"]
 
 
+def test_a_shard_whose_link_is_broken_is_not_passed_over(tree):
+    (tree / "broken.x").symlink_to("nowhere")
+    with pytest.raises(InputError, match=r"files: \*\.x matches .*broken\.x, which is a broken link"):
+        paths.expand("files", "*.x")
+    assert [*map(str, paths.expand("files", "a.x*"))] == ["a.x"]
+
+
 def test_a_folder_that_gives_no_answer_is_not_empty(tree, monkeypatch):
     monkeypatch.setattr(storage, "patience", 0)
     monkeypatch.setattr(os, "scandir", failing(os.scandir, lambda folder: str(folder) == "a-b"))

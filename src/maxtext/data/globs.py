@@ -24,8 +24,11 @@ def patterns_in(text: str) -> list[str]:
     return [*filter(None, map(str.strip, text.split(",")))]
 
 
-def matches(pattern: str) -> list[Path]:
-    """Sorted. A file whose very name is the pattern is the only match."""
+def matches(pattern: str, unreadable: list[str] | None = None) -> list[Path]:
+    """Sorted. A file whose very name is the pattern is the only match.
+
+    `unreadable` gets the broken links and forbidden folders that match, each of which may stand for missing data.
+    """
     if storage.is_file(path := user_path(pattern)):
         return [path]
     if not glob.has_magic(pattern):
@@ -35,24 +38,24 @@ def matches(pattern: str) -> list[Path]:
         root = user_path(f"{scheme}//{bucket}")
     else:
         root, parts = Path(), list(path.parts)
-    return sorted(_below(root, [*filter(None, parts)]), key=str)
+    return sorted(_below(root, [*filter(None, parts)], [] if unreadable is None else unreadable), key=str)
 
 
-def _below(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
+def _below(folder: Path, parts: Sequence[str], unreadable: list[str]) -> Iterator[Path]:
     part, *rest = parts
     if rest and not glob.has_magic(part):
-        yield from _below(folder / part, rest)
+        yield from _below(folder / part, rest, unreadable)
         return
     if part == "**":
-        yield from _below(folder, rest or ["*"])
-    for name, is_folder in storage.patiently(folder, lambda: _entries(folder, part)):
+        yield from _below(folder, rest or ["*"], unreadable)
+    for name, is_folder in storage.patiently(folder, lambda: _entries(folder, part, unreadable)):
         if not is_folder and not rest and part != "**":
             yield folder / name
         elif is_folder and (rest or part == "**"):
-            yield from _below(folder / name, parts if part == "**" else rest)
+            yield from _below(folder / name, parts if part == "**" else rest, unreadable)
 
 
-def _entries(folder: Any, pattern: str) -> list[tuple[str, bool]]:
+def _entries(folder: Any, pattern: str, unreadable: list[str]) -> list[tuple[str, bool]]:
     """The names that match, each with whether it is a folder. On a disk, only a leading dot matches a hidden name."""
     try:
         if storage.is_remote(folder):
@@ -67,12 +70,15 @@ def _entries(folder: Any, pattern: str) -> list[tuple[str, bool]]:
     except PermissionError:
         if storage.is_remote(folder):
             raise
-        note(f"{folder} is left out of a glob, as you may not read it")  # Such as a disk's lost+found.
+        if folder.name != "lost+found":
+            unreadable.append(f"{folder}, which you may not read")
         return []
     kept = []
     for entry in (entry for entry in shown if fnmatch.fnmatchcase(entry.name, pattern)):
         if entry.is_dir() or entry.is_file():
             kept.append((entry.name, entry.is_dir()))
+        elif not os.path.exists(entry.path):
+            unreadable.append(f"{entry.path}, which is a broken link")
         else:
-            note(f"{entry.path} is left out of a glob, as it is a broken link or no plain file")
+            note(f"{entry.path} is left out of a glob, as it is no plain file")
     return kept

@@ -31,7 +31,10 @@ def expand(
     owners: dict[str, tuple[str, Path]] = {}
     seen: set[Path] = set()
     for pattern in globs.patterns_in(patterns):
-        matches = next(filter(None, (globs.matches(pattern + suffix) for suffix in suffixes)), None)
+        unreadable: list[str] = []
+        matches = next(filter(None, (globs.matches(pattern + suffix, unreadable) for suffix in suffixes)), None)
+        if unreadable:
+            raise InputError(f"{key}: {pattern} matches {unreadable[0]}. Mend or remove it, or narrow the pattern.")
         if not matches:
             folder = storage.is_folder(user_path(pattern))
             hint = f"For the files in that folder, write {pattern.rstrip('/')}/*." if folder else "Check the path."
