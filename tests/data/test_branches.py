@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from maxtext import inspect_data
+from maxtext import inspect_data, prepare_data
 from maxtext.checkpoint import manifest, record
 from maxtext.configs import budget
 from maxtext.configs.pyconfig import initialize
@@ -19,6 +19,7 @@ from maxtext.data.usage import Meter
 from maxtext.errors import InputError
 from maxtext.preflight.job import check_files
 from maxtext.preflight.view import View
+from maxtext.trainers.pre_train.begun import as_begun
 from tests.utils import formats
 from tests.utils.sources import BOS, EOS, TEXT, lettered, mixture
 from tests.utils.test_helpers import TINY, arguments, tiny_config
@@ -203,6 +204,30 @@ def test_an_anneals_own_mixture_wins_and_lasts_through_its_resume(phased, tmp_pa
     (own / "commit_success.txt").touch()
     resumed = runs.read(10, base_output_directory=tmp_path, run_name=own.parents[1].name)
     assert share_of_a(resumed) == pytest.approx(0.1, abs=0.1)
+
+
+def test_an_anneal_that_names_only_the_mixture_from_before_the_phases_is_refused(phased):
+    runs, _ = phased
+    del runs.settings["mixture_phases"]
+    with pytest.raises(InputError, match="names the mixture from before them"):
+        runs.read(10, anneal_tokens=12_800)
+    assert share_of_a(runs.read(10, mixture_phases="[]")) == pytest.approx(0.5, abs=0.2)
+
+
+def test_a_branch_onto_shards_of_the_documents_that_were_read_is_refused(tmp_path):
+    runs = Lineage(tmp_path, **TEXT, grain_train_files=lettered(tmp_path, "a", [31] * 40))
+    prepare_data.main([None, *arguments(**runs.settings, prepared_data_dir=tmp_path / "shards")])
+    runs.read(2)
+    with pytest.raises(InputError, match="was prepared from documents that the checkpoint has read"):
+        runs.read(2, grain_file_type="mmap", grain_train_files=tmp_path / "shards/*.idx")
+
+
+def test_a_branch_from_a_live_run_names_one_step(tmp_path):
+    runs = Lineage(tmp_path, **TEXT, grain_train_files=lettered(tmp_path, "a", [31] * 40))
+    runs.read(2)
+    (runs.settings["load_full_state_path"] / "commit_success.txt").touch()
+    config = as_begun(tiny_config(**runs.settings | {"load_full_state_path": tmp_path / "run1"}))
+    assert config.load_full_state_path == f"{tmp_path}/run1/checkpoints/1"
 
 
 def test_an_anneal_keeps_the_phases_unless_it_names_a_mixture_over_their_file(phased, tmp_path):

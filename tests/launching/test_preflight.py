@@ -39,6 +39,7 @@ CASES = {
     "other weights": ({"load_parameters_path": OURS, "base_mlp_dim": 40}, EVERY),
     "other state": ({"load_full_state_path": OURS, "base_mlp_dim": 40}, EVERY),
     "other Hugging Face model": ({"load_parameters_path": HUGGING_FACE}, EVERY),
+    "a run's name": ({"base_output_directory": OURS.parent, "enable_checkpointing": False}, EVERY),
     "no task": ({"eval_tasks": "a=HERE/absent.jsonl"}, SLURM),
     "bad task": ({"eval_tasks": "a=HERE/text0.jsonl"}, EVERY),
     "no set": ({"eval_sets": "a=HERE/absent.jsonl"}, SLURM),

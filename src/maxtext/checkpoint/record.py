@@ -71,6 +71,16 @@ class StartingPoint:
         """The checkpoint of ours whose step count and position in the data the job goes on from."""
         return self.saved if self.kind in ("own", "load_full_state_path") else None
 
+    @property
+    def pinned(self) -> dict[str, str]:
+        """The setting that names this very step, where the job names a run, whose newest step can change."""
+        if self.kind == "own" or not self.path:
+            return {}
+        named = user_path(self.source).absolute()
+        if self.path == named or not self.path.is_relative_to(named):
+            return {}
+        return {self.kind: f"{self.source.rstrip('/')}/{str(self.path).removeprefix(str(named)).strip('/')}"}
+
 
 def starting_point(config: Config) -> StartingPoint:
     """Returns the run's own newest readable checkpoint, else what the settings say to load, else random weights.

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from maxtext.checkpoint import manifest
+from maxtext.checkpoint import lease, manifest
 from maxtext.checkpoint.conversion import architecture
 from maxtext.checkpoint.hf_config import MUP_KEYS
 from maxtext.checkpoint.manifest import Checkpoint
@@ -90,6 +90,15 @@ def check_replicas(path: Path, saved: int, replicas: int) -> None:
         raise InputError(
             f"Cannot resume {path}, which has {saved} replicas, with ici_diloco_parallelism x dcn_diloco_parallelism = "
             f"{replicas}. Use {saved}, or give that path to a new run_name as load_parameters_path."
+        )
+
+
+def check_name_is_free(config: Config) -> None:
+    """A job without checkpoints does not resume, so its records would take the place of those of a run that does."""
+    if manifest.newest_step(config.checkpoint_dir) or lease.is_held(config.run_directory):
+        raise InputError(
+            f"{config.run_directory} is a run with checkpoints, whose records a job with enable_checkpointing=false "
+            "would replace. Give this job another run_name."
         )
 
 

@@ -3,6 +3,7 @@
 from maxtext.configs import presets, values
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.configs.schema import Config
+from maxtext.errors import note
 
 RECIPE, WEIGHT, FORM = "balancing_recipe", "load_balance_loss_weight", "load_balance_form"
 GROUP, RATE = "load_balance_group_seqs", "routed_bias_update_rate"
@@ -25,6 +26,8 @@ def with_recipe(config: Config, stated: Settings) -> Config:
     own = given | refined
     if own & {WEIGHT, FORM}:  # A weight from a MaxText command line must keep the meaning that it has there.
         own |= {FORM, GROUP}
+        if WEIGHT in given and FORM not in given and config.load_balance_loss_weight and FORM in recipe:
+            note(f"{WEIGHT} scales the loss of {FORM}={getattr(config, FORM)}. The recipe's has {FORM}={recipe[FORM]}")
     settings = dict(config) | {key: value for key, value in recipe.items() if key not in own}
     return Config.model_construct(given, **settings)
 

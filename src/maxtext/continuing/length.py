@@ -76,7 +76,7 @@ def _annealing(config: Config, devices: int, start: StartingPoint) -> Config:
         mixture = _phases_on_resuming(config, theirs, step, done)
     else:
         theirs, step, done = annealed(config, devices, start)
-        first, before, mixture = step, done, _phases_at_branch(config, theirs)
+        first, before, mixture = step, done, _phases_at_branch(config, theirs, bool(mixture_phase(theirs, step, done)))
     left = before + config.anneal_tokens - done
     found = budget.sized(mixture.model_copy(update={"anneal_tokens": max(left, 1)}), devices, (step, 0))
     steps = found.steps if left > 0 else step
@@ -86,9 +86,15 @@ def _annealing(config: Config, devices: int, start: StartingPoint) -> Config:
     return found.model_copy(update=in_steps | in_tokens | form)
 
 
-def _phases_at_branch(config: Config, parent: Config) -> Config:
+def _phases_at_branch(config: Config, parent: Config, in_phase: bool) -> Config:
     """Drops the parent's mixture_phases from an anneal that names another mixture."""
     changed = [key for key in MIXTURE_KEYS if getattr(config, key) != getattr(parent, key)]
+    unstated = not config.mixture_phases and "mixture_phases" not in config.model_fields_set
+    if unstated and not changed and in_phase:
+        raise InputError(
+            "The parent run is in one of its mixture_phases, and this anneal names the mixture from before them. To "
+            "anneal on that, add mixture_phases=[]. To stay in the phase, give mixture_phases beside the mixture."
+        )
     if not (changed and config.mixture_phases and config.mixture_phases == parent.mixture_phases):
         return config
     note(f"without effect here: mixture_phases (the parent run's), as this anneal has its own {changed[0]}")

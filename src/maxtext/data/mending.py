@@ -12,8 +12,9 @@ from pathlib import PurePath
 from typing import Any
 
 from maxtext.configs.derived import shares
+from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
-from maxtext.data import cursors, mixing
+from maxtext.data import cursors, mixing, prepared
 from maxtext.data.cursors import Cursor
 from maxtext.data.epochs import Mend
 from maxtext.data.loader import Loader
@@ -50,6 +51,7 @@ def carried_over(
         old, runs = next(((x, runs) for x in gone if (runs := _runs(x, supply))), (None, []))
         _check_not_regrouped(supply, old, left)
         if not old:
+            _check_not_prepared_from(supply, gone)
             note(f"{supply.name} is new to this run, and starts from its beginning")
             continue
         gone.remove(old)
@@ -70,6 +72,15 @@ def undescribed(identity: dict[str, Any], config: Data) -> list[dict[str, Any]]:
     setting = config.files_key("train")
     names = [share.patterns for share in shares(setting, getattr(config, setting))]
     return [{"key": key, "name": name, "files": []} for key, name in zip(keys, names, strict=False)]
+
+
+def _check_not_prepared_from(supply: Supply, earlier: Sequence[dict[str, Any]]) -> None:
+    """Shards have another order than their documents, so a source cannot take its place along to them."""
+    if {source["key"] for source in earlier} & prepared.documents(user_path(file.name) for file in supply.files):
+        raise InputError(
+            f"{supply.name} was prepared from documents that the checkpoint has read, and cannot take their place in "
+            f"the data. Go on with those documents. {cursors.RESTART}"
+        )
 
 
 def _check_not_regrouped(supply: Supply, old: Any, left: dict[tuple[Any, ...], str]) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from maxtext import storage
 from maxtext.configs.derived import named_files
@@ -34,13 +35,22 @@ def in_evaluation(config: Data) -> dict[Path, str]:
 
 def tokenizers(files: Iterable[Path]) -> dict[Path, str]:
     """Returns the fingerprint of each tokenizer that made some of these files, by the JSON file that states it."""
+    return {path: str(described["tokenizer"]) for path, described in _descriptions(files).items()}
+
+
+def documents(files: Iterable[Path]) -> set[str]:
+    """Returns the fingerprints of the documents from which any of these files were made."""
+    return {str(described.get("documents")) for described in _descriptions(files).values()}
+
+
+def _descriptions(files: Iterable[Path]) -> dict[Path, dict[str, Any]]:
     named = ((path, re.fullmatch(r"(.+)-\d{5,}\.(idx|bin)", path.name)) for path in files)
     found = {}
     for path in dict.fromkeys(path.with_name(f"{shard[1]}.json") for path, shard in named if shard):
         with suppress(ValueError, TypeError, KeyError):  # Then another program made the shards.
             described = json.loads(storage.read(path) or b"")
-            if "documents_per_shard" in described:
-                found[path] = str(described["tokenizer"])
+            if {"documents_per_shard", "tokenizer"} <= set(described):
+                found[path] = dict(described)
     return found
 
 

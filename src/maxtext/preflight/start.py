@@ -16,6 +16,8 @@ from maxtext.preflight.view import View
 
 def check(config: Config, view: View) -> Checkpoint | None:
     """Returns the run's own checkpoint, if it has one. As in `train`, that goes before any that the settings name."""
+    if config.run_name and not config.enable_checkpointing and _sees_run(config, view):
+        suitability.check_name_is_free(config)
     if own := _own(config, view):
         suitability.check_branch(own, config)
         return own

@@ -6,7 +6,7 @@ from typing import Any
 
 from maxtext.checkpoint import manifest, migrations, record
 from maxtext.configs.budget import derived_keys
-from maxtext.configs.files import Setting, user_path
+from maxtext.configs.files import Setting
 from maxtext.configs.schema import Config, Data, Diloco, Model, Optimization, Schedule
 from maxtext.data import named_evals
 from maxtext.data.loader import Loader
@@ -27,14 +27,9 @@ CHOSEN_BY_THE_RUN = ("document_streams", "packing_window", "read_repeated_files"
 
 def pinned(point: Point) -> Point:
     """Returns the point with the step that its path means now, as a parent run can move on while the sweep trains."""
-    start = inputs.loaded(point.config)
-    if not start.path or not start.path.is_relative_to(named := user_path(start.source).absolute()):
-        return point
-    if start.path == named:
-        return point
-    step = f"{start.source.rstrip('/')}/{str(start.path).removeprefix(str(named)).strip('/')}"
-    given = point.given | {start.kind: Setting(step, "from sweep")}
-    return point._replace(given=given, config=point.config.model_copy(update={start.kind: step}))
+    steps = inputs.loaded(point.config).pinned
+    given = point.given | {key: Setting(step, "from sweep") for key, step in steps.items()}
+    return point._replace(given=given, config=point.config.model_copy(update=steps))
 
 
 def check_settings(config: Config, saved: Config) -> None:

@@ -19,7 +19,7 @@ def as_begun(config: Config) -> Config:
 
 
 def _changes(config: Config) -> dict[str, Any]:
-    """Returns the keys of the data's order that were at auto, and the keys whose default the run did not have."""
+    """Returns the keys that were at auto, those whose default the run lacked, and its first step."""
     start, kept = record.starting_point(config), {}
     if saved := start.continued:
         kept = migrations.kept(config, saved.config)
@@ -33,4 +33,4 @@ def _changes(config: Config) -> dict[str, Any]:
     if kept:
         settings = " ".join(f"{key}={'auto' if value is None else value}" for key, value in kept.items())
         note(f"the run goes on as it began, with {settings}. A value that you give wins")
-    return kept | manifest.settled(config, saved)
+    return kept | manifest.settled(config, saved) | start.pinned

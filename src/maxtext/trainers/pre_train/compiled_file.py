@@ -74,11 +74,8 @@ def _made_for(program: Program) -> dict[str, Any]:
     config, device = program.config, program.rules.mesh.devices.flat[0]
     chip = chip_of(device.device_kind)
     libraries = ["jax", "jaxlib", "optax", *(["libtpu"] if device.platform == "tpu" else [])]
-    libraries += (
-        ["tokamax"]
-        if "tokamax" in (program.tuning.attention, program.tuning.experts, program.tuning.delta_kernel)
-        else []
-    )
+    if "tokamax" in (program.tuning.attention, program.tuning.experts, program.tuning.delta_kernel):
+        libraries.append("tokamax")
     keys = {key for group in (Model, Optimization, Diloco, Speed) for key in group.model_fields}
     keys -= Data.model_fields.keys() - {*Model.model_fields, *Optimization.model_fields, *Batching.model_fields}
     sources = sorted(Path(__file__).parents[2].rglob("*.py"))
@@ -91,6 +88,7 @@ def _made_for(program: Program) -> dict[str, Any]:
         "code of plugins": [kind.digest for kind in plugged.in_use(config) if kind.category in IN_THE_STEP],
         SEED: config.init_weights_seed if program.spec.moe else None,
         "weights of ranks (loss_divisor, olmo_apply_ngram_filter)": weighs_ranks(config),
+        "skipping steps with no target (use_sft, skip_steps_without_targets)": program.loss.skips_empty,
         "packed rows (dataset_type, packing)": config.packed,
         **config.model_dump(mode="json", include=keys - NOT_IN_THE_STEP),
         "max_segments_per_seq": config.max_segments_per_seq if config.attention == "cudnn_flash_te" else None,

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from maxtext.checkpoint import lease, manifest
+from maxtext.checkpoint import suitability
 from maxtext.configs import plugged
 from maxtext.configs.derived import stages
 from maxtext.configs.schema import Config
 from maxtext.data.cursors import RAMP_UP
 from maxtext.data.loader import Loader
-from maxtext.errors import InputError, note
+from maxtext.errors import note
 from maxtext.parallel import cores, gpus, hosts, peers
 from maxtext.specs import runnable
 from maxtext.specs.groups import idle_when_frozen
@@ -67,7 +67,7 @@ def open_job(
     capacity = gpus.offered_bytes(devices)
     with peers.together():
         if writes and not config.enable_checkpointing and jax.process_index() == 0:
-            _check_name_is_free(config)
+            suitability.check_name_is_free(config)
         *ramp, last = stages(config, len(devices))
         program = Program(config, devices, offered=offered, capacity=capacity)
         programs = {step: _ramping(config, size, devices, capacity) for step, size in ramp}
@@ -79,15 +79,6 @@ def open_job(
     _check_same_everywhere(job)
     _describe(job)
     return job
-
-
-def _check_name_is_free(config: Config) -> None:
-    """A job without checkpoints does not resume, so its records would take the place of those of a run that does."""
-    if manifest.newest_step(config.checkpoint_dir) or lease.is_held(config.run_directory):
-        raise InputError(
-            f"{config.run_directory} is a run with checkpoints, whose records a job with enable_checkpointing=false "
-            "would replace. Give this job another run_name."
-        )
 
 
 def _ramping(config: Config, size: float, devices: Sequence[jax.Device], capacity: int | None) -> Program:
