@@ -183,6 +183,7 @@ def test_the_records_of_an_array_are_found_wherever_a_read_ends(chunk, monkeypat
         ({"conversations": sharegpt(("Alice", "a"), ("gpt", "b"))}, "a message from 'alice'"),
         (with_call(TIDE, '{"port": '), "call of tide whose arguments are no JSON object"),
         (chat(ASKED, says("assistant", None, tool_calls=[{"type": "custom", "custom": {}}])), "custom tool"),
+        (chat(ASKED, says("asistant", "High.")), "the role 'asistant'"),
         (chat(ASKED, ANSWER | {"weight": 0.5}), "the weight"),
         (chat(ASKED, says("assistant", None)), "has no content"),
         (chat(SYSTEM, ASKED, ANSWER) | {"system": "Other."}, "says something else"),

@@ -1,7 +1,9 @@
 """Brings a list of messages, in OpenAI's form or ShareGPT's, into the one form that chat templates get."""
 
+import difflib
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from maxtext.data.sources import tool_calls
@@ -59,6 +61,8 @@ def _message(given: Any) -> Message:
         role, content, calls = "assistant", None, content
     elif given.get("role"):
         role = ROLES.get(speaker, speaker)
+        if role != "assistant" and _resembles_assistant(role):  # As a role of its own, it would never be a target.
+            raise BadValue(f"has a message with the role {brief(speaker, 40)!r}. Write assistant")
     elif not (role := SPEAKERS.get(speaker, "")):
         raise BadValue(f"has a message from {brief(speaker, 40)!r}. Use system, human, gpt, function_call or tool")
     message = {key: value for key, value in fields.items() if key not in CONSUMED}
@@ -75,6 +79,11 @@ def _message(given: Any) -> Message:
         raise BadValue(f"has a message with the weight {brief(weight, 40)}. Use 1, or 0 for one that is only context")
     only_context = {"weight": 0} if role == "assistant" and weight in (0, "0") else {}
     return {"role": role, "content": _text(content, role)} | message | only_context
+
+
+@lru_cache(maxsize=64)
+def _resembles_assistant(role: str) -> bool:
+    return bool(difflib.get_close_matches(role, ["assistant"], cutoff=0.85))
 
 
 def _text(content: Any, role: str) -> str:
