@@ -88,7 +88,6 @@ def test_the_older_forms_of_fields_mean_the_same(tmp_path):
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"num_hidden_layers": 5}, "layer_types has 4 entries for num_hidden_layers=5"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 4}, "use_sliding_window is off"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, "quantization_config has awq"),
         ("llama4_text", {"moe_layers": [0, 3]}, "moe_layers"),
         ("qwen3_next", {"hidden_act": "relu"}, "hidden_act=relu"),
         ("glm4_moe", {"n_group": 3}, "n_routing_groups=3 must divide"),

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from maxtext.checkpoint.conversion import Affine, conversions
-from maxtext.checkpoint.hf_files import FLOAT_TYPES, AnyTensor, stored_tensors
+from maxtext.checkpoint.hf_files import FLOAT_TYPES, AnyTensor, Rows, stored_tensors
 from maxtext.checkpoint.hf_places import FUSED, Place, places_of, plain_place
 from maxtext.configs import huggingface
 from maxtext.errors import InputError, brief, note
@@ -29,10 +29,14 @@ def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]
     """The weights at `source`, in our parametrisation, with the types and shardings of `shapes`."""
     stored, whole = stored_tensors(source), huggingface.fields_of(source)
     fields = huggingface.text_model(whole)
+    for held, own in FAMILIES[fields["model_type"]].held.items():
+        renamed = {name: name.replace(held, own) for name in stored}
+        stored = {name if new in stored else new: stored[name] for name, new in renamed.items()}
     grids = {
         name: _found(stored, name, names.huggingface or name, ours, fields["model_type"])
         for name, names in weight_names(ours).items()
     }
+    _split_convolutions(stored, grids, shapes)
     if theirs.tied and ours.tied and "lm_head.weight" in stored:
         _check_tied(source, stored.pop("lm_head.weight"), stored.get("model.embed_tokens.weight"))
     # Old files store RoPE's frequencies.
@@ -77,6 +81,25 @@ def _found(stored: Stored, name: str, template: str, model: ModelSpec, model_typ
         return next((place for place in forms if place.tensor in stored), forms[0])
 
     return np.vectorize(found, [object])(*grids)
+
+
+def _split_convolutions(stored: Stored, grids: dict[str, np.ndarray], shapes: dict[str, Any]) -> None:
+    """transformers keeps those of queries, keys and values as one, and saves it whole or in three equal chunks."""
+    for stack in (name.removesuffix("query_conv") for name in grids if name.endswith(".query_conv")):
+        weights = [f"{stack}{role}_conv" for role in ("query", "key", "value")]
+        ends = [0, *itertools.accumulate(shapes[name].shape[grids[name].ndim] for name in weights)]
+        for places in zip(*(grids[name].flat for name in weights), strict=True):
+            names = [place.tensor for place in places]
+            if places[0].share:  # The publisher's form is one tensor too.
+                continue
+            whole = names[0].replace("q_conv1d", "conv1d")
+            saved = names if all(name in stored for name in names) else [whole]
+            parts = [stored[name] for name in saved if name in stored and stored[name].shape]
+            alike = len({(part.shape[1:], part.dtype) for part in parts}) == 1
+            if alike and len(parts) == len(saved) and sum(part.shape[0] for part in parts) == ends[-1]:
+                del stored[saved[0]]
+                for name, (start, stop) in zip(names, itertools.pairwise(ends), strict=True):
+                    stored[name] = Rows(parts, start, stop)
 
 
 def _arrays(

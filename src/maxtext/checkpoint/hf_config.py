@@ -8,7 +8,8 @@ from maxtext.checkpoint.conversion import architecture
 from maxtext.configs import huggingface, pyconfig
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Architecture, Config, Routing
-from maxtext.errors import InputError
+from maxtext.errors import InputError, note
+from maxtext.families import ignored, serving
 from maxtext.families.catalogue import FAMILIES
 from maxtext.families.mapping import Fields
 from maxtext.specs.model import ModelSpec, model_spec
@@ -50,6 +51,12 @@ def describe(config: Config) -> Description:
             keys.append("a base_emb_dim other than base_num_query_heads x head_dim")
         if not keys:
             counted = {"layers": {MTP_FIELDS[0]: depth}, "module": {MTP_FIELDS[1]: 1} if depth else {}}
+            fields = serving.customary(fields, config.load_balance_loss_weight) | serving.needed(fields) | fields
+            for server, unread in ignored.by_server(fields).items():
+                note(
+                    f"{server} would compute another model from this export, as it ignores {', '.join(unread)} in "
+                    "config.json. transformers computes this one"
+                )
             return Description(fields | counted.get(family.mtp, {}), model_spec(theirs))
         misfits[name] = keys
     name = min(misfits, key=lambda name: (len(misfits[name]), name != config.decoder_block.lower()))
@@ -68,9 +75,10 @@ def as_it_came(config: Config, source: Fields) -> Description:
     if theirs and fits and config.max_target_length <= (source.get("max_position_embeddings") or longest):
         fields = {name: value for name, value in source.items() if name not in (*OF_THE_FILES, MTP_FIELDS[1])}
         stays = ("architectures", *MTP_FIELDS)
-        return Description(
-            fields | {name: own.fields[name] for name in stays if name in own.fields}, model_spec(theirs)
-        )
+        fields |= {name: own.fields[name] for name in stays if name in own.fields}
+        needed, family = serving.needed(own.fields), FAMILIES[fields["model_type"]]
+        same_names = family.usual(needed | fields) == family.usual(fields)  # The tensors keep the source's names.
+        return Description(needed | fields if same_names else fields, model_spec(theirs))
     kept = {name: source[name] for name in KEPT if name in source}
     return own._replace(fields=own.fields | kept | {"max_position_embeddings": longest})
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -100,7 +101,27 @@ class Mxfp4(NamedTuple):
         return np.ldexp(values, scales[..., None].astype(np.int32) - 127).reshape(len(blocks), -1).T[inputs]
 
 
-AnyTensor = Tensor | Mxfp4 | BlockFp8
+class Rows(NamedTuple):
+    """Some rows of the tensor that `parts` make when they are joined along their first dimension."""
+
+    parts: Sequence[Any]
+    start: int
+    stop: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stop - self.start, *self.parts[0].shape[1:]
+
+    @property
+    def dtype(self) -> str:
+        return self.parts[0].dtype
+
+    def read(self, index: tuple[Any, ...]) -> np.ndarray:
+        """Reads all of the parts, which must be small."""
+        return np.concatenate([part.read((slice(None),)) for part in self.parts])[self.start : self.stop][index]
+
+
+AnyTensor = Tensor | Mxfp4 | BlockFp8 | Rows
 
 
 def stored_tensors(source: str) -> dict[str, AnyTensor]:

@@ -33,10 +33,11 @@ def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype:
     changes = conversions(ours, replace(theirs.spec, mtp_depth=ours.mtp_depth))
     model_type, names = theirs.fields["model_type"], weight_names(ours)
     family = FAMILIES[model_type]
-    grids = [
-        (name, places_of(name, own_name(each.huggingface, model_type), ours, family, family.fused))
-        for name, each in names.items()
-    ]
+    usual = tuple(f"layers.{stack}." for stack in family.usual(theirs.fields))
+    grids = []
+    for name, each in names.items():
+        template = each.huggingface if name.startswith(usual) else own_name(each.huggingface, model_type)
+        grids.append((name, places_of(name, template, ours, family, family.fused)))
     for number in ours.owners.get(MTP, ()) if family.mtp == "layers" else ():
         for table, tensor in MTP_COPIES.items():
             place = np.array(Place(f"model.layers.{number}.{tensor}"), object)

@@ -7,7 +7,7 @@ from maxtext.checkpoint import lease, manifest
 from maxtext.checkpoint.conversion import architecture
 from maxtext.checkpoint.hf_config import MUP_KEYS
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs import files, hub, pyconfig
+from maxtext.configs import files, hub, huggingface, pyconfig
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import Setting, user_path
 from maxtext.configs.schema import Architecture, Config
@@ -32,6 +32,7 @@ def hugging_face_config(source: str, ours: Config) -> Config:
     """Returns the settings of a Hugging Face model, whose weights must suit this job."""
     folder = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
     theirs, _ = pyconfig.resolve({"model_name": Setting(folder, "from load_parameters_path")})
+    huggingface.check_quantization(folder)
     _check_same_architecture(source, theirs, ours, f"Set model_name={source}")
     return theirs
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from maxtext.configs import hub
 from maxtext.configs.files import Setting, Settings
-from maxtext.errors import InputError, note
+from maxtext.errors import InputError, brief, note
 from maxtext.families import catalogue
 from maxtext.families.catalogue import NEUTRAL, UNSUPPORTED
 from maxtext.families.mapping import choose
@@ -71,9 +71,18 @@ def translate(fields: dict[str, Any]) -> dict[str, Any]:
     family = choose("model_type", fields["model_type"], catalogue.FAMILIES)
     for field in filter(fields.get, UNSUPPORTED):
         raise InputError(f"{field}={fields[field]} is not supported.")
-    if fields.get("quantization_config") and (method := fields["quantization_config"].get("quant_method")) not in READ:
-        raise InputError(f"quantization_config has {method}, and only mxfp4 and fp8 are read. Use the plain model.")
     return NEUTRAL | family.read(fields)
+
+
+def check_quantization(source: str) -> None:
+    """Refuses weights that cannot be dequantized. The architecture alone can still be planned or trained."""
+    quantization = text_model(fields_of(source)).get("quantization_config")
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    if quantization and method not in READ:
+        raise InputError(
+            f"{source.rstrip('/')}/config.json: quantization_config has {brief(method)}, and only the weights of mxfp4 "
+            "and fp8 are read. Use the unquantized model."
+        )
 
 
 def announce(source: str, balance_weight: float) -> None:

@@ -47,11 +47,11 @@ def _read_rope(fields: Fields) -> Keys:
 
 def _write_rope(config: Any, spec: Any) -> Fields:
     fields = _ROPE.write(config, spec) | {"rope_interleave": config.rope_pair_layout == "neighbours"}
-    if config.rope_type == "yarn" and config.mscale and "rope_scaling" in fields:
+    if config.rope_type == "yarn" and "rope_scaling" in fields:
         # Readers that do not know attention_factor take the ratio of the two mscales.
         amplitude, growth = fields["rope_scaling"]["attention_factor"], 0.1 * math.log(fields["rope_scaling"]["factor"])
         some = (amplitude * (1 + config.mscale * growth) - 1) / growth if amplitude != 1 and growth else config.mscale
-        fields["rope_scaling"] |= {"mscale": some, "mscale_all_dim": config.mscale}
+        fields["rope_scaling"] |= {"type": "yarn", "mscale": some, "mscale_all_dim": config.mscale}
     return fields
 
 
@@ -111,6 +111,9 @@ KIMI_LINEAR = Family(
     tensors={"block_sparse_moe.": "mlp.", "shared_experts.": "shared_expert.", "b_proj": "beta_proj"}
     | {f"{{expert}}.w{number}.": f"{{expert}}.{name}_proj." for number, name in enumerate(("gate", "down", "up"), 1)}
     | {f"{gate}_{own}_proj": f"{gate}_proj_{usual}" for gate in "fg" for own, usual in ("a1", "b2")},
+    held={".forget_gate.": ".", ".mlp.shared_experts.": ".block_sparse_moe.shared_experts."},
+    # transformers saves even a dense MLP as block_sparse_moe. The publisher does not, and servers read only its form.
+    usual=lambda fields: ("mlp",) if "linear_attn_config" in fields else (),
     framed={"delta_attention.log_rate": (2, 1)},
     routed=True,
 )

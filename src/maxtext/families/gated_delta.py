@@ -5,7 +5,7 @@ from typing import Any
 
 from maxtext.errors import InputError
 from maxtext.families.links import ATTENTION_BIAS, ONLY_SILU, SIZES, dense_layers, every, experts, windows
-from maxtext.families.mapping import Family, Fields, Joined, Keys, Link, same
+from maxtext.families.mapping import Family, Fields, Joined, Keys, Link, only_written, same
 from maxtext.families.ropes import rope
 
 _BY_LAYER = windows("layer_types", letters="GK")
@@ -44,6 +44,19 @@ def _qwen3_next_joined(spec: Any) -> list[Joined]:
     return [*_qwen_joined(spec), wide, _of_delta("in_proj_ba", "beta.kernel decay.kernel", groups)]
 
 
+_FLAT_ROPE = rope("flat", partial=True)
+
+
+def _write_mrope(config: Any, spec: Any) -> Fields:
+    """Qwen3.5 deals the frequencies out to time, height and width. For text, all three are the token's position."""
+    if not (fields := _FLAT_ROPE.write(config, spec)):
+        return {}
+    share = fields["partial_rotary_factor"]
+    sections = [len(range(axis, int(spec.head_dim * share) // 2, 3)) for axis in range(3)]
+    own = {"mrope_section": sections, "mrope_interleaved": True, "partial_rotary_factor": share}
+    return {name: fields[name] | own for name in ("rope_parameters", "rope_scaling") if name in fields}
+
+
 _QWEN = (
     *(*_LINKS, rope(partial=True)),
     Link(lambda fields: {"attention_gate_bias": bool(fields.get("attention_bias"))}, lambda config, spec: {}),
@@ -55,7 +68,7 @@ _QWEN_EXPERTS = (
 QWEN3_5 = Family(
     "Qwen3_5",
     {"decoder_block": "qwen3_5"},
-    _QWEN,
+    (*_QWEN, only_written(_write_mrope)),
     defaults={"head_dim": 256, "partial_rotary_factor": 0.25, "pattern": every("full_attention_interval", 4, "K")}
     | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
     | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_key_value_heads": 4},
@@ -67,17 +80,19 @@ QWEN3_5 = Family(
 QWEN3_5_MOE = replace(
     QWEN3_5,
     class_name="Qwen3_5Moe",
-    links=(*_QWEN, *_QWEN_EXPERTS),
+    links=(*QWEN3_5.links, *_QWEN_EXPERTS),
     defaults=QWEN3_5.defaults | {"intermediate_size": 1, "num_key_value_heads": 2},  # No layer is dense.
     routed=True,
+    own_tokenizer="Qwen3_5Tokenizer",
 )
 QWEN3_NEXT = replace(
     QWEN3_5_MOE,
     class_name="Qwen3Next",
     fixed={"decoder_block": "qwen3_next"},
-    links=(*QWEN3_5_MOE.links, dense_layers("mlp_only_layers"), same("norm_topk_prob", "norm_topk_prob", True)),
+    links=(*_QWEN, *_QWEN_EXPERTS, dense_layers("mlp_only_layers"), same("norm_topk_prob", "norm_topk_prob", True)),
     defaults=QWEN3_5_MOE.defaults | {"intermediate_size": 5632},
     joined=_qwen3_next_joined,
+    own_tokenizer="",
 )
 
 _ROPE = rope("flat")

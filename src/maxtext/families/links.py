@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from maxtext.errors import InputError
-from maxtext.families.mapping import Fields, Keys, Link, choose, if_there, only_written, same
+from maxtext.families.mapping import Fields, Keys, Link, choose, only_written, same
 from maxtext.families.ropes import ropes_of
 
 MOST_LAYERS = 10_000  # The schema refuses more, after these links have run.
@@ -35,8 +35,10 @@ SIZES = (
     same("num_key_value_heads", "base_num_kv_heads", lambda fields: fields["num_attention_heads"]),
     same("head_dim", "head_dim", lambda fields: fields["hidden_size"] // fields["num_attention_heads"]),
 )
-ATTENTION_BIAS = if_there(lambda spec: spec.attention_options.bias, same("attention_bias", "attention_bias", False))
-MLP_BIAS = if_there(lambda spec: spec.mlp_options.bias, same("mlp_bias", "mlp_bias", False))
+ATTENTION_BIAS = (
+    same("attention_bias", "attention_bias", False, lambda config, spec: bool(spec.attention_options.bias)),
+)
+MLP_BIAS = (same("mlp_bias", "mlp_bias", False, lambda config, spec: bool(spec.mlp_options.bias)),)
 
 
 def activation(name: str = "hidden_act", known: dict[str, str] = ACTIVATIONS) -> Link:

@@ -35,6 +35,8 @@ class Family:
     links: tuple[Link, ...]  # A later one overrides an earlier one.
     defaults: Fields = field(default_factory=dict)  # The class's, for fields that a file may leave out.
     tensors: Mapping[str, str] = field(default_factory=dict)  # Its own parts of names, for those of tensors.py.
+    held: Mapping[str, str] = field(default_factory=dict)  # Its own parts of names, for transformers' in memory.
+    usual: Callable[[Fields], tuple[str, ...]] = lambda fields: ()  # The stacks that an export leaves out of `tensors`.
     fused: str = ""  # How it saves all experts in one tensor, if it does. See `hf_places.FUSED`.
     routed: bool | None = False  # None: it may be.
     refused: tuple[str, ...] = ()  # Fields that must be off.
