@@ -1,6 +1,6 @@
-"""Each family trains a few steps and is exported. transformers then gives our logits.
+"""transformers gives our logits for an export of each family, and what it then saves loads here.
 
-TORCH_PYTHON is the Python of an environment with torch, transformers 5.17 and ai2-olmo-core 3.0.0.
+TORCH_PYTHON is the Python of an environment with torch, transformers and ai2-olmo-core. exports.sh makes one.
 TOKENIZERS is a folder with Mistral's tokenizer.mistral-v1 and GPT-2's gpt2.tiktoken.
 """
 
@@ -16,6 +16,7 @@ from maxtext import export
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.tokenizers import Tokenizer
 from maxtext.trainers.pre_train.start import load_params
+from tests.checkpoint.test_export import save
 from tests.models.test_transformer import logits
 from tests.utils.test_helpers import GOLDENS, TINY, arguments, program, text_settings, train
 
@@ -82,6 +83,7 @@ CASES = {
         OLMOE3 | {"attention_pattern": "G", "rope_type": "default", "routed_score_func": "sigmoid"},
     ),
 }
+TRAINED = ("llama, tied, schedule-free", "mistral", "olmo2")  # The others have random weights, which costs less.
 TOKENS = np.random.default_rng(0).integers(258, size=(2, 32))
 TEXT = "A cafe\u0301 in \u4eac\u90fd,\n  open."
 KDA = GOLDENS / "replay/olmoe3_hybrid"
@@ -94,19 +96,40 @@ def tokenizing(name):
     return {"tokenizer_type": name, "tokenizer_path": TOKENIZERS[name], "vocab_size": 50_304}
 
 
-def settings(name):
-    return arguments(**TINY | {"override_model_config": True, "steps": 4} | CASES[name][1])
+def settings(name, **more):
+    return arguments(**TINY | {"override_model_config": True, "steps": 4} | CASES[name][1] | more)
+
+
+def random_run(folder, *words):
+    """Saves a checkpoint in which no weight keeps its initial value, and returns its program and weights."""
+    built, random = program(initialize([None, *words])), np.random.default_rng(0)
+    params = {
+        name: random.normal(name.endswith(("scale", "gain", "factor")), 0.2, shape.shape).astype("f4")
+        for name, shape in built.weights.items()
+    }
+    save(folder, built.config, params)
+    return built, params
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """A folder for each case, with its run, its export and PyTorch's result."""
-    root, jobs = tmp_path_factory.mktemp("export"), []
+    return tmp_path_factory.mktemp("export")
+
+
+@pytest.fixture(scope="module")
+def models(root):
+    """The program and weights of each case. Its folder in `root` has its run, its export and PyTorch's results."""
+    models, jobs = {}, []
     for name in CASES:
         (folder := root / name).mkdir()
-        train(folder, *settings(name), **text_settings(folder), num_epoch=10)
+        if name in TRAINED:
+            train(folder, *settings(name), **text_settings(folder), num_epoch=10)
+            built = program(initialize([None, *settings(name)]))
+            models[name] = built, load_params(built, str(folder / "run"))
+        else:
+            models[name] = random_run(folder / "run", *settings(name, tokenizer_type="bytes"))
         export.main([None, folder / "run", folder / "hf", "--shard-size", "40kB"])
-        jobs.append({"folder": folder / "hf", "tokens": TOKENS.tolist(), "text": TEXT, "result": folder / "torch"})
+        jobs.append({"folder": folder / "hf", "tokens": TOKENS.tolist(), "text": TEXT, "result": folder})
     tokens = np.fromfile(KDA / "tokens.npy", "<u2")[:256].reshape(2, -1)
     jobs.append({"folder": KDA / "hf", "tokens": tokens.tolist(), "text": None, "result": root / "kda"})
     for name, path in TOKENIZERS.items():
@@ -114,29 +137,37 @@ def root(tmp_path_factory):
             (folder := root / name).mkdir()
             train(folder, **text_settings(folder) | tokenizing(name), num_epoch=10, steps=1)
             export.main([None, folder / "run", folder / "hf"])
-            jobs.append({"folder": folder / "hf", "tokens": [[1]], "text": LONG_TEXT, "result": folder / "torch"})
+            jobs.append({"folder": folder / "hf", "tokens": [[1]], "text": LONG_TEXT, "result": folder})
     (root / "job.json").write_text(json.dumps(jobs, default=str))
     command = [os.environ["TORCH_PYTHON"], Path(__file__).with_name("torch_logits.py"), root / "job.json"]
     subprocess.run(command, check=True, stdin=subprocess.DEVNULL, env=os.environ | {"HF_HUB_OFFLINE": "1"})
-    return root
+    return models
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_transformers_gives_our_logits(name, root):
-    theirs, trained = np.load(root / name / "torch.npz"), program(initialize([None, *settings(name)]))
-    ours = logits(trained, load_params(trained, str(root / name / "run")), TOKENS)
+def test_transformers_gives_our_logits(name, root, models):
+    theirs, ours = np.load(root / name / "torch.npz"), logits(*models[name], TOKENS)
     print(f"{name}: largest gap {np.abs(ours - theirs['logits']).max():.1e}")
     assert theirs["name"] == f"{CASES[name][0]}ForCausalLM"
     np.testing.assert_allclose(ours, theirs["logits"], rtol=0, atol=1e-4)
     assert theirs["ids"].tolist() == [256, *TEXT.encode()]
 
-    back = program(initialize([None, f"model_name={root / name / 'hf'}", "dtype=float32"]))
-    again = logits(back, load_params(back, str(root / name / "hf")), TOKENS)
-    np.testing.assert_allclose(again, theirs["logits"], rtol=0, atol=1e-4)
+
+@pytest.mark.parametrize("form", ["hf", "saved", "saved_as_held"])
+@pytest.mark.parametrize("name", CASES)
+def test_the_export_and_what_transformers_saves_of_it_load_as_the_same_weights(name, form, root, models):
+    """Loading also checks that the folder's config.json describes the same architecture."""
+    built, params = models[name]
+    if built.spec.mtp_depth and form != "hf":  # transformers drops those layers.
+        built = program(initialize([None, *settings(name, mtp_num_layers=0)]))
+        params = load_params(built, str(root / name / "run"))
+    loaded = load_params(built, str(root / name / form))
+    for weight in params:
+        np.testing.assert_allclose(loaded[weight], params[weight], rtol=0, atol=1e-6, err_msg=weight)
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
-def test_a_converted_tokenizer_gives_the_ids_of_training(name, root):
+def test_a_converted_tokenizer_gives_the_ids_of_training(name, root, models):
     if not TOKENIZERS[name].exists():
         pytest.skip(f"needs {TOKENIZERS[name].name} in the folder TOKENIZERS")
     ours = Tokenizer(initialize([None, *arguments(**text_settings(root) | tokenizing(name))]))
@@ -144,5 +175,5 @@ def test_a_converted_tokenizer_gives_the_ids_of_training(name, root):
     assert np.load(root / name / "torch.npz")["ids"].tolist() == [*ours.prefix, *ids]
 
 
-def test_the_stand_ins_for_kdas_kernels(root):
-    np.testing.assert_allclose(np.load(root / "kda.npz")["logits"], np.load(KDA / "logits.npy"), atol=2e-5)
+def test_the_stand_ins_for_kdas_kernels(root, models):
+    np.testing.assert_allclose(np.load(root / "kda/torch.npz")["logits"], np.load(KDA / "logits.npy"), atol=2e-5)

@@ -1,18 +1,19 @@
 """Loads Hugging Face folders with transformers, and saves what it makes of some tokens and a text.
 
 Usage: python torch_logits.py JOB.json, in an environment with torch, transformers and ai2-olmo-core. The job lists
-folders, each with its `tokens`, a `text` or null, and where the `result` goes.
+folders, each with its `tokens`, a `text` or null, and the folder for its `result`. That also gets the model as
+save_pretrained writes it: under the publisher's names in `saved`, and under transformers' own in `saved_as_held`.
 """
 
 import json
 import sys
+from importlib import import_module, util
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 import transformers
-from olmo_core.nn.moe.v2.hf.modeling_olmo3moe import Olmo3MoeForCausalLM
 from torch.nn import functional
 
 
@@ -50,9 +51,16 @@ STAND_INS = {
 }
 
 
+def olmoe3_class():
+    """Imports OLMo-core's class without the rest of that library, which needs many more packages."""
+    (library,) = util.find_spec("olmo_core").submodule_search_locations
+    sys.path.append(f"{library}/nn/moe/v2")
+    return import_module("hf.modeling_olmo3moe").Olmo3MoeForCausalLM
+
+
 def run(folder, tokens, text, result):
     olmoe3 = json.loads(Path(folder, "config.json").read_text())["model_type"] == "olmo3moe"
-    loader = Olmo3MoeForCausalLM if olmoe3 else transformers.AutoModelForCausalLM
+    loader = olmoe3_class() if olmoe3 else transformers.AutoModelForCausalLM
     # Only the eager attention has Gemma's soft cap.
     model, report = loader.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
@@ -60,13 +68,20 @@ def run(folder, tokens, text, result):
     assert not any(report.values()), (folder, report)
     with torch.no_grad():
         logits = model.eval()(torch.tensor(tokens)).logits.numpy()
-    # The export of a Qwen2 with another tokenizer says so.
-    loader = transformers.PreTrainedTokenizerFast if model.config.model_type == "qwen2" else transformers.AutoTokenizer
+    # AutoTokenizer takes Qwen's tokenizer for these, and an export with another says so.
+    overruled = model.config.model_type in ("qwen2", "qwen3_5_moe_text")
+    loader = transformers.PreTrainedTokenizerFast if overruled else transformers.AutoTokenizer
     ids = loader.from_pretrained(folder)(text).input_ids if text else []
-    np.savez(result, logits=logits, ids=ids, name=type(model).__name__)
+    # A loaded model would be saved in the form of the files that it came from.
+    fresh = type(model)(model.config)
+    fresh.load_state_dict(model.state_dict())
+    fresh.save_pretrained(Path(result, "saved"))
+    fresh.save_pretrained(Path(result, "saved_as_held"), save_original_format=False)
+    np.savez(Path(result, "torch"), logits=logits, ids=ids, name=type(model).__name__)
 
 
 if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
     sys.modules.update(STAND_INS)
     for job in json.loads(Path(sys.argv[1]).read_text()):
         run(**job)
