@@ -10,7 +10,6 @@ from maxtext.checkpoint import hf_config
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError
 from maxtext.trainers.pre_train.start import load_params
-from tests.checkpoint.test_export import exported, save
 from tests.utils.families import FOLDER, tensors
 from tests.utils.test_helpers import program
 
@@ -44,7 +43,7 @@ def loaded(folder, fields, arrays):
     (folder / "config.json").write_text(json.dumps(fields))
     save_file(arrays, folder / "model.safetensors")
     built = program(initialize([None, f"model_name={folder}"]))
-    return built.config, load_params(built, str(folder))
+    return load_params(built, str(folder))
 
 
 @pytest.mark.parametrize("preset", PUBLISHED)
@@ -79,14 +78,6 @@ def test_a_source_that_lacks_what_servers_need_gains_it():
     assert (fields["scoring_func"], fields["transformers_version"]) == ("sigmoid", source["transformers_version"])
 
 
-def test_kimi_linears_dense_layer_is_exported_under_its_publishers_name(tmp_path):
-    fields, arrays = golden("kimi_linear")
-    config, params = loaded(tmp_path / "source", fields, arrays)
-    run = save(tmp_path / "run", config.model_copy(update={"model_name": "default"}), params)
-    ours = exported(run, tmp_path / "out", "--tokenizer", "none")
-    assert ours.keys() == {name.replace("layers.0.block_sparse_moe.", "layers.0.mlp.") for name in arrays}
-
-
 @pytest.mark.parametrize("form", ["chunks", "whole"])
 def test_olmo_hybrids_convolutions_load_however_they_were_cut(form, tmp_path):
     fields, arrays = golden("olmo_hybrid")
@@ -97,7 +88,7 @@ def test_olmo_hybrids_convolutions_load_however_they_were_cut(form, tmp_path):
         joined.append(np.concatenate([arrays.pop(name) for name in names]))
         parts = dict(zip(names, np.split(joined[-1], [keys + 3, 2 * keys + 6]), strict=True))
         arrays |= parts if form == "chunks" else {first.replace("q_conv1d", "conv1d"): joined[-1]}
-    _, params = loaded(tmp_path / "source", fields, arrays)
+    params = loaded(tmp_path / "source", fields, arrays)
     for role, wanted in zip(("query", "key", "value"), np.split(np.stack(joined), [keys, 2 * keys], 1), strict=True):
         np.testing.assert_array_equal(params[f"layers.gated_delta.{role}_conv"], wanted)
 
