@@ -163,8 +163,17 @@ def test_the_targets_are_what_the_model_writes(template, wanted, stops, targets,
             turns(*"uvwx"),
             "user:u<more>\nassistant:«v<more>»\nuser:w<more>\nassistant:«x<fin>»\n",
         ),
+        (OPEN.replace("m.content", "m.content | upper"), turns("q", "a"), "<U> Q<A>« A<U>»"),
+        (
+            OPEN,
+            [user("q"), answer("", 1), *turns("x<R>y", "a")],
+            f"<U> q<A>« {call(1)}<U>» x<R>y<A>« a<U>»",
+        ),
     ],
-    ids=["last stop", "after results", "thought", "spelled stops", "no question", "weight", "numbered", "plain tags"],
+    ids=[
+        *("last stop", "after results", "thought", "spelled stops", "no question", "weight", "numbered", "plain tags"),
+        *("upper case", "a user's stop"),
+    ],
 )
 def test_turns_of_other_shapes(template, messages, wanted, targets):
     assert targets(template, messages) == wanted
@@ -209,6 +218,18 @@ def test_what_cannot_be_found_is_refused(template, messages, message, targets):
         targets(template, messages)
 
 
+@pytest.mark.parametrize("only_completions", [True, False])
+def test_a_call_or_a_result_that_the_template_drops_is_refused(only_completions, targets):
+    messages, settings = (
+        [user("q"), answer("I use fn.", 1), result("r")],
+        {"sft_train_on_completion_only": only_completions},
+    )
+    with pytest.raises(InputError, match="leaves out a call of fn in message 2"):
+        targets(OPEN.replace(CALLS, ""), messages, **settings)
+    with pytest.raises(InputError, match="leaves out message 3"):
+        targets(OPEN.replace("in messages", "in messages if m.role != 'tool'"), messages, **settings)
+
+
 @pytest.mark.parametrize("template", [ONE_TURN, OPEN, THREE_ENDS, WANTS_TEXT], ids=range(4))
 def test_the_messages_rendered_grow_linearly_with_the_turns(template, targets, monkeypatch):
     verbatim, rendered = templates.Renderer.verbatim, []
@@ -227,6 +248,12 @@ def test_a_conversation_that_is_too_long_keeps_its_whole_turns_as_a_conversation
     messages = [user("q"), answer("a", thinking="t"), user("r"), answer("b" * 40)]
     wanted = '<s>user:"q"<end><s>assistant«~t<end><s>assistant:a<done>»'  # 36 tokens.
     assert targets(THREE_ENDS, messages, max_target_length=35) == wanted
+
+
+def test_an_answer_is_kept_if_it_fits_once_earlier_reasoning_is_dropped(targets):
+    thinking = [user("q"), answer("a", thinking="t" * 99)]
+    wanted = '<s>user:"q"<end><s>assistant«:a<end>»' * 3 + '<s>user:"r"<end><s>assistant«:b<done>»'
+    assert targets(THREE_ENDS, [*thinking * 3, *turns("r", "b", "s", "c" * 99)], max_target_length=100) == wanted
 
 
 def overlong(folder):

@@ -104,6 +104,8 @@ def test_each_form_gives_the_clean_record(tmp_path):
         ({"prompt": [ASKED, ANSWER, ASKED], "completion": [ANSWER]}, context),
         (chat(ASKED, ANSWER | {"thinking": "Hm."}), chat(ASKED, thought)),
         (chat(ASKED, ANSWER | {"reasoning_content": "Hm.", "reasoning": None}), chat(ASKED, thought)),
+        (chat(ASKED, ANSWER | {"thinking": parts("Hm", ".")}), chat(ASKED, thought)),
+        (chat(ASKED, says("assistant", [{"type": "thinking", "text": "Hm."}, *parts("High.")])), chat(ASKED, thought)),
         (null, null),
     ]
     given, clean = zip(*cases, strict=True)

@@ -81,7 +81,9 @@ class Template:
                 return Conversation(text, list(spans) if self.only_completions else None)
             if self.only_completions and not any(map(_is_target, messages)):
                 raise InputError(f"{where} has no target, as every message of the assistant has the weight 0.")
-            return replace(self._conversation(messages, tools), stored=stored)
+            conversation = self._conversation(messages, tools)
+            turns.check_tool_use(self._renderer(tools), messages, tools)
+            return replace(conversation, stored=stored)
 
     def shortened(self, conversation: Conversation, most: int) -> tuple[np.ndarray, float]:
         """Returns the ids of the first whole turns that fit in `most` tokens, and their share of the answers.
@@ -91,13 +93,17 @@ class Template:
         messages, tools = _parsed(conversation.stored)
         ends = [number + 1 for number, message in enumerate(messages) if _is_target(message)]
 
-        def overflows(end: int) -> bool:
-            text = turns.rendered(self._stop_tokens(tools), messages[:end], tools)
-            return len(self._ids(Conversation(text, None))) > most
+        def question_overflows(end: int) -> bool:
+            with suppress(Unwritable):
+                text = self._renderer(tools).render(messages[: end - 1], tools)
+                return len(self._ids(Conversation(text, None))) > most
+            return False
 
-        with suppress(Unwritable):
-            if kept := bisect.bisect(ends, False, key=overflows):
-                return self._ids(self._conversation(messages[: ends[kept - 1]], tools)), kept / len(ends)
+        # An answer can fit though the one before does not, where a template drops the reasoning of earlier turns.
+        for kept in range(bisect.bisect(ends, False, key=question_overflows), 0, -1):
+            with suppress(Unwritable):
+                if len(ids := self._ids(self._conversation(messages[: ends[kept - 1]], tools))) <= most:
+                    return ids, kept / len(ends)
         return np.zeros(0, np.int32), 0.0
 
     def _conversation(self, messages: Messages, tools: Any) -> Conversation:

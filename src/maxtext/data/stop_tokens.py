@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from maxtext.data.templates import PROBE_TOOLS, Messages, Renderer, Unwritable, probe_call
 
-QUESTION, ANSWER, NEXT = "probed question", "probed answer", "probed sequel"
-THOUGHT, FIRST_CALL = "probed thought", "probed call"
+# Digits pass through escaping and changes of letter case.
+QUESTION, ANSWER, NEXT, THOUGHT, FIRST_CALL = (f"5830271 {number}946" for number in range(5))
 TAG = re.compile(r"<[^<>\s{}']+>")
 
 

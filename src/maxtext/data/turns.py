@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from maxtext.data.stop_tokens import ANSWER, NEXT, StopTokens
-from maxtext.data.templates import Message, Messages, Unwritable, function_of
+from maxtext.data.templates import Message, Messages, Renderer, Unwritable, function_of
 
 # Digits pass through escaping and changes of letter case.
 MARKER_START, MARKER_DIGITS = "9071825364418206", 8
@@ -50,6 +50,41 @@ def rendered(stops: StopTokens, messages: Messages, tools: Any) -> str:
     return text + stops.after(len(last.get("tool_calls") or ())).missing if last["role"] == "assistant" else text
 
 
+def check_tool_use(renderer: Renderer, messages: Messages, tools: Any) -> None:
+    """Refuses a conversation if the template leaves out one of its calls or results.
+
+    Each is rendered with a marker in it, as a function's name can also be a word of some message.
+    """
+    parts: list[str] = []
+
+    def marker(part: str) -> str:
+        parts.append(part)
+        return _marker(len(parts) - 1)
+
+    def marked_call(call: Any, number: int) -> Any:
+        if not (name := function_of(call).get("name")):
+            return call
+        mark = marker(f"a call of {name} in message {number + 1}")
+        return call | {"function": {"name": f"{name}{mark}", "arguments": {"key": mark}}}  # Kimi's writes no name.
+
+    def marked(message: Message, number: int) -> Message:
+        if calls := message.get("tool_calls"):
+            return message | {"tool_calls": [marked_call(call, number) for call in calls]}
+        if message["role"] not in ("user", "assistant", *INSTRUCTIONS) and message.get("content"):
+            return message | {"content": marker(f"message {number + 1}, whose role is {message['role']}")}
+        return message
+
+    probe = [marked(message, number) for number, message in enumerate(messages)]
+    if not parts:
+        return
+    try:
+        written = {int(number) for number in MARKER.findall(renderer.render(probe, tools))}
+    except Unwritable:  # The template checks the names or the results, so it reads them.
+        return
+    if missing := [part for number, part in enumerate(parts) if number not in written]:
+        raise Unwritable(f"it leaves out {missing[0]}")
+
+
 def _marker(number: int) -> str:
     return f"{MARKER_START}{number:0{MARKER_DIGITS}}"
 
@@ -67,6 +102,9 @@ def _marked(message: Message, number: int, stops: StopTokens, cautious: bool) ->
         message = json.loads(spelled) if tokens else message
     if not isinstance(content := message.get("content"), str):
         return message
+    if not answers and not cautious:  # Nor does one that the next message spells.
+        for token in {token for stop in stops.every for token in (stop.last, stop.earlier) if token}:
+            content = content.replace(token, marker + token)
     end = len(content.rstrip())
     if not end and (answers or cautious):
         return message

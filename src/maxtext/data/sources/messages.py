@@ -69,8 +69,10 @@ def _message(given: Any) -> Message:
     message |= tool_calls.of_message(calls) if calls else {}
     content = content or fields.get("refusal", content)
     if isinstance(content, list) and (thoughts := [part for part in content if _type_of(part) == "thinking"]):
-        message.setdefault(REASONING[0], "".join(_text(part.get("thinking"), role) for part in thoughts))
+        thought = "".join(_text(part.get("thinking") or part.get("text"), role) for part in thoughts)
+        message[REASONING[0]] = message.get(REASONING[0]) or thought
         content = [part for part in content if part not in thoughts]
+    message |= {key: _text(message[key], role) for key in REASONING if key in message}
     if (reasoning := next((message[key] for key in REASONING if key in message), None)) is not None:
         message = {"thinking": reasoning} | message | {REASONING[0]: reasoning}
     elif content is None and "tool_calls" not in message and role != "tool":
