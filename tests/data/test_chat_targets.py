@@ -10,6 +10,7 @@ from maxtext import inspect_data
 from maxtext.data import forecast, templates
 from maxtext.data.chat import Template
 from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.turns import _marker
 from maxtext.data.usage import Meter
 from maxtext.errors import InputError
 from tests.data.test_masks import CHAT, PLAIN, turns, written
@@ -163,6 +164,7 @@ def test_the_targets_are_what_the_model_writes(template, wanted, stops, targets,
             turns(*"uvwx"),
             "user:u<more>\nassistant:«v<more>»\nuser:w<more>\nassistant:«x<fin>»\n",
         ),
+        (OPEN, turns(_marker(1), _marker(0)), f"<U> {_marker(1)}<A>« {_marker(0)}<U>»"),
         (OPEN.replace("m.content", "m.content | upper"), turns("q", "a"), "<U> Q<A>« A<U>»"),
         (
             OPEN,
@@ -172,7 +174,7 @@ def test_the_targets_are_what_the_model_writes(template, wanted, stops, targets,
     ],
     ids=[
         *("last stop", "after results", "thought", "spelled stops", "no question", "weight", "numbered", "plain tags"),
-        *("upper case", "a user's stop"),
+        *("markers", "upper case", "a user's stop"),
     ],
 )
 def test_turns_of_other_shapes(template, messages, wanted, targets):
@@ -228,6 +230,14 @@ def test_a_call_or_a_result_that_the_template_drops_is_refused(only_completions,
         targets(OPEN.replace(CALLS, ""), messages, **settings)
     with pytest.raises(InputError, match="leaves out message 3"):
         targets(OPEN.replace("in messages", "in messages if m.role != 'tool'"), messages, **settings)
+
+
+@pytest.mark.parametrize(
+    ("spelled", "wanted"), [("name", "fn"), ("name == 'fn' and 'fn%s' % c.function.arguments.x", "fn1")]
+)
+def test_a_template_can_write_calls_in_its_own_way(spelled, wanted, targets):
+    template = OPEN.replace(CALLS, "{% for c in m.tool_calls %}{{ c.function." + spelled + " }}{% endfor %}")
+    assert targets(template, [user("q"), answer("", 1)]).startswith(f"<U> q<A>« {wanted}<")
 
 
 @pytest.mark.parametrize("template", [ONE_TURN, OPEN, THREE_ENDS, WANTS_TEXT], ids=range(4))

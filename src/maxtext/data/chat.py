@@ -81,9 +81,8 @@ class Template:
                 return Conversation(text, list(spans) if self.only_completions else None)
             if self.only_completions and not any(map(_is_target, messages)):
                 raise InputError(f"{where} has no target, as every message of the assistant has the weight 0.")
-            conversation = self._conversation(messages, tools)
-            turns.check_tool_use(self._renderer(tools), messages, tools)
-            return replace(conversation, stored=stored)
+            turns.check_tool_use(self._stop_tokens(tools), messages, tools)
+            return replace(self._conversation(messages, tools), stored=stored)
 
     def shortened(self, conversation: Conversation, most: int) -> tuple[np.ndarray, float]:
         """Returns the ids of the first whole turns that fit in `most` tokens, and their share of the answers.

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from maxtext.data.stop_tokens import ANSWER, NEXT, StopTokens
-from maxtext.data.templates import Message, Messages, Renderer, Unwritable, function_of
+from maxtext.data.templates import Message, Messages, Unwritable, function_of
 
 # Digits pass through escaping and changes of letter case.
 MARKER_START, MARKER_DIGITS = "9071825364418206", 8
@@ -33,6 +33,9 @@ class Span(NamedTuple):
 
 def find(stops: StopTokens, messages: Messages, tools: Any, text: str) -> list[Span]:
     """Returns the spans of the assistant's messages in `text`, which is their rendering with its last stop token."""
+    if MARKER_START in text:  # Other digits take up the same places.
+        lookalike = "1" * len(MARKER_START)
+        messages, tools, text = json.loads(json.dumps([messages, tools, text]).replace(MARKER_START, lookalike))
     for cautious in (False, True):
         marked = [_marked(message, number, stops, cautious) for number, message in enumerate(messages)]
         with suppress(Unwritable):
@@ -50,11 +53,28 @@ def rendered(stops: StopTokens, messages: Messages, tools: Any) -> str:
     return text + stops.after(len(last.get("tool_calls") or ())).missing if last["role"] == "assistant" else text
 
 
-def check_tool_use(renderer: Renderer, messages: Messages, tools: Any) -> None:
+def check_tool_use(stops: StopTokens, messages: Messages, tools: Any) -> None:
     """Refuses a conversation if the template leaves out one of its calls or results.
 
     Each is rendered with a marker in it, as a function's name can also be a word of some message.
     """
+    for number, message in enumerate(messages):
+        if len(message.get("tool_calls", ())) > 1 and stops.drops_parallel_calls:
+            raise Unwritable(f"it writes only one of the calls in message {number + 1}. Give each a message of its own")
+    written: set[int] = set()
+    for in_names in (False, True):  # A template can choose by a call's name, or write no more than the name.
+        marked, parts = _with_marked_tool_use(messages, in_names)
+        try:
+            written.update(map(int, MARKER.findall(stops.renderer.render(marked, tools) if parts else "")))
+        except Unwritable:  # The template checks what the markers replace, so it reads that.
+            return
+        if not (missing := [part for number, part in enumerate(parts) if number not in written]):
+            return
+    raise Unwritable(f"it leaves out {missing[0]}")
+
+
+def _with_marked_tool_use(messages: Messages, in_names: bool) -> tuple[Messages, list[str]]:
+    """Returns the messages with a marker for each result and each call's arguments or name, and what each marks."""
     parts: list[str] = []
 
     def marker(part: str) -> str:
@@ -62,10 +82,11 @@ def check_tool_use(renderer: Renderer, messages: Messages, tools: Any) -> None:
         return _marker(len(parts) - 1)
 
     def marked_call(call: Any, number: int) -> Any:
-        if not (name := function_of(call).get("name")):
+        if not (function := function_of(call)):
             return call
-        mark = marker(f"a call of {name} in message {number + 1}")
-        return call | {"function": {"name": f"{name}{mark}", "arguments": {"key": mark}}}  # Kimi's writes no name.
+        mark = marker(f"a call of {function['name']} in message {number + 1}")
+        arguments = dict.fromkeys(function["arguments"] or ["key"], mark)
+        return call | {"function": function | ({"name": mark} if in_names else {"arguments": arguments})}
 
     def marked(message: Message, number: int) -> Message:
         if calls := message.get("tool_calls"):
@@ -74,15 +95,7 @@ def check_tool_use(renderer: Renderer, messages: Messages, tools: Any) -> None:
             return message | {"content": marker(f"message {number + 1}, whose role is {message['role']}")}
         return message
 
-    probe = [marked(message, number) for number, message in enumerate(messages)]
-    if not parts:
-        return
-    try:
-        written = {int(number) for number in MARKER.findall(renderer.render(probe, tools))}
-    except Unwritable:  # The template checks the names or the results, so it reads them.
-        return
-    if missing := [part for number, part in enumerate(parts) if number not in written]:
-        raise Unwritable(f"it leaves out {missing[0]}")
+    return [marked(message, number) for number, message in enumerate(messages)], parts
 
 
 def _marker(number: int) -> str:
@@ -204,8 +217,6 @@ class _Search:
                 limit = self.markers[index][0] - MARKER_LENGTH
                 break
             place = self.markers[index][0]
-        if len(calls) > 1 and self.stops.drops_parallel_calls:
-            raise Unwritable(f"it writes only one of the calls in message {number + 1}. Give each a message of its own")
         named = start
         for call in calls:
             name = str(function_of(call).get("name", ""))
