@@ -152,7 +152,7 @@ def test_a_run_with_only_damaged_or_newer_checkpoints_is_refused(interrupted, tm
 
 
 @pytest.mark.parametrize(
-    "place", ["checkpoints", "checkpoints/2", "2/manifest/metadata", "2/items/_METADATA", ".lease"]
+    "place", ["checkpoints", "2/commit_success.txt", "2/manifest/metadata", "2/items/_METADATA", ".lease"]
 )
 def test_a_store_that_gives_no_answer_condemns_no_checkpoint(place, interrupted, tmp_path, monkeypatch):
     before = sorted(tmp_path.glob("run/checkpoints/**/*"))

@@ -41,7 +41,7 @@ CASES = {
     "other Hugging Face model": ({"load_parameters_path": HUGGING_FACE}, EVERY),
     "a run's name": ({"base_output_directory": OURS.parent, "enable_checkpointing": False}, EVERY),
     "no task": ({"eval_tasks": "a=HERE/absent.jsonl"}, SLURM),
-    "bad task": ({"eval_tasks": "a=HERE/text0.jsonl"}, EVERY),
+    "bad task": ({"eval_tasks": f"a={OURS.parent}/text0.jsonl"}, EVERY),
     "no set": ({"eval_sets": "a=HERE/absent.jsonl"}, SLURM),
     "no data": ({"grain_train_files": "HERE/absent*"}, SLURM),
     "no held-out data": ({"grain_eval_files": "HERE/absent", "eval_interval": 2}, SLURM),

@@ -154,7 +154,7 @@ def _add_traffic(report: Report, program: Program, hlo: str) -> None:
     report.bytes_outside_matmuls, report.kernel_launches = moved.bytes, moved.launches
     largest = moved.bytes_by_source.most_common(SOURCES_LISTED)
     report.largest_sources = [source._asdict() | {"bytes": count} for source, count in largest]
-    if chip := program.chip:
+    if (chip := program.chip) and chip.platform == "gpu":
         flops = report.model_flops_per_step / layout.devices
         sent = 0 if layout.devices <= chip.fabric_chips else report.bytes_between_nodes  # NVLink may join the nodes.
         report.least_seconds = roofline.least_seconds(chip, flops, moved.bytes, sent)
