@@ -26,7 +26,8 @@ TARGETS |= {"a3-highgpu-8g": (2, 1, 2), "a3-megagpu-8g": (2, 1, 2)}
 
 
 def manifest(folder, topology):
-    (folder / "my run.yml").write_text(yaml.safe_dump(TINY | {"prompt": AWKWARD, "steps": 10**6}))
+    replicated = {"ici_data_parallelism": -1, "ici_fsdp_parallelism": 1}  # The model is too small to split over a pod.
+    (folder / "my run.yml").write_text(yaml.safe_dump(TINY | replicated | {"prompt": AWKWARD, "steps": 10**6}))
     words = ["my run.yml", f"compile_topology={topology}", f"compile_topology_num_slices={TARGETS[topology][0]}"]
     words += ["run_name=run", f"base_output_directory={folder}", f"metrics_file={folder}/metrics.jsonl"]
     words += [f"wandb_run_name={AWKWARD}", *WHERE, "--project", "p", "--zone", "us-east5-b", "--env", "A=b c=d"]
