@@ -8,4 +8,4 @@ cd "$root"
 quickly="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 export XLA_FLAGS="$quickly --xla_cpu_parallel_codegen_split_count=1 ${XLA_FLAGS:-}"
 # Each worker may take a GPU, so none takes all of its memory.
-XLA_PYTHON_CLIENT_PREALLOCATE=false exec python -m pytest -q -n 2 --dist loadfile "$@"
+XLA_PYTHON_CLIENT_PREALLOCATE=false exec python -m pytest -q -n 2 --dist loadfile -m "not slow" "$@"

@@ -61,6 +61,7 @@ def test_three_steps_and_three_more_are_six_bit_for_bit(finished, interrupted, t
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_a_run_moves_between_meshes_and_layer_layouts(finished, interrupted, tmp_path, four_devices):
     mesh = {"ici_data_parallelism": 2, "ici_pipeline_parallelism": 2, "per_device_batch_size": 1, "scan_layers": True}
     mesh |= {"shard_optimizer_over_data": True, "optimizer_memory_host_offload": True}

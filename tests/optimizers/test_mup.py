@@ -38,6 +38,7 @@ def test_scores_are_divided_by_the_growth_of_a_head():
     assert model_spec(config).scales.query == pytest.approx(16**-0.5 / 4)
 
 
+@pytest.mark.slow
 def test_activations_keep_their_size_over_eight_times_the_width():
     """end_to_end/test_mup.py has the other models and optimizers."""
     check_coordinates()

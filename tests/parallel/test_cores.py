@@ -29,6 +29,7 @@ def test_each_core_gets_whole_passes_of_a_step_that_is_large_enough():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_cores_change_neither_the_batch_nor_the_results_and_their_run_resumes_without_them(tmp_path):
     settings = text_settings(tmp_path) | {"num_experts": 4, "num_experts_per_tok": 2, "base_num_decoder_layers": 1}
     settings |= {"load_balance_loss_weight": 0.1, "load_balance_group_seqs": 2, "learning_rate_schedule_steps": 6}

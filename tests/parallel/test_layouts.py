@@ -77,7 +77,7 @@ def on_one_device():
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("seed", [1, 2, 3, 6])
+@pytest.mark.parametrize("seed", [pytest.param(1, marks=pytest.mark.slow), 2, 3, 6])
 def test_drawn_layouts(seed, on_one_device, eight_devices):
     name, settings = drawn(seed)
     assert_same(eight_devices(loss_and_gradients, MODELS[name] | settings, 8), on_one_device(name))

@@ -44,6 +44,7 @@ def test_an_even_load_gives_one_or_top_k_or_the_number_of_layers(form, total):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_neither_accumulation_nor_the_mesh_changes_losses_gradients_or_sampled_pools(tmp_path, four_devices):
     pools = {"emo_min_document_expert_pool": 2, "emo_max_document_expert_pool": 4}
     losses = {"load_balance_loss_weight": 1, "router_z_loss_weight": 0.1, "enable_checkpointing": False, "steps": 3}

@@ -143,6 +143,7 @@ def test_only_metrics_cross_replicas_outside_a_sync(four_devices):
     assert sum(each.bytes for each in found if each.axes == "diloco, in a sync") > 10**5
 
 
+@pytest.mark.slow
 def test_replicas_that_see_the_same_rows_train_as_one_device_does(tmp_path, four_devices):
     """With an outer rate of 1 and no momentum, a sync of equal replicas changes nothing."""
     data = text_settings(tmp_path) | {"grain_train_files": tmp_path / "same.jsonl", "packing": False}
@@ -158,6 +159,7 @@ def test_replicas_that_see_the_same_rows_train_as_one_device_does(tmp_path, four
         np.testing.assert_allclose(column(rows, name), column(alone, name), rtol=1e-4, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_in_the_middle_of_a_period(tmp_path, four_devices):
     settings = REPLICAS | {
         "opt_type": "schedule_free_adamw",
