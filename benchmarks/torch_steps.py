@@ -8,7 +8,7 @@ import transformers
 
 job = json.loads(sys.argv[1])
 device = "cuda" if job["gpu"] else "cpu"
-config = transformers.AutoConfig.for_model(**job["model"], use_cache=False)
+config = transformers.AutoConfig.for_model(**job["model"] | {"use_cache": False})
 model = (
     transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, job["weight_dtype"])).to(device).train()
 )
