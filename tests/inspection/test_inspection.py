@@ -36,7 +36,7 @@ ENTRY %main (p: f32[5]) -> f32[5] {
 
 
 def test_collectives_are_counted_by_axis_through_loops_and_fusions():
-    assert set(collectives(HLO, {"data": 2, "fsdp": 4}, "")) == {
+    assert set(collectives(Module(HLO), {"data": 2, "fsdp": 4}, "")) == {
         Collective("all-gather", "fsdp", 3, 192),
         Collective("reduce-scatter", "fsdp", 3, 192),
         Collective("all-reduce", "data", 1, 24),
@@ -62,7 +62,7 @@ ENTRY %main (p: f32[5]) -> f32[5] {
 
 
 def test_rounds_that_the_data_decides_are_listed_apart():
-    assert set(collectives(ROUNDS, {"expert": 2}, "")) == {
+    assert set(collectives(Module(ROUNDS), {"expert": 2}, "")) == {
         Collective("ragged-all-to-all", "expert", 1, 48),
         Collective("ragged-all-to-all", "expert, in an extra round", 1, 48),
     }

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 from maxtext.configs.pyconfig import initialize_pydantic
 from maxtext.errors import InputError
 from maxtext.inspection.collectives import collectives
+from maxtext.inspection.hlo import Module
 from maxtext.specs.layout import layout
 from maxtext.trainers.diloco import diloco
 from maxtext.trainers.pre_train import overlap
@@ -81,7 +82,7 @@ def drifting(settings, first, gradients):
         for batch in gradients:
             state, _ = step(state, batch, jax.random.key(0))
         text = jax.jit(step).lower(state, batch, jax.random.key(0)).compile().as_text()
-    sent = sum(each.bytes for each in collectives(text, {"diloco": 2, "fsdp": 2}, "") if "diloco" in each.axes)
+    sent = sum(each.bytes for each in collectives(Module(text), {"diloco": 2, "fsdp": 2}, "") if "diloco" in each.axes)
     return (
         jax.device_get((state.params, state.inner_state.params)),
         sent,
@@ -131,7 +132,7 @@ def test_fragments_and_rounding_against_numpy(fragments, sequential, delay, alph
 def traffic(settings):
     built = program(tiny_config(**settings))
     text = built.compile(built.trace_train_step().lower()).as_text()
-    return collectives(text, built.layout.sizes, ""), len(re.findall(r" conditional\(.*diloco_sync", text))
+    return collectives(Module(text), built.layout.sizes, ""), len(re.findall(r" conditional\(.*diloco_sync", text))
 
 
 def test_only_metrics_cross_replicas_outside_a_sync(four_devices):

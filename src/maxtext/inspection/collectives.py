@@ -33,11 +33,11 @@ class Call(NamedTuple):
     line: str
 
 
-def collectives(hlo: str, sizes: Mapping[str, int], dcn_axes: str) -> list[Collective]:
+def collectives(hlo: Module, sizes: Mapping[str, int], dcn_axes: str) -> list[Collective]:
     """`sizes` is the mesh's shape. `dcn_axes` names the transfers between TPU slices, which go through the hosts."""
     calls: Counter[tuple[str, str]] = Counter()
     volume: Counter[tuple[str, str]] = Counter()
-    for call in _calls(Module(hlo), math.prod(sizes.values())):
+    for call in _calls(hlo, math.prod(sizes.values())):
         axes = f"{dcn_axes} (between slices)"
         if call.group:
             places = np.unravel_index(call.group, tuple(sizes.values()))

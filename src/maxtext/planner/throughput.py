@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from maxtext.planner.communication import Communication
 from maxtext.planner.constants import Constants
 from maxtext.planner.job import Job
-from maxtext.planner.kernels import LAYER, own_kernels
+from maxtext.planner.kernels import LAYER, Kernels, own_kernels
 from maxtext.planner.memory import GB, kept_bytes, optimizer_bytes
 from maxtext.planner.shape import flops_per_token
 
@@ -33,7 +33,8 @@ class Throughput:
 
 def throughput(job: Job, traffic: Communication, constants: Constants) -> tuple[Throughput, Communication]:
     """Also gives the traffic again, with its exposed time."""
-    seconds, head = _computing(job, constants)
+    own = own_kernels(job)
+    seconds, head = _computing(job, own, constants)
     busy, steps, pp = sum(seconds.values()), job.training.grad_accum_steps, job.ways["pp"]
 
     def beside(transfer: float, work: float) -> float:
@@ -57,7 +58,7 @@ def throughput(job: Job, traffic: Communication, constants: Constants) -> tuple[
     in_pipeline += exposed["fsdp"] - head if job.jax else 0
     seconds |= {f"{axis} transfers": time for axis, time in exposed.items()}
     seconds |= {"host offload": beside(offloaded, busy) + state, "pipeline bubble": idle * in_pipeline}
-    seconds["optimizer"] = _updating(job, constants)
+    seconds["optimizer"] = _updating(job, own, constants)
 
     time, chips = sum(seconds.values()), job.cluster.chips
     rate, flops = job.tokens_per_step / time, flops_per_token(job.shape.model, job.training.seq_length).total
@@ -88,7 +89,7 @@ def _rates(job: Job, constants: Constants) -> tuple[float, float]:
     return rate, 1e12 * narrow * _peak(job) if _peak(job) > chip.bf16_tflops else rate
 
 
-def _computing(job: Job, constants: Constants) -> tuple[dict[str, float], float]:
+def _computing(job: Job, own: Kernels | None, constants: Constants) -> tuple[dict[str, float], float]:
     """Seconds of a step, and those of them that go to the output matrix and the loss."""
     shape, model, training, pp = job.shape, job.shape.model, job.training, job.ways["pp"]
     plain, projecting = _rates(job, constants)
@@ -113,7 +114,7 @@ def _computing(job: Job, constants: Constants) -> tuple[dict[str, float], float]
 
     # A stage with fewer layers than the others has room for the output matrix.
     head_share = 1 / pp if job.jax else shape.layers % pp == 0
-    logit_seconds = 0 if own_kernels(job) else 4 * constants.activation_passes / hbm
+    logit_seconds = 0 if own else 4 * constants.activation_passes / hbm
     head = head_share * tokens * model.vocab_size * (6 * model.emb_dim / plain + logit_seconds)
     passes = constants.activation_passes + constants.cast_passes * (training.precision in ("fp8", "int8"))
     moved = passes * (sum(shape.widths.values()) + 4 * model.emb_dim) + constants.dispatch_passes * shape.dispatched
@@ -121,7 +122,7 @@ def _computing(job: Job, constants: Constants) -> tuple[dict[str, float], float]
     moved += training.grad_accum_steps * WEIGHT_BYTES_PER_PASS * sum(job.held)
     launches = training.grad_accum_steps * job.stage_layers * (1 + shape.routed_share) * (job.chip.platform == "gpu")
     memory_bound = moved / hbm + launches * constants.launch_seconds
-    if own := own_kernels(job):
+    if own:
         casts = constants.cast_passes * (training.precision in ("fp8", "int8")) * sum(shape.widths.values())
         memory_bound = (own.bytes_in_passes + casts * visits * job.activation_bytes) / (HBM_EFFICIENCY * hbm)
         memory_bound += own.launches * constants.launch_seconds / LAYER
@@ -134,9 +135,9 @@ def _computing(job: Job, constants: Constants) -> tuple[dict[str, float], float]
     return seconds, head
 
 
-def _updating(job: Job, constants: Constants) -> float:
+def _updating(job: Job, own: Kernels | None, constants: Constants) -> float:
     weights = job.sharded(job.state_ranks["optimizer"])
     # Five Newton-Schulz iterations, of up to three products each.
     orthogonalising = 30 * job.shape.model.emb_dim / _rates(job, constants)[0] * (job.training.optimizer == "muon")
-    moved = own.bytes_in_update / HBM_EFFICIENCY if (own := own_kernels(job)) else weights * UPDATE_BYTES
+    moved = own.bytes_in_update / HBM_EFFICIENCY if own else weights * UPDATE_BYTES
     return moved / (job.chip.hbm_gb_per_s * GB) + weights * orthogonalising

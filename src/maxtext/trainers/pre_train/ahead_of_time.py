@@ -136,17 +136,17 @@ def _complete(report: Report, attempt: fitting.Attempt) -> jax.stages.Compiled |
     memory: Any = compiled.memory_analysis()
     report.peak_bytes_per_device = fitting.peak_bytes(compiled, program.tuning.platform)
     report.host_bytes_per_device = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
-    _add_traffic(report, program, compiled.as_text() or "")
+    _add_traffic(report, program, Module(compiled.as_text() or ""))
     return compiled
 
 
-def _add_traffic(report: Report, program: Program, hlo: str) -> None:
-    layout, module, on_tpu = program.layout, Module(hlo), program.tuning.platform == "tpu"
+def _add_traffic(report: Report, program: Program, module: Module) -> None:
+    layout, on_tpu = program.layout, program.tuning.platform == "tpu"
     between_slices = " ".join(axis for axis, ways in zip(layout.axes, layout.dcn, strict=True) if ways > 1)
     # A TPU slice runs its own copy of the program, in which devices are numbered within the slice.
     sizes = dict(zip(layout.axes, layout.ici, strict=True)) if on_tpu else layout.sizes
     nodes = [0] * math.prod(layout.ici) if on_tpu else slice_of_each_device(layout)
-    report.collectives = collectives(hlo, sizes, between_slices)
+    report.collectives = collectives(module, sizes, between_slices)
     report.bytes_between_nodes = bytes_between_nodes(module, nodes)
     if on_tpu:  # Its kernels also read on-chip memory, so their operands' sizes say little about time.
         return
