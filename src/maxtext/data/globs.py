@@ -41,6 +41,11 @@ def matches(pattern: str, unreadable: list[str] | None = None) -> list[Path]:
     return sorted(_below(root, [*filter(None, parts)], [] if unreadable is None else unreadable), key=str)
 
 
+def first_matches(pattern: str, suffixes: Sequence[str], unreadable: list[str] | None = None) -> list[Path]:
+    """Returns the matches of the pattern with the first of these suffixes that gives any."""
+    return next(filter(None, (matches(pattern + suffix, unreadable) for suffix in suffixes)), [])
+
+
 def _below(folder: Path, parts: Sequence[str], unreadable: list[str]) -> Iterator[Path]:
     part, *rest = parts
     if rest and not glob.has_magic(part):

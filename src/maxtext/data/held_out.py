@@ -18,7 +18,8 @@ ALLOW = "train_on_eval_files=true trains on it anyway"
 
 def trainable(config: Data, name: str, files: Sequence[Path], can_leave_out: bool = True) -> list[int]:
     """Returns the indices of the `files` of the training source `name` that it may train on."""
-    keys = {_identity(path): key for key, pattern in _patterns(config) for path in _matches(pattern)}
+    held_out = ((key, globs.first_matches(pattern, paths.MEGATRON_SUFFIXES)) for key, pattern in _patterns(config))
+    keys = {_identity(path): key for key, matches in held_out for path in matches}
     both = {n: key for n, path in enumerate(files) if keys and (key := keys.get(_identity(path)))}
     if not both:
         return [*range(len(files))]
@@ -89,10 +90,6 @@ def _patterns(config: Data) -> Iterator[tuple[str, str]]:
 def _in_bucket(pattern: str) -> bool:
     """The datasets library reads other addresses itself."""
     return pattern.lower().startswith(("gs://", "s3://"))
-
-
-def _matches(pattern: str) -> list[Path]:
-    return next(filter(None, (globs.matches(pattern + suffix) for suffix in paths.MEGATRON_SUFFIXES)), [])
 
 
 def _identity(path: Path) -> Hashable:

@@ -32,7 +32,7 @@ def expand(
     seen: set[Path] = set()
     for pattern in globs.patterns_in(patterns):
         unreadable: list[str] = []
-        matches = next(filter(None, (globs.matches(pattern + suffix, unreadable) for suffix in suffixes)), None)
+        matches = globs.first_matches(pattern, suffixes, unreadable)
         if unreadable:
             raise InputError(f"{key}: {pattern} matches {unreadable[0]}. Mend or remove it, or narrow the pattern.")
         if not matches:

@@ -57,9 +57,5 @@ def _descriptions(files: Iterable[Path]) -> dict[Path, dict[str, Any]]:
 def _of_patterns(settings: Iterable[str]) -> dict[Path, str]:
     """Megatron's shards can be named without their suffix or by their folder, and a link stands for its target."""
     patterns = (pattern for setting in settings for pattern in globs.patterns_in(setting))
-    files = [path for pattern in patterns for path in _matches(pattern)]
+    files = [path for pattern in patterns for path in globs.first_matches(pattern, ("", ".idx", "/*.idx"))]
     return tokenizers(files + [path.resolve() for path in files if not storage.is_remote(path) and path.is_symlink()])
-
-
-def _matches(pattern: str) -> list[Path]:
-    return next(filter(None, (globs.matches(pattern + suffix) for suffix in ("", ".idx", "/*.idx"))), [])
