@@ -14,9 +14,9 @@ from pathlib import Path
 
 from end_to_end import harness_cases
 from maxtext.checkpoint import weights_source
+from maxtext.evaluation.scoring import program_for
+from maxtext.evaluation.suite import Suite
 from maxtext.trainers.pre_train.start import load_params
-from maxtext.trainers.scoring import program_for
-from maxtext.trainers.suite import Suite
 
 ITEMS, BATCH_SIZES, TASKS = 96, (8, 32), [*harness_cases.SHAPES]
 

@@ -33,7 +33,7 @@ def measure(settings: list[str]) -> None:
     for limit in (2, 2 + SECONDS):  # The first part takes what was made ahead.
         since, tokens = time.perf_counter(), 0
         while time.perf_counter() < start + limit:
-            tokens += int(np.count_nonzero(next(batches)[0].real))
+            tokens += int(np.count_nonzero(next(batches)[0].padding_mask))
     # getrusage would give the parent's peak.
     peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
     print(f"{tokens / (time.perf_counter() - since) / 1e6:.2f} | {start - began:.1f} | {peak:.0f} |")
@@ -80,7 +80,7 @@ def tokenizer_alone(file: str, texts: list[str]) -> float:
 def main() -> None:
     import pyarrow.parquet
 
-    from maxtext.data.sources import megatron
+    from maxtext.data.readers import megatron
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("documents", type=Path)

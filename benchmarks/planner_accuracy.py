@@ -19,7 +19,7 @@ from maxtext.planner import Cluster, Parallelism, Training, analyze_cluster
 from maxtext.planner.constants import Constants
 from maxtext.specs.counts import flops_per_token
 from maxtext.specs.model import Counted, LatentSpec, ModelSpec, model_spec
-from maxtext.specs.remat import POLICIES, Kept
+from maxtext.specs.remat import POLICIES, RematPolicy
 
 Run = dict[str, Any]
 # Round guesses, from which a fit starts and towards which it is drawn. So a fit owes nothing to the shipped values.
@@ -68,17 +68,19 @@ def spec_of(model: dict[str, Any]) -> ModelSpec:
     return replace(model_spec(initialize([None], **{k: v for k, v in keys.items() if v})), counted=counted)
 
 
-def kept_of(run: Run) -> str | Kept:
+def kept_of(run: Run) -> str | RematPolicy:
     detail = (run["recompute_detail"] or "").lower()
     if run["recompute"] != "selective":
         return run["recompute"] or "none"
     if (named := re.search(r"remat_policy=(\w+)", detail)) and named[1] in POLICIES:
         return named[1]
     if names := tuple(name for word in WORDS if re.search(word, detail) for name in WORDS[word]):
-        return Kept(host=names) if "host" in detail else Kept(names)
+        return RematPolicy(host=names) if "host" in detail else RematPolicy(names)
     if "megatron" in run["framework"].lower():
-        return Kept((*PROJECTIONS, *(() if "attention" in detail else ("context",))))
-    return Kept((*PROJECTIONS[::2], "context"))  # PyTorch's selective policy keeps attention and every second product.
+        return RematPolicy((*PROJECTIONS, *(() if "attention" in detail else ("context",))))
+    return RematPolicy(
+        (*PROJECTIONS[::2], "context")
+    )  # PyTorch's selective policy keeps attention and every second product.
 
 
 def question(run: Run, spec: ModelSpec) -> tuple[ModelSpec, Training, Cluster, Parallelism]:

@@ -61,6 +61,7 @@ normalize_embedding_logits: true    # Divide tied logits by sqrt(emb_dim).
 scale_embedding: false              # Multiply embedded tokens by sqrt(emb_dim).
 embedding_multiplier: 1.0           # A further factor on embedded tokens.
 residual_multiplier: 1.0            # A factor on what attention and the MLP add to the residual stream.
+residual_type: plain                # How the parts' outputs join the residual stream: plain, or a plug-in's scheme.
 logits_scaling: 1.0                 # Logits are divided by it.
 use_layer_scalar: false             # A stored factor on each layer's output, which is not trained.
 final_logits_soft_cap: 0.0          # cap * tanh(logits / cap). 0 is none.
@@ -257,6 +258,7 @@ chat_template_path: ""              # A Jinja file, or JSON with a chat_template
 chat_template: ""                   # Or the template itself.
 chat_template_date: "2025-01-01"    # What a template is told when it asks for today's date.
 chat_version: 2                     # How conversations become tokens. An older run keeps 1: see docs/chat.md.
+document_transforms: []             # Plug-ins' transforms, applied in this order to each training document.
 packing: true                       # Several documents a row, kept apart.
 max_segments_per_seq: -1            # Documents a row at most. Not positive: no limit.
 packing_window: auto                # fitted: documents are gathered until their rows are full. fixed: up to a fixed size.
@@ -312,6 +314,7 @@ olmo_ppl_eval_boundaries: auto      # eos, sidecar (FILE.csv.gz), or auto: the s
 olmo_ppl_eval_drop_last_batch: 0    # Leave out the documents that OLMo-core drops with batches of this many. 0 is none.
 
 # ---- Objective and optimizer ----
+objective: cross_entropy            # What training minimizes: cross_entropy, or a plug-in's objective.
 z_loss_multiplier: 0.0
 opt_type: adamw                     # adamw, adam_pax, schedule_free_adamw, muon or sgd: see docs/optimizers.md.
 opt_options: {}                     # The keys of an optimizer that you add. Each can also be given by itself.

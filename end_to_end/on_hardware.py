@@ -11,7 +11,7 @@ import sys
 import jax
 
 from maxtext.configs.files import user_path
-from maxtext.parallel import peers
+from maxtext.runtime import peers
 from maxtext.trainers.pre_train.train import main
 
 SETTINGS = (

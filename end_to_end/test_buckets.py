@@ -16,13 +16,12 @@ from contextlib import closing
 
 import pytest
 
-from maxtext import average, launch, storage
-from maxtext.checkpoint import lease
-from maxtext.configs import bucket_clients
+from maxtext import average, launch
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, Unavailable
 from maxtext.metrics import weights_and_biases
 from maxtext.metrics.mirror import Mirror
+from maxtext.storage import access, bucket_clients, lease
 from maxtext.trainers.pre_train.train import main
 from tests.utils import emulators, formats, offline, sources
 from tests.utils.bucket_requests import RUNNING, STARTING
@@ -86,7 +85,7 @@ def short_waits(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-        patch.setattr(storage, "pauses", lambda: itertools.repeat(0.02))
+        patch.setattr(access, "pauses", lambda: itertools.repeat(0.02))
         patch.setattr(bucket_clients, "TRIES", 9)
         patch.setattr(bucket_clients, "LONGEST_SILENCE", 1)
         patch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0.02)

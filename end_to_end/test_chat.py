@@ -47,12 +47,12 @@ def test_the_ids_are_those_of_transformers_and_the_targets_are_the_answers(templ
     data = loader(len(CONVERSATIONS), **settings)
     ((batch, _),) = read(data)
     for row, (messages, ids) in enumerate(zip(CONVERSATIONS, json.loads(wanted.stdout), strict=True)):
-        real = batch.real[row]
+        real = batch.padding_mask[row]
         if template and real.sum() >= len(ids):  # A stop was added, whose text can merge with the last token.
             ids = ids[:-1]
             real = real & (np.arange(len(real)) < len(ids) - 1)
         assert (batch.inputs[row, real].tolist(), batch.targets[row, real].tolist()) == (ids[:-1], ids[1:])
-        targets = batch.targets[row, batch.counted[row]].tolist()
+        targets = batch.targets[row, batch.loss_mask[row]].tolist()
         answers = [message["content"] for message in messages if message["role"] == "assistant"]
         text = data.supplies.tokenizer.vocabulary.decode(targets)
         print(repr(text))

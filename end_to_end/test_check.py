@@ -13,9 +13,9 @@ import pytest
 
 from maxtext.check import main
 from maxtext.errors import RunError
-from maxtext.trainers.checking.comparison import compare
+from maxtext.tools.check.comparison import compare
 from maxtext.trainers.pre_train import kernel_check
-from maxtext.trainers.pre_train.dials import TrainStep
+from maxtext.trainers.pre_train.hyperparameters import TrainStep
 from tests.utils import faults
 from tests.utils.hosts import Hosts
 from tests.utils.test_helpers import command, program, run_arguments, text_settings, tiny_config
@@ -117,9 +117,9 @@ def test_two_hosts_agree(planted, code, words, tmp_path):
 COMPILE = """
 import sys
 from maxtext.configs.pyconfig import initialize
-from maxtext.parallel.topologies import described_devices
+from maxtext.runtime.topologies import described_devices
 from maxtext.specs.hardware import topology
-from maxtext.trainers.checking.comparison import traced
+from maxtext.tools.check.comparison import traced
 from maxtext.trainers.pre_train import kernel_check
 from maxtext.trainers.pre_train.driver_stand_ins import described_gpu
 from maxtext.trainers.pre_train.program import Program

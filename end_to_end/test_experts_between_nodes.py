@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from maxtext.layers.experts.module import Experts
+from maxtext.layers.moe.module import Experts
 from maxtext.specs import kernels
 from tests.conftest import eight_devices  # noqa: F401
 from tests.kernels.test_dispatch import checked_rounds

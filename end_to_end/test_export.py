@@ -14,7 +14,7 @@ import pytest
 
 from maxtext import export
 from maxtext.configs.pyconfig import initialize
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.trainers.pre_train.start import load_params
 from tests.checkpoint.test_export import save
 from tests.models.test_transformer import logits

@@ -14,8 +14,8 @@ from maxtext.errors import InputError
 PLAIN = """
 import jax
 from jax.sharding import SingleDeviceSharding
-from maxtext.parallel import determinism
-from maxtext.parallel.topologies import described_devices
+from maxtext.runtime import determinism
+from maxtext.runtime.topologies import described_devices
 from maxtext.specs.hardware import topology
 
 determinism.ask_libraries()

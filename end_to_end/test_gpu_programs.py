@@ -131,7 +131,7 @@ def test_values_may_be_narrower_than_keys_and_rows_of_any_length(sizes):
     from jax.sharding import SingleDeviceSharding
 
     from maxtext.kernels.tokamax_gpu import attention
-    from maxtext.parallel.topologies import described_devices
+    from maxtext.runtime.topologies import described_devices
     from maxtext.specs.hardware import topology
     from maxtext.trainers.pre_train.driver_stand_ins import described_gpu
 

@@ -16,10 +16,10 @@ import tokenizers
 
 from end_to_end.test_export import random_run, settings
 from maxtext import export
-from maxtext.configs import hub
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.convert.huggingface.families import ignored
+from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
-from maxtext.families import ignored
+from maxtext.storage import hub
 from tests.models.test_transformer import logits
 
 pytestmark = pytest.mark.skipif(

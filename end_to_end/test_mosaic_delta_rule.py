@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext.kernels import mosaic_delta_rule
 from maxtext.kernels.delta_rule import delta_rule
-from maxtext.parallel.topologies import described_devices
+from maxtext.runtime.topologies import described_devices
 from maxtext.specs.hardware import topology
 from maxtext.trainers.pre_train.driver_stand_ins import described_gpu
 from tests.kernels.test_delta_rule import operands, tuning, with_gradients

@@ -118,7 +118,7 @@ def test_a_job_that_is_left_open_warns_and_its_run_can_go_on(tmp_path):
 COUNTING = """
 import sys
 from maxtext.checkpoint.arrays import Arrays
-from maxtext.parallel import peers
+from maxtext.runtime import peers
 from maxtext.trainers.pre_train.train import main
 
 counts, gather, read = [0, 0], peers.gather, Arrays.read

@@ -20,7 +20,7 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 import jax
 from jax._src import compiler, distributed
 from maxtext.configs.pyconfig import initialize
-from maxtext.parallel import gpus, hosts, peers
+from maxtext.runtime import gpus, hosts, peers
 
 platform, home, rank = sys.argv[1], sys.argv[2], os.environ["JAX_PROCESS_ID"]
 compile_alone, real_devices, faults = compiler.backend_compile_and_load, jax.devices, ["busy"] * int(rank)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's u
 UNCHECKED = """
 import sys
 from maxtext.command import run
-from maxtext.parallel import host_memory
+from maxtext.runtime import host_memory
 from maxtext.trainers.pre_train.train import main
 host_memory.limits = lambda: [host_memory.Limit("", 2**60)]
 run(main, sys.argv)

@@ -8,9 +8,9 @@ import tempfile
 from html import escape
 from pathlib import Path
 
-from maxtext.comparison import chart
-from maxtext.comparison.runs import read_run
-from maxtext.comparison.standing import TOKENS, curve
+from maxtext.tools.compare import chart
+from maxtext.tools.compare.runs import read_run
+from maxtext.tools.compare.standing import TOKENS, curve
 
 ROOT = Path(__file__).absolute().parents[1]
 OUT = ROOT / "docs/pictures"

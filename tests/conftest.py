@@ -13,7 +13,7 @@ os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:1", HF_DATASETS_OFFLINE="1"
 
 
 def pytest_sessionstart(session):
-    from maxtext.parallel import hosts
+    from maxtext.runtime import hosts
 
     if not hosts.has_tpu():
         hosts.keep_libtpu_offline()

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from maxtext import export, launch, optimizers, plan, registry
-from maxtext.configs import parcel
+from maxtext.configs import serialized
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.batch import assemble
 from maxtext.errors import InputError
@@ -288,5 +288,5 @@ def test_launch_carries_the_file(tmp_path, capsys):
     in_pod = json.loads(capsys.readouterr().out)[-1].split()[4:]
     shutil.rmtree(tmp_path / "mine")
     config = initialize([None, *in_pod])
-    assert in_pod[-1].startswith(parcel.FLAG) and Path(config.plugins[0]).read_text() == MIXER.read_text()
+    assert in_pod[-1].startswith(serialized.FLAG) and Path(config.plugins[0]).read_text() == MIXER.read_text()
     assert "short_convolution" in model_spec(config).owners and config.plugin_options == {"conv_taps": 4}

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from maxtext import moved
-
 if TYPE_CHECKING:
     from maxtext.job import Job as Job
 else:
@@ -15,6 +13,3 @@ else:
         from maxtext.job import Job
 
         return Job
-
-
-moved.forward()

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext import storage
-from maxtext.checkpoint import hf_config, lease, manifest, steps
+from maxtext.checkpoint import manifest, steps
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.command import run
-from maxtext.configs import partials
 from maxtext.configs.files import user_path, without_parents
 from maxtext.configs.schema import Routing
+from maxtext.convert.huggingface.weights import write_config
 from maxtext.errors import Damaged, InputError, accessing, note, warn
+from maxtext.storage import access, lease, temporary
 
 # The keys that say what a weight means. Those of routing can change within a run.
-SAME = sorted(hf_config.MODEL_KEYS - Routing.model_fields.keys())
+SAME = sorted(write_config.MODEL_KEYS - Routing.model_fields.keys())
 
 
 def main(argv: Sequence[Any]) -> None:
@@ -71,9 +71,9 @@ def _average(out: Path, sources: Sequence[Checkpoint]) -> None:
 def _vacant(name: str) -> Path:
     """What an attempt that was killed has left does not count."""
     out = without_parents(user_path(name)).absolute()
-    others = [path for path in storage.children(out) if not path.name.startswith(partials.PREFIX)]
+    others = [path for path in access.children(out) if not path.name.startswith(temporary.PREFIX)]
     others = [path for path in others if path.name not in ("checkpoints", lease.LOCK, lease.LEASE)]
-    if storage.is_file(out) or others or not steps.holds_only_drafts(out / "checkpoints"):
+    if access.is_file(out) or others or not steps.holds_only_drafts(out / "checkpoints"):
         raise InputError(f"{name} exists and is not an empty folder. OUT comes first: give a new one.")
     return out
 
@@ -81,7 +81,7 @@ def _vacant(name: str) -> Path:
 def _steps(source: str, count: int) -> list[Path]:
     with accessing(source):
         path = manifest.find(user_path(source).absolute())
-    if path is None or not storage.exists(path / "manifest"):
+    if path is None or not access.exists(path / "manifest"):
         raise InputError(f"{source} holds no checkpoint of this trainer. Give a run's folder, or RUN/checkpoints/STEP.")
     if count == 1:
         return [path]
@@ -95,7 +95,7 @@ def _distinct(paths: Sequence[Path]) -> list[Path]:
     """Each checkpoint once, by whatever path it is named. A copy is known by its checksums, if it has any."""
     found: dict[object, Path] = {}
     for path in paths:
-        place = str(path) if storage.is_remote(path) else os.path.realpath(path)
+        place = str(path) if access.is_remote(path) else os.path.realpath(path)
         identity = frozenset(manifest.checksums(path).items()) or place
         if identity in found:
             note(f"{found[identity]} is named again, as {path}, and counts once")

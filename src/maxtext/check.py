@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxtext.command import run
-from maxtext.configs.outputs import check_writable
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import note
-from maxtext.parallel import allocator, per_gpu
+from maxtext.runtime import allocator, per_gpu
+from maxtext.storage.outputs import check_writable
 from maxtext.trainers.pre_train.train import trainable
 
 UNUSED = ("compile_topology", "compiled_trainstep_file", "load_parameters_path", "load_full_state_path", "metrics_file")
@@ -32,7 +32,7 @@ def main(argv: Sequence[Any]) -> None:
     if unused := [key for key in UNUSED if getattr(config, key)]:
         note(f"without effect here: {', '.join(unused)} (check starts from random weights, on the devices here)")
 
-    from maxtext.trainers.checking.job_check import check_job
+    from maxtext.tools.check.job_check import check_job
 
     check_job(config)
 

@@ -39,7 +39,7 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
             arguments = ARGUMENTS.format(base=CONFIGS / "base.yml") if takes_config else ""
             print(inspect.getdoc(main), arguments, sep="\n", flush=True)
             sys.exit(0)
-        with registry.blaming():
+        with registry.plugin_errors():
             main(without_secrets(argv, takes_config))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -8,18 +8,17 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO, Any
 
-from maxtext import storage
 from maxtext.command import run
-from maxtext.comparison.gaps import coverage, gaps, is_comparable, verdict, weakness
-from maxtext.comparison.page import page
-from maxtext.comparison.runs import read_metrics
-from maxtext.comparison.standing import standing
-from maxtext.configs import buckets
 from maxtext.configs.files import user_path
-from maxtext.configs.outputs import check_replaceable, write_report
 from maxtext.errors import InputError, RunError
 from maxtext.metrics import records
 from maxtext.metrics.tables import aligned
+from maxtext.storage import access, buckets
+from maxtext.storage.outputs import check_replaceable, write_report
+from maxtext.tools.compare.gaps import coverage, gaps, is_comparable, verdict, weakness
+from maxtext.tools.compare.page import page
+from maxtext.tools.compare.runs import read_metrics
+from maxtext.tools.compare.standing import standing
 
 REPORTING_TOLERANCE = 1e-4
 
@@ -48,10 +47,10 @@ def main(argv: Sequence[Any]) -> None:
 
 def _compare(options: argparse.Namespace, scratch: IO[bytes]) -> None:
     paths, checking = [user_path(name) for name in options.runs], options.tolerance is not None
-    folders = [path if storage.is_folder(path) else None for path in paths]
+    folders = [path if access.is_folder(path) else None for path in paths]
     settings = [records.settings_of(folder) if folder else {} for folder in folders]
     diverged = [n for n, folder in enumerate(folders) if folder and records.status_of(folder)[0] == records.DIVERGED]
-    empty = [n for n in diverged if storage.is_file(file := paths[n] / records.METRICS) and not buckets.stamp(file)[0]]
+    empty = [n for n in diverged if access.is_file(file := paths[n] / records.METRICS) and not buckets.stamp(file)[0]]
     runs = [
         {} if n in empty else read_metrics(path, scratch, options.first_steps[n], is_comparable)
         for n, path in enumerate(paths)

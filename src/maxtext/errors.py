@@ -132,7 +132,7 @@ def accessing(what: object) -> Iterator[None]:
     except UnicodeDecodeError as error:
         raise InputError(f"{what} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
     except Exception as error:
-        if curable(error):
+        if is_retryable(error):
             raise Unavailable(f"{what}: {cause(error)}. {START_AGAIN}") from error
         if isinstance(error, OSError | EOFError):
             raise InputError(f"{what}: {cause(error)}. Check the path.") from error
@@ -149,7 +149,7 @@ def cause(error: BaseException) -> str:
     return brief(text).rstrip(".") or type(error).__name__
 
 
-def curable(error: BaseException | None) -> bool:
+def is_retryable(error: BaseException | None) -> bool:
     """Whether the same call may work later. A bucket's 403 may: tokens expire, and permissions take time to spread."""
     if error is None or isinstance(error, FileNotFoundError | FileExistsError | InputError):
         return False
@@ -158,16 +158,16 @@ def curable(error: BaseException | None) -> bool:
     if _from_bucket(error):
         return type(error).__name__ not in ("NoCredentialsError", "DefaultCredentialsError", "ParamValidationError")
     by_number = errno.errorcode.get(getattr(error, "errno", 0)) in PASSING_ERRNOS.split()
-    return by_number or bool(PASSING_TEXT.search(str(error))) or curable(error.__cause__)
+    return by_number or bool(PASSING_TEXT.search(str(error))) or is_retryable(error.__cause__)
 
 
-def passing(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """Whether a failure to read says nothing about what was read."""
     if error is None:
         return False
     refused = "PERMISSION_DENIED", "RESOURCE_EXHAUSTED"
     here = isinstance(error, PermissionError | MemoryError) or any(status in str(error) for status in refused)
-    return here or curable(error) or _from_bucket(error) or passing(error.__cause__)
+    return here or is_retryable(error) or _from_bucket(error) or is_transient(error.__cause__)
 
 
 def out_of_memory(error: BaseException) -> bool:

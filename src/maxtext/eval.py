@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from maxtext import tokenization
 from maxtext.checkpoint import weights_source
 from maxtext.checkpoint.weights_source import HELD_OUT
 from maxtext.command import run
 from maxtext.configs.files import user_path
-from maxtext.configs.outputs import check_json_report, write_report
+from maxtext.continuing import tokenization
 from maxtext.errors import InputError, note
-from maxtext.metrics import scores
+from maxtext.evaluation import scores
+from maxtext.storage.outputs import check_json_report, write_report
 
 IN_USE = (*HELD_OUT, "eval_steps", "eval_global_batch_size", "eval_data_columns", "eval_per_device_batch_size")
 
@@ -35,7 +35,7 @@ def main(argv: Sequence[Any]) -> None:
         kind = key.partition("_")[0].replace("olmo", "olmo_grain")
         raise InputError(f"{key} needs dataset_type={kind}. Set that, or name the files in eval_sets.")
     if config.has_held_out and config.eval_interval <= 0:
-        config = config.model_copy(update={"eval_interval": 1})
+        config = config.updated({"eval_interval": 1})
     if not (config.has_named_evals or config.eval_interval > 0 or config.olmo_ppl_eval_interval > 0):
         raise InputError("There is nothing to score. Set eval_sets=NAME=PATH or eval_tasks=NAME=PATH.")
     if config.eval_steps > 0 and config.eval_interval <= 0:
@@ -45,7 +45,7 @@ def main(argv: Sequence[Any]) -> None:
         note("without effect here: metrics_file (needs eval_every_checkpoint=true)")
     tokenization.check_reading(config, source)
 
-    from maxtext.trainers.scoring import scored
+    from maxtext.evaluation.scoring import scored
 
     if not (results := scored(config, source)):  # On all hosts but the first.
         return

@@ -7,15 +7,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from maxtext import registry, storage
-from maxtext.checkpoint import hf_config, manifest, origin, record, staging
+from maxtext import registry
+from maxtext.checkpoint import manifest, origin, record
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import Record
 from maxtext.command import run
+from maxtext.convert.huggingface.families.catalogue import FAMILIES
+from maxtext.convert.huggingface.tokenizer import stop_ids, tokenizer
+from maxtext.convert.huggingface.weights import write_config
 from maxtext.errors import InputError, accessing, note
-from maxtext.exporting import stop_ids, tokenizer
-from maxtext.families.catalogue import FAMILIES
 from maxtext.specs.model import model_spec
+from maxtext.storage import access, atomic
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
@@ -35,7 +37,7 @@ def main(argv: Sequence[Any]) -> None:
       python -m maxtext.export maxtext_output/first first_hf --dtype bfloat16
     """
     options = _options(argv)
-    trained, out = _record(options.source), staging.vacant(options.out)
+    trained, out = _record(options.source), atomic.vacant(options.out)
     saved = trained.saved
     dtype, kept = options.dtype or saved.config.weight_dtype, trained.files
     theirs = None if options.plain else _described(saved, kept)
@@ -46,20 +48,20 @@ def main(argv: Sequence[Any]) -> None:
         files |= stop_ids.generation_config(kept.get(origin.GENERATION), fields, specials)
         tokenizer.check_class(FAMILIES[fields["model_type"]].own_tokenizer, files)
     else:
-        files[last := hf_config.PLAIN_CONFIG] = hf_config.plain(
+        files[last := write_config.PLAIN_CONFIG] = write_config.plain(
             saved.config, [x["source"] for x in _parts(saved)]
         ).encode()
 
-    from maxtext.checkpoint import hf_weights  # It imports JAX.
+    from maxtext.convert.huggingface.weights import save  # It imports JAX.
 
-    with staging.staged(out, last=last) as folder:
+    with atomic.staged(out, last=last) as folder:
         for name, content in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         if theirs:
-            shards = hf_weights.write(saved.path, model_spec(saved.config), theirs, folder, dtype, options.shard_size)
+            shards = save.write(saved.path, model_spec(saved.config), theirs, folder, dtype, options.shard_size)
         else:
-            shards = hf_weights.write_plain(saved.path, folder, dtype, options.shard_size)
+            shards = save.write_plain(saved.path, folder, dtype, options.shard_size)
     size, form = sum(shards.sizes.values()) / 1e6, theirs.fields["architectures"][0] if theirs else "plain weights"
     print(f"Exported {saved.path} to {out}: {form}, {size:,.1f} MB in {shards.count} file(s).")
 
@@ -69,7 +71,7 @@ def _parts(saved: Checkpoint) -> list[dict[str, str]]:
     return [used for used in saved.plugins if used["category"] in registry.IN_THE_MODEL]
 
 
-def _described(saved: Checkpoint, kept: origin.Files) -> hf_config.Description:
+def _described(saved: Checkpoint, kept: origin.Files) -> write_config.Description:
     for used in _parts(saved):
         raise InputError(
             f"No Hugging Face class computes {used['name']} of the plug-in {used['source']}. "
@@ -77,8 +79,8 @@ def _described(saved: Checkpoint, kept: origin.Files) -> hf_config.Description:
         )
     config, spec = saved.config, model_spec(saved.config)
     source = kept.get(origin.CONFIG)
-    theirs = hf_config.as_it_came(config, json.loads(source)) if source else hf_config.describe(config)
-    if lost := spec.mtp_depth - sum(theirs.fields.get(name, 0) for name in hf_config.MTP_FIELDS):
+    theirs = write_config.as_it_came(config, json.loads(source)) if source else write_config.describe(config)
+    if lost := spec.mtp_depth - sum(theirs.fields.get(name, 0) for name in write_config.MTP_FIELDS):
         note(
             f"{theirs.fields['architectures'][0]} has no place for {lost} of mtp_num_layers={spec.mtp_depth}, so the "
             "export leaves them out. The next token's logits do not use them. --plain keeps them"
@@ -96,7 +98,7 @@ def _record(source: str) -> Record:
         path = record.step_of(source)
     if path is None:
         raise InputError(f"{source} holds no checkpoint. Give a run's folder, or RUN/checkpoints/STEP.")
-    if not storage.exists(path / "manifest"):
+    if not access.exists(path / "manifest"):
         raise InputError(
             f"{path} has no manifest of its settings. If MaxText wrote it, train from it with its settings and "
             "load_parameters_path, learning_rate=0 steps=1, and export that run."

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from maxtext import tokenization
 from maxtext.checkpoint import weights_source
 from maxtext.command import run
 from maxtext.configs.data_checks import tokenizer_problem
+from maxtext.continuing import tokenization
 from maxtext.errors import InputError
 
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[Any]) -> None:
         raise InputError(problem)
     tokenization.check_reading(config, weights, generates=True)
 
-    from maxtext.trainers.sample import complete
+    from maxtext.evaluation.sample import complete
 
     print(complete(config, weights))
 

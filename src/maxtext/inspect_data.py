@@ -10,11 +10,11 @@ from typing import Any
 from maxtext.checkpoint import record
 from maxtext.command import run
 from maxtext.configs.files import user_path
-from maxtext.configs.outputs import check_json_report, write_report
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, warn
 from maxtext.specs.hardware import topology
+from maxtext.storage.outputs import check_json_report, write_report
 
 
 def main(argv: Sequence[Any]) -> None:
@@ -32,10 +32,10 @@ def main(argv: Sequence[Any]) -> None:
         raise InputError("dataset_type=synthetic is one batch of random tokens. Set dataset_type, and name its files.")
     check_json_report("inspect_data", config.report_file)
 
-    from maxtext import tokenization
+    from maxtext.continuing import tokenization
     from maxtext.data import forecast
-    from maxtext.previewing import display
-    from maxtext.previewing.preview import Preview
+    from maxtext.tools.inspect_data import display
+    from maxtext.tools.inspect_data.preview import Preview
 
     tokenization.check_training(config, record.starting_point(config))
     preview = Preview(config, _devices(config))

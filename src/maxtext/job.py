@@ -12,8 +12,8 @@ from typing import Any, ClassVar, Self
 from maxtext.command import GC_THRESHOLD
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError, Stopped, warn
-from maxtext.parallel import allocator, cluster, per_gpu
-from maxtext.trainers.pre_train.signals import stop_requests
+from maxtext.runtime import allocator, cluster, per_gpu
+from maxtext.runtime.signals import stop_requests
 from maxtext.trainers.pre_train.train import announce, check_installed, trainable
 
 
@@ -41,8 +41,8 @@ class Job:
         allocator.advise_huge_pages()
         gc.set_threshold(max(GC_THRESHOLD, gc.get_threshold()[0]))
 
+        from maxtext.evaluation.sample import Scorer
         from maxtext.trainers.pre_train.loop import opened  # Now that the settings are good, as it loads JAX.
-        from maxtext.trainers.sample import Scorer
 
         self._resources, self._folder = ExitStack(), config.run_directory
         self._loop = self._resources.enter_context(opened(config, in_any_program=True))

@@ -17,18 +17,18 @@ from maxtext.configs.files import Settings
 from maxtext.configs.pyconfig import announced, given_by
 from maxtext.configs.schema import Config
 from maxtext.errors import CommandError, InputError, RunError, note, quietly, warn
-from maxtext.launching import containers, environment, gke, mistakes, slurm, workload
-from maxtext.launching.machines import Machines, machines, slices_or_nodes
-from maxtext.launching.options import VALUED, Options, parse
 from maxtext.planner.report import memory_needed
 from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import plan
-from maxtext.preflight import start
-from maxtext.preflight.inputs import reads_remotely
-from maxtext.preflight.job import check_files
-from maxtext.preflight.view import View
 from maxtext.specs import runnable
 from maxtext.specs.model import model_spec
+from maxtext.tools.launch import containers, environment, gke, mistakes, slurm, workload
+from maxtext.tools.launch.machines import Machines, machines, slices_or_nodes
+from maxtext.tools.launch.options import VALUED, Options, parse
+from maxtext.tools.preflight import start
+from maxtext.tools.preflight.inputs import reads_remotely
+from maxtext.tools.preflight.job import check_files
+from maxtext.tools.preflight.view import View
 from maxtext.trainers.pre_train.train import trainable
 
 RESTARTS, GRACE_SECONDS = 20, 300
@@ -203,7 +203,7 @@ def _check_data(config: Config, devices: int, view: View) -> None:
         seen = start.as_seen(config, view)
         if config.load_full_state_path and not record.starting_point(seen).path:
             raise InputError("load_full_state_path is not on this machine.")
-        from maxtext.previewing.preview import Preview
+        from maxtext.tools.inspect_data.preview import Preview
 
         with quietly():  # The checks of the files have said all else.
             shortfall = Preview(seen, devices).summary().shortfall

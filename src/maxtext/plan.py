@@ -13,11 +13,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from maxtext.calibration import calibrated
 from maxtext.command import run
 from maxtext.configs.fields import Positive
 from maxtext.configs.files import user_path
-from maxtext.configs.outputs import check_writable, write_report
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief, note
@@ -28,11 +26,13 @@ from maxtext.planner.report import Row
 from maxtext.planner.search import Found, search
 from maxtext.planner.shape import Shape, shape_of
 from maxtext.planner.trainer import plan
-from maxtext.preflight.job import check_files
-from maxtext.preflight.view import View
 from maxtext.specs import runnable
 from maxtext.specs.hardware import Topology, own_topology, topology
 from maxtext.specs.model import model_spec
+from maxtext.storage.outputs import check_writable, write_report
+from maxtext.tools.calibration import calibrated
+from maxtext.tools.preflight.job import check_files
+from maxtext.tools.preflight.view import View
 
 RANKED, VERIFIED = 10, 3
 OPTIONS = ("--search", "--verify", "--chip=", "--calibrate=", "--chip-hours-per-failure=", "--restart-minutes=")

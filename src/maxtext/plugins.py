@@ -17,6 +17,7 @@ from maxtext.layers.table import Init, Norm, Projection, Weight, matrix_init
 
 __all__ = ["FeedForward", "Init", "Mixer", "Norm", "Projection", "Route", "Router", "Weight", "matrix_init"]
 __all__ += ["data_format", "feed_forward", "metric_writer", "mixer", "optimizer", "router"]
+__all__ += ["document_transform", "schedule"]
 T = TypeVar("T")
 Options = type[BaseModel] | None
 
@@ -41,6 +42,16 @@ def router(name: str, options: Options = None) -> Callable[[T], T]:
 def optimizer(name: str, options: Options = None, state_arrays: float = 2) -> Callable[[T], T]:
     """For a function that builds one, chosen by opt_type=NAME. `plan` counts `state_arrays` arrays for each weight."""
     return _decorator("optimizer", name, options, state_arrays=state_arrays)
+
+
+def schedule(name: str, options: Options = None) -> Callable[[T], T]:
+    """Registers a function that builds a learning-rate schedule, which lr_schedule_type=NAME selects."""
+    return _decorator("schedule", name, options)
+
+
+def document_transform(name: str, options: Options = None) -> Callable[[T], T]:
+    """Registers a function that rewrites each training document, which document_transforms=[NAME] selects."""
+    return _decorator("document_transform", name, options)
 
 
 def data_format(name: str, options: Options = None) -> Callable[[T], T]:

@@ -14,11 +14,11 @@ from maxtext.command import run
 from maxtext.configs.files import user_path
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
-from maxtext.data.corpus import open_corpus
-from maxtext.data.mixture_config import Entry, entries
-from maxtext.data.prepare import Shards, write_mixture
-from maxtext.data.sources.documents import BadRecords
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.mixing.mixture_config import Entry, entries
+from maxtext.data.readers.corpus import open_corpus
+from maxtext.data.readers.documents import BadRecords
+from maxtext.data.tokenization.prepare import Shards, write_mixture
+from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, warn
 
 HELD_OUT = ("grain_eval_files", "hf_eval_files", "hf_eval_split", "eval_data_columns")  # With no eval_interval too.
@@ -49,7 +49,7 @@ def main(argv: Sequence[Any]) -> None:
     for split in _splits(config):
         listed, patterns = entries(config, split, with_unused=True), []  # A later stage may need any of them.
         for name, entry in zip(_names(split, listed), listed, strict=True):
-            own = config.model_copy(update=entry.own)
+            own = config.updated(entry.own)
             described = {"path": entry.patterns, "weight": entry.weights[0] / 1e9}
             if own.tokenizes(split) and not own.use_sft:
                 sources.append(Shards(folder, name, open_corpus(own, split, entry.patterns, bad_records), tokenizer))

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from maxtext.errors import CommandError, InputError, Unavailable, brief, curable, out_of_memory
+from maxtext.errors import CommandError, InputError, Unavailable, brief, is_retryable, out_of_memory
 
 ENTRY_POINTS = "maxtext.plugins"
 IN_THE_MODEL = ("mixer", "feed_forward", "router")
@@ -65,7 +65,7 @@ class Kind:
     def parsed(self, values: Mapping[str, Any]) -> Any:
         """Its options, from those of `values` that are its keys."""
         try:
-            with blaming(ValidationError):
+            with plugin_errors(ValidationError):
                 return self.options and self.options(**{key: values[key] for key in values if key in self.keys})
         except ValidationError as error:
             problem = error.errors()[0]
@@ -99,7 +99,7 @@ class Kind:
             )
         except TypeError as error:
             raise fault(self.thing, f"it cannot be called ({error}). docs/plugins.md has its arguments") from error
-        with blaming():
+        with plugin_errors():
             return self.thing(*arguments, **named)
 
     def __str__(self) -> str:
@@ -168,7 +168,7 @@ def load_file(path: str, text: bytes) -> None:
     _modules.add(name)
     module.__file__, sys.modules[name] = path, module
     try:
-        with blaming():
+        with plugin_errors():
             exec(compile(text, path, "exec"), vars(module))
     except BaseException:
         del sys.modules[name]
@@ -178,7 +178,7 @@ def load_file(path: str, text: bytes) -> None:
 def load_module(name: str) -> ModuleType:
     _modules.add(name)
     try:
-        with blaming():
+        with plugin_errors():
             return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise InputError(f"plugins: there is no module {name}. Install it, or give a path that ends in .py.") from error
@@ -194,7 +194,7 @@ def load_installed() -> None:
 
 
 @contextmanager
-def blaming(*spared: type[Exception]) -> Iterator[None]:
+def plugin_errors(*spared: type[Exception]) -> Iterator[None]:
     """Turns an exception that a plug-in's code raised, or passed on, into an error with its file and line."""
     try:
         yield
@@ -209,7 +209,7 @@ def blaming(*spared: type[Exception]) -> Iterator[None]:
         if not places or out_of_memory(error):
             raise
         message = f"{places[-1][0]}, line {places[-1][1]}: {type(error).__name__}: {brief(what, 400).rstrip('.')}."
-        raise (Unavailable if curable(error) else InputError)(message) from error
+        raise (Unavailable if is_retryable(error) else InputError)(message) from error
 
 
 def fault(function: Any, problem: str) -> InputError:
@@ -235,11 +235,14 @@ for _category, _name, _target in (
     ("mixer", "K", "layers.delta_rule.spec:DeltaPart"),
     ("mixer", "gdn", "layers.delta_rule.spec:GatedDeltaPart"),
     ("feed_forward", "mlp", "layers.mlp.spec:MlpPart"),
-    ("feed_forward", "moe", "layers.experts.spec:ExpertsPart"),
-    ("router", "linear", "layers.experts.spec:LinearRouter"),
-    ("router", "normed", "layers.experts.spec:NormedRouter"),
+    ("feed_forward", "moe", "layers.moe.spec:ExpertsPart"),
+    ("router", "linear", "layers.moe.spec:LinearRouter"),
+    ("router", "normed", "layers.moe.spec:NormedRouter"),
+    ("residual", "plain", "layers.residual.spec:PlainResidual"),
+    ("objective", "cross_entropy", "trainers.objectives.cross_entropy:CrossEntropy"),
     *(("optimizer", name, f"optimizers.{name}:build") for name in _OPTIMIZERS),
-    *(("data_format", name, f"data.formats:open_{name}") for name in _FORMATS),
+    *(("schedule", name, f"optimizers.schedules:{name}") for name in ("cosine", "linear", "wsd", "constant")),
+    *(("data_format", name, f"data.readers.formats:open_{name}") for name in _FORMATS),
     ("metric_writer", "json_lines", "metrics.json_lines:json_lines"),
     ("metric_writer", "tensorboard", "metrics.writers:tensorboard"),
     ("metric_writer", "wandb", "metrics.weights_and_biases:writer"),

@@ -9,12 +9,12 @@ from maxtext import launch
 from maxtext.command import run
 from maxtext.configs import pyconfig
 from maxtext.configs.files import user_path
-from maxtext.configs.outputs import check_json_report, write_report
 from maxtext.errors import InputError, RunError, brief, note, warn
 from maxtext.metrics import records
-from maxtext.parallel import allocator, cluster, per_gpu
-from maxtext.sweeping import grid, report, results, reuse
-from maxtext.sweeping.metric import check_grid
+from maxtext.runtime import allocator, cluster, per_gpu
+from maxtext.storage.outputs import check_json_report, write_report
+from maxtext.tools.sweep import grid, report, results, reuse
+from maxtext.tools.sweep.metric import check_grid
 
 
 class Options(NamedTuple):
@@ -90,7 +90,7 @@ def _train_here(points: Sequence[grid.Point]) -> dict[str, str]:
             "A sweep trains in one process. For runs of several, give it --launch and that command's options."
         )
 
-    from maxtext.sweeping.running import train_all  # Now that the settings are good, as it loads JAX.
+    from maxtext.tools.sweep.running import train_all  # Now that the settings are good, as it loads JAX.
 
     return train_all(points)
 

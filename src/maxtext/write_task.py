@@ -8,11 +8,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from maxtext import storage
 from maxtext.command import run
-from maxtext.configs import buckets
 from maxtext.configs.files import user_path
 from maxtext.errors import InputError, accessing, brief, optional, suggestion
+from maxtext.storage import access, buckets
 
 SEED, FEWSHOT_SEED = 0, 1234  # The harness's defaults, so that it draws the same examples.
 
@@ -35,10 +34,10 @@ def main(argv: Sequence[Any]) -> None:
     options = parser.parse_args([*map(str, argv[1:])])
     if (options.num_fewshot or 0) < 0 or (options.limit is not None and options.limit < 1):
         raise InputError("--num_fewshot must be 0 or more, and --limit 1 or more.")
-    if storage.exists(out := user_path(options.out)):
+    if access.exists(out := user_path(options.out)):
         raise InputError(f"{out} exists. Give another path, or remove it.")
     items = [*_items(options.task, _built(options))]
-    if storage.exists(out):
+    if access.exists(out):
         raise InputError(f"{out} has been written in the meantime. Give another path.")
     with accessing(out), buckets.written_whole(out) as draft:
         draft.write_bytes("".join(json.dumps(item) + "\n" for item in items).encode())

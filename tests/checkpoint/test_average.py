@@ -7,8 +7,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from maxtext import average, export
-from maxtext.checkpoint import lease, manifest, mean
+from maxtext.checkpoint import manifest, mean
 from maxtext.errors import InputError, RunError
+from maxtext.storage import lease
 from tests.utils.test_helpers import train
 
 

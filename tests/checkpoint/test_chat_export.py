@@ -6,14 +6,16 @@ import shutil
 import pytest
 import tokenizers
 
-from maxtext import export, generate, tokenization
-from maxtext.checkpoint import hf_config, manifest, record, weights_source
+from maxtext import export, generate
+from maxtext.checkpoint import manifest, record, weights_source
+from maxtext.continuing import tokenization
+from maxtext.convert.huggingface.tokenizer.tokenizer import exported
+from maxtext.convert.huggingface.weights import write_config
 from maxtext.data import cursors
-from maxtext.data.chat import Template, template_of
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.chat.targets import Template, template_of
+from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
-from maxtext.exporting.tokenizer import exported
-from maxtext.trainers import sample
+from maxtext.evaluation import sample
 from tests.checkpoint.test_record import write_tokenizer
 from tests.utils.test_helpers import tiny_config, train
 
@@ -41,7 +43,7 @@ def run(tmp_path_factory):
     """A base model, whose vocabulary grows by the tokens that end turns under a template of the run's own."""
     folder = tmp_path_factory.mktemp("chat")
     write_chat_tokenizer(folder / "source", chat_template="the source's")
-    fields = hf_config.describe(tiny_config(base_num_decoder_layers=1, vocab_size=258)).fields
+    fields = write_config.describe(tiny_config(base_num_decoder_layers=1, vocab_size=258)).fields
     (folder / "source/config.json").write_text(json.dumps(fields | {"pad_token_id": 3, "eos_token_id": EOS}))
     (folder / "source/generation_config.json").write_text(json.dumps({"eos_token_id": EOS, "top_k": 7}))
     grown = write_chat_tokenizer(folder / "grown", ["<|turn|>", "<|call|>"], chat_template="the source's")

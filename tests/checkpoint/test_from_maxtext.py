@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import tensorstore as ts
 
-from maxtext.checkpoint import arrays, from_maxtext
+from maxtext.checkpoint import arrays
 from maxtext.configs.pyconfig import initialize
+from maxtext.convert.maxtext import from_maxtext
 from maxtext.errors import InputError
 from maxtext.trainers.pre_train.start import load_params, starting_point
 from tests.models.test_transformer import logits

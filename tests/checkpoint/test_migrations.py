@@ -9,7 +9,7 @@ from maxtext.checkpoint import manifest, migrations
 from maxtext.configs.pyconfig import initialize
 from maxtext.specs.groups import groups_of
 from maxtext.specs.model import model_spec
-from maxtext.trainers.pre_train.begun import as_begun
+from maxtext.trainers.pre_train.stored_settings import as_begun
 from tests.utils.test_helpers import GOLDENS
 
 

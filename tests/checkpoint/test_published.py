@@ -13,13 +13,14 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from maxtext import export
-from maxtext.checkpoint import hf_files, hf_tokenizer
-from maxtext.checkpoint.hf_tokenizer import Specials
 from maxtext.configs.pyconfig import initialize
-from maxtext.data.tokenizers import Tokenizer
-from maxtext.data.vocabularies import open_vocabulary, same_ids
+from maxtext.convert.huggingface.tokenizer import write_tokenizer
+from maxtext.convert.huggingface.tokenizer.conversion import converted
+from maxtext.convert.huggingface.tokenizer.write_tokenizer import Specials
+from maxtext.convert.huggingface.weights import files
+from maxtext.data.tokenization.tokenizers import Tokenizer
+from maxtext.data.tokenization.vocabularies import open_vocabulary, same_ids
 from maxtext.errors import InputError
-from maxtext.exporting.conversion import converted
 from maxtext.trainers.pre_train.start import load_params
 from tests.checkpoint.test_export import exported, save
 from tests.checkpoint.test_hf import load
@@ -80,7 +81,7 @@ def test_block_fp8_under_kimi_k2s_model_type(tmp_path):
     wanted[79, 19] = -18
     found = load(folder_of(tmp_path, fields, arrays))[1]["layers.attention.query_up.kernel"][1]
     np.testing.assert_array_equal(found, wanted.T)
-    part = hf_files.stored_tensors(str(tmp_path))[name].read((np.array([31, 64]), slice(15, 17)))
+    part = files.stored_tensors(str(tmp_path))[name].read((np.array([31, 64]), slice(15, 17)))
     assert part.tolist() == [[1, 2], [5, 6]]
     fields["quantization_config"]["weight_block_size"] = [128, 128]
     with pytest.raises(InputError, match="weight_block_size"):
@@ -125,7 +126,7 @@ def test_an_export_is_the_model_that_came_in_though_its_folder_is_gone(tmp_path,
     arrays = tensors(GOLDENS / "replay/llama3/hf")
     arrays = {name: np.resize(x, (264, 64)) if len(x) == 256 else x for name, x in arrays.items()}
     source = folder_of(tmp_path / "source", fields, arrays)
-    files = hf_tokenizer.files(tiny_config(tokenizer_type="bytes"), Specials(256, 257))
+    files = write_tokenizer.files(tiny_config(tokenizer_type="bytes"), Specials(256, 257))
     files |= {"generation_config.json": b'{"temperature": 0.6}', "chat_template.jinja": b"{{ messages }}"}
     for name, content in files.items():
         (source / name).write_bytes(content)
@@ -168,7 +169,7 @@ def check_same_ids(config):
     ours = Tokenizer(config)
     specials = Specials(ours.vocabulary.bos, ours.eos, adds_bos=True)
     theirs = tokenizers.Tokenizer.from_str(
-        hf_tokenizer.files(config, specials, converted(ours))["tokenizer.json"].decode()
+        write_tokenizer.files(config, specials, converted(ours))["tokenizer.json"].decode()
     )
     for text in [*texts(60), " lead", "unseen \u03a9\U0001f642"]:
         assert theirs.encode(text).ids == ours.prompt(text), text

@@ -8,12 +8,15 @@ import pytest
 import tokenizers
 
 from maxtext import eval as evaluate
-from maxtext import export, generate, inspect_data, launch, prepare_data, tokenization
-from maxtext.checkpoint import hf_config, hf_tokenizer, manifest, record, weights_source
+from maxtext import export, generate, inspect_data, launch, prepare_data
+from maxtext.checkpoint import manifest, record, weights_source
 from maxtext.configs.pyconfig import initialize
+from maxtext.continuing import tokenization
+from maxtext.convert.huggingface.tokenizer import write_tokenizer as hf_tokenizer
+from maxtext.convert.huggingface.weights import write_config
 from maxtext.errors import InputError
-from maxtext.preflight.job import check_files
-from maxtext.preflight.view import View
+from maxtext.tools.preflight.job import check_files
+from maxtext.tools.preflight.view import View
 from tests.utils.test_helpers import GOLDENS, arguments, records, text_settings, tiny_config, train
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
@@ -51,7 +54,7 @@ def run(tmp_path_factory):
     """A Hugging Face model_name, trained on the shards of another tokenizer, and scored on conversations and a set."""
     folder = tmp_path_factory.mktemp("record")
     write_tokenizer(folder / "source")
-    fields = hf_config.describe(tiny_config(base_num_decoder_layers=1)).fields | {"pad_token_id": 3}
+    fields = write_config.describe(tiny_config(base_num_decoder_layers=1)).fields | {"pad_token_id": 3}
     (folder / "source/config.json").write_text(json.dumps(fields))
     own = write_tokenizer(folder / "own", shift=1)
     shards = prepared(folder, own)
@@ -115,7 +118,7 @@ def test_the_export_has_the_tokenizer_and_the_template_of_training(run, tmp_path
 
 @pytest.mark.parametrize("released", [False, True])
 def test_a_run_on_shards_has_their_tokenizer_and_their_bos(released, on_shards, run, tmp_path):
-    from maxtext.exporting.tokenizer import exported
+    from maxtext.convert.huggingface.tokenizer.tokenizer import exported
 
     on_shards(released, model_name=run / "source", override_model_config=True, tokenizer_path=run / "moved")
     _, files = exported(record.of_weights(str(tmp_path / "run")), None)

@@ -14,9 +14,9 @@ import pytest
 import tensorstore as ts
 
 from maxtext import export
-from maxtext.checkpoint import lease
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.errors import Damaged, InputError, RunError, Unavailable
+from maxtext.storage import lease
 from maxtext.trainers.pre_train.start import load_params
 from tests.utils import storage_faults as faults
 from tests.utils.test_helpers import (

@@ -16,10 +16,9 @@ import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxtext import storage
 from maxtext.checkpoint import checksums, manifest, steps, store
-from maxtext.configs import buckets
 from maxtext.errors import Damaged, InputError, RunError, Unavailable, cause
+from maxtext.storage import access, buckets
 from tests.utils import storage_faults as faults
 from tests.utils.test_helpers import saved_steps, tiny_config
 
@@ -183,7 +182,7 @@ def test_steps_without_their_commit_stay_and_an_unmarked_draft_is_moved_aside(tm
 def test_a_failed_save_is_tried_again_and_then_asks_for_a_restart(tmp_path, monkeypatch):
     attempts, settings = itertools.count(), {"async_checkpointing": False, "max_num_checkpoints_to_keep": 1}
     faults.fail_saves(monkeypatch, errno.EIO, lambda step: step == 2 or next(attempts) < 2)
-    monkeypatch.setattr(storage, "pauses", lambda: itertools.repeat(0))
+    monkeypatch.setattr(access, "pauses", lambda: itertools.repeat(0))
     assert read(save(tmp_path, 1, **settings, storage_retry_seconds=60)) == SAVED
     with pytest.raises(Unavailable, match=r"Saving step 2 .* Input/output error") as raised:
         save(tmp_path, 2, **settings)

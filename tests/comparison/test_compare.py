@@ -4,9 +4,9 @@ import json
 import pytest
 
 from maxtext.compare import main
-from maxtext.comparison import runs
-from maxtext.comparison.chart import shapes
 from maxtext.errors import InputError, RunError
+from maxtext.tools.compare import runs
+from maxtext.tools.compare.chart import shapes
 from tests.utils.test_helpers import GOLDENS, command
 
 STEPS = json.loads((GOLDENS / "replay/olmoe3_hybrid_ranks/expected.json").read_text())["steps"]

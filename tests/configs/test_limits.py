@@ -2,11 +2,12 @@
 
 import pytest
 
-from maxtext.configs import files, hub
+from maxtext.configs import files
 from maxtext.configs.files import Setting
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.values import interpolate
 from maxtext.errors import InputError
+from maxtext.storage import hub
 
 
 def nested(levels, width, last):

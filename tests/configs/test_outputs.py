@@ -5,10 +5,10 @@ import zipfile
 import pytest
 
 from maxtext import check, compare, plan
-from maxtext.configs.outputs import check_writable
 from maxtext.errors import InputError
 from maxtext.inspection.report import Report
-from maxtext.trainers.checking import report
+from maxtext.storage.outputs import check_writable
+from maxtext.tools.check import report
 from maxtext.trainers.pre_train import train_compile
 from tests.utils.test_helpers import TINY, arguments
 

@@ -3,8 +3,7 @@ import shutil
 
 import pytest
 
-from maxtext.checkpoint import staging
-from maxtext.configs import buckets, partials
+from maxtext.storage import atomic, buckets, temporary
 
 
 def write(path):
@@ -19,20 +18,20 @@ def age(folder):
 
 def killed(folder, name):
     """As a kill leaves it: all is there, and nobody holds the lock."""
-    with partials.draft_in(folder, "other") as draft:
+    with temporary.draft_in(folder, "other") as draft:
         draft.write_text("half")
         shutil.copytree(draft.parent, folder / "copy")
     return (folder / "copy").rename(folder / name)
 
 
 def stage(path):
-    with staging.staged(path) as folder:
+    with atomic.staged(path) as folder:
         (folder / "file").touch()
 
 
 @pytest.mark.parametrize("writer", [write, stage])
 def test_what_a_dead_writer_left_goes_and_a_live_ones_stays(writer, tmp_path):
-    with partials.draft_in(tmp_path, "live") as live:
+    with temporary.draft_in(tmp_path, "live") as live:
         live.write_text("going on")
         age(live.parent)
         killed(tmp_path, ".partial-dead_123")
@@ -43,7 +42,7 @@ def test_what_a_dead_writer_left_goes_and_a_live_ones_stays(writer, tmp_path):
 
 def test_another_machines_goes_only_when_nothing_in_it_has_changed_for_a_day(tmp_path):
     theirs = killed(tmp_path, ".partial-theirs12")
-    (theirs / partials.WRITER).write_text("another machine")
+    (theirs / temporary.WRITER).write_text("another machine")
     age(theirs)
     (theirs / "other").write_text("more")
     write(tmp_path / "new")

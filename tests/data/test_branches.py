@@ -12,14 +12,15 @@ from maxtext.checkpoint import manifest, record
 from maxtext.configs import budget
 from maxtext.configs.pyconfig import initialize
 from maxtext.continuing import length, position
-from maxtext.data import cursors, mending
+from maxtext.data import cursors
 from maxtext.data.loader import Loader
-from maxtext.data.sources import blocks
-from maxtext.data.usage import Meter
+from maxtext.data.mixing import remapping
+from maxtext.data.mixing.usage import Meter
+from maxtext.data.readers import blocks
 from maxtext.errors import InputError
-from maxtext.preflight.job import check_files
-from maxtext.preflight.view import View
-from maxtext.trainers.pre_train.begun import as_begun
+from maxtext.tools.preflight.job import check_files
+from maxtext.tools.preflight.view import View
+from maxtext.trainers.pre_train.stored_settings import as_begun
 from tests.utils import formats
 from tests.utils.sources import BOS, EOS, TEXT, lettered, mixture
 from tests.utils.test_helpers import TINY, arguments, tiny_config
@@ -50,15 +51,15 @@ class Lineage:
         cursor = json.loads(json.dumps(cursor | {cursors.STEP: step, cursors.TOKENS: tokens}))
         for read in itertools.islice(data.reads(cursor), steps):
             meter.add(read.usage)
-            self.seen += read.batch.inputs[read.batch.real].tolist()
-            step, tokens, cursor = step + 1, tokens + read.batch.real.size, read.cursor
+            self.seen += read.batch.inputs[read.batch.padding_mask].tolist()
+            step, tokens, cursor = step + 1, tokens + read.batch.padding_mask.size, read.cursor
         if steps and cursors.MENDS in cursor and changes:  # The same rows follow after a resume.
             ahead = [batch.inputs.tolist() for batch, _ in itertools.islice(data.batches(cursor), 3)]
             again = next(data.batches(cursor))[1]
             assert [batch.inputs.tolist() for batch, _ in itertools.islice(data.batches(again), 2)] == ahead[1:]
         path, cursor = self.folder / f"run{self.runs}/checkpoints/{step - 1}", cursor | {cursors.TOKENS: tokens}
         cursor[cursors.USED] = meter.saved
-        described = manifest.describe(config, data.identity, size) | {"sources": mending.described(data)}
+        described = manifest.describe(config, data.identity, size) | {"sources": remapping.described(data)}
         for name in ("items", "manifest", "iter"):
             (path / name).mkdir(parents=True)
         (path / manifest.MANIFEST).write_bytes(manifest.sealed(described, {}, cursor))
@@ -249,7 +250,7 @@ def test_a_branch_with_nothing_to_train_is_refused_before_its_launch(asked, phas
 @pytest.mark.parametrize("counted", [True, False])
 def test_inspect_data_of_an_anneal_starts_where_its_parent_stopped(counted, tmp_path, monkeypatch, capsys):
     """100 documents fill a row each. The parent read 60, so 5 steps of 8 are left."""
-    monkeypatch.setattr("maxtext.previewing.preview.COUNTED_ROWS", 2**15 * counted)
+    monkeypatch.setattr("maxtext.tools.inspect_data.preview.COUNTED_ROWS", 2**15 * counted)
     runs = Lineage(tmp_path, **TEXT, grain_train_files=lettered(tmp_path, "a", [31] * 100), enable_data_shuffling=False)
     runs.read(15)
     anneal = {"anneal_tokens": 12 * 8 * 32, "per_device_batch_size": 8, "report_file": tmp_path / "report.json"}

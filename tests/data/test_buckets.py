@@ -10,16 +10,15 @@ import numpy as np
 import pytest
 from moto.server import ThreadedMotoServer
 
-from maxtext import export, storage
-from maxtext.checkpoint import lease
+from maxtext import export
 from maxtext.checkpoint.steps import MARK
 from maxtext.configs.files import user_path
-from maxtext.data import globs
 from maxtext.data.loader import Loader
-from maxtext.data.sources import files as reading
+from maxtext.data.readers import files as reading
 from maxtext.errors import InputError, RunError, Unavailable
 from maxtext.metrics import mirror
 from maxtext.metrics.json_lines import json_lines
+from maxtext.storage import access, globs, lease
 from maxtext.trainers.pre_train.train import main
 from tests.data.test_formats import FILES, ids, rows, texts
 from tests.utils.storage_faults import failing
@@ -100,7 +99,7 @@ def test_a_metrics_file_in_a_bucket_is_replaced_only_by_its_own_run(bucket):
     again = mirror.Mirror(tiny_config(run_name="first", metrics_file=file), True)
     with closing(again), json_lines(again.config, 0) as write:
         write(0, {"a": 2})
-    assert [path.read_text() for path in storage.children(file.parent)] == [earlier.replace("1", "2"), earlier]
+    assert [path.read_text() for path in access.children(file.parent)] == [earlier.replace("1", "2"), earlier]
 
 
 def test_an_upload_that_fails_or_stalls_holds_nothing_up(bucket, monkeypatch, capsys):
@@ -116,11 +115,11 @@ def test_an_upload_that_fails_or_stalls_holds_nothing_up(bucket, monkeypatch, ca
     with monkeypatch.context() as patch:
         patch.setattr(user_path(str(file)).fs, "pipe_file", reset)
         patch.setattr(mirror, "WAIT_SECONDS", 0)
-        patch.setattr(storage, "patience", 0)
+        patch.setattr(access, "patience", 0)
         uploads.upload()
         answered.set()
         uploads.close()
-    assert f"stays in {uploads.folder}" in capsys.readouterr().err and not storage.exists(file)
+    assert f"stays in {uploads.folder}" in capsys.readouterr().err and not access.exists(file)
     uploads.close()
     assert json.loads(file.read_text())["a"] == 1
 
@@ -132,7 +131,7 @@ def test_a_glob_in_a_bucket_matches_as_fsspecs_does_and_misses_no_folder(bucket,
         theirs = bucket.fs.glob(f"tests/tree/{pattern}", detail=True)
         wanted = sorted(name for name, info in theirs.items() if info["type"] == "file")
         assert [path.path for path in globs.matches(f"s3://tests/tree/{pattern}")] == wanted
-    monkeypatch.setattr(storage, "patience", 0)
+    monkeypatch.setattr(access, "patience", 0)
     system = user_path("s3://tests").fs  # Each patience has its own client.
     monkeypatch.setattr(system, "ls", failing(system.ls, lambda folder: folder.endswith("/c/")))
     with pytest.raises(Unavailable, match="tree/c"):

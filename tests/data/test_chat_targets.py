@@ -7,11 +7,12 @@ import pytest
 import tokenizers
 
 from maxtext import inspect_data
-from maxtext.data import forecast, templates
-from maxtext.data.chat import Template
-from maxtext.data.tokenizers import Tokenizer
-from maxtext.data.turns import _marker
-from maxtext.data.usage import Meter
+from maxtext.data import forecast
+from maxtext.data.chat import templates
+from maxtext.data.chat.targets import Template
+from maxtext.data.chat.turns import _marker
+from maxtext.data.mixing.usage import Meter
+from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
 from tests.data.test_masks import CHAT, PLAIN, turns, written
 from tests.utils.sources import TEXT, loader, read
@@ -98,7 +99,10 @@ def targets(tokenizer, tmp_path):
         """The conversation, with its targets in «»."""
         files = {"grain_train_files": written(tmp_path / "chat", {"messages": messages, "tools": tools})}
         ((batch, _),) = read(loader(1, **CHAT | tokenizer | files | {"chat_template": template} | more))
-        pairs = [(batch.inputs[0, 0], False), *zip(batch.targets[batch.real], batch.counted[batch.real], strict=True)]
+        pairs = [
+            (batch.inputs[0, 0], False),
+            *zip(batch.targets[batch.padding_mask], batch.loss_mask[batch.padding_mask], strict=True),
+        ]
         spelled = [(chr(id) if id < 128 else SPECIALS[id - 128], counted) for id, counted in pairs]
         return "".join(f"«{token}»" if counted else token for token, counted in spelled).replace("»«", "")
 
@@ -277,7 +281,7 @@ def test_shortened_and_skipped_conversations_are_counted_also_over_a_resume(tmp_
     settings = overlong(tmp_path) | {"enable_data_shuffling": True}
     data, name = loader(2, **settings), f"data/{tmp_path / 'chat'}"
     reads = list(data.reads({}))
-    assert [int(x.batch.counted.sum()) for x in reads] == [4] * 4
+    assert [int(x.batch.loss_mask.sum()) for x in reads] == [4] * 4
     first = Meter(data.supplies, {})
     first.add(reads[0].usage)
     resumed = Meter(data.supplies, json.loads(json.dumps(first.saved)))
@@ -302,4 +306,4 @@ def test_a_run_that_began_with_version_1_keeps_its_masks_and_its_splitting(targe
     assert targets(OPEN, [user("q"), answer("a", weight=0)], chat_version=1) == "<U> q<A>« a»"
     files = {"grain_train_files": written(tmp_path / "long", {"messages": turns("q" * 20, "a")})}
     settings = files | {"chat_template": PLAIN, "max_target_length": 32, "chat_version": 1}
-    assert [int(batch.counted.sum()) for batch, _ in read(loader(1, **CHAT | settings))] == [0, 2]
+    assert [int(batch.loss_mask.sum()) for batch, _ in read(loader(1, **CHAT | settings))] == [0, 2]

@@ -12,11 +12,11 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 
 from maxtext.checkpoint import migrations
-from maxtext.data.chat import Template
-from maxtext.data.corpus import open_corpus
-from maxtext.data.sources import json_array
-from maxtext.data.sources.conversations import MARK
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.chat.targets import Template
+from maxtext.data.readers import json_array
+from maxtext.data.readers.conversations import MARK
+from maxtext.data.readers.corpus import open_corpus
+from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
 from tests.utils.formats import example
 from tests.utils.sources import TEXT

@@ -8,8 +8,8 @@ import pytest
 import sentencepiece
 
 from maxtext.data.loader import Loader
-from maxtext.data.sources import blocks
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.readers import blocks
+from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
 from tests.utils import formats
 from tests.utils.test_helpers import tiny_config
@@ -38,7 +38,7 @@ def ids(documents):
 
 def rows(cursor=None, **settings):
     loader = Loader(tiny_config(**{"dataset_type": "grain", "tokenizer_type": "bytes"} | settings), "train", 1)
-    return [(x.targets[x.counted].tolist(), x.segments.tolist(), after) for x, after in loader.batches(cursor or {})]
+    return [(x.targets[x.loss_mask].tolist(), x.segments.tolist(), after) for x, after in loader.batches(cursor or {})]
 
 
 def read(name, folder, **settings):

@@ -9,9 +9,9 @@ import pytest
 
 from maxtext.checkpoint import manifest
 from maxtext.data.loader import Loader
-from maxtext.data.sources import megatron
+from maxtext.data.readers import megatron
 from maxtext.errors import InputError
-from maxtext.trainers.pre_train.evaluation import Evaluation
+from maxtext.evaluation.evaluator import Evaluation
 from tests.utils.test_helpers import program, text_settings, tiny_config, write_documents
 
 TEXT = {"dataset_type": "grain", "grain_file_type": "jsonl", "tokenizer_type": "bytes"}
@@ -76,7 +76,7 @@ def test_a_token_file_is_left_out_with_its_mask(texts, held_out):
 def scored(**settings):
     """The held-out sequences, in order."""
     batches = Evaluation(program(tiny_config(**settings)))._held_out_batches()
-    return [row.tolist() for batch in batches for row in batch.targets[batch.real.any(1)]]
+    return [row.tolist() for batch in batches for row in batch.targets[batch.padding_mask.any(1)]]
 
 
 @pytest.mark.parametrize("synthetic", [False, True])

@@ -7,7 +7,7 @@ import pytest
 from maxtext import inspect_data
 from maxtext.data.loader import Loader
 from maxtext.errors import InputError
-from maxtext.previewing import preview
+from maxtext.tools.inspect_data import preview
 from tests.utils.sources import TEXT, lettered, loader, mixture, numbered, read
 from tests.utils.test_helpers import TINY, arguments, command, run_arguments, train
 

@@ -11,9 +11,9 @@ from grain.experimental import index_shuffle
 from maxtext.checkpoint import manifest
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.loader import Loader
-from maxtext.data.order import grain_order
-from maxtext.data.sources import megatron
-from maxtext.data.sources.files import Ranges
+from maxtext.data.mixing.order import grain_order
+from maxtext.data.readers import megatron
+from maxtext.data.readers.files import Ranges
 from tests.utils import released_batches as released
 from tests.utils.sources import inputs, lettered, loader, numbered, read, texts
 from tests.utils.test_helpers import GOLDENS
@@ -47,7 +47,7 @@ def test_streams_that_run_out_lose_nothing_and_pad_only_the_last_batch(size, lar
     data = loader(size, **large, document_streams=16)
     whole = read(data)
     assert sorted(map(int, texts(whole))) == list(range(20_000))
-    assert all(batch.real[:, 0].all() for batch, _ in whole[:-1])
+    assert all(batch.padding_mask[:, 0].all() for batch, _ in whole[:-1])
     for done in (7, len(whole) - 4):
         assert inputs(read(data, 5, whole[done - 1][1])) == inputs(whole[done : done + 5])
     late = data.reads(whole[-4][1], own=[0], all_lanes=True)
@@ -68,9 +68,9 @@ def test_long_rows_are_full_and_every_pair_of_tokens_is_there_once(length, lengt
     megatron.write(tmp_path / "a.idx", tmp_path / "a.bin", documents, ends[-1])
     settings = {"grain_file_type": "mmap", "grain_train_files": tmp_path / "a", "vocab_size": ends[-1]}
     found = [batch for batch, _ in read(loader(1, **settings, max_target_length=length))]
-    assert np.mean([batch.real.mean() for batch in found[:60]]) > 0.98
-    assert all((batch.targets == batch.inputs + 1)[batch.real].all() for batch in found)
-    predicted = np.sort(np.concatenate([batch.targets[batch.counted] for batch in found]))
+    assert np.mean([batch.padding_mask.mean() for batch in found[:60]]) > 0.98
+    assert all((batch.targets == batch.inputs + 1)[batch.padding_mask].all() for batch in found)
+    predicted = np.sort(np.concatenate([batch.targets[batch.loss_mask] for batch in found]))
     np.testing.assert_array_equal(predicted, np.setdiff1d(np.arange(ends[-1]), ends, assume_unique=True))
     if lengths[1] < length / 10:
         assert sum(batch.segments.max() for batch in found) == len(sizes)

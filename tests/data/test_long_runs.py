@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from maxtext import prepare_data
-from maxtext.data import cursors, instance_filter, prepare, streams
+from maxtext.data import cursors, instance_filter, streams
 from maxtext.data.loader import Loader
-from maxtext.data.mixing import Mixture, Part
-from maxtext.data.order import grain_order
+from maxtext.data.mixing.interleaving import Mixture, Part
+from maxtext.data.mixing.order import grain_order
+from maxtext.data.tokenization import prepare
 from maxtext.errors import InputError
 from tests.utils.test_helpers import TINY, arguments, column, maths, text_settings, tiny_config, train, write_documents
 
@@ -161,7 +162,7 @@ def test_a_ramp_up_has_maxtexts_sizes_and_resumes_exactly(tmp_path):
     settings = text_settings(tmp_path) | ramp | {"enable_rampup_batch_size": True, "learning_rate_schedule_steps": 6}
     whole = train(tmp_path / "whole", **settings)
     assert column(whole, "perf/total_tokens") == [32 * rows for rows in (2, 4, 6, 10, 14, 18)]
-    targets = [batch.counted.sum() for batch, _ in Loader(tiny_config(**settings), "train", 2).batches({})]
+    targets = [batch.loss_mask.sum() for batch, _ in Loader(tiny_config(**settings), "train", 2).batches({})]
     assert column(whole, "learning/total_weights")[:4] == [*targets[:3], targets[3] + targets[4]]
     for steps in (2, 3, 6):
         parts = train(tmp_path / "parts", **settings, steps=steps)
@@ -172,7 +173,7 @@ def test_a_ramp_up_has_maxtexts_sizes_and_resumes_exactly(tmp_path):
 
 def test_batches_are_skipped_and_data_is_changed_on_request(tmp_path):
     settings = text_settings(tmp_path) | {"learning_rate_schedule_steps": 6}
-    targets = [batch.counted.sum() for batch, _ in Loader(tiny_config(**settings), "train", 4).batches({})]
+    targets = [batch.loss_mask.sum() for batch, _ in Loader(tiny_config(**settings), "train", 4).batches({})]
     train(tmp_path, **settings, steps=2)
     with pytest.raises(InputError, match=r"skip_batches starts at step 1.*load_full_state_path"):
         train(tmp_path, **settings, skip_batches="1-2")
@@ -182,4 +183,4 @@ def test_batches_are_skipped_and_data_is_changed_on_request(tmp_path):
     assert column(rows, "learning/total_weights") == [targets[number] for number in (0, 1, 5, 7, 8)]
     other = settings | text_settings(tmp_path, seed=1) | {"allow_data_change": True}
     first, _ = next(Loader(tiny_config(**other), "train", 4).batches({}))
-    assert train(tmp_path, **other)[5]["learning/total_weights"] == first.counted.sum()
+    assert train(tmp_path, **other)[5]["learning/total_weights"] == first.loss_mask.sum()

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 import tokenizers
 
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
 from tests.utils.sources import BOS, EOS, TEXT, loader, read
 from tests.utils.test_helpers import tiny_config, train, write_documents
@@ -44,7 +44,7 @@ def shown(settings):
     for segment in range(1, batch.segments.max() + 1):
         own = batch.segments == segment
         first = batch.inputs[own][0]
-        pairs = [(first, False), *zip(batch.targets[own], batch.counted[own], strict=True)]
+        pairs = [(first, False), *zip(batch.targets[own], batch.loss_mask[own], strict=True)]
         marked = ((b"{%s}" if counted else b"%s") % names.get(id, bytes([id % 256])) for id, counted in pairs)
         found.append(b"".join(marked).replace(b"}{", b"").decode())
     return found
@@ -93,7 +93,7 @@ def test_a_run_on_conversations_and_text_counts_only_targets(folder, tmp_path):
     files = f"{chat},1;{write_documents(tmp_path / 'web', ['there there'] * 4)},1"
     settings = TEXT | CHAT | folder | {"grain_train_files": files, "split_special_tokens": True}
     ((batch, _),) = read(loader(1, **settings))
-    assert batch.inputs[batch.real].tolist()[:11] in (
+    assert batch.inputs[batch.padding_mask].tolist()[:11] in (
         [1, 3, 5, 2, 1, 4, 5, 6, 1, 6, 6],
         [1, 6, 6, 1, 3, 5, 2, 1, 4, 5, 6],
     )
@@ -152,7 +152,7 @@ def test_token_files_keep_attention_inside_documents_and_take_label_masks(tmp_pa
     assert (batch.inputs.tolist(), batch.targets.tolist()) == (plain.inputs.tolist(), plain.targets.tolist())
     assert batch.segments.tolist() == [[1, 1, 2, 2, 2, 3], [1, 2, 3, 3, 3, 3]]
     assert batch.positions.tolist() == [[0, 1, 0, 1, 2, 0], [0, 0, 0, 1, 2, 3]]
-    assert batch.counted.tolist() == [[0, 0, 1, 1, 1, 0], [1, 1, 1, 0, 1, 0]] and batch.share.tolist() == [3, 4]
+    assert batch.loss_mask.tolist() == [[0, 0, 1, 1, 1, 0], [1, 1, 1, 0, 1, 0]] and batch.share.tolist() == [3, 4]
     for content, message in ((b"\1" * 11, "11 entries, and .* 12 tokens"), (b"\2" * 12, "more than 0 and 1")):
         (tmp_path / "mask").write_bytes(content)
         with pytest.raises(InputError, match=message):

@@ -8,9 +8,10 @@ from collections import Counter
 
 import pytest
 
-from maxtext.data import cursors, mending
-from maxtext.data.sources import blocks
-from maxtext.data.sources.files import zstd
+from maxtext.data import cursors
+from maxtext.data.mixing import remapping
+from maxtext.data.readers import blocks
+from maxtext.data.readers.files import zstd
 from maxtext.errors import DataRanOut, InputError
 from tests.utils import formats
 from tests.utils.sources import TEXT, loader, numbered, read, texts
@@ -26,9 +27,9 @@ class Run:
     def read(self, count=None):
         data = loader(self.size, **self.settings)
         if self.saved:
-            identity, cursor = mending.carried_over(*self.saved, self.cursor, data)
+            identity, cursor = remapping.carried_over(*self.saved, self.cursor, data)
             self.cursor = cursors.after_change(identity, cursor, data.identity)
-        self.saved = json.loads(json.dumps([data.identity, mending.described(data)]))
+        self.saved = json.loads(json.dumps([data.identity, remapping.described(data)]))
         batches = read(data, count, self.cursor)
         self.cursor, self.seen = batches[-1][1], self.seen + [int(text) for text in texts(batches)]
         return self.seen

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from maxtext import prepare_data
-from maxtext.data import cursors, lanes
+from maxtext.data import cursors, data_shards
 from maxtext.errors import DataRanOut, InputError
 from tests.utils import formats
 from tests.utils.sources import BOS, EOS, TEXT, inputs, lettered, loader, mixture, numbered, read, texts
@@ -144,7 +144,7 @@ def test_prepare_data_says_what_it_leaves_unprepared(of_all_formats, tmp_path, c
 
 
 def test_small_sources_are_read_an_epoch_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(lanes, "SMALL_CHARACTERS", 10**9)
+    monkeypatch.setattr(data_shards, "SMALL_CHARACTERS", 10**9)
     files = ";".join(f"{numbered(tmp_path / str(n), range(1000 + 40 * n, 1040 + 40 * n))},1" for n in range(10))
     first = texts(read(loader(1, grain_train_files=files, num_epoch=10**6, max_target_length=40), 50))
     assert sorted(first) == [str(number) for number in range(1000, 1400)]

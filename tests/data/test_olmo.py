@@ -6,8 +6,8 @@ import pytest
 
 from maxtext.data.instance_filter import is_repetitive
 from maxtext.data.loader import Loader
-from maxtext.data.perplexity_sets import PerplexitySets
 from maxtext.errors import InputError
+from maxtext.evaluation.perplexity_sets import PerplexitySets
 from tests.utils.test_helpers import GOLDENS, tiny_config
 
 EOS = 9
@@ -38,7 +38,7 @@ def test_the_divisors_of_masked_rows(settings, factors, tmp_path):
     data = {"dataset_type": "olmo_grain", "olmo_train_files": tmp_path / "a.npy", "enable_data_shuffling": False}
     config = tiny_config(**data, **settings, max_target_length=8, olmo_ngram_max_count=4)
     ((batch, _),) = Loader(config, "train", 4).batches({})
-    assert batch.counted.sum(1).tolist() == [0, 7, 7, 7]
+    assert batch.loss_mask.sum(1).tolist() == [0, 7, 7, 7]
     np.testing.assert_allclose(batch.weight / batch.share.sum(), factors, rtol=1e-6)
 
 
@@ -73,7 +73,7 @@ def test_documents_end_at_eos_or_where_the_sidecar_says(tmp_path):
     np.array([1, EOS, EOS, 2, 3, 4, 5, 6, EOS, 7, 8], "<u2").tofile(path)
     found = sets(path)
     assert [document.tolist() for document in found.sets["web"]] == [[1, EOS], [EOS], [2, 3, 4, 5]]
-    assert [(batch.counted.sum(), batch.share.sum()) for batch in found.batches("web")] == [(1, 3), (3, 4)]
+    assert [(batch.loss_mask.sum(), batch.share.sum()) for batch in found.batches("web")] == [(1, 3), (3, 4)]
 
     path.with_suffix(".csv.gz").write_bytes(gzip.compress(b"\xef\xbb\xbf0,3,id,x\r\n\r\n3,11,id,y\r\n"))
     whole = sets(f"mine={path}", max_target_length=8).sets["mine"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from grain.experimental import index_shuffle
 
-from maxtext.data.order import BlockOrder, grain_order
+from maxtext.data.mixing.order import BlockOrder, grain_order
 
 
 @pytest.mark.parametrize("items", [1, 2, 3, 5, 17, 2**16, 2**16 + 1, 2**16 + 2, 2**18 + 1])

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from maxtext import prepare_data
-from maxtext.data.sources import megatron
+from maxtext.data.readers import megatron
 from maxtext.errors import InputError, RunError
 from tests.utils.sources import TEXT, lettered, loader, mixture, read, texts
 from tests.utils.test_helpers import TINY, arguments

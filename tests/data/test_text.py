@@ -10,8 +10,8 @@ import tokenizers
 from maxtext.data import streams
 from maxtext.data.batch import assemble
 from maxtext.data.loader import Loader
-from maxtext.data.sources import jsonl
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.readers import jsonl
+from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
 from tests.utils.test_helpers import text_settings, tiny_config, write_documents
 
@@ -28,7 +28,7 @@ def batches(source, cursor=None):
 
 
 def targets(source):
-    return [int(token) for batch in batches(source) for token in batch.targets[batch.counted]]
+    return [int(token) for batch in batches(source) for token in batch.targets[batch.loss_mask]]
 
 
 def test_positions_start_again_in_each_document():
@@ -37,7 +37,7 @@ def test_positions_start_again_in_each_document():
     assert batch.targets[0].tolist() == [0, EOS, 8, 2, 0, 0]
     assert batch.positions[0].tolist() == [0, 1, 2, 0, 1, 0]
     assert batch.segments.tolist() == [[1, 1, 1, 2, 2, 0], [0] * 6]
-    assert batch.counted.sum(axis=1).tolist() == [5, 0]
+    assert batch.loss_mask.sum(axis=1).tolist() == [5, 0]
 
 
 def test_a_long_document_is_split_unless_truncation_is_asked_for(tmp_path):
@@ -55,7 +55,9 @@ def test_every_pair_of_tokens_is_trained_on_once_an_epoch(settings, most, tmp_pa
     documents = [[BOS, *json.loads(line)["text"].encode(), EOS] for line in path.read_text().splitlines()]
     wanted = Counter(pair for tokens in documents * 2 for pair in pairwise(tokens))
     got = batches(loader(path, 5, num_epoch=2, **settings))
-    assert Counter(pair for b in got for pair in zip(b.inputs[b.counted], b.targets[b.counted], strict=True)) == wanted
+    assert (
+        Counter(pair for b in got for pair in zip(b.inputs[b.loss_mask], b.targets[b.loss_mask], strict=True)) == wanted
+    )
     assert all(batch.segments is None or batch.segments.max() <= most for batch in got)
 
 
@@ -71,7 +73,7 @@ def test_a_fresh_loader_continues_from_any_cursor_and_at_any_batch_size(tmp_path
     monkeypatch.setattr(streams, "WINDOW_CHARACTERS", 200)
     path = text_settings(tmp_path, count=20)["grain_train_files"]
     whole = list(loader(path, 3, num_epoch=2).batches({}))
-    rows = [batch.inputs[batch.counted.any(axis=1)] for batch, _ in whole]
+    rows = [batch.inputs[batch.loss_mask.any(axis=1)] for batch, _ in whole]
     for done, (_, cursor) in enumerate(whole[:-1], start=1):
         rest = batches(loader(path, 1, num_epoch=2), json.loads(json.dumps(cursor)))
         np.testing.assert_array_equal(np.concatenate([batch.inputs for batch in rest]), np.concatenate(rows[done:]))
@@ -144,8 +146,8 @@ def word_tokenizer(tmp_path):
 
 def test_id_0_and_an_inner_eos_are_ordinary_tokens(word_tokenizer, tmp_path):
     (batch,) = batches(loader(write_documents(tmp_path / "a.jsonl", ["Hi!</s>Hi!"]), **word_tokenizer))
-    assert batch.inputs[batch.counted].tolist() == [2, 1, 0, 3, 1, 0]
-    assert batch.targets[batch.counted].tolist() == [1, 0, 3, 1, 0, 3]
+    assert batch.inputs[batch.loss_mask].tolist() == [2, 1, 0, 3, 1, 0]
+    assert batch.targets[batch.loss_mask].tolist() == [1, 0, 3, 1, 0, 3]
     assert batch.segments.max() == 1
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from maxtext.data.loader import Loader
-from maxtext.data.sources import token_files
+from maxtext.data.readers import token_files
 from maxtext.errors import InputError
 from tests.utils.test_helpers import GOLDENS, tiny_config
 
@@ -40,9 +40,9 @@ def test_rows_are_shifted_within_themselves_and_resume_from_a_cursor(tmp_path):
     np.arange(14, dtype="<u2").tofile(tmp_path / "a.npy")
     settings = {"max_target_length": 4, "enable_data_shuffling": False}
     (first, cursor), _ = loader(tmp_path / "a.npy", **settings).batches({})
-    assert first.targets[first.counted].tolist() == [1, 2, 3, 5, 6, 7]
+    assert first.targets[first.loss_mask].tolist() == [1, 2, 3, 5, 6, 7]
     ((last, _),) = loader(tmp_path / "a.npy", **settings).batches(cursor)
-    assert last.targets[last.counted].tolist() == [9, 10, 11]
+    assert last.targets[last.loss_mask].tolist() == [9, 10, 11]
 
 
 @pytest.mark.parametrize(

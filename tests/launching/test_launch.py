@@ -9,7 +9,7 @@ import pytest
 from maxtext import launch
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError
-from maxtext.launching.workload import name_of
+from maxtext.tools.launch.workload import name_of
 from tests.utils.test_helpers import text_settings
 
 ROOT = Path(__file__).parents[2]

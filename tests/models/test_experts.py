@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from maxtext.data.batch import assemble
-from maxtext.layers.experts.keys import PoolSpec
+from maxtext.layers.moe.keys import PoolSpec
 from maxtext.models import olmoe3
 from maxtext.models.context import Context
 from maxtext.models.weights import bind
@@ -115,5 +115,7 @@ def test_packed_documents_stay_apart_through_kda_pools_and_scalable_softmax():
     built = program(tiny_config(**MOE | pools, decoder_block="olmoe3", attention_pattern="KG", kda_chunk_size=8))
     first, second = (np.random.default_rng(size).integers(264, size=size) for size in (12, 18))
     batch = assemble([[first, second], [second]], 2, 32, packed=True)
-    together, alone = logits(built, random_params(built), batch.inputs, batch.positions, batch.segments, batch.real)
+    together, alone = logits(
+        built, random_params(built), batch.inputs, batch.positions, batch.segments, batch.padding_mask
+    )
     np.testing.assert_allclose(together[11:28], alone[:17], atol=2e-5)

@@ -4,7 +4,7 @@ import jax
 
 from maxtext.layers.mlp.module import Mlp
 from maxtext.models.weights import bind, declared
-from maxtext.parallel.topologies import described_devices
+from maxtext.runtime.topologies import described_devices
 from maxtext.specs.hardware import topology
 from maxtext.trainers.pre_train.program import Program
 from tests.utils.test_helpers import needs_libtpu, tiny_config

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from maxtext.errors import InputError
-from maxtext.parallel import determinism, gpus, hosts, peers
+from maxtext.runtime import determinism, gpus, hosts, peers
 from maxtext.specs.hardware import GIB, SHARE_VARIABLES, chip_of, chips
 from tests.utils.test_helpers import tiny_config
 

@@ -7,8 +7,8 @@ import jax
 import pytest
 
 from maxtext.errors import InputError
-from maxtext.parallel import cluster, hosts, peers
 from maxtext.parallel.mesh import count_slices
+from maxtext.runtime import cluster, hosts, peers
 from tests.utils.test_helpers import tiny_config
 
 XPK = {"NNODES": "4", "NODE_RANK": "3", "JAX_COORDINATOR_ADDRESS": "w-slice-job-0-0.w", "JAX_COORDINATOR_PORT": "6002"}

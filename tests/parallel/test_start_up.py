@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from maxtext.errors import InputError, Unavailable
-from maxtext.parallel import cluster, gpus, hosts, peers
+from maxtext.runtime import cluster, gpus, hosts, peers
 from tests.utils.test_helpers import tiny_config
 
 TPU = "Unable to initialize backend 'tpu': {} (set JAX_PLATFORMS='' to automatically choose an available backend)"
@@ -139,7 +139,7 @@ def test_devices_that_can_never_start_are_refused_at_once(message, fix, monkeypa
     ],
 )
 def test_a_lone_hosts_hardware_fault_exits_42_too(message, raised):
-    with pytest.raises(raised, match=message), peers.watched():
+    with pytest.raises(raised, match=message), peers.ending_on_peer_failure():
         raise jax.errors.JaxRuntimeError(message)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from maxtext.sweeping.scaling import fit
+from maxtext.tools.sweep.scaling import fit
 
 FLOPS = np.geomspace(1e15, 1e19, 6)
 

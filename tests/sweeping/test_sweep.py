@@ -5,14 +5,14 @@ import pytest
 
 from maxtext import compare, sweep
 from maxtext.checkpoint import manifest
-from maxtext.configs import parcel
+from maxtext.configs import serialized
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.cursors import TOKENS
 from maxtext.errors import InputError
 from maxtext.metrics import records
-from maxtext.trainers.pre_train import fitting, inputs, loop
-from maxtext.trainers.pre_train.begun import as_begun
+from maxtext.trainers.pre_train import inputs, loop, remat_fallback
 from maxtext.trainers.pre_train.job import open_job
+from maxtext.trainers.pre_train.stored_settings import as_begun
 from tests.utils.test_helpers import TINY, arguments, maths, text_settings, tiny_config, train, write_documents
 
 FIXED = {key: value for key, value in TINY.items() if key != "learning_rate"}
@@ -25,8 +25,8 @@ def swept(folder, *words, **settings):
 
 
 def test_a_sweep_shares_its_step_ranks_goes_on_and_compares(tmp_path, monkeypatch, capsys):
-    compiled, original = [], fitting.compile_train_step
-    monkeypatch.setattr(fitting, "compile_train_step", lambda program: compiled.append(1) or original(program))
+    compiled, original = [], remat_fallback.compile_train_step
+    monkeypatch.setattr(remat_fallback, "compile_train_step", lambda program: compiled.append(1) or original(program))
     found = swept(
         tmp_path, "--over", "learning_rate=1e-3,1e-2,1e30", "init_weights_seed=0,1", enable_checkpointing=False
     )
@@ -85,7 +85,7 @@ def test_launch_gets_a_job_for_each_run(capsys):
         [None, *job.split(), "global_batch_size=8", "--over", "learning_rate_multipliers={mlp: 1},{mlp: 2}", *grid]
     )
     jobs = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    settings = [parcel.unpack(words[-1].split())[1] for words in jobs]
+    settings = [serialized.unpack(words[-1].split())[1] for words in jobs]
     assert [each["learning_rate_multipliers"] for each in settings] == ["{mlp: 1}", "{mlp: 2}"]
     assert len({words[words.index("--workload") + 1] for words in jobs}) == 2
     job = job.replace("compile_topology=v6e-8", "per_device_batch_size=1 --over compile_topology=h100-8,h100-16")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from maxtext.errors import InputError
-from maxtext.layers.experts.router import RouterSums
+from maxtext.layers.moe.router import RouterSums
 from maxtext.trainers.balancing import router_stats
 from maxtext.trainers.pre_train.start import load_params
 from tests.utils.test_helpers import column, maths, program, text_settings, tiny_config, train

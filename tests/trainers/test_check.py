@@ -9,8 +9,8 @@ import pytest
 from maxtext.check import main
 from maxtext.errors import RunError
 from maxtext.specs.hardware import chips
-from maxtext.trainers.checking import speed, store
-from maxtext.trainers.checking.comparison import compare, relative_error
+from maxtext.tools.check import speed, store
+from maxtext.tools.check.comparison import compare, relative_error
 from maxtext.trainers.pre_train import kernel_check
 from tests.utils import faults
 from tests.utils.test_helpers import TINY, arguments, program, run_arguments, tiny_config, train

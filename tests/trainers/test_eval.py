@@ -10,9 +10,9 @@ import pytest
 
 from maxtext import eval as evaluate
 from maxtext import generate
-from maxtext.data.requests import Packed, Request, rolling
-from maxtext.data.sources import megatron
+from maxtext.data.readers import megatron
 from maxtext.errors import InputError
+from maxtext.evaluation.requests import Packed, Request, rolling
 from maxtext.trainers.pre_train.start import load_params
 from tests.reference import decoder
 from tests.utils import formats
@@ -219,7 +219,7 @@ def test_a_bad_item_is_named_with_its_line_before_training(change, message, tmp_
 
 
 def test_what_makes_a_score_meaningless_gets_a_warning(tmp_path, capsys):
-    from maxtext.trainers.suite import Suite
+    from maxtext.evaluation.suite import Suite
 
     settings = text_settings(tmp_path) | {"eval_sets": f"seen={tmp_path}/text*"}
     path = write_items(tmp_path / "quiz", [{"context": "a", "choices": ["b", "b", " c"], "answer": 0}] * 30)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from maxtext.parallel import peers
+from maxtext.runtime import peers
 from maxtext.specs.hardware import Chip
-from maxtext.trainers.pre_train import fitting, program, train_compile
+from maxtext.trainers.pre_train import program, remat_fallback, train_compile
 from maxtext.trainers.pre_train.program import Program
 from tests.utils.test_helpers import TINY, arguments, column, tiny_config, train
 
@@ -40,7 +40,9 @@ def compiler(monkeypatch, verdicts):
 
 
 def untraced(monkeypatch, **settings):
-    monkeypatch.setattr(Program, "trace_train_step", lambda self, with_dials: SimpleNamespace(lower=lambda: None))
+    monkeypatch.setattr(
+        Program, "trace_train_step", lambda self, with_hyperparameters: SimpleNamespace(lower=lambda: None)
+    )
     return Program(tiny_config(**settings), jax.devices())
 
 
@@ -50,7 +52,7 @@ def test_each_step_down_keeps_less_and_leaves_the_config_alone():
         assert found.config.remat_policy == "auto"
         policies.append(found.policy)
         products.append(str(found.trace_train_step().jaxpr).count("dot_general"))
-        found = found.keeping_less()
+        found = found.with_remat_fallback()
     assert policies == LADDER
     assert products == sorted(set(products))
 
@@ -62,7 +64,7 @@ def test_a_device_that_offers_less_gets_less():
 def test_a_named_policy_never_steps_down(monkeypatch):
     tried = compiler(monkeypatch, {"minimal": REFUSAL})
     with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
-        fitting.compile_train_step(untraced(monkeypatch, remat_policy="minimal"))
+        remat_fallback.compile_train_step(untraced(monkeypatch, remat_policy="minimal"))
     assert tried == ["minimal"]
 
 
@@ -70,7 +72,7 @@ def test_a_host_steps_down_when_another_must(monkeypatch, capsys):
     compiler(monkeypatch, dict.fromkeys(LADDER, 2**30))
     heard = iter([[], ["too large there"], [], []])  # Errors, and then reasons, after each compilation.
     monkeypatch.setattr(peers, "gather", lambda own, *channel: next(heard) if own is None else [own])
-    assert fitting.compile_train_step(untraced(monkeypatch))[0].policy == LADDER[1]
+    assert remat_fallback.compile_train_step(untraced(monkeypatch))[0].policy == LADDER[1]
     assert "too large there" in capsys.readouterr().err
 
 
@@ -100,5 +102,5 @@ def test_an_unknown_accelerator_gets_full_and_a_note(monkeypatch):
     monkeypatch.setattr(program, "chip_of", lambda kind: None)
     monkeypatch.setattr(program, "tune", lambda config, model, platform, *more: tune(config, model, "gpu", *more))
     found = Program(tiny_config(), jax.devices())
-    assert found.policy == "full" and not found.keeping_less()
+    assert found.policy == "full" and not found.with_remat_fallback()
     assert "remat_policy=auto means full" in str(found)

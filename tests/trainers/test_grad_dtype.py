@@ -20,7 +20,7 @@ def test_the_mean_gradient_is_rounded_before_it_is_clipped(name, dtype, monkeypa
     summed = np.random.default_rng(0).normal(0, 9, 50).astype(np.float32)
     monkeypatch.setattr(step, "summed_gradients", lambda *_: ({"w": jnp.array(summed)}, {}, None))
     loss = SimpleNamespace(totals=lambda batch: SimpleNamespace(divisor=jnp.float32(3)), skips_empty=False)
-    batch = SimpleNamespace(real=np.ones((1, 3), bool), counted=np.ones((1, 3), bool))
+    batch = SimpleNamespace(padding_mask=np.ones((1, 3), bool), loss_mask=np.ones((1, 3), bool))
     config, sgd = tiny_config(grad_dtype=name, gradient_clipping_threshold=2), optax.scale(-1)
     state = TrainState(jnp.int32(0), {"w": jnp.zeros(50)}, sgd.init(None))
     state, metrics = step.train_step(None, loss, Optimizer(sgd), config, state, batch, None)

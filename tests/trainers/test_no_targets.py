@@ -6,7 +6,7 @@ import pytest
 
 from maxtext import Job
 from maxtext.errors import InputError, RunError
-from maxtext.trainers.pre_train import fitting
+from maxtext.trainers.pre_train import remat_fallback
 from tests.utils.test_helpers import TINY, train
 
 
@@ -42,6 +42,6 @@ def test_a_step_with_no_target_has_no_loss_and_changes_nothing_and_many_end_the_
 
 
 def test_a_run_with_no_target_is_refused_before_it_compiles(tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "compile_train_step", None)
+    monkeypatch.setattr(remat_fallback, "compile_train_step", None)
     with pytest.raises(InputError, match=r"no target in the first 3 step.*olmo_label_mask_files"):
         train(tmp_path, **masked_rows(tmp_path, [0, 0, 0, 1]) | {"steps": 3})

@@ -10,9 +10,9 @@ import pytest
 
 from maxtext import check, command, generate
 from maxtext.errors import RunError
-from maxtext.parallel import host_memory, peers
-from maxtext.parallel.host_memory import Limit
-from maxtext.trainers.pre_train import fitting, room
+from maxtext.runtime import host_memory, peers
+from maxtext.runtime.host_memory import Limit
+from maxtext.trainers.pre_train import memory_check, remat_fallback
 from maxtext.trainers.pre_train.program import Program
 from tests.utils.test_helpers import program, run_arguments, tiny_config, train
 
@@ -37,12 +37,12 @@ def limit(monkeypatch, most, pool=None):
 
 def test_the_state_is_counted_to_the_byte(tiny, monkeypatch):
     limit(monkeypatch, STATE + COUNTERS)
-    room.for_state(tiny)
+    memory_check.for_state(tiny)
     limit(monkeypatch, WEIGHTS)
-    room.for_weights(tiny)
+    memory_check.for_weights(tiny)
     limit(monkeypatch, WEIGHTS - 1)
     with pytest.raises(RunError, match="the weights would take"):
-        room.for_weights(tiny)
+        memory_check.for_weights(tiny)
 
 
 def test_train_refuses_before_it_makes_a_file(tmp_path, monkeypatch):
@@ -62,7 +62,7 @@ def test_a_step_that_is_too_large_is_refused_before_a_large_state_is_made(tmp_pa
     sizes = {"argument": STATE, "output": STATE, "alias": STATE, "temp": STATE + 1}
     analysis = SimpleNamespace(**{f"{name}_size_in_bytes": size for name, size in sizes.items()})
     compiled = SimpleNamespace(memory_analysis=lambda: analysis)
-    monkeypatch.setattr(fitting, "compile_train_step", lambda program: (program, compiled))
+    monkeypatch.setattr(remat_fallback, "compile_train_step", lambda program: (program, compiled))
     limit(monkeypatch, 2 * STATE)
     with pytest.raises(RunError, match="a step would take"):
         train(tmp_path)
@@ -82,10 +82,10 @@ def test_processes_on_one_machine_are_counted_together(other_pool, fits, tiny, m
     limit(monkeypatch, most, "here")
     monkeypatch.setattr(peers, "gather", lambda own: [own, [[WEIGHTS, ["it has", most, other_pool]]]])
     if fits:
-        room.for_weights(tiny)
+        memory_check.for_weights(tiny)
     else:
         with pytest.raises(RunError, match="in 2 processes"):
-            room.for_weights(tiny)
+            memory_check.for_weights(tiny)
 
 
 def test_an_accelerator_holds_its_share_and_the_host_what_is_offloaded(monkeypatch):
@@ -96,12 +96,12 @@ def test_an_accelerator_holds_its_share_and_the_host_what_is_offloaded(monkeypat
 
     shapes = program(tiny_config(optimizer_memory_host_offload=True)).shapes
     limit(monkeypatch, 2 * 2 * WEIGHTS + COUNTERS)
-    room.for_state(on_two_gpus(WEIGHTS + COUNTERS))
+    memory_check.for_state(on_two_gpus(WEIGHTS + COUNTERS))
     with pytest.raises(RunError, match="a device offers"):
-        room.for_state(on_two_gpus(WEIGHTS - 1))
+        memory_check.for_state(on_two_gpus(WEIGHTS - 1))
     limit(monkeypatch, 2 * 2 * WEIGHTS - 1)
     with pytest.raises(RunError, match="it has"):
-        room.for_state(on_two_gpus(WEIGHTS + COUNTERS))
+        memory_check.for_state(on_two_gpus(WEIGHTS + COUNTERS))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

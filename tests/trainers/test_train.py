@@ -11,9 +11,9 @@ import pytest
 
 from maxtext import generate
 from maxtext.errors import InputError, RunError, Stopped
+from maxtext.evaluation.sample import choose
 from maxtext.trainers.pre_train.start import load_params
 from maxtext.trainers.pre_train.train import main
-from maxtext.trainers.sample import choose
 from tests.reference import decoder
 from tests.utils.test_helpers import (
     TINY,
@@ -170,7 +170,7 @@ def test_sampling(settings, shares):
 
 def test_a_missing_wandb_is_refused_before_a_process_starts_for_each_gpu(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    monkeypatch.setattr("maxtext.parallel.per_gpu.took_over", lambda *_: True)
+    monkeypatch.setattr("maxtext.runtime.per_gpu.took_over", lambda *_: True)
     with pytest.raises(InputError, match="pip install wandb"):
         main([None, *arguments(**TINY, enable_wandb=True)])
 
@@ -191,10 +191,10 @@ def test_evaluating_and_logging_change_nothing_in_training(tmp_path, monkeypatch
 
 
 def test_sigterm_in_an_evaluation_saves_at_once_and_the_resume_makes_it_up(tmp_path, monkeypatch):
-    from maxtext.trainers.pre_train import evaluation
+    from maxtext.evaluation import evaluator
 
-    after = evaluation.Evaluation.after
-    monkeypatch.setattr(evaluation.Evaluation, "after", lambda *a: signal.raise_signal(signal.SIGTERM) or after(*a))
+    after = evaluator.Evaluation.after
+    monkeypatch.setattr(evaluator.Evaluation, "after", lambda *a: signal.raise_signal(signal.SIGTERM) or after(*a))
     with pytest.raises(Stopped):
         train(tmp_path, eval_interval=9, eval_start_step=2, eval_steps=10**9, steps=3)
     assert saved_steps(tmp_path) == [0, 2]

@@ -131,7 +131,7 @@ def test_bad_settings(settings, message, tmp_path):
 
 @pytest.mark.parametrize(("name", "extra"), [("v5e-4", "tpu"), ("h100-8", "cuda13")])
 def test_a_missing_compiler_gets_the_install_command(name, extra, monkeypatch):
-    from maxtext.parallel import topologies
+    from maxtext.runtime import topologies
 
     monkeypatch.setattr(topologies, "find_spec", lambda name: None)
     monkeypatch.setattr(topologies, "_cuda_plugins", list)

@@ -8,10 +8,10 @@ from safetensors.numpy import load_file
 
 from maxtext import export
 from maxtext.configs.pyconfig import initialize
-from maxtext.data.requests import Request
+from maxtext.evaluation.generation import Decoder
+from maxtext.evaluation.likelihood import Likelihoods
+from maxtext.evaluation.requests import Request
 from maxtext.models.weights import bind
-from maxtext.trainers.decoding import Decoder
-from maxtext.trainers.likelihood import Likelihoods
 from maxtext.trainers.pre_train.start import load_params
 from tests.utils.test_helpers import GOLDENS, column, program, train
 

@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from maxtext.data.requests import Request
-from maxtext.trainers.decoding import Chunk, Decoder
-from maxtext.trainers.likelihood import Likelihoods
+from maxtext.evaluation.generation import Chunk, Decoder
+from maxtext.evaluation.likelihood import Likelihoods
+from maxtext.evaluation.requests import Request
 
 
 def traced(program):

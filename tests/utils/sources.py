@@ -42,5 +42,5 @@ def inputs(batches):
 
 def texts(batches):
     """Of documents that fit in a row, in the order of the batches."""
-    ids = np.concatenate([batch.inputs[batch.real] for batch, _ in batches])
+    ids = np.concatenate([batch.inputs[batch.padding_mask] for batch, _ in batches])
     return bytes(np.where(ids == BOS, 0, ids).tolist()).decode().split("\0")[1:]

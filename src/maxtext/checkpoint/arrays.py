@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorstore as ts
 
-from maxtext import storage
 from maxtext.checkpoint.steps import unreadable
-from maxtext.configs.bucket_clients import tensorstore_options
-from maxtext.errors import Damaged, RunError, brief, cause, curable, passing
+from maxtext.errors import Damaged, RunError, brief, cause, is_retryable, is_transient
+from maxtext.storage import access
+from maxtext.storage.bucket_clients import tensorstore_options
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class Arrays:
     def __init__(self, path: Path, checksums: dict[str, int] | None = None) -> None:
         """`checksums` are those of its manifest, if it has any."""
         self.path, self.checksums, self.context = path, checksums or {}, ts.Context()
-        content = storage.read(path / "items" / "_METADATA")
+        content = access.read(path / "items" / "_METADATA")
         with self.reading("its list of arrays"):
             metadata = json.loads(content or b"")
             self.driver = "zarr3" if metadata.get("use_zarr3") else "zarr"
@@ -65,7 +65,7 @@ class Arrays:
             raise Damaged(f"{path} is damaged: it lists an array that was not saved, {brief(odd[0])}.")
         # Unless Orbax left out the chunks that are all 0, a chunk that is missing is damage.
         self.sparse = not metadata.get("store_array_data_equal_to_fill_value")
-        self.in_database = storage.exists(path / "items" / "manifest.ocdbt")
+        self.in_database = access.exists(path / "items" / "manifest.ocdbt")
 
     def open(self, name: str) -> ts.TensorStore:
         items = self.path / "items"
@@ -87,13 +87,13 @@ class Arrays:
         try:
             yield
         except (ValueError, OSError, LookupError, TypeError, AttributeError) as error:
-            if curable(error):
+            if is_retryable(error):
                 raise
-            if passing(error):
+            if is_transient(error):
                 raise RunError(
                     f"{self.path} cannot be read now: {cause(error)}. Run again once that is mended."
                 ) from error
             raise unreadable(self.path, f"{self.path} is damaged: {what} is missing, cut short or changed.") from error
 
     def _patiently(self, action: Callable[[], T]) -> T:
-        return storage.patiently(f"{self.path} cannot be read now", lambda: self.reading()(action)())
+        return access.with_retries(f"{self.path} cannot be read now", lambda: self.reading()(action)())

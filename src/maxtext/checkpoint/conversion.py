@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from maxtext.layers.attention.spec import AttentionPart
-from maxtext.layers.experts.keys import RoutingSpec
+from maxtext.layers.moe.keys import RoutingSpec
 from maxtext.layers.part import stacks
 from maxtext.specs.model import ModelSpec, Scales
 from maxtext.specs.names import weight_names

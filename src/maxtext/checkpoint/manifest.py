@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from maxtext import registry, storage
+from maxtext import registry
 from maxtext.checkpoint.migrations import before_the_keys
 from maxtext.checkpoint.origin import FOLDER, Files, is_name
 from maxtext.checkpoint.steps import unreadable, whole_steps
-from maxtext.configs import plugged
+from maxtext.configs import plugin_keys
 from maxtext.configs.files import user_path, without_parents
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing, Schedule
 from maxtext.errors import Damaged, InputError, note
 from maxtext.specs.layout import EVAL_GLOBAL_BATCH
+from maxtext.storage import access
 
 FORMAT_VERSION = 2  # Version 1 has no checksums, and is otherwise the same.
 MANIFEST, CURSOR = "manifest/metadata", "iter/metadata"
@@ -27,7 +28,7 @@ def describe(config: Config, data: dict[str, Any], global_batch: int, origin: Fi
     described = {"format_version": FORMAT_VERSION, "settings": settings, "data": data, "global_batch": global_batch}
     described["origin"] = {name: zlib.crc32(content) for name, content in (origin or {}).items()}
     described["metrics_file"] = config.metrics_file and str(user_path(config.metrics_file).absolute())
-    return described | {"plugins": [kind.record for kind in plugged.in_use(config)]}
+    return described | {"plugins": [kind.record for kind in plugin_keys.in_use(config)]}
 
 
 def sealed(manifest: dict[str, Any], arrays: dict[str, int], cursor: dict[str, Any]) -> bytes:
@@ -66,7 +67,7 @@ class Checkpoint:
 
     @property
     def origin(self) -> Files:
-        files = {name: storage.read(self.path / FOLDER / name) or b"" for name in self.origin_checksums}
+        files = {name: access.read(self.path / FOLDER / name) or b"" for name in self.origin_checksums}
         for name, content in files.items():
             if zlib.crc32(content) != self.origin_checksums[name] or not is_name(name):
                 raise unreadable(
@@ -82,7 +83,7 @@ class Checkpoint:
             if not kind and category in (*registry.IN_THE_MODEL, *categories):
                 raise InputError(
                     f"{self.path} needs the {category.replace('_', ' ')} {name} of the plug-in {used['source']}, which "
-                    f"this job has not loaded. Name it in plugins, and choose it in {plugged.KEYS[category]}."
+                    f"this job has not loaded. Name it in plugins, and choose it in {plugin_keys.KEYS[category]}."
                 )
             if kind and kind.digest != used["digest"]:
                 note(f"the code of {kind} has changed since {self.path} was saved")
@@ -102,9 +103,9 @@ def newest_step(folder: Path) -> Path | None:
 def find(path: Path) -> Path | None:
     """The step folder meant by a path to its items, to itself, to a checkpoints folder or to a run."""
     path = without_parents(path)
-    if path.name == "items" and storage.is_folder(path):
+    if path.name == "items" and access.is_folder(path):
         return path.parent
-    return path if storage.is_folder(path / "items") else newest_step(path / "checkpoints") or newest_step(path)
+    return path if access.is_folder(path / "items") else newest_step(path / "checkpoints") or newest_step(path)
 
 
 def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
@@ -159,7 +160,7 @@ def checksums(path: Path) -> dict[str, int]:
 
 def verified(path: Path) -> dict[str, Any]:
     """The manifest of a step's folder, as it is stored."""
-    if not storage.is_file(path / MANIFEST):
+    if not access.is_file(path / MANIFEST):
         raise unreadable(path, f"{path} has no manifest, so it is damaged or another program wrote it.")
     manifest = _json(path, MANIFEST)
     version, checksum = manifest.get("format_version"), manifest.pop("checksum", None)
@@ -174,7 +175,7 @@ def verified(path: Path) -> dict[str, Any]:
 
 
 def _json(path: Path, name: str) -> dict[str, Any]:
-    content = storage.read(path / name)
+    content = access.read(path / name)
     try:
         return dict(json.loads(content or b""))
     except (TypeError, ValueError) as error:

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from maxtext import storage
 from maxtext.checkpoint import checksums, manifest, origin
 from maxtext.checkpoint.arrays import Arrays, block_sides, blocks, kvstore
-from maxtext.checkpoint.lease import Lease
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST, Checkpoint
 from maxtext.checkpoint.restoring import weight_arrays
 from maxtext.checkpoint.steps import COMMIT, Steps, write
-from maxtext.errors import InputError, RunError, cause, curable
+from maxtext.errors import InputError, RunError, cause, is_retryable
+from maxtext.storage import access
+from maxtext.storage.lease import Lease
 
 BLOCK = 2**22  # Numbers.
 LEAST_CORRELATION = 0.2  # Weights from two random starts have about 0, however alike their training was.
@@ -128,11 +128,11 @@ def _writing(folder: Path, action: Any) -> Any:
         try:
             return action()
         except ValueError as error:  # TensorStore's, whatever went wrong.
-            if curable(error):
+            if is_retryable(error):
                 raise
             raise RunError(f"Writing {folder} failed: {cause(error)}. Nothing was kept.") from error
 
-    return storage.patiently(folder, attempt)
+    return access.with_retries(folder, attempt)
 
 
 def _listing(names: Any) -> bytes:

@@ -3,14 +3,15 @@
 import json
 from contextlib import suppress
 
-from maxtext.checkpoint import hf_tokenizer
-from maxtext.configs import buckets, hub, huggingface, presets
+from maxtext.configs import huggingface, presets
 from maxtext.configs.schema import Config
+from maxtext.convert.huggingface.tokenizer import write_tokenizer
 from maxtext.errors import InputError
+from maxtext.storage import buckets, hub
 
 FOLDER = "origin"
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
-TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", hf_tokenizer.TOOL_TEMPLATE
+TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", write_tokenizer.TOOL_TEMPLATE
 OWN_TEMPLATES = "chat_templates.json"  # By name, if the settings give a second one for tools.
 TOKENIZERS = {"huggingface": TOKENIZER} | huggingface.TOKENIZER_FILES  # By tokenizer_type.
 IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -24,7 +25,7 @@ def of_source(config: Config) -> Files:
         source = config.model_name if presets.is_hugging_face(config.model_name) else ""
     if not source or not _read(source, CONFIG):
         return {}
-    names = (CONFIG, GENERATION, TOKENIZER, *hf_tokenizer.companions(source))
+    names = (CONFIG, GENERATION, TOKENIZER, *write_tokenizer.companions(source))
     return {name: content for name in names if (content := _read(source, name))}
 
 
@@ -39,7 +40,7 @@ def without_templates(files: Files) -> Files:
 
 def is_name(name: str) -> bool:
     """Whether a manifest's name for one of these files stays inside their folder."""
-    return "/" not in name.removeprefix(f"{hf_tokenizer.NAMED_TEMPLATES}/")
+    return "/" not in name.removeprefix(f"{write_tokenizer.NAMED_TEMPLATES}/")
 
 
 def without_ids(files: Files) -> Files:

@@ -9,13 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from maxtext import storage
-from maxtext.checkpoint import hf_tokenizer, manifest, origin
+from maxtext.checkpoint import manifest, origin
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs import hub, presets
+from maxtext.configs import presets
 from maxtext.configs.files import CONFIGS, user_path
 from maxtext.configs.schema import Config
+from maxtext.convert.huggingface.tokenizer import write_tokenizer
 from maxtext.errors import Damaged, InputError, accessing
+from maxtext.storage import access, hub
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,12 @@ class Record:
         for kind, name in origin.TOKENIZERS.items():
             if name in self.files:
                 path = folder if kind == "huggingface" else folder / name
-                config = config.model_copy(update={"tokenizer_type": kind, "tokenizer_path": str(path)})
+                config = config.updated({"tokenizer_type": kind, "tokenizer_path": str(path)})
         own_template = config.chat_template or config.chat_template_path
         if own_template and self.saved.tokenizer is not None and origin.TEMPLATE in self.files:
             name = origin.OWN_TEMPLATES if origin.OWN_TEMPLATES in self.files else origin.TEMPLATE
             template = {"chat_template": "", "chat_template_path": str(folder / name)}
-            config = config.model_copy(update=template)
+            config = config.updated(template)
         return config
 
 
@@ -110,7 +111,7 @@ def step_of(source: str) -> Path | None:
 def of_weights(source: str) -> Record | None:
     """Returns the record of the weights at a path, or None if they are no checkpoint of ours."""
     path = step_of(source)
-    return Record(manifest.read(path)) if path and storage.exists(path / "manifest") else None
+    return Record(manifest.read(path)) if path and access.exists(path / "manifest") else None
 
 
 def is_hugging_face(source: str) -> bool:
@@ -129,7 +130,7 @@ def _names_another_tokenizer(config: Config, of_source: bytes) -> bool:
         if named and named.value == path:
             return False
     with suppress(InputError):
-        return hf_tokenizer.copied(config).get(origin.TOKENIZER) != of_source
+        return write_tokenizer.copied(config).get(origin.TOKENIZER) != of_source
     return True
 
 

@@ -12,7 +12,8 @@ from jax.tree_util import keystr
 from maxtext.checkpoint import checksums, manifest
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.errors import InputError
-from maxtext.parallel import broadcast, peers
+from maxtext.parallel import broadcast
+from maxtext.runtime import peers
 
 AVERAGED = "eval_params."  # The weights to evaluate and export, where those are not the `params.`.
 HISTORY = "history."  # Recent statistics, all 0 at first. A run can do without those that a checkpoint lacks.
@@ -28,7 +29,7 @@ def by_name(tree: Any) -> dict[str, Any]:
 def restore(path: Path, shapes: Any, prefix: str = "") -> Any:
     """The arrays of the step folder `path` whose names start with `prefix`, in the types and shardings of `shapes`."""
     wanted = {prefix + name: shape for name, shape in by_name(shapes).items()}
-    with peers.together():
+    with peers.synchronized_errors():
         source = Arrays(path, manifest.checksums(path))
         stores = _opened(source)
         afresh = _check_shapes(path, {name: x.shape for name, x in stores.items() if name.startswith(prefix)}, wanted)
@@ -45,7 +46,7 @@ def restore(path: Path, shapes: Any, prefix: str = "") -> Any:
 
 def restore_weights(path: Path, shapes: dict[str, Any]) -> dict[str, Any]:
     """Those to evaluate, export or train on anew."""
-    with peers.together():
+    with peers.synchronized_errors():
         prefix = weights_prefix(Arrays(path))
     return restore(path, shapes, prefix)
 
@@ -85,11 +86,11 @@ def _check_shapes(path: Path, stored: dict[str, tuple[int, ...]], wanted: dict[s
 
 def _verified(source: Arrays, places: dict[str, tuple[Any, Any]]) -> dict[str, jax.Array]:
     """`places` has the store and the sharding of each array."""
-    with peers.together(), ThreadPoolExecutor(ARRAYS_AT_ONCE) as pool:
+    with peers.synchronized_errors(), ThreadPoolExecutor(ARRAYS_AT_ONCE) as pool:
         arrays = dict(zip(places, pool.map(partial(_placed, source), places.values()), strict=True))
     arrays = {name: array if isinstance(array, jax.Array) else array() for name, array in arrays.items()}
     found = {name: checksums.on_devices(array) for name, array in arrays.items() if source.checksums}
-    with peers.together():
+    with peers.synchronized_errors():
         for name, sums in found.items():
             source.verify(name, *sums)
     return arrays

@@ -15,9 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from maxtext import storage
-from maxtext.configs import buckets, partials
 from maxtext.errors import Damaged, InputError, note
+from maxtext.storage import access, buckets, temporary
 
 DRAFT, COMMIT = ".orbax-checkpoint-tmp", "commit_success.txt"  # Orbax's names.
 IN_PLACE = ".written_in_place"  # This file marks a folder on such a mount.
@@ -31,17 +30,17 @@ ARRAY_FILES = re.compile(r"ocdbt\.process_\d+|params\..+|array_metadatas|d|manif
 def whole_steps(folder: Path) -> Iterator[Path]:
     """The newest first."""
     in_place = _written_in_place(folder)
-    numbered = [path for path in storage.children(folder) if path.name.isdecimal()]
+    numbered = [path for path in access.children(folder) if path.name.isdecimal()]
     return (path for path in sorted(numbered, key=lambda path: -int(path.name)) if _is_whole(path, in_place))
 
 
 def drafts_in(folder: Path) -> set[Path]:
     """The folders that one of our jobs was writing or removing."""
     found = set()
-    for path in storage.children(folder):
-        if re.fullmatch(rf"(\d+|old|new){re.escape(DRAFT)}", path.name) and storage.is_folder(path):
+    for path in access.children(folder):
+        if re.fullmatch(rf"(\d+|old|new){re.escape(DRAFT)}", path.name) and access.is_folder(path):
             found.add(path)
-        elif (marked := re.fullmatch(r"draft-(\d+)\.txt", path.name)) and storage.read(path) == MARK:
+        elif (marked := re.fullmatch(r"draft-(\d+)\.txt", path.name)) and access.read(path) == MARK:
             found.add(folder / marked[1])
     return {path for path in found if not _added_to(path)}
 
@@ -55,8 +54,8 @@ def holds_only_drafts(folder: Path) -> bool:
 
 def unreadable(step: Path, problem: str) -> InputError:
     """The error for a step that cannot be read. It is not damaged if its run has pruned it in the meantime."""
-    withdrawn = storage.exists(_draft_mark(step)) and not storage.exists(step / COMMIT)
-    if withdrawn or not storage.exists(step):
+    withdrawn = access.exists(_draft_mark(step)) and not access.exists(step / COMMIT)
+    if withdrawn or not access.exists(step):
         return InputError(
             f"{step} was pruned while it was read. Give a newer step, or one that keep_checkpoint_period keeps."
         )
@@ -69,16 +68,16 @@ class Steps:
     def __init__(self, folder: Path) -> None:
         self.folder, self.whole = folder, [int(path.name) for path in whole_steps(folder)]
         self.in_place, self.drafts, self.spared = _written_in_place(folder), drafts_in(folder), set[int]()
-        if not self.in_place and not storage.patiently(folder, self._can_rename):
+        if not self.in_place and not access.with_retries(folder, self._can_rename):
             for step in self.whole:
-                if not storage.exists(commit := folder / str(step) / COMMIT):
+                if not access.exists(commit := folder / str(step) / COMMIT):
                     write(commit, MARK)
             write(folder / IN_PLACE, MARK)
             self.in_place = True
 
     def make_way(self, first: int) -> None:
         """Refuses another program's folder that has the number of a step which is still to be saved."""
-        numbered = (path for path in storage.children(self.folder) if path.name.isdecimal())
+        numbered = (path for path in access.children(self.folder) if path.name.isdecimal())
         later = [x for x in numbered if first <= int(x.name) not in self.whole and x not in self.drafts]
         for path in later:
             if not _resembles_a_draft(path):
@@ -103,7 +102,7 @@ class Steps:
         draft = self._draft(step)
         write(draft / COMMIT, MARK)
         if not self.in_place:
-            storage.patiently(draft, partial(_rename, draft, self.folder / str(step)))
+            access.with_retries(draft, partial(_rename, draft, self.folder / str(step)))
             self.drafts.discard(draft)
         self.whole.append(step)
 
@@ -118,17 +117,19 @@ class Steps:
                 self.spared.add(step)
                 continue
             self._mark(draft)
-            storage.patiently(path, partial(_delete, path / COMMIT) if self.in_place else partial(_rename, path, draft))
+            access.with_retries(
+                path, partial(_delete, path / COMMIT) if self.in_place else partial(_rename, path, draft)
+            )
             self.whole.remove(step)
 
     def sweep(self) -> None:
         """Removes what a kill, a failed save or pruning has left."""
         while self.drafts:
             path = self.drafts.pop()
-            if not (path.name.isdecimal() and storage.exists(path / COMMIT)):
-                storage.patiently(path, partial(_delete, path))
+            if not (path.name.isdecimal() and access.exists(path / COMMIT)):
+                access.with_retries(path, partial(_delete, path))
             if path.name.isdecimal():
-                storage.patiently(path, partial(_delete, _draft_mark(path)))
+                access.with_retries(path, partial(_delete, _draft_mark(path)))
 
     def _draft(self, step: int) -> Path:
         return self.folder / (str(step) if self.in_place else f"{step}{DRAFT}")
@@ -157,20 +158,20 @@ def write(file: Path, content: bytes) -> None:
             stream.flush()
             os.fsync(stream.fileno())
 
-    storage.patiently(file, attempt)
+    access.with_retries(file, attempt)
 
 
 def _written_in_place(folder: Path) -> bool:
-    return storage.is_remote(folder) or storage.exists(folder / IN_PLACE)
+    return access.is_remote(folder) or access.exists(folder / IN_PLACE)
 
 
 def _is_whole(path: Path, in_place: bool) -> bool:
     """Whether it is a checkpoint, ours or MaxText's, that was completed. It may have been damaged since."""
-    if in_place and storage.exists(path / COMMIT):
-        return storage.exists(path / MANIFEST) or storage.exists(path / "items")
+    if in_place and access.exists(path / COMMIT):
+        return access.exists(path / MANIFEST) or access.exists(path / "items")
     # Earlier releases committed with an empty file, which an upload can have left out.
-    found = storage.exists(path / MANIFEST) or (not in_place and storage.exists(path / "items"))
-    return found and (storage.exists(path / COMMIT) or not storage.exists(_draft_mark(path)))
+    found = access.exists(path / MANIFEST) or (not in_place and access.exists(path / "items"))
+    return found and (access.exists(path / COMMIT) or not access.exists(_draft_mark(path)))
 
 
 def _draft_mark(step: Path) -> Path:
@@ -179,7 +180,7 @@ def _draft_mark(step: Path) -> Path:
 
 def _names(folder: Path) -> set[str]:
     """Without the hidden folders in which our files are written."""
-    return {path.name for path in storage.children(folder) if not path.name.startswith(partials.PREFIX)}
+    return {path.name for path in access.children(folder) if not path.name.startswith(temporary.PREFIX)}
 
 
 def _added_to(step: Path) -> list[str]:
@@ -189,27 +190,27 @@ def _added_to(step: Path) -> list[str]:
 def _resembles_a_draft(path: Path) -> bool:
     arrays = _names(path / "items") - {COMMIT}
     alike = _names(path) <= {*BEFORE_MANIFEST, "manifest"} and all(map(ARRAY_FILES.fullmatch, arrays))
-    return alike and not storage.is_file(path)
+    return alike and not access.is_file(path)
 
 
 def _reason_to_keep(step: Path) -> str:
     """Empty if all of it is ours."""
-    if not storage.is_remote(step) and step.is_symlink():
+    if not access.is_remote(step) and step.is_symlink():
         return "it is a link"
-    if storage.exists(step) and b'"format_version"' not in (storage.read(step / MANIFEST) or b""):
+    if access.exists(step) and b'"format_version"' not in (access.read(step / MANIFEST) or b""):
         return "it has no manifest of this trainer"
     added = _added_to(step)
     return f"this trainer did not write its {added[0]}" if added else ""
 
 
 def _rename(old: Path, new: Path) -> None:
-    if storage.exists(old):  # An attempt that gave no answer may have worked.
+    if access.exists(old):  # An attempt that gave no answer may have worked.
         old.rename(new)
 
 
 def _delete(path: Path) -> None:
-    kind = storage.kind(path)
-    if kind and storage.is_remote(path):
+    kind = access.kind(path)
+    if kind and access.is_remote(path):
         system, key = cast(Any, path).fs, cast(Any, path).path
         with suppress(FileNotFoundError):  # A client that lost the answer has sent the request again.
             system.rm(key, recursive=True) if kind == "folder" else system.rm_file(key)

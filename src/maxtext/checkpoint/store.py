@@ -19,14 +19,14 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from maxtext import storage
 from maxtext.checkpoint import checksums, s3
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST, sealed
 from maxtext.checkpoint.restoring import AVERAGED, by_name
 from maxtext.checkpoint.steps import COMMIT, Steps, write
 from maxtext.configs.schema import Checkpointing
-from maxtext.errors import START_AGAIN, InputError, RunError, SaveFailed, Unavailable, cause, curable, warn
-from maxtext.parallel import peers
+from maxtext.errors import START_AGAIN, InputError, RunError, SaveFailed, Unavailable, cause, is_retryable, warn
+from maxtext.runtime import peers
+from maxtext.storage import access
 
 # Orbax logs each failure with several tracebacks before it raises it. We report what it raises.
 logging.getLogger("absl").setLevel(logging.CRITICAL)
@@ -61,7 +61,7 @@ class Store:
         self.thread: threading.Thread | None = None
         self.failure: BaseException | None = None
         self.deadline = 0.0
-        with peers.together():
+        with peers.synchronized_errors():
             if self.leads:
                 self.steps = Steps(folder)
                 if first is not None and (newest := max(self.steps.whole, default=-1)) >= first:
@@ -74,7 +74,7 @@ class Store:
         registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
         self.orbax = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
         sys.unraisablehook = _unless_late
-        if storage.is_remote(folder):
+        if access.is_remote(folder):
             s3.teach_orbax(str(folder).partition("://")[0])
 
     def save(
@@ -98,8 +98,8 @@ class Store:
         files = self.files | {CURSOR: json.dumps(cursor).encode(), MANIFEST: sealed(self.manifest, sums, cursor)}
         period = self.config.keep_checkpoint_period
         wait = wait or not self.config.async_checkpointing or bool(period and step % period == 0)
-        draft, end = self._draft(step), time.monotonic() + storage.patience
-        for pause in storage.pauses():
+        draft, end = self._draft(step), time.monotonic() + access.patience
+        for pause in access.pauses():
             self._start(step, draft, arrays, files)
             try:
                 if wait:
@@ -123,7 +123,7 @@ class Store:
             raise self.failure
 
     def wait(self) -> None:
-        with peers.together():
+        with peers.synchronized_errors():
             self.close()
 
     def close(self) -> None:
@@ -132,7 +132,7 @@ class Store:
         self.check()
 
     def _draft(self, step: int) -> Path:
-        with peers.together():
+        with peers.synchronized_errors():
             name = self.steps.draft(step) if self.leads else ""
             if name is None:
                 raise RunError(f"Another job has written step {step} of {self.folder}, so this one saves no more.")
@@ -145,17 +145,17 @@ class Store:
 
         def work() -> None:
             try:
-                with peers.together("saving"), self._reporting(step, copied):
+                with peers.synchronized_errors("saving"), self._reporting(step, copied):
                     items = epath.Path(str(draft / "items"))
                     writes = asyncio.run(self.orbax.async_save(items, args=ocp.args.PyTreeSave(handed.pop(), chunks)))
                     copied.set()
                     for each in writes or ():
                         each.result()
-                with peers.together("saving"), self._reporting(step, copied):
+                with peers.synchronized_errors("saving"), self._reporting(step, copied):
                     if self.leads:
                         self._commit(step, draft, files)
                 self.saved.add(step)
-                with peers.together("saving"):
+                with peers.synchronized_errors("saving"):
                     if self.leads:
                         self._prune()
             except Exception as error:
@@ -167,17 +167,17 @@ class Store:
         self.failure, self.deadline = None, time.monotonic() + self.timeout
         self.thread = threading.Thread(target=work, daemon=True)
         self.thread.start()
-        with peers.together():
+        with peers.synchronized_errors():
             if not copied.wait(self.timeout):
                 self.check()
 
     def _commit(self, step: int, draft: Path, files: dict[str, bytes]) -> None:
         def merge(items: Path) -> None:
             self.orbax.finalize(epath.Path(str(items)))
-            if not storage.exists(items / "manifest.ocdbt"):  # Orbax takes a listing that failed for an empty one.
+            if not access.exists(items / "manifest.ocdbt"):  # Orbax takes a listing that failed for an empty one.
                 raise ConnectionError("the hosts' parts were not listed")
 
-        storage.patiently(draft, partial(merge, draft / "items"))
+        access.with_retries(draft, partial(merge, draft / "items"))
         for name, content in ({f"items/{COMMIT}": b""} | files).items():
             write(draft / name, content)
         self.steps.commit(step)
@@ -198,7 +198,7 @@ class Store:
         except Unavailable as error:  # It has been tried again already.
             raise Unavailable(f"{failed}: {error.problem}. {INTACT}. {START_AGAIN}") from error
         except Exception as error:  # Orbax passes on whatever its storage layers raise.
-            if curable(error):
+            if is_retryable(error):
                 raise SaveFailed(f"{failed}: {cause(error)}. {INTACT}. {START_AGAIN}") from error
             reason = error.__cause__ if isinstance(error, InputError) and error.__cause__ else error
             raise RunError(f"{failed}: {cause(reason)}. {INTACT}.") from error

@@ -3,17 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-from maxtext.checkpoint import lease, manifest
+from maxtext.checkpoint import manifest
 from maxtext.checkpoint.conversion import architecture
-from maxtext.checkpoint.hf_config import MUP_KEYS
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs import files, hub, huggingface, pyconfig
+from maxtext.configs import files, huggingface, pyconfig
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import Setting, user_path
 from maxtext.configs.schema import Architecture, Config
+from maxtext.convert.huggingface.weights.write_config import MUP_KEYS
 from maxtext.errors import InputError, accessing
 from maxtext.specs.groups import frozen_weights
 from maxtext.specs.model import model_spec
+from maxtext.storage import hub, lease
 
 MODEL_KEYS = (*Architecture.model_fields, "plugin_options")
 

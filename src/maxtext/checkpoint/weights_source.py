@@ -6,13 +6,14 @@ from typing import Any
 
 import yaml
 
-from maxtext import storage
-from maxtext.checkpoint import hf_config, manifest, record
+from maxtext.checkpoint import manifest, record
 from maxtext.checkpoint.record import Record
-from maxtext.configs import files, hub, presets, pyconfig
+from maxtext.configs import files, presets, pyconfig
 from maxtext.configs.files import Setting, Settings, is_set, user_path
 from maxtext.configs.schema import Architecture, Chat, Config, Tokenization
+from maxtext.convert.huggingface.weights import write_config
 from maxtext.errors import InputError, note
+from maxtext.storage import access, hub
 
 MODEL_KEYS = {*Architecture.model_fields, "model_name"}
 LOADED = ("load_parameters_path", "load_full_state_path")
@@ -35,7 +36,7 @@ def configured(argv: Sequence[Any], run_first: bool, in_use: Sequence[str] = ())
     elif run := record.of_weights(source):
         given = _without_copied(given, run)
         own = _inherited(run, given, beside)
-    elif not (record.step_of(source) or given.keys() & MODEL_KEYS or hub.locate(source, hf_config.PLAIN_CONFIG)):
+    elif not (record.step_of(source) or given.keys() & MODEL_KEYS or hub.locate(source, write_config.PLAIN_CONFIG)):
         raise InputError(f"{source} holds no checkpoint. Give a run, RUN/checkpoints/STEP or a Hugging Face model.")
     # These commands read no training data, but its type says how to read held-out data.
     unread = {key: Setting("(unread)", "for no training") for key in ("grain_train_files", "olmo_train_files")}
@@ -79,7 +80,7 @@ def _inherited(run: Record, given: Settings, beside: Path) -> Settings:
     """Returns the settings of one of our checkpoints. Each key that the user gives replaces only itself."""
     if not pyconfig.peek("plugins", given):
         run.saved.check_plugins()
-    keys = hf_config.MODEL_KEYS | ARITHMETIC | _of_tokenizer(run.config, given) | _of_held_out(run.config, given)
+    keys = write_config.MODEL_KEYS | ARITHMETIC | _of_tokenizer(run.config, given) | _of_held_out(run.config, given)
     if pyconfig.peek("apply_chat_template", given):
         keys |= {"chat_template_date", "chat_version"} | (set() if given.keys() & TEMPLATE else TEMPLATE)
     if (name := pyconfig.peek("model_name", given)) != run.config.model_name:
@@ -88,7 +89,7 @@ def _inherited(run: Record, given: Settings, beside: Path) -> Settings:
     if pyconfig.peek("eval_steps", given) > 0 and (rows := run.saved.eval_global_batch_size):
         values["eval_global_batch_size"] = rows
     file = "" if "tokenizer_path" in given else values.get("tokenizer_path", "")
-    if file and "://" not in file and file.count("/") != 1 and not storage.exists(user_path(file)):
+    if file and "://" not in file and file.count("/") != 1 and not access.exists(user_path(file)):
         note(f"the run's tokenizer_path={file} is not here. Set that key to where it is now")
     typed = files.parse_yaml(yaml.safe_dump(values), run.saved.path)  # As if a file had them.
     return {key: Setting(value, f"from {run.saved.path}") for key, value in typed.items()}
@@ -111,7 +112,7 @@ def _of_held_out(run: Config, given: Settings) -> set[str]:
     if "dataset_type" not in given and run.dataset_type in ("grain", "olmo_grain") and run.files_key("eval") in given:
         keys |= {*form}
     chosen = {key: pyconfig.peek(key, given) for key in form if key in given or key not in keys}
-    here = run.model_copy(update=chosen)
+    here = run.updated(chosen)
     if here.dataset_type == run.dataset_type == "olmo_grain":
         return keys | {"olmo_token_dtype", "olmo_document_attention"}
     unnamed_fields = here.dataset_type == "grain" and here.grain_file_type.lower() in ("text", "mmap")

@@ -5,7 +5,7 @@ from typing import TypeVar
 from maxtext.configs import balancing, checks
 from maxtext.configs.derived import balanced_rows, rows_of, stages
 from maxtext.configs.fields import defaults, divisors
-from maxtext.configs.files import RIVALS, Settings, is_set
+from maxtext.configs.files import EXCLUSIVE_KEYS, Settings, is_set
 from maxtext.configs.schema import Batching, Config
 from maxtext.errors import InputError
 
@@ -15,7 +15,7 @@ MOST_STEPS = 2**31 - 1
 
 def as_loaded(config: Config, given: Settings) -> Config:
     """Refuses a thing that is said twice, and fills in what needs no devices. `given` has the model's settings too."""
-    for key, other, *_ in RIVALS:
+    for key, other, *_ in EXCLUSIVE_KEYS:
         if getattr(config, key) is None or not is_set(given, other):
             continue
         # A copy of base.yml has every key, so in a file a default does not count.
@@ -30,13 +30,13 @@ def as_loaded(config: Config, given: Settings) -> Config:
     if not (rows := config.global_batch_size):
         return config
     if "per_device_batch_size" not in given:
-        config = config.model_copy(update={"per_device_batch_size": 0})
+        config = config.updated({"per_device_batch_size": 0})
     return config if config.enable_rampup_batch_size else _with_steps(config, {0: rows})
 
 
 def derived_keys(config: Config) -> set[str]:
     """Those whose place a rival has taken, as total_tokens takes that of steps."""
-    return {other for key, *others in RIVALS if getattr(config, key) is not None for other in others}
+    return {other for key, *others in EXCLUSIVE_KEYS if getattr(config, key) is not None for other in others}
 
 
 def sized(config: Config, devices: int, since: tuple[int, int] = (0, 0)) -> Config:
@@ -65,13 +65,13 @@ def with_batch(config: B, devices: int) -> B:
             f"per_device_batch_size={each:g}. Use {multiples_near(rows, micro_batch)}{other}."
         )
     sizes = {"per_device_batch_size": float(each), "gradient_accumulation_steps": rows // micro_batch}
-    return config.model_copy(update=sizes)
+    return config.updated(sizes)
 
 
 def at_batch_size(config: Config, per_device: float) -> Config:
     """For one stage of a ramp-up."""
     fixed = {"per_device_batch_size": per_device, "enable_rampup_batch_size": False, "global_batch_size": None}
-    return config.model_copy(update=fixed)
+    return config.updated(fixed)
 
 
 def batches(config: Batching, devices: int) -> dict[int, int]:
@@ -118,4 +118,4 @@ def _with_steps(config: Config, rows: dict[int, int], since: tuple[int, int] = (
         found["warmup_steps"] = step_after(config.warmup_tokens - behind, step)
     if config.wsd_decay_tokens:
         found["wsd_decay_steps"] = step_after(config.wsd_decay_tokens, max(rows)) - max(rows)
-    return config.model_copy(update=found)
+    return config.updated(found)

@@ -12,10 +12,10 @@ from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.layers.attention import keys as attention
 from maxtext.layers.delta_rule import keys as delta_rule
-from maxtext.layers.experts import keys as experts
+from maxtext.layers.moe import keys as experts
 
 TOKENIZER_TYPES = get_args(Config.model_fields["tokenizer_type"].annotation)
-NOT_OPTIMIZERS = ("__init__", "ema", "groups", "ranges", "schedules", "spikes")
+NOT_OPTIMIZERS = ("__init__", "ema", "groups", "amax_history", "schedules", "spikes")
 WITH_MUP = ("adamw", "adam_pax", "schedule_free_adamw", "muon")
 RULES: list[Callable[[Config], str | None]] = [*data_checks.RULES]
 

@@ -1,11 +1,11 @@
 """What groups of keys are made of: the types of values, how their text is read, and the defaults in base.yml."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import cache
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
@@ -62,6 +62,10 @@ class Group(BaseModel):
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())  # Pydantic's own cannot take a map.
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """Returns a copy with these keys changed. Each new value is validated against its key's type."""
+        return self.model_copy(update={key: _adapter(type(self), key).validate_python(changes[key]) for key in changes})
 
     @model_validator(mode="before")
     @classmethod

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from maxtext import storage
-from maxtext.configs import buckets
 from maxtext.errors import InputError, accessing, brief, note
+from maxtext.storage import access, buckets
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the top-level configs folder inside this package.
@@ -25,7 +24,7 @@ MAX_DEPTH = 8
 MAX_JSON_DEPTH = 100
 MAX_PARENTS = 100
 # The keys of a group say the same thing in different units.
-RIVALS = (
+EXCLUSIVE_KEYS = (
     ("total_tokens", "steps"),
     ("global_batch_size", "gradient_accumulation_steps"),
     ("warmup_tokens", "warmup_steps", "warmup_steps_fraction"),
@@ -81,7 +80,7 @@ def user_path(text: str) -> Path:
 
 def without_parents(path: Path) -> Path:
     """TensorStore takes no .. in a path."""
-    return path.resolve() if ".." in path.parts and not storage.is_remote(path) else path
+    return path.resolve() if ".." in path.parts and not access.is_remote(path) else path
 
 
 class RepeatedKey(ValueError):
@@ -154,7 +153,7 @@ def find(name: str, beside: Path = Path()) -> Path:
         return buckets.local_copy(user_path(name))
     packaged = next((name.removeprefix(folder) for folder in MAXTEXT_FOLDERS if name.startswith(folder)), name)
     for path in (beside / user_path(name), CONFIGS / packaged):
-        if storage.is_file(path):
+        if access.is_file(path):
             return path
     raise InputError(f"Config file {name} does not exist in {beside.absolute()} or {CONFIGS}. Check the path.")
 
@@ -180,7 +179,7 @@ def load(path: Path, children: tuple[Path, ...] = ()) -> Settings:
 def layered(weaker: Settings, stronger: Settings) -> Settings:
     """A key also takes the place of its rivals in a weaker source, as `steps=20` does of a file's total_tokens."""
     merged = weaker | stronger
-    for tokens, *others in RIVALS:
+    for tokens, *others in EXCLUSIVE_KEYS:
         for old, new in (pair for other in others for pair in ((tokens, other), (other, tokens))):
             if is_set(stronger, new) and old not in stronger and is_set(merged, old):
                 note(f"without effect here: {old} ({merged.pop(old).origin}), as {new} takes its place")

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from maxtext.configs import hub
 from maxtext.configs.files import Setting, Settings
+from maxtext.convert.huggingface.families import catalogue
+from maxtext.convert.huggingface.families.catalogue import NEUTRAL, UNSUPPORTED
+from maxtext.convert.huggingface.families.mapping import choose
 from maxtext.errors import InputError, brief, note
-from maxtext.families import catalogue
-from maxtext.families.catalogue import NEUTRAL, UNSUPPORTED
-from maxtext.families.mapping import choose
+from maxtext.storage import hub
 
 TOKENIZER_FILES = {"sentencepiece": "tokenizer.model", "tiktoken": "tokenizer.tiktoken"}
 READ = ("mxfp4", "fp8")

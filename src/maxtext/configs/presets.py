@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from maxtext import storage
-from maxtext.configs import files, hub, huggingface
+from maxtext.configs import files, huggingface
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.errors import InputError, accessing, brief, suggestion
+from maxtext.storage import access, hub
 
 # MaxText's presets of families that we have, with the feature that we lack.
 UNBUILT = dict.fromkeys(("gemma4-e2b", "gemma4-e4b"), "per-layer embeddings (hidden_size_per_layer_input)")
@@ -15,7 +15,7 @@ UNBUILT = dict.fromkeys(("gemma4-e2b", "gemma4-e4b"), "per-layer embeddings (hid
 def preset_files(beside: Path) -> dict[str, Path]:
     """A preset is looked for in models/ beside the user's config file, one folder up, in the package, then here."""
     folders = [beside / "models", beside.absolute().parent / "models", CONFIGS / "models", Path("models")]
-    found = (path for folder in reversed(folders) for path in storage.children(folder))
+    found = (path for folder in reversed(folders) for path in access.children(folder))
     return {path.stem: path for path in found if path.suffix == ".yml"}
 
 

@@ -6,14 +6,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext import storage
-from maxtext.configs import budget, checks, compat, files, huggingface, idle, parcel, plugged, presets, values
+from maxtext.configs import (
+    budget,
+    checks,
+    compat,
+    files,
+    huggingface,
+    plugin_keys,
+    presets,
+    serialized,
+    unused_keys,
+    values,
+)
 from maxtext.configs.fields import defaults
 from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.configs.nodes import in_nodes
 from maxtext.configs.schema import Architecture, Config
 from maxtext.errors import InputError, brief, note, suggestion
 from maxtext.redaction import without_secrets
+from maxtext.storage import access
 
 
 def initialize(argv: Sequence[Any], in_use: Sequence[str] = (), **overrides: Any) -> Config:
@@ -28,7 +39,7 @@ def announced(given: Settings, beside: Path, in_use: Sequence[str], inherited: S
     """As `resolve`, and tells the user."""
     _be_patient(given)
     config, unused = resolve(given, beside, inherited)
-    storage.patience = config.storage_retry_seconds
+    access.patience = config.storage_retry_seconds
     if unused := [phrase for phrase in unused if phrase.partition(" ")[0] not in in_use]:
         note(f"without effect here: {'; '.join(unused)}")
     if presets.is_hugging_face(config.model_name, beside):
@@ -41,7 +52,7 @@ initialize_pydantic = initialize
 
 def given_by(argv: Sequence[Any], **overrides: Any) -> tuple[Settings, Path]:
     """What the user set in files, arguments and variables, and the folder of their file."""
-    arguments, packed = parcel.unpack([str(argument) for argument in argv[1:]])
+    arguments, packed = serialized.unpack([str(argument) for argument in argv[1:]])
     name = ""
     if arguments and arguments[0].lower().endswith((".yml", ".yaml")) and not re.match(r"\w+=", arguments[0]):
         name = arguments.pop(0)
@@ -56,7 +67,7 @@ def _be_patient(known: Settings) -> None:
     """From what is known so far, as the config file and the model's own files can be in a bucket too."""
     setting = known.get("storage_retry_seconds")
     if setting and "${" not in str(setting.value):
-        storage.patience = values.typed("storage_retry_seconds", setting)
+        access.patience = values.typed("storage_retry_seconds", setting)
 
 
 def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None = None) -> tuple[Config, list[str]]:
@@ -69,8 +80,8 @@ def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None 
     model |= presets.tokenizer_type(given, model)
     stated = files.layered(model, given)
     chosen = base | stated
-    plugins = plugged.load(_peek("plugins", chosen), _peek("opt_type", chosen))
-    own_keys = plugged.keys(plugins, unknown=any(not _is_known(key) for key in stated))
+    plugins = plugin_keys.load(_peek("plugins", chosen), _peek("opt_type", chosen))
+    own_keys = plugin_keys.keys(plugins, unknown=any(not _is_known(key) for key in stated))
     for key, setting in stated.items():
         _require_known(key, setting, own_keys)
     conventions = presets.named_defaults("conventions.yml", "conventions", _peek("conventions", chosen))
@@ -80,14 +91,14 @@ def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None 
     own = {key: settings.pop(key) for key in list(settings) if key in own_keys}
     unused = compat.review({key: setting for key, setting in settings.items() if key not in base}, settings)
     config = Config.model_validate({key: values.typed(key, settings[key]) for key in base} | {"plugins": plugins})
-    config, unchosen = plugged.completed(config, own)
+    config, unchosen = plugin_keys.completed(config, own)
     _check_clashes(config, {key: model[key] for key in model if key not in (inherited or {})}, given)
     changed = [key for key in given if key in base and getattr(config, key) != values.typed(key, base[key])]
     config = budget.as_loaded(config, stated)
     node, count = in_nodes(config.compile_topology, config.compile_topology_num_slices)
-    config = config.model_copy(update={"compile_topology": node, "compile_topology_num_slices": count})
+    config = config.updated({"compile_topology": node, "compile_topology_num_slices": count})
     checks.check(config)
-    return config, unused + unchosen + idle.review(config, changed)
+    return config, unused + unchosen + unused_keys.review(config, changed)
 
 
 def peek(key: str, given: Settings) -> Any:

@@ -29,11 +29,11 @@ from maxtext.configs.fields import (
 from maxtext.configs.files import user_path, without_parents
 from maxtext.layers.attention.keys import AttentionKeys
 from maxtext.layers.delta_rule.keys import DeltaKeys
-from maxtext.layers.experts.keys import ExpertKeys, Routing
 from maxtext.layers.mlp.keys import MlpKeys
+from maxtext.layers.moe.keys import ExpertKeys, Routing
 
 Dtype = Literal["bfloat16", "float32"]
-Kept = Literal["remat", "device", "offload"]
+RematPolicy = Literal["remat", "device", "offload"]
 Tile = Annotated[Count, Field(multiple_of=128)]
 TileLayout = Literal["head_dim_minor", "seq_minor"]
 Library = Literal["maxtext", "olmo_core", "huggingface"]
@@ -105,6 +105,7 @@ class Architecture(AttentionKeys, DeltaKeys, MlpKeys, ExpertKeys):
     residual_multiplier: Positive
     logits_scaling: Positive
     use_layer_scalar: bool
+    residual_type: Name
 
 
 class Model(Architecture, Routing, Plugins):
@@ -206,6 +207,7 @@ class Data(Batching, Tokenization, Chat, Plugins):
     prepared_data_dir: str
     train_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
     eval_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
+    document_transforms: tuple[Name, ...]
     packing: bool
     max_segments_per_seq: Integer
     use_truncation: bool
@@ -297,7 +299,7 @@ class Schedule(Group):
     steps: Count
     total_tokens: Tokens | None
     learning_rate: NonNegative
-    lr_schedule_type: Literal["cosine", "linear", "wsd", "constant"]
+    lr_schedule_type: Name
     lr_schedule_form: Library
     lr_schedule_first_step: Natural
     learning_rate_schedule_steps: Annotated[Integer, Field(ge=-1)]
@@ -324,6 +326,7 @@ class Schedule(Group):
 
 
 class Objective(Group):
+    objective: Name
     z_loss_multiplier: NonNegative
     mtp_loss_scaling_factor: NonNegative
     balancing_recipe: Annotated[Name, AfterValidator(lambda name: name or "none")]
@@ -420,16 +423,16 @@ class KeptTensors(Group):
     """The per-tensor keys of remat_policy=custom."""
 
     decoder_layer_input: Literal["device", "offload"]
-    query_proj: Kept
-    key_proj: Kept
-    value_proj: Kept
-    qkv_proj: Kept
-    context: Kept
-    out_proj: Kept
-    mlpwi_0: Kept
-    mlpwi_1: Kept
-    mlpwi: Kept
-    mlpwo: Kept
+    query_proj: RematPolicy
+    key_proj: RematPolicy
+    value_proj: RematPolicy
+    qkv_proj: RematPolicy
+    context: RematPolicy
+    out_proj: RematPolicy
+    mlpwi_0: RematPolicy
+    mlpwi_1: RematPolicy
+    mlpwi: RematPolicy
+    mlpwo: RematPolicy
 
 
 class Splash(Group):

@@ -22,8 +22,8 @@ def sized(config: Config, devices: int, start: StartingPoint) -> Config:
     elif saved and (config.total_tokens or config.warmup_tokens):
         since, asked = (steps_done(saved.path), tokens_done(saved)), config.warmup_tokens
         if asked and asked == saved.config.warmup_tokens and asked <= since[1]:  # Its batches may have been others.
-            config = config.model_copy(update={"warmup_tokens": None, "warmup_steps": saved.config.warmup_steps})
-        config = budget.sized(config, devices, since).model_copy(update={"warmup_tokens": asked})
+            config = config.updated({"warmup_tokens": None, "warmup_steps": saved.config.warmup_steps})
+        config = budget.sized(config, devices, since).updated({"warmup_tokens": asked})
     else:
         config = budget.sized(config, devices)
     if path := continued_step(start):
@@ -45,7 +45,7 @@ def annealed(config: Config, devices: int, start: StartingPoint) -> tuple[Config
     if not is_maxtexts(path):
         saved = start.continued or manifest.read(path)
         return saved.config, steps_done(path), tokens_done(saved)
-    theirs = budget.sized(config.model_copy(update={"anneal_tokens": None}), devices)
+    theirs = budget.sized(config.updated({"anneal_tokens": None}), devices)
     tokens = max(budget.batches(theirs, devices).values()) * config.max_target_length
     return theirs, steps_done(path), steps_done(path) * tokens
 
@@ -78,12 +78,12 @@ def _annealing(config: Config, devices: int, start: StartingPoint) -> Config:
         theirs, step, done = annealed(config, devices, start)
         first, before, mixture = step, done, _phases_at_branch(config, theirs, bool(mixture_phase(theirs, step, done)))
     left = before + config.anneal_tokens - done
-    found = budget.sized(mixture.model_copy(update={"anneal_tokens": max(left, 1)}), devices, (step, 0))
+    found = budget.sized(mixture.updated({"anneal_tokens": max(left, 1)}), devices, (step, 0))
     steps = found.steps if left > 0 else step
     in_steps = {"steps": steps, "learning_rate_schedule_steps": -1, "warmup_steps": 0, "wsd_decay_steps": steps - first}
     in_tokens = {"total_tokens": before + config.anneal_tokens, "warmup_tokens": None, "wsd_decay_tokens": None}
     form = {"lr_schedule_type": "wsd", "lr_schedule_first_step": 0, "anneal_tokens": config.anneal_tokens}
-    return found.model_copy(update=in_steps | in_tokens | form)
+    return found.updated(in_steps | in_tokens | form)
 
 
 def _phases_at_branch(config: Config, parent: Config, in_phase: bool) -> Config:
@@ -98,7 +98,7 @@ def _phases_at_branch(config: Config, parent: Config, in_phase: bool) -> Config:
     if not (changed and config.mixture_phases and config.mixture_phases == parent.mixture_phases):
         return config
     note(f"without effect here: mixture_phases (the parent run's), as this anneal has its own {changed[0]}")
-    return config.model_copy(update={"mixture_phases": ()})
+    return config.updated({"mixture_phases": ()})
 
 
 def _phases_on_resuming(config: Config, own: Config, step: int, tokens: int) -> Config:
@@ -108,7 +108,7 @@ def _phases_on_resuming(config: Config, own: Config, step: int, tokens: int) -> 
     if config.allow_data_change and not mixture_phase(config, step, tokens):
         return config
     note(f"this anneal began {'with' if own.mixture_phases else 'without'} mixture_phases, and goes on so")
-    return config.model_copy(update={"mixture_phases": own.mixture_phases})
+    return config.updated({"mixture_phases": own.mixture_phases})
 
 
 def _check_ahead(config: Config, path: Path, saved: Checkpoint | None, own: bool) -> None:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from maxtext import storage
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
+from maxtext.storage import access
 
 
 def is_maxtexts(path: Path) -> bool:
-    return not storage.exists(path / "manifest") and storage.exists(path / "items" / "_METADATA")
+    return not access.exists(path / "manifest") and access.exists(path / "items" / "_METADATA")
 
 
 def check_data_may_restart(config: Config, path: Path) -> None:

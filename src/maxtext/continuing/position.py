@@ -10,10 +10,11 @@ from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.derived import mixture_phase
 from maxtext.configs.schema import Config
 from maxtext.continuing import length, maxtexts
-from maxtext.data import cursors, mending, mixing
+from maxtext.data import cursors
 from maxtext.data.cursors import RESTART, Cursor
 from maxtext.data.loader import Loader
-from maxtext.data.supply import Supply
+from maxtext.data.mixing import interleaving, remapping
+from maxtext.data.mixing.data_source import DataSource
 from maxtext.errors import InputError, note
 
 # With these, the rows of a token file are other rows, or come in another order.
@@ -65,9 +66,9 @@ def after(
     if not other and theirs == ours:
         return cursor
     if data:
-        sources = saved.sources or mending.undescribed(saved.data, saved.config)
+        sources = saved.sources or remapping.undescribed(saved.data, saved.config)
         cursor = _with_token_rows(saved, sources, cursor, config, batch, data)
-        theirs, cursor = mending.carried_over(theirs, sources, cursor, data)
+        theirs, cursor = remapping.carried_over(theirs, sources, cursor, data)
         _check_reordering(theirs, ours, cursor, data)
     _check_weights_count(saved, config, theirs, ours)
     note(f"each source goes on from where it was. These differ from the checkpoint's: {other or 'document_streams'}")
@@ -117,7 +118,7 @@ def _with_token_rows(
         return epoch * per_epoch + min(-(-row * was // now), per_epoch)
 
     places = cursors.places(saved.data, cursor).items()
-    found: Cursor = {key: renumbered(key.removeprefix(mixing.READ), place) for key, place in places}
+    found: Cursor = {key: renumbered(key.removeprefix(interleaving.READ), place) for key, place in places}
     found |= {cursors.MENDS: cursor[cursors.MENDS]} if cursors.MENDS in cursor else {}
     if cursors.USED in cursor:
         found[cursors.USED] = {
@@ -126,7 +127,7 @@ def _with_token_rows(
     return found
 
 
-def _was_read(supply: Supply, known: str, sources: list[dict[str, Any]]) -> bool:
+def _was_read(supply: DataSource, known: str, sources: list[dict[str, Any]]) -> bool:
     """Whether a source of token files, or one of its files, is in the checkpoint, in rows of any length."""
     files = {fingerprint for source in sources for *_, fingerprint in source["files"]}
     return supply.fingerprint.partition("x")[0] in known or any(file.fingerprint in files for file in supply.files)

@@ -16,12 +16,12 @@ def masked(ids: np.ndarray) -> np.ndarray:
 
 
 class Batch(NamedTuple):
-    """Arrays of [row, token], except where stated. Padding is known by `real`, and never by its token id."""
+    """Arrays of [row, token], except where stated. Padding is known by `padding_mask`, and never by its token id."""
 
     inputs: Any
     targets: Any
-    real: Any  # True where the input is a token of the data.
-    counted: Any  # True where the target adds to the loss.
+    padding_mask: Any  # True where the input is a token of the data.
+    loss_mask: Any  # True where the target adds to the loss.
     weight: Any  # [row]: a factor on the row's losses.
     share: Any  # [row]: what the row adds to the divisor of the loss. Usually its number of counted targets.
     positions: Any = None  # None when a row is one document, whose positions are 0, 1, 2, ...
@@ -41,12 +41,14 @@ def assemble(rows: Sequence[Row], size: int, length: int, packed: bool) -> Batch
             if packed:
                 positions[span] = counting[: len(piece) - 1]
             start += len(piece) - 1
-    real = segments > 0
-    counted = real & (targets >= 0)
+    padding_mask = segments > 0
+    loss_mask = padding_mask & (targets >= 0)
     if targets.min(initial=0) < NO_TARGET or inputs.min(initial=0) < NO_TARGET:
         inputs, targets = (np.where(ids < NO_TARGET, masked(ids), ids) for ids in (inputs, targets))
-    losses = counted, np.ones(size, np.float32), counted.sum(1, dtype=np.int32)
-    return Batch(inputs, np.maximum(targets, 0, out=targets), real, *losses, *((positions, segments) if packed else ()))
+    losses = loss_mask, np.ones(size, np.float32), loss_mask.sum(1, dtype=np.int32)
+    return Batch(
+        inputs, np.maximum(targets, 0, out=targets), padding_mask, *losses, *((positions, segments) if packed else ())
+    )
 
 
 def rebatched(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
@@ -60,7 +62,7 @@ def rebatched(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
 
     parts, room = list[Batch](), size
     for batch in batches:
-        left = np.flatnonzero(batch.real.any(1))
+        left = np.flatnonzero(batch.padding_mask.any(1))
         while len(left):
             taken, left = left[:room], left[room:]
             parts.append(Batch(*(None if array is None else array[taken] for array in batch)))

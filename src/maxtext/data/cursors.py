@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from maxtext.configs.schema import Data
-from maxtext.data import mixing
-from maxtext.data.remainder import Dealing, Stop, stopped
-from maxtext.data.windows import Unread, Window, lengths_in, unread_after
+from maxtext.data.mixing import interleaving
+from maxtext.data.mixing.remainder import Dealing, Stop, stopped
+from maxtext.data.packing.windows import Unread, Window, lengths_in, unread_after
 
 Cursor = dict[str, Any]  # It fits JSON, and is empty at the start.
 # What the loop saves beside the stream's own entries.
@@ -22,7 +22,7 @@ LENGTHS = "lengths"  # Of the documents of a stream's open window, so that a men
 UNREAD = "unread"  # What that window has of the documents that were read in part before a change.
 # In a blend, this and a source's key lead to the cursor of that source.
 SOURCE = "source."
-OF_SOURCES = (SOURCE, mixing.READ)
+OF_SOURCES = (SOURCE, interleaving.READ)
 
 # Entries of a stream's identity.
 FITTED, BLEND, RAMP_UP = "packing_window (fitted or fixed)", "mixture_unit or mixture_phases", "the ramp-up"
@@ -56,7 +56,7 @@ def lanes_in(cursor: Cursor) -> int:
 
 def of_source(cursor: Cursor, key: str) -> Cursor:
     """From the cursor of a blend's lane."""
-    own = cursor.get(SOURCE + key) or {name: cursor[name] for name in [mixing.READ + key] if name in cursor}
+    own = cursor.get(SOURCE + key) or {name: cursor[name] for name in [interleaving.READ + key] if name in cursor}
     return own | {MENDS: cursor.get(MENDS, {})}
 
 
@@ -87,11 +87,11 @@ def places(identity: Mapping[str, Any], cursor: Cursor, with_window: bool = Fals
 
     def read(sources: Any, cursor: Cursor) -> dict[str, int]:
         position = cursor.get("document", cursor.get("row", 0)) + with_window * cursor.get("documents", 0)
-        return mixing.handed_on(sources, cursor, position)
+        return interleaving.handed_on(sources, cursor, position)
 
     if BLEND not in identity:
         return read(identity[sources_key(identity) or ""], cursor)
-    found = {key: count for key, count in cursor.items() if key.startswith(mixing.READ)}
+    found = {key: count for key, count in cursor.items() if key.startswith(interleaving.READ)}
     for key in (key for key in cursor if key.startswith(SOURCE)):
         found |= read(key.removeprefix(SOURCE).rstrip("+"), cursor[key])
     return found
@@ -116,16 +116,16 @@ def after_change(saved: dict[str, Any], cursor: Cursor, data: dict[str, Any]) ->
             if same_rows and key and BLEND in data:  # Packed by itself before and after, it goes on from its row.
                 lanes[-1] |= {SOURCE + key: own}
             elif same_rows and key and key == data[now]:
-                lanes[-1] |= {mixing.READ + key: 0} | own
+                lanes[-1] |= {interleaving.READ + key: 0} | own
             else:
                 for fingerprint, stop in _window_stops(saved, sources, own, number).items():
                     stops.setdefault(fingerprint, {})[number] = stop
         if old != new:
-            stops = {key.removeprefix(mixing.READ): {} for key in lanes[-1]} | stops
+            stops = {key.removeprefix(interleaving.READ): {} for key in lanes[-1]} | stops
 
     histories = dict(cursor.get(MENDS, {}))
     for fingerprint, found in stops.items():
-        unopened = [Stop(lane.pop(mixing.READ + fingerprint, 0), {}) for lane in lanes]
+        unopened = [Stop(lane.pop(interleaving.READ + fingerprint, 0), {}) for lane in lanes]
         entry = stopped(old, [found.get(number, stop) for number, stop in enumerate(unopened)])
         histories[fingerprint] = [*history(cursor, fingerprint), entry]
     shared = ({MENDS: histories} if histories else {}) | ({STREAMS: new.lanes} if new.fitted else {})
@@ -142,7 +142,7 @@ def _streams(identity: Mapping[str, Any], lane: Cursor) -> list[tuple[str | None
         return [(key, key.rstrip("+"), lane[SOURCE + key]) for key in keys]
     if not isinstance(sources := identity[sources_key(identity) or ""], str):
         return [(None, sources, lane)]
-    own = ("document", "documents", "row", LENGTHS, UNREAD, mixing.READ + sources)
+    own = ("document", "documents", "row", LENGTHS, UNREAD, interleaving.READ + sources)
     return [(sources, sources, {key: lane[key] for key in own if key in lane})]
 
 
@@ -153,7 +153,7 @@ def _window_stops(identity: Mapping[str, Any], sources: Any, cursor: Cursor, lan
     window, start = Window(Data.model_construct(**{key: identity[key] for key in PACKING})), cursor["document"]
     for number, length in enumerate(lengths_in(cursor[LENGTHS])):
         window.add(0, number, 0, range(length), TEMPLATE in identity, unread=cursor.get(UNREAD, {}).get(str(number)))
-    mixture = mixing.described(sources, cursor)
+    mixture = interleaving.described(sources, cursor)
     behind: list[dict[int, Unread | None]] = [{} for _ in mixture.parts]
     for number, unread in unread_after(window.rows_in_lane(start, lane, *dealing_of(identity)), cursor["row"]).items():
         source, place = mixture[start + number]

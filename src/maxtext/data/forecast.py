@@ -8,14 +8,15 @@ import numpy as np
 
 from maxtext.configs.derived import mixture_phase, skipped_batches, skipped_before
 from maxtext.configs.schema import Config, Data
-from maxtext.data import cursors, mixing
-from maxtext.data.blend import Blend
+from maxtext.data import cursors
 from maxtext.data.loader import Loader
-from maxtext.data.mixing import Mixture
+from maxtext.data.mixing import interleaving
+from maxtext.data.mixing.blend import Blend
+from maxtext.data.mixing.data_source import DataSource, DataSources
+from maxtext.data.mixing.interleaving import Mixture
+from maxtext.data.mixing.usage import Meter
+from maxtext.data.packing.windows import LONG_ROW, MOST_ROWS, Window
 from maxtext.data.streams import TextStream
-from maxtext.data.supply import Supplies, Supply
-from maxtext.data.usage import Meter
-from maxtext.data.windows import LONG_ROW, MOST_ROWS, Window
 from maxtext.errors import InputError
 
 MOST_SAMPLED, FEWEST_SAMPLED = 2**14, 32  # Documents of a source.
@@ -52,12 +53,12 @@ class Forecast(NamedTuple):
     needed: np.ndarray  # The epochs that all of `steps` would take.
 
 
-def sizes(supplies: Supplies, characters: int) -> list[Size]:
+def sizes(supplies: DataSources, characters: int) -> list[Size]:
     """From about so many characters in all."""
     return [_size(supply, supplies, characters // len(supplies)) for supply in supplies]
 
 
-def _size(supply: Supply, supplies: Supplies, characters: int) -> Size:
+def _size(supply: DataSource, supplies: DataSources, characters: int) -> Size:
     length = supply.config.max_target_length
     if not supply.config.reads_documents:
         return Size(supply.per_epoch * length, supply.per_epoch, None)
@@ -78,7 +79,7 @@ def _size(supply: Supply, supplies: Supplies, characters: int) -> Size:
     return size._replace(cuts=Cuts(round((len(kept) - skipped) * scale), round(skipped * scale), lost, scale > 1))
 
 
-def _of_sample(supply: Supply, lengths: np.ndarray) -> Size:
+def _of_sample(supply: DataSource, lengths: np.ndarray) -> Size:
     if not lengths.any():
         return Size(1, 1, math.inf)
     if len(lengths) == len(supply):
@@ -130,10 +131,10 @@ def epochs_read(data: Loader, meter: Meter, cursor: cursors.Cursor) -> np.ndarra
     """
     lanes = [cursors.places(data.identity, lane) for lane in cursors.by_lane(cursor, data.lanes)]
 
-    def passed(supply: Supply) -> float:
+    def passed(supply: DataSource) -> float:
         if cursors.history(cursor, supply.fingerprint):  # Its places no longer count items from its start.
             return 0
-        return sum(lane.get(mixing.READ + supply.fingerprint, 0) for lane in lanes) / supply.per_epoch
+        return sum(lane.get(interleaving.READ + supply.fingerprint, 0) for lane in lanes) / supply.per_epoch
 
     return np.maximum(meter.epochs, [*map(passed, meter.supplies)])
 
@@ -180,7 +181,7 @@ def forecast(
     return Forecast(trained * tokens, trained + since[2], float(padding), None if data.reuse else last, ending, needed)
 
 
-def mostly_lost(supplies: Supplies, found: list[Size]) -> str:
+def mostly_lost(supplies: DataSources, found: list[Size]) -> str:
     """Returns why not to start, if most of a source's answers do not fit in a row with their questions."""
     for supply, (*_, cuts) in zip(supplies, found, strict=True):
         if cuts.lost > 0.5 and any(supply.weights):
@@ -193,14 +194,14 @@ def mostly_lost(supplies: Supplies, found: list[Size]) -> str:
     return ""
 
 
-def check_conversations(supplies: Supplies | None) -> None:
+def check_conversations(supplies: DataSources | None) -> None:
     """Refuses a source that is `mostly_lost`, by a sample."""
     chats = supplies and any(supply.keeps_whole_turns for supply in supplies)
     if supplies and chats and (problem := mostly_lost(supplies, sizes(supplies, SAMPLED_CHARACTERS))):
         raise InputError(problem)
 
 
-def shortfall(config: Config, supplies: Supplies, found: list[Size], expected: Forecast) -> str:
+def shortfall(config: Config, supplies: DataSources, found: list[Size], expected: Forecast) -> str:
     """A warning, if the data ends before the last step or a sample cannot rule that out."""
     supply, error, needed = supplies[expected.ending], found[expected.ending].error, expected.needed[expected.ending]
     if expected.last_step is None or (steps := expected.last_step + 1) >= config.steps * (1 + 2 * (error or 0)):

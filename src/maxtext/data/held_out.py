@@ -7,11 +7,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from maxtext import storage
 from maxtext.configs.derived import named_files, shares
 from maxtext.configs.schema import Data
-from maxtext.data import globs, paths
+from maxtext.data.readers import paths
 from maxtext.errors import InputError, note, warn
+from maxtext.storage import access, globs
 
 ALLOW = "train_on_eval_files=true trains on it anyway"
 
@@ -95,7 +95,7 @@ def _in_bucket(pattern: str) -> bool:
 def _identity(path: Path) -> Hashable:
     """Returns what all names of a file share. Megatron's index stands for the ids beside it."""
     path = path.with_suffix({".idx": ".bin", ".IDX": ".BIN"}[path.suffix]) if path.suffix in (".idx", ".IDX") else path
-    if storage.is_remote(path):
+    if access.is_remote(path):
         return posixpath.normpath(str(path))
     with suppress(OSError):
         if (status := path.stat()).st_ino:  # Some mounts number no files.

@@ -22,9 +22,9 @@ def is_repetitive(tokens: np.ndarray, shortest: int, longest: int, count: int) -
 def filtered(batch: Batch, config: Data, whole: bool = True) -> Batch:
     """Some of a batch's rows cannot know their `rank_weights`, which the step then finds."""
     limits = config.olmo_ngram_min_period, config.olmo_ngram_max_period, config.olmo_ngram_max_count
-    masked = batch.real[:, 0] & _suspects(batch.inputs, *limits)
+    masked = batch.padding_mask[:, 0] & _suspects(batch.inputs, *limits)
     masked[masked] = [is_repetitive(row, *limits) for row in batch.inputs[masked]]
-    batch = batch._replace(counted=batch.counted & ~masked[:, None])
+    batch = batch._replace(loss_mask=batch.loss_mask & ~masked[:, None])
     if config.loss_divisor == "targets":
         return batch._replace(share=np.where(masked, 0, batch.share))
     if config.num_experts > 1:  # OLMo-core's MoE trainer divides as if no row were masked.

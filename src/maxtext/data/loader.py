@@ -13,15 +13,16 @@ import numpy as np
 
 from maxtext.configs.derived import mixture_phase, skipped_batches, skipped_before
 from maxtext.configs.schema import Data
-from maxtext.data import blend, cursors, lanes, usage
+from maxtext.data import cursors, data_shards
 from maxtext.data.batch import Batch, Row, assemble
 from maxtext.data.cursors import Cursor
 from maxtext.data.instance_filter import filtered
-from maxtext.data.sources.files import fetched
+from maxtext.data.mixing import blend, usage
+from maxtext.data.mixing.data_source import DataSources, Split
+from maxtext.data.packing.windows import Piece
+from maxtext.data.readers.files import fetched
 from maxtext.data.streams import Item, Stream, SyntheticStream, TextStream, TokenStream
-from maxtext.data.supply import Split, Supplies
-from maxtext.data.windows import Piece
-from maxtext.data.workers import Workers
+from maxtext.data.tokenization.workers import Workers
 
 STREAMS: dict[str, Callable[..., Stream]] = {
     "synthetic": SyntheticStream,
@@ -47,12 +48,12 @@ class Loader:
     def __init__(self, config: Data, split: Split, size: int, smaller: Sequence[int] = ()) -> None:
         """Opens and checks the data. `size` is the rows of a batch, and a ramp-up has `smaller` ones too."""
         self.split, self.size, self.given = split, size, config
-        self.supplies = None if config.dataset_type == "synthetic" else Supplies(config, split, size)
+        self.supplies = None if config.dataset_type == "synthetic" else DataSources(config, split, size)
         if self.supplies and split == "train" and config.reads_documents and not config.document_streams:
-            chosen = lanes.count(config, self.supplies, math.gcd(size, *smaller))
-            config = config.model_copy(update={"document_streams": chosen})
+            chosen = data_shards.count(config, self.supplies, math.gcd(size, *smaller))
+            config = config.updated({"document_streams": chosen})
         if config.packing_window == "auto":
-            config = config.model_copy(update={"packing_window": "fitted"})
+            config = config.updated({"packing_window": "fitted"})
         self._open(config)
         self.limit = config.eval_steps if split == "eval" and config.eval_steps > 0 else None
         self.filter = config.filtered and split == "train"
@@ -83,7 +84,7 @@ class Loader:
         size, known = size or self.size, cursors.settled(cursor) if self.split == "train" else {}
         known = {key: value for key, value in known.items() if getattr(self.given, key) in (None, "auto")}
         if any(getattr(self.config, key) != value for key, value in known.items()):
-            self._open(self.config.model_copy(update=known))
+            self._open(self.config.updated(known))
         reading = self._read(cursor, size, range(size) if own is None else own, all_lanes)
         source = itertools.islice(reading, self.limit)
         depth = max(2, min(PREFETCH_TOKENS // (size * self.config.max_target_length), PREFETCH_BATCHES))
@@ -130,7 +131,10 @@ class Loader:
     def _dealt(self, cursor: Cursor, size: int, own: Sequence[int], all_lanes: bool) -> Iterator[tuple[Any, Cursor]]:
         """From lanes, which pass from epoch to epoch unpadded."""
         config, count, tokenizer = self.config, self.lanes, self.supplies and self.supplies.tokenizer
-        read, starts = range(count) if all_lanes else lanes.needed(own, size, count), cursors.by_lane(cursor, count)
+        read, starts = (
+            range(count) if all_lanes else data_shards.needed(own, size, count),
+            cursors.by_lane(cursor, count),
+        )
         latest, turn = {lane: starts[lane] for lane in read}, cursor.get(cursors.TURN, 0)
         with ExitStack() as stack:
             workers = stack.enter_context(closing(Workers(tokenizer, config.grain_worker_count))) if tokenizer else None
@@ -138,7 +142,7 @@ class Loader:
             takes, blended = self._lanes({lane: starts[lane] | mends for lane in read}, workers)
             for (step, tokens), following in itertools.pairwise(self._steps(cursor, size)):
                 phase, before = mixture_phase(config, step, tokens), tokens // config.max_target_length
-                taken, turn = lanes.deal(takes, count, size, phase, before, turn, bool(blended) and count > 1)
+                taken, turn = data_shards.deal(takes, count, size, phase, before, turn, bool(blended) and count > 1)
                 if not taken:
                     return
                 latest |= {lane: items[-1].cursor for lane, items in taken.items() if items}
@@ -156,7 +160,7 @@ class Loader:
 
     def _lanes(
         self, starts: dict[int, Cursor], workers: Workers | None
-    ) -> tuple[dict[int, lanes.Take], list[blend.Lane]]:
+    ) -> tuple[dict[int, data_shards.Take], list[blend.Lane]]:
         if not isinstance(self.stream, blend.Blend):
             streams = {lane: self.stream.rows(cursor, lane, workers) for lane, cursor in starts.items()}
             return {lane: partial(_next_row, rows) for lane, rows in streams.items()}, []

@@ -5,10 +5,10 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from maxtext import storage
 from maxtext.configs.schema import Config
 from maxtext.data.cursors import LENGTHS, UNREAD, Cursor
 from maxtext.errors import InputError
+from maxtext.storage import access
 
 
 def stamp(config: Config, identity: dict[str, Any], batch: int) -> int:
@@ -25,10 +25,10 @@ def write(folder: Path, step: int, cursor: Cursor, stamp: int) -> None:
 
 def nearest(folder: Path, step: int, stamp: int) -> tuple[int, Cursor]:
     """The last at or before this step, or else the start."""
-    steps = [int(path.stem) for path in storage.children(folder) if path.stem.isdecimal()]
+    steps = [int(path.stem) for path in access.children(folder) if path.stem.isdecimal()]
     for earlier in sorted((each for each in steps if each <= step), reverse=True):
         try:
-            found = json.loads(storage.read(folder / f"{earlier}.json") or b"")
+            found = json.loads(access.read(folder / f"{earlier}.json") or b"")
         except ValueError:  # A machine that stopped can leave an empty file.
             continue
         if found["stamp"] != stamp:

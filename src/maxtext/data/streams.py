@@ -12,16 +12,18 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from maxtext.configs.schema import Data
-from maxtext.data import cursors, mixing, packing
+from maxtext.data import cursors
 from maxtext.data.batch import NO_TARGET, Row, masked
 from maxtext.data.cursors import Cursor
-from maxtext.data.mixing import Mixture, Part
-from maxtext.data.remainder import Dealing, Readings, most_together
-from maxtext.data.sources.files import fetched
-from maxtext.data.supply import Split, Supplies, Supply
-from maxtext.data.tokenizers import Conversation, Tokenizer
-from maxtext.data.windows import LONG_ROW, Overlong, Piece, Unread, Window, lengths_in, overlong_by_row, spelled
-from maxtext.data.workers import Workers
+from maxtext.data.mixing import interleaving
+from maxtext.data.mixing.data_source import DataSource, DataSources, Split
+from maxtext.data.mixing.interleaving import Mixture, Part
+from maxtext.data.mixing.remainder import Dealing, Readings, most_together
+from maxtext.data.packing import sequences
+from maxtext.data.packing.windows import LONG_ROW, Overlong, Piece, Unread, Window, lengths_in, overlong_by_row, spelled
+from maxtext.data.readers.files import fetched
+from maxtext.data.tokenization.tokenizers import Conversation, Tokenizer
+from maxtext.data.tokenization.workers import Workers
 from maxtext.errors import InputError
 
 # Documents are packed a window at a time, in which a ready token counts as 4 characters. These decide the order of
@@ -54,7 +56,7 @@ class SyntheticStream:
         random = np.random.default_rng([config.data_shuffle_seed, split == "eval"])
         tokens = random.integers(config.vocab_size, size=(batch, length + 1), dtype=np.int32)
         piece = -(-length // config.max_segments_per_seq) if config.packed else length
-        self.batch = [list(packing.split(row, piece, truncate=False)) for row in tokens]
+        self.batch = [list(sequences.split(row, piece, truncate=False)) for row in tokens]
         self.identity: dict[str, Any] = {"dataset_type": config.dataset_type}
         self.total_batches = None if split == "train" else max(config.eval_steps, 1)
 
@@ -66,7 +68,7 @@ class SyntheticStream:
 class _Found(NamedTuple):
     """The item at a position of a stream."""
 
-    supply: Supply
+    supply: DataSource
     index_in_source: int | None  # None if it is gone.
     unread: Unread | None
 
@@ -76,7 +78,7 @@ class Interleaved:
 
     total_batches: int | None = None
 
-    def __init__(self, config: Data, split: Split, supplies: Supplies, alone: Supply | None) -> None:
+    def __init__(self, config: Data, split: Split, supplies: DataSources, alone: DataSource | None) -> None:
         """A stream that is a part of a `Blend` has one source `alone`."""
         self.config, self.key, self.supplies = config, config.files_key(split), supplies
         self.own = [alone] if alone else supplies
@@ -93,7 +95,7 @@ class Interleaved:
                 )
         self.parts = [Part(x.fingerprint, 1 if alone else x.weights[0], x.per_epoch) for x in self.own]
         if all(supply.epochs == self.epochs for supply in self.own):
-            mixing.announce(self.parts, [supply.name for supply in self.own])
+            interleaving.announce(self.parts, [supply.name for supply in self.own])
         self.order = self.own[0].order(len(self.own[0]), self.own[0].blocks)
 
     def _mixture(self, cursor: Cursor, lane: int) -> tuple[Mixture, Callable[[int], _Found]]:
@@ -118,7 +120,7 @@ class Interleaved:
 
     def _identity(self, *keys: str) -> dict[str, Any]:
         keys = ("dataset_type", "max_target_length", "enable_data_shuffling", "data_shuffle_seed", *keys)
-        identity = {key: getattr(self.config, key) for key in keys} | {self.key: mixing.identity(self.parts)}
+        identity = {key: getattr(self.config, key) for key in keys} | {self.key: interleaving.identity(self.parts)}
         if self.config.olmo_document_attention and not self.own[0].config.reads_documents:
             identity["the ends of documents (olmo_document_attention, eos_token_id)"] = self.config.eos_token_id
         return identity
@@ -142,9 +144,14 @@ class _Unread(Sequence[np.ndarray]):
 
 class TokenStream(Interleaved):
     def __init__(
-        self, config: Data, split: Split, batch: int, supplies: Supplies | None = None, alone: Supply | None = None
+        self,
+        config: Data,
+        split: Split,
+        batch: int,
+        supplies: DataSources | None = None,
+        alone: DataSource | None = None,
     ) -> None:
-        super().__init__(config, split, supplies or Supplies(config, split, batch), alone)
+        super().__init__(config, split, supplies or DataSources(config, split, batch), alone)
         self.identity, self.files = self._identity("token_order", "olmo_max_target_sequence_length"), self.own[0].items
         self.epoch_rows = len(self._mixture({}, 0)[0].stretch(0, self.epochs)[1])
         self.total_batches = -(-self.epoch_rows // batch) * (1 if len(self.own) > 1 else self.epochs)
@@ -159,7 +166,7 @@ class TokenStream(Interleaved):
                     piece = Piece(supply.number, index, 0, length, length)
                     yield Item(epoch, row, {"row": position + 1, **mixture.earlier}, [piece])
 
-    def _read(self, supply: Supply, index: int) -> Row:
+    def _read(self, supply: DataSource, index: int) -> Row:
         ids = np.concatenate([supply.read(index), [NO_TARGET]], dtype=np.int32)
         if not self.config.olmo_document_attention:
             return [ids]
@@ -183,9 +190,14 @@ class TextStream(Interleaved):
     """Reads a window of documents, tokenizes and packs it, and shuffles its rows, so a long document is spread out."""
 
     def __init__(
-        self, config: Data, split: Split, batch: int, supplies: Supplies | None = None, alone: Supply | None = None
+        self,
+        config: Data,
+        split: Split,
+        batch: int,
+        supplies: DataSources | None = None,
+        alone: DataSource | None = None,
     ) -> None:
-        super().__init__(config, split, supplies or Supplies(config, split, batch), alone)
+        super().__init__(config, split, supplies or DataSources(config, split, batch), alone)
         self.tokenizer: Tokenizer | None = self.supplies.tokenizer
         self.processes = config.grain_worker_count if split == "train" else config.grain_worker_count_eval
         self.documents, self.trains = self.own[0].items, split == "train"

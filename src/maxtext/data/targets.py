@@ -17,7 +17,7 @@ def check_held_out(data: Loader) -> None:
     """Refuses held-out data that has no target in the part that is scored, or whose answers mostly do not fit."""
     forecast.check_conversations(data.supplies)
     with closing(data.batches({})) as batches:
-        if not any(batch.counted.any() for batch, _ in batches):
+        if not any(batch.loss_mask.any() for batch, _ in batches):
             key, part = data.config.files_key("eval"), f" in its first eval_steps={data.limit} batches"
             raise InputError(f"{key} has no token to predict{part * bool(data.limit)}. {advice(data.config, False)}")
 
@@ -25,7 +25,7 @@ def check_held_out(data: Loader) -> None:
 def are_lacking(data: Loader, cursor: Cursor, steps: int, size: int, own: Sequence[int]) -> bool:
     """Returns whether a host's `own` rows have no target in the next batches. Bad data is left for the run to meet."""
     with suppress(CommandError), closing(data.batches(cursor, size, own)) as batches:
-        found = (batch.counted.any() for batch, _ in itertools.islice(batches, steps))
+        found = (batch.loss_mask.any() for batch, _ in itertools.islice(batches, steps))
         return not next(found, True) and not any(found)
     return False
 

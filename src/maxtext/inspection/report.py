@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.outputs import write_report
 from maxtext.inspection.collectives import Collective
+from maxtext.storage.outputs import write_report
 
 SOURCES_SHOWN = 5
 

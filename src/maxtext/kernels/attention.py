@@ -21,7 +21,7 @@ from jax.sharding import PartitionSpec
 
 from maxtext.kernels import transformer_engine
 from maxtext.kernels.blocked_attention import MASKED, blocked, visible, visible_from
-from maxtext.kernels.largest_logits import largest_logits
+from maxtext.kernels.max_logits import largest_logits
 from maxtext.kernels.target import Target
 from maxtext.parallel import context
 from maxtext.specs.kernels import WIDEST_TOKAMAX_HEAD

@@ -94,7 +94,7 @@ class Part:
 
     @cached_property
     def table(self) -> Table:
-        with registry.blaming():
+        with registry.plugin_errors():
             table = self.weights()
         if not is_table(table):
             raise registry.fault(self.weights, "it must give a dict from names to Projection, Weight or Norm")

@@ -15,11 +15,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from maxtext import storage
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
-from maxtext.errors import InputError, brief, cause, curable, note, warn
+from maxtext.errors import InputError, brief, cause, is_retryable, note, warn
 from maxtext.metrics.report import Record, Writer
+from maxtext.storage import access
 
 MAX_LINE_BYTES = 2**24
 END = b"}\n"
@@ -35,7 +35,7 @@ class Kept(NamedTuple):
 def json_lines(config: Run, first_step: int) -> Iterator[Writer]:
     """A resumed run first drops the records of the steps that it will repeat."""
     path = user_path(config.metrics_file)
-    file = storage.patiently(f"metrics_file={path}", lambda: File(path, config.run_name, first_step))
+    file = access.with_retries(f"metrics_file={path}", lambda: File(path, config.run_name, first_step))
     with closing(file):
         yield file.write
 
@@ -88,7 +88,7 @@ class File:
         try:
             yield
         except OSError as error:
-            if not (self.on_disk and curable(error)):
+            if not (self.on_disk and is_retryable(error)):
                 raise
             if not self.failing:
                 warn(f"metrics_file={self.path}: {cause(error)}. It lacks the newest records until a write succeeds.")

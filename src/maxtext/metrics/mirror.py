@@ -11,14 +11,13 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from maxtext import storage
-from maxtext.configs import buckets
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
 from maxtext.errors import CommandError, InputError, Unavailable, accessing, warn
 from maxtext.metrics import records
 from maxtext.metrics.json_lines import records_to_keep
 from maxtext.metrics.weights_and_biases import OFFLINE_FILES
+from maxtext.storage import access, buckets
 
 PERIOD_SECONDS = 60
 WAIT_SECONDS = 10  # Of a checkpoint for the upload before it. A pod has 30 by default after its SIGTERM.
@@ -33,7 +32,7 @@ class Mirror:
         self.sent: dict[Path, Any] = {}
         self.config, self.failing, self.last = config, False, threading.Thread()
         remote = with_metrics and buckets.is_remote(target := user_path(config.metrics_file))
-        earlier = storage.read(target) or b"" if remote else b""
+        earlier = access.read(target) or b"" if remote else b""
         if earlier:
             records_to_keep(io.BytesIO(earlier), target, sys.maxsize, config.run_name)  # It refuses another's file.
         self.folder = Path(tempfile.mkdtemp())
@@ -41,14 +40,14 @@ class Mirror:
             file = self.folder / "metrics" / target.name
             self._fetch(file, earlier)
             self.targets[file.parent] = target.parent
-            self.config = self.config.model_copy(update={"metrics_file": str(file)})
+            self.config = self.config.updated({"metrics_file": str(file)})
         self.records = config.run_directory  # Where the run's own records are written.
         if buckets.is_remote(config.run_directory):
             self.records = self.folder / "records"
             self.targets[self.records] = config.run_directory
             if with_metrics and config.keep_run_records and records.needs_own_metrics(config):
-                self._fetch(self.records / records.METRICS, storage.read(config.run_directory / records.METRICS) or b"")
-            self.config = self.config.model_copy(update={"base_output_directory": str(self.folder / "runs")})
+                self._fetch(self.records / records.METRICS, access.read(config.run_directory / records.METRICS) or b"")
+            self.config = self.config.updated({"base_output_directory": str(self.folder / "runs")})
             self.targets[self.config.tensorboard_dir] = config.tensorboard_dir
             self.targets[self.config.positions_dir] = config.positions_dir
             self.targets[self.config.run_directory / "wandb"] = config.run_directory / "wandb"
@@ -66,7 +65,7 @@ class Mirror:
     def close(self) -> None:
         self.closed.set()
         try:
-            storage.patiently("Uploading", self._send_all)
+            access.with_retries("Uploading", self._send_all)
         except CommandError as error:
             warn(f"{_problem(error)} What was not uploaded stays in {self.folder}.")
         else:

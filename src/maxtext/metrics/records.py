@@ -8,14 +8,13 @@ from typing import Any
 
 import yaml
 
-from maxtext import storage
-from maxtext.configs import buckets
 from maxtext.configs.budget import derived_keys
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config, Run
 from maxtext.errors import CommandError, InputError, warn
 from maxtext.metrics.json_lines import File
 from maxtext.metrics.report import Record, Writer, send
+from maxtext.storage import access, buckets
 
 METRICS, CONFIG, STATUS = "metrics.jsonl", "resolved_config.yml", "last_status.json"
 STARTED, FINISHED, DIVERGED = "started", "finished", "diverged"
@@ -34,7 +33,7 @@ class Keeper:
         try:
             if needs_own_metrics(config):
                 path = folder / METRICS
-                self.file = storage.patiently(path, lambda: File(path, config.run_name, first_step, in_run=True))
+                self.file = access.with_retries(path, lambda: File(path, config.run_name, first_step, in_run=True))
             replace(folder / CONFIG, config_text(config).encode())
         except InputError as error:  # A run without checkpoints needs no folder.
             warn(f"{error} This run keeps no records in its folder, as with keep_run_records=false.")
@@ -59,7 +58,7 @@ def needs_own_metrics(config: Run) -> bool:
     """Not if metrics_file names that very file."""
     own, given = config.run_directory / METRICS, user_path(config.metrics_file)
     return str(own) != str(given) and (
-        storage.is_remote(own) or storage.is_remote(given) or own.resolve() != given.resolve()
+        access.is_remote(own) or access.is_remote(given) or own.resolve() != given.resolve()
     )
 
 
@@ -75,7 +74,7 @@ def config_text(config: Config) -> str:
 
 def settings_of(run: Path) -> dict[str, Any]:
     """Those with which it last started. None are known of a run that kept no records."""
-    if not (content := storage.read(run / CONFIG)):
+    if not (content := access.read(run / CONFIG)):
         return {}
     try:
         return dict(yaml.safe_load(content.replace(b"\n" + DERIVED.encode(), b"\n")))
@@ -100,7 +99,7 @@ def status_of(run: Path) -> tuple[str, str]:
 def last_start(run: Path) -> dict[str, Any]:
     """Its status, message, device_kind, devices and slices, if they are known."""
     with suppress(ValueError, TypeError):
-        return dict(json.loads(storage.read(run / STATUS) or b""))
+        return dict(json.loads(access.read(run / STATUS) or b""))
     return {}
 
 
@@ -112,12 +111,12 @@ def mark_finished(run: Path) -> None:
 
 def replace(path: Path, content: bytes) -> None:
     def attempt() -> None:
-        if not storage.is_remote(path):
+        if not access.is_remote(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-        with buckets.written_whole(path if storage.is_remote(path) else path.resolve()) as draft:
+        with buckets.written_whole(path if access.is_remote(path) else path.resolve()) as draft:
             draft.write_bytes(content)
 
-    storage.patiently(path, attempt)
+    access.with_retries(path, attempt)
 
 
 def _mark(run: Path, facts: dict[str, Any]) -> None:

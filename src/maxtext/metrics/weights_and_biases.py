@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from maxtext import storage
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, brief, warn
 from maxtext.metrics.report import Writer
+from maxtext.storage import access
 
 KEY_FILE = "WANDB_API_KEY_FILE"
 OFFLINE_FILES = "offline-run-*/*.wandb"  # In the run's folder `wandb`. They are all that `wandb sync` needs.
@@ -54,7 +54,7 @@ def _key() -> str | None:
     """Reads the key from its file, if one is named. Otherwise the client looks in its usual places."""
     if not (name := os.environ.get(KEY_FILE)):
         return None
-    words = (storage.read(user_path(name)) or b"").decode(errors="replace").split()
+    words = (access.read(user_path(name)) or b"").decode(errors="replace").split()
     if len(words) != 1:  # The name is not shown, as it may be the key itself.
         raise InputError(f"{KEY_FILE} must name a file that holds only the key. Check the path and the file.")
     return words[0]

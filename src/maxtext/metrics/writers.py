@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from maxtext import registry, storage
+from maxtext import registry
 from maxtext.configs.schema import Run
-from maxtext.errors import InputError, RunError, Unavailable, cause, curable, warn
+from maxtext.errors import InputError, RunError, Unavailable, cause, is_retryable, warn
 from maxtext.metrics.console import log_evaluation, log_line, progress_bar
 from maxtext.metrics.report import Record, Writer, send
+from maxtext.storage import access
 
 
 @contextmanager
@@ -44,14 +45,14 @@ def _opened(name: str, config: Run, first_step: int) -> Iterator[Writer]:
 
     def guarded(step: int, record: Record) -> None:
         try:
-            with registry.blaming():
+            with registry.plugin_errors():
                 write(step, dict(record))
         except Unavailable as error:  # A service that is out of reach must not cost the run.
             warn(f"{kind} lacks step {step}: {error}")
         except InputError as error:
             raise RunError(str(error)) from error
 
-    with registry.blaming(), ExitStack() as stack:
+    with registry.plugin_errors(), ExitStack() as stack:
         try:
             write = stack.enter_context(opening)
         except RuntimeError as error:
@@ -79,7 +80,7 @@ def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
         return events
 
     folder = config.tensorboard_dir
-    events = storage.patiently(f"base_output_directory: {folder}", lambda: begin(first_step))
+    events = access.with_retries(f"base_output_directory: {folder}", lambda: begin(first_step))
 
     @contextmanager
     def unless_passing() -> Iterator[None]:
@@ -88,7 +89,7 @@ def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
         try:
             yield
         except OSError as error:
-            if not curable(error):
+            if not is_retryable(error):
                 raise
             if events:
                 warn(f"Writing to {folder} failed: {cause(error)}. TensorBoard will lack some steps.")

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxtext.layers.experts.router import RouterSums
+from maxtext.layers.moe.router import RouterSums
 from maxtext.layers.part import LayerNorm, LayerScalar, stacks
 from maxtext.models.branching import mixed
 from maxtext.models.context import Context

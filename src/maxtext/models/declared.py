@@ -46,7 +46,7 @@ def module_of(part: Part) -> nnx.Module:
 
 def forward(part: Part, weights: Declared, x: Array, context: Context, shape: tuple[int, ...]) -> Any:
     """Runs the part, whose result must have this shape. A router's can be a tuple of such arrays."""
-    with registry.blaming():
+    with registry.plugin_errors():
         result = part.forward(weights, x, context)
     several = hasattr(result, "logits")
     for array in [each for each in result if each is not None] if several else [result]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxtext.kernels import embedding
-from maxtext.layers.experts.keys import PoolSpec
+from maxtext.layers.moe.keys import PoolSpec
 from maxtext.models.context import Context
 
 _EVALUATING = jax.make_user_context(False)  # Part of jit's cache key, so a step is traced again when it changes.

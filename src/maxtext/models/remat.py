@@ -6,12 +6,12 @@ from typing import Any
 import jax
 from jax.extend.core.primitives import name_p
 
-from maxtext.specs.remat import ROUTES, Kept
+from maxtext.specs.remat import ROUTES, RematPolicy
 
 CUDNN_FORWARD = "dot_product_attention_fwd_wrapper"
 
 
-def rematerialised(layer: Callable[..., Any], kept: Kept | None, in_loop: bool) -> Callable[..., Any]:
+def rematerialised(layer: Callable[..., Any], kept: RematPolicy | None, in_loop: bool) -> Callable[..., Any]:
     """A layer that is the whole body of a scan needs no barrier to keep XLA from undoing the recomputation."""
     if kept is None:
         return layer

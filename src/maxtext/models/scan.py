@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from maxtext.layers.experts.router import RouterSums
+from maxtext.layers.moe.router import RouterSums
 from maxtext.models.block import Parts, Reports, joined, reporting_layer
 from maxtext.models.context import Context
 from maxtext.models.remat import rematerialised

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxtext.layers.experts.router import RouterSums
+from maxtext.layers.moe.router import RouterSums
 from maxtext.models.block import Parts, Reports
 from maxtext.models.context import Context, context_of
 from maxtext.models.scan import Slots, Walk

@@ -12,7 +12,7 @@ from jax import Array
 from maxtext.kernels import cross_entropy
 from maxtext.kernels.embedding import embedded
 from maxtext.kernels.target import Target
-from maxtext.layers.experts.router import RouterSums
+from maxtext.layers.moe.router import RouterSums
 from maxtext.layers.table import matrix_init
 from maxtext.models.block import Reports, declare_part
 from maxtext.models.context import context_of

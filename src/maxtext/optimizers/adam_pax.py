@@ -10,4 +10,4 @@ from maxtext.optimizers import Optimizer, adamw
 
 
 def build(config: Optimization, schedule: optax.Schedule, decayed: Callable[[Any], Any]) -> Optimizer:
-    return adamw.build(config.model_copy(update={"mu_dtype": ""}), schedule, decayed)
+    return adamw.build(config.updated({"mu_dtype": ""}), schedule, decayed)

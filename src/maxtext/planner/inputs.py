@@ -8,7 +8,7 @@ from typing import Any
 
 from maxtext.errors import suggestion
 from maxtext.specs.hardware import Chip, chips, unmet_needs
-from maxtext.specs.remat import POLICIES, Kept
+from maxtext.specs.remat import POLICIES, RematPolicy
 
 PRECISIONS = ("bf16", "fp16", "fp32", "fp8", "int8")
 OPTIMIZERS = ("adamw", "adam_pax", "muon", "schedule_free", "schedule_free_adamw", "sgd")
@@ -22,7 +22,9 @@ class Training:
     precision: str = "bf16"
     activation_checkpointing: bool = True
     optimizer: str = "adamw"
-    remat_policy: str | Kept | None = None  # As the trainer's key. It takes the place of activation_checkpointing.
+    remat_policy: str | RematPolicy | None = (
+        None  # As the trainer's key. It takes the place of activation_checkpointing.
+    )
     optimizer_offload: bool = False
     # pytorch: 16-bit weights with float32 masters, and 1F1B pipelines. jax: as this trainer stores and schedules.
     framework: str = "pytorch"
@@ -42,9 +44,9 @@ class Training:
     expert_nodes: int = 1  # Above 1, tokens cross to these nodes first, and `exchange` is the one within each.
 
     @property
-    def kept(self) -> Kept | None:
+    def kept(self) -> RematPolicy | None:
         if self.remat_policy is None:
-            return Kept() if self.activation_checkpointing else None
+            return RematPolicy() if self.activation_checkpointing else None
         return POLICIES[self.remat_policy] if isinstance(self.remat_policy, str) else self.remat_policy
 
 
@@ -127,7 +129,7 @@ def senseless(training: Training, cluster: Cluster, parallelism: Parallelism) ->
             if field.name.endswith("gb_per_s") and value is not None and not _positive(value):
                 yield f"{field.name}={value!r} must be positive."
     choices = {"precision": PRECISIONS, "optimizer": OPTIMIZERS, "framework": ("pytorch", "jax")}
-    if not isinstance(training.remat_policy, Kept | None):
+    if not isinstance(training.remat_policy, RematPolicy | None):
         choices["remat_policy"] = tuple(POLICIES)
     for name, known in choices.items():
         if getattr(training, name) not in known:

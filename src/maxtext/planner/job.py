@@ -9,7 +9,7 @@ from maxtext.planner.placement import Placement, size_of
 from maxtext.planner.shape import Shape
 from maxtext.specs.hardware import Chip
 from maxtext.specs.kernels import EXCHANGE_HEADROOM, node_share
-from maxtext.specs.remat import Kept
+from maxtext.specs.remat import RematPolicy
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Job:
         }
 
     @cached_property
-    def kept(self) -> Kept | None:
+    def kept(self) -> RematPolicy | None:
         return self.training.kept
 
     @cached_property

@@ -97,7 +97,9 @@ def summary(row: Row) -> list[tuple[str, str]]:
 def ranking(rows: list[Row]) -> list[list[str]]:
     """With its heading."""
     verified = any(row.compiled for row in rows)
-    table = [["Layout", "Rows a device", "Kept", "Memory", *["Compiler"] * verified, "Tokens/s a chip", "MFU", "Days"]]
+    table = [
+        ["Layout", "Rows a device", "RematPolicy", "Memory", *["Compiler"] * verified, "Tokens/s a chip", "MFU", "Days"]
+    ]
     for plan, _, compiled in rows:
         config, speed = plan.config, plan.analysis.throughput
         checked = (

@@ -39,10 +39,10 @@ def search(config: Config, shape: Shape, topology: Topology, slices: int, count:
     devices = topology.devices * slices
     given, config = config, sized(config, devices)
     rows = rows_of(devices, config.per_device_batch_size) * config.gradient_accumulation_steps
-    base = config.model_copy(update=NOTHING_KEPT | {"optimizer_memory_host_offload": False, "rows_per_pass": None})
+    base = config.updated(NOTHING_KEPT | {"optimizer_memory_host_offload": False, "rows_per_pass": None})
 
     def tried(settings: Settings) -> Plan:
-        return plan(base.model_copy(update=settings), shape, topology, slices)
+        return plan(base.updated(settings), shape, topology, slices)
 
     def fitting(settings: Settings) -> Iterator[Plan]:
         with suppress(InputError):

@@ -64,7 +64,7 @@ class Plan(NamedTuple):
         return CALIBRATED_SPREAD if self.conditions.speed else DENSE_SPREAD if plain else OTHER_SPREAD
 
     def at_best_period(self) -> "Plan":
-        return self._replace(config=self.config.model_copy(update={"checkpoint_period": self.duration.best_period}))
+        return self._replace(config=self.config.updated({"checkpoint_period": self.duration.best_period}))
 
     def under(self, conditions: Conditions) -> "Plan":
         """With the speed that they have measured, if any."""
@@ -112,7 +112,7 @@ def tunings(
     """
     if config.remat_policy != "auto":
         return [tuned(config)]
-    ladder = [tuned(config.model_copy(update=NOTHING_KEPT | settings)) for settings in LADDER]
+    ladder = [tuned(config.updated(NOTHING_KEPT | settings)) for settings in LADDER]
     cluster = Cluster(chip, found.devices // chip.devices, 1)  # Memory does not depend on the network.
     for rung, tuning in enumerate(ladder):
         if GB * memory(_job(config, shape, found, tuning, cluster)).with_margin_gb <= (capacity or chip.usable_bytes):

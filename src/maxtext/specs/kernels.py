@@ -7,7 +7,7 @@ from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
 from maxtext.layers.attention.spec import head_dims
-from maxtext.layers.experts.keys import MoeSpec
+from maxtext.layers.moe.keys import MoeSpec
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import TENSOR, Layout
 from maxtext.specs.model import ModelSpec

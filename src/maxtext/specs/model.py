@@ -8,8 +8,8 @@ from maxtext.configs.schema import Model
 from maxtext.layers.attention.keys import STACKS, AttentionOptions, AttentionSpec, attention_of, attention_options
 from maxtext.layers.attention.latent_keys import LatentSpec, latent_of
 from maxtext.layers.delta_rule.keys import DeltaSpec, delta_of
-from maxtext.layers.experts.keys import MoeSpec, RoutingSpec, moe_of, routing_of
 from maxtext.layers.mlp.keys import MlpOptions, mlp_options
+from maxtext.layers.moe.keys import MoeSpec, RoutingSpec, moe_of, routing_of
 from maxtext.registry import Use
 
 PRE_NORMS, POST_NORMS = ("pre_attention_norm", "pre_mlp_norm"), ("post_attention_norm", "post_mlp_norm")

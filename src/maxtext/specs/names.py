@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from maxtext.convert.huggingface.families.tensors import tensor_name
 from maxtext.errors import InputError
-from maxtext.families.tensors import tensor_name
 from maxtext.layers.part import stacks
 from maxtext.specs.model import ModelSpec
 

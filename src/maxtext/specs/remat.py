@@ -14,7 +14,7 @@ ROUTES = "routes"
 
 
 @dataclass(frozen=True)
-class Kept:
+class RematPolicy:
     """Tensor names. A layer's input stays on the device unless it is named under `host`."""
 
     device: tuple[str, ...] = ()
@@ -23,17 +23,17 @@ class Kept:
 
 POLICIES = {
     "none": None,  # Keeps whatever the backward pass needs.
-    "full": Kept(),
-    "minimal": Kept(_PROJECTIONS),
-    "minimal_with_context": Kept((*_PROJECTIONS, "context")),
-    "minimal_flash": Kept((*_PROJECTIONS, "context")),
-    "save_dot_with_context_except_mlp": Kept((*_QKV, "context", "out_proj")),
-    "save_dot_except_mlpwi": Kept((*_QKV, "out_proj", "mlpwo")),
-    "save_dot_except_mlp": Kept((*_QKV, "out_proj")),
-    "save_qkv_proj": Kept(_QKV),
-    "save_out_proj": Kept(("out_proj",)),
-    "qkv_proj_offloaded": Kept(host=_QKV),
-    "minimal_offloaded": Kept(host=_PROJECTIONS),
+    "full": RematPolicy(),
+    "minimal": RematPolicy(_PROJECTIONS),
+    "minimal_with_context": RematPolicy((*_PROJECTIONS, "context")),
+    "minimal_flash": RematPolicy((*_PROJECTIONS, "context")),
+    "save_dot_with_context_except_mlp": RematPolicy((*_QKV, "context", "out_proj")),
+    "save_dot_except_mlpwi": RematPolicy((*_QKV, "out_proj", "mlpwo")),
+    "save_dot_except_mlp": RematPolicy((*_QKV, "out_proj")),
+    "save_qkv_proj": RematPolicy(_QKV),
+    "save_out_proj": RematPolicy(("out_proj",)),
+    "qkv_proj_offloaded": RematPolicy(host=_QKV),
+    "minimal_offloaded": RematPolicy(host=_PROJECTIONS),
 }
 
 NOTHING_KEPT = dict.fromkeys(KeptTensors.model_fields, "remat") | {"decoder_layer_input": "device"}
@@ -46,10 +46,10 @@ LADDER = (
 )
 
 
-def kept(policy: str, tensors: KeptTensors) -> Kept | None:
+def kept(policy: str, tensors: KeptTensors) -> RematPolicy | None:
     if policy != "custom":
         return POLICIES[policy]
     places = {name: getattr(tensors, name) for name in ("decoder_layer_input", *_PROJECTIONS, "context")}
     for group, members in (("qkv_proj", _QKV), ("mlpwi", _MLP_IN)):
         places |= {name: getattr(tensors, group) for name in members if places[name] == "remat"}
-    return Kept(*(tuple(name for name in places if places[name] == place) for place in ("device", "offload")))
+    return RematPolicy(*(tuple(name for name in places if places[name] == place) for place in ("device", "offload")))

@@ -63,7 +63,7 @@ class Tuning:
     delta_chunk: int  # 0: no delta attention.
     scan_layers: bool
     remat_policy: str
-    kept: remat.Kept | None
+    kept: remat.RematPolicy | None
     rows_per_pass: int  # Of each device, with those that share its rows.
     loss_tiles: int | None  # None: the plain loss.
     tiles_span_rows: bool

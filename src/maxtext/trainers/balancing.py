@@ -7,8 +7,8 @@ a setting, so neither the mesh nor accumulation changes the loss.
 import jax.numpy as jnp
 from jax import Array
 
-from maxtext.layers.experts.keys import MoeSpec
-from maxtext.layers.experts.router import RouterSums
+from maxtext.layers.moe.keys import MoeSpec
+from maxtext.layers.moe.router import RouterSums
 from maxtext.specs.balancing import Balancing
 
 

@@ -15,18 +15,18 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
-from maxtext import tokenization
 from maxtext.checkpoint import weights_source
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Sampling
-from maxtext.data.requests import Request, of_context, of_pairs, rolling
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.continuing import tokenization
+from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, note
-from maxtext.trainers.decoding import Decoder, sampling_of
-from maxtext.trainers.likelihood import Likelihoods, Scores
+from maxtext.evaluation.generation import Decoder, sampling_of
+from maxtext.evaluation.likelihood import Likelihoods, Scores
+from maxtext.evaluation.prompting import ChatPrompts
+from maxtext.evaluation.requests import Request, of_context, of_pairs, rolling
+from maxtext.evaluation.scoring import program_for
 from maxtext.trainers.pre_train.start import load_params
-from maxtext.trainers.prompting import ChatPrompts
-from maxtext.trainers.scoring import program_for
 
 
 @register_model("maxtext")
@@ -131,7 +131,7 @@ class MaxTextLM(LM):
         keys = {"strategy": strategy, "temperature": temperature, "top_k": top_k, "nucleus_p": top_p}
         keys = keys if samples and temperature and top_p > 0 else {"strategy": "greedy"}
         update = {f"decode_sampling_{key}": value for key, value in keys.items()}
-        return until, most, sampling_of(self.config).model_copy(update=update)
+        return until, most, sampling_of(self.config).updated(update)
 
     def _is_done(self, until: Sequence[str], stop_ids: Collection[int | None], ids: list[int]) -> bool:
         text = self.tokenizer.vocabulary.decode(ids)

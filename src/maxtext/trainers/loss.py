@@ -9,7 +9,7 @@ from jax import Array
 
 from maxtext.data.batch import Batch
 from maxtext.kernels.cross_entropy import cross_entropy
-from maxtext.layers.experts.router import RouterSums
+from maxtext.layers.moe.router import RouterSums
 from maxtext.models.transformer import Transformer
 from maxtext.parallel.rules import all_entries
 from maxtext.specs.balancing import Balancing
@@ -38,7 +38,7 @@ class Loss:
 
     def totals(self, batch: Batch) -> Totals:
         divisor = jnp.maximum(batch.share.sum(), 1)
-        real = batch.real.sum(-1).ravel()
+        real = batch.padding_mask.sum(-1).ravel()
         of_balance = balance_divisor(real, divisor, self.balancing) if self.balancing else divisor
         return Totals(divisor, of_balance, jnp.maximum(prediction.count(batch, self.mtp_depth), 1))
 
@@ -48,7 +48,7 @@ class Loss:
         """These rows' part of the objective, times the step's divisor."""
         later = [prediction.later(rows, rows.inputs, steps) for steps in range(1, self.mtp_depth + 1)]
         hidden, ahead, (routers, largest) = model.outputs(
-            rows.inputs, rows.positions, rows.segments, rows.real, keys, later
+            rows.inputs, rows.positions, rows.segments, rows.padding_mask, keys, later
         )
         objective, sums = _scored(model, hidden, rows, self.z_weight)
         if ahead:
@@ -58,12 +58,12 @@ class Loss:
             sums[LARGEST_LOGITS] = largest.max(1)
         if self.balancing and routers and model.spec.moe:
             if self.balancing.weight:
-                together, real = routers, rows.real.sum(-1)
+                together, real = routers, rows.padding_mask.sum(-1)
                 if len(real) % self.balancing.rows:  # These are one data replica's rows, and a group has others' too.
                     together = jax.tree.map(lambda sums: all_entries("data", sums, 1), routers)
                     real = all_entries("data", real, 0)
                 terms = balance_terms(together, real, model.spec.moe, self.balancing).sum()
-                terms *= len(rows.real) / len(real)
+                terms *= len(rows.padding_mask) / len(real)
                 objective += self.balancing.weight * terms * (totals.divisor / totals.balance_divisor)
             if self.balancing.z_weight:
                 objective += self.balancing.z_weight * routers.z.sum()
@@ -73,13 +73,13 @@ class Loss:
 def token_sums(
     model: Transformer, rows: Batch, z_weight: float, keys: Array | None = None
 ) -> tuple[Array, Sums, RouterSums | None]:
-    hidden, routers = model(rows.inputs, rows.positions, rows.segments, rows.real, keys)
+    hidden, routers = model(rows.inputs, rows.positions, rows.segments, rows.padding_mask, keys)
     return *_scored(model, hidden, rows, z_weight), routers
 
 
 def _scored(model: Transformer, hidden: Array, rows: Batch, z_weight: float) -> tuple[Array, Sums]:
-    weights = rows.counted * rows.weight[:, None]
+    weights = rows.loss_mask * rows.weight[:, None]
     sums = cross_entropy(
         hidden, model.output_matrix, rows.targets, weights, z_weight, model.spec.logits_cap, model.target
     )
-    return sums.objective, {"cross_entropy": sums.cross_entropy, "z": sums.z, "tokens": rows.counted.sum()}
+    return sums.objective, {"cross_entropy": sums.cross_entropy, "z": sums.z, "tokens": rows.loss_mask.sum()}

@@ -23,14 +23,14 @@ def later(rows: Batch, values: Array, steps: int) -> Array:
 
 def count(batch: Batch, depth: int) -> Array:
     """Of the targets of all MTP layers together."""
-    return sum((later(batch, batch.counted, steps).sum() for steps in range(1, depth + 1)), jnp.zeros((), jnp.int32))
+    return sum((later(batch, batch.loss_mask, steps).sum() for steps in range(1, depth + 1)), jnp.zeros((), jnp.int32))
 
 
 def summed_loss(model: Transformer, rows: Batch, states: Sequence[Array]) -> Array:
     """Over those targets. `states` are the layers' outputs, after their final norms."""
     total = jnp.zeros(())
     for steps, hidden in enumerate(states, start=1):
-        targets, weights = later(rows, rows.targets, steps), later(rows, rows.counted, steps) * rows.weight[:, None]
+        targets, weights = later(rows, rows.targets, steps), later(rows, rows.loss_mask, steps) * rows.weight[:, None]
         sums = cross_entropy(hidden, model.output_matrix, targets, weights, 0.0, model.spec.logits_cap, model.target)
         total += sums.objective
     return total

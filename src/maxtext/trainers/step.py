@@ -14,13 +14,13 @@ from jax import Array
 from maxtext.configs.schema import Optimization
 from maxtext.data.batch import Batch
 from maxtext.kernels.in_place_scan import with_scans_in_place
-from maxtext.layers.experts.router import RouterSums
+from maxtext.layers.moe.router import RouterSums
 from maxtext.models.transformer import Transformer, dealt_params, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind, declared
-from maxtext.optimizers import Optimizer, clipping_factor, ema, global_norm, ranges, spikes
+from maxtext.optimizers import Optimizer, amax_history, clipping_factor, ema, global_norm, spikes
 from maxtext.optimizers.schedules import learning_rate_schedule
-from maxtext.parallel import cores
 from maxtext.parallel.rules import each
+from maxtext.runtime import cores
 from maxtext.specs.names import ROUTER_BIAS
 from maxtext.trainers import qk_clip
 from maxtext.trainers.balancing import bias_update, router_stats
@@ -42,7 +42,7 @@ def train_step(
     peak_rate: Array | None = None,
 ) -> tuple[TrainState, Sums]:
     """`peak_rate` is the one that the optimizer was built with, if that is not the config's."""
-    recent = ranges.recent(state.opt_state)
+    recent = amax_history.recent(state.opt_state)
     gradients, stats, routers = summed_gradients(model, loss, state.params | recent, batch, key)
     extras: dict[str, Any] = {"amax": {name: gradients.pop(name) for name in recent}} if recent else {}
     divisor = scale = loss.totals(batch).divisor
@@ -64,7 +64,7 @@ def train_step(
     if config.skip_step_on_spikes:
         stats["skipped"] = optax.tree.get(opt_state, "skipped").astype(jnp.float32)
     if routers and loss.balancing and model.spec.moe:
-        stats |= router_stats(routers, batch.real.sum(-1).ravel(), divisor, model.spec.moe, loss.balancing)
+        stats |= router_stats(routers, batch.padding_mask.sum(-1).ravel(), divisor, model.spec.moe, loss.balancing)
         if model.spec.moe.bias:
             updates[ROUTER_BIAS] = bias_update(routers, config.routed_bias_update_rate * (1 - stats.get("skipped", 0)))
     params = optax.apply_updates(state.params, updates)
@@ -73,7 +73,7 @@ def train_step(
         largest = jnp.where(stats.get("skipped", 0), 0, largest)
         params = qk_clip.clipped(model.spec, params, largest, config.qk_clip_threshold)
     if loss.skips_empty:  # Momentum and weight decay would move the weights, and a loss of 0 widen the spikes' limit.
-        params, opt_state = spikes.undone(~batch.counted.any(), (params, opt_state), (state.params, state.opt_state))
+        params, opt_state = spikes.undone(~batch.loss_mask.any(), (params, opt_state), (state.params, state.opt_state))
     params |= {name: state.params[name] for name in frozen}
     if config.ema_decay:
         opt_state = ema.moved(opt_state, params, config.ema_decay)
@@ -81,7 +81,7 @@ def train_step(
     opt_state = jax.tree.map(lambda new, old: new.astype(old.dtype), opt_state, state.opt_state)
     stats |= {
         "divisor": divisor,
-        "masked_rows": (batch.real.any(-1) & ~batch.counted.any(-1)).mean(),
+        "masked_rows": (batch.padding_mask.any(-1) & ~batch.loss_mask.any(-1)).mean(),
         "raw_grad_norm": norm,
         "grad_norm": norm * clipping,
         "param_norm": global_norm(params),

@@ -17,7 +17,7 @@ from maxtext.configs.schema import Diloco
 from maxtext.errors import InputError
 from maxtext.parallel.rules import each
 from maxtext.trainers.diloco.state import DiLoCoTrainState, initial, shardings, without_replicas
-from maxtext.trainers.diloco.sync import NOTHING, Due, synced
+from maxtext.trainers.diloco.sync import NOTHING, PendingSync, synced
 
 PRNGKey = Array
 Step = Callable[[Any, Any, PRNGKey], tuple[Any, Any]]  # (state, batch, key) to (state, metrics).
@@ -37,10 +37,10 @@ def build_diloco_state(config: Diloco, make_train_state: Callable[[], Any]) -> t
     return build(jax.tree.map(partial(_on_mesh, mesh), inner)), places.outer_momentum
 
 
-def build_diloco_train_step(config: Diloco, inner_step: Step, owed: Due | None = None) -> Step:
+def build_diloco_train_step(config: Diloco, inner_step: Step, pending_sync: PendingSync | None = None) -> Step:
     """The step's batch leads with the replica axis, and its metrics are the mean over the replicas.
 
-    With `owed`, it leaves its own merge to the next step, and makes that of the last beside its own work.
+    With `pending_sync`, it leaves its own merge to the next step, and makes that of the last beside its own work.
     pre_train/overlap.py explains that.
     """
 
@@ -48,7 +48,7 @@ def build_diloco_train_step(config: Diloco, inner_step: Step, owed: Due | None =
     def on_mesh(state: DiLoCoTrainState, batch: Any, key: PRNGKey) -> tuple[DiLoCoTrainState, Any]:
         mesh = state.mesh
         explicit = AxisType.Explicit in mesh.axis_types
-        state = synced(config, state, mesh, Due(owed.merge, NOTHING)) if owed else state
+        state = synced(config, state, mesh, PendingSync(pending_sync.merge, NOTHING)) if pending_sync else state
         inputs = jax.tree.map(
             partial(_by_replica, mesh, explicit), (batch, jax.random.split(key, mesh.shape["diloco"]))
         )
@@ -56,7 +56,9 @@ def build_diloco_train_step(config: Diloco, inner_step: Step, owed: Due | None =
         state = state.replace(step=state.step + 1, inner_state=inner)  # type: ignore[attr-defined]
         metrics = jax.tree.map(lambda values: values.mean(0), metrics)
         if not explicit:
-            return synced(config, state, mesh, Due(NOTHING, owed.restart) if owed else Due()), metrics
+            return synced(
+                config, state, mesh, PendingSync(NOTHING, pending_sync.restart) if pending_sync else PendingSync()
+            ), metrics
         sync = jax.sharding.auto_axes(lambda state: synced(config, state, jax.sharding.get_abstract_mesh()))
         return sync(state, out_sharding=jax.tree.map(lambda array: jax.typeof(array).sharding.spec, state)), metrics
 

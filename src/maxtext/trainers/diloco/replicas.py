@@ -13,7 +13,7 @@ from maxtext.optimizers import Optimizer, ema
 from maxtext.parallel.rules import own_entry
 from maxtext.trainers.diloco.diloco import Step, build_diloco_train_step
 from maxtext.trainers.diloco.state import DiLoCoTrainState
-from maxtext.trainers.diloco.sync import Due
+from maxtext.trainers.diloco.sync import PendingSync
 from maxtext.trainers.loss import Sums
 from maxtext.trainers.state import TrainState
 from maxtext.trainers.step import eval_params
@@ -22,7 +22,12 @@ RATIOS = ("balance", "router_z", "imbalance", "global_imbalance", "dropped", "mt
 
 
 def train_step(
-    config: Diloco, inner_step: Step, state: DiLoCoTrainState, batch: Batch, key: Array, owed: Due | None = None
+    config: Diloco,
+    inner_step: Step,
+    state: DiLoCoTrainState,
+    batch: Batch,
+    key: Array,
+    pending_sync: PendingSync | None = None,
 ) -> tuple[DiLoCoTrainState, Sums]:
     """Losses are the mean over the replicas that have targets: the last batch of an epoch can leave some without."""
 
@@ -32,10 +37,10 @@ def train_step(
         losses |= {name: own_entry("diloco", stats[name]) for name in stats.keys() & {"max_logits"}}  # Their largest.
         return state, stats | losses | {"divisor": batch.share.any().astype(jnp.float32)}
 
-    state, stats = build_diloco_train_step(config, divided, owed)(state, batch, key)
+    state, stats = build_diloco_train_step(config, divided, pending_sync)(state, batch, key)
     busy = jnp.where(stats["divisor"] > 0, stats["divisor"], 1)
     ratios = {name: stats[name] / busy for name in RATIOS if name in stats}
-    return state, stats | ratios | {"divisor": busy, "tokens": batch.counted.sum()}
+    return state, stats | ratios | {"divisor": busy, "tokens": batch.loss_mask.sum()}
 
 
 def global_eval_params(optimizer: Optimizer, state: DiLoCoTrainState) -> Params:

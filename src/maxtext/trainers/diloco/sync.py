@@ -21,14 +21,14 @@ Place = Callable[[Array, PartitionSpec], Array]
 NOTHING, TABLES, LAYERS = range(3)  # No fragment, fragment 0, and any other.
 
 
-class Due(NamedTuple):
+class PendingSync(NamedTuple):
     """The kind of fragment for each half of a sync. None: the step's number decides, on the device."""
 
     merge: int | None = None  # The global weights take in the replicas' progress.
     restart: int | None = None  # The replicas take up the global weights.
 
 
-WHATEVER = Due()
+WHATEVER = PendingSync()
 
 
 class Copies(NamedTuple):
@@ -39,7 +39,7 @@ class Copies(NamedTuple):
     local: Array  # [replica, ...]
 
 
-def synced(config: Diloco, state: DiLoCoTrainState, mesh: Any, due: Due = WHATEVER) -> DiLoCoTrainState:
+def synced(config: Diloco, state: DiLoCoTrainState, mesh: Any, due: PendingSync = WHATEVER) -> DiLoCoTrainState:
     """The state after whatever is due at its step.
 
     What the caller knows to be `due` needs no conditional, whose transfers could not run beside other work.

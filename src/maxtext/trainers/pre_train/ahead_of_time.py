@@ -17,15 +17,15 @@ from maxtext.inspection.flops import matmul_flops
 from maxtext.inspection.hlo import Module
 from maxtext.inspection.report import Report, size
 from maxtext.inspection.traffic import traffic
-from maxtext.parallel import gpus, hosts
 from maxtext.parallel.mesh import slice_of_each_device
-from maxtext.parallel.topologies import described_devices
+from maxtext.runtime import gpus, hosts
+from maxtext.runtime.topologies import described_devices
 from maxtext.specs import counts, roofline
 from maxtext.specs.hardware import Topology
-from maxtext.trainers.pre_train import compiled_file, fitting, overlap
+from maxtext.trainers.pre_train import compiled_file, overlap, remat_fallback
 from maxtext.trainers.pre_train.driver_stand_ins import described_driver, described_gpu
+from maxtext.trainers.pre_train.memory_check import bytes_per_device
 from maxtext.trainers.pre_train.program import Program
-from maxtext.trainers.pre_train.room import bytes_per_device
 
 SOURCES_LISTED = 25
 STAND_IN = (
@@ -51,7 +51,7 @@ def _compile_and_report(config: Config, program: Program, notes: list[str]) -> N
         report.peak_bytes_per_device = state
         report.notes.append("The state alone is too large, so nothing was compiled. The true peak is higher.")
     else:
-        attempt = fitting.best_attempt(program, say=notes.append)
+        attempt = remat_fallback.best_attempt(program, say=notes.append)
         program, report = attempt.program, _expected(attempt.program, attempt.lowered, notes)
         compiled = _complete(report, attempt)
 
@@ -70,7 +70,7 @@ def _compile_and_report(config: Config, program: Program, notes: list[str]) -> N
 def _program(config: Config, topology: Topology | None, stand_ins: ExitStack) -> tuple[Program, list[str]]:
     if topology is None:
         # The cache is off, as a CPU program that was read from it cannot be written out again.
-        devices = hosts.start(config.model_copy(update={"jax_cache_dir": ""}))
+        devices = hosts.start(config.updated({"jax_cache_dir": ""}))
         return Program(sized(config, len(devices)), devices, capacity=gpus.offered_bytes(devices)), []
     hosts.use_cache("")  # A cached program can be read only with real devices.
     slices = max(config.compile_topology_num_slices, 1)
@@ -125,7 +125,7 @@ def _capacity(program: Program) -> int:
     return limits.get("bytes_limit", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // program.layout.devices)
 
 
-def _complete(report: Report, attempt: fitting.Attempt) -> jax.stages.Compiled | None:
+def _complete(report: Report, attempt: remat_fallback.Attempt) -> jax.stages.Compiled | None:
     """The TPU compiler gives no program if it does not fit, only a message."""
     program, _, compiled = attempt
     if isinstance(compiled, Exception):
@@ -134,7 +134,7 @@ def _complete(report: Report, attempt: fitting.Attempt) -> jax.stages.Compiled |
         report.notes.append(f"The compiler stopped: {brief(message.removeprefix('RESOURCE_EXHAUSTED: '))}")
         return None
     memory: Any = compiled.memory_analysis()
-    report.peak_bytes_per_device = fitting.peak_bytes(compiled, program.tuning.platform)
+    report.peak_bytes_per_device = remat_fallback.peak_bytes(compiled, program.tuning.platform)
     report.host_bytes_per_device = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
     _add_traffic(report, program, Module(compiled.as_text() or ""))
     return compiled

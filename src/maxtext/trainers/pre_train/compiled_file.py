@@ -10,14 +10,15 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
-from maxtext.configs import buckets, outputs, plugged
+from maxtext.configs import plugin_keys
 from maxtext.configs.derived import phases
 from maxtext.configs.schema import Batching, Data, Diloco, Model, Optimization, Speed
 from maxtext.data.instance_filter import weighs_ranks
 from maxtext.errors import InputError, accessing, brief, note
 from maxtext.registry import IN_THE_MODEL
 from maxtext.specs.hardware import chip_of
-from maxtext.trainers.pre_train.dials import TrainStep, dialled_rates, takes_dials
+from maxtext.storage import buckets, outputs
+from maxtext.trainers.pre_train.hyperparameters import TrainStep, runtime_rates, takes_hyperparameters
 from maxtext.trainers.pre_train.program import Program
 
 NOT_IN_THE_STEP = {
@@ -40,7 +41,7 @@ SEED = "seed of the routers (init_weights_seed)"
 def write(path: Path, program: Program, compiled: jax.stages.Compiled) -> None:
     key = f"compiled_trainstep_file={path}"
     outputs.check_replaceable("compiled_trainstep_file", path)
-    facts = {POLICY: program.policy, DIALS: takes_dials(compiled)}
+    facts = {POLICY: program.policy, DIALS: takes_hyperparameters(compiled)}
     with accessing(key), buckets.written_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.writestr("made_for.json", json.dumps(_made_for(program) | facts, indent=1))
         archive.writestr("executable", serialize_executable.serialize(compiled)[0])
@@ -56,18 +57,18 @@ def load(path: Path, program: Program) -> TrainStep:
         raise InputError(
             f"compiled_trainstep_file={path} is damaged, or not from our train_compile. {again}"
         ) from error
-    arguments = {SEED, *dialled_rates(program.config)} if theirs.get(DIALS) else set()
+    arguments = {SEED, *runtime_rates(program.config)} if theirs.get(DIALS) else set()
     constants = {key: ours for key, ours in _made_for(program).items() if key not in arguments}
     changed = [f"{key}={theirs.get(key)} (here {ours})" for key, ours in constants.items() if theirs.get(key) != ours]
     if changed:
         raise InputError(f"compiled_trainstep_file={path} was made for {brief(', '.join(changed), 400)}. {again}")
     if theirs.get(POLICY) != program.policy:
         note(f"compiled_trainstep_file={path} has remat_policy={theirs.get(POLICY)}, and that is what runs")
-    traced = program.trace_train_step(with_dials=theirs[DIALS])
+    traced = program.trace_train_step(with_hyperparameters=theirs[DIALS])
     trees = jax.tree.structure(traced.args_info), jax.tree.structure(traced.out_info)
     devices = list(program.rules.mesh.devices.flat)
     compiled = serialize_executable.deserialize_and_load(executable, *trees, devices[0].client, devices)
-    return TrainStep(compiled, program.dials, program.rules)
+    return TrainStep(compiled, program.hyperparameters, program.rules)
 
 
 def _made_for(program: Program) -> dict[str, Any]:
@@ -85,7 +86,7 @@ def _made_for(program: Program) -> dict[str, Any]:
         "device order": _digest(str(program.rules.mesh.device_ids.tolist()).encode()),
         **{f"{library} version": metadata.version(library) for library in libraries},
         "maxtext-pretrain source": _digest(b"".join(path.read_bytes() for path in sources)),
-        "code of plugins": [kind.digest for kind in plugged.in_use(config) if kind.category in IN_THE_STEP],
+        "code of plugins": [kind.digest for kind in plugin_keys.in_use(config) if kind.category in IN_THE_STEP],
         SEED: config.init_weights_seed if program.spec.moe else None,
         "weights of ranks (loss_divisor, olmo_apply_ngram_filter)": weighs_ranks(config),
         "skipping steps with no target (use_sft, skip_steps_without_targets)": program.loss.skips_empty,

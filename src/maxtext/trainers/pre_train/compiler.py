@@ -8,7 +8,7 @@ import jax
 
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief
-from maxtext.parallel import determinism
+from maxtext.runtime import determinism
 from maxtext.specs.hardware import Chip
 from maxtext.specs.tuning import Tuning
 

@@ -4,17 +4,17 @@ import hashlib
 from contextlib import suppress
 from typing import Any
 
-from maxtext import storage
 from maxtext.checkpoint import manifest, record
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs import buckets, hub, plugged
+from maxtext.configs import plugin_keys
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader
-from maxtext.data.perplexity_sets import PerplexitySets
-from maxtext.data.supply import Supplies
+from maxtext.data.mixing.data_source import DataSources
 from maxtext.errors import InputError
+from maxtext.evaluation.perplexity_sets import PerplexitySets
 from maxtext.metrics import records
+from maxtext.storage import access, buckets, hub
 
 Inputs = dict[str, str]  # By the names that messages use.
 KEY = "inputs"  # In the run's status.
@@ -34,7 +34,7 @@ def of_start(config: Config, resumed: bool) -> Inputs:
     return {name: found[name] for name in (WEIGHTS, PLUGINS) if name in found}
 
 
-def of_data(config: Config, supplies: Supplies | None, evaluations: Inputs) -> Inputs:
+def of_data(config: Config, supplies: DataSources | None, evaluations: Inputs) -> Inputs:
     return of_training(config, supplies) | of_evaluations(evaluations)
 
 
@@ -47,7 +47,7 @@ def of_checkpoint(saved: Checkpoint) -> Inputs:
     return found | of_evaluations(saved.evaluations) | _of_code(saved.plugins)
 
 
-def of_training(config: Config, supplies: Supplies | None) -> Inputs:
+def of_training(config: Config, supplies: DataSources | None) -> Inputs:
     if not supplies:
         return {}
     found = {TRAINING: digest([supply.fingerprint for supply in supplies])}
@@ -70,7 +70,7 @@ def evaluated(held_out: Loader | None, sets: PerplexitySets | None) -> Inputs:
 
 
 def of_plugins(config: Config) -> Inputs:
-    return _of_code([kind.record for kind in plugged.in_use(config)])
+    return _of_code([kind.record for kind in plugin_keys.in_use(config)])
 
 
 def of_weights(config: Config) -> Inputs:
@@ -82,20 +82,20 @@ def of_weights(config: Config) -> Inputs:
         file = hub.locate(start.source, "config.json")
         return {WEIGHTS: f"revision {file.parent.name}" if file else start.source}
     folder = start.path or user_path(start.source)
-    if not storage.is_folder(folder):
+    if not access.is_folder(folder):
         raise InputError(f"{start.kind}={start.source} holds no checkpoint. Give a run or one of its steps.")
     contents: Any = start.saved and sorted(manifest.checksums(folder).items())
     if not contents:  # Other programs' weights have no checksums, so any write to a file counts as a change.
-        files = filter(storage.is_file, [*storage.children(folder), *storage.children(folder / "items")])
+        files = filter(access.is_file, [*access.children(folder), *access.children(folder / "items")])
         stamps = sorted((path.name, *buckets.stamp(path)) for path in files)
-        contents = [(name, size, write if storage.is_remote(folder) else write[0]) for name, size, write in stamps]
+        contents = [(name, size, write if access.is_remote(folder) else write[0]) for name, size, write in stamps]
     step = f"step {folder.name}, " if start.path and folder.name.isdecimal() else ""
     return {WEIGHTS: step + digest([start.kind, contents])}
 
 
 def loaded(config: Config) -> record.StartingPoint:
     """Returns where a new run with these settings starts."""
-    return record.starting_point(config.model_copy(update={"enable_checkpointing": False}))
+    return record.starting_point(config.updated({"enable_checkpointing": False}))
 
 
 def digest(value: object) -> str:

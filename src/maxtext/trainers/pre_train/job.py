@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import jax
 
 from maxtext.checkpoint import suitability
-from maxtext.configs import plugged
+from maxtext.configs import plugin_keys
 from maxtext.configs.derived import stages
 from maxtext.configs.schema import Config
 from maxtext.data.cursors import RAMP_UP
 from maxtext.data.loader import Loader
 from maxtext.errors import note
-from maxtext.parallel import cores, gpus, hosts, peers
+from maxtext.evaluation.evaluator import Evaluation
+from maxtext.runtime import cores, gpus, hosts, peers
 from maxtext.specs import runnable
 from maxtext.specs.groups import idle_when_frozen
-from maxtext.trainers.pre_train import room
-from maxtext.trainers.pre_train.evaluation import Evaluation
+from maxtext.trainers.pre_train import memory_check
 from maxtext.trainers.pre_train.program import Program
 
 # Settings that hosts are free to give other values. The data is compared by its contents.
@@ -63,17 +63,17 @@ def open_job(
     config: Config, devices: Sequence[jax.Device], offered: Sequence[jax.Device] = (), writes: bool = True
 ) -> Job:
     """`config` has been through `budget.sized`. `writes` says whether the job will write to the run's folder."""
-    config = config.model_copy(update={"run_name": peers.first_hosts(config.run_name)})  # It can come from the clock.
+    config = config.updated({"run_name": peers.first_hosts(config.run_name)})  # It can come from the clock.
     capacity = gpus.offered_bytes(devices)
-    with peers.together():
+    with peers.synchronized_errors():
         if writes and not config.enable_checkpointing and jax.process_index() == 0:
             suitability.check_name_is_free(config)
         *ramp, last = stages(config, len(devices))
         program = Program(config, devices, offered=offered, capacity=capacity)
         programs = {step: _ramping(config, size, devices, capacity) for step, size in ramp}
         programs[last.first_step] = program
-    room.for_batches(program)
-    with peers.together():
+    memory_check.for_batches(program)
+    with peers.synchronized_errors():
         sizes = [each.layout.global_batch for each in programs.values()]
         job = Job(programs, Loader(config, "train", sizes[-1], sizes[:-1]), Evaluation(program))
     _check_same_everywhere(job)
@@ -89,7 +89,7 @@ def _ramping(config: Config, size: float, devices: Sequence[jax.Device], capacit
 def _check_same_everywhere(job: Job) -> None:
     ours = {key: value for key, value in job.program.config if not key.endswith(LOCAL)}
     ours |= {"the training data": job.identity, "the held-out data": job.evaluation.fingerprints}
-    ours["the code of plugins"] = [kind.digest for kind in plugged.in_use(job.program.config)]
+    ours["the code of plugins"] = [kind.digest for kind in plugin_keys.in_use(job.program.config)]
     ours["what remat_policy=auto chose"] = [program.policy for program in job.programs.values()]
     peers.check_same(ours)
 

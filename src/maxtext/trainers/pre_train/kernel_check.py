@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from maxtext.errors import RunError, note
 from maxtext.kernels import transformer_engine
 from maxtext.layers.attention.spec import with_heads
-from maxtext.trainers.checking import mixer_trials, product_trials
-from maxtext.trainers.checking.comparison import Trial, compare
-from maxtext.trainers.checking.outcome import Outcome
+from maxtext.tools.check import mixer_trials, product_trials
+from maxtext.tools.check.comparison import Trial, compare
+from maxtext.tools.check.outcome import Outcome
 from maxtext.trainers.pre_train.program import Program
 
 
 def before_training(program: Program) -> None:
-    """Every host must call it, outside `peers.together`. If a kernel is wrong, all raise."""
+    """Every host must call it, outside `peers.synchronized_errors`. If a kernel is wrong, all raise."""
     if not wanted(program):
         return
     began = time.perf_counter()

@@ -10,33 +10,35 @@ from typing import Any
 
 import jax
 
-from maxtext import command, registry, storage, tokenization
-from maxtext.checkpoint import lease, manifest, origin
+from maxtext import command, registry
+from maxtext.checkpoint import manifest, origin
 from maxtext.checkpoint.record import starting_point
-from maxtext.configs import buckets
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
-from maxtext.data import mending, targets
+from maxtext.continuing import tokenization
+from maxtext.data import targets
 from maxtext.data.cursors import STEP, TOKENS, UNEVALUATED, USED, Cursor
-from maxtext.data.usage import Meter
+from maxtext.data.mixing import remapping
+from maxtext.data.mixing.usage import Meter
 from maxtext.errors import DataRanOut, Diverged, InputError, RunError, SaveFailed, Stopped, Unavailable, note
 from maxtext.metrics import records
 from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Record, Reporter, Stats, Timing, Writer
 from maxtext.metrics.writers import all_writers
-from maxtext.parallel import peers
-from maxtext.trainers.diloco.sync import Due
-from maxtext.trainers.pre_train import compiled_file, inputs, kernel_check, overlap, reading, room, schedule
-from maxtext.trainers.pre_train.begun import as_begun
-from maxtext.trainers.pre_train.dials import TrainStep
+from maxtext.runtime import peers
+from maxtext.runtime.signals import stop_requests
+from maxtext.runtime.watchdog import Watchdog
+from maxtext.storage import access, buckets, lease
+from maxtext.trainers.diloco.sync import PendingSync
+from maxtext.trainers.pre_train import compiled_file, inputs, kernel_check, memory_check, overlap, reading, schedule
+from maxtext.trainers.pre_train.hyperparameters import TrainStep
 from maxtext.trainers.pre_train.job import Job, devices_here, open_job
 from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.pre_train.sharing import SharedSteps
-from maxtext.trainers.pre_train.signals import stop_requests
 from maxtext.trainers.pre_train.start import random_state, stored_start
 from maxtext.trainers.pre_train.step_log import StepLog
-from maxtext.trainers.pre_train.watchdog import Watchdog
+from maxtext.trainers.pre_train.stored_settings import as_begun
 
 
 def train(config: Config, shared: SharedSteps | None = None) -> None:
@@ -47,16 +49,16 @@ def train(config: Config, shared: SharedSteps | None = None) -> None:
 @contextmanager
 def opened(config: Config, in_any_program: bool = False, shared: SharedSteps | None = None) -> Iterator["Loop"]:
     """A run at its first step. `in_any_program` is for `cores.offer`."""
-    with peers.watched(), registry.blaming():
+    with peers.ending_on_peer_failure(), registry.plugin_errors():
         devices, offered = devices_here(config, in_any_program)
         config = schedule.settled(as_begun(config), len(devices))
-        with peers.together():
+        with peers.synchronized_errors():
             if jax.process_index() == 0:
                 tokenization.check_training(config, starting_point(config))
         job = open_job(config, devices, offered)
-        room.for_state(job.program)
+        memory_check.for_state(job.program)
         job.program.bootstrap()
-        with room.running_out(), ExitStack() as stack:
+        with memory_check.running_out(), ExitStack() as stack:
             kernel_check.before_training(job.program)
             yield Loop(job, stack.enter_context, shared)
         peers.gather(None)  # The first host serves the others until all have finished.
@@ -71,18 +73,18 @@ class Loop:
         self.lease = self._take_lease() if self.config.enable_checkpointing else None
         self.unwritten: RunError | None = None
         self.signals: list[int] = []
-        self.owed = 0  # The merge of streaming DiLoCo that the last step has left to the next.
+        self.pending_sync = 0  # The merge of streaming DiLoCo that the last step has left to the next.
         self.watchdog = Watchdog(0)  # None runs until the steps begin.
         self.without_targets = 0  # The latest steps in a row that had none.
         self.record: Record = {}  # That of the step that was written last.
-        self.shared, self.compiled = shared or SharedSteps(), dict[Program, dict[Due, TrainStep]]()
+        self.shared, self.compiled = shared or SharedSteps(), dict[Program, dict[PendingSync, TrainStep]]()
         if file := self.config.compiled_trainstep_file:
             step = compiled_file.load(buckets.local_copy(user_path(file)), job.program)
-            room.for_step(job.program, step.compiled)
+            memory_check.for_step(job.program, step.compiled)
             self.compiled[job.program] = {overlap.PLAIN: step}
-        elif room.is_crowded(job.program):
+        elif memory_check.is_crowded(job.program):
             self._compile_forms(job.program)
-        with peers.together():
+        with peers.synchronized_errors():
             leads = jax.process_index() == 0
             resumed = leads and starting_point(self.config).kind == "own"
             self.inputs = inputs.of_start(self.config, resumed) if leads and self.config.keep_run_records else {}
@@ -140,8 +142,8 @@ class Loop:
 
     def settle(self) -> None:
         """Before the global weights are read."""
-        if self.owed:
-            self.state, self.owed = overlap.merging(self.job.program)(self.state), 0
+        if self.pending_sync:
+            self.state, self.pending_sync = overlap.merging(self.job.program)(self.state), 0
 
     def _finish(self) -> Generator[int, None, bool]:
         """Trains to the end. False: a save failed in the background on the way, and the state has moved on since."""
@@ -155,7 +157,7 @@ class Loop:
             if self.store:
                 with self.watchdog.pause():
                     self.store.wait()
-            with peers.together():
+            with peers.synchronized_errors():
                 self._check_outputs()
         except SaveFailed:
             return False
@@ -177,10 +179,10 @@ class Loop:
                 began = time.perf_counter()
                 read = data.next(step, self._check, self.watchdog.progress)
                 loaded_at = time.perf_counter()
-                due = overlap.due_in(self.config, step, self.owed)
-                train_step = forms[due if self.owed or due in forms else overlap.PLAIN]
+                due = overlap.due_in(self.config, step, self.pending_sync)
+                train_step = forms[due if self.pending_sync or due in forms else overlap.PLAIN]
                 self.state, stats = train_step(self.state, data.feed.put_own(read.batch))
-                self.owed = overlap.owed_after(self.config, step)
+                self.pending_sync = overlap.owed_after(self.config, step)
                 self.cursor, self.tokens = read.cursor, reporter.total_tokens(step)
                 self.log.add(step, stats | ({"usage": data.feed.shared(read.usage)} if meter else {}), began, loaded_at)
 
@@ -237,7 +239,7 @@ class Loop:
 
     def _evaluate(self, step: int) -> None:
         def between_batches() -> None:
-            with peers.together():
+            with peers.synchronized_errors():
                 self._check(step)
 
         self.log.flush()
@@ -257,7 +259,7 @@ class Loop:
         began = time.perf_counter()
         self.settle()
         with self.watchdog.pause():  # A save has its own time limit.
-            with peers.together():
+            with peers.synchronized_errors():
                 if self.unwritten:
                     raise self.unwritten
                 self.mirror.upload()
@@ -279,21 +281,21 @@ class Loop:
 
     def _take_lease(self) -> lease.Lease | None:
         run = self.config.run_directory
-        with peers.together():
+        with peers.synchronized_errors():
             taken = self.enter(closing(lease.Lease(run))) if jax.process_index() == 0 else None
-        with peers.together():
-            if not taken and not storage.exists(lease.file_of(run)):
+        with peers.synchronized_errors():
+            if not taken and not access.exists(lease.file_of(run)):
                 raise InputError(f"The hosts do not share {run}. Set base_output_directory to a bucket or a mount.")
         return taken
 
     def _open(self) -> None:
         job, enter, program, leads = self.job, self.enter, self.job.program, jax.process_index() == 0
-        with peers.together():
+        with peers.synchronized_errors():
             if self.meter and leads:
                 reading.announce(job, self.meter, self.first, self.tokens, self.cursor)
         # First, as it refuses to start below a checkpoint, and the writers drop the records of later steps.
         self.store = enter(closing(_open_store(job, self.first))) if self.config.enable_checkpointing else None
-        with peers.together():
+        with peers.synchronized_errors():
             self.mirror = enter(closing(Mirror(self.config, with_metrics=leads)))
             local, devices = self.mirror.config, program.layout.devices
             self.profiler = enter(closing(Profiler(local, self.first)))
@@ -317,7 +319,7 @@ class Loop:
         jax.block_until_ready(self.state)
         self.watchdog = enter(closing(Watchdog(self.config.hung_step_timeout)))
 
-    def _compile_forms(self, program: Program) -> dict[Due, TrainStep]:
+    def _compile_forms(self, program: Program) -> dict[PendingSync, TrainStep]:
         if program not in self.compiled:
             self.compiled[program] = {due: self._compile(form) for due, form in overlap.forms(program).items()}
         return self.compiled[program]
@@ -325,8 +327,8 @@ class Loop:
     def _compile(self, program: Program) -> TrainStep:
         with self.watchdog.pause():
             compiled = self.shared.compiled(program)
-        room.for_step(program, compiled)
-        return TrainStep(compiled, program.dials, program.rules)
+        memory_check.for_step(program, compiled)
+        return TrainStep(compiled, program.hyperparameters, program.rules)
 
     def _reporter(self, program: Program, step: int, tokens: int) -> Reporter:
         return Reporter(self.config, program.spec, program.layout, program.chip, (step, tokens))
@@ -344,10 +346,10 @@ def _open_store(job: Job, first: int) -> Any:
     from maxtext.checkpoint.store import Store  # Orbax takes a second to import.
 
     config = job.program.config
-    with peers.together():
+    with peers.synchronized_errors():
         leads = jax.process_index() == 0
         tokenizer, kept = tokenization.kept(config, starting_point(config)) if leads else (None, {})
-        sources = {"sources": mending.described(job.data), "tokenizer": tokenizer} if leads else {}
+        sources = {"sources": remapping.described(job.data), "tokenizer": tokenizer} if leads else {}
     described = manifest.describe(config, job.identity, job.program.layout.global_batch, kept) | sources
     described["evaluations"] = job.evaluation.fingerprints
     files = {f"{origin.FOLDER}/{name}": content for name, content in kept.items()}

@@ -13,23 +13,23 @@ import jax
 
 from maxtext.configs.derived import syncs
 from maxtext.configs.schema import Config
-from maxtext.trainers.diloco.sync import LAYERS, NOTHING, TABLES, Due, synced
+from maxtext.trainers.diloco.sync import LAYERS, NOTHING, TABLES, PendingSync, synced
 from maxtext.trainers.pre_train.program import Program, State
 
-PLAIN = Due(NOTHING, None)  # It serves any step that owes no merge.
+PLAIN = PendingSync(NOTHING, None)  # It serves any step that owes no merge.
 
 
-def forms(program: Program) -> dict[Due, Program]:
+def forms(program: Program) -> dict[PendingSync, Program]:
     """Those of the first period's steps, which have fewer restarts, and of any later one's."""
     if not _overlaps(config := program.config):
         return {PLAIN: program}
     found = (due_in(config, step, owed_after(config, step - 1)) for step in range(2 * syncs(config).period))
-    return {due: program.owing(due) for due in dict.fromkeys([PLAIN, *found])}
+    return {due: program.with_pending_sync(due) for due in dict.fromkeys([PLAIN, *found])}
 
 
-def due_in(config: Config, step: int, owed: int) -> Due:
+def due_in(config: Config, step: int, pending_sync: int) -> PendingSync:
     restart = owed_after(config, step - config.num_communication_overlapping_steps)
-    return Due(owed, restart) if owed or restart else PLAIN
+    return PendingSync(pending_sync, restart) if pending_sync or restart else PLAIN
 
 
 def owed_after(config: Config, step: int) -> int:
@@ -45,7 +45,7 @@ def owed_after(config: Config, step: int) -> int:
 @lru_cache(maxsize=1)
 def merging(program: Program) -> Callable[[State], State]:
     """Makes the merge by itself, for an evaluation or a checkpoint that comes first."""
-    merge = partial(synced, program.config, mesh=program.rules.mesh, due=Due(None, NOTHING))
+    merge = partial(synced, program.config, mesh=program.rules.mesh, due=PendingSync(None, NOTHING))
     return jax.jit(merge, out_shardings=program.shardings, donate_argnums=0)
 
 

@@ -22,15 +22,15 @@ from maxtext.kernels.target import Target
 from maxtext.models.transformer import Transformer
 from maxtext.models.weights import Params, declared, initial_values
 from maxtext.optimizers import ema
-from maxtext.optimizers.ranges import remembering
+from maxtext.optimizers.amax_history import with_amax_history
 from maxtext.optimizers.schedules import Rates
-from maxtext.parallel.cores import mesh_of
 from maxtext.parallel.feed import Feed
 from maxtext.parallel.mesh import build_mesh, count_slices
 from maxtext.parallel.rules import Rules
 from maxtext.planner.memory import RESERVED
 from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import tunings
+from maxtext.runtime.cores import mesh_of
 from maxtext.specs import mup
 from maxtext.specs.balancing import balancing
 from maxtext.specs.cores import cores
@@ -41,11 +41,11 @@ from maxtext.specs.model import model_spec
 from maxtext.specs.tuning import Tuning, tune
 from maxtext.trainers.diloco import replicas
 from maxtext.trainers.diloco import state as diloco_state
-from maxtext.trainers.diloco.sync import Due
+from maxtext.trainers.diloco.sync import PendingSync
 from maxtext.trainers.loss import Loss
 from maxtext.trainers.pre_train import compiler, description
-from maxtext.trainers.pre_train.dials import Dials
 from maxtext.trainers.pre_train.driver_stand_ins import described_tpu
+from maxtext.trainers.pre_train.hyperparameters import Hyperparameters
 from maxtext.trainers.state import TrainState
 from maxtext.trainers.step import eval_params, eval_step, train_step
 
@@ -68,7 +68,7 @@ class Program:
         self.config = config = with_batch(config, len(devices))
         compiler.check_file(config, devices[0].platform)
         self.spec = model_spec(config)
-        self.owed: Due | None = None  # See `owing`.
+        self.pending_sync: PendingSync | None = None  # See `with_pending_sync`.
         self.groups = groups_of(config, self.spec)
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
         self.chip, replica = chip_of(devices[0].device_kind), self.layout.replica
@@ -111,7 +111,7 @@ class Program:
         keys = [f"{name}=device" for name in kept.device if name != "decoder_layer_input"]
         return " ".join(["custom", *keys, *(f"{name}=offload" for name in kept.host)])
 
-    def keeping_less(self) -> "Program | None":
+    def with_remat_fallback(self) -> "Program | None":
         """The same with the next policy of remat_policy=auto, if there is one."""
         if not self._leaner:
             return None
@@ -121,10 +121,10 @@ class Program:
         vars(leaner).pop("_trained_model", None)  # It is cached.
         return leaner
 
-    def owing(self, due: Due) -> "Program":
+    def with_pending_sync(self, due: PendingSync) -> "Program":
         """The same, with a step that makes these transfers of streaming DiLoCo beside its work. See overlap.py."""
         other = copy.copy(self)
-        other.owed = due
+        other.pending_sync = due
         return other
 
     def bootstrap(self) -> None:
@@ -135,7 +135,9 @@ class Program:
     def initial_params(self) -> Params:
         draw = partial(initial_values, self.model, factors=mup.initial_factors(self.spec))
         quickly = {"xla_backend_optimization_level": 1} if self.tuning.platform == "cpu" else None
-        params = jax.jit(draw, out_shardings=_shardings(self.weights), compiler_options=quickly)(self.dials.seed)
+        params = jax.jit(draw, out_shardings=_shardings(self.weights), compiler_options=quickly)(
+            self.hyperparameters.seed
+        )
         return jax.block_until_ready(params)  # This raises if memory ran out, where reading them would hang.
 
     def initial_state(self, params: Params) -> State:
@@ -163,27 +165,33 @@ class Program:
         return TrainState(state.step, self._eval_params(state), None) if self.evaluates_other_weights else state
 
     @property
-    def dials(self) -> Dials:
-        return Dials.of(self.config)
+    def hyperparameters(self) -> Hyperparameters:
+        return Hyperparameters.of(self.config)
 
-    def trace_train_step(self, with_dials: bool = False) -> jax.stages.Traced:
-        """A function of the state and the batch. `with_dials`, it takes `Dials` too, and otherwise has this job's."""
+    def trace_train_step(self, with_hyperparameters: bool = False) -> jax.stages.Traced:
+        """Traces the step as a function of the state, the batch and, optionally, the `Hyperparameters`."""
 
-        def step(state: State, batch: Batch, dials: Dials = self.dials) -> tuple[State, Any]:
-            parts = self._trained_model, self.loss, self._optimizer(dials.rates), self.config
-            inner = partial(train_step, *parts, frozen=self.groups.frozen, peak_rate=dials.rates.peak)
+        def step(
+            state: State, batch: Batch, hyperparameters: Hyperparameters = self.hyperparameters
+        ) -> tuple[State, Any]:
+            parts = self._trained_model, self.loss, self._optimizer(hyperparameters.rates), self.config
+            inner = partial(train_step, *parts, frozen=self.groups.frozen, peak_rate=hyperparameters.rates.peak)
             outer = (
-                partial(replicas.train_step, self.config, inner, owed=self.owed) if self.config.enable_diloco else inner
+                partial(replicas.train_step, self.config, inner, pending_sync=self.pending_sync)
+                if self.config.enable_diloco
+                else inner
             )
             # The key follows from the seed and the step's number, so a resumed run draws the same.
-            key = jax.random.fold_in(jax.random.key(dials.seed, impl="threefry2x32"), state.step)
+            key = jax.random.fold_in(jax.random.key(hyperparameters.seed, impl="threefry2x32"), state.step)
             if weighs_ranks(self.config):
                 batch = batch._replace(weight=rank_weights(batch.share, self.config))
             return outer(self._on_device(state), batch, key)
 
         options = {"out_shardings": (self.shardings, self.rules.sharding()), "donate_argnums": 0}
-        dials = [jax.tree.map(lambda value: _on(value, self.rules.sharding()), self.dials)] * with_dials
-        return self._trace(step, self.shapes, self.layout.global_batch, True, *dials, **options)
+        hyperparameters = [
+            jax.tree.map(lambda value: _on(value, self.rules.sharding()), self.hyperparameters)
+        ] * with_hyperparameters
+        return self._trace(step, self.shapes, self.layout.global_batch, True, *hyperparameters, **options)
 
     def trace_eval_step(self, weights_only: bool = False) -> jax.stages.Traced:
         alone = weights_only or self.evaluates_other_weights
@@ -207,7 +215,7 @@ class Program:
     @property
     def compiler_options(self) -> dict[str, Any]:
         given, deterministic = self.config.compile_xla_flags, self.config.deterministic
-        return compiler.options(self.chip, self.tuning, given, bool(self.owed), deterministic)
+        return compiler.options(self.chip, self.tuning, given, bool(self.pending_sync), deterministic)
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         with transformer_engine.scope(self.model.target):
@@ -242,7 +250,7 @@ class Program:
     def _optimizer(self, rates: Rates) -> optimizers.Optimizer:
         built = optimizers.build(self.config, self.groups.undecayed, _shardings(self.weights), self.groups, rates)
         ranges = {name: x.shape for name, x in declared(self._trained_model).items() if name not in self.weights}
-        return remembering(built, ranges) if ranges else built
+        return with_amax_history(built, ranges) if ranges else built
 
     def _tunings(self, tuned: Callable[[Config], Tuning]) -> list[Tuning]:
         if not self.chip or not self.capacity:

@@ -11,10 +11,10 @@ from maxtext.configs.fields import divisors
 from maxtext.data import forecast, positions
 from maxtext.data.cursors import Cursor
 from maxtext.data.loader import Read
-from maxtext.data.usage import Meter
+from maxtext.data.mixing.usage import Meter
 from maxtext.errors import CommandError, DataRanOut, InputError, note, warn
-from maxtext.parallel import peers
-from maxtext.parallel.alarm import Alarm
+from maxtext.runtime import peers
+from maxtext.runtime.alarm import Alarm
 from maxtext.trainers.pre_train.job import Job
 from maxtext.trainers.pre_train.program import Program
 
@@ -61,7 +61,7 @@ class Reading:
         self, step: int, ready: Read | CommandError | None, check: Callable[[int], None], alive: Callable[[int], None]
     ) -> Read:
         try:
-            with peers.together():
+            with peers.synchronized_errors():
                 check(step)
                 if isinstance(ready, CommandError):
                     raise ready
@@ -110,7 +110,7 @@ def check_streams(job: Job) -> None:
 
 def check_conversations(job: Job) -> None:
     """Refuses a source whose conversations are mostly too long. Every host must call this."""
-    with peers.together():
+    with peers.synchronized_errors():
         if jax.process_index() == 0:
             forecast.check_conversations(job.data.supplies)
 

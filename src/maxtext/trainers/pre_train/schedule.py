@@ -12,15 +12,15 @@ from maxtext.configs.schema import Config, Schedule
 from maxtext.continuing import length
 from maxtext.errors import InputError, note
 from maxtext.optimizers.schedules import Rates, learning_rate_schedule
-from maxtext.parallel import peers
+from maxtext.runtime import peers
 
 
 def settled(config: Config, devices: int) -> Config:
     """Every host must call this. The first reads the checkpoint."""
-    with peers.together():
+    with peers.synchronized_errors():
         found = _settled(config, devices) if jax.process_index() == 0 else config
     changes: dict[str, Any] = {key: value for key, value in found if value != getattr(config, key)}
-    config = config.model_copy(update=peers.first_hosts(changes))
+    config = config.updated(peers.first_hosts(changes))
     _announce(config)
     return config
 
@@ -47,7 +47,7 @@ def note_jump(theirs: Config, ours: Config, step: int) -> None:
 def _settled(config: Config, devices: int) -> Config:
     start = record.starting_point(config)
     found = length.sized(config, devices, start)
-    return found.model_copy(update=_annealing_rates(config, devices, start)) if config.anneal_tokens else found
+    return found.updated(_annealing_rates(config, devices, start)) if config.anneal_tokens else found
 
 
 def _annealing_rates(config: Config, devices: int, start: StartingPoint) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""Lets the runs of a sweep share a compiled step, where they differ only in their `Dials`."""
+"""Lets the runs of a sweep share a compiled step, where they differ only in their `Hyperparameters`."""
 
 import jax
 
-from maxtext.trainers.pre_train import fitting
-from maxtext.trainers.pre_train.dials import dialled_rates
+from maxtext.trainers.pre_train import remat_fallback
+from maxtext.trainers.pre_train.hyperparameters import runtime_rates
 from maxtext.trainers.pre_train.program import Program
 
 NOT_COMPILED_IN = {"run_name", "wandb_run_name", "init_weights_seed", "data_shuffle_seed"}
@@ -16,7 +16,7 @@ class SharedSteps:
 
     def compiled(self, program: Program) -> jax.stages.Compiled:
         config = program.config
-        key = str(program.owed) + config.model_dump_json(exclude=NOT_COMPILED_IN | dialled_rates(config))
+        key = str(program.pending_sync) + config.model_dump_json(exclude=NOT_COMPILED_IN | runtime_rates(config))
         if key not in self.steps:
-            self.steps = dict([*self.steps.items()][1 - KEPT :]) | {key: fitting.compile_train_step(program)[1]}
+            self.steps = dict([*self.steps.items()][1 - KEPT :]) | {key: remat_fallback.compile_train_step(program)[1]}
         return self.steps[key]

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 import jax
 
-from maxtext.checkpoint import from_maxtext, manifest, record, restoring, suitability
+from maxtext.checkpoint import manifest, record, restoring, suitability
 from maxtext.checkpoint.conversion import conversions
-from maxtext.checkpoint.hf_config import PLAIN_CONFIG
-from maxtext.configs import buckets, hub
 from maxtext.continuing import maxtexts, position
+from maxtext.convert.huggingface.weights.write_config import PLAIN_CONFIG
+from maxtext.convert.maxtext import from_maxtext
 from maxtext.data.loader import Loader
 from maxtext.data.streams import Cursor
 from maxtext.errors import Damaged, accessing, note, warn
 from maxtext.models.weights import Params
-from maxtext.parallel import peers
+from maxtext.runtime import peers
 from maxtext.specs.model import ModelSpec, model_spec
-from maxtext.trainers.pre_train import depths, schedule
+from maxtext.storage import buckets, hub
+from maxtext.trainers.pre_train import mtp_depth, schedule
 from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.state import TrainState
 
@@ -54,7 +55,7 @@ def stored_start(program: Program, data: dict[str, Any], loader: Loader | None) 
 def _own_newest(program: Program, data: dict[str, Any], loader: Loader | None) -> Start | None:
     """Damaged ones are moved aside, but only once an earlier one has been read."""
     folder, damaged = program.config.checkpoint_dir, {}
-    with peers.together():
+    with peers.synchronized_errors():
         steps = [path.name for path in manifest.whole_steps(folder)] if jax.process_index() == 0 else []
     for step in peers.first_hosts(steps):
         try:
@@ -62,7 +63,7 @@ def _own_newest(program: Program, data: dict[str, Any], loader: Loader | None) -
         except Damaged as error:
             damaged[step] = str(error)
             continue
-        with peers.together(), accessing(folder):
+        with peers.synchronized_errors(), accessing(folder):
             for later, problem in damaged.items() if jax.process_index() == 0 else ():
                 aside = folder.parent / "damaged" / f"{later}-{datetime.now():%Y-%m-%d-%H%M%S-%f}"
                 buckets.move(folder / later, aside)
@@ -77,7 +78,7 @@ def _own_newest(program: Program, data: dict[str, Any], loader: Loader | None) -
 
 def _resume(program: Program, path: Path, data: dict[str, Any], loader: Loader | None, own: bool) -> Start:
     config = program.config
-    with peers.together():
+    with peers.synchronized_errors():
         if from_maxtext.wrote(path):
             return _continue_maxtext(program, path)
         saved = suitability.for_resume(path, config)
@@ -105,17 +106,17 @@ def _with_new_average(program: Program, state: State) -> State:
 def load_params(program: Program, source: str) -> Params:
     """The weights of our checkpoint, MaxText's, or a Hugging Face model."""
     if record.is_hugging_face(source):
-        from maxtext.checkpoint import hf
+        from maxtext.convert.huggingface.weights import load
 
         theirs = suitability.hugging_face_config(source, program.config)
-        depth = program.spec.mtp_depth and min(hf.mtp_depth(source, model_spec(theirs)), program.spec.mtp_depth)
-        return depths.loaded(program, depth, partial(hf.load, source, model_spec(theirs)))
+        depth = program.spec.mtp_depth and min(load.mtp_depth(source, model_spec(theirs)), program.spec.mtp_depth)
+        return mtp_depth.loaded(program, depth, partial(load.load, source, model_spec(theirs)))
 
     if described := hub.locate(source, PLAIN_CONFIG):
-        from maxtext.checkpoint import hf
+        from maxtext.convert.huggingface.weights import load
 
         theirs = suitability.plain_config(source, described, program.config)
-        return depths.loaded(program, theirs.mtp_num_layers, partial(hf.load_plain, source, model_spec(theirs)))
+        return mtp_depth.loaded(program, theirs.mtp_num_layers, partial(load.load_plain, source, model_spec(theirs)))
 
     path = _find("load_parameters_path", source)
     if from_maxtext.wrote(path):
@@ -127,7 +128,7 @@ def load_params(program: Program, source: str) -> Params:
         changes = conversions(model_spec(saved.config), spec)
         return {name: changes[name](weight) for name, weight in restoring.restore_weights(saved.path, shapes).items()}
 
-    return depths.loaded(program, saved.config.mtp_num_layers, restored)
+    return mtp_depth.loaded(program, saved.config.mtp_num_layers, restored)
 
 
 def _continue_maxtext(program: Program, path: Path) -> Start:
@@ -141,7 +142,7 @@ def _continue_maxtext(program: Program, path: Path) -> Start:
 
 
 def _find(key: str, source: str) -> Path:
-    with peers.together():
+    with peers.synchronized_errors():
         return suitability.find(key, source)
 
 

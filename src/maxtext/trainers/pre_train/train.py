@@ -12,8 +12,8 @@ from maxtext.command import run
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
-from maxtext.parallel import allocator, per_gpu
 from maxtext.redaction import redacted
+from maxtext.runtime import allocator, per_gpu
 from maxtext.specs.groups import groups_of
 from maxtext.specs.model import model_spec
 
@@ -78,7 +78,7 @@ def trainable(config: Config) -> Config:
     if config.run_name:
         return config
     model = re.sub(r"[^\w.-]", "_", config.model_name.rstrip("/").rpartition("/")[2])
-    return config.model_copy(update={"run_name": f"{model}_{datetime.now():%Y-%m-%d-%H%M%S-%f}"})
+    return config.updated({"run_name": f"{model}_{datetime.now():%Y-%m-%d-%H%M%S-%f}"})
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxtext.command import run
-from maxtext.configs.outputs import check_writable
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
@@ -13,6 +12,7 @@ from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import Topology, topology
 from maxtext.specs.layout import layout
 from maxtext.specs.model import model_spec
+from maxtext.storage.outputs import check_writable
 
 
 def main(argv: Sequence[Any]) -> None:

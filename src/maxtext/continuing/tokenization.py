@@ -1,0 +1,238 @@
+"""Checks that a job's tokenizer, its prepared shards and its weights give each id one meaning. No JAX is loaded."""
+
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from maxtext.checkpoint import origin, record
+from maxtext.checkpoint.record import Record, StartingPoint
+from maxtext.configs.data_checks import tokenizer_problem
+from maxtext.configs.files import user_path
+from maxtext.configs.schema import Config
+from maxtext.convert.huggingface.tokenizer import write_tokenizer
+from maxtext.convert.huggingface.weights.write_config import PLAIN_CONFIG
+from maxtext.data.mixing.mixture_config import entries
+from maxtext.data.tokenization import prepared
+from maxtext.data.tokenization.tokenizers import Tokenizer
+from maxtext.data.tokenization.vocabularies import Vocabulary, open_vocabulary, same_ids
+from maxtext.errors import CommandError, Damaged, InputError, quietly, warn
+from maxtext.storage import access, hub
+
+
+class Trained(NamedTuple):
+    """The tokenizer that some weights were trained with."""
+
+    weights: str
+    fingerprint: str  # Of a `Tokenizer`, or of its vocabulary alone.
+    settings: Config  # They open it, unless its file has moved or changed.
+
+    def agrees_with(self, vocabulary: Vocabulary) -> bool:
+        """Whether that is the same file, or another that gives the same ids."""
+        if vocabulary.fingerprint == _of_vocabulary(self.fingerprint):
+            return True
+        theirs = _opened(self.settings)
+        return bool(theirs and theirs.fingerprint == _of_vocabulary(self.fingerprint) and same_ids(theirs, vocabulary))
+
+    @property
+    def added(self) -> tuple[list[int], list[int]] | None:
+        """The ids that came before and after each document."""
+        found = re.search(r"with (\[\d*\]) and (\[\d*\])", self.fingerprint)
+        return (json.loads(found[1]), json.loads(found[2])) if found else None
+
+
+class Kept(NamedTuple):
+    """What a run's checkpoints say of its tokenizer, for their `Record`."""
+
+    fingerprint: str | None
+    files: origin.Files
+
+
+def trained_with(run: Record) -> Trained | None:
+    """Returns None if no text or prepared shard tells, as for a run on another program's token files."""
+    fingerprint = run.tokenizer
+    if not fingerprint and run.saved.tokenizer is None:
+        files = (user_path(file[0]) for source in run.saved.sources or () for file in source["files"])
+        with _one_attempt():
+            fingerprint = next(iter(prepared.tokenizers(files).values()), "")
+    return Trained(str(run.saved.path), fingerprint, run.config) if fingerprint else None
+
+
+def check_reading(config: Config, source: str, generates: bool = False) -> None:
+    """Refuses to score or sample the weights at `source` with the ids of another tokenizer."""
+    shards = {} if generates else prepared.in_evaluation(config)
+    tokenizes = generates or config.has_named_evals or (config.has_held_out and config.tokenizes("eval"))
+    if tokenizes or shards or config.dataset_type == "tfds":
+        run = None if record.is_hugging_face(source) else record.of_weights(source)
+        _check(config, shards, trained_with(run) if run else _of_hugging_face(config, source), uses_own=tokenizes)
+
+
+def check_training(config: Config, start: StartingPoint) -> None:
+    """Refuses shards or weights that come from another tokenizer than the job's."""
+    if config.dataset_type == "synthetic" and not config.has_named_evals:
+        return
+    trained = None
+    with suppress(Damaged):  # Loading the checkpoint reports that.
+        trained = trained_with(Record(start.saved)) if start.saved else None
+    if start.kind == "load_parameters_path" and (theirs := _of_hugging_face(config, start.source)):
+        ours = _opened(config)
+        if ours and not theirs.agrees_with(ours):  # Naming a tokenizer is how a published model gets a new one.
+            warn(f"{start.source} has another tokenizer than {_name(config)}, so its embeddings must be learned anew.")
+        else:
+            trained = theirs
+    shards = prepared.in_training(config) | prepared.in_evaluation(config)
+    if _began_mismatched(config, start):
+        warn(f"this run's shards were not made by {_name(config)}. Give eval and export the tokenizer that made them.")
+    elif shards or trained:
+        _check(config, shards, trained)
+
+
+def kept(config: Config, start: StartingPoint) -> Kept:
+    """Returns the fingerprint and the files that the checkpoints of this job keep."""
+    run = Record(start.saved) if start.saved else None
+    if run and _began_mismatched(config, start):
+        return Kept(None, run.saved.origin)
+    trained, files = run and trained_with(run), run.files if run else {}
+    if origin.CONFIG not in files:
+        source = origin.of_source(config)
+        files = (origin.without_tokenizer(source) if trained or files else source) | files
+    fingerprint = trained.fingerprint if trained else ""
+    reads_no_ids = config.dataset_type == "synthetic" and not config.has_named_evals
+    if reads_no_ids and not (start.kind == "random" and _is_at_hand(config)):
+        return Kept(fingerprint, files)
+
+    with quietly():
+        sources = [config.updated(entry.own) for entry in entries(config, "train") if config.reads_documents]
+    shards, tokenizes = prepared.in_training(config), any(source.tokenizes("train") for source in sources)
+    needed = tokenizes or config.has_named_evals or shards or files or _is_at_hand(config)
+    if ours := _opened(config) if needed else None:
+        files = _with_tokenizer(files, config, ours)
+    elif shards and (before := _of_files(config, files)):
+        made_them = Trained("", next(iter(shards.values())), run.config if run else config).agrees_with(before)
+        files = files if made_them else origin.without_ids(files)
+    if (config.use_sft or any(source.use_sft for source in sources)) and (own := template(config)):
+        files = origin.without_templates(files) | own
+
+    if tokenizes:
+        return Kept(Tokenizer(config, quiet=True).fingerprint, files)
+    changed = ours and trained and not trained.agrees_with(ours)
+    return Kept(next(iter(shards.values()), "" if changed else fingerprint), files)
+
+
+def template(config: Config) -> origin.Files:
+    """Returns the files of a chat template that the settings give in place of the tokenizer's."""
+    if not (config.chat_template or config.chat_template_path):
+        return {}
+    from maxtext.data.chat.targets import template_of  # Only conversations need Jinja.
+
+    named = {"default": template_of(config)[1], "tool_use": template_of(config, for_tools=True)[1]}
+    files = {origin.TEMPLATE: named["default"].encode()}
+    if named["tool_use"] != named["default"]:
+        files[origin.TOOL_TEMPLATE] = named["tool_use"].encode()
+        files[origin.OWN_TEMPLATES] = json.dumps({"chat_template": named}).encode()
+    return files
+
+
+def _with_tokenizer(files: origin.Files, config: Config, ours: Vocabulary) -> origin.Files:
+    """Returns the inherited `files` with the job's tokenizer in place of theirs."""
+    own, before = write_tokenizer.copied(config), _of_files(config, files)
+    same = same_ids(before, ours) if before else config.tokenizer_type != "bytes"
+    if not same and before and origin.TOKENIZER in own.keys() & files.keys():  # Its ids hold if it has only grown.
+        same = write_tokenizer.extends(own[origin.TOKENIZER], files[origin.TOKENIZER])
+    if not same:
+        return origin.without_ids(files) | own
+    alone = own == {origin.TOKENIZER: files.get(origin.TOKENIZER)}
+    if alone and before and (before.bos, before.eos) == (ours.bos, ours.eos):  # It keeps the files that it came with.
+        return files
+    return origin.without_tokenizer(files) | own
+
+
+def _check(config: Config, shards: dict[Path, str], trained: Trained | None, uses_own: bool = True) -> None:
+    ours = _opened(config) if uses_own else None
+    agrees = bool(ours and trained and trained.agrees_with(ours))
+    if ours and trained and not agrees and not config.allow_tokenizer_change:
+        raise InputError(
+            f"{trained.weights} was trained with another tokenizer than {_name(config)}. Set tokenizer_type and "
+            "tokenizer_path to that one, or add allow_tokenizer_change=true if the change is meant."
+        )
+    known = {ours.fingerprint: _name(config)} if ours else {}
+    if trained and (agrees or not (ours or config.allow_tokenizer_change)):
+        known[_of_vocabulary(trained.fingerprint)] = f"that of {trained.weights}"
+    for path, fingerprint in shards.items():
+        known = known or {_of_vocabulary(fingerprint): f"that of {path}"}
+        if _of_vocabulary(fingerprint) not in known:
+            raise InputError(
+                f"The shards of {path} were made with another tokenizer than {next(iter(known.values()))}. Set "
+                "tokenizer_type and tokenizer_path to the one that made them, or run prepare_data again into a new "
+                "prepared_data_dir."
+            )
+
+
+def _began_mismatched(config: Config, start: StartingPoint) -> bool:
+    """Whether this resumes, as it began, a run on shards that its tokenizer was never checked against."""
+    saved = start.saved
+    if start.kind != "own" or not saved or saved.tokenizer is not None:
+        return False
+    if (saved.config.tokenizer_type, saved.config.tokenizer_path) != (config.tokenizer_type, config.tokenizer_path):
+        return False
+    made_by = set(map(_of_vocabulary, (prepared.in_training(config) | prepared.in_evaluation(config)).values()))
+    ours = _opened(config) if made_by else None
+    return len(made_by | ({ours.fingerprint} if ours else set())) > 1
+
+
+def _of_hugging_face(config: Config, source: str) -> Trained | None:
+    """Returns the tokenizer of a Hugging Face model or of a plain export, if it has one."""
+    if not (record.is_hugging_face(source) or hub.locate(source, PLAIN_CONFIG)):
+        return None
+    path = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
+    settings = config.updated({"tokenizer_type": "huggingface", "tokenizer_path": path})
+    theirs = _opened(settings)
+    return Trained(source, theirs.fingerprint, settings) if theirs else None
+
+
+def _of_files(config: Config, files: origin.Files) -> Vocabulary | None:
+    for kind, name in origin.TOKENIZERS.items():
+        if name in files:
+            with tempfile.TemporaryDirectory() as folder:
+                for each in origin.without_templates(files).keys() - {origin.CONFIG}:
+                    Path(folder, each).write_bytes(files[each])
+                return _opened(config.updated({"tokenizer_type": kind, "tokenizer_path": f"{folder}/{name}"}))
+    return None
+
+
+def _opened(config: Config) -> Vocabulary | None:
+    """Returns None if there is none to open. A job on ids needs none, and one on text reports why when it reads."""
+    if not tokenizer_problem(config):
+        with suppress(InputError) if config.tokenizes("train") or _is_at_hand(config) else _one_attempt():
+            return open_vocabulary(config)
+    return None
+
+
+@contextmanager
+def _one_attempt() -> Iterator[None]:
+    """Gives up at once on a file that the job can do without, as a cluster may not reach the hub."""
+    patience, access.patience = access.patience, 0
+    try:
+        with suppress(CommandError):
+            yield
+    finally:
+        access.patience = patience
+
+
+def _is_at_hand(config: Config) -> bool:
+    """Whether the job names a tokenizer that needs no download."""
+    path = config.tokenizer_path
+    on_disk = path and not path.startswith(hub.PREFIX) and access.exists(user_path(path))
+    return config.tokenizer_type == "bytes" or bool(on_disk)
+
+
+def _of_vocabulary(fingerprint: str) -> str:
+    """Leaves out BOS, EOS and the other settings that change no id's meaning."""
+    return fingerprint.partition(",")[0]
+
+
+def _name(config: Config) -> str:
+    return "tokenizer_type=bytes" if config.tokenizer_type == "bytes" else f"tokenizer_path={config.tokenizer_path}"

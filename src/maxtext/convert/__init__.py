@@ -1,0 +1,1 @@
+"""Reads and writes the models of other programs."""

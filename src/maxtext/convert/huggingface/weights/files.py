@@ -1,0 +1,185 @@
+"""The tensors in a folder of safetensors files, as a text model's and as floats, however they were saved."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from maxtext.configs import huggingface
+from maxtext.errors import InputError, accessing, brief
+from maxtext.storage import hub
+
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+# What multimodal classes put before the names of their text model, in transformers 4 and 5.
+WRAPPED = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
+FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)  # The value of each 4 bits.
+
+
+class Tensor(NamedTuple):
+    file: Path
+    name: str
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+
+    def read(self, index: tuple[Any, ...]) -> np.ndarray:
+        """`index` has a number or a slice for each of the first dimensions. One may have rising numbers instead."""
+        spans = [_span(part) for part in index]
+        with accessing(self.file), safe_open(self.file, "numpy") as file:
+            part = file.get_slice(self.name)[tuple(whole for whole, _ in spans)]
+        return part[tuple(within for _, within in spans if within is not None)]
+
+
+def _span(index: Any) -> tuple[Any, Any]:
+    """As safetensors reads only whole runs: the run, and the index into it."""
+    if isinstance(index, np.ndarray):
+        return slice(int(index[0]), int(index[-1]) + 1), index - index[0]
+    return (
+        (slice(index.start, index.stop), slice(None, None, index.step)) if isinstance(index, slice) else (index, None)
+    )
+
+
+class BlockFp8(NamedTuple):
+    """8-bit floats, with a factor for each block of their last two dimensions."""
+
+    values: Tensor
+    scales: Tensor
+    block: tuple[int, int]
+    dtype: str = "F32"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def read(self, index: tuple[Any, ...]) -> np.ndarray:
+        index += (slice(None),) * (len(self.shape) - len(index))
+        *outer, rows, columns = index
+        blocks = (
+            np.arange(size)[part] // side
+            for size, part, side in zip(self.shape[-2:], (rows, columns), self.block, strict=True)
+        )
+        scales = self.scales.read((*outer, slice(None), slice(None))).astype(np.float32)
+        return self._mapped()[index].astype(np.float32) * scales[np.ix_(*blocks)]
+
+    def _mapped(self) -> np.ndarray:
+        """safetensors gives NumPy no 8-bit floats."""
+        with accessing(self.values.file):
+            start, offsets = _header(self.values.file, self.values.file.stat().st_mtime_ns)
+            start += offsets[self.values.name]["data_offsets"][0]
+            return np.memmap(self.values.file, ml_dtypes.float8_e4m3fn, "r", start, self.shape)
+
+
+@lru_cache(maxsize=8)
+def _header(path: Path, version: int) -> tuple[int, dict[str, Any]]:
+    """Where a file's data starts, and its table of tensors."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        return 8 + size, json.loads(file.read(size))
+
+
+class Mxfp4(NamedTuple):
+    """[expert, in, out], stored as [expert, out, block, 16]: two numbers a byte, and a power of two for each block."""
+
+    blocks: Tensor
+    scales: Tensor
+    dtype: str = "F32"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, outputs, blocks, size = self.blocks.shape
+        return experts, 2 * blocks * size, outputs
+
+    def read(self, index: tuple[Any, ...]) -> np.ndarray:
+        expert, inputs, outputs = index
+        blocks, scales = self.blocks.read((expert, outputs)), self.scales.read((expert, outputs))
+        values = FP4[np.stack([blocks & 15, blocks >> 4], -1)].reshape(*scales.shape, -1)
+        return np.ldexp(values, scales[..., None].astype(np.int32) - 127).reshape(len(blocks), -1).T[inputs]
+
+
+class Rows(NamedTuple):
+    """Some rows of the tensor that `parts` make when they are joined along their first dimension."""
+
+    parts: Sequence[Any]
+    start: int
+    stop: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stop - self.start, *self.parts[0].shape[1:]
+
+    @property
+    def dtype(self) -> str:
+        return self.parts[0].dtype
+
+    def read(self, index: tuple[Any, ...]) -> np.ndarray:
+        """Reads all of the parts, which must be small."""
+        return np.concatenate([part.read((slice(None),)) for part in self.parts])[self.start : self.stop][index]
+
+
+AnyTensor = Tensor | Mxfp4 | BlockFp8 | Rows
+
+
+def stored_tensors(source: str) -> dict[str, AnyTensor]:
+    found: dict[str, Any] = {}
+    for shard in _shards(source):
+        for tensor in _tensors_in(source, shard):
+            name = tensor.name
+            for prefix, plain in WRAPPED.items():
+                name = re.sub(prefix, plain, name)
+            if found.setdefault(name, tensor) is not tensor:
+                raise InputError(f"{source} has the tensor {name} twice: in {found[name].file.name} and {shard}.")
+    for name in [name.removesuffix("_blocks") for name in found if name.endswith("_blocks")]:
+        blocks, scales = found.pop(f"{name}_blocks"), found.pop(f"{name}_scales", None)
+        in_bytes = scales and blocks.dtype == scales.dtype == "U8"
+        if not (in_bytes and len(blocks.shape) == 4 and blocks.shape[:3] == scales.shape):
+            raise InputError(f"{name}_blocks of {source} is not MXFP4 with its {name}_scales. Fetch the model again.")
+        found[name] = Mxfp4(blocks, scales)
+    if scaled := [name for name in found if found[name].dtype == "F8_E4M3" and f"{name}_scale_inv" in found]:
+        fields = huggingface.text_model(huggingface.fields_of(source)).get("quantization_config") or {}
+        block = fields.get("weight_block_size") or [128, 128]
+        found |= {name: _block_fp8(source, found[name], found.pop(f"{name}_scale_inv"), block) for name in scaled}
+    return found
+
+
+def _block_fp8(source: str, values: Tensor, scales: Tensor, block: Any) -> BlockFp8:
+    sides = isinstance(block, list) and len(block) == 2 and all(isinstance(side, int) and side > 0 for side in block)
+    wanted = sides and (
+        *values.shape[:-2],
+        *(-(-size // side) for size, side in zip(values.shape[-2:], block, strict=False)),
+    )
+    if len(values.shape) < 2 or scales.shape != wanted or scales.dtype not in FLOAT_TYPES:
+        raise InputError(
+            f"{scales.name} of {source} is {scales.dtype} {scales.shape}, which is not a float for each block of "
+            f"weight_block_size={brief(block)} in {values.shape}. Correct config.json, or use the unquantized model."
+        )
+    return BlockFp8(values, scales, tuple(block))
+
+
+def _tensors_in(source: str, shard: str) -> list[Tensor]:
+    path = hub.locate(source, shard)
+    if path is None:
+        raise InputError(f"{source} lacks {shard}. Weights are read from safetensors files only.")
+    try:
+        with accessing(path), safe_open(path, "numpy") as file:
+            names = file.keys()
+            parts = {name: file.get_slice(name) for name in names}
+            return [Tensor(path, name, tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()]
+    except SafetensorError as error:
+        raise InputError(f"{path} is not a whole safetensors file ({brief(error)}). Fetch it again.") from error
+
+
+def _shards(source: str) -> list[str]:
+    with suppress(InputError):  # Offline or through a mirror, a file that does not exist is a failure to fetch.
+        if hub.locate(source, "model.safetensors"):
+            return ["model.safetensors"]
+    index = hub.locate(source, "model.safetensors.index.json")
+    shards = hub.read_json(index).get("weight_map") if index else {"": "model.safetensors"}
+    if not isinstance(shards, dict):
+        raise InputError(f"{index} has no weight_map from tensors to files. Fetch it again.")
+    return sorted(set(map(str, shards.values())))

@@ -1,0 +1,192 @@
+"""Reads Hugging Face safetensors. Each device's part of a weight comes straight from the files."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from maxtext.checkpoint.conversion import Affine, conversions
+from maxtext.configs import huggingface
+from maxtext.convert.huggingface.families.catalogue import FAMILIES
+from maxtext.convert.huggingface.families.tensors import MTP_COPIES, own_name, prediction_name
+from maxtext.convert.huggingface.weights.files import FLOAT_TYPES, AnyTensor, Rows, stored_tensors
+from maxtext.convert.huggingface.weights.placement import FUSED, Place, places_of, plain_place
+from maxtext.errors import InputError, brief, note
+from maxtext.specs.model import ModelSpec
+from maxtext.specs.names import weight_names
+
+TABLES = ("embedding", "head")  # [vocab, emb]
+ROWS_AT_ONCE = 4096
+MOST_MTP_LAYERS = 99
+Stored = dict[str, AnyTensor]
+
+
+def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, jax.Array]:
+    """The weights at `source`, in our parametrisation, with the types and shardings of `shapes`."""
+    stored, whole = stored_tensors(source), huggingface.fields_of(source)
+    fields = huggingface.text_model(whole)
+    for held, own in FAMILIES[fields["model_type"]].held.items():
+        renamed = {name: name.replace(held, own) for name in stored}
+        stored = {name if new in stored else new: stored[name] for name, new in renamed.items()}
+    grids = {
+        name: _found(stored, name, names.huggingface or name, ours, fields["model_type"])
+        for name, names in weight_names(ours).items()
+    }
+    _split_convolutions(stored, grids, shapes)
+    if theirs.tied and ours.tied and "lm_head.weight" in stored:
+        _check_tied(source, stored.pop("lm_head.weight"), stored.get("model.embed_tokens.weight"))
+    # Old files store RoPE's frequencies.
+    stored = {name: tensor for name, tensor in stored.items() if not name.endswith("inv_freq")}
+    if whole.get("text_config"):
+        text = r"model\.(layers|embed_tokens|norm)\.|lm_head\.|mtp\."
+        _leave_out(stored, f"(?!{text})", "of the vision tower and other inputs")
+    first, saved = len(theirs.layers), _depth(stored, theirs, fields)
+    for number, copy in itertools.product(range(first, first + ours.mtp_depth), MTP_COPIES.values()):
+        stored.pop(f"model.layers.{number}.{copy}", None)
+    if (declared := max(saved, min(fields.get("num_nextn_predict_layers") or 0, MOST_MTP_LAYERS))) > ours.mtp_depth:
+        unused = "|".join(map(str, range(first + ours.mtp_depth, first + declared)))
+        fix = f" (mtp_num_layers={saved} loads them)" if saved > ours.mtp_depth else ""
+        _leave_out(stored, rf"model\.layers\.({unused})\.|mtp\.", f"for multi-token prediction{fix}")
+    return _arrays(source, stored, grids, theirs, ours, shapes)
+
+
+def mtp_depth(source: str, theirs: ModelSpec) -> int:
+    """The number of layers for multi-token prediction that the files have."""
+    return _depth(stored_tensors(source), theirs, huggingface.text_model(huggingface.fields_of(source)))
+
+
+def _depth(stored: Stored, theirs: ModelSpec, fields: dict[str, Any]) -> int:
+    name = partial(prediction_name, FAMILIES[fields["model_type"]].mtp, len(theirs.layers), tensor="eh_proj.weight")
+    return next(depth for depth in itertools.count() if name(depth) not in stored)
+
+
+def load_plain(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, jax.Array]:
+    """The same for what `export --plain` wrote."""
+    return _arrays(source, stored_tensors(source), {name: plain_place(name) for name in shapes}, theirs, ours, shapes)
+
+
+def _found(stored: Stored, name: str, template: str, model: ModelSpec, model_type: str) -> np.ndarray:
+    """The places in the class's own form, but for layers that the files have in another that transformers reads too."""
+    family = FAMILIES[model_type]
+    fused = family.fused
+    forms = [(own_name(template, model_type), fused), (template, fused)]
+    forms += [] if fused else [(own, FUSED[0]) for own, _ in forms]
+    grids = [places_of(name, own, model, family, how) for own, how in dict.fromkeys(forms)]
+
+    def found(*forms: Place) -> Place:
+        return next((place for place in forms if place.tensor in stored), forms[0])
+
+    return np.vectorize(found, [object])(*grids)
+
+
+def _split_convolutions(stored: Stored, grids: dict[str, np.ndarray], shapes: dict[str, Any]) -> None:
+    """transformers keeps those of queries, keys and values as one, and saves it whole or in three equal chunks."""
+    for stack in (name.removesuffix("query_conv") for name in grids if name.endswith(".query_conv")):
+        weights = [f"{stack}{role}_conv" for role in ("query", "key", "value")]
+        ends = [0, *itertools.accumulate(shapes[name].shape[grids[name].ndim] for name in weights)]
+        for places in zip(*(grids[name].flat for name in weights), strict=True):
+            names = [place.tensor for place in places]
+            if places[0].share:  # The publisher's form is one tensor too.
+                continue
+            whole = names[0].replace("q_conv1d", "conv1d")
+            saved = names if all(name in stored for name in names) else [whole]
+            parts = [stored[name] for name in saved if name in stored and stored[name].shape]
+            alike = len({(part.shape[1:], part.dtype) for part in parts}) == 1
+            if alike and len(parts) == len(saved) and sum(part.shape[0] for part in parts) == ends[-1]:
+                del stored[saved[0]]
+                for name, (start, stop) in zip(names, itertools.pairwise(ends), strict=True):
+                    stored[name] = Rows(parts, start, stop)
+
+
+def _arrays(
+    source: str,
+    stored: Stored,
+    grids: dict[str, np.ndarray],
+    theirs: ModelSpec,
+    ours: ModelSpec,
+    shapes: dict[str, Any],
+) -> dict[str, jax.Array]:
+    vocab, changes = min(theirs.vocab_size, ours.vocab_size), conversions(theirs, ours)
+    sides = {
+        name: (vocab, ours.emb_dim) if name in TABLES else shapes[name].shape[grid.ndim :]
+        for name, grid in grids.items()
+    }
+    for name, grid in grids.items():
+        for place in grid.flat:
+            _check(source, stored, place.tensor, place.shape(sides[name]))
+    if unused := sorted(stored.keys() - {place.tensor for grid in grids.values() for place in grid.flat}):
+        raise InputError(f"{source} has tensors that this model lacks: {brief(', '.join(unused))}. Check model_name.")
+    if vocab < ours.vocab_size:
+        note(f"the vocabulary grows from {vocab} to {ours.vocab_size}. Each new row starts as the mean of the others")
+
+    def array(name: str, shape: Any) -> jax.Array:
+        read: Any = partial(_part, stored, grids[name], sides[name])
+        if name in TABLES and vocab < ours.vocab_size:
+            read = partial(_grown, stored[grids[name].item().tensor], ours.vocab_size)
+        return jax.make_array_from_callback(
+            shape.shape, shape.sharding, partial(_converted, read, changes[name], shape.dtype)
+        )
+
+    return {name: array(name, shape) for name, shape in shapes.items()}
+
+
+def _converted(read: Any, change: Affine, dtype: Any, index: Any) -> np.ndarray:
+    return read(index, lambda part: change(part.astype(np.float32)).astype(dtype, copy=False))
+
+
+def _part(stored: Stored, grid: np.ndarray, sides: tuple[int, ...], index: Any, convert: Any) -> np.ndarray:
+    def read(place: Place) -> np.ndarray:
+        part = stored[place.tensor].read(place.index(index[grid.ndim :], sides))
+        return convert(part.T if place.transposed else part)
+
+    wanted = grid[(*index[: grid.ndim], ...)]
+    parts = np.stack([read(place) for place in wanted.flat])
+    return parts.reshape(*wanted.shape, *parts.shape[1:])
+
+
+def _grown(table: AnyTensor, vocab: int, index: Any, convert: Any) -> np.ndarray:
+    """With the mean as its logit, a new token takes little probability from the others."""
+    (start, stop, _), columns = index[0].indices(vocab), slice(*index[1].indices(table.shape[1]))
+    end, mean = min(stop, table.shape[0]), _mean_row(table)[columns]
+    old = [table.read((slice(start, end), columns))] if start < end else []
+    return convert(np.concatenate([*old, np.tile(mean, (stop - max(start, end), 1))], dtype=np.float32))
+
+
+def _runs_of_rows(table: Any) -> Iterator[np.ndarray]:
+    for start in range(0, table.shape[0], ROWS_AT_ONCE):
+        yield table.read((slice(start, min(start + ROWS_AT_ONCE, table.shape[0])),)).astype(np.float32)
+
+
+def _mean_row(table: AnyTensor) -> np.ndarray:
+    return np.sum([rows.sum(0, np.float64) for rows in _runs_of_rows(table)], 0) / table.shape[0]
+
+
+def _check_tied(source: str, head: Any, embedding: Any) -> None:
+    """Some files store a tied matrix twice."""
+    alike = embedding and head.shape == embedding.shape
+    if embedding and not (alike and all(map(np.array_equal, _runs_of_rows(head), _runs_of_rows(embedding)))):
+        raise InputError(
+            f"{source} has tie_word_embeddings=true, and an lm_head.weight that is not its embedding. Set "
+            "tie_word_embeddings to false in its config.json, or remove that tensor."
+        )
+
+
+def _leave_out(stored: Stored, pattern: str, purpose: str) -> None:
+    if names := [name for name in stored if re.match(pattern, name)]:
+        note(f"{len(names)} tensor(s) {purpose} are left out, such as {names[0]}")
+    for name in names:
+        del stored[name]
+
+
+def _check(source: str, stored: Stored, name: str, shape: tuple[int, ...]) -> None:
+    if name not in stored:
+        raise InputError(f"{source} lacks the tensor {name}. Check model_name, and that the folder is complete.")
+    if stored[name].shape != shape or stored[name].dtype not in FLOAT_TYPES:
+        raise InputError(
+            f"{name} of {source} is {stored[name].dtype} {stored[name].shape}, where this model needs floats {shape}. "
+            f"Set model_name={source}, without overriding its sizes."
+        )

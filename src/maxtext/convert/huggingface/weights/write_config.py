@@ -1,0 +1,120 @@
+"""Finds the Hugging Face class that computes a model, and writes its config.json."""
+
+from typing import Any, NamedTuple
+
+import yaml
+
+from maxtext.checkpoint.conversion import architecture
+from maxtext.configs import huggingface, pyconfig
+from maxtext.configs.files import Setting
+from maxtext.configs.schema import Architecture, Config, Routing
+from maxtext.convert.huggingface.families import ignored, serving
+from maxtext.convert.huggingface.families.catalogue import FAMILIES
+from maxtext.convert.huggingface.families.mapping import Fields
+from maxtext.errors import InputError, note
+from maxtext.specs.model import ModelSpec, model_spec
+
+MODEL_KEYS = {*Architecture.model_fields, *Routing.model_fields, "fold_query_scale", "plugin_options"}
+MUP_KEYS = ("parametrization", "mup_base_emb_dim", "mup_base_head_dim")
+MODEL_KEYS |= {"mtp_num_layers", "mtp_norm_main_hidden_state", *MUP_KEYS}
+PLAIN_CONFIG = "maxtext.yml"
+OF_THE_FILES = ("quantization_config", "auto_map", "_name_or_path")  # They were true of the source's files only.
+MTP_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")  # Each form's number of such layers.
+KEPT = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "router_aux_loss_coef", "output_router_logits")
+
+
+class Description(NamedTuple):
+    fields: Fields
+    spec: ModelSpec  # With the class's parametrisation.
+
+
+def describe(config: Config) -> Description:
+    """The class of `decoder_block` if it fits, and otherwise the first that does."""
+    depth, config = config.mtp_num_layers, config.updated({"mtp_num_layers": 0})
+    spec, misfits = model_spec(config), {}
+
+    def is_own(name: str) -> bool:
+        return FAMILIES[name].fixed["decoder_block"] == config.decoder_block.lower()
+
+    names = [name for name, family in FAMILIES.items() if family.routed in (None, bool(spec.moe))]
+    for name in sorted(
+        (name for name in names if is_own(name) or FAMILIES[name].offered(spec)), key=is_own, reverse=True
+    ):
+        family = FAMILIES[name]
+        fields = {"architectures": [f"{family.class_name}ForCausalLM"], "model_type": name} | family.write(config, spec)
+        if not (theirs := _read_back(fields)):
+            continue
+        keys = [] if architecture(model_spec(theirs)) == architecture(spec) else _misfit(config, theirs)
+        if family.heads_divide_width and spec.emb_dim % spec.query_heads:
+            keys.append(f"a base_emb_dim that is no multiple of base_num_query_heads={config.base_num_query_heads}")
+        if family.heads_fill_width and spec.emb_dim != spec.query_heads * spec.head_dim:
+            keys.append("a base_emb_dim other than base_num_query_heads x head_dim")
+        if not keys:
+            counted = {"layers": {MTP_FIELDS[0]: depth}, "module": {MTP_FIELDS[1]: 1} if depth else {}}
+            fields = serving.customary(fields, config.load_balance_loss_weight) | serving.needed(fields) | fields
+            for server, unread in ignored.by_server(fields).items():
+                note(
+                    f"{server} would compute another model from this export, as it ignores {', '.join(unread)} in "
+                    "config.json. transformers computes this one"
+                )
+            return Description(fields | counted.get(family.mtp, {}), model_spec(theirs))
+        misfits[name] = keys
+    name = min(misfits, key=lambda name: (len(misfits[name]), name != config.decoder_block.lower()))
+    raise InputError(
+        f"No Hugging Face class computes this model. The nearest, {FAMILIES[name].class_name}ForCausalLM, "
+        f"cannot have {', '.join(misfits[name])}. --plain writes its weights under our own names."
+    )
+
+
+def as_it_came(config: Config, source: Fields) -> Description:
+    """For a model that began as the config.json `source`: that file if it still fits, or else what survives of it."""
+    own, source = describe(config), huggingface.text_model(source)
+    longest = max(own.fields["max_position_embeddings"], source.get("max_position_embeddings") or 0)
+    theirs = _read_back(source) if source.get("model_type") == own.fields["model_type"] else None
+    fits = theirs and architecture(model_spec(theirs)) == architecture(own.spec)
+    if theirs and fits and config.max_target_length <= (source.get("max_position_embeddings") or longest):
+        fields = {name: value for name, value in source.items() if name not in (*OF_THE_FILES, MTP_FIELDS[1])}
+        stays = ("architectures", *MTP_FIELDS)
+        fields |= {name: own.fields[name] for name in stays if name in own.fields}
+        needed, family = serving.needed(own.fields), FAMILIES[fields["model_type"]]
+        same_names = family.usual(needed | fields) == family.usual(fields)  # The tensors keep the source's names.
+        return Description(needed | fields if same_names else fields, model_spec(theirs))
+    kept = {name: source[name] for name in KEPT if name in source}
+    return own._replace(fields=own.fields | kept | {"max_position_embeddings": longest})
+
+
+def plain(config: Config, plugins: list[str]) -> str:
+    """The text of a config file that builds this model, with its parametrisation."""
+    settings = config.model_dump(mode="json", include=MODEL_KEYS)
+    needs = f"# It needs plugins=[{','.join(plugins)}].\n" if plugins else ""
+    return needs + yaml.safe_dump(settings, default_flow_style=None)
+
+
+def _read_back(fields: Fields) -> Config | None:
+    """None if they make no model here."""
+    try:
+        return pyconfig.resolve(
+            {key: Setting(value, "exported") for key, value in huggingface.translate(fields).items()}
+        )[0]
+    except (InputError, KeyError):
+        return None
+
+
+def _misfit(ours: Config, theirs: Config) -> list[str]:
+    """Our settings that the class has otherwise, of those that matter to this model."""
+
+    def matters(key: str, one: Config, other: Config) -> bool:
+        changed = one.updated({key: getattr(other, key)})
+        return architecture(model_spec(changed)) != architecture(model_spec(one))
+
+    sizes = ("base_", "global_parameter_scale", "sliding_window_size")  # These fit whenever the rest does.
+    differ = [key for key in Architecture.model_fields if getattr(ours, key) != getattr(theirs, key)]
+    keys = [key for key in differ if not key.startswith(sizes) and matters(key, ours, theirs)]
+    keys = [key for key in keys if matters(key, theirs, ours)] or keys  # The others say the same in another way.
+    return [f"{key}={_typed(getattr(ours, key))}" for key in keys or ["decoder_block"]]
+
+
+def _typed(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{','.join(map(str, value))}]"
+    return "auto" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,116 @@
+"""Reads one tree of a MaxText checkpoint: its weights, or one of Adam's moments. Each device reads only its part."""
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from maxtext.checkpoint.arrays import Arrays
+from maxtext.checkpoint.conversion import Affine
+from maxtext.configs.schema import Model
+from maxtext.convert.maxtext import maxtext_layout as layout
+from maxtext.errors import InputError, brief
+
+Index = tuple[slice, ...]
+FIX = "Give the model_name and the sizes of the MaxText run"
+
+
+class Tree:
+    def __init__(self, arrays: Arrays, prefix: str, config: Model, shapes: dict[str, Any]) -> None:
+        """Checks that the arrays under `prefix` are those of this model, whose weights have `shapes`."""
+        self.arrays, self.prefix, self.config, self.shapes = arrays, prefix, config, shapes
+        self.block = layout.BLOCKS[config.decoder_block.lower()]
+        stored = {name.removeprefix(prefix) for name in arrays.names if name.startswith(prefix)}
+        self.places = layout.places(config, scanned=any(name.startswith("decoder.layers.") for name in stored))
+        self.turns = Counter(place.array for places in self.places.values() for place in places)
+        self._check_names(stored)
+        self.stores = {name: arrays.open(prefix + name) for name in stored}
+        self.scan_axis = self._scan_axis()
+        for name, places in self.places.items():
+            for place in places:
+                self._check_shape(name, place)
+
+    @property
+    def padding(self) -> int:
+        """Rows of the vocabulary that are left out."""
+        return self.stores[self.places["embedding"][0].array].shape[0] - self.config.vocab_size
+
+    def load(self, changes: dict[str, Affine]) -> dict[str, jax.Array]:
+        return {
+            name: jax.make_array_from_callback(shape.shape, shape.sharding, partial(self._part, name, changes[name]))
+            for name, shape in self.shapes.items()
+        }
+
+    def _part(self, name: str, change: Affine, index: Index) -> np.ndarray:
+        shape = self.shapes[name]
+        index = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape.shape, strict=True))
+        part = np.empty([each.stop - each.start for each in index], shape.dtype)
+        stacked = name.startswith("layers.")
+        layers, within = (part, index[1:]) if stacked else (part[None], index)
+        places = self.places[name][index[0]] if stacked else self.places[name]
+        # A scanned array's chunks span its layers, so those are read together.
+        for array in dict.fromkeys(place.array for place in places):
+            rows = [row for row, place in enumerate(places) if place.array == array]
+            values = self._read(name, [places[row] for row in rows], within)
+            layers[rows] = values if change == Affine() else change(values.astype(np.float32, copy=False))
+        return part
+
+    def _read(self, name: str, places: list[layout.Place], index: Index) -> np.ndarray:
+        """[layer, ...] in our order of axes, for consecutive places of one array."""
+        store, first = self.stores[places[0].array], places[0].turn
+        if first is None:
+            store = store[None]
+        else:
+            others = (axis for axis in range(store.ndim) if axis != self.scan_axis)
+            store = store.transpose([self.scan_axis, *others])[first : first + len(places)]
+        axis, size = layout.heads_axis(name), self.config.head_dim
+        if axis is None:
+            return self._fetch(store.transpose([0, 2, 1]) if name == "head" else store, index)
+
+        wanted = index[axis]  # A device's part can begin or end inside a head.
+        heads = slice(wanted.start // size, -(-wanted.stop // size))
+        values = self._fetch(store, (*index[:axis], heads, slice(None), *index[axis + 1 :]))
+        if layout.pairs_neighbours(name, self.config):
+            values = np.concatenate([values[..., 0::2], values[..., 1::2]], axis=-1)
+        values = values.reshape(*values.shape[: axis + 1], -1, *values.shape[axis + 3 :])
+        skipped = heads.start * size
+        return values[(*[slice(None)] * (axis + 1), slice(wanted.start - skipped, wanted.stop - skipped))]
+
+    def _fetch(self, store: Any, index: Index) -> np.ndarray:
+        return self.arrays.read(store[(slice(None), *index)])[0]
+
+    def _scan_axis(self) -> int:
+        """MaxText's param_scan_axis, which a norm's gains show."""
+        norm = next(name for name in self.places if name.startswith("layers.") and name.endswith("_norm.scale"))
+        array = self.places[norm][0].array
+        return 1 if self.stores[array].shape[0] == self.shapes[norm].shape[1] else 0
+
+    def _check_names(self, stored: set[str]) -> None:
+        if missing := sorted(self.turns.keys() - stored):
+            raise InputError(
+                f"{self.arrays.path} lacks the array {self.prefix}{missing[0]}. {FIX}{self._depth_hint}. "
+                "Checkpoints written with fused_qkv, fused_mlp, pipelining or DiLoCo are not read."
+            )
+        if extra := sorted(stored - self.turns.keys()):
+            raise InputError(
+                f"{self.arrays.path} has arrays that this model lacks: {brief(', '.join(extra))}. "
+                f"{FIX}{self._depth_hint}."
+            )
+
+    def _check_shape(self, name: str, place: layout.Place) -> None:
+        ours, store = self.shapes[name].shape, self.stores[place.array]
+        shape = layout.their_shape(name, ours[1:] if name.startswith("layers.") else ours, self.config.head_dim)
+        if place.turn is not None:
+            shape = (*shape[: self.scan_axis], self.turns[place.array], *shape[self.scan_axis :])
+        padded = name == "embedding" and store.shape == (shape[0] + self.block.padding, shape[1])
+        if (store.shape != shape and not padded) or "float" not in store.dtype.name:
+            raise InputError(
+                f"{self.prefix}{place.array} of {self.arrays.path} is {store.dtype.name} {store.shape}, where this "
+                f"model needs floats {shape}. {FIX}{self._depth_hint}."
+            )
+
+    @property
+    def _depth_hint(self) -> str:
+        return ", with twice its base_num_decoder_layers, as it counts pairs" if self.block.suffixes else ""

@@ -1,0 +1,1 @@
+"""Decides which item of which data source comes next."""

@@ -1,0 +1,1 @@
+"""Packs tokenized documents into sequences."""

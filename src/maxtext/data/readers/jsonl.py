@@ -1,0 +1,50 @@
+"""A file of JSON lines, or one JSON array. Each object is a document."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from maxtext.configs.files import RepeatedKey, parse_json
+from maxtext.data.readers import json_array
+from maxtext.data.readers.documents import MAX_DOCUMENT_BYTES, Column, Document, too_long
+from maxtext.data.readers.indexed import IndexedFile
+from maxtext.errors import InputError, brief
+
+
+class JsonlFile(IndexedFile):
+    def __init__(self, path: Path, column: str | Column, column_key: str, cache: Path, vocab_size: int = 0) -> None:
+        super().__init__(path, Column(column, column_key, vocab_size) if isinstance(column, str) else column, cache)
+
+    def records(self, file: BinaryIO) -> Iterator[tuple[int, bytes, str]]:
+        offset, name = 0, str(self.path)
+        if json_array.is_array(file):
+            yield from json_array.records(file, name)
+            return
+        for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_BYTES + 1), b""), start=1):
+            yield offset, line, f"{name}, line {number},"
+            offset += len(line)
+            while len(line) > MAX_DOCUMENT_BYTES and not line.endswith(b"\n"):  # The rest of one that was skipped.
+                offset += len(line := file.readline(MAX_DOCUMENT_BYTES + 1))
+
+    def parse(self, record: bytes, where: str) -> Document:
+        if len(record) > MAX_DOCUMENT_BYTES:
+            raise too_long(where)
+        try:
+            if not (line := record.decode("utf-8-sig")).strip():
+                return ""
+            fields = parse_json(line, only=None if self.field.conversation else self.field.name)
+        except UnicodeError as error:
+            fix = "Save the file as UTF-8, or if it is compressed, end its name in .gz, .zst, .xz or .bz2"
+            raise InputError(f"{where} is not UTF-8 text ({error.args[-1]}). {fix}.") from error
+        except RepeatedKey as error:
+            raise InputError(f"{where} would lose a document: {error}.") from error
+        except ValueError as error:
+            problem = getattr(error, "msg", brief(error)).removesuffix(" at").removesuffix(" starting")
+            raise InputError(
+                f"{where} is not valid JSON ({problem}). Each line must be one JSON object, ended by LF."
+            ) from error
+        if not isinstance(fields, dict):
+            raise InputError(
+                f"{where} is not a JSON object. Each record must be one, with the field {self.field.name!r}."
+            )
+        return self.field.of(fields, where)

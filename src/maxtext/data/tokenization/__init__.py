@@ -1,0 +1,1 @@
+"""Tokenizers, and the shards of token ids that prepare_data writes."""

@@ -1,0 +1,78 @@
+"""Tokenizes batches of text ahead of their use: on a thread, or in `grain_worker_count` processes."""
+
+import os
+import pickle
+import queue
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from maxtext.data.readers.files import ahead
+from maxtext.data.tokenization.tokenizers import Tokenizer
+from maxtext.errors import RunError
+
+T = TypeVar("T")
+
+
+class Workers:
+    def __init__(self, tokenizer: Tokenizer, processes: int) -> None:
+        self.tokenizer, self.depth = tokenizer, max(processes, 1)
+        self.pool = ThreadPoolExecutor(self.depth)
+        self.processes = [_start(tokenizer) for _ in range(processes)]
+        self.idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for process in self.processes:
+            self.idle.put(process)
+
+    def tokenized(self, jobs: Iterable[tuple[T, Sequence[Any]]]) -> Iterator[tuple[T, list[np.ndarray]]]:
+        """Each job is a label and its texts. They come back in their order."""
+        return ahead(lambda job: (job[0], self._documents(job[1])), jobs, self.pool, self.depth)
+
+    def close(self) -> None:
+        self.pool.shutdown(wait=False, cancel_futures=True)
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+    def _documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if not self.processes:
+            return self.tokenizer.documents(texts)
+        process = self.idle.get()
+        try:
+            _send(texts, process.stdin)
+            return pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            raise RunError("A tokenizing process has died. If memory ran out, lower grain_worker_count.") from error
+        finally:
+            self.idle.put(process)
+
+
+def _start(tokenizer: Tokenizer) -> Any:
+    """Unlike multiprocessing, this does not run the user's script again. Signals to the trainer's group miss it."""
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = subprocess.Popen([sys.executable, "-m", __name__], env=variables, start_new_session=True, **pipes)
+    _send(tokenizer.config, process.stdin)
+    return process
+
+
+def _send(message: Any, pipe: Any) -> None:
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def _serve() -> None:
+    """Ends with the trainer, however that ends, as its pipe then closes."""
+    tokenizer = Tokenizer(pickle.load(sys.stdin.buffer), quiet=True)
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        while True:
+            _send(tokenizer.documents(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve()

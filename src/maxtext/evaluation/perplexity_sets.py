@@ -1,0 +1,122 @@
+"""The named sets of OLMo-core's perplexity evaluation: token files, scored one document a row."""
+
+import csv
+import itertools
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from maxtext.configs.schema import Data
+from maxtext.data.batch import NO_TARGET, Batch, assemble
+from maxtext.data.mixing.order import OlmoCoreOrder
+from maxtext.data.readers import paths
+from maxtext.data.readers.files import opened
+from maxtext.data.readers.token_files import TokenFiles
+from maxtext.errors import InputError, note
+from maxtext.storage import access
+
+KEY = "olmo_ppl_eval_files"
+MAX_TOKENS = 2**28  # A set is held in memory.
+
+
+class Document(NamedTuple):
+    set_name: str
+    tokens: np.ndarray  # Its first max_target_length.
+
+
+class PerplexitySets:
+    def __init__(self, config: Data, size: int) -> None:
+        """Reads and checks every file. `size` is the rows of a batch."""
+        self.config, self.size = config, size
+        named = _named_files(config.olmo_ppl_eval_files)
+        documents = [
+            Document(name, tokens[: config.max_target_length])
+            for name, path in (named if config.read_repeated_files else dict.fromkeys(named))
+            for tokens in _documents(path, config)
+        ]
+        self.sets: dict[str, list[np.ndarray]] = {document.set_name: [] for document in documents}
+        kept: Sequence[int] = range(len(documents))
+        if batch := config.olmo_ppl_eval_drop_last_batch:
+            order = OlmoCoreOrder(len(documents), epochs=1, seed=0, batch=batch)
+            kept = sorted(order[position] for position in range(len(order)))
+        for index in kept:
+            self.sets[documents[index].set_name].append(documents[index].tokens)
+        if empty := [name for name, rows in self.sets.items() if not rows]:
+            raise InputError(f"olmo_ppl_eval_drop_last_batch={batch} drops all of the set {empty[0]}. Lower it.")
+        if short := [name for name, rows in self.sets.items() if max(map(len, rows)) < 2]:
+            raise InputError(f"{KEY}: the set {short[0]} has no token to predict. Check eos_token_id and its files.")
+
+    @property
+    def checksums(self) -> dict[str, list[int]]:
+        """Of each document of each set."""
+        return {name: [zlib.crc32(tokens.tobytes()) for tokens in rows] for name, rows in self.sets.items()}
+
+    def batches(self, name: str) -> Iterator[Batch]:
+        documents = self.sets[name]
+        for start in range(0, len(documents), self.size):
+            rows = [[np.append(tokens, NO_TARGET)] for tokens in documents[start : start + self.size]]
+            batch = assemble(rows, self.size, self.config.max_target_length, self.config.packed)
+            yield batch._replace(share=batch.padding_mask.sum(1, dtype=np.int32))  # Lengths, one more than the targets.
+
+
+def _named_files(setting: str) -> Iterator[tuple[str, Path]]:
+    """NAME=PATTERN is one set. Each match of a bare pattern is named after its file, or as in OLMo's NAME/val/part."""
+    unnamed: dict[str, Path] = {}
+    for entry in filter(None, map(str.strip, setting.split(","))):
+        name, equals, pattern = entry.partition("=")
+        named = bool(equals and name.strip()) and "/" not in name
+        for path in paths.expand(KEY, pattern if named else entry):
+            if not named:
+                folder = path.parent.parent if path.parent.name == "val" else path.with_suffix("")
+                if unnamed.setdefault(name := folder.name, folder) != folder:
+                    raise InputError(f"{KEY}: two sets would be called {name}. Name them, as in web={path}.")
+            yield name.strip().removesuffix("-validation"), path
+
+
+def _documents(path: Path, config: Data) -> list[np.ndarray]:
+    file = TokenFiles([path], config.olmo_token_dtype, config)
+    (count,) = file.counts
+    if not 0 < count <= MAX_TOKENS:
+        raise InputError(f"{KEY}: {path} has {count:,} tokens. A set needs from 1 to {MAX_TOKENS:,}.")
+    tokens, sidecar = file.read(path, 0, count), path.with_suffix(".csv.gz")
+    boundaries = config.olmo_ppl_eval_boundaries
+    if boundaries == "sidecar" or (boundaries == "auto" and access.exists(sidecar)):
+        documents = [tokens[start:end] for start, end in _sidecar_spans(sidecar, count)]
+        covered = sum(map(len, documents))
+        if covered <= count / 2:  # As when a file is read at half its width.
+            raise InputError(
+                f"{sidecar} covers {covered} of the {count} {file.dtype} tokens of its file. "
+                "Check olmo_token_dtype, or set olmo_ppl_eval_boundaries=eos."
+            )
+        note(f"the documents of {path} are those of {sidecar.name}, which cover {covered} of its {count} tokens")
+        return documents
+    if config.eos_token_id is None:
+        raise InputError(f"{KEY} needs eos_token_id, to find the documents of {path}.")
+    ends = np.flatnonzero(tokens == config.eos_token_id) + 1
+    if not len(ends):
+        raise InputError(
+            f"{KEY}: {path} read as {file.dtype} has no EOS, so no document. "
+            f"Check eos_token_id={config.eos_token_id} and olmo_token_dtype."
+        )
+    return [tokens[start:end] for start, end in itertools.pairwise([0, *ends])]
+
+
+def _sidecar_spans(path: Path, count: int) -> list[tuple[int, int]]:
+    spans = []
+    with opened(path, "rt", encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, start=1):
+            if line.strip(", \t\n"):
+                cells = [cell.strip() for cell in next(csv.reader([line[:200]]))[:2]]
+                start, end = map(int, cells) if len(cells) == 2 and all(map(str.isdecimal, cells)) else (0, 0)
+                if not start < end <= count:
+                    raise InputError(
+                        f"{path}, line {number}, must begin start,end within the {count} tokens of its file. "
+                        "Check olmo_token_dtype, or set olmo_ppl_eval_boundaries=eos."
+                    )
+                spans.append((start, end))
+    if not spans:
+        raise InputError(f"{path} lists no document. Set olmo_ppl_eval_boundaries=eos to do without it.")
+    return spans

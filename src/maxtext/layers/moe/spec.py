@@ -1,0 +1,125 @@
+"""The weights and costs of a mixture of experts, and the usual router."""
+
+from dataclasses import replace
+from typing import Any
+
+from maxtext import registry
+from maxtext.configs.schema import Speed
+from maxtext.layers.mlp.spec import MAXTEXT_NAMES, mlp_weights
+from maxtext.layers.moe.keys import MoeSpec
+from maxtext.layers.part import FeedForward, Route, Router, Splits
+from maxtext.layers.table import Init, Norm, Projection, Table, Weight, matrix_init
+from maxtext.specs.layout import TENSOR
+from maxtext.specs.model import ModelSpec
+
+
+class LinearRouter(Router):
+    def weights(self) -> Table:
+        assert self.model.moe
+        width, experts = self.model.emb_dim, self.model.moe.experts
+        kernel = Weight(matrix_init(self.model, width), multiplies=True, embed=width, choice=experts)
+        return {"kernel": kernel} | (
+            {"logit_bias": Weight(Init(), choice=experts)} if self.model.moe.logit_bias else {}
+        )
+
+    def forward(self, weights: Any, x: Any, context: Any) -> Any:
+        logits = weights.times_kernel(x, context)
+        return logits + weights.logit_bias[...] if "logit_bias" in self.table else logits
+
+
+class NormedRouter(LinearRouter):
+    """It scales a token to unit length and gives it gains of its own. Each expert's weight has a gain too."""
+
+    def weights(self) -> Table:
+        assert self.model.moe
+        return {
+            **super().weights(),
+            "input_gain": Weight(Init(mean=1), norm=self.model.emb_dim),
+            "expert_gain": Weight(Init(mean=1), choice=self.model.moe.experts),
+        }
+
+    def forward(self, weights: Any, x: Any, context: Any) -> Any:
+        x = x.astype("float32")
+        unit = x * (((x * x).mean(-1, keepdims=True) + self.model.norm_epsilon) * x.shape[-1]) ** -0.5
+        logits = super().forward(weights, unit * weights.input_gain[...], context)
+        return Route(logits, gains=0 * logits + weights.expert_gain[...])
+
+
+def router_of(model: ModelSpec, moe: MoeSpec) -> Router:
+    use = moe.router or registry.Use(registry.get("router", "linear"))
+    return use.kind.thing(model if model.moe == moe else replace(model, moe=moe), None, use)
+
+
+def router_weights(model: ModelSpec, moe: MoeSpec) -> Table:
+    router = router_of(model, moe)
+    for name in router.table.keys() & {"moe", "routing", *["bias"] * moe.bias}:
+        raise registry.fault(router.weights, f"every router has its own {name}. Give this weight another name")
+    return {**router.table, **({"bias": Weight(Init(), "float32", choice=moe.experts)} if moe.bias else {})}
+
+
+def expert_weights(model: ModelSpec, moe: MoeSpec) -> Table:
+    width, hidden = moe.latent_dim or model.emb_dim, moe.mlp_dim
+    widening = Weight(matrix_init(model, width), multiplies=True, expert=moe.experts, embed=width, mlp=hidden)
+    narrowing = Weight(matrix_init(model, hidden), multiplies=True, expert=moe.experts, mlp=hidden, embed=width)
+    kernels = {"gate": widening, "up": widening, "down": narrowing}
+    if len(model.activations) == 1:
+        del kernels["gate"]
+    table = {f"{name}_kernel": kernel for name, kernel in kernels.items()}
+    if model.mlp_options.bias:
+        widened, narrowed = (
+            Weight(Init(), expert=moe.experts, mlp=hidden),
+            Weight(Init(), expert=moe.experts, channel=width),
+        )
+        table |= {f"{name}_bias": narrowed if name == "down" else widened for name in kernels}
+    return table
+
+
+def moe_weights(model: ModelSpec, moe: MoeSpec) -> Table:
+    table: dict[str, Any] = {"router": router_weights(model, moe), "experts": expert_weights(model, moe)}
+    if moe.shared_dim:
+        table["shared"] = mlp_weights(model, moe.shared_dim)
+    if moe.shared_gate:
+        table["shared_gate"] = Weight(matrix_init(model, model.emb_dim), multiplies=True, one=1, channel=model.emb_dim)
+    if moe.beside_mlp:
+        table |= {name: Norm(model.emb_dim) for name in ("shared_norm", "routed_in_norm", "routed_out_norm")}
+    if moe.latent_dim:
+        table["latent_down"] = Projection("mlpwi_1", embed=model.emb_dim, latent=moe.latent_dim)
+        table["latent_up"] = Projection("mlpwo", latent=moe.latent_dim, embed=model.emb_dim)
+    return table
+
+
+class ExpertsPart(FeedForward):
+    name, builder = "moe", "maxtext.layers.moe.module:build"
+
+    @property
+    def moe(self) -> MoeSpec:
+        assert self.model.moe
+        return self.model.moe
+
+    def weights(self) -> Table:
+        return moe_weights(self.model, self.moe)
+
+    def flops(self, length: int) -> float:
+        return router_of(self.model, self.moe).flops(length)
+
+    def widths(self) -> dict[str, float]:
+        hidden = self.moe.top_k * self.moe.mlp_dim + self.moe.shared_dim
+        return {"mlpwi_0": hidden * (len(self.model.activations) - 1), "mlpwi_1": hidden, "mlpwo": self.model.emb_dim}
+
+    def named_splits(self, config: Speed) -> Splits:
+        sizes = {"base_moe_mlp_dim": self.moe.mlp_dim}
+        if self.moe.shared_dim and self.splits_by_hand(config):
+            sizes["shared_experts x base_shared_mlp_dim"] = self.moe.shared_dim
+        return {TENSOR: sizes}
+
+    def maxtext_path(self, weight: str) -> str:
+        holder, _, rest = weight.partition(".")
+        if holder == "shared_gate":
+            return "shared_expert_gate/kernel"
+        if holder == "shared":
+            projection, _, array = rest.partition(".")
+            return f"shared_experts/{MAXTEXT_NAMES[projection]}/{array}"
+        if holder == "experts":
+            projection, _, array = rest.partition("_")
+            return f"moe_block/{MAXTEXT_NAMES[projection]}{'_bias' if array == 'bias' else ''}"
+        return f"moe_block/{'gate' if holder == 'router' else holder}/{rest.replace('.', '/').removeprefix('logit_')}"

@@ -1,0 +1,37 @@
+"""Delayed scaling's memory: the largest magnitudes that each projection's operands had in recent steps."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from maxtext.optimizers import Optimizer, wrapping
+
+STEPS = 1024
+
+
+class AmaxHistory(NamedTuple):
+    wrapped: Any
+    amax_history: dict[str, Array]  # [layer, operand, step], newest first.
+
+
+def with_amax_history(optimizer: Optimizer, shapes: dict[str, tuple[int, ...]]) -> Optimizer:
+    """Its `update` takes the step's own magnitudes as `amax`."""
+
+    def init(params: Any) -> AmaxHistory:
+        history = {name: jnp.zeros((*shape, STEPS)) for name, shape in shapes.items()}
+        return AmaxHistory(optimizer.transformation.init(params), history)
+
+    def update(gradients: Any, state: AmaxHistory, params: Any = None, **step: Any) -> tuple[Any, AmaxHistory]:
+        amax = step.pop("amax")
+        updates, wrapped = optimizer.transformation.update(gradients, state.wrapped, params, **step)
+        history = {name: jnp.roll(past, 1, -1).at[..., 0].set(amax[name]) for name, past in state.amax_history.items()}
+        return updates, AmaxHistory(wrapped, history)
+
+    return wrapping(optimizer, optax.GradientTransformationExtraArgs(init, update))
+
+
+def recent(state: Any) -> dict[str, Array]:
+    """What the projections scale by. Nothing, without delayed scaling."""
+    return {name: past.max(-1) for name, past in state.amax_history.items()} if isinstance(state, AmaxHistory) else {}

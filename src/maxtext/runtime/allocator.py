@@ -1,0 +1,53 @@
+"""Sets glibc's allocator for XLA's CPU steps, which allocate their scratch memory anew each time. It needs no JAX."""
+
+import ctypes
+import mmap
+import os
+import platform
+import sys
+from functools import cache
+from pathlib import Path
+
+from maxtext.runtime.cluster import has_tpu
+
+TRIM_THRESHOLD, MMAP_MAX, ARENA_MAX = -1, -4, -8  # Options of mallopt.
+MADV_HUGEPAGE = 14
+HUGE_PAGES = "glibc.malloc.hugetlb"
+POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+def keep_freed_memory() -> None:
+    """By default freed blocks are unmapped, and each page faults again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((TRIM_THRESHOLD, -1), (MMAP_MAX, 0), (ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def use_huge_pages() -> None:
+    """Starts the command again in this process, as glibc reads that setting only then. Steps are up to 30% shorter."""
+    words, tunables = sys.orig_argv[1:], os.environ.get("GLIBC_TUNABLES", "")
+    program = "".join(words[1:2]) if words[:1] == ["-m"] else Path("".join(words[:1])).name
+    ours = program in ("maxtext", "maxtext.train", "maxtext.sweep", "maxtext.trainers.pre_train.train")
+    if ours and _must_ask():
+        variables = os.environ | {"GLIBC_TUNABLES": f"{tunables}:{HUGE_PAGES}=1".lstrip(":")}
+        os.execve(sys.executable, [sys.executable, *words], variables)
+
+
+@cache
+def advise_huge_pages() -> None:
+    """The same in a program that cannot start again: the heap grows once, by address space that is marked for them."""
+    if platform.libc_ver()[0] != "glibc" or not _must_ask():
+        return
+    keep_freed_memory()
+    libc, size = ctypes.CDLL(None), os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
+
+
+def _must_ask() -> bool:
+    """Whether steps run on the CPU, the kernel gives huge pages only on request, and glibc is not yet set to ask."""
+    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not (has_tpu() or os.path.exists("/dev/nvidiactl"))
+    asks = HUGE_PAGES in os.environ.get("GLIBC_TUNABLES", "")
+    return on_cpu and not asks and POLICY.exists() and "[madvise]" in POLICY.read_text()

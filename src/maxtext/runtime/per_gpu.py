@@ -1,0 +1,86 @@
+"""One process a GPU, where the launcher starts only one a node."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from maxtext.errors import LOST_PEER, InputError, RunError
+from maxtext.runtime import cluster
+from maxtext.runtime.cluster import Peers
+
+OWN_GPU = "JAX_LOCAL_DEVICE_IDS"
+
+
+def wanted(hardware: str, peers: Peers | None) -> bool:
+    """Not if this is such a process already."""
+    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        return False
+    return hardware == "gpu_multiprocess" and OWN_GPU not in os.environ and (not peers or peers.device is None)
+
+
+def took_over(command: str, words: Sequence[object], hardware: str) -> bool:
+    """Runs one of our commands to its end in a process for each GPU, if `hardware` asks for that."""
+    if not wanted(hardware, peers := cluster.detect()):
+        return False
+    if code := run([sys.executable, "-m", f"maxtext.{command}", *map(str, words)], peers):
+        error = RunError(f"A GPU's process ended with the code {code}.")
+        error.exit_code = code
+        raise error
+    return True
+
+
+def run(command: Sequence[str], peers: Peers | None) -> int:
+    """Passes signals on. The exit code is that of the cause, and not of the processes that then lost their peer."""
+    count = _gpus()
+    nodes, node = (peers.processes or 1, peers.rank or 0) if peers else (1, 0)
+    if peers and not peers.address:
+        raise InputError("hardware=gpu_multiprocess needs JAX_COORDINATOR_ADDRESS here, or a launcher's task a GPU.")
+    shared = {"JAX_COORDINATOR_ADDRESS": str(peers.address) if peers else _free_address(), "JAX_COORDINATOR_IP": ""}
+    children: list[subprocess.Popen[bytes]] = []
+
+    def forward(number: int, frame: object) -> None:
+        for child in children:
+            child.send_signal(number)
+
+    for gpu in range(count):
+        own = {"JAX_NUM_PROCESSES": nodes * count, "JAX_PROCESS_ID": node * count + gpu, OWN_GPU: gpu}
+        variables = os.environ | shared | {name: str(value) for name, value in own.items()}
+        # In a session of its own, so that Ctrl-C reaches it once.
+        children.append(subprocess.Popen(command, env=variables, start_new_session=True, preexec_fn=_die_with_parent))
+    previous = {number: signal.signal(number, forward) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        codes = []
+        with ThreadPoolExecutor(count) as pool:
+            for ended in as_completed([pool.submit(child.wait) for child in children]):
+                codes.append(code if (code := ended.result()) >= 0 else 128 - code)
+                if code < 0:  # It could not tell the others.
+                    forward(signal.SIGKILL, None)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    return next((code for code in codes if code not in (0, LOST_PEER)), max(codes))
+
+
+def _gpus() -> int:
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return len(visible.split(","))
+    if (stated := os.environ.get("GPUS_PER_NODE", "")).isdecimal() and int(stated):
+        return int(stated)
+    if found := sum(name.removeprefix("nvidia").isdecimal() for name in os.listdir("/dev") if "nvidia" in name):
+        return found
+    raise InputError("hardware=gpu_multiprocess finds no GPU here. Set GPUS_PER_NODE, or another hardware.")
+
+
+def _free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG

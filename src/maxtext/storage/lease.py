@@ -1,0 +1,119 @@
+"""Keeps a second job from writing a run's checkpoints.
+
+A file lock settles it at once on one machine. Buckets and some mounts have no locks, so the job also renews a lease.
+"""
+
+import fcntl
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from maxtext.checkpoint.steps import write
+from maxtext.errors import InputError, RunError, accessing, note
+from maxtext.storage import access
+
+RENEW_SECONDS, EXPIRY_SECONDS, RELEASE_SECONDS = 10.0, 40.0, 3.0
+LOCK, LEASE = ".lock", ".lease"
+
+
+class Lease:
+    def __init__(self, run: Path, remedy: str = "use another run_name") -> None:
+        self.remedy = remedy
+        self.run, self.file, self.token, self.closed = run, file_of(run), uuid.uuid4().hex, threading.Event()
+        self.lock: Any = None
+        self.writing = threading.Lock()
+        with accessing(place := f"base_output_directory: {run}"):
+            try:
+                self._acquire(place)
+            except BaseException:
+                self.close()
+                raise
+        threading.Thread(target=self._keep, daemon=True).start()
+
+    def check(self) -> None:
+        """Before each save. Another job can have started in the same second, or while this one stood still."""
+        if (holder := self._holder()) and holder.get("token") != self.token:
+            raise RunError(f"A job on {holder.get('host')} has taken over {self.run}, so this one saves no more.")
+
+    def close(self) -> None:
+        self.closed.set()
+        release = threading.Thread(target=self._release, daemon=True)
+        release.start()
+        release.join(RELEASE_SECONDS)  # One that is left behind expires.
+        if self.lock:
+            self.lock.close()
+
+    def remove(self) -> None:
+        """Closes it, and leaves no file behind."""
+        if self.lock:
+            with suppress(OSError):
+                (self.run / LOCK).unlink()
+        self.close()
+
+    def _acquire(self, place: str) -> None:
+        locked = False
+        if not access.is_remote(self.run):
+            access.with_retries(place, partial(self.run.mkdir, parents=True, exist_ok=True))
+            self.lock = access.with_retries(place, partial((self.run / LOCK).open, "a"))
+            try:
+                fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                locked = True
+            except OSError as error:
+                if isinstance(error, BlockingIOError):
+                    raise self._taken(self._holder()) from None
+            if locked and not os.fstat(self.lock.fileno()).st_nlink:  # Its holder has just removed it.
+                raise self._taken({})
+        holder = self._holder()
+        if holder and not (locked and holder.get("host") == socket.gethostname()):
+            end = min(holder.get("time", 0), time.time()) + EXPIRY_SECONDS
+            if time.time() < end:
+                note(f"waiting up to {end - time.time():.0f} s to see whether a job on {holder.get('host')} still runs")
+            while time.time() < end and (latest := self._holder()):
+                if latest != holder:
+                    raise self._taken(latest)
+                time.sleep(RENEW_SECONDS / 10)
+        self._renew()
+
+    def _release(self) -> None:
+        with self.writing, suppress(Exception):
+            if self._holder().get("token") == self.token:
+                self.file.unlink()
+
+    def _keep(self) -> None:
+        while not self.closed.wait(RENEW_SECONDS):
+            with self.writing, suppress(Exception):  # A save reports a store that fails, and a lease that is lost.
+                if not self.closed.is_set():
+                    self.check()
+                    self._renew()
+
+    def _renew(self) -> None:
+        write(self.file, json.dumps({"token": self.token, "host": socket.gethostname(), "time": time.time()}).encode())
+
+    def _holder(self) -> dict[str, Any]:
+        return _holder_of(self.file)
+
+    def _taken(self, holder: dict[str, Any]) -> InputError:
+        place = f" on {holder['host']}" if "host" in holder else ""
+        return InputError(f"Another job{place} is writing {self.run}. Stop it, or {self.remedy}.")
+
+
+def is_held(run: Path) -> bool:
+    return time.time() < _holder_of(file_of(run)).get("time", 0) + EXPIRY_SECONDS
+
+
+def _holder_of(file: Path) -> dict[str, Any]:
+    content = access.read(file)
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(content or b""))
+    return {}
+
+
+def file_of(run: Path) -> Path:
+    return run / LEASE

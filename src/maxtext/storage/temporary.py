@@ -1,0 +1,72 @@
+"""Hidden folders in which something is written before it takes its name, and the sweeping of those that a kill left.
+
+The writer holds a lock on a file in its folder, which names its machine. On that machine, a free lock proves that the
+writer is dead. Locks need not reach other machines, so they wait until nothing in the folder has changed for a day.
+"""
+
+import fcntl
+import os
+import re
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+from maxtext.storage import access
+
+PREFIX, WRITER = ".partial-", ".writer"
+ABANDONED_SECONDS = 24 * 3600
+
+
+@contextmanager
+def draft_in(parent: Path, name: str) -> Iterator[Path]:
+    """A free path that ends in `name`, on the disk of `parent`. What is still there at the end is removed."""
+
+    def make() -> Path:
+        parent.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
+
+    sweep(parent, name)
+    folder = access.with_retries(parent, make)
+    try:
+        with access.with_retries(parent, lambda: (folder / WRITER).open("wb", buffering=0)) as mark:
+            with suppress(OSError):  # A mount without locks. Only its age will then tell.
+                fcntl.flock(mark, fcntl.LOCK_EX)
+                mark.write(_machine())
+            yield folder / name
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def sweep(parent: Path, name: str) -> None:
+    """`name` is what is about to be written. Whatever is in doubt or gives no answer stays."""
+    with suppress(OSError):
+        for entry in os.listdir(parent):
+            if re.fullmatch(rf"\{PREFIX}\w{{8}}", entry) and not (folder := parent / entry).is_symlink():
+                with suppress(OSError):
+                    if _abandoned(folder, name):
+                        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _abandoned(folder: Path, name: str) -> bool:
+    if WRITER in (entries := os.listdir(folder)):
+        with (folder / WRITER).open("r+b") as mark:
+            machine = mark.read(1024)  # First, as a writer that has not named its machine has yet to take the lock.
+            if machine:
+                fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)  # This raises while the writer lives.
+        if machine == _machine():
+            return True
+    elif entries not in ([], [name]) and not re.fullmatch(rf"\{PREFIX}[0-9a-f]{{8}}", folder.name):
+        return False  # Without the mark, only these forms are those of an earlier release.
+    return all(time.time() - path.lstat().st_mtime > ABANDONED_SECONDS for path in (folder, *folder.rglob("*")))
+
+
+@cache
+def _machine() -> bytes:
+    """A pod keeps its name when it moves, so Linux's id of this boot is added."""
+    boot = access.read(Path("/proc/sys/kernel/random/boot_id"))
+    return socket.gethostname().encode() + b" " + (boot or b"")

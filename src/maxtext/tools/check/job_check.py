@@ -1,0 +1,95 @@
+"""The checks of a job, in their order. Every host runs the same, and the first reports."""
+
+from collections.abc import Iterable
+
+import jax
+
+from maxtext.configs.budget import sized
+from maxtext.configs.files import user_path
+from maxtext.configs.schema import Config
+from maxtext.errors import RunError, brief, out_of_memory
+from maxtext.runtime import peers
+from maxtext.tools.check import collectives, repetition, speed, store
+from maxtext.tools.check.outcome import Outcome
+from maxtext.tools.check.report import Report, Row, row_of
+from maxtext.trainers.pre_train import kernel_check, memory_check, remat_fallback
+from maxtext.trainers.pre_train.hyperparameters import TrainStep
+from maxtext.trainers.pre_train.job import Job, devices_here, open_job
+from maxtext.trainers.pre_train.program import Program
+
+
+def check_job(config: Config) -> None:
+    """Raises a RunError if a check fails, once the report is written."""
+    with peers.ending_on_peer_failure():
+        job = _open(config)
+        program = job.program
+        kind = program.rules.mesh.devices.flat[0].device_kind
+        report = Report(kind, program.layout.devices, jax.process_count(), jax.__version__, str(program.tuning))
+        _show(report.heading())
+        _add(report, collectives.outcomes(program))  # First, as a kernel's trial needs them too.
+        too_large = _too_large(program)
+        if not too_large or program.tuning.platform != "cpu":  # An accelerator refuses a trial that is too large.
+            _add(report, kernel_check.outcomes(program))
+        _add(report, too_large)
+        sound = not report.failures
+        _add(report, [store.outcome(program.config)])
+        if sound:
+            _add(report, [_steps(job, report)])
+        _show(report.ending())
+        with peers.synchronized_errors():
+            if config.report_file and jax.process_index() == 0:
+                report.write(user_path(config.report_file))
+        if report.failures:
+            raise RunError("\n  ".join(["The check failed.", *map(str, report.failures)]))
+
+
+def _open(config: Config) -> Job:
+    devices, offered = devices_here(config)
+    job = open_job(sized(config, len(devices)), devices, offered, writes=False)
+    job.program.bootstrap()
+    return job
+
+
+def _too_large(program: Program) -> list[Outcome]:
+    try:
+        memory_check.for_state(program)
+    except RunError as error:
+        return [Outcome("steps", False, str(error))]
+    return []
+
+
+def _steps(job: Job, report: Report) -> Outcome:
+    try:
+        program, step = remat_fallback.compile_train_step(job.program)
+        report.kernels = str(program.tuning)  # It may have had to keep less.
+        memory_check.for_step(program, step)
+        run = TrainStep(step, program.hyperparameters, program.rules)
+        report.speed = speed.measure(program, run, job.data)
+        differing = repetition.differences(program, run, job.data)
+    except RunError as error:
+        return Outcome("steps", False, str(error).partition(" That state")[0])
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if out_of_memory(error):
+            return Outcome("steps", False, f"they do not fit ({brief(error)})", "train_compile says what helps.")
+        if peers.several():  # A peer may have gone.
+            raise
+        return Outcome("steps", False, f"they do not run ({brief(error, 400)})")
+    timed = f"all finite, {report.speed.step_seconds:.3g} s each over {report.speed.timed_steps}"
+    if not differing:
+        return Outcome("steps", True, f"{timed}. A step that ran twice gave the same bits")
+    detail = f"{timed}. A step that ran twice gave different bits in {len(differing)} array(s), such as {differing[0]}"
+    if program.tuning.platform == "gpu" and not program.config.deterministic:
+        return Outcome("steps", True, f"{detail}, as deterministic=false allows")
+    remedy = "Look for a faulty device, or a plug-in or a flag that adds in no fixed order."
+    return Outcome("steps", False, detail, f"{remedy} On GPUs, deterministic=false accepts this.")
+
+
+def _add(report: Report, outcomes: Iterable[Outcome]) -> None:
+    for outcome in outcomes:
+        report.checks.append(outcome)
+        _show([row_of(outcome)])
+
+
+def _show(rows: list[Row]) -> None:
+    if jax.process_index() == 0:
+        print(*(f"{label:<9}{text}" for label, text in rows), sep="\n", flush=True)

@@ -1,0 +1,219 @@
+"""Reads a run's metrics, ours, MaxText's or OLMo-core's, into our names and our 0-based steps."""
+
+import csv
+import itertools
+import json
+import math
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from pydantic_core import from_json
+
+from maxtext.errors import InputError, brief, note
+from maxtext.metrics.records import METRICS
+from maxtext.storage import access
+from maxtext.tools.compare.series import Series
+
+Run = dict[str, dict[int, float]]  # Metric to step to value.
+Metrics = dict[str, Series]  # The same, for a run of any length.
+Records = dict[tuple[str, ...], list[tuple[Any, ...]]]  # By their fields' names: their values, then their line.
+CHUNK_VALUES = 2**17
+LARGEST_STEP = 2**53
+NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # Weights & Biases writes numbers that JSON lacks as text.
+STEP_NAMES = ("step", "_step", "global_step")
+OLMO_NAMES = {
+    "train/CE loss": "learning/ce_loss",
+    "train/PPL": "learning/ce_perplexity",
+    "train/masked instances (%)": "learning/masked_instance_fraction",
+    "optim/total grad norm": "learning/raw_grad_norm",
+    "optim/LR (group 0)": "learning/current_learning_rate",
+    "throughput/total tokens": "perf/total_tokens",
+    "throughput/total petaflops": "perf/total_petaflops",
+}
+OLMO_PREFIXES = ("train/", "optim/", "throughput/")
+
+
+def read_run(path: Path, first_step: int | None = None) -> Run:
+    """All of it, in memory. `first_step` is the number that the file gives to the first update."""
+    with tempfile.TemporaryFile() as scratch:
+        return {
+            name: {
+                step: x for steps, xs in series.blocks() for step, x in zip(steps.tolist(), xs.tolist(), strict=True)
+            }
+            for name, series in read_metrics(path, scratch, first_step).items()
+        }
+
+
+def read_metrics(
+    path: Path, scratch: IO[bytes], first_step: int | None = None, wanted: Callable[[str], bool] = bool
+) -> Metrics:
+    """The `wanted` metrics, whose values go to the file `scratch`. By default the names tell the `first_step`."""
+    if access.is_folder(path):
+        files = [file for file in access.children(path) if file.suffix == ".jsonl"]
+        files = [file for file in files if file.name == METRICS] or files
+        if len(files) != 1:
+            raise InputError(f"{path} holds {len(files)} .jsonl files. Give the run's metrics_file itself.")
+        path = files[0]
+    return access.with_retries(path, lambda: _Reader(path, scratch, wanted).read(first_step))
+
+
+class _Reader:
+    """Turns a chunk of records at a time into columns, which costs far less than a look at each value."""
+
+    def __init__(self, path: Path, scratch: IO[bytes], wanted: Callable[[str], bool]) -> None:
+        self.path, self.scratch, self.wanted = path, scratch, wanted
+        self.metrics: Metrics = {}
+        self.names, self.run_names = set[str](), set[str]()
+
+    def read(self, first_step: int | None) -> Metrics:
+        path, metrics = self.path, self.metrics
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            chunk: Records = {}
+            size = 0
+            for line, record in (_csv_records if path.suffix.lower() == ".csv" else _json_records)(path, file):
+                if record.get("learning/total_weights") == 0:  # MaxText, and stored runs, log 0 for no target.
+                    record = {
+                        name: x for name, x in record.items() if not re.match("learning/.*(loss|perplexity)", name)
+                    }
+                chunk.setdefault(tuple(record), []).append((*record.values(), line))
+                if (size := size + len(record) + 1) >= CHUNK_VALUES:
+                    self._add(chunk)
+                    chunk, size = {}, 0
+            self._add(chunk)
+        if not self.names:
+            raise InputError(f"{path} holds no metrics. Give a file of JSON lines, or a Weights & Biases CSV export.")
+        if "learning/ce_loss" not in metrics and "learning/lm_loss" in metrics:  # MaxText logs no ce_loss.
+            metrics["learning/ce_loss"] = _less(metrics["learning/lm_loss"], metrics.get("learning/z_loss"))
+        if first_step is None:
+            first_step = int(any(name.startswith(OLMO_PREFIXES) for name in self.names))
+            if not first_step and not any(name.startswith("learning/") for name in self.names):
+                raise InputError(
+                    f"The names in {path} do not say whose steps these are. Give --first-steps, as in 0 1."
+                )
+        return {_our_name(name): series.shifted(-first_step) for name, series in metrics.items()}
+
+    def _add(self, chunk: Records) -> None:
+        parts: dict[str, list[tuple[np.ndarray, ...]]] = {}
+        for names, rows in chunk.items():
+            *cells, numbers = zip(*rows, strict=True)
+            columns, lines = dict(zip(names, cells, strict=True)), np.array(numbers)
+            steps = self._steps(columns, lines)
+            self.run_names |= set(map(str, columns.get("run_name", ())))
+            for name in (name for name in names if "/" in name):
+                values, present = self._numbers(name, columns[name], lines)
+                if present.any():
+                    self.names.add(name)
+                    if self.wanted(_our_name(name)):
+                        parts.setdefault(name, []).append((lines[present], steps[present], values[present]))
+        if len(owners := sorted(self.run_names - {""})) > 1:
+            raise InputError(f"{self.path} holds several runs ({brief(', '.join(owners))}). Keep the lines of one.")
+        for name, pieces in parts.items():
+            lines, steps, values = map(np.concatenate, zip(*pieces, strict=True))
+            order = np.argsort(lines, kind="stable")  # A step that was repeated after a resume has its last value.
+            self.metrics.setdefault(name, Series(self.scratch)).add(steps[order], values[order])
+
+    def _steps(self, columns: dict[str, tuple[Any, ...]], lines: np.ndarray) -> np.ndarray:
+        name = next((name for name in columns if name.lower() in STEP_NAMES), "")
+        steps, _ = self._numbers(name, columns.get(name, [None] * len(lines)), lines)
+        if not (whole := (np.abs(steps) <= LARGEST_STEP) & (steps == np.floor(steps))).all():
+            raise InputError(
+                f"{self.path}, line {lines[~whole][0]}, has no whole step. Each record needs a step or _step field."
+            )
+        return steps
+
+    def _numbers(self, name: str, column: Sequence[Any], lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The column, with NaN for what is no number, and which of its cells are numbers."""
+        with suppress(OverflowError):
+            if set(map(type, column)) <= {int, float}:
+                return np.array(column, np.float64), np.ones(len(column), bool)
+        present = np.array([type(cell) in (int, float) or cell in NOT_FINITE for cell in column])
+        if name.startswith(("learning/", "eval/", *OLMO_PREFIXES)):
+            for place in (place for place in np.flatnonzero(~present).tolist() if isinstance(column[place], str)):
+                text = brief(column[place], 40)
+                raise InputError(f"{self.path}, line {lines[place]}: {name} is the text {text!r}, not a number.")
+        cells = zip(column, present, strict=True)
+        return np.array([float(str(cell)) if is_number else math.nan for cell, is_number in cells]), present
+
+
+def _less(total: Series, part: Series | None) -> Series:
+    """The difference. A step that `part` lacks counts as 0 there."""
+    rest = Series(total.file)
+    for steps, values in total.blocks():
+        if part:
+            others, amounts = part.between(steps[0], steps[-1] + 1)
+            _, here, there = np.intersect1d(steps, others, assume_unique=True, return_indices=True)
+            with np.errstate(invalid="ignore"):
+                values[here] -= amounts[there]
+        rest.add(steps, values)
+    return rest
+
+
+def _our_name(name: str) -> str:
+    if name in OLMO_NAMES or not name.startswith("train/"):
+        return OLMO_NAMES.get(name, name)
+    return "learning/" + name.removeprefix("train/").lower().replace(" ", "_")
+
+
+def _json_records(path: Path, file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(file, start=1):
+        if line.isspace():
+            continue
+        if not isinstance(record := _parsed(line), dict):
+            if number > 1 and not line.endswith(("\n", "\r")):
+                note(f"the last line of {path} is cut short, and is left out")
+                return
+            raise InputError(f"{path}, line {number}, is not a JSON object. A CSV file's name ends in .csv.")
+        yield number, record
+
+
+def _parsed(line: str) -> Any:
+    """None if it is not JSON. Pydantic's parser is faster, and Python's takes more, such as a lone surrogate."""
+    try:
+        return from_json(line)
+    except ValueError:
+        with suppress(ValueError, RecursionError):
+            return json.loads(line, parse_int=float)
+    return None
+
+
+def _csv_rows(path: Path, file: IO[str]) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(file)
+    try:
+        yield from ((reader.line_num, row) for row in reader if "".join(row).strip())
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}, is not CSV: {error}.") from error
+
+
+def _csv_records(path: Path, file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A chart's export calls its columns "RUN - METRIC", and adds __MIN and __MAX of each."""
+    rows = _csv_rows(path, file)
+    header = [cell.strip() for _, row in itertools.islice(rows, 1) for cell in row]
+    if header and not any(name.lower() in STEP_NAMES for name in header):
+        raise InputError(
+            f"{path} needs a first row with a Step column, and commas between cells. It has {brief(header)}."
+        )
+    owners = {name.rpartition(" - ")[0] for name in header if " - " in name}
+    if len(owners) > 1:
+        raise InputError(f"{path} holds several runs ({brief(', '.join(sorted(owners)))}). Export one.")
+    names = [re.sub(r".* - ", "", name) for name in header]
+    if twice := [name for name in names if "/" in name and names.count(name) > 1]:
+        raise InputError(f"{path} has two columns for {twice[0]}. Keep one.")
+    read = [("/" in name or name.lower() in STEP_NAMES) and not name.endswith(("__MIN", "__MAX")) for name in names]
+    for line, row in rows:
+        if "".join(row[len(names) :]).strip():
+            raise InputError(f"{path}, line {line}, has more cells than the first row. Write decimals with a point.")
+        record = {}
+        for name, cell in itertools.compress(zip(names, row, strict=False), read):
+            if cell.strip():
+                try:
+                    record[name] = float(cell)
+                except ValueError as error:
+                    raise InputError(
+                        f"{path}, line {line}: {name} is {brief(cell, 40)!r}, not a plain number."
+                    ) from error
+        yield line, record

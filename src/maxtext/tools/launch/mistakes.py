@@ -1,0 +1,53 @@
+"""Settings that are allowed, and that hardly anyone would mean in a job that is paid for."""
+
+import re
+from collections.abc import Iterator
+
+from maxtext.configs.files import Settings, is_set
+from maxtext.configs.schema import Config
+from maxtext.planner.trainer import Plan
+from maxtext.tools.launch.containers import Container
+
+WASTED = 0.1  # Of a run's days.
+
+
+def likely(config: Config, given: Settings, in_pod: bool) -> Iterator[str]:
+    if config.dataset_type == "synthetic":
+        yield "dataset_type=synthetic trains on random tokens. Set dataset_type, and name its files."
+    if config.reuse_example_batch:
+        yield "reuse_example_batch=true trains on one batch for ever."
+    untouched = [f"steps={config.steps}"] * (not is_set(given, config.length_key))
+    untouched += [f"learning_rate={config.learning_rate:g}"] * (not is_set(given, "learning_rate"))
+    if untouched and not config.anneal_tokens:
+        yield f"the schedule has its default {' and '.join(untouched)}. Set what you mean."
+    for key, paths in _data(config).items() if in_pod else ():
+        if paths and "://" not in paths and not paths.startswith("/"):
+            yield f"{key} is a relative path, and launch carries no data. Use a bucket or a --storage mount."
+
+
+def of_mounts(config: Config, container: Container) -> Iterator[str]:
+    for key, value in config:
+        if isinstance(value, str) and key.endswith(("_file", "_files", "_path", "eval_sets", "eval_tasks")):
+            paths = re.findall(r"(?:^|[,;=])\s*([/~][^,;]*)", value)
+            if outside := [path for path in paths if not container.has(path)]:
+                yield f"no mount has {outside[0]} of {key}. Unless the site mounts it, add it to --container-mounts."
+
+
+def of_checkpoints(plan: Plan) -> str:
+    best = plan.at_best_period()
+    if best.days > (1 - WASTED) * plan.days:
+        return ""
+    return (
+        f"with checkpoint_period={plan.config.checkpoint_period}, saves and failures make it {plan.days:.3g} days. "
+        f"With {best.config.checkpoint_period} it would take {best.days:.3g}."
+    )
+
+
+def _data(config: Config) -> dict[str, str]:
+    """The keys that say where the training data is."""
+    keys = {
+        "grain": ("grain_train_files", "grain_train_mixture_config_path"),
+        "olmo_grain": ("olmo_train_files", "olmo_index_path"),
+        "tfds": ("dataset_path",),
+    }
+    return {key: getattr(config, key) for key in keys.get(config.dataset_type, ())}

@@ -1,0 +1,61 @@
+"""Opens a job's data with the readers of `train`, which check it."""
+
+from maxtext.checkpoint import manifest, migrations
+from maxtext.checkpoint.record import StartingPoint
+from maxtext.configs.budget import batches
+from maxtext.configs.data_checks import tokenizer_problem
+from maxtext.configs.schema import Config
+from maxtext.continuing import position, tokenization
+from maxtext.data import forecast
+from maxtext.data.loader import Loader
+from maxtext.data.readers import paths
+from maxtext.evaluation import named, tasks
+from maxtext.evaluation.perplexity_sets import PerplexitySets
+from maxtext.tools.preflight import inputs
+from maxtext.tools.preflight.view import View
+
+
+def check_training_data(config: Config, devices: int, start: StartingPoint, view: View) -> None:
+    """Also refuses data on which the run could not go on from its `start`."""
+    if config.dataset_type == "olmo_grain" and config.olmo_index_path and not view.shares("/"):
+        return  # The files that an index lists can be anywhere.
+    if config.dataset_type == "grain" and config.grain_train_mixture_config_path:
+        sources = (share.patterns for share in paths.mixture(config, "train"))
+        listed = [each for patterns in sources for each in inputs.listed("grain_train_mixture_config_path", patterns)]
+        if not inputs.check_present(listed, view):
+            return
+    if inputs.reads_remotely(config):
+        return
+    # Evaluation data can be in a store that this machine must not ask.
+    unscored = {"eval_sets": "", "eval_interval": -1, "olmo_ppl_eval_interval": -1}
+    remote = any("://" in each.pattern for each in _evaluation_inputs(config))
+    tokenization.check_training(config.updated(unscored if remote else {}), start)
+    kept = migrations.kept(config, start.continued.config) if start.continued else {}
+    config = config.updated(kept | manifest.settled(config, start.continued))
+    sizes = batches(config, devices)
+    *smaller, size = sizes.values()
+    data = Loader(config, "train", size, smaller)
+    position.at_start(config, start, data, sizes)
+    forecast.check_conversations(data.supplies)
+
+
+def _evaluation_inputs(config: Config) -> list[inputs.Input]:
+    return inputs.of_named_evals(config) + inputs.of_perplexity_sets(config) + inputs.of_data(config, "eval")
+
+
+def check_held_out(config: Config, rows: int) -> None:
+    forecast.check_conversations(Loader(config, "eval", rows).supplies)
+
+
+def check_perplexity_sets(config: Config, rows: int) -> None:
+    PerplexitySets(config, rows)
+
+
+def check_named_evals(config: Config, view: View, all_here: bool) -> None:
+    """Without the tokenizer or some of the files, it checks the form of the tasks that are here."""
+    if all_here or (config.eval_tasks and tokenizer_problem(config)):
+        named.opened(config)
+        return
+    for each in inputs.of_named_evals(config):
+        if each.key == "eval_tasks" and inputs.check_present([each], view):
+            list(tasks.items(each.pattern))

@@ -1,0 +1,61 @@
+"""Makes all the checks of a job."""
+
+from maxtext.configs.budget import batches, sized
+from maxtext.configs.data_checks import tokenizer_problem
+from maxtext.configs.fields import divisors
+from maxtext.configs.schema import Config
+from maxtext.continuing import length, maxtexts
+from maxtext.errors import InputError
+from maxtext.specs.layout import layout
+from maxtext.tools.preflight import inputs, start
+from maxtext.tools.preflight.inputs import Input
+from maxtext.tools.preflight.view import View
+
+
+def check_files(config: Config, devices: int, slices: int, view: View, reads_data: bool = True) -> None:
+    """Refuses what `train` would, of the files that `view` sees. Without `reads_data`, data is only looked for."""
+    own = start.check(config, view)
+    first = start.visible(config, view)
+    unknown = config.anneal_tokens and not length.continued_step(first)
+    config = sized(config, devices) if unknown else length.sized(config, devices, first)
+    if reads_data and not first.saved and (path := length.continued_step(first)):
+        maxtexts.check_data_may_restart(config, path)
+    if not (own or config.load_full_state_path):
+        _check_first_steps(config, devices)
+    if config.compiled_trainstep_file:
+        inputs.check_present([Input("compiled_trainstep_file", config.compiled_trainstep_file)], view)
+
+    if reads_data and config.tokenizes("train") and (problem := tokenizer_problem(config)):
+        raise InputError(problem)
+
+    def present(files: list[Input], tokenized: bool) -> bool:
+        return inputs.check_present(files + inputs.of_tokenizer(config) * tokenized, view)
+
+    evaluates = config.eval_interval > 0 and config.dataset_type != "synthetic"
+    evaluates &= config.has_held_out or config.dataset_type == "tfds"
+    training = present(inputs.of_data(config, "train"), config.tokenizes("train")) and reads_data
+    held_out = evaluates and present(inputs.of_data(config, "eval"), config.tokenizes("eval")) and reads_data
+    perplexity = config.olmo_ppl_eval_interval > 0 and present(inputs.of_perplexity_sets(config), False)
+    named = config.has_named_evals and present(inputs.of_named_evals(config), True)
+    if training or held_out or perplexity or config.has_named_evals:
+        from maxtext.tools.preflight import contents  # It loads NumPy and the readers.
+
+        rows = layout(config, devices, slices).eval_batch
+        if training:
+            contents.check_training_data(config, devices, first, view)
+        if held_out:
+            contents.check_held_out(config, rows)
+        if perplexity:
+            contents.check_perplexity_sets(config, rows)
+        if config.has_named_evals:
+            contents.check_named_evals(config, view, all_here=named)
+    view.note_unseen()
+
+
+def _check_first_steps(config: Config, devices: int) -> None:
+    """These hold for a run that starts at step 0."""
+    if config.profiler and (skipped := config.skip_first_n_steps_for_profiler) >= config.steps:
+        raise InputError(f"skip_first_n_steps_for_profiler={skipped} leaves no step to trace. Lower it.")
+    for size in batches(config, devices).values() if config.reads_documents and config.document_streams else ():
+        if size % (config.document_streams or 1):
+            raise InputError(f"document_streams must divide the batch of {size}. Use auto, or one of {divisors(size)}.")

@@ -1,0 +1,88 @@
+"""Checks the checkpoint from which a job would start."""
+
+import math
+from pathlib import Path
+
+from maxtext.checkpoint import manifest, record, suitability
+from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.checkpoint.weights_source import LOADED
+from maxtext.configs.schema import Config
+from maxtext.continuing.maxtexts import is_maxtexts
+from maxtext.convert.huggingface.weights.write_config import PLAIN_CONFIG
+from maxtext.convert.maxtext import maxtext_layout
+from maxtext.errors import Damaged
+from maxtext.storage import hub
+from maxtext.tools.preflight.view import View
+
+
+def check(config: Config, view: View) -> Checkpoint | None:
+    """Returns the run's own checkpoint, if it has one. As in `train`, that goes before any that the settings name."""
+    if config.run_name and not config.enable_checkpointing and _sees_run(config, view):
+        suitability.check_name_is_free(config)
+    if own := _own(config, view):
+        suitability.check_branch(own, config)
+        return own
+    if (source := config.load_full_state_path) and view.sees("load_full_state_path", source):
+        path = suitability.find("load_full_state_path", source)
+        if is_maxtexts(path):
+            maxtext_layout.check_verified(config)
+        else:
+            _resumable(path, config)
+    if (source := config.load_parameters_path) and view.sees("load_parameters_path", source):
+        _check_weights(source, config)
+    return None
+
+
+def visible(config: Config, view: View) -> record.StartingPoint:
+    """Returns the job's starting point, without asking for what this machine does not see."""
+    return record.starting_point(as_seen(config, view))
+
+
+def as_seen(config: Config, view: View) -> Config:
+    """Returns the config without the checkpoints that this machine does not see."""
+    own = config.run_name and config.enable_checkpointing and _sees_run(config, view)
+    unseen = {key: "" for key in LOADED if (source := getattr(config, key)) and not view.sees("", source)}
+    return config.updated(unseen | {"enable_checkpointing": bool(own)})
+
+
+def _sees_run(config: Config, view: View) -> bool:
+    return view.sees("", config.base_output_directory or str(config.run_directory))
+
+
+def _own(config: Config, view: View) -> Checkpoint | None:
+    if not (config.run_name and config.enable_checkpointing):
+        return None
+    if not _sees_run(config, view):
+        return None
+    damaged = []
+    for path in manifest.whole_steps(config.checkpoint_dir):
+        if is_maxtexts(path):
+            break
+        try:
+            return _resumable(path, config)
+        except Damaged as error:  # An earlier step can serve.
+            damaged.append(error)
+    if damaged:
+        raise Damaged(f"{damaged[0]} No earlier step can be read. Restore it, or use another run_name.")
+    return None
+
+
+def _resumable(path: Path, config: Config) -> Checkpoint:
+    saved = suitability.for_resume(path, config)
+    theirs, ours = ((each.ici_diloco_parallelism, each.dcn_diloco_parallelism) for each in (saved.config, config))
+    if config.enable_diloco and -1 not in theirs + ours:
+        suitability.check_replicas(path, math.prod(theirs), math.prod(ours))
+    if path.name.isdecimal():
+        suitability.check_skipped(saved, config, int(path.name) + 1)
+    return saved
+
+
+def _check_weights(source: str, config: Config) -> None:
+    if record.is_hugging_face(source):
+        suitability.hugging_face_config(source, config)
+    elif described := hub.locate(source, PLAIN_CONFIG):
+        suitability.plain_config(source, described, config)
+    elif is_maxtexts(path := suitability.find("load_parameters_path", source)):
+        maxtext_layout.check_verified(config)
+    else:
+        suitability.for_weights(path, config)

@@ -1,0 +1,65 @@
+"""Which of a job's files this machine can see. Only those are checked."""
+
+import re
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from maxtext.configs.files import user_path
+from maxtext.errors import CommandError, note
+from maxtext.storage import access, globs, hub
+
+ANSWER_SECONDS = 15
+
+
+def exists(pattern: str) -> bool:
+    """Whether a path or a glob names anything. Megatron's shards can be named without their suffix."""
+    return bool(access.exists(user_path(pattern)) or globs.matches(pattern) or globs.matches(f"{pattern}.idx"))
+
+
+class View:
+    def __init__(self, shared: Iterable[Path] = (), online: bool = False) -> None:
+        """A file that is missing from a `shared` folder is missing for the job. If `online`, stores may be asked."""
+        self.shared, self.online = tuple(shared), online
+        self.misses_a_file = False
+        self.answers: dict[str, bool] = {}
+        self.unseen: dict[str, None] = {}  # Keys, in order.
+
+    def sees(self, key: str, pattern: str) -> bool:
+        """Whether the job will find at this path or glob what is there now, which may be nothing."""
+        if "://" in pattern:
+            seen = self.online and self._answers(pattern)
+        elif not (seen := exists(pattern)) and self.shares(pattern):
+            seen = True
+            self.misses_a_file |= bool(key)
+        if not seen and key:
+            self.unseen[key] = None
+        return seen
+
+    def shares(self, pattern: str) -> bool:
+        return any(user_path(pattern).absolute().is_relative_to(folder) for folder in self.shared)
+
+    def note_unseen(self) -> None:
+        if self.unseen:
+            note(f"not checked, as this machine does not see their files: {', '.join(self.unseen)}")
+
+    def _answers(self, url: str) -> bool:
+        """Whether a bucket or a model on the hub can be read with this machine's credentials, which may be others."""
+        store = url if url.startswith(hub.PREFIX) else re.sub(r"(://[^/]*).*", r"\1", url, flags=re.DOTALL)
+
+        def ask() -> None:
+            with suppress(CommandError):
+                if store.startswith(hub.PREFIX):
+                    self.answers[store] = bool(hub.locate(store, "config.json"))
+                else:
+                    self.answers[store] = access.exists(user_path(store))
+
+        if store not in self.answers:
+            self.answers[store] = False
+            patience, access.patience = access.patience, 0
+            # A client that has no network or no credentials can retry for minutes.
+            (thread := threading.Thread(target=ask, daemon=True)).start()
+            thread.join(ANSWER_SECONDS)
+            access.patience = patience
+        return self.answers[store]

@@ -1,0 +1,74 @@
+"""A sweep's results as text and as JSON."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from maxtext.metrics.tables import aligned
+from maxtext.tools.compare.standing import PETAFLOPS, TOKENS
+from maxtext.tools.sweep.results import SEEDS, Result, all_equal, cost, grouped, over_seeds, without
+
+
+def as_json(results: Sequence[Result], metric: str | None, warnings: Sequence[str]) -> dict[str, Any]:
+    runs = [
+        {
+            "settings": result.point.settings,
+            "value": result.value,
+            "status": result.status,
+            "message": result.message,
+            "run": str(result.point.config.run_directory),
+            "parameters": result.parameters,
+            "tokens": result.total(TOKENS),
+            "flops": _flops(result) or None,
+        }
+        for result in results
+    ]
+    scaling = _scaling(results, metric) if metric and "loss" in metric else None
+    return {"metric": metric, "runs": runs, "warnings": list(warnings), "scaling": scaling}
+
+
+def text(results: Sequence[Result], metric: str | None, scaling: dict[str, Any] | None) -> str:
+    rows = [[*results[0].point.typed, metric or "result"]]
+    rows += [[*x.point.typed.values(), x.status if x.value is None else f"{x.value:.4f}"] for x in results]
+    lines = aligned(rows)
+    groups = over_seeds(results, metric) if metric else []
+    if groups and not all_equal(results) and cost(groups[0], str(metric)) < math.inf:
+        best, values = groups[0], [result.value or 0 for result in groups[0]]
+        settings = " ".join(f"{key}={best[0].point.typed[key]}" for key in without(best[0], SEEDS)) or "the one job"
+        spread = f", the mean of {len(best)} seeds, which spread by {statistics.stdev(values):.2g}" if best[1:] else ""
+        lines += ["", f"Best: {settings}, with {statistics.fmean(values):.4f}{spread}"]
+    if scaling:
+        ahead = scaling["next"]
+        floor = f"{scaling['floor']:.3f} ±{scaling['floor_margin']:.2g}" if scaling["sizes"] > 3 else "taken as 0"
+        lines += [
+            f"Over {scaling['sizes']} sizes, loss = floor + {scaling['coefficient']:.4g} x FLOPs^-exponent. The "
+            f"exponent is {scaling['exponent']:.3f} ±{scaling['exponent_margin']:.2g} and the floor {floor}.",
+            f"The next size, {ahead['parameters']:,} parameters and {ahead['flops']:.3g} FLOPs, would reach "
+            f"{ahead['loss']:.3f} ±{ahead['loss_margin']:.2g}. Margins are for 95%.",
+        ]
+    return "\n".join(lines)
+
+
+def _scaling(results: Sequence[Result], metric: str) -> dict[str, Any] | None:
+    """From the best settings of each model size, with each of their seeds."""
+    sizes = [over_seeds(group, metric)[0] for group in grouped(results, lambda result: result.parameters)]
+    sizes = sorted((runs for runs in sizes if cost(runs, metric) < math.inf), key=lambda runs: runs[0].parameters)
+    if len(sizes) < 3:
+        return None
+    from maxtext.tools.sweep.scaling import fit  # SciPy takes a moment to import.
+
+    runs = [result for each in sizes for result in each]
+    if not (law := fit([_flops(result) for result in runs], [result.value or 0 for result in runs])):
+        return None
+    before, last = sizes[-2][0], sizes[-1][0]
+    flops = _flops(last) ** 2 / _flops(before)
+    ahead = {"parameters": round(last.parameters**2 / before.parameters), "flops": flops}
+    found: dict[str, Any] = {"sizes": len(sizes), "coefficient": law.coefficient}
+    found |= {"exponent": law.exponent.value, "exponent_margin": law.exponent.margin}
+    found |= {"floor": law.floor.value, "floor_margin": law.floor.margin}
+    return found | {"next": ahead | {"loss": law.loss(flops).value, "loss_margin": law.loss(flops).margin}}
+
+
+def _flops(result: Result) -> float:
+    return 1e15 * (result.total(PETAFLOPS) or 0)

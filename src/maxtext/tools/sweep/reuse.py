@@ -1,0 +1,154 @@
+"""Whether the run in a folder is the one that a sweep would train now: the same settings, data, weights and code."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from maxtext.checkpoint import manifest, migrations, record
+from maxtext.configs.budget import derived_keys
+from maxtext.configs.files import Setting
+from maxtext.configs.schema import Config, Data, Diloco, Model, Optimization, Schedule
+from maxtext.data.loader import Loader
+from maxtext.data.mixing.data_source import DataSources
+from maxtext.errors import InputError, note
+from maxtext.evaluation import named
+from maxtext.evaluation.perplexity_sets import PerplexitySets
+from maxtext.metrics import records
+from maxtext.tools.sweep.grid import Point
+from maxtext.trainers.pre_train import inputs
+from maxtext.trainers.pre_train.inputs import Inputs
+
+OF_THE_RESULT = {key for group in (Model, Optimization, Data, Diloco) for key in group.model_fields}
+OF_THE_RESULT |= {"gradient_reduce_dtype", *(key for key in Config.model_fields if "quant" in key)}
+OF_THE_RESULT -= {"plugins", "model_name"}  # launch rewrites these. What they name is compared.
+OF_THE_RESULT -= {"num_epoch", "max_bad_records", "grain_worker_count", "data_cache_dir"}  # These change no result.
+CHOSEN_BY_THE_RUN = ("document_streams", "packing_window", "read_repeated_files")  # At auto.
+
+
+def pinned(point: Point) -> Point:
+    """Returns the point with the step that its path means now, as a parent run can move on while the sweep trains."""
+    steps = inputs.loaded(point.config).pinned
+    given = point.given | {key: Setting(step, "from sweep") for key, step in steps.items()}
+    return point._replace(given=given, config=point.config.updated(steps))
+
+
+def check_settings(config: Config, saved: Config) -> None:
+    """Refuses a folder that other settings have filled."""
+    settled = manifest.settled(config, None)
+    if config.load_full_state_path:  # A branch keeps some defaults of its parent's.
+        settled |= migrations.kept(config, saved)
+    unknown = {key for key in settled if getattr(saved, key) is None}
+    unknown |= {key for key in CHOSEN_BY_THE_RUN if getattr(config, key) in (None, "auto")}
+    keys = sorted(OF_THE_RESULT - _derived(config) - unknown)
+    if changed := manifest.differences(keys, saved, config.updated(settled)):
+        raise InputError(
+            f"{config.run_directory} was trained with {changed}. Use those values, or give the sweep another run_name."
+        )
+
+
+def recorded(config: Config) -> Inputs:
+    """Returns the fingerprints that a run has recorded."""
+    if (found := records.last_start(config.run_directory).get(inputs.KEY)) is not None:
+        return dict(found)
+    saved = _own(config)
+    return inputs.of_checkpoint(saved) if saved else {}
+
+
+class Files:
+    """The data, weights and plug-ins as they are now. Each is opened once for all runs that read it alike."""
+
+    def __init__(self, on_cluster: bool) -> None:
+        """`on_cluster`: the runs train elsewhere, so this machine may lack their files."""
+        self.on_cluster, self.opened = on_cluster, dict[str, Inputs | None]()
+
+    def check(self, config: Config, done: bool) -> None:
+        """Refuses a run that read something else. One that is not `done` checks its own data when it resumes."""
+        if not done and not _own(config):
+            return
+        theirs = recorded(config)
+        weights = self._once(config, inputs.LOADED, inputs.of_weights, can_be_gone=True)
+        parts = [weights, inputs.of_plugins(config)]
+        if done:
+            config = _as_scored(config)
+            parts += [self._once(config, Data.model_fields, read, self.on_cluster) for read in (_training, _scored)]
+        ours = {name: value for part in parts for name, value in (part or {}).items()}
+        names = ours.keys() | (theirs.keys() & {inputs.PLUGINS, *([inputs.WEIGHTS] if weights is not None else [])})
+        for name in sorted(name for name in names if theirs.get(name) != ours.get(name)):
+            raise InputError(_difference(config.run_directory, name, theirs.get(name), ours.get(name)))
+
+    def _once(
+        self, config: Config, keys: Collection[str], read: Callable[[Config], Inputs], can_be_gone: bool
+    ) -> Inputs | None:
+        key = read.__name__ + config.model_dump_json(include=set(keys))
+        if key not in self.opened:
+            try:
+                self.opened[key] = read(config)
+            except InputError as error:
+                if not can_be_gone:
+                    raise
+                note(f"the runs are compared only with each other in what cannot be read here. {error}")
+                self.opened[key] = None
+        return self.opened[key]
+
+
+def check_alike(configs: Collection[Config]) -> None:
+    """Refuses finished runs that named the same files and found other contents in them."""
+    first: dict[tuple[str, str], tuple[Config, str]] = {}
+    for config in configs:
+        for name, value in recorded(config).items():
+            keys = {*inputs.LOADED} if name == inputs.WEIGHTS else {*Data.model_fields}
+            keys -= set() if name == inputs.HELD_OUT else {"data_shuffle_seed", "per_device_batch_size"}
+            other, theirs = first.setdefault((name, config.model_dump_json(include=keys)), (config, value))
+            if theirs != value and name != inputs.PLUGINS:
+                raise InputError(
+                    f"{other.run_directory} and {config.run_directory} differ in their {name} ({theirs} and {value}), "
+                    "so they are not ranked. Remove the outdated run, or give the sweep another run_name."
+                )
+
+
+def _difference(run: Path, name: str, theirs: str | None, ours: str | None) -> str:
+    if theirs is None:
+        return f"{run} has no record of such {name}, so it cannot be reused. Give the sweep another run_name."
+    if name == inputs.WEIGHTS:
+        return (
+            f"{run} began from other weights ({theirs}) than the settings now name ({ours or 'random ones'}). Name "
+            f"that step, as in PARENT/checkpoints/STEP, with run_name={run.parent.name}. Or use another run_name."
+        )
+    return f"The {name} of {run} has changed since it was trained. Restore that, or give the sweep another run_name."
+
+
+def _own(config: Config) -> manifest.Checkpoint | None:
+    start = record.starting_point(config.updated(dict.fromkeys(inputs.LOADED, "")))
+    return start.saved
+
+
+def _as_scored(config: Config) -> Config:
+    """Returns the settings with which a finished run's data is opened again, on the devices that the run had."""
+    update: dict[str, Any] = manifest.settled(config, None)
+    update["read_repeated_files"] = records.settings_of(config.run_directory).get("read_repeated_files", False)
+    if config.eval_steps > 0 and config.eval_per_device_batch_size and not config.eval_global_batch_size:
+        devices = records.last_start(config.run_directory).get("devices", 1)
+        update["eval_global_batch_size"] = max(int(devices * config.eval_per_device_batch_size), 1)
+    return config.updated(update | {"per_device_batch_size": 1, "global_batch_size": None})
+
+
+def _training(config: Config) -> Inputs:
+    return inputs.of_training(config, None if config.dataset_type == "synthetic" else DataSources(config, "train", 1))
+
+
+def _scored(config: Config) -> Inputs:
+    held_out = Loader(config, "eval", config.eval_global_batch_size or 1) if config.scores_held_out else None
+    found = inputs.evaluated(held_out, PerplexitySets(config, 1) if config.olmo_ppl_eval_interval > 0 else None)
+    tasks = named.fingerprints(named.opened(config)[1]) if config.has_named_evals else {}
+    return inputs.of_evaluations(found | tasks)
+
+
+def _derived(config: Config) -> set[str]:
+    """Returns the keys whose values a run works out from others."""
+    keys = derived_keys(config)
+    if not config.per_device_batch_size:
+        keys.add("per_device_batch_size")
+    if config.anneal_tokens:  # Its schedule comes from the checkpoint.
+        keys |= {key for key in Schedule.model_fields if not key.startswith(("anneal_", "wsd_decay_style"))}
+        keys.add("muon_learning_rate")
+    return keys

@@ -1,0 +1,36 @@
+"""Trains a sweep's runs here, one after another."""
+
+from collections.abc import Sequence
+
+from maxtext import registry
+from maxtext.configs.budget import sized
+from maxtext.errors import Diverged, RunError, Unavailable, note, warn
+from maxtext.tools.sweep.grid import Point
+from maxtext.trainers.pre_train import loop
+from maxtext.trainers.pre_train.job import devices_here
+from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train.sharing import SharedSteps
+from maxtext.trainers.pre_train.train import announce, check_installed
+
+
+def train_all(points: Sequence[Point]) -> dict[str, str]:
+    """Gives why each run failed that did, by its name. One that fails does not hold up the others."""
+    with registry.plugin_errors():
+        devices, offered = devices_here(points[0].config)
+        for point in points:  # What the devices cannot run shows before any run trains.
+            Program(sized(point.config, len(devices)), devices, offered=offered)
+    shared, failures = SharedSteps(), {}
+    for number, point in enumerate(points, 1):
+        note(f"run {number} of {len(points)}: {' '.join(f'{key}={text}' for key, text in point.typed.items())}")
+        check_installed(point.config)
+        announce(point.config)
+        try:
+            loop.train(point.config, shared)
+        except Diverged as error:
+            note(f"it diverged: {str(error).partition(' That state')[0]}")
+        except Unavailable:  # The next would fail too, and a restart can cure it.
+            raise
+        except RunError as error:
+            warn(f"it failed: {error}")
+            failures[point.config.run_name] = str(error)
+    return failures

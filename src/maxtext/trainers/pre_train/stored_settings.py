@@ -1,0 +1,37 @@
+"""The settings with which a stored run goes on, agreed between the hosts."""
+
+from typing import Any
+
+import jax
+
+from maxtext.checkpoint import manifest, migrations, record
+from maxtext.configs.schema import Config
+from maxtext.convert.maxtext import from_maxtext
+from maxtext.errors import note
+from maxtext.runtime import peers
+from maxtext.specs.balancing import is_unbalanced
+
+
+def as_begun(config: Config) -> Config:
+    """Returns the config with which a run goes on as it began. Every host must call this."""
+    with peers.synchronized_errors():
+        changes = _changes(config) if jax.process_index() == 0 else {}
+    return config.updated(peers.first_hosts(changes))
+
+
+def _changes(config: Config) -> dict[str, Any]:
+    """Returns the keys that were at auto, those whose default the run lacked, and its first step."""
+    start, kept = record.starting_point(config), {}
+    if saved := start.continued:
+        kept = migrations.kept(config, saved.config)
+    elif start.kind in ("own", "load_full_state_path") and start.path and from_maxtext.wrote(start.path):
+        kept = migrations.kept_from_maxtext(config)
+    elif start.kind == "random" and is_unbalanced(config):
+        note(
+            "nothing balances the experts, so from random weights a few can end up with all of the tokens. Set "
+            f"balancing_recipe={'deepseek_v3' if config.routed_bias else 'switch'}, or a load_balance_loss_weight"
+        )
+    if kept:
+        settings = " ".join(f"{key}={'auto' if value is None else value}" for key, value in kept.items())
+        note(f"the run goes on as it began, with {settings}. A value that you give wins")
+    return kept | manifest.settled(config, saved) | start.pinned
