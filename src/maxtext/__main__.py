@@ -2,10 +2,14 @@
 
 import runpy
 import sys
+from collections.abc import Sequence
+from importlib import metadata
 
-from maxtext.errors import suggestion
-from maxtext.redaction import redacted, without_secrets
+from maxtext.arguments import Parser
+from maxtext.command import run
+from maxtext.errors import InputError, RunError, suggestion
 
+DISTRIBUTION = "maxtext-pretrain"
 COMMANDS = {
     "train": "train a model, or resume a run",
     "train_compile": "compile a job for a TPU or GPU cluster, and see whether it fits",
@@ -26,18 +30,33 @@ COMMANDS = {
 
 
 def main() -> None:
-    name = sys.argv[1] if len(sys.argv) > 1 else "--help"
-    if name in COMMANDS:
+    if len(sys.argv) > 1 and sys.argv[1] in COMMANDS:
         del sys.argv[0]
-        runpy.run_module(f"maxtext.{name}", run_name="__main__")
-    if name not in ("-h", "--help"):
-        name = redacted(without_secrets([name], takes_config=False)[0])
-        print(f"error: {name} is not a command.{suggestion(name, COMMANDS)} See maxtext --help.", file=sys.stderr)
-        sys.exit(2)
-    print("usage: maxtext COMMAND [CONFIG.yml] [key=value ...]\n")
-    for command, summary in COMMANDS.items():
-        print(f"  {command:<15}{summary}")
-    print("\nExample: maxtext train --help")
+        runpy.run_module(f"maxtext.{sys.argv[0]}", run_name="__main__")
+    else:
+        run(_without_command, sys.argv, takes_config=False)
+
+
+def _without_command(argv: Sequence[str]) -> None:
+    """Trains language models with JAX, and plans, launches, evaluates and exports their runs."""
+    parser = Parser("", _without_command, takes_config=False)
+    parser.usage = "maxtext COMMAND [CONFIG.yml] [key=value ...]"
+    commands = [f"  {command:<15}{summary}" for command, summary in COMMANDS.items()]
+    parser.epilog = "\n".join(["commands:", *commands, "", "Example: maxtext train --help"])
+    parser.add_argument("--version", action="store_true", help="print the installed version")
+    if len(argv) > 1 and not argv[1].startswith("-"):
+        raise InputError(f"{argv[1]} is not a command.{suggestion(argv[1], COMMANDS)} See maxtext --help.")
+    if parser.parse(argv).version:
+        print(f"{DISTRIBUTION} {_version()}")
+    else:
+        parser.print_help()
+
+
+def _version() -> str:
+    try:
+        return metadata.version(DISTRIBUTION)
+    except metadata.PackageNotFoundError as error:
+        raise RunError(f"{DISTRIBUTION} is not installed, so it has no version. Run: pip install -e .") from error
 
 
 if __name__ == "__main__":

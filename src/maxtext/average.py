@@ -1,113 +1,31 @@
-"""`python -m maxtext.average`."""
+"""The arguments of `maxtext average`."""
 
-import argparse
-import itertools
-import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from maxtext.checkpoint import manifest, steps
-from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.arguments import POSITIVE_INTEGER, Parser
 from maxtext.command import run
-from maxtext.configs.files import user_path, without_parents
-from maxtext.configs.schema import Routing
-from maxtext.convert.huggingface.weights import write_config
-from maxtext.errors import Damaged, InputError, accessing, note, warn
-from maxtext.storage import access, lease, temporary
-
-# The keys that say what a weight means. Those of routing can change within a run.
-SAME = sorted(write_config.MODEL_KEYS - Routing.model_fields.keys())
+from maxtext.tools.average import average
 
 
 def main(argv: Sequence[Any]) -> None:
     """Writes the mean of checkpoints' weights as a run, which export, eval, generate and load_parameters_path take.
 
-    usage: average OUT A B ... [--last N]
-
-    OUT is a new or empty folder, on a disk or in a bucket. A run stands for its newest checkpoint, or with --last for
-    its newest N. The checkpoints must descend from the same weights, and each counts once.
-    Memory holds one block of one array at a time, however large the model.
+    A run stands for its newest checkpoint, or with --last for its newest N. The checkpoints must descend from the
+    same weights, and each counts once. Memory holds one block of one array at a time, however large the model.
 
     Example:
       python -m maxtext.average maxtext_output/mean maxtext_output/first --last 5
     """
-    parser = argparse.ArgumentParser(prog="maxtext average", add_help=False)
-    parser.add_argument("out", metavar="OUT")
-    parser.add_argument("sources", metavar="CHECKPOINT", nargs="+")
-    parser.add_argument("--last", type=int, default=1)
-    options = parser.parse_intermixed_args([str(word) for word in argv[1:]])
-    if options.last < 1:
-        raise InputError(f"--last {options.last} must be 1 or more.")
-    out = _vacant(options.out)
-    paths = [path for source in options.sources for path in _steps(source, options.last)]
-    try:
-        _average(out, [manifest.read(path) for path in _distinct(paths)])
-    except Damaged as error:
-        errors = (steps.unreadable(path, str(error)) for path in paths)
-        raise next((each for each in errors if not isinstance(each, Damaged)), error) from None
-
-
-def _average(out: Path, sources: Sequence[Checkpoint]) -> None:
-    for other in sources[1:]:
-        _check_alike(sources[0], other)
-    if any(each.path.name == "0" for each in sources):
-        warn("step 0 is among these checkpoints, and its weights have hardly been trained.")
-    if len(sources) == 1:
-        note(f"this is the mean of one checkpoint, {sources[0].path}. --last N takes a run's newest N")
-
-    from maxtext.checkpoint.mean import write_mean  # It imports JAX.
-
-    held = lease.Lease(out, remedy="give another OUT")
-    try:
-        _vacant(str(out))  # Again, as another command can have finished in the meantime.
-        written = write_mean(held, sources)
-    finally:
-        held.remove()
-    print(f"Wrote {written}, the mean of:", *(each.path for each in sources), sep="\n  ")
-
-
-def _vacant(name: str) -> Path:
-    """What an attempt that was killed has left does not count."""
-    out = without_parents(user_path(name)).absolute()
-    others = [path for path in access.children(out) if not path.name.startswith(temporary.PREFIX)]
-    others = [path for path in others if path.name not in ("checkpoints", lease.LOCK, lease.LEASE)]
-    if access.is_file(out) or others or not steps.holds_only_drafts(out / "checkpoints"):
-        raise InputError(f"{name} exists and is not an empty folder. OUT comes first: give a new one.")
-    return out
-
-
-def _steps(source: str, count: int) -> list[Path]:
-    with accessing(source):
-        path = manifest.find(user_path(source).absolute())
-    if path is None or not access.exists(path / "manifest"):
-        raise InputError(f"{source} holds no checkpoint of this trainer. Give a run's folder, or RUN/checkpoints/STEP.")
-    if count == 1:
-        return [path]
-    earlier = itertools.dropwhile(lambda each: each.name != path.name, manifest.whole_steps(path.parent))
-    if len(found := list(itertools.islice(earlier, count))) < count:
-        raise InputError(f"--last {count}: {source} has only {len(found)} checkpoint(s). Lower it.")
-    return found[::-1]
-
-
-def _distinct(paths: Sequence[Path]) -> list[Path]:
-    """Each checkpoint once, by whatever path it is named. A copy is known by its checksums, if it has any."""
-    found: dict[object, Path] = {}
-    for path in paths:
-        place = str(path) if access.is_remote(path) else os.path.realpath(path)
-        identity = frozenset(manifest.checksums(path).items()) or place
-        if identity in found:
-            note(f"{found[identity]} is named again, as {path}, and counts once")
-        found.setdefault(identity, path)
-    return list(found.values())
-
-
-def _check_alike(first: Checkpoint, other: Checkpoint) -> None:
-    if keys := manifest.differences(SAME, other.config, first.config):
-        raise InputError(f"{other.path} holds another architecture than {first.path}: {keys}. Give one model's steps.")
-    if len({each.data["the tokenizer"] for each in (first, other) if "the tokenizer" in each.data}) > 1:
-        raise InputError(f"{other.path} had another tokenizer than {first.path}. Give one model's steps.")
+    parser = Parser("average", main, takes_config=False)
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder, on a disk or in a bucket")
+    parser.add_argument("sources", metavar="CHECKPOINT", nargs="+", help="a run's folder, or RUN/checkpoints/STEP")
+    parser.add_argument(
+        "--last", metavar="N", type=POSITIVE_INTEGER, default=1, help="take each run's newest N checkpoints"
+    )
+    options = parser.parse(argv)
+    average(options.out, options.sources, options.last)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,12 @@
-"""`python -m maxtext.check`. It checks the settings before it imports JAX, so that a mistake shows at once."""
+"""The arguments of `maxtext check`."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+from maxtext.arguments import settings_of
 from maxtext.command import run
-from maxtext.configs.pyconfig import initialize
-from maxtext.errors import note
-from maxtext.runtime import allocator, per_gpu
-from maxtext.storage.outputs import check_writable
-from maxtext.trainers.pre_train.train import trainable
-
-UNUSED = ("compile_topology", "compiled_trainstep_file", "load_parameters_path", "load_full_state_path", "metrics_file")
+from maxtext.tools.check.start import check
 
 
 def main(argv: Sequence[Any]) -> None:
@@ -24,17 +19,7 @@ def main(argv: Sequence[Any]) -> None:
       python -m maxtext.check base.yml model_name=qwen3-0.6b max_target_length=2048 per_device_batch_size=1 \\
         report_file=check.json
     """
-    allocator.use_huge_pages()
-    config = trainable(initialize(argv))
-    check_writable("report_file", config.report_file)
-    if per_gpu.took_over("check", argv[1:], config.hardware):
-        return
-    if unused := [key for key in UNUSED if getattr(config, key)]:
-        note(f"without effect here: {', '.join(unused)} (check starts from random weights, on the devices here)")
-
-    from maxtext.tools.check.job_check import check_job
-
-    check_job(config)
+    check(settings_of("check", main, argv))
 
 
 if __name__ == "__main__":

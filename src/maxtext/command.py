@@ -1,7 +1,6 @@
-"""Runs a `main(argv)` as a shell command: help, messages without tracebacks, and exit codes."""
+"""Runs a `main(argv)` as a shell command: messages without tracebacks, signals and exit codes."""
 
 import gc
-import inspect
 import io
 import os
 import signal
@@ -13,21 +12,15 @@ from types import FrameType
 from typing import NoReturn
 
 from maxtext import registry
-from maxtext.configs.files import CONFIGS
 from maxtext.errors import CommandError, Stopped, Unavailable, cause, out_of_memory
 from maxtext.redaction import without_secrets
 
-ARGUMENTS = """
-Arguments are an optional YAML file, then key=value pairs. M_KEY=value in the environment sets a key too.
-base.yml lists every key with its default: {base}
-
-Exit codes: 0 finished, 1 failed, 2 bad input, 143 stopped by SIGTERM, 42 a fault that a restart can cure."""
 GC_THRESHOLD = 50_000  # Importing and tracing make many objects that live on.
 owns_process = threading.Event()  # Not set in a program that calls a `main`.
 
 
 def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_config: bool = True) -> NoReturn:
-    """Exits with the command's code. The help is the docstring of `main`."""
+    """Calls `main`, and exits with the code for its outcome."""
     owns_process.set()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding can lack a character of a user's text.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -35,10 +28,6 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
     # Until training starts there is nothing to save. The loop then installs its own handler.
     signal.signal(signal.SIGTERM, _terminate)
     try:
-        if {"-h", "--help"} & set(argv[1:]):
-            arguments = ARGUMENTS.format(base=CONFIGS / "base.yml") if takes_config else ""
-            print(inspect.getdoc(main), arguments, sep="\n", flush=True)
-            sys.exit(0)
         with registry.plugin_errors():
             main(without_secrets(argv, takes_config))
     except KeyboardInterrupt:

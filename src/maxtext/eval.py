@@ -1,20 +1,12 @@
-"""`python -m maxtext.eval`."""
+"""The arguments of `maxtext eval`."""
 
-import json
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from maxtext.checkpoint import weights_source
-from maxtext.checkpoint.weights_source import HELD_OUT
+from maxtext.arguments import settings_of
 from maxtext.command import run
-from maxtext.configs.files import user_path
-from maxtext.continuing import tokenization
-from maxtext.errors import InputError, note
-from maxtext.evaluation import scores
-from maxtext.storage.outputs import check_json_report, write_report
-
-IN_USE = (*HELD_OUT, "eval_steps", "eval_global_batch_size", "eval_data_columns", "eval_per_device_batch_size")
+from maxtext.tools.evaluate import evaluate
 
 
 def main(argv: Sequence[Any]) -> None:
@@ -30,29 +22,7 @@ def main(argv: Sequence[Any]) -> None:
       python -m maxtext.eval base.yml load_parameters_path=maxtext_output/first eval_sets=web=web.jsonl \\
         eval_tasks=quiz=quiz.jsonl
     """
-    config, source = weights_source.configured(argv, run_first=False, in_use=IN_USE)
-    if not config.has_held_out and (key := next((key for key in HELD_OUT if getattr(config, key)), None)):
-        kind = key.partition("_")[0].replace("olmo", "olmo_grain")
-        raise InputError(f"{key} needs dataset_type={kind}. Set that, or name the files in eval_sets.")
-    if config.has_held_out and config.eval_interval <= 0:
-        config = config.updated({"eval_interval": 1})
-    if not (config.has_named_evals or config.eval_interval > 0 or config.olmo_ppl_eval_interval > 0):
-        raise InputError("There is nothing to score. Set eval_sets=NAME=PATH or eval_tasks=NAME=PATH.")
-    if config.eval_steps > 0 and config.eval_interval <= 0:
-        note("without effect here: eval_steps (sets and tasks are scored whole)")
-    check_json_report("eval", config.report_file)
-    if config.metrics_file and not config.eval_every_checkpoint:
-        note("without effect here: metrics_file (needs eval_every_checkpoint=true)")
-    tokenization.check_reading(config, source)
-
-    from maxtext.evaluation.scoring import scored
-
-    if not (results := scored(config, source)):  # On all hosts but the first.
-        return
-    print(f"Weights: {source}\n{scores.table(results)}")
-    if config.report_file:
-        weights, record = [*results.items()][-1]
-        write_report(user_path(config.report_file), json.dumps({"weights": weights, **record}, indent=2) + "\n")
+    evaluate(settings_of("eval", main, argv))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,12 @@
-"""`python -m maxtext.generate`."""
+"""The arguments of `maxtext generate`."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from maxtext.checkpoint import weights_source
+from maxtext.arguments import settings_of
 from maxtext.command import run
-from maxtext.configs.data_checks import tokenizer_problem
-from maxtext.continuing import tokenization
-from maxtext.errors import InputError
+from maxtext.tools.generate import generate
 
 
 def main(argv: Sequence[Any]) -> None:
@@ -21,14 +19,7 @@ def main(argv: Sequence[Any]) -> None:
     Example:
       python -m maxtext.generate base.yml model_name=hf://HuggingFaceTB/SmolLM2-135M-Instruct prompt="The sea is"
     """
-    config, weights = weights_source.configured(argv, run_first=True)
-    if problem := tokenizer_problem(config):
-        raise InputError(problem)
-    tokenization.check_reading(config, weights, generates=True)
-
-    from maxtext.evaluation.sample import complete
-
-    print(complete(config, weights))
+    print(generate(settings_of("generate", main, argv)))
 
 
 if __name__ == "__main__":

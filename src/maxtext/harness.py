@@ -1,11 +1,12 @@
-"""`python -m maxtext.harness`."""
+"""The arguments of `maxtext harness`."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+from maxtext.arguments import Parser
 from maxtext.command import run
-from maxtext.errors import InputError, brief, optional
+from maxtext.tools.harness import run_harness
 
 
 def main(argv: Sequence[Any]) -> None:
@@ -16,18 +17,11 @@ def main(argv: Sequence[Any]) -> None:
     Example:
       python -m maxtext.harness --model_args load_parameters_path=maxtext_output/first --tasks arc_easy,gsm8k
     """
-    command = optional("lm_eval.__main__", "lm-eval", "maxtext harness")
-
-    import maxtext.trainers.lm_eval_backend  # noqa: F401
-
-    words, ours = [*map(str, argv[1:])], sys.argv
-    sys.argv = ["lm-eval", "run", "--model", "maxtext", *words[words[:1] == ["run"] :]]
-    try:
-        command.cli_evaluate()
-    except (ValueError, NotImplementedError, FileNotFoundError) as error:  # How the harness refuses its arguments.
-        raise InputError(f"lm-evaluation-harness: {brief(error, 300)}") from error
-    finally:
-        sys.argv = ours
+    parser = Parser("harness", main, takes_config=False)
+    parser.usage = "maxtext harness [options of lm-eval run]"
+    parser.exit_if_help_is_asked(argv)
+    words = [str(word) for word in argv[1:]]
+    run_harness(words[1:] if words[:1] == ["run"] else words)
 
 
 if __name__ == "__main__":

@@ -1,216 +1,87 @@
-"""`python -m maxtext.launch`."""
+"""The arguments of `maxtext launch`."""
 
-import json
-import math
-import shlex
-import shutil
-import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from maxtext.checkpoint import record
+from maxtext.arguments import Parser
 from maxtext.command import run
-from maxtext.configs.files import Settings
-from maxtext.configs.pyconfig import announced, given_by
-from maxtext.configs.schema import Config
-from maxtext.errors import CommandError, InputError, RunError, note, quietly, warn
-from maxtext.planner.report import memory_needed
-from maxtext.planner.shape import shape_of
-from maxtext.planner.trainer import plan
-from maxtext.specs import runnable
-from maxtext.specs.model import model_spec
-from maxtext.tools.launch import containers, environment, gke, mistakes, slurm, workload
-from maxtext.tools.launch.machines import Machines, machines, slices_or_nodes
-from maxtext.tools.launch.options import VALUED, Options, parse
-from maxtext.tools.preflight import start
-from maxtext.tools.preflight.inputs import reads_remotely
-from maxtext.tools.preflight.job import check_files
-from maxtext.tools.preflight.view import View
-from maxtext.trainers.pre_train.train import trainable
-
-RESTARTS, GRACE_SECONDS = 20, 300
+from maxtext.tools.launch import slurm
+from maxtext.tools.launch.options import SCHEDULER_OPTIONS, XPK_OPTIONS, LaunchOptions
+from maxtext.tools.launch.submit import submit
 
 
 def main(argv: Sequence[Any]) -> None:
     """Checks a job, shows its cost, warns of likely mistakes, and submits it: to GKE with xpk, or to Slurm.
 
-    --cluster NAME, --docker-image IMAGE  Both are needed. The image has this package, as the Dockerfile builds it.
-    --dry-run                             Print xpk's arguments as a JSON list, and submit nothing.
-    --ignore-fit                          Submit a job that the planner expects not to fit.
-    --env NAME=VALUE, --storage NAME      As for xpk. Each can be repeated.
-    --tpu-type, --device-type, --num-slices, --num-nodes
-                                          In place of compile_topology and compile_topology_num_slices.
-    --project, --zone, --priority, --namespace, --workload, --max-restarts, --termination-grace-period-seconds,
-    --output-manifest-file                As for xpk. Its other options can follow a lone --.
-
-    --slurm                               Write a batch script and give it to sbatch. --dry-run prints the script.
-    --time, --partition, --account, --qos, --reservation
-                                          As for sbatch, whose other options can follow a lone --.
-    --tasks-per-node N                    With hardware=cpu, or to have a task for each GPU.
-    --ignore-missing                      Submit a job whose files are not here, or not yet.
-    --setup LINE                          Shell to run before the tasks start, as in 'module load nccl'. Repeatable.
-    --container-image IMAGE               Run in this image, with Pyxis, or with Apptainer if it is a .sif file.
-    --container-mounts A:B,...            Mounts besides the current folder and base_output_directory.
-
     Example:
       python -m maxtext.launch base.yml run_name=first model_name=llama3.1-8b compile_topology=v6e-256 \\
         per_device_batch_size=2 base_output_directory=gs://my-bucket/runs --cluster mine --docker-image my/image:1
     """
-    options = parse([str(word) for word in argv[1:]])
-    _prepared(*given_by([None, *options["settings"]]), options)()
+    submit(parse(argv))
 
 
-def submit_all(jobs: Sequence[Settings], beside: Path, words: list[str]) -> dict[str, str]:
-    """For a sweep: `words` are this command's options. All are checked first. Gives the refusals, by run_name."""
-    options = parse(words)
-    if options["settings"] or options["--workload"] or options["--output-manifest-file"]:
-        raise InputError(
-            "Settings come before --launch, and each run has its own --workload and manifest. Remove them."
-        )
-    refusals = {}
-    for name, submit in {given["run_name"].value: _prepared(given, beside, options) for given in jobs}.items():
-        try:
-            submit()
-        except RunError as error:  # As for a run that is still in the queue.
-            refusals[name] = str(error)
-    return refusals
+def parse(argv: Sequence[Any]) -> LaunchOptions:
+    """Returns the checked options of this command, which `sweep --launch` also takes."""
+    values = vars(_parser().parse(argv))
+    given = {name: values.pop(name) for name in SCHEDULER_OPTIONS}
+    scheduler = {name: value for name, value in given.items() if value is not None}
+    passed_through = values.pop("passed_through") or []
+    return LaunchOptions(scheduler=scheduler, passed_through=passed_through, **values)
 
 
-def _prepared(given: Settings, beside: Path, options: Options) -> Callable[[], None]:
-    """Makes every check, and gives the function that submits the job."""
-    config = trainable(announced(given, beside, ()))
-    return (_for_slurm if options["slurm"] else _for_xpk)(config, given, beside, options)
+def _parser() -> Parser:
+    parser = Parser("launch", main)
+    parser.pass_through_after("--")
+    add = parser.add_argument
+    add("--dry-run", action="store_true", help="print xpk's arguments as a JSON list, or the batch script, and stop")
+    add("--ignore-fit", action="store_true", help="submit a job that the planner expects not to fit")
+    add("--tpu-type", "--device-type", dest="device_type", metavar="TYPE", help="in place of compile_topology")
+    add(
+        "--num-slices",
+        "--num-nodes",
+        dest="count",
+        metavar="N",
+        type=int,
+        help="in place of compile_topology_num_slices",
+    )
+    add("--env", metavar="NAME=VALUE", action="append", default=[], help="a variable for the job. Repeatable")
 
+    gke = parser.add_argument_group(
+        "GKE",
+        "--cluster and --docker-image are needed. The image has this package, as the Dockerfile builds it.\n"
+        "These options are xpk's. Its others can follow a lone --.",
+    )
+    gke.add_argument("--storage", metavar="NAME", action="append", default=[], help="repeatable")
+    on_slurm = parser.add_argument_group("Slurm", "Other options of sbatch can follow a lone --.")
+    add = on_slurm.add_argument
+    add("--slurm", action="store_true", help="write a batch script, and give it to sbatch")
+    add("--tasks-per-node", metavar="N", type=int, help="with hardware=cpu, or to have a task for each GPU")
+    add("--ignore-missing", action="store_true", help="submit a job whose files are not here, or not yet")
+    add(
+        "--setup",
+        metavar="LINE",
+        action="append",
+        default=[],
+        help="shell to run before the tasks start, as in 'module load nccl'. Repeatable",
+    )
+    add("--container-image", metavar="IMAGE", help="run in this image, with Pyxis, or with Apptainer for a .sif file")
+    add(
+        "--container-mounts",
+        metavar="A:B,...",
+        action="append",
+        default=[],
+        help="mounts besides the current folder and base_output_directory",
+    )
 
-def _for_xpk(config: Config, given: Settings, beside: Path, options: Options) -> Callable[[], None]:
-    target = machines(config, options["device_type"], options["count"])
-    workload.check_outputs(config, mounts=bool(options["--storage"]))
-    command = gke.prelude(target, options["--env"]) + workload.command(config, given, beside)
-    environment.check_pod(config, options["--env"])
-    runnable.check(config, target.topology.chip, target.devices, target.slices)
-    step_seconds = _check_fit(config, target, options["ignore_fit"])
-    view = View(online=not options["dry_run"])
-    check_files(config, target.devices, target.slices, view)
-    _warn_of_mistakes(config, given, target.devices, view, options)
-    pairs = [*_chosen(config, step_seconds, options).items()]
-    pairs += [("--env", pair) for pair in gke.variables(target, options["--env"])]
-    pairs += [("--storage", name) for name in options["--storage"]]
-    arguments = ["xpk", "workload", "create", *target.arguments, *(word for pair in pairs for word in pair)]
-    return partial(_to_xpk, [*arguments, *options["more"], "--command", command], options["dry_run"])
-
-
-def _for_slurm(config: Config, given: Settings, beside: Path, options: Options) -> Callable[[], None]:
-    on_cpus = config.hardware == "cpu" and not (config.compile_topology or options["device_type"])
-    target = None if on_cpus else machines(config, options["device_type"], options["count"], for_xpk=False)
-    nodes = target.slices if target else slices_or_nodes(config, options["count"])
-    shape, words = slurm.shape(target, nodes, options["tasks"]), workload.packed(config, given, beside)
-    if config.skip_jax_distributed_system and shape.nodes * shape.tasks > 1:
-        raise InputError("skip_jax_distributed_system=true keeps the tasks from joining. Remove it.")
-    devices, slices = (target.devices, target.slices) if target else slurm.cpus(config, shape, options["--env"])
-    runnable.check(config, target.topology.chip if target else None, devices, slices)
-    step_seconds = _check_fit(config, target, options["ignore_fit"]) if target else 0
-    site = _site(config, options)
-    shared = site.container.shared if site.container else [Path("/")]
-    view = View([] if options["--ignore-missing"] else shared, online=not options["dry_run"])
-    try:
-        check_files(config, devices, slices, view)
-    except InputError as error:
-        if not view.misses_a_file:
-            raise
-        raise InputError(f"{error} If only the nodes will have it, add --ignore-missing.") from error
-    _warn_of_mistakes(config, given, devices, view, options)
-    chosen = _chosen(config, step_seconds, options)
-    script = slurm.script(config, shape, words, chosen, site)
-    if options["more"]:
-        note(f"sbatch also gets {shlex.join(options['more'])}")
-    if options["dry_run"]:
-        return partial(print, script, end="")
-    return partial(slurm.submit, config, chosen["--workload"], script, options["more"])
-
-
-def _site(config: Config, options: Options) -> slurm.Site:
-    """Also checks the environment of the tasks, unless a container or a set-up line gives them another."""
-    image, container = options["--container-image"], None
-    if image:
-        container = containers.container(config, image, options["--container-mounts"])
-        for mistake in mistakes.of_mounts(config, container):
-            warn(mistake)
-    elif not options["--setup"]:
-        for lack in environment.lacks(config, options["--env"]):
-            if not options["dry_run"]:  # A script may be written for another machine.
-                raise InputError(lack)
-            warn(lack)
-    return slurm.Site(options["--env"], options["--setup"], container, options["more"])
-
-
-def _chosen(config: Config, step_seconds: float, options: Options) -> dict[str, str]:
-    """The scheduler's options: the user's, over those that follow from the job."""
-    derived = {
-        "--workload": workload.name_of(config.run_name),
-        "--max-restarts": str(RESTARTS if config.enable_checkpointing else 0),  # Without, it would start from step 0.
-        "--termination-grace-period-seconds": str(GRACE_SECONDS + math.ceil(2 * step_seconds)),
-    }
-    return derived | {name: options[name] for name in VALUED if options[name]}
-
-
-def _to_xpk(arguments: list[str], dry_run: bool) -> None:
-    if dry_run:
-        print(json.dumps(arguments))
-    elif not shutil.which("xpk"):
-        raise InputError("xpk is not on the PATH. It pins many packages, so install it apart: pipx install xpk")
-    elif code := subprocess.run(arguments).returncode:
-        raise RunError(f"xpk ended with the code {code}. Its own message is above.")
-
-
-def _check_fit(config: Config, target: Machines, ignored: bool) -> float:
-    """Shows the cost. Returns the seconds of a step."""
-    found = plan(config, shape_of(model_spec(config)), target.topology, target.slices)
-    memory = memory_needed(found)
-    usual = found.analysis.memory_breakdown.with_usual_margin_gb * 1e9 <= found.job.capacity_bytes
-    if usual and not found.analysis.feasible:
-        warn(f"the job needs {memory}, and a TPU's figure is less sure. Ask train_compile whether it fits.")
-    elif not found.analysis.feasible and not ignored:
-        raise RunError(
-            f"The job does not fit, or not surely: it needs {memory}. plan --search finds settings that do. "
-            "If train_compile says that it fits, add --ignore-fit."
-        )
-    cost = f"{found.days:.3g} days, {found.chip_hours:,.0f} chip-hours, give or take {found.spread:.0%}"
-    if target.topology.chip.platform == "gpu" and target.slices > 1:
-        cost += f", at {target.topology.chip.scale_out_gb_per_s:g} GB/s a GPU between nodes"
-    note(f"run {config.run_name} on {found.layout} needs {memory}")
-    note(f"it takes {cost}")
-    if waste := mistakes.of_checkpoints(found):
-        warn(waste)
-    return found.analysis.throughput.step_time_s
-
-
-def _warn_of_mistakes(config: Config, given: Settings, devices: int, view: View, options: Options) -> None:
-    for mistake in mistakes.likely(config, given, in_pod=not options["slurm"]):
-        warn(mistake)
-    if config.dataset_type != "synthetic":
-        _check_data(config, devices, view)
-
-
-def _check_data(config: Config, devices: int, view: View) -> None:
-    """Whether it lasts from where the job starts. Text in a bucket would have to be read whole."""
-    cheap = config.dataset_type == "olmo_grain" and view.online
-    try:
-        if reads_remotely(config) and not cheap:
-            raise InputError("it is not on this machine.")
-        seen = start.as_seen(config, view)
-        if config.load_full_state_path and not record.starting_point(seen).path:
-            raise InputError("load_full_state_path is not on this machine.")
-        from maxtext.tools.inspect_data.preview import Preview
-
-        with quietly():  # The checks of the files have said all else.
-            shortfall = Preview(seen, devices).summary().shortfall
-        if shortfall:
-            warn(shortfall)
-    except CommandError as error:
-        note(f"whether the data lasts was not checked, and inspect_data tells: {error}")
+    for name in SCHEDULER_OPTIONS:
+        if name not in XPK_OPTIONS:
+            on_slurm.add_argument(name, dest=name, metavar="VALUE", help="as for sbatch")
+        elif name in slurm.OPTIONS + slurm.DERIVED:
+            gke.add_argument(name, dest=name, metavar="VALUE", help="also with --slurm")
+        else:
+            gke.add_argument(name, dest=name, metavar="VALUE")
+    return parser
 
 
 if __name__ == "__main__":

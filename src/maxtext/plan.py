@@ -1,160 +1,61 @@
-"""`python -m maxtext.plan`."""
+"""The arguments of `maxtext plan`."""
 
-import json
-import os
-import shlex
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
+from maxtext.arguments import POSITIVE_NUMBER, Parser
 from maxtext.command import run
-from maxtext.configs.fields import Positive
-from maxtext.configs.files import user_path
-from maxtext.configs.pyconfig import initialize
-from maxtext.configs.schema import Config
-from maxtext.errors import InputError, RunError, brief, note
-from maxtext.planner import report
 from maxtext.planner.duration import Conditions
-from maxtext.planner.page import page
-from maxtext.planner.report import Row
-from maxtext.planner.search import Found, search
-from maxtext.planner.shape import Shape, shape_of
-from maxtext.planner.trainer import plan
-from maxtext.specs import runnable
-from maxtext.specs.hardware import Topology, own_topology, topology
-from maxtext.specs.model import model_spec
-from maxtext.storage.outputs import check_writable, write_report
-from maxtext.tools.calibration import calibrated
-from maxtext.tools.preflight.job import check_files
-from maxtext.tools.preflight.view import View
-
-RANKED, VERIFIED = 10, 3
-OPTIONS = ("--search", "--verify", "--chip=", "--calibrate=", "--chip-hours-per-failure=", "--restart-minutes=")
+from maxtext.tools.plan import PlanOptions, plan_job
 
 
 def main(argv: Sequence[Any]) -> None:
     """Predicts whether a job fits on compile_topology, how fast it runs and what it costs. It loads no JAX.
 
-    --search     Rank the layouts, batch splits and remat policies at the same global batch, and print a train command.
-    --verify     Also compile the job, or the best three, and show the compiler's memory.
-    --chip=FILE  Plan for compile_topology_num_slices nodes of your own chip: one entry of hardware.yml, as a YAML file.
-    --calibrate=PATH            Scale the speed by what was measured: a report of check, a run's folder or its metrics.
-    --chip-hours-per-failure=N  How often a job is lost. The default is 50000.
-    --restart-minutes=N         How long it then takes to train again. The default is 10.
-
     Example:
       python -m maxtext.plan base.yml model_name=llama3.1-70b compile_topology=v5p-256 max_target_length=8192 \\
         per_device_batch_size=4 steps=250000 report_file=plan.html --search
     """
-    words = [str(word) for word in argv[1:]]
-    options = dict(word.partition("=")[::2] for word in words if word in OPTIONS or word.startswith(OPTIONS[2:]))
-    words = [word for word in words if word.partition("=")[0] not in options]
-    if unknown := [word for word in words if word.startswith("-") and ("=" not in word or word.startswith(OPTIONS))]:
-        raise InputError(f"{brief(unknown[0])} is not an option, as it is written. These are: {', '.join(OPTIONS)}.")
-    config = initialize([None, *words])
-    if bool(config.compile_topology) == ("--chip" in options):
-        raise InputError("Set either compile_topology, such as v5p-8 or h100-8, or --chip=FILE.")
-    if "--chip" in options and "--verify" in options:
-        raise InputError("--verify needs a compile_topology. There is no compiler for a chip of --chip.")
-    check_writable("report_file", config.report_file)
-    slices, shape = max(config.compile_topology_num_slices, 1), shape_of(model_spec(config))
-    target = own_topology(options["--chip"]) if "--chip" in options else topology(config.compile_topology, slices)
-
-    conditions = _conditions(options)
-    if "--calibrate" in options:
-        conditions = calibrated(
-            conditions, options["--calibrate"], partial(plan, config, shape, target, slices), target
-        )
-
-    if "--search" in options:
-        rows = [Row(found, _command(words, changes)) for found, changes in _best(config, shape, target, slices)]
-        if not rows:
-            raise RunError(
-                "No layout fits at this global batch. Use a larger compile_topology, or a global batch "
-                "(per_device_batch_size x gradient_accumulation_steps) that more layouts divide."
-            )
-    else:
-        runnable.check(config, target.chip, target.devices * slices, slices)
-        rows = [Row(plan(config, shape, target, slices), _command(words, {}))]
-    check_files(rows[0].plan.config, target.devices * slices, slices, View(), reads_data=False)
-    rows = [row._replace(plan=row.plan.under(conditions)) for row in rows]
-    if "--verify" in options:
-        rows[:VERIFIED] = [row._replace(compiled=_compiled(row)) for row in rows[:VERIFIED]]
-    best, ranked = next((row for row in rows if row.fits), rows[0]), rows if "--search" in options else []
-
-    print(report.text(best, ranked))
-    if config.report_file:
-        as_page = config.report_file.lower().endswith(".html")
-        facts = report.as_json(best) | {"ranked": [report.as_json(row) for row in ranked]}
-        write_report(
-            user_path(config.report_file), page(best, ranked) if as_page else json.dumps(facts, indent=2) + "\n"
-        )
-    if not best.fits:
-        needed = report.memory_needed(best.plan)
-        if best.compiled:
-            needed = f"{report.gib(best.compiled['peak_bytes_per_device'])}, as the compiler counts"
-        raise RunError(
-            f"The job does not fit, or not surely: it needs {needed}. --search looks for a layout and a remat policy "
-            "that do."
-        )
-
-
-def _best(config: Config, shape: Shape, target: Topology, slices: int) -> list[Found]:
-    """Returns the best results of the search that `train` takes. If it takes none, this raises its reason."""
-    runnable.check_quantization(config, target.chip)
-    taken: list[Found] = []
-    refusals = []
-    for found in search(config, shape, target, slices, sys.maxsize):
-        try:
-            runnable.check(found.plan.config, target.chip, target.devices * slices, slices)
-        except InputError as error:
-            refusals.append(error)
-            continue
-        if len(taken := [*taken, found]) == RANKED:
-            break
-    if refusals and not taken:
-        raise refusals[0]
-    return taken
-
-
-def _conditions(options: dict[str, str]) -> Conditions:
-    given: dict[str, Any] = {}
-    for option in options.keys() & {"--chip-hours-per-failure", "--restart-minutes"}:
-        try:
-            given[option[2:].replace("-", "_")] = TypeAdapter(Positive).validate_python(options[option])
-        except ValidationError as error:
-            raise InputError(f"{option}={brief(options[option])} must be a number above 0.") from error
-    return Conditions(**given)
-
-
-def _command(words: list[str], changes: dict[str, Any]) -> str:
-    def typed(value: Any) -> str:
-        return "auto" if value is None else str(value).lower().removesuffix(".0")
-
-    if fixed := [key for key in changes if f"M_{key.upper()}" in os.environ]:
-        raise InputError(f"--search changes {fixed[0]}. Unset M_{fixed[0].upper()}, and give it as an argument.")
-    kept = [word for word in words if word.partition("=")[0] not in (*changes, "report_file")]
-    return shlex.join(["python", "-m", "maxtext.train", *kept, *(f"{key}={typed(changes[key])}" for key in changes)])
-
-
-def _compiled(row: Row) -> dict[str, Any]:
-    """In a process of its own, which gives the compiler's memory back."""
-    note(f"compiling {row.plan.layout}")
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "report.json")
-        settings = [*shlex.split(row.command)[3:], f"report_file={file}", "compiled_trainstep_file="]
-        result = subprocess.run(
-            [sys.executable, "-m", "maxtext.train_compile", *settings], capture_output=True, text=True
-        )
-        if not file.exists():
-            raise InputError(f"--verify: {brief(result.stderr.rpartition('error: ')[2], 400)}")
-        return json.loads(file.read_text())
+    parser = Parser("plan", main)
+    parser.add_argument(
+        "--search",
+        action="store_true",
+        help="rank the layouts, batch splits and remat policies at the same global batch, and print a train command",
+    )
+    parser.add_argument(
+        "--verify", action="store_true", help="also compile the job, or the best three, and show the compiler's memory"
+    )
+    parser.add_argument(
+        "--chip",
+        metavar="FILE",
+        help="plan for compile_topology_num_slices nodes of your own chip: one entry of hardware.yml, as a YAML file",
+    )
+    parser.add_argument(
+        "--calibrate",
+        metavar="PATH",
+        help="scale the speed by what was measured: a report of check, a run's folder or its metrics",
+    )
+    defaults = Conditions()
+    parser.add_argument(
+        "--chip-hours-per-failure",
+        metavar="N",
+        type=POSITIVE_NUMBER,
+        default=defaults.chip_hours_per_failure,
+        help="how often a job is lost (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--restart-minutes",
+        metavar="N",
+        type=POSITIVE_NUMBER,
+        default=defaults.restart_minutes,
+        help="how long it then takes to train again (default: %(default)g)",
+    )
+    values = parser.parse(argv)
+    conditions = Conditions(
+        chip_hours_per_failure=values.chip_hours_per_failure, restart_minutes=values.restart_minutes
+    )
+    plan_job(values.settings, PlanOptions(values.search, values.verify, values.chip, values.calibrate, conditions))
 
 
 if __name__ == "__main__":

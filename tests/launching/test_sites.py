@@ -173,7 +173,7 @@ def test_bad_set_ups_and_containers(words, message, capsys):
 
 def test_slurm_refuses_what_this_environment_lacks(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
-    monkeypatch.setattr(launch.slurm, "submit", lambda *_: pytest.fail("submitted"))
+    monkeypatch.setattr("maxtext.tools.launch.slurm.submit", lambda *_: pytest.fail("submitted"))
     with pytest.raises(InputError, match="wandb login"):
         launch.main(
             [

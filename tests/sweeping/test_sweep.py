@@ -98,7 +98,7 @@ def test_launch_gets_a_job_for_each_run(capsys):
     ("words", "message"),
     [
         ("", "Say what to vary"),
-        ("--over", "needs a value"),
+        ("--over", "--over: expected one argument"),
         ("--over learning_rate=1,,2", "a value for each key"),
         ("--over learning_rat=1,2", "Did you mean learning_rate"),
         ("--over learning_rate=1,fast", "learning_rate=fast"),

@@ -1,12 +1,12 @@
 """The result of compiling a job: as a table, as JSON and as a page."""
 
-import html
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from maxtext import pages
 from maxtext.inspection.collectives import Collective
 from maxtext.storage.outputs import write_report
 
@@ -94,12 +94,7 @@ class Report:
         return json.dumps(asdict(self) | derived | {"collectives": collectives}, indent=2) + "\n"
 
     def _page(self) -> str:
-        rows = "".join(f"<tr><th>{html.escape(label)}<td>{html.escape(value)}\n" for label, value in self.rows())
-        style = "body{font:15px system-ui;margin:2em} th{text-align:left;white-space:pre;padding:.2em 2em .2em 0}"
-        return (
-            f'<!doctype html><html lang="en"><meta charset="utf-8"><title>train_compile</title><style>{style}</style>\n'
-            f"<h1>{html.escape(self.target)}</h1>\n<table>\n{rows}</table></html>\n"
-        )
+        return pages.summary_page("train_compile", self.target, self.rows())
 
 
 def _moved(collective: Collective) -> str:

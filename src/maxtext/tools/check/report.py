@@ -1,10 +1,10 @@
 """The result of `check`: as lines of text, as JSON and as a page."""
 
-import html
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from maxtext import pages
 from maxtext.storage.outputs import write_report
 from maxtext.tools.check.outcome import Outcome
 from maxtext.tools.check.speed import Speed
@@ -50,12 +50,7 @@ class Report:
 
     def _page(self) -> str:
         rows = [*self.heading(), ("Kernels", self.kernels), *map(row_of, self.checks), *self.ending()]
-        table = "".join(f"<tr><th>{html.escape(label)}<td>{html.escape(text)}\n" for label, text in rows)
-        style = "body{font:15px system-ui;margin:2em} th{text-align:left;vertical-align:top;padding:.2em 2em .2em 0}"
-        return (
-            f'<!doctype html><html lang="en"><meta charset="utf-8"><title>check</title><style>{style}</style>\n'
-            f"<h1>The check {'failed' if self.failures else 'passed'}</h1>\n<table>\n{table}</table></html>\n"
-        )
+        return pages.summary_page("check", f"The check {'failed' if self.failures else 'passed'}", rows)
 
 
 def row_of(outcome: Outcome) -> Row:

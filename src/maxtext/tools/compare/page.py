@@ -1,10 +1,11 @@
-"""One HTML page of overlaid curves, with no script and nothing to fetch."""
+"""Renders the runs' curves, overlaid, as a page that needs no script."""
 
 from collections.abc import Sequence
-from html import escape
+from typing import NamedTuple
 
 import numpy as np
 
+from maxtext import pages
 from maxtext.tools.compare.chart import BUCKETS, HEIGHT, WIDTH, Curve, pen, shapes
 from maxtext.tools.compare.gaps import Gap, comparable
 from maxtext.tools.compare.runs import Metrics
@@ -13,15 +14,15 @@ from maxtext.tools.compare.standing import PETAFLOPS, TOKENS, TRAINING, Standing
 
 AXES = {"step": None, "tokens": TOKENS, "FLOPs": PETAFLOPS}
 LEADING = (*TRAINING, "learning/current_learning_rate", "learning/raw_grad_norm")
-STYLE = """
-body { font: 15px system-ui, sans-serif; margin: 1em min(2em, 4vw); color: #1b1f24; background: #fff }
-body { overflow-wrap: anywhere } main { margin-top: 1em } h1 { font-size: 1.3em }
-label { margin-right: 1em } .scroll { overflow-x: auto; margin-bottom: 1em }
-main { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 1em }
-table { border-collapse: collapse } td, th { padding: .2em 1.2em .2em 0; text-align: left; white-space: nowrap }
-figure { margin: 0; padding: .6em; border: 1px solid #d0d7de; border-radius: 6px } .parted { border-color: #c62828 }
-figcaption { font-size: .85em } small { color: #57606a; font-size: 1em } figure svg { display: none }
-""" + "".join(f"#{axis}:checked ~ main .{axis} {{ display: block }}\n" for axis in AXES)
+FLOPS_PER_PETAFLOP = 1e15
+
+
+class Figure(NamedTuple):
+    """One metric's charts."""
+
+    metric: str
+    gap: Gap | None
+    charts: dict[str, str]  # The SVG shapes for each x axis. They hold only numbers, and none of a user's text.
 
 
 def page(
@@ -30,39 +31,54 @@ def page(
     found: Sequence[Gap],
     verdict: str,
     notes: Sequence[str],
-    table: Standing | None = None,
+    table: Standing,
 ) -> str:
-    """With the gaps between two runs, it has their metrics, in that order. Otherwise it has all, the losses first."""
+    """Returns the HTML. It shows the metrics of the gaps `found` in their order, or else all, with the losses first."""
     axes = [axis for axis, counter in AXES.items() if all(counter is None or counter in run for run in runs if run)]
-    heading, *rows = table.rows if table else [["run"], *([name] for name in names)]
-    gaps = {gap.metric: gap for gap in found}
-    leading = [table.metric if table else None, *LEADING]
-    metrics = [*gaps] or sorted(
-        set().union(*map(comparable, runs)) - {TOKENS, PETAFLOPS},
-        key=lambda name: ([*leading, name].index(name), not name.startswith("eval/"), name),
-    )
-    lines = [f"<tr><th>{_cells(heading, 'th')}"]
-    for number, row in enumerate(rows):
-        key = f'<svg width="28" height="8"><path d="M0 4H28" stroke-width="2.5" {pen(number)}/></svg>'
-        lines.append(f'<tr title="{escape(names[number])}"><td>{key}{_cells(row, "td")}')
     if found:
+        figures = [_figure(gap.metric, gap, runs, axes) for gap in found]
         notes = ["Steps count from 0. A red line marks the first step at which a metric parts.", *notes]
-    small_print = "".join(f"<p><small>{escape(note)}</small></p>" for note in notes)
-    choices = "".join(
-        f'<input type="radio" name="axis" id="{axis}"{" checked" * (axis == "step")}><label for="{axis}">{axis}</label>'
-        for axis in axes
-    )
-    return (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>Runs compared</title><style>{STYLE}</style>\n<h1>{escape(verdict)}</h1>\n"
-        + (f"<p>{escape(table.summary)}</p>" if table and table.summary != verdict else "")
-        + f'<div class="scroll"><table>{"".join(lines)}</table></div>\n{small_print}Against {choices}\n'
-        f"<main>\n{''.join(_figure(metric, gaps.get(metric), runs, axes) for metric in metrics)}</main></html>\n"
+    else:
+        leading = [table.metric, *LEADING]
+        metrics = sorted(
+            set().union(*map(comparable, runs)) - {TOKENS, PETAFLOPS},
+            key=lambda name: ([*leading, name].index(name), not name.startswith("eval/"), name),
+        )
+        figures = [_figure(metric, None, runs, axes) for metric in metrics]
+    return pages.render(
+        "compare.html",
+        "Runs compared",
+        verdict,
+        table=table,
+        names=names,
+        pens=[pen(index) for index in range(len(names))],
+        notes=notes,
+        axes=axes,
+        figures=figures,
+        width=WIDTH,
+        height=HEIGHT,
     )
 
 
-def _cells(cells: Sequence[str], tag: str) -> str:
-    return "".join(f"<{tag}>{escape(cell)}" for cell in cells)
+def _figure(metric: str, gap: Gap | None, runs: Sequence[Metrics], axes: Sequence[str]) -> Figure:
+    points = [_extremes(run[metric]) if metric in run else None for run in runs]
+    charts = {}
+    for axis in axes:
+        curves = [_curve(run, block, axis) for run, block in zip(runs, points, strict=True)]
+        charts[axis] = shapes(curves, gap.first_beyond if gap and axis == "step" else None)
+    return Figure(metric, gap, charts)
+
+
+def _curve(run: Metrics, points: Block | None, axis: str) -> Curve:
+    """Returns the points with their steps converted to the unit of `axis`."""
+    if points is None or not len(points[0]):
+        return []
+    xs, values = points
+    if counter := AXES[axis]:
+        xs = run[counter].at(xs)
+    if axis == "FLOPs":
+        xs = xs * FLOPS_PER_PETAFLOP
+    return list(zip(xs.tolist(), values.tolist(), strict=True))
 
 
 def _extremes(series: Series) -> Block:
@@ -79,23 +95,3 @@ def _extremes(series: Series) -> Block:
         seen += len(steps)
     kept = dict(sorted((step, value) for points in found.values() for value, step in points))
     return np.array([*kept], np.int64), np.array([*kept.values()])
-
-
-def _figure(metric: str, gap: Gap | None, runs: Sequence[Metrics], axes: Sequence[str]) -> str:
-    def against(run: Metrics, points: Block | None, axis: str) -> Curve:
-        if points is None or not len(points[0]):
-            return []
-        steps, values = points
-        xs = run[counter].at(steps) * (1e15 if axis == "FLOPs" else 1) if (counter := AXES[axis]) else steps
-        return list(zip(xs.tolist(), values.tolist(), strict=True))
-
-    drawn = [(run, _extremes(run[metric]) if metric in run else None) for run in runs]
-    first = gap.first_beyond if gap else None
-    pictures = "".join(
-        f'<svg class="{axis}" viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(metric)} against {axis}">'
-        f"{shapes([against(*each, axis) for each in drawn], first if axis == 'step' else None)}</svg>"
-        for axis in axes
-    )
-    parts = "" if first is None else f", parts at step {first}"
-    caption = f"<b>{escape(metric)}</b>" + (f"<br><small>largest gap {gap.largest:.1e}{parts}</small>" if gap else "")
-    return f'<figure class="{"parted" if parts else "same"}"><figcaption>{caption}</figcaption>{pictures}</figure>\n'

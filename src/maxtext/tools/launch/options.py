@@ -1,14 +1,12 @@
-"""The options of `launch`, read and checked."""
+"""The options of `launch`, and their checks."""
 
-import argparse
 import re
-from typing import Any, NoReturn
+from dataclasses import dataclass
 
-from maxtext.errors import InputError, brief
+from maxtext.errors import InputError
 from maxtext.tools.launch import slurm, workload
 
-Options = dict[str, Any]  # Those that are passed on keep their dashes.
-PASSED_ON = (
+XPK_OPTIONS = (
     "--cluster",
     "--docker-image",
     "--project",
@@ -23,72 +21,83 @@ PASSED_ON = (
     "--termination-grace-period-seconds",
     "--workload",
 )
-ONLY_FOR_SLURM = ("--setup", "--container-image", "--container-mounts", "--ignore-missing")
+REQUIRED_FOR_XPK = ("--cluster", "--docker-image")
+# After a lone --, options that start like this would undo what was planned and checked.
 NOT_PASSED_ON = ("--env", "--comm", "--num-", "--tpu", "--devi", "--workl")
-VALUED = tuple(dict.fromkeys((*PASSED_ON, *slurm.OPTIONS)))  # For xpk or sbatch, with one value each.
+SCHEDULER_OPTIONS = tuple(dict.fromkeys((*XPK_OPTIONS, *slurm.OPTIONS)))  # For xpk or sbatch, with one value each.
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        without_values = re.sub(r"=[^ ]*", "=...", message)  # A value can be a secret.
-        raise InputError(f"{brief(without_values)}. Other options for xpk or sbatch follow a lone --.")
+@dataclass(frozen=True)
+class LaunchOptions:
+    """The options of `maxtext launch`. Making one raises an InputError for any that cannot be used."""
+
+    settings: list[str]  # The config file and the key=value arguments.
+    scheduler: dict[str, str]  # The SCHEDULER_OPTIONS that were given, by their names with dashes.
+    passed_through: list[str]  # The words after a lone --.
+    dry_run: bool
+    ignore_fit: bool
+    device_type: str | None
+    count: int | None  # The number of slices or nodes.
+    env: list[str]
+    storage: list[str]
+    slurm: bool
+    tasks_per_node: int | None
+    ignore_missing: bool
+    setup: list[str]
+    container_image: str | None
+    container_mounts: list[str]
+
+    def __post_init__(self) -> None:
+        _check_scheduler(self)
+        _check_values(self)
 
 
-def parse(words: list[str]) -> Options:
-    words, more = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument("settings", nargs="*")
-    parser.add_argument("--dry-run", action="store_true")
-    parser.add_argument("--ignore-fit", action="store_true")
-    parser.add_argument("--tpu-type", "--device-type", dest="device_type")
-    parser.add_argument("--num-slices", "--num-nodes", dest="count", type=int)
-    parser.add_argument("--slurm", action="store_true")
-    parser.add_argument("--tasks-per-node", dest="tasks", type=int)
-    for name in VALUED:
-        parser.add_argument(name, dest=name, required=name in PASSED_ON[:2] and "--slurm" not in words)
-    parser.add_argument("--ignore-missing", dest="--ignore-missing", action="store_true")
-    parser.add_argument("--container-image", dest="--container-image")
-    for name in ("--env", "--storage", "--setup", "--container-mounts"):
-        parser.add_argument(name, dest=name, action="append", default=[])
-    options = vars(parser.parse_intermixed_args(words)) | {"more": more}
-    _check_scheduler(options)
-    _check_values(options)
-    return options
-
-
-def _check_scheduler(options: Options) -> None:
-    """Refuses what is for the other scheduler, and what must not follow the lone --."""
-    on_slurm = options["slurm"]
-    own = (*slurm.OPTIONS, *slurm.DERIVED, *ONLY_FOR_SLURM) if on_slurm else (*PASSED_ON, "--storage")
-    others = [name for name in (*VALUED, "--storage", *ONLY_FOR_SLURM) if options[name] and name not in own]
-    for name in others + ["--tasks-per-node"] * (options["tasks"] is not None and not on_slurm):
-        raise InputError(f"{name} is {'not' if on_slurm else 'only'} for --slurm. Remove it.")
-    for word in options["more"]:
-        if f"{word}=".startswith(slurm.NOT_PASSED_ON if on_slurm else NOT_PASSED_ON):
+def _check_scheduler(options: LaunchOptions) -> None:
+    """Refuses options that are for the other scheduler, and those that must not follow the lone --."""
+    if options.slurm:
+        misplaced = [name for name in options.scheduler if name not in slurm.OPTIONS + slurm.DERIVED]
+        if options.storage:
+            misplaced.append("--storage")
+    else:
+        if missing := [name for name in REQUIRED_FOR_XPK if name not in options.scheduler]:
+            raise InputError(f"These arguments are required for GKE: {', '.join(missing)}. For Slurm, add --slurm.")
+        only_for_slurm = {
+            "--setup": options.setup,
+            "--container-image": options.container_image,
+            "--container-mounts": options.container_mounts,
+            "--ignore-missing": options.ignore_missing,
+            "--tasks-per-node": options.tasks_per_node is not None,
+        }
+        misplaced = [name for name in options.scheduler if name not in XPK_OPTIONS]
+        misplaced += [name for name, given in only_for_slurm.items() if given]
+    if misplaced:
+        raise InputError(f"{misplaced[0]} is {'not' if options.slurm else 'only'} for --slurm. Remove it.")
+    for word in options.passed_through:
+        if f"{word}=".startswith(slurm.NOT_PASSED_ON if options.slurm else NOT_PASSED_ON):
             raise InputError(f"{word.partition('=')[0]} cannot follow --, as launch checks or derives it. See --help.")
 
 
-def _check_values(options: Options) -> None:
+def _check_values(options: LaunchOptions) -> None:
     """XPK pastes them into shell commands and YAML."""
-    for pair in options["--env"]:
+    for pair in options.env:
         workload.check_variable(pair)
-    for line in options["--setup"]:
+    for line in options.setup:
         workload.check_no_secret("--setup", line)
         for name in re.findall(r"(\w+)=[\"']?[^\s\"'$`]", line):
             if workload.SECRET.search(name):
                 raise InputError(f"--setup would put {name} in the batch script. Read it from a file: {name}=$(<PATH).")
-    if (image := options["--container-image"]) is not None and not re.fullmatch(r"[\w./][\w./:@#+~-]*", image):
+    if (image := options.container_image) is not None and not re.fullmatch(r"[\w./][\w./:@#+~-]*", image):
         raise InputError("--container-image takes an image's name or file, of letters, digits and . / : @ # + _ -.")
-    if options["--container-mounts"] and not image:
+    if options.container_mounts and not image:
         raise InputError("--container-mounts needs --container-image. Add that, or remove it.")
-    plain = r"[\w./~][\w./:@+~,-]*" if options["slurm"] else r"[\w./~][\w./:@+~-]*"
-    for name in VALUED:
-        if options[name] is not None and not re.fullmatch(plain, options[name], re.ASCII):
+    plain = r"[\w./~][\w./:@+~,-]*" if options.slurm else r"[\w./~][\w./:@+~-]*"
+    for name, value in options.scheduler.items():
+        if not re.fullmatch(plain, value, re.ASCII):
             raise InputError(f"{name} can have only letters, digits and . / : @ + _ -, and must not be empty.")
-        if options[name] and name.endswith(("restarts", "seconds", "finished")) and not options[name].isdecimal():
+        if name.endswith(("restarts", "seconds", "finished")) and not value.isdecimal():
             raise InputError(f"{name} must be a whole number.")
-    if any(not re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in options["--storage"]):
+    if any(not re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in options.storage):
         raise InputError("--storage takes the name under which xpk attached it.")
     for name in ("--workload", "--cluster"):
-        if options[name] and not re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", options[name]):
+        if name in options.scheduler and not re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", options.scheduler[name]):
             raise InputError(f"{name} must be up to 40 small letters, digits and dashes, starting with a letter.")

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from maxtext import pages
 from maxtext.metrics.tables import aligned
 from maxtext.tools.compare.standing import PETAFLOPS, TOKENS
 from maxtext.tools.sweep.results import SEEDS, Result, all_equal, cost, grouped, over_seeds, without
@@ -29,15 +30,40 @@ def as_json(results: Sequence[Result], metric: str | None, warnings: Sequence[st
 
 
 def text(results: Sequence[Result], metric: str | None, scaling: dict[str, Any] | None) -> str:
+    """Returns the ranking and its conclusions, for a terminal."""
+    lines = aligned(_ranking(results, metric))
+    if conclusions := _conclusions(results, metric, scaling):
+        lines += ["", *conclusions]
+    return "\n".join(lines)
+
+
+def page(results: Sequence[Result], metric: str | None, scaling: dict[str, Any] | None, warnings: Sequence[str]) -> str:
+    """Returns the ranking, its conclusions and the warnings, as HTML."""
+    columns, *rows = _ranking(results, metric)
+    heading = f"A sweep over {', '.join(results[0].point.typed)}"
+    conclusions = _conclusions(results, metric, scaling)
+    return pages.render(
+        "sweep.html", "sweep", heading, columns=columns, rows=rows, conclusions=conclusions, warnings=warnings
+    )
+
+
+def _ranking(results: Sequence[Result], metric: str | None) -> list[list[str]]:
+    """Returns a heading, and then each run's settings with its value or status."""
     rows = [[*results[0].point.typed, metric or "result"]]
-    rows += [[*x.point.typed.values(), x.status if x.value is None else f"{x.value:.4f}"] for x in results]
-    lines = aligned(rows)
+    for result in results:
+        rows.append([*result.point.typed.values(), result.status if result.value is None else f"{result.value:.4f}"])
+    return rows
+
+
+def _conclusions(results: Sequence[Result], metric: str | None, scaling: dict[str, Any] | None) -> list[str]:
+    """Returns sentences about the best settings and the scaling law, where there are any."""
+    lines = []
     groups = over_seeds(results, metric) if metric else []
     if groups and not all_equal(results) and cost(groups[0], str(metric)) < math.inf:
         best, values = groups[0], [result.value or 0 for result in groups[0]]
         settings = " ".join(f"{key}={best[0].point.typed[key]}" for key in without(best[0], SEEDS)) or "the one job"
         spread = f", the mean of {len(best)} seeds, which spread by {statistics.stdev(values):.2g}" if best[1:] else ""
-        lines += ["", f"Best: {settings}, with {statistics.fmean(values):.4f}{spread}"]
+        lines.append(f"Best: {settings}, with {statistics.fmean(values):.4f}{spread}")
     if scaling:
         ahead = scaling["next"]
         floor = f"{scaling['floor']:.3f} ±{scaling['floor_margin']:.2g}" if scaling["sizes"] > 3 else "taken as 0"
@@ -47,7 +73,7 @@ def text(results: Sequence[Result], metric: str | None, scaling: dict[str, Any] 
             f"The next size, {ahead['parameters']:,} parameters and {ahead['flops']:.3g} FLOPs, would reach "
             f"{ahead['loss']:.3f} ±{ahead['loss_margin']:.2g}. Margins are for 95%.",
         ]
-    return "\n".join(lines)
+    return lines
 
 
 def _scaling(results: Sequence[Result], metric: str) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from datetime import datetime
 from importlib.util import find_spec
 from typing import Any
 
+from maxtext.arguments import settings_of
 from maxtext.command import run
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
@@ -27,6 +28,7 @@ def main(argv: Sequence[Any]) -> None:
         base_emb_dim=128 base_mlp_dim=512 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=4 \\
         head_dim=32 max_target_length=128
     """
+    argv = settings_of("train", main, argv)
     allocator.use_huge_pages()
     config = trainable(initialize(argv))
     check_installed(config)

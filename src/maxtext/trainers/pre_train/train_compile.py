@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from maxtext.arguments import settings_of
 from maxtext.command import run
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
@@ -24,7 +25,7 @@ def main(argv: Sequence[Any]) -> None:
       python -m maxtext.train_compile base.yml model_name=llama3.1-8b max_target_length=8192 \\
         per_device_batch_size=1 compile_topology=v5p-8 compile_topology_num_slices=1 report_file=report.json
     """
-    config = initialize(argv)
+    config = initialize(settings_of("train_compile", main, argv))
     groups_of(config, model_spec(config))
     target = _target(config)
     for key in ("report_file", "compiled_trainstep_file"):

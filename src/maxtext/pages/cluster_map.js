@@ -1,34 +1,5 @@
-<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<title>$title</title>
-<style>
-body { font: 15px system-ui, sans-serif; margin: 2em auto; padding: 0 1em; max-width: 80em; color: #1b1f24; background: #fff; overflow-wrap: anywhere }
-h1 { font-size: 1.3em } h2 { font-size: 1.05em; margin-top: 1.8em } .scroll { overflow-x: auto }
-table { border-collapse: collapse } td, th { padding: .2em 1.2em .2em 0; text-align: left; vertical-align: top }
-#ranked td, #summary td:first-child { white-space: nowrap } .wide { width: 100%; min-width: 8em; vertical-align: middle }
-th { overflow-wrap: normal } .bar { display: flex; position: relative; height: 2em; background: #eaeef2 } td .bar { height: .9em }
-.bar b { position: absolute; top: -4px; bottom: -4px; border-left: 2px solid #c62828 }
-ul { display: flex; flex-wrap: wrap; gap: .3em 1.5em; padding: 0; list-style: none }
-i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
-pre { white-space: pre-wrap; overflow-wrap: anywhere; padding: .8em; background: #f6f8fa } canvas { display: block }
-@media (max-width: 40em) { #summary td { display: block } #summary td:first-child { margin-top: .5em; font-weight: 600; white-space: normal } }
-</style>
-<h1>$title</h1>
-<table id="summary">$summary</table>
-<h2>Memory of a device, against its capacity in red</h2>
-$memory
-<h2>The time of a step</h2>
-$step
-<h2>Layouts, fastest first</h2>
-<div class="scroll"><table id="ranked">$ranked</table></div>
-<pre>$command</pre>
-<h2>The $pod</h2>
-<p><label>Colour by <select id="axis"></select></label> <span id="under">Point at a device.</span></p>
-<div class="scroll"><canvas id="map" role="img" aria-label="Every device, coloured by its place on an axis"></canvas></div>
-<script>
-const cluster = $cluster, map = document.getElementById("map"), axis = document.getElementById("axis");
+// Draws every device of `cluster`, coloured by its index on the mesh axis that is chosen.
+const map = document.getElementById("map"), axis = document.getElementById("axis");
 const nodes = cluster.devices / cluster.node, racks = Math.ceil(nodes / cluster.rack);
 const size = name => cluster.axes[name].reduce((total, digit) => total * digit[1], 1);
 const place = (device, name) =>
@@ -71,5 +42,3 @@ map.onpointermove = event => {
 for (const name in cluster.axes) axis.add(new Option(name + " (" + size(name) + ")", name));
 axis.onchange = window.onresize = draw;
 draw();
-</script>
-</html>

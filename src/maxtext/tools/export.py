@@ -1,0 +1,89 @@
+"""Writes a checkpoint as a Hugging Face folder. All checks come before it imports JAX."""
+
+import json
+
+from maxtext import registry
+from maxtext.checkpoint import manifest, origin, record
+from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.checkpoint.record import Record
+from maxtext.convert.huggingface.families.catalogue import FAMILIES
+from maxtext.convert.huggingface.tokenizer import stop_ids, tokenizer
+from maxtext.convert.huggingface.weights import write_config
+from maxtext.errors import InputError, accessing, note
+from maxtext.specs.model import model_spec
+from maxtext.storage import access, atomic
+
+
+def export(
+    source: str, destination: str, dtype: str | None, shard_size: int, tokenizer_path: str | None, plain: bool
+) -> None:
+    """Writes the weights, the config and the tokenizer. With `plain`, they keep this trainer's own names."""
+    trained, out = _record(source), atomic.vacant(destination)
+    saved = trained.saved
+    dtype, kept = dtype or saved.config.weight_dtype, trained.files
+    theirs = None if plain else _described(saved, kept)
+    specials, files = tokenizer.exported(trained, tokenizer_path)
+    if theirs:
+        fields = theirs.fields | stop_ids.in_config(theirs.fields, specials) | {"dtype": dtype, "torch_dtype": dtype}
+        config_file = origin.CONFIG
+        files[config_file] = (json.dumps(fields, indent=2, sort_keys=True) + "\n").encode()
+        files |= stop_ids.generation_config(kept.get(origin.GENERATION), fields, specials)
+        tokenizer.check_class(FAMILIES[fields["model_type"]].own_tokenizer, files)
+    else:
+        config_file = write_config.PLAIN_CONFIG
+        plugins = [plugin["source"] for plugin in _parts(saved)]
+        files[config_file] = write_config.plain(saved.config, plugins).encode()
+
+    from maxtext.convert.huggingface.weights import save  # It imports JAX.
+
+    with atomic.staged(out, last=config_file) as folder:
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        if theirs:
+            shards = save.write(saved.path, model_spec(saved.config), theirs, folder, dtype, shard_size)
+        else:
+            shards = save.write_plain(saved.path, folder, dtype, shard_size)
+    size, form = sum(shards.sizes.values()) / 1e6, theirs.fields["architectures"][0] if theirs else "plain weights"
+    print(f"Exported {saved.path} to {out}: {form}, {size:,.1f} MB in {shards.count} file(s).")
+
+
+def _parts(saved: Checkpoint) -> list[dict[str, str]]:
+    """The model's plug-ins."""
+    return [used for used in saved.plugins if used["category"] in registry.IN_THE_MODEL]
+
+
+def _described(saved: Checkpoint, kept: origin.Files) -> write_config.Description:
+    if plugins := _parts(saved):
+        used = plugins[0]
+        raise InputError(
+            f"No Hugging Face class computes {used['name']} of the plug-in {used['source']}. "
+            "--plain writes this model's weights under our own names."
+        )
+    config, spec = saved.config, model_spec(saved.config)
+    source = kept.get(origin.CONFIG)
+    theirs = write_config.as_it_came(config, json.loads(source)) if source else write_config.describe(config)
+    if lost := spec.mtp_depth - sum(theirs.fields.get(name, 0) for name in write_config.MTP_FIELDS):
+        note(
+            f"{theirs.fields['architectures'][0]} has no place for {lost} of mtp_num_layers={spec.mtp_depth}, so the "
+            "export leaves them out. The next token's logits do not use them. --plain keeps them"
+        )
+    if spec.moe and spec.routing.pools and spec.routing.pools.evaluation < spec.moe.experts:
+        note(
+            f"{theirs.fields['architectures'][0]} has no EMO pools. It computes this model as with "
+            f"emo_eval_document_expert_pool={spec.moe.experts}, and not this run's {spec.routing.pools.evaluation}"
+        )
+    return theirs
+
+
+def _record(source: str) -> Record:
+    with accessing(source):
+        path = record.step_of(source)
+    if path is None:
+        raise InputError(f"{source} holds no checkpoint. Give a run's folder, or RUN/checkpoints/STEP.")
+    if not access.exists(path / "manifest"):
+        raise InputError(
+            f"{path} has no manifest of its settings. If MaxText wrote it, train from it with its settings and "
+            "load_parameters_path, learning_rate=0 steps=1, and export that run."
+        )
+    return Record(manifest.read(path))

@@ -1,0 +1,47 @@
+"""Checks the settings of `inspect_data` before it imports the data readers, and prints the preview."""
+
+import json
+import os
+import re
+
+from maxtext.checkpoint import record
+from maxtext.configs.files import user_path
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError, warn
+from maxtext.specs.hardware import topology
+from maxtext.storage.outputs import check_json_report, write_report
+
+
+def inspect_data(config: Config) -> None:
+    """Prints what the job would read, and writes any report_file."""
+    if config.dataset_type == "synthetic":
+        raise InputError("dataset_type=synthetic is one batch of random tokens. Set dataset_type, and name its files.")
+    check_json_report("inspect_data", config.report_file)
+
+    from maxtext.continuing import tokenization
+    from maxtext.data import forecast
+    from maxtext.tools.inspect_data import display
+    from maxtext.tools.inspect_data.preview import Preview
+
+    tokenization.check_training(config, record.starting_point(config))
+    preview = Preview(config, _devices(config))
+    summary = preview.summary()
+    print(display.summary(preview, summary))
+    if problem := forecast.mostly_lost(preview.supplies, summary.sizes):
+        warn(f"train refuses this data. {problem}")
+    if summary.shortfall:
+        warn(summary.shortfall)
+    if config.report_file:
+        write_report(user_path(config.report_file), json.dumps(display.as_json(preview, summary), indent=2) + "\n")
+    if config.inspect_step is not None:
+        print(display.batch(preview, config.inspect_step, preview.batch(config.inspect_step)), flush=True)
+
+
+def _devices(config: Config) -> int | None:
+    """None if nothing says."""
+    if config.compile_topology:
+        slices = max(config.compile_topology_num_slices, 1)
+        return topology(config.compile_topology, slices).devices * slices
+    flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    count = os.environ.get("JAX_NUM_CPU_DEVICES", "") or (flag[1] if flag else "")
+    return int(count) if count.isdecimal() and int(count) > 1 else None

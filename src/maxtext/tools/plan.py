@@ -1,0 +1,136 @@
+"""Plans a job or searches for its best layout, and reports the result. It loads no JAX."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from maxtext.configs.files import user_path
+from maxtext.configs.pyconfig import initialize
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError, RunError, brief, note
+from maxtext.planner import report
+from maxtext.planner.duration import Conditions
+from maxtext.planner.page import page
+from maxtext.planner.report import Row
+from maxtext.planner.search import Found, search
+from maxtext.planner.shape import Shape, shape_of
+from maxtext.planner.trainer import plan
+from maxtext.specs import runnable
+from maxtext.specs.hardware import Topology, own_topology, topology
+from maxtext.specs.model import model_spec
+from maxtext.storage.outputs import check_writable, write_report
+from maxtext.tools.calibration import calibrated
+from maxtext.tools.preflight.job import check_files
+from maxtext.tools.preflight.view import View
+
+RANKED, VERIFIED = 10, 3  # The number of layouts that --search lists, and that --verify compiles.
+
+
+class PlanOptions(NamedTuple):
+    """The options of `maxtext plan`."""
+
+    search: bool
+    verify: bool
+    chip_file: str | None
+    calibration_path: str | None
+    conditions: Conditions
+
+
+def plan_job(settings: list[str], options: PlanOptions) -> None:
+    """Prints the plan for a config file and key=value arguments. Raises a RunError if the job does not fit."""
+    config = initialize([None, *settings])
+    has_own_chip = options.chip_file is not None
+    if bool(config.compile_topology) == has_own_chip:
+        raise InputError("Set either compile_topology, such as v5p-8 or h100-8, or --chip=FILE.")
+    if has_own_chip and options.verify:
+        raise InputError("--verify needs a compile_topology. There is no compiler for a chip of --chip.")
+    check_writable("report_file", config.report_file)
+    slices, shape = max(config.compile_topology_num_slices, 1), shape_of(model_spec(config))
+    target = topology(config.compile_topology, slices) if options.chip_file is None else own_topology(options.chip_file)
+
+    conditions = options.conditions
+    if options.calibration_path is not None:
+        own_plan = partial(plan, config, shape, target, slices)
+        conditions = calibrated(conditions, options.calibration_path, own_plan, target)
+
+    if options.search:
+        rows = [Row(found, _command(settings, changes)) for found, changes in _best(config, shape, target, slices)]
+        if not rows:
+            raise RunError(
+                "No layout fits at this global batch. Use a larger compile_topology, or a global batch "
+                "(per_device_batch_size x gradient_accumulation_steps) that more layouts divide."
+            )
+    else:
+        runnable.check(config, target.chip, target.devices * slices, slices)
+        rows = [Row(plan(config, shape, target, slices), _command(settings, {}))]
+    check_files(rows[0].plan.config, target.devices * slices, slices, View(), reads_data=False)
+    rows = [row._replace(plan=row.plan.under(conditions)) for row in rows]
+    if options.verify:
+        rows[:VERIFIED] = [row._replace(compiled=_compiled(row)) for row in rows[:VERIFIED]]
+    best = next((row for row in rows if row.fits), rows[0])
+    ranked = rows if options.search else []
+
+    print(report.text(best, ranked))
+    if config.report_file:
+        as_page = config.report_file.lower().endswith(".html")
+        facts = report.as_json(best) | {"ranked": [report.as_json(row) for row in ranked]}
+        write_report(
+            user_path(config.report_file), page(best, ranked) if as_page else json.dumps(facts, indent=2) + "\n"
+        )
+    if not best.fits:
+        needed = report.memory_needed(best.plan)
+        if best.compiled:
+            needed = f"{report.gib(best.compiled['peak_bytes_per_device'])}, as the compiler counts"
+        raise RunError(
+            f"The job does not fit, or not surely: it needs {needed}. --search looks for a layout and a remat policy "
+            "that do."
+        )
+
+
+def _best(config: Config, shape: Shape, target: Topology, slices: int) -> list[Found]:
+    """Returns the best results of the search that `train` takes. If it takes none, this raises its reason."""
+    runnable.check_quantization(config, target.chip)
+    taken: list[Found] = []
+    refusals = []
+    for found in search(config, shape, target, slices, sys.maxsize):
+        try:
+            runnable.check(found.plan.config, target.chip, target.devices * slices, slices)
+        except InputError as error:
+            refusals.append(error)
+            continue
+        taken.append(found)
+        if len(taken) == RANKED:
+            break
+    if refusals and not taken:
+        raise refusals[0]
+    return taken
+
+
+def _command(words: list[str], changes: dict[str, Any]) -> str:
+    def typed(value: Any) -> str:
+        return "auto" if value is None else str(value).lower().removesuffix(".0")
+
+    if fixed := [key for key in changes if f"M_{key.upper()}" in os.environ]:
+        raise InputError(f"--search changes {fixed[0]}. Unset M_{fixed[0].upper()}, and give it as an argument.")
+    kept = [word for word in words if word.partition("=")[0] not in (*changes, "report_file")]
+    return shlex.join(["python", "-m", "maxtext.train", *kept, *(f"{key}={typed(changes[key])}" for key in changes)])
+
+
+def _compiled(row: Row) -> dict[str, Any]:
+    """In a process of its own, which gives the compiler's memory back."""
+    note(f"compiling {row.plan.layout}")
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "report.json")
+        settings = [*shlex.split(row.command)[3:], f"report_file={file}", "compiled_trainstep_file="]
+        result = subprocess.run(
+            [sys.executable, "-m", "maxtext.train_compile", *settings], capture_output=True, text=True
+        )
+        if not file.exists():
+            raise InputError(f"--verify: {brief(result.stderr.rpartition('error: ')[2], 400)}")
+        return json.loads(file.read_text())
