@@ -1,12 +1,12 @@
-"""Breaks a two-host run again and again, and checks that it ends as the unbroken run does.
+"""Breaks a two-host run again and again, and checks that it ends as the uninterrupted run does.
 
     python -m end_to_end.fault_campaign [--store disk|gs|s3] [--faults 50] [--seed 0]
 
-Each life of the job ends by a signal, a full disk, or a bucket's fault that lasts. Between lives the newest checkpoint
-may be damaged. A bucket also has faults that pass, which the job must outlive. Expected: "identical".
+Each attempt of the job ends by a signal, a full disk, or a persistent bucket fault. Between attempts the newest
+checkpoint may be damaged. A bucket also has transient faults, which the job must survive. Expected: "identical".
 
-A life takes 15 to 40 seconds on two cores. It needs Linux, where it runs with no network but loopback, and mounts a
-small disk that only its own processes see.
+An attempt takes 15 to 40 seconds on two cores. It needs Linux, where it runs with no network but loopback, and mounts
+a small disk that only its own processes see.
 """
 
 import argparse
@@ -31,16 +31,16 @@ from tests.utils.proxy import KINDS, Fault
 from tests.utils.test_helpers import column, records, run_arguments, text_settings, wherever
 
 PHASES = ("steps", "a save", "start-up")
-PATIENCE = 240  # Seconds in which every host must have ended by itself, or got on.
+TIMEOUT = 240  # Seconds in which every host must have ended by itself, or got on.
 KEPT, PERIOD = 3, 5
-PASSING_IN_A_LIFE = 3  # While it trains. One more comes while it resumes.
+TRANSIENT_FAULTS = 3  # In each attempt, while it trains. One more comes while it resumes.
 # A request that is carried out, and only loses its answer, does not keep a run from going on.
-LASTING = [kind for kind in KINDS if kind not in ("lost", "cut")]
+PERSISTENT = [kind for kind in KINDS if kind not in ("lost", "cut")]
 
 
 class Campaign:
     def __init__(self, folder, options):
-        self.folder, self.chance, self.seen = folder, random.Random(f"{options.store} {options.seed}"), Counter()
+        self.folder, self.random, self.seen = folder, random.Random(f"{options.store} {options.seed}"), Counter()
         self.in_bucket, self.wanted = options.store != "disk", options.faults
         self.store = emulators.start(options.store) if self.in_bucket else small_disk(folder / "disk")
         self.settings = text_settings(folder, 300) | {"num_epoch": 9999, "base_num_decoder_layers": 1}
@@ -59,26 +59,26 @@ class Campaign:
 
     def run(self):
         signals = itertools.cycle((signal.SIGTERM, signal.SIGKILL))
-        for life, phase in enumerate(itertools.cycle(PHASES), start=1):
+        for attempt, phase in enumerate(itertools.cycle(PHASES), start=1):
             if self.seen.total() >= self.wanted:
                 break
-            if life % 2 == 0:
+            if attempt % 2 == 0:
                 self.damage_the_newest_checkpoint()
-            if self.in_bucket and phase == "start-up" and life > 3 and self.chance.random() < 0.7:
+            if self.in_bucket and phase == "start-up" and attempt > 3 and self.random.random() < 0.7:
                 self.fail_at_the_start()
-            elif self.in_bucket and phase != "start-up" and self.chance.random() < 0.4:
+            elif self.in_bucket and phase != "start-up" and self.random.random() < 0.4:
                 self.fail_on_the_way()
-            elif not self.in_bucket and life % 10 == 4:
+            elif not self.in_bucket and attempt % 10 == 4:
                 self.fill_the_disk()
             else:
-                self.kill(phase, self.chance.randrange(2), next(signals))
+                self.kill(phase, self.random.randrange(2), next(signals))
 
     def count(self, kind, details):
         self.seen[kind] += 1
         print(f"{time.strftime('%X')} {self.seen.total()}: {kind}: {details}", flush=True)
 
     @contextlib.contextmanager
-    def life(self, **settings):
+    def attempt(self, **settings):
         """Starts the job, and checks afterwards that it began from the right step and lost none."""
         if self.in_bucket and (held := self.store.get("run/.lease")):  # As if its 40 seconds had gone by.
             self.store.put("run/.lease", json.dumps(json.loads(held) | {"time": 0}).encode())
@@ -100,27 +100,27 @@ class Campaign:
 
     @contextlib.contextmanager
     def training(self):
-        """A job that has saved. In a bucket, it has outlived some faults too."""
+        """Yields a running job that has saved a checkpoint and, in a bucket, survived some transient faults."""
         resumes = self.in_bucket and whole_steps(self.store)
         with contextlib.ExitStack() as stack:
-            with self.passing_fault(STARTING) if resumes else contextlib.nullcontext():
-                job = stack.enter_context(self.life())
+            with self.transient_fault(STARTING) if resumes else contextlib.nullcontext():
+                job = stack.enter_context(self.attempt())
                 job.wait_for("completed step")
             self.wait_for_a_save(job)
-            for _ in range(PASSING_IN_A_LIFE if self.in_bucket else 0):
-                with self.passing_fault(RUNNING) as fault:
+            for _ in range(TRANSIENT_FAULTS if self.in_bucket else 0):
+                with self.transient_fault(RUNNING) as fault:
                     wait_until(lambda fault=fault: fault.struck, job)
                     self.wait_for_a_save(job)
             yield job
 
     @contextlib.contextmanager
-    def passing_fault(self, requests):
-        request, kind = self.chance.choice(list(requests)), self.chance.choice(KINDS)
-        times = 1 if kind == "stall" else self.chance.randint(1, 3)
+    def transient_fault(self, requests):
+        request, kind = self.random.choice(list(requests)), self.random.choice(KINDS)
+        times = 1 if kind == "stall" else self.random.randint(1, 3)
         with self.store.proxy.failing(Fault(kind, requests[request], times=times)) as fault:
             yield fault
         if fault.struck:
-            self.count("a bucket's fault that passes", f"{len(fault.struck)} x {kind} in {request}")
+            self.count("a transient bucket fault", f"{len(fault.struck)} x {kind} in {request}")
 
     def wait_for_a_save(self, job):
         reached = int(re.findall(r"completed step: (\d+),", job.output())[-1])
@@ -131,13 +131,13 @@ class Campaign:
             wait_until(lambda: any(x.name.isdecimal() and int(x.name) >= reached for x in step.glob("*")), job)
 
     def kill(self, phase, victim, number):
-        with self.life() if phase == "start-up" else self.training() as job:
+        with self.attempt() if phase == "start-up" else self.training() as job:
             if phase == "a save":
                 wait_until(self.saving(), job, pause=0.002)
-            time.sleep(self.chance.random() * (7 if phase == "start-up" else 0.15))
+            time.sleep(self.random.random() * (7 if phase == "start-up" else 0.15))
             assert job.running(), job.outputs()
             job.processes[victim].send_signal(number)
-            codes = job.codes(PATIENCE)
+            codes = job.codes(TIMEOUT)
             if number == signal.SIGTERM and phase != "start-up":
                 assert codes == [143, 143], job.outputs()
                 assert whole_steps(self.store)[-1] == records(self.folder)[-1]["step"], job.outputs()
@@ -145,25 +145,25 @@ class Campaign:
         self.count(number.name, f"to host {victim} during {phase}, and the other exits {codes[1 - victim]}")
 
     def saving(self):
-        """A function that says whether a save has begun since."""
+        """Returns a function that says whether a save has begun since this call."""
         if not self.in_bucket:
             return lambda: any(self.store.root.glob("run/checkpoints/*tmp*"))
         requests, since = self.store.proxy.seen, len(self.store.proxy.seen)
         return lambda: any(request.startswith("write run/checkpoints") for request in requests[since:])
 
     def fail_at_the_start(self):
-        request, kind = self.chance.choice(list(STARTING)), self.chance.choice(LASTING)
+        request, kind = self.random.choice(list(STARTING)), self.random.choice(PERSISTENT)
         before = self.store.contents("run/checkpoints/")
-        with self.store.proxy.failing(Fault(kind, STARTING[request])), self.life(storage_retry_seconds=2) as job:
-            assert job.codes(PATIENCE) == [42, 42], job.outputs()
+        with self.store.proxy.failing(Fault(kind, STARTING[request])), self.attempt(storage_retry_seconds=2) as job:
+            assert job.codes(TIMEOUT) == [42, 42], job.outputs()
         assert self.store.contents("run/checkpoints/") == before
-        self.count("a bucket's fault that lasts", f"{kind} in {request}")
+        self.count("a persistent bucket fault", f"{kind} in {request}")
 
     def fail_on_the_way(self):
-        request, kind = self.chance.choice(list(RUNNING)), self.chance.choice(LASTING)
+        request, kind = self.random.choice(list(RUNNING)), self.random.choice(PERSISTENT)
         with self.training() as job, self.store.proxy.failing(Fault(kind, RUNNING[request])):
-            assert job.codes(PATIENCE) == [42, 42], job.outputs()
-        self.count("a bucket's fault that lasts", f"{kind} in {request}")
+            assert job.codes(TIMEOUT) == [42, 42], job.outputs()
+        self.count("a persistent bucket fault", f"{kind} in {request}")
 
     def fill_the_disk(self):
         ballast = self.store.root / "ballast"
@@ -173,29 +173,29 @@ class Campaign:
                     with contextlib.suppress(OSError):
                         file.write(bytes(2**22))
                     time.sleep(0.001)
-            codes = job.codes(PATIENCE)
+            codes = job.codes(TIMEOUT)
             assert 1 in codes and set(codes) <= {1, 42} and "space" in job.outputs(), (codes, job.outputs())
         ballast.unlink()
         self.count("a full disk", f"the hosts exit {codes}")
 
     def damage_the_newest_checkpoint(self):
         if self.suspect is None and len(steps := whole_steps(self.store)) > 1:
-            change, self.suspect = self.chance.choice(DAMAGES), steps[-1]
+            change, self.suspect = self.random.choice(DAMAGES), steps[-1]
             self.damaged.add(self.suspect)
-            name = damage(self.store, f"run/checkpoints/{steps[-1]}/", change, self.chance, self.chance.random() < 0.6)
+            name = damage(self.store, f"run/checkpoints/{steps[-1]}/", change, self.random, self.random.random() < 0.6)
             self.count(change.__name__.replace("_", " "), name)
 
     def compare(self):
-        """Lets the run finish, and runs it again in one piece on a disk. Gives the number of steps."""
-        steps, unbroken = whole_steps(self.store)[-1] + 2 * PERIOD, self.folder / "unbroken"
-        with self.life(steps=steps) as job:
-            assert job.codes(PATIENCE) == [0, 0], job.outputs()
-        words = run_arguments(unbroken, **self.settings | {"steps": steps, "checkpoint_period": steps})
+        """Lets the run finish, and runs it again in one piece on a disk. Returns the number of steps."""
+        steps, uninterrupted = whole_steps(self.store)[-1] + 2 * PERIOD, self.folder / "uninterrupted"
+        with self.attempt(steps=steps) as job:
+            assert job.codes(TIMEOUT) == [0, 0], job.outputs()
+        words = run_arguments(uninterrupted, **self.settings | {"steps": steps, "checkpoint_period": steps})
         with Hosts(2, words, self.folder / "logs") as job:
             assert job.codes(3600) == [0, 0], job.outputs()
         assert column(records(self.folder), "step") == list(range(steps))
-        assert wherever(records(self.folder)) == wherever(records(unbroken))
-        assert stored_arrays(self.store.url, steps - 1) == stored_arrays(unbroken, steps - 1)
+        assert wherever(records(self.folder)) == wherever(records(uninterrupted))
+        assert stored_arrays(self.store.url, steps - 1) == stored_arrays(uninterrupted, steps - 1)
         return steps
 
 
@@ -206,7 +206,7 @@ def small_disk(folder):
 
 
 def wait_until(condition, job, pause=0.1):
-    end = time.monotonic() + PATIENCE
+    end = time.monotonic() + TIMEOUT
     while not condition():
         assert job.running() and time.monotonic() < end, job.outputs()
         time.sleep(pause)
@@ -220,7 +220,7 @@ def main():
     parser.add_argument("--peer-seconds", type=int, default=4, help="a host's wait for a silent one; more if busy")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not offline.inside():
+    if options.inside is None or not offline.inside():
         with tempfile.TemporaryDirectory() as folder:
             code = offline.run(__spec__.name, *sys.argv[1:], "--inside", folder)
         sys.exit(f"error: {offline.NO_NAMESPACES}." if code is None else code)

@@ -36,7 +36,7 @@ OTHERS = {
 
 
 def write(folder, count):
-    """`count` items for each task."""
+    """Writes the data and the definition of each task into `folder`, with `count` items for each task."""
     draw = random.Random(0)
     paragraphs = [part.split() for topic in topics.values() for part in topic.split("\n\n") if len(part.split()) > 60]
     data = {}
@@ -58,7 +58,7 @@ def write(folder, count):
 
 
 def evaluated(model, folder, names):
-    """For each task: its metrics, what the model answered to each item, and the seconds that that took."""
+    """Runs the harness, and returns for each task its metrics, the model's answers and the seconds that they took."""
     import lm_eval
     from lm_eval.tasks import TaskManager
 

@@ -25,9 +25,11 @@ settings=(
 "$folder/env/bin/maxtext" train "${settings[@]}"
 "$folder/env/bin/python" -m maxtext.generate "${settings[@]}"
 test -d maxtext_output/installed/checkpoints/2/items
-cp -r "$root/examples" "$folder/examples"
-for example in "$folder"/examples/*/; do
-  "$folder/env/bin/maxtext" train "$example/run.yml" steps=3 jax_cache_dir=
-  "$folder/env/bin/maxtext" plan "$example/run.yml" compile_topology=h100-8 > /dev/null
+
+# Each example runs as its run.yml says, from a folder that holds examples/ but no source.
+cp -r "$root/examples" examples
+for example in examples/*/; do
+  "$folder/env/bin/maxtext" train "${example}run.yml" steps=3 jax_cache_dir=
+  "$folder/env/bin/maxtext" plan "${example}run.yml" compile_topology=h100-8 > /dev/null
 done
 echo "installed and trained"

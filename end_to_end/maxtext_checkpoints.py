@@ -83,7 +83,7 @@ for words in runs:
 
 
 def make(python: str, folder: Path) -> None:
-    """Each case is a run folder with one checkpoint and a case.json."""
+    """Has MaxText train each case that `folder` lacks, into a run folder with one checkpoint and a case.json."""
     folder.mkdir(parents=True, exist_ok=True)
     missing = [name for name in CASES if not (folder / name / "case.json").exists()]
     for name in missing:

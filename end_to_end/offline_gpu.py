@@ -39,9 +39,11 @@ TINY = (
 )
 
 
-class Part(NamedTuple):
-    share: float  # Of the time.
-    arguments: list[str]  # Python's.
+class Command(NamedTuple):
+    """One Python command, with its relative share of the time."""
+
+    share: float
+    arguments: list[str]
 
 
 class Result(NamedTuple):
@@ -50,7 +52,7 @@ class Result(NamedTuple):
     output: str
 
 
-def parts(rehearsal: bool, scratch: Path) -> dict[str, Part]:
+def parts(rehearsal: bool, scratch: Path) -> dict[str, Command]:
     sizes = TINY.split() if rehearsal else ["hardware=gpu"]
     check = ["-m", "maxtext.check", *PACKED.split(), f"base_output_directory={scratch}", f"jax_cache_dir={scratch}/jax"]
     pytest = ["-m", "pytest", "-q", "-rs", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={scratch}/tests"]
@@ -61,24 +63,25 @@ def parts(rehearsal: bool, scratch: Path) -> dict[str, Part]:
     small, qwen = [*speed, "--model", "llama", "moe"], [*speed, "--model", "qwen"]
     varied = ["attention=dot_product" if rehearsal else "attention=cudnn_flash_jax", "use_tokamax_gmm=false"]
     return {
-        "imports": Part(3, ["-c", VERSIONS]),
-        **{f"check-{name}": Part(13, [*check, *job.split(), *sizes]) for name, job in JOBS.items()},
-        "tests": Part(6, [*pytest, "-m", "gpu_only", *gpu_tests]),
-        "replay": Part(4, [*pytest, *replay]),
-        "speed": Part(16, [*small, "--vary", *varied]),
-        "torch": Part(11, [*small, "--only-torch", "--torch-python", sys.executable]),
-        "qwen": Part(14, [*qwen, "--vary"]),
+        "imports": Command(3, ["-c", VERSIONS]),
+        **{f"check-{name}": Command(13, [*check, *job.split(), *sizes]) for name, job in JOBS.items()},
+        "tests": Command(6, [*pytest, "-m", "gpu_only", *gpu_tests]),
+        "replay": Command(4, [*pytest, *replay]),
+        "speed": Command(16, [*small, "--vary", *varied]),
+        "torch": Command(11, [*small, "--only-torch", "--torch-python", sys.executable]),
+        "qwen": Command(14, [*qwen, "--vary"]),
     }
 
 
 def run(arguments: list[str], seconds: float, variables: dict[str, str]) -> Result:
-    """In a process group of its own, so that a part that overruns leaves nothing on the GPU."""
+    """Runs Python in a process group of its own, so that a part that overruns leaves nothing on the GPU."""
     start = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=variables, process_group=0, **streams)
         try:
-            verdict = f"FAILED with the code {code}" if (code := process.wait(max(seconds, 0))) else "passed"
+            code = process.wait(max(seconds, 0))
+            verdict = f"FAILED with the code {code}" if code else "passed"
         except subprocess.TimeoutExpired:
             verdict = "FAILED: out of time"
         finally:
@@ -121,7 +124,7 @@ def main() -> None:
         chosen = {name: part for name, part in chosen.items() if name in (options.only or chosen)}
         if wheels:
             install = ["-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir"]
-            chosen = {"wheels": Part(3, [*install, "--target", f"{scratch}/site", *wheels])} | chosen
+            chosen = {"wheels": Command(3, [*install, "--target", f"{scratch}/site", *wheels])} | chosen
         folders = [str(ROOT / "src"), f"{scratch}/site", os.environ.get("PYTHONPATH", "")]
         variables = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, folders)),

@@ -1,4 +1,4 @@
-"""Checks a real cluster: a run that is stopped and resumed must learn, and repeat the unbroken run's losses.
+"""Checks a real cluster: a run that is stopped and resumed must learn, and repeat an uninterrupted run's losses.
 
     python end_to_end/on_hardware.py PLATFORM OUTPUT_DIRECTORY [key=value ...]
 

@@ -36,14 +36,14 @@ if __name__ == "__main__":
         print(f"warning: the bucket tests are skipped, as {offline.NO_NAMESPACES}.", file=sys.stderr)
     sys.exit(code)
 
-pytestmark = pytest.mark.skipif(not offline.inside(), reason="run it as: python -m end_to_end.test_buckets")
+pytestmark = pytest.mark.needs_loopback
 EVERY_FAULT = bool(os.environ.get("EVERY_FAULT"))
 SCHEMES, BRIEFLY = ("gs", "s3"), 0.2
 NUMBERS = itertools.count()
 
 
 def cases(names, kinds=KINDS):
-    """A store and a fault for each name. They take turns, and the slow stalls are left to --every-fault."""
+    """Pairs each name with a store and a fault in rotation. The slow stalls are left to --every-fault."""
     if EVERY_FAULT:
         return list(itertools.product(names, SCHEMES, kinds))
     quick = [kind for kind in kinds if kind != "stall"]
@@ -51,7 +51,7 @@ def cases(names, kinds=KINDS):
 
 
 class Run:
-    """It has saved steps 0 and 2, and is to go on to step 4, keeping two checkpoints."""
+    """A run in a bucket that has saved steps 0 and 2, and is to go on to step 4, keeping two checkpoints."""
 
     def __init__(self, store, folder, settings):
         self.store, self.folder, self.prefix = store, folder, f"case{next(NUMBERS)}/"
@@ -100,20 +100,21 @@ def settings(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def unbroken(settings, tmp_path_factory):
-    """The records and the last state of the same run on a disk."""
-    folder = tmp_path_factory.mktemp("unbroken")
+def uninterrupted(settings, tmp_path_factory):
+    """Returns the records and the last state of the same run on a disk, without faults."""
+    folder = tmp_path_factory.mktemp("uninterrupted")
     return wherever(train(folder, **settings)), stored_arrays(folder, 4)
 
 
 @pytest.fixture(scope="module")
 def begun(settings, tmp_path_factory):
-    """Each store, and the files of a run of three steps in it."""
+    """Returns each emulated store, with the files of a run of three steps in it."""
     found = {}
     for scheme in SCHEMES:
         store = emulators.start(scheme)
         store.put("data/text.jsonl", settings["grain_train_files"].read_bytes())
-        (first := Run(store, tmp_path_factory.mktemp(scheme), settings)).train(steps=3)
+        first = Run(store, tmp_path_factory.mktemp(scheme), settings)
+        first.train(steps=3)
         found[scheme] = store, first.files()
     return found
 
@@ -128,8 +129,8 @@ def run(scheme, begun, settings, tmp_path):
     store.clear(run.prefix)
 
 
-def check_finished(run, unbroken):
-    assert run.result() == unbroken
+def check_finished(run, uninterrupted):
+    assert run.result() == uninterrupted
     assert run.steps() == [2, 4]
     assert {name.split("/")[0] for name in run.files("run/checkpoints/")} == {"2", "4"}
     assert not run.files("run/damaged/")
@@ -168,24 +169,24 @@ def test_an_offline_log_of_weights_and_biases_reaches_the_bucket(run, monkeypatc
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if EVERY_FAULT or kind != "stall"])
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_every_request_fails_once(run, unbroken, kind, capsys):
+def test_every_request_fails_once(run, uninterrupted, kind, capsys):
     with run.failing(FirstOfEach(kind)) as fault:
         run.train()
     missed = [name for name, kind in (STARTING | RUNNING).items() if not any(re.search(kind, x) for x in fault.struck)]
     assert not missed
     assert re.search(r"resuming from \S+/2\b", capsys.readouterr().err)
-    check_finished(run, unbroken)
+    check_finished(run, uninterrupted)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_each_client_gives_up_on_a_stalled_request_and_asks_again(run, unbroken):
+def test_each_client_gives_up_on_a_stalled_request_and_asks_again(run, uninterrupted):
     ours, orbax, tensorstore = "listing the steps", "writing the list of arrays", "writing arrays"
     patterns = STARTING[ours], STARTING["reading arrays"], RUNNING[orbax], RUNNING[tensorstore]
     faults = [Fault("stall", pattern, times=1) for pattern in patterns]
     with run.store.proxy.failing(*faults):
         run.train()
     assert all(fault.struck for fault in faults)
-    check_finished(run, unbroken)
+    check_finished(run, uninterrupted)
 
 
 @pytest.mark.parametrize(("request_", "scheme", "kind"), cases(STARTING))
@@ -197,7 +198,7 @@ def test_a_lasting_fault_at_the_start_changes_nothing(run, request_, kind):
 
 
 @pytest.mark.parametrize(("request_", "scheme", "kind"), cases(RUNNING))
-def test_a_lasting_fault_on_the_way_costs_no_checkpoint(run, unbroken, request_, kind):
+def test_a_lasting_fault_on_the_way_costs_no_checkpoint(run, uninterrupted, request_, kind):
     newest = run.files("run/checkpoints/2/")
     fault = Fault(kind, RUNNING[request_], once_seen="read .*metrics")
     with run.failing(fault):
@@ -209,7 +210,7 @@ def test_a_lasting_fault_on_the_way_costs_no_checkpoint(run, unbroken, request_,
             assert kind in ("lost", "cut") and request_.startswith(("withdrawing", "deleting"))
     assert fault.struck and run.files("run/checkpoints/2/") == newest and len(run.steps()) >= 2
     run.train()
-    assert run.result() == unbroken and run.steps()[-2:] == [2, 4] and not run.files("run/damaged/")
+    assert run.result() == uninterrupted and run.steps()[-2:] == [2, 4] and not run.files("run/damaged/")
 
 
 @pytest.mark.parametrize(("upload", "scheme", "kind"), cases(["metrics", "tensorboard"], (503, 403, "reset")))
@@ -219,11 +220,11 @@ def test_uploads_that_fail_cost_neither_a_checkpoint_nor_the_run(run, upload, ki
     assert fault.struck and run.steps() == [2, 4]
 
 
-STORIES = [("gs", 502, "run/checkpoints"), ("gs", 503, "/manifest/metadata")]
+OUTAGES = [("gs", 502, "run/checkpoints"), ("gs", 503, "/manifest/metadata")]
 
 
-@pytest.mark.parametrize(("scheme", "status", "names"), STORIES)
-def test_the_command_exits_42_in_an_outage_and_outlives_a_shorter_one(run, unbroken, status, names):
+@pytest.mark.parametrize(("scheme", "status", "names"), OUTAGES)
+def test_the_command_exits_42_in_an_outage_and_outlives_a_shorter_one(run, uninterrupted, status, names):
     before = run.files()
     with run.failing(Fault(status, names)):
         ended = command("maxtext.train", *run.words(storage_retry_seconds=1), timeout=200)
@@ -233,31 +234,32 @@ def test_the_command_exits_42_in_an_outage_and_outlives_a_shorter_one(run, unbro
     with run.failing(Fault(status, names, seconds=1)) as fault:
         run.train()
     assert len(fault.struck) > 1
-    check_finished(run, unbroken)
+    check_finished(run, uninterrupted)
 
 
-@pytest.mark.skipif(not EVERY_FAULT, reason="it waits out real pauses")
-@pytest.mark.parametrize(("scheme", "status", "names"), STORIES)
-def test_the_default_settings_outlive_an_outage_that_gcsfs_does_not(run, unbroken, status, names):
+@pytest.mark.on_request("waits out real pauses")
+@pytest.mark.skipif(not EVERY_FAULT, reason="needs --every-fault")
+@pytest.mark.parametrize(("scheme", "status", "names"), OUTAGES)
+def test_the_default_settings_outlive_an_outage_that_gcsfs_does_not(run, uninterrupted, status, names):
     del run.settings["storage_retry_seconds"]
     with run.failing(Fault(status, names, seconds=45)):
         ended = command("maxtext.train", *run.words(), timeout=400)
     assert ended.returncode == 0 and "Trying again" in ended.stderr, ended.stderr
-    check_finished(run, unbroken)
+    check_finished(run, uninterrupted)
 
 
 @pytest.mark.parametrize(("change", "scheme", "kind"), cases(DAMAGES if EVERY_FAULT else [flipped_bit] * 2, (503, 403)))
-def test_a_damaged_step_is_moved_aside_whole_while_requests_fail(run, unbroken, change, kind):
+def test_a_damaged_step_is_moved_aside_intact_while_requests_fail(run, uninterrupted, change, kind):
     damage(run.store, f"{run.prefix}run/checkpoints/2/", change, random.Random(0), largest=True)
     damaged = run.files("run/checkpoints/2/")
     with run.failing(FirstOfEach(kind, "^(copy|delete) .*/2/")) as fault:
         run.train()
-    assert fault.struck and run.result() == unbroken and run.steps() == [2, 4]
+    assert fault.struck and run.result() == uninterrupted and run.steps() == [2, 4]
     assert {name.partition("/")[2]: data for name, data in run.files("run/damaged/").items()} == damaged
 
 
 @pytest.mark.parametrize("scheme", ["s3"])
-def test_only_our_own_drafts_are_removed_and_a_run_needs_no_commit_files(run, unbroken):
+def test_only_our_own_temporary_checkpoints_are_removed_and_a_run_needs_no_commit_files(run, uninterrupted):
     files = {name: data for name, data in run.files().items() if not name.endswith("commit_success.txt")}
     files |= {"run/checkpoints/1/model.pt": b"theirs"}
     run.store.clear(run.prefix)
@@ -267,7 +269,7 @@ def test_only_our_own_drafts_are_removed_and_a_run_needs_no_commit_files(run, un
     assert run.files() == files | {"run/checkpoints/1000/model.pt": b"theirs"}
     run.store.clear(f"{run.prefix}run/checkpoints/1000/")
     run.train()
-    assert run.result() == unbroken and run.files("run/checkpoints/1/") == {"model.pt": b"theirs"}
+    assert run.result() == uninterrupted and run.files("run/checkpoints/1/") == {"model.pt": b"theirs"}
     assert {name.split("/")[0] for name in run.files("run/checkpoints/")} == {"1", "2", "4"}
     average.main([None, f"{run.store.url}/{run.prefix}mean", f"{run.store.url}/{run.prefix}run", "--last", "2"])
     assert whole_steps(run.store, f"{run.prefix}mean") == [4]

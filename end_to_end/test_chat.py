@@ -1,4 +1,4 @@
-"""Conversations, against transformers' apply_chat_template with SmolLM2-135M-Instruct's tokenizer from the hub.
+"""Compares tokenized conversations with transformers' apply_chat_template, for SmolLM2-135M-Instruct's tokenizer.
 
 TORCH_PYTHON is the Python of an environment with transformers. CHAT_TEMPLATES, a folder of Jinja files, adds those.
 """
@@ -14,9 +14,11 @@ import pytest
 
 from tests.utils.sources import loader, read
 
-pytestmark = pytest.mark.skipif("TORCH_PYTHON" not in os.environ, reason="needs TORCH_PYTHON")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPLATES = ["", *(sorted(Path(folder).glob("*.jinja")) if (folder := os.environ.get("CHAT_TEMPLATES")) else ())]
+pytestmark = [pytest.mark.needs_torch, pytest.mark.needs_hub(MODEL)]
+TEMPLATES = [""]  # The tokenizer's own.
+if os.environ.get("CHAT_TEMPLATES"):
+    TEMPLATES += sorted(Path(os.environ["CHAT_TEMPLATES"]).glob("*.jinja"))
 ANSWERS = ["Four.", "Ça va, merci 🙂\n\n```py\nprint(1)\n```", "<b>No</b> & yes"]
 QUESTIONS = ["2 + 2?", "  Comment ça va ?\n", "Four."]
 TURNS = [

@@ -1,11 +1,10 @@
-"""`maxtext check`: which faults it finds, on meshes, on two hosts, and compiled for GPUs."""
+"""Checks that `maxtext check` finds planted faults, works on meshes and two hosts, and compiles for GPUs."""
 
 import itertools
 import json
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import jax
@@ -20,6 +19,7 @@ from tests.utils import faults
 from tests.utils.hosts import Hosts
 from tests.utils.test_helpers import command, program, run_arguments, text_settings, tiny_config
 
+pytestmark = pytest.mark.optimized
 ROOT = Path(__file__).parents[1]
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "base_moe_mlp_dim": 16}
 BFLOAT16 = {"dtype": "bfloat16", "matmul_precision": "default", "max_segments_per_seq": 4}
@@ -133,7 +133,7 @@ for trial in kernel_check.trials(program):
 """
 
 
-@pytest.mark.skipif(not find_spec("jax_plugins") or not find_spec("tokamax"), reason="needs the cuda extra")
+@pytest.mark.needs_cuda
 @pytest.mark.parametrize("job", ["model_name=gemma2-9b", "model_name=qwen3-30b-a3b ici_expert_parallelism=8"])
 def test_the_trials_compile_for_h100s_with_the_real_kernels_in_little_memory(job):
     sizes = "max_target_length=16384 per_device_batch_size=1 max_segments_per_seq=8"

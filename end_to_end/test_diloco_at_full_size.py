@@ -5,12 +5,11 @@ import json
 import pytest
 
 from maxtext.trainers.pre_train.train_compile import main
-from tests.utils.test_helpers import needs_libtpu
 
 SETTINGS = "compile_topology_num_slices=2 ici_fsdp_parallelism=-1 dcn_diloco_parallelism=2 enable_diloco=true"
 
 
-@needs_libtpu
+@pytest.mark.needs_libtpu
 @pytest.mark.parametrize(
     ("model", "topology", "maxtext_gib"), [("qwen3-30b-a3b", "tpu7x-16", 63.63), ("gemma2-2b", "tpu7x-8", 33.08)]
 )

@@ -21,18 +21,26 @@ PROGRAMS = {
     ("libtpu", "bash"): find_spec("libtpu") and "bash",
     ("transformers", "python"): os.environ.get("TORCH_PYTHON"),
 }
+MARKERS = {"libtpu": pytest.mark.needs_libtpu, "transformers": pytest.mark.needs_torch}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(block[:2] in PROGRAMS for block in PAGES[page])])
+def runnable_pages():
+    """Yields each page that has a block to run. If every such block needs something, the page has that marker."""
+    for page, blocks in PAGES.items():
+        needs = {block[0] for block in blocks if block[:2] in PROGRAMS}
+        if needs:
+            yield pytest.param(page, marks=[] if "" in needs else [MARKERS[name] for name in sorted(needs)])
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("page", list(runnable_pages()))
 def test_a_pages_commands_work(page, tmp_path):
     for folder in ("configs", "examples", "scripts", "tests"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "HOME": str(tmp_path)}
-    if not any(PROGRAMS.get(block[:2]) for block in PAGES[page]):
-        pytest.skip(f"{page} needs {PAGES[page][0][0]}")
     for needs, language, code in PAGES[page]:
         if program := PROGRAMS.get((needs, language)):
-            words = [program, *["-e"] * (language == "bash"), "-c", code]
+            words = [program, "-e", "-c", code] if language == "bash" else [program, "-c", code]
             result = subprocess.run(words, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=600)
             print(code, result.stdout[-2000:], result.stderr[-600:])
             assert result.returncode == 0

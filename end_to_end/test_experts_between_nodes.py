@@ -7,7 +7,6 @@ import pytest
 
 from maxtext.layers.moe.module import Experts
 from maxtext.specs import kernels
-from tests.conftest import eight_devices  # noqa: F401
 from tests.kernels.test_dispatch import checked_rounds
 from tests.parallel.test_layouts import MODELS, assert_same, loss_and_gradients
 from tests.reference.collectives import as_on_an_accelerator
@@ -16,7 +15,7 @@ EXPERTS, TOKENS, K = 16, 256, 3
 
 
 @pytest.mark.parametrize("how", [("ragged", 4, 0.5), ("padded", 2, 0.75), ("padded", 8, 0.25)], ids=str)
-def test_any_load_crosses_whole(how, eight_devices):  # noqa: F811
+def test_any_load_crosses_without_loss(how, eight_devices):
     random, tokens = np.random.default_rng(1), np.arange(TOKENS)[:, None]
 
     def drawn(favour):
@@ -45,7 +44,7 @@ def as_on_gpus(settings, devices):
         return loss_and_gradients(settings, devices)
 
 
-def test_a_pipeline_of_grouped_experts(eight_devices):  # noqa: F811
+def test_a_pipeline_of_grouped_experts(eight_devices):
     job = MODELS["moe"] | {"num_experts": 8, "n_routing_groups": 4, "topk_routing_group": 1}
     job |= {"base_num_decoder_layers": 2, "base_moe_mlp_dim": 8, "remat_policy": "minimal"}
     mesh = {"dcn_expert_parallelism": 2, "ici_expert_parallelism": 2, "ici_pipeline_parallelism": 2}

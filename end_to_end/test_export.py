@@ -1,6 +1,6 @@
 """transformers gives our logits for an export of each family, and what it then saves loads here.
 
-TORCH_PYTHON is the Python of an environment with torch, transformers and ai2-olmo-core. exports.sh makes one.
+TORCH_PYTHON is the Python of an environment with torch, transformers and ai2-olmo-core. install_readers.sh makes one.
 TOKENIZERS is a folder with Mistral's tokenizer.mistral-v1 and GPT-2's gpt2.tiktoken.
 """
 
@@ -20,7 +20,7 @@ from tests.checkpoint.test_export import save
 from tests.models.test_transformer import logits
 from tests.utils.test_helpers import GOLDENS, TINY, arguments, program, text_settings, train
 
-pytestmark = pytest.mark.skipif("TORCH_PYTHON" not in os.environ, reason="needs TORCH_PYTHON")
+pytestmark = pytest.mark.needs_torch
 
 WINDOW = {"sliding_window_size": 5}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "base_moe_mlp_dim": 16}
@@ -118,7 +118,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def models(root):
-    """The program and weights of each case. Its folder in `root` has its run, its export and PyTorch's results."""
+    """Returns each case's program and weights. Its folder in `root` has its run, its export and PyTorch's results."""
     models, jobs = {}, []
     for name in CASES:
         (folder := root / name).mkdir()
@@ -166,10 +166,9 @@ def test_the_export_and_what_transformers_saves_of_it_load_as_the_same_weights(n
         np.testing.assert_allclose(loaded[weight], params[weight], rtol=0, atol=1e-6, err_msg=weight)
 
 
+@pytest.mark.needs_variable("TOKENIZERS")
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_a_converted_tokenizer_gives_the_ids_of_training(name, root, models):
-    if not TOKENIZERS[name].exists():
-        pytest.skip(f"needs {TOKENIZERS[name].name} in the folder TOKENIZERS")
     ours = Tokenizer(initialize([None, *arguments(**text_settings(root) | tokenizing(name))]))
     (ids,) = ours.vocabulary.encode([LONG_TEXT])
     assert np.load(root / name / "torch.npz")["ids"].tolist() == [*ours.prefix, *ids]

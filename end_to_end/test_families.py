@@ -1,8 +1,7 @@
-"""Each family trains as transformers does, and gives its tensors back. CI runs those on one device."""
+"""Checks that each model family trains as it does in transformers, and exports the tensors that it loaded."""
 
 import pytest
 
-from tests.conftest import eight_devices, four_devices, private_home  # noqa: F401
 from tests.utils.families import FAMILIES, FOLDER, check_prefixes, check_replay
 
 MESHES = {
@@ -22,11 +21,14 @@ def test_on_one_device(family, tmp_path):
     check_prefixes(family)
 
 
+@pytest.mark.on_request(
+    "there are dozens, of about 20 seconds each", except_for=["gpt_oss-expert", "glm4_moe-pipeline", "qwen3_next-fsdp"]
+)
 @pytest.mark.parametrize(
     ("family", "mesh"),
     [(family, mesh) for family in FAMILIES for mesh in MESHES if mesh != "expert" or family in ROUTED],
 )
-def test_on_a_mesh(family, mesh, tmp_path, four_devices, eight_devices):  # noqa: F811
+def test_on_a_mesh(family, mesh, tmp_path, four_devices, eight_devices):
     more = {"per_device_batch_size": 0.25, "scan_layers": True, "remat_policy": "minimal_with_context"}
     if mesh == "pipeline" and family in FIRST_LAYER_IS_DENSE:
         more["pipeline_parallel_layers"] = 2

@@ -1,4 +1,4 @@
-"""Reads programs for described H100s for what could differ between runs. It needs the cuda extra, and no GPU."""
+"""Checks that programs for H100s hold nothing that could differ between runs. It needs the cuda extra, and no GPU."""
 
 import os
 import re
@@ -10,6 +10,7 @@ import pytest
 from end_to_end.test_gpu_programs import SMALL, compiled
 from maxtext.errors import InputError
 
+pytestmark = pytest.mark.needs_cuda
 # A program that is compiled with no options of its own, as the first weights and DiLoCo's merge are.
 PLAIN = """
 import jax

@@ -1,4 +1,4 @@
-"""What the experts move in a step that is compiled for H100s. It needs the cuda extra, and no GPU."""
+"""Checks the bytes that experts move in a step compiled for H100s. It needs the cuda extra, and no GPU."""
 
 import re
 
@@ -6,11 +6,12 @@ import pytest
 
 from end_to_end.test_gpu_programs import SHALLOW, SMALL, calls, compiled, kernels, sent
 
+pytestmark = pytest.mark.needs_cuda
 QWEN = f"model_name=qwen3-30b-a3b {SHALLOW} per_device_batch_size=2 max_target_length=4096 ici_expert_parallelism=8"
 
 
 def written(text, shape):
-    """The kinds of instruction outside fusions that give a bfloat16 array of this shape."""
+    """Returns the kinds of instruction outside fusions that write a bfloat16 array of this shape."""
     outside = "".join(body for body in re.split(r"^(?=%|ENTRY)", text, flags=re.M) if not re.match("%(fus|wrap)", body))
     return set(re.findall(rf"%([a-z_\-]+)\S* = bf16\[{shape}\]\S* (?:fusion|copy)\(", outside))
 
@@ -21,7 +22,7 @@ def test_the_dispatch_buffer_is_never_filled_copied_added_or_transposed(tmp_path
     assert written(text, f"{rows},2048") == {"loop_dynamic_update_slice_fusion"}  # One tile is cleared.
     assert f"bf16[2048,{rows}]" not in text
     assert calls(report, "ragged-all-to-all")["expert"] == 2 * (5 + 3)  # Of rows, and of their weights.
-    # The first round, and the loop of further ones. Each has two products forward, one again and two backward.
+    # The first round, and the loop of further ones. Each has two matmuls forward, one again and two backward.
     assert (kernels(text)["ragged_dot"], kernels(text)["ragged_contracting"]) == (2 * 5, 2 * 2)
 
 

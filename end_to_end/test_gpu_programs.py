@@ -14,6 +14,7 @@ from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.train_compile import main
 from tests.utils import scoring_steps
 
+pytestmark = pytest.mark.needs_cuda
 GIB = 2**30
 TEXT = "dataset_type=grain grain_file_type=text grain_train_files=unread.txt tokenizer_type=bytes"
 LLAMA = "model_name=llama3.1-8b per_device_batch_size=1"
@@ -26,23 +27,28 @@ SMALL = (
 
 
 def compiled(folder, settings):
-    """The report, and the text of the program that it is of."""
+    """Runs train_compile for H100s, and returns its report and the text of the compiled step."""
     programs, original = [], Program.compile
-    with mock.patch.object(Program, "compile", lambda *inputs: programs.append(original(*inputs)) or programs[-1]):
+
+    def compile_and_keep(*inputs):
+        programs.append(original(*inputs))
+        return programs[-1]
+
+    with mock.patch.object(Program, "compile", compile_and_keep):
         words = dict(word.split("=") for word in f"{TEXT} compile_topology=h100-8 {settings}".split())
         main([None, *map("=".join, words.items()), f"report_file={folder}/report.json"])
     return json.loads((folder / "report.json").read_text()), programs[-1].as_text()
 
 
 def kernels(text):
-    """How often each Mosaic kernel stands in the program. Attention's backward pair has no name of its own."""
+    """Counts the calls of each Mosaic kernel in a program. Attention's two backward kernels count as "other"."""
     calls = [line for line in text.splitlines() if 'custom_call_target="mosaic_gpu' in line]
     names = (re.search("flash_attention_sm|ragged_dot_sm|ragged_contracting", line) for line in calls)
     return Counter(name[0].removesuffix("_sm") if name else "other" for name in names)
 
 
 def shapes(text):
-    return {tuple(map(int, sides.split(","))) for sides in re.findall(r"\b(?:bf16|f32|pred|s8|s32)\[([\d,]+)\]", text)}
+    return {tuple(map(int, dims.split(","))) for dims in re.findall(r"\b(?:bf16|f32|pred|s8|s32)\[([\d,]+)\]", text)}
 
 
 def calls(report, kind):
@@ -57,7 +63,7 @@ def test_llama_recomputes_next_to_nothing(tmp_path):
     assert kernels(text) == {"flash_attention": 1, "other": 2}
 
 
-def test_long_packed_rows_cost_no_memory_and_have_no_mask(tmp_path):
+def test_long_packed_sequences_cost_no_memory_and_have_no_mask(tmp_path):
     job = f"{LLAMA} {SHALLOW} max_target_length=65536 remat_policy=full"
     (packed, text), (unpacked, _) = (compiled(tmp_path, f"{job} packing={packing}") for packing in (True, False))
     assert packed["peak_bytes_per_device"] <= 1.02 * unpacked["peak_bytes_per_device"]
@@ -126,7 +132,7 @@ def test_blackwell(tmp_path):
 
 
 @pytest.mark.parametrize("sizes", [(192, 128), (64, 64)])
-def test_values_may_be_narrower_than_keys_and_rows_of_any_length(sizes):
+def test_values_may_be_narrower_than_keys_and_sequences_of_any_length(sizes):
     import jax
     from jax.sharding import SingleDeviceSharding
 
@@ -147,7 +153,7 @@ def test_values_may_be_narrower_than_keys_and_rows_of_any_length(sizes):
 
 
 def test_scoring_and_generation_compile(tmp_path):
-    """Only a set's rows have the fused attention. All have the experts' kernel."""
+    """Only the step that scores an eval set has fused attention, while every step has the experts' kernel."""
     found, original = [], Program.trace_train_step
 
     def with_ours(program, **options):

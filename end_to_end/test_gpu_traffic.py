@@ -11,12 +11,14 @@ import pytest
 from end_to_end.test_gpu_programs import GIB, TEXT, compiled
 from maxtext import plan
 
+pytestmark = pytest.mark.needs_cuda
+
 
 class Budget(NamedTuple):
     settings: str
     gigabytes: int  # Outside matmuls.
     launches: int
-    peak_gib: float  # This and the FLOPs are those of version 0.1.0, which a change may pass by 5%.
+    peak_gib: float  # This and the FLOPs are those of version 0.1.0, which a change may exceed by 5%.
     matmul_flops: float
 
 

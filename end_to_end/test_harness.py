@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, a download of 270 MB, against lm-evaluation-harness with its transformers backend.
+"""Compares our scores of SmolLM2-135M-Instruct (270 MB) with those of lm-evaluation-harness's transformers backend.
 
 It needs the lm-eval extra here, and TORCH_PYTHON: the Python of an environment with lm-eval[hf] 0.4.13.
 """
@@ -16,16 +16,22 @@ from maxtext import write_task
 from maxtext.errors import InputError
 from tests.utils.test_helpers import arguments, command
 
-pytest.importorskip("lm_eval")
-pytestmark = pytest.mark.skipif("TORCH_PYTHON" not in os.environ, reason="needs TORCH_PYTHON")
+pytestmark = pytest.mark.needs_lm_eval
 MODEL = {"load_parameters_path": f"hf://{harness_cases.MODEL}", "dtype": "float32", "matmul_precision": "highest"}
 MODEL["max_target_length"] = harness_cases.LENGTH
 NAMES = ["endings", "shots", "rolling", "writing"]
 
 
+def against_transformers(test):
+    """Marks a test that compares with the harness's transformers backend."""
+    on_request = pytest.mark.on_request("takes minutes, and needs lm-eval[hf] in the environment of TORCH_PYTHON")
+    return on_request(pytest.mark.needs_torch(pytest.mark.needs_hub(harness_cases.MODEL)(test)))
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    harness_cases.write(folder := tmp_path_factory.mktemp("tasks"), 30)
+    folder = tmp_path_factory.mktemp("tasks")
+    harness_cases.write(folder, 30)
     return folder
 
 
@@ -35,6 +41,7 @@ def theirs(folder):
     return json.loads((folder / "theirs.json").read_text())
 
 
+@against_transformers
 def test_eval_gives_their_scores(folder, theirs):
     write_task.main([None, "shots", folder / "written.jsonl", "--include_path", folder])
     tasks = {"eval_tasks": f"endings={folder}/endings.jsonl,shots={folder}/written.jsonl"}
@@ -49,6 +56,7 @@ def test_eval_gives_their_scores(folder, theirs):
                 assert value == pytest.approx(theirs[task]["metrics"][f"{metric},none"], rel=1e-5), name
 
 
+@against_transformers
 def test_the_backend_gives_their_answers(folder, theirs):
     from maxtext.trainers.lm_eval_backend import MaxTextLM
 
@@ -61,6 +69,7 @@ def test_the_backend_gives_their_answers(folder, theirs):
         np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=3e-5)
 
 
+@against_transformers
 def test_the_harness_runs_as_a_command(folder, theirs):
     words = "--model_args", ",".join(arguments(**MODEL)), "--tasks", "endings", "--include_path", folder
     ended = command("maxtext.harness", *words)

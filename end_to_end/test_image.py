@@ -12,8 +12,10 @@ import pytest
 from tests.utils.test_helpers import records, run_arguments
 
 ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.usefixtures("user_home")
 
 
+@pytest.mark.on_request("installs every reader, which takes minutes. CI installs and tries the wheel alone")
 def test_the_cpu_targets_steps_give_a_trainer(tmp_path):
     text = (ROOT / "Dockerfile").read_text().replace("/opt/", f"{tmp_path}/")
     stages = dict(re.findall(r"^FROM \S+ AS (\S+)\n(.*?)(?=^FROM|\Z)", text, re.MULTILINE | re.DOTALL))
@@ -28,8 +30,10 @@ def test_the_cpu_targets_steps_give_a_trainer(tmp_path):
                 *sources, target = rest.split()
                 (work / target).mkdir(exist_ok=True)
                 for source in (ROOT / name for name in sources):
-                    copy = shutil.copytree if source.is_dir() else shutil.copy
-                    copy(source, work / target, **{"dirs_exist_ok": True} if source.is_dir() else {})
+                    if source.is_dir():
+                        shutil.copytree(source, work / target, dirs_exist_ok=True)
+                    else:
+                        shutil.copy(source, work / target)
         shutil.rmtree(work)
     assert re.search(r"^USER [1-9]", stages["cpu"], re.MULTILINE)
     subprocess.run(["pip", "check"], check=True, env=variables)
@@ -38,7 +42,7 @@ def test_the_cpu_targets_steps_give_a_trainer(tmp_path):
     assert len(records(tmp_path)) == 6
 
 
-@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv, which resolves for another processor")
+@pytest.mark.needs_program("uv")  # It can resolve for another processor.
 def test_the_gpu_targets_dependencies_have_wheels_for_arm(tmp_path):
     extras = re.search(r'python - (.*) "\$@"', (ROOT / "scripts/dependencies.sh").read_text())[1].split()
     version = re.search(r"^version=(.*)", (ROOT / "scripts/build_te.sh").read_text(), re.MULTILINE)[1]

@@ -1,8 +1,8 @@
 """llama.cpp's own converter takes an export, and llama.cpp then gives our ids and logits for a text.
 
 LLAMA_CPP is a folder with convert_hf_to_gguf.py and llama-debug. TORCH_PYTHON is the Python of an environment with
-torch, transformers, gguf and sentencepiece. exports.sh makes both. The converter knows only published tokenizers, so
-the models take GPT-2's from the hub.
+torch, transformers, gguf and sentencepiece. install_readers.sh makes both. The converter knows only published
+tokenizers, so the models take GPT-2's from the hub.
 """
 
 import json
@@ -18,13 +18,11 @@ from end_to_end.test_export import random_run, settings
 from maxtext import export
 from maxtext.convert.huggingface.families import ignored
 from maxtext.data.tokenization.tokenizers import Tokenizer
-from maxtext.errors import InputError
 from maxtext.storage import hub
 from tests.models.test_transformer import logits
 
-pytestmark = pytest.mark.skipif(
-    not {"LLAMA_CPP", "TORCH_PYTHON"} <= os.environ.keys(), reason="needs LLAMA_CPP and TORCH_PYTHON"
-)
+GPT2 = "openai-community/gpt2"
+pytestmark = [pytest.mark.needs_torch, pytest.mark.needs_variable("LLAMA_CPP"), pytest.mark.needs_hub(GPT2)]
 
 SQUARE_STATE = {"gdn_key_head_dim": 16, "gdn_value_head_dim": 16}
 # What each case of test_export.py changes for llama.cpp, which builds in some of each publisher's choices.
@@ -71,11 +69,8 @@ for folder in sys.argv[1:]:
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
-    """The folder, program and weights of each case."""
-    try:
-        gpt2 = tokenizers.Tokenizer.from_file(str(hub.locate("hf://openai-community/gpt2", "tokenizer.json")))
-    except InputError as error:
-        pytest.skip(f"needs GPT-2's tokenizer: {error}")
+    """Exports and converts every case, and returns the folder, program and weights of each."""
+    gpt2 = tokenizers.Tokenizer.from_file(str(hub.locate(f"hf://{GPT2}", "tokenizer.json")))
     gpt2.add_special_tokens(["[gMASK]", "<|user|>", "<|observation|>"])  # The converter looks for these in GLM's.
     gpt2.save(str(tokenizer := tmp_path_factory.mktemp("gpt2") / "tokenizer.json"))
     text = {"tokenizer_type": "huggingface", "tokenizer_path": tokenizer, "vocab_size": gpt2.get_vocab_size()}
@@ -105,6 +100,5 @@ def test_llama_cpp_gives_our_logits(name, converted):
     assert np.fromfile(folder / "llamacpp-model-tokens.bin", np.int32).tolist() == list(ids)
     ours, theirs = logits(built, params, np.array([ids]))[0, -1], np.fromfile(folder / "llamacpp-model.bin", "f4")
     print(f"{name}: largest gap {np.abs(ours - theirs).max():.1e}")
-    np.testing.assert_allclose(
-        ours, theirs, rtol=0, atol=2e-3 if name == "gemma3" else 1e-4
-    )  # Its GELU is a float16 table.
+    tolerance = 2e-3 if name == "gemma3" else 1e-4  # llama.cpp's GELU is a float16 table.
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)

@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.utils.test_helpers import column, run_arguments, text_settings, train
 
 
+@pytest.mark.optimized
 def test_memory_is_flat_over_5000_steps(tmp_path):
     settings = text_settings(tmp_path, 2000) | {"steps": 5000, "num_epoch": 999, "enable_tensorboard": True}
     settings |= {"eval_interval": 50, "eval_steps": 2, "grain_eval_files": settings["grain_train_files"]}
@@ -23,6 +26,8 @@ def test_memory_is_flat_over_5000_steps(tmp_path):
     assert process.returncode == 0 and len(resident) == 50 and late < 1.03 * early
 
 
+@pytest.mark.exclusive
+@pytest.mark.on_request("compares wall times, which a shared machine makes unreliable")
 def test_a_save_stalls_the_loop_for_less_than_a_step(tmp_path):
     sizes = {"base_emb_dim": 256, "base_mlp_dim": 1024, "base_num_decoder_layers": 4, "head_dim": 64}
     sizes |= {"vocab_size": 8192, "max_target_length": 512, "per_device_batch_size": 8}

@@ -1,4 +1,4 @@
-"""Checkpoints that the real MaxText writes go on here with its losses.
+"""Checks that a run which the real MaxText began resumes here with MaxText's losses.
 
 MAXTEXT_PYTHON is the Python of an environment with maxtext[tpu]==0.2.7. MAXTEXT_RUNS can name a folder in which to
 keep its runs from one time to the next.
@@ -13,7 +13,7 @@ import pytest
 from end_to_end.maxtext_checkpoints import CASES, make
 from tests.utils.maxtext_cases import losses, read_case
 
-pytestmark = pytest.mark.skipif("MAXTEXT_PYTHON" not in os.environ, reason="needs MAXTEXT_PYTHON")
+pytestmark = pytest.mark.needs_variable("MAXTEXT_PYTHON")
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import shutil
 from pydoc_data.topics import topics
 
 import numpy as np
+import pytest
 
 from tests.utils.test_helpers import column, maths, train, write_documents
 
@@ -17,6 +18,7 @@ MODEL = (
 )
 
 
+@pytest.mark.optimized
 def test_it_learns_balances_and_resumes(tmp_path):
     paragraphs = [part for topic in topics.values() for part in topic.split("\n\n") if len(part) > 80]
     data = write_documents(tmp_path / "text.jsonl", paragraphs)

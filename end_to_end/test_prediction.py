@@ -1,11 +1,10 @@
-"""Multi-token prediction and QK-clip under every axis, across a restart, and at their purpose."""
+"""Checks multi-token prediction and QK-clip on every mesh axis and across a restart, and that QK-clip bounds logits."""
 
 from string import ascii_lowercase
 
 import numpy as np
 import pytest
 
-from tests.conftest import eight_devices, private_home  # noqa: F401
 from tests.parallel.test_layouts import assert_same, loss_and_gradients
 from tests.trainers.test_prediction import LATENT
 from tests.utils.test_helpers import column, maths, text_settings, train, write_documents
@@ -28,8 +27,9 @@ def on_one_device():
     return loss_and_gradients(MODEL, 1)
 
 
+@pytest.mark.on_request("each takes about 20 seconds", except_for=["layout0"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_no_layout_changes_a_gradient_or_a_logit(layout, on_one_device, eight_devices):  # noqa: F811
+def test_no_layout_changes_a_gradient_or_a_logit(layout, on_one_device, eight_devices):
     assert_same(eight_devices(loss_and_gradients, MODEL | layout, 8), on_one_device)
 
 
@@ -44,7 +44,7 @@ def test_neither_a_restart_nor_accumulation_changes_a_run(tmp_path):
         np.testing.assert_allclose(column(split, name), column(whole, name), rtol=1e-4)
 
 
-def test_diloco_logs_the_mean_loss_and_the_largest_logit(tmp_path, eight_devices):  # noqa: F811
+def test_diloco_logs_the_mean_loss_and_the_largest_logit(tmp_path, eight_devices):
     keys = BOTH | {"steps": 1, "per_device_batch_size": 1, "enable_checkpointing": False}
     (plain,) = eight_devices(train, tmp_path / "plain", **keys)
     (found,) = eight_devices(train, tmp_path / "diloco", **keys, enable_diloco=True, ici_diloco_parallelism=2)
@@ -53,7 +53,7 @@ def test_diloco_logs_the_mean_loss_and_the_largest_logit(tmp_path, eight_devices
 
 
 def invented_text(path):
-    """Words by Zipf's law. Each document has only a few, so it pays to attend to their earlier uses."""
+    """Writes documents of Zipf-distributed words. Each has only a few, so it pays to attend to their earlier uses."""
     random = np.random.RandomState(0)  # NumPy keeps this generator's numbers the same in every version.
     words = ["".join(random.choice([*ascii_lowercase], size)) for size in random.randint(2, 9, 2000)]
     shares = 1 / np.arange(1, len(words) + 1)
@@ -61,6 +61,8 @@ def invented_text(path):
     return write_documents(path, [" ".join(random.choice(topic, 20)) for topic in topics])
 
 
+@pytest.mark.optimized
+@pytest.mark.on_request("trains two models for 400 steps")
 def test_qk_clip_holds_logits_that_otherwise_grow(tmp_path):
     keys = LATENT | {"dataset_type": "grain", "grain_file_type": "jsonl", "tokenizer_type": "bytes", "num_epoch": 9}
     keys |= {"grain_train_files": invented_text(tmp_path / "text.jsonl"), "enable_checkpointing": False}

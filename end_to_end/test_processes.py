@@ -1,4 +1,4 @@
-"""Real trainer processes, alone and as the hosts of one job, that are stopped, killed and resumed."""
+"""Stops, kills and resumes real trainer processes, alone and as the hosts of one job."""
 
 import signal
 import subprocess
@@ -10,7 +10,6 @@ import pytest
 
 from maxtext.errors import DataRanOut
 from maxtext.trainers.pre_train import overlap
-from tests.conftest import four_devices, private_home  # noqa: F401
 from tests.utils.hosts import Hosts
 from tests.utils.sources import TEXT, lettered, mixture
 from tests.utils.test_helpers import TINY, column, maths, records, run_arguments, saved_steps, text_settings, train
@@ -24,7 +23,8 @@ def test_sigterm_saves_and_the_run_survives_kill_9_too(tmp_path):
         words = run_arguments(tmp_path / "broken", **settings | more)
         with subprocess.Popen([sys.executable, "-m", "maxtext.train", *words], stderr=subprocess.PIPE) as process:
             for line in process.stderr:
-                after_steps -= b"completed step:" in line
+                if b"completed step:" in line:
+                    after_steps -= 1
                 if not after_steps:
                     break
             process.send_signal(number)
@@ -40,8 +40,8 @@ def test_sigterm_saves_and_the_run_survives_kill_9_too(tmp_path):
 
 
 @pytest.mark.cpu_only
-def test_four_hosts_stop_together_and_two_go_on_with_the_losses_of_one(tmp_path, four_devices):  # noqa: F811
-    """Two replicas of DiLoCo, whose experts are split first by FSDP and then by expert parallelism."""
+def test_four_hosts_stop_together_and_two_go_on_with_the_losses_of_one(tmp_path, four_devices):
+    """The job has two DiLoCo replicas, whose experts are sharded first by FSDP and then by expert parallelism."""
     settings = text_settings(tmp_path, 600) | {"document_streams": 4, "learning_rate_schedule_steps": 99}
     settings |= {"decoder_block": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "base_num_decoder_layers": 1}
     settings |= {"enable_diloco": True, "dcn_diloco_parallelism": 2, "diloco_sync_period": 3, "learning_rate": 1e-3}
@@ -71,8 +71,8 @@ def test_four_hosts_stop_together_and_two_go_on_with_the_losses_of_one(tmp_path,
 
 
 @pytest.mark.cpu_only
-def test_two_hosts_read_a_mixture_through_its_phases_to_its_end_as_one_does(tmp_path, four_devices):  # noqa: F811
-    """Each reads two of four streams, until one of those runs out."""
+def test_two_hosts_read_a_mixture_through_its_phases_to_its_end_as_one_does(tmp_path, four_devices):
+    """Each host reads two of the four streams, until one of those runs out."""
     random = np.random.default_rng(0)
     web, code = (lettered(tmp_path, x, random.integers(1, most, 80)) for x, most in (("w", 90), ("c", 20)))
     settings = TEXT | mixture(
@@ -130,7 +130,7 @@ print("counted", *counts)
 
 
 @pytest.mark.cpu_only
-def test_one_replica_reads_a_checkpoint_and_hosts_do_not_meet_at_every_step(tmp_path, four_devices):  # noqa: F811
+def test_one_replica_reads_a_checkpoint_and_hosts_do_not_meet_at_every_step(tmp_path, four_devices):
     settings = {"dcn_data_parallelism": 2, "gradient_accumulation_steps": 2, "per_device_batch_size": 1}
     settings |= {"learning_rate_schedule_steps": 300, "base_num_decoder_layers": 1, "skip_step_on_spikes": True}
     four_devices(train, tmp_path, **settings, steps=2)
@@ -147,7 +147,7 @@ def without_overlap(folder, **settings):
         return train(folder, **settings)
 
 
-def test_a_merge_beside_the_next_step_changes_nothing(tmp_path, four_devices):  # noqa: F811
+def test_a_merge_beside_the_next_step_changes_nothing(tmp_path, four_devices):
     settings = {"enable_diloco": True, "dcn_diloco_parallelism": 2, "per_device_batch_size": 1}
     settings |= {"enable_streaming_diloco": True, "num_diloco_fragments": 2, "diloco_sync_period": 4}
     settings |= {"num_communication_overlapping_steps": 1, "communication_overlapping_alpha": 0.5, "steps": 10}

@@ -14,7 +14,9 @@ def final_loss(settings):
     return losses[max(losses)]
 
 
-@pytest.mark.skipif("TOKENS" not in os.environ, reason="needs TOKENS")
+@pytest.mark.optimized
+@pytest.mark.needs_variable("TOKENS")
+@pytest.mark.on_request("trains four models on real text")
 def test_held_out_loss():
     plain = final_loss("")
     for name in ("int8", "fp8", "fp8_full"):

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, a download of 270 MB from the hub, against what transformers gives."""
+"""Compares the losses and text of SmolLM2-135M-Instruct, a download of 270 MB, with those that transformers gives."""
 
 import json
 
@@ -10,10 +10,11 @@ from tests.utils.test_helpers import GOLDENS, train, write_documents
 GOLDEN = json.loads((GOLDENS / "real_model.json").read_text())
 SOURCE = f"hf://{GOLDEN['model']}"
 MODEL = [f"model_name={SOURCE}", f"load_parameters_path={SOURCE}", "dtype=float32", "matmul_precision=highest"]
+pytestmark = [pytest.mark.optimized, pytest.mark.needs_hub(GOLDEN["model"])]
 
 
 def test_losses(tmp_path):
-    """One text a step, at a learning rate of 0."""
+    """Trains on one text a step at a learning rate of 0, so each step's loss is that of its text."""
     rows = train(
         tmp_path,
         *MODEL,

@@ -3,14 +3,24 @@
 import json
 
 import pytest
+import yaml
 
 from maxtext.configs.files import CONFIGS
 from tests.utils.test_helpers import command
 
-RECIPES = sorted(path.name for path in (CONFIGS / "runs").glob("*.yml") if "compile_topology" in path.read_text())
+
+def recipes():
+    """Yields each recipe that names a cluster, with the marker of the compiler that it needs."""
+    for path in sorted((CONFIGS / "runs").glob("*.yml")):
+        cluster = yaml.safe_load(path.read_text()).get("compile_topology")
+        if cluster:
+            is_tpu = cluster.startswith(("v", "tpu"))
+            yield pytest.param(path.name, marks=pytest.mark.needs_libtpu if is_tpu else pytest.mark.needs_cuda)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.optimized
+@pytest.mark.on_request("each takes minutes to compile", except_for=["llama3.1-8b-h100-8.yml"])
+@pytest.mark.parametrize("recipe", list(recipes()))
 def test_recipe_fits(recipe, tmp_path):
     result = command("maxtext.train_compile", CONFIGS / "runs" / recipe, f"report_file={tmp_path}/report.json")
     print(result.stdout)

@@ -1,10 +1,9 @@
-"""Every replay case in every layout. The quick tests take a sample of these."""
+"""Replays every recorded PyTorch run in every layout. The quick tests take a sample of these."""
 
 import json
 
 import pytest
 
-from tests.conftest import four_devices  # noqa: F401
 from tests.trainers.test_replay import assert_replays
 from tests.utils import replay
 from tests.utils.test_helpers import GOLDENS, train
@@ -30,9 +29,14 @@ def layouts(case):
     return [(case, layout) for layout in LAYOUTS if layout not in unfit]
 
 
+# The replay with KDA is slow, and sensitive to rounding (docs/training.md), so it is compiled as users compile it.
+@pytest.mark.optimized
+@pytest.mark.on_request(
+    "there are over 150", except_for=["olmoe3_hybrid_ranks-as it was-scanned", "llama3-pipeline-scanned"]
+)
 @pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.parametrize(("case", "layout"), [pair for case in CASES for pair in layouts(case)])
-def test_replay(case, layout, scan, tmp_path, four_devices):  # noqa: F811
+def test_replay(case, layout, scan, tmp_path, four_devices):
     devices, settings = LAYOUTS[layout]
     if settings:
         batch = json.loads((GOLDENS / "replay" / case / "run.json").read_text())["global_batch_size"]

@@ -1,11 +1,10 @@
-"""launch --slurm against a real Slurm of one node, which the test starts on loopback.
+"""Runs launch --slurm against a real Slurm of one node, which the test starts on loopback.
 
 As root, with Debian's slurmctld, slurmd, slurm-client and munge: python -m end_to_end.test_slurm
 """
 
 import fcntl
 import os
-import shutil
 import socket
 import struct
 import subprocess
@@ -42,7 +41,12 @@ PartitionName=usual Nodes={host} Default=YES PriorityTier=1
 PartitionName=urgent Nodes={host} PriorityTier=2 PreemptMode=OFF
 """
 SET_ADDRESS = 0x8916  # SIOCSIFADDR of netdevice(7).
-pytestmark = pytest.mark.skipif(not shutil.which("slurmd") or os.geteuid() or not offline.inside(), reason=__doc__)
+pytestmark = [
+    pytest.mark.exclusive,
+    pytest.mark.needs_loopback,
+    pytest.mark.needs_program("slurmd"),
+    pytest.mark.skipif(os.geteuid() != 0, reason="needs root"),
+]
 
 
 def run(*words):
@@ -94,8 +98,8 @@ def test_two_tasks_survive_a_preemption_and_the_time_limit_exactly(tmp_path, slu
     job, output = launched.stdout.split()[-1], tmp_path / "slurm-1.out"
     assert "already" in command("maxtext.launch", *run_arguments(tmp_path, **settings), *options.split()).stderr
 
-    def interrupted(start, *words, then="PENDING"):
-        """Once it trains for the `start`th time. Slurm would then hold it back for two minutes."""
+    def interrupt(start, *words, then="PENDING"):
+        """Runs a command once the job trains for the `start`th time, and lifts Slurm's two-minute hold after it."""
         until(lambda: output.exists() and "completed step" in "".join(output.read_text().split("note: run ")[start:]))
         run(*words)
         until(lambda: output.read_text().count("stopped: ") >= 2 * start)
@@ -104,9 +108,9 @@ def test_two_tasks_survive_a_preemption_and_the_time_limit_exactly(tmp_path, slu
         time.sleep(5)  # Any sooner, and the node would take the new start for the one that it has just ended.
         run("scontrol", "update", f"JobId={job}", "StartTime=now", "TimeLimit=30:00")
 
-    interrupted(1, "sbatch", "--partition=urgent", "--ntasks=2", "--wrap=sleep 1")
-    interrupted(2, "scontrol", "update", f"JobId={job}", "TimeLimit=2:00")  # So the warning is due now.
-    interrupted(3, "scancel", job, then="")
+    interrupt(1, "sbatch", "--partition=urgent", "--ntasks=2", "--wrap=sleep 1")
+    interrupt(2, "scontrol", "update", f"JobId={job}", "TimeLimit=2:00")  # So the warning is due now.
+    interrupt(3, "scancel", job, then="")
     assert "JobState=CANCELLED" in run("scontrol", "show", "job", job)
     assert (tmp_path / "starts").read_text().split() == [str(tmp_path)] * 3
     settings["steps"] = records(tmp_path)[-1]["step"] + 1

@@ -1,4 +1,4 @@
-"""How real processes start, on loopback."""
+"""Checks how real processes start as the hosts of one job, on loopback."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ from maxtext.configs.pyconfig import initialize
 from maxtext.runtime import gpus, hosts, peers
 
 platform, home, rank = sys.argv[1], sys.argv[2], os.environ["JAX_PROCESS_ID"]
-compile_alone, real_devices, faults = compiler.backend_compile_and_load, jax.devices, ["busy"] * int(rank)
+compile_alone, real_devices, faults = compiler.backend_compile_and_load, jax.devices, ["busy"] if rank == "1" else []
 
 def compile_together(*arguments, **options):
     # Field 304 of XLA's DebugOptions, xla_gpu_shard_autotuning, is true.
@@ -62,7 +62,7 @@ def one_of_two(rank, address):
 
 
 def start_two(platform, home, *settings):
-    """What each printed."""
+    """Starts two hosts, and returns the last line that each printed."""
     address, words = free_address(), [sys.executable, "-c", HOST, platform, home, *settings]
 
     def host(rank):

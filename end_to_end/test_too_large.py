@@ -20,7 +20,7 @@ run(main, sys.argv)
 
 
 def limited(*words):
-    """On at most two cores, as each core's threads take address space."""
+    """Runs Python under `ulimit -v`, on at most two cores, as each core's threads take address space."""
     shell = ["bash", "-c", 'ulimit -v 6000000 && exec "$@"', "-", sys.executable]
     cores = sorted(os.sched_getaffinity(0))[:2]
     options = {"capture_output": True, "text": True, "timeout": 90}

@@ -53,7 +53,7 @@ def missing(text, *kernels):
 
 
 def megablox_results(text):
-    """The shapes that its kernels give. They all have one name."""
+    """Returns the output shapes of a program's megablox kernels, which all have the same name."""
     shapes = re.findall(r'@tpu_custom_call.*kernel_name = "kernel".*-> tensor<([\dx]+)x\w+>', text)
     return {tuple(map(int, shape.split("x"))) for shape in shapes}
 

@@ -20,21 +20,27 @@ from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.train_compile import main
 from tests.utils.test_helpers import column, maths, program, tiny_config, train
 
-# Each width differs, so a GEMM's operands say which projection it is. Devices hold a quarter of each wide side.
+pytestmark = pytest.mark.needs_transformer_engine
+# Widths differ, so a GEMM's operands say which projection it is. A device has a quarter of each wide dimension.
 EMB, MLP, QUERY, KEY = 512, 3072 // 4, 1024 // 4, 1024 // 8
 JOB = (
     "compile_topology=h100-8 hardware=gpu_multiprocess ici_tensor_sequence_parallelism=4 per_device_batch_size=0.5 "
     "base_emb_dim=512 base_mlp_dim=3072 base_num_query_heads=8 base_num_kv_heads=4 base_num_decoder_layers=2 "
     "vocab_size=2048 max_target_length=1536 remat_policy=none attention=cudnn_flash_te"
 )
-GATHER, SCATTER = 1, 2
+NO_COLLECTIVE, GATHER, SCATTER = 0, 1, 2
 
 
 @pytest.fixture
 def compiled(monkeypatch):
     def text(settings):
         programs, original = [], Program.compile
-        monkeypatch.setattr(Program, "compile", lambda *inputs: programs.append(original(*inputs)) or programs[-1])
+
+        def compile_and_keep(*inputs):
+            programs.append(original(*inputs))
+            return programs[-1]
+
+        monkeypatch.setattr(Program, "compile", compile_and_keep)
         main([None, "base.yml", *JOB.split(), *settings.split()])
         return programs[0].as_text()
 
@@ -42,23 +48,25 @@ def compiled(monkeypatch):
 
 
 def gemms(text):
-    """How many there are of each (collective, direction, wide side of the weight). A weight's gradient has no side."""
+    """Counts GEMMs by their collective, direction and weight's wide dimension, which is None for a weight gradient."""
     shapes = dict(re.findall(r"%([\w.\-]+) = \w+\[([\d,]*)\]", text))
     found = Counter()
     for line in text.splitlines():
         if re.search(r'custom_call_target="te_gemm', line):
             weight = shapes[re.findall(r"%([\w.\-]+)", line.partition("custom-call(")[2])[2]].split(",")
-            side = next(int(size) for size in weight if int(size) != EMB) if len(weight) == 2 else None
-            found[int(re.search(r"collective_op = (\d)", line)[1]), "back" if "transpose(" in line else "on", side] += 1
+            width = next(int(size) for size in weight if int(size) != EMB) if len(weight) == 2 else None
+            direction = "backward" if "transpose(" in line else "forward"
+            found[int(re.search(r"collective_op = (\d)", line)[1]), direction, width] += 1
     return found
 
 
 def expected(overlap):
-    found = Counter({(0, "back", None): 7})
-    for side, widening, narrowing in ((MLP, 2, 1), (QUERY, 1, 1), (KEY, 2, 0)):
-        on = overlap == "full" or (overlap == "mlp" and side == MLP)
+    found = Counter({(NO_COLLECTIVE, "backward", None): 7})
+    for width, widening, narrowing in ((MLP, 2, 1), (QUERY, 1, 1), (KEY, 2, 0)):
+        overlapped = overlap == "full" or (overlap == "mlp" and width == MLP)
         for collective, forward, backward in ((GATHER, widening, narrowing), (SCATTER, narrowing, widening)):
-            found += Counter({(collective * on, "on", side): forward, (collective * on, "back", side): backward})
+            fused = collective if overlapped else NO_COLLECTIVE
+            found += Counter({(fused, "forward", width): forward, (fused, "backward", width): backward})
     return found
 
 
@@ -103,8 +111,8 @@ def test_attention_is_asked_for_in_the_librarys_terms(packed, monkeypatch):
     assert given["attn_mask_type"].is_causal()
 
 
-def test_delayed_scaling_remembers_ranges_and_resumes(tmp_path, monkeypatch):
-    """On a CPU, through the plain JAX forms that Transformer Engine has of its kernels."""
+def test_delayed_scaling_keeps_an_amax_history_and_resumes(tmp_path, monkeypatch):
+    """Trains on a CPU, through Transformer Engine's own JAX implementations of its kernels."""
     monkeypatch.setenv("NVTE_JAX_CUSTOM_CALLS", "false")
     monkeypatch.setattr(transformer_engine, "check", lambda target: None)
     settings = {"dtype": "bfloat16", "base_mlp_dim": 64, "gradient_accumulation_steps": 2, "checkpoint_period": 3}

@@ -16,7 +16,7 @@ import yaml
 from tests.launching.test_launch import AWKWARD, TOKEN, WHERE
 from tests.utils.test_helpers import TINY, records, saved_steps
 
-pytestmark = pytest.mark.skipif("XPK_BIN" not in os.environ, reason="needs XPK_BIN")
+pytestmark = pytest.mark.needs_variable("XPK_BIN")
 # No network, telemetry, update check or download of tools.
 ALONE = ["unshare", *(["-r"] if os.geteuid() else []), "-n", "env", "-i", "TELEMETRY_ENABLED=false"]
 ALONE += ["DEPENDENCY_AUTO_DOWNLOAD=false", "XPK_VERSION_OVERRIDE=v1.16.0"]

@@ -16,6 +16,7 @@ BOUNDS |= {"exclusiveMaximum": "<", "lt": "<", "multipleOf": "in steps of", "mul
 
 
 def takes(schema: dict) -> str:
+    """Describes in words the values that a key's JSON schema allows."""
     if "$ref" in schema:
         return "map"
     if "anyOf" in schema:
@@ -29,6 +30,7 @@ def takes(schema: dict) -> str:
 
 
 def page() -> str:
+    """Returns the text of docs/keys.md."""
     types, lines = Config.model_json_schema()["properties"], [HEAD]
     for line in re.sub(r"\n +# ", " ", (CONFIGS / "base.yml").read_text(encoding="utf-8")).splitlines():
         if section := re.fullmatch(r"# ---- (.*?)\.? ----", line):

@@ -4,11 +4,11 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # install EXTRAS: installs this checkout with pinned dependencies, unless that is done already.
 install() {
   local stamp
-  stamp="$root/.venv/installed-$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum | cut -d' ' -f1)$1"
-  if [[ ! -e $stamp ]]; then
+  stamp="$root/.venv/installed-$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum | cut -d' ' -f1)"
+  if [[ ! -e $stamp$1 ]]; then
     echo "Installing into $root/.venv" >&2
     (cd "$root" && python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".$1")
-    touch "$stamp"
+    touch "$stamp$1" "$stamp" # An install with extras also counts as one without.
   fi
 }
 
@@ -22,6 +22,12 @@ install_for_tests() {
     echo "warning: pip finds no libtpu for this machine, so the checks that compile for a TPU are skipped." >&2
     install "[dev]"
   fi
+}
+
+# Nearly all of the tests' time goes to compiling tiny programs, which LLVM then need not optimize.
+compile_quickly() {
+  local flags="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+  export XLA_FLAGS="$flags --xla_cpu_parallel_codegen_split_count=1 ${XLA_FLAGS:-}"
 }
 
 if [[ ! -e $root/.venv/bin/activate ]]; then

@@ -1,3 +1,5 @@
+"""Keeps the tests away from the network and the user's files, and gives them several CPU devices."""
+
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -19,17 +21,8 @@ def pytest_sessionstart(session):
         hosts.keep_libtpu_offline()
 
 
-def pytest_runtest_setup(item):
-    for platform in ("cpu", "gpu", "tpu"):
-        if item.get_closest_marker(f"{platform}_only"):
-            import jax
-
-            if jax.default_backend() != platform:
-                pytest.skip(f"needs a {platform.upper()}")
-
-
 def on_devices(count):
-    """Calls a module-level function in a process that has this many CPU devices."""
+    """Yields a function that calls a module-level function in a process with `count` CPU devices."""
     from tests.utils.test_helpers import use_cpu_devices
 
     context = multiprocessing.get_context("spawn")
