@@ -360,7 +360,7 @@ communication_overlapping_alpha: 0.0    # and keep this share of their own value
 
 # ---- Learning rate (docs/training.md has the formulas) ----
 learning_rate: 3.0e-5               # The peak.
-lr_schedule_type: cosine            # cosine, linear, wsd or constant.
+lr_schedule_type: cosine            # cosine, linear, wsd, constant, or a plug-in's.
 lr_schedule_form: maxtext           # maxtext, olmo_core or huggingface: rounding and end points.
 lr_schedule_first_step: 0           # Step s uses the rate of s plus this.
 learning_rate_schedule_steps: -1    # -1 is steps.

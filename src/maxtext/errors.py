@@ -29,9 +29,20 @@ class CommandError(Exception):
     """A message for the user and an exit code. The command line shows no traceback for it."""
 
     exit_code = 1
+    advice = ""
+
+    def __init__(self, problem: str = "", advice: str = "") -> None:
+        """A caller that handles the error can show `problem` alone. With `advice`, it ends without a full stop."""
+        super().__init__(problem)
+        self.advice = advice
+
+    @property
+    def problem(self) -> str:
+        """Returns the message without its advice."""
+        return redacted(super().__str__())
 
     def __str__(self) -> str:
-        return redacted(super().__str__())
+        return f"{self.problem}. {redacted(self.advice)}" if self.advice else self.problem
 
 
 class InputError(CommandError, ValueError):
@@ -52,11 +63,6 @@ class Unavailable(RunError):
     """A fault that may pass, such as a store that gives no answer. A restart can cure it."""
 
     exit_code = LOST_PEER
-
-    @property
-    def problem(self) -> str:
-        """The message without its advice."""
-        return str(self).removesuffix(f". {START_AGAIN}")
 
 
 START_AGAIN = "Start the job again, and if this lasts, check the store and your credentials."
@@ -133,7 +139,7 @@ def accessing(what: object) -> Iterator[None]:
         raise InputError(f"{what} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
     except Exception as error:
         if is_retryable(error):
-            raise Unavailable(f"{what}: {cause(error)}. {START_AGAIN}") from error
+            raise Unavailable(f"{what}: {cause(error)}", START_AGAIN) from error
         if isinstance(error, OSError | EOFError):
             raise InputError(f"{what}: {cause(error)}. Check the path.") from error
         if _from_bucket(error):

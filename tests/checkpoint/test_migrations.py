@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
-from maxtext.checkpoint import manifest, migrations
+from maxtext.checkpoint import auto_keys, manifest, migrations
 from maxtext.configs.pyconfig import initialize
+from maxtext.errors import Damaged
 from maxtext.specs.groups import groups_of
 from maxtext.specs.model import model_spec
 from maxtext.trainers.pre_train.stored_settings import as_begun
@@ -77,7 +78,7 @@ def test_a_second_resume_keeps_both(tmp_path):
 @pytest.mark.parametrize(("model", "weight"), [("deepseek3-tiny", 0), ("mixtral-8x7b", 0), ("qwen3-235b-a22b", 0.001)])
 def test_maxtexts_run_keeps_the_balancing_of_maxtexts_preset(model, weight):
     config = initialize([None, f"model_name={model}"])
-    assert balancing(config.model_copy(update=migrations.kept_from_maxtext(config))) == (weight, "maxtext", 0)
+    assert balancing(config.updated(migrations.kept_from_maxtext(config))) == (weight, "maxtext", 0)
 
 
 @pytest.mark.parametrize(
@@ -93,3 +94,24 @@ def test_maxtexts_run_keeps_the_balancing_of_maxtexts_preset(model, weight):
 def test_a_run_from_scratch_says_when_nothing_balances_it(more, told, capsys):
     begun(f"routed.yml {more}")
     assert ("nothing balances" in capsys.readouterr().err) == told
+
+
+@pytest.mark.parametrize("run", ["format1/run", "format2/dense"])
+def test_an_old_manifest_gets_every_entry_of_a_new_one(run):
+    new = json.loads(manifest.sealed(manifest.describe(initialize([None]), {}, 1), {}, {}))
+    migrated = manifest.verified(GOLDENS / run / "checkpoints/2")
+    assert migrated.keys() == new.keys() - {"checksum"} and migrated["format_version"] == 3
+
+
+@pytest.mark.parametrize(("run_name", "wanted"), [("dense", [True, False]), ("branch", [False, True])])
+def test_only_the_old_run_itself_keeps_its_data_rules(run_name, wanted, tmp_path):
+    config = initialize([None, "dense.yml", f"run_name={run_name}"])
+    resolved = auto_keys.resolve(config, manifest.read(tmp_path / "dense/checkpoints/2"))
+    assert [resolved["train_on_eval_files"], resolved["skip_steps_without_targets"]] == wanted
+
+
+def test_a_damaged_version_number_does_not_turn_the_checksums_off(tmp_path):
+    file = tmp_path / "dense/checkpoints/2" / manifest.MANIFEST
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 1}))
+    with pytest.raises(Damaged, match="does not match its checksum"):
+        manifest.read(file.parents[1])

@@ -86,7 +86,10 @@ def on_shards(run, tmp_path):
         fingerprint, files = tokenization.kept(config, record.StartingPoint("random"))
         if released:
             files = {name: (run / "source" / name).read_bytes() for name in ("config.json", "tokenizer.json")}
-        described = manifest.describe(config, {}, 4, files) | ({} if released else {"tokenizer": fingerprint})
+        described = manifest.describe(config, {}, 4, files) | {"tokenizer": fingerprint}
+        if released:
+            described["format_version"] = 2
+            del described["tokenizer"], described["implied_settings"]
         described["sources"] = [{"files": [[str(run / "tokens/train-00000.bin"), 60, ""]]}]
         step = tmp_path / "run/checkpoints/0"
         for name in ("manifest", "origin", "items"):

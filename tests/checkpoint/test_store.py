@@ -16,7 +16,7 @@ import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxtext.checkpoint import checksums, manifest, steps, store
+from maxtext.checkpoint import checksums, manifest, restoring, steps, store
 from maxtext.errors import Damaged, InputError, RunError, Unavailable, cause
 from maxtext.storage import access, buckets
 from tests.utils import storage_faults as faults
@@ -39,7 +39,7 @@ def save(folder, *steps, **settings):
 
 
 def read(step):
-    return manifest.read(step).cursor, {name: x.tobytes() for name, x in store.restore(step, SHAPES).items()}
+    return manifest.read(step).cursor, {name: x.tobytes() for name, x in restoring.restore(step, SHAPES).items()}
 
 
 SAVED = {"row": 12345}, {name: x.tobytes() for name, x in VALUES.items()}
@@ -100,10 +100,10 @@ def test_no_damage_to_any_file_goes_unseen(tmp_path):
 
 def test_an_array_is_verified_before_it_changes_its_type(tmp_path):
     step, halved = save(tmp_path, 0), SHAPES | {"big": jax.ShapeDtypeStruct((64, 96), jnp.bfloat16)}
-    np.testing.assert_array_equal(store.restore(step, halved)["big"], VALUES["big"].astype(jnp.bfloat16))
+    np.testing.assert_array_equal(restoring.restore(step, halved)["big"], VALUES["big"].astype(jnp.bfloat16))
     faults.flip_a_bit(faults.largest_file(step))
     with pytest.raises(Damaged):
-        store.restore(step, halved)
+        restoring.restore(step, halved)
 
 
 def test_orbax_alone_reads_the_arrays(tmp_path):
@@ -182,7 +182,7 @@ def test_steps_without_their_commit_stay_and_an_unmarked_draft_is_moved_aside(tm
 def test_a_failed_save_is_tried_again_and_then_asks_for_a_restart(tmp_path, monkeypatch):
     attempts, settings = itertools.count(), {"async_checkpointing": False, "max_num_checkpoints_to_keep": 1}
     faults.fail_saves(monkeypatch, errno.EIO, lambda step: step == 2 or next(attempts) < 2)
-    monkeypatch.setattr(access, "pauses", lambda: itertools.repeat(0))
+    monkeypatch.setattr(access, "FIRST_PAUSE", 0)
     assert read(save(tmp_path, 1, **settings, storage_retry_seconds=60)) == SAVED
     with pytest.raises(Unavailable, match=r"Saving step 2 .* Input/output error") as raised:
         save(tmp_path, 2, **settings)

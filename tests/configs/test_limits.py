@@ -2,12 +2,12 @@
 
 import pytest
 
-from maxtext.configs import files
 from maxtext.configs.files import Setting
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.values import interpolate
 from maxtext.errors import InputError
 from maxtext.storage import hub
+from maxtext.storage.text import parse_json
 
 
 def nested(levels, width, last):
@@ -60,5 +60,5 @@ def test_a_repeated_key_in_json_is_refused(text, tmp_path):
 
 
 def test_a_repeat_that_loses_nothing_is_read():
-    assert files.parse_json('{"a": 1.5, "a": 1.5}') == {"a": 1.5}
-    assert files.parse_json('{"text": "t", "id": 1, "id": 2}', only="text")["text"] == "t"
+    assert parse_json('{"a": 1.5, "a": 1.5}') == {"a": 1.5}
+    assert parse_json('{"text": "t", "id": 1, "id": 2}', only="text")["text"] == "t"

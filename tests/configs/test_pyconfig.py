@@ -236,3 +236,14 @@ def test_help_has_an_example(words):
     result = command(*words.split(), "--help")
     assert result.returncode == 0
     assert "Example" in result.stdout
+
+
+def test_a_change_to_a_config_is_validated():
+    config = initialize([None, "steps=5"])
+    changed = config.updated({"log_period": 7})
+    assert changed.log_period == 7 and changed.model_fields_set == config.model_fields_set | {"log_period"}
+    assert "balancing_recipe" not in changed.model_fields_set
+    with pytest.raises(InputError, match=r"Unknown key step\. Did you mean steps\?"):
+        config.updated({"step": 1})
+    with pytest.raises(InputError, match="steps=0: it should be greater than or equal to 1"):
+        config.updated({"steps": 0})

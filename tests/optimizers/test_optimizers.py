@@ -9,6 +9,7 @@ import optax
 import pytest
 
 from maxtext import optimizers
+from maxtext.checkpoint import restoring
 from maxtext.configs import checks
 from maxtext.errors import InputError
 from maxtext.optimizers.muon import orthogonalised
@@ -167,15 +168,17 @@ def test_loaded_weights_are_the_average_and_skipping_can_be_turned_on_later(tmp_
     settings |= {"routed_bias_update_rate": 0.01, "warmup_steps": 0}
     train(tmp_path, **settings, steps=3)
     built = program(tiny_config(**settings))
-    from maxtext.checkpoint import store
 
-    state, loaded = store.restore(tmp_path / "run/checkpoints/2", built.shapes), load_params(built, f"{tmp_path}/run")
+    state, loaded = (
+        restoring.restore(tmp_path / "run/checkpoints/2", built.shapes),
+        load_params(built, f"{tmp_path}/run"),
+    )
     np.testing.assert_allclose(0.9 * loaded["head"] + 0.1 * state.opt_state.z["head"], state.params["head"], atol=1e-6)
     assert not np.allclose(loaded["head"], state.params["head"], atol=1e-4)
     np.testing.assert_array_equal(loaded["layers.moe.router.bias"], state.params["layers.moe.router.bias"])
 
     watching = program(tiny_config(**settings, skip_step_on_spikes=True))
-    resumed = store.restore(tmp_path / "run/checkpoints/2", watching.shapes).opt_state
+    resumed = restoring.restore(tmp_path / "run/checkpoints/2", watching.shapes).opt_state
     assert (resumed.wrapped.steps, resumed.history.steps) == (3, 0)
     with pytest.raises(InputError, match="adam_b1"):
         train(tmp_path, **settings, adam_b1=0.8)

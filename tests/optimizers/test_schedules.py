@@ -1,8 +1,15 @@
+import re
+from pathlib import Path
+
+import jax
 import numpy as np
 import pytest
 
+from maxtext.checkpoint import weights_source
+from maxtext.errors import InputError
 from maxtext.optimizers.schedules import learning_rate_schedule
-from tests.utils.test_helpers import tiny_config
+from maxtext.trainers.pre_train.schedule import settled
+from tests.utils.test_helpers import column, tiny_config, train
 
 COS_45 = (1 + 0.5**0.5) / 2
 CASES = {
@@ -40,3 +47,50 @@ def test_schedules_match_hand_calculations(case):
     settings = {"learning_rate": 1, "learning_rate_final_fraction": 0} | dict(word.split("=") for word in words.split())
     schedule = learning_rate_schedule(tiny_config(**settings))
     np.testing.assert_allclose(schedule(np.arange(len(rates))), rates, atol=1e-6)
+
+
+@pytest.fixture
+def documented(tmp_path):
+    """Returns the settings that select the example of docs/optimizers.md."""
+    page = (Path(__file__).parents[2] / "docs/optimizers.md").read_text()
+    (file := tmp_path / "inverse_sqrt.py").write_text(re.search(r"a schedule\n.*?```python\n(.*?)```", page, re.S)[1])
+    return {"plugins": str(file), "lr_schedule_type": "inverse_sqrt", "peak_step": 2, "learning_rate": 0.01}
+
+
+def test_a_plugin_schedule_trains_resumes_and_anneals(documented, tmp_path):
+    settings = documented | {"enable_checkpointing": True}
+    train(tmp_path, **settings, steps=2)
+    rates = column(train(tmp_path, **settings, steps=4), "learning/current_learning_rate")
+    np.testing.assert_allclose(rates, [0.005, 0.01, 0.01 / 1.5**0.5, 0.01 / 2**0.5], rtol=1e-6)
+
+    anneal = {"run_name": "anneal", "load_full_state_path": tmp_path / "run", "anneal_tokens": 10**6}
+    config = tiny_config(**settings | anneal, base_output_directory=tmp_path)
+    assert settled(config, 1).learning_rate == pytest.approx(0.01 / 2**0.5)
+    with pytest.raises(InputError, match="needs the schedule inverse_sqrt"):
+        train(tmp_path, enable_checkpointing=True, steps=6)
+    assert weights_source.configured([None, f"load_parameters_path={tmp_path / 'run'}"], False)[0].plugins == ()
+
+
+def test_a_plugin_schedule_is_refused_by_name_or_noted_as_unused(documented, capsys):
+    with pytest.raises(InputError, match="inverse_sqrt cannot be used with opt_type=schedule_free_adamw"):
+        tiny_config(**documented, opt_type="schedule_free_adamw")
+    with pytest.raises(InputError, match=r"lr_schedule_type=cosin is not supported\. Did you mean cosine\?"):
+        tiny_config(lr_schedule_type="cosin")
+    tiny_config(**documented | {"lr_schedule_type": "linear"})
+    assert "peak_step (needs lr_schedule_type=inverse_sqrt)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ("0.5", "must return a function"),
+        ("lambda step: None", "one number for a step"),
+        ("lambda step: 1 if step < 3 else 0", r"faulty\.py, line 4: TracerBool"),
+    ],
+)
+def test_a_faulty_plugin_schedule_is_named(result, message, tmp_path):
+    source = f"from maxtext import plugins\n@plugins.schedule('faulty')\ndef faulty(config):\n    return {result}\n"
+    (tmp_path / "faulty.py").write_text(source)
+    config = tiny_config(plugins=str(tmp_path / "faulty.py"), lr_schedule_type="faulty")
+    with pytest.raises(InputError, match=message):
+        jax.eval_shape(learning_rate_schedule(config), 0)

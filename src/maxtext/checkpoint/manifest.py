@@ -2,33 +2,44 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from maxtext import registry
-from maxtext.checkpoint.migrations import before_the_keys
+from maxtext.checkpoint import migrations
+from maxtext.checkpoint.migrations import FORMAT_VERSION
 from maxtext.checkpoint.origin import FOLDER, Files, is_name
 from maxtext.checkpoint.steps import unreadable, whole_steps
 from maxtext.configs import plugin_keys
-from maxtext.configs.files import user_path, without_parents
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing, Schedule
 from maxtext.errors import Damaged, InputError, note
 from maxtext.specs.layout import EVAL_GLOBAL_BATCH
 from maxtext.storage import access
+from maxtext.storage.paths import user_path, without_parents
 
-FORMAT_VERSION = 2  # Version 1 has no checksums, and is otherwise the same.
 MANIFEST, CURSOR = "manifest/metadata", "iter/metadata"
 
 
 def describe(config: Config, data: dict[str, Any], global_batch: int, origin: Files | None = None) -> dict[str, Any]:
     """The manifest of a run's checkpoints. `data` is the identity of its training stream."""
-    settings = config.model_dump(mode="json")
-    described = {"format_version": FORMAT_VERSION, "settings": settings, "data": data, "global_batch": global_batch}
-    described["origin"] = {name: zlib.crc32(content) for name, content in (origin or {}).items()}
-    described["metrics_file"] = config.metrics_file and str(user_path(config.metrics_file).absolute())
-    return described | {"plugins": [kind.record for kind in plugin_keys.in_use(config)]}
+    return {
+        "format_version": FORMAT_VERSION,
+        "settings": config.model_dump(mode="json"),
+        "implied_settings": {},
+        "data": data,
+        "global_batch": global_batch,
+        "origin": {name: zlib.crc32(content) for name, content in (origin or {}).items()},
+        "metrics_file": config.metrics_file and str(user_path(config.metrics_file).absolute()),
+        "plugins": [kind.record for kind in plugin_keys.in_use(config)],
+        # The trainer fills in the next three, and `maxtext average` the last.
+        "sources": None,
+        "evaluations": {},
+        "tokenizer": None,
+        "mean_of": [],
+    }
 
 
 def sealed(manifest: dict[str, Any], arrays: dict[str, int], cursor: dict[str, Any]) -> bytes:
@@ -53,6 +64,13 @@ class Checkpoint:
     evaluations: dict[str, str] = field(default_factory=dict)  # The fingerprint of each that the run scores.
     mean_of: list[str] = field(default_factory=list)  # If `maxtext average` wrote it: the checkpoints.
     tokenizer: str | None = None  # The fingerprint of the one that made the ids, or "" if nothing tells.
+    # How the run behaved for keys that its release lacked. They are at auto in `config`.
+    implied_settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def records_tokenizer(self) -> bool:
+        """Returns whether the origin files were checked against the run's tokenizer, as early releases did not."""
+        return self.tokenizer is not None
 
     @property
     def eval_global_batch_size(self) -> int | None:
@@ -62,7 +80,7 @@ class Checkpoint:
             return config.eval_global_batch_size
         micro_batch = self.global_batch // config.gradient_accumulation_steps
         if config.eval_per_device_batch_size:
-            return max(int(round(micro_batch / config.per_device_batch_size) * config.eval_per_device_batch_size), 1)
+            return max(int(round(micro_batch / config.sequences_per_device) * config.eval_per_device_batch_size), 1)
         return self.global_batch if config.global_batch_size else micro_batch
 
     @property
@@ -111,26 +129,23 @@ def find(path: Path) -> Path | None:
 def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
     """Its config has the reading job's `plugins`, as a checkpoint must not choose what code runs."""
     manifest = verified(path)
-    try:
+    with _malformed_as_damage(path):
         settings = {key: value for key, value in dict(manifest["settings"]).items() if key in Config.model_fields}
-        data, batch = dict(manifest["data"]), int(manifest["global_batch"])
-        config = Config.model_validate(before_the_keys(data) | settings | {"plugins": plugins})
         return Checkpoint(
-            path,
-            config,
-            data,
-            batch,
-            manifest.get("cursor_checksum"),
-            manifest.get("plugins", []),
-            manifest.get("origin", {}),
-            manifest.get("sources"),
-            manifest.get("metrics_file", ""),
-            manifest.get("evaluations", {}),
-            manifest.get("mean_of", []),
-            tokenizer=manifest.get("tokenizer"),
+            path=path,
+            config=Config.model_validate(settings | {"plugins": plugins}),
+            data=dict(manifest["data"]),
+            global_batch=int(manifest["global_batch"]),
+            cursor_checksum=manifest["cursor_checksum"],
+            plugins=manifest["plugins"],
+            origin_checksums=manifest["origin"],
+            sources=manifest["sources"],
+            metrics_file=manifest["metrics_file"],
+            evaluations=manifest["evaluations"],
+            mean_of=manifest["mean_of"],
+            tokenizer=manifest["tokenizer"],
+            implied_settings=manifest["implied_settings"],
         )
-    except (KeyError, TypeError, ValueError) as error:
-        raise Damaged(f"{path} is damaged: {MANIFEST} does not hold a run's settings.") from error
 
 
 def settled(config: Config, saved: Checkpoint | None) -> dict[str, Any]:
@@ -155,7 +170,7 @@ def settled(config: Config, saved: Checkpoint | None) -> dict[str, Any]:
 
 def checksums(path: Path) -> dict[str, int]:
     """Those of the step's arrays, by name."""
-    return verified(path).get("array_checksums", {})
+    return verified(path)["array_checksums"]
 
 
 def verified(path: Path) -> dict[str, Any]:
@@ -169,9 +184,20 @@ def verified(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade maxtext-pretrain."
         )
-    if version != 1 and checksum != _checksum(manifest):
+    # One flipped bit turns version 3 into 1, so a checksum that is there is always verified.
+    predates_checksums = version in range(1, migrations.FIRST_VERSION_WITH_CHECKSUMS) and checksum is None
+    if not predates_checksums and checksum != _checksum(manifest):
         raise Damaged(f"{path} is damaged: {MANIFEST} does not match its checksum.")
-    return manifest
+    with _malformed_as_damage(path):
+        return migrations.migrate(manifest)
+
+
+@contextmanager
+def _malformed_as_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError) as error:
+        raise Damaged(f"{path} is damaged: {MANIFEST} does not hold a run's settings.") from error
 
 
 def _json(path: Path, name: str) -> dict[str, Any]:

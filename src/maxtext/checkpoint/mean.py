@@ -14,9 +14,10 @@ from maxtext.checkpoint import checksums, manifest, origin
 from maxtext.checkpoint.arrays import Arrays, block_sides, blocks, kvstore
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST, Checkpoint
 from maxtext.checkpoint.restoring import weight_arrays
-from maxtext.checkpoint.steps import COMMIT, Steps, write
+from maxtext.checkpoint.steps import COMMIT, Steps
 from maxtext.errors import InputError, RunError, cause, is_retryable
 from maxtext.storage import access
+from maxtext.storage.atomic import write_file
 from maxtext.storage.lease import Lease
 
 BLOCK = 2**22  # Numbers.
@@ -45,13 +46,13 @@ def write_mean(lease: Lease, sources: Sequence[Checkpoint]) -> Path:
             lease.check()
             sums[f"params.{name}"] = _mean(arrays, name, draft / "items" / f"params.{name}")
         described = manifest.verified(latest.path)
-        described |= {"format_version": manifest.FORMAT_VERSION, "metrics_file": ""}
+        described |= {"metrics_file": ""}
         described |= {"mean_of": [str(each.path) for each in sources], "evaluations": {}}
         described["settings"] |= {"run_name": out.name, "metrics_file": ""}
         files = {f"{origin.FOLDER}/{name}": content for name, content in latest.origin.items()}
         files |= {"items/_METADATA": _listing(sums), f"items/{COMMIT}": b"", CURSOR: b"{}"}
         for name, content in (files | {MANIFEST: manifest.sealed(described, sums, {})}).items():
-            write(draft / name, content)
+            write_file(draft / name, content)
         if steps.in_place:  # With no lock, a job that lost the lease can have written here before it noticed.
             _read_back(Arrays(draft, sums))
         lease.check()

@@ -1,23 +1,80 @@
-"""Keeps a stored run's behaviour where a default has changed since it began.
+"""Reads checkpoints that earlier releases wrote, and keeps their runs' behaviour where a default has changed.
 
-Each behaviour has a key, so the settings of every checkpoint of a run say which one the run has.
-A key that the job states wins. The moving average needs no entry, as its correction is an array of the checkpoint.
+`migrate` upgrades a manifest in memory, one format version at a time, so other modules see only the current format.
+Stored files are never rewritten. To change the format, raise `FORMAT_VERSION` and add a function to `MIGRATIONS`.
+
+Each behaviour that has changed has a config key, so later checkpoints of an old run record it too. A key that the job
+states wins. The moving average needs no migration, as its bias correction is an array of the checkpoint.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from maxtext.checkpoint import origin
 from maxtext.configs import balancing, presets, values
 from maxtext.configs.files import CONFIGS
 from maxtext.configs.schema import Config, Optimization
+from maxtext.convert.huggingface.tokenizer import write_tokenizer
+from maxtext.errors import InputError
 
-# What a run had if its settings lack the key. A key that is not listed had its present default.
-BEFORE_THE_KEY = {"weight_patterns_version": 1}
+Manifest = dict[str, Any]
+FORMAT_VERSION = 3
+FIRST_VERSION_WITH_CHECKSUMS = 2
+# How runs treated their data before these keys existed. The keys' default, auto, now resolves to the opposite.
+FORMAT_2_DATA_RULES = {"train_on_eval_files": True, "skip_steps_without_targets": False, "read_repeated_files": True}
+
+
+def migrate(manifest: Manifest) -> Manifest:
+    """Returns a stored manifest in the current format. A malformed one raises KeyError, TypeError or ValueError."""
+    for version in range(manifest["format_version"], FORMAT_VERSION):
+        manifest = MIGRATIONS[version](manifest) | {"format_version": version + 1}
+    return manifest
+
+
+def _from_format_1(manifest: Manifest) -> Manifest:
+    """Marks every checksum as absent, as format 1 has none."""
+    return manifest | {"array_checksums": {}, "cursor_checksum": None}
+
+
+def _from_format_2(manifest: Manifest) -> Manifest:
+    """Fills in the entries and settings that format 2 gained over time without a new version number.
+
+    Only the keys tell such manifests apart, and this is the one place that looks at which are there.
+    """
+    absent: Manifest = {"plugins": [], "origin": {}, "metrics_file": "", "mean_of": []}
+    absent |= {"sources": None, "evaluations": {}, "tokenizer": None}
+    settings = before_the_keys(dict(manifest["data"])) | dict(manifest["settings"])
+    implied = {key: value for key, value in FORMAT_2_DATA_RULES.items() if settings.get(key) is None}
+    return absent | manifest | {"settings": settings, "implied_settings": implied}
+
+
+MIGRATIONS: dict[int, Callable[[Manifest], Manifest]] = {1: _from_format_1, 2: _from_format_2}
 
 
 def before_the_keys(data: dict[str, Any]) -> dict[str, Any]:
-    """Returns that for a run whose training stream has the identity `data`."""
-    read_conversations = any(key.startswith("the chat template") for key in data)
-    return BEFORE_THE_KEY | ({"chat_version": 1} if read_conversations else {})
+    """Returns what a format 2 run had for keys that its settings lack, given the identity of its training `data`.
+
+    A key that is not returned had its present default.
+    """
+    defaults = {"weight_patterns_version": 1}
+    if any(key.startswith("the chat template") for key in data):
+        defaults["chat_version"] = 1
+    return defaults
+
+
+def trusted_origin_files(files: origin.Files, config: Config, tokenized_text: bool) -> origin.Files:
+    """Returns the origin files that describe a run whose manifest records no tokenizer.
+
+    Releases that recorded none copied the source model's tokenizer, even if the run's `config` named another.
+    """
+    if origin.TOKENIZER not in files or config.dataset_type == "synthetic":
+        return files
+    if tokenized_text and config.tokenizer_type == "huggingface":
+        return files
+    if _names_another_tokenizer(config, files[origin.TOKENIZER]):
+        return origin.without_ids(files)
+    return origin.without_tokenizer(files) if tokenized_text else files
 
 
 def kept(config: Config, saved: Config) -> dict[str, Any]:
@@ -44,3 +101,19 @@ def kept_from_maxtext(config: Config) -> dict[str, Any]:
 
 def _patterns(config: Optimization) -> set[str]:
     return {*config.adamw_mask, *config.learning_rate_multipliers, *config.trainable_parameters_mask}
+
+
+def _names_another_tokenizer(config: Config, of_source: bytes) -> bool:
+    """Whether a run named a tokenizer other than its model's, whose tokenizer.json is `of_source`."""
+    if config.tokenizer_type == "bytes":
+        return True
+    path, sources = config.tokenizer_path, filter(None, (config.model_name, config.load_parameters_path))
+    if not path or any(f"{path}/".startswith(f"{source.rstrip('/')}/") for source in sources):
+        return False
+    if not presets.is_hugging_face(config.model_name):
+        named = presets.model_settings(config.model_name, CONFIGS).get("tokenizer_path")
+        if named and named.value == path:
+            return False
+    with suppress(InputError):
+        return write_tokenizer.copied(config).get(origin.TOKENIZER) != of_source
+    return True

@@ -9,14 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from maxtext.checkpoint import manifest, origin
+from maxtext.checkpoint import manifest, migrations, origin
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs import presets
-from maxtext.configs.files import CONFIGS, user_path
 from maxtext.configs.schema import Config
-from maxtext.convert.huggingface.tokenizer import write_tokenizer
-from maxtext.errors import Damaged, InputError, accessing
+from maxtext.errors import Damaged, accessing
 from maxtext.storage import access, hub
+from maxtext.storage.paths import user_path
 
 
 @dataclass(frozen=True)
@@ -33,15 +31,9 @@ class Record:
     @cached_property
     def files(self) -> origin.Files:
         """The checkpoint's copies of the run's tokenizer and chat template, and of its source's config."""
-        files, config = self.saved.origin, self.saved.config
-        if self.saved.tokenizer is not None or origin.TOKENIZER not in files or config.dataset_type == "synthetic":
-            return files
-        # A manifest with no `tokenizer` can come with the source's files, although the run named others.
-        if self.tokenizer and config.tokenizer_type == "huggingface":
-            return files
-        if _names_another_tokenizer(config, files[origin.TOKENIZER]):
-            return origin.without_ids(files)
-        return origin.without_tokenizer(files) if self.tokenizer else files
+        if self.saved.records_tokenizer:
+            return self.saved.origin
+        return migrations.trusted_origin_files(self.saved.origin, self.saved.config, bool(self.tokenizer))
 
     @cached_property
     def config(self) -> Config:
@@ -52,7 +44,7 @@ class Record:
                 path = folder if kind == "huggingface" else folder / name
                 config = config.updated({"tokenizer_type": kind, "tokenizer_path": str(path)})
         own_template = config.chat_template or config.chat_template_path
-        if own_template and self.saved.tokenizer is not None and origin.TEMPLATE in self.files:
+        if own_template and self.saved.records_tokenizer and origin.TEMPLATE in self.files:
             name = origin.OWN_TEMPLATES if origin.OWN_TEMPLATES in self.files else origin.TEMPLATE
             template = {"chat_template": "", "chat_template_path": str(folder / name)}
             config = config.updated(template)
@@ -116,22 +108,6 @@ def of_weights(source: str) -> Record | None:
 
 def is_hugging_face(source: str) -> bool:
     return bool(source) and (source.startswith(hub.PREFIX) or bool(hub.locate(source, origin.CONFIG)))
-
-
-def _names_another_tokenizer(config: Config, of_source: bytes) -> bool:
-    """Whether a run named a tokenizer other than its model's, whose tokenizer.json is `of_source`."""
-    if config.tokenizer_type == "bytes":
-        return True
-    path, sources = config.tokenizer_path, filter(None, (config.model_name, config.load_parameters_path))
-    if not path or any(f"{path}/".startswith(f"{source.rstrip('/')}/") for source in sources):
-        return False
-    if not presets.is_hugging_face(config.model_name):
-        named = presets.model_settings(config.model_name, CONFIGS).get("tokenizer_path")
-        if named and named.value == path:
-            return False
-    with suppress(InputError):
-        return write_tokenizer.copied(config).get(origin.TOKENIZER) != of_source
-    return True
 
 
 def _readable(path: Path, config: Config) -> Checkpoint | None:

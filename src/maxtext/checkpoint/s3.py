@@ -12,8 +12,8 @@ import fsspec
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from maxtext.checkpoint.arrays import kvstore
-from maxtext.configs.files import user_path
 from maxtext.storage.bucket_clients import fsspec_options, tensorstore_options
+from maxtext.storage.paths import user_path
 
 _orbax_spec = tensorstore_utils.build_kvstore_tspec
 

@@ -5,7 +5,6 @@ is written in place, and a last file says that it is whole. While it is written 
 it is our draft. Nothing is removed without such evidence that it is ours.
 """
 
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from typing import Any, cast
 
 from maxtext.errors import Damaged, InputError, note
 from maxtext.storage import access, buckets, temporary
+from maxtext.storage.atomic import write_file
 
 DRAFT, COMMIT = ".orbax-checkpoint-tmp", "commit_success.txt"  # Orbax's names.
 IN_PLACE = ".written_in_place"  # This file marks a folder on such a mount.
@@ -71,8 +71,8 @@ class Steps:
         if not self.in_place and not access.with_retries(folder, self._can_rename):
             for step in self.whole:
                 if not access.exists(commit := folder / str(step) / COMMIT):
-                    write(commit, MARK)
-            write(folder / IN_PLACE, MARK)
+                    write_file(commit, MARK)
+            write_file(folder / IN_PLACE, MARK)
             self.in_place = True
 
     def make_way(self, first: int) -> None:
@@ -100,7 +100,7 @@ class Steps:
     def commit(self, step: int) -> None:
         """The next sweep removes the mark of its draft."""
         draft = self._draft(step)
-        write(draft / COMMIT, MARK)
+        write_file(draft / COMMIT, MARK)
         if not self.in_place:
             access.with_retries(draft, partial(_rename, draft, self.folder / str(step)))
             self.drafts.discard(draft)
@@ -137,28 +137,18 @@ class Steps:
     def _mark(self, draft: Path) -> None:
         self.drafts.add(draft)
         if self.in_place:
-            write(_draft_mark(draft), MARK)
+            write_file(_draft_mark(draft), MARK)
 
     def _can_rename(self) -> bool:
         old, new = (self.folder / f"{name}{DRAFT}" for name in ("old", "new"))
         self.drafts |= {old, new}
         _delete(new)
-        write(old / COMMIT, b"")
+        write_file(old / COMMIT, b"")
         try:
             old.rename(new)
         except OSError:  # gcsfuse says "Too many open files". Writing in place works everywhere.
             return False
         return True
-
-
-def write(file: Path, content: bytes) -> None:
-    def attempt() -> None:
-        with buckets.written_whole(file) as draft, draft.open("wb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-
-    access.with_retries(file, attempt)
 
 
 def _written_in_place(folder: Path) -> bool:

@@ -22,11 +22,12 @@ from etils import epath
 from maxtext.checkpoint import checksums, s3
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST, sealed
 from maxtext.checkpoint.restoring import AVERAGED, by_name
-from maxtext.checkpoint.steps import COMMIT, Steps, write
+from maxtext.checkpoint.steps import COMMIT, Steps
 from maxtext.configs.schema import Checkpointing
 from maxtext.errors import START_AGAIN, InputError, RunError, SaveFailed, Unavailable, cause, is_retryable, warn
 from maxtext.runtime import peers
 from maxtext.storage import access
+from maxtext.storage.atomic import write_file
 
 # Orbax logs each failure with several tracebacks before it raises it. We report what it raises.
 logging.getLogger("absl").setLevel(logging.CRITICAL)
@@ -65,7 +66,7 @@ class Store:
             if self.leads:
                 self.steps = Steps(folder)
                 if first is not None and (newest := max(self.steps.whole, default=-1)) >= first:
-                    raise Unavailable(f"{folder} has step {newest}, which it did not list a moment ago. {START_AGAIN}")
+                    raise Unavailable(f"{folder} has step {newest}, which it did not list a moment ago", START_AGAIN)
                 self.steps.make_way(first or 0)
                 self.steps.sweep()
         self.saved = set(peers.first_hosts(self.steps.whole if self.leads else None))
@@ -98,26 +99,26 @@ class Store:
         files = self.files | {CURSOR: json.dumps(cursor).encode(), MANIFEST: sealed(self.manifest, sums, cursor)}
         period = self.config.keep_checkpoint_period
         wait = wait or not self.config.async_checkpointing or bool(period and step % period == 0)
-        draft, end = self._draft(step), time.monotonic() + access.patience
-        for pause in access.pauses():
+        draft = self._draft(step)
+
+        def attempt() -> None:
             self._start(step, draft, arrays, files)
-            try:
-                if wait:
-                    self.wait()
-                break
-            except SaveFailed as error:
-                if peers.first_hosts(time.monotonic() >= end):
-                    self.failure = Unavailable(str(error))
-                    raise self.failure from error
-            time.sleep(pause)
+            if wait:
+                self.wait()
+
+        try:
+            access.retrying(SaveFailed, time.monotonic() + access.retry_limit(), peers.first_hosts)(attempt)
+        except SaveFailed as error:
+            self.failure = Unavailable(error.problem, error.advice)
+            raise self.failure from error
         return True
 
     def check(self) -> None:
         """Raises the failure of a save that runs in the background."""
         if not self.failure and self.thread and self.thread.is_alive() and time.monotonic() >= self.deadline:
             self.failure = Unavailable(
-                f"Saving to {self.folder} took more than async_checkpointing_timeout_secs={self.timeout}. "
-                f"{INTACT}. {START_AGAIN}"
+                f"Saving to {self.folder} took more than async_checkpointing_timeout_secs={self.timeout}. {INTACT}",
+                START_AGAIN,
             )
         if self.failure:
             raise self.failure
@@ -179,7 +180,7 @@ class Store:
 
         access.with_retries(draft, partial(merge, draft / "items"))
         for name, content in ({f"items/{COMMIT}": b""} | files).items():
-            write(draft / name, content)
+            write_file(draft / name, content)
         self.steps.commit(step)
 
     def _prune(self) -> None:
@@ -196,10 +197,10 @@ class Store:
         try:
             yield
         except Unavailable as error:  # It has been tried again already.
-            raise Unavailable(f"{failed}: {error.problem}. {INTACT}. {START_AGAIN}") from error
+            raise Unavailable(f"{failed}: {error.problem}. {INTACT}", START_AGAIN) from error
         except Exception as error:  # Orbax passes on whatever its storage layers raise.
             if is_retryable(error):
-                raise SaveFailed(f"{failed}: {cause(error)}. {INTACT}. {START_AGAIN}") from error
+                raise SaveFailed(f"{failed}: {cause(error)}. {INTACT}", START_AGAIN) from error
             reason = error.__cause__ if isinstance(error, InputError) and error.__cause__ else error
             raise RunError(f"{failed}: {cause(reason)}. {INTACT}.") from error
         finally:

@@ -8,13 +8,14 @@ from maxtext.checkpoint.conversion import architecture
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import files, huggingface, pyconfig
 from maxtext.configs.derived import skipped_batches
-from maxtext.configs.files import Setting, user_path
+from maxtext.configs.files import Setting
 from maxtext.configs.schema import Architecture, Config
 from maxtext.convert.huggingface.weights.write_config import MUP_KEYS
 from maxtext.errors import InputError, accessing
 from maxtext.specs.groups import frozen_weights
 from maxtext.specs.model import model_spec
 from maxtext.storage import hub, lease
+from maxtext.storage.paths import user_path
 
 MODEL_KEYS = (*Architecture.model_fields, "plugin_options")
 
@@ -61,7 +62,7 @@ def for_resume(path: Path, config: Config) -> Checkpoint:
         raise InputError(
             f"{path} is an average, with no optimizer's state. Give it to a new run as load_parameters_path."
         )
-    saved.check_plugins("optimizer")
+    saved.check_plugins("optimizer", "schedule")
     _ = saved.origin  # If it is damaged, an earlier step serves.
     _check_same_model(saved, config)
     return saved

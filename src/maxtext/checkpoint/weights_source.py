@@ -6,14 +6,16 @@ from typing import Any
 
 import yaml
 
+from maxtext import registry
 from maxtext.checkpoint import manifest, record
 from maxtext.checkpoint.record import Record
 from maxtext.configs import files, presets, pyconfig
-from maxtext.configs.files import Setting, Settings, is_set, user_path
+from maxtext.configs.files import Setting, Settings, is_set
 from maxtext.configs.schema import Architecture, Chat, Config, Tokenization
 from maxtext.convert.huggingface.weights import write_config
 from maxtext.errors import InputError, note
 from maxtext.storage import access, hub
+from maxtext.storage.paths import user_path
 
 MODEL_KEYS = {*Architecture.model_fields, "model_name"}
 LOADED = ("load_parameters_path", "load_full_state_path")
@@ -38,11 +40,7 @@ def configured(argv: Sequence[Any], run_first: bool, in_use: Sequence[str] = ())
         own = _inherited(run, given, beside)
     elif not (record.step_of(source) or given.keys() & MODEL_KEYS or hub.locate(source, write_config.PLAIN_CONFIG)):
         raise InputError(f"{source} holds no checkpoint. Give a run, RUN/checkpoints/STEP or a Hugging Face model.")
-    # These commands read no training data, but its type says how to read held-out data.
-    unread = {key: Setting("(unread)", "for no training") for key in ("grain_train_files", "olmo_train_files")}
-    if not given.keys() & {"grain_train_mixture_config_path", "olmo_index_path"}:
-        own |= unread
-    return pyconfig.announced(given, beside, in_use, own), source
+    return pyconfig.announced(given, beside, in_use, own, trains=False), source
 
 
 def _source(given: Settings, run_first: bool) -> str:
@@ -81,6 +79,8 @@ def _inherited(run: Record, given: Settings, beside: Path) -> Settings:
     if not pyconfig.peek("plugins", given):
         run.saved.check_plugins()
     keys = write_config.MODEL_KEYS | ARITHMETIC | _of_tokenizer(run.config, given) | _of_held_out(run.config, given)
+    if not any(used["category"] in (*registry.IN_THE_MODEL, "data_format") for used in run.saved.plugins):
+        keys -= {"plugin_options"}  # They belong to plug-ins that only training loads, such as a schedule.
     if pyconfig.peek("apply_chat_template", given):
         keys |= {"chat_template_date", "chat_version"} | (set() if given.keys() & TEMPLATE else TEMPLATE)
     if (name := pyconfig.peek("model_name", given)) != run.config.model_name:

@@ -25,7 +25,8 @@ def as_loaded(config: Config, given: Settings) -> Config:
                 f"{other}={getattr(config, other)} ({given[other].origin}). Keep one."
             )
     if not config.per_device_batch_size:
-        raise InputError(f"per_device_batch_size=0 ({given['per_device_batch_size'].origin}): it should be above 0.")
+        value, origin = given["per_device_batch_size"]
+        raise InputError(f"per_device_batch_size={value} ({origin}): it should be above 0.")
     config = balancing.with_recipe(config, given)
     if not (rows := config.global_batch_size):
         return config

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 from pathlib import Path, PurePath
-from typing import get_args
 
+from maxtext import registry
 from maxtext.configs import data_checks
 from maxtext.configs.derived import phases, syncs
 from maxtext.configs.fields import divisors
@@ -14,7 +14,6 @@ from maxtext.layers.attention import keys as attention
 from maxtext.layers.delta_rule import keys as delta_rule
 from maxtext.layers.moe import keys as experts
 
-TOKENIZER_TYPES = get_args(Config.model_fields["tokenizer_type"].annotation)
 NOT_OPTIMIZERS = ("__init__", "ema", "groups", "amax_history", "schedules", "spikes")
 WITH_MUP = ("adamw", "adam_pax", "schedule_free_adamw", "muon")
 RULES: list[Callable[[Config], str | None]] = [*data_checks.RULES]
@@ -26,8 +25,9 @@ def rule(function: Callable[[Config], str | None]) -> Callable[[Config], str | N
     return function
 
 
-def check(config: Config) -> None:
-    problems = [problem for function in RULES if (problem := function(config))]
+def check(config: Config, *more_rules: Callable[[Config], str | None]) -> None:
+    """Raises one error that lists every registered rule, and every one of `more_rules`, that the config breaks."""
+    problems = [problem for function in (*more_rules, *RULES) if (problem := function(config))]
     if problems:
         raise InputError("\n".join(problems))
 
@@ -70,6 +70,8 @@ def asks_for(config: Config, *axes: str) -> bool:
 def _whole_rows(config: Config) -> str | None:
     if config.compile_topology or asks_for(config, "context", "tensor", "tensor_sequence", "pipeline"):
         return None  # The layout checks these.
+    if not config.per_device_batch_size:
+        return None  # `budget.with_batch` chooses one that suits.
     if config.per_device_batch_size % 1:
         return (
             f"per_device_batch_size={config.per_device_batch_size}: the data, fsdp, expert and diloco axes all split "
@@ -232,6 +234,11 @@ def optimizer_files() -> dict[str, Path]:
 def _optimizer(config: Config) -> str | None:
     if config.schedule_free and not config.adam_b1:
         return "adam_b1=0 leaves schedule-free AdamW no way to find its average. Use 0.9, or another value above 0."
+    if config.schedule_free and registry.get("schedule", config.lr_schedule_type, config.plugins).module:
+        return (
+            f"lr_schedule_type={config.lr_schedule_type} cannot be used with opt_type={config.opt_type}, whose rate "
+            "only warms up. Remove one."
+        )
     return None
 
 

@@ -14,7 +14,7 @@ def _sizes(config: Config) -> str | None:
         for key in ("per_device_batch_size", "eval_per_device_batch_size", "global_batch_size")
     }
     rows["per_device_batch_size x gradient_accumulation_steps"] = (
-        config.per_device_batch_size * config.gradient_accumulation_steps
+        rows["per_device_batch_size"] * config.gradient_accumulation_steps
     )
     for key in (key for key, count in rows.items() if count > MOST_ROWS):
         return f"{key} is {rows[key]:g} sequences, and the limit is {MOST_ROWS:,}. Lower it."
@@ -39,8 +39,15 @@ def _data_files(config: Config) -> str | None:
         return "olmo_index_path and olmo_train_files are both set. Keep one."
     if indexed and bool(config.olmo_path_remap_from) != bool(config.olmo_path_remap_to):
         return "olmo_path_remap_from and olmo_path_remap_to go together. Set both."
-    if not indexed and not listed and not getattr(config, config.files_key("train")):
-        return f"dataset_type={config.dataset_type} needs {config.files_key('train')}: a path or a glob."
+    return None
+
+
+def missing_training_files(config: Config) -> str | None:
+    """Requires training files. It is not among the `RULES`, as commands that only read weights need none."""
+    lists = {"grain": config.grain_train_mixture_config_path, "olmo_grain": config.olmo_index_path}
+    key = config.files_key("train")
+    if config.dataset_type in lists and not lists[config.dataset_type] and not getattr(config, key):
+        return f"dataset_type={config.dataset_type} needs {key}: a path or a glob."
     return None
 
 

@@ -19,15 +19,33 @@ class Phases(NamedTuple):
 
 
 def phases(config: Schedule) -> Phases:
-    total = config.steps if config.learning_rate_schedule_steps == -1 else config.learning_rate_schedule_steps
-
-    def length(count: int | None, fraction: float) -> int:
-        return ROUNDING[config.lr_schedule_form](total * fraction) if count is None else count
-
-    warmup = length(config.warmup_steps, config.warmup_steps_fraction)
+    """Returns the lengths of the learning rate schedule and of its phases. A plug-in's decay is unknown, and is 0."""
+    decay = 0
     if config.lr_schedule_type == "wsd":
-        return Phases(total, warmup, length(config.wsd_decay_steps, config.wsd_decay_steps_fraction))
-    return Phases(total, warmup, 0 if config.lr_schedule_type == "constant" else max(total - warmup, 0))
+        decay = wsd_decay_steps(config)
+    elif config.lr_schedule_type in ("cosine", "linear"):
+        decay = steps_after_warmup(config)
+    return Phases(_total_steps(config), _warmup_steps(config), decay)
+
+
+def steps_after_warmup(config: Schedule) -> int:
+    return max(_total_steps(config) - _warmup_steps(config), 0)
+
+
+def wsd_decay_steps(config: Schedule) -> int:
+    return _phase_steps(config, config.wsd_decay_steps, config.wsd_decay_steps_fraction)
+
+
+def _warmup_steps(config: Schedule) -> int:
+    return _phase_steps(config, config.warmup_steps, config.warmup_steps_fraction)
+
+
+def _total_steps(config: Schedule) -> int:
+    return config.steps if config.learning_rate_schedule_steps == -1 else config.learning_rate_schedule_steps
+
+
+def _phase_steps(config: Schedule, count: int | None, fraction: float) -> int:
+    return ROUNDING[config.lr_schedule_form](_total_steps(config) * fraction) if count is None else count
 
 
 class Syncs(NamedTuple):
@@ -68,11 +86,11 @@ def stages(config: Batching, devices: int) -> list[Stage]:
     """As in MaxText, each size of a ramp-up has an equal share of its samples, counted in micro-batches."""
     found, step = [], 0
     start, increment = config.per_device_batch_size_start, config.per_device_batch_size_increment
-    count = round((config.per_device_batch_size - start) / increment) if config.enable_rampup_batch_size else 0
+    count = round((config.sequences_per_device - start) / increment) if config.enable_rampup_batch_size else 0
     for size in (start + number * increment for number in range(count)):
         found.append(Stage(step, size))
         step += -(-config.global_rampup_samples // (count * max(rows_of(devices, size), 1)))
-    return [*found, Stage(step, config.per_device_batch_size)]
+    return [*found, Stage(step, config.sequences_per_device)]
 
 
 def skipped_batches(text: str) -> list[range]:

@@ -14,7 +14,8 @@ from maxtext.errors import InputError, brief, suggestion
 
 NULLS = ("", "none", "null", "~")
 VERBATIM = ("prompt", "chat_template")  # Users' own text: never a null, a quoted string or a reference.
-# What is needed for some keys to have an effect, whether it is met, and those keys, parted by spaces.
+UNPARSED_TYPES = {"int_parsing": "integer", "float_parsing": "number", "bool_parsing": "boolean"}  # By pydantic's code.
+# Each item is a condition in words, whether it holds, and the keys (separated by spaces) that are unused without it.
 Needs = Iterator[tuple[str, bool, str]]
 
 
@@ -64,8 +65,13 @@ class Group(BaseModel):
         return hash(self.model_dump_json())  # Pydantic's own cannot take a map.
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
-        """Returns a copy with these keys changed. Each new value is validated against its key's type."""
-        return self.model_copy(update={key: _adapter(type(self), key).validate_python(changes[key]) for key in changes})
+        """Returns a copy with these keys changed, each validated against its type. An unknown key is refused.
+
+        The changed keys join `model_fields_set`. Rules that span several keys (checks.py) are not run again, as the
+        planner makes thousands of copies.
+        """
+        group = type(self)
+        return self.model_copy(update={key: _validated(group, key, value) for key, value in changes.items()})
 
     @model_validator(mode="before")
     @classmethod
@@ -86,13 +92,31 @@ def parsed(group: type[Group], key: str, setting: Setting) -> Any:
     try:
         return _adapter(group, key).validate_python(value)
     except ValidationError as error:
-        problem = error.errors()[0]["msg"].replace("Input", "it", 1).split(", unable to")[0]
+        problem = _problem(error)
         if inside := [part for part in error.errors()[0]["loc"] if isinstance(part, str) and key.endswith("_phases")]:
             problem += f" (at {': '.join(inside)})"
         hint = suggestion(str(value), get_args(annotation)) if get_origin(annotation) is Literal else ""
-        hint += " Write it as in '{embedding: 4, norm: 0.5}'." * key.endswith("_multipliers")
+        if key.endswith("_multipliers"):
+            hint += " Write it as in '{embedding: 4, norm: 0.5}'."
         shown = f"{key}={brief(setting.value, 80)} ({setting.origin})"
-        raise InputError(f"{shown}: {problem[0].lower()}{problem[1:]}.{hint}") from error
+        raise InputError(f"{shown}: {problem}.{hint}") from error
+
+
+def _validated(group: type[Group], key: str, value: Any) -> Any:
+    """Returns a Python value in the type that the group gives its key."""
+    try:
+        return _adapter(group, key).validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"{key}={brief(value, 80)}: {_problem(error)}.") from error
+
+
+def _problem(error: ValidationError) -> str:
+    """Returns pydantic's first complaint as a phrase that can follow the key and its value."""
+    first = error.errors()[0]
+    if first["type"] in UNPARSED_TYPES:
+        return f"it should be a valid {UNPARSED_TYPES[first['type']]}"
+    message = first["msg"].replace("Input", "it", 1)
+    return message[0].lower() + message[1:]
 
 
 def _spelled(key: str, annotation: Any, text: str) -> Any:
@@ -115,6 +139,8 @@ def _spelled(key: str, annotation: Any, text: str) -> Any:
 
 @cache
 def _adapter(group: type[Group], key: str) -> TypeAdapter[Any]:
+    if key not in group.model_fields:
+        raise InputError(f"Unknown key {brief(key, 80)}.{suggestion(key, group.model_fields)}")
     return TypeAdapter(group.model_fields[key].rebuild_annotation(), config={"allow_inf_nan": False})
 
 

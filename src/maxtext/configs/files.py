@@ -3,17 +3,19 @@
 Values stay the text that was typed. The schema gives them their types, so `run_name: 007` and `1e-7` both survive.
 """
 
-import json
-import os
 import re
-from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from maxtext.errors import InputError, accessing, brief, note
+from maxtext.errors import InputError, brief, note
 from maxtext.storage import access, buckets
+from maxtext.storage.paths import user_path
+from maxtext.storage.paths import without_parents as without_parents
+from maxtext.storage.text import RepeatedKey as RepeatedKey
+from maxtext.storage.text import parse_json as parse_json
+from maxtext.storage.text import read_text
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the top-level configs folder inside this package.
@@ -21,7 +23,6 @@ CONFIGS = _PACKAGE if (_PACKAGE / "base.yml").exists() else _PACKAGE.parents[2] 
 MAXTEXT_FOLDERS = ("src/maxtext/configs/", "src/MaxText/configs/", "MaxText/configs/", "maxtext/configs/", "configs/")
 MAX_BYTES = 2**20
 MAX_DEPTH = 8
-MAX_JSON_DEPTH = 100
 MAX_PARENTS = 100
 # The keys of a group say the same thing in different units.
 EXCLUSIVE_KEYS = (
@@ -73,51 +74,6 @@ class _Loader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def user_path(text: str) -> Path:
-    """A path as typed: a bucket's, or a local one in which ~ is the home folder."""
-    return buckets.path(text) if "://" in text else Path(os.path.expanduser(text))
-
-
-def without_parents(path: Path) -> Path:
-    """TensorStore takes no .. in a path."""
-    return path.resolve() if ".." in path.parts and not access.is_remote(path) else path
-
-
-class RepeatedKey(ValueError):
-    """JSON's own readers keep the last value, and say nothing."""
-
-
-def unique_keys(pairs: list[tuple[str, Any]], only: str | None = None) -> dict[str, Any]:
-    """A JSON object, in which no key, or not the key `only`, stands twice. A plain value may, if it is the same."""
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        for key, value in pairs:
-            same = value is found[key] or (not isinstance(value, dict | list) and value == found[key])
-            if not same and only in (None, key):
-                raise RepeatedKey(f"{brief(key, 80)!r} is given twice; keep or rename one")
-    return found
-
-
-@cache
-def _decoder(only: str | None) -> json.JSONDecoder:
-    return json.JSONDecoder(object_pairs_hook=partial(unique_keys, only=only))
-
-
-def parse_json(text: str, only: str | None = None) -> Any:
-    """Raises ValueError, also for a repeated key and for nesting past the limit. The caller reads the key `only`."""
-    try:
-        content = _decoder(only).decode(text)
-        level = [content]
-        for _ in range(MAX_JSON_DEPTH + 1):
-            containers = [item for item in level if isinstance(item, dict | list)]
-            if not containers:
-                return content
-            level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
-    except RecursionError:
-        pass
-    raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep, the limit")
-
-
 def parse_yaml(text: str, source: object) -> Any:
     try:
         return yaml.load(text, _Loader)
@@ -128,15 +84,8 @@ def parse_yaml(text: str, source: object) -> Any:
         raise InputError(f"{source} is not valid YAML: {brief(error)}.") from error
 
 
-def read_text(path: Path, limit: int = MAX_BYTES, kind: str = "a config file") -> str:
-    if len(content := buckets.head(path, limit + 1)) > limit:
-        raise InputError(f"{path} is larger than {limit >> 20} MiB, the limit for {kind}.")
-    with accessing(path):
-        return content.decode("utf-8-sig")
-
-
 def read_yaml(path: Path) -> dict[str, Any]:
-    content = parse_yaml(read_text(path), path) or {}
+    content = parse_yaml(read_text(path, MAX_BYTES), path) or {}
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold lines of the form `key: value`.")
     return content

@@ -10,6 +10,7 @@ from maxtext.configs import (
     budget,
     checks,
     compat,
+    data_checks,
     files,
     huggingface,
     plugin_keys,
@@ -35,12 +36,14 @@ def initialize(argv: Sequence[Any], in_use: Sequence[str] = (), **overrides: Any
     return announced(*given_by(argv, **overrides), in_use)
 
 
-def announced(given: Settings, beside: Path, in_use: Sequence[str], inherited: Settings | None = None) -> Config:
-    """As `resolve`, and tells the user."""
+def announced(
+    given: Settings, beside: Path, in_use: Sequence[str], inherited: Settings | None = None, trains: bool = True
+) -> Config:
+    """Builds the config as `resolve` does, applies its storage retry limit, and prints the notes about it."""
     _be_patient(given)
-    config, unused = resolve(given, beside, inherited)
+    config, unused = resolve(given, beside, inherited, in_use, trains)
     access.patience = config.storage_retry_seconds
-    if unused := [phrase for phrase in unused if phrase.partition(" ")[0] not in in_use]:
+    if unused:
         note(f"without effect here: {'; '.join(unused)}")
     if presets.is_hugging_face(config.model_name, beside):
         huggingface.announce(config.model_name, config.load_balance_loss_weight)
@@ -70,7 +73,13 @@ def _be_patient(known: Settings) -> None:
         access.patience = values.typed("storage_retry_seconds", setting)
 
 
-def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None = None) -> tuple[Config, list[str]]:
+def resolve(
+    given: Settings,
+    beside: Path = CONFIGS,
+    inherited: Settings | None = None,
+    in_use: Sequence[str] = (),
+    trains: bool = True,
+) -> tuple[Config, list[str]]:
     """The config in which the user gave these settings, and what to tell them about those that do nothing.
 
     What is `inherited` from a checkpoint counts as the model's, but loading the weights judges a change to it.
@@ -97,8 +106,11 @@ def resolve(given: Settings, beside: Path = CONFIGS, inherited: Settings | None 
     config = budget.as_loaded(config, stated)
     node, count = in_nodes(config.compile_topology, config.compile_topology_num_slices)
     config = config.updated({"compile_topology": node, "compile_topology_num_slices": count})
-    checks.check(config)
-    return config, unused + unchosen + unused_keys.review(config, changed)
+    if trains:
+        checks.check(config, data_checks.missing_training_files)
+    else:
+        checks.check(config)
+    return config, unused + unchosen + unused_keys.review(config, [key for key in changed if key not in in_use])
 
 
 def peek(key: str, given: Settings) -> Any:

@@ -26,11 +26,11 @@ from maxtext.configs.fields import (
     Tokens,
     TokensOrZero,
 )
-from maxtext.configs.files import user_path, without_parents
 from maxtext.layers.attention.keys import AttentionKeys
 from maxtext.layers.delta_rule.keys import DeltaKeys
 from maxtext.layers.mlp.keys import MlpKeys
 from maxtext.layers.moe.keys import ExpertKeys, Routing
+from maxtext.storage.paths import user_path, without_parents
 
 Dtype = Literal["bfloat16", "float32"]
 RematPolicy = Literal["remat", "device", "offload"]
@@ -138,6 +138,12 @@ class Batching(Group):
     per_device_batch_size_start: Positive
     per_device_batch_size_increment: Positive
     global_rampup_samples: Count
+
+    @property
+    def sequences_per_device(self) -> float:
+        """Returns per_device_batch_size, which `budget.with_batch` must have resolved if the job left it open."""
+        assert self.per_device_batch_size, "per_device_batch_size depends on the devices, which are not known yet"
+        return self.per_device_batch_size
 
 
 class Tokenization(Group):

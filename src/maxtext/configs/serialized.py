@@ -15,8 +15,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.files import parse_json
 from maxtext.errors import InputError
+from maxtext.storage.text import parse_json
 
 FLAG = "--settings="
 PLAIN = re.compile(r"[\w.]+=[\w./:,+@%=-]*\w", re.ASCII)

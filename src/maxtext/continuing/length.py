@@ -43,7 +43,7 @@ def annealed(config: Config, devices: int, start: StartingPoint) -> tuple[Config
     if not (path := record.step_of(config.load_full_state_path)):
         raise InputError(f"load_full_state_path={config.load_full_state_path} holds no checkpoint. Give a run's.")
     if not is_maxtexts(path):
-        saved = start.continued or manifest.read(path)
+        saved = start.continued or manifest.read(path, config.plugins)
         return saved.config, steps_done(path), tokens_done(saved)
     theirs = budget.sized(config.updated({"anneal_tokens": None}), devices)
     tokens = max(budget.batches(theirs, devices).values()) * config.max_target_length

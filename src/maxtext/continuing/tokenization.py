@@ -11,7 +11,6 @@ from typing import NamedTuple
 from maxtext.checkpoint import origin, record
 from maxtext.checkpoint.record import Record, StartingPoint
 from maxtext.configs.data_checks import tokenizer_problem
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.convert.huggingface.tokenizer import write_tokenizer
 from maxtext.convert.huggingface.weights.write_config import PLAIN_CONFIG
@@ -21,6 +20,7 @@ from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.data.tokenization.vocabularies import Vocabulary, open_vocabulary, same_ids
 from maxtext.errors import CommandError, Damaged, InputError, quietly, warn
 from maxtext.storage import access, hub
+from maxtext.storage.paths import user_path
 
 
 class Trained(NamedTuple):
@@ -54,7 +54,7 @@ class Kept(NamedTuple):
 def trained_with(run: Record) -> Trained | None:
     """Returns None if no text or prepared shard tells, as for a run on another program's token files."""
     fingerprint = run.tokenizer
-    if not fingerprint and run.saved.tokenizer is None:
+    if not fingerprint and not run.saved.records_tokenizer:
         files = (user_path(file[0]) for source in run.saved.sources or () for file in source["files"])
         with _one_attempt():
             fingerprint = next(iter(prepared.tokenizers(files).values()), "")
@@ -174,7 +174,7 @@ def _check(config: Config, shards: dict[Path, str], trained: Trained | None, use
 def _began_mismatched(config: Config, start: StartingPoint) -> bool:
     """Whether this resumes, as it began, a run on shards that its tokenizer was never checked against."""
     saved = start.saved
-    if start.kind != "own" or not saved or saved.tokenizer is not None:
+    if start.kind != "own" or not saved or saved.records_tokenizer:
         return False
     if (saved.config.tokenizer_type, saved.config.tokenizer_path) != (config.tokenizer_type, config.tokenizer_path):
         return False
@@ -214,12 +214,8 @@ def _opened(config: Config) -> Vocabulary | None:
 @contextmanager
 def _one_attempt() -> Iterator[None]:
     """Gives up at once on a file that the job can do without, as a cluster may not reach the hub."""
-    patience, access.patience = access.patience, 0
-    try:
-        with suppress(CommandError):
-            yield
-    finally:
-        access.patience = patience
+    with access.without_retries(), suppress(CommandError):
+        yield
 
 
 def _is_at_hand(config: Config) -> bool:

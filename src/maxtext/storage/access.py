@@ -5,10 +5,11 @@ again, and then raises `Unavailable`, so nothing is ever decided on it.
 """
 
 import os
-import random
 import stat
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -16,39 +17,71 @@ from maxtext.errors import Unavailable, accessing, note
 
 T = TypeVar("T")
 ABSENT = FileNotFoundError, NotADirectoryError
-LONGEST_PAUSE = 10.0
-patience = 90.0  # Seconds. Loading a config sets it to storage_retry_seconds.
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0  # Seconds.
+patience = 90.0  # Loading a config sets this to storage_retry_seconds.
+_retries_allowed = ContextVar("retries_allowed", default=True)
 
 
 def is_remote(path: Path) -> bool:
     return "://" in str(path)
 
 
+def retry_limit() -> float:
+    """Returns the seconds for which the calling thread retries a storage operation."""
+    return patience if _retries_allowed.get() else 0.0
+
+
+@contextmanager
+def without_retries() -> Iterator[None]:
+    """Gives each storage operation of the calling thread one attempt. Other threads still retry."""
+    token = _retries_allowed.set(False)
+    try:
+        yield
+    finally:
+        _retries_allowed.reset(token)
+
+
 def with_retries(what: object, action: Callable[[], T]) -> T:
-    """`action()`, again and again while it fails in a way that may pass. Its errors are those of `accessing(what)`."""
-    deadline, waits = time.monotonic() + patience, None
-    while True:
+    """Calls `action` until it has no retryable failure, or until the retry limit has passed.
+
+    Errors are translated by `accessing(what)`. That and tenacity both cost more than a read from a disk's cache, so
+    neither is used until the first attempt has failed.
+    """
+
+    def attempt() -> T:
         try:
-            try:
-                return action()
-            except Exception:
-                with accessing(what):  # Only now, as it costs more than a read from a disk's cache.
-                    raise
-        except Unavailable as error:
-            if time.monotonic() >= deadline:
+            return action()
+        except Exception:
+            with accessing(what):
                 raise
-            if waits is None:
-                note(f"{error.problem}. Trying again for up to {patience:g} s")
-                waits = pauses()
-        time.sleep(min(next(waits), max(deadline - time.monotonic(), 0)))
+
+    deadline = time.monotonic() + retry_limit()
+    try:
+        return attempt()
+    except Unavailable as error:
+        if time.monotonic() >= deadline:
+            raise
+        note(f"{error.problem}. Trying again for up to {retry_limit():g} s")
+    return retrying(Unavailable, deadline)(attempt)
 
 
-def pauses() -> Iterator[float]:
-    """Seconds between attempts. They grow, and differ between hosts."""
-    pause = 0.25
-    while True:
-        yield pause * random.uniform(0.5, 1)
-        pause = min(2 * pause, LONGEST_PAUSE)
+def retrying(
+    errors: type[Exception], deadline: float, agree: Callable[[bool], bool] = bool
+) -> Callable[[Callable[[], T]], T]:
+    """Returns a function that runs an action again after each of `errors`, until `time.monotonic()` is `deadline`.
+
+    Pauses grow, and are random so that hosts spread out. Hosts that must give up together pass `agree`, which turns
+    each one's decision to stop into the common one.
+    """
+    import tenacity  # Imported here, as it would slow down the start of every command.
+
+    backoff = tenacity.wait_random_exponential(FIRST_PAUSE, max=LONGEST_PAUSE, min=FIRST_PAUSE / 2)
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(errors),
+        wait=lambda state: min(backoff(state), max(deadline - time.monotonic(), 0)),
+        stop=lambda state: agree(time.monotonic() >= deadline),
+        reraise=True,
+    )
 
 
 def kind(path: Path) -> Literal["file", "folder"] | None:

@@ -6,9 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from maxtext.configs.files import user_path
 from maxtext.errors import InputError, RunError, accessing, brief, is_retryable
 from maxtext.storage import access, buckets, temporary
+from maxtext.storage.paths import user_path
+
+
+def write_file(file: Path, content: bytes) -> None:
+    def attempt() -> None:
+        with buckets.written_whole(file) as draft, draft.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+
+    access.with_retries(file, attempt)
 
 
 def vacant(name: str) -> Path:

@@ -17,7 +17,7 @@ SHORTEST_SILENCE, LONGEST_SILENCE = 5.0, 60.0
 
 def silence() -> float:
     """The seconds without a byte after which a request has stalled. A transfer that moves may take any time."""
-    return min(max(access.patience / TRIES, SHORTEST_SILENCE), LONGEST_SILENCE)
+    return min(max(access.retry_limit() / TRIES, SHORTEST_SILENCE), LONGEST_SILENCE)
 
 
 def fsspec_options(scheme: str) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def fsspec_options(scheme: str) -> dict[str, Any]:
         import s3fs
 
         s3fs.S3FileSystem.retries = 1  # It has two loops of its own around botocore's.
-        retries = {"mode": "standard", "total_max_attempts": 3 if access.patience >= 3 * silence() else 1}
+        retries = {"mode": "standard", "total_max_attempts": 3 if access.retry_limit() >= 3 * silence() else 1}
         limits["config_kwargs"] = {"connect_timeout": silence(), "read_timeout": silence(), "retries": retries}
     theirs = fsspec.config.apply_config(fsspec.get_filesystem_class(scheme), {})
     # Other hosts write to the same folders, so a listing is never reused.
@@ -48,7 +48,7 @@ def _bound_gcsfs_retries() -> None:
     import gcsfs.retry
 
     retriable = gcsfs.retry.is_retriable
-    gcsfs.retry.is_retriable = lambda error: access.patience >= GCSFS_SECONDS and retriable(error)
+    gcsfs.retry.is_retriable = lambda error: access.retry_limit() >= GCSFS_SECONDS and retriable(error)
 
 
 def tensorstore_options(driver: str) -> dict[str, Any]:
@@ -57,5 +57,5 @@ def tensorstore_options(driver: str) -> dict[str, Any]:
     os.environ.setdefault("TENSORSTORE_CURL_CONNECT_TIMEOUT_SECONDS", str(math.ceil(silence())))
     os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", str(math.ceil(silence())))
     os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
-    pauses = {"initial_delay": f"{access.patience / 2**TRIES:f}s", "max_delay": f"{access.patience / 2:f}s"}
+    pauses = {"initial_delay": f"{access.retry_limit() / 2**TRIES:f}s", "max_delay": f"{access.retry_limit() / 2:f}s"}
     return {f"{driver}_request_retries": {"max_retries": TRIES, **pauses}}

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.files import user_path
 from maxtext.errors import InputError, note
 from maxtext.storage import access
+from maxtext.storage.paths import user_path
 
 
 def patterns_in(text: str) -> list[str]:

@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.files import parse_json, read_text, user_path
 from maxtext.errors import InputError, brief
 from maxtext.storage import access, buckets
+from maxtext.storage.paths import user_path
+from maxtext.storage.text import parse_json, read_text
 
 PREFIX = "hf://"
 MAX_JSON_BYTES = 2**27  # The largest tokenizer files have a quarter of this.

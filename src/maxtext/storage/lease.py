@@ -3,9 +3,7 @@
 A file lock settles it at once on one machine. Buckets and some mounts have no locks, so the job also renews a lease.
 """
 
-import fcntl
 import json
-import os
 import socket
 import threading
 import time
@@ -15,9 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from maxtext.checkpoint.steps import write
 from maxtext.errors import InputError, RunError, accessing, note
 from maxtext.storage import access
+from maxtext.storage.atomic import write_file
 
 RENEW_SECONDS, EXPIRY_SECONDS, RELEASE_SECONDS = 10.0, 40.0, 3.0
 LOCK, LEASE = ".lock", ".lease"
@@ -48,7 +46,7 @@ class Lease:
         release.start()
         release.join(RELEASE_SECONDS)  # One that is left behind expires.
         if self.lock:
-            self.lock.close()
+            self.lock.release()
 
     def remove(self) -> None:
         """Closes it, and leaves no file behind."""
@@ -58,20 +56,10 @@ class Lease:
         self.close()
 
     def _acquire(self, place: str) -> None:
-        locked = False
         if not access.is_remote(self.run):
-            access.with_retries(place, partial(self.run.mkdir, parents=True, exist_ok=True))
-            self.lock = access.with_retries(place, partial((self.run / LOCK).open, "a"))
-            try:
-                fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                locked = True
-            except OSError as error:
-                if isinstance(error, BlockingIOError):
-                    raise self._taken(self._holder()) from None
-            if locked and not os.fstat(self.lock.fileno()).st_nlink:  # Its holder has just removed it.
-                raise self._taken({})
+            self._take_file_lock(place)
         holder = self._holder()
-        if holder and not (locked and holder.get("host") == socket.gethostname()):
+        if holder and not (self.lock and holder.get("host") == socket.gethostname()):
             end = min(holder.get("time", 0), time.time()) + EXPIRY_SECONDS
             if time.time() < end:
                 note(f"waiting up to {end - time.time():.0f} s to see whether a job on {holder.get('host')} still runs")
@@ -80,6 +68,22 @@ class Lease:
                     raise self._taken(latest)
                 time.sleep(RENEW_SECONDS / 10)
         self._renew()
+
+    def _take_file_lock(self, place: str) -> None:
+        """Locks the run's folder against other jobs, unless its file system has no locks."""
+        import filelock  # Imported here, as commands that only look at a lease start faster without it.
+
+        access.with_retries(place, partial(self.run.mkdir, parents=True, exist_ok=True))
+        access.with_retries(place, lambda: (self.run / LOCK).open("a").close())  # Reports a folder that is read-only.
+        # A soft lock, which filelock would fall back to, outlives a job that is killed on another host.
+        lock = filelock.FileLock(self.run / LOCK, thread_local=False, fallback_to_soft=False, preserve_lock_file=True)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise self._taken(self._holder()) from None
+        except (OSError, NotImplementedError):
+            return
+        self.lock = lock
 
     def _release(self) -> None:
         with self.writing, suppress(Exception):
@@ -94,7 +98,9 @@ class Lease:
                     self._renew()
 
     def _renew(self) -> None:
-        write(self.file, json.dumps({"token": self.token, "host": socket.gethostname(), "time": time.time()}).encode())
+        write_file(
+            self.file, json.dumps({"token": self.token, "host": socket.gethostname(), "time": time.time()}).encode()
+        )
 
     def _holder(self) -> dict[str, Any]:
         return _holder_of(self.file)

@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from maxtext.configs.files import user_path
 from maxtext.errors import InputError
 from maxtext.storage import access, buckets
+from maxtext.storage.paths import user_path
 
 # How our own files start, in every release so far.
 REPORT = re.compile(
