@@ -38,14 +38,14 @@ def output_and_gradients(kernel, query, key, value, segments):
         return [np.asarray(array, np.float32) for array in jax.jit(run)(query, key, value)]
 
 
-def assert_matches_plain(kernel, inputs, window, cap, tolerance):
+def assert_matches_reference(kernel, inputs, window, cap, tolerance):
     got = output_and_gradients(partial(kernel, window=window, cap=cap), *inputs)
     wanted = output_and_gradients(partial(dot_product, window=window, cap=cap), *inputs)
-    for ours, plain in zip(got, wanted, strict=True):
-        np.testing.assert_allclose(ours, plain, atol=tolerance * np.abs(plain).max())
+    for ours, reference in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(ours, reference, atol=tolerance * np.abs(reference).max())
 
 
-def test_the_plain_kernel_matches_numpy_with_scores_beyond_the_cap():
+def test_the_reference_kernel_matches_numpy_with_scores_beyond_the_cap():
     query, key, value, segments = operands(40, packed=True, spread=20)
     assert np.abs(np.einsum("bqd,bkd->bqk", query[:, :, 0], key[:, :, 0])).max() > 100
     output = output_and_gradients(partial(dot_product, window=11, cap=50.0), query, key, value, segments)[0]
@@ -55,21 +55,23 @@ def test_the_plain_kernel_matches_numpy_with_scores_beyond_the_cap():
 
 
 @pytest.mark.parametrize(("case", "keep"), [*((case, 1024) for case in CASES), ("everything", 0)])
-def test_blocked_matches_plain(case, keep, monkeypatch):
+def test_blocked_matches_reference(case, keep, monkeypatch):
     monkeypatch.setattr(blocked_attention, "KEEP_WEIGHTS_UP_TO", keep)
     packed, window, cap = CASES[case].values()
     inputs = operands(300, packed, spread=8 if cap else 1, value_dim=16 if keep else 8)
-    assert_matches_plain(blocked_attention.blocked, inputs, window, cap, 2e-5)
+    assert_matches_reference(blocked_attention.blocked, inputs, window, cap, 2e-5)
 
 
 @pytest.mark.parametrize(("case", "fused"), [("causal", False), ("window", True), ("everything", False)])
-def test_splash_matches_plain(case, fused):
+def test_splash_matches_reference(case, fused):
     packed, window, cap = CASES[case].values()
     config = tiny_config(max_target_length=200, sa_block_q=128, sa_block_kv_dkv=128, sa_use_fused_bwd_kernel=fused)
     tiles = tune(config, model_spec(config), "tpu").splash
     on_tpu = jax.default_backend() == "tpu"
     kernel = partial(splash, tiles=tiles, interpret=not on_tpu)
-    assert_matches_plain(kernel, operands(200, packed, spread=8 if cap else 1), window, cap, 3e-2 if on_tpu else 2e-5)
+    assert_matches_reference(
+        kernel, operands(200, packed, spread=8 if cap else 1), window, cap, 3e-2 if on_tpu else 2e-5
+    )
 
 
 @pytest.mark.cpu_only
@@ -84,8 +86,8 @@ def test_blocked_skips_the_masked_work():
 
 @pytest.mark.gpu_only
 @pytest.mark.parametrize(("packed", "window"), [(False, None), (False, 70), (True, None), (True, 70)])
-def test_cudnn_matches_plain(packed, window):
-    assert_matches_plain(cudnn, operands(256, packed, 0.125, dim=64, dtype=jnp.bfloat16), window, None, 3e-2)
+def test_cudnn_matches_reference(packed, window):
+    assert_matches_reference(cudnn, operands(256, packed, 0.125, dim=64, dtype=jnp.bfloat16), window, None, 3e-2)
 
 
 @pytest.mark.gpu_only
@@ -98,18 +100,18 @@ def test_cudnn_matches_plain(packed, window):
         ("everything", 128, 128, 0),
     ],
 )
-def test_tokamax_matches_plain(case, dim, value_dim, whole_up_to, monkeypatch):
+def test_tokamax_matches_reference(case, dim, value_dim, whole_up_to, monkeypatch):
     from maxtext.kernels import tokamax_gpu
 
     monkeypatch.setattr(tokamax_gpu, "WHOLE_BACKWARD_UP_TO", whole_up_to)
     monkeypatch.setattr(tokamax_gpu, "BLOCK", 256)
     packed, window, cap = CASES[case].values()
     inputs = operands(1000, packed, (8 if cap else 1) * dim**-0.5, dim, jnp.bfloat16, value_dim)
-    assert_matches_plain(tokamax_gpu.attention, inputs, window, cap, 3e-2)
+    assert_matches_reference(tokamax_gpu.attention, inputs, window, cap, 3e-2)
 
 
 def flash_backward(statistics, output, d_output, query, key, value, *, mask, logits_soft_cap, **others):
-    """As in the kernels, each weight comes from the row's statistics, and so needs no other key."""
+    """As in the kernels, each weight comes from the sequence's statistics, and so needs no other key."""
 
     def linearised(query, key, value):
         key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], 2) for x in (key, value))
@@ -127,23 +129,23 @@ def flash_backward(statistics, output, d_output, query, key, value, *, mask, log
 
 @pytest.fixture
 def tokamax_in_xla(monkeypatch):
-    """Our side of Tokamax's attention, around plain forms of its two kernels, in blocks of 16."""
+    """Returns our Tokamax wrapper with XLA versions of the library's two kernels, in blocks of 16."""
     base = pytest.importorskip("tokamax._src.ops.attention.base")
     from maxtext.kernels import tokamax_gpu
 
-    plain = base.DotProductAttention(vjp=flash_backward)
-    monkeypatch.setattr(tokamax_gpu, "flash_attention", lambda head_dim: plain)
+    reference = base.DotProductAttention(vjp=flash_backward)
+    monkeypatch.setattr(tokamax_gpu, "flash_attention", lambda head_dim: reference)
     monkeypatch.setattr(tokamax_gpu, "BLOCK", 16)
     return tokamax_gpu
 
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(("packed", "window", "whole_up_to"), [(True, 20, 99), (True, None, 0), (False, 20, 0)])
-def test_ranges_of_keys_are_the_mask_in_whole_rows_and_by_block(
+def test_ranges_of_keys_are_the_mask_in_whole_sequences_and_by_block(
     packed, window, whole_up_to, tokamax_in_xla, monkeypatch
 ):
     monkeypatch.setattr(tokamax_in_xla, "WHOLE_BACKWARD_UP_TO", whole_up_to)
-    assert_matches_plain(tokamax_in_xla.attention, operands(70, packed, 8, value_dim=8), window, 50.0, 2e-5)
+    assert_matches_reference(tokamax_in_xla.attention, operands(70, packed, 8, value_dim=8), window, 50.0, 2e-5)
 
 
 @pytest.mark.cpu_only
@@ -174,18 +176,18 @@ def test_a_sink_takes_its_share_of_the_softmax_and_has_its_gradient(name, reques
 
 
 @pytest.mark.cpu_only
-def test_queries_may_stand_anywhere_in_the_row_and_meet_only_the_blocks_they_see(tokamax_in_xla, monkeypatch):
-    places, blocks, gradients = np.r_[16:32, 80:96], [], tokamax_in_xla._gradients
+def test_queries_may_stand_anywhere_in_the_sequence_and_meet_only_the_blocks_they_see(tokamax_in_xla, monkeypatch):
+    positions, blocks, gradients = np.r_[16:32, 80:96], [], tokamax_in_xla._gradients
     monkeypatch.setattr(tokamax_in_xla, "WHOLE_BACKWARD_UP_TO", 0)
     monkeypatch.setattr(
         tokamax_in_xla, "_gradients", lambda *all: jax.debug.callback(lambda: blocks.append(1)) or gradients(*all)
     )
     inputs = *operands(96, packed=False)[:3], np.tile(np.repeat([1, 2], [70, 26]), (2, 1))
     ours = output_and_gradients(
-        lambda q, *rest: tokamax_in_xla.attention(q[:, places], *rest, None, None, places), *inputs
+        lambda q, *rest: tokamax_in_xla.attention(q[:, positions], *rest, None, None, positions), *inputs
     )
-    plain = output_and_gradients(lambda *all: dot_product(*all, None, None)[:, places], *inputs)
-    for found, wanted in zip(ours, plain, strict=True):
+    reference = output_and_gradients(lambda *all: dot_product(*all, None, None)[:, positions], *inputs)
+    for found, wanted in zip(ours, reference, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-4)
     assert len(blocks) == 4  # Of 12: keys 0 to 32 for the first queries, and 64 to 96 for the others.
 

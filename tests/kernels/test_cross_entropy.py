@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from maxtext.kernels import cross_entropy, matmul, softmax
-from maxtext.kernels.cross_entropy import plain, tiled
-from maxtext.kernels.matmul import cpu_product
+from maxtext.kernels.cross_entropy import reference, tiled
+from maxtext.kernels.matmul import cpu_matmul
 from tests.utils.test_helpers import program, tiny_config
 
 pytestmark = pytest.mark.cpu_only
-KERNELS = {"plain": plain, "tiled": partial(tiled, tiles=3)}
+KERNELS = {"reference": reference, "tiled": partial(tiled, tiles=3)}
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -22,7 +22,7 @@ def test_zero_logits_give_the_logarithm_of_the_vocabulary_for_each_token(kernel,
 
 
 @pytest.mark.parametrize(("z_weight", "cap"), [(0.0, None), (0.1, 3.0)])
-def test_tiled_matches_plain(z_weight, cap):
+def test_tiled_matches_reference(z_weight, cap):
     random = np.random.default_rng(0)
     hidden, table = random.normal(size=(50, 16)).astype("f4"), random.normal(size=(37, 16)).astype("f4")
     rest = random.integers(37, size=50), random.random(50) < 0.7, z_weight, cap
@@ -31,38 +31,38 @@ def test_tiled_matches_plain(z_weight, cap):
         objective = jax.value_and_grad(lambda *inputs: 3 * kernel(*inputs, *rest).objective, argnums=(0, 1))
         return jax.tree.leaves(jax.jit(objective)(hidden, table))
 
-    for ours, wanted in zip(results(KERNELS["tiled"]), results(plain), strict=True):
+    for ours, wanted in zip(results(KERNELS["tiled"]), results(reference), strict=True):
         np.testing.assert_allclose(ours, wanted, rtol=1e-5, atol=2e-5)
 
 
 @pytest.mark.parametrize("width", [3, 9])
-def test_the_cpu_product_has_the_usual_gradients(width):
+def test_the_cpu_matmul_has_the_usual_gradients(width):
     random = np.random.default_rng(0)
     x, weight, gradient = (random.normal(size=shape).astype("f4") for shape in ((7, 5), (5, width), (7, width)))
-    d_x, d_weight = jax.vjp(cpu_product, x, weight)[1](gradient)
+    d_x, d_weight = jax.vjp(cpu_matmul, x, weight)[1](gradient)
     np.testing.assert_allclose(d_x, gradient @ weight.T, atol=1e-5)
     np.testing.assert_allclose(d_weight, x.T @ gradient, atol=1e-5)
 
 
 @pytest.mark.parametrize("lacks_bfloat16", [False, True])
-def test_the_cpu_product_rounds_bfloat16_once_on_any_cpu(lacks_bfloat16, monkeypatch):
+def test_the_cpu_matmul_rounds_bfloat16_once_on_any_cpu(lacks_bfloat16, monkeypatch):
     monkeypatch.setattr(matmul, "_lacks_bfloat16", lambda: lacks_bfloat16)
     random = np.random.default_rng(0)
     # Sums of such products are exact in float32, and not in bfloat16.
     x, weight, gradient = (random.integers(-99, 99, shape) for shape in ((7, 5), (5, 9), (7, 9)))
-    output, pull_back = jax.vjp(cpu_product, x.astype("bfloat16"), weight.astype("bfloat16"))
+    output, pull_back = jax.vjp(cpu_matmul, x.astype("bfloat16"), weight.astype("bfloat16"))
     found = output, *pull_back(gradient.astype("bfloat16"))
     for ours, exact in zip(found, (x @ weight, gradient @ weight.T, x.T @ gradient), strict=True):
         assert ours.dtype == "bfloat16" and ours.tolist() == exact.astype("bfloat16").tolist()
 
 
 @pytest.mark.parametrize("width", [64, 256])
-def test_a_weights_gradient_is_multiplied_in_bfloat16_wherever_a_bare_product_is(width, monkeypatch):
+def test_a_weights_gradient_is_multiplied_in_bfloat16_wherever_a_bare_matmul_is(width, monkeypatch):
     monkeypatch.setattr(matmul, "_lacks_bfloat16", lambda: False)
 
-    def widens_an_operand(product, left_shape):
+    def widens_an_operand(multiply, left_shape):
         left, right = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (left_shape, (512, 128)))
-        text = jax.jit(product).lower(left, right).compile().as_text()
+        text = jax.jit(multiply).lower(left, right).compile().as_text()
         return "f32[512,128]" in text or "f32[128,512]" in text
 
     assert widens_an_operand(matmul.tn, (512, width)) == widens_an_operand(matmul.nn, (width, 512))
@@ -76,7 +76,7 @@ def test_the_step_never_holds_all_logits():
 
 @pytest.mark.parametrize("spread", [1, 100])  # With 100, most logits would overflow when shifted by the target's.
 @pytest.mark.parametrize(("z_weight", "cap"), [(0.0, None), (0.01, 90.0)])
-def test_a_gpus_single_pass_gives_numpys_loss_and_gradients(spread, z_weight, cap, monkeypatch):
+def test_a_gpus_single_read_gives_numpys_loss_and_gradients(spread, z_weight, cap, monkeypatch):
     monkeypatch.setattr(cross_entropy, "exponentials", softmax.shifted_by_guess)
     monkeypatch.setattr(softmax, "WIDEST_BLOCK", 8)
     random = np.random.default_rng(0)

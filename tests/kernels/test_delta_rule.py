@@ -42,12 +42,12 @@ def with_gradients(rule):
 
 def test_the_chunked_delta_rule_matches_the_recurrence_and_numpy():
     # Five chunks, the last cut short, in groups of two.
-    ours, plain = with_gradients(partial(chunked, size=8, at_once=40)), with_gradients(recurrent)
+    ours, by_token = with_gradients(partial(chunked, size=8, at_once=40)), with_gradients(recurrent)
     for decay in (0.05, 300.0):
         inputs = operands(1, 37, 2, 6, 10, decay)
         got, by_numpy = ours(*inputs), reference.delta_rule(*(array[0, :, 1].astype("f8") for array in inputs))
         np.testing.assert_allclose(got[0][0, :, 1], by_numpy, atol=5e-5)
-        for one, other in zip(got, plain(*inputs), strict=True):
+        for one, other in zip(got, by_token(*inputs), strict=True):
             np.testing.assert_allclose(one, other, atol=1e-4 * np.abs(other).max(), equal_nan=False)
 
 
@@ -75,7 +75,7 @@ def test_each_document_starts_from_an_empty_state(size):
     np.testing.assert_allclose(output[0, :, 0], np.concatenate(alone), atol=2e-5)
 
 
-def test_a_loop_over_chunks_has_two_products_in_each_direction():
+def test_a_loop_over_chunks_has_two_matmuls_in_each_direction():
     def loops(jaxpr):
         for equation in jaxpr.eqns:
             if equation.primitive.name == "scan" and equation.params["length"] == 7:
@@ -83,12 +83,12 @@ def test_a_loop_over_chunks_has_two_products_in_each_direction():
             for inner in jaxprs_in_params(equation.params):
                 yield from loops(inner)
 
-    def products(loop):
+    def matmuls(loop):
         lowered = jax.jit(jaxpr_as_fun(loop)).trace(*loop.in_avals).lower(lowering_platforms=("cuda",))
         return lowered.as_text().count("dot_general")
 
     traced = with_gradients(partial(chunked, size=8)).trace(*operands(1, 56, 2, 6, 10, 1.0))
-    assert [products(loop) for loop in loops(traced.jaxpr)] == [2, 2]
+    assert [matmuls(loop) for loop in loops(traced.jaxpr)] == [2, 2]
 
 
 @pytest.mark.parametrize(

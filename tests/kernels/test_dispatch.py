@@ -13,7 +13,7 @@ EXPERTS, TOKENS, WIDTH = 8, 96, 4
 
 @jax.custom_vjp
 def spoiled(x, used):
-    """NaN in the rows that are not in use, and in their gradient."""
+    """Puts NaN in the unused rows, and in their gradient."""
     return jnp.where(used, x, jnp.nan)
 
 
@@ -21,7 +21,7 @@ spoiled.defvjp(lambda x, used: (spoiled(x, used), used), lambda used, gradient: 
 
 
 def exchanged(how, x, scales, weights, loads):
-    """Expert e multiplies by scales[e]. For each load: the rounds of each device, the output and its gradients."""
+    """Yields each load's rounds per device, output and gradients, where expert e multiplies by scales[e]."""
     calls = []
 
     def on_device(x, scales, weights, choices):
@@ -48,7 +48,7 @@ def exchanged(how, x, scales, weights, loads):
 
 
 def checked_rounds(devices, how, experts, loads):
-    """The rounds that each load takes, once its results have matched NumPy's."""
+    """Checks each load's results against NumPy's, and returns the rounds that it took."""
     random, (tokens, k) = np.random.default_rng(0), loads[0].shape
     x, scales, weights = (random.normal(size=s).astype("f") for s in ((tokens, WIDTH), (experts, WIDTH), (tokens, k)))
     results = devices(exchanged, how, x, scales, weights, [load.astype(np.int32) for load in loads])

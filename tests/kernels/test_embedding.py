@@ -19,7 +19,7 @@ TOKENS = {
 
 @jax.jit
 def with_gradient(table, tokens, cotangent):
-    found, back = jax.vjp(lambda table: embedding.looked_up(table, tokens), table)
+    found, back = jax.vjp(lambda table: embedding.lookup(table, tokens), table)
     return found, back(cotangent)[0]
 
 
@@ -36,7 +36,7 @@ def test_each_row_gets_the_sum_of_its_tokens_gradients(kind):
 
 
 def gradient_over_a_mesh(sizes, mapped):
-    """As on GPUs. A mapped data axis is that of replicas which add up their own passes."""
+    """Takes the GPU path. A mapped data axis stands for replicas that accumulate their own micro-batches."""
     random, mesh = np.random.default_rng(1), Mesh(np.reshape(jax.devices(), list(sizes.values())), tuple(sizes))
     tokens, cotangent = random.integers(0, 40, (2, 8, 6)), np.float32(random.integers(-99, 99, (2, 8, 6, 16)))
     rules = Rules(mesh, ("data",) * mapped)

@@ -13,11 +13,6 @@ from maxtext.specs.tuning import Quantization, tune
 from tests.kernels.test_quantized import rounded
 from tests.utils.test_helpers import tiny_config
 
-KERNELS = {
-    "looped": grouped_matmul.looped_tiles,
-    "batched": grouped_matmul.batched_tiles,
-    "megablox": lambda *inputs: grouped_matmul.megablox(*inputs, interpret=jax.default_backend() != "tpu"),
-}
 LOADS = [60, 60, 60, 60, 60], [0, 0, 300, 0, 0], [1, 230, 0, 17, 3], [0, 0, 0, 0, 0]
 
 
@@ -30,7 +25,7 @@ def tuned(experts, quantization=""):
 
 
 def results(kernel, loads, inputs=12, outputs=7, dtype="float32"):
-    """For each load: each row's group, the operands, and the three products. Rows that are not in use hold NaN."""
+    """Yields, for each load, each row's group, the operands, and the three matmuls' results. Unused rows hold NaN."""
     random = np.random.default_rng(0)
     shapes = (300, inputs), (5, inputs, outputs), (300, outputs)
     x, weights, d_output = (random.normal(size=shape).astype(jnp.dtype(dtype)) for shape in shapes)
@@ -57,9 +52,9 @@ def by_numpy(groups, x, weights, d_output, near=lambda array, role, summed: arra
     )
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_grouped_products_match_numpy_for_uneven_empty_and_unused_groups(kernel):
-    for *operands, found in results(KERNELS[kernel], LOADS):
+@pytest.mark.parametrize("kernel", ["looped tiles", "batched tiles", "megablox"])
+def test_grouped_matmuls_match_numpy_for_uneven_empty_and_unused_groups(kernel):
+    for *operands, found in results(tuned(kernel), LOADS):
         for ours, wanted in zip(found, by_numpy(*operands), strict=True):
             np.testing.assert_allclose(ours, wanted, atol=2e-4)
 
@@ -71,18 +66,16 @@ def test_tokamax_is_given_no_nan_in_a_tile_that_it_reads(widths, monkeypatch):
     def member(x, sizes):
         return (jnp.arange(len(x))[:, None] >= sizes.cumsum() - sizes) & (jnp.arange(len(x))[:, None] < sizes.cumsum())
 
-    def grouped_product(x, weights, sizes):
+    def matmul(x, weights, sizes):
         own = member(x, sizes)
         return jnp.where(own.any(1)[:, None], jnp.einsum("rg,ri,gio->ro", own, x, weights), jnp.nan)
 
-    def outer_products(x, y, sizes):
+    def weight_gradient(x, y, sizes):
         assert x.shape[1] == min(widths)  # The one that it transposes.
         read = jnp.arange(len(x))[:, None] < -(-sizes.sum() // 128) * 128
         return jnp.einsum("rg,ri,ro->gio", member(x, sizes), jnp.where(read, x, 0), jnp.where(read, y, 0))
 
-    library = SimpleNamespace(
-        has_outer_products=lambda: True, grouped_product=grouped_product, outer_products=outer_products
-    )
+    library = SimpleNamespace(has_weight_gradient=lambda: True, grouped_matmul=matmul, weight_gradient=weight_gradient)
     monkeypatch.setattr(kernels, "tokamax_experts", library, raising=False)
     for *operands, found in results(tuned("tokamax"), [*LOADS, [1, 0, 100, 20, 8], [0, 3, 0, 0, 0]], *widths):
         for ours, wanted in zip(found, by_numpy(*operands), strict=True):
@@ -91,7 +84,7 @@ def test_tokamax_is_given_no_nan_in_a_tile_that_it_reads(widths, monkeypatch):
 
 @pytest.mark.gpu_only
 @pytest.mark.parametrize("experts", ["tokamax", "batched tiles"])
-def test_a_gpus_grouped_products_match_numpy(experts):
+def test_a_gpus_grouped_matmuls_match_numpy(experts):
     for *operands, found in results(tuned(experts), LOADS, 192, 320, "bfloat16"):
         for ours, wanted in zip(found, by_numpy(*operands), strict=True):
             np.testing.assert_allclose(ours, wanted, atol=0.01 * np.abs(wanted).max(initial=1))
@@ -105,7 +98,7 @@ def test_a_gpus_grouped_products_match_numpy(experts):
         ("megablox", "fp8", "e4m3", "e4m3"),
     ],
 )
-def test_quantized_products_match_numpy(experts, name, forward, backward):
+def test_quantized_matmuls_match_numpy(experts, name, forward, backward):
     def near(array, role, summed):
         return rounded(array, backward if role == "gradient" else forward, summed)
 
@@ -117,8 +110,8 @@ def test_quantized_products_match_numpy(experts, name, forward, backward):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("groups", [8, 128])
-def test_the_batched_product_costs_what_its_rows_do_for_any_number_of_groups(groups):
+def test_the_batched_matmul_costs_what_its_rows_do_for_any_number_of_groups(groups):
     shapes = (jax.ShapeDtypeStruct(shape, "f4") for shape in ((8192, 256), (groups, 256, 256)))
-    lowered = jax.jit(grouped_matmul.batched_tiles).lower(*shapes, np.zeros(groups, np.int32))
+    lowered = jax.jit(tuned("batched tiles")).lower(*shapes, np.zeros(groups, np.int32))
     assert lowered.cost_analysis()["flops"] < 1.6 * 2 * 8192 * 256 * 256
     assert "x256x256x" not in lowered.as_text().replace(f"<{groups}x256x256x", "").replace("<1x256x256x", "")

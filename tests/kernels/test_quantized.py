@@ -22,7 +22,7 @@ def rounded(x, name, summed, limit=None):
     ("name", "forward", "backward", "limit"),
     [("int8", "int8", "int8", None), ("fp8", "e4m3", "e4m3", None), ("fp8_full", "e4m3", "e5m2", 2.0)],
 )
-def test_all_three_products_against_numpy(name, forward, backward, limit):
+def test_all_three_matmuls_against_numpy(name, forward, backward, limit):
     random = np.random.default_rng(0)
     x, weight, gradient = (random.normal(size=shape).astype("f") for shape in ((2, 9, 16), (16, 12), (2, 9, 12)))
     method = f"fixed,-{limit},{limit}" if limit else "absmax"
@@ -47,6 +47,6 @@ def test_every_projection_of_a_step_is_quantized():
 def test_routed_experts_are_quantized_too(sparse):
     config = tiny_config(quantization="int8", scan_layers=True, num_experts=4, sparse_matmul=sparse)
     text = program(config).trace_train_step().lower().as_text()
-    products = [line for line in text.splitlines() if "dot_general" in line and "x48x" in line.replace("<48x", "x48x")]
-    assert len(products) >= 3
-    assert all(line.count("xi8>") == 2 for line in products)  # Only an expert has a side of 48.
+    matmuls = [line for line in text.splitlines() if "dot_general" in line and "x48x" in line.replace("<48x", "x48x")]
+    assert len(matmuls) >= 3
+    assert all(line.count("xi8>") == 2 for line in matmuls)  # Only an expert has a dimension of 48.

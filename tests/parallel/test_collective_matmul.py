@@ -11,7 +11,7 @@ from tests.utils.test_helpers import needs_libtpu, tiny_config
 
 
 def overlapped_permutes(hlo):
-    """For each permute, whether the schedule has a matrix product between its start and its end."""
+    """Returns, for each permute, whether the schedule has a matmul between its start and its end."""
     bodies = dict(re.findall(r"^%([\w.\-]+) [^\n]*\{\n(.*?)^\}", hlo, re.MULTILINE | re.DOTALL))
 
     def multiplies(text):
@@ -28,7 +28,7 @@ def overlapped_permutes(hlo):
 
 
 @needs_libtpu
-def test_most_of_the_rings_permutes_overlap_a_product_on_v6e():
+def test_most_of_the_rings_permutes_overlap_a_matmul_on_v6e():
     sizes = {"base_emb_dim": 1024, "base_mlp_dim": 4096, "max_target_length": 2048, "dtype": "bfloat16"}
     config = tiny_config(**sizes, ici_tensor_sequence_parallelism=4, use_collective_matmul=True)
     built = Program(config, described_devices(topology("v6e-4"), 1), 1)

@@ -126,7 +126,7 @@ def test_the_compiler_may_split_a_shared_expert_unevenly():
         ("dense", {"dcn_data_parallelism": 2, "ici_pipeline_parallelism": 2, "per_device_batch_size": 1}),
     ],
 )
-def test_data_replicas_that_add_up_their_own_passes(name, settings, eight_devices):
+def test_data_replicas_that_accumulate_their_own_micro_batches(name, settings, eight_devices):
     job = MODELS[name] | {"gradient_accumulation_steps": 2, "load_balance_group_seqs": 4}
     alone = loss_and_gradients(job | {"per_device_batch_size": 4}, 1)
     assert_same(eight_devices(loss_and_gradients, job | settings, 4), alone)
@@ -165,7 +165,7 @@ def test_gradients_can_be_summed_in_float32(eight_devices):
         ({"per_device_batch_size": 1, "attention_pattern": "LLG", "sliding_window_size": 4}, (4, 4, 4)),
     ],
 )
-def test_a_pipelines_pass_is_bounded_by_its_stages(settings, expected):
+def test_a_pipelines_micro_batch_count_is_bounded_by_its_stages(settings, expected):
     config = tiny_config(ici_pipeline_parallelism=4, base_num_decoder_layers=48, max_target_length=2**14, **settings)
     found = tune(config, model_spec(config), "gpu", layout=layout(config, 4, 1))
     assert (found.rows_per_pass, found.pipeline.microbatches, found.pipeline.repeats) == expected

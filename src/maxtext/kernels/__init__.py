@@ -1,1 +1,1 @@
-"""The heavy operations. Each has one signature, a plain twin, and one place that picks the version to run."""
+"""The heavy operations. Each has one signature, a reference implementation, and one place that selects its kernel."""

@@ -1,9 +1,9 @@
-"""Causal attention.
+"""Causal attention, and the selection of its kernel.
 
-Every kernel takes query [row, token, head, dim], already scaled, key and value [row, token, kv head, dim], and
-segments [row, token] or None. A token sees those before it in its segment, up to `window` with itself. Values may be
-narrower than keys, except for cuDNN. All others also take `sinks` [head] in float32: one more score in each softmax,
-which has no value.
+Every kernel takes query [batch, token, head, dim], already scaled, key and value [batch, token, kv head, dim], and
+segments [batch, token] or None. A token attends to itself and to earlier tokens of its segment, `window` tokens at
+most. Values may be narrower than keys, except for cuDNN. All other kernels also take `sinks` [head] in float32: one
+more logit in each softmax, which has no value.
 """
 
 import math
@@ -21,12 +21,12 @@ from jax.sharding import PartitionSpec
 
 from maxtext.kernels import transformer_engine
 from maxtext.kernels.blocked_attention import MASKED, blocked, visible, visible_from
-from maxtext.kernels.max_logits import largest_logits
+from maxtext.kernels.max_logits import max_logits
 from maxtext.kernels.target import Target
 from maxtext.parallel import context
 from maxtext.specs.kernels import WIDEST_TOKAMAX_HEAD
 
-QUERIES_AT_ONCE = 256
+QUERY_BLOCK = 256
 
 
 def attend(
@@ -39,22 +39,29 @@ def attend(
     target: Target,
     sinks: Array | None = None,
 ) -> Array:
-    kernel = partial(_kernel(target, query.shape[-1]), cap=cap)
-    return _on_devices(kernel, query, key, value, segments, window, target, sinks)
+    """Returns the attention output [batch, token, head, value dim], computed by the target's kernel on its mesh.
+
+    `cap` soft-caps the logits as cap * tanh(logits / cap).
+    """
+    kernel = partial(_select_kernel(target, query.shape[-1]), cap=cap)
+    return _run_sharded(kernel, query, key, value, segments, window, target, sinks)
 
 
 def largest_scores(
     query: Array, key: Array, value: Array, segments: Array | None, window: int | None, target: Target
 ) -> Array:
-    """[row, token, head], with no gradient. Tokamax's forward kernel has them, and XLA runs it once for both uses."""
-    kernel: Any = largest_logits
-    if _kernel(target, query.shape[-1]) is _tokamax:
-        kernel = partial(_tokamax, cap=None, largest=True)
+    """Returns each query's largest attention logit as [batch, token, head], with no gradient.
+
+    Tokamax's forward kernel already computes them, and XLA runs it once for both uses.
+    """
+    kernel: Any = max_logits
+    if _select_kernel(target, query.shape[-1]) is _tokamax:
+        kernel = partial(_tokamax, cap=None, return_max_logits=True)
     query, key, value = jax.lax.stop_gradient((query, key, value))
-    return _on_devices(kernel, query, key, value, segments, window, target)[..., 0]
+    return _run_sharded(kernel, query, key, value, segments, window, target)[..., 0]
 
 
-def _on_devices(
+def _run_sharded(
     kernel: Callable[..., Array],
     query: Array,
     key: Array,
@@ -64,27 +71,33 @@ def _on_devices(
     target: Target,
     sinks: Array | None = None,
 ) -> Array:
+    """Runs `kernel` in a shard_map, with the collectives that context parallelism needs around it."""
     rules, strategy = target.rules, target.tuning.context
     kernel = partial(kernel, window=window if window and window < query.shape[1] else None)
 
-    def local(query: Array, key: Array, value: Array, segments: Array | None, sinks: Array | None) -> Array:
-        mix = partial(kernel, segments=segments)
+    def per_device(query: Array, key: Array, value: Array, segments: Array | None, sinks: Array | None) -> Array:
+        bound = partial(kernel, segments=segments)
         if sinks is not None:
-            own = context.own(sinks.reshape(rules.size(("context",)), -1)) if strategy == "ulysses" else sinks
-            mix = partial(mix, sinks=own)
+            local_sinks = (
+                context.local_entry(sinks.reshape(rules.size(("context",)), -1)) if strategy == "ulysses" else sinks
+            )
+            bound = partial(bound, sinks=local_sinks)
         if "gather" in strategy:
-            return context.with_all_keys(mix, strategy.startswith("balanced"), query, key, value)
-        return context.on_whole_rows(mix, query, key, value) if strategy else mix(query, key, value)
+            return context.with_all_keys(bound, strategy.startswith("balanced"), query, key, value)
+        return context.on_whole_rows(bound, query, key, value) if strategy else bound(query, key, value)
 
-    # Where devices outnumber the heads of keys, several hold each.
-    ways = rules.size(rules.tensor + rules.axes("context") * (strategy == "ulysses"))
-    if (copies := ways // math.gcd(ways, key.shape[2])) > 1:
+    # Where devices outnumber the KV heads, each KV head is replicated on several of them.
+    head_axes = rules.tensor + rules.axes("context") if strategy == "ulysses" else rules.tensor
+    head_shards = rules.size(head_axes)
+    copies = head_shards // math.gcd(head_shards, key.shape[2])
+    if copies > 1:
         key, value = (jnp.repeat(x, copies, axis=2) for x in (key, value))
-    specs = [*[rules.wide] * 3, PartitionSpec(rules.batch), PartitionSpec(rules.tensor)]
-    return rules.local(local, specs, rules.wide)(query, key, value, segments, sinks)
+    specs = [rules.wide, rules.wide, rules.wide, PartitionSpec(rules.batch), PartitionSpec(rules.tensor)]
+    return rules.local(per_device, specs, rules.wide)(query, key, value, segments, sinks)
 
 
-def _kernel(target: Target, head_dim: int) -> Callable[..., Array]:
+def _select_kernel(target: Target, head_dim: int) -> Callable[..., Array]:
+    """Returns the attention kernel that the target's tuning names."""
     tuning = target.tuning
     if tuning.attention == "tokamax" and head_dim > WIDEST_TOKAMAX_HEAD:  # The run's remarks say so.
         tuning = replace(tuning, attention="blocked")
@@ -99,7 +112,7 @@ def _kernel(target: Target, head_dim: int) -> Callable[..., Array]:
     if tuning.attention == "cudnn_te":
         return partial(transformer_engine.attention, max_segments=tuning.max_segments)
     if "gather" in tuning.context:
-        return partial(some_queries, at_once=None if tuning.attention == "dot_product" else QUERIES_AT_ONCE)
+        return partial(sharded_queries, query_block=None if tuning.attention == "dot_product" else QUERY_BLOCK)
     kernels: dict[str, Callable[..., Array]] = {"cudnn": cudnn, "blocked": blocked, "dot_product": dot_product}
     return kernels[tuning.attention]
 
@@ -107,7 +120,9 @@ def _kernel(target: Target, head_dim: int) -> Callable[..., Array]:
 def _tokamax(query: Array, key: Array, value: Array, order: np.ndarray | None = None, **options: Any) -> Array:
     from maxtext.kernels import tokamax_gpu  # It is slow to import, and only the cuda extra has it.
 
-    return tokamax_gpu.attention(query, key, value, places=None if order is None else context.own(order), **options)
+    return tokamax_gpu.attention(
+        query, key, value, positions=None if order is None else context.local_entry(order), **options
+    )
 
 
 def dot_product(
@@ -119,14 +134,14 @@ def dot_product(
     cap: float | None,
     sinks: Array | None = None,
 ) -> Array:
-    """The plain twin: every score is computed, then masked."""
+    """Computes every logit and then masks. This is the reference implementation."""
     everything = slice(0, key.shape[1])
     return checkpoint_name(
         masked(query, key, value, visible(everything, everything, segments, window), cap, sinks), "context"
     )
 
 
-def some_queries(
+def sharded_queries(
     query: Array,
     key: Array,
     value: Array,
@@ -134,32 +149,36 @@ def some_queries(
     window: int | None,
     cap: float | None,
     order: np.ndarray,
-    at_once: int | None,
+    query_block: int | None,
     sinks: Array | None = None,
 ) -> Array:
-    """For this device's queries of `context.with_all_keys`. It computes masked scores too, a few queries at a time."""
+    """Computes attention for one device's queries inside `context.with_all_keys`.
+
+    `order` [device, query] holds the queries' positions. Masked logits are computed too, `query_block` queries at a
+    time.
+    """
 
     @jax.checkpoint
-    def one(item: tuple[Array, Array]) -> Array:
-        query, place = item
-        mask = visible_from(place, key.shape[1], segments, window)
+    def one_query(item: tuple[Array, Array]) -> Array:
+        query, position = item
+        mask = visible_from(position, key.shape[1], segments, window)
         return masked(query[:, None], key, value, mask[:, None], cap, sinks)[:, 0]
 
-    size = min(at_once or order.shape[1], order.shape[1])
-    output = jax.lax.map(one, (query.swapaxes(0, 1), context.own(order)), batch_size=size)
+    size = min(query_block or order.shape[1], order.shape[1])
+    output = jax.lax.map(one_query, (query.swapaxes(0, 1), context.local_entry(order)), batch_size=size)
     return checkpoint_name(output.swapaxes(0, 1), "context")
 
 
 def masked(query: Array, key: Array, value: Array, mask: Array, cap: float | None, sinks: Array | None = None) -> Array:
+    """Computes attention under an explicit boolean mask [batch or 1, query, key]."""
     grouped = query.reshape(*query.shape[:2], key.shape[2], -1, key.shape[3])
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, key, preferred_element_type=jnp.float32)
     if cap:
         scores = cap * jnp.tanh(scores / cap)
     scores = jnp.where(mask[:, None, None], scores, MASKED)
     if sinks is not None:
-        scores = jnp.append(
-            scores, jnp.broadcast_to(sinks.reshape(*scores.shape[1:3], 1, 1), (*scores.shape[:4], 1)), 4
-        )
+        sink_logits = jnp.broadcast_to(sinks.reshape(*scores.shape[1:3], 1, 1), (*scores.shape[:4], 1))
+        scores = jnp.append(scores, sink_logits, axis=4)
     weights = jax.nn.softmax(scores)[..., : key.shape[1]].astype(value.dtype)
     output = jnp.einsum("bhgqk,bkhd->bqhgd", weights, value, preferred_element_type=jnp.float32)
     return output.astype(query.dtype).reshape(*query.shape[:3], -1)
@@ -168,6 +187,7 @@ def masked(query: Array, key: Array, value: Array, mask: Array, cap: float | Non
 def cudnn(
     query: Array, key: Array, value: Array, segments: Array | None, window: int | None, cap: float | None
 ) -> Array:
+    """Computes attention with cuDNN's fused kernel, through JAX."""
     assert cap is None, "tuning never picks cuDNN with a soft cap"
     # Its softmax statistics cannot be named from here, so `models/remat.py` keeps its results by their primitive.
     return jax.nn.dot_product_attention(
@@ -191,12 +211,10 @@ def cudnn_stand_in(
     cap: float | None,
     with_mask: bool = True,
 ) -> Array:
-    """Not attention. It only makes the compiler hold, forward and backward, the buffers that `cudnn` does."""
-    mask = (
-        None
-        if segments is None or not with_mask
-        else (segments[:, :, None] == segments[:, None, :]).astype(query.dtype)
-    )
+    """Makes the compiler hold the same buffers as `cudnn`, forward and backward. The result is not attention."""
+    mask = None
+    if segments is not None and with_mask:
+        mask = (segments[:, :, None] == segments[:, None, :]).astype(query.dtype)
     query, key, value, mask = jax.lax.optimization_barrier((query, key, value, mask))
     output = jnp.tanh(query * (key * value).mean(axis=2, keepdims=True))
     if mask is not None:

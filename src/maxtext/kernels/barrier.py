@@ -1,9 +1,9 @@
-"""Steers what XLA fuses."""
+"""An optimization barrier that steers what XLA fuses."""
 
 import jax
 from jax import Array
 
 
 def materialised(x: Array) -> Array:
-    """Has an accelerator store x as it is, and likewise its gradient. On a CPU, a barrier only adds copies."""
+    """Makes an accelerator store x and its gradient in memory. A CPU gets no barrier, which would only add copies."""
     return jax.lax.platform_dependent(x, cpu=lambda x: x, default=jax.lax.optimization_barrier)

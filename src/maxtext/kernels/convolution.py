@@ -12,20 +12,21 @@ from maxtext.kernels.barrier import materialised
 
 @jax.custom_vjp
 def silu_convolution(x: Array, taps: Array, positions: Array | None) -> Array:
-    """Of each channel of x [row, token, channel] alone, computed in float32 and returned in the type of x.
+    """Returns SiLU of a depthwise causal convolution of x [batch, token, channel].
 
-    `taps` is [channel, 1, tap]. The last tap is the current token's, and none reaches before position 0.
+    It is computed in float32 and returned in the dtype of x. `taps` is [channel, 1, tap]. The last tap multiplies the
+    current token, and no tap reads before position 0 of a document.
     """
-    return jax.nn.silu(_convolved(x, taps, positions)).astype(x.dtype)
+    return jax.nn.silu(_convolve(x, taps, positions)).astype(x.dtype)
 
 
 def _backward(operands: Any, d_output: Array) -> tuple[Array, Array, None]:
-    """By hand, so that it keeps only its operands, and all taps' gradients are summed in one pass over the tokens."""
+    """Computes the gradients from the operands alone, and sums those of all taps in one sweep over the tokens."""
     x, taps, positions = operands
-    (d_sum,) = jax.vjp(jax.nn.silu, _convolved(x, taps, positions))[1](d_output.astype(jnp.float32))
+    (d_sum,) = jax.vjp(jax.nn.silu, _convolve(x, taps, positions))[1](d_output.astype(jnp.float32))
     d_sum = materialised(d_sum.astype(x.dtype))  # Or XLA would compute it again for each tap.
-    later = zip(_shifts(d_sum, taps, back=False), _reaches(x, taps, positions, back=False), strict=True)
-    d_terms = [d_later.astype(jnp.float32) * reaches for d_later, reaches in later]
+    later = zip(_shifts(d_sum, taps, back=False), _document_masks(x, taps, positions, back=False), strict=True)
+    d_terms = [d_later.astype(jnp.float32) * mask for d_later, mask in later]
     d_x = reduce(jnp.add, (term * taps[:, 0, tap] for tap, term in enumerate(d_terms)))
     d_taps = jnp.stack([(term * x).sum((0, 1)) for term in d_terms], -1)[:, None]
     return d_x.astype(x.dtype), d_taps.astype(taps.dtype), None
@@ -34,25 +35,28 @@ def _backward(operands: Any, d_output: Array) -> tuple[Array, Array, None]:
 silu_convolution.defvjp(lambda *operands: (silu_convolution(*operands), operands), _backward)
 
 
-def _convolved(x: Array, taps: Array, positions: Array | None) -> Array:
-    earlier = zip(_shifts(x, taps, back=True), _reaches(x, taps, positions, back=True), strict=True)
-    terms = (each.astype(jnp.float32) * reaches * taps[:, 0, tap] for tap, (each, reaches) in enumerate(earlier))
+def _convolve(x: Array, taps: Array, positions: Array | None) -> Array:
+    earlier = zip(_shifts(x, taps, back=True), _document_masks(x, taps, positions, back=True), strict=True)
+    terms = (shifted.astype(jnp.float32) * mask * taps[:, 0, tap] for tap, (shifted, mask) in enumerate(earlier))
     return reduce(jnp.add, terms)
 
 
 def _shifts(x: Array, taps: Array, back: bool) -> list[Array]:
-    """For each tap, x at the token that it reads (`back`), or at the one that reads through it. Outside the row, 0."""
+    """Returns one zero-padded shift of x for each tap.
+
+    With `back`, each token gets the earlier token that the tap reads. Otherwise it gets the later token that reads it.
+    """
     reach = taps.shape[-1] - 1
     padded = jnp.pad(x, ((0, 0), (reach, 0) if back else (0, reach), (0, 0)))
     starts = (tap if back else reach - tap for tap in range(reach + 1))
     return [padded[:, start : start + x.shape[1]] for start in starts]
 
 
-def _reaches(x: Array, taps: Array, positions: Array | None, back: bool) -> list[Array]:
-    """For each of those shifts, [row, token, 1]: 1 where both tokens are in one document, or else 0.
+def _document_masks(x: Array, taps: Array, positions: Array | None, back: bool) -> list[Array]:
+    """Returns a mask [batch, token, 1] for each of `_shifts`: 1 where both tokens are in one document, or else 0.
 
-    These are factors because a scan over layers would store the masks of `jnp.where` at the full size of x.
+    The masks are float factors because a layer scan would store the masks of `jnp.where` at the full size of x.
     """
     positions = (jnp.arange(x.shape[1])[None] if positions is None else positions)[:, :, None]
-    of_readers = [positions] * taps.shape[-1] if back else _shifts(positions, taps, back=False)
-    return [(each >= taps.shape[-1] - 1 - tap).astype(jnp.float32) for tap, each in enumerate(of_readers)]
+    reader_positions = [positions] * taps.shape[-1] if back else _shifts(positions, taps, back=False)
+    return [(shifted >= taps.shape[-1] - 1 - tap).astype(jnp.float32) for tap, shifted in enumerate(reader_positions)]

@@ -1,4 +1,4 @@
-"""The part of the chunked delta rule that takes the chunks in turn. With the state Z at a chunk's start:
+"""The sequential part of the chunked delta rule. With the state Z at a chunk's start, each chunk computes:
 
     written = (I + overlaps)^-1 (values - reads Z)
     output = queries Z + scores written
@@ -24,20 +24,23 @@ SMALL_BLOCK = 16  # A matmul of smaller blocks than this takes no less time.
 
 
 class Chunks(NamedTuple):
-    """What does not depend on the state, as [chunk, row, head, token, dim]."""
+    """The operands that do not depend on the state, each as [chunk, batch, head, token, dim]."""
 
     queries: Array  # Decayed from the chunk's start.
-    scores: Array  # [token, token]: of queries with the same and earlier keys, decayed between the two.
-    overlaps: Array  # Likewise of keys with earlier keys, times beta, in float32.
+    scores: Array  # [token, token]: each query's dot product with keys up to its own, decayed between them.
+    overlaps: Array  # [token, token]: each key's decayed dot product with earlier keys, times beta, in float32.
     reads: Array  # The keys, decayed from the chunk's start, times beta.
     keys: Array  # Decayed to the chunk's end.
     values: Array  # Times beta.
-    decays: Array  # [chunk, row, head, key or 1]: over the whole chunk, in float32.
+    decays: Array  # [chunk, batch, head, key or 1]: over the whole chunk, in float32.
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def across_chunks(chunks: Chunks, fused: bool) -> Array:
-    """The output, in the values' type or float32. `fused` takes the Mosaic GPU kernels in place of loops."""
+    """Returns the output [chunk, batch, head, token, value], in the values' dtype or float32.
+
+    `fused` selects the Mosaic GPU kernels in place of the scans.
+    """
     return _forward(chunks, fused)[0]
 
 
@@ -48,9 +51,9 @@ def _forward(chunks: Chunks, fused: bool) -> tuple[Array, Any]:
     return output, (chunks._replace(overlaps=None, values=None), inverse, states, written)  # type: ignore[arg-type]
 
 
-def _backward(fused: bool, kept: Any, d_output: Array) -> tuple[Chunks]:
-    """By hand, so that nothing is differentiated through the inverse, and the loop has only what must wait."""
-    chunks, inverse, states, written = kept
+def _backward(fused: bool, residuals: Any, d_output: Array) -> tuple[Chunks]:
+    """Computes the gradients without differentiating through the inverse, and with only sequential work in the scan."""
+    chunks, inverse, states, written = residuals
     d_output = d_output.astype(written.dtype)
     d_ends, d_values, d_decays = (_mosaic().backward if fused else _backward_loop)(chunks, inverse, states, d_output)
     gradients = Chunks(
@@ -75,7 +78,7 @@ def _mosaic() -> Any:
 
 
 def _forward_loop(chunks: Chunks, inverse: Array) -> tuple[Array, Array, Array]:
-    """The output, the state at each chunk's start, and what each token writes."""
+    """Returns the output, the state at each chunk's start, and the value that each token writes to the state."""
     dtype = inverse.dtype
 
     def one_chunk(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
@@ -91,7 +94,7 @@ def _forward_loop(chunks: Chunks, inverse: Array) -> tuple[Array, Array, Array]:
 
 
 def _backward_loop(chunks: Chunks, inverse: Array, states: Array, d_output: Array) -> tuple[Array, Array, Array]:
-    """The gradients of the state at each chunk's end, of the values, and of each key channel's decay."""
+    """Returns the gradients of the state at each chunk's end, of the values, and of each key channel's decay."""
     dtype = inverse.dtype
 
     def one_chunk(d_state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
@@ -101,8 +104,8 @@ def _backward_loop(chunks: Chunks, inverse: Array, states: Array, d_output: Arra
         return decay[..., None] * d_state + d_start - tn(reads, d_written), (d_end, d_written)
 
     reads = rounded(nn, inverse, chunks.reads)  # The same as the forward pass's, which XLA reuses.
-    of_output = (rounded(tn, x, d_output) for x in (chunks.queries, chunks.scores))
-    steps = reads, chunks.keys, chunks.decays, *of_output
+    from_output = (rounded(tn, x, d_output) for x in (chunks.queries, chunks.scores))
+    steps = reads, chunks.keys, chunks.decays, *from_output
     d_ends, d_written = jax.lax.scan(one_chunk, _empty_state(chunks.keys, d_output), steps, reverse=True)[1]
     return d_ends, rounded(tn, inverse, d_written), (d_ends.astype(jnp.float32) * states).sum(-1)
 
@@ -112,7 +115,7 @@ def _empty_state(keys: Array, values: Array) -> Array:
 
 
 def rounded(matmul: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
-    """`nn`, `nt` or `tn`, in the operands' type.
+    """Applies `nn`, `nt` or `tn`, and returns the result in the operands' dtype.
 
     An accelerator rounds as it stores the result, but a CPU's fast matmul gives only float32.
     """
@@ -121,7 +124,10 @@ def rounded(matmul: Callable[[Array, Array], Array], a: Array, b: Array) -> Arra
 
 
 def levels(size: int) -> np.ndarray:
-    """[level, i, j]. For blocks of 2, 4, 8, ... tokens: whether i is in a block's second half, and j in its first."""
+    """Returns masks [level, i, j] that partition the strict lower triangle, for blocks of 2, 4, 8, ... tokens.
+
+    A mask is true where token i is in the second half of a block, and token j is in the first half of that block.
+    """
     i, j = np.indices((size, size))
     return (i > j) & ((i ^ j) >> np.arange(size.bit_length() - 1)[:, None, None] == 1)
 
@@ -131,7 +137,7 @@ def exact_matmul(a: Array | np.ndarray, b: Array) -> Array:
 
 
 def _inverse(lower: Array) -> Array:
-    """Of I + a strictly lower triangle, by joining the inverses of its two halves."""
+    """Returns the inverse of I + `lower`, a strictly lower triangular matrix, from the inverses of its two halves."""
     size = lower.shape[-1]
     if size > SMALL_BLOCK:
         half = size // 2

@@ -2,7 +2,7 @@
 
     Z = diag(exp(log_decay)) Z;    Z += beta k (v - Z^T k)^T;    output = Z^T q
 
-Arguments are [row, token, head, dim], except beta, which has a dim of 1. The result is float32. Gated DeltaNet's log
+Arguments are [batch, token, head, dim], except beta, which has a dim of 1. The result is float32. Gated DeltaNet's log
 decay has a dim of 1 too, and each head of its queries and keys can serve several consecutive heads.
 """
 
@@ -28,7 +28,10 @@ AT_ONCE = 2**14  # Enough pairs of a token and a head to fill an accelerator.
 def delta_rule(
     query: Array, key: Array, value: Array, log_decay: Array, beta: Array, segments: Array | None, tuning: Tuning
 ) -> Array:
-    """On one device's whole rows, by the tuning's kernel. The state starts anew with each document of `segments`."""
+    """Applies the tuning's delta rule kernel to one device's whole sequences.
+
+    The state is reset at the start of each document of `segments` [batch, token].
+    """
     starts = None
     if segments is not None:
         starts = jnp.diff(segments, axis=1, prepend=segments[:, :1]) != 0
@@ -41,14 +44,14 @@ def delta_rule(
 
 
 def recurrent(query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
-    """The plain twin: a token at a time."""
+    """Applies the delta rule one token at a time. This is the reference implementation."""
     return from_state(None, query, key, value, log_decay, beta)[1]
 
 
 def from_state(
     state: Array | None, query: Array, key: Array, value: Array, log_decay: Array, beta: Array
 ) -> tuple[Array, Array]:
-    """The same after earlier tokens, with the state that it leaves."""
+    """Runs the recurrence from `state` [batch, head, key, value], or zeros. Returns the last state and the output."""
 
     def one_token(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
         query, key, value, log_decay, beta = token
@@ -56,7 +59,7 @@ def from_state(
         state += (beta * key)[..., None] * (value - (key[..., None] * state).sum(-2))[..., None, :]
         return state, (query[..., None] * state).sum(-2)
 
-    query, key = (_for_each_head(x, value.shape[2]) for x in (query, key))
+    query, key = (_repeat_heads(x, value.shape[2]) for x in (query, key))
     tokens = tuple(x.astype(jnp.float32).swapaxes(0, 1) for x in (query, key, value, log_decay, beta))
     zero = jnp.zeros((key.shape[0], *key.shape[2:], value.shape[-1]), jnp.float32)
     state, outputs = jax.lax.scan(one_token, zero if state is None else state, tokens)
@@ -74,40 +77,45 @@ def chunked(
     at_once: int = AT_ONCE,
     fused: bool = False,
 ) -> Array:
-    """In chunks of `size` tokens, a power of two. The backward pass keeps one state a chunk.
+    """Applies the delta rule in chunks of `size` tokens, a power of two. The backward pass keeps one state a chunk.
 
-    Only `across_chunks` takes the chunks in turn. KDA's work inside them needs many times the keys' memory, so it is
-    done for about `at_once` pairs of a token and a head at a time. If there are more, the backward pass does it again.
+    Only `across_chunks` is sequential. KDA's work inside the chunks needs many times the keys' memory, so it is done
+    for about `at_once` pairs of a token and a head at a time. If there are more, the backward pass recomputes it.
     """
-    rows, length, heads, value_dim = value.shape
-    count, by_head = -(-length // size), log_decay.shape[-1] == 1
-    groups = 1 if by_head else min(count, -(-rows * heads * count * size // at_once))
-    group = -(-count // groups)
-    groups = -(-count // group)
+    batch, length, heads, value_dim = value.shape
+    chunk_count, scalar_decay = -(-length // size), log_decay.shape[-1] == 1
+    groups = 1 if scalar_decay else min(chunk_count, -(-batch * heads * chunk_count * size // at_once))
+    group_size = -(-chunk_count // groups)
+    groups = -(-chunk_count // group_size)
 
-    def cut(x: Array, multiple: int = MOSAIC_TILE if fused else 1) -> Array:
-        x = jnp.pad(x, ((0, 0), (0, groups * group * size - length), (0, 0), (0, -x.shape[-1] % multiple)))
-        return x.reshape(rows, -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
+    def to_chunks(x: Array, multiple: int = MOSAIC_TILE if fused else 1) -> Array:
+        """Pads x, with its last dimension to a `multiple`, and reshapes it to [chunk, batch, head, token, dim]."""
+        x = jnp.pad(x, ((0, 0), (0, groups * group_size * size - length), (0, 0), (0, -x.shape[-1] % multiple)))
+        return x.reshape(batch, -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
 
-    query, key = (materialised(cut(x)) for x in (query, key))  # Or XLA stores them in both orders.
-    value, log_decay, beta = cut(value), cut(log_decay, 1) if by_head else cut(log_decay), cut(beta, 1)
+    query, key = (materialised(to_chunks(x)) for x in (query, key))  # Or XLA stores them in both orders.
+    value, log_decay, beta = (
+        to_chunks(value),
+        to_chunks(log_decay, 1) if scalar_decay else to_chunks(log_decay),
+        to_chunks(beta, 1),
+    )
     operands = query, key, log_decay, beta
     if groups == 1:
         chunks = _inside_chunks(*operands)
     else:
         inside = jax.checkpoint(lambda group: _inside_chunks(*group), prevent_cse=False)
-        grouped = jax.lax.map(inside, tuple(x.reshape(groups, group, *x.shape[1:]) for x in operands))
+        grouped = jax.lax.map(inside, tuple(x.reshape(groups, group_size, *x.shape[1:]) for x in operands))
         chunks = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), grouped)
     output = across_chunks(Chunks(**chunks, values=(beta * value).astype(value.dtype)), fused)
-    output = output.transpose(1, 0, 3, 2, 4).reshape(rows, -1, heads, output.shape[-1])
+    output = output.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, output.shape[-1])
     return output[:, :length, :, :value_dim].astype(jnp.float32)
 
 
 def _inside_chunks(query: Array, key: Array, log_decay: Array, beta: Array) -> dict[str, Array]:
-    """The fields of `Chunks` that come from queries and keys. Arrays are [chunk, row, head, token, dim]."""
-    decayed = _by_head if log_decay.shape[-1] == 1 else _by_channel
+    """Returns the fields of `Chunks` that come from queries and keys. Arrays are [chunk, batch, head, token, dim]."""
+    decayed = _with_scalar_decay if log_decay.shape[-1] == 1 else _with_channel_decay
     overlaps, scores, from_start, to_end = decayed(query, key, log_decay)
-    queries, keys = (_for_each_head(x.astype(jnp.float32), beta.shape[2]) for x in (query, key))
+    queries, keys = (_repeat_heads(x.astype(jnp.float32), beta.shape[2]) for x in (query, key))
     return {
         "queries": (queries * from_start).astype(key.dtype),
         "scores": scores.astype(key.dtype),
@@ -118,12 +126,14 @@ def _inside_chunks(query: Array, key: Array, log_decay: Array, beta: Array) -> d
     }
 
 
-def _by_head(query: Array, key: Array, log_decay: Array) -> tuple[Array, ...]:
-    """The products of keys with earlier keys and of queries with keys, each times the decay between the two tokens.
+def _with_scalar_decay(query: Array, key: Array, log_decay: Array) -> tuple[Array, ...]:
+    """Returns (overlaps, scores, from_start, to_end) for one decay a head, as in Gated DeltaNet.
 
-    Then each token's decay from the chunk's start, and to its end. A difference of plain running sums would lose the
-    small decays after a large one. So each log decay is split into a coarse part, whose sums float32 holds exactly, and
-    a small remainder.
+    The first two are the dot products of keys with earlier keys and of queries with keys, each times the decay between
+    the two tokens. The others are each token's decay from the chunk's start, and to its end.
+
+    A difference of plain cumulative sums would lose the small decays after a large one. So each log decay is split into
+    a coarse part, whose sums float32 holds exactly, and a small remainder.
     """
     size = key.shape[-2]
     earlier, up_to = (np.tri(size, k=diagonal, dtype=np.float32) for diagonal in (-1, 0))
@@ -133,13 +143,13 @@ def _by_head(query: Array, key: Array, log_decay: Array) -> tuple[Array, ...]:
     between = jnp.exp(earlier * ((coarse - coarse.mT) + (fine - fine.mT)))
     to_end = jnp.exp(earlier[-1:].T * ((coarse[..., -1:, :] - coarse) + (fine[..., -1:, :] - fine)))
     same_key = materialised(key)  # Or XLA would copy both matmuls' operands into one.
-    products = _dot_products(key, key), _dot_products(query, same_key)
-    overlaps, scores = (_for_each_head(x, log_decay.shape[2]) * between for x in products)
+    dots = _dot_products(key, key), _dot_products(query, same_key)
+    overlaps, scores = (_repeat_heads(x, log_decay.shape[2]) * between for x in dots)
     return overlaps * earlier, scores * up_to, jnp.exp(coarse + fine), to_end
 
 
-def _by_channel(query: Array, key: Array, log_decay: Array) -> tuple[Array, ...]:
-    """The same where the decay is inside the products.
+def _with_channel_decay(query: Array, key: Array, log_decay: Array) -> tuple[Array, ...]:
+    """Returns what `_with_scalar_decay` does for one decay a key channel, as in KDA: it lies inside the dot products.
 
     Token i meets an earlier token j through the decay between them. As exp(sum to i) / exp(sum to j) that overflows, so
     pairs are taken level by level: at each, j is in the first half of a block and i in its second, and the decay is
@@ -158,13 +168,16 @@ def _by_channel(query: Array, key: Array, log_decay: Array) -> tuple[Array, ...]
     queries, keys = query[..., None, :, :], key[..., None, :, :]
     left, right = ((x * decay).astype(dtype) for x in (jnp.where(second, queries, keys), keys))
     pairs = levels(size)
-    products = (_dot_products(left, right) * (pairs | pairs.swapaxes(1, 2))).sum(-3)
-    scores = products * (i > j) + jnp.eye(size) * (query * key).sum(-1, keepdims=True)
-    return products.mT * (i > j), scores, from_start, to_end
+    dots = (_dot_products(left, right) * (pairs | pairs.swapaxes(1, 2))).sum(-3)
+    scores = dots * (i > j) + jnp.eye(size) * (query * key).sum(-1, keepdims=True)
+    return dots.mT * (i > j), scores, from_start, to_end
 
 
 def _decay_over(spans: np.ndarray, log_decay: Array) -> Array:
-    """[chunk, row, head, ..., token, dim], where `spans` [..., token, token] says whose decays each token gets."""
+    """Returns decays [chunk, batch, head, ..., token, dim], each accumulated over a span of tokens.
+
+    The mask `spans` [..., token, token] says whose log decays each token sums.
+    """
     *batch, size, dim = log_decay.shape
     flat = spans.astype(np.float32).reshape(-1, size)
     # Without the batch's dimensions on both operands, the matmul would transpose the decays there and back.
@@ -174,7 +187,7 @@ def _decay_over(spans: np.ndarray, log_decay: Array) -> Array:
 
 @jax.custom_vjp
 def _dot_products(a: Array, b: Array) -> Array:
-    """Of each token of a with each of b, in float32. Its gradient is rounded, or both would be copied to float32."""
+    """Returns a @ b.T in float32. The gradient is rounded, or both operands would be copied to float32."""
     return nt(a, b)
 
 
@@ -187,5 +200,5 @@ def _dot_products_backward(operands: tuple[Array, Array], gradient: Array) -> tu
 _dot_products.defvjp(lambda a, b: (nt(a, b), (a, b)), _dot_products_backward)
 
 
-def _for_each_head(x: Array, heads: int) -> Array:
+def _repeat_heads(x: Array, heads: int) -> Array:
     return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], axis=2)

@@ -1,46 +1,53 @@
-"""Looks tokens up in a table that the mesh splits."""
+"""The embedding lookup in a sharded table, with a deterministic gradient on GPUs."""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
-from maxtext.parallel.rules import Rules
+from maxtext.parallel.rules import Axes, Rules
 from maxtext.specs.layout import TOKENS
 
-SMALLEST_BLOCK, LARGEST_BLOCK = 8, 128  # Of sorted tokens whose gradients one matmul adds up.
+SMALLEST_BLOCK, LARGEST_BLOCK = 8, 128  # The number of sorted tokens whose gradients one matmul adds up.
 
 
 def embedded(table: Array, tokens: Array, rules: Rules) -> Array:
-    """The tokens go to the table's parts, and their rows come back. So the table is never whole on a device.
+    """Returns the embeddings [batch, token, emb] of `tokens`, from table [vocab, emb], which is never gathered whole.
 
-    The compiler does the same for plain FSDP. It would gather the table over the tensor axes, and the tokens'
-    gradients over replicas that add up their own.
+    The ids go to the table's shards, and their rows come back. The compiler does the same for plain FSDP. But it would
+    gather the table over the tensor axes, and the tokens' gradients over replicas that accumulate their own.
     """
-    ordered = on_gpus(rules)
+    deterministic = on_gpus(rules)
     if not rules.tensor and "data" not in rules.mapped:
         uneven = tokens.shape[0] % rules.size(rules.batch) or tokens.shape[1] % rules.size(rules.axes(*TOKENS))
-        if not ordered or uneven:
+        if not deterministic or uneven:
             return table[tokens]  # Tokens split unevenly only in generation, which takes no gradient.
         if rules.mesh.size == 1 or rules.on_device:
-            return looked_up(table, tokens)
+            return lookup(table, tokens)
     stored = rules.weight("the embedding", table.shape, ("vocab", "embed")).spec
-    by_row, by_column = ((axes,) if isinstance(axes, str) else axes or () for axes in [*stored, (), ()][:2])
+    vocab_axes, embed_axes = _mesh_axes(stored, 0), _mesh_axes(stored, 1)
     # Each axis that splits the vocabulary multiplies the rows that travel, so only the tensor axes go on doing so.
-    by_row, others = (tuple(axis for axis in by_row if (axis in rules.tensor) == kept) for kept in (True, False))
+    gathered_axes = tuple(axis for axis in vocab_axes if axis not in rules.tensor)
+    vocab_axes = tuple(axis for axis in vocab_axes if axis in rules.tensor)
 
-    def local(tokens: Array, part: Array) -> Array:
-        part = lax.all_gather(part, others, tiled=True) if others else part
-        rows = lax.all_gather(tokens, by_column) if by_column else tokens
-        if by_row:
-            rows = lax.all_gather(rows, by_row) - len(part) * lax.axis_index(by_row)
-        found = (looked_up if ordered else _rows_or_zeros)(part, rows)
-        found = lax.psum_scatter(found, by_row) if by_row else found
-        return lax.all_to_all(found, by_column, 0, 3, tiled=True)[0] if by_column else found
+    def per_device(tokens: Array, shard: Array) -> Array:
+        shard = lax.all_gather(shard, gathered_axes, tiled=True) if gathered_axes else shard
+        rows = lax.all_gather(tokens, embed_axes) if embed_axes else tokens
+        if vocab_axes:
+            rows = lax.all_gather(rows, vocab_axes) - len(shard) * lax.axis_index(vocab_axes)
+        vectors = (lookup if deterministic else _rows_or_zeros)(shard, rows)
+        vectors = lax.psum_scatter(vectors, vocab_axes) if vocab_axes else vectors
+        return lax.all_to_all(vectors, embed_axes, 0, 3, tiled=True)[0] if embed_axes else vectors
 
-    return rules.local(local, [rules.stream, stored], rules.stream)(tokens, table)
+    return rules.local(per_device, [rules.stream, stored], rules.stream)(tokens, table)
+
+
+def _mesh_axes(spec: PartitionSpec, dim: int) -> Axes:
+    """Returns the mesh axes that shard one dimension of an array."""
+    axes = spec[dim] if dim < len(spec) else None
+    return (axes,) if isinstance(axes, str) else axes or ()
 
 
 def on_gpus(rules: Rules) -> bool:
@@ -51,21 +58,21 @@ def _rows_or_zeros(table: Array, rows: Array) -> Array:
     return jnp.where(((rows >= 0) & (rows < len(table)))[..., None], table.at[rows].get(mode="clip"), 0)
 
 
-def looked_up(table: Array, rows: Array) -> Array:
-    """These rows of a table, or zeros for those that it lacks. The gradient is added up in a fixed order.
+def lookup(table: Array, rows: Array) -> Array:
+    """Returns table[rows], with zeros for indices out of range. The gradient is summed in a fixed order.
 
     On a GPU, XLA's own gradient uses atomic adds. Its deterministic forms sort every element, or loop over the tokens.
     """
-    return _looked_up(len(table), table, rows)
+    return _lookup(len(table), table, rows)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _looked_up(count: int, table: Array, rows: Array) -> Array:
+def _lookup(count: int, table: Array, rows: Array) -> Array:
     return _rows_or_zeros(table, rows)
 
 
 def segment_sum(values: Array, rows: Array, count: int) -> Array:
-    """`jax.ops.segment_sum` of vectors, added in a fixed order.
+    """Computes `jax.ops.segment_sum` of vectors as [count, width], adding them in a fixed order.
 
     Sorting makes a run of each row's values. The last of a run gets its sum, and is the only one that is scattered.
     """
@@ -93,7 +100,7 @@ def _running_sums(values: Array, rows: Array) -> Array:
     return sums.reshape(-1, width)[:length]
 
 
-_looked_up.defvjp(
+_lookup.defvjp(
     lambda count, table, rows: (_rows_or_zeros(table, rows), rows),
     lambda count, rows, gradient: (segment_sum(gradient, rows, count), None),
 )

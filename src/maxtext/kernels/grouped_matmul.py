@@ -1,6 +1,6 @@
-"""x [row, in] times weights [group, in, out], where consecutive runs of `sizes` rows use one group's matrix each.
+"""The grouped matmul of x [row, in] and weights [group, in, out], where each run of `sizes` rows uses one matrix.
 
-Rows after the last run hold anything, in x, in the result and in their gradients. The work follows the rows, not the
+Rows after the last run are undefined, in x, in the result and in their gradients. The cost follows the rows, not the
 number of groups. `lax.ragged_dot` is not used: on CPUs, GPUs, v6e and tpu7x it multiplies every row by every group.
 """
 
@@ -23,126 +23,120 @@ TOKAMAX_ROWS = 128
 
 
 class Kernel(NamedTuple):
-    """The two products from which a grouped matmul and its gradients are made. `dtype` is the result's."""
+    """The two matmuls from which a grouped matmul and its gradients are made. `dtype` is the result's."""
 
-    product: Callable[..., Array]  # (x, weights, sizes, dtype, transposed), for weights [group, out, in] if transposed.
-    outer_products: Callable[..., Array]  # (x, y, sizes, dtype): each run's x.T @ y, as [group, in, out].
-    # (x, other's width, sizes): x as `outer_products` needs it. Both products take that, so it is made in place.
+    matmul: Callable[..., Array]  # (x, weights, sizes, dtype, transposed), for weights [group, out, in] if transposed.
+    weight_gradient: Callable[..., Array]  # (x, y, sizes, dtype): each run's x.T @ y, as [group, in, out].
+    # (x, other's width, sizes): x as `weight_gradient` needs it. Both matmuls take that, so it is made in place.
     prepared: Callable[[Array, int, Array], Array] = lambda x, *_: x
 
 
-@partial(jax.jit, static_argnames="tuning")  # So that all products of a shape share one trace, and one lowered kernel.
+@partial(jax.jit, static_argnames="tuning")  # So that all matmuls of a shape share one trace, and one lowered kernel.
 def grouped_matmul(x: Array, weights: Array, sizes: Array, tuning: Tuning) -> Array:
+    """Returns the result [row, out] in the dtype of x, by the tuning's kernel and quantization."""
     kernel = {
         "megablox": _megablox(interpret=tuning.platform != "tpu"),
-        "tokamax": Kernel(_tokamax_product, _tokamax_outer_products, _tokamax_prepared),
+        "tokamax": Kernel(_tokamax_matmul, _tokamax_weight_gradient, _tokamax_prepared),
         "looped tiles": _tiles(batched=False),
     }.get(tuning.experts or "", _tiles(batched=True))
     return _matmul(kernel, tuning.quantization.of_experts, x, weights, sizes)
 
 
-def megablox(x: Array, weights: Array, sizes: Array, interpret: bool) -> Array:
-    """JAX's Pallas kernel for TPUs."""
-    return _matmul(_megablox(interpret), Quantization(), x, weights, sizes)
-
-
-def batched_tiles(x: Array, weights: Array, sizes: Array) -> Array:
-    """For accelerators: one product of every group's first tile, then a loop over the rows that those left over."""
-    return _matmul(_tiles(batched=True), Quantization(), x, weights, sizes)
-
-
-def looped_tiles(x: Array, weights: Array, sizes: Array) -> Array:
-    """For CPUs: a loop over small tiles."""
-    return _matmul(_tiles(batched=False), Quantization(), x, weights, sizes)
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _matmul(kernel: Kernel, how: Quantization, x: Array, weights: Array, sizes: Array) -> Array:
-    return _product(kernel, how, "activations", x, weights, sizes, transposed=False)
+def _matmul(kernel: Kernel, quantization: Quantization, x: Array, weights: Array, sizes: Array) -> Array:
+    return _scaled_matmul(kernel, quantization, "activations", x, weights, sizes, transposed=False)
 
 
-def _forward(kernel: Kernel, how: Quantization, x: Array, weights: Array, sizes: Array) -> tuple[Array, Any]:
+def _forward(kernel: Kernel, quantization: Quantization, x: Array, weights: Array, sizes: Array) -> tuple[Array, Any]:
     operands = kernel.prepared(x, weights.shape[2], sizes), weights, sizes
-    return _matmul(kernel, how, *operands), operands
+    return _matmul(kernel, quantization, *operands), operands
 
 
-def _backward(kernel: Kernel, how: Quantization, operands: tuple[Array, ...], gradient: Array) -> tuple[Any, ...]:
+def _backward(
+    kernel: Kernel, quantization: Quantization, operands: tuple[Array, ...], gradient: Array
+) -> tuple[Any, ...]:
     x, weights, sizes = operands
     gradient = kernel.prepared(gradient, x.shape[1], sizes)
-    d_x = _product(kernel, how, "gradients", gradient, weights, sizes, transposed=True)
-    if not how.name:
-        return d_x, _in_turn(kernel.outer_products, dtype=weights.dtype)(x, gradient, sizes), None
+    d_x = _scaled_matmul(kernel, quantization, "gradients", gradient, weights, sizes, transposed=True)
+    if not quantization.name:
+        return d_x, _sequential_under_vmap(kernel.weight_gradient, dtype=weights.dtype)(x, gradient, sizes), None
     left, right = (
-        _rounded(how, role, _in_use(y, sizes), 0) for role, y in (("activations", x), ("gradients", gradient))
+        _quantize(quantization, role, _zero_unused_rows(y, sizes), 0)
+        for role, y in (("activations", x), ("gradients", gradient))
     )
-    totals = _in_turn(kernel.outer_products, dtype=weights.dtype)(left.qvalue, right.qvalue, sizes)
+    totals = _sequential_under_vmap(kernel.weight_gradient, dtype=weights.dtype)(left.qvalue, right.qvalue, sizes)
     return d_x, (totals * (left.scale.T.astype(jnp.float32) * right.scale)).astype(weights.dtype), None
 
 
 _matmul.defvjp(_forward, _backward)
 
 
-def _product(
-    kernel: Kernel, how: Quantization, role: str, x: Array, weights: Array, sizes: Array, transposed: bool
+def _scaled_matmul(
+    kernel: Kernel, quantization: Quantization, role: str, x: Array, weights: Array, sizes: Array, transposed: bool
 ) -> Array:
-    multiply = _in_turn(kernel.product, dtype=x.dtype, transposed=transposed)
-    if not how.name:
+    """Runs the kernel's matmul. With quantization, it quantizes both operands first and rescales the result."""
+    multiply = _sequential_under_vmap(kernel.matmul, dtype=x.dtype, transposed=transposed)
+    if not quantization.name:
         return multiply(x, weights, sizes)
-    left, right = _rounded(how, role, x, 1), _rounded(how, "weights", weights, 2 if transposed else 1)
+    left, right = (
+        _quantize(quantization, role, x, 1),
+        _quantize(quantization, "weights", weights, 2 if transposed else 1),
+    )
     groups = (jnp.arange(len(x))[:, None] >= sizes.cumsum()).sum(1)
     scales = right.scale.reshape(len(right.scale), -1).at[groups].get(mode="clip")
     return (multiply(left.qvalue, right.qvalue, sizes) * (left.scale.astype(jnp.float32) * scales)).astype(x.dtype)
 
 
-def _rounded(how: Quantization, role: str, x: Array, summed: int) -> Any:
-    from maxtext.kernels.quantized import rounded  # Qwix is slow to import.
+def _quantize(quantization: Quantization, role: str, x: Array, contracted: int) -> Any:
+    from maxtext.kernels.quantized import quantize  # Qwix is slow to import.
 
-    return rounded(how, role, x, (summed,))
+    return quantize(quantization, role, x, (contracted,))
 
 
-def _in_use(x: Array, sizes: Array) -> Array:
+def _zero_unused_rows(x: Array, sizes: Array) -> Array:
     return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), x, 0)
 
 
-def _in_turn(function: Callable[..., Array], **options: Any) -> Callable[..., Array]:
-    """For DiLoCo's replicas and a pipeline's stages. Mapped as it is, a loop would copy its result for every tile."""
+def _sequential_under_vmap(function: Callable[..., Array], **options: Any) -> Callable[..., Array]:
+    """Makes vmap loop over DiLoCo's replicas or a pipeline's stages. A batched loop would copy its result each tile."""
     return sequential_vmap(lambda *operands: function(*operands, **options))
 
 
 def _tiles(batched: bool) -> Kernel:
-    return Kernel(partial(tiles.product, batched=batched), partial(tiles.outer_products, batched=batched))
+    """Returns the kernels in plain JAX: batched tiles for accelerators, or a loop over small tiles for CPUs."""
+    return Kernel(partial(tiles.matmul, batched=batched), partial(tiles.weight_gradient, batched=batched))
 
 
-def _for_kernel(x: Array, dtype: DTypeLike, multiple: int = 1) -> Array:
-    """With whole tiles of rows. The libraries take no 8-bit operands, but `dtype` holds their values exactly."""
+def _cast_and_pad(x: Array, dtype: DTypeLike, multiple: int = 1) -> Array:
+    """Casts x, and pads it to whole tiles of rows. The libraries take no 8-bit operands, but `dtype` is exact."""
     return jnp.pad(x.astype(dtype), [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1))
 
 
-def _tokamax_product(x: Array, weights: Array, sizes: Array, dtype: DTypeLike, transposed: bool) -> Array:
+def _tokamax_matmul(x: Array, weights: Array, sizes: Array, dtype: DTypeLike, transposed: bool) -> Array:
     from maxtext.kernels import tokamax_experts  # It is slow to import, and only the cuda extra has it.
 
-    weights = _for_kernel(weights.mT if transposed else weights, dtype)
-    return tokamax_experts.grouped_product(_for_kernel(x, dtype, TOKAMAX_ROWS), weights, sizes)[: len(x)]
+    weights = _cast_and_pad(weights.mT if transposed else weights, dtype)
+    return tokamax_experts.grouped_matmul(_cast_and_pad(x, dtype, TOKAMAX_ROWS), weights, sizes)[: len(x)]
 
 
-def _tokamax_outer_products(x: Array, y: Array, sizes: Array, dtype: DTypeLike) -> Array:
+def _tokamax_weight_gradient(x: Array, y: Array, sizes: Array, dtype: DTypeLike) -> Array:
     from maxtext.kernels import tokamax_experts
 
-    if not tokamax_experts.has_outer_products():
-        return tiles.outer_products(x, y, sizes, dtype, batched=True)
+    if not tokamax_experts.has_weight_gradient():
+        return tiles.weight_gradient(x, y, sizes, dtype, batched=True)
     # The kernel transposes its left operand, so that is the narrower one. Masking it costs nothing more.
     swapped = y.shape[1] < x.shape[1]
     narrow, wide = (y, x) if swapped else (x, y)
     # Left free, XLA would spread the transposed layout to all that it is made from, the kept activations too.
-    narrow = with_layout_constraint(_in_use(narrow, sizes), Layout((0, 1)))
-    left, right = (_for_kernel(array, dtype, TOKAMAX_ROWS) for array in (narrow, wide))
-    totals = tokamax_experts.outer_products(left, right, sizes)
+    narrow = with_layout_constraint(_zero_unused_rows(narrow, sizes), Layout((0, 1)))
+    left, right = (_cast_and_pad(array, dtype, TOKAMAX_ROWS) for array in (narrow, wide))
+    totals = tokamax_experts.weight_gradient(left, right, sizes)
     return totals.mT if swapped else totals
 
 
 def _tokamax_prepared(x: Array, other_width: int, sizes: Array) -> Array:
-    """The wider operand, with zeros in the unused rows that share a tile with the last run."""
-    return x if x.shape[1] < other_width else _in_turn(_with_cleared_tile)(x, sizes)
+    """Zeroes the unused rows that share a tile with the last run, if x is the wider operand."""
+    return x if x.shape[1] < other_width else _sequential_under_vmap(_with_cleared_tile)(x, sizes)
 
 
 def _with_cleared_tile(x: Array, sizes: Array) -> Array:
@@ -153,30 +147,36 @@ def _with_cleared_tile(x: Array, sizes: Array) -> Array:
 
 
 def _megablox(interpret: bool) -> Kernel:
-    def whole_tiles(x: Array, dtype: DTypeLike) -> Array:
-        return _for_kernel(x, dtype, MEGABLOX_ROWS if len(x) > MEGABLOX_ROWS else 16)
+    """Returns JAX's Pallas kernels for TPUs."""
 
-    def product(x: Array, weights: Array, sizes: Array, dtype: DTypeLike, transposed: bool) -> Array:
+    def whole_tiles(x: Array, dtype: DTypeLike) -> Array:
+        return _cast_and_pad(x, dtype, MEGABLOX_ROWS if len(x) > MEGABLOX_ROWS else 16)
+
+    def matmul(x: Array, weights: Array, sizes: Array, dtype: DTypeLike, transposed: bool) -> Array:
         from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm  # Pallas is slow to import.
 
         operands = whole_tiles(x, dtype), weights.astype(dtype), sizes
         return gmm(*operands, dtype, _tiling_for(dtype), transpose_rhs=transposed, interpret=interpret)[: len(x)]
 
-    def outer_products(x: Array, y: Array, sizes: Array, dtype: DTypeLike) -> Array:
+    def weight_gradient(x: Array, y: Array, sizes: Array, dtype: DTypeLike) -> Array:
         from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm
 
         return tgmm(
             whole_tiles(x, dtype).T, whole_tiles(y, dtype), sizes, dtype, _tiling_for(dtype), interpret=interpret
         )
 
-    return Kernel(product, outer_products)
+    return Kernel(matmul, weight_gradient)
 
 
-def _tiling(widest: int, rows: int, *sides: int) -> tuple[int, ...]:
-    def tile(side: int) -> int:
-        return side if side <= widest else max((t for t in range(256, widest + 1, 128) if side % t == 0), default=512)
+def _tiling(widest: int, rows: int, *dims: int) -> tuple[int, ...]:
+    """Returns megablox's tile sizes for the rows and each of `dims`, at most `widest`."""
 
-    return min(rows, MEGABLOX_ROWS), *map(tile, sides)
+    def tile(dim: int) -> int:
+        if dim <= widest:
+            return dim
+        return max((size for size in range(256, widest + 1, 128) if dim % size == 0), default=512)
+
+    return min(rows, MEGABLOX_ROWS), *map(tile, dims)
 
 
 def _tiling_for(dtype: DTypeLike) -> Any:

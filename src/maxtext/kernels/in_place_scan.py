@@ -28,27 +28,28 @@ def with_scans_in_place(function: Callable[..., Any]) -> Callable[..., Any]:
         closed = ClosedJaxpr(dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), True)[0], closed.consts)
 
         def evaluate(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-            if not _gains(equation):
-                return _evaluated(closed.jaxpr, equation, operands)
+            if not _benefits(equation):
+                return _evaluate_equation(closed.jaxpr, equation, operands)
             with jax.named_scope(str(equation.source_info.name_stack) or "scan"):
                 return _scan(equation, operands)
 
-        results = _interpreted(closed, jax.tree.leaves(arguments), evaluate)
+        results = _interpret(closed, jax.tree.leaves(arguments), evaluate)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return rewritten
 
 
-def _gains(equation: JaxprEqn) -> bool:
-    """Whether this is a scan with large outputs. One that offloads any is left as the compiler expects it."""
+def _benefits(equation: JaxprEqn) -> bool:
+    """Returns whether this is a scan with large outputs. One that offloads any is left as the compiler expects it."""
     if equation.primitive.name != "scan":
         return False
     outputs: list[Any] = equation.params["jaxpr"].jaxpr.outvars
-    on_device = all(each.aval.memory_space == jax.memory.Space.Device for each in outputs)
+    on_device = all(output.aval.memory_space == jax.memory.Space.Device for output in outputs)
     return on_device and any(map(_is_large, outputs))
 
 
 def _scan(scan: Any, operands: list[Any]) -> list[Array]:
+    """Evaluates a scan equation as a while loop that writes each large output into its stack as soon as it is made."""
     closed, length = scan.params["jaxpr"], scan.params["length"]
     body = closed.jaxpr
     # A scan takes constants, carries and stacks, and gives carries and stacks. Stacks have one dimension more.
@@ -56,32 +57,35 @@ def _scan(scan: Any, operands: list[Any]) -> list[Array]:
     whole = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(scan.invars, body.invars, strict=True))
     constants, first, inputs = operands[: whole - carried], operands[whole - carried : whole], operands[whole:]
     saved = body.outvars[carried:]
-    places = {value: place for place, value in enumerate(saved) if isinstance(value, Var) and _is_large(value)}
+    stack_indices = {
+        value: stack_index for stack_index, value in enumerate(saved) if isinstance(value, Var) and _is_large(value)
+    }
 
     def step(state: tuple[Array, list[Array], list[Array]]) -> tuple[Array, list[Array], list[Array]]:
         count, carry, stacks = state[0], state[1], list(state[2])
-        index, written = length - 1 - count if scan.params["reverse"] else count, set()
+        index = length - 1 - count if scan.params["reverse"] else count
+        written: set[int] = set()
 
         def read(stack: Array) -> Array:
             return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
-        def write(place: int, value: Array) -> None:
-            stacks[place] = _written(stacks[place], value, index)
-            written.add(place)
+        def write(stack_index: int, value: Array) -> None:
+            stacks[stack_index] = _write_to_stack(stacks[stack_index], value, index)
+            written.add(stack_index)
 
         def evaluate(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-            results = list(_evaluated(body, equation, operands))
+            results = list(_evaluate_equation(body, equation, operands))
             for number, name in enumerate(equation.outvars):
-                if (place := places.get(name)) is not None:
-                    write(place, results[number])
+                if (stack_index := stack_indices.get(name)) is not None:
+                    write(stack_index, results[number])
                     # Without the barrier, XLA would hand the value itself to its readers again.
-                    results[number] = read(lax.optimization_barrier(stacks[place]))
+                    results[number] = read(lax.optimization_barrier(stacks[stack_index]))
             return results
 
-        results = _interpreted(closed, [*constants, *carry, *map(read, inputs)], evaluate)
-        for place, value in enumerate(results[carried:]):
-            if place not in written:
-                write(place, value)
+        results = _interpret(closed, [*constants, *carry, *map(read, inputs)], evaluate)
+        for stack_index, value in enumerate(results[carried:]):
+            if stack_index not in written:
+                write(stack_index, value)
         return count + 1, results[:carried], stacks
 
     # XLA leaves out the zeros where it sees that the loop overwrites all of them.
@@ -90,7 +94,7 @@ def _scan(scan: Any, operands: list[Any]) -> list[Array]:
     return [*carry, *stacks]
 
 
-def _written(stack: Array, value: Array, index: Array, axis: int = 0) -> Array:
+def _write_to_stack(stack: Array, value: Array, index: Array, axis: int = 0) -> Array:
     """Puts a value in a stack. Under `vmap`, JAX's own update would become a scatter, which copies."""
 
     @custom_vmap
@@ -98,10 +102,10 @@ def _written(stack: Array, value: Array, index: Array, axis: int = 0) -> Array:
         return lax.dynamic_update_index_in_dim(stack, value, index, axis, allow_negative_indices=False)
 
     @write.def_vmap
-    def write_each(size: int, batched: list[bool], stack: Array, value: Array, index: Array) -> tuple[Array, bool]:
+    def write_batched(size: int, batched: list[bool], stack: Array, value: Array, index: Array) -> tuple[Array, bool]:
         stack = stack if batched[0] else lax.broadcast(stack, [size])
         value = value if batched[1] else lax.broadcast(value, [size])
-        return _written(stack, value, index, axis + 1), True
+        return _write_to_stack(stack, value, index, axis + 1), True
 
     return write(stack, value, index)
 
@@ -110,7 +114,7 @@ def _is_large(value: Any) -> bool:
     return value.aval.size * value.aval.dtype.itemsize >= SMALLEST_BYTES
 
 
-def _interpreted(closed: Any, arguments: Sequence[Any], evaluate: Evaluate) -> list[Any]:
+def _interpret(closed: Any, arguments: Sequence[Any], evaluate: Evaluate) -> list[Any]:
     """Runs a closed jaxpr, with `evaluate` for each equation."""
     jaxpr = closed.jaxpr
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arguments), strict=True))
@@ -123,7 +127,7 @@ def _interpreted(closed: Any, arguments: Sequence[Any], evaluate: Evaluate) -> l
     return list(map(value, jaxpr.outvars))
 
 
-def _evaluated(jaxpr: Jaxpr, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _evaluate_equation(jaxpr: Jaxpr, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     """Runs one equation of `jaxpr` as JAX would, with its name and its context."""
     given = {name: x for name, x in zip(equation.invars, operands, strict=True) if isinstance(name, Var)}
     alone = jaxpr.replace(constvars=[], invars=list(given), outvars=equation.outvars, eqns=[equation])

@@ -1,4 +1,4 @@
-"""Matrix products. `nn`, `nt` and `tn` say which operand is transposed; all three accumulate in float32."""
+"""Dense matmuls. `nn`, `nt` and `tn` say which operand is transposed, and all three accumulate in float32."""
 
 from functools import cache
 from pathlib import Path
@@ -11,14 +11,18 @@ from maxtext.kernels.target import Target
 
 
 def nn(a: Array, b: Array) -> Array:
+    """Returns a @ b in float32."""
     return jnp.einsum("...ik,...kj->...ij", a, b, preferred_element_type=jnp.float32)
 
 
 def nt(a: Array, b: Array) -> Array:
+    """Returns a @ b.mT in float32."""
     return jnp.einsum("...ik,...jk->...ij", a, b, preferred_element_type=jnp.float32)
 
 
 def tn(a: Array, b: Array) -> Array:
+    """Returns a.mT @ b in float32."""
+
     def plain(a: Array, b: Array) -> Array:
         return jnp.einsum("...ki,...kj->...ij", a, b, preferred_element_type=jnp.float32)
 
@@ -34,7 +38,7 @@ def tn(a: Array, b: Array) -> Array:
 
 
 def widened(x: Array) -> Array:
-    """An operand for a CPU's matmul. Without instructions for bfloat16, it multiplies the same values faster so."""
+    """Casts a bfloat16 operand to float32 on a CPU without bfloat16 instructions, where that multiplies faster."""
     return x.astype(jnp.float32) if x.dtype == jnp.bfloat16 and _lacks_bfloat16() else x
 
 
@@ -45,30 +49,30 @@ def _lacks_bfloat16() -> bool:
 
 
 def project(x: Array, weight: Array, target: Target) -> Array:
-    """x [row, token, in] times the whole of a stored weight [in, out], in the type of x."""
-    return target.rules.rows(product(target, x, target.rules.gather(weight, x.dtype)))
+    """Gathers a stored weight [in, out], and returns x [batch, token, in] times it, in the dtype of x."""
+    return target.rules.rows(matmul(target, x, target.rules.gather(weight, x.dtype)))
 
 
-def product(target: Target, x: Array, weight: Array) -> Array:
-    """x [row, token, in] @ weight, plain or quantized."""
+def matmul(target: Target, x: Array, weight: Array) -> Array:
+    """Returns x [batch, token, in] @ weight [in, out], quantized if the target's tuning says so."""
     if target.tuning.quantization.name:
         from maxtext.kernels.quantized import quantized_product  # Qwix is slow to import.
 
         return quantized_product(target.tuning.quantization, x, weight)
-    if target.tuning.platform != "cpu" or target.rules.stream[1]:  # Split tokens cannot be flattened with the rows.
+    if target.tuning.platform != "cpu" or target.rules.stream[1]:  # Sharded tokens cannot merge with the batch.
         return x @ weight
-    return cpu_product(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
+    return cpu_matmul(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
 
 
 @jax.custom_vjp
-def cpu_product(x: Array, weight: Array) -> Array:
-    """x @ weight, with the weight's gradient through `tn`."""
+def cpu_matmul(x: Array, weight: Array) -> Array:
+    """Returns x [token, in] @ weight, and computes the weight's gradient with `tn`."""
     return nn(x, widened(weight)).astype(x.dtype)
 
 
-def _cpu_product_backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+def _cpu_matmul_backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     x, weight = operands
     return nt(gradient, widened(weight)).astype(x.dtype), tn(x, gradient).astype(weight.dtype)
 
 
-cpu_product.defvjp(lambda x, weight: (cpu_product(x, weight), (x, weight)), _cpu_product_backward)
+cpu_matmul.defvjp(lambda x, weight: (cpu_matmul(x, weight), (x, weight)), _cpu_matmul_backward)

@@ -1,9 +1,9 @@
 """The delta rule's recurrence over chunks as one Mosaic GPU kernel in each direction, for Hopper and Blackwell.
 
-The value channels of a head do not mix, so each thread block takes MOSAIC_TILE of them through all of a row's chunks,
-with its part of the float32 state in registers. No two blocks write to one place, so every run gives the same bits.
-
-Arrays are [chunk, row, head, token, dim], and states [chunk, row, head, key, value]. `delta_chunks.py` has the maths.
+The value channels of a head do not mix, so each thread block takes MOSAIC_TILE of them through all chunks of a
+sequence, with its part of the float32 state in registers. No two blocks write to one place, so every run gives the same
+bits. Arrays are [chunk, batch, head, token, dim], and states are [chunk, batch, head, key, value].
+`delta_chunks.py` has the maths.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ WIDEST_PREFETCHED_KEY = 128  # With wider keys, shared memory holds only one chu
 
 
 def forward(chunks: Chunks, inverse: Array) -> tuple[Array, Array, Array]:
-    """The output, the state at each chunk's start, and what each token writes."""
+    """Returns the output, the state at each chunk's start, and the value that each token writes to the state."""
 
     def delta_rule_forward(*refs: Any) -> Array:
         queries, scores, reads, keys, inverse, decays, values, output, start, written, state = refs
@@ -39,7 +39,7 @@ def forward(chunks: Chunks, inverse: Array) -> tuple[Array, Array, Array]:
 
 
 def backward(chunks: Chunks, inverse: Array, states: Array, d_output: Array) -> tuple[Array, Array, Array]:
-    """The gradients of the state at each chunk's end, of the values, and of each key channel's decay."""
+    """Returns the gradients of the state at each chunk's end, of the values, and of each key channel's decay."""
 
     def delta_rule_backward(*refs: Any) -> Array:
         queries, scores, reads, keys, inverse, decays, start, d_output, d_end, d_values, d_decays, d_state = refs
@@ -50,8 +50,8 @@ def backward(chunks: Chunks, inverse: Array, states: Array, d_output: Array) -> 
         return _decayed(d_state, decays) + _matmul(queries.T, d_output) - _matmul(reads.T, d_values)
 
     *batch, key_dim, value_dim = states.shape
-    of_each_tile = jax.ShapeDtypeStruct((*batch, value_dim // MOSAIC_TILE * key_dim), jnp.float32)
-    results = _like(states), _like(d_output), of_each_tile
+    per_tile = jax.ShapeDtypeStruct((*batch, value_dim // MOSAIC_TILE * key_dim), jnp.float32)
+    results = _like(states), _like(d_output), per_tile
     d_ends, d_values, d_decays = _over_chunks(delta_rule_backward, chunks, inverse, [states, d_output], results, True)
     return d_ends, d_values, d_decays.reshape(*batch, -1, key_dim).sum(-2)
 
@@ -68,23 +68,25 @@ def _over_chunks(
     results: tuple[jax.ShapeDtypeStruct, ...],
     reverse: bool = False,
 ) -> Any:
-    """`step` gets one chunk's operands and results in shared memory, and the state. It returns the next state.
+    """Launches a kernel that calls `step` on each chunk in turn, and returns the arrays that `results` describes.
 
-    A head's thread blocks each read all of its queries and keys, and split the last dimension of `tiled` and `results`.
+    `step` gets one chunk's operands and results in shared memory, and the state. It returns the next state. A head's
+    thread blocks each read all of its queries and keys, and split the last dimension of `tiled` and `results`.
     """
-    count, rows, heads, _, key_dim = chunks.keys.shape
+    count, batch, heads, _, key_dim = chunks.keys.shape
     tiles, axes = tiled[0].shape[-1] // MOSAIC_TILE, ("delta_row", "delta_head", "delta_tile")
-    decays = jnp.broadcast_to(chunks.decays, (count, rows, heads, key_dim))
+    decays = jnp.broadcast_to(chunks.decays, (count, batch, heads, key_dim))
     whole = chunks.queries, chunks.scores, chunks.reads, chunks.keys, inverse, decays
 
     def body(*refs: Any) -> None:
-        row, head, tile = map(lax.axis_index, axes)
+        sequence, head, tile = map(lax.axis_index, axes)
 
         def block(x: Array | jax.ShapeDtypeStruct, part: Array | int = 0, parts: int = 1) -> plgpu.BlockSpec:
-            def place(turn: Array) -> tuple[Array | int, ...]:
-                return count - 1 - turn if reverse else turn, row, head, *[0] * (x.ndim - 4), part
+            def index_map(step_index: Array) -> tuple[Array | int, ...]:
+                chunk = count - 1 - step_index if reverse else step_index
+                return chunk, sequence, head, *[0] * (x.ndim - 4), part
 
-            return plgpu.BlockSpec((None, None, None, *x.shape[3:-1], x.shape[-1] // parts), place)
+            return plgpu.BlockSpec((None, None, None, *x.shape[3:-1], x.shape[-1] // parts), index_map)
 
         plgpu.emit_pipeline(
             lambda _, *refs: step(*refs),
@@ -98,7 +100,7 @@ def _over_chunks(
     return plgpu.kernel(
         body,
         out_type=results,
-        grid=(rows, heads, tiles),
+        grid=(batch, heads, tiles),
         grid_names=axes,
         kernel_name=step.__name__,
         # No sum crosses warps, and two chunks of the backward pass leave no room for the default.
@@ -117,7 +119,7 @@ def _decayed(state: Array, decays: Any) -> Array:
 
 
 def _matmul(a: Any, b: Any) -> Array:
-    """Of two blocks in shared memory, in float32. It has finished reading them when it returns."""
+    """Multiplies two blocks in shared memory into float32. It has finished reading them when it returns."""
     shape = a.shape[0], b.shape[1]
     if not _has_wgmma():
         return plgpu.mma(jnp.zeros(shape, jnp.float32), a[...], b[...])
@@ -130,5 +132,5 @@ def _matmul(a: Any, b: Any) -> Array:
 
 
 def _has_wgmma() -> bool:
-    """Only Hopper has these instructions. Mosaic also builds for Hopper where the default device is no GPU."""
+    """Returns whether the GPU is a Hopper, the only one with wgmma. Without a GPU, Mosaic also builds for Hopper."""
     return getattr(jax.extend.backend.get_default_device(), "compute_capability", "9.0").startswith("9.")

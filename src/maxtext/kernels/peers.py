@@ -33,22 +33,26 @@ class Peers:
         return lax.axis_index(AXIS) // self.stride % self.count
 
     def all_gather(self, x: Array) -> Array:
-        return self.call(lambda x, **among: lax.all_gather(x, **among), x)
+        return self.call(lambda x, **group_options: lax.all_gather(x, **group_options), x)
 
     def all_to_all(self, x: Array) -> Array:
-        """Each peer gets one of the equal parts of the first dimension."""
+        """Splits the first dimension of x into equal parts, and exchanges one with each peer."""
         return _all_to_all(self, x)
 
     def ragged_all_to_all(self, x: Array, rows: int, out: Runs, back: Runs) -> Array:
-        """Of the result's `rows` rows, those that no run fills hold anything. `back` is the reverse of `out`."""
+        """Sends the runs `out` of x [row, width] into a buffer of `rows` rows, whose other rows are undefined.
+
+        `back` is the reverse of `out`, for the gradient.
+        """
         return _ragged_all_to_all(self, rows, x, out, back)
 
     def call(self, collective: Callable[..., Array], *operands: Array) -> Array:
+        """Runs a collective within each group of peers."""
         devices = np.arange(lax.axis_size(AXIS))
         groups = devices.reshape(-1, self.count, self.stride).swapaxes(1, 2).reshape(-1, self.count).tolist()
-        among = {"axis_index_groups": groups} if len(groups) > 1 else {}
+        group_options = {"axis_index_groups": groups} if len(groups) > 1 else {}
         # Pipelines and DiLoCo map their layers, and jax 0.10 cannot map a collective that has groups.
-        return sequential_vmap(lambda *each: collective(*each, axis_name=AXIS, **among))(*operands)
+        return sequential_vmap(lambda *arrays: collective(*arrays, axis_name=AXIS, **group_options))(*operands)
 
 
 @partial(custom_vjp, nondiff_argnums=(0,))
@@ -64,9 +68,9 @@ _all_to_all.defvjp(
 
 @partial(custom_vjp, nondiff_argnums=(0, 1))
 def _ragged_all_to_all(peers: Peers, rows: int, x: Array, out: Runs, back: Runs) -> Array:
-    def into_new_buffer(x: Array, *tables: Array, **among: Any) -> Array:
+    def into_new_buffer(x: Array, *tables: Array, **group_options: Any) -> Array:
         # Made outside `call`, the buffer would be hoisted out of the scan over layers, and then copied for each.
-        return lax.ragged_all_to_all(x, lax.empty((rows, x.shape[1]), x.dtype), *tables, **among)
+        return lax.ragged_all_to_all(x, lax.empty((rows, x.shape[1]), x.dtype), *tables, **group_options)
 
     return peers.call(into_new_buffer, x, *(table.ravel() for table in out))
 

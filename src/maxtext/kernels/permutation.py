@@ -13,23 +13,26 @@ from maxtext.specs.remat import ROUTES
 
 
 class Sorted(NamedTuple):
+    """The result of a stable sort of integer keys."""
+
     order: Array  # The flat positions of the keys, in order of key.
-    place: Array  # Of each key in that order.
-    counts: Array  # Of each key.
+    place: Array  # The inverse: each key's position in the sorted order.
+    counts: Array  # How often each key occurs.
 
 
-def sort(keys: Array, kinds: int) -> Sorted:
-    """A key of `kinds` is unused. Those come last, and are not counted."""
+def sort(keys: Array, key_count: int) -> Sorted:
+    """Sorts keys from 0 to `key_count`. A key equal to `key_count` is unused: it comes last, and is not counted."""
     order = jnp.argsort(keys.ravel(), stable=True)
-    return Sorted(order, jnp.argsort(order).reshape(keys.shape), count(keys, kinds))
+    return Sorted(order, jnp.argsort(order).reshape(keys.shape), count(keys, key_count))
 
 
-def count(keys: Array, kinds: int) -> Array:
-    return (keys.reshape(-1, 1) == jnp.arange(kinds)).sum(0)
+def count(keys: Array, key_count: int) -> Array:
+    """Returns how often each key below `key_count` occurs."""
+    return (keys.reshape(-1, 1) == jnp.arange(key_count)).sum(0)
 
 
-def kept(tables: Any) -> Any:
-    """Integer tables that the backward pass does not make again. As one array, they take one kernel to store."""
+def save_for_backward(tables: Any) -> Any:
+    """Marks integer tables as saved for the backward pass. As one array, they take one kernel to store."""
     flat, unravel = ravel_pytree(tables)
     return unravel(checkpoint_name(flat, ROUTES))
 
@@ -37,7 +40,7 @@ def kept(tables: Any) -> Any:
 def for_each_choice(
     function: Callable[[Array, Array], Array], x: Array, weights: Array, sources: Array, places: Array
 ) -> Array:
-    """Each token's sum of `function(rows, weights [row, 1])`, where a row is a copy of a token for one choice.
+    """Returns each token's sum of `function(rows, weights [row, 1])`, where a row copies a token for one choice.
 
     `places` [token, k] has each choice's row, or one out of range. `sources` [row] has each row's flat choice.
     """
@@ -48,13 +51,16 @@ def for_each_choice(
 
 @jax.custom_vjp
 def permute(x: Array, sources: Array, places: Array) -> Array:
-    """x[sources]. `places` [row of x, copy] says where each row goes, and the result's other rows hold anything."""
+    """Returns x[sources]. `places` [row of x, copy] says where each row goes, and other result rows are undefined."""
     return x.at[sources].get(mode="clip")
 
 
 @jax.custom_vjp
 def unpermute(rows: Array, sources: Array, places: Array) -> Array:
-    """The transpose of `permute`. A place out of range adds nothing, and rows that no place names may hold anything."""
+    """Sums the rows that `places` names for each token, which is the transpose of `permute`.
+
+    A place out of range adds nothing, and rows that no place names may be undefined.
+    """
     return rows.at[places].get(mode="fill", fill_value=0).sum(1)
 
 

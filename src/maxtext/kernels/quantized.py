@@ -1,4 +1,4 @@
-"""A projection whose three products, forward and backward, take 8-bit operands. Qwix rounds and multiplies them."""
+"""A projection whose three matmuls, forward and backward, take 8-bit operands. Qwix quantizes and multiplies them."""
 
 from functools import partial
 
@@ -18,31 +18,37 @@ TYPES = {
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def quantized_product(how: Quantization, x: Array, weight: Array) -> Array:
-    """x [row, token, in] @ weight"""
-    return _dot(_operand(how, "activations", x, (2,)), _operand(how, "weights", weight, (0,)))
+def quantized_product(quantization: Quantization, x: Array, weight: Array) -> Array:
+    """Returns x [batch, token, in] @ weight [in, out], from 8-bit operands."""
+    return _dot(_operand(quantization, "activations", x, (2,)), _operand(quantization, "weights", weight, (0,)))
 
 
-def _backward(how: Quantization, operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+def _backward(quantization: Quantization, operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     x, weight = operands
-    by_token, by_unit = (_operand(how, "gradients", gradient, summed) for summed in ((2,), (0, 1)))
-    d_x = _dot(by_token, _operand(how, "weights", weight, (1,)))
-    return d_x, _dot(_operand(how, "activations", x, (0, 1)), by_unit)
+    by_token, by_unit = (_operand(quantization, "gradients", gradient, contracted) for contracted in ((2,), (0, 1)))
+    d_x = _dot(by_token, _operand(quantization, "weights", weight, (1,)))
+    return d_x, _dot(_operand(quantization, "activations", x, (0, 1)), by_unit)
 
 
-quantized_product.defvjp(lambda how, *operands: (quantized_product(how, *operands), operands), _backward)
+quantized_product.defvjp(
+    lambda quantization, *operands: (quantized_product(quantization, *operands), operands), _backward
+)
 Operand = tuple[qwix.QArray, tuple[int, ...]]
 
 
-def rounded(how: Quantization, role: str, x: Array, summed: tuple[int, ...]) -> qwix.QArray:
-    """`role` is weights, activations or gradients. Each entry of the axes that are not summed over has a scale."""
-    kept = [axis for axis in range(x.ndim) if axis not in summed]
-    dtype = TYPES[how.name][role == "gradients"]
-    return qwix.quantize(x, dtype, channelwise_axes=kept, calibration_method=getattr(how, role))
+def quantize(quantization: Quantization, role: str, x: Array, contracted: tuple[int, ...]) -> qwix.QArray:
+    """Quantizes x with a scale for each entry of the axes that are not contracted.
+
+    `role` is "weights", "activations" or "gradients".
+    """
+    channel_axes = [axis for axis in range(x.ndim) if axis not in contracted]
+    forward_dtype, gradient_dtype = TYPES[quantization.name]
+    dtype = gradient_dtype if role == "gradients" else forward_dtype
+    return qwix.quantize(x, dtype, channelwise_axes=channel_axes, calibration_method=getattr(quantization, role))
 
 
-def _operand(how: Quantization, role: str, x: Array, summed: tuple[int, ...]) -> Operand:
-    return rounded(how, role, x, summed), summed
+def _operand(quantization: Quantization, role: str, x: Array, contracted: tuple[int, ...]) -> Operand:
+    return quantize(quantization, role, x, contracted), contracted
 
 
 def _dot(left: Operand, right: Operand) -> Array:

@@ -1,4 +1,4 @@
-"""The numerators and the denominator of a softmax over the vocabulary, in as few passes over the logits as can be."""
+"""The numerators and the denominator of a softmax over the vocabulary, in as few reads of the logits as possible."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ WIDEST_BLOCK = 4096
 
 
 class Exponentials(NamedTuple):
-    """Of logits [token, vocab], less a shift for each token."""
+    """The exponentials of logits [token, vocab], after a shift for each token is subtracted."""
 
     values: Array  # [token, vocab], times the slope of the soft cap.
     partition: Array  # [token]: their sum without that slope, in float32.
@@ -26,9 +26,10 @@ def cap_slope(logits: Array, cap: float | None) -> Array | float:
 
 
 def exponentials(logits: Array, guess: Array, needed: Array, cap: float | None, dtype: Any, axes: Axes) -> Exponentials:
-    """`guess` holds one of each token's own logits. `axes` are the mesh's that split the vocabulary.
+    """Returns the shifted exponentials of logits [token, vocab] in `dtype`, by the platform's fastest method.
 
-    The results of tokens that are not `needed` are finite, and may be wrong.
+    `guess` [token] holds any one of each token's logits. `axes` are the mesh axes that shard the vocabulary. The
+    results of tokens that are not `needed` are finite, and may be wrong.
     """
     return lax.platform_dependent(
         logits,
@@ -38,7 +39,7 @@ def exponentials(logits: Array, guess: Array, needed: Array, cap: float | None, 
 
 
 def shifted_by_largest(logits: Array, cap: float | None, dtype: Any, axes: Axes) -> Exponentials:
-    """The usual form, which finds each token's largest logit first."""
+    """Shifts by each token's largest logit, as a softmax usually does."""
     shift = lax.pmax(logits.max(1), axes)
     values = jnp.exp(logits - shift[:, None])
     return Exponentials((values * cap_slope(logits, cap)).astype(dtype), lax.psum(values.sum(1), axes), shift)
@@ -47,9 +48,9 @@ def shifted_by_largest(logits: Array, cap: float | None, dtype: Any, axes: Axes)
 def shifted_by_guess(
     logits: Array, guess: Array, needed: Array, cap: float | None, dtype: Any, axes: Axes
 ) -> Exponentials:
-    """Reads the logits once, and not once more to find the largest first: any shift that does not overflow is exact.
+    """Shifts by `guess`, and so reads the logits only once: any shift that does not overflow is exact.
 
-    The same pass finds the largest. It is repeated with those if one lies too far above its guess.
+    The same read finds the largest logits. If one lies too far above its guess, it is repeated with them as the shifts.
     """
 
     # XLA writes the exponentials in the kernel that sums them only if it need not split the sum into blocks itself.
@@ -59,11 +60,11 @@ def shifted_by_guess(
     def attempt(last: tuple[Exponentials, Array, Array]) -> tuple[Exponentials, Array, Array]:
         shift = last[1]
         values = jnp.exp(jnp.minimum(blocks - shift[:, None, None], LARGEST_EXPONENT))
-        sums, tops = lax.optimization_barrier((values.sum(2), blocks.max(2)))
-        found = Exponentials((values * cap_slope(blocks, cap)).astype(dtype), lax.psum(sums.sum(1), axes), shift)
-        largest = lax.pmax(tops.max(1), axes)
-        return found, largest, needed & (largest - shift > LARGEST_EXPONENT)
+        sums, maxima = lax.optimization_barrier((values.sum(2), blocks.max(2)))
+        result = Exponentials((values * cap_slope(blocks, cap)).astype(dtype), lax.psum(sums.sum(1), axes), shift)
+        largest = lax.pmax(maxima.max(1), axes)
+        return result, largest, needed & (largest - shift > LARGEST_EXPONENT)
 
-    nothing = Exponentials(lax.empty(blocks.shape, dtype), guess, guess)
-    found = lax.while_loop(lambda last: last[2].any(), attempt, (nothing, guess, jnp.ones_like(needed)))[0]
-    return found._replace(values=found.values.reshape(logits.shape))
+    initial = Exponentials(lax.empty(blocks.shape, dtype), guess, guess)
+    result = lax.while_loop(lambda last: last[2].any(), attempt, (initial, guess, jnp.ones_like(needed)))[0]
+    return result._replace(values=result.values.reshape(logits.shape))

@@ -25,20 +25,23 @@ def splash(
     order: np.ndarray | None = None,
     sinks: Array | None = None,
 ) -> Array:
-    """With the `order` of `context.with_all_keys`, the queries are this device's part of the row."""
+    """Computes causal attention with Splash. `attention.py` describes the arguments.
+
+    With the `order` of `context.with_all_keys`, the queries are this device's part of the sequence.
+    """
     length, heads = query.shape[1:3]
 
     def pad(x: Array) -> Array:
-        """After every real token, so that none of them sees it."""
+        """Pads to whole tiles after the last real token, so that causality hides the padding."""
         return jnp.pad(x, [(0, 0), (0, -x.shape[1] % tiles.multiple)] + [(0, 0)] * (x.ndim - 2))
 
     if order is None:
-        places = np.arange(pad(query).shape[1], dtype=np.int32)[None]
+        positions = np.arange(pad(query).shape[1], dtype=np.int32)[None]
     else:
-        places = np.pad(order, ((0, 0), (0, -length % tiles.multiple)), "edge")
-    shape = places.size, pad(key).shape[1]
+        positions = np.pad(order, ((0, 0), (0, -length % tiles.multiple)), "edge")
+    shape = positions.size, pad(key).shape[1]
     mask = library.LocalMask(shape, (window - 1, 0), offset=0) if window else library.CausalMask(shape)
-    mask.q_sequence = places.ravel()
+    mask.q_sequence = positions.ravel()
     options: dict[str, Any] = {name: library.QKVLayout[layout.upper()] for name, layout in tiles.layouts}
     options |= dict(tiles.sizes)
     kernel = library.make_splash_mha(
@@ -47,18 +50,20 @@ def splash(
         attn_logits_soft_cap=cap,
         residual_checkpoint_name="context",
         head_shards=1,
-        q_seq_shards=len(places),
+        q_seq_shards=len(positions),
         interpret=interpret,
     )
 
-    def own_part(table: Array) -> Array:
-        """The kernel's tables are [query] or [head, block of queries, block of keys]."""
-        return context.own(jnp.stack(jnp.split(table, len(places), axis=min(table.ndim - 1, 1))))
+    def local_part(table: Array) -> Array:
+        """Returns this device's part of a mask table, which is [query] or [head, query block, key block]."""
+        return context.local_entry(jnp.stack(jnp.split(table, len(positions), axis=min(table.ndim - 1, 1))))
 
-    kernel = kernel if order is None else jax.tree.map(own_part, kernel)
+    kernel = kernel if order is None else jax.tree.map(local_part, kernel)
     ids = None
     if segments is not None:
-        ids = library.SegmentIds(pad(segments if order is None else segments[:, context.own(order)]), pad(segments))
-    one_row = kernel if sinks is None else partial(kernel, sinks=sinks)
-    output = jax.vmap(one_row)(*(pad(x).swapaxes(1, 2) for x in (query, key, value)), ids)
+        ids = library.SegmentIds(
+            pad(segments if order is None else segments[:, context.local_entry(order)]), pad(segments)
+        )
+    one_sequence = kernel if sinks is None else partial(kernel, sinks=sinks)
+    output = jax.vmap(one_sequence)(*(pad(x).swapaxes(1, 2) for x in (query, key, value)), ids)
     return output.swapaxes(1, 2)[:, :length]

@@ -13,22 +13,22 @@ from jax import Array, lax
 
 @jax.custom_vjp
 def split_matmul(x: Array, matrix: Array) -> Array:
-    """x [..., in] times matrix [in, out], in float32."""
-    return jnp.einsum("...i,ipo->...po", x, _parts(matrix, 3), preferred_element_type=jnp.float32).sum(-2)
+    """Returns x [..., in] times matrix [in, out], in float32."""
+    return jnp.einsum("...i,ipo->...po", x, _bfloat16_terms(matrix, 3), preferred_element_type=jnp.float32).sum(-2)
 
 
 def _backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Any, ...]:
-    """The matrix's gradient has 16 bits of precision. The input's has those of its own type."""
-    (x, matrix), parts = operands, _parts(gradient, 2)
-    d_x = jnp.einsum("...po,ipo->...i", parts, _parts(matrix, 1).repeat(2, 1))
+    """Returns the input's gradient at the precision of its dtype, and the matrix's with 16 bits of precision."""
+    (x, matrix), parts = operands, _bfloat16_terms(gradient, 2)
+    d_x = jnp.einsum("...po,ipo->...i", parts, _bfloat16_terms(matrix, 1).repeat(2, 1))
     return d_x, jnp.einsum("...i,...po->ipo", x, parts, preferred_element_type=jnp.float32).sum(1)
 
 
 split_matmul.defvjp(lambda *operands: (split_matmul(*operands), operands), _backward)
 
 
-def _parts(x: Array, count: int) -> Array:
-    """[..., part, width] in bfloat16, the largest first."""
+def _bfloat16_terms(x: Array, count: int) -> Array:
+    """Splits x [..., width] into bfloat16 terms [..., count, width] that sum to about x, the largest first."""
     parts = []
     for _ in range(count):
         parts.append(lax.reduce_precision(x, 8, 7))  # XLA may skip a cast there and back.

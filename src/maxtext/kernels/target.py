@@ -10,8 +10,10 @@ from maxtext.specs.tuning import Tuning
 
 @dataclass(frozen=True)
 class Target:
+    """The kernels that a program uses, and how its arrays are sharded."""
+
     tuning: Tuning
     rules: Rules
     # Replaces the kernels that can be compiled only on a real device by stand-ins with the same buffers.
     stand_ins: bool = False
-    cores: Mesh | None = None  # Those that share out one CPU device's passes.
+    cores: Mesh | None = None  # The CPU cores among which one device's micro-batches are divided.

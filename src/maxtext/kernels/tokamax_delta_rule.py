@@ -18,21 +18,24 @@ TOKENS_PER_BLOCK = 8
 def tokamax_delta_rule(
     query: Array, key: Array, value: Array, log_decay: Array, beta: Array, starts: Array | None
 ) -> Array:
-    """`starts` [row, token] marks the tokens that start a document, whose log decays must be FLOOR or less."""
+    """Applies the delta rule with Tokamax's kernel. `delta_rule.py` describes the arguments.
+
+    `starts` [batch, token] marks the tokens that start a document, whose log decays must be FLOOR or less.
+    """
     from tokamax.ops.tpu import KimiDeltaAttention, KimiDeltaAttentionConfig  # Optional, and slow to import.
 
-    rows, length, heads, _ = key.shape
+    batch, length, heads, _ = key.shape
     padding = -length % (TOKAMAX_CHUNK // 2)
 
     def spaced(x: Array, spacer: Array | float = 0) -> Array:
-        """As [head, row, token or spacer, dim]."""
+        """Inserts a spacer after each token, and returns [head, batch, token or spacer, dim]."""
         x = jnp.pad(x, ((0, 0), (0, padding), (0, 0), (0, 0))).transpose(2, 0, 1, 3)
-        return jnp.stack([x, jnp.full_like(x, spacer)], 3).reshape(heads, rows, -1, x.shape[-1])
+        return jnp.stack([x, jnp.full_like(x, spacer)], 3).reshape(heads, batch, -1, x.shape[-1])
 
     between: Array | float = 0
     if starts is not None:
-        ends = jnp.pad(starts[:, 1:], ((0, 0), (0, padding + 1))).reshape(rows, -1, TOKENS_PER_BLOCK)
-        between = jnp.where(ends & (ends.cumsum(-1) == 1), FLOOR, 0).reshape(rows, -1, 1)
+        ends = jnp.pad(starts[:, 1:], ((0, 0), (0, padding + 1))).reshape(batch, -1, TOKENS_PER_BLOCK)
+        between = jnp.where(ends & (ends.cumsum(-1) == 1), FLOOR, 0).reshape(batch, -1, 1)
 
     # `specs/delta.py` has checked the chip. Without a config, each direction warns that it was not autotuned.
     options = {"config": KimiDeltaAttentionConfig(chunk_size=TOKAMAX_CHUNK), "bypass_device_check": True}

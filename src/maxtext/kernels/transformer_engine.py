@@ -28,6 +28,7 @@ RECIPES = {
 
 
 def library(name: str) -> Any:
+    """Imports a module of Transformer Engine, or raises an InputError that says how to install it."""
     try:
         return importlib.import_module(f"transformer_engine.{name}")
     except (ImportError, OSError, RuntimeError) as error:
@@ -52,7 +53,7 @@ def check(target: Target) -> None:
 
 @cache
 def bootstrap(group: int) -> None:
-    """Once a process, after JAX's distributed runtime has started."""
+    """Sets up collective GEMMs among groups of `group` GPUs. Call it after JAX's distributed runtime has started."""
     from jax.experimental import multihost_utils
 
     if jax.local_device_count() != 1:
@@ -66,7 +67,7 @@ def bootstrap(group: int) -> None:
 
 @contextmanager
 def scope(target: Target) -> Iterator[None]:
-    """Tells it of the mesh. It asks while a step is traced, and again while that is compiled."""
+    """Tells Transformer Engine about the mesh, which it reads while a step is traced and again while it is compiled."""
     if not target.tuning.uses_transformer_engine:
         yield
         return
@@ -85,7 +86,7 @@ def scope(target: Target) -> Iterator[None]:
 
 
 def dense(x: Array, weight: Array, amax: Array | None, role: str, kind: str, target: Target) -> Array:
-    """x [row, token, in] times a stored weight. `kind` is widen, narrow or whole, as in `projection.py`."""
+    """Returns x [batch, token, in] times a stored weight. `kind` is widen, narrow or whole, as in `projection.py`."""
     extensions, tensor = library("jax.cpp_extensions"), target.rules.tensor
     stream, wide = ("row", "token", None), ("row", "context", "wide")
     inputs, kernel, outputs, collective = {
@@ -93,7 +94,10 @@ def dense(x: Array, weight: Array, amax: Array | None, role: str, kind: str, tar
         "narrow": (wide, ("wide", None), stream, extensions.CollectiveOp.REDUCE_SCATTER),
         "whole": (stream, (None, None), stream, None),
     }[kind]
-    overlaps = collective and target.tuning.overlap in (("mlp", "full") if role.startswith("mlp") else ("full",))
+    overlapping_modes = ("mlp", "full") if role.startswith("mlp") else ("full",)
+    collectives = extensions.noop_collective_op_set
+    if collective and target.tuning.overlap in overlapping_modes:
+        collectives = extensions.CollectiveOpSet.create(collective)
     return library("jax.dense").dense(
         x,
         target.rules.gather(weight, x.dtype, *(tensor if axis else None for axis in kernel)),
@@ -101,9 +105,7 @@ def dense(x: Array, weight: Array, amax: Array | None, role: str, kind: str, tar
         input_axes=inputs,
         kernel_axes=kernel,
         output_axes=outputs,
-        collective_op_set=extensions.CollectiveOpSet.create(collective)
-        if overlaps
-        else extensions.noop_collective_op_set,
+        collective_op_set=collectives,
         quantizer_set=_quantizers(x, amax, target),
     )
 
@@ -113,6 +115,7 @@ def _recipe(name: str) -> Any:
 
 
 def _quantizers(x: Array, amax: Array | None, target: Target) -> Any:
+    """Returns the recipe's quantizers for x, the weight and the gradient. `amax` [3] is for delayed scaling."""
     quantize, name = library("jax.quantize"), target.tuning.quantization.name
     if name not in RECIPES:
         return quantize.noop_quantizer_set
@@ -123,7 +126,7 @@ def _quantizers(x: Array, amax: Array | None, target: Target) -> Any:
         # It gives a quantizer's new history as that history's gradient, which so becomes the gradient of `amax`.
         known = jax.lax.stop_gradient(amax)
         largest = jnp.array(
-            [jnp.finfo(dtype).max for dtype in (*[jnp.float8_e4m3fn] * 2, jnp.float8_e5m2)], jnp.float32
+            [jnp.finfo(dtype).max for dtype in (jnp.float8_e4m3fn, jnp.float8_e4m3fn, jnp.float8_e5m2)], jnp.float32
         )
         scales, histories = jnp.where(known > 0, largest / known, 1), jnp.stack([jnp.zeros(3), amax - known], 1)
         options = [{"scale": scales[n, None], "amax_history": histories[n]} for n in range(3)]
@@ -133,7 +136,7 @@ def _quantizers(x: Array, amax: Array | None, target: Target) -> Any:
         mesh = target.rules.mesh
         state = target.rules.place(jax.random.bits(jax.random.key(seed), (mesh.size, 4)), mesh.axis_names)
         options = [{"use_rht": True}, {"use_rht": False}, {"use_rht": True, "stochastic_rounding_rng_state": state}]
-    meta = quantize.QuantizeMetaSet(*(quantize.QuantizeMeta(**each) for each in options))
+    meta = quantize.QuantizeMetaSet(*(quantize.QuantizeMeta(**option) for option in options))
     return quantize.QuantizerFactory.create_set(fp8_recipe=_recipe(name), quantize_meta_set=meta)
 
 
@@ -146,11 +149,12 @@ def attention(
     cap: float | None,
     max_segments: int,
 ) -> Array:
+    """Computes causal attention with Transformer Engine's fused kernel. `attention.py` describes the arguments."""
     assert cap is None, "tuning never picks cuDNN with a soft cap"
-    fused, (rows, length) = library("jax.attention"), query.shape[:2]
+    fused, (batch_size, length) = library("jax.attention"), query.shape[:2]
     if segments is None:
         layout, mask = fused.QKVLayout.BSHD_BSHD_BSHD, fused.AttnMaskType.CAUSAL_MASK
-        sequences = fused.SequenceDescriptor.from_seqlens(jnp.full(rows, length))
+        sequences = fused.SequenceDescriptor.from_seqlens(jnp.full(batch_size, length))
     else:
         layout, mask = fused.QKVLayout.THD_THD_THD, fused.AttnMaskType.PADDING_CAUSAL_MASK
         starts = jnp.where(segments != jnp.roll(segments, 1, 1), jnp.arange(length), 0)

@@ -13,42 +13,47 @@ Axes = tuple[str, ...]
 
 
 def replica_axes(sharding: Any) -> Axes:
-    """The mesh axes along which other hosts have copies."""
+    """Returns the mesh axes along which other hosts hold replicas of an array."""
     if sharding.is_fully_addressable or not isinstance(sharding, NamedSharding):
         return ()
     used = jax.tree.leaves(tuple(sharding.spec))
     hosts = np.vectorize(lambda device: device.process_index)(sharding.mesh.devices)
-    free = ((side, axis) for side, axis in enumerate(sharding.mesh.axis_names) if axis not in used)
-    return tuple(axis for side, axis in free if np.ptp(hosts, side).any())
+    free = ((dim, axis) for dim, axis in enumerate(sharding.mesh.axis_names) if axis not in used)
+    return tuple(axis for dim, axis in free if np.ptp(hosts, dim).any())
 
 
 def first_replicas(sharding: NamedSharding, over: Axes, shape: tuple[int, ...]) -> dict[str, Any]:
-    """The parts that this host must read, by their text."""
-    indices = _stacked(sharding, over).addressable_devices_indices_map((_count(sharding, over), *shape)).values()
+    """Returns the indices of the shards that this host must read, keyed by their repr."""
+    indices = (
+        _stacked(sharding, over).addressable_devices_indices_map((_replica_count(sharding, over), *shape)).values()
+    )
     return {repr(index[1:]): index[1:] for index in indices if index and not index[0].start}
 
 
 def received(
     sharding: NamedSharding, over: Axes, shape: tuple[int, ...], dtype: np.dtype, parts: Mapping[str, np.ndarray]
 ) -> jax.Array:
-    """Every host must call it. The others add zeros to the first's bits, which is exact for any type."""
+    """Returns the array that the first replicas' `parts` make, on all replicas. Every host must call it.
+
+    The other replicas add zeros to the first one's bits, which is exact for any dtype.
+    """
     bits = np.dtype(f"uint{8 * dtype.itemsize}")
 
     def part(index: Any) -> np.ndarray:
-        return (np.zeros(sharding.shard_shape(shape), bits) if index[0].start else parts[repr(index[1:])].view(bits))[
-            None
-        ]
+        if index[0].start:
+            return np.zeros((1, *sharding.shard_shape(shape)), bits)
+        return parts[repr(index[1:])].view(bits)[None]
 
-    stack = jax.make_array_from_callback((_count(sharding, over), *shape), _stacked(sharding, over), part, bits)
-    return jax.block_until_ready(_adding(sharding, dtype)(stack))
+    stack = jax.make_array_from_callback((_replica_count(sharding, over), *shape), _stacked(sharding, over), part, bits)
+    return jax.block_until_ready(_sum_of_replicas(sharding, dtype)(stack))
 
 
 @cache
-def _adding(sharding: NamedSharding, dtype: np.dtype) -> Any:
+def _sum_of_replicas(sharding: NamedSharding, dtype: np.dtype) -> Any:
     return jax.jit(lambda stack: stack.sum(0, dtype="uint32").astype(stack.dtype).view(dtype), out_shardings=sharding)
 
 
-def _count(sharding: NamedSharding, over: Axes) -> int:
+def _replica_count(sharding: NamedSharding, over: Axes) -> int:
     return math.prod(sharding.mesh.shape[axis] for axis in over)
 
 

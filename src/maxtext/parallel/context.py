@@ -1,6 +1,6 @@
-"""Two ways to mix the tokens of rows that the context axis splits. Both run inside a shard_map.
+"""Two kinds of context parallelism, for sequences that the context axis shards. Both run inside a shard_map.
 
-Arrays are [row, token, head, ...]. Layers keep tokens in their order, so nothing else knows of this axis.
+Arrays are [batch, token, head, ...]. Layers keep tokens in their order, so nothing else knows of this axis.
 """
 
 from collections.abc import Callable
@@ -12,15 +12,16 @@ from jax import Array, lax
 
 
 def on_whole_rows(function: Callable[..., Array], *arrays: Array) -> Array:
-    """Ulysses: devices trade tokens for heads, so each has the same work, whatever the mask."""
+    """Calls `function` on whole sequences of some heads (Ulysses), so each device has the same work under any mask."""
     whole = (lax.all_to_all(x, "context", 2, 1, tiled=True) for x in arrays)
     return lax.all_to_all(function(*whole), "context", 1, 2, tiled=True)
 
 
 def with_all_keys(function: Callable[..., Array], balanced: bool, query: Array, key: Array, value: Array) -> Array:
-    """`function` also gets `order` [device, query]: where in the row each device's queries stand.
+    """Calls `function` on this device's queries, with the keys and values of whole sequences all-gathered.
 
-    To balance a causal mask, device i swaps the second half of its queries with device n - 1 - i.
+    `function` also gets `order` [device, query], the position of each device's queries. With `balanced`, device i swaps
+    the second half of its queries with device n - 1 - i, which evens out the work under a causal mask.
     """
     count = lax.axis_size("context")
     order = np.arange(count * query.shape[1], dtype=np.int32).reshape(count, -1)
@@ -36,6 +37,6 @@ def with_all_keys(function: Callable[..., Array], balanced: bool, query: Array, 
     return swapped(function(swapped(query), *keys, order=order))
 
 
-def own(table: Any) -> Array:
-    """This device's entry of the first dimension."""
+def local_entry(table: Any) -> Array:
+    """Returns table[i], where i is this device's index on the context axis."""
     return jnp.asarray(table)[lax.axis_index("context")]

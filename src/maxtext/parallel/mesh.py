@@ -14,6 +14,7 @@ from maxtext.specs.layout import Layout
 
 
 def count_slices(config: Parallelism, devices: Sequence[jax.Device]) -> int:
+    """Returns the number of slices or nodes, which on CPUs and GPUs the config may choose."""
     sizes = {key: size for key, size in config if key.startswith("dcn_") and size > 1}
     if devices[0].platform == "cpu":
         if config.num_slices == -1 and len(devices) % math.prod(sizes.values()):
@@ -32,6 +33,7 @@ def count_slices(config: Parallelism, devices: Sequence[jax.Device]) -> int:
 
 
 def build_mesh(config: Parallelism, layout: Layout, devices: Sequence[jax.Device]) -> Mesh:
+    """Returns the mesh of `layout`, with each slice's devices arranged to suit its topology."""
     ordered = sorted(devices, key=lambda device: (getattr(device, "slice_index", 0), device.id))
     size = len(ordered) // layout.slices
     try:

@@ -1,4 +1,4 @@
-"""Sends micro-batches round the stages. All stages work at once, in ticks, and autodiff gives the way back."""
+"""The pipeline schedule. All stages work at once, in ticks, and autodiff gives the backward schedule."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,38 +11,50 @@ from jax.sharding import PartitionSpec
 from maxtext.parallel.rules import Rules, each
 from maxtext.specs.splits import Pipeline
 
-# (a stage's own arrays, x, other arrays of x's rows, repeat) to x and to arrays of [layer, row, ...].
+# Maps (a stage's weights, x, the side inputs of x's sequences, repeat) to x and to arrays of [layer, batch, ...].
 Stage = Callable[[Any, Array, Any, Any], tuple[Array, Any]]
 
 
-def pipelined(plan: Pipeline, rules: Rules, stage: Stage, own: Any, x: Array, beside: Any) -> tuple[Array, Any]:
-    """`own` leads with the stages, and x and `beside` with the rows."""
+def pipelined(
+    plan: Pipeline, rules: Rules, stage: Stage, stage_weights: Any, x: Array, side_inputs: Any
+) -> tuple[Array, Any]:
+    """Runs x through the stages in micro-batches. Returns the output, and the stages' aux as [layer, batch, ...].
+
+    `stage_weights` lead with the stage dimension, and x and `side_inputs` with the batch dimension.
+    """
     stages, count, turns = plan.stages, plan.microbatches, plan.microbatches * plan.repeats
     inner = rules.within("stage")
     ways, by_stage = rules.size(inner.batch), PartitionSpec("stage", *inner.stream)
 
     def split(array: Array) -> Array:
-        """To [micro-batch, row, ...], so that no row leaves its pipeline."""
+        """Reshapes to [micro-batch, batch, ...], so that no sequence leaves its data-parallel shard."""
         parts = array.reshape(ways, count, -1, *array.shape[1:]).swapaxes(0, 1)
         return parts.reshape(count, -1, *array.shape[1:])
 
     def join(array: Array) -> Array:
         return array.reshape(count, ways, -1, *array.shape[2:]).swapaxes(0, 1).reshape(-1, *array.shape[2:])
 
-    def work(tick: Array, index: Array, own: Any, waiting: Array, arrived: Array) -> tuple[Array, Any]:
+    def work(tick: Array, index: Array, stage_weights: Any, waiting: Array, arrived: Array) -> tuple[Array, Any]:
         turn = tick - index  # Out of range in the bubble, where nothing reads the results.
         repeat = jnp.clip(turn // count, 0, plan.repeats - 1) if plan.repeats > 1 else 0
-        rows = jax.tree.map(lambda array: array[turn % count], beside)
-        return stage(own, inner.rows(jnp.where(index == 0, waiting[tick % count], arrived)), rows, repeat)
+        inputs_of_turn = jax.tree.map(lambda array: array[turn % count], side_inputs)
+        return stage(
+            stage_weights, inner.rows(jnp.where(index == 0, waiting[tick % count], arrived)), inputs_of_turn, repeat
+        )
 
     def one_tick(state: tuple[Array, Array], tick: Array) -> tuple[tuple[Array, Array], Any]:
-        """The first stage's `waiting` holds the inputs, then what returns for a repeat, and at last the outputs."""
+        """Runs every stage once, and passes each output on to the next stage.
+
+        The first stage's `waiting` holds the inputs, then what returns for a repeat, and at last the outputs.
+        """
         waiting, arrived = state
-        outputs, kept = each("stage", work, (None, 0, 0, 0, 0))(tick, jnp.arange(stages), own, waiting, arrived)
+        outputs, aux = each("stage", work, (None, 0, 0, 0, 0))(
+            tick, jnp.arange(stages), stage_weights, waiting, arrived
+        )
         arrived = rules.local(pass_on, [by_stage], by_stage)(outputs)
         returned = tick - (stages - 1)
         entry = jnp.where(returned >= 0, arrived, waiting[:, returned % count])
-        return (queued(lax.dynamic_update_index_in_dim(waiting, entry, returned % count, 1)), arrived), kept
+        return (queued(lax.dynamic_update_index_in_dim(waiting, entry, returned % count, 1)), arrived), aux
 
     def pass_on(outputs: Array) -> Array:
         return lax.ppermute(outputs, "stage", [(index, (index + 1) % stages) for index in range(stages)])
@@ -50,15 +62,15 @@ def pipelined(plan: Pipeline, rules: Rules, stage: Stage, own: Any, x: Array, be
     def queued(waiting: Array) -> Array:
         return rules.place(waiting, "stage", None, *inner.stream)
 
-    def by_layer(kept: Array) -> Array:
-        """[tick, stage, layer, row, ...] to [layer, row, ...]"""
-        kept = rules.place(kept, None, None, None, inner.batch)
-        busy = jnp.stack([kept[index : index + turns, index] for index in range(stages)], 1)
+    def by_layer(aux: Array) -> Array:
+        """Drops the bubble from [tick, stage, layer, batch, ...], and returns [layer, batch, ...]."""
+        aux = rules.place(aux, None, None, None, inner.batch)
+        busy = jnp.stack([aux[index : index + turns, index] for index in range(stages)], 1)
         layers = jnp.moveaxis(busy.reshape(plan.repeats, count, *busy.shape[1:]), 1, 3)
         return jax.vmap(join)(layers.reshape(-1, *layers.shape[3:]))
 
-    beside = jax.tree.map(lambda array: rules.place(split(array), None, inner.batch), beside)
+    side_inputs = jax.tree.map(lambda array: rules.place(split(array), None, inner.batch), side_inputs)
     inputs = split(inner.rows(x))
     state = queued(jnp.broadcast_to(inputs, (stages, *inputs.shape))), jnp.zeros((stages, *inputs.shape[1:]), x.dtype)
-    (waiting, _), kept = lax.scan(one_tick, state, jnp.arange(turns + stages - 1))
-    return rules.rows(inner.rows(join(waiting[0]))), jax.tree.map(by_layer, kept)
+    (waiting, _), aux = lax.scan(one_tick, state, jnp.arange(turns + stages - 1))
+    return rules.rows(inner.rows(join(waiting[0]))), jax.tree.map(by_layer, aux)
