@@ -14,7 +14,7 @@ from maxtext import export
 from maxtext.checkpoint import manifest
 from maxtext.checkpoint.store import Store
 from maxtext.configs.pyconfig import initialize
-from maxtext.convert.huggingface.weights import shards, write_config
+from maxtext.convert.huggingface.weights import write_config, writer
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, RunError
 from maxtext.trainers.pre_train.start import load_params
@@ -42,7 +42,7 @@ def imported(case, **settings):
 
 def exported(run, out, *options):
     export.main([None, run, out, *options])
-    files = json.loads((out / shards.INDEX).read_text())["weight_map"]
+    files = json.loads((out / writer.INDEX).read_text())["weight_map"]
     contents = {file: load_file(out / file) for file in set(files.values())}
     return {name: contents[file][name] for name, file in files.items()}
 

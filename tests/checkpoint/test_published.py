@@ -17,7 +17,7 @@ from maxtext.configs.pyconfig import initialize
 from maxtext.convert.huggingface.tokenizer import write_tokenizer
 from maxtext.convert.huggingface.tokenizer.conversion import converted
 from maxtext.convert.huggingface.tokenizer.write_tokenizer import Specials
-from maxtext.convert.huggingface.weights import files
+from maxtext.convert.huggingface.weights import reader
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.data.tokenization.vocabularies import open_vocabulary, same_ids
 from maxtext.errors import InputError
@@ -81,7 +81,7 @@ def test_block_fp8_under_kimi_k2s_model_type(tmp_path):
     wanted[79, 19] = -18
     found = load(folder_of(tmp_path, fields, arrays))[1]["layers.attention.query_up.kernel"][1]
     np.testing.assert_array_equal(found, wanted.T)
-    part = files.stored_tensors(str(tmp_path))[name].read((np.array([31, 64]), slice(15, 17)))
+    part = reader.stored_tensors(str(tmp_path))[name].read((np.array([31, 64]), slice(15, 17)))
     assert part.tolist() == [[1, 2], [5, 6]]
     fields["quantization_config"]["weight_block_size"] = [128, 128]
     with pytest.raises(InputError, match="weight_block_size"):

@@ -154,7 +154,7 @@ def test_auto_keeps_as_much_as_fits(name):
     assert len(chosen) == 4
 
 
-def test_a_search_keeps_the_ramp_up_and_the_held_out_rows(tmp_path):
+def test_a_search_keeps_the_ramp_up_and_the_held_out_batch(tmp_path):
     job = [*JOB, "compile_topology=v5p-16", "per_device_batch_size=8", "eval_interval=9", "eval_steps=2", "--search"]
     for more in ([], ["enable_rampup_batch_size=true"]):
         for row in planned(tmp_path, *job, *more)["ranked"]:

@@ -11,10 +11,10 @@ from maxtext.configs.files import Setting
 from maxtext.errors import InputError
 from maxtext.planner.communication import Communication, communication
 from maxtext.planner.constants import Constants
-from maxtext.planner.inputs import Cluster, Parallelism, Training, senseless
+from maxtext.planner.inputs import Cluster, Parallelism, Training, invalid_inputs
 from maxtext.planner.job import Job
 from maxtext.planner.memory import GB, Memory, memory
-from maxtext.planner.placement import DeviceMap, Place, usual_placement
+from maxtext.planner.placement import DeviceMap, DeviceRanks, usual_placement
 from maxtext.planner.shape import shape_of
 from maxtext.planner.throughput import Throughput, throughput
 from maxtext.specs.model import ModelSpec, model_spec
@@ -23,6 +23,8 @@ FITTED = Constants()
 
 
 class Derived(NamedTuple):
+    """The sizes that follow from a job's parallelism and its number of devices."""
+
     dp: int = 0
     replica_groups: int = 0  # Copies of the sharded state.
     fsdp_shard_group_size: int = 0
@@ -30,6 +32,8 @@ class Derived(NamedTuple):
 
 @dataclass(frozen=True)
 class Analysis:
+    """A job's predicted memory, traffic and speed, with the reason why it cannot run, if there is one."""
+
     infeasibility_reason: str | None
     total_params: int = 0
     active_params_per_token: int = 0
@@ -37,7 +41,7 @@ class Analysis:
     memory_breakdown: Memory = field(default_factory=Memory)
     throughput: Throughput = field(default_factory=Throughput)
     communication: Communication = field(default_factory=Communication)
-    gpu_map: Sequence[Place] = ()
+    gpu_map: Sequence[DeviceRanks] = ()
 
     @property
     def feasible(self) -> bool:
@@ -51,25 +55,29 @@ def analyze_cluster(
     parallelism: Parallelism,
     constants: Constants = FITTED,
 ) -> Analysis:
-    """A job that cannot run gets a reason, and still its numbers if there are any."""
-    if problems := list(senseless(training, cluster, parallelism)):
+    """Analyzes a model, or a preset by name, on a cluster.
+
+    A job that cannot run gets a reason, and still gets its numbers where they can be computed.
+    """
+    if problems := list(invalid_inputs(training, cluster, parallelism)):
         return Analysis(" ".join(problems))
     try:
         spec = model if isinstance(model, ModelSpec) else _preset(model)
     except InputError as error:
         return Analysis(str(error))
     job = Job(shape_of(spec), training, cluster, parallelism, usual_placement(cluster.devices, parallelism))
-    found = analyze(job, constants, list(_uneven(job)))
+    analysis = analyze(job, constants, list(_layout_problems(job)))
     too_few = job.dp * parallelism.tp * parallelism.pp * parallelism.cp > cluster.devices
-    return replace(found, throughput=Throughput()) if too_few else found
+    return replace(analysis, throughput=Throughput()) if too_few else analysis
 
 
 def analyze(job: Job, constants: Constants = FITTED, problems: Sequence[str] = ()) -> Analysis:
+    """Analyzes a job. `problems` are reasons already known why it cannot run."""
     needed = memory(job)
     speed, traffic = throughput(job, communication(job), constants)
     group = job.state_ranks["gradients"] or job.state_ranks["optimizer"] or 1
     return Analysis(
-        infeasibility_reason=" ".join([*problems, *too_large(job, needed)]) or None,
+        infeasibility_reason=" ".join([*problems, *memory_problems(job, needed)]) or None,
         total_params=job.shape.total,
         active_params_per_token=int(job.shape.model.stated_active_parameters or job.shape.active),
         derived_parallelism=Derived(job.dp, job.dp // group, group),
@@ -80,7 +88,8 @@ def analyze(job: Job, constants: Constants = FITTED, problems: Sequence[str] = (
     )
 
 
-def too_large(job: Job, needed: Memory) -> list[str]:
+def memory_problems(job: Job, needed: Memory) -> list[str]:
+    """Returns a sentence if the job needs more memory than a device has, and otherwise nothing."""
     capacity, nominal = job.capacity_bytes / GB, job.chip.nominal_gb or job.chip.memory_gib
     if needed.with_margin_gb <= capacity:
         return []
@@ -96,13 +105,14 @@ def _preset(name: str) -> ModelSpec:
     return model_spec(pyconfig.resolve({"model_name": Setting(name, "the model")})[0])
 
 
-def _uneven(job: Job) -> Iterator[str]:
+def _layout_problems(job: Job) -> Iterator[str]:
+    """Yields a sentence for each degree of parallelism that does not suit the model or the cluster."""
     given, model, devices = job.parallelism, job.shape.model, job.cluster.devices
     replica = max(devices // (given.tp * given.pp * given.cp * given.diloco_replicas), 1)
     divisions = [
         ("tp x pp x cp x diloco_replicas", given.tp * given.pp * given.cp * given.diloco_replicas, devices, "devices"),
         ("tp", given.tp, model.query_heads, "heads"),
-        ("cp", given.cp, job.training.seq_length, "tokens of a row"),
+        ("cp", given.cp, job.training.seq_length, "tokens of a sequence"),
         ("ep", given.ep, model.moe.experts if model.moe else 1, "experts" if model.moe else "MLP of a dense model"),
         ("ep", given.ep, replica * (1 if given.expert_tp else given.tp * given.cp), "ranks that it is carved from"),
         ("fsdp_shard_group_size", given.fsdp_shard_group_size or 1, replica, "ranks of dp"),

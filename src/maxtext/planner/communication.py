@@ -7,11 +7,13 @@ from maxtext.planner.job import Job
 from maxtext.planner.memory import GB
 from maxtext.planner.placement import Digits, size_of, within
 
-NVLINK_EFFICIENCY = 0.8  # Of the nominal rate, in NCCL's rings. The figures for TPU links are already effective.
+NVLINK_EFFICIENCY = 0.8  # The share of the nominal rate that NCCL's rings reach. TPU figures are already effective.
 HOP_SECONDS = 1e-6
 
 
 class Traffic(NamedTuple):
+    """What one device sends along one axis in a step."""
+
     total_volume_per_step_gb: float = 0.0
     uses_inter_node: bool = False
     seconds: float = 0.0
@@ -20,6 +22,8 @@ class Traffic(NamedTuple):
 
 
 class Communication(NamedTuple):
+    """The traffic of each axis of parallelism."""
+
     tp: Traffic = Traffic()
     pp: Traffic = Traffic()
     cp: Traffic = Traffic()
@@ -30,53 +34,55 @@ class Communication(NamedTuple):
 
 
 def communication(job: Job) -> Communication:
-    shape, model, ways, at, size = job.shape, job.shape.model, job.ways, job.placement, job.activation_bytes
+    """Returns the traffic of a step along each axis, as if nothing overlapped with it."""
+    shape, model, ways, placement, size = job.shape, job.shape.model, job.ways, job.placement, job.activation_bytes
     steps = job.training.grad_accum_steps
     visits, stream = steps * job.stage_layers, job.tokens * model.emb_dim * size
-    again = {name: name in job.recomputed for name in shape.widths}
+    recomputed = {name: name in job.recomputed for name in shape.widths}
 
-    # A gather and a scatter for each half of a layer, each way, and again where those products are recomputed.
-    tp_calls = 8 + sum(again[name] for name in ("query_proj", "out_proj", "mlpwi_1", "mlpwo"))
+    # A gather and a scatter for each half of a layer, each way, and again where those matmuls are recomputed.
+    tp_calls = 8 + sum(recomputed[name] for name in ("query_proj", "out_proj", "mlpwi_1", "mlpwo"))
     keys = job.tokens * (shape.widths["key_proj"] + shape.widths["value_proj"]) * size
     if job.jax and model.query_heads % (ways["tp"] * ways["cp"]) == 0:
-        cp = _all_to_all(job, at["cp"], keys + 2 * job.tokens * shape.widths["context"] * size)
+        cp = _all_to_all(job, placement["cp"], keys + 2 * job.tokens * shape.widths["context"] * size)
     else:
-        cp = _gather(job, at["cp"], keys * ways["cp"])
+        cp = _all_gather(job, placement["cp"], keys * ways["cp"])
 
-    copy, stage = (*at["cp"], *at["fsdp"]), job.zero_stage
+    fsdp_group, stage = (*placement["cp"], *placement["fsdp"]), job.zero_stage
     fsdp, summed = Traffic(), job.training.reduce_bytes or size
     if stage >= 2:
         # ZeRO-3 gathers weights twice and scatters gradients. PyTorch's pipelines, like ZeRO-2, keep what they gather.
         calls: float = 3 * steps if stage == 3 and (job.jax or ways["pp"] == 1) else 3
         calls += calls / 3 * (summed / size - 1)
         other, routed = (
-            _gather(job, copy, size * held, n) for held, n in zip(job.held, job.shards(ways["fsdp"]), strict=True)
+            _all_gather(job, fsdp_group, size * held, n)
+            for held, n in zip(job.held, job.shards(ways["fsdp"]), strict=True)
         )
         fsdp = _total((other, calls), (routed, calls))
-    replicas = at["dp"] if stage >= 2 else (*copy, *at["dp"])
+    replicas = placement["dp"] if stage >= 2 else (*fsdp_group, *placement["dp"])
     part = job.sharded(ways["fsdp"] if stage >= 2 else None)
     if stage < 2 and job.shards(job.dp)[1] == 1:
         part = job.held[0]  # No other device has the same experts.
     outer = job.parallelism.diloco_bytes * job.sharded(job.state_ranks["weights"])
     sums = job.parallelism.pipeline_passes * summed if job.jax else size
     # With repeats, this trainer's weights move to their stages once a step, and their gradients back.
-    dealt = 4 * part * (job.jax and job.parallelism.virtual_stages > 1)
+    moved_weights = 4 * part if job.jax and job.parallelism.virtual_stages > 1 else 0
     return Communication(
-        tp=_total((_gather(job, at["tp"], stream * ways["tp"]), visits * tp_calls)),
+        tp=_total((_all_gather(job, placement["tp"], stream * ways["tp"]), visits * tp_calls)),
         pp=_total(
-            (_neighbour(job, at["pp"], stream), 2 * steps * job.parallelism.virtual_stages),
-            (_all_to_all(job, at["pp"], dealt), 2),
+            (_send_to_neighbour(job, placement["pp"], stream), 2 * steps * job.parallelism.virtual_stages),
+            (_all_to_all(job, placement["pp"], moved_weights), 2),
         ),
-        cp=_total((cp, visits * (2 + again["context"]))),
+        cp=_total((cp, visits * (2 + recomputed["context"]))),
         ep=_total((_expert_exchange(job), visits * _expert_exchanges(job))),
         fsdp=fsdp,
-        dp=_total((_gather(job, replicas, part * (4 if job.training.sums_replicas_once else sums)), 2)),
-        diloco=_total((_gather(job, at["diloco"], outer), 2 / (job.parallelism.diloco_sync_period or 1))),
+        dp=_total((_all_gather(job, replicas, part * (4 if job.training.sums_replicas_once else sums)), 2)),
+        diloco=_total((_all_gather(job, placement["diloco"], outer), 2 / (job.parallelism.diloco_sync_period or 1))),
     )
 
 
 def _expert_exchanges(job: Job) -> int:
-    """Of a layer: one each way in each of the two passes, and those that recomputation repeats."""
+    """Returns a layer's all-to-alls: a dispatch and a combine, forward and backward, and those that are recomputed."""
     moe = job.shape.model.moe
     if not job.training.exchange or not moe:
         return 6 if job.jax or "mlpwi_1" in job.recomputed else 4
@@ -84,33 +90,38 @@ def _expert_exchanges(job: Job) -> int:
         return 4
     # This trainer sends the tokens again. It brings the results back again only for a norm or a matmul that follows.
     followed = job.shape.model.post_mlp_norm or moe.latent_dim or moe.beside_mlp
-    return 5 + bool(followed and "mlpwo" not in (*job.kept.device, *job.kept.host))
+    return 6 if followed and "mlpwo" not in (*job.kept.device, *job.kept.host) else 5
 
 
 def _expert_exchange(job: Job) -> Traffic:
+    """Returns the traffic of one dispatch of a micro-batch's tokens to their experts."""
     moe, nodes = job.shape.model.moe, job.training.expert_nodes
-    each = job.tokens * job.activation_bytes * (job.ways["tp"] if job.parallelism.expert_tp else 1)
-    dispatched = each * job.shape.dispatched
-    dispatched *= job.headroom if job.training.exchange == "padded" else 1  # A ragged one sends no unused room.
+    bytes_per_channel = job.tokens * job.activation_bytes * (job.ways["tp"] if job.parallelism.expert_tp else 1)
+    dispatched = bytes_per_channel * job.shape.dispatched
+    dispatched *= job.headroom if job.training.exchange == "padded" else 1  # A ragged one sends no padding.
     if nodes == 1:
         return _all_to_all(job, job.placement["ep"], dispatched, 1 if job.jax or not moe else moe.top_k)
-    crossing = each * job.crossing_width * (nodes - 1)
+    crossing = bytes_per_channel * job.crossing_width * (nodes - 1)
     seconds = crossing / _rates(job, 1)[1] + nodes**0.5 * HOP_SECONDS
     between = Traffic(crossing / GB, True, seconds, between_nodes_gb=crossing / GB)
     return _total((between, 1), (_all_to_all(job, ((1, job.ways["ep"] // nodes),), dispatched), 1))
 
 
 def _total(*calls: tuple[Traffic, float]) -> Traffic:
+    """Adds up (traffic, number of calls) pairs."""
     return Traffic(
-        sum(each.total_volume_per_step_gb * times for each, times in calls),
-        any(each.uses_inter_node for each, _ in calls),
-        sum(each.seconds * times for each, times in calls),
-        between_nodes_gb=sum(each.between_nodes_gb * times for each, times in calls),
+        sum(traffic.total_volume_per_step_gb * times for traffic, times in calls),
+        any(traffic.uses_inter_node for traffic, _ in calls),
+        sum(traffic.seconds * times for traffic, times in calls),
+        between_nodes_gb=sum(traffic.between_nodes_gb * times for traffic, times in calls),
     )
 
 
-def _gather(job: Job, digits: Digits, whole: float, count: float | None = None) -> Traffic:
-    """Or a scatter, of an array of `whole` bytes. `count` devices take part, spread as the outer ones of the group."""
+def _all_gather(job: Job, digits: Digits, whole: float, count: float | None = None) -> Traffic:
+    """Returns the traffic of an all-gather or a reduce-scatter of an array of `whole` bytes.
+
+    `count` devices take part, placed as the outermost ones of the group.
+    """
     group = size_of(digits)
     count = group if count is None else min(count, group)
     if count <= 1 or not whole:
@@ -124,7 +135,10 @@ def _gather(job: Job, digits: Digits, whole: float, count: float | None = None) 
 
 
 def _all_to_all(job: Job, digits: Digits, own: float, copies: int = 1) -> Traffic:
-    """Of `copies` of a token, one goes to each other fabric that wants any."""
+    """Returns the traffic of an all-to-all of `own` bytes a device.
+
+    Of the `copies` of a token, only one goes to each other fabric that needs any.
+    """
     count, near = size_of(digits), within(digits, job.cluster.fabric_devices)
     if count == 1 or not own:
         return Traffic()
@@ -135,7 +149,7 @@ def _all_to_all(job: Job, digits: Digits, own: float, copies: int = 1) -> Traffi
     return Traffic(own * (1 - 1 / count) / GB, _leaves_node(job, digits), seconds, between_nodes_gb=far / GB)
 
 
-def _neighbour(job: Job, digits: Digits, size: float) -> Traffic:
+def _send_to_neighbour(job: Job, digits: Digits, size: float) -> Traffic:
     if size_of(digits) == 1:
         return Traffic()
     fast, slow = _rates(job, 1)
@@ -150,15 +164,15 @@ def _leaves_node(job: Job, digits: Digits) -> bool:
 
 
 def _rates(job: Job, near: float) -> tuple[float, float]:
-    """Bytes a second within the fabric, for a group with this many devices in it, and beyond the fabric."""
+    """Returns bytes a second within the fabric, for a group with `near` devices in it, and beyond the fabric."""
     chip, cluster = job.chip, job.cluster
     slow = cluster.inter_node_gb_per_s / chip.devices if cluster.inter_node_gb_per_s else chip.scale_out_gb_per_s
-    link, sides = chip.link_gb_per_s, chip.torus_sides
+    link, torus_dims = chip.link_gb_per_s, chip.torus_sides
     if cluster.intra_node_gb_per_s:
-        link = cluster.intra_node_gb_per_s / chip.devices / (2 * sides or 1)
-    if not sides:
+        link = cluster.intra_node_gb_per_s / chip.devices / (2 * torus_dims or 1)
+    if not torus_dims:
         return NVLINK_EFFICIENCY * link * GB, NVLINK_EFFICIENCY * slow * GB
     chips = max(cluster.fabric_devices / chip.devices, 4)
-    spanned = min(max(sides * math.log(near / chip.devices, chips), 1), sides)
-    wraps = chips >= (64 if sides == 3 else 256)
-    return link * spanned * (1 + wraps) * GB, slow * GB
+    spanned = min(max(torus_dims * math.log(near / chip.devices, chips), 1), torus_dims)
+    wraps = chips >= (64 if torus_dims == 3 else 256)
+    return link * spanned * (2 if wraps else 1) * GB, slow * GB

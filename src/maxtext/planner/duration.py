@@ -15,7 +15,7 @@ STORE_BYTES_PER_SECOND = 0.2e9  # From each device to a bucket.
 
 
 class Conditions(NamedTuple):
-    """What a job meets besides its own settings."""
+    """The failure rate, restart time and measured speed of the cluster that a job runs on."""
 
     chip_hours_per_failure: float = 50_000  # Llama 3 was stopped by 419 faults in 54 days on 16,384 GPUs.
     restart_minutes: float = 10
@@ -23,6 +23,8 @@ class Conditions(NamedTuple):
 
 
 class Duration(NamedTuple):
+    """A run's seconds by cause, its best checkpoint period, and what the estimate leaves out."""
+
     seconds: dict[str, float]
     best_period: int  # Steps between checkpoints.
     uncounted: list[str]
@@ -33,33 +35,40 @@ class Duration(NamedTuple):
 
 
 def duration(config: Config, layout: Layout, analysis: Analysis, chips: int, conditions: Conditions) -> Duration:
-    """Failures come at random, and each goes back to the last checkpoint (Daly, 2006)."""
-    held, step = analysis.memory_breakdown, analysis.throughput.step_time_s
+    """Estimates a run's duration, where failures come at random and each goes back to a checkpoint (Daly, 2006)."""
+    memory, step = analysis.memory_breakdown, analysis.throughput.step_time_s
     rate = HOST_BYTES_PER_SECOND if config.async_checkpointing else STORE_BYTES_PER_SECOND
-    save = SAVE_SECONDS + GB * (held.weights_gb + held.optimizer_gb) / rate
-    between = 3600 * conditions.chip_hours_per_failure / chips
+    save = SAVE_SECONDS + GB * (memory.weights_gb + memory.optimizer_gb) / rate
+    seconds_between_failures = 3600 * conditions.chip_hours_per_failure / chips
     evaluating, uncounted = _evaluations(config, layout)
-    rows = batches(config, layout.devices)  # The steps of a ramp-up are shorter.
-    spans = zip(rows.items(), [*rows, config.steps][1:], strict=True)
-    whole = sum(max(min(end, config.steps) - start, 0) * size / layout.global_batch for (start, size), end in spans)
-    seconds = {"training": whole * step, "evaluations": evaluating * step, "checkpoints": 0.0, "failures": 0.0}
+    batch_sizes = batches(config, layout.devices)  # The steps of a ramp-up are shorter.
+    spans = zip(batch_sizes.items(), [*batch_sizes, config.steps][1:], strict=True)
+    full_steps = sum(
+        max(min(end, config.steps) - start, 0) * size / layout.global_batch for (start, size), end in spans
+    )
+    seconds = {"training": full_steps * step, "evaluations": evaluating * step, "checkpoints": 0.0, "failures": 0.0}
     if config.enable_checkpointing:
         stretches = max(config.steps / config.checkpoint_period, 1)
         seconds["checkpoints"] = stretches * save
-        risk = min(sum(seconds.values()) / stretches / between, 20)  # Beyond that, the run would never end.
-        restart = min(60 * conditions.restart_minutes / between, 20)
+        risk = min(
+            sum(seconds.values()) / stretches / seconds_between_failures, 20
+        )  # Beyond that, the run would never end.
+        restart = min(60 * conditions.restart_minutes / seconds_between_failures, 20)
         seconds["failures"] = sum(seconds.values()) * (math.exp(restart) * math.expm1(risk) / risk - 1 if risk else 0)
     else:
         uncounted.append("failures, each of which starts the run again, as enable_checkpointing=false")
-    best = min(math.sqrt(2 * save * between) / step, config.steps)  # Young's rule.
+    best = min(math.sqrt(2 * save * seconds_between_failures) / step, config.steps)  # Young's rule.
     return Duration(seconds, max(int(float(f"{best:.2g}")), 1), uncounted)
 
 
 def _evaluations(config: Config, layout: Layout) -> tuple[float, list[str]]:
-    """Their time in steps, and those whose size only their files tell. A forward pass is a third of a step."""
-    times = (
-        len(range(config.eval_start_step, config.steps, config.eval_interval)) + 1 if config.eval_interval > 0 else 0
-    )
+    """Returns the evaluations' time in training steps, and a note on those whose size only their files tell.
+
+    A forward pass counts as a third of a step.
+    """
+    times = 0
+    if config.eval_interval > 0:
+        times = len(range(config.eval_start_step, config.steps, config.eval_interval)) + 1
     unknown = {
         "held-out data without eval_steps": times and config.eval_steps <= 0 and config.has_held_out,
         "eval_sets and eval_tasks": config.has_named_evals,
@@ -68,4 +77,6 @@ def _evaluations(config: Config, layout: Layout) -> tuple[float, list[str]]:
     names = [name for name, used in unknown.items() if used]
     batches = -(-max(config.eval_steps, 0) * eval_global_batch(config, layout) // layout.eval_batch)
     steps = times * batches * layout.eval_batch / layout.global_batch / 3
-    return steps, [f"evaluations on {', '.join(names)}, as no data is read here"] * bool(names)
+    if not names:
+        return steps, []
+    return steps, [f"evaluations on {', '.join(names)}, as no data is read here"]

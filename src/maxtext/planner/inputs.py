@@ -1,4 +1,4 @@
-"""What the planner is asked about."""
+"""The planner's inputs: the training settings, the cluster and the parallelism."""
 
 import math
 from collections.abc import Iterator
@@ -16,35 +16,36 @@ OPTIMIZERS = ("adamw", "adam_pax", "muon", "schedule_free", "schedule_free_adamw
 
 @dataclass(frozen=True)
 class Training:
-    micro_batch_size: int  # Rows of one data-parallel rank.
+    """The batch, precision, optimizer and kernels of a training job."""
+
+    micro_batch_size: int  # Sequences of one data-parallel rank.
     seq_length: int
     grad_accum_steps: int  # Micro-batches a step, which are also those of a pipeline.
     precision: str = "bf16"
     activation_checkpointing: bool = True
     optimizer: str = "adamw"
-    remat_policy: str | RematPolicy | None = (
-        None  # As the trainer's key. It takes the place of activation_checkpointing.
-    )
+    remat_policy: str | RematPolicy | None = None  # The trainer's key. It overrides activation_checkpointing.
     optimizer_offload: bool = False
     # pytorch: 16-bit weights with float32 masters, and 1F1B pipelines. jax: as this trainer stores and schedules.
     framework: str = "pytorch"
     weight_bytes: int = 4  # These two are for jax.
     first_moment_bytes: int = 4
-    loss_tiles: int = 0  # 0 is the plain loss.
+    loss_tiles: int = 0  # 0 computes all logits at once.
     flash_attention: int = 2  # The kernel's generation: 0 is none, and 2 stands for all later ones.
     experts: str = ""  # These two are this trainer's kernels, by the names of specs/kernels.py.
     exchange: str = ""
     optimizer_arrays: float | None = None  # For each weight, in an optimizer that is none of OPTIMIZERS.
-    trained_share: float = 1.0  # Of the parameters. The others have no optimizer's state.
-    ema: bool = False  # A float32 average of those.
-    reduce_bytes: int = 0  # Of a gradient's numbers while devices add them up. 0: those of an activation.
-    sums_replicas_once: bool = False  # In float32, after the last pass.
-    overlaps_syncs: bool = False  # DiLoCo's.
-    own_step: bool = False  # This trainer's, whose kernels on GPUs are known from its compiled programs.
+    trained_share: float = 1.0  # The share of the parameters that is trained. The others have no optimizer state.
+    ema: bool = False  # Keeps a float32 moving average of the trained parameters.
+    reduce_bytes: int = 0  # Bytes per gradient entry in reductions. 0: the same as an activation's.
+    sums_replicas_once: bool = False  # All-reduces gradients once, in float32, after the last micro-batch.
+    overlaps_syncs: bool = False  # Whether DiLoCo's syncs overlap with steps.
+    own_step: bool = False  # The step is this trainer's, whose GPU kernels are known from its compiled programs.
     expert_nodes: int = 1  # Above 1, tokens cross to these nodes first, and `exchange` is the one within each.
 
     @property
     def kept(self) -> RematPolicy | None:
+        """The remat policy, or None if all activations are saved."""
         if self.remat_policy is None:
             return RematPolicy() if self.activation_checkpointing else None
         return POLICIES[self.remat_policy] if isinstance(self.remat_policy, str) else self.remat_policy
@@ -52,16 +53,18 @@ class Training:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The chips of a job, and the links between them."""
+
     chip: str | Chip
     chips_per_node: int
     num_nodes: int
-    intra_node_gb_per_s: float | None = None  # Of a chip, in one direction. None is the chip's usual.
+    intra_node_gb_per_s: float | None = None  # Per chip, in one direction. None is the chip's usual.
     inter_node_gb_per_s: float | None = None
     nodes_per_rack: int | None = None
     node_label: str = "node"
     rack_label: str = "rack"
     pod_label: str = "pod"
-    slices: int = 1  # Of TPUs. The torus joins all nodes of a slice.
+    slices: int = 1  # For TPUs. The torus joins all nodes of a slice.
 
     @property
     def hardware(self) -> Chip:
@@ -81,7 +84,7 @@ class Cluster:
 
     @property
     def fabric_devices(self) -> int:
-        """Those that the fast links join."""
+        """The number of devices that the fast links join: an NVLink domain or a TPU slice."""
         chip = self.hardware
         if not chip.fabric_chips:
             return self.devices_per_node
@@ -90,7 +93,7 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Parallelism:
-    """Degrees count devices. dp is what tp, pp and cp leave, and ep is carved out of it."""
+    """The degrees of parallelism, in devices. dp is what tp, pp and cp leave, and ep is carved out of it."""
 
     tp: int = 1
     pp: int = 1
@@ -115,8 +118,8 @@ def cluster_64gpu(chip: str | Chip) -> Cluster:
     return Cluster(chip, 8, 8)
 
 
-def senseless(training: Training, cluster: Cluster, parallelism: Parallelism) -> Iterator[str]:
-    """The inputs from which nothing can be worked out."""
+def invalid_inputs(training: Training, cluster: Cluster, parallelism: Parallelism) -> Iterator[str]:
+    """Yields a sentence for each input that makes an analysis impossible."""
     for given in (training, cluster, parallelism):
         for field in fields(given):
             value = getattr(given, field.name)

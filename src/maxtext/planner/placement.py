@@ -18,12 +18,12 @@ def size_of(digits: Digits) -> int:
 
 
 def within(digits: Digits, devices: int) -> int:
-    """How many of a group are in one block of this many consecutive devices."""
+    """Returns how many devices of a group lie in one block of `devices` consecutive devices."""
     return math.prod(min(size, max(devices // stride, 1)) for stride, size in digits)
 
 
 def usual_placement(devices: int, parallelism: Parallelism) -> Placement:
-    """Those that talk most are closest."""
+    """Returns the placement in which the axes with the most traffic join the closest devices."""
     tp, cp, pp, replicas = parallelism.tp, parallelism.cp, parallelism.pp, parallelism.diloco_replicas
     dp = max(devices // (tp * cp * pp * replicas), 1)
     group = min(parallelism.fsdp_shard_group_size or dp, dp) if parallelism.zero_stage > 1 else 1
@@ -35,7 +35,9 @@ def usual_placement(devices: int, parallelism: Parallelism) -> Placement:
     return placement
 
 
-class Place(NamedTuple):
+class DeviceRanks(NamedTuple):
+    """A device's node and rack, and its rank along each axis."""
+
     device: int
     node: int
     rack: int
@@ -50,8 +52,8 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DeviceMap(Sequence[Place]):
-    """Each device's place, worked out when it is asked for."""
+class DeviceMap(Sequence[DeviceRanks]):
+    """The ranks of every device, each computed on demand."""
 
     cluster: Cluster
     placement: Placement
@@ -62,15 +64,15 @@ class DeviceMap(Sequence[Place]):
     def __getitem__(self, index: Any) -> Any:
         device = range(len(self))[index]
         if isinstance(device, range):
-            return [self[each] for each in device]
+            return [self[number] for number in device]
 
         def along(*axes: str) -> int:
-            place = 0
+            rank = 0
             for stride, size in reversed([digit for axis in axes for digit in self.placement[axis]]):
-                place = place * size + device // stride % size
-            return place
+                rank = rank * size + device // stride % size
+            return rank
 
         node = device // self.cluster.devices_per_node
-        places = (along(*axes.split()) for axes in ("tp", "cp", "ep", "pp", "fsdp", "dp diloco", "fsdp dp diloco"))
+        ranks = (along(*axes.split()) for axes in ("tp", "cp", "ep", "pp", "fsdp", "dp diloco", "fsdp dp diloco"))
         rack = node // (self.cluster.nodes_per_rack or self.cluster.num_nodes)
-        return Place._make((device, node, rack, *places, along("diloco")))
+        return DeviceRanks._make((device, node, rack, *ranks, along("diloco")))

@@ -19,8 +19,8 @@ from maxtext.specs.layout import ALL_AXES, key_of
 from maxtext.specs.remat import LADDER, NOTHING_KEPT
 
 Settings = dict[str, Any]
-MOST_TENSOR, MOST_REPEATS = 16, 4
-SHORTEST_PART = 1024  # Of a row, for context parallelism to be worth trying.
+MAX_TENSOR, MAX_REPEATS = 16, 4
+MIN_CONTEXT_SHARD = 1024  # The tokens of a sequence per device from which context parallelism is worth trying.
 # Fastest first, and so the first that fits is the best.
 POLICIES: list[Settings] = [
     *LADDER,
@@ -30,42 +30,52 @@ POLICIES: list[Settings] = [
 
 
 class Found(NamedTuple):
+    """A plan that the search found, with the settings in which it differs from the user's config."""
+
     plan: Plan
-    settings: Settings  # What it changes.
+    settings: Settings
 
 
 def search(config: Config, shape: Shape, topology: Topology, slices: int, count: int) -> list[Found]:
-    """The best batch split and policy of each of the best layouts. Nothing that changes the maths is varied."""
+    """Returns the `count` fastest layouts, each with its best batch split and policy. The maths is never varied."""
     devices = topology.devices * slices
     given, config = config, sized(config, devices)
-    rows = rows_of(devices, config.per_device_batch_size) * config.gradient_accumulation_steps
+    sequences = rows_of(devices, config.per_device_batch_size) * config.gradient_accumulation_steps
     base = config.updated(NOTHING_KEPT | {"optimizer_memory_host_offload": False, "rows_per_pass": None})
 
     def tried(settings: Settings) -> Plan:
         return plan(base.updated(settings), shape, topology, slices)
 
     def fitting(settings: Settings) -> Iterator[Plan]:
+        """Yields the plan with the fastest remat policy that fits, if any does."""
         with suppress(InputError):
             if tried(settings | POLICIES[-1]).analysis.feasible:
-                yield next(each for policy in POLICIES if (each := tried(settings | policy)).analysis.feasible)
+                plans = (tried(settings | policy) for policy in POLICIES)
+                yield next(candidate for candidate in plans if candidate.analysis.feasible)
 
     best = []
     for sizes in _layouts(config, shape, topology, slices):
-        options = (_keys(sizes, topology, slices) | split for split in _splits(sizes, shape, rows, devices))
+        options = (
+            _parallelism_keys(sizes, topology, slices) | split
+            for split in _batch_splits(sizes, shape, sequences, devices)
+        )
         if config.enable_rampup_batch_size:  # Its keys count micro-batches.
             options = (x for x in options if x["gradient_accumulation_steps"] == config.gradient_accumulation_steps)
-        plans = [each for settings in options for each in fitting(settings)]
+        plans = [candidate for settings in options for candidate in fitting(settings)]
         best += sorted(plans, key=_step_time)[:1]
-    valid = (each for each in sorted(best, key=_step_time) if _is_valid(each.config))
+    valid = (candidate for candidate in sorted(best, key=_step_time) if _is_valid(candidate.config))
     follow = {"steps", *derived_keys(config)}  # The steps follow from anneal_tokens too.
     return [
-        Found(each, {key: value for key, value in each.config if value != getattr(given, key) and key not in follow})
-        for each in itertools.islice(valid, count)
+        Found(
+            candidate,
+            {key: value for key, value in candidate.config if value != getattr(given, key) and key not in follow},
+        )
+        for candidate in itertools.islice(valid, count)
     ]
 
 
-def _step_time(each: Plan) -> float:
-    return each.analysis.throughput.step_time_s
+def _step_time(candidate: Plan) -> float:
+    return candidate.analysis.throughput.step_time_s
 
 
 def _is_valid(config: Config) -> bool:
@@ -73,7 +83,7 @@ def _is_valid(config: Config) -> bool:
 
 
 def _layouts(config: Config, shape: Shape, topology: Topology, slices: int) -> Iterator[dict[str, int]]:
-    """Whole sizes by axis, those that talk most first. DiLoCo's replicas are kept."""
+    """Yields each valid layout as sizes by axis, the axes with the most traffic first. DiLoCo's replicas are kept."""
     model, replicas = shape.model, config.ici_diloco_parallelism * config.dcn_diloco_parallelism
     if -1 in (config.ici_diloco_parallelism, config.dcn_diloco_parallelism):
         raise InputError("--search keeps DiLoCo's replicas. Give ici_ and dcn_diloco_parallelism a size, and not -1.")
@@ -85,15 +95,15 @@ def _layouts(config: Config, shape: Shape, topology: Topology, slices: int) -> I
         )
     tensor = "tensor_sequence" if config.te_overlap else "tensor"
     choices = (
-        [n for n in divisors(math.gcd(model.query_heads, topology.devices)) if n <= MOST_TENSOR],
+        [n for n in divisors(math.gcd(model.query_heads, topology.devices)) if n <= MAX_TENSOR],
         divisors(model.moe.experts) if model.moe else [1],
-        [n for n in divisors(model.query_heads) if n == 1 or config.max_target_length >= n * SHORTEST_PART],
+        [n for n in divisors(model.query_heads) if n == 1 or config.max_target_length >= n * MIN_CONTEXT_SHARD],
         divisors(model.repeating_layers),
     )
     width = math.gcd(model.emb_dim, model.moe.latent_dim if model.moe else 0)
     for tp, ep, cp, pp in itertools.product(*choices):
-        rest, spare = divmod(devices, tp * ep * cp * pp)
-        if spare or model.query_heads % (tp * cp):
+        rest, remainder = divmod(devices, tp * ep * cp * pp)
+        if remainder or model.query_heads % (tp * cp):
             continue
         for fsdp in divisors(rest):
             if width % (fsdp * ep * cp) == 0:
@@ -101,8 +111,8 @@ def _layouts(config: Config, shape: Shape, topology: Topology, slices: int) -> I
                 yield sizes | {"diloco": replicas}
 
 
-def _keys(sizes: dict[str, int], topology: Topology, slices: int) -> Settings:
-    """Fills a slice with the first axes. Replicas lie between slices where they can."""
+def _parallelism_keys(sizes: dict[str, int], topology: Topology, slices: int) -> Settings:
+    """Returns the ici_ and dcn_ keys that fill a slice with the first axes. Replicas lie between slices if they can."""
     inside, keys = topology.devices, {key_of(group, axis): 1 for group in ("ici", "dcn") for axis in ALL_AXES}
     for axis, size in sorted(sizes.items(), key=lambda item: item[0] != "diloco"):
         ici = size // math.gcd(size, slices) if axis == "diloco" else math.gcd(size, inside)
@@ -112,15 +122,16 @@ def _keys(sizes: dict[str, int], topology: Topology, slices: int) -> Settings:
     return keys | ({"allow_split_physical_axes": True} if several and topology.chip.platform == "tpu" else {})
 
 
-def _splits(sizes: dict[str, int], shape: Shape, rows: int, devices: int) -> Iterator[Settings]:
+def _batch_splits(sizes: dict[str, int], shape: Shape, sequences: int, devices: int) -> Iterator[Settings]:
+    """Yields the settings for each way to divide the global batch into micro-batches and pipeline repeats."""
     ways, stages = math.prod(sizes[axis] for axis in ("expert", "fsdp", "stage", "data", "diloco")), sizes["stage"]
-    if rows % ways:
+    if sequences % ways:
         return
     layers = shape.model.repeating_layers // stages
-    repeats = {None, max(n for n in divisors(layers) if n <= MOST_REPEATS)} - {1} if stages > 1 else {None}
-    for steps, repeat in itertools.product(divisors(rows // ways), sorted(repeats, key=bool)):
+    repeats = {None, max(n for n in divisors(layers) if n <= MAX_REPEATS)} - {1} if stages > 1 else {None}
+    for steps, repeat in itertools.product(divisors(sequences // ways), sorted(repeats, key=bool)):
         yield {
-            "per_device_batch_size": rows / steps / devices,
+            "per_device_batch_size": sequences / steps / devices,
             "gradient_accumulation_steps": steps,
             "num_pipeline_repeats": repeat,
             **dict.fromkeys(("num_pipeline_microbatches", "num_layers_per_pipeline_stage", "pipeline_parallel_layers")),

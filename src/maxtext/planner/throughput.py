@@ -10,7 +10,7 @@ from maxtext.planner.memory import GB, kept_bytes, optimizer_bytes
 from maxtext.planner.shape import flops_per_token
 
 HOST_BYTES_PER_SECOND = 25e9  # PCIe 4, in each direction.
-WEIGHT_BYTES_PER_PASS = 8  # A micro-batch reads each weight twice, and adds to its gradient.
+WEIGHT_BYTES_PER_MICRO_BATCH = 8  # A micro-batch reads each weight twice, and adds to its gradient.
 UPDATE_BYTES = 32  # What Adam reads and writes for a weight.
 HBM_EFFICIENCY = 0.9  # The share of the nominal rate that a large copy reaches.
 FP32_SLOWDOWN = {"gpu": 2, "tpu": 1}  # By default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
@@ -18,6 +18,8 @@ FP32_SLOWDOWN = {"gpu": 2, "tpu": 1}  # By default a GPU multiplies float32 as T
 
 @dataclass(frozen=True)
 class Throughput:
+    """A job's predicted speed, and where a step's time goes."""
+
     step_time_s: float = 0.0
     tokens_per_second: float = 0.0
     tokens_per_second_per_chip: float = 0.0
@@ -27,38 +29,39 @@ class Throughput:
 
     @property
     def bottleneck(self) -> str:
-        """What takes most time, besides the model's own products."""
+        """The name of what takes the most time, besides the model's own matmuls."""
         return max((name for name in self.seconds if name != "matmuls"), key=self.seconds.__getitem__, default="")
 
 
 def throughput(job: Job, traffic: Communication, constants: Constants) -> tuple[Throughput, Communication]:
-    """Also gives the traffic again, with its exposed time."""
+    """Returns the job's speed, and `traffic` with its exposed time filled in."""
     own = own_kernels(job)
-    seconds, head = _computing(job, own, constants)
+    seconds, head = _compute_seconds(job, own, constants)
     busy, steps, pp = sum(seconds.values()), job.training.grad_accum_steps, job.ways["pp"]
 
-    def beside(transfer: float, work: float) -> float:
+    def exposed_time(transfer: float, work: float) -> float:
+        """Returns how much a transfer adds to the time of the work that it overlaps."""
         n, longer = constants.overlap_sharpness, max(work, transfer)
         return longer * (1 + (min(work, transfer) / longer) ** n) ** (1 / n) - work
 
     window = busy if job.jax else busy / steps  # The last backward pass, and the next forward one.
     exposed = {
         "tp": constants.tensor_exposed * traffic.tp.seconds,
-        "cp": traffic.cp.seconds if job.jax else beside(traffic.cp.seconds, seconds["attention"]),
+        "cp": traffic.cp.seconds if job.jax else exposed_time(traffic.cp.seconds, seconds["attention"]),
         "ep": traffic.ep.seconds * (1 if job.jax else constants.expert_exposed),
-        "pp": traffic.pp.seconds if job.jax else beside(traffic.pp.seconds, busy),
-        "fsdp": beside(traffic.fsdp.seconds, busy),
-        "dp": traffic.dp.seconds if job.training.sums_replicas_once else beside(traffic.dp.seconds, window),
-        "diloco": traffic.diloco.seconds / (1 + job.training.overlaps_syncs),  # Only the way there is surely hidden.
+        "pp": traffic.pp.seconds if job.jax else exposed_time(traffic.pp.seconds, busy),
+        "fsdp": exposed_time(traffic.fsdp.seconds, busy),
+        "dp": traffic.dp.seconds if job.training.sums_replicas_once else exposed_time(traffic.dp.seconds, window),
+        "diloco": traffic.diloco.seconds / (2 if job.training.overlaps_syncs else 1),  # Only sending surely overlaps.
     }
     offloaded = 2 * steps * kept_bytes(job)[1] / HOST_BYTES_PER_SECOND
-    state = 2 * optimizer_bytes(job) * job.training.optimizer_offload / HOST_BYTES_PER_SECOND
+    state = 2 * optimizer_bytes(job) / HOST_BYTES_PER_SECOND if job.training.optimizer_offload else 0
     idle = (pp - 1) / (job.parallelism.virtual_stages * job.microbatches)
     in_pipeline = busy + sum(exposed[axis] for axis in ("tp", "cp", "ep", "pp"))
     in_pipeline += exposed["fsdp"] - head if job.jax else 0
     seconds |= {f"{axis} transfers": time for axis, time in exposed.items()}
-    seconds |= {"host offload": beside(offloaded, busy) + state, "pipeline bubble": idle * in_pipeline}
-    seconds["optimizer"] = _updating(job, own, constants)
+    seconds |= {"host offload": exposed_time(offloaded, busy) + state, "pipeline bubble": idle * in_pipeline}
+    seconds["optimizer"] = _update_seconds(job, own, constants)
 
     time, chips = sum(seconds.values()), job.cluster.chips
     rate, flops = job.tokens_per_step / time, flops_per_token(job.shape.model, job.training.seq_length).total
@@ -77,7 +80,7 @@ def _peak(job: Job) -> float:
 
 
 def _rates(job: Job, constants: Constants) -> tuple[float, float]:
-    """FLOP/s of large products: plain ones, and those of the projections."""
+    """Returns the FLOP/s of large matmuls: unquantized ones, and those of the projections."""
     chip = job.chip
     if chip.platform == "tpu":
         plain = narrow = constants.tpu_256_matmul if chip.mxu_side > 128 else constants.tpu_128_matmul
@@ -89,12 +92,12 @@ def _rates(job: Job, constants: Constants) -> tuple[float, float]:
     return rate, 1e12 * narrow * _peak(job) if _peak(job) > chip.bf16_tflops else rate
 
 
-def _computing(job: Job, own: Kernels | None, constants: Constants) -> tuple[dict[str, float], float]:
-    """Seconds of a step, and those of them that go to the output matrix and the loss."""
+def _compute_seconds(job: Job, own: Kernels | None, constants: Constants) -> tuple[dict[str, float], float]:
+    """Returns a step's compute seconds by cause, and how many of them go to the output matrix and the loss."""
     shape, model, training, pp = job.shape, job.shape.model, job.training, job.ways["pp"]
     plain, projecting = _rates(job, constants)
     hbm, tokens = job.chip.hbm_gb_per_s * GB, job.tokens * training.grad_accum_steps
-    visits = tokens * job.stage_layers  # Of a token to a layer.
+    visits = tokens * job.stage_layers  # Pairs of a token and a layer.
 
     # Our kernels widen 8-bit operands again, and our tiles do not.
     widened = (
@@ -113,31 +116,37 @@ def _computing(job: Job, own: Kernels | None, constants: Constants) -> tuple[dic
     )
 
     # A stage with fewer layers than the others has room for the output matrix.
-    head_share = 1 / pp if job.jax else shape.layers % pp == 0
+    has_equal_stages = shape.layers % pp == 0
+    head_share = 1 / pp if job.jax else float(has_equal_stages)
     logit_seconds = 0 if own else 4 * constants.activation_passes / hbm
     head = head_share * tokens * model.vocab_size * (6 * model.emb_dim / plain + logit_seconds)
-    passes = constants.activation_passes + constants.cast_passes * (training.precision in ("fp8", "int8"))
+    cast_passes = constants.cast_passes if training.precision in ("fp8", "int8") else 0
+    passes = constants.activation_passes + cast_passes
     moved = passes * (sum(shape.widths.values()) + 4 * model.emb_dim) + constants.dispatch_passes * shape.dispatched
     moved *= visits * job.activation_bytes * (1 + again / 3)
-    moved += training.grad_accum_steps * WEIGHT_BYTES_PER_PASS * sum(job.held)
-    launches = training.grad_accum_steps * job.stage_layers * (1 + shape.routed_share) * (job.chip.platform == "gpu")
+    moved += training.grad_accum_steps * WEIGHT_BYTES_PER_MICRO_BATCH * sum(job.held)
+    launches = (
+        training.grad_accum_steps * job.stage_layers * (1 + shape.routed_share) if job.chip.platform == "gpu" else 0
+    )
     memory_bound = moved / hbm + launches * constants.launch_seconds
     if own:
-        casts = constants.cast_passes * (training.precision in ("fp8", "int8")) * sum(shape.widths.values())
+        casts = cast_passes * sum(shape.widths.values())
         memory_bound = (own.bytes_in_passes + casts * visits * job.activation_bytes) / (HBM_EFFICIENCY * hbm)
         memory_bound += own.launches * constants.launch_seconds / LAYER
     seconds = {
         "matmuls": 3 * forward + head,
         "attention": attention,
-        "recomputation": again * forward + attention / 3 * ("context" in job.recomputed),
+        "recomputation": again * forward + (attention / 3 if "context" in job.recomputed else 0),
         "memory-bound work": memory_bound,
     }
     return seconds, head
 
 
-def _updating(job: Job, own: Kernels | None, constants: Constants) -> float:
+def _update_seconds(job: Job, own: Kernels | None, constants: Constants) -> float:
     weights = job.sharded(job.state_ranks["optimizer"])
-    # Five Newton-Schulz iterations, of up to three products each.
-    orthogonalising = 30 * job.shape.model.emb_dim / _rates(job, constants)[0] * (job.training.optimizer == "muon")
+    # Five Newton-Schulz iterations, of up to three matmuls each.
+    orthogonalising = (
+        30 * job.shape.model.emb_dim / _rates(job, constants)[0] if job.training.optimizer == "muon" else 0
+    )
     moved = own.bytes_in_update / HBM_EFFICIENCY if own else weights * UPDATE_BYTES
     return moved / (job.chip.hbm_gb_per_s * GB) + weights * orthogonalising

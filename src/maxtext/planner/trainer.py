@@ -1,4 +1,4 @@
-"""The trainer's own config as a question to the planner. The layout and the tuning are those that `train` would use."""
+"""Translates the trainer's config into the planner's inputs, with the layout and tuning that `train` would use."""
 
 import math
 from collections.abc import Callable
@@ -38,6 +38,8 @@ GROUPS = {
 
 
 class Plan(NamedTuple):
+    """A config's layout and tuning on a cluster, with the planner's analysis of them."""
+
     config: Config
     layout: Layout
     tuning: Tuning
@@ -59,15 +61,18 @@ class Plan(NamedTuple):
 
     @property
     def spread(self) -> float:
-        """The share by which the true speed may well differ, either way."""
-        plain = not self.job.shape.model.moe and self.job.training.precision == "bf16"
-        return CALIBRATED_SPREAD if self.conditions.speed else DENSE_SPREAD if plain else OTHER_SPREAD
+        """The fraction by which the true speed may well differ from the prediction, either way."""
+        if self.conditions.speed:
+            return CALIBRATED_SPREAD
+        is_dense_bf16 = not self.job.shape.model.moe and self.job.training.precision == "bf16"
+        return DENSE_SPREAD if is_dense_bf16 else OTHER_SPREAD
 
     def at_best_period(self) -> "Plan":
+        """Returns this plan with the checkpoint period that loses the least time."""
         return self._replace(config=self.config.updated({"checkpoint_period": self.duration.best_period}))
 
     def under(self, conditions: Conditions) -> "Plan":
-        """With the speed that they have measured, if any."""
+        """Returns this plan under `conditions`, scaled to their measured speed if they have one."""
         old, factor = self.analysis.throughput, conditions.speed or 1
         rates = {
             name: getattr(old, name) * factor for name in ("tokens_per_second", "tokens_per_second_per_chip", "mfu")
@@ -90,44 +95,48 @@ def cluster_of(topology: Topology, slices: int) -> Cluster:
 
 
 def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
+    """Returns the plan of a config on `slices` slices or nodes of a topology."""
     config = sized(config, topology.devices * slices)
-    found, model = layout(config, topology.devices * slices, slices), shape.model
-    at_once = balancing(config, found.replica).rows_at_once if model.moe else 1
+    mesh_layout, model = layout(config, topology.devices * slices, slices), shape.model
+    at_once = balancing(config, mesh_layout.replica).rows_at_once if model.moe else 1
     chip = topology.chip
 
     def tuned(config: Config) -> Tuning:
-        return tune(config, model, chip.platform, found.replica.devices, at_once, found.replica, chip=chip)
+        return tune(config, model, chip.platform, mesh_layout.replica.devices, at_once, mesh_layout.replica, chip=chip)
 
-    tuning = tunings(config, shape, found, chip, tuned)[0]
-    job = _job(config, shape, found, tuning, cluster_of(topology, slices))
-    return Plan(config, found, tuning, job, analyze(job))
+    tuning = tunings(config, shape, mesh_layout, chip, tuned)[0]
+    job = _job(config, shape, mesh_layout, tuning, cluster_of(topology, slices))
+    return Plan(config, mesh_layout, tuning, job, analyze(job))
 
 
 def tunings(
-    config: Config, shape: Shape, found: Layout, chip: Chip, tuned: Callable[[Config], Tuning], capacity: int = 0
+    config: Config, shape: Shape, mesh_layout: Layout, chip: Chip, tuned: Callable[[Config], Tuning], capacity: int = 0
 ) -> list[Tuning]:
-    """For remat_policy=auto: the one that keeps most and fits with the margin, then those that keep less.
+    """Returns the tunings to try, in order.
 
-    `capacity` is in bytes, where a device offers another than the chip's usual.
+    For remat_policy=auto, the first is the one that saves the most activations and fits with the margin, and those that
+    save less follow. `capacity` is a device's memory in bytes, where it differs from the chip's usual.
     """
     if config.remat_policy != "auto":
         return [tuned(config)]
     ladder = [tuned(config.updated(NOTHING_KEPT | settings)) for settings in LADDER]
-    cluster = Cluster(chip, found.devices // chip.devices, 1)  # Memory does not depend on the network.
-    for rung, tuning in enumerate(ladder):
-        if GB * memory(_job(config, shape, found, tuning, cluster)).with_margin_gb <= (capacity or chip.usable_bytes):
-            return ladder[rung:]
+    cluster = Cluster(chip, mesh_layout.devices // chip.devices, 1)  # Memory does not depend on the network.
+    for index, tuning in enumerate(ladder):
+        if GB * memory(_job(config, shape, mesh_layout, tuning, cluster)).with_margin_gb <= (
+            capacity or chip.usable_bytes
+        ):
+            return ladder[index:]
     return ladder[-1:]
 
 
-def _job(config: Config, shape: Shape, found: Layout, tuning: Tuning, cluster: Cluster) -> Job:
-    passes = found.global_batch // found.size(*ROWS) // tuning.rows_per_pass
+def _job(config: Config, shape: Shape, mesh_layout: Layout, tuning: Tuning, cluster: Cluster) -> Job:
+    accumulation_steps = mesh_layout.global_batch // mesh_layout.size(*ROWS) // tuning.rows_per_pass
     microbatches, repeats = (tuning.pipeline.microbatches, tuning.pipeline.repeats) if tuning.pipeline else (1, 1)
     arrays = registry.get("optimizer", config.opt_type, config.plugins).state_arrays
     training = Training(
         micro_batch_size=tuning.rows_per_pass // microbatches,
         seq_length=config.max_target_length,
-        grad_accum_steps=passes * microbatches,
+        grad_accum_steps=accumulation_steps * microbatches,
         precision=_precision(config),
         optimizer=config.opt_type if arrays is None else "adamw",
         optimizer_arrays=arrays,
@@ -148,7 +157,7 @@ def _job(config: Config, shape: Shape, found: Layout, tuning: Tuning, cluster: C
         sums_replicas_once=tuning.sums_replicas_once,
         overlaps_syncs=config.enable_streaming_diloco and config.num_communication_overlapping_steps > 0,
     )
-    placement = _placement(found)
+    placement = _placement(mesh_layout)
     parallelism = Parallelism(
         size_of(placement["tp"]),
         size_of(placement["pp"]),
@@ -158,9 +167,9 @@ def _job(config: Config, shape: Shape, found: Layout, tuning: Tuning, cluster: C
         fsdp_shard_group_size=size_of(placement["fsdp"]),
         distributed_optimizer=config.shard_optimizer_over_data,
         virtual_stages=repeats,
-        pipeline_passes=passes,
-        diloco_replicas=found.size("diloco"),
-        diloco_sync_period=config.diloco_sync_period * config.enable_diloco,
+        pipeline_passes=accumulation_steps,
+        diloco_replicas=mesh_layout.size("diloco"),
+        diloco_sync_period=config.diloco_sync_period if config.enable_diloco else 0,
         diloco_bytes=BYTES[config.diloco_communication_dtype],
     )
     return Job(shape, training, cluster, parallelism, placement)
@@ -169,15 +178,18 @@ def _job(config: Config, shape: Shape, found: Layout, tuning: Tuning, cluster: C
 def _precision(config: Config) -> str:
     if config.dtype == "float32":
         return "fp32"
-    return "int8" if config.quantization == "int8" else "fp8" if "fp" in config.quantization else "bf16"
+    if config.quantization == "int8":
+        return "int8"
+    return "fp8" if "fp" in config.quantization else "bf16"
 
 
-def _placement(found: Layout) -> Placement:
-    """Devices are numbered slice by slice, and in each along the mesh's last axis first."""
+def _placement(mesh_layout: Layout) -> Placement:
+    """Returns a layout's placement. Devices are numbered slice by slice, and along the mesh's last axis first."""
     digits, stride = [], 1
-    for sizes in (found.ici, found.dcn):
-        for axis, size in zip(reversed(found.axes), reversed(sizes), strict=True):
-            digits += [(axis, stride, size)] * (size > 1)
+    for sizes in (mesh_layout.ici, mesh_layout.dcn):
+        for axis, size in zip(reversed(mesh_layout.axes), reversed(sizes), strict=True):
+            if size > 1:
+                digits.append((axis, stride, size))
             stride *= size
     return {
         name: tuple((stride, size) for axis, stride, size in digits if axis in axes) for name, axes in GROUPS.items()

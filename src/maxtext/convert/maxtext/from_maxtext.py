@@ -10,7 +10,7 @@ from maxtext.checkpoint.arrays import Arrays
 from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.configs.schema import Config, Model
 from maxtext.convert.maxtext import maxtext_layout as layout
-from maxtext.convert.maxtext.maxtext_reader import Tree
+from maxtext.convert.maxtext.reader import TreeReader
 from maxtext.errors import InputError, note
 from maxtext.specs.model import model_spec
 from maxtext.storage import access
@@ -24,28 +24,30 @@ THEIR_THETAS = {"qwen3-30b-a3b": 10_000_000, "qwen3-235b-a22b": 5_000_000}
 
 
 def wrote(path: Path) -> bool:
-    """Whether a step's folder is MaxText's. Ours has a manifest, and its weights are one level higher."""
+    """Returns whether MaxText wrote a step's folder. Ours has a manifest, and its weights are one level higher."""
     if access.exists(path / "manifest") or not access.exists(path / "items" / "_METADATA"):
         return False
     return any(name.startswith(WEIGHTS) for name in Arrays(path).names)
 
 
 def load_weights(path: Path, config: Model, shapes: dict[str, Any]) -> dict[str, jax.Array]:
-    """In our parametrisation, with the types and shardings of `shapes`."""
+    """Returns a MaxText checkpoint's weights in our parametrisation, with the dtypes and shardings of `shapes`."""
     layout.check_verified(config)
-    tree = Tree(Arrays(path), WEIGHTS, config, shapes)
+    tree = TreeReader(Arrays(path), WEIGHTS, config, shapes)
     _note_differences(config, tree.padding)
     return tree.load(_changes(config))
 
 
 def load_state(path: Path, config: Config, shapes: Any) -> Any:
-    """A training state like `shapes`. What MaxText has no twin of, such as the history of spikes, starts at 0."""
+    """Returns a training state like `shapes`. State that MaxText lacks, such as the history of spikes, starts at 0."""
     layout.check_verified(config)
     arrays = Arrays(path)
-    adam = _adam(arrays, config)
+    adam = _adam_prefix(arrays, config)
     changes = _changes(config)
     params = load_weights(path, config, shapes.params)
-    mu, nu = (Tree(arrays, f"{adam}{x}.{ADAM[adam]}", config, _field(shapes.opt_state, x)) for x in ("mu", "nu"))
+    mu, nu = (
+        TreeReader(arrays, f"{adam}{x}.{ADAM[adam]}", config, _moment_shapes(shapes.opt_state, x)) for x in ("mu", "nu")
+    )
     if layout.their_spec(config).scales != model_spec(config).scales:
         note("this run scales some weights otherwise than MaxText, so Adam will move those differently from here on")
     step = _count(arrays, "step")
@@ -62,8 +64,8 @@ def load_state(path: Path, config: Config, shapes: Any) -> Any:
     return shapes._replace(step=_full(shapes.step, step), params=params, opt_state=opt_state)
 
 
-def _adam(arrays: Arrays, config: Config) -> str:
-    """The prefix of AdamW's arrays."""
+def _adam_prefix(arrays: Arrays, config: Config) -> str:
+    """Returns the prefix of AdamW's arrays, or raises if this config cannot continue from them."""
     if config.enable_diloco or config.opt_type != "adamw":
         key = "enable_diloco=true" if config.enable_diloco else f"opt_type={config.opt_type}"
         raise InputError(
@@ -90,7 +92,7 @@ def _is_schedule(node: Any) -> bool:
     return getattr(node, "_fields", ()) == ("count",)
 
 
-def _field(opt_state: Any, moment: str) -> dict[str, Any]:
+def _moment_shapes(opt_state: Any, moment: str) -> dict[str, Any]:
     return getattr(next(filter(_is_adam, jax.tree.leaves(opt_state, is_leaf=_is_adam))), moment)
 
 
@@ -104,7 +106,7 @@ def _full(shape: Any, value: int) -> jax.Array:
 
 
 def _note_differences(config: Model, padding: int) -> None:
-    """Where our presets are not MaxText's. Its checkpoints do not say with which settings they were trained."""
+    """Prints where our presets differ from MaxText's, whose checkpoints do not record their settings."""
     if padding:
         note(
             f"the {padding} rows with which MaxText pads the vocabulary are left out. To keep its exact losses, set "

@@ -10,14 +10,16 @@ from maxtext.specs.names import weight_names
 
 
 class Block(NamedTuple):
+    """How MaxText stores and parametrises one decoder_block."""
+
     rope_types: tuple[str, ...] = ("default",)
     scales_queries: bool = False  # Otherwise the attention scale is in the query weights.
-    period: int = 1  # The layers in one turn of its scan. Each is a module of its own,
-    suffixes: tuple[str, ...] = ()  # unless they are one "layer", scanned or not, whose modules end in these.
+    period: int = 1  # The layers in one iteration of its scan.
+    suffixes: tuple[str, ...] = ()  # If given, a period is one "layer", scanned or not, whose modules end in these.
     padding: int = 0  # Rows that its presets add to the vocabulary.
 
 
-# Those whose checkpoints have given MaxText's own losses here: see end_to_end/test_maxtext_checkpoints.py.
+# These blocks' checkpoints have given MaxText's own losses here: see end_to_end/test_maxtext_checkpoints.py.
 BLOCKS = {
     "llama2": Block(("default", "llama3.1")),
     "mistral": Block(),
@@ -38,12 +40,15 @@ RENAMED = {
 }
 
 
-class Place(NamedTuple):
+class ArrayLocation(NamedTuple):
+    """Where one layer's weight lies in a MaxText checkpoint."""
+
     array: str
-    turn: int | None = None  # The index on the scan's axis, if the array has one.
+    scan_index: int | None = None  # The index on the scan's axis, if the array has one.
 
 
 def check_verified(config: Model) -> None:
+    """Raises unless reading MaxText's checkpoints has been verified for this block and kind of RoPE."""
     block = config.decoder_block.lower()
     if block not in BLOCKS:
         raise InputError(
@@ -58,60 +63,62 @@ def check_verified(config: Model) -> None:
 
 
 def their_spec(config: Model) -> ModelSpec:
-    """This model as MaxText parametrises it. It has no factor on embedded tokens: Gemma's is in the weights."""
+    """Returns this model as MaxText parametrises it, with no factor on embeddings: Gemma's is in the weights."""
     spec = model_spec(config)
     normalized = spec.tied and (config.normalize_embedding_logits or config.scale_embedding)
     query = spec.head_dim**-0.5 if BLOCKS[config.decoder_block.lower()].scales_queries else 1.0
     return replace(spec, scales=Scales(query, 1.0, spec.emb_dim**-0.5 if normalized else 1.0, 0.0))
 
 
-def places(config: Model, scanned: bool) -> dict[str, list[Place]]:
-    """For each of our weights, where it is: one place, or one for each layer that it stacks."""
+def locations(config: Model, scanned: bool) -> dict[str, list[ArrayLocation]]:
+    """Returns the locations of each of our weights: one, or one for each layer that it stacks."""
     spec, found = model_spec(config), {}
     for name, names in weight_names(spec).items():
         path = names.maxtext.split("/")
         if name.startswith("layers."):
             block, depth = config.decoder_block.lower(), len(spec.layers)
             found[name] = [
-                _place(block, path[2:], layer, scanned) if layer < depth else _ahead(block, path[2:], layer - depth + 1)
+                _layer_location(block, path[2:], layer, scanned)
+                if layer < depth
+                else _mtp_location(block, path[2:], layer - depth + 1)
                 for layer in spec.owners[name.split(".")[1]]
             ]
         else:
-            found[name] = [Place(".".join(path))]
+            found[name] = [ArrayLocation(".".join(path))]
     return found
 
 
-def _place(block: str, path: list[str], layer: int, scanned: bool) -> Place:
-    turn, offset = divmod(layer, BLOCKS[block].period)
+def _layer_location(block: str, path: list[str], layer: int, scanned: bool) -> ArrayLocation:
+    scan_index, offset = divmod(layer, BLOCKS[block].period)
     module = RENAMED.get(block, {}).get(path[0], path[0])
     if suffixes := BLOCKS[block].suffixes:
         module += suffixes[offset]
-        holder = "layers" if scanned else f"layers_{turn}"
+        holder = "layers" if scanned else f"layers_{scan_index}"
     elif BLOCKS[block].period > 1 and scanned:
         holder = f"layers.layers_{offset}"
     else:
         holder = "layers" if scanned else f"layers_{layer}"
-    return Place(".".join(["decoder", holder, module, *path[1:]]), turn if scanned else None)
+    return ArrayLocation(".".join(["decoder", holder, module, *path[1:]]), scan_index if scanned else None)
 
 
-def _ahead(block: str, path: list[str], number: int) -> Place:
-    """In a layer for multi-token prediction. Those are numbered from 1, and never scanned."""
+def _mtp_location(block: str, path: list[str], number: int) -> ArrayLocation:
+    """Returns a weight's location in a multi-token prediction layer. Those count from 1, and are never scanned."""
     if path[0] == "mtp_block":
         inside = [path[1].replace("hidden_norm", "hidden_state_norm"), *path[2:]]
     else:
         inside = ["transformer_layer", RENAMED.get(block, {}).get(path[0], path[0]), *path[1:]]
-    return Place(f"mtp_block.mtp_layer_{number}.mtp_{number}_{'.'.join(inside)}")
+    return ArrayLocation(f"mtp_block.mtp_layer_{number}.mtp_{number}_{'.'.join(inside)}")
 
 
 def heads_axis(name: str) -> int | None:
-    """The axis of one layer's weight that MaxText splits into [head, dim]."""
+    """Returns the axis of one layer's weight that MaxText splits into [head, dim], if there is one."""
     if name == "layers.attention.out.kernel":
         return 0
     return 1 if name.startswith("layers.attention.") and name.endswith(".kernel") else None
 
 
 def their_shape(name: str, shape: tuple[int, ...], head_dim: int) -> tuple[int, ...]:
-    """`shape` is ours, for one layer."""
+    """Returns MaxText's shape for one layer's weight, given ours."""
     axis = heads_axis(name)
     if axis is None:
         return shape[::-1] if name == "head" else shape
@@ -119,5 +126,8 @@ def their_shape(name: str, shape: tuple[int, ...], head_dim: int) -> tuple[int, 
 
 
 def pairs_neighbours(name: str, config: Model) -> bool:
-    """Whether RoPE turns elements 2i and 2i + 1 of this weight's heads together, where we take i and i + dim / 2."""
+    """Returns whether MaxText's RoPE pairs elements 2i and 2i + 1 of this weight's heads.
+
+    Ours pairs i and i + dim / 2.
+    """
     return config.rope_type == "llama3.1" and name in ("layers.attention.query.kernel", "layers.attention.key.kernel")

@@ -1,4 +1,4 @@
-"""What Hugging Face calls our keys and weights. Import and export both read it, so they cannot disagree. No JAX.
+"""Hugging Face's names for our config keys and weights. Import and export both use them, so they cannot disagree.
 
-catalogue.py has a mapping for each of their classes, made of the links in links.py.
+catalogue.py has a `Family` for each Hugging Face class, made of the links in links.py. Nothing here imports JAX.
 """

@@ -16,7 +16,7 @@ from maxtext.convert.huggingface.families.ropes import rope
 
 
 def _read_ropes(fields: Fields) -> Keys:
-    """Only the layers with a window have RoPE."""
+    """Returns the keys that turn RoPE off in the layers without a sliding window."""
     pattern, numbers = read_windows(fields)["attention_pattern"], layers(fields)
     return without_rope([number for number in numbers if pattern[number % len(pattern)] == "G"], len(numbers))
 
@@ -25,8 +25,13 @@ FAMILY = Family(
     "Afmoe",
     {"decoder_block": "afmoe"},
     (
-        *(*SIZES, activation(), rope(), windows("layer_types", "sliding_window", unused=1024), *ATTENTION_BIAS),
-        *(*experts("num_experts", "moe_intermediate_size"), Link(_read_ropes, lambda config, spec: {})),
+        *SIZES,
+        activation(),
+        rope(),
+        windows("layer_types", "sliding_window", unused=1024),
+        *ATTENTION_BIAS,
+        *experts("num_experts", "moe_intermediate_size"),
+        Link(_read_ropes, lambda config, spec: {}),
         same("num_dense_layers", "first_num_dense_layers", 1),
         same("num_shared_experts", "shared_experts", 2, lambda config, spec: config.shared_experts or 1),
         same("route_scale", "routed_scaling_factor", 1, lambda config, spec: spec.moe.scale),

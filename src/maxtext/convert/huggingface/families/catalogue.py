@@ -43,7 +43,7 @@ _BY_LAYER = windows("layer_types", "sliding_window", unused=4096)
 
 
 def _read_smollm3_windows(fields: Fields) -> Keys:
-    """Unless layer_types says otherwise, it is the layers without RoPE that can have a window."""
+    """Returns the attention pattern. Unless layer_types says otherwise, only layers without RoPE have a window."""
     slides = fields.get("use_sliding_window") and fields.get("sliding_window")
     types = ["sliding_attention" if slides and not flag else "full_attention" for flag in read_rope_flags(fields)]
     return _QWEN_WINDOWS.read(fields | {"layer_types": fields.get("layer_types") or types})
@@ -90,7 +90,9 @@ FAMILIES = {
         "Granite",
         {"decoder_block": "granite"},
         (
-            *(*_LLAMA, *MLP_BIAS, windows()),
+            *_LLAMA,
+            *MLP_BIAS,
+            windows(),
             same("embedding_multiplier", "embedding_multiplier", 1, lambda config, spec: spec.scales.embedding),
             same("attention_multiplier", "attention_multiplier", 1, lambda config, spec: spec.scales.query),
             same("logits_scaling", "logits_scaling", 1, lambda config, spec: 1 / spec.scales.logits),
@@ -112,8 +114,10 @@ FAMILIES = {
         "Qwen3Moe",
         {"decoder_block": "qwen3_moe", "use_qk_norm": True},
         (
-            *(*_LLAMA, windows("sliding_window", "use_sliding_window", "max_window_layers")),
-            *(*experts("num_experts", "moe_intermediate_size"), dense_layers("mlp_only_layers")),
+            *_LLAMA,
+            windows("sliding_window", "use_sliding_window", "max_window_layers"),
+            *experts("num_experts", "moe_intermediate_size"),
+            dense_layers("mlp_only_layers"),
             same("norm_topk_prob", "norm_topk_prob", False),
         ),
         defaults={"max_window_layers": 0},
@@ -124,7 +128,9 @@ FAMILIES = {
         "Olmoe",
         {"decoder_block": "olmoe"},
         (
-            *(*_LLAMA, windows(), *experts("num_experts", "intermediate_size")),
+            *_LLAMA,
+            windows(),
+            *experts("num_experts", "intermediate_size"),
             same("norm_topk_prob", "norm_topk_prob", False),
             same("clip_qkv", "clip_qkv", 0, lambda config, spec: config.clip_qkv or None),
         ),
@@ -136,7 +142,11 @@ FAMILIES = {
         "Glm4Moe",
         {"decoder_block": "glm4_moe"},
         (
-            *(*SIZES, activation(), rope(partial=True), windows(), *ATTENTION_BIAS),
+            *SIZES,
+            activation(),
+            rope(partial=True),
+            windows(),
+            *ATTENTION_BIAS,
             *experts("n_routed_experts", "moe_intermediate_size"),
             same("use_qk_norm", "use_qk_norm", False),
             same("first_k_dense_replace", "first_num_dense_layers", 1),

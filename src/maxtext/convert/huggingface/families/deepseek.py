@@ -21,7 +21,8 @@ from maxtext.errors import InputError
 
 _FIXED = {"attention_type": "mla", "mla_norm_epsilon": 1e-6}  # The narrow norms do not read rms_norm_eps.
 _LATENT = (
-    *(*HEADLESS_SIZES, *ATTENTION_BIAS),
+    *HEADLESS_SIZES,
+    *ATTENTION_BIAS,
     only_written(lambda config, spec: {"num_key_value_heads": spec.query_heads}),
     same("q_lora_rank", "q_lora_rank", 0, lambda config, spec: config.q_lora_rank or None),
     same("kv_lora_rank", "kv_lora_rank", 512),
@@ -33,16 +34,19 @@ _ROPE = rope()
 
 
 def _read_rope(fields: Fields) -> Keys:
-    """mscale_all_dim sets a factor on all scores. The two mscales together set one on the part that RoPE turns."""
-    own = dict(fields.get("rope_scaling") or fields.get("rope_parameters") or {})
-    some, whole = own.pop("mscale", None), own.pop("mscale_all_dim", None) or 0
-    if some and whole and own.get("attention_factor") is None:
-        some, every = (1 + 0.1 * each * math.log(own["factor"]) for each in (some, whole))
-        own["attention_factor"] = some / every
-    keys = _ROPE.read(fields | {"rope_scaling": None, "rope_parameters": own})
-    if whole and keys["rope_type"] != "yarn":
+    """Returns the RoPE keys. mscale_all_dim scales all attention logits, and the two mscales the rotary part."""
+    scaling = dict(fields.get("rope_scaling") or fields.get("rope_parameters") or {})
+    mscale, mscale_all_dim = scaling.pop("mscale", None), scaling.pop("mscale_all_dim", None) or 0
+    if mscale and mscale_all_dim and scaling.get("attention_factor") is None:
+        factor, all_dim_factor = (1 + 0.1 * scale * math.log(scaling["factor"]) for scale in (mscale, mscale_all_dim))
+        scaling["attention_factor"] = factor / all_dim_factor
+    keys = _ROPE.read(fields | {"rope_scaling": None, "rope_parameters": scaling})
+    if mscale_all_dim and keys["rope_type"] != "yarn":
         raise InputError("mscale_all_dim is supported only with the rope_type yarn.")
-    return keys | {"mscale": whole, "rope_pair_layout": "neighbours" if fields["rope_interleave"] else "halves"}
+    return keys | {
+        "mscale": mscale_all_dim,
+        "rope_pair_layout": "neighbours" if fields["rope_interleave"] else "halves",
+    }
 
 
 def _write_rope(config: Any, spec: Any) -> Fields:
@@ -50,8 +54,8 @@ def _write_rope(config: Any, spec: Any) -> Fields:
     if config.rope_type == "yarn" and "rope_scaling" in fields:
         # Readers that do not know attention_factor take the ratio of the two mscales.
         amplitude, growth = fields["rope_scaling"]["attention_factor"], 0.1 * math.log(fields["rope_scaling"]["factor"])
-        some = (amplitude * (1 + config.mscale * growth) - 1) / growth if amplitude != 1 and growth else config.mscale
-        fields["rope_scaling"] |= {"type": "yarn", "mscale": some, "mscale_all_dim": config.mscale}
+        mscale = (amplitude * (1 + config.mscale * growth) - 1) / growth if amplitude != 1 and growth else config.mscale
+        fields["rope_scaling"] |= {"type": "yarn", "mscale": mscale, "mscale_all_dim": config.mscale}
     return fields
 
 
@@ -59,8 +63,12 @@ DEEPSEEK_V3 = Family(
     "DeepseekV3",
     _FIXED | {"decoder_block": "deepseek"},
     (
-        *(*_LATENT, activation(), windows(), Link(_read_rope, _write_rope)),
-        *(*experts("n_routed_experts", "moe_intermediate_size"), *grouped_routing()),
+        *_LATENT,
+        activation(),
+        windows(),
+        Link(_read_rope, _write_rope),
+        *experts("n_routed_experts", "moe_intermediate_size"),
+        *grouped_routing(),
         same("first_k_dense_replace", "first_num_dense_layers", 3),
     ),
     defaults={"q_lora_rank": 1536, "rope_interleave": True, "n_group": 8, "topk_group": 4}
@@ -75,7 +83,10 @@ _PUBLISHED = {"head_dim": "kda_key_dim", "num_heads": "kda_num_heads", "short_co
 
 
 def _read_kimi_layers(fields: Fields) -> Keys:
-    """Published files have a linear_attn_config, which numbers the layers from 1, and a first_k_dense_replace."""
+    """Returns the keys for the layer kinds and KDA's sizes, from either form of the config.
+
+    Published files have a linear_attn_config, which numbers the layers from 1, and a first_k_dense_replace.
+    """
     older, numbers = fields.get("linear_attn_config") or {}, layers(fields)
     full = [number - 1 for number in older["full_attn_layers"]] if "full_attn_layers" in older else numbers[4::4]
     keys = _BY_LAYER.read(fields | {"pattern": "".join("G" if number in full else "K" for number in numbers)})
@@ -98,7 +109,8 @@ KIMI_LINEAR = Family(
     "KimiLinear",
     _FIXED | {"decoder_block": "kimi_linear"},
     (
-        *(*_LATENT, ONLY_SILU),
+        *_LATENT,
+        ONLY_SILU,
         same("num_experts num_local_experts", "num_experts"),
         same("num_experts_per_token num_experts_per_tok", "num_experts_per_tok"),
         same("moe_intermediate_size", "base_moe_mlp_dim"),
@@ -108,12 +120,21 @@ KIMI_LINEAR = Family(
         Link(_read_kimi_layers, _write_kimi_layers),
     ),
     defaults={"rms_norm_eps": 1e-5, "routed_scaling_factor": 2.446},
-    tensors={"block_sparse_moe.": "mlp.", "shared_experts.": "shared_expert.", "b_proj": "beta_proj"}
-    | {f"{{expert}}.w{number}.": f"{{expert}}.{name}_proj." for number, name in enumerate(("gate", "down", "up"), 1)}
-    | {f"{gate}_{own}_proj": f"{gate}_proj_{usual}" for gate in "fg" for own, usual in ("a1", "b2")},
-    held={".forget_gate.": ".", ".mlp.shared_experts.": ".block_sparse_moe.shared_experts."},
+    tensors={
+        "block_sparse_moe.": "mlp.",
+        "shared_experts.": "shared_expert.",
+        "b_proj": "beta_proj",
+        "{expert}.w1.": "{expert}.gate_proj.",
+        "{expert}.w2.": "{expert}.down_proj.",
+        "{expert}.w3.": "{expert}.up_proj.",
+        "f_a_proj": "f_proj_1",
+        "f_b_proj": "f_proj_2",
+        "g_a_proj": "g_proj_1",
+        "g_b_proj": "g_proj_2",
+    },
+    in_memory_names={".forget_gate.": ".", ".mlp.shared_experts.": ".block_sparse_moe.shared_experts."},
     # transformers saves even a dense MLP as block_sparse_moe. The publisher does not, and servers read only its form.
-    usual=lambda fields: ("mlp",) if "linear_attn_config" in fields else (),
-    framed={"delta_attention.log_rate": (2, 1)},
+    default_named_stacks=lambda fields: ("mlp",) if "linear_attn_config" in fields else (),
+    unit_axes={"delta_attention.log_rate": (2, 1)},
     routed=True,
 )

@@ -18,7 +18,10 @@ from maxtext.errors import InputError
 
 _BY_LAYER = windows("layer_types", letters="GK")
 _LINKS = (
-    *(*SIZES, ONLY_SILU, *ATTENTION_BIAS, _BY_LAYER),
+    *SIZES,
+    ONLY_SILU,
+    *ATTENTION_BIAS,
+    _BY_LAYER,
     same("linear_num_key_heads", "gdn_num_key_heads", lambda fields: fields["num_attention_heads"]),
     same("linear_num_value_heads", "gdn_num_value_heads", lambda fields: fields["num_attention_heads"]),
     same("linear_key_head_dim", "gdn_key_head_dim", lambda fields: _olmo_key_dim(fields)),
@@ -32,31 +35,34 @@ def _olmo_key_dim(fields: Fields) -> int:
     return fields.get("linear_key_head_dim") or int(0.75 * fields["hidden_size"] / heads)
 
 
-def _of_delta(tensor: str, weights: str, groups: int = 1) -> Joined:
+def _joined_delta_tensor(tensor: str, weights: str, groups: int = 1) -> Joined:
     return Joined(f"linear_attn.{tensor}.weight", tuple(f"gated_delta.{name}" for name in weights.split()), groups)
 
 
 def _qwen_joined(spec: Any) -> list[Joined]:
-    """Each head's gate follows its query."""
+    """Returns the tensors that Qwen's hybrids join: each head's query with its gate, and the three convolutions."""
     gated = (
         Joined(f"self_attn.q_proj.{theirs}", (f"attention.query.{ours}", f"attention.gate.{ours}"), spec.query_heads)
         for ours, theirs in (("kernel", "weight"), ("bias", "bias"))
     )
-    return [*gated, _of_delta("conv1d", "query_conv key_conv value_conv")]
+    return [*gated, _joined_delta_tensor("conv1d", "query_conv key_conv value_conv")]
 
 
 def _qwen3_next_joined(spec: Any) -> list[Joined]:
-    """All that belongs to one head of keys lies together."""
+    """Returns Qwen3-Next's joined tensors, whose input projections are grouped by key head."""
     groups = spec.delta.key_heads if spec.delta else 1
-    wide = _of_delta("in_proj_qkvz", "query.kernel key.kernel value.kernel gate.kernel", groups)
-    return [*_qwen_joined(spec), wide, _of_delta("in_proj_ba", "beta.kernel decay.kernel", groups)]
+    wide = _joined_delta_tensor("in_proj_qkvz", "query.kernel key.kernel value.kernel gate.kernel", groups)
+    return [*_qwen_joined(spec), wide, _joined_delta_tensor("in_proj_ba", "beta.kernel decay.kernel", groups)]
 
 
 _FLAT_ROPE = rope("flat", partial=True)
 
 
 def _write_mrope(config: Any, spec: Any) -> Fields:
-    """Qwen3.5 deals the frequencies out to time, height and width. For text, all three are the token's position."""
+    """Returns Qwen3.5's RoPE fields, which partition the frequencies among time, height and width.
+
+    For text, all three are the token's position.
+    """
     if not (fields := _FLAT_ROPE.write(config, spec)):
         return {}
     share = fields["partial_rotary_factor"]
@@ -66,7 +72,8 @@ def _write_mrope(config: Any, spec: Any) -> Fields:
 
 
 _QWEN = (
-    *(*_LINKS, rope(partial=True)),
+    *_LINKS,
+    rope(partial=True),
     Link(lambda fields: {"attention_gate_bias": bool(fields.get("attention_bias"))}, lambda config, spec: {}),
 )
 _QWEN_EXPERTS = (
@@ -80,9 +87,17 @@ QWEN3_5 = Family(
     defaults={"head_dim": 256, "partial_rotary_factor": 0.25, "pattern": every("full_attention_interval", 4, "K")}
     | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
     | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_key_value_heads": 4},
-    tensors={"linear_attn.norm.": "linear_attn.o_norm.", "linear_attn.out_proj": "linear_attn.o_proj"}
-    | {f"linear_attn.in_proj_{own}": f"linear_attn.{usual}_proj" for own, usual in ("aa", "bb", "zg")},
-    joined=lambda spec: [*_qwen_joined(spec), _of_delta("in_proj_qkv", "query.kernel key.kernel value.kernel")],
+    tensors={
+        "linear_attn.norm.": "linear_attn.o_norm.",
+        "linear_attn.out_proj": "linear_attn.o_proj",
+        "linear_attn.in_proj_a": "linear_attn.a_proj",
+        "linear_attn.in_proj_b": "linear_attn.b_proj",
+        "linear_attn.in_proj_z": "linear_attn.g_proj",
+    },
+    joined=lambda spec: [
+        *_qwen_joined(spec),
+        _joined_delta_tensor("in_proj_qkv", "query.kernel key.kernel value.kernel"),
+    ],
     mtp="module",
 )
 QWEN3_5_MOE = replace(
@@ -107,7 +122,7 @@ _ROPE = rope("flat")
 
 
 def _read_olmo(fields: Fields) -> Keys:
-    """A rope_theta of null, as in the published model, turns RoPE off."""
+    """Returns OLMo Hybrid's RoPE and time step keys. A null rope_theta, as in the published model, turns RoPE off."""
     if set(_BY_LAYER.read(fields)["attention_pattern"]) != set("GK"):
         raise InputError("layer_types must have both linear_attention and full_attention, and nothing else.")
     has_rope = (fields.get("rope_parameters") or {}).get("rope_theta", fields.get("rope_theta", 1)) is not None

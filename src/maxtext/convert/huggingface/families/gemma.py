@@ -20,7 +20,10 @@ _DEFAULTS: Fields = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_h
 _DEFAULTS |= {"hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256, "sliding_window": 4096}
 _WINDOWS = windows("layer_types", "sliding_window", unused=4096)
 _LINKS = (
-    *(*SIZES, activation("hidden_activation"), _WINDOWS, *ATTENTION_BIAS),
+    *SIZES,
+    activation("hidden_activation"),
+    _WINDOWS,
+    *ATTENTION_BIAS,
     same("final_logit_softcapping", "final_logits_soft_cap", 0.0, lambda config, spec: spec.logits_cap),
 )
 # The classes take a whole number. The query weights take what is left.
@@ -35,7 +38,9 @@ GEMMA2 = Family(
     "Gemma2",
     _FIXED | {"decoder_block": "gemma2", "norm_gain_offset": 1.0},
     (
-        *(*_LINKS, rope(), _SCALAR),
+        *_LINKS,
+        rope(),
+        _SCALAR,
         same("attn_logit_softcapping", "attn_logits_soft_cap", 0.0, lambda config, spec: spec.attention_cap),
     ),
     defaults=_DEFAULTS | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "pattern": "LG"},
@@ -56,28 +61,34 @@ GEMMA3 = Family(
 
 
 def _read_layers(fields: Fields) -> Keys:
-    """The class makes its last layer a G, whatever the file says. G layers have heads of their own."""
+    """Returns Gemma 4's attention pattern and the head sizes of its global layers.
+
+    The class makes its last layer global, whatever the file says.
+    """
     if fields.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise InputError(f"use_bidirectional_attention={fields['use_bidirectional_attention']} is not supported.")
     given = read_windows(fields)["attention_pattern"]
     pattern = "".join(given[number % len(given)] for number in layers(fields)[:-1]) + "G"
-    own = {"head_dim": fields.get("global_head_dim", 512)}
+    global_heads = {"head_dim": fields.get("global_head_dim", 512)}
     if fields.get("attention_k_eq_v") and fields.get("num_global_key_value_heads"):
-        own["num_key_value_heads"] = fields["num_global_key_value_heads"]
+        global_heads["num_key_value_heads"] = fields["num_global_key_value_heads"]
     if "per_layer_config" in fields:
         listed = {int(number): sizes for number, sizes in (fields["per_layer_config"] or {}).items() if sizes}
-        own = listed.get(len(pattern) - 1, {})
-        wanted = {number: own for number, letter in enumerate(pattern) if letter == "G" and own}
-        if listed != wanted or own.keys() - {"head_dim", "num_key_value_heads"}:
+        global_heads = listed.get(len(pattern) - 1, {})
+        wanted = {number: global_heads for number, letter in enumerate(pattern) if letter == "G" and global_heads}
+        if listed != wanted or global_heads.keys() - {"head_dim", "num_key_value_heads"}:
             raise InputError("per_layer_config can only give all full layers one head_dim and num_key_value_heads.")
-    sizes = {"global_head_dim": own.get("head_dim", 0), "global_num_kv_heads": own.get("num_key_value_heads", 0)}
+    sizes = {
+        "global_head_dim": global_heads.get("head_dim", 0),
+        "global_num_kv_heads": global_heads.get("num_key_value_heads", 0),
+    }
     return {"attention_pattern": pattern, **sizes}
 
 
 def _write_layers(config: Any, spec: Any) -> Fields:
-    own = {"head_dim": config.global_head_dim or spec.head_dim}
-    own["num_key_value_heads"] = config.global_num_kv_heads or spec.kv_heads
-    listed = {str(number): own for number, letter in enumerate(config.layer_pattern) if letter == "G"}
+    global_heads = {"head_dim": config.global_head_dim or spec.head_dim}
+    global_heads["num_key_value_heads"] = config.global_num_kv_heads or spec.kv_heads
+    listed = {str(number): global_heads for number, letter in enumerate(config.layer_pattern) if letter == "G"}
     return {"per_layer_config": listed, "hidden_size_per_layer_input": 0}
 
 
@@ -101,8 +112,11 @@ GEMMA4 = Family(
     "Gemma4",
     _FIXED | {"decoder_block": "gemma4", "query_pre_attn_scalar": 1},
     (
-        *(*_LINKS, rope(proportional=True), same("attention_k_eq_v", "share_kv_projections", False)),
-        *(Link(_read_layers, _write_layers), Link(_read_experts, _write_experts)),
+        *_LINKS,
+        rope(proportional=True),
+        same("attention_k_eq_v", "share_kv_projections", False),
+        Link(_read_layers, _write_layers),
+        Link(_read_experts, _write_experts),
     ),
     defaults=_DEFAULTS
     | {"sliding_window": 512, "pattern": "LLLLLG", "rope_parameters": _THETAS, "hidden_size_per_layer_input": 256},

@@ -17,7 +17,9 @@ FAMILY = Family(
     {"decoder_block": "gpt_oss", "attention_sink": True, "mlp_bias": True, "routed_bias": True}
     | {"mlp_activations": ["sigmoid", "linear"], "mlp_activations_limit": 7},
     (
-        *(*SIZES, Link(_read_rope, _ROPE.write), windows("layer_types", "sliding_window", unused=128)),
+        *SIZES,
+        Link(_read_rope, _ROPE.write),
+        windows("layer_types", "sliding_window", unused=128),
         *experts("num_local_experts", "intermediate_size"),
         same("attention_bias", "attention_bias", True),
         only_written(lambda config, spec: {"hidden_act": "silu", "swiglu_limit": 7.0}),

@@ -47,7 +47,7 @@ def _by_llama_cpp(fields: Fields) -> Iterator[str]:
         yield "sliding_window"
     if kind in _PERIODS and _has_other_windows(fields):
         yield "layer_types"
-    if "no_rope_layers" in fields and [not flag for flag in fields["no_rope_layers"]] != _nth(4, count):
+    if "no_rope_layers" in fields and [not flag for flag in fields["no_rope_layers"]] != _every_nth(4, count):
         yield "no_rope_layers"
     if "chunked_attention" in fields.get("layer_types", ()) and fields["attention_chunk_size"] != _LLAMA4_CHUNK:
         yield "attention_chunk_size"
@@ -62,8 +62,8 @@ def _by_llama_cpp(fields: Fields) -> Iterator[str]:
 
 def _has_other_windows(fields: Fields) -> bool:
     full = [kind == "full_attention" for kind in fields["layer_types"]]
-    return full != _nth(_PERIODS[fields["model_type"]], len(full))
+    return full != _every_nth(_PERIODS[fields["model_type"]], len(full))
 
 
-def _nth(period: int, count: int) -> list[bool]:
+def _every_nth(period: int, count: int) -> list[bool]:
     return [(number + 1) % period == 0 for number in range(count)]

@@ -7,13 +7,13 @@ from maxtext.convert.huggingface.families.mapping import Fields, Keys, Link, cho
 from maxtext.convert.huggingface.families.ropes import ropes_of
 from maxtext.errors import InputError
 
-MOST_LAYERS = 10_000  # The schema refuses more, after these links have run.
-# Of the names for one of ours, the first is written.
+MAX_LAYERS = 10_000  # The schema refuses more, after these links have run.
+# Where several of their names map to one of ours, an export writes the first.
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "relu": "relu"}
 LAYER_TYPES = {"full_attention": "G", "sliding_attention": "L", "linear_attention": "K"}
 
 
-def _longest_row(config: Any, spec: Any) -> Fields:
+def _max_positions(config: Any, spec: Any) -> Fields:
     scalings = [rope.scaling for rope in ropes_of(spec).values() if rope and rope.scaling]
     stretched = [round(scaling.original_length * scaling.factor) for scaling in scalings]
     return {"max_position_embeddings": max([config.max_target_length, *stretched])}
@@ -28,7 +28,7 @@ HEADLESS_SIZES = (
     same("rms_norm_eps", "normalization_layer_epsilon", 1e-6),
     same("tie_word_embeddings", "logits_via_embedding", False),
     same("initializer_range", "init_std", 0.02, lambda config, spec: min(spec.init_std or 0.02, 1.0)),
-    only_written(_longest_row),
+    only_written(_max_positions),
 )
 SIZES = (
     *HEADLESS_SIZES,
@@ -42,6 +42,8 @@ MLP_BIAS = (same("mlp_bias", "mlp_bias", False, lambda config, spec: bool(spec.m
 
 
 def activation(name: str = "hidden_act", known: dict[str, str] = ACTIVATIONS) -> Link:
+    """Returns the link between the field `name` and mlp_activations."""
+
     def read(fields: Fields) -> Keys:
         theirs = fields.get("hidden_activation") or fields.get("hidden_act", "silu")
         return {"mlp_activations": [choose("hidden_act", theirs, known), "linear"]}
@@ -56,7 +58,10 @@ ONLY_SILU = activation(known={"silu": "silu", "swish": "silu"})  # For classes w
 
 
 def windows(*names: str, letters: str = "GL", unused: int | None = None) -> Link:
-    """`names` are the fields that the class obeys. `unused` is the window that it needs even if no layer has one."""
+    """Returns the link for the attention pattern and the sliding window.
+
+    `names` are the fields that the class obeys. `unused` is the window size that it needs even if no layer has one.
+    """
 
     def write(config: Any, spec: Any) -> Fields:
         pattern = [letter if letter in letters else "G" for letter in config.layer_pattern]
@@ -79,28 +84,29 @@ def windows(*names: str, letters: str = "GL", unused: int | None = None) -> Link
 
 
 def by_layer(fields: Fields, name: str) -> list[Any]:
+    """Returns a field that must have one entry for each layer."""
     if len(fields[name]) != fields["num_hidden_layers"]:
         raise InputError(f"{name} has {len(fields[name])} entries for num_hidden_layers={fields['num_hidden_layers']}.")
     return fields[name]
 
 
 def every(name: str, default: int, between: str = "L") -> Callable[[Fields], str]:
-    """A default `pattern` in which the field of this name says how often a G layer comes."""
-    return lambda fields: between * (min(fields.get(name) or default, MOST_LAYERS) - 1) + "G"
+    """Returns a default `pattern` in which the field `name` says how often a global layer comes."""
+    return lambda fields: between * (min(fields.get(name) or default, MAX_LAYERS) - 1) + "G"
 
 
 def layers(fields: Fields) -> range:
-    return range(min(fields["num_hidden_layers"], MOST_LAYERS))
+    return range(min(fields["num_hidden_layers"], MAX_LAYERS))
 
 
 def without_rope(numbers: list[int], count: int) -> Keys:
-    """As an interval where it is one, which suits any other depth too."""
+    """Returns the keys that turn RoPE off in these layers: an interval if possible, which suits any other depth too."""
     even = bool(numbers) and numbers == list(range(numbers[0], count, numbers[0] + 1))
     return {"nope_layer_interval": numbers[0] + 1 if even else -1, "nope_layers": [] if even else numbers}
 
 
 def read_rope_flags(fields: Fields) -> list[int]:
-    """Despite its name, no_rope_layers has a 1 for each layer with RoPE."""
+    """Returns a 1 for each layer with RoPE and a 0 for the others, as no_rope_layers has, despite its name."""
     if fields.get("no_rope_layers"):
         return by_layer(fields, "no_rope_layers")
     return [int((number + 1) % fields.get("no_rope_layer_interval", 4) != 0) for number in layers(fields)]
@@ -113,6 +119,7 @@ ROPE_FLAGS = Link(
 
 
 def read_windows(fields: Fields) -> Keys:
+    """Returns the attention pattern and window size, from layer_types or else the family's default `pattern`."""
     pattern = fields.get("pattern", "G")
     if fields.get("layer_types"):
         pattern = "".join(choose("layer_types", kind, LAYER_TYPES) for kind in by_layer(fields, "layer_types"))
@@ -125,7 +132,10 @@ def read_windows(fields: Fields) -> Keys:
 
 
 def experts(count: str, width: str) -> tuple[Link, ...]:
-    """The names of those fields. Versions of transformers differ in the first."""
+    """Returns the links for the experts' number, top-k and width, given the class's names for two of those fields.
+
+    Versions of transformers differ in the name for the number.
+    """
     return (
         same(f"{count} num_experts n_routed_experts num_local_experts", "num_experts"),
         same("num_experts_per_tok", "num_experts_per_tok"),
@@ -134,7 +144,7 @@ def experts(count: str, width: str) -> tuple[Link, ...]:
 
 
 def grouped_routing(shared: str = "", normalized: str = "", groups: str = "") -> tuple[Link, ...]:
-    """DeepSeek's fields. The arguments are a class's own names for three of them."""
+    """Returns the links for DeepSeek's routing fields. The arguments are a class's own names for three of them."""
     return (
         same(f"{shared} n_shared_experts", "shared_experts", 1, lambda config, spec: config.shared_experts or 1),
         same(f"{normalized} norm_topk_prob", "norm_topk_prob", True),
@@ -145,6 +155,7 @@ def grouped_routing(shared: str = "", normalized: str = "", groups: str = "") ->
 
 
 def routed_layers(name: str, routed: list[int], count: int) -> Keys:
+    """Returns the keys that put experts in exactly the layers `routed`, or raises an error naming the field."""
     for step in range(1, routed[0] + 2) if routed else ():
         if (routed[0] + 1) % step == 0 and routed == list(range(routed[0], count, step)):
             return {"first_num_dense_layers": routed[0] + 1 - step, "interleave_moe_layer_step": step}
@@ -152,7 +163,7 @@ def routed_layers(name: str, routed: list[int], count: int) -> Keys:
 
 
 def dense_layers(name: str) -> Link:
-    """The field that lists the layers without experts."""
+    """Returns the link for the field `name`, which lists the layers without experts."""
 
     def read(fields: Fields) -> Keys:
         dense, sparse = fields.get(name) or [], fields.get("decoder_sparse_step", 1)

@@ -20,7 +20,7 @@ _LAYER_TYPES = {"chunked_attention": "L", "full_attention": "G"}
 
 
 def _read_layers(fields: Fields) -> Keys:
-    """Unless the file says otherwise, the layers with RoPE have the chunks."""
+    """Returns the attention pattern and the routed layers. By default, the layers with RoPE have chunked attention."""
     pattern = "".join("L" if flag else "G" for flag in read_rope_flags(fields))
     if fields.get("layer_types"):
         pattern = "".join(choose("layer_types", kind, _LAYER_TYPES) for kind in by_layer(fields, "layer_types"))
@@ -42,7 +42,12 @@ FAMILY = Family(
     "Llama4",
     {"decoder_block": "llama4", "shared_experts": 1},
     (
-        *(*SIZES, activation(), rope(), ROPE_FLAGS, *ATTENTION_BIAS, Link(_read_layers, _write_layers)),
+        *SIZES,
+        activation(),
+        rope(),
+        ROPE_FLAGS,
+        *ATTENTION_BIAS,
+        Link(_read_layers, _write_layers),
         *experts("num_local_experts", "intermediate_size"),
         same("intermediate_size_mlp", "base_mlp_dim", 16384),
         same("use_qk_norm", "use_qk_norm", True),

@@ -1,4 +1,4 @@
-"""What a family's mapping is made of."""
+"""The types and helpers that describe how a Hugging Face class maps to our config and weights."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,72 +6,87 @@ from typing import Any, NamedTuple
 
 from maxtext.errors import InputError
 
-Fields = dict[str, Any]  # Those of a config.json.
-Keys = dict[str, Any]  # Ours.
+Fields = dict[str, Any]  # The fields of a config.json.
+Keys = dict[str, Any]  # Our config keys.
 REQUIRED: Any = object()
 
 
 class Link(NamedTuple):
-    """Between some of their fields and some of our keys, in both directions."""
+    """A two-way translation between some fields of config.json and some of our keys."""
 
     read: Callable[[Fields], Keys]
-    write: Callable[[Any, Any], Fields]  # Of a `Config` and its `ModelSpec`.
+    write: Callable[[Any, Any], Fields]  # Takes a `Config` and its `ModelSpec`.
 
 
 class Joined(NamedTuple):
     """A tensor of a layer whose first axis has the outputs of several of our weights."""
 
     tensor: str
-    weights: tuple[str, ...]  # In turn, each as STACK.WEIGHT.
-    groups: int = 1  # The turns go round this many times, each with an equal part of every weight.
+    weights: tuple[str, ...]  # In order, each as STACK.WEIGHT.
+    groups: int = 1  # The order repeats this many times, each with an equal part of every weight.
 
 
 @dataclass(frozen=True)
 class Family:
-    """A class is given only the fields that it obeys. A model fits it if those, read back, are the same model."""
+    """The mapping for one Hugging Face class.
+
+    An export writes only the fields that the class obeys. A model fits the class if they read back as the same model.
+    """
 
     class_name: str  # Without ForCausalLM.
     fixed: Keys  # What the class always does.
     links: tuple[Link, ...]  # A later one overrides an earlier one.
-    defaults: Fields = field(default_factory=dict)  # The class's, for fields that a file may leave out.
-    tensors: Mapping[str, str] = field(default_factory=dict)  # Its own parts of names, for those of tensors.py.
-    held: Mapping[str, str] = field(default_factory=dict)  # Its own parts of names, for transformers' in memory.
-    usual: Callable[[Fields], tuple[str, ...]] = lambda fields: ()  # The stacks that an export leaves out of `tensors`.
-    fused: str = ""  # How it saves all experts in one tensor, if it does. See `hf_places.FUSED`.
-    routed: bool | None = False  # None: it may be.
+    defaults: Fields = field(default_factory=dict)  # The class's defaults, for fields that a file may leave out.
+    # Maps parts of this class's tensor names to the usual ones of tensors.py.
+    tensors: Mapping[str, str] = field(default_factory=dict)
+    # Maps parts of the names that transformers uses in memory to those of this class's files.
+    in_memory_names: Mapping[str, str] = field(default_factory=dict)
+    # Returns the stacks of weights to which an export does not apply `tensors`.
+    default_named_stacks: Callable[[Fields], tuple[str, ...]] = lambda fields: ()
+    fused: str = ""  # How the class saves all experts in one tensor, if it does. See `placement.FUSED`.
+    routed: bool | None = False  # Whether the class has experts. None: it may have.
     refused: tuple[str, ...] = ()  # Fields that must be off.
     offered: Callable[[Any], bool] = lambda spec: True  # Whether a model of another decoder_block may take this class.
-    heads_divide_width: bool = False  # The class insists on it, even with a head_dim.
-    heads_fill_width: bool = False  # Its heads together must be exactly as wide as the model.
+    heads_divide_width: bool = False  # The number of heads must divide the model's width, even with a head_dim.
+    heads_fill_width: bool = False  # The heads together must be exactly as wide as the model.
     joined: Callable[[Any], Sequence[Joined]] = lambda spec: ()
-    framed: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # Axes of size 1 before and after a weight's.
-    own_tokenizer: str = ""  # The class that AutoTokenizer takes for it, whatever the folder says.
-    mtp: str = ""  # Where its publisher keeps layers for multi-token prediction. See `tensors.prediction_name`.
+    # For a weight, how many axes of size 1 its tensor has before and after the weight's own.
+    unit_axes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    own_tokenizer: str = ""  # The tokenizer class that AutoTokenizer always takes, whatever the folder says.
+    mtp: str = ""  # Where its publisher keeps layers for multi-token prediction. See `tensors.mtp_tensor_name`.
 
     def read(self, fields: Fields) -> Keys:
-        for name in filter((self.defaults | fields).get, self.refused):
-            raise InputError(f"{name}={(self.defaults | fields)[name]} is not supported.")
-        return {
-            key: value for link in self.links for key, value in link.read(self.defaults | fields).items()
-        } | self.fixed
+        """Returns our keys for the fields of a config.json."""
+        fields = self.defaults | fields
+        for name in self.refused:
+            if fields.get(name):
+                raise InputError(f"{name}={fields[name]} is not supported.")
+        keys: Keys = {}
+        for link in self.links:
+            keys |= link.read(dict(fields))
+        return keys | self.fixed
 
     def write(self, config: Any, spec: Any) -> Fields:
+        """Returns the fields of config.json for a config and its model spec."""
         return {name: value for link in self.links for name, value in link.write(config, spec).items()}
 
 
 def same(names: str, key: str, default: Any = REQUIRED, written: Callable[[Any, Any], Any] | None = None) -> Link:
-    """A field that has the value of a key. Of several `names`, parted by spaces, any is read and the first is written.
+    """Links a field to a key with the same value.
 
-    `default` is for a field that is absent or null, and can be a function of the others. `written` gives the value
-    where the key's own would not do, as when it is auto.
+    Of several `names`, separated by spaces, any is read and the first is written. `default` is for a field that is
+    absent or null, and can be a function of the other fields. `written` gives the value where the key's own would not
+    do, as when it is auto.
     """
     first = names.split()[0]
 
     def read(fields: Fields) -> Keys:
         given = [fields[name] for name in names.split() if fields.get(name) is not None]
-        if not given and default is REQUIRED:
+        if given:
+            return {key: given[0]}
+        if default is REQUIRED:
             raise KeyError(first)
-        return {key: given[0] if given else default(fields) if callable(default) else default}
+        return {key: default(fields) if callable(default) else default}
 
     def write(config: Any, spec: Any) -> Fields:
         return {first: written(config, spec) if written else getattr(config, key.removeprefix("base_"))}
@@ -80,7 +95,7 @@ def same(names: str, key: str, default: Any = REQUIRED, written: Callable[[Any, 
 
 
 def either(name: str, key: str, values: Mapping[Any, Any], written: Callable[[Any, Any], Any] | None = None) -> Link:
-    """A field whose few `values` each stand for one of a key's. An absent field counts as null."""
+    """Links a field to a key through `values`, which maps theirs to ours. An absent field counts as null."""
 
     def read(fields: Fields) -> Keys:
         return {key: choose(name, fields.get(name) if None in values else fields[name], values)}
@@ -93,11 +108,12 @@ def either(name: str, key: str, values: Mapping[Any, Any], written: Callable[[An
 
 
 def only_written(write: Callable[[Any, Any], Fields]) -> Link:
+    """Returns a link that an export writes and an import ignores."""
     return Link(lambda fields: {}, write)
 
 
 def if_there(part: Callable[[Any], Any], *links: Link) -> tuple[Link, ...]:
-    """Links that write only for a model of whose spec `part` gives something."""
+    """Returns `links` changed to write nothing unless `part(spec)` is true."""
 
     def guarded(link: Link) -> Link:
         return Link(link.read, lambda config, spec: link.write(config, spec) if part(spec) else {})
@@ -106,6 +122,7 @@ def if_there(part: Callable[[Any], Any], *links: Link) -> tuple[Link, ...]:
 
 
 def choose(name: str, value: Any, known: Mapping[Any, Any]) -> Any:
+    """Returns known[value], or raises an error that names the field and its supported values."""
     if value not in known:
         raise InputError(f"{name}={value} is not supported. These are: {', '.join(map(str, known))}.")
     return known[value]

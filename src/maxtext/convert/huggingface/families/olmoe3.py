@@ -18,7 +18,7 @@ from maxtext.errors import InputError
 
 
 def _read_joint(fields: Fields) -> Keys:
-    """The keys that depend on several fields."""
+    """Returns the keys that depend on several fields."""
     shared, uneven = divmod(fields.get("shared_expert_intermediate_size") or 0, fields["moe_intermediate_size"])
     scale, use_rope = fields.get("embed_scale") or 1, fields.get("use_rope", True)
     unsupported = {
@@ -27,8 +27,9 @@ def _read_joint(fields: Fields) -> Keys:
         "linear_num_value_heads": fields.get("linear_num_value_heads") != fields.get("linear_num_key_heads"),
         "use_rope": use_rope and "L" in read_windows(fields)["attention_pattern"],
     }
-    for field in filter(unsupported.get, unsupported):
-        raise InputError(f"{field}={fields.get(field)} is not supported with this model's other fields.")
+    for field, is_unsupported in unsupported.items():
+        if is_unsupported:
+            raise InputError(f"{field}={fields.get(field)} is not supported with this model's other fields.")
     own_gains = "head_gains" if fields.get("qk_norm_per_head_gains") else "head"
     return {
         "shared_experts": shared,
@@ -52,7 +53,7 @@ def _write_joint(config: Any, spec: Any) -> Fields:
 
 
 def _write_windows(config: Any, spec: Any) -> Fields:
-    """We do not read this class with both windows and RoPE."""
+    """Returns the window fields. They have no window if the model has RoPE, as we do not read this class with both."""
     letters = "GLK" if config.rope_type == "nope" else "GK"
     return windows("layer_types", "sliding_window", letters=letters, unused=4096).write(config, spec)
 
@@ -83,8 +84,12 @@ FAMILY = Family(
     "Olmo3Moe",
     {"decoder_block": "olmoe3"},
     (
-        *(*SIZES, activation(), rope("flat"), Link(read_windows, _write_windows)),
-        *(*experts("n_routed_experts", "moe_intermediate_size"), dense_layers("dense_layers_indices")),
+        *SIZES,
+        activation(),
+        rope("flat"),
+        Link(read_windows, _write_windows),
+        *experts("n_routed_experts", "moe_intermediate_size"),
+        dense_layers("dense_layers_indices"),
         same("dense_mlp_intermediate_size intermediate_size", "base_mlp_dim"),
         same("embed_norm", "use_embedding_norm"),
         same("use_peri_ln", "use_pre_norm"),
@@ -102,7 +107,9 @@ FAMILY = Family(
             {False: 1, True: None},
             lambda config, spec: None if spec.moe.scale == spec.moe.top_k else 1,
         ),
-        *(*_KDA, *_POOLS, Link(_read_joint, _write_joint)),
+        *_KDA,
+        *_POOLS,
+        Link(_read_joint, _write_joint),
     ),
     tensors={"mlp.router.gate.": "mlp.gate.", "pre_attention_layernorm": "input_layernorm"},
     routed=True,

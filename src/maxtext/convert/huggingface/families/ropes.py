@@ -10,9 +10,10 @@ ROPE_TYPES = {"default": "default", "llama3": "llama3.1", "yarn": "yarn", "linea
 
 
 def rope(parameters: str = "", partial: bool = False, proportional: bool = False) -> Link:
-    """In the form of transformers 4, which 5 reads too. Some classes need 5's `parameters`: "flat", or "by layer".
+    """Returns the link for RoPE, which writes the form of transformers 4. Version 5 reads that too.
 
-    The other two say whether the class has that kind of RoPE on a part of each head.
+    Some classes also need version 5's `parameters`: "flat" or "by layer". `partial` and `proportional` say whether the
+    class has that kind of RoPE on a part of each head.
     """
 
     def read(fields: Fields) -> Keys:
@@ -23,10 +24,10 @@ def rope(parameters: str = "", partial: bool = False, proportional: bool = False
         if not (full := ropes.get(False) or ropes.get(True)):
             return {}
         kinds = {"full_attention": full, "sliding_attention": ropes.get(True) or full}
-        each = {kind: {"rope_theta": one.theta, **_scaling(one, proportional)} for kind, one in kinds.items()}
+        by_kind = {kind: {"rope_theta": one.theta, **_scaling(one, proportional)} for kind, one in kinds.items()}
         if proportional:
-            return {"rope_parameters": each}
-        newer = {"": {}, "flat": each["full_attention"], "by layer": each}[parameters]
+            return {"rope_parameters": by_kind}
+        newer = {"": {}, "flat": by_kind["full_attention"], "by layer": by_kind}[parameters]
         fields: Fields = {"rope_theta": full.theta} | ({"partial_rotary_factor": full.partial} if partial else {})
         fields |= {"rope_scaling": _scaling(full)} if full.scaling or full.slowdown != 1 else {}
         return fields | ({"rope_parameters": newer} if newer else {})
@@ -35,7 +36,7 @@ def rope(parameters: str = "", partial: bool = False, proportional: bool = False
 
 
 def ropes_of(spec: Any) -> dict[bool, RopeSpec]:
-    """By whether a layer has a window."""
+    """Returns the model's RoPE specs, keyed by whether a layer has a window."""
     kinds = (layer.attention for layer in spec.layers if layer.attention)
     return {bool(kind.window): kind.rope for kind in kinds if kind.rope}
 
@@ -59,13 +60,13 @@ def _read(fields: Fields, partial: bool, proportional: bool) -> Keys:
     parameters, older = fields.get("rope_parameters") or {}, fields.get("rope_scaling") or {}
     older = older | ({"rope_type": _type(older)} if older else {})
     if not parameters.keys() & {"full_attention", "sliding_attention"} and "rope_local_base_freq" not in fields:
-        return _of_layer(older or parameters, fields, partial, proportional)
+        return _read_layer_kind(older or parameters, fields, partial, proportional)
     # transformers looks for truncate outside the layers' own parameters.
     outside = {"truncate": parameters.get("truncate", True)}
-    full = _of_layer((parameters.get("full_attention") or {}) | older | outside, fields, partial, proportional)
+    full = _read_layer_kind((parameters.get("full_attention") or {}) | older | outside, fields, partial, proportional)
     own = {"rope_theta": fields["rope_local_base_freq"]} if "rope_local_base_freq" in fields else {}
     own |= parameters.get("sliding_attention") or ({} if own else parameters["full_attention"])
-    local = _of_layer(own | outside, fields, partial, proportional)
+    local = _read_layer_kind(own | outside, fields, partial, proportional)
     keys = {"local_rope_max_timescale": local.pop("rope_max_timescale")}
     keys |= {"local_rope_proportion": local.pop("global_rope_proportion", 1)} if proportional else {}
     scaled = local["rope_type"] in ("llama3.1", "yarn") or local["rope_linear_scaling_factor"] != 1
@@ -79,15 +80,20 @@ def _type(rope: Fields) -> str:
     return rope.get("rope_type") or rope.get("type") or "default"
 
 
-def _of_layer(rope: Fields, fields: Fields, partial: bool, proportional: bool) -> Keys:
+def _read_layer_kind(rope: Fields, fields: Fields, partial: bool, proportional: bool) -> Keys:
     theirs, share = _type(rope), rope.get("partial_rotary_factor", fields.get("partial_rotary_factor")) or 1
     kind = choose("rope_type", theirs, ROPE_TYPES | ({"proportional": "proportional"} if proportional else {}))
-    for field in ("mscale", "mscale_all_dim", *["partial_rotary_factor"] * (not partial and kind != "proportional")):
+    must_be_one = ["mscale", "mscale_all_dim"]
+    if not partial and kind != "proportional":
+        must_be_one.append("partial_rotary_factor")
+    for field in must_be_one:
         if rope.get(field, fields.get(field)) not in (None, 1):
             raise InputError(f"{field} other than 1 is not supported.")
     keys: Keys = {"rope_type": kind, "rope_max_timescale": rope.get("rope_theta") or fields.get("rope_theta") or 10_000}
-    slowdowns = {"linear": lambda: rope["factor"], "proportional": lambda: rope.get("factor", 1)}
-    keys["rope_linear_scaling_factor"] = slowdowns.get(theirs, lambda: 1)()
+    if theirs == "linear":
+        keys["rope_linear_scaling_factor"] = rope["factor"]
+    else:
+        keys["rope_linear_scaling_factor"] = rope.get("factor", 1) if theirs == "proportional" else 1
     keys |= {"partial_rotary_factor": share} if partial else {}
     if proportional and kind in ("default", "proportional"):
         keys |= {"rope_type": "proportional", "global_rope_proportion": share}

@@ -23,7 +23,10 @@ def _period_as(name: str, fields: Fields) -> Fields:
 
 
 def _original_length(fields: Fields) -> Fields:
-    """llama.cpp looks for that of Llama 3's scaling outside rope_scaling, and otherwise takes Llama 3's own."""
+    """Returns the original length of Llama 3's scaling as a top-level field, where llama.cpp looks for it.
+
+    Without the field, llama.cpp takes Llama 3's own length.
+    """
     scaling, name = fields.get("rope_scaling") or {}, "original_max_position_embeddings"
     return {name: scaling[name]} if scaling.get("rope_type") == "llama3" and scaling[name] != _LLAMA3_LENGTH else {}
 
@@ -75,7 +78,7 @@ _NEEDED: dict[str, Callable[[Fields], Fields]] = {
 
 
 def _first_windowed(fields: Fields) -> Fields:
-    """Without windows, any number from the depth up will do, and the class's default stays if it is one."""
+    """Returns max_window_layers. Without windows, any number from the depth up will do, such as the class's default."""
     kinds = fields["layer_types"]
     first = kinds.index("sliding_attention") if "sliding_attention" in kinds else max(len(kinds), _QWEN_WINDOW_LAYERS)
     return {"max_window_layers": first}

@@ -1,4 +1,4 @@
-"""What Hugging Face calls each of our weights: the usual name, and the names of the families that differ."""
+"""Hugging Face's name for each of our weights: the usual name, and the names of the families that differ."""
 
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
 
@@ -81,7 +81,7 @@ _USUAL = _OUTSIDE_LAYERS | {
     for part, (module, tensors) in _PARTS.items()
     for weight, tensor in tensors.items()
 }
-# Those that lie directly in their layer.
+# These tensors lie directly in their layer, in no module.
 _USUAL |= {
     f"layers.{weight}": f"model.layers.{{layer}}.{tensor}"
     for weight, tensor in {
@@ -106,7 +106,7 @@ OWN_NAMES = {name: family.tensors for name, family in FAMILIES.items() if family
 
 
 def tensor_name(weight: str, post_attention_norm: bool) -> str | None:
-    """The usual name of a weight such as layers.attention.query.kernel, or None if no family has it.
+    """Returns the usual name of a weight such as layers.attention.query.kernel, or None if no family has it.
 
     It has {layer} and {expert} for the axes on which our weight stacks their tensors.
     """
@@ -117,15 +117,16 @@ def tensor_name(weight: str, post_attention_norm: bool) -> str | None:
 
 
 def own_name(tensor: str, model_type: str) -> str:
+    """Returns the name that `model_type` gives to the tensor with this usual name."""
     for own, usual in OWN_NAMES.get(model_type, {}).items():
         tensor = tensor.replace(usual, own)
     return tensor
 
 
-def prediction_name(form: str, first: int, depth: int, tensor: str) -> str | None:
-    """For a tensor, named within its layer, of the MTP layer at this depth from 0. None if it has no place.
+def mtp_tensor_name(form: str, first: int, depth: int, tensor: str) -> str | None:
+    """Returns the full name of a tensor of the MTP layer at `depth`, from 0, or None if the form has no such layer.
 
-    In the form "layers" they follow the model's `first` layers. A "module" has room for one.
+    In the form "layers", MTP layers follow the model's `first` layers. The form "module" holds only one.
     """
     if form == "layers":
         return f"model.layers.{first + depth}.{tensor}"

@@ -15,7 +15,7 @@ SETTINGS = "tokenizer_config.json"
 
 
 class Chat(NamedTuple):
-    """How a run wrote its conversations."""
+    """The chat templates with which a run wrote its conversations, and the ids that end its turns."""
 
     default: str
     for_tools: str
@@ -24,7 +24,10 @@ class Chat(NamedTuple):
 
 
 def of_training(run: Record, config: Config) -> Chat:
-    """`config` has the tokenizer of the export. The checkpoint's own copy comes first, as it has the run's template."""
+    """Returns the run's chat templates and stop ids.
+
+    `config` names the export's tokenizer. The checkpoint's own copy takes precedence, as it has the run's template.
+    """
     config = run.config if origin.TOKENIZER in run.files else config
     _, default, tokens = template_of(config)
     for_tools = template_of(config, for_tools=True)[1] if config.chat_version > 1 else default

@@ -24,7 +24,7 @@ PROBES = (
 
 
 def converted(ours: Tokenizer) -> tokenizers.Tokenizer | None:
-    """None for the other types."""
+    """Returns a SentencePiece or tiktoken tokenizer in Hugging Face's form, checked on probes, or None for others."""
     kinds = {"sentencepiece": _from_sentencepiece, "tiktoken": _from_tiktoken}
     if ours.config.tokenizer_type not in kinds:
         return None
@@ -38,7 +38,10 @@ def converted(ours: Tokenizer) -> tokenizers.Tokenizer | None:
 
 
 def _merges(ranks: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Both libraries join the neighbours whose join ranks first. So each way to cut a token in two is a merge."""
+    """Returns BPE merges: every way to cut a token into two tokens, in order of rank.
+
+    Both libraries merge the neighbours whose merged token ranks first, so this list gives the same ids.
+    """
     cuts = ((token[:at], token[at:]) for token in sorted(ranks, key=ranks.__getitem__) for at in range(1, len(token)))
     return [(left, right) for left, right in cuts if left in ranks and right in ranks]
 
@@ -61,24 +64,28 @@ def _from_sentencepiece(ours: Tokenizer) -> tokenizers.Tokenizer:
     messages = optional("sentencepiece.sentencepiece_model_pb2", "sentencepiece", "tokenizer_type=sentencepiece")
     proto = messages.ModelProto.FromString(buckets.contents(user_path(ours.config.tokenizer_path)))
     kinds, trained, pieces = proto.SentencePiece, proto.trainer_spec, proto.pieces
-    whole = sorted((each.piece for each in pieces if each.type == kinds.USER_DEFINED), key=len, reverse=True)
+    user_defined = sorted((piece.piece for piece in pieces if piece.type == kinds.USER_DEFINED), key=len, reverse=True)
     if trained.model_type == trained.BPE:
-        ranks = {each.piece: -each.score for each in pieces if each.type == kinds.NORMAL}
-        vocabulary = {each.piece: number for number, each in enumerate(pieces)}
-        options = {"fuse_unk": True, "byte_fallback": trained.byte_fallback, "ignore_merges": bool(whole)}
+        ranks = {piece.piece: -piece.score for piece in pieces if piece.type == kinds.NORMAL}
+        vocabulary = {piece.piece: number for number, piece in enumerate(pieces)}
+        options = {"fuse_unk": True, "byte_fallback": trained.byte_fallback, "ignore_merges": bool(user_defined)}
         model: Any = models.BPE(vocabulary, _merges(ranks), unk_token=pieces[trained.unk_id].piece, **options)
     elif trained.model_type == trained.UNIGRAM:
-        model = models.Unigram([(each.piece, each.score) for each in pieces], trained.unk_id, trained.byte_fallback)
+        model = models.Unigram([(piece.piece, piece.score) for piece in pieces], trained.unk_id, trained.byte_fallback)
     else:
         raise InputError(f"{ours.config.tokenizer_path} is neither a BPE nor a unigram model.")
     theirs, rules = tokenizers.Tokenizer(model), proto.normalizer_spec
     steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
-    steps += [normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), "")] * rules.remove_extra_whitespaces
-    steps += [normalizers.Prepend(SPACE)] * rules.add_dummy_prefix
+    if rules.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
+    if rules.add_dummy_prefix:
+        steps.append(normalizers.Prepend(SPACE))
     theirs.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
-    if whole:
-        theirs.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, whole))), "isolated")
-    back = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    theirs.decoder = decoders.Sequence(back + [decoders.Strip(" ", 1, 0)] * rules.add_dummy_prefix)
-    theirs.add_special_tokens([each.piece for each in pieces if each.type in (kinds.CONTROL, kinds.UNKNOWN)])
+    if user_defined:
+        theirs.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, user_defined))), "isolated")
+    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if rules.add_dummy_prefix:
+        decoding.append(decoders.Strip(" ", 1, 0))
+    theirs.decoder = decoders.Sequence(decoding)
+    theirs.add_special_tokens([piece.piece for piece in pieces if piece.type in (kinds.CONTROL, kinds.UNKNOWN)])
     return theirs

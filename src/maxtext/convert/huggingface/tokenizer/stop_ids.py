@@ -12,7 +12,7 @@ def in_config(fields: dict[str, Any], specials: Specials) -> dict[str, Any]:
     """Returns the special ids for config.json. The source's stay."""
     return {
         "bos_token_id": fields.get("bos_token_id", specials.bos),
-        "eos_token_id": _with(fields.get("eos_token_id"), [specials.eos, *specials.turn_ends]),
+        "eos_token_id": _with_ids(fields.get("eos_token_id"), [specials.eos, *specials.turn_ends]),
         "pad_token_id": fields.get("pad_token_id"),
     }
 
@@ -30,15 +30,15 @@ def generation_config(source: bytes | None, fields: dict[str, Any], specials: Sp
     if ends is None:  # With this file, transformers does not fall back to config.json's.
         wanted = fields["eos_token_id"] if specials.turn_ends else None
     else:
-        wanted = _with(ends, [specials.eos, *specials.turn_ends])
+        wanted = _with_ids(ends, [specials.eos, *specials.turn_ends])
     if source and wanted == ends:
         return {origin.GENERATION: source}
     return {origin.GENERATION: (json.dumps(theirs | {"eos_token_id": wanted}, indent=2) + "\n").encode()}
 
 
-def _with(ends: Any, more: list[int | None]) -> Any:
-    """`ends` is an id, a list of them or None, and keeps its form if it lacks none."""
-    listed = [each for each in (ends if isinstance(ends, list) else [ends]) if each is not None]
-    if not (added := [each for each in dict.fromkeys(more) if each is not None and each not in listed]):
+def _with_ids(ends: Any, more: list[int | None]) -> Any:
+    """Adds the ids `more` to `ends`, which is an id, a list of ids or None, and keeps its form if it has them all."""
+    listed = [token for token in (ends if isinstance(ends, list) else [ends]) if token is not None]
+    if not (added := [token for token in dict.fromkeys(more) if token is not None and token not in listed]):
         return ends
     return [*listed, *added] if listed or len(added) > 1 else added[0]

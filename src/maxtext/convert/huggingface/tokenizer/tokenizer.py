@@ -1,4 +1,4 @@
-"""Gives the files from which transformers loads a run's tokenizer."""
+"""Builds the files from which transformers loads a run's tokenizer."""
 
 from maxtext.checkpoint import origin
 from maxtext.checkpoint.record import Record
@@ -15,7 +15,10 @@ FIX = "Give the run's tokenizer as --tokenizer PATH, or --tokenizer none."
 
 
 def exported(run: Record, moved: str | None) -> tuple[Specials, dict[str, bytes]]:
-    """`moved` is the option --tokenizer. A run on token files or synthetic data may have no tokenizer."""
+    """Returns the run's special tokens, and its tokenizer's files by name.
+
+    `moved` is the value of --tokenizer. A run on token files or synthetic data may have no tokenizer.
+    """
     config, trained = run.config, tokenization.trained_with(run)
     if trained and trained.added:  # Prepared shards have the BOS and EOS of prepare_data, whatever the run's keys say.
         config = _with_added(config, *trained.added)
@@ -54,7 +57,7 @@ def exported(run: Record, moved: str | None) -> tuple[Specials, dict[str, bytes]
 
 
 def check_class(forced: str, files: dict[str, bytes]) -> None:
-    """`forced` is the class that AutoTokenizer always takes for the model, if there is one."""
+    """Prints a note if `forced`, the class that AutoTokenizer always takes for the model, is not the files' class."""
     if forced and origin.TOKENIZER in files and forced.encode() not in files.get("tokenizer_config.json", b""):
         note(
             f"for this class of model, AutoTokenizer splits text as {forced} does, whatever the files say. "

@@ -1,4 +1,4 @@
-"""Puts a run's tokenizer in a Hugging Face folder."""
+"""Reads and builds the tokenizer files of a Hugging Face folder."""
 
 import json
 from contextlib import suppress
@@ -20,6 +20,8 @@ BYTES_SPECIALS = {256: "<|begin_of_text|>", 257: "<|end_of_text|>"}
 
 
 class Specials(NamedTuple):
+    """The ids of a tokenizer's special tokens, as training used them."""
+
     bos: int | None = None
     eos: int | None = None
     adds_bos: bool = False
@@ -27,7 +29,7 @@ class Specials(NamedTuple):
 
 
 def files(config: Tokenization, specials: Specials, converted: tokenizers.Tokenizer | None = None) -> dict[str, bytes]:
-    """By name. `converted` is a SentencePiece or tiktoken one in Hugging Face's form."""
+    """Returns the tokenizer's files by name. `converted` is a SentencePiece or tiktoken one in Hugging Face's form."""
     if config.tokenizer_type in TOKENIZER_FILES:
         found = copied(config)
         if converted is None:
@@ -67,13 +69,16 @@ def companions(source: str) -> list[str]:
 
 
 def extends(definition: bytes, earlier: bytes) -> bool:
-    """Whether a tokenizer.json has every token of an earlier one, with the same id."""
+    """Returns whether a tokenizer.json has every token of an earlier one, with the same id."""
     ours, theirs = (tokenizers.Tokenizer.from_str(x.decode("utf-8-sig")).get_vocab() for x in (definition, earlier))
     return theirs.items() <= ours.items()
 
 
 def _settings(definition: bytes, specials: Specials) -> bytes:
-    """Without this class, transformers would build the model family's usual tokenizer around the vocabulary."""
+    """Returns a tokenizer_config.json that names the generic tokenizer class.
+
+    Without it, transformers would build the model family's usual tokenizer around the vocabulary.
+    """
     tokenizer = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     special = tokenizer.get_added_tokens_decoder()  # Naming an ordinary token would change how text is split.
@@ -83,7 +88,7 @@ def _settings(definition: bytes, specials: Specials) -> bytes:
 
 
 def byte_spellings() -> list[str]:
-    """The format spells a byte as itself if it is printable, and the others from U+0100 on."""
+    """Returns each byte's character in byte-level BPE: itself if it is printable, and otherwise one from U+0100 on."""
     alphabet, others = set(tokenizers.pre_tokenizers.ByteLevel.alphabet()), map(chr, range(256, 512))
     return [chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256)]
 
@@ -95,7 +100,7 @@ def of_bytes_in_chat(config: Tokenization, specials: Specials, spellings: dict[i
 
 
 def _bytes(config: Tokenization, specials: Specials, spellings: dict[int, str] = BYTES_SPECIALS) -> bytes:
-    """Token n is byte n."""
+    """Returns the tokenizer.json in which token n is byte n."""
     vocabulary = {spelling: byte for byte, spelling in enumerate(byte_spellings())}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -12,28 +12,28 @@ import numpy as np
 from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.configs import huggingface
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
-from maxtext.convert.huggingface.families.tensors import MTP_COPIES, own_name, prediction_name
-from maxtext.convert.huggingface.weights.files import FLOAT_TYPES, AnyTensor, Rows, stored_tensors
-from maxtext.convert.huggingface.weights.placement import FUSED, Place, places_of, plain_place
+from maxtext.convert.huggingface.families.tensors import MTP_COPIES, mtp_tensor_name, own_name
+from maxtext.convert.huggingface.weights.placement import FUSED, TensorLocation, locations_of, plain_location
+from maxtext.convert.huggingface.weights.reader import FLOAT_TYPES, AnyTensor, Rows, stored_tensors
 from maxtext.errors import InputError, brief, note
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.names import weight_names
 
 TABLES = ("embedding", "head")  # [vocab, emb]
 ROWS_AT_ONCE = 4096
-MOST_MTP_LAYERS = 99
+MAX_MTP_LAYERS = 99
 Stored = dict[str, AnyTensor]
 
 
 def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, jax.Array]:
-    """The weights at `source`, in our parametrisation, with the types and shardings of `shapes`."""
+    """Returns the weights at `source` in our parametrisation, with the dtypes and shardings of `shapes`."""
     stored, whole = stored_tensors(source), huggingface.fields_of(source)
     fields = huggingface.text_model(whole)
-    for held, own in FAMILIES[fields["model_type"]].held.items():
+    for held, own in FAMILIES[fields["model_type"]].in_memory_names.items():
         renamed = {name: name.replace(held, own) for name in stored}
         stored = {name if new in stored else new: stored[name] for name, new in renamed.items()}
     grids = {
-        name: _found(stored, name, names.huggingface or name, ours, fields["model_type"])
+        name: _stored_locations(stored, name, names.huggingface or name, ours, fields["model_type"])
         for name, names in weight_names(ours).items()
     }
     _split_convolutions(stored, grids, shapes)
@@ -47,7 +47,8 @@ def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]
     first, saved = len(theirs.layers), _depth(stored, theirs, fields)
     for number, copy in itertools.product(range(first, first + ours.mtp_depth), MTP_COPIES.values()):
         stored.pop(f"model.layers.{number}.{copy}", None)
-    if (declared := max(saved, min(fields.get("num_nextn_predict_layers") or 0, MOST_MTP_LAYERS))) > ours.mtp_depth:
+    declared = max(saved, min(fields.get("num_nextn_predict_layers") or 0, MAX_MTP_LAYERS))
+    if declared > ours.mtp_depth:
         unused = "|".join(map(str, range(first + ours.mtp_depth, first + declared)))
         fix = f" (mtp_num_layers={saved} loads them)" if saved > ours.mtp_depth else ""
         _leave_out(stored, rf"model\.layers\.({unused})\.|mtp\.", f"for multi-token prediction{fix}")
@@ -55,42 +56,47 @@ def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]
 
 
 def mtp_depth(source: str, theirs: ModelSpec) -> int:
-    """The number of layers for multi-token prediction that the files have."""
+    """Returns the number of layers for multi-token prediction that the files have."""
     return _depth(stored_tensors(source), theirs, huggingface.text_model(huggingface.fields_of(source)))
 
 
 def _depth(stored: Stored, theirs: ModelSpec, fields: dict[str, Any]) -> int:
-    name = partial(prediction_name, FAMILIES[fields["model_type"]].mtp, len(theirs.layers), tensor="eh_proj.weight")
+    name = partial(mtp_tensor_name, FAMILIES[fields["model_type"]].mtp, len(theirs.layers), tensor="eh_proj.weight")
     return next(depth for depth in itertools.count() if name(depth) not in stored)
 
 
 def load_plain(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, jax.Array]:
-    """The same for what `export --plain` wrote."""
-    return _arrays(source, stored_tensors(source), {name: plain_place(name) for name in shapes}, theirs, ours, shapes)
+    """Returns the weights that `export --plain` wrote, with the dtypes and shardings of `shapes`."""
+    return _arrays(
+        source, stored_tensors(source), {name: plain_location(name) for name in shapes}, theirs, ours, shapes
+    )
 
 
-def _found(stored: Stored, name: str, template: str, model: ModelSpec, model_type: str) -> np.ndarray:
-    """The places in the class's own form, but for layers that the files have in another that transformers reads too."""
+def _stored_locations(stored: Stored, name: str, template: str, model: ModelSpec, model_type: str) -> np.ndarray:
+    """Returns a weight's locations in the class's own form, or in another that transformers reads and the files use."""
     family = FAMILIES[model_type]
     fused = family.fused
     forms = [(own_name(template, model_type), fused), (template, fused)]
     forms += [] if fused else [(own, FUSED[0]) for own, _ in forms]
-    grids = [places_of(name, own, model, family, how) for own, how in dict.fromkeys(forms)]
+    grids = [locations_of(name, own, model, family, how) for own, how in dict.fromkeys(forms)]
 
-    def found(*forms: Place) -> Place:
-        return next((place for place in forms if place.tensor in stored), forms[0])
+    def found(*forms: TensorLocation) -> TensorLocation:
+        return next((location for location in forms if location.tensor in stored), forms[0])
 
     return np.vectorize(found, [object])(*grids)
 
 
 def _split_convolutions(stored: Stored, grids: dict[str, np.ndarray], shapes: dict[str, Any]) -> None:
-    """transformers keeps those of queries, keys and values as one, and saves it whole or in three equal chunks."""
+    """Replaces a joined convolution in `stored` by those of the queries, the keys and the values.
+
+    transformers keeps the three as one, and saves it whole or in three equal chunks.
+    """
     for stack in (name.removesuffix("query_conv") for name in grids if name.endswith(".query_conv")):
         weights = [f"{stack}{role}_conv" for role in ("query", "key", "value")]
         ends = [0, *itertools.accumulate(shapes[name].shape[grids[name].ndim] for name in weights)]
-        for places in zip(*(grids[name].flat for name in weights), strict=True):
-            names = [place.tensor for place in places]
-            if places[0].share:  # The publisher's form is one tensor too.
+        for locations in zip(*(grids[name].flat for name in weights), strict=True):
+            names = [location.tensor for location in locations]
+            if locations[0].share:  # The publisher's form is one tensor too.
                 continue
             whole = names[0].replace("q_conv1d", "conv1d")
             saved = names if all(name in stored for name in names) else [whole]
@@ -110,23 +116,24 @@ def _arrays(
     ours: ModelSpec,
     shapes: dict[str, Any],
 ) -> dict[str, jax.Array]:
+    """Checks the stored tensors against the model, and reads each weight onto its devices."""
     vocab, changes = min(theirs.vocab_size, ours.vocab_size), conversions(theirs, ours)
-    sides = {
+    dims = {
         name: (vocab, ours.emb_dim) if name in TABLES else shapes[name].shape[grid.ndim :]
         for name, grid in grids.items()
     }
     for name, grid in grids.items():
-        for place in grid.flat:
-            _check(source, stored, place.tensor, place.shape(sides[name]))
-    if unused := sorted(stored.keys() - {place.tensor for grid in grids.values() for place in grid.flat}):
+        for location in grid.flat:
+            _check(source, stored, location.tensor, location.shape(dims[name]))
+    if unused := sorted(stored.keys() - {location.tensor for grid in grids.values() for location in grid.flat}):
         raise InputError(f"{source} has tensors that this model lacks: {brief(', '.join(unused))}. Check model_name.")
     if vocab < ours.vocab_size:
         note(f"the vocabulary grows from {vocab} to {ours.vocab_size}. Each new row starts as the mean of the others")
 
     def array(name: str, shape: Any) -> jax.Array:
-        read: Any = partial(_part, stored, grids[name], sides[name])
+        read: Any = partial(_read_shard, stored, grids[name], dims[name])
         if name in TABLES and vocab < ours.vocab_size:
-            read = partial(_grown, stored[grids[name].item().tensor], ours.vocab_size)
+            read = partial(_read_grown_table, stored[grids[name].item().tensor], ours.vocab_size)
         return jax.make_array_from_callback(
             shape.shape, shape.sharding, partial(_converted, read, changes[name], shape.dtype)
         )
@@ -138,37 +145,40 @@ def _converted(read: Any, change: Affine, dtype: Any, index: Any) -> np.ndarray:
     return read(index, lambda part: change(part.astype(np.float32)).astype(dtype, copy=False))
 
 
-def _part(stored: Stored, grid: np.ndarray, sides: tuple[int, ...], index: Any, convert: Any) -> np.ndarray:
-    def read(place: Place) -> np.ndarray:
-        part = stored[place.tensor].read(place.index(index[grid.ndim :], sides))
-        return convert(part.T if place.transposed else part)
+def _read_shard(stored: Stored, grid: np.ndarray, dims: tuple[int, ...], index: Any, convert: Any) -> np.ndarray:
+    def read(location: TensorLocation) -> np.ndarray:
+        part = stored[location.tensor].read(location.index(index[grid.ndim :], dims))
+        return convert(part.T if location.transposed else part)
 
     wanted = grid[(*index[: grid.ndim], ...)]
-    parts = np.stack([read(place) for place in wanted.flat])
+    parts = np.stack([read(location) for location in wanted.flat])
     return parts.reshape(*wanted.shape, *parts.shape[1:])
 
 
-def _grown(table: AnyTensor, vocab: int, index: Any, convert: Any) -> np.ndarray:
-    """With the mean as its logit, a new token takes little probability from the others."""
+def _read_grown_table(table: AnyTensor, vocab: int, index: Any, convert: Any) -> np.ndarray:
+    """Reads part of a table whose vocabulary grows.
+
+    New rows are the mean row, so new tokens take little probability.
+    """
     (start, stop, _), columns = index[0].indices(vocab), slice(*index[1].indices(table.shape[1]))
     end, mean = min(stop, table.shape[0]), _mean_row(table)[columns]
     old = [table.read((slice(start, end), columns))] if start < end else []
     return convert(np.concatenate([*old, np.tile(mean, (stop - max(start, end), 1))], dtype=np.float32))
 
 
-def _runs_of_rows(table: Any) -> Iterator[np.ndarray]:
+def _row_blocks(table: Any) -> Iterator[np.ndarray]:
     for start in range(0, table.shape[0], ROWS_AT_ONCE):
         yield table.read((slice(start, min(start + ROWS_AT_ONCE, table.shape[0])),)).astype(np.float32)
 
 
 def _mean_row(table: AnyTensor) -> np.ndarray:
-    return np.sum([rows.sum(0, np.float64) for rows in _runs_of_rows(table)], 0) / table.shape[0]
+    return np.sum([rows.sum(0, np.float64) for rows in _row_blocks(table)], 0) / table.shape[0]
 
 
 def _check_tied(source: str, head: Any, embedding: Any) -> None:
-    """Some files store a tied matrix twice."""
+    """Raises unless the stored head equals the embedding. Some files store a tied matrix twice."""
     alike = embedding and head.shape == embedding.shape
-    if embedding and not (alike and all(map(np.array_equal, _runs_of_rows(head), _runs_of_rows(embedding)))):
+    if embedding and not (alike and all(map(np.array_equal, _row_blocks(head), _row_blocks(embedding)))):
         raise InputError(
             f"{source} has tie_word_embeddings=true, and an lm_head.weight that is not its embedding. Set "
             "tie_word_embeddings to false in its config.json, or remove that tensor."

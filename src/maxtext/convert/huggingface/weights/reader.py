@@ -1,4 +1,4 @@
-"""The tensors in a folder of safetensors files, as a text model's and as floats, however they were saved."""
+"""Reads the tensors of a folder of safetensors files, under a text model's names and as floats."""
 
 import json
 import re
@@ -23,13 +23,15 @@ FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
 
 
 class Tensor(NamedTuple):
+    """A tensor in a safetensors file, read on demand."""
+
     file: Path
     name: str
     shape: tuple[int, ...] = ()
     dtype: str = ""
 
     def read(self, index: tuple[Any, ...]) -> np.ndarray:
-        """`index` has a number or a slice for each of the first dimensions. One may have rising numbers instead."""
+        """Reads a part. `index` has a number or a slice for each leading dimension, and may have one sorted array."""
         spans = [_span(part) for part in index]
         with accessing(self.file), safe_open(self.file, "numpy") as file:
             part = file.get_slice(self.name)[tuple(whole for whole, _ in spans)]
@@ -37,16 +39,16 @@ class Tensor(NamedTuple):
 
 
 def _span(index: Any) -> tuple[Any, Any]:
-    """As safetensors reads only whole runs: the run, and the index into it."""
+    """Returns the contiguous range that covers `index`, as safetensors reads only those, and the index into it."""
     if isinstance(index, np.ndarray):
         return slice(int(index[0]), int(index[-1]) + 1), index - index[0]
-    return (
-        (slice(index.start, index.stop), slice(None, None, index.step)) if isinstance(index, slice) else (index, None)
-    )
+    if isinstance(index, slice):
+        return slice(index.start, index.stop), slice(None, None, index.step)
+    return index, None
 
 
 class BlockFp8(NamedTuple):
-    """8-bit floats, with a factor for each block of their last two dimensions."""
+    """A tensor of 8-bit floats, with a scale for each block of its last two dimensions."""
 
     values: Tensor
     scales: Tensor
@@ -61,14 +63,14 @@ class BlockFp8(NamedTuple):
         index += (slice(None),) * (len(self.shape) - len(index))
         *outer, rows, columns = index
         blocks = (
-            np.arange(size)[part] // side
-            for size, part, side in zip(self.shape[-2:], (rows, columns), self.block, strict=True)
+            np.arange(size)[part] // block_size
+            for size, part, block_size in zip(self.shape[-2:], (rows, columns), self.block, strict=True)
         )
         scales = self.scales.read((*outer, slice(None), slice(None))).astype(np.float32)
         return self._mapped()[index].astype(np.float32) * scales[np.ix_(*blocks)]
 
     def _mapped(self) -> np.ndarray:
-        """safetensors gives NumPy no 8-bit floats."""
+        """Memory-maps the values, as safetensors gives NumPy no 8-bit floats."""
         with accessing(self.values.file):
             start, offsets = _header(self.values.file, self.values.file.stat().st_mtime_ns)
             start += offsets[self.values.name]["data_offsets"][0]
@@ -77,14 +79,17 @@ class BlockFp8(NamedTuple):
 
 @lru_cache(maxsize=8)
 def _header(path: Path, version: int) -> tuple[int, dict[str, Any]]:
-    """Where a file's data starts, and its table of tensors."""
+    """Returns the offset at which a file's data starts, and its table of tensors. `version` only keys the cache."""
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         return 8 + size, json.loads(file.read(size))
 
 
 class Mxfp4(NamedTuple):
-    """[expert, in, out], stored as [expert, out, block, 16]: two numbers a byte, and a power of two for each block."""
+    """An MXFP4 tensor [expert, in, out], stored as [expert, out, block, 16].
+
+    A byte holds two numbers, and each block has a power of two as its scale.
+    """
 
     blocks: Tensor
     scales: Tensor
@@ -103,7 +108,7 @@ class Mxfp4(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Some rows of the tensor that `parts` make when they are joined along their first dimension."""
+    """A range of rows of the tensor that `parts` make when they are concatenated along their first dimension."""
 
     parts: Sequence[Any]
     start: int
@@ -126,6 +131,7 @@ AnyTensor = Tensor | Mxfp4 | BlockFp8 | Rows
 
 
 def stored_tensors(source: str) -> dict[str, AnyTensor]:
+    """Returns the tensors of a folder or hub model by name, with quantized ones joined to their scales."""
     found: dict[str, Any] = {}
     for shard in _shards(source):
         for tensor in _tensors_in(source, shard):
@@ -148,11 +154,10 @@ def stored_tensors(source: str) -> dict[str, AnyTensor]:
 
 
 def _block_fp8(source: str, values: Tensor, scales: Tensor, block: Any) -> BlockFp8:
-    sides = isinstance(block, list) and len(block) == 2 and all(isinstance(side, int) and side > 0 for side in block)
-    wanted = sides and (
-        *values.shape[:-2],
-        *(-(-size // side) for size, side in zip(values.shape[-2:], block, strict=False)),
-    )
+    wanted = None
+    if isinstance(block, list) and len(block) == 2 and all(isinstance(size, int) and size > 0 for size in block):
+        counts = (-(-size // block_size) for size, block_size in zip(values.shape[-2:], block, strict=False))
+        wanted = (*values.shape[:-2], *counts)
     if len(values.shape) < 2 or scales.shape != wanted or scales.dtype not in FLOAT_TYPES:
         raise InputError(
             f"{scales.name} of {source} is {scales.dtype} {scales.shape}, which is not a float for each block of "

@@ -1,6 +1,6 @@
 """Copies a checkpoint's weights into safetensors files, a block at a time.
 
-A stored chunk spans many layers, and a file holds whole layers. So each chunk is read once, and dealt out to the files.
+A stored chunk spans many layers, and a file holds whole layers. So each chunk is read once, and split among the files.
 """
 
 import re
@@ -17,9 +17,9 @@ from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.checkpoint.restoring import weight_arrays, weights_prefix
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
 from maxtext.convert.huggingface.families.tensors import MTP_COPIES, own_name
-from maxtext.convert.huggingface.weights.placement import Place, places_of, plain_place
-from maxtext.convert.huggingface.weights.shards import Shards
+from maxtext.convert.huggingface.weights.placement import TensorLocation, locations_of, plain_location
 from maxtext.convert.huggingface.weights.write_config import Description
+from maxtext.convert.huggingface.weights.writer import Shards
 from maxtext.errors import InputError
 from maxtext.specs.model import MTP, ModelSpec
 from maxtext.specs.names import weight_names
@@ -28,28 +28,28 @@ Index = tuple[Any, ...]  # Slices.
 
 
 def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype: str, shard_bytes: int) -> Shards:
-    """The weights of the step folder `path` that `restoring.restore_weights` gives, in their parametrisation."""
+    """Writes the weights that `restore_weights` gives for the step folder `path`, in the class's parametrisation."""
     arrays = Arrays(path, manifest.checksums(path))
     changes = conversions(ours, replace(theirs.spec, mtp_depth=ours.mtp_depth))
     model_type, names = theirs.fields["model_type"], weight_names(ours)
     family = FAMILIES[model_type]
-    usual = tuple(f"layers.{stack}." for stack in family.usual(theirs.fields))
+    usual = tuple(f"layers.{stack}." for stack in family.default_named_stacks(theirs.fields))
     grids = []
-    for name, each in names.items():
-        template = each.huggingface if name.startswith(usual) else own_name(each.huggingface, model_type)
-        grids.append((name, places_of(name, template, ours, family, family.fused)))
+    for name, aliases in names.items():
+        template = aliases.huggingface if name.startswith(usual) else own_name(aliases.huggingface, model_type)
+        grids.append((name, locations_of(name, template, ours, family, family.fused)))
     for number in ours.owners.get(MTP, ()) if family.mtp == "layers" else ():
         for table, tensor in MTP_COPIES.items():
-            place = np.array(Place(f"model.layers.{number}.{tensor}"), object)
-            grids.append((table if table in names else "embedding", place))
-    return _copy(arrays, [each for each in grids if each[1].flat[0]], changes, folder, dtype, shard_bytes)
+            location = np.array(TensorLocation(f"model.layers.{number}.{tensor}"), object)
+            grids.append((table if table in names else "embedding", location))
+    return _copy(arrays, [(name, grid) for name, grid in grids if grid.flat[0]], changes, folder, dtype, shard_bytes)
 
 
 def write_plain(path: Path, folder: Path, dtype: str, shard_bytes: int) -> Shards:
-    """The same under our own names, and as they are. It needs no model, and so no plug-in."""
+    """Writes a step's weights unchanged, under our own names. It needs no model, and so no plug-in."""
     arrays = Arrays(path, manifest.checksums(path))
     names = weight_arrays(arrays)
-    grids = [(name, plain_place(name)) for name in names]
+    grids = [(name, plain_location(name)) for name in names]
     return _copy(arrays, grids, dict.fromkeys(names, Affine()), folder, dtype, shard_bytes)
 
 
@@ -61,13 +61,13 @@ def _copy(
     dtype: str,
     shard_bytes: int,
 ) -> Shards:
-    """`grids` has the places of each weight. A place of None is left out."""
+    """Copies each weight to its locations in `grids`, and verifies its checksum. A location of None is left out."""
     prefix = weights_prefix(arrays)
     stores = {name: _open(arrays, prefix + name, grid) for name, grid in grids}
     shapes = {
-        place.tensor: place.shape(stores[name].shape[grid.ndim :])
+        location.tensor: location.shape(stores[name].shape[grid.ndim :])
         for name, grid in grids
-        for place in filter(None, grid.flat)
+        for location in filter(None, grid.flat)
     }
     shards = Shards(
         folder, dict(sorted(shapes.items(), key=lambda item: _by_layer(item[0]))), np.dtype(dtype), shard_bytes
@@ -77,7 +77,7 @@ def _copy(
         for index in _blocks(grid, store, shard_bytes // 4):  # Reading and converting make copies.
             (block,) = arrays.read(store[index])
             total += checksums.of_block(block, [part.start for part in index], store.shape)
-            _deal(shards, grid, store.shape, index, block, changes[name])
+            _write_block(shards, grid, store.shape, index, block, changes[name])
             del block
         arrays.verify(prefix + name, total % checksums.MODULUS)
     shards.sync()
@@ -96,22 +96,27 @@ def _by_layer(tensor: str) -> list[str]:
 
 
 def _blocks(grid: np.ndarray, store: Any, budget: int) -> Iterator[Index]:
-    """Of up to `budget` bytes, joined first along the axes that are contiguous in the files."""
+    """Returns the indices of blocks of up to `budget` bytes, grown first along the axes contiguous in the files."""
     axes = [*range(grid.ndim), *grid.flat[0].ordered(tuple(range(grid.ndim, store.ndim)))]
     return blocks(store.shape, block_sides(store, budget // store.dtype.numpy_dtype.itemsize, axes))
 
 
-def _deal(
+def _write_block(
     shards: Shards, grid: np.ndarray, shape: tuple[int, ...], index: Index, block: np.ndarray, change: Affine
 ) -> None:
-    for at, place in np.ndenumerate(grid[(*index[: grid.ndim], ...)]):
-        if not place:
+    """Converts one block of a stacked weight, and writes each of its matrices or vectors to its tensor."""
+    for at, location in np.ndenumerate(grid[(*index[: grid.ndim], ...)]):
+        if not location:
             continue
         part = block[at] if change == Affine() else change(block[at].astype(np.float32, copy=False))
         with np.errstate(over="ignore"):
             part = part.astype(shards.dtype, copy=False)
         if shards.dtype == np.float16 and np.isinf(part).any():
-            raise InputError(f"{place.tensor} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
+            raise InputError(
+                f"{location.tensor} has values beyond the range of float16. Use --dtype bfloat16 or float32."
+            )
         shards.write(
-            place.tensor, place.index(index[grid.ndim :], shape[grid.ndim :]), part.T if place.transposed else part
+            location.tensor,
+            location.index(index[grid.ndim :], shape[grid.ndim :]),
+            part.T if location.transposed else part,
         )

@@ -13,12 +13,16 @@ INDEX = "model.safetensors.index.json"
 
 
 class Slot(NamedTuple):
+    """The file, byte offset and shape of one tensor."""
+
     file: Path
     offset: int
     shape: tuple[int, ...]
 
 
 class Shards:
+    """The safetensors files of an export, allocated in advance."""
+
     def __init__(self, folder: Path, shapes: dict[str, tuple[int, ...]], dtype: np.dtype, limit: int) -> None:
         """Makes the files and their index. A file exceeds `limit` bytes of tensors only if it has just one."""
         self.dtype, self.shapes = dtype, shapes
@@ -37,7 +41,7 @@ class Shards:
         np.memmap(slot.file, self.dtype, "r+", slot.offset, slot.shape)[index] = values
 
     def sync(self) -> None:
-        """Puts the files on the disk. A write that failed shows here."""
+        """Flushes the files to the disk. A write that failed raises here."""
         for path in {slot.file for slot in self.slots.values()}:
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
@@ -46,7 +50,8 @@ class Shards:
         entries: dict[str, Any] = {}
         end = 0
         for name in names:
-            span = end, (end := end + self.sizes[name])
+            span = end, end + self.sizes[name]
+            end += self.sizes[name]
             entries[name] = {"dtype": CODES[self.dtype.name], "shape": self.shapes[name], "data_offsets": span}
         header = json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
@@ -61,11 +66,11 @@ class Shards:
 
 def _grouped(sizes: dict[str, int], limit: int) -> list[list[str]]:
     groups: list[list[str]] = []
-    room = 0
+    free_bytes = 0
     for name, size in sizes.items():
-        if size > room:
+        if size > free_bytes:
             groups.append([])
-            room = limit
+            free_bytes = limit
         groups[-1].append(name)
-        room -= size
+        free_bytes -= size
     return groups
