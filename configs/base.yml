@@ -66,7 +66,7 @@ logits_scaling: 1.0                 # Logits are divided by it.
 use_layer_scalar: false             # A stored factor on each layer's output, which is not trained.
 final_logits_soft_cap: 0.0          # cap * tanh(logits / cap). 0 is none.
 normalization_layer_epsilon: 1.0e-5
-norm_gain_offset: 0.0               # A norm multiplies by offset + its weight. The product starts at 1.
+norm_gain_offset: 0.0               # A norm multiplies by offset + its weight. That factor starts at 1.
 use_pre_norm: true                  # Norms on the inputs of attention and the MLP.
 use_post_attn_norm: false           # A norm on attention's output, before the residual sum.
 use_post_ffw_norm: false            # The same for the MLP.
@@ -88,7 +88,7 @@ temperature_tuning: false           # Without RoPE, queries grow by 1 + attn_sca
 temperature_floor_scale: 8192
 temperature_attn_scale: 0.1
 attn_logits_soft_cap: 0.0
-attention_pattern: G                # Repeated over the layers: G sees the whole row, L a sliding window, and K is linear
+attention_pattern: G                # Repeated over the layers: G sees all earlier tokens, L a sliding window, and K is linear
                                     # attention, of delta_type. Plug-ins add other letters.
 attention_type: global              # local_sliding or chunk makes every layer L. mla makes G and L layers latent.
 sliding_window_size: 0              # Tokens that an L layer sees, its own included.
@@ -169,7 +169,7 @@ routed_weights_on_input: false      # An expert's weight scales its input, and n
 moe_beside_mlp: false               # The shared expert is an MLP of base_mlp_dim, and both branches have their own norms.
 
 # ---- Routing ----
-capacity_factor: -1                 # Positive: in training, an expert takes this many times its even share of a row.
+capacity_factor: -1                 # Positive: in training, an expert takes this many times its even share of a sequence.
 use_random_routing: false           # Choose experts at random in training, for benchmarks.
 emo_min_document_expert_pool: 0     # EMO: each document draws the size of its pool from this range. 0 is no pools.
 emo_max_document_expert_pool: 0
@@ -178,12 +178,12 @@ emo_eos_rule: ends                  # In token files, eos_token_id ends its docu
 balancing_recipe: none              # A name in balancing.yml, which sets defaults for the keys below. Presets name theirs.
 load_balance_loss_weight: 0.0       # If you give it, a recipe sets neither the form nor the groups.
 load_balance_form: maxtext          # How the loss is normalised: see docs/moe.md.
-load_balance_group_seqs: auto       # Rows that are balanced together. auto is 1, or for huggingface and olmo_* the global batch.
+load_balance_group_seqs: auto       # Sequences balanced together. auto is 1, or for huggingface and olmo_* the global batch.
 router_z_loss_weight: 0.0
 routed_bias_update_rate: 0.0        # Each step moves routed_bias by this much towards an even load.
 olmo_data_parallel_ranks: 1         # The ranks of the OLMo-core run to follow. It has nothing to do with our mesh.
 olmoe3_router_metrics: false        # Log each block's router losses and imbalance.
-router_metrics_group_seqs: auto     # Rows in each rank's load_imbalance. auto is the global batch over those ranks.
+router_metrics_group_seqs: auto     # Sequences in each rank's load_imbalance. auto is the global batch over those ranks.
 
 # ---- Multi-token prediction ----
 mtp_num_layers: 0                   # Layers after the last, each of which predicts one token further ahead.
@@ -206,14 +206,15 @@ logits_dot_in_fp32: false           # float32 inputs to the output matmul. Logit
 matmul_precision: default           # default, high or highest. Exact float32 on a GPU or TPU needs highest.
 
 # ---- Batch ----
-per_device_batch_size: 12           # Rows a device in each micro-batch, up to 2^24 a step. With tensor or context axes, a fraction too.
+per_device_batch_size: 12           # Sequences per device in each micro-batch, up to 2^24 a step.
+                                    # With tensor or context axes, a fraction too.
 gradient_accumulation_steps: 1      # Micro-batches a step.
-global_batch_size: none             # Rows a step, in place of the key above. per_device_batch_size is chosen, if not given.
-max_target_length: 2048             # Tokens a row.
+global_batch_size: none             # Sequences per step, in place of the key above. per_device_batch_size is chosen, if not given.
+max_target_length: 2048             # Tokens per sequence.
 enable_rampup_batch_size: false     # Grow the batch to per_device_batch_size,
 per_device_batch_size_start: 4      # from this size,
 per_device_batch_size_increment: 2  # by this much at a time,
-global_rampup_samples: 500          # over this many rows.
+global_rampup_samples: 500          # over this many sequences.
 
 # ---- Data ----
 dataset_type: synthetic             # synthetic, olmo_grain (token files), or for documents grain, hf or tfds.
@@ -225,7 +226,7 @@ mixture_unit: documents             # What a mixture's weights count: documents 
 mixture_phases: []                  # Later weights: [{step: 9000, weights: {web: 1, math: 1}}]. Or tokens: in place of step:.
 grain_worker_count: 0               # Processes that tokenize. 0 (or -1) is the tokenizer's own threads, on all cores.
 grain_worker_count_eval: 0
-document_streams: auto              # Documents are packed in this many streams, and a host reads only those of its rows.
+document_streams: auto              # Documents are packed in this many streams, and a host reads only those of its sequences.
                                     # At most 4096. auto: up to 64, by the batch and the data. A resume keeps its number.
 hf_path: ""                         # A hub id, a folder, or a kind of file such as parquet or json.
 hf_name: ""                         # The data set's configuration.
@@ -259,9 +260,9 @@ chat_template: ""                   # Or the template itself.
 chat_template_date: "2025-01-01"    # What a template is told when it asks for today's date.
 chat_version: 2                     # How conversations become tokens. An older run keeps 1: see docs/chat.md.
 document_transforms: []             # Plug-ins' transforms, applied in this order to each training document.
-packing: true                       # Several documents a row, kept apart.
-max_segments_per_seq: -1            # Documents a row at most. Not positive: no limit.
-packing_window: auto                # fitted: documents are gathered until their rows are full. fixed: up to a fixed size.
+packing: true                       # Several documents per sequence, kept apart.
+max_segments_per_seq: -1            # The most documents per sequence. Not positive: no limit.
+packing_window: auto                # fitted: documents are gathered until their sequences are full. fixed: up to a fixed size.
                                     # auto is fitted, unless the run began otherwise.
 max_bad_records: 0                  # Skip up to this many records that cannot be used.
 use_truncation: false               # Cut long documents short instead of splitting them.
@@ -272,19 +273,19 @@ olmo_path_remap_from: ""            # A start of the index's paths,
 olmo_path_remap_to: ""              # and what replaces it.
 olmo_eval_files: ""
 olmo_label_mask_files: ""           # For each training file, a byte a token: 0 where it is no target.
-olmo_document_attention: false      # Keep attention inside the documents of a row, which end at eos_token_id.
-olmo_apply_ngram_filter: true       # Take the targets from rows of token files that repeat an n-gram.
+olmo_document_attention: false      # Keep attention inside the documents of a sequence, which end at eos_token_id.
+olmo_apply_ngram_filter: true       # Take the targets from sequences of token files that repeat an n-gram.
 olmo_ngram_min_period: 1
 olmo_ngram_max_period: 13
-olmo_ngram_max_count: 32            # Repeats that mask a row.
-loss_divisor: targets               # With masked rows: targets leaves them out, olmo_core counts them.
+olmo_ngram_max_count: 32            # Repeats that mask a sequence.
+loss_divisor: targets               # With masked sequences: targets leaves them out, olmo_core counts them.
 olmo_max_target_sequence_length: auto  # A multiple of max_target_length. OLMo-core's order shuffles runs that long.
 olmo_token_dtype: auto              # uint8, uint16, uint32 or uint64. auto is the smallest that holds vocab_size - 1.
 num_epoch: 1
 enable_data_shuffling: true
 data_shuffle_seed: 0
 token_order: grain                  # How token files are shuffled: grain or olmo_core.
-skip_batches: ""                    # 120-139: at step 120, pass over the 20 batches that steps 120 to 139 would have.
+skip_batches: ""                    # 120-139: at step 120, skip the 20 batches that steps 120 to 139 would have.
 read_repeated_files: auto           # Read a file as often as globs or links lead to it. auto: no, unless the run began so.
 train_on_eval_files: auto           # Train on held-out files too, where the training data has them. auto: no, unless the run began so.
 skip_steps_without_targets: auto    # A step with no target updates nothing. auto: yes, unless the run began otherwise.
@@ -403,7 +404,7 @@ num_pipeline_repeats: auto          # Times that a micro-batch goes round the st
                                     # the fewest that leave a stage idle for under 8% of the time.
 num_layers_per_pipeline_stage: auto # In each repeat.
 pipeline_parallel_layers: auto      # The last layers, which the stages share. auto is all but the leading dense ones.
-use_collective_matmul: false        # Overlap the tensor axes' transfers with their products, as a ring in plain JAX.
+use_collective_matmul: false        # Overlap the tensor axes' transfers with their matmuls, as a ring in plain JAX.
 use_te_comm_gemm_overlap: false     # The same inside Transformer Engine's GEMMs, for the MLP.
 te_comm_gemm_overlap: disabled      # mlp is the key above. full adds attention's projections.
 
@@ -425,10 +426,10 @@ check_kernels: true                 # On accelerators, compare the kernels with 
 kda_chunk_size: auto                # A power of two. 1 is the plain recurrence. auto: 64, or 32 on a CPU.
 gdn_chunk_size: 64                  # For Gated DeltaNet: a power of two, or 1 for the recurrence.
 scan_layers: auto
-num_vocab_tiling: auto              # Parts of a row whose logits exist at one time. 1 is the plain loss.
-vocab_tiling_seq_major: false       # A tile is a span of positions in all rows, and not a run of consecutive tokens.
-rows_per_pass: auto                 # Rows that a device, with those that share them, takes through the model at once.
-cpu_cores: auto                     # On one CPU device: cores that take passes of their own. 1: they share each operation.
+num_vocab_tiling: auto              # Parts of a sequence whose logits exist at one time. 1 is the plain loss.
+vocab_tiling_seq_major: false       # A tile is a span of positions in all sequences, and not a run of consecutive tokens.
+rows_per_pass: auto                 # Sequences that a device, with those that share them, takes through the model at once.
+cpu_cores: auto                     # On one CPU device: cores that take micro-batches of their own. 1: they share each operation.
 remat_policy: auto                  # What is kept for the backward pass: see docs/memory.md.
 decoder_layer_input: device         # With remat_policy=custom: device or offload.
 query_proj: remat                   # With remat_policy=custom: remat, device or offload. So are the rest.

@@ -3,7 +3,7 @@
 #
 # memory_gib, nominal_gb    The memory that there is, and the number that it is sold as.
 # bf16_tflops, fp8_tflops, int8_tflops  Dense peaks.
-# best_matmul, best_8_bit_matmul  The share of those peaks that one product has been measured at, on GPUs.
+# best_matmul, best_8_bit_matmul  The share of those peaks that one matmul has been measured at, on GPUs.
 # mxu_side, power_share     A TPU's matrix unit; a GPU's power limit as a share of its design's.
 # throttles                 Whether a GPU lowers its clock under sustained load.
 # hbm_gb_per_s              Memory bandwidth.
@@ -15,7 +15,7 @@
 # compute_capability        A GPU's generation, as 90 for 9.0. It decides the kernels.
 # cores_per_chip            A TPU's name counts these: v5p-8 is four chips. Its shape is the first of that size below.
 # shapes                    The slices that MaxText 0.2.7 names. Any other can be named by shape, as in tpu7x-8x8x32.
-# flags                     Compiler options. Most let collectives run beside matrix products.
+# flags                     Compiler options. Most let collectives run beside matmuls.
 # large_vmem_kib            The on-chip memory to allow when Splash's tiles are above 1024. It slows compiling.
 
 v4:

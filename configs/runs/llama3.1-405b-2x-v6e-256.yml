@@ -9,7 +9,7 @@ remat_policy: custom
 decoder_layer_input: offload
 optimizer_memory_host_offload: true
 num_vocab_tiling: 8
-# A layer's gathered weights and their gradients are 12 GiB, which leaves no room to sum gradients in the background.
+# A layer's gathered weights and their gradients are 12 GiB, which leaves no memory to sum gradients in the background.
 compile_xla_flags: >
   --xla_tpu_enable_sparse_core_collective_offload_nd_reduce_scatter=false
   --xla_tpu_enable_sparse_core_collective_offload_all_reduce=false

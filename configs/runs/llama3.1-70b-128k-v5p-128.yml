@@ -1,4 +1,4 @@
-# Llama 3.1 70B on rows of 131,072 tokens, each split over 16 chips.
+# Llama 3.1 70B on sequences of 131,072 tokens, each split over 16 chips.
 model_name: llama3.1-70b
 compile_topology: v5p-128
 ici_context_parallelism: 16

@@ -3,7 +3,7 @@ model_name: olmo35-tiny
 conventions: olmo_core
 steps: 1000
 
-# 2,048 rows a step. On another topology, keep devices x per_device_batch_size a multiple of 256.
+# 2,048 sequences a step. On another topology, keep devices x per_device_batch_size a multiple of 256.
 compile_topology: tpu7x-128
 max_target_length: 8192
 per_device_batch_size: 2
@@ -26,7 +26,7 @@ gradient_clipping_threshold: 1.0
 skip_step_on_spikes: true
 z_loss_multiplier: 1.0e-5
 
-# The original's 64 ranks took 8 micro-batches of 4 rows each.
+# The original's 64 ranks took 8 micro-batches of 4 sequences each.
 olmo_data_parallel_ranks: 64
 load_balance_group_seqs: 256
 load_balance_loss_weight: 0.01

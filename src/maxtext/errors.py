@@ -1,4 +1,4 @@
-"""The ways in which a command ends early, and the notes that it prints on the way."""
+"""Defines the errors with which a command ends early, and prints notes and warnings."""
 
 import difflib
 import errno
@@ -14,19 +14,19 @@ from typing import Any
 from maxtext.redaction import redacted
 
 LOST_PEER = 42  # An exit code after which XPK starts the job again.
-# Their failures need not be OSErrors, and s3fs's have one of them as their cause.
+# These libraries' errors need not be OSErrors. s3fs raises OSErrors that have one of theirs as the cause.
 BUCKET_CLIENTS = ("aiobotocore", "aiohttp", "botocore", "gcsfs", "google.api_core", "google.auth", "requests", "s3fs")
 # What a network file system or a mounted bucket reports when it has no answer.
-PASSING_ERRNOS = "EIO ESTALE EBUSY EAGAIN ENOTCONN EREMOTEIO ENETDOWN ENETUNREACH EHOSTDOWN EHOSTUNREACH"
-# The same from TensorStore, which gives only text, and gcsfs's word for a 403.
-PASSING_TEXT = re.compile(
+TRANSIENT_ERRNOS = "EIO ESTALE EBUSY EAGAIN ENOTCONN EREMOTEIO ENETDOWN ENETUNREACH EHOSTDOWN EHOSTUNREACH"
+# How TensorStore, which gives only text, reports such faults, and how gcsfs reports a 403.
+TRANSIENT_TEXT = re.compile(
     r"UNAVAILABLE|DEADLINE_EXCEEDED|UNAUTHENTICATED|ABORTED|^Forbidden|http_response_code='(?!404|416)[45]\d\d'"
     r"|CURL error|Input/output error|Stale file handle|Transport endpoint is not connected"
 )
 
 
 class CommandError(Exception):
-    """A message for the user and an exit code. The command line shows no traceback for it."""
+    """Carries a message for the user and an exit code. The command line shows no traceback for it."""
 
     exit_code = 1
     advice = ""
@@ -46,21 +46,21 @@ class CommandError(Exception):
 
 
 class InputError(CommandError, ValueError):
-    """A setting or file that cannot be used. The message names it, and the fix."""
+    """Reports a setting or file that cannot be used. The message names it, and the fix."""
 
     exit_code = 2
 
 
 class RunError(CommandError, RuntimeError):
-    """The input was good, but the run failed."""
+    """Reports that a run failed although its input was good."""
 
 
 class Damaged(InputError):
-    """A checkpoint that cannot be read, so that an earlier one may serve."""
+    """Reports a checkpoint that cannot be read, so that the caller can try an earlier one."""
 
 
 class Unavailable(RunError):
-    """A fault that may pass, such as a store that gives no answer. A restart can cure it."""
+    """Reports a transient fault, such as a store that does not answer. Restarting the job can fix it."""
 
     exit_code = LOST_PEER
 
@@ -69,19 +69,19 @@ START_AGAIN = "Start the job again, and if this lasts, check the store and your 
 
 
 class SaveFailed(Unavailable):
-    """One attempt to save failed, and another may work."""
+    """Reports that one attempt to save a checkpoint failed, and that another may work."""
 
 
 class Diverged(RunError):
-    """A metric is not finite. To a sweep, that is a result."""
+    """Reports that a metric is not finite. A sweep records that as a result."""
 
 
 class DataRanOut(RunError):
-    """The state is good, and is saved."""
+    """Reports that the training data has ended. The state is still valid, and is saved."""
 
 
 class Stopped(CommandError):
-    """A signal ended the run."""
+    """Reports that a signal ended the run."""
 
     def __init__(self, signal_number: int, message: str) -> None:
         super().__init__(message)
@@ -103,7 +103,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Drops notes and warnings, for a second look at something that has them said elsewhere."""
+    """Suppresses notes and warnings, for repeated work that has already printed them."""
     was_silent = silent.is_set()
     silent.set()
     try:
@@ -114,13 +114,13 @@ def quietly() -> Iterator[None]:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing if none is near."""
+    """Returns a sentence that offers the nearest known word, or an empty string if none is near."""
     near = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f" Did you mean {near[0]}?" if near else ""
 
 
 def brief(value: object, limit: int = 200) -> str:
-    """The value on one line, short enough for a message."""
+    """Returns the value on one line, shortened to fit in a message."""
     text = " ".join(str(value).split())
     return text if len(text) <= limit else text[:limit] + "..."
 
@@ -129,7 +129,7 @@ def brief(value: object, limit: int = 200) -> str:
 def accessing(what: object) -> Iterator[None]:
     """Turns a failure to read or write a user's file into an error that starts with `what`.
 
-    That is `Unavailable` if the failure may pass, and otherwise an InputError.
+    The error is `Unavailable` if the failure is retryable, and otherwise an `InputError`.
     """
     try:
         yield
@@ -148,7 +148,7 @@ def accessing(what: object) -> Iterator[None]:
 
 
 def cause(error: BaseException) -> str:
-    """A library's error in a few words, without TensorStore's source locations and specs."""
+    """Describes a library's error in a few words, without TensorStore's source locations and specs."""
     if code := re.search(r"os_error_code='(\d+)'", str(error)):  # The reason follows paths, which can be long.
         return os.strerror(int(code[1]))
     text = getattr(error, "strerror", None) or re.split(r" \[\w[\w ]*=", str(error))[0]
@@ -156,28 +156,31 @@ def cause(error: BaseException) -> str:
 
 
 def is_retryable(error: BaseException | None) -> bool:
-    """Whether the same call may work later. A bucket's 403 may: tokens expire, and permissions take time to spread."""
+    """Returns whether the same call may work later.
+
+    A bucket's 403 is retryable, as tokens expire and permissions take time to propagate.
+    """
     if error is None or isinstance(error, FileNotFoundError | FileExistsError | InputError):
         return False
     if isinstance(error, Unavailable | ConnectionError | TimeoutError):
         return True
     if _from_bucket(error):
         return type(error).__name__ not in ("NoCredentialsError", "DefaultCredentialsError", "ParamValidationError")
-    by_number = errno.errorcode.get(getattr(error, "errno", 0)) in PASSING_ERRNOS.split()
-    return by_number or bool(PASSING_TEXT.search(str(error))) or is_retryable(error.__cause__)
+    by_number = errno.errorcode.get(getattr(error, "errno", 0)) in TRANSIENT_ERRNOS.split()
+    return by_number or bool(TRANSIENT_TEXT.search(str(error))) or is_retryable(error.__cause__)
 
 
 def is_transient(error: BaseException | None) -> bool:
-    """Whether a failure to read says nothing about what was read."""
+    """Returns whether a failed read is the environment's fault, and so is no evidence that the data is damaged."""
     if error is None:
         return False
     refused = "PERMISSION_DENIED", "RESOURCE_EXHAUSTED"
-    here = isinstance(error, PermissionError | MemoryError) or any(status in str(error) for status in refused)
-    return here or is_retryable(error) or _from_bucket(error) or is_transient(error.__cause__)
+    is_refused = isinstance(error, PermissionError | MemoryError) or any(status in str(error) for status in refused)
+    return is_refused or is_retryable(error) or _from_bucket(error) or is_transient(error.__cause__)
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """A program whose input could not be allocated reports that under another status."""
+    """Returns whether an error means that memory ran out, including when a program's input could not be allocated."""
     return isinstance(error, MemoryError) or bool(re.search("RESOURCE_EXHAUSTED|Out of memory allocating", str(error)))
 
 

@@ -17,27 +17,30 @@ UNSET = ("", "none", "null", "~")
 
 
 def redacted(text: str) -> str:
-    """The text without the values of secret names, passwords in URLs, and Hugging Face tokens."""
+    """Returns the text without the values of secret names, passwords in URLs, and Hugging Face tokens."""
     return IN_TEXT.sub(lambda found: (found["name"] or found["scheme"] or "") + HIDDEN, text)
 
 
 def without_secrets(words: Sequence[str], takes_config: bool = True) -> list[str]:
-    """A command line in which no message can find the value of a secret. Each word that changes is refused anyway."""
-    kept, awaited = list[str](), False
+    """Hides the values of secrets in a command line, so that no message can show them.
+
+    Every word that this changes would be refused anyway.
+    """
+    cleaned, value_follows = list[str](), False
     for position, word in enumerate(words):
         if word == "--":  # The rest is another program's.
-            return [*kept, *words[position:]]
+            return [*cleaned, *words[position:]]
         found = re.fullmatch(rf"(-*{NAME}|{OPTION})(\s*[=:]\s*|\s+|$)(.*)", word, re.IGNORECASE | re.DOTALL)
-        if awaited and not re.match(r"[\w.]+=|--", word):
-            kept.append(word if word == "=" else HIDDEN)
-            awaited = word == "="
+        if value_follows and not re.match(r"[\w.]+=|--", word):
+            cleaned.append(word if word == "=" else HIDDEN)
+            value_follows = word == "="
         elif found:
             name, separator, value = found.groups()
             # It may be a plug-in's own key. The error for an unknown key shows no value.
             setting = takes_config and separator == "=" and not name.startswith("-") and name != "hf_access_token"
-            kept.append(word if setting or value.strip("'\" ").lower() in UNSET else name + separator + HIDDEN)
-            awaited = not value
+            cleaned.append(word if setting or value.strip("'\" ").lower() in UNSET else name + separator + HIDDEN)
+            value_follows = not value
         else:
-            kept.append(word)
-            awaited = False
-    return kept
+            cleaned.append(word)
+            value_follows = False
+    return cleaned

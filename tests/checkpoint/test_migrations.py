@@ -44,7 +44,7 @@ def test_a_run_keeps_its_balancing_unless_the_job_gives_another(more, wanted):
     assert balancing(begun(f"routed.yml {more}")) == wanted
 
 
-def test_so_does_one_whose_file_has_the_preset_as_its_parent(tmp_path):
+def test_a_run_keeps_its_balancing_if_its_file_has_the_preset_as_its_parent(tmp_path):
     (tmp_path / "job.yml").write_text("base_config: models/qwen3-30b-a3b.yml\nbase_output_directory: .\n")
     assert balancing(begun("job.yml run_name=new")) == (0.001, "switch", 0)
     assert balancing(begun("job.yml run_name=routed")) == (0, "maxtext", 0)

@@ -23,7 +23,7 @@ TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor 
 
 
 def write_tokenizer(folder, shift=0, more=()):
-    """Byte b has the id b + shift, modulo 256. Its own template adds no BOS."""
+    """Writes a tokenizer in which byte b has the id b + shift, modulo 256. Its own template adds no BOS."""
     spellings = hf_tokenizer.byte_spellings()
     made = tokenizers.Tokenizer(tokenizers.models.BPE({x: (n + shift) % 256 for n, x in enumerate(spellings)}, []))
     made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -51,7 +51,7 @@ def configured(*words, **settings):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """A Hugging Face model_name, trained on the shards of another tokenizer, and scored on conversations and a set."""
+    """Trains a Hugging Face model_name on another tokenizer's shards, and scores it on conversations and a set."""
     folder = tmp_path_factory.mktemp("record")
     write_tokenizer(folder / "source")
     fields = write_config.describe(tiny_config(base_num_decoder_layers=1)).fields | {"pad_token_id": 3}

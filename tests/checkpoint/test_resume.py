@@ -34,7 +34,7 @@ from tests.utils.test_helpers import (
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    """An unbroken run of six steps, with a checkpoint after steps 0, 2, 4 and 5."""
+    """Trains an unbroken run of six steps, with a checkpoint after steps 0, 2, 4 and 5."""
     folder = tmp_path_factory.mktemp("finished")
     settings = text_settings(folder) | {"checkpoint_period": 2}
     train(folder, **settings)
@@ -43,7 +43,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def interrupted(finished, tmp_path):
-    """The settings of a copy, in tmp_path, whose newest checkpoint is that of step 2."""
+    """Returns the settings of a copy, in tmp_path, whose newest checkpoint is that of step 2."""
     shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
     for step in (4, 5):
         shutil.rmtree(tmp_path / f"run/checkpoints/{step}")

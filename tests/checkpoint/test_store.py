@@ -1,4 +1,4 @@
-"""The store and the checksums on a few plain arrays. test_resume.py has whole runs."""
+"""Tests the store and the checksums on a few plain arrays. test_resume.py has whole runs."""
 
 import errno
 import itertools
@@ -46,7 +46,7 @@ SAVED = {"row": 12345}, {name: x.tobytes() for name, x in VALUES.items()}
 
 
 def plain_checksum(array):
-    """docs/checkpoints.md's definition, in Python's integers."""
+    """Computes the checksum as docs/checkpoints.md defines it, in Python's integers."""
     total = 0
     for position, value in enumerate(array.reshape(-1)):
         x = (int.from_bytes(value.tobytes(), "little") + position * 0x9E3779B9) % 2**32
@@ -126,7 +126,7 @@ def test_a_mount_that_renames_no_folder(tmp_path, monkeypatch):
     save(tmp_path, 0)
     monkeypatch.setattr(Path, "rename", faults.failing(Path.rename, Path.is_dir, errno.EMFILE))
     step = save(tmp_path, 1, 2, max_num_checkpoints_to_keep=2)
-    steps.Steps(step.parent).draft(3)  # As a kill leaves it.
+    steps.Steps(step.parent).begin(3)  # As a kill leaves it.
     shutil.copytree(step, step.with_name("3"), ignore=lambda folder, names: ["commit_success.txt"])
     assert manifest.find(tmp_path / "run") == step
     assert read(save(tmp_path, 4)) == SAVED
@@ -167,7 +167,7 @@ def test_anothers_folder_in_the_way_is_refused(checkpoints, tmp_path):
     assert theirs.read_text() == "mine"
 
 
-def test_steps_without_their_commit_stay_and_an_unmarked_draft_is_moved_aside(tmp_path):
+def test_steps_without_their_commit_stay_and_an_unmarked_partial_save_is_moved_aside(tmp_path):
     folder = put(tmp_path / "run/checkpoints/.written_in_place").parent
     save(tmp_path, 0, 1)
     for mark in list(folder.rglob("commit_success.txt")):  # Empty in the first release, so an upload can lack them.

@@ -27,7 +27,7 @@ def test_the_job_is_the_same_on_any_number_of_chips(devices, each, count):
     assert (found.per_device_batch_size, found.gradient_accumulation_steps) == (each, count)
 
 
-def test_a_micro_batch_grows_to_hold_whole_passes_and_groups():
+def test_a_micro_batch_grows_to_fit_rows_per_pass_and_balancing_groups():
     assert sized(config("global_batch_size=256 rows_per_pass=16"), 8).per_device_batch_size == 16
     balanced = "num_experts=8 load_balance_loss_weight=0.01 load_balance_group_seqs=64 global_batch_size=256"
     assert sized(config(balanced), 8).per_device_batch_size == 8

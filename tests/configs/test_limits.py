@@ -1,4 +1,4 @@
-"""Input that would take for ever, or would lose a value."""
+"""Input is refused if it would take forever to read, or would lose a value."""
 
 import pytest
 

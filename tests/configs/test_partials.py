@@ -7,8 +7,8 @@ from maxtext.storage import atomic, buckets, temporary
 
 
 def write(path):
-    with buckets.written_whole(path) as draft:
-        draft.write_text("whole")
+    with buckets.written_whole(path) as temporary_file:
+        temporary_file.write_text("whole")
 
 
 def age(folder):
@@ -17,10 +17,10 @@ def age(folder):
 
 
 def killed(folder, name):
-    """As a kill leaves it: all is there, and nobody holds the lock."""
-    with temporary.draft_in(folder, "other") as draft:
-        draft.write_text("half")
-        shutil.copytree(draft.parent, folder / "copy")
+    """Returns a temporary folder as a killed writer leaves it: all is there, and nobody holds the lock."""
+    with temporary.draft_in(folder, "other") as temporary_file:
+        temporary_file.write_text("half")
+        shutil.copytree(temporary_file.parent, folder / "copy")
     return (folder / "copy").rename(folder / name)
 
 
@@ -30,7 +30,7 @@ def stage(path):
 
 
 @pytest.mark.parametrize("writer", [write, stage])
-def test_what_a_dead_writer_left_goes_and_a_live_ones_stays(writer, tmp_path):
+def test_only_a_dead_writers_temporary_folder_is_removed(writer, tmp_path):
     with temporary.draft_in(tmp_path, "live") as live:
         live.write_text("going on")
         age(live.parent)
@@ -40,7 +40,7 @@ def test_what_a_dead_writer_left_goes_and_a_live_ones_stays(writer, tmp_path):
         assert live.read_text() == "going on"
 
 
-def test_another_machines_goes_only_when_nothing_in_it_has_changed_for_a_day(tmp_path):
+def test_another_machines_folder_is_removed_only_after_a_day_without_changes(tmp_path):
     theirs = killed(tmp_path, ".partial-theirs12")
     (theirs / temporary.WRITER).write_text("another machine")
     age(theirs)
@@ -52,7 +52,7 @@ def test_another_machines_goes_only_when_nothing_in_it_has_changed_for_a_day(tmp
     assert not theirs.exists()
 
 
-def test_a_users_files_stay_and_an_earlier_releases_go(tmp_path):
+def test_a_users_files_stay_and_an_earlier_releases_folders_are_removed(tmp_path):
     users = [".partial-download/film", ".partial-notes/new", ".partial-12345678"]
     for name in (*users, ".partial-a_b_c_d_/new", ".partial-0123abcd/model.safetensors"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Rates by group, frozen weights and the moving average."""
+"""Tests per-group learning rates, frozen weights and the moving average."""
 
 import jax
 import numpy as np

@@ -78,7 +78,7 @@ def test_pytorchs_trajectories(case, other):
 
 
 def run(optimizer, gradients, losses=None):
-    """The training weight after each step, from 1, and the last weight to evaluate."""
+    """Returns the training weight after each step, from 1, and the last weight to evaluate."""
     params = {"w": jnp.ones(())}
     state, seen = optimizer.transformation.init(params), []
     for number, gradient in enumerate(gradients):

@@ -1,1 +1,1 @@
-"""Weights and training state on disk."""
+"""Saves, finds, verifies, migrates and restores checkpoints."""

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def kvstore(folder: Path) -> dict[str, Any]:
-    """TensorStore's description of a folder."""
+    """Returns TensorStore's spec for a folder on a disk or in a bucket."""
     scheme, remote, rest = str(folder).partition("://")
     if not remote:
         return {"driver": "file", "path": f"{folder}/"}
@@ -36,24 +36,31 @@ def kvstore(folder: Path) -> dict[str, Any]:
     return spec
 
 
-def block_sides(store: Any, most: int, axes: Sequence[int]) -> list[int]:
-    """Whole chunks, as a part of one costs as much to read, joined up to `most` numbers: first along the last axis."""
-    sides = [max(side, 1) for side in store.chunk_layout.read_chunk.shape]
+def block_sides(store: Any, max_elements: int, axes: Sequence[int]) -> list[int]:
+    """Returns the shape of a block of at most `max_elements`, grown along `axes` from the last to the first.
+
+    A block is made of whole chunks, as reading part of a chunk costs as much as reading all of it.
+    """
+    lengths = [max(length, 1) for length in store.chunk_layout.read_chunk.shape]
     for axis in reversed(axes):
-        sides[axis] = min(sides[axis] * max(most // math.prod(sides), 1), max(store.shape[axis], 1))
-    return sides
+        lengths[axis] = min(lengths[axis] * max(max_elements // math.prod(lengths), 1), max(store.shape[axis], 1))
+    return lengths
 
 
-def blocks(shape: Sequence[int], sides: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    cuts = zip(sides, shape, strict=True)
-    return itertools.product(*([slice(at, min(at + side, size)) for at in range(0, size, side)] for side, size in cuts))
+def blocks(shape: Sequence[int], lengths: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Yields the index of each block when an array of `shape` is cut into blocks with these `lengths`."""
+    slices_by_axis = [
+        [slice(start, min(start + length, size)) for start in range(0, size, length)]
+        for length, size in zip(lengths, shape, strict=True)
+    ]
+    return itertools.product(*slices_by_axis)
 
 
 class Arrays:
-    """Those of one step's folder, under their paths joined by dots."""
+    """Reads the arrays of one checkpoint step. Each is named by its path in the tree, joined by dots."""
 
     def __init__(self, path: Path, checksums: dict[str, int] | None = None) -> None:
-        """`checksums` are those of its manifest, if it has any."""
+        """Lists the arrays of the step at `path`. `checksums` come from its manifest, if it has any."""
         self.path, self.checksums, self.context = path, checksums or {}, ts.Context()
         content = access.read(path / "items" / "_METADATA")
         with self.reading("its list of arrays"):
@@ -61,8 +68,8 @@ class Arrays:
             self.driver = "zarr3" if metadata.get("use_zarr3") else "zarr"
             leaves = [x for x in metadata["tree_metadata"].values() if not x["value_metadata"]["skip_deserialize"]]
             self.names = {".".join(str(part["key"]) for part in leaf["key_metadata"]) for leaf in leaves}
-        if self.checksums and (odd := sorted(self.names - self.checksums.keys())):
-            raise Damaged(f"{path} is damaged: it lists an array that was not saved, {brief(odd[0])}.")
+        if self.checksums and (unsaved := sorted(self.names - self.checksums.keys())):
+            raise Damaged(f"{path} is damaged: it lists an array that was not saved, {brief(unsaved[0])}.")
         # Unless Orbax left out the chunks that are all 0, a chunk that is missing is damage.
         self.sparse = not metadata.get("store_array_data_equal_to_fill_value")
         self.in_database = access.exists(path / "items" / "manifest.ocdbt")
@@ -71,11 +78,11 @@ class Arrays:
         items = self.path / "items"
         store = {"driver": "ocdbt", "base": kvstore(items), "path": name} if self.in_database else kvstore(items / name)
         spec = {"driver": self.driver, "kvstore": store, "fill_missing_data_reads": self.sparse}
-        return self._patiently(lambda: ts.open(spec, read=True, context=self.context).result())
+        return self._with_retries(lambda: ts.open(spec, read=True, context=self.context).result())
 
     def read(self, *parts: ts.TensorStore) -> list[np.ndarray]:
-        """All at once."""
-        return self._patiently(lambda: [reading.result() for reading in [part.read() for part in parts]])
+        """Reads these parts of arrays concurrently."""
+        return self._with_retries(lambda: [reading.result() for reading in [part.read() for part in parts]])
 
     def verify(self, name: str, *found: int) -> None:
         if self.checksums and set(found) != {self.checksums[name]}:
@@ -83,7 +90,7 @@ class Arrays:
 
     @contextmanager
     def reading(self, what: str = "a file of its arrays") -> Iterator[None]:
-        """A failure is damage only if the store gave an answer."""
+        """Translates a failed read. It counts as damage only if the store answered."""
         try:
             yield
         except (ValueError, OSError, LookupError, TypeError, AttributeError) as error:
@@ -91,9 +98,9 @@ class Arrays:
                 raise
             if is_transient(error):
                 raise RunError(
-                    f"{self.path} cannot be read now: {cause(error)}. Run again once that is mended."
+                    f"{self.path} cannot be read now: {cause(error)}. Run again once that is fixed."
                 ) from error
             raise unreadable(self.path, f"{self.path} is damaged: {what} is missing, cut short or changed.") from error
 
-    def _patiently(self, action: Callable[[], T]) -> T:
+    def _with_retries(self, action: Callable[[], T]) -> T:
         return access.with_retries(f"{self.path} cannot be read now", lambda: self.reading()(action)())

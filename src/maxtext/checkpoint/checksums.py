@@ -1,4 +1,4 @@
-"""A checksum of an array that does not depend on how it is cut up.
+"""Computes a checksum of an array that does not depend on how the array is sharded.
 
 Each element's bits are mixed with its position, and the results are added modulo 2**32. So devices, or blocks on the
 host, each add up their own part, in any order. The mixing is one to one: a change to one element always shows.
@@ -13,34 +13,38 @@ import jax.numpy as jnp
 import numpy as np
 
 MODULUS = 2**32
-AT_ONCE = 2**18  # Elements, on the host.
+AT_ONCE = 2**18  # The most elements that the host mixes at a time.
 
 
 def on_devices(array: jax.Array) -> list[int]:
-    """What each of this host's devices finds, the first replica's first. Every host must call it."""
-    copies = sorted(_whole(array).addressable_shards, key=lambda shard: shard.replica_id)
+    """Returns the checksum that each local device finds, the first replica's first. Every host must call it."""
+    copies = sorted(_of_array(array).addressable_shards, key=lambda shard: shard.replica_id)
     return [int(np.asarray(shard.data)) for shard in copies]
 
 
 def of_block(block: np.ndarray, starts: Sequence[int], shape: Sequence[int]) -> int:
-    """The share of the block that begins at `starts`, in an array of `shape`."""
+    """Returns the contribution of the block that begins at `starts` to the checksum of an array of `shape`."""
     if block.size <= AT_ONCE:
         with np.errstate(over="ignore"):
-            return int(_total(np, block, starts, shape))
+            return int(_mixed_sum(np, block, starts, shape))
     axis = next(axis for axis, size in enumerate(block.shape) if size > 1)
     first, second = np.array_split(block, 2, axis)
-    later = [start + first.shape[axis] * (each == axis) for each, start in enumerate(starts)]
+    later = list(starts)
+    later[axis] += first.shape[axis]
     return (of_block(first, starts, shape) + of_block(second, later, shape)) % MODULUS
 
 
 @jax.jit
-def _whole(array: jax.Array) -> jax.Array:
+def _of_array(array: jax.Array) -> jax.Array:
     array = jax.device_put(array, jax.memory.Space.Device)  # The optimizer's may be offloaded.
-    return _total(jnp, array, [0] * array.ndim, array.shape)
+    return _mixed_sum(jnp, array, [0] * array.ndim, array.shape)
 
 
-def _total(xp: Any, block: Any, starts: Sequence[int], shape: Sequence[int]) -> Any:
-    """`xp` is NumPy or JAX's twin of it. The constants are the golden ratio's and those of MurmurHash3's last mix."""
+def _mixed_sum(xp: Any, block: Any, starts: Sequence[int], shape: Sequence[int]) -> Any:
+    """Sums a block's mixed bits with `xp`, which is numpy or jax.numpy.
+
+    The constants are the golden ratio and those of MurmurHash3's finalizer.
+    """
     mixed = block.view(f"uint{8 * block.dtype.itemsize}").astype(np.uint32)
     for axis, (start, size) in enumerate(zip(starts, block.shape, strict=True)):
         stride = np.uint32(0x9E3779B9 * math.prod(shape[axis + 1 :]) % MODULUS)

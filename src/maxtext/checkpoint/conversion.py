@@ -12,6 +12,8 @@ from maxtext.specs.names import weight_names
 
 
 class Affine(NamedTuple):
+    """Multiplies a weight by `times` and adds `plus`, in float32."""
+
     times: float = 1.0
     plus: float = 0.0
 
@@ -20,7 +22,7 @@ class Affine(NamedTuple):
 
 
 def architecture(spec: ModelSpec) -> ModelSpec:
-    """The spec without what two models may differ in and still share weights."""
+    """Returns the spec with every field neutralized in which two models can differ and still share weights."""
     fixed = spec.qk_norm == "rotated" or spec.attention_options.clip  # No weight can then take the scale of queries.
     return replace(
         spec,
@@ -41,7 +43,7 @@ def architecture(spec: ModelSpec) -> ModelSpec:
 
 
 def conversions(source: ModelSpec, target: ModelSpec) -> dict[str, Affine]:
-    """For each weight, what turns the source's value into the target's."""
+    """Returns, for each weight, the map from the source model's value to the target model's."""
     old, new = source.scales, target.scales
     embedding = old.embedding / new.embedding
     times = defaultdict(lambda: 1.0, embedding=embedding)

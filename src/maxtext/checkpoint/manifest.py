@@ -1,4 +1,4 @@
-"""What a checkpoint says about itself, and whether a run may continue from it."""
+"""Writes and reads the manifest, in which a checkpoint records its settings, its data and its checksums."""
 
 import json
 import zlib
@@ -24,7 +24,7 @@ MANIFEST, CURSOR = "manifest/metadata", "iter/metadata"
 
 
 def describe(config: Config, data: dict[str, Any], global_batch: int, origin: Files | None = None) -> dict[str, Any]:
-    """The manifest of a run's checkpoints. `data` is the identity of its training stream."""
+    """Returns the manifest that all of a run's checkpoints share. `data` is the identity of its training data."""
     return {
         "format_version": FORMAT_VERSION,
         "settings": config.model_dump(mode="json"),
@@ -43,14 +43,14 @@ def describe(config: Config, data: dict[str, Any], global_batch: int, origin: Fi
 
 
 def sealed(manifest: dict[str, Any], arrays: dict[str, int], cursor: dict[str, Any]) -> bytes:
-    """The file for one step, with the checksums of its arrays, its cursor and the manifest itself."""
+    """Returns one step's manifest file, with the checksums of its arrays, its cursor and the manifest itself."""
     content = manifest | {"array_checksums": arrays, "cursor_checksum": _checksum(cursor)}
     return json.dumps(content | {"checksum": _checksum(content)}).encode()
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One step's folder."""
+    """Holds what the manifest of one step's folder records."""
 
     path: Path
     config: Config
@@ -74,7 +74,7 @@ class Checkpoint:
 
     @property
     def eval_global_batch_size(self) -> int | None:
-        """The sequences in each of the run's eval_steps. Without that key, they followed from its batch sizes."""
+        """Returns the sequences in each evaluation step. Without that key, they follow from the batch sizes."""
         config = self.config
         if config.eval_global_batch_size or config.eval_steps <= 0:
             return config.eval_global_batch_size
@@ -85,6 +85,7 @@ class Checkpoint:
 
     @property
     def origin(self) -> Files:
+        """Returns the checkpoint's copies of the tokenizer and source model files, verified."""
         files = {name: access.read(self.path / FOLDER / name) or b"" for name in self.origin_checksums}
         for name, content in files.items():
             if zlib.crc32(content) != self.origin_checksums[name] or not is_name(name):
@@ -94,7 +95,7 @@ class Checkpoint:
         return files
 
     def check_plugins(self, *categories: str) -> None:
-        """That the job has loaded those of the model, and of these categories. Notes those whose code has changed."""
+        """Refuses a job that lacks the run's plug-ins for the model or these categories, and notes changed code."""
         for used in self.plugins:
             category, name = used["category"], used["name"]
             kind = registry.find(category, name, self.config.plugins)
@@ -108,7 +109,8 @@ class Checkpoint:
 
     @property
     def cursor(self) -> dict[str, Any]:
-        cursor = _json(self.path, CURSOR)
+        """Returns the saved position in the data, verified."""
+        cursor = _read_json(self.path, CURSOR)
         if self.cursor_checksum not in (None, _checksum(cursor)):
             raise Damaged(f"{self.path} is damaged: {CURSOR} does not match its checksum.")
         return cursor
@@ -119,7 +121,7 @@ def newest_step(folder: Path) -> Path | None:
 
 
 def find(path: Path) -> Path | None:
-    """The step folder meant by a path to its items, to itself, to a checkpoints folder or to a run."""
+    """Returns the step folder meant by a path to its items, to itself, to a checkpoints folder or to a run."""
     path = without_parents(path)
     if path.name == "items" and access.is_folder(path):
         return path.parent
@@ -127,7 +129,7 @@ def find(path: Path) -> Path | None:
 
 
 def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
-    """Its config has the reading job's `plugins`, as a checkpoint must not choose what code runs."""
+    """Reads a step's manifest. Its config gets the reader's `plugins`, as a checkpoint must not choose what runs."""
     manifest = verified(path)
     with _malformed_as_damage(path):
         settings = {key: value for key, value in dict(manifest["settings"]).items() if key in Config.model_fields}
@@ -169,15 +171,15 @@ def settled(config: Config, saved: Checkpoint | None) -> dict[str, Any]:
 
 
 def checksums(path: Path) -> dict[str, int]:
-    """Those of the step's arrays, by name."""
+    """Returns the checksums of a step's arrays, by name."""
     return verified(path)["array_checksums"]
 
 
 def verified(path: Path) -> dict[str, Any]:
-    """The manifest of a step's folder, as it is stored."""
+    """Returns a step's manifest, verified against its checksum and migrated to the current format."""
     if not access.is_file(path / MANIFEST):
         raise unreadable(path, f"{path} has no manifest, so it is damaged or another program wrote it.")
-    manifest = _json(path, MANIFEST)
+    manifest = _read_json(path, MANIFEST)
     version, checksum = manifest.get("format_version"), manifest.pop("checksum", None)
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
@@ -200,7 +202,7 @@ def _malformed_as_damage(path: Path) -> Iterator[None]:
         raise Damaged(f"{path} is damaged: {MANIFEST} does not hold a run's settings.") from error
 
 
-def _json(path: Path, name: str) -> dict[str, Any]:
+def _read_json(path: Path, name: str) -> dict[str, Any]:
     content = access.read(path / name)
     try:
         return dict(json.loads(content or b""))
@@ -209,7 +211,7 @@ def _json(path: Path, name: str) -> dict[str, Any]:
 
 
 def _checksum(content: dict[str, Any]) -> int:
-    """Of the values, however they are spaced and ordered."""
+    """Returns a checksum of JSON values that ignores their spacing and the order of keys."""
     return zlib.crc32(json.dumps(json.loads(json.dumps(content)), sort_keys=True).encode())
 
 
@@ -223,13 +225,14 @@ def differences(keys: Iterable[str], theirs: Any, ours: Any) -> str:
 
 
 def changed_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, config: Config) -> str:
-    """What would give other batches than the saved run's. Its cursor means nothing in another stream."""
+    """Describes what would give other batches than the saved run's, whose cursor would then not apply."""
     same_type = saved.data.get("dataset_type") == data.get("dataset_type")
-    changed = [
-        key if key.endswith(("_files", "_name")) or " " in key else f"{key} (was {saved.data.get(key, 1)})"
-        for key in saved.data | data
-        if (same_type or key in saved.data.keys() & data) and saved.data.get(key) != data.get(key)
-    ]
+    changed = []
+    for key in saved.data | data:
+        comparable = same_type or (key in saved.data and key in data)
+        if comparable and saved.data.get(key) != data.get(key):
+            is_fingerprint = key.endswith(("_files", "_name")) or " " in key
+            changed.append(key if is_fingerprint else f"{key} (was {saved.data.get(key, 1)})")
     if saved.global_batch != global_batch and config.dataset_type != "synthetic":
         changed.append(
             f"the global batch, devices x per_device_batch_size x gradient_accumulation_steps (was "
@@ -239,10 +242,11 @@ def changed_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, con
 
 
 def changed_training(saved: Checkpoint, config: Config) -> str:
-    """The settings that change the maths from here on, which a resumed run is free to do."""
+    """Describes the changed settings that alter the maths from here on. A resumed run may change them."""
     filtering = [key for key in Data.model_fields if "ngram" in key or key == "loss_divisor"]
     precision = [key for key in Model.model_fields if "dtype" in key or "precision" in key or "seed" in key]
     groups = (key for group in (Optimization, Diloco, Routing, Batching) for key in group.model_fields)
     keys = [key for key in (*groups, *filtering, *precision, "quantization") if key != "plugins"]
-    keys = [key for key in keys if not (config.anneal_tokens and key in Schedule.model_fields)]  # It says its own.
+    if config.anneal_tokens:  # An anneal announces its own schedule.
+        keys = [key for key in keys if key not in Schedule.model_fields]
     return differences(keys, saved.config, config)

@@ -20,46 +20,52 @@ from maxtext.storage import access
 from maxtext.storage.atomic import write_file
 from maxtext.storage.lease import Lease
 
-BLOCK = 2**22  # Numbers.
-LEAST_CORRELATION = 0.2  # Weights from two random starts have about 0, however alike their training was.
+BLOCK_ELEMENTS = 2**22
+MIN_CORRELATION = 0.2  # Weights from two random starts have about 0, however alike their training was.
 
 
 def write_mean(lease: Lease, sources: Sequence[Checkpoint]) -> Path:
-    """The step's folder in the leased run. It has the step and the settings of the latest source, in float32."""
+    """Writes the sources' mean weights in float32 into the leased run, and returns the new step's folder.
+
+    The new checkpoint has the step number and the settings of the latest source.
+    """
     out = lease.run
     arrays = [Arrays(each.path, manifest.checksums(each.path)) for each in sources]
     shapes = [{name: each.open(full).shape for name, full in weight_arrays(each).items()} for each in arrays]
     for each, own in zip(arrays, shapes, strict=True):
-        for name in (name for name in own | shapes[0] if own.get(name) != shapes[0].get(name)):
-            raise InputError(f"{each.path} and {arrays[0].path} differ in the shape of {name}. Give one model's steps.")
+        for name in own | shapes[0]:
+            if own.get(name) != shapes[0].get(name):
+                raise InputError(
+                    f"{each.path} and {arrays[0].path} differ in the shape of {name}. Give one model's steps."
+                )
     for other in arrays[1:]:
         _check_related(arrays[0], other)
     latest = max(sources, key=_step)
     lease.check()
     steps = Steps(out / "checkpoints")
     steps.sweep()
-    if (folder_name := steps.draft(_step(latest))) is None:
+    if (folder_name := steps.begin(_step(latest))) is None:
         raise InputError(f"Another job is writing {out}. Stop it, or give another OUT.")
-    draft, sums = steps.folder / folder_name, {}
+    temporary, array_checksums = steps.folder / folder_name, {}
     try:
         for name in shapes[0]:
             lease.check()
-            sums[f"params.{name}"] = _mean(arrays, name, draft / "items" / f"params.{name}")
+            array_checksums[f"params.{name}"] = _mean(arrays, name, temporary / "items" / f"params.{name}")
         described = manifest.verified(latest.path)
         described |= {"metrics_file": ""}
         described |= {"mean_of": [str(each.path) for each in sources], "evaluations": {}}
         described["settings"] |= {"run_name": out.name, "metrics_file": ""}
         files = {f"{origin.FOLDER}/{name}": content for name, content in latest.origin.items()}
-        files |= {"items/_METADATA": _listing(sums), f"items/{COMMIT}": b"", CURSOR: b"{}"}
-        for name, content in (files | {MANIFEST: manifest.sealed(described, sums, {})}).items():
-            write_file(draft / name, content)
+        files |= {"items/_METADATA": _orbax_metadata(array_checksums), f"items/{COMMIT}": b"", CURSOR: b"{}"}
+        for name, content in (files | {MANIFEST: manifest.sealed(described, array_checksums, {})}).items():
+            write_file(temporary / name, content)
         if steps.in_place:  # With no lock, a job that lost the lease can have written here before it noticed.
-            _read_back(Arrays(draft, sums))
+            _read_back(Arrays(temporary, array_checksums))
         lease.check()
         steps.commit(_step(latest))
     finally:
         with suppress(Exception):
-            lease.check()  # Otherwise the draft is now the other job's.
+            lease.check()  # Otherwise the temporary folder is now the other job's.
             steps.sweep()
     return steps.folder / str(_step(latest))
 
@@ -74,13 +80,14 @@ def _check_related(first: Arrays, other: Arrays) -> None:
     found, theirs = [], weight_arrays(other)
     for weight, name in weight_arrays(first).items():
         store = first.open(name)
-        if store.ndim >= 2 + weight.startswith("layers.") and store.size:  # Norms and biases can begin alike anyway.
-            index = next(blocks(store.shape, block_sides(store, BLOCK // 16, range(store.ndim))))
+        matrix_ndim = 3 if weight.startswith("layers.") else 2
+        if store.ndim >= matrix_ndim and store.size:  # Norms and biases can begin alike anyway.
+            index = next(blocks(store.shape, block_sides(store, BLOCK_ELEMENTS // 16, range(store.ndim))))
             parts = *first.read(store[index]), *other.read(other.open(theirs[weight])[index])
-            a, b = (part.ravel()[:BLOCK].astype(np.float32) for part in parts)
+            a, b = (part.ravel()[:BLOCK_ELEMENTS].astype(np.float32) for part in parts)
             if a.std() > 0 and b.std() > 0:
                 found.append(np.corrcoef(a, b)[0, 1])
-    if found and (correlation := statistics.median(found)) < LEAST_CORRELATION:
+    if found and (correlation := statistics.median(found)) < MIN_CORRELATION:
         raise InputError(
             f"{other.path} began from different weights than {first.path}, or has moved too far from them: their "
             f"correlation is {correlation:.2f}. Give steps of one run, or of runs with one init_weights_seed or parent."
@@ -90,7 +97,7 @@ def _check_related(first: Arrays, other: Arrays) -> None:
 def _read_back(written: Arrays) -> None:
     for name, expected in written.checksums.items():
         store, found = written.open(name), 0
-        for index in blocks(store.shape, block_sides(store, BLOCK, range(store.ndim))):
+        for index in blocks(store.shape, block_sides(store, BLOCK_ELEMENTS, range(store.ndim))):
             found += checksums.of_block(written.read(store[index])[0], [part.start for part in index], store.shape)
         if found % checksums.MODULUS != expected:
             raise RunError(f"Another job has written to {written.path} too. Run one, or give another OUT.")
@@ -101,15 +108,15 @@ def _step(saved: Checkpoint) -> int:
 
 
 def _mean(sources: Sequence[Arrays], weight: str, folder: Path) -> int:
-    """Gives the checksum of what it wrote. One source's block is in memory at a time."""
+    """Writes the mean of one weight and returns its checksum. Only one source's block is in memory at a time."""
     names = [weight_arrays(each)[weight] for each in sources]
     stores = [each.open(name) for each, name in zip(sources, names, strict=True)]
     shape, read, written = stores[0].shape, [0] * len(sources), 0
-    sides = block_sides(stores[0], BLOCK, range(len(shape)))
-    metadata = {"shape": shape, "chunks": sides, "dtype": "<f4", "compressor": {"id": "zstd", "level": 1}}
+    block_shape = block_sides(stores[0], BLOCK_ELEMENTS, range(len(shape)))
+    metadata = {"shape": shape, "chunks": block_shape, "dtype": "<f4", "compressor": {"id": "zstd", "level": 1}}
     spec = {"driver": "zarr", "kvstore": kvstore(folder), "metadata": metadata, "store_data_equal_to_fill_value": True}
     target = _writing(folder, lambda: ts.open(spec, create=True, open=True).result())
-    for index in blocks(shape, sides):
+    for index in blocks(shape, block_shape):
         starts, total = [part.start for part in index], np.zeros([part.stop - part.start for part in index])
         for number, (source, store) in enumerate(zip(sources, stores, strict=True)):
             (block,) = source.read(store[index])
@@ -136,8 +143,8 @@ def _writing(folder: Path, action: Any) -> Any:
     return access.with_retries(folder, attempt)
 
 
-def _listing(names: Any) -> bytes:
-    """Orbax's list of a checkpoint's arrays."""
+def _orbax_metadata(names: Any) -> bytes:
+    """Returns the file in which Orbax lists a checkpoint's arrays."""
     value = {"value_type": "np.ndarray", "skip_deserialize": False}
     tree = {str((x,)): {"key_metadata": [{"key": x, "key_type": 2}], "value_metadata": value} for x in names}
     form = {"use_ocdbt": False, "use_zarr3": False, "store_array_data_equal_to_fill_value": True}

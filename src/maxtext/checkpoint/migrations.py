@@ -91,7 +91,7 @@ def kept(config: Config, saved: Config) -> dict[str, Any]:
 
 
 def kept_from_maxtext(config: Config) -> dict[str, Any]:
-    """Returns the same for MaxText's checkpoint, which has no settings. MaxText's presets have no balancing recipe."""
+    """Returns the values to keep when continuing from MaxText's checkpoint, whose presets have no balancing recipe."""
     is_preset = not presets.is_hugging_face(config.model_name)
     conventions = presets.named_defaults("conventions.yml", "conventions", config.conventions)
     stated = presets.model_settings(config.model_name, CONFIGS) if is_preset else {}
@@ -104,7 +104,7 @@ def _patterns(config: Optimization) -> set[str]:
 
 
 def _names_another_tokenizer(config: Config, of_source: bytes) -> bool:
-    """Whether a run named a tokenizer other than its model's, whose tokenizer.json is `of_source`."""
+    """Returns whether a run named a tokenizer other than its model's, whose tokenizer.json is `of_source`."""
     if config.tokenizer_type == "bytes":
         return True
     path, sources = config.tokenizer_path, filter(None, (config.model_name, config.load_parameters_path))

@@ -1,4 +1,4 @@
-"""The files that a checkpoint keeps of its tokenizer, and of the Hugging Face model that its run began as."""
+"""Selects the files that a checkpoint keeps of its tokenizer, and of the Hugging Face model that it began as."""
 
 import json
 from contextlib import suppress
@@ -39,7 +39,7 @@ def without_templates(files: Files) -> Files:
 
 
 def is_name(name: str) -> bool:
-    """Whether a manifest's name for one of these files stays inside their folder."""
+    """Returns whether a manifest's name for an origin file stays inside the origin folder."""
     return "/" not in name.removeprefix(f"{write_tokenizer.NAMED_TEMPLATES}/")
 
 

@@ -1,4 +1,4 @@
-"""The record of a run, which every command reads: where the run starts, and what it was trained with.
+"""Tells every command where a run starts, and what it was trained with.
 
 Nothing here reads an array or loads JAX.
 """
@@ -19,25 +19,25 @@ from maxtext.storage.paths import user_path
 
 @dataclass(frozen=True)
 class Record:
-    """What one of our checkpoints was trained with, as it can be had today."""
+    """Gives the tokenizer, chat template and settings that one of our checkpoints was trained with."""
 
     saved: Checkpoint
 
     @property
     def tokenizer(self) -> str:
-        """The fingerprint of the tokenizer that made the ids of training, if the manifest has it."""
+        """Returns the fingerprint of the tokenizer that made the training ids, if the manifest has it."""
         return self.saved.tokenizer or self.saved.data.get("the tokenizer", "")
 
     @cached_property
     def files(self) -> origin.Files:
-        """The checkpoint's copies of the run's tokenizer and chat template, and of its source's config."""
+        """Returns the checkpoint's copies of the run's tokenizer and chat template, and of its source's config."""
         if self.saved.records_tokenizer:
             return self.saved.origin
         return migrations.trusted_origin_files(self.saved.origin, self.saved.config, bool(self.tokenizer))
 
     @cached_property
     def config(self) -> Config:
-        """The run's settings, with the checkpoint's copies in place of files that may have moved or changed."""
+        """Returns the run's settings, with the checkpoint's copies in place of files that may have changed."""
         config, folder = self.saved.config, self.saved.path / origin.FOLDER
         for kind, name in origin.TOKENIZERS.items():
             if name in self.files:
@@ -53,7 +53,7 @@ class Record:
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """Where a job takes its weights from."""
+    """Describes where a job takes its weights from."""
 
     kind: Literal["own", "load_full_state_path", "load_parameters_path", "random"]
     source: str = ""  # As the settings name it. That can be a run, whose newest step changes.
@@ -62,12 +62,12 @@ class StartingPoint:
 
     @property
     def continued(self) -> Checkpoint | None:
-        """The checkpoint of ours whose step count and position in the data the job goes on from."""
+        """Returns our checkpoint whose step count and data position the job continues from, if there is one."""
         return self.saved if self.kind in ("own", "load_full_state_path") else None
 
     @property
     def pinned(self) -> dict[str, str]:
-        """The setting that names this very step, where the job names a run, whose newest step can change."""
+        """Returns the setting that names this exact step if the job names a run, whose newest step can change."""
         if self.kind == "own" or not self.path:
             return {}
         named = user_path(self.source).absolute()

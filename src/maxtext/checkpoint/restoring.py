@@ -21,31 +21,31 @@ ARRAYS_AT_ONCE = 16
 
 
 def by_name(tree: Any) -> dict[str, Any]:
-    """A wrapper around an optimizer leaves the names of its arrays as they are."""
+    """Returns a tree's leaves by dotted name. Optimizer wrappers are left out, so they change no array's name."""
     leaves = jax.tree.leaves_with_path(tree)
     return {keystr(path, simple=True, separator=".").replace(".wrapped", ""): leaf for path, leaf in leaves}
 
 
 def restore(path: Path, shapes: Any, prefix: str = "") -> Any:
-    """The arrays of the step folder `path` whose names start with `prefix`, in the types and shardings of `shapes`."""
+    """Reads the step's arrays whose names start with `prefix`, in the dtypes and shardings of `shapes`."""
     wanted = {prefix + name: shape for name, shape in by_name(shapes).items()}
     with peers.synchronized_errors():
         source = Arrays(path, manifest.checksums(path))
-        stores = _opened(source)
-        afresh = _check_shapes(path, {name: x.shape for name, x in stores.items() if name.startswith(prefix)}, wanted)
-    read = [name for name in wanted if not name.startswith(afresh)]
+        stores = _open_all(source)
+        zeroed = _check_shapes(path, {name: x.shape for name, x in stores.items() if name.startswith(prefix)}, wanted)
+    read = [name for name in wanted if not name.startswith(zeroed)]
     # An array is verified in the type in which it was saved. Those that change it go one by one, to bound the memory.
-    alike = [name for name in read if stores[name].dtype.numpy_dtype == wanted[name].dtype]
+    same_dtype = [name for name in read if stores[name].dtype.numpy_dtype == wanted[name].dtype]
     arrays: dict[str, jax.Array] = {}
-    for group in [alike, *([name] for name in read if name not in alike)]:
-        placed = _verified(source, {name: (stores[name], wanted[name].sharding) for name in group})
-        arrays |= {name: x if name in alike else x.astype(wanted[name].dtype) for name, x in placed.items()}
+    for group in [same_dtype, *([name] for name in read if name not in same_dtype)]:
+        placed = _read_verified(source, {name: (stores[name], wanted[name].sharding) for name in group})
+        arrays |= {name: x if name in same_dtype else x.astype(wanted[name].dtype) for name, x in placed.items()}
     leaves = [arrays[name] if name in arrays else jnp.zeros_like(x, device=x.sharding) for name, x in wanted.items()]
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def restore_weights(path: Path, shapes: dict[str, Any]) -> dict[str, Any]:
-    """Those to evaluate, export or train on anew."""
+    """Reads the weights to evaluate, export or start a new run from: the averaged ones, if the step has any."""
     with peers.synchronized_errors():
         prefix = weights_prefix(Arrays(path))
     return restore(path, shapes, prefix)
@@ -56,23 +56,23 @@ def weights_prefix(arrays: Arrays) -> str:
 
 
 def weight_arrays(arrays: Arrays) -> dict[str, str]:
-    """The weights that `restore_weights` reads, each with the name of its array."""
+    """Returns the name of the stored array for each weight that `restore_weights` reads."""
     prefix = weights_prefix(arrays)
     return {name.removeprefix(prefix): name for name in sorted(arrays.names) if name.startswith(prefix)}
 
 
 def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    return {name: store.shape for name, store in _opened(Arrays(path)).items()}
+    return {name: store.shape for name, store in _open_all(Arrays(path)).items()}
 
 
-def _opened(source: Arrays) -> dict[str, Any]:
+def _open_all(source: Arrays) -> dict[str, Any]:
     names = sorted(source.names)
     with ThreadPoolExecutor(ARRAYS_AT_ONCE) as pool:
         return dict(zip(names, pool.map(source.open, names), strict=True))
 
 
 def _check_shapes(path: Path, stored: dict[str, tuple[int, ...]], wanted: dict[str, Any]) -> tuple[str, ...]:
-    """Gives the prefixes of the histories that start afresh."""
+    """Refuses arrays of other shapes, and returns the prefixes of the histories that restart from zero."""
     needed = {name: shape.shape for name, shape in wanted.items()}
     differing = sorted(name for name in stored | needed if stored.get(name) != needed.get(name))
     for name in differing:
@@ -84,10 +84,10 @@ def _check_shapes(path: Path, stored: dict[str, tuple[int, ...]], wanted: dict[s
     return tuple(name.partition(HISTORY)[0] + HISTORY for name in differing if name in wanted)
 
 
-def _verified(source: Arrays, places: dict[str, tuple[Any, Any]]) -> dict[str, jax.Array]:
-    """`places` has the store and the sharding of each array."""
+def _read_verified(source: Arrays, targets: dict[str, tuple[Any, Any]]) -> dict[str, jax.Array]:
+    """Reads arrays onto devices and verifies their checksums. `targets` has the store and sharding of each."""
     with peers.synchronized_errors(), ThreadPoolExecutor(ARRAYS_AT_ONCE) as pool:
-        arrays = dict(zip(places, pool.map(partial(_placed, source), places.values()), strict=True))
+        arrays = dict(zip(targets, pool.map(partial(_read_shards, source), targets.values()), strict=True))
     arrays = {name: array if isinstance(array, jax.Array) else array() for name, array in arrays.items()}
     found = {name: checksums.on_devices(array) for name, array in arrays.items() if source.checksums}
     with peers.synchronized_errors():
@@ -96,12 +96,13 @@ def _verified(source: Arrays, places: dict[str, tuple[Any, Any]]) -> dict[str, j
     return arrays
 
 
-def _placed(source: Arrays, place: tuple[Any, Any]) -> Any:
-    """Each host reads only its devices' parts, and each of those once.
+def _read_shards(source: Arrays, target: tuple[Any, Any]) -> Any:
+    """Reads the shards of one array that this host's devices hold, each only once.
 
-    Where other hosts have copies of them, the first replica alone reads. Then this gives a function that all must call.
+    If other hosts hold replicas, only the first replica reads. The result is then a function that broadcasts the
+    shards, which every host must call.
     """
-    store, sharding = place
+    store, sharding = target
     sharding = sharding or jax.device_put(0).sharding
 
     def read(indices: dict[Any, Any]) -> dict[Any, Any]:

@@ -35,7 +35,7 @@ def _spec(directory: str, name: str | None = None, **options: Any) -> Any:
 
 
 def _on_s3(spec: Any) -> Any:
-    """A spec for /BUCKET/PATH on a disk, as one for s3://BUCKET/PATH."""
+    """Rewrites a spec for /BUCKET/PATH on a disk as one for s3://BUCKET/PATH."""
     if not isinstance(spec, dict):
         return spec
     if spec.get("driver") == "file":

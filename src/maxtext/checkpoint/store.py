@@ -37,8 +37,8 @@ CHUNK_BYTES = 2**24  # A chunk is read whole, so this bounds the memory of avera
 INTACT = "Earlier checkpoints are intact"
 
 
-def _unless_late(event: Any, report: Any = sys.unraisablehook) -> None:
-    """After one write has failed, Orbax closes its event loop and abandons the others. Each would print a traceback."""
+def _unraisable_hook(event: Any, report: Any = sys.unraisablehook) -> None:
+    """Hides the tracebacks of the writes that Orbax abandons when it closes its event loop after a failure."""
     abandoned = "orbax" in getattr(getattr(event.object, "cr_code", None), "co_filename", "")
     if not abandoned and not (event.object is None and str(event.exc_value) == "Event loop is closed"):
         report(event)
@@ -55,35 +55,36 @@ class Store:
         first: int | None = None,
         files: dict[str, bytes] | None = None,
     ) -> None:
-        """`first` is the step at which the run starts. Each checkpoint gets the `files`."""
+        """Opens the folder for a run that starts at step `first`. Each checkpoint gets a copy of the `files`."""
         self.files = files or {}
-        self.folder, self.config, self.manifest, self.leads = folder, config, manifest, jax.process_index() == 0
+        self.folder, self.config, self.manifest, self.is_primary = folder, config, manifest, jax.process_index() == 0
         self.timeout = config.async_checkpointing_timeout_secs or TIMEOUT_SECONDS
         self.thread: threading.Thread | None = None
         self.failure: BaseException | None = None
         self.deadline = 0.0
         with peers.synchronized_errors():
-            if self.leads:
+            if self.is_primary:
                 self.steps = Steps(folder)
-                if first is not None and (newest := max(self.steps.whole, default=-1)) >= first:
+                newest = max(self.steps.committed, default=-1)
+                if first is not None and newest >= first:
                     raise Unavailable(f"{folder} has step {newest}, which it did not list a moment ago", START_AGAIN)
                 self.steps.make_way(first or 0)
                 self.steps.sweep()
-        self.saved = set(peers.first_hosts(self.steps.whole if self.leads else None))
+        self.saved = set(peers.first_hosts(self.steps.committed if self.is_primary else None))
         # GPUs' replicas can differ in their last bits, so there the first is written whole, as it is checksummed.
         arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=jax.default_backend() != "gpu")
         registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
         self.orbax = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
-        sys.unraisablehook = _unless_late
+        sys.unraisablehook = _unraisable_hook
         if access.is_remote(folder):
             s3.teach_orbax(str(folder).partition("://")[0])
 
     def save(
         self, step: int, state: Any, cursor: dict[str, int], averaged: dict[str, Any] | None = None, wait: bool = False
     ) -> bool:
-        """Returns once the arrays are copied off the devices: False if the step was saved already.
+        """Starts a save, and returns once the arrays are off the devices. The result is False for a saved step.
 
-        A second attempt needs `state`. So this waits for a save that no later step can stand in for.
+        A retry needs `state`, so this waits for the end of any save that a later step cannot replace.
         """
         try:
             self.wait()
@@ -95,14 +96,17 @@ class Store:
             return False
         arrays = by_name(state) | {AVERAGED + name: x for name, x in (averaged or {}).items()}
         arrays = {name: x if isinstance(x, jax.Array) else jax.device_put(x) for name, x in arrays.items()}
-        sums = {name: checksums.on_devices(array)[0] for name, array in arrays.items()}
-        files = self.files | {CURSOR: json.dumps(cursor).encode(), MANIFEST: sealed(self.manifest, sums, cursor)}
+        array_checksums = {name: checksums.on_devices(array)[0] for name, array in arrays.items()}
+        files = self.files | {
+            CURSOR: json.dumps(cursor).encode(),
+            MANIFEST: sealed(self.manifest, array_checksums, cursor),
+        }
         period = self.config.keep_checkpoint_period
         wait = wait or not self.config.async_checkpointing or bool(period and step % period == 0)
-        draft = self._draft(step)
+        temporary = self._begin(step)
 
         def attempt() -> None:
-            self._start(step, draft, arrays, files)
+            self._start(step, temporary, arrays, files)
             if wait:
                 self.wait()
 
@@ -132,36 +136,37 @@ class Store:
             self.thread.join(self.deadline - time.monotonic())
         self.check()
 
-    def _draft(self, step: int) -> Path:
+    def _begin(self, step: int) -> Path:
         with peers.synchronized_errors():
-            name = self.steps.draft(step) if self.leads else ""
+            name = self.steps.begin(step) if self.is_primary else ""
             if name is None:
                 raise RunError(f"Another job has written step {step} of {self.folder}, so this one saves no more.")
         return self.folder / peers.first_hosts(name)
 
-    def _start(self, step: int, draft: Path, arrays: dict[str, jax.Array], files: dict[str, bytes]) -> None:
-        """A second attempt writes the same bytes over the first, some of whose writes may still be under way."""
-        copied, handed = threading.Event(), [arrays]
+    def _start(self, step: int, temporary: Path, arrays: dict[str, jax.Array], files: dict[str, bytes]) -> None:
+        """Starts one attempt in a thread. A retry writes the same bytes, so late writes of the last do no harm."""
+        copied = threading.Event()
+        handed = [arrays]  # The thread pops them, so that it keeps no reference once they are copied.
         chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES))
 
         def work() -> None:
             try:
                 with peers.synchronized_errors("saving"), self._reporting(step, copied):
-                    items = epath.Path(str(draft / "items"))
+                    items = epath.Path(str(temporary / "items"))
                     writes = asyncio.run(self.orbax.async_save(items, args=ocp.args.PyTreeSave(handed.pop(), chunks)))
                     copied.set()
                     for each in writes or ():
                         each.result()
                 with peers.synchronized_errors("saving"), self._reporting(step, copied):
-                    if self.leads:
-                        self._commit(step, draft, files)
+                    if self.is_primary:
+                        self._commit(step, temporary, files)
                 self.saved.add(step)
                 with peers.synchronized_errors("saving"):
-                    if self.leads:
+                    if self.is_primary:
                         self._prune()
             except Exception as error:
-                if self.leads and not isinstance(error, Unavailable):
-                    with suppress(Exception):  # A full disk gets its room back.
+                if self.is_primary and not isinstance(error, Unavailable):
+                    with suppress(Exception):  # A full disk gets its space back.
                         self.steps.sweep()
                 self.failure = self.failure or error
 
@@ -172,15 +177,15 @@ class Store:
             if not copied.wait(self.timeout):
                 self.check()
 
-    def _commit(self, step: int, draft: Path, files: dict[str, bytes]) -> None:
+    def _commit(self, step: int, temporary: Path, files: dict[str, bytes]) -> None:
         def merge(items: Path) -> None:
             self.orbax.finalize(epath.Path(str(items)))
             if not access.exists(items / "manifest.ocdbt"):  # Orbax takes a listing that failed for an empty one.
                 raise ConnectionError("the hosts' parts were not listed")
 
-        access.with_retries(draft, partial(merge, draft / "items"))
+        access.with_retries(temporary, partial(merge, temporary / "items"))
         for name, content in ({f"items/{COMMIT}": b""} | files).items():
-            write_file(draft / name, content)
+            write_file(temporary / name, content)
         self.steps.commit(step)
 
     def _prune(self) -> None:

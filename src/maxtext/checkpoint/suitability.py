@@ -1,4 +1,4 @@
-"""Whether a job can start from a checkpoint, as far as its settings tell. No array is read, and no JAX is loaded."""
+"""Checks from its settings whether a job can start from a checkpoint. It reads no array and loads no JAX."""
 
 from pathlib import Path
 from typing import Any
@@ -97,7 +97,7 @@ def check_replicas(path: Path, saved: int, replicas: int) -> None:
 
 
 def check_name_is_free(config: Config) -> None:
-    """A job without checkpoints does not resume, so its records would take the place of those of a run that does."""
+    """Refuses a job without checkpoints whose records would replace those of a run that has them."""
     if manifest.newest_step(config.checkpoint_dir) or lease.is_held(config.run_directory):
         raise InputError(
             f"{config.run_directory} is a run with checkpoints, whose records a job with enable_checkpointing=false "
@@ -123,10 +123,14 @@ def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: 
 def _check_same_model(saved: Checkpoint, config: Config) -> None:
     theirs, ours = model_spec(saved.config), model_spec(config)
     stored = ["weight_dtype", "mu_dtype", "opt_type", "enable_diloco", "mtp_num_layers"]
-    stored += ["mtp_norm_main_hidden_state"] if ours.mtp_depth else []
-    stored += ["muon_include_routers"] if config.opt_type == "muon" and ours.moe else []
-    stored += ["adam_b1"] if config.schedule_free else []  # The average is found from the weights through it.
-    stored += ["trainable_parameters_mask"] * (frozen_weights(saved.config, theirs) != frozen_weights(config, ours))
+    if ours.mtp_depth:
+        stored.append("mtp_norm_main_hidden_state")
+    if config.opt_type == "muon" and ours.moe:
+        stored.append("muon_include_routers")
+    if config.schedule_free:
+        stored.append("adam_b1")  # The average is computed from the weights with it.
+    if frozen_weights(saved.config, theirs) != frozen_weights(config, ours):
+        stored.append("trainable_parameters_mask")
     same = architecture(theirs) == architecture(ours) and theirs.scales == ours.scales
     if not same or manifest.differences(stored, saved.config, config):
         changed = manifest.differences([*MODEL_KEYS, "fold_query_scale", *MUP_KEYS, *stored], saved.config, config)

@@ -1,4 +1,4 @@
-"""For commands that only read weights: which those are, and the settings that come with them."""
+"""Finds the weights for commands that only read them, such as eval, and the settings that come with them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,7 +66,7 @@ def _source(given: Settings, run_first: bool) -> str:
 
 
 def _without_copied(given: Settings, run: Record) -> Settings:
-    """Leaves out where the job's own file names a tokenizer or a template of which the checkpoint has a copy."""
+    """Drops the tokenizer and template that the job's config file names, if the checkpoint has copies of them."""
     for keys in (TOKENIZER_FILE, TEMPLATE):
         named = keys & given.keys()
         if all(given[key].in_file and pyconfig.peek(key, given) == getattr(run.saved.config, key) for key in named):
@@ -78,7 +78,7 @@ def _inherited(run: Record, given: Settings, beside: Path) -> Settings:
     """Returns the settings of one of our checkpoints. Each key that the user gives replaces only itself."""
     if not pyconfig.peek("plugins", given):
         run.saved.check_plugins()
-    keys = write_config.MODEL_KEYS | ARITHMETIC | _of_tokenizer(run.config, given) | _of_held_out(run.config, given)
+    keys = write_config.MODEL_KEYS | ARITHMETIC | _tokenizer_keys(run.config, given) | _held_out_keys(run.config, given)
     if not any(used["category"] in (*registry.IN_THE_MODEL, "data_format") for used in run.saved.plugins):
         keys -= {"plugin_options"}  # They belong to plug-ins that only training loads, such as a schedule.
     if pyconfig.peek("apply_chat_template", given):
@@ -86,8 +86,8 @@ def _inherited(run: Record, given: Settings, beside: Path) -> Settings:
     if (name := pyconfig.peek("model_name", given)) != run.config.model_name:
         keys -= presets.model_settings(name, beside).keys() & Architecture.model_fields.keys()
     values = run.config.model_dump(mode="json", include=keys)
-    if pyconfig.peek("eval_steps", given) > 0 and (rows := run.saved.eval_global_batch_size):
-        values["eval_global_batch_size"] = rows
+    if pyconfig.peek("eval_steps", given) > 0 and (sequences := run.saved.eval_global_batch_size):
+        values["eval_global_batch_size"] = sequences
     file = "" if "tokenizer_path" in given else values.get("tokenizer_path", "")
     if file and "://" not in file and file.count("/") != 1 and not access.exists(user_path(file)):
         note(f"the run's tokenizer_path={file} is not here. Set that key to where it is now")
@@ -95,15 +95,17 @@ def _inherited(run: Record, given: Settings, beside: Path) -> Settings:
     return {key: Setting(value, f"from {run.saved.path}") for key, value in typed.items()}
 
 
-def _of_tokenizer(run: Config, given: Settings) -> set[str]:
+def _tokenizer_keys(run: Config, given: Settings) -> set[str]:
     keys = set(Tokenization.model_fields)
     another_type = "tokenizer_type" in given and pyconfig.peek("tokenizer_type", given) != run.tokenizer_type
     if pyconfig.peek("allow_tokenizer_change", given) and given.keys() & TOKENIZER_FILE:
         keys -= {"bos_token_id", "eos_token_id"}
-    return keys - TOKENIZER_FILE if another_type or ("tokenizer_path" in given and not run.tokenizer_path) else keys
+    if another_type or ("tokenizer_path" in given and not run.tokenizer_path):
+        keys -= TOKENIZER_FILE
+    return keys
 
 
-def _of_held_out(run: Config, given: Settings) -> set[str]:
+def _held_out_keys(run: Config, given: Settings) -> set[str]:
     """Returns the keys with which the run made sequences, targets and a loss of its held-out data."""
     if not any(is_set(given, key) for key in (*HELD_OUT, "eval_interval")):
         return set()
@@ -122,4 +124,6 @@ def _of_held_out(run: Config, given: Settings) -> set[str]:
     if chats:
         keys |= Chat.model_fields.keys() - (TEMPLATE if given.keys() & TEMPLATE else set())
     alike = all(getattr(here, key) == getattr(run, key) for key in form)
-    return keys | ({"eval_data_columns", "tokenize_eval_data"} if chats == run.use_sft and (alike or chats) else set())
+    if chats == run.use_sft and (alike or chats):
+        keys |= {"eval_data_columns", "tokenize_eval_data"}
+    return keys

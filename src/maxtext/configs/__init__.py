@@ -1,1 +1,1 @@
-"""From YAML files, arguments and the environment to one frozen config. Nothing here imports JAX."""
+"""Builds one frozen config from YAML files, arguments and the environment. Nothing here imports JAX."""

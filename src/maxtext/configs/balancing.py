@@ -33,6 +33,6 @@ def with_recipe(config: Config, stated: Settings) -> Config:
 
 
 def _from_model(setting: Setting) -> bool:
-    """Returns whether it comes from model_name, or from a packaged preset that a file names as its base_config."""
+    """Returns whether a setting comes from model_name, or from a packaged preset named as a file's base_config."""
     origins = "from model_name=", f"in {CONFIGS / 'models'}"
     return setting.origin.startswith(origins) or (not setting.in_file and setting.origin.endswith("/config.json"))

@@ -1,4 +1,4 @@
-"""Turns a job that is said in tokens and rows into steps and micro-batches, for a number of devices."""
+"""Converts a job's length in tokens and its batch in sequences to steps and micro-batches on some devices."""
 
 from typing import TypeVar
 
@@ -10,11 +10,11 @@ from maxtext.configs.schema import Batching, Config
 from maxtext.errors import InputError
 
 B = TypeVar("B", bound=Batching)
-MOST_STEPS = 2**31 - 1
+MAX_STEPS = 2**31 - 1
 
 
 def as_loaded(config: Config, given: Settings) -> Config:
-    """Refuses a thing that is said twice, and fills in what needs no devices. `given` has the model's settings too."""
+    """Refuses exclusive keys that are both set, and derives what needs no devices. `given` includes the model's."""
     for key, other, *_ in EXCLUSIVE_KEYS:
         if getattr(config, key) is None or not is_set(given, other):
             continue
@@ -28,55 +28,61 @@ def as_loaded(config: Config, given: Settings) -> Config:
         value, origin = given["per_device_batch_size"]
         raise InputError(f"per_device_batch_size={value} ({origin}): it should be above 0.")
     config = balancing.with_recipe(config, given)
-    if not (rows := config.global_batch_size):
+    if not (global_batch := config.global_batch_size):
         return config
     if "per_device_batch_size" not in given:
         config = config.updated({"per_device_batch_size": 0})
-    return config if config.enable_rampup_batch_size else _with_steps(config, {0: rows})
+    if config.enable_rampup_batch_size:
+        return config
+    return _with_steps(config, {0: global_batch})
 
 
 def derived_keys(config: Config) -> set[str]:
-    """Those whose place a rival has taken, as total_tokens takes that of steps."""
+    """Returns the keys whose values follow from an exclusive key, as steps follows from total_tokens."""
     return {other for key, *others in EXCLUSIVE_KEYS if getattr(config, key) is not None for other in others}
 
 
 def sized(config: Config, devices: int, since: tuple[int, int] = (0, 0)) -> Config:
-    """`since` is the step at which a run goes on, and the tokens before it, which batches of another size can have."""
+    """Returns the config with its batch sizes and step counts resolved for this many devices.
+
+    `since` is the step at which a run continues and the tokens trained on before it, perhaps in batches of another
+    size.
+    """
     config = with_batch(config, devices)
     config = _with_steps(config, batches(config, devices), since)
-    if problem := not config.anneal_tokens and checks.schedule_problem(config):
+    if not config.anneal_tokens and (problem := checks.schedule_problem(config)):
         raise InputError(problem)
     return config
 
 
 def with_batch(config: B, devices: int) -> B:
-    """With the micro-batches that make up global_batch_size."""
-    if not (rows := config.global_batch_size):
+    """Returns the config with a per-device batch and accumulation steps that make up global_batch_size."""
+    if not (global_batch := config.global_batch_size):
         return config
-    whole = divisors(rows // devices) if rows % devices == 0 else []
-    usual = float(defaults()["per_device_batch_size"].value)
-    good = [size for size in whole if _splits_nothing(config, size, devices, rows)]
-    best = max((size for size in good if size <= usual), default=min(good, default=rows / devices))
-    each = config.per_device_batch_size or best
-    micro_batch = max(rows_of(devices, each), 1)
-    if rows % micro_batch:
-        other = f", or a per_device_batch_size from {whole[:12]}" if whole else ""
+    divisible = divisors(global_batch // devices) if global_batch % devices == 0 else []
+    default = float(defaults()["per_device_batch_size"].value)
+    suitable = [size for size in divisible if _keeps_groups_whole(config, size, devices, global_batch)]
+    best = max((size for size in suitable if size <= default), default=min(suitable, default=global_batch / devices))
+    per_device = config.per_device_batch_size or best
+    micro_batch = max(rows_of(devices, per_device), 1)
+    if global_batch % micro_batch:
+        other = f", or a per_device_batch_size from {divisible[:12]}" if divisible else ""
         raise InputError(
-            f"global_batch_size={rows} must be a multiple of {micro_batch}: {devices} device(s) x "
-            f"per_device_batch_size={each:g}. Use {multiples_near(rows, micro_batch)}{other}."
+            f"global_batch_size={global_batch} must be a multiple of {micro_batch}: {devices} device(s) x "
+            f"per_device_batch_size={per_device:g}. Use {multiples_near(global_batch, micro_batch)}{other}."
         )
-    sizes = {"per_device_batch_size": float(each), "gradient_accumulation_steps": rows // micro_batch}
+    sizes = {"per_device_batch_size": float(per_device), "gradient_accumulation_steps": global_batch // micro_batch}
     return config.updated(sizes)
 
 
 def at_batch_size(config: Config, per_device: float) -> Config:
-    """For one stage of a ramp-up."""
+    """Returns the config of one stage of a batch size ramp-up."""
     fixed = {"per_device_batch_size": per_device, "enable_rampup_batch_size": False, "global_batch_size": None}
     return config.updated(fixed)
 
 
 def batches(config: Batching, devices: int) -> dict[int, int]:
-    """The rows of a step, by the first step that has so many."""
+    """Returns the global batch size, keyed by the first step that has that size."""
     count = config.gradient_accumulation_steps
     return {step: rows_of(devices, size) * count for step, size in stages(config, devices)}
 
@@ -86,8 +92,8 @@ def multiples_near(number: int, unit: int) -> str:
     return f"{below} or {below + unit}" if below else str(unit)
 
 
-def _splits_nothing(config: Batching, per_device: int, devices: int, global_batch: int) -> bool:
-    """Whether a micro-batch holds whole passes, and each replica's part of it whole groups of the balancing loss."""
+def _keeps_groups_whole(config: Batching, per_device: int, devices: int, global_batch: int) -> bool:
+    """Returns whether this per-device batch is a multiple of rows_per_pass and splits no balancing group."""
     if not isinstance(config, Config):
         return True
     replicas = max(config.ici_diloco_parallelism, 1) * max(config.dcn_diloco_parallelism, 1)
@@ -96,16 +102,17 @@ def _splits_nothing(config: Batching, per_device: int, devices: int, global_batc
     return per_device % (config.rows_per_pass or 1) == 0 and per_device * devices % group == 0
 
 
-def _with_steps(config: Config, rows: dict[int, int], since: tuple[int, int] = (0, 0)) -> Config:
+def _with_steps(config: Config, batch_sizes: dict[int, int], since: tuple[int, int] = (0, 0)) -> Config:
+    """Converts the keys in tokens to steps. `batch_sizes` and `since` are as in `batches` and `sized`."""
     length = config.max_target_length
 
     def step_after(tokens: int, step: int) -> int:
-        """The first step by which so many more tokens have been trained on."""
-        for size, end in zip(rows.values(), [*rows, MOST_STEPS][1:], strict=True):
+        """Returns the first step by which this many more tokens have been trained on."""
+        for size, end in zip(batch_sizes.values(), [*batch_sizes, MAX_STEPS][1:], strict=True):
             taken = max(min(-(-tokens // (max(size, 1) * length)), end - step), 0)
             step, tokens = step + taken, tokens - taken * size * length
         if tokens > 0:
-            raise InputError(f"The tokens take over {MOST_STEPS:,} steps, the limit. Use fewer, or a larger batch.")
+            raise InputError(f"The tokens take over {MAX_STEPS:,} steps, the limit. Use fewer, or a larger batch.")
         return step
 
     found = {}
@@ -115,8 +122,8 @@ def _with_steps(config: Config, rows: dict[int, int], since: tuple[int, int] = (
         past = config.total_tokens <= since[1]  # Then the steps are those of the run that reached it.
         found["steps"] = since[0] if past else step_after(config.total_tokens - since[1], since[0])
     if config.warmup_tokens is not None:
-        step, behind = since if config.warmup_tokens > since[1] else (0, 0)
-        found["warmup_steps"] = step_after(config.warmup_tokens - behind, step)
+        step, tokens_before = since if config.warmup_tokens > since[1] else (0, 0)
+        found["warmup_steps"] = step_after(config.warmup_tokens - tokens_before, step)
     if config.wsd_decay_tokens:
-        found["wsd_decay_steps"] = step_after(config.wsd_decay_tokens, max(rows)) - max(rows)
+        found["wsd_decay_steps"] = step_after(config.wsd_decay_tokens, max(batch_sizes)) - max(batch_sizes)
     return config.updated(found)

@@ -1,4 +1,4 @@
-"""Rules that span several keys, one small function each. Those on data are in data_checks.py."""
+"""Checks the rules that span several keys, with one small function each. Rules on data are in data_checks.py."""
 
 import re
 from collections.abc import Callable
@@ -47,14 +47,14 @@ def _qk_clip(config: Config) -> str | None:
 
 
 @rule
-def _prediction(config: Config) -> str | None:
+def _multi_token_prediction(config: Config) -> str | None:
     if config.mtp_num_layers >= config.max_target_length:
         return f"mtp_num_layers={config.mtp_num_layers} leaves its last layer no target. Raise max_target_length."
     return None
 
 
 @rule
-def _scale(config: Config) -> str | None:
+def _powers_of_two(config: Config) -> str | None:
     for key in ("global_parameter_scale", "kda_chunk_size", "gdn_chunk_size"):
         if (getattr(config, key) or 1).bit_count() != 1:
             return f"{key}={getattr(config, key)} must be a power of two."
@@ -62,12 +62,12 @@ def _scale(config: Config) -> str | None:
 
 
 def asks_for(config: Config, *axes: str) -> bool:
-    """Whether any of these mesh axes may be above 1. A size of -1 is known only with the devices."""
+    """Returns whether any of these mesh axes may be above 1. A size of -1 is resolved only with the devices."""
     return any(getattr(config, f"{group}_{axis}_parallelism") != 1 for group in ("ici", "dcn") for axis in axes)
 
 
 @rule
-def _whole_rows(config: Config) -> str | None:
+def _whole_sequences(config: Config) -> str | None:
     if config.compile_topology or asks_for(config, "context", "tensor", "tensor_sequence", "pipeline"):
         return None  # The layout checks these.
     if not config.per_device_batch_size:
@@ -78,14 +78,18 @@ def _whole_rows(config: Config) -> str | None:
             "the batch, so use a whole number. A fraction needs ici_tensor_parallelism or ici_context_parallelism."
         )
     if config.rows_per_pass and config.per_device_batch_size % config.rows_per_pass:
-        rows = int(config.per_device_batch_size)
-        return f"rows_per_pass={config.rows_per_pass} must divide per_device_batch_size. Use one of {divisors(rows)}."
+        sequences = int(config.per_device_batch_size)
+        return (
+            f"rows_per_pass={config.rows_per_pass} must divide per_device_batch_size. Use one of {divisors(sequences)}."
+        )
     return None
 
 
 @rule
 def _calibration(config: Config) -> str | None:
-    for key, method in config if config.quantization else ():
+    if not config.quantization:
+        return None
+    for key, method in config:
         if key.endswith("calibration_method") and method.lower() != "absmax":
             fixed = re.fullmatch(r"fixed,(?:-([\d.]+),)?(\d+\.?\d*)", method.lower().replace(" ", ""))
             if not fixed or not float(fixed[2]) or fixed[1] not in (None, fixed[2]):
@@ -124,7 +128,7 @@ def _transformer_engine(config: Config) -> str | None:
 
 
 @rule
-def _gradient_sums(config: Config) -> str | None:
+def _gradient_reduce_dtype(config: Config) -> str | None:
     if config.gradient_reduce_dtype in ("auto", config.dtype):
         return None
     if config.dtype == "float32":
@@ -136,7 +140,7 @@ def _gradient_sums(config: Config) -> str | None:
 
 
 @rule
-def _ring(config: Config) -> str | None:
+def _collective_matmul(config: Config) -> str | None:
     if not config.use_collective_matmul or config.te_overlap:
         return None
     if config.quantization.startswith("te_"):
@@ -147,7 +151,7 @@ def _ring(config: Config) -> str | None:
 
 
 @rule
-def _tiles(config: Config) -> str | None:
+def _vocab_tiling(config: Config) -> str | None:
     if config.num_vocab_tiling and config.max_target_length % config.num_vocab_tiling:
         return (
             f"num_vocab_tiling={config.num_vocab_tiling} must divide max_target_length={config.max_target_length}. "
@@ -215,7 +219,7 @@ def _mup(config: Config) -> str | None:
 
 
 @rule
-def _groups(config: Config) -> str | None:
+def _parameter_groups(config: Config) -> str | None:
     if config.trainable_parameters_mask and config.enable_diloco:
         return "trainable_parameters_mask cannot freeze weights in the outer step of enable_diloco=true. Remove one."
     if config.opt_type == "muon" and config.muon_learning_rate and not config.learning_rate:
@@ -226,6 +230,7 @@ def _groups(config: Config) -> str | None:
 
 
 def optimizer_files() -> dict[str, Path]:
+    """Returns the optimizer modules by name. A file that is added to optimizers/ can be an opt_type."""
     folder = Path(__file__).parents[1] / "optimizers"  # Listed, not imported: importing it would load JAX.
     return {path.stem: path for path in sorted(folder.glob("*.py")) if path.stem not in NOT_OPTIMIZERS}
 
@@ -271,7 +276,7 @@ def _run_name(config: Config) -> str | None:
 
 
 @rule
-def _first_weights(config: Config) -> str | None:
+def _initial_weights(config: Config) -> str | None:
     if config.load_parameters_path and config.load_full_state_path:
         return "load_parameters_path and load_full_state_path are both set. Keep one."
     return None

@@ -1,4 +1,4 @@
-"""MaxText's keys that are not implemented here. maxtext_keys.yml says of each whether it is harmless or refused."""
+"""Handles MaxText's keys that are not implemented here. maxtext_keys.yml lists each as harmless or refused."""
 
 from functools import cache
 from pathlib import Path
@@ -9,22 +9,22 @@ from maxtext.configs.files import Settings, read_table
 from maxtext.errors import InputError, brief
 
 
-class Entry(NamedTuple):
+class MaxTextKey(NamedTuple):
     reason: str
     accepted: str | None  # The one value that asks for nothing new. None: the key has no effect at any value.
     feature: str = ""  # The setting, as key or key=value, without which the key has no effect.
 
 
 @cache
-def table() -> dict[str, Entry]:
+def table() -> dict[str, MaxTextKey]:
     sections = read_table(Path(__file__).with_name("maxtext_keys.yml"))
-    entries = {key: Entry(reason, None) for reason, keys in sections["no_effect"].items() for key in keys.split()}
+    entries = {key: MaxTextKey(reason, None) for reason, keys in sections["no_effect"].items() for key in keys.split()}
     groups = [(reason, "", pairs) for reason, pairs in sections["refused"].items()]
     groups += [(f"it is not supported with {on}", on, pairs) for on, pairs in sections["refused_with"].items()]
     for reason, feature, pairs in groups:
         for pair in pairs.split():
             key, _, accepted = pair.partition("=")
-            entries[key] = Entry(reason, accepted, feature)
+            entries[key] = MaxTextKey(reason, accepted, feature)
     return entries
 
 
@@ -41,9 +41,10 @@ def review(settings: Settings, others: Settings | None = None) -> list[str]:
             harmless.setdefault("for a feature that is off", []).append(key)
         elif accepted is None:
             harmless.setdefault(reason, []).append(key)
-        elif _plain(value) != _plain(accepted):
+        elif _canonical(value) != _canonical(accepted):
             shown = key if key.endswith("access_token") else f"{key}={brief(value, 80)}"
-            refused.append(f"{shown} ({origin}): {reason}. Remove it{f', or set {accepted}' if accepted else ''}.")
+            fix = f"Remove it, or set {accepted}" if accepted else "Remove it"
+            refused.append(f"{shown} ({origin}): {reason}. {fix}.")
     if refused:
         raise InputError("\n".join(refused))
     return [f"{', '.join(keys)} ({reason})" for reason, keys in harmless.items()]
@@ -51,12 +52,12 @@ def review(settings: Settings, others: Settings | None = None) -> list[str]:
 
 def _is_on(feature: str, settings: Settings) -> bool:
     key, _, wanted = feature.partition("=")
-    value = _plain(settings[key].value) if key in settings else None
-    return value == _plain(wanted) if wanted else bool(value)
+    value = _canonical(settings[key].value) if key in settings else None
+    return value == _canonical(wanted) if wanted else bool(value)
 
 
-def _plain(value: Any) -> Any:
-    """One spelling for each value, so that True, yes and 1.0 compare equal."""
+def _canonical(value: Any) -> Any:
+    """Returns one spelling for each value, so that True, yes and 1.0 compare equal."""
     text = "".join(character for character in str(value).lower() if character not in " '\"")
     if text in (*NULLS, "[]", "{}"):
         return None

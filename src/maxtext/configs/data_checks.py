@@ -1,23 +1,21 @@
-"""Rules on the keys of data, tokenizers and evaluations. Each returns what is wrong with a config, if anything."""
+"""Checks the keys of data, tokenizers and evaluations. Each rule returns what is wrong with a config, if anything."""
 
 from maxtext.configs.derived import named_files, shares, skipped_batches
 from maxtext.configs.schema import Config
 
-MOST_ROWS, MOST_STREAMS = 2**24, 2**12  # Of one step's batch, and of document_streams.
+MAX_SEQUENCES, MAX_STREAMS = 2**24, 2**12  # The limits of one step's batch and of document_streams.
 
 
 def _sizes(config: Config) -> str | None:
-    if (config.document_streams or 0) > MOST_STREAMS:
-        return f"document_streams={config.document_streams} is over {MOST_STREAMS:,}, the limit. Lower it, or use auto."
-    rows = {
-        key: getattr(config, key) or 0
-        for key in ("per_device_batch_size", "eval_per_device_batch_size", "global_batch_size")
-    }
-    rows["per_device_batch_size x gradient_accumulation_steps"] = (
-        rows["per_device_batch_size"] * config.gradient_accumulation_steps
-    )
-    for key in (key for key, count in rows.items() if count > MOST_ROWS):
-        return f"{key} is {rows[key]:g} sequences, and the limit is {MOST_ROWS:,}. Lower it."
+    if (config.document_streams or 0) > MAX_STREAMS:
+        return f"document_streams={config.document_streams} is over {MAX_STREAMS:,}, the limit. Lower it, or use auto."
+    keys = ("per_device_batch_size", "eval_per_device_batch_size", "global_batch_size")
+    sizes = {key: getattr(config, key) or 0 for key in keys}
+    accumulated = sizes["per_device_batch_size"] * config.gradient_accumulation_steps
+    sizes["per_device_batch_size x gradient_accumulation_steps"] = accumulated
+    for key, size in sizes.items():
+        if size > MAX_SEQUENCES:
+            return f"{key} is {size:g} sequences, and the limit is {MAX_SEQUENCES:,}. Lower it."
     return None
 
 
@@ -53,8 +51,8 @@ def missing_training_files(config: Config) -> str | None:
 
 def _evaluations(config: Config) -> str | None:
     sets, tasks = (named_files(key, getattr(config, key)) for key in ("eval_sets", "eval_tasks"))
-    for name in sets.keys() & tasks.keys():
-        return f"{name} is a name in both eval_sets and eval_tasks. Rename one."
+    if shared := sets.keys() & tasks.keys():
+        return f"{min(shared)} is a name in both eval_sets and eval_tasks. Rename one."
     if (
         config.eval_interval <= 0
         or config.has_held_out
@@ -69,7 +67,8 @@ def _evaluations(config: Config) -> str | None:
 
 def _phases(config: Config) -> str | None:
     later = config.mixture_phases
-    steps, tokens = ([x for phase in later if (x := getattr(phase, unit))] for unit in ("step", "tokens"))
+    steps = [phase.step for phase in later if phase.step]
+    tokens = [phase.tokens for phase in later if phase.tokens]
     starts = steps + tokens
     if (steps and tokens) or len(starts) != len(later) or starts != sorted(set(starts)):
         return "mixture_phases: give each phase a step, or else each a number of tokens, in rising order."
@@ -153,7 +152,7 @@ def _file_type(config: Config) -> str | None:
 
 
 def _tokenizer(config: Config) -> str | None:
-    """The default tokenizer's file is asked for only when data is opened, as MaxText's recipes leave it out."""
+    """Requires a tokenizer's file. The default type is checked when data is opened, as MaxText's recipes omit it."""
     return tokenizer_problem(config) if config.tokenizes("train") and config.tokenizer_type != "sentencepiece" else None
 
 

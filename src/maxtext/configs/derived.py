@@ -1,4 +1,4 @@
-"""Step counts, batch sizes and mixtures that follow from the settings."""
+"""Computes the step counts, batch sizes and mixtures that follow from the settings."""
 
 import math
 import re
@@ -49,7 +49,7 @@ def _phase_steps(config: Schedule, count: int | None, fraction: float) -> int:
 
 
 class Syncs(NamedTuple):
-    """DiLoCo syncs the next of its fragments after every `interval` steps."""
+    """Describes DiLoCo's syncs: the next of its fragments is synced after every `interval` steps."""
 
     interval: int
     fragments: int
@@ -65,25 +65,25 @@ def syncs(config: Diloco) -> Syncs:
 
 
 def rows_of(devices: int, per_device: float) -> int:
-    """The whole rows of a micro-batch. A size such as 0.33333333 on three devices counts as one row."""
+    """Returns the sequences in a micro-batch, rounded down. A size of 0.33333333 on three devices gives one."""
     return int(devices * per_device + 1e-6)
 
 
 def balanced_rows(config: Objective, global_batch: int) -> int:
-    """The consecutive rows over which the routers' balancing loss is taken."""
+    """Returns the number of consecutive sequences over which the routers' balancing loss is taken."""
     by_sequence = config.load_balance_form in ("maxtext", "switch", "deepseek")
     return config.load_balance_group_seqs or (1 if by_sequence else global_batch)
 
 
 class Stage(NamedTuple):
-    """Steps of one batch size. They end where the next stage begins."""
+    """Describes a span of steps with one batch size. It ends where the next stage begins."""
 
     first_step: int
     per_device_batch_size: float
 
 
 def stages(config: Batching, devices: int) -> list[Stage]:
-    """As in MaxText, each size of a ramp-up has an equal share of its samples, counted in micro-batches."""
+    """Returns the stages of a ramp-up. As in MaxText, each has an equal share of the samples, in micro-batches."""
     found, step = [], 0
     start, increment = config.per_device_batch_size_start, config.per_device_batch_size_increment
     count = round((config.sequences_per_device - start) / increment) if config.enable_rampup_batch_size else 0
@@ -94,7 +94,7 @@ def stages(config: Batching, devices: int) -> list[Stage]:
 
 
 def skipped_batches(text: str) -> list[range]:
-    """120-139,500 stands for the batches of 21 steps."""
+    """Parses skip_batches into ranges of steps. For example, 120-139,500 stands for the batches of 21 steps."""
     found = []
     for entry in filter(None, map(str.strip, text.strip("[]").split(","))):
         ends = re.fullmatch(r"(\d{1,9})(?: *- *(\d{1,9}))?", entry)
@@ -105,38 +105,41 @@ def skipped_batches(text: str) -> list[range]:
 
 
 def skipped_before(skipped: list[range], step: int) -> int:
-    """The batches that are passed over just before this step."""
+    """Returns the number of batches that are skipped just before this step."""
     return sum(len(steps) for steps in skipped if steps.start == step)
 
 
 class Share(NamedTuple):
-    """One source of a mixture."""
+    """Holds the file patterns and the weight of one data source in a mixture."""
 
     patterns: str
     weight: int
 
 
 def shares(key: str, text: str, with_unused: bool = False) -> list[Share]:
-    """MaxText's form of a mixture is PATTERN,WEIGHT;PATTERN,WEIGHT."""
+    """Parses a mixture in MaxText's form, PATTERN,WEIGHT;PATTERN,WEIGHT."""
     if ";" not in text and not re.fullmatch(r"[^,]*[^\d,], *[\d.]+|[^,]+, *(\d*\.\d+|1)", text):
         return [Share(text, 1)]
     return weighed(key, [entry.rpartition(",")[::2] for entry in text.split(";") if entry.strip()], with_unused)
 
 
 def weighed(key: str, pairs: list[tuple[str, str]], with_unused: bool = False) -> list[Share]:
-    """Weights become billionths, so that 3 to 7 is the same mixture as 0.3 to 0.7. An unused source has weight 0."""
+    """Normalizes weights to billionths, so that 3 to 7 is the same mixture as 0.3 to 0.7.
+
+    A source of weight 0 is left out unless `with_unused` is set.
+    """
     for patterns, weight in pairs:
         if not patterns.strip() or not re.fullmatch(r"(\d{1,30}\.?\d*|\.\d+)(e[-+]?\d\d?)?", weight.strip().lower()):
             entry = f"{patterns},{weight}".lstrip(",")
             raise InputError(f"{key}: {brief(entry)} needs a weight of 0 or more, as in web/*,0.7;code/*,0.3.")
-    kept = [(patterns.strip(), float(weight)) for patterns, weight in pairs if with_unused or float(weight)]
-    if not (total := sum(weight for _, weight in kept)):
+    used = [(patterns.strip(), float(weight)) for patterns, weight in pairs if with_unused or float(weight)]
+    if not (total := sum(weight for _, weight in used)):
         raise InputError(f"{key} has no source with a weight above 0.")
-    return [Share(patterns, max(round(1e9 * weight / total), int(weight > 0))) for patterns, weight in kept]
+    return [Share(patterns, max(round(1e9 * weight / total), int(weight > 0))) for patterns, weight in used]
 
 
 def named_files(key: str, text: str) -> dict[str, str]:
-    """NAME=PATH,... A name that is given again has both paths."""
+    """Parses NAME=PATH,... into paths by name. A name that is given twice gets both paths."""
     found: dict[str, list[str]] = {}
     for entry in filter(None, map(str.strip, text.split(","))):
         name, _, pattern = map(str.strip, entry.partition("="))
@@ -149,5 +152,11 @@ def named_files(key: str, text: str) -> dict[str, str]:
 
 
 def mixture_phase(config: Data, step: int, tokens: int) -> int:
-    """The number of the phase of a step that has `tokens` behind it. Before the first of mixture_phases it is 0."""
-    return sum(step >= phase.step if phase.step else tokens >= (phase.tokens or 0) for phase in config.mixture_phases)
+    """Returns how many mixture_phases have begun by a step that has `tokens` before it."""
+    begun = 0
+    for phase in config.mixture_phases:
+        if phase.step:
+            begun += step >= phase.step
+        else:
+            begun += tokens >= (phase.tokens or 0)
+    return begun

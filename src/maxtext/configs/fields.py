@@ -1,4 +1,4 @@
-"""What groups of keys are made of: the types of values, how their text is read, and the defaults in base.yml."""
+"""Defines the base class of key groups, the types of their values, and how text is parsed into those types."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ UNPARSED_TYPES = {"int_parsing": "integer", "float_parsing": "number", "bool_par
 Needs = Iterator[tuple[str, bool, str]]
 
 
-def _whole(value: Any) -> Any:
+def _scientific(value: Any) -> Any:
     """Lets a count be typed as 1e6."""
     if isinstance(value, str):
         with suppress(ValueError):
@@ -31,7 +31,7 @@ def _with_suffix(value: Any) -> Any:
     """Lets a number of tokens be typed as 1e9, 20B or 2.5T."""
     if isinstance(value, str) and (found := re.fullmatch(r"(\d{1,18}\.?\d*) ?([kmbgt])", value.strip().lower())):
         return Decimal(found[1]) * 1000 ** {"k": 1, "m": 2, "b": 3, "g": 3, "t": 4}[found[2]]
-    return _whole(value)
+    return _scientific(value)
 
 
 def _joined(value: Any) -> Any:
@@ -41,11 +41,11 @@ def _joined(value: Any) -> Any:
     return ",".join(str(_joined(item)) for item in value) if isinstance(value, list) else value
 
 
-Integer = Annotated[int, BeforeValidator(_whole), Field(gt=-(2**31), lt=2**31)]
+Integer = Annotated[int, BeforeValidator(_scientific), Field(gt=-(2**31), lt=2**31)]
 Count = Annotated[Integer, Field(ge=1)]
 Natural = Annotated[Integer, Field(ge=0)]
-Auto = Annotated[Count | None, BeforeValidator(lambda value: None if _whole(value) == -1 else value)]
-Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**32)]
+Auto = Annotated[Count | None, BeforeValidator(lambda value: None if _scientific(value) == -1 else value)]
+Seed = Annotated[int, BeforeValidator(_scientific), Field(ge=0, lt=2**32)]
 TokensOrZero = Annotated[int, BeforeValidator(_with_suffix), Field(ge=0, lt=2**60)]
 Tokens = Annotated[int, BeforeValidator(_with_suffix), Field(ge=1, lt=2**60)]
 Positive = Annotated[float, Field(gt=0)]
@@ -57,6 +57,8 @@ Name = Annotated[str, BeforeValidator(lambda name: str(name).lower())]
 
 
 class Group(BaseModel):
+    """Holds a frozen group of config keys. `updated` is the only way to change one."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=(), defer_build=True
     )
@@ -76,19 +78,20 @@ class Group(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _with_defaults(cls, given: Any) -> Any:
-        """A program or a checkpoint that predates a key gets its default, which keeps the earlier behaviour."""
+        """Gives each missing key its default, for programs and checkpoints that predate the key."""
         return {key: parsed(cls, key, defaults()[key]) for key in cls.model_fields if key not in given} | given
 
 
 @cache
 def defaults() -> Settings:
+    """Returns the settings in base.yml."""
     return {key: Setting(value, "the default") for key, value in read_yaml(CONFIGS / "base.yml").items()}
 
 
 def parsed(group: type[Group], key: str, setting: Setting) -> Any:
-    """The value of a setting, in the type that the group gives its key."""
+    """Returns the value of a setting, in the type that the group gives its key."""
     annotation = group.model_fields[key].annotation
-    value = _spelled(key, annotation, setting.value) if isinstance(setting.value, str) else setting.value
+    value = _from_text(key, annotation, setting.value) if isinstance(setting.value, str) else setting.value
     try:
         return _adapter(group, key).validate_python(value)
     except ValidationError as error:
@@ -119,7 +122,7 @@ def _problem(error: ValidationError) -> str:
     return message[0].lower() + message[1:]
 
 
-def _spelled(key: str, annotation: Any, text: str) -> Any:
+def _from_text(key: str, annotation: Any, text: str) -> Any:
     """Reads the spellings that pydantic does not: nulls, lists, and choices in any letter case."""
     word = text.strip().lower()
     if key in VERBATIM:
@@ -145,6 +148,6 @@ def _adapter(group: type[Group], key: str) -> TypeAdapter[Any]:
 
 
 def divisors(number: int) -> list[int]:
-    """For the messages that offer sizes which would work."""
+    """Returns the divisors of a number in rising order, for messages that offer sizes which would work."""
     low = [factor for factor in range(1, int(number**0.5) + 1) if number % factor == 0]
     return sorted({*low, *(number // factor for factor in low)})

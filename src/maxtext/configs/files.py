@@ -35,6 +35,8 @@ MIXTURE_KEYS = ("grain_train_files", "grain_train_mixture_config_path", "olmo_tr
 
 
 class Setting(NamedTuple):
+    """Holds a key's value as it was typed, and where it was set."""
+
     value: Any
     origin: str  # Completes "steps=ten (...)".
 
@@ -92,12 +94,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def read_table(path: Path) -> Any:
-    """One of the package's own files, with YAML's types."""
+    """Reads one of the package's own YAML files, with YAML's types and not as text."""
     return yaml.load(path.read_text(encoding="utf-8"), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 def find(name: str, beside: Path = Path()) -> Path:
-    """The file `name`, from the folder `beside` or else from the packaged configs."""
+    """Returns the path of the config file `name`, looking in the folder `beside` and then in the packaged configs."""
     if "://" in name:
         return buckets.local_copy(user_path(name))
     packaged = next((name.removeprefix(folder) for folder in MAXTEXT_FOLDERS if name.startswith(folder)), name)
@@ -108,7 +110,7 @@ def find(name: str, beside: Path = Path()) -> Path:
 
 
 def load(path: Path, children: tuple[Path, ...] = ()) -> Settings:
-    """The settings of a file over those of its `base_config` parents, short of base.yml, which is under everything."""
+    """Returns a file's settings layered over its `base_config` parents. base.yml is left out, as it underlies all."""
     if path.resolve() in children:
         raise InputError(f"base_config of {children[-1]} leads back to {path}. Remove the loop.")
     if path.resolve() == (CONFIGS / "base.yml").resolve():
@@ -119,22 +121,24 @@ def load(path: Path, children: tuple[Path, ...] = ()) -> Settings:
     parent = str(content.pop("base_config", ""))
     if isinstance(named := content.get("plugins"), str | list):
         content["plugins"] = (
-            [_beside(path, name) for name in named] if isinstance(named, list) else _beside(path, named)
+            [_plugin_path(path, name) for name in named] if isinstance(named, list) else _plugin_path(path, named)
         )
     inherited = load(find(parent, path.parent), (*children, path.resolve())) if parent else {}
     return layered(inherited, {key: Setting(value, f"in {path}") for key, value in content.items()})
 
 
 def layered(weaker: Settings, stronger: Settings) -> Settings:
-    """A key also takes the place of its rivals in a weaker source, as `steps=20` does of a file's total_tokens."""
+    """Merges two sources of settings. A key also displaces its exclusive keys, as steps=20 does total_tokens."""
     merged = weaker | stronger
     for tokens, *others in EXCLUSIVE_KEYS:
-        for old, new in (pair for other in others for pair in ((tokens, other), (other, tokens))):
+        pairs = [(tokens, other) for other in others] + [(other, tokens) for other in others]
+        for old, new in pairs:
             if is_set(stronger, new) and old not in stronger and is_set(merged, old):
                 note(f"without effect here: {old} ({merged.pop(old).origin}), as {new} takes its place")
     mixture = next((key for key in MIXTURE_KEYS if is_set(stronger, key)), None)
     overrides = mixture and is_set(merged, "anneal_tokens") and "mixture_phases" not in stronger
-    if overrides and (phases := merged.pop("mixture_phases", None)) and phases.value:
+    phases = merged.pop("mixture_phases", None) if overrides else None
+    if phases and phases.value:
         note(f"without effect here: mixture_phases ({phases.origin}), as this anneal has its own {mixture}")
     return merged
 
@@ -143,7 +147,7 @@ def is_set(settings: Settings, key: str) -> bool:
     return key in settings and str(settings[key].value).strip().lower() not in ("", "none", "null", "~", "auto")
 
 
-def _beside(file: Path, plugin: Any) -> Any:
-    """A plug-in's relative path starts from the file that names it."""
+def _plugin_path(file: Path, plugin: Any) -> Any:
+    """Resolves a plug-in's relative path against the folder of the config file that names it."""
     relative = isinstance(plugin, str) and plugin.lower().endswith(".py") and not re.match(r"[~/$]|\w+://", plugin)
     return str(file.absolute().parent / plugin) if relative else plugin

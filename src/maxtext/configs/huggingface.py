@@ -10,12 +10,12 @@ from maxtext.errors import InputError, brief, note
 from maxtext.storage import hub
 
 TOKENIZER_FILES = {"sentencepiece": "tokenizer.model", "tiktoken": "tokenizer.tiktoken"}
-READ = ("mxfp4", "fp8")
-OF_THE_WHOLE = ("tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id")
+READABLE_QUANTIZATIONS = ("mxfp4", "fp8")
+TOP_LEVEL_FIELDS = ("tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def model_settings(source: str) -> Settings:
-    """The architecture of the model at `source`, in Hugging Face's parametrisation, with its tokenizer."""
+    """Returns the architecture and tokenizer settings of the model at `source`, in Hugging Face's parametrisation."""
     path = hub.locate(source, "config.json")
     if path is None:
         raise InputError(f"{source} has no config.json. Give the folder that save_pretrained wrote.")
@@ -41,7 +41,7 @@ def _balancing(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tokenizer(source: str) -> dict[str, Any]:
-    """A local folder without a tokenizer.json can have a file of another kind, as some of our exports do."""
+    """Returns a model's tokenizer settings. Some of our exports have another kind of file than tokenizer.json."""
     if not source.startswith(hub.PREFIX) and not hub.locate(source, "tokenizer.json"):
         for kind, name in TOKENIZER_FILES.items():
             if path := hub.locate(source, name):
@@ -50,27 +50,28 @@ def _tokenizer(source: str) -> dict[str, Any]:
 
 
 def fields_of(source: str) -> dict[str, Any]:
-    """Those of a config.json that has been accepted."""
+    """Returns the fields of a model's config.json, which `model_settings` has already accepted."""
     path = hub.locate(source, "config.json")
     return hub.read_json(path) if path else {}
 
 
 def text_model(fields: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal model's file has the text model's fields inside, and some of them beside."""
+    """Returns the text model's fields. A multimodal config nests most of them, and has a few at the top level."""
     if (name := fields.get("model_type")) in tuple(catalogue.ALIASES):
         return fields | {"model_type": catalogue.ALIASES[name]}
     if not fields.get("text_config"):
         return fields
-    beside = {name: fields[name] for name in OF_THE_WHOLE if fields.get(name) is not None}
-    text = {name: value for name, value in fields["text_config"].items() if value is not None or name not in beside}
-    return text_model({"model_type": f"{fields['model_type']}_text"} | beside | text)
+    outer = {name: fields[name] for name in TOP_LEVEL_FIELDS if fields.get(name) is not None}
+    text = {name: value for name, value in fields["text_config"].items() if value is not None or name not in outer}
+    return text_model({"model_type": f"{fields['model_type']}_text"} | outer | text)
 
 
 def translate(fields: dict[str, Any]) -> dict[str, Any]:
     fields = text_model(fields)
     family = choose("model_type", fields["model_type"], catalogue.FAMILIES)
-    for field in filter(fields.get, UNSUPPORTED):
-        raise InputError(f"{field}={fields[field]} is not supported.")
+    for field in UNSUPPORTED:
+        if fields.get(field):
+            raise InputError(f"{field}={fields[field]} is not supported.")
     return NEUTRAL | family.read(fields)
 
 
@@ -78,7 +79,7 @@ def check_quantization(source: str) -> None:
     """Refuses weights that cannot be dequantized. The architecture alone can still be planned or trained."""
     quantization = text_model(fields_of(source)).get("quantization_config")
     method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-    if quantization and method not in READ:
+    if quantization and method not in READABLE_QUANTIZATIONS:
         raise InputError(
             f"{source.rstrip('/')}/config.json: quantization_config has {brief(method)}, and only the weights of mxfp4 "
             "and fp8 are read. Use the unquantized model."
@@ -86,10 +87,10 @@ def check_quantization(source: str) -> None:
 
 
 def announce(source: str, balance_weight: float) -> None:
-    """Says what a user might not expect of a run of this model_name."""
-    whole = fields_of(source)
-    fields = text_model(whole)
-    if whole.get("text_config"):
+    """Prints notes on what a user might not expect of a run with this model_name."""
+    top_level = fields_of(source)
+    fields = text_model(top_level)
+    if top_level.get("text_config"):
         note(f"{source} is multimodal. Only its text model is built, and the vision tower is left out")
     if (weight := _balancing(fields).get("load_balance_loss_weight")) == balance_weight:
         note(f"{source} has output_router_logits=true, so training adds its loss of router_aux_loss_coef={weight}")

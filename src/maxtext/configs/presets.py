@@ -1,4 +1,4 @@
-"""The settings that `model_name`, `decoder_block` and `conventions` stand for."""
+"""Looks up the settings that `model_name`, `decoder_block` and `conventions` stand for."""
 
 import re
 from pathlib import Path
@@ -13,14 +13,14 @@ UNBUILT = dict.fromkeys(("gemma4-e2b", "gemma4-e4b"), "per-layer embeddings (hid
 
 
 def preset_files(beside: Path) -> dict[str, Path]:
-    """A preset is looked for in models/ beside the user's config file, one folder up, in the package, then here."""
+    """Returns the presets by name, from models/ beside the config file, one folder up, the package, then the cwd."""
     folders = [beside / "models", beside.absolute().parent / "models", CONFIGS / "models", Path("models")]
     found = (path for folder in reversed(folders) for path in access.children(folder))
     return {path.stem: path for path in found if path.suffix == ".yml"}
 
 
 def is_hugging_face(name: str, beside: Path = CONFIGS) -> bool:
-    """For a model_name that has been accepted."""
+    """Returns whether a valid model_name names a Hugging Face model and not a preset."""
     return name not in ("default", "") and name.removesuffix("-Instruct") not in preset_files(beside)
 
 
@@ -44,7 +44,7 @@ def model_settings(name: str, beside: Path) -> Settings:
 
 
 def named_defaults(file: str, key: str, name: str) -> Settings:
-    """The entry `name` of a packaged table of defaults, chosen by the setting `key`."""
+    """Returns the entry `name` of a packaged table of defaults, which the setting `key` selects."""
     table = files.read_yaml(CONFIGS / file)
     if name not in table:
         raise InputError(f"{key}={name} is not supported.{suggestion(name, table)} These are: {', '.join(table)}.")
@@ -52,7 +52,7 @@ def named_defaults(file: str, key: str, name: str) -> Settings:
 
 
 def tokenizer_type(given: Settings, model: Settings) -> Settings:
-    """A model's tokenizer_type is that of its own tokenizer. Another file, named as MaxText's are, has its own."""
+    """Infers tokenizer_type from the name of a tokenizer_path that replaces the model's own tokenizer."""
     if "tokenizer_type" not in model or "tokenizer_type" in given or "tokenizer_path" not in given:
         return {}
     name = str(given["tokenizer_path"].value).rpartition("/")[2].lower()

@@ -29,9 +29,9 @@ from maxtext.storage import access
 
 
 def initialize(argv: Sequence[Any], in_use: Sequence[str] = (), **overrides: Any) -> Config:
-    """The config of a command line: argv[0] is ignored, then comes an optional YAML file, then key=value pairs.
+    """Builds the config of a command line: argv[0] is ignored, then come an optional YAML file and key=value pairs.
 
-    The caller reads the keys `in_use`, whatever the others say.
+    The caller always reads the keys `in_use`, so they are never reported as unused.
     """
     return announced(*given_by(argv, **overrides), in_use)
 
@@ -40,7 +40,7 @@ def announced(
     given: Settings, beside: Path, in_use: Sequence[str], inherited: Settings | None = None, trains: bool = True
 ) -> Config:
     """Builds the config as `resolve` does, applies its storage retry limit, and prints the notes about it."""
-    _be_patient(given)
+    _set_retry_limit(given)
     config, unused = resolve(given, beside, inherited, in_use, trains)
     access.patience = config.storage_retry_seconds
     if unused:
@@ -54,20 +54,22 @@ initialize_pydantic = initialize
 
 
 def given_by(argv: Sequence[Any], **overrides: Any) -> tuple[Settings, Path]:
-    """What the user set in files, arguments and variables, and the folder of their file."""
-    arguments, packed = serialized.unpack([str(argument) for argument in argv[1:]])
+    """Returns what the user set in files, arguments and variables, and the folder of their config file."""
+    arguments, serialized_overrides = serialized.unpack([str(argument) for argument in argv[1:]])
     name = ""
     if arguments and arguments[0].lower().endswith((".yml", ".yaml")) and not re.match(r"\w+=", arguments[0]):
         name = arguments.pop(0)
-    direct = {key: Setting(value, "from launch") for key, value in packed.items()} | _from_arguments(arguments)
+    direct = {key: Setting(value, "from launch") for key, value in serialized_overrides.items()} | _from_arguments(
+        arguments
+    )
     direct = _with_environment(direct | {key: Setting(value, "an argument") for key, value in overrides.items()})
-    _be_patient(direct)
+    _set_retry_limit(direct)
     path = files.find(name) if name else CONFIGS / "base.yml"
     return files.layered(files.load(path), direct), path.parent
 
 
-def _be_patient(known: Settings) -> None:
-    """From what is known so far, as the config file and the model's own files can be in a bucket too."""
+def _set_retry_limit(known: Settings) -> None:
+    """Applies storage_retry_seconds early, as the config file and the model's files can be in a bucket too."""
     setting = known.get("storage_retry_seconds")
     if setting and "${" not in str(setting.value):
         access.patience = values.typed("storage_retry_seconds", setting)
@@ -80,9 +82,10 @@ def resolve(
     in_use: Sequence[str] = (),
     trains: bool = True,
 ) -> tuple[Config, list[str]]:
-    """The config in which the user gave these settings, and what to tell them about those that do nothing.
+    """Returns the config for the settings that the user gave, and a phrase for each that has no effect.
 
-    What is `inherited` from a checkpoint counts as the model's, but loading the weights judges a change to it.
+    Settings `inherited` from a checkpoint count as the model's, but a change to them is judged when the weights are
+    loaded. The keys `in_use` are never reported as unused. A command that never `trains` needs no training files.
     """
     base = defaults()
     model = presets.model_settings(_peek("model_name", base | given), beside) | (inherited or {})
@@ -100,7 +103,7 @@ def resolve(
     own = {key: settings.pop(key) for key in list(settings) if key in own_keys}
     unused = compat.review({key: setting for key, setting in settings.items() if key not in base}, settings)
     config = Config.model_validate({key: values.typed(key, settings[key]) for key in base} | {"plugins": plugins})
-    config, unchosen = plugin_keys.completed(config, own)
+    config, unused_plugins = plugin_keys.completed(config, own)
     _check_clashes(config, {key: model[key] for key in model if key not in (inherited or {})}, given)
     changed = [key for key in given if key in base and getattr(config, key) != values.typed(key, base[key])]
     config = budget.as_loaded(config, stated)
@@ -110,16 +113,16 @@ def resolve(
         checks.check(config, data_checks.missing_training_files)
     else:
         checks.check(config)
-    return config, unused + unchosen + unused_keys.review(config, [key for key in changed if key not in in_use])
+    return config, unused + unused_plugins + unused_keys.review(config, [key for key in changed if key not in in_use])
 
 
 def peek(key: str, given: Settings) -> Any:
-    """The value that the user gave, or else base.yml's."""
+    """Returns the value that the user gave a key, or else its default, without building the config."""
     return _peek(key, defaults() | given)
 
 
 def _peek(key: str, settings: Settings) -> Any:
-    """The value of a key that decides which other settings there are."""
+    """Returns one key's typed value early, for keys that decide which other settings there are."""
     return values.typed(key, values.interpolate(settings, only=key)[key])
 
 

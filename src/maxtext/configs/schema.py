@@ -1,4 +1,4 @@
-"""The type of every key. Defaults and meanings are in configs/base.yml.
+"""Gives the type of every key. Defaults and meanings are in configs/base.yml.
 
 Keys are flat: `Config` inherits every group, and a part of the trainer asks only for the group that it reads.
 The keys of a kind of layer are in its folder of layers/.
@@ -33,7 +33,7 @@ from maxtext.layers.moe.keys import ExpertKeys, Routing
 from maxtext.storage.paths import user_path, without_parents
 
 Dtype = Literal["bfloat16", "float32"]
-RematPolicy = Literal["remat", "device", "offload"]
+TensorPlacement = Literal["remat", "device", "offload"]
 Tile = Annotated[Count, Field(multiple_of=128)]
 TileLayout = Literal["head_dim_minor", "seq_minor"]
 Library = Literal["maxtext", "olmo_core", "huggingface"]
@@ -87,7 +87,7 @@ class Run(Plugins):
 
 
 class Architecture(AttentionKeys, DeltaKeys, MlpKeys, ExpertKeys):
-    """The keys that a named model fixes."""
+    """Holds the keys that a named model fixes."""
 
     decoder_block: str
     vocab_size: Count
@@ -168,7 +168,7 @@ class Chat(Group):
 
 
 class MixturePhase(BaseModel):
-    """The weights of a mixture from a step on, or from the first step that has so many tokens behind it."""
+    """Holds a mixture's weights from a step on, or from the first step with this many tokens before it."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
     step: Count | None = None
@@ -259,19 +259,19 @@ class Data(Batching, Tokenization, Chat, Plugins):
 
     @property
     def has_held_out(self) -> bool:
-        """Whether files or a split are named. TFDS always has one, which only eval_interval asks for."""
+        """Returns whether held-out files or a split are named. TFDS's split counts only with eval_interval."""
         named = getattr(self, self.files_key("eval")) or (self.dataset_type == "hf" and self.hf_eval_split)
         return bool(named) and self.dataset_type not in ("tfds", "synthetic")
 
     @property
     def scores_held_out(self) -> bool:
-        """Whether a run logs eval/avg_loss. With only sets and tasks, eval_interval is just their period."""
+        """Returns whether a run logs eval/avg_loss. With only sets and tasks, eval_interval is just their period."""
         has_data = self.has_held_out or self.dataset_type == "tfds" or not self.has_named_evals
         return self.eval_interval > 0 and has_data
 
     @property
     def packed(self) -> bool:
-        """Whether a row can hold several documents that must not see each other."""
+        """Returns whether a sequence can hold several documents that must not attend to each other."""
         if self.dataset_type == "synthetic":
             return self.packing and self.max_segments_per_seq >= 2
         return self.olmo_document_attention or (self.packing and self.reads_documents)
@@ -290,9 +290,10 @@ class Data(Batching, Tokenization, Chat, Plugins):
 
     @property
     def masks_targets(self) -> bool:
-        """Whether real tokens can be no targets, so that a batch may have none. A mixture's source can have masks."""
+        """Returns whether the loss can mask real tokens, so that a batch may have no targets."""
         if self.dataset_type == "synthetic":
             return False
+        # Any data source in a mixture's JSON file can have masks.
         return bool(self.use_sft or self.filtered or self.olmo_label_mask_files or self.grain_train_mixture_config_path)
 
     def files_key(self, split: Literal["train", "eval"]) -> str:
@@ -322,12 +323,14 @@ class Schedule(Group):
 
     @property
     def length_key(self) -> str:
-        """The key that says how long the run is."""
-        return "anneal_tokens" if self.anneal_tokens else "total_tokens" if self.total_tokens else "steps"
+        """Returns the name of the key that sets the length of the run."""
+        if self.anneal_tokens:
+            return "anneal_tokens"
+        return "total_tokens" if self.total_tokens else "steps"
 
     @property
     def schedule_free(self) -> bool:
-        """Whether the rate only warms up."""
+        """Returns whether the optimizer is schedule-free, so that the learning rate only warms up."""
         return False
 
 
@@ -426,19 +429,19 @@ class Parallelism(Batching, Diloco):
 
 
 class KeptTensors(Group):
-    """The per-tensor keys of remat_policy=custom."""
+    """Holds the per-tensor keys of remat_policy=custom."""
 
     decoder_layer_input: Literal["device", "offload"]
-    query_proj: RematPolicy
-    key_proj: RematPolicy
-    value_proj: RematPolicy
-    qkv_proj: RematPolicy
-    context: RematPolicy
-    out_proj: RematPolicy
-    mlpwi_0: RematPolicy
-    mlpwi_1: RematPolicy
-    mlpwi: RematPolicy
-    mlpwo: RematPolicy
+    query_proj: TensorPlacement
+    key_proj: TensorPlacement
+    value_proj: TensorPlacement
+    qkv_proj: TensorPlacement
+    context: TensorPlacement
+    out_proj: TensorPlacement
+    mlpwi_0: TensorPlacement
+    mlpwi_1: TensorPlacement
+    mlpwi: TensorPlacement
+    mlpwo: TensorPlacement
 
 
 class Splash(Group):
@@ -457,7 +460,7 @@ class Splash(Group):
 
 
 class Splitting(Group):
-    """How the context and pipeline axes divide the work."""
+    """Holds the keys of context and pipeline parallelism."""
 
     context_parallel_strategy: Literal["auto", "ulysses", "all_gather", "ring", "usp"]
     context_parallel_load_balance: bool
@@ -467,8 +470,8 @@ class Splitting(Group):
     pipeline_parallel_layers: Auto
 
 
-class Products(Group):
-    """How projections multiply."""
+class Matmuls(Group):
+    """Holds the keys for quantized matmuls, and for overlapping matmuls with communication."""
 
     quantization: Literal[
         "",
@@ -490,13 +493,13 @@ class Products(Group):
 
     @property
     def te_overlap(self) -> str:
-        """What the two keys ask for together: mlp, full or nothing."""
+        """Returns the overlap that Transformer Engine's two keys ask for together: mlp, full or an empty string."""
         if self.te_comm_gemm_overlap != "disabled":
             return self.te_comm_gemm_overlap
         return "mlp" if self.use_te_comm_gemm_overlap else ""
 
 
-class Speed(Data, KeptTensors, Splash, Splitting, Products):
+class Speed(Data, KeptTensors, Splash, Splitting, Matmuls):
     gradient_reduce_dtype: Literal["auto", "bfloat16", "float32"]
     optimizer_memory_host_offload: bool
     shard_optimizer_over_data: bool
@@ -568,4 +571,4 @@ class Sampling(Group):
 
 
 class Config(Run, Model, Optimization, Reporting, Parallelism, Speed, Checkpointing, Compilation, Sampling):
-    """Every setting of a job."""
+    """Holds every setting of a job."""

@@ -1,4 +1,4 @@
-"""Carries a job's settings into its pod.
+"""Serializes a job's overrides, so that they reach its pod unchanged.
 
 XPK pastes the command into YAML unescaped, Kubernetes expands $(NAME) in it, and bash then parses it. So only words
 that mean nothing to all three travel as they are. The rest, with the settings of the user's files, travel encoded.
@@ -24,6 +24,7 @@ MAX_CHARACTERS = 2**15  # On GPU nodes the command stands in the manifest twice,
 
 
 def pack(settings: Mapping[str, object]) -> list[str]:
+    """Returns command-line words for the settings: key=value where that is safe, and one encoded word for the rest."""
     plain = {
         key: value for key, value in settings.items() if isinstance(value, str) and PLAIN.fullmatch(f"{key}={value}")
     }
@@ -39,20 +40,20 @@ def pack(settings: Mapping[str, object]) -> list[str]:
 
 
 def unpack(words: Sequence[str]) -> tuple[list[str], dict[str, object]]:
-    """The other words, and the encoded settings."""
+    """Splits a command line into its ordinary words and the decoded settings."""
     settings: dict[str, Any] = {}
     for word in (word for word in words if word.startswith(FLAG)):
         try:
             settings |= dict(parse_json(base64.urlsafe_b64decode(word.removeprefix(FLAG)).decode()))
             if isinstance(plugins := settings.get("plugins"), list):
-                settings["plugins"] = [_written(**each) if isinstance(each, dict) else each for each in plugins]
+                settings["plugins"] = [_write_plugin(**each) if isinstance(each, dict) else each for each in plugins]
         except (ValueError, TypeError) as error:
             raise InputError(f"{FLAG} is damaged. The launch command writes it.") from error
     return [word for word in words if not word.startswith(FLAG)], settings
 
 
-def _written(name: str, text: str) -> str:
-    """The path of a plug-in's file that came along. It lasts as long as the process."""
+def _write_plugin(name: str, text: str) -> str:
+    """Writes a serialized plug-in to a file that lasts as long as the process, and returns its path."""
     folder = tempfile.mkdtemp(prefix="maxtext-plugin-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     (path := Path(folder, Path(name).name)).write_text(text, encoding="utf-8")

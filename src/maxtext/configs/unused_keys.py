@@ -1,4 +1,4 @@
-"""Implemented keys that do nothing unless another key turns them on."""
+"""Finds the keys that a job sets but that have no effect, because another key does not turn them on."""
 
 from collections.abc import Iterable
 
@@ -11,36 +11,36 @@ from maxtext.layers.moe import keys as experts
 
 
 def review(config: Config, changed: Iterable[str]) -> list[str]:
-    """A phrase for each of the `changed` keys that does nothing as the other keys stand."""
+    """Returns a phrase for each of the `changed` keys that is unused, with the condition that it needs."""
     text, tokens = config.reads_documents, config.dataset_type == "olmo_grain"
     grain, hf, tfds = (config.dataset_type == kind for kind in ("grain", "hf", "tfds"))
     fields = text and not (grain and config.grain_file_type.lower() in ("text", "mmap"))
     tokenized = config.tokenizes("train") or config.tokenizes("eval")
-    listed = grain and bool(config.grain_train_mixture_config_path)  # Its sources can be of any kind.
-    mixed = listed or ((text or tokens) and ";" in getattr(config, config.files_key("train")))
-    named = config.has_named_evals  # So can its sets.
-    fields, tokenized = fields or listed or bool(config.eval_sets), tokenized or listed or named
+    mixture_json = grain and bool(config.grain_train_mixture_config_path)  # Its data sources can be of any kind.
+    mixed = mixture_json or ((text or tokens) and ";" in getattr(config, config.files_key("train")))
+    named = config.has_named_evals  # Evaluation sets can be of any kind too.
+    fields, tokenized = fields or mixture_json or bool(config.eval_sets), tokenized or mixture_json or named
     moe, pools = config.num_experts > 1, config.emo_max_document_expert_pool > 0
     sets = config.olmo_ppl_eval_interval > 0
     strategy = config.decode_sampling_strategy
-    free, muon = config.schedule_free, config.opt_type == "muon"
+    schedule_free, muon = config.schedule_free, config.opt_type == "muon"
     replicas = config.enable_diloco or (config.ici_diloco_parallelism, config.dcn_diloco_parallelism) != (1, 1)
     calibrations = " ".join(key for key, _ in config if key.endswith("calibration_method"))
     patterns = config.adamw_mask or config.learning_rate_multipliers or config.trainable_parameters_mask
     streaming = config.enable_streaming_diloco
 
-    def starting(prefix: str) -> str:
+    def with_prefix(prefix: str) -> str:
         return " ".join(key for key, _ in config if key.startswith(prefix))
 
     schedule = "steps total_tokens learning_rate muon_learning_rate lr_schedule_type lr_schedule_first_step"
-    schedule += f" learning_rate_schedule_steps learning_rate_final_fraction {starting('warmup_')} wsd_decay_tokens"
+    schedule += f" learning_rate_schedule_steps learning_rate_final_fraction {with_prefix('warmup_')} wsd_decay_tokens"
     annealing, wsd = bool(config.anneal_tokens), config.lr_schedule_type == "wsd"
     loaded = config.load_full_state_path or (config.load_parameters_path and not config.mtp_num_layers)
 
     needs: list[tuple[str, bool, str]] = [
-        ("anneal_tokens=none", not annealing, f"{schedule} {starting('wsd_decay_steps')}"),
+        ("anneal_tokens=none", not annealing, f"{schedule} {with_prefix('wsd_decay_steps')}"),
         ("anneal_tokens", annealing, "anneal_final_learning_rate"),
-        ("parametrization=mup", config.parametrization == "mup", starting("mup_")),
+        ("parametrization=mup", config.parametrization == "mup", with_prefix("mup_")),
         ("trainable_parameters_mask", bool(config.trainable_parameters_mask), "clip_frozen_gradients"),
         ("patterns of weights", bool(patterns), "weight_patterns_version"),
         ("random first weights", not loaded, "init_std init_cutoff"),
@@ -48,27 +48,27 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("wsd_decay_tokens=none", not config.wsd_decay_tokens, "wsd_decay_steps_fraction"),
         ("dataset_type=grain", grain, "grain_train_files grain_eval_files grain_file_type"),
         ("dataset_type=grain", grain, "grain_train_mixture_config_path"),
-        ("dataset_type=hf", hf, starting("hf_")),
+        ("dataset_type=hf", hf, with_prefix("hf_")),
         ("dataset_type=tfds", tfds, "dataset_path dataset_name eval_dataset_name eval_split"),
         ("dataset_type=tfds or hf", tfds or hf, "train_split"),
         ("documents", text, "use_truncation document_streams packing_window"),
         ("documents", text or bool(config.eval_sets), "max_bad_records"),
         ("a mixture", mixed, "mixture_unit"),
         ("data from files", text or tokens, "mixture_phases"),
-        ("use_sft=true", config.use_sft or listed, "sft_train_on_completion_only chat_version"),
-        ("use_sft=true", config.use_sft or listed or config.apply_chat_template, starting("chat_template")),
+        ("use_sft=true", config.use_sft or mixture_json, "sft_train_on_completion_only chat_version"),
+        ("use_sft=true", config.use_sft or mixture_json or config.apply_chat_template, with_prefix("chat_template")),
         ("text", named or (not tokens and (tokenized or not text)), "split_special_tokens"),
-        ("token files", tokens or listed, "olmo_document_attention"),
+        ("token files", tokens or mixture_json, "olmo_document_attention"),
         ("dataset_type=olmo_grain", tokens, "olmo_label_mask_files"),
         ("text to tokenize", tokenized, "add_eos grain_worker_count grain_worker_count_eval"),
-        ("records with fields", fields, f"train_data_columns eval_data_columns {starting('tokenize_')}"),
+        ("records with fields", fields, f"train_data_columns eval_data_columns {with_prefix('tokenize_')}"),
         ("tokenizer_type=tiktoken", config.tokenizer_type == "tiktoken", "tiktoken_style"),
-        ("enable_rampup_batch_size=true", config.enable_rampup_batch_size, starting("per_device_batch_size_")),
+        ("enable_rampup_batch_size=true", config.enable_rampup_batch_size, with_prefix("per_device_batch_size_")),
         ("enable_rampup_batch_size=true", config.enable_rampup_batch_size, "global_rampup_samples"),
         ("dataset_type=olmo_grain", tokens, "olmo_train_files olmo_eval_files"),
-        ("token files", tokens or listed, "token_order"),
+        ("token files", tokens or mixture_json, "token_order"),
         ("dataset_type=olmo_grain", tokens, "olmo_index_path olmo_apply_ngram_filter olmo_max_target_sequence_length"),
-        ("dataset_type=olmo_grain or perplexity sets", tokens or sets or listed or named, "olmo_token_dtype"),
+        ("dataset_type=olmo_grain or perplexity sets", tokens or sets or mixture_json or named, "olmo_token_dtype"),
         ("olmo_index_path", bool(config.olmo_index_path), "olmo_path_remap_from olmo_path_remap_to"),
         ("the n-gram filter", config.filtered, "olmo_ngram_min_period olmo_ngram_max_period olmo_ngram_max_count"),
         ("the n-gram filter", config.filtered, "loss_divisor"),
@@ -119,20 +119,24 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("init_std", config.init_std is not None, "init_cutoff"),
         ("logits_via_embedding=true", config.logits_via_embedding, "normalize_embedding_logits"),
         ("remat_policy=custom", config.remat_policy == "custom", " ".join(KeptTensors.model_fields)),
-        ("opt_type=schedule_free_adamw", free, starting("schedule_free_")),
-        ("opt_type=muon", muon, starting("muon_")),
+        ("opt_type=schedule_free_adamw", schedule_free, with_prefix("schedule_free_")),
+        ("opt_type=muon", muon, with_prefix("muon_")),
         ("num_experts above 1", moe, "muon_include_routers"),
-        ("another opt_type", config.opt_type != "sgd", f"{starting('adam')} mu_dtype"),
+        ("another opt_type", config.opt_type != "sgd", f"{with_prefix('adam')} mu_dtype"),
         ("another opt_type", config.opt_type != "adam_pax", "mu_dtype"),
-        ("another opt_type", not free, f"mu_dtype lr_schedule_first_step {starting('wsd_')}"),
-        ("another opt_type", not free, "learning_rate_final_fraction"),
-        ("another opt_type", not free or config.lr_schedule_type == "constant", "lr_schedule_type"),
+        ("another opt_type", not schedule_free, f"mu_dtype lr_schedule_first_step {with_prefix('wsd_')}"),
+        ("another opt_type", not schedule_free, "learning_rate_final_fraction"),
+        ("another opt_type", not schedule_free or config.lr_schedule_type == "constant", "lr_schedule_type"),
         ("skip_step_on_spikes=true", config.skip_step_on_spikes, "skip_step_interval skip_step_scaling_factor"),
-        ("context parallelism", asks_for(config, "context"), starting("context_parallel_")),
-        ("pipeline parallelism", asks_for(config, "pipeline"), f"{starting('num_pipeline_')} pipeline_parallel_layers"),
+        ("context parallelism", asks_for(config, "context"), with_prefix("context_parallel_")),
+        (
+            "pipeline parallelism",
+            asks_for(config, "pipeline"),
+            f"{with_prefix('num_pipeline_')} pipeline_parallel_layers",
+        ),
         ("pipeline parallelism", asks_for(config, "pipeline"), "num_layers_per_pipeline_stage"),
         ("quantization=int8, fp8 or fp8_full", config.quantization in ("int8", "fp8", "fp8_full"), calibrations),
-        ("enable_diloco=true", replicas, starting("diloco_")),
+        ("enable_diloco=true", replicas, with_prefix("diloco_")),
         ("enable_streaming_diloco=true", streaming, "num_diloco_fragments use_sequential_layers"),
         ("enable_streaming_diloco=true", streaming, "num_communication_overlapping_steps"),
         ("enable_streaming_diloco=true", streaming, "communication_overlapping_alpha"),

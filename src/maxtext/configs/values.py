@@ -51,10 +51,11 @@ def interpolate(settings: Settings, only: str | None = None) -> Settings:
 
 
 def unquote(key: str, text: str) -> str:
-    """An argument without the quotes that scripts put around a whole value, as in key='""'."""
+    """Strips the quotes that scripts put around a whole value, as in key='""'."""
     quoted = key not in VERBATIM and len(text) >= 2 and text[0] == text[-1] and text[0] in "'\""
     return text[1:-1] if quoted else text
 
 
 def typed(key: str, setting: Setting) -> Any:
+    """Returns the value of a setting in the type of its key."""
     return parsed(Config, key, setting)

@@ -1,1 +1,1 @@
-"""How a job goes on from a checkpoint: its length, and its place in the data. No JAX is loaded."""
+"""Works out how a job resumes from a checkpoint: its length, data position and tokenizer. It loads no JAX."""

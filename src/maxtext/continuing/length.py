@@ -1,4 +1,4 @@
-"""The steps that a job has ahead of it, counted from the checkpoint that it resumes, branches from or anneals."""
+"""Counts a job's remaining steps from the checkpoint that it resumes, branches from or anneals."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +15,7 @@ from maxtext.errors import Damaged, InputError, note
 
 
 def sized(config: Config, devices: int, start: StartingPoint) -> Config:
-    """As `budget.sized`, from the job's `start`. It refuses a length that the checkpoint has already passed."""
+    """Resolves batch sizes and step counts from the job's `start`, and refuses a length that is already reached."""
     saved = start.continued
     if config.anneal_tokens:
         config = _annealing(config, devices, start)
@@ -60,23 +60,25 @@ def steps_done(path: Path) -> int:
 
 
 def tokens_done(saved: Checkpoint) -> int:
-    usual = steps_done(saved.path) * saved.global_batch * saved.config.max_target_length
+    estimate = steps_done(saved.path) * saved.global_batch * saved.config.max_target_length
     with suppress(Damaged):  # The resume reports it.
-        return saved.cursor.get("tokens", usual)  # `data.cursors` has this name, but loads NumPy.
-    return usual
+        return saved.cursor.get("tokens", estimate)  # `data.cursors` has this name, but loads NumPy.
+    return estimate
 
 
 def _annealing(config: Config, devices: int, start: StartingPoint) -> Config:
-    """The usual WSD schedule, whose decay begins at the checkpoint. So a restart needs only the run's own settings."""
+    """Rewrites an anneal as a WSD schedule that decays from the checkpoint, so a restart needs no parent run."""
     assert config.anneal_tokens
     if own := start.saved if start.kind == "own" else None:
         suitability.check_branch(own, config)
         theirs, step, done = own.config, steps_done(own.path), tokens_done(own)
-        first, before = theirs.steps - phases(theirs).decay, (theirs.total_tokens or 0) - (theirs.anneal_tokens or 0)
+        first = theirs.steps - phases(theirs).decay
+        before = (theirs.total_tokens or 0) - (theirs.anneal_tokens or 0)
         mixture = _phases_on_resuming(config, theirs, step, done)
     else:
         theirs, step, done = annealed(config, devices, start)
-        first, before, mixture = step, done, _phases_at_branch(config, theirs, bool(mixture_phase(theirs, step, done)))
+        first, before = step, done
+        mixture = _phases_at_branch(config, theirs, in_phase=bool(mixture_phase(theirs, step, done)))
     left = before + config.anneal_tokens - done
     found = budget.sized(mixture.updated({"anneal_tokens": max(left, 1)}), devices, (step, 0))
     steps = found.steps if left > 0 else step
@@ -102,7 +104,7 @@ def _phases_at_branch(config: Config, parent: Config, in_phase: bool) -> Config:
 
 
 def _phases_on_resuming(config: Config, own: Config, step: int, tokens: int) -> Config:
-    """An anneal goes on with phases or without, as it began. allow_data_change can add later ones, or drop all."""
+    """Keeps a resumed anneal with or without mixture_phases, as it began, unless allow_data_change is set."""
     if bool(config.mixture_phases) == bool(own.mixture_phases):
         return config
     if config.allow_data_change and not mixture_phase(config, step, tokens):
@@ -112,7 +114,7 @@ def _phases_on_resuming(config: Config, own: Config, step: int, tokens: int) -> 
 
 
 def _check_ahead(config: Config, path: Path, saved: Checkpoint | None, own: bool) -> None:
-    """Only a run that has ended at the length that is asked for may have nothing to do."""
+    """Refuses a job with no steps left, unless it resumes its own run that ended at exactly this length."""
     if (done := steps_done(path)) < config.steps:
         return
     amount, passed = f"{done:,} steps", done > config.steps

@@ -1,4 +1,4 @@
-"""MaxText's checkpoints, which hold no position in the data that can be used here."""
+"""Recognizes MaxText's checkpoints, whose position in the data cannot be used here."""
 
 from pathlib import Path
 

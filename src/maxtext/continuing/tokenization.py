@@ -23,42 +23,44 @@ from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
 
 
-class Trained(NamedTuple):
-    """The tokenizer that some weights were trained with."""
+class TrainingTokenizer(NamedTuple):
+    """Identifies the tokenizer that some weights were trained with."""
 
     weights: str
     fingerprint: str  # Of a `Tokenizer`, or of its vocabulary alone.
-    settings: Config  # They open it, unless its file has moved or changed.
+    settings: Config  # These settings open it, unless its file has moved or changed.
 
     def agrees_with(self, vocabulary: Vocabulary) -> bool:
-        """Whether that is the same file, or another that gives the same ids."""
-        if vocabulary.fingerprint == _of_vocabulary(self.fingerprint):
+        """Returns whether `vocabulary` comes from the same file, or from another that gives the same ids."""
+        if vocabulary.fingerprint == _vocabulary_fingerprint(self.fingerprint):
             return True
-        theirs = _opened(self.settings)
-        return bool(theirs and theirs.fingerprint == _of_vocabulary(self.fingerprint) and same_ids(theirs, vocabulary))
+        theirs = _try_open(self.settings)
+        return bool(
+            theirs and theirs.fingerprint == _vocabulary_fingerprint(self.fingerprint) and same_ids(theirs, vocabulary)
+        )
 
     @property
     def added(self) -> tuple[list[int], list[int]] | None:
-        """The ids that came before and after each document."""
+        """Returns the ids that training put before and after each document."""
         found = re.search(r"with (\[\d*\]) and (\[\d*\])", self.fingerprint)
         return (json.loads(found[1]), json.loads(found[2])) if found else None
 
 
-class Kept(NamedTuple):
-    """What a run's checkpoints say of its tokenizer, for their `Record`."""
+class SavedTokenizer(NamedTuple):
+    """Holds the tokenizer's fingerprint and files that a run's checkpoints store."""
 
     fingerprint: str | None
     files: origin.Files
 
 
-def trained_with(run: Record) -> Trained | None:
-    """Returns None if no text or prepared shard tells, as for a run on another program's token files."""
+def trained_with(run: Record) -> TrainingTokenizer | None:
+    """Returns a run's tokenizer, or None if nothing identifies it, as with another program's token files."""
     fingerprint = run.tokenizer
     if not fingerprint and not run.saved.records_tokenizer:
         files = (user_path(file[0]) for source in run.saved.sources or () for file in source["files"])
-        with _one_attempt():
+        with _best_effort():
             fingerprint = next(iter(prepared.tokenizers(files).values()), "")
-    return Trained(str(run.saved.path), fingerprint, run.config) if fingerprint else None
+    return TrainingTokenizer(str(run.saved.path), fingerprint, run.config) if fingerprint else None
 
 
 def check_reading(config: Config, source: str, generates: bool = False) -> None:
@@ -78,7 +80,7 @@ def check_training(config: Config, start: StartingPoint) -> None:
     with suppress(Damaged):  # Loading the checkpoint reports that.
         trained = trained_with(Record(start.saved)) if start.saved else None
     if start.kind == "load_parameters_path" and (theirs := _of_hugging_face(config, start.source)):
-        ours = _opened(config)
+        ours = _try_open(config)
         if ours and not theirs.agrees_with(ours):  # Naming a tokenizer is how a published model gets a new one.
             warn(f"{start.source} has another tokenizer than {_name(config)}, so its embeddings must be learned anew.")
         else:
@@ -90,36 +92,38 @@ def check_training(config: Config, start: StartingPoint) -> None:
         _check(config, shards, trained)
 
 
-def kept(config: Config, start: StartingPoint) -> Kept:
+def kept(config: Config, start: StartingPoint) -> SavedTokenizer:
     """Returns the fingerprint and the files that the checkpoints of this job keep."""
     run = Record(start.saved) if start.saved else None
     if run and _began_mismatched(config, start):
-        return Kept(None, run.saved.origin)
+        return SavedTokenizer(None, run.saved.origin)
     trained, files = run and trained_with(run), run.files if run else {}
     if origin.CONFIG not in files:
         source = origin.of_source(config)
         files = (origin.without_tokenizer(source) if trained or files else source) | files
     fingerprint = trained.fingerprint if trained else ""
     reads_no_ids = config.dataset_type == "synthetic" and not config.has_named_evals
-    if reads_no_ids and not (start.kind == "random" and _is_at_hand(config)):
-        return Kept(fingerprint, files)
+    if reads_no_ids and not (start.kind == "random" and _is_local(config)):
+        return SavedTokenizer(fingerprint, files)
 
     with quietly():
         sources = [config.updated(entry.own) for entry in entries(config, "train") if config.reads_documents]
     shards, tokenizes = prepared.in_training(config), any(source.tokenizes("train") for source in sources)
-    needed = tokenizes or config.has_named_evals or shards or files or _is_at_hand(config)
-    if ours := _opened(config) if needed else None:
+    needed = tokenizes or config.has_named_evals or shards or files or _is_local(config)
+    if ours := _try_open(config) if needed else None:
         files = _with_tokenizer(files, config, ours)
-    elif shards and (before := _of_files(config, files)):
-        made_them = Trained("", next(iter(shards.values())), run.config if run else config).agrees_with(before)
+    elif shards and (before := _vocabulary_in(config, files)):
+        made_them = TrainingTokenizer("", next(iter(shards.values())), run.config if run else config).agrees_with(
+            before
+        )
         files = files if made_them else origin.without_ids(files)
     if (config.use_sft or any(source.use_sft for source in sources)) and (own := template(config)):
         files = origin.without_templates(files) | own
 
     if tokenizes:
-        return Kept(Tokenizer(config, quiet=True).fingerprint, files)
+        return SavedTokenizer(Tokenizer(config, quiet=True).fingerprint, files)
     changed = ours and trained and not trained.agrees_with(ours)
-    return Kept(next(iter(shards.values()), "" if changed else fingerprint), files)
+    return SavedTokenizer(next(iter(shards.values()), "" if changed else fingerprint), files)
 
 
 def template(config: Config) -> origin.Files:
@@ -138,7 +142,7 @@ def template(config: Config) -> origin.Files:
 
 def _with_tokenizer(files: origin.Files, config: Config, ours: Vocabulary) -> origin.Files:
     """Returns the inherited `files` with the job's tokenizer in place of theirs."""
-    own, before = write_tokenizer.copied(config), _of_files(config, files)
+    own, before = write_tokenizer.copied(config), _vocabulary_in(config, files)
     same = same_ids(before, ours) if before else config.tokenizer_type != "bytes"
     if not same and before and origin.TOKENIZER in own.keys() & files.keys():  # Its ids hold if it has only grown.
         same = write_tokenizer.extends(own[origin.TOKENIZER], files[origin.TOKENIZER])
@@ -150,8 +154,8 @@ def _with_tokenizer(files: origin.Files, config: Config, ours: Vocabulary) -> or
     return origin.without_tokenizer(files) | own
 
 
-def _check(config: Config, shards: dict[Path, str], trained: Trained | None, uses_own: bool = True) -> None:
-    ours = _opened(config) if uses_own else None
+def _check(config: Config, shards: dict[Path, str], trained: TrainingTokenizer | None, uses_own: bool = True) -> None:
+    ours = _try_open(config) if uses_own else None
     agrees = bool(ours and trained and trained.agrees_with(ours))
     if ours and trained and not agrees and not config.allow_tokenizer_change:
         raise InputError(
@@ -160,10 +164,10 @@ def _check(config: Config, shards: dict[Path, str], trained: Trained | None, use
         )
     known = {ours.fingerprint: _name(config)} if ours else {}
     if trained and (agrees or not (ours or config.allow_tokenizer_change)):
-        known[_of_vocabulary(trained.fingerprint)] = f"that of {trained.weights}"
+        known[_vocabulary_fingerprint(trained.fingerprint)] = f"that of {trained.weights}"
     for path, fingerprint in shards.items():
-        known = known or {_of_vocabulary(fingerprint): f"that of {path}"}
-        if _of_vocabulary(fingerprint) not in known:
+        known = known or {_vocabulary_fingerprint(fingerprint): f"that of {path}"}
+        if _vocabulary_fingerprint(fingerprint) not in known:
             raise InputError(
                 f"The shards of {path} were made with another tokenizer than {next(iter(known.values()))}. Set "
                 "tokenizer_type and tokenizer_path to the one that made them, or run prepare_data again into a new "
@@ -172,61 +176,64 @@ def _check(config: Config, shards: dict[Path, str], trained: Trained | None, use
 
 
 def _began_mismatched(config: Config, start: StartingPoint) -> bool:
-    """Whether this resumes, as it began, a run on shards that its tokenizer was never checked against."""
+    """Returns whether this resumes an old run whose shards were never checked, and do not match its tokenizer."""
     saved = start.saved
     if start.kind != "own" or not saved or saved.records_tokenizer:
         return False
     if (saved.config.tokenizer_type, saved.config.tokenizer_path) != (config.tokenizer_type, config.tokenizer_path):
         return False
-    made_by = set(map(_of_vocabulary, (prepared.in_training(config) | prepared.in_evaluation(config)).values()))
-    ours = _opened(config) if made_by else None
+    made_by = set(
+        map(_vocabulary_fingerprint, (prepared.in_training(config) | prepared.in_evaluation(config)).values())
+    )
+    ours = _try_open(config) if made_by else None
     return len(made_by | ({ours.fingerprint} if ours else set())) > 1
 
 
-def _of_hugging_face(config: Config, source: str) -> Trained | None:
+def _of_hugging_face(config: Config, source: str) -> TrainingTokenizer | None:
     """Returns the tokenizer of a Hugging Face model or of a plain export, if it has one."""
     if not (record.is_hugging_face(source) or hub.locate(source, PLAIN_CONFIG)):
         return None
     path = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
     settings = config.updated({"tokenizer_type": "huggingface", "tokenizer_path": path})
-    theirs = _opened(settings)
-    return Trained(source, theirs.fingerprint, settings) if theirs else None
+    theirs = _try_open(settings)
+    return TrainingTokenizer(source, theirs.fingerprint, settings) if theirs else None
 
 
-def _of_files(config: Config, files: origin.Files) -> Vocabulary | None:
+def _vocabulary_in(config: Config, files: origin.Files) -> Vocabulary | None:
     for kind, name in origin.TOKENIZERS.items():
         if name in files:
             with tempfile.TemporaryDirectory() as folder:
                 for each in origin.without_templates(files).keys() - {origin.CONFIG}:
                     Path(folder, each).write_bytes(files[each])
-                return _opened(config.updated({"tokenizer_type": kind, "tokenizer_path": f"{folder}/{name}"}))
+                return _try_open(config.updated({"tokenizer_type": kind, "tokenizer_path": f"{folder}/{name}"}))
     return None
 
 
-def _opened(config: Config) -> Vocabulary | None:
-    """Returns None if there is none to open. A job on ids needs none, and one on text reports why when it reads."""
+def _try_open(config: Config) -> Vocabulary | None:
+    """Opens the job's vocabulary, or returns None. A job that needs it reports the failure when it reads text."""
     if not tokenizer_problem(config):
-        with suppress(InputError) if config.tokenizes("train") or _is_at_hand(config) else _one_attempt():
+        worth_retrying = config.tokenizes("train") or _is_local(config)
+        with suppress(InputError) if worth_retrying else _best_effort():
             return open_vocabulary(config)
     return None
 
 
 @contextmanager
-def _one_attempt() -> Iterator[None]:
+def _best_effort() -> Iterator[None]:
     """Gives up at once on a file that the job can do without, as a cluster may not reach the hub."""
     with access.without_retries(), suppress(CommandError):
         yield
 
 
-def _is_at_hand(config: Config) -> bool:
-    """Whether the job names a tokenizer that needs no download."""
+def _is_local(config: Config) -> bool:
+    """Returns whether the job names a tokenizer that needs no download."""
     path = config.tokenizer_path
     on_disk = path and not path.startswith(hub.PREFIX) and access.exists(user_path(path))
     return config.tokenizer_type == "bytes" or bool(on_disk)
 
 
-def _of_vocabulary(fingerprint: str) -> str:
-    """Leaves out BOS, EOS and the other settings that change no id's meaning."""
+def _vocabulary_fingerprint(fingerprint: str) -> str:
+    """Returns a tokenizer's fingerprint without BOS, EOS and other settings that change no id's meaning."""
     return fingerprint.partition(",")[0]
 
 

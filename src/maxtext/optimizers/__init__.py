@@ -1,4 +1,4 @@
-"""Optimizers. `opt_type` names a function in the registry, which returns an `Optimizer` or an optax transformation.
+"""Builds the optimizer. `opt_type` names a registered function that returns an `Optimizer` or an optax transformation.
 
 It takes the config, the schedule, and a function from weights to whether each decays. It can also ask, by name, for
 `shardings`, those of the weights, for `options`, the values of its own keys, and for `groups`, to apply each weight's
@@ -27,6 +27,8 @@ def _as_trained(state: Any, params: Any) -> Any:
 
 
 class Optimizer(NamedTuple):
+    """Pairs an optax transformation with the function that gives the weights to evaluate."""
+
     transformation: optax.GradientTransformation
     # (state, params) to the weights that evaluation, sampling and export use.
     eval_params: Callable[[Any, Any], Any] = _as_trained
@@ -43,7 +45,7 @@ def build(
     groups: Groups | None = None,
     rates: Rates | None = None,
 ) -> Optimizer:
-    """`rates` stand in for the config's. They can be traced, so that one compiled step serves any."""
+    """Builds the optimizer with its wrappers. `rates` replace the config's, and can be traced to share one step."""
     from maxtext.optimizers import ema, spikes  # They import this file.
     from maxtext.optimizers.groups import freezing, scaling
 
@@ -75,29 +77,31 @@ def build(
 
 
 def wrapping(inner: Optimizer, transformation: optax.GradientTransformation) -> Optimizer:
-    """The optimizer of a transformation whose state holds that of `inner` as `wrapped`."""
+    """Returns the optimizer for a transformation whose state holds that of `inner` in its field `wrapped`."""
     if not inner.averages:
         return Optimizer(transformation)
     return Optimizer(transformation, lambda state, params: inner.eval_params(state.wrapped, params))
 
 
-def _checked(theirs: optax.GradientTransformation, kind: registry.Kind) -> optax.GradientTransformation:
+def _checked(inner: optax.GradientTransformation, kind: registry.Kind) -> optax.GradientTransformation:
+    """Wraps a plug-in's transformation, so that an update of the wrong shapes is reported by name."""
+
     def update(gradients: Any, state: Any, *arguments: Any, **named: Any) -> Any:
-        result = theirs.update(gradients, state, *arguments, **named)
+        result = inner.update(gradients, state, *arguments, **named)
         if jax.tree.map(jnp.shape, result) != jax.tree.map(jnp.shape, (gradients, state)):
             raise registry.fault(kind.thing, "its update must give (updates, state), in the shapes that it was given")
         return result
 
-    return type(theirs)(theirs.init, update)
+    return type(inner)(inner.init, update)
 
 
 def global_norm(tree: Any) -> Array:
-    """In float32, whatever the type of the leaves."""
+    """Returns the L2 norm of all leaves, computed in float32 whatever their dtype."""
     return jnp.sqrt(sum(jnp.sum(jnp.square(leaf.astype(jnp.float32))) for leaf in jax.tree.leaves(tree)))
 
 
 def clipping_factor(config: Optimization, norm: Array) -> Array:
-    """What a gradient of this norm is multiplied by."""
+    """Returns the factor that clips a gradient of this norm."""
     if not config.gradient_clipping_threshold:
         return jnp.ones_like(norm)
     return jnp.minimum(1, config.gradient_clipping_threshold / (norm + config.gradient_clipping_epsilon))

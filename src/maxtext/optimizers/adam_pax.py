@@ -1,4 +1,4 @@
-"""Pax's Adam. It corrects the bias inside its moments, which gives AdamW's updates. It has no `mu_dtype`."""
+"""Builds Pax's Adam. It corrects the bias inside its moments, which gives AdamW's updates. It has no `mu_dtype`."""
 
 from collections.abc import Callable
 from typing import Any

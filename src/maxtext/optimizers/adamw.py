@@ -1,4 +1,4 @@
-"""AdamW, as PyTorch and MaxText compute it: the decay is decoupled, and multiplied by the learning rate."""
+"""Builds AdamW as PyTorch and MaxText compute it: the decay is decoupled, and multiplied by the learning rate."""
 
 from collections.abc import Callable
 from typing import Any

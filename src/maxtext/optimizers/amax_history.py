@@ -1,4 +1,4 @@
-"""Delayed scaling's memory: the largest magnitudes that each projection's operands had in recent steps."""
+"""Keeps the amax history of delayed scaling: the largest magnitudes of each matmul's operands in recent steps."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ class AmaxHistory(NamedTuple):
 
 
 def with_amax_history(optimizer: Optimizer, shapes: dict[str, tuple[int, ...]]) -> Optimizer:
-    """Its `update` takes the step's own magnitudes as `amax`."""
+    """Adds the history to an optimizer's state. `update` then takes the step's own magnitudes as `amax`."""
 
     def init(params: Any) -> AmaxHistory:
         history = {name: jnp.zeros((*shape, STEPS)) for name, shape in shapes.items()}
@@ -33,5 +33,5 @@ def with_amax_history(optimizer: Optimizer, shapes: dict[str, tuple[int, ...]]) 
 
 
 def recent(state: Any) -> dict[str, Array]:
-    """What the projections scale by. Nothing, without delayed scaling."""
+    """Returns the largest magnitude in each history, which matmuls scale by. It is empty without delayed scaling."""
     return {name: past.max(-1) for name, past in state.amax_history.items()} if isinstance(state, AmaxHistory) else {}

@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights, for evaluation and export. It lives in the optimizer's state.
+"""Keeps an exponential moving average of the weights in the optimizer's state, for evaluation and export.
 
 It has Adam's bias correction, so the weights from before its first step have no share in it. What is stored is the
 corrected average, which a reader can use as it is.
@@ -16,7 +16,11 @@ from maxtext.optimizers import Optimizer
 
 
 class Averaged(NamedTuple):
-    """Checkpoints leave `wrapped` out of names, and need no history. So a resumed run can turn it on or off."""
+    """Holds the average around an optimizer's state.
+
+    Checkpoints leave `wrapped` out of names, and histories are optional in them. So a resumed run can turn the average
+    on or off.
+    """
 
     wrapped: Any
     ema_history: dict[str, Array]  # In float32, as a small share of a difference would round away in bfloat16.
@@ -26,10 +30,10 @@ class Averaged(NamedTuple):
 
 
 def averaging(optimizer: Optimizer, frozen: Collection[str]) -> Optimizer:
-    """The step calls `moved` once the weights are final, as more than the optimizer changes them."""
+    """Adds the average to an optimizer. The step updates it last, as more than the optimizer changes weights."""
 
     def init(params: Any) -> Averaged:
-        return _started(optimizer.transformation.init(params), {x: params[x] for x in params if x not in frozen})
+        return _new_average(optimizer.transformation.init(params), {x: params[x] for x in params if x not in frozen})
 
     def update(gradients: Any, state: Averaged, params: Any = None, **step: Any) -> tuple[Any, Averaged]:
         updates, wrapped = optimizer.transformation.update(gradients, state.wrapped, params, **step)
@@ -51,7 +55,7 @@ def moved(opt_state: Any, params: Mapping[str, Array], decay: float) -> Any:
         average = {name: past + rate * (params[name] - past) for name, past in state.ema_history.items()}
         return Averaged(state.wrapped, average, {"product": decay * discount})
 
-    return _mapped(move, opt_state)
+    return _map_averages(move, opt_state)
 
 
 def restarted(opt_state: Any, params: Mapping[str, Array]) -> Any:
@@ -59,22 +63,23 @@ def restarted(opt_state: Any, params: Mapping[str, Array]) -> Any:
 
     def restart(state: Averaged) -> Averaged:
         replicas = state.ema_discount_history["product"].shape
-        return _started(state.wrapped, {name: params[name] for name in state.ema_history}, replicas)
+        return _new_average(state.wrapped, {name: params[name] for name in state.ema_history}, replicas)
 
-    return _mapped(restart, opt_state)
+    return _map_averages(restart, opt_state)
 
 
 def holds(opt_state: Any) -> bool:
+    """Returns whether an optimizer's state has a moving average."""
     return any(map(_is_average, jax.tree.leaves(opt_state, is_leaf=_is_average)))
 
 
-def _started(wrapped: Any, params: Mapping[str, Array], replicas: tuple[int, ...] = ()) -> Averaged:
+def _new_average(wrapped: Any, params: Mapping[str, Array], replicas: tuple[int, ...] = ()) -> Averaged:
     # A copy: a state that holds one buffer twice cannot be donated.
     first = {name: jnp.array(x, jnp.float32, copy=True) for name, x in params.items()}
     return Averaged(wrapped, first, {"product": jnp.ones(replicas, jnp.float32)})
 
 
-def _mapped(change: Callable[[Averaged], Averaged], opt_state: Any) -> Any:
+def _map_averages(change: Callable[[Averaged], Averaged], opt_state: Any) -> Any:
     return jax.tree.map(lambda node: change(node) if _is_average(node) else node, opt_state, is_leaf=_is_average)
 
 

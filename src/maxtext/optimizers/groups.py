@@ -1,4 +1,4 @@
-"""Rates by group and frozen weights, around any optimizer. Neither changes the names of its state."""
+"""Adds per-group learning rates and frozen weights to any optimizer, without renaming its state's arrays."""
 
 from collections.abc import Collection
 from typing import Any
@@ -13,7 +13,7 @@ Params = dict[str, Any]
 
 
 def scaling(optimizer: Optimizer, groups: Groups) -> Optimizer:
-    """An update is proportional to the rate, and its decay to the weight that the optimizer is shown."""
+    """Applies each group's factors by scaling the updates, and the weights from which decay is computed."""
 
     def update(gradients: Params, state: Any, params: Any = None) -> tuple[Params, Any]:
         shown = {name: weight * groups.decay(name) for name, weight in params.items()}
@@ -24,7 +24,7 @@ def scaling(optimizer: Optimizer, groups: Groups) -> Optimizer:
 
 
 def freezing(optimizer: Optimizer, frozen: Collection[str]) -> Optimizer:
-    """The optimizer never sees the frozen weights."""
+    """Hides the frozen weights from an optimizer, and gives them updates of zero."""
     inner = optimizer.transformation
 
     def trained(params: Params) -> Params:

@@ -1,4 +1,4 @@
-"""Muon for the projections and experts, as `torch.optim.Muon` computes it, and AdamW for all other weights."""
+"""Builds Muon for projections and experts, as `torch.optim.Muon` computes it, with AdamW for all other weights."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -51,7 +51,7 @@ def build(
 
 
 def orthogonalised(matrix: Array) -> Array:
-    """Newton-Schulz iterations, which bring every singular value near 1."""
+    """Brings every singular value of a matrix near 1 by Newton-Schulz iterations."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     a, b, c = COEFFICIENTS
@@ -64,14 +64,14 @@ def orthogonalised(matrix: Array) -> Array:
 
 
 def _on_whole_matrices(function: Callable[[Array], Array], stack: Array, sharding: NamedSharding | None) -> Array:
-    """`function` on each matrix of a stack. Devices trade their parts of all matrices for the whole of a few."""
-    places = [*(sharding.spec if sharding else ()), *[None] * stack.ndim][: stack.ndim]
-    splits = [(dimension, axes) for dimension, axes in zip((1, 2), places[-2:], strict=True) if axes]
+    """Applies `function` to each matrix of a stack, after an all-to-all that gives each device whole matrices."""
+    partition = [*(sharding.spec if sharding else ()), *[None] * stack.ndim][: stack.ndim]
+    splits = [(dimension, axes) for dimension, axes in zip((1, 2), partition[-2:], strict=True) if axes]
 
     def local(parts: Array) -> Array:
         count = math.prod(parts.shape[:-2])
-        spare = -count % math.prod(lax.axis_size(axes) for _, axes in splits)
-        x = jnp.pad(parts.reshape(count, *parts.shape[-2:]), ((0, spare), (0, 0), (0, 0)))
+        padding = -count % math.prod(lax.axis_size(axes) for _, axes in splits)
+        x = jnp.pad(parts.reshape(count, *parts.shape[-2:]), ((0, padding), (0, 0), (0, 0)))
         for dimension, axes in splits:
             x = lax.all_to_all(x, axes, 0, dimension, tiled=True)
         at_once = max(ENTRIES_AT_ONCE // x[0].size, 1)

@@ -1,4 +1,4 @@
-"""Schedule-free AdamW (arXiv 2405.15682), as the schedulefree package computes it.
+"""Builds schedule-free AdamW (arXiv 2405.15682), as the schedulefree package computes it.
 
 Steps move z, and x is a running average of z. The training weights are y = b1 x + (1 - b1) z, so x needs no memory.
 """
@@ -86,5 +86,5 @@ def build(
 
 
 def _rounded_like(x: Array, like: Array) -> Array:
-    """Still float32. XLA may drop a cast there and back."""
+    """Rounds to the precision of `like` but stays in float32, as XLA may drop a cast there and back."""
     return jax.lax.reduce_precision(x, jnp.finfo(like.dtype).nexp, jnp.finfo(like.dtype).nmant)

@@ -1,4 +1,8 @@
-"""Learning-rate schedules: a linear warm-up, a plateau, and a decay to a floor. docs/training.md has the formulas."""
+"""Builds the learning rate schedule, and defines the built-in ones. docs/training.md has their formulas.
+
+`lr_schedule_type` names a registered function that takes the config, and returns a function from the step to a factor
+on the peak rate.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +21,8 @@ Factor = Callable[[Array], Array]
 
 
 class Rates(NamedTuple):
+    """Holds the peak learning rates, which a compiled step can take as runtime hyperparameters."""
+
     peak: Any
     muon_factor: Any  # The rate of Muon's matrices, over that of the other weights.
 

@@ -1,4 +1,4 @@
-"""Plain gradient descent, without momentum or decay."""
+"""Builds plain gradient descent, without momentum or decay."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,1 +1,1 @@
-"""Disks, buckets and the Hugging Face hub: retries, globs, atomic writes and leases. Nothing here imports JAX."""
+"""Reads and writes disks, buckets and the Hugging Face hub, with retries, atomic writes and leases. It needs no JAX."""

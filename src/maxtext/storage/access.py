@@ -1,7 +1,7 @@
-"""The one way to ask a disk or a bucket. A path is there, or absent, or the store gave no answer.
+"""Queries disks and buckets, and tells a path that is absent from a store that does not answer.
 
-pathlib's and fsspec's own `exists`, `is_dir`, `is_file` and `glob` take the third for the second. Here it is tried
-again, and then raises `Unavailable`, so nothing is ever decided on it.
+The `exists`, `is_dir`, `is_file` and `glob` of pathlib and fsspec treat a failed request as an absent path. These
+functions retry it and then raise `Unavailable`, so no decision rests on a failure.
 """
 
 import os
@@ -85,15 +85,17 @@ def retrying(
 
 
 def kind(path: Path) -> Literal["file", "folder"] | None:
-    """None: absent. Whatever is there and is no folder counts as a file."""
+    """Returns what is at a path, or None if it is absent. Anything that is not a folder counts as a file."""
 
-    def ask() -> bool:
+    def is_directory() -> bool:
         if is_remote(path):
-            return _system(path).info(_key(path))["type"] == "directory"
+            return _filesystem(path).info(_key(path))["type"] == "directory"
         return stat.S_ISDIR(os.stat(path).st_mode)
 
-    folder = _unless_absent(path, ask)
-    return None if folder is None else "folder" if folder else "file"
+    folder = _unless_absent(path, is_directory)
+    if folder is None:
+        return None
+    return "folder" if folder else "file"
 
 
 def exists(path: Path) -> bool:
@@ -109,20 +111,24 @@ def is_folder(path: Path) -> bool:
 
 
 def children(folder: Path) -> list[Path]:
-    """Sorted. A folder that is absent has none."""
+    """Returns a folder's entries, sorted. A folder that is absent has none."""
 
     def names() -> list[str]:
         if not is_remote(folder):
             return os.listdir(folder)
         prefix = _key(folder).rstrip("/") + "/"
-        return [name[len(prefix) :].strip("/") for name in _system(folder).ls(prefix, False) if name.startswith(prefix)]
+        return [
+            name[len(prefix) :].strip("/") for name in _filesystem(folder).ls(prefix, False) if name.startswith(prefix)
+        ]
 
     return [folder / name for name in sorted(set(_unless_absent(folder, names) or ())) if name]
 
 
 def read(path: Path) -> bytes | None:
-    """None: absent. It is one request, so another writer cannot come between."""
-    return _unless_absent(path, lambda: _system(path).cat_file(_key(path)) if is_remote(path) else path.read_bytes())
+    """Returns a file's bytes, or None if it is absent. It makes one request, so no writer can interleave."""
+    return _unless_absent(
+        path, lambda: _filesystem(path).cat_file(_key(path)) if is_remote(path) else path.read_bytes()
+    )
 
 
 def _unless_absent(path: Path, action: Callable[[], T]) -> T | None:
@@ -135,7 +141,7 @@ def _unless_absent(path: Path, action: Callable[[], T]) -> T | None:
     return with_retries(path, attempt)
 
 
-def _system(path: Any) -> Any:
+def _filesystem(path: Any) -> Any:
     return path.fs
 
 

@@ -1,4 +1,4 @@
-"""Makes a folder appear whole or not at all."""
+"""Writes files and folders atomically, so that readers see all of one or nothing."""
 
 import errno
 import os
@@ -12,8 +12,10 @@ from maxtext.storage.paths import user_path
 
 
 def write_file(file: Path, content: bytes) -> None:
+    """Replaces a file atomically and durably, with retries."""
+
     def attempt() -> None:
-        with buckets.written_whole(file) as draft, draft.open("wb") as stream:
+        with buckets.written_whole(file) as temporary_file, temporary_file.open("wb") as stream:
             stream.write(content)
             stream.flush()
             os.fsync(stream.fileno())
@@ -22,7 +24,7 @@ def write_file(file: Path, content: bytes) -> None:
 
 
 def vacant(name: str) -> Path:
-    """The path of a local folder that is new or empty."""
+    """Returns the path of a local output folder, and refuses one that is neither new nor empty."""
     if "://" in name:
         raise InputError(f"{name}: only a local folder is written. Give one, and copy it afterwards.")
     with accessing(name):
@@ -36,15 +38,16 @@ def vacant(name: str) -> Path:
 
 @contextmanager
 def staged(path: Path, last: str = "") -> Iterator[Path]:
-    """A hidden folder beside `path`, which takes its name if all goes well, and is removed otherwise.
+    """Yields a hidden folder that is renamed to `path` on success, and removed otherwise.
 
-    On a mount that cannot rename a folder, its files move one by one, and `last`, which readers look for, after all.
+    On a mount that cannot rename a folder, the files move one by one. The file `last`, which readers look for, moves
+    after all others.
     """
-    with temporary.draft_in(path.parent, path.name) as partial:
-        access.with_retries(path, lambda: partial.mkdir(exist_ok=True))
+    with temporary.draft_in(path.parent, path.name) as staging:
+        access.with_retries(path, lambda: staging.mkdir(exist_ok=True))
         try:
-            yield partial
-            _publish(partial, path, last)
+            yield staging
+            _publish(staging, path, last)
         except OSError as error:
             if is_retryable(error):
                 with accessing(f"Writing {path}"):
@@ -52,28 +55,28 @@ def staged(path: Path, last: str = "") -> Iterator[Path]:
             raise RunError(f"Writing {path} failed: {error.strerror or brief(error)}. Nothing was kept.") from error
 
 
-def _publish(partial: Path, path: Path, last: str) -> None:
+def _publish(staging: Path, path: Path, last: str) -> None:
     try:
-        partial.rename(path)  # This fails if something has been put there meanwhile.
+        staging.rename(path)  # This fails if something has been put there meanwhile.
     except OSError as error:
         if error.errno not in buckets.CANNOT_RENAME:
             raise
-        _move_files(partial, path, last)
+        _move_files(staging, path, last)
 
 
-def _move_files(partial: Path, path: Path, last: str) -> None:
+def _move_files(staging: Path, path: Path, last: str) -> None:
     if access.children(path):
         raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
     path.mkdir(exist_ok=True)
-    files = (str(file.relative_to(partial)) for file in partial.rglob("*") if file.is_file())
+    files = (str(file.relative_to(staging)) for file in staging.rglob("*") if file.is_file())
     names = sorted(files, key=lambda name: name == last)
     try:
         for name in names:
             (path / name).parent.mkdir(exist_ok=True)
-            (partial / name).rename(path / name)
+            (staging / name).rename(path / name)
     except BaseException:
         for name in reversed(names):
             with suppress(OSError):
-                if not access.exists(partial / name):  # Otherwise a file of that name is another's.
+                if not access.exists(staging / name):  # Otherwise a file of that name is another's.
                     (path / name).unlink()
         raise

@@ -1,4 +1,4 @@
-"""gs:// and s3:// paths, and the few things that are done to them in another way than to local ones."""
+"""Opens gs:// and s3:// paths, and implements the file operations that differ between buckets and disks."""
 
 import errno
 import hashlib
@@ -17,13 +17,13 @@ from maxtext.storage.bucket_clients import fsspec_options
 
 CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}
 COPIES = "~/.cache/maxtext-pretrain/copies"
-# What tells one content of an object from another, the best first. Times come last, as S3's are whole seconds.
+# Fields that identify an object's content, the most reliable first. Times come last, as S3's are whole seconds.
 VERSIONS = ("crc32c", "ETag", "blob_id", "generation", "mtime", "LastModified")
 CANNOT_RENAME = (errno.EMFILE, errno.ENOTSUP)  # How a mounted bucket refuses to rename a folder.
 
 
 def path(url: str) -> Path:
-    """It has the methods of a local path. Nothing is contacted until one is called."""
+    """Returns a bucket's path, which has the methods of a local one. No request is made until one is called."""
     from upath import UPath
 
     scheme, _, rest = url.partition("://")
@@ -34,40 +34,44 @@ def path(url: str) -> Path:
 
 
 def stamp(path: Path) -> tuple[int, Any]:
-    """The size, and something that changes with each write. A program can set a file's mtime back, but not ctime."""
+    """Returns a file's size and a version that changes with each write. It uses ctime too, as mtime can be reset."""
 
-    def ask() -> tuple[int, Any]:
+    def read_stamp() -> tuple[int, Any]:
         if is_remote(path):
             info = cast(Any, path).fs.info(cast(Any, path).path)
             return info["size"], next((str(info[key]) for key in VERSIONS if info.get(key)), None)
         found = os.stat(path)
         return found.st_size, (found.st_mtime_ns, found.st_ctime_ns)
 
-    return access.with_retries(path, ask)
+    return access.with_retries(path, read_stamp)
 
 
 def contents(path: Path) -> bytes:
-    """In one request, so another writer cannot come between."""
+    """Returns the bytes of a file that must exist. It makes one request, so no writer can interleave."""
     if (found := access.read(path)) is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     return found
 
 
 def head(path: Path, limit: int, what: object = None) -> bytes:
-    """The first `limit` bytes, or all of a shorter file. Errors start with `what`, or else with the path."""
+    """Returns the first `limit` bytes of a file. Errors start with `what`, or else with the path."""
 
     def read() -> bytes:
         if not is_remote(path):
             with path.open("rb") as file:
                 return file.read(limit)
-        system, key = cast(Any, path).fs, cast(Any, path).path
-        return system.cat_file(key, start=0, end=limit) if system.info(key)["size"] > limit else system.cat_file(key)
+        filesystem, key = cast(Any, path).fs, cast(Any, path).path
+        return (
+            filesystem.cat_file(key, start=0, end=limit)
+            if filesystem.info(key)["size"] > limit
+            else filesystem.cat_file(key)
+        )
 
     return access.with_retries(what or path, read)
 
 
 def local_copy(path: Path, folder: Path | None = None) -> Path:
-    """For libraries that open only local files. The copy is kept, and used again while the original is the same."""
+    """Returns a local copy for libraries that cannot open buckets. It is reused until the original changes."""
     if not is_remote(path):
         return path
     found = stamp(path)
@@ -75,9 +79,9 @@ def local_copy(path: Path, folder: Path | None = None) -> Path:
     copy = (folder or Path(os.path.expanduser(COPIES))) / name / path.name
 
     def download() -> None:
-        with written_whole(copy) as draft:
-            cast(Any, path).fs.get_file(cast(Any, path).path, str(draft))
-            if (size := draft.stat().st_size) < found[0]:
+        with written_whole(copy) as temporary_file:
+            cast(Any, path).fs.get_file(cast(Any, path).path, str(temporary_file))
+            if (size := temporary_file.stat().st_size) < found[0]:
                 raise ConnectionError(f"only {size} of {found[0]} bytes came")
 
     if not access.exists(copy):
@@ -90,16 +94,16 @@ def upload(file: Path, path: Path) -> None:
 
 
 def move(folder: Path, target: Path) -> None:
-    """After a failure, the same call does the rest. In a bucket, nothing is deleted until all is copied."""
+    """Moves a folder, and can be repeated after a failure. In a bucket, it deletes only after copying everything."""
 
     def copy_and_delete() -> None:
-        system, old, new = cast(Any, folder).fs, cast(Any, folder).path, cast(Any, target).path
-        if files := system.find(old):  # With no maxdepth, this is one flat listing, which hides no failure.
+        filesystem, old, new = cast(Any, folder).fs, cast(Any, folder).path, cast(Any, target).path
+        if files := filesystem.find(old):  # With no maxdepth, this is one flat listing, which hides no failure.
             for file in files:
-                system.cp_file(file, new + file.removeprefix(old))
+                filesystem.cp_file(file, new + file.removeprefix(old))
             with suppress(FileNotFoundError):  # The client has sent it twice.
-                system.rm(files)
-            if any(not file.endswith("/") for file in system.find(old)):  # S3 can refuse some, and report success.
+                filesystem.rm(files)
+            if any(not file.endswith("/") for file in filesystem.find(old)):  # S3 can refuse some, and report success.
                 raise ConnectionError("some files were not deleted")
 
     def on_a_disk() -> None:
@@ -115,7 +119,7 @@ def move(folder: Path, target: Path) -> None:
 
 
 def rename(old: Path, new: Path) -> None:
-    """Of local paths, and safe to repeat: a network disk can do it, and then lose its answer."""
+    """Renames a local path. It is safe to repeat, as a network disk can rename and then lose its reply."""
     new.parent.mkdir(exist_ok=True)
     if access.exists(old) or not access.exists(new):
         os.replace(old, new)
@@ -123,11 +127,13 @@ def rename(old: Path, new: Path) -> None:
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
-    """A local file to write, which takes the place of `path` if all goes well."""
-    with temporary.draft_in(Path(tempfile.gettempdir()) if is_remote(path) else path.parent, path.name) as draft:
-        yield draft
-        stamp(draft)  # One that was never written must not pass for one that has been renamed.
+    """Yields a temporary local file that atomically replaces `path` on success."""
+    with temporary.draft_in(
+        Path(tempfile.gettempdir()) if is_remote(path) else path.parent, path.name
+    ) as temporary_file:
+        yield temporary_file
+        stamp(temporary_file)  # Fails if it was never written, which `rename` would take for done.
         if is_remote(path):
-            upload(draft, path)
+            upload(temporary_file, path)
         else:
-            access.with_retries(path, lambda: rename(draft, path))
+            access.with_retries(path, lambda: rename(temporary_file, path))

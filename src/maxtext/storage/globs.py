@@ -1,6 +1,6 @@
-"""The files that match a glob, on a disk or in a bucket.
+"""Finds the files that match a glob, on a disk or in a bucket.
 
-Python's and fsspec's own globs pass over a folder whose listing fails, and the run would go on without its files.
+The globs of Python and fsspec skip a folder whose listing fails, and a run would then train without its files.
 """
 
 import fnmatch
@@ -25,7 +25,7 @@ def patterns_in(text: str) -> list[str]:
 
 
 def matches(pattern: str, unreadable: list[str] | None = None) -> list[Path]:
-    """Sorted. A file whose very name is the pattern is the only match.
+    """Returns the files that match, sorted. A file whose literal name is the pattern is the only match.
 
     `unreadable` gets the broken links and forbidden folders that match, each of which may stand for missing data.
     """
@@ -38,30 +38,33 @@ def matches(pattern: str, unreadable: list[str] | None = None) -> list[Path]:
         root = user_path(f"{scheme}//{bucket}")
     else:
         root, parts = Path(), list(path.parts)
-    return sorted(_below(root, [*filter(None, parts)], [] if unreadable is None else unreadable), key=str)
+    return sorted(_matches_below(root, [*filter(None, parts)], [] if unreadable is None else unreadable), key=str)
 
 
 def first_matches(pattern: str, suffixes: Sequence[str], unreadable: list[str] | None = None) -> list[Path]:
     """Returns the matches of the pattern with the first of these suffixes that gives any."""
-    return next(filter(None, (matches(pattern + suffix, unreadable) for suffix in suffixes)), [])
+    for suffix in suffixes:
+        if found := matches(pattern + suffix, unreadable):
+            return found
+    return []
 
 
-def _below(folder: Path, parts: Sequence[str], unreadable: list[str]) -> Iterator[Path]:
+def _matches_below(folder: Path, parts: Sequence[str], unreadable: list[str]) -> Iterator[Path]:
     part, *rest = parts
     if rest and not glob.has_magic(part):
-        yield from _below(folder / part, rest, unreadable)
+        yield from _matches_below(folder / part, rest, unreadable)
         return
     if part == "**":
-        yield from _below(folder, rest or ["*"], unreadable)
+        yield from _matches_below(folder, rest or ["*"], unreadable)
     for name, is_folder in access.with_retries(folder, lambda: _entries(folder, part, unreadable)):
         if not is_folder and not rest and part != "**":
             yield folder / name
         elif is_folder and (rest or part == "**"):
-            yield from _below(folder / name, parts if part == "**" else rest, unreadable)
+            yield from _matches_below(folder / name, parts if part == "**" else rest, unreadable)
 
 
 def _entries(folder: Any, pattern: str, unreadable: list[str]) -> list[tuple[str, bool]]:
-    """The names that match, each with whether it is a folder. On a disk, only a leading dot matches a hidden name."""
+    """Returns the matching names, each with whether it is a folder. On a disk, hidden names need a leading dot."""
     try:
         if access.is_remote(folder):
             prefix = folder.path.rstrip("/") + "/"
@@ -69,7 +72,7 @@ def _entries(folder: Any, pattern: str, unreadable: list[str]) -> list[tuple[str
             found = {(name[len(prefix) :].strip("/"), below) for name, below in listed if name.startswith(prefix)}
             return [(name, below) for name, below in found if name and fnmatch.fnmatchcase(name, pattern)]
         with os.scandir(folder) as entries:
-            shown = [entry for entry in entries if pattern.startswith(".") or not entry.name.startswith(".")]
+            visible = [entry for entry in entries if pattern.startswith(".") or not entry.name.startswith(".")]
     except access.ABSENT:
         return []
     except PermissionError:
@@ -78,12 +81,12 @@ def _entries(folder: Any, pattern: str, unreadable: list[str]) -> list[tuple[str
         if folder.name != "lost+found":
             unreadable.append(f"{folder}, which you may not read")
         return []
-    kept = []
-    for entry in (entry for entry in shown if fnmatch.fnmatchcase(entry.name, pattern)):
+    matching = []
+    for entry in (entry for entry in visible if fnmatch.fnmatchcase(entry.name, pattern)):
         if entry.is_dir() or entry.is_file():
-            kept.append((entry.name, entry.is_dir()))
+            matching.append((entry.name, entry.is_dir()))
         elif not os.path.exists(entry.path):
             unreadable.append(f"{entry.path}, which is a broken link")
         else:
             note(f"{entry.path} is left out of a glob, as it is no plain file")
-    return kept
+    return matching

@@ -1,4 +1,4 @@
-"""Finds the files of a model: in a folder or bucket, or on the Hugging Face hub for a name of the form hf://org/name."""
+"""Finds a model's files in a folder or a bucket, or on the Hugging Face hub for a name like hf://org/name."""
 
 import re
 from pathlib import Path
@@ -14,11 +14,12 @@ MAX_JSON_BYTES = 2**27  # The largest tokenizer files have a quarter of this.
 
 
 def names_a_model(source: str) -> bool:
+    """Returns whether `source` is a URL or an existing folder, as opposed to the name of a preset."""
     return "://" in source or access.is_folder(user_path(source))
 
 
 def locate(source: str, name: str) -> Path | None:
-    """The file `name` of the model, downloaded if need be, or None if the model has no such file."""
+    """Returns the model's file `name`, downloaded if necessary, or None if the model has no such file."""
     if not source.startswith(PREFIX):
         path = user_path(source) / name
         return buckets.local_copy(path) if access.is_file(path) else None
@@ -46,7 +47,7 @@ def _download(source: str, name: str) -> Path | None:
 
 
 def unanswered(error: BaseException | None) -> bool:
-    """Whether the hub was busy or out of reach. Its refusals are answers, and HF_HUB_OFFLINE does not pass."""
+    """Returns whether the hub was busy or unreachable. A refusal, or HF_HUB_OFFLINE, is not retryable."""
     kinds = {kind.__name__ for kind in type(error).__mro__}  # By name, as its releases use requests, httpx or httpx2.
     if error is None or "OfflineModeIsEnabled" in kinds:
         return False
@@ -60,7 +61,7 @@ def _status(error: BaseException | None) -> int | None:
 
 
 def tokenizer_file(source: str) -> tuple[Path, str]:
-    """The tokenizer.json that a tokenizer_path means, and the folder or hub name of the files beside it."""
+    """Returns the tokenizer.json that a tokenizer_path means, and the folder or hub name that holds it."""
     name = source
     if not source.startswith(PREFIX):
         local = user_path(source)

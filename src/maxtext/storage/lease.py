@@ -1,6 +1,6 @@
 """Keeps a second job from writing a run's checkpoints.
 
-A file lock settles it at once on one machine. Buckets and some mounts have no locks, so the job also renews a lease.
+A file lock decides at once on one machine. Buckets and some mounts have no locks, so the job also renews a lease.
 """
 
 import json
@@ -22,6 +22,11 @@ LOCK, LEASE = ".lock", ".lease"
 
 
 class Lease:
+    """Holds the exclusive right to write a run's folder, and renews it in a background thread.
+
+    The lease file is our own and not filelock's, as it must also work in buckets.
+    """
+
     def __init__(self, run: Path, remedy: str = "use another run_name") -> None:
         self.remedy = remedy
         self.run, self.file, self.token, self.closed = run, file_of(run), uuid.uuid4().hex, threading.Event()
@@ -33,10 +38,10 @@ class Lease:
             except BaseException:
                 self.close()
                 raise
-        threading.Thread(target=self._keep, daemon=True).start()
+        threading.Thread(target=self._keep_renewing, daemon=True).start()
 
     def check(self) -> None:
-        """Before each save. Another job can have started in the same second, or while this one stood still."""
+        """Raises if another job holds the lease. One can have started in the same second, or while this one hung."""
         if (holder := self._holder()) and holder.get("token") != self.token:
             raise RunError(f"A job on {holder.get('host')} has taken over {self.run}, so this one saves no more.")
 
@@ -44,12 +49,12 @@ class Lease:
         self.closed.set()
         release = threading.Thread(target=self._release, daemon=True)
         release.start()
-        release.join(RELEASE_SECONDS)  # One that is left behind expires.
+        release.join(RELEASE_SECONDS)  # A lease that is not released expires.
         if self.lock:
             self.lock.release()
 
     def remove(self) -> None:
-        """Closes it, and leaves no file behind."""
+        """Releases the lease and deletes the lock file too."""
         if self.lock:
             with suppress(OSError):
                 (self.run / LOCK).unlink()
@@ -65,7 +70,7 @@ class Lease:
                 note(f"waiting up to {end - time.time():.0f} s to see whether a job on {holder.get('host')} still runs")
             while time.time() < end and (latest := self._holder()):
                 if latest != holder:
-                    raise self._taken(latest)
+                    raise self._taken_error(latest)
                 time.sleep(RENEW_SECONDS / 10)
         self._renew()
 
@@ -80,7 +85,7 @@ class Lease:
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
-            raise self._taken(self._holder()) from None
+            raise self._taken_error(self._holder()) from None
         except (OSError, NotImplementedError):
             return
         self.lock = lock
@@ -90,7 +95,7 @@ class Lease:
             if self._holder().get("token") == self.token:
                 self.file.unlink()
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self.closed.wait(RENEW_SECONDS):
             with self.writing, suppress(Exception):  # A save reports a store that fails, and a lease that is lost.
                 if not self.closed.is_set():
@@ -105,12 +110,13 @@ class Lease:
     def _holder(self) -> dict[str, Any]:
         return _holder_of(self.file)
 
-    def _taken(self, holder: dict[str, Any]) -> InputError:
+    def _taken_error(self, holder: dict[str, Any]) -> InputError:
         place = f" on {holder['host']}" if "host" in holder else ""
         return InputError(f"Another job{place} is writing {self.run}. Stop it, or {self.remedy}.")
 
 
 def is_held(run: Path) -> bool:
+    """Returns whether a job has renewed the run's lease recently enough that it has not expired."""
     return time.time() < _holder_of(file_of(run)).get("time", 0) + EXPIRY_SECONDS
 
 

@@ -1,4 +1,4 @@
-"""The files that commands write at a path that the user names. One replaces only an earlier file of its own kind."""
+"""Writes reports and compiled steps at a path that the user names, replacing only a file of the same kind."""
 
 import os
 import re
@@ -25,7 +25,7 @@ START_BYTES = 2**13
 
 
 def check_writable(key: str, name: str) -> None:
-    """Now, and not after minutes of work."""
+    """Refuses an output path that cannot be written, before minutes of work are spent."""
     if not name:
         return
     path = user_path(name)

@@ -7,10 +7,10 @@ from maxtext.storage import access, buckets
 
 
 def user_path(text: str) -> Path:
-    """A path as typed: a bucket's, or a local one in which ~ is the home folder."""
+    """Returns a bucket's path, or a local path in which ~ stands for the home folder."""
     return buckets.path(text) if "://" in text else Path(os.path.expanduser(text))
 
 
 def without_parents(path: Path) -> Path:
-    """TensorStore takes no .. in a path."""
+    """Resolves any .. in a local path, as TensorStore does not accept it."""
     return path.resolve() if ".." in path.parts and not access.is_remote(path) else path

@@ -1,7 +1,10 @@
-"""Hidden folders in which something is written before it takes its name, and the sweeping of those that a kill left.
+"""Makes hidden folders for files that are still being written, and removes those that a killed job left.
 
-The writer holds a lock on a file in its folder, which names its machine. On that machine, a free lock proves that the
-writer is dead. Locks need not reach other machines, so they wait until nothing in the folder has changed for a day.
+The writer locks a file in its folder, which names its machine. On that machine, a free lock proves that the writer is
+dead. Locks need not reach other machines, so those wait until nothing in the folder has changed for a day.
+
+This calls `flock` itself. The sweep must read the file before it tries the lock, and must never create or empty it,
+while filelock treats a lock file as its own.
 """
 
 import fcntl
@@ -24,7 +27,7 @@ ABANDONED_SECONDS = 24 * 3600
 
 @contextmanager
 def draft_in(parent: Path, name: str) -> Iterator[Path]:
-    """A free path that ends in `name`, on the disk of `parent`. What is still there at the end is removed."""
+    """Yields an unused path that ends in `name`, on the disk of `parent`. Anything left there is then removed."""
 
     def make() -> Path:
         parent.mkdir(parents=True, exist_ok=True)
@@ -43,7 +46,7 @@ def draft_in(parent: Path, name: str) -> Iterator[Path]:
 
 
 def sweep(parent: Path, name: str) -> None:
-    """`name` is what is about to be written. Whatever is in doubt or gives no answer stays."""
+    """Removes abandoned temporary folders before `name` is written. Any folder in doubt is left alone."""
     with suppress(OSError):
         for entry in os.listdir(parent):
             if re.fullmatch(rf"\{PREFIX}\w{{8}}", entry) and not (folder := parent / entry).is_symlink():
@@ -67,6 +70,6 @@ def _abandoned(folder: Path, name: str) -> bool:
 
 @cache
 def _machine() -> bytes:
-    """A pod keeps its name when it moves, so Linux's id of this boot is added."""
+    """Identifies this machine. A pod keeps its host name when it moves, so Linux's boot id is added."""
     boot = access.read(Path("/proc/sys/kernel/random/boot_id"))
     return socket.gethostname().encode() + b" " + (boot or b"")

@@ -13,11 +13,11 @@ MAX_JSON_DEPTH = 100
 
 
 class RepeatedKey(ValueError):
-    """JSON's own readers keep the last value, and say nothing."""
+    """Reports a key that a JSON object has twice. The standard parser silently keeps the last value."""
 
 
 def unique_keys(pairs: list[tuple[str, Any]], only: str | None = None) -> dict[str, Any]:
-    """A JSON object, in which no key, or not the key `only`, stands twice. A plain value may, if it is the same."""
+    """Builds a JSON object and refuses a repeated key, or just the key `only`. Equal scalars may repeat."""
     found = dict(pairs)
     if len(found) < len(pairs):
         for key, value in pairs:
@@ -33,7 +33,10 @@ def _decoder(only: str | None) -> json.JSONDecoder:
 
 
 def parse_json(text: str, only: str | None = None) -> Any:
-    """Raises ValueError, also for a repeated key and for nesting past the limit. The caller reads the key `only`."""
+    """Parses JSON, and raises ValueError for bad syntax, a repeated key or nesting past the limit.
+
+    A caller that reads a single key names it as `only`, and other keys may then repeat.
+    """
     try:
         content = _decoder(only).decode(text)
         level = [content]
@@ -48,6 +51,7 @@ def parse_json(text: str, only: str | None = None) -> Any:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES, kind: str = "a config file") -> str:
+    """Returns the text of a UTF-8 file of at most `limit` bytes. `kind` describes the file in the error."""
     if len(content := buckets.head(path, limit + 1)) > limit:
         raise InputError(f"{path} is larger than {limit >> 20} MiB, the limit for {kind}.")
     with accessing(path):
