@@ -1,4 +1,4 @@
-"""Opens the pages of plan and compare in Chromium, at a phone's width and a laptop's."""
+"""Opens each kind of page in Chromium, at a phone's width and a laptop's."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from html import escape, unescape
 
 import pytest
 
-from maxtext import compare, plan
+from maxtext import compare, pages, plan
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
@@ -29,7 +29,9 @@ pytestmark = [pytest.mark.skipif(not BROWSER, reason="needs Chromium"), pytest.m
 def opened(page, width):
     (frame := page.with_name("frame.html")).write_text(FRAME.format(width=width, page=escape(page.read_text())))
     words = [BROWSER, "--headless", *QUIET.split(), "--disable-sync", f"--user-data-dir={page.parent}/profile"]
-    words += ["--no-sandbox"] * (os.geteuid() == 0) + ["--dump-dom", frame.as_uri()]
+    if os.geteuid() == 0:
+        words.append("--no-sandbox")
+    words += ["--dump-dom", frame.as_uri()]
     dom = subprocess.run(words, capture_output=True, text=True, timeout=120).stdout
     return json.loads(unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
 
@@ -48,3 +50,12 @@ def test_a_comparison_stays_within_the_screen_and_changes_its_axis(tmp_path, wid
         file.write_text("".join(json.dumps(row | {"learning/loss": 9 / (1 + row["step"])}) + "\n" for row in counters))
     compare.main([None, *files, f"report_file={tmp_path}/compare.html"])
     assert opened(tmp_path / "compare.html", width) == {"overflow": 0, "first": ["step"], "clicked": ["FLOPs"]}
+
+
+def test_tables_of_long_texts_stay_within_the_screen(tmp_path, width):
+    text = "a_long_name_" * 30
+    ranking = {"columns": [text] * 4, "rows": [[text] * 4], "conclusions": [text], "warnings": [text]}
+    summary = pages.summary_page("check", text, [("Kernels", text), ("  weights", text)])
+    for page in (summary, pages.render("sweep.html", "sweep", text, **ranking)):
+        (tmp_path / "page.html").write_text(page)
+        assert opened(tmp_path / "page.html", width)["overflow"] == 0

@@ -9,8 +9,8 @@ from html import escape
 from pathlib import Path
 
 from maxtext.tools.compare import chart
+from maxtext.tools.compare.ranking import TOKENS, curve
 from maxtext.tools.compare.runs import read_run
-from maxtext.tools.compare.standing import TOKENS, curve
 
 ROOT = Path(__file__).absolute().parents[1]
 OUT = ROOT / "docs/pictures"
@@ -32,7 +32,7 @@ def svg(name: str, width: int, height: int, background: str, shapes: str) -> Non
     (OUT / name).write_text(f'{start}<rect width="100%" height="100%" rx="6" fill="{background}"/>\n{shapes}</svg>\n')
 
 
-def a_run() -> None:
+def draw_run() -> None:
     lines = maxtext(f"train {JOB} run_name=first")
     first = next(number for number, line in enumerate(lines) if line.startswith("completed step"))
     shown = ["$ maxtext train runs/quickstart.yml run_name=first ...", *lines[: first + 3], "...", *lines[-3:]]
@@ -54,7 +54,7 @@ def a_run() -> None:
     )
 
 
-def a_sweep() -> None:
+def draw_sweep() -> None:
     short = "steps=200 eval_interval=20 eval_start_step=19"
     maxtext(f"sweep {JOB} {short} run_name=rates --over learning_rate={','.join(RATES)}")
     runs = [read_run(Path(f"maxtext_output/rates/learning_rate-{rate}")) for rate in RATES]
@@ -66,10 +66,12 @@ def a_sweep() -> None:
     svg("sweep.svg", chart.WIDTH + 16, chart.HEIGHT + 30, "#fff", f'{title}<g transform="translate(0 26)">{shapes}</g>')
 
 
-def a_plan() -> None:
+def draw_plan() -> None:
     maxtext(f"plan {PLAN} checkpoint_period=100 report_file=plan.html --search")
     words = [shutil.which("chromium") or sys.exit("Chromium is not on the PATH."), "--headless", *QUIET.split()]
-    words += ["--disable-sync", "--hide-scrollbars", "--user-data-dir=profile", *["--no-sandbox"] * (os.geteuid() == 0)]
+    words += ["--disable-sync", "--hide-scrollbars", "--user-data-dir=profile"]
+    if os.geteuid() == 0:
+        words.append("--no-sandbox")
     words += ["--window-size=1100,900", f"--screenshot={OUT}/plan.png", Path("plan.html").absolute().as_uri()]
     subprocess.run(words, check=True, capture_output=True)
 
@@ -79,5 +81,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         subprocess.run([sys.executable, ROOT / "scripts/sample_text.py", "."], check=True)
-        for picture in (a_plan, a_run, a_sweep):
+        for picture in (draw_plan, draw_run, draw_sweep):
             picture()

@@ -49,7 +49,7 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:
-    """Exits by an exception where it can, so that partial files and leases are removed."""
+    """Handles SIGTERM by raising SystemExit where it can, so that partial files and leases are removed."""
     # An extension module that is loading would swallow it, or abort. Orbax's reads would outlive their event loop.
     modules = {each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)}
     if modules & {"importlib._bootstrap", "asyncio.runners", "asyncio.base_events"}:

@@ -23,7 +23,7 @@ OLMO = {
 
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
-    """One run as we log it, as OLMo-core does, and as Weights & Biases exports that."""
+    """Writes one run as we log it, as OLMo-core does, and as Weights & Biases exports that."""
     monkeypatch.chdir(tmp_path)
     write("ours.jsonl", STEPS)
     write("olmo.jsonl", [{"step": row["step"] + 1} | {OLMO[name]: row[name] for name in OLMO} for row in STEPS])

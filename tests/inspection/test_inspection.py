@@ -7,7 +7,7 @@ import pytest
 from maxtext.inspection.collectives import Collective, bytes_between_nodes, collectives
 from maxtext.inspection.flops import matmul_flops
 from maxtext.inspection.hlo import Module
-from maxtext.inspection.traffic import Source, traffic
+from maxtext.inspection.traffic import KernelGroup, traffic
 from maxtext.specs import roofline
 from maxtext.specs.hardware import topology
 
@@ -135,8 +135,8 @@ ENTRY %main (p: f32[5]) -> f32[5] {
 def test_traffic_counts_slices_and_loops_and_leaves_out_matmuls_and_extra_rounds():
     found = traffic(Module(KERNELS))
     assert found.launches == 3 * 2 + 1 + 1
-    saving = Source("mlp, backward: mul", "f32[3,8]")
-    assert found.bytes_by_source == {saving: 3 * (16 + 4 + 32), Source("copy", "f32[5]"): 40}
+    saving = KernelGroup("mlp, backward: mul", "f32[3,8]")
+    assert found.bytes_by_source == {saving: 3 * (16 + 4 + 32), KernelGroup("copy", "f32[5]"): 40}
 
 
 @pytest.mark.parametrize(("sent", "ceiling"), [(0, 0.803 / 1.5), (150e9, 0.803 / 3)])

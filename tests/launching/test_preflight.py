@@ -32,7 +32,7 @@ RAMP_UP = {"enable_rampup_batch_size": True, "per_device_batch_size_start": 1, "
 # Settings, in which HERE is the test's folder, and the commands that can see the mistake.
 CASES = {
     "ramp-up": (RAMP_UP | {"rows_per_pass": 2}, EVERY),
-    "half rows": (RAMP_UP | {"per_device_batch_size_start": 0.5, "per_device_batch_size_increment": 0.5}, EVERY),
+    "half sequences": (RAMP_UP | {"per_device_batch_size_start": 0.5, "per_device_batch_size_increment": 0.5}, EVERY),
     "no weights": ({"load_parameters_path": "HERE/absent"}, SLURM),
     "no state": ({"load_full_state_path": "HERE/absent"}, SLURM),
     "no checkpoint in it": ({"load_parameters_path": "HERE"}, EVERY),
@@ -138,7 +138,7 @@ def test_a_search_offers_only_layouts_that_suit_the_ramp_up(capsys):
     ramp_up = RAMP_UP | {"per_device_batch_size_start": 0.5, "per_device_batch_size_increment": 0.5}
     plan.main([None, *JOB, ON_H100S, *arguments(**ramp_up), "--search"])
     layouts = re.findall(r"^(\w+ \d.*?)  +1 x 1", capsys.readouterr().out, re.MULTILINE)
-    assert layouts and all("tensor" in each or "context" in each for each in layouts)  # Only they split a row.
+    assert layouts and all("tensor" in each or "context" in each for each in layouts)  # Only they split a sequence.
 
 
 def test_matrices_are_refused_exactly_where_the_sharding_rules_cannot_split_them():

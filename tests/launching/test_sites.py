@@ -13,7 +13,7 @@ from tests.launching.test_launch import JOB, TOKEN, WHERE
 
 
 def submitted(capsys, *words):
-    """The pod's variables and command, and the notes."""
+    """Returns the pod's variables and command, and launch's notes."""
     launch.main([None, *JOB, *words, *WHERE, "--dry-run"])
     out, said = capsys.readouterr()
     pairs = list(zip(json.loads(out)[3::2], json.loads(out)[4::2], strict=True))
@@ -93,9 +93,9 @@ def test_a_pod_gets_the_path_of_a_wandb_key_and_never_the_key(capsys, monkeypatc
 
 def test_a_job_that_misses_only_the_margin_is_told_so(tmp_path, capsys):
     job = [*JOB[:1], "compile_topology=h100-8", "max_target_length=8192", "remat_policy=full", JOB[2]]
-    for rows in range(6, 20):
+    for batch_size in range(6, 20):
         try:
-            plan.main([None, *job, f"per_device_batch_size={rows}", f"report_file={tmp_path}/p.json"])
+            plan.main([None, *job, f"per_device_batch_size={batch_size}", f"report_file={tmp_path}/p.json"])
         except RunError as error:
             said = str(error)
             break
@@ -103,7 +103,7 @@ def test_a_job_that_misses_only_the_margin_is_told_so(tmp_path, capsys):
     peak, with_margin = facts["peak_bytes_per_device"] / 2**30, facts["peak_bytes_with_margin"] / 2**30
     assert peak < 0.9 * 79.6 < with_margin
     with pytest.raises(RunError) as refusal:
-        launch.main([None, *job, f"per_device_batch_size={rows}", *WHERE, "--dry-run"])
+        launch.main([None, *job, f"per_device_batch_size={batch_size}", *WHERE, "--dry-run"])
     for message in (said, str(refusal.value)):
         assert all(f"{size:.2f} GiB" in message for size in (peak, with_margin, 0.9 * 79.6))
 
@@ -114,7 +114,7 @@ def script(capsys, *words):
 
 
 def run_script(text):
-    """Gives the exit code, and what srun got: $SITE, then its words."""
+    """Returns the exit code, and what srun got: $SITE, then its words."""
     srun = """srun() { printf '%s\\n' "$SITE" "$@"; }\n"""
     result = subprocess.run(["/bin/bash", "-c", srun + text], env={"PATH": os.defpath}, capture_output=True, text=True)
     return result.returncode, result.stdout.splitlines()

@@ -72,6 +72,11 @@ def test_sizes_give_a_fit_from_the_best_of_each(tmp_path, monkeypatch):
     assert (found["scaling"]["floor"], found["scaling"]["exponent"]) == pytest.approx((2, 0.2))
     assert found["scaling"]["next"]["loss"] == pytest.approx(2 + 500 * (256**2 * 1e12) ** -0.2)
     assert not found["warnings"]
+    as_page = arguments(**FIXED, base_output_directory=tmp_path, report_file=tmp_path / "sweep.html")
+    for _ in range(2):  # The second page replaces the first.
+        sweep.main([None, *as_page, *grid])
+    page = (tmp_path / "sweep.html").read_text()
+    assert page.count("<tr>") == 1 + 5 * 3 and "The exponent is 0.200" in page
     with pytest.raises(InputError, match=r"trained with adam_b1=0\.9 "):
         swept(tmp_path, *grid, adam_b1=0.8)
     with pytest.raises(InputError, match="Did you mean eval/avg_loss"):
@@ -128,7 +133,7 @@ def test_a_runs_resolved_config_is_a_config_file(tmp_path):
 
 @pytest.fixture
 def recorded_only(monkeypatch):
-    """Runs that open their data and keep their records, and compile nothing. Their z-loss reverses their order."""
+    """Makes runs open their data and write their records, but compile nothing. Their z-loss reverses their order."""
 
     def finish(config, shared):
         job = open_job(as_begun(config), jax.devices())
@@ -143,7 +148,7 @@ def recorded_only(monkeypatch):
 
 
 def checkpoint_of(run, step):
-    """A step with a manifest, whose checksums stand for its weights."""
+    """Writes a step with only a manifest, whose checksums stand for its weights."""
     folder = run / "checkpoints" / str(step)
     for name in ("items", "manifest", "iter"):
         (folder / name).mkdir(parents=True)

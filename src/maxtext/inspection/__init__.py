@@ -1,1 +1,1 @@
-"""What a compiled program does, read from the compiler's own output."""
+"""Reads what a compiled program does from the compiler's own output."""

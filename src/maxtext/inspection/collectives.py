@@ -15,33 +15,40 @@ SYNC_SCOPE = "diloco_sync"  # The name under which DiLoCo's conditionals are tra
 
 
 class Collective(NamedTuple):
+    """The total of one kind of collective over one set of mesh axes."""
+
     kind: str
     axes: str
     calls: int  # In one step.
     bytes: int  # Of one device in one step: the whole array that is gathered, reduced or exchanged.
-    # A ragged all-to-all counts the buffer that receives, of which only the rows in use travel.
+    # A ragged all-to-all counts the buffer that receives, of which only the part in use is sent.
 
 
 class Call(NamedTuple):
-    """One collective instruction."""
+    """One collective instruction, and how often it runs."""
 
     kind: str
     group: list[int]  # Some devices that take part together. Empty between TPU slices, where the hosts carry it.
     bytes: int  # As in `Collective`, for one call.
     times: int  # In one step.
-    when: str  # If not in every step.
+    when: str  # Says when it runs, if not in every step.
     line: str
 
 
 def collectives(hlo: Module, sizes: Mapping[str, int], dcn_axes: str) -> list[Collective]:
-    """`sizes` is the mesh's shape. `dcn_axes` names the transfers between TPU slices, which go through the hosts."""
+    """Returns a step's collectives by kind and mesh axes, the largest first.
+
+    `sizes` is the mesh's shape. `dcn_axes` names the transfers between TPU slices, which go through the hosts.
+    """
     calls: Counter[tuple[str, str]] = Counter()
     volume: Counter[tuple[str, str]] = Counter()
     for call in _calls(hlo, math.prod(sizes.values())):
         axes = f"{dcn_axes} (between slices)"
         if call.group:
-            places = np.unravel_index(call.group, tuple(sizes.values()))
-            axes = " ".join(axis for axis, place in zip(sizes, places, strict=True) if len(set(place)) > 1)
+            coordinates = np.unravel_index(call.group, tuple(sizes.values()))
+            axes = " ".join(
+                axis for axis, coordinate in zip(sizes, coordinates, strict=True) if len(set(coordinate)) > 1
+            )
         if axes:
             calls[call.kind, axes + call.when] += call.times
             volume[call.kind, axes + call.when] += call.times * call.bytes
@@ -58,6 +65,7 @@ def bytes_between_nodes(module: Module, nodes: Sequence[int]) -> int:
 
 
 def _share_between_nodes(call: Call, nodes: Sequence[int]) -> float:
+    """Returns the fraction of a call's bytes that one device sends to other nodes."""
     if not call.group:
         return 1.0
     if call.kind == "collective-permute":
@@ -67,11 +75,12 @@ def _share_between_nodes(call: Call, nodes: Sequence[int]) -> float:
     far = 1 - near / len(call.group)
     if "all-to-all" in call.kind:
         return far
-    # The devices of a node share out what it gathers or scatters. An all-reduce is one of each.
+    # The devices of a node split what it gathers or scatters. An all-reduce is one of each.
     return far / near * (2 if call.kind == "all-reduce" else 1)
 
 
 def _calls(module: Module, devices: int) -> Iterator[Call]:
+    """Yields each collective instruction that a step runs."""
     for instruction, computation, times, when in _executed(module):
         line, match = instruction.line, KIND.fullmatch(instruction.opcode)
         between_slices = re.search(r'_xla_megascale_transfer_type="(\w+)"', line)
@@ -89,13 +98,13 @@ def _calls(module: Module, devices: int) -> Iterator[Call]:
 
 
 def _executed(module: Module) -> Iterator[tuple[Instruction, str, int, str]]:
-    """Each instruction, with its computation, how often it runs in a step, and when if not in every step."""
+    """Yields each instruction with its computation, its runs in a step, and its condition if it does not always run."""
     fused: set[str] = set()
 
     def walk(name: str, times: int, when: str) -> Iterator[tuple[Instruction, str, int, str]]:
         for instruction in module.computations[name].values():
             line = instruction.line
-            # A collective that is fused into several matrix products appears in each, under one channel.
+            # A collective that is fused into several matmuls appears in each, under one channel.
             if "chain_id" in line and (channel := re.search(r"channel_id=\d+", line)):
                 if channel[0] in fused:
                     continue
@@ -115,7 +124,10 @@ def _executed(module: Module) -> Iterator[tuple[Instruction, str, int, str]]:
 
 
 def _trips(instruction: Instruction, module: Module) -> int | None:
-    """None if the data decides. A TPU's compiler states no count, so it is read from the loop's condition."""
+    """Returns a loop's number of iterations, 1 for any other instruction, and None if the data decides.
+
+    A TPU's compiler states no count, so it is read from the loop's condition.
+    """
     condition = re.search(r"condition=%([\w.\-]+)", instruction.attributes)
     if not condition:
         return 1
@@ -125,14 +137,17 @@ def _trips(instruction: Instruction, module: Module) -> int | None:
 
 
 def _result_bytes(text: str, started: str | None) -> int:
-    """The type of an operation that is only started holds its operands, then its results, then some flags."""
+    """Returns the size of a collective's results.
+
+    The type of an asynchronous start holds its operands, then its results, then some flags.
+    """
     arrays = array_bytes(text.replace("u32[]", ""))
     paired = started and (text.startswith("((") or started in ("all-gather", "collective-permute"))
     return sum(arrays[len(arrays) // 2 :] if paired else arrays)
 
 
 def _first_group(line: str, devices: int) -> list[int]:
-    """The devices of one group, in any of XLA's three notations."""
+    """Returns the devices of a collective's first replica group, from any of XLA's three notations."""
     if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{\{([\d,]+)\}", line):
         return _numbers(listed[1])
     if iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=(\S+)", line):
@@ -146,7 +161,7 @@ def _first_group(line: str, devices: int) -> list[int]:
 
 
 def _iota(text: str) -> np.ndarray:
-    """[2,4]T(1,0): consecutive numbers in that shape, transposed."""
+    """Expands XLA's iota notation: [2,4]T(1,0) means consecutive numbers in that shape, transposed."""
     shape = _numbers(text[text.index("[") : text.index("]")])
     order = re.search(r"T\(([\d,]+)\)", text)
     ids = np.arange(math.prod(shape)).reshape(shape)

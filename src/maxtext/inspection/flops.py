@@ -1,4 +1,4 @@
-"""Counts the matrix products of a lowered program. The compiler's own count takes each loop's body only once."""
+"""Counts the matmul FLOPs of a lowered program. The compiler's own count takes each loop's body only once."""
 
 import math
 import re
@@ -8,9 +8,9 @@ from jax.extend.mlir import ir
 
 
 def matmul_flops(module: Any, devices: int) -> float:
-    """`module` is MLIR. Over all devices, with recomputation, and the costliest of any branches.
+    """Returns the matmul FLOPs of an MLIR module over all devices, with recomputation and the costliest branches.
 
-    Products inside kernels are not seen: Splash, megablox, Tokamax's and cuDNN's.
+    Matmuls inside kernels are not seen: Splash, megablox, Tokamax's and cuDNN's.
     """
     operations = [operation.operation for operation in module.body.operations]
     functions = {op.attributes["sym_name"].value: op for op in operations if op.name == "func.func"}
@@ -45,7 +45,7 @@ def matmul_flops(module: Any, devices: int) -> float:
 
 
 def _trips(loop: Any) -> int:
-    """A scan runs until its counter reaches a constant. A loop of any other kind is counted once."""
+    """Returns a scan's number of iterations, which is the constant in its condition. Any other loop counts once."""
     comparison = list(loop.regions[0].blocks[0].operations)[-1].operands[0].owner
     limit = comparison.operands[-1].owner
     if getattr(limit, "name", "") != "stablehlo.constant":

@@ -15,6 +15,8 @@ NAME = re.compile(r"%([\w.\-]+)")
 
 @dataclass(frozen=True)
 class Instruction:
+    """One parsed line of HLO."""
+
     name: str
     type: str
     opcode: str
@@ -25,12 +27,12 @@ class Instruction:
 
     @cached_property
     def bytes(self) -> int:
-        """Of the result."""
+        """The size of the instruction's result."""
         return sum(array_bytes(self.type))
 
     @cached_property
     def called(self) -> list[str]:
-        """The computations that it runs, other than a loop's condition."""
+        """The names of the computations that the instruction runs, other than a loop's condition."""
         return [name for found in CALLED.findall(self.attributes) for name in NAME.findall("".join(found))]
 
     @property
@@ -41,7 +43,7 @@ class Instruction:
 
     @property
     def source(self) -> str:
-        """The JAX operation that it came from, with its scopes."""
+        """The JAX operation that the instruction came from, with its named scopes."""
         found = re.search(r'op_name="(.*?)"', self.attributes)
         return found[1] if found else ""
 
@@ -50,13 +52,15 @@ Computation = dict[str, Instruction]  # By name, in the order of the text.
 
 
 class Module:
+    """The computations of a compiled program, by name."""
+
     def __init__(self, text: str) -> None:
         parts = re.split(r"^(?:ENTRY )?%([\w.\-]+) .*\{$", text, flags=re.MULTILINE)
         self.computations = {name: _parsed(body) for name, body in zip(parts[1::2], parts[2::2], strict=True)}
         self.entry: str = re.findall(r"^ENTRY %(\S+)", text, re.MULTILINE)[0]
 
     def is_extra_round(self, loop: Instruction) -> bool:
-        """Whether this is the loop that runs only when experts are overloaded, once for each further exchange."""
+        """Returns whether this loop runs only when experts are overloaded, once for each further exchange."""
 
         def exchanges(instruction: Instruction) -> bool:
             inner = (each for name in instruction.called for each in self.computations[name].values())

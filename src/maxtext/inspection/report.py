@@ -1,4 +1,4 @@
-"""The result of compiling a job: as a table, as JSON and as a page."""
+"""Formats the result of compiling a job as a table, as JSON and as a page."""
 
 import json
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ SOURCES_SHOWN = 5
 
 @dataclass
 class Report:
+    """The memory, FLOPs and traffic of one compiled training step."""
+
     target: str
     mesh: dict[str, int]
     parameters: int
@@ -29,8 +31,8 @@ class Report:
     host_bytes_per_device: int = 0
     collectives: list[Collective] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    remat_policy: str = ""  # The one that was compiled.
-    # These are for one device and one step under an ordinary load. None: not known for this target.
+    remat_policy: str = ""  # The policy that was compiled, after any fallback.
+    # These are for one device and one step under an ordinary load. They are None if not known for this target.
     bytes_outside_matmuls: int | None = None
     largest_sources: list[dict[str, Any]] = field(default_factory=list)  # Each has `operation`, `result` and `bytes`.
     kernel_launches: int | None = None
@@ -44,14 +46,15 @@ class Report:
 
     @property
     def activation_bytes_per_device(self) -> int:
-        """The rest of the peak: activations, gradients and gathered weights."""
+        """The peak less the weights and the optimizer state: activations, gradients and gathered weights."""
         return max(self.peak_bytes_per_device - self.weight_bytes_per_device - self.optimizer_bytes_per_device, 0)
 
     def rows(self) -> list[tuple[str, str]]:
+        """Returns the labels and values of the table."""
         mesh = " x ".join(f"{axis} {size}" for axis, size in self.mesh.items() if size > 1) or "one device"
         peak, capacity = self.peak_bytes_per_device, self.capacity_bytes_per_device
         verdict = "fits" if self.fits else "DOES NOT FIT"
-        return [
+        rows = [
             ("Target", f"{self.target}: {mesh}"),
             ("Job", f"{self.parameters:,} parameters, {self.tokens_per_step:,} tokens a step"),
             ("Kernels", self.kernels),
@@ -59,7 +62,11 @@ class Report:
             ("  weights", size(self.weight_bytes_per_device)),
             ("  optimizer state", size(self.optimizer_bytes_per_device)),
             ("  activations, gradients", size(self.activation_bytes_per_device)),
-            *([("Host memory a device", size(self.host_bytes_per_device))] if self.host_bytes_per_device else []),
+        ]
+        if self.host_bytes_per_device:
+            rows.append(("Host memory a device", size(self.host_bytes_per_device)))
+        return [
+            *rows,
             ("FLOPs a step", f"{self.model_flops_per_step:.3e} for the model, without recomputation"),
             ("", f"{self.matmul_flops_per_step:.3e} compiled, with recomputation, less those inside kernels"),
             ("Collectives a step", "calls, and bytes a device" if self.collectives else "none listed"),
@@ -86,6 +93,7 @@ class Report:
         return "\n".join(f"{label:<26}{value}" for label, value in self.rows())
 
     def write(self, path: Path) -> None:
+        """Writes a page if the path ends in .html, and otherwise JSON."""
         write_report(path, self._page() if path.suffix.lower() == ".html" else self._json())
 
     def _json(self) -> str:
@@ -103,10 +111,11 @@ def _moved(collective: Collective) -> str:
 
 
 def size(count: float) -> str:
+    """Formats a number of bytes in binary units, such as GiB."""
     unit = max(min((int(count).bit_length() - 1) // 10, 4), 0)
     return f"{count / 1024**unit:.{2 if unit else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[unit]}"
 
 
 def gigabytes(count: float) -> str:
-    """Traffic is given in powers of ten, as the rates of memory and networks are."""
+    """Formats traffic in powers of ten, as the rates of memory and networks are given."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:.3g} MB"

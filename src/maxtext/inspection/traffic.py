@@ -20,8 +20,8 @@ SLICES = {"dynamic-slice", "slice", "gather"}
 UPDATES = {"dynamic-update-slice", "scatter"}
 
 
-class Source(NamedTuple):
-    """Kernels that are alike."""
+class KernelGroup(NamedTuple):
+    """A group of kernels with the same last operation and the same largest result."""
 
     operation: str
     result: str  # The type and shape of the largest array that each writes.
@@ -29,10 +29,10 @@ class Source(NamedTuple):
 
 @dataclass
 class Traffic:
-    """Of one device in one step."""
+    """The kernel launches and memory traffic of one device in one step."""
 
     launches: int = 0
-    bytes_by_source: Counter[Source] = field(default_factory=Counter)
+    bytes_by_source: Counter[KernelGroup] = field(default_factory=Counter)
 
     @property
     def bytes(self) -> int:
@@ -65,6 +65,7 @@ def traffic(module: Module, computation: str | None = None) -> Traffic:
 
 
 def _kernel_bytes(module: Module, kernel: Instruction) -> int:
+    """Returns the bytes that a kernel reads and writes, or 0 if it holds a matmul or a collective."""
     if not kernel.opcode.startswith("fusion"):
         return 0 if kernel.opcode in MATMULS else 2 * kernel.bytes
     fused = module.computations[kernel.called[0]]
@@ -75,7 +76,10 @@ def _kernel_bytes(module: Module, kernel: Instruction) -> int:
 
 
 def _read(fused: Computation, array: Instruction) -> int:
-    """An array that is only sliced counts as its slices, and one that is updated in place is not read."""
+    """Returns the bytes that a fusion reads of an array.
+
+    An array that is only sliced counts as its slices, and one that is updated in place is not read.
+    """
     total = 0
     for user in (each for each in fused.values() if array.name in each.operands):
         if user.opcode == "bitcast":
@@ -88,6 +92,7 @@ def _read(fused: Computation, array: Instruction) -> int:
 
 
 def _written(fused: Computation, result: Instruction) -> int:
+    """Returns the bytes that a fusion writes for a result. An update in place counts only what it changes."""
     match result.opcode:
         case "tuple" | "bitcast":
             return sum(_written(fused, fused[name]) for name in result.operands)
@@ -98,10 +103,10 @@ def _written(fused: Computation, result: Instruction) -> int:
     return result.bytes
 
 
-def _source(kernel: Instruction) -> Source:
+def _source(kernel: Instruction) -> KernelGroup:
     """Names a kernel by the last operation in it, and by the innermost `jax.named_scope` of the form `<name>`."""
     operation = kernel.source.rpartition("/")[2] or re.sub(r"[.\d]+$", "", kernel.name)
     if scopes := re.findall(r"<(\w+)>", kernel.source):
         operation = f"{scopes[-1]}{', backward' if 'transpose(' in kernel.source else ''}: {operation}"
     arrays = re.findall(r"\w+\[[\d,]*\]", kernel.type)
-    return Source(operation, max(arrays, key=array_bytes, default=""))
+    return KernelGroup(operation, max(arrays, key=array_bytes, default=""))

@@ -2,10 +2,10 @@
 
 from maxtext import pages
 from maxtext.planner import report
-from maxtext.planner.report import Row, gib
+from maxtext.planner.report import Candidate, gib
 
 
-def page(best: Row, ranked: list[Row]) -> str:
+def page(best: Candidate, ranked: list[Candidate]) -> str:
     """Returns the HTML for the best plan, with the ranking if there was a search."""
     plan, candidates, summary = best.plan, ranked or [best], report.summary(best)
     cluster, speed, capacity = plan.job.cluster, plan.analysis.throughput, plan.job.capacity_bytes

@@ -1,4 +1,4 @@
-"""A plan as text and as JSON."""
+"""Formats a plan as text and as JSON."""
 
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -7,21 +7,21 @@ from maxtext.planner.kernels import own_kernels
 from maxtext.planner.trainer import Plan
 from maxtext.specs.hardware import GIB
 
-PARTS = {
+MEMORY_FIELDS = {
     "weights": "weights_gb",
     "optimizer state": "optimizer_gb",
     "gradients": "gradients_gb",
     "kept activations": "activations_gb",
     "working memory": "working_gb",
 }
-LESS_SURE = (
+TPU_NOTE = (
     "A TPU's memory is less sure than a GPU's, as its compiler has needed far more than this count. So a fit needs a "
     "wider margin. With libtpu, --verify asks that compiler"
 )
 
 
-class Row(NamedTuple):
-    """A plan, with the command that trains it, and what the compiler said if it was asked."""
+class Candidate(NamedTuple):
+    """A plan, with the command that trains it and, after --verify, the report of train_compile."""
 
     plan: Plan
     command: str
@@ -37,7 +37,8 @@ def gib(count: float) -> str:
 
 
 def memory_parts(plan: Plan) -> dict[str, float]:
-    return {name: 1e9 * getattr(plan.analysis.memory_breakdown, field) for name, field in PARTS.items()}
+    """Returns the bytes of a device's peak memory, by what they hold."""
+    return {name: 1e9 * getattr(plan.analysis.memory_breakdown, field) for name, field in MEMORY_FIELDS.items()}
 
 
 def memory_needed(plan: Plan) -> str:
@@ -49,38 +50,32 @@ def memory_needed(plan: Plan) -> str:
     return f"about {gib(plan.peak_bytes)}, or {gib(with_margin)} with the estimate's margin, of the {offered}"
 
 
-def summary(row: Row) -> list[tuple[str, str]]:
-    plan = row.plan
+def summary(candidate: Candidate) -> list[tuple[str, str]]:
+    """Returns the labels and values that describe a plan. A label that starts with a space details the one above."""
+    plan = candidate.plan
     analysis, speed, chip, cluster = plan.analysis, plan.analysis.throughput, plan.job.chip, plan.job.cluster
     verdict = "fits" if analysis.feasible else "DOES NOT FIT"
     if not analysis.feasible and plan.peak_bytes <= plan.job.capacity_bytes:
         verdict = "TOO CLOSE TO TELL. --verify asks the compiler"
-    compiled = (
-        row.compiled and f"{gib(row.compiled['peak_bytes_per_device'])}: {'fits' if row.fits else 'DOES NOT FIT'}"
-    )
-    if row.compiled and row.compiled["remat_policy"] != plan.tuning.remat_policy:
-        compiled = f"{compiled}, after a step down to remat_policy={row.compiled['remat_policy']}"
+    own, factor = own_kernels(plan.job), plan.conditions.speed
     times = sorted(speed.seconds.items(), key=lambda item: -item[1])
     lines = [
         ("Target", f"{cluster.chips:,} x {chip.name}: {plan.layout}"),
         ("Model", f"{analysis.total_params:,} parameters, {analysis.active_params_per_token:,} active"),
-        ("Batch", f"{plan.layout.global_batch:,} rows, {plan.job.tokens_per_step:,} tokens a step"),
+        ("Batch", f"{plan.layout.global_batch:,} sequences, {plan.job.tokens_per_step:,} tokens a step"),
         ("Kernels", str(plan.tuning)),
         ("Peak memory a device", f"{gib(plan.peak_bytes)} of {gib(plan.job.capacity_bytes)}: {verdict}"),
         *((f"  {name}", gib(size)) for name, size in memory_parts(plan).items()),
         ("With the margin", gib(1e9 * analysis.memory_breakdown.with_margin_gb)),
-        ("The compiler's peak", compiled),
+        ("The compiler's peak", _compilers_peak(candidate)),
         ("Host memory a device", analysis.memory_breakdown.host_gb and gib(1e9 * analysis.memory_breakdown.host_gb)),
         ("Step", f"{speed.step_time_s:.3g} s"),
         *((f"  {name}", f"{time / speed.step_time_s:.0%}") for name, time in times if time > speed.step_time_s / 200),
         ("Speed", f"{speed.tokens_per_second_per_chip:,.0f} tokens/s a chip, {speed.mfu:.1%} MFU"),
         ("Likely range", "{:,.0f} to {:,.0f} tokens/s a chip".format(*_speeds(plan))),
-        (
-            "Calibration",
-            (factor := plan.conditions.speed) and f"measured at {factor:.2f} times the planner's own speed",
-        ),
+        ("Calibration", factor and f"measured at {factor:.2f} times the planner's own speed"),
         ("Bottleneck", f"{speed.bottleneck}, besides the matmuls"),
-        ("Outside matmuls", (own := own_kernels(plan.job)) and f"{own.bytes / 1e9:,.0f} GB a step and device"),
+        ("Outside matmuls", own and f"{own.bytes / 1e9:,.0f} GB a step and device"),
         ("Kernel launches a step", own and f"{own.launches:,.0f}"),
         ("Sent a step and device", ", ".join(_sent(plan))),
         ("Between nodes", chip.platform == "gpu" and cluster.num_nodes > 1 and _network(plan)),
@@ -88,39 +83,49 @@ def summary(row: Row) -> list[tuple[str, str]]:
         *((f"  {name}", f"{time / 86400:,.2f} days") for name, time in plan.duration.seconds.items() if time),
         ("Best checkpoint_period", _best_period(plan)),
         *(("Not counted", what) for what in plan.duration.uncounted),
-        ("Note", chip.platform == "tpu" and not row.compiled and LESS_SURE),
+        ("Note", chip.platform == "tpu" and not candidate.compiled and TPU_NOTE),
         ("Note", plan.config.planning_only and "train refuses this model, as it has only its sizes"),
     ]
-    return [(label, str(text)) for label, text in lines if text]
+    return [(label, str(text)) for label, text in lines if text]  # A line with no value does not apply to this plan.
 
 
-def ranking(rows: list[Row]) -> list[list[str]]:
-    """With its heading."""
-    verified = any(row.compiled for row in rows)
-    table = [
-        ["Layout", "Rows a device", "RematPolicy", "Memory", *["Compiler"] * verified, "Tokens/s a chip", "MFU", "Days"]
-    ]
-    for plan, _, compiled in rows:
+def _compilers_peak(candidate: Candidate) -> str:
+    """Describes the result of --verify, or returns an empty string if the plan was not compiled."""
+    if not candidate.compiled:
+        return ""
+    text = f"{gib(candidate.compiled['peak_bytes_per_device'])}: {'fits' if candidate.fits else 'DOES NOT FIT'}"
+    if candidate.compiled["remat_policy"] != candidate.plan.tuning.remat_policy:
+        text += f", after a fallback to remat_policy={candidate.compiled['remat_policy']}"
+    return text
+
+
+def ranking(candidates: list[Candidate]) -> list[list[str]]:
+    """Returns a table of plans: a heading, and then one line for each."""
+    verified = any(candidate.compiled for candidate in candidates)
+    table: list[list[str]] = []
+    for plan, _, compiled in candidates:
         config, speed = plan.config, plan.analysis.throughput
-        checked = (
-            f"{gib(compiled['peak_bytes_per_device'])}{'' if compiled['fits'] else ', too much'}" if compiled else ""
-        )
-        table.append(
-            [
-                str(plan.layout),
-                f"{config.per_device_batch_size:.4g} x {config.gradient_accumulation_steps}",
-                _kept(plan),
-                gib(plan.peak_bytes),
-                *[checked] * verified,
-                f"{speed.tokens_per_second_per_chip:,.0f}",
-                f"{speed.mfu:.1%}",
-                f"{plan.days:,.2f}",
-            ]
-        )
+        cells = {
+            "Layout": str(plan.layout),
+            "Batch a device": f"{config.per_device_batch_size:.4g} x {config.gradient_accumulation_steps}",
+            "Remat policy": _remat_policy(plan),
+            "Memory": gib(plan.peak_bytes),
+        }
+        if compiled:
+            cells["Compiler"] = gib(compiled["peak_bytes_per_device"]) + ("" if compiled["fits"] else ", too much")
+        elif verified:
+            cells["Compiler"] = ""
+        cells["Tokens/s a chip"] = f"{speed.tokens_per_second_per_chip:,.0f}"
+        cells["MFU"] = f"{speed.mfu:.1%}"
+        cells["Days"] = f"{plan.days:,.2f}"
+        if not table:
+            table.append(list(cells))
+        table.append(list(cells.values()))
     return table
 
 
-def text(best: Row, ranked: list[Row]) -> str:
+def text(best: Candidate, ranked: list[Candidate]) -> str:
+    """Returns the summary of the best plan for a terminal, with the ranking if there was a search."""
     lines = [f"{label:<26}{value}" for label, value in summary(best)]
     if ranked:
         table = ranking(ranked)
@@ -129,12 +134,13 @@ def text(best: Row, ranked: list[Row]) -> str:
     return "\n".join(lines)
 
 
-def as_json(row: Row) -> dict[str, Any]:
-    plan, analysis, own = row.plan, row.plan.analysis, own_kernels(row.plan.job)
+def as_json(candidate: Candidate) -> dict[str, Any]:
+    """Returns a plan's figures for report_file."""
+    plan, analysis, own = candidate.plan, candidate.plan.analysis, own_kernels(candidate.plan.job)
     return {
-        "fits": row.fits,
+        "fits": candidate.fits,
         "peak_bytes_per_device": plan.peak_bytes,
-        "compiled_peak_bytes_per_device": row.compiled and row.compiled["peak_bytes_per_device"],
+        "compiled_peak_bytes_per_device": candidate.compiled and candidate.compiled["peak_bytes_per_device"],
         "capacity_bytes_per_device": plan.job.capacity_bytes,
         **asdict(analysis.throughput),
         "bottleneck": analysis.throughput.bottleneck,
@@ -152,19 +158,22 @@ def as_json(row: Row) -> dict[str, Any]:
         "bytes_outside_matmuls": own and round(own.bytes),
         "kernel_launches": own and round(own.launches),
         "bytes_between_nodes": round(_between_nodes(plan)),
-        "command": row.command,
+        "command": candidate.command,
     }
 
 
 def _speeds(plan: Plan) -> list[float]:
+    """Returns the low and the high end of the likely tokens a second and chip."""
     return [plan.analysis.throughput.tokens_per_second_per_chip * (1 + sign * plan.spread) for sign in (-1, 1)]
 
 
 def _between_nodes(plan: Plan) -> float:
+    """Returns the bytes that a device sends to other nodes in a step."""
     return 1e9 * sum(each.between_nodes_gb for each in plan.analysis.communication)
 
 
 def _network(plan: Plan) -> str:
+    """Describes the traffic between GPU nodes, and the network that the plan assumes."""
     chip = plan.job.chip
     others = [f"{name} has {rate:g}" for name, rate in chip.machines.items() if rate != chip.scale_out_gb_per_s]
     beyond = f", beyond {chip.fabric_chips} GPUs" if chip.fabric_chips else ""
@@ -178,12 +187,14 @@ def _best_period(plan: Plan) -> str:
 
 
 def _sent(plan: Plan) -> list[str]:
+    """Describes the bytes that a device sends over each mesh axis in a step."""
     volumes = {axis: each.total_volume_per_step_gb for axis, each in plan.analysis.communication._asdict().items()}
     return [f"{axis} {gib(1e9 * volume)}" for axis, volume in volumes.items() if volume]
 
 
-def _kept(plan: Plan) -> str:
+def _remat_policy(plan: Plan) -> str:
+    """Describes the plan's remat policy, and what it offloads to the host."""
     kept, policy = plan.tuning.kept, plan.tuning.remat_policy
     if policy == "custom" and kept:
         policy = "inputs on the host" if kept.host else "context"
-    return policy + ", optimizer too" * plan.config.optimizer_memory_host_offload
+    return f"{policy}, optimizer too" if plan.config.optimizer_memory_host_offload else policy

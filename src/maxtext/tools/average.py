@@ -14,23 +14,26 @@ from maxtext.errors import Damaged, InputError, accessing, note, warn
 from maxtext.storage import access, lease, temporary
 
 # The keys that say what a weight means. Those of routing can change within a run.
-SAME = sorted(write_config.MODEL_KEYS - Routing.model_fields.keys())
+ARCHITECTURE_KEYS = sorted(write_config.MODEL_KEYS - Routing.model_fields.keys())
 
 
 def average(destination: str, sources: Sequence[str], last: int) -> None:
     """Writes to `destination` the mean of the `last` checkpoints of each source."""
-    out = _vacant(destination)
+    out = _empty_folder(destination)
     paths = [path for source in sources for path in _steps(source, last)]
     try:
         _average(out, [manifest.read(path) for path in _distinct(paths)])
     except Damaged as error:
-        errors = (steps.unreadable(path, str(error)) for path in paths)
-        raise next((each for each in errors if not isinstance(each, Damaged)), error) from None
+        for path in paths:  # A checkpoint can be unreadable for another reason than damage, which is then reported.
+            if not isinstance(reason := steps.unreadable(path, str(error)), Damaged):
+                raise reason from None
+        raise
 
 
 def _average(out: Path, sources: Sequence[Checkpoint]) -> None:
+    """Checks that the checkpoints are of one model, and writes their mean under a lease."""
     for other in sources[1:]:
-        _check_alike(sources[0], other)
+        _check_same_model(sources[0], other)
     if any(each.path.name == "0" for each in sources):
         warn("step 0 is among these checkpoints, and its weights have hardly been trained.")
     if len(sources) == 1:
@@ -38,17 +41,17 @@ def _average(out: Path, sources: Sequence[Checkpoint]) -> None:
 
     from maxtext.checkpoint.mean import write_mean  # It imports JAX.
 
-    held = lease.Lease(out, remedy="give another OUT")
+    writer_lease = lease.Lease(out, remedy="give another OUT")
     try:
-        _vacant(str(out))  # Again, as another command can have finished in the meantime.
-        written = write_mean(held, sources)
+        _empty_folder(str(out))  # Again, as another command can have finished in the meantime.
+        written = write_mean(writer_lease, sources)
     finally:
-        held.remove()
+        writer_lease.remove()
     print(f"Wrote {written}, the mean of:", *(each.path for each in sources), sep="\n  ")
 
 
-def _vacant(name: str) -> Path:
-    """What an attempt that was killed has left does not count."""
+def _empty_folder(name: str) -> Path:
+    """Returns the output folder, which must be new or empty. The leftovers of a killed attempt do not count."""
     out = without_parents(user_path(name)).absolute()
     others = [path for path in access.children(out) if not path.name.startswith(temporary.PREFIX)]
     others = [path for path in others if path.name not in ("checkpoints", lease.LOCK, lease.LEASE)]
@@ -58,6 +61,7 @@ def _vacant(name: str) -> Path:
 
 
 def _steps(source: str, count: int) -> list[Path]:
+    """Returns the `count` checkpoints that end with the one which `source` names, the oldest first."""
     with accessing(source):
         path = manifest.find(user_path(source).absolute())
     if path is None or not access.exists(path / "manifest"):
@@ -65,25 +69,26 @@ def _steps(source: str, count: int) -> list[Path]:
     if count == 1:
         return [path]
     earlier = itertools.dropwhile(lambda each: each.name != path.name, manifest.whole_steps(path.parent))
-    if len(found := list(itertools.islice(earlier, count))) < count:
+    found = list(itertools.islice(earlier, count))
+    if len(found) < count:
         raise InputError(f"--last {count}: {source} has only {len(found)} checkpoint(s). Lower it.")
     return found[::-1]
 
 
 def _distinct(paths: Sequence[Path]) -> list[Path]:
-    """Each checkpoint once, by whatever path it is named. A copy is known by its checksums, if it has any."""
+    """Returns each checkpoint once, by whatever path it is named. A copy is known by its checksums, if it has any."""
     found: dict[object, Path] = {}
     for path in paths:
-        place = str(path) if access.is_remote(path) else os.path.realpath(path)
-        identity = frozenset(manifest.checksums(path).items()) or place
+        location = str(path) if access.is_remote(path) else os.path.realpath(path)
+        identity = frozenset(manifest.checksums(path).items()) or location
         if identity in found:
             note(f"{found[identity]} is named again, as {path}, and counts once")
         found.setdefault(identity, path)
     return list(found.values())
 
 
-def _check_alike(first: Checkpoint, other: Checkpoint) -> None:
-    if keys := manifest.differences(SAME, other.config, first.config):
+def _check_same_model(first: Checkpoint, other: Checkpoint) -> None:
+    if keys := manifest.differences(ARCHITECTURE_KEYS, other.config, first.config):
         raise InputError(f"{other.path} holds another architecture than {first.path}: {keys}. Give one model's steps.")
     if len({each.data["the tokenizer"] for each in (first, other) if "the tokenizer" in each.data}) > 1:
         raise InputError(f"{other.path} had another tokenizer than {first.path}. Give one model's steps.")

@@ -19,7 +19,11 @@ WARM_UP = 2  # Steps.
 
 
 def calibrated(conditions: Conditions, source: str, own: Callable[[], Plan], target: Topology) -> Conditions:
-    """What was measured may be a smaller job on the same chips. A bare metrics file must be of the job's `own` plan."""
+    """Returns the conditions with the ratio of the measured speed to the planned one.
+
+    What was measured may be a smaller job on the same chips. A bare metrics file has no settings, so it must come from
+    the job whose plan `own` returns.
+    """
     path = user_path(source)
     if path.suffix.lower() == ".json":
         return conditions._replace(speed=_from_check(path, target))
@@ -45,10 +49,12 @@ def calibrated(conditions: Conditions, source: str, own: Callable[[], Plan], tar
 
 
 def _from_check(path: Path, target: Topology) -> float:
+    """Returns the ratio of measured to planned speed in a report of `check`."""
     try:
         facts = parse_json(read_text(path))
         _check_chip(path, facts["device_kind"], target)
-        if 0 < (ratio := facts["tokens_per_second_per_chip"] / facts["planned_tokens_per_second_per_chip"]) < math.inf:
+        ratio = facts["tokens_per_second_per_chip"] / facts["planned_tokens_per_second_per_chip"]
+        if 0 < ratio < math.inf:
             return ratio
     except InputError:
         raise
@@ -58,6 +64,7 @@ def _from_check(path: Path, target: Topology) -> float:
 
 
 def _plan_of(run: Path, target: Topology) -> Plan:
+    """Returns the plan for the settings and devices that a run's folder records."""
     config, machine = records.config_of(run), records.last_start(run)
     if not config or "devices" not in machine:
         raise InputError(f"--calibrate={run} has no record of its settings and devices. Give its metrics file.")

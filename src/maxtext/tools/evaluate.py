@@ -18,7 +18,9 @@ IN_USE = (*HELD_OUT, "eval_steps", "eval_global_batch_size", "eval_data_columns"
 def evaluate(argv: Sequence[Any]) -> None:
     """Scores the weights that the config in `argv` names, and prints the results."""
     config, source = weights_source.configured(argv, run_first=False, in_use=IN_USE)
-    if not config.has_held_out and (key := next((key for key in HELD_OUT if getattr(config, key)), None)):
+    held_out_keys = [key for key in HELD_OUT if getattr(config, key)]
+    if held_out_keys and not config.has_held_out:
+        key = held_out_keys[0]
         kind = key.partition("_")[0].replace("olmo", "olmo_grain")
         raise InputError(f"{key} needs dataset_type={kind}. Set that, or name the files in eval_sets.")
     if config.has_held_out and config.eval_interval <= 0:

@@ -18,20 +18,24 @@ def export(
     source: str, destination: str, dtype: str | None, shard_size: int, tokenizer_path: str | None, plain: bool
 ) -> None:
     """Writes the weights, the config and the tokenizer. With `plain`, they keep this trainer's own names."""
-    trained, out = _record(source), atomic.vacant(destination)
+    trained, out = _open_checkpoint(source), atomic.vacant(destination)
     saved = trained.saved
-    dtype, kept = dtype or saved.config.weight_dtype, trained.files
-    theirs = None if plain else _described(saved, kept)
+    dtype = dtype or saved.config.weight_dtype
+    description = None if plain else _describe(saved, trained.files)
     specials, files = tokenizer.exported(trained, tokenizer_path)
-    if theirs:
-        fields = theirs.fields | stop_ids.in_config(theirs.fields, specials) | {"dtype": dtype, "torch_dtype": dtype}
+    if description:
+        fields = (
+            description.fields
+            | stop_ids.in_config(description.fields, specials)
+            | {"dtype": dtype, "torch_dtype": dtype}
+        )
         config_file = origin.CONFIG
         files[config_file] = (json.dumps(fields, indent=2, sort_keys=True) + "\n").encode()
-        files |= stop_ids.generation_config(kept.get(origin.GENERATION), fields, specials)
+        files |= stop_ids.generation_config(trained.files.get(origin.GENERATION), fields, specials)
         tokenizer.check_class(FAMILIES[fields["model_type"]].own_tokenizer, files)
     else:
         config_file = write_config.PLAIN_CONFIG
-        plugins = [plugin["source"] for plugin in _parts(saved)]
+        plugins = [plugin["source"] for plugin in _model_plugins(saved)]
         files[config_file] = write_config.plain(saved.config, plugins).encode()
 
     from maxtext.convert.huggingface.weights import save  # It imports JAX.
@@ -40,43 +44,47 @@ def export(
         for name, content in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
-        if theirs:
-            shards = save.write(saved.path, model_spec(saved.config), theirs, folder, dtype, shard_size)
+        if description:
+            shards = save.write(saved.path, model_spec(saved.config), description, folder, dtype, shard_size)
         else:
             shards = save.write_plain(saved.path, folder, dtype, shard_size)
-    size, form = sum(shards.sizes.values()) / 1e6, theirs.fields["architectures"][0] if theirs else "plain weights"
+    size = sum(shards.sizes.values()) / 1e6
+    form = description.fields["architectures"][0] if description else "plain weights"
     print(f"Exported {saved.path} to {out}: {form}, {size:,.1f} MB in {shards.count} file(s).")
 
 
-def _parts(saved: Checkpoint) -> list[dict[str, str]]:
-    """The model's plug-ins."""
+def _model_plugins(saved: Checkpoint) -> list[dict[str, str]]:
+    """Returns the plug-ins that are part of the checkpoint's model."""
     return [used for used in saved.plugins if used["category"] in registry.IN_THE_MODEL]
 
 
-def _described(saved: Checkpoint, kept: origin.Files) -> write_config.Description:
-    if plugins := _parts(saved):
+def _describe(saved: Checkpoint, source_files: origin.Files) -> write_config.Description:
+    """Returns the model's Hugging Face architecture and config, and notes what those cannot express."""
+    if plugins := _model_plugins(saved):
         used = plugins[0]
         raise InputError(
             f"No Hugging Face class computes {used['name']} of the plug-in {used['source']}. "
             "--plain writes this model's weights under our own names."
         )
     config, spec = saved.config, model_spec(saved.config)
-    source = kept.get(origin.CONFIG)
-    theirs = write_config.as_it_came(config, json.loads(source)) if source else write_config.describe(config)
-    if lost := spec.mtp_depth - sum(theirs.fields.get(name, 0) for name in write_config.MTP_FIELDS):
+    source = source_files.get(origin.CONFIG)
+    description = write_config.as_it_came(config, json.loads(source)) if source else write_config.describe(config)
+    architecture = description.fields["architectures"][0]
+    if left_out := spec.mtp_depth - sum(description.fields.get(name, 0) for name in write_config.MTP_FIELDS):
         note(
-            f"{theirs.fields['architectures'][0]} has no place for {lost} of mtp_num_layers={spec.mtp_depth}, so the "
-            "export leaves them out. The next token's logits do not use them. --plain keeps them"
+            f"{architecture} has no place for {left_out} of mtp_num_layers={spec.mtp_depth}, "
+            "so the export leaves them out. The next token's logits do not use them. --plain keeps them"
         )
     if spec.moe and spec.routing.pools and spec.routing.pools.evaluation < spec.moe.experts:
         note(
-            f"{theirs.fields['architectures'][0]} has no EMO pools. It computes this model as with "
+            f"{architecture} has no EMO pools. It computes this model as with "
             f"emo_eval_document_expert_pool={spec.moe.experts}, and not this run's {spec.routing.pools.evaluation}"
         )
-    return theirs
+    return description
 
 
-def _record(source: str) -> Record:
+def _open_checkpoint(source: str) -> Record:
+    """Opens the checkpoint that `source` names, or a run's newest."""
     with accessing(source):
         path = record.step_of(source)
     if path is None:

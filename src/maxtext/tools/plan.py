@@ -17,7 +17,7 @@ from maxtext.errors import InputError, RunError, brief, note
 from maxtext.planner import report
 from maxtext.planner.duration import Conditions
 from maxtext.planner.page import page
-from maxtext.planner.report import Row
+from maxtext.planner.report import Candidate
 from maxtext.planner.search import Found, search
 from maxtext.planner.shape import Shape, shape_of
 from maxtext.planner.trainer import plan
@@ -60,26 +60,30 @@ def plan_job(settings: list[str], options: PlanOptions) -> None:
         conditions = calibrated(conditions, options.calibration_path, own_plan, target)
 
     if options.search:
-        rows = [Row(found, _command(settings, changes)) for found, changes in _best(config, shape, target, slices)]
-        if not rows:
+        candidates = [
+            Candidate(found, _command(settings, changes)) for found, changes in _best(config, shape, target, slices)
+        ]
+        if not candidates:
             raise RunError(
                 "No layout fits at this global batch. Use a larger compile_topology, or a global batch "
                 "(per_device_batch_size x gradient_accumulation_steps) that more layouts divide."
             )
     else:
         runnable.check(config, target.chip, target.devices * slices, slices)
-        rows = [Row(plan(config, shape, target, slices), _command(settings, {}))]
-    check_files(rows[0].plan.config, target.devices * slices, slices, View(), reads_data=False)
-    rows = [row._replace(plan=row.plan.under(conditions)) for row in rows]
+        candidates = [Candidate(plan(config, shape, target, slices), _command(settings, {}))]
+    check_files(candidates[0].plan.config, target.devices * slices, slices, View(), reads_data=False)
+    candidates = [candidate._replace(plan=candidate.plan.under(conditions)) for candidate in candidates]
     if options.verify:
-        rows[:VERIFIED] = [row._replace(compiled=_compiled(row)) for row in rows[:VERIFIED]]
-    best = next((row for row in rows if row.fits), rows[0])
-    ranked = rows if options.search else []
+        candidates[:VERIFIED] = [
+            candidate._replace(compiled=_compiled(candidate)) for candidate in candidates[:VERIFIED]
+        ]
+    best = next((candidate for candidate in candidates if candidate.fits), candidates[0])
+    ranked = candidates if options.search else []
 
     print(report.text(best, ranked))
     if config.report_file:
         as_page = config.report_file.lower().endswith(".html")
-        facts = report.as_json(best) | {"ranked": [report.as_json(row) for row in ranked]}
+        facts = report.as_json(best) | {"ranked": [report.as_json(candidate) for candidate in ranked]}
         write_report(
             user_path(config.report_file), page(best, ranked) if as_page else json.dumps(facts, indent=2) + "\n"
         )
@@ -94,9 +98,9 @@ def plan_job(settings: list[str], options: PlanOptions) -> None:
 
 
 def _best(config: Config, shape: Shape, target: Topology, slices: int) -> list[Found]:
-    """Returns the best results of the search that `train` takes. If it takes none, this raises its reason."""
+    """Returns the best results of the search that `train` accepts. If it accepts none, this raises its reason."""
     runnable.check_quantization(config, target.chip)
-    taken: list[Found] = []
+    accepted: list[Found] = []
     refusals = []
     for found in search(config, shape, target, slices, sys.maxsize):
         try:
@@ -104,15 +108,17 @@ def _best(config: Config, shape: Shape, target: Topology, slices: int) -> list[F
         except InputError as error:
             refusals.append(error)
             continue
-        taken.append(found)
-        if len(taken) == RANKED:
+        accepted.append(found)
+        if len(accepted) == RANKED:
             break
-    if refusals and not taken:
+    if refusals and not accepted:
         raise refusals[0]
-    return taken
+    return accepted
 
 
 def _command(words: list[str], changes: dict[str, Any]) -> str:
+    """Returns the train command for the user's settings, with the search's `changes` in their place."""
+
     def typed(value: Any) -> str:
         return "auto" if value is None else str(value).lower().removesuffix(".0")
 
@@ -122,12 +128,12 @@ def _command(words: list[str], changes: dict[str, Any]) -> str:
     return shlex.join(["python", "-m", "maxtext.train", *kept, *(f"{key}={typed(changes[key])}" for key in changes)])
 
 
-def _compiled(row: Row) -> dict[str, Any]:
-    """In a process of its own, which gives the compiler's memory back."""
-    note(f"compiling {row.plan.layout}")
+def _compiled(candidate: Candidate) -> dict[str, Any]:
+    """Returns the report of train_compile. That runs in a subprocess, which gives the compiler's memory back."""
+    note(f"compiling {candidate.plan.layout}")
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "report.json")
-        settings = [*shlex.split(row.command)[3:], f"report_file={file}", "compiled_trainstep_file="]
+        settings = [*shlex.split(candidate.command)[3:], f"report_file={file}", "compiled_trainstep_file="]
         result = subprocess.run(
             [sys.executable, "-m", "maxtext.train_compile", *settings], capture_output=True, text=True
         )

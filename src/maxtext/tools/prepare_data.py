@@ -34,12 +34,14 @@ def prepare_data(argv: Sequence[Any]) -> None:
         raise InputError(f"prepared_data_dir={folder} has a comma or semicolon, which separate files. Use another.")
     if config.use_sft:
         raise InputError("prepare_data cannot keep conversations (use_sft=true). train reads them as they are.")
-    tokenizer, settings, sources = Tokenizer(config), {"dataset_type": "grain", "grain_file_type": "mmap"}, []
+    tokenizer = Tokenizer(config)
+    settings = {"dataset_type": "grain", "grain_file_type": "mmap"}
+    sources = []
     bad_records = BadRecords(config.max_bad_records)
     mixture: dict[str, Any] = {}
     for split in _splits(config):
         listed, patterns = entries(config, split, with_unused=True), []  # A later stage may need any of them.
-        for name, entry in zip(_names(split, listed), listed, strict=True):
+        for name, entry in zip(_shard_names(split, listed), listed, strict=True):
             own = config.updated(entry.own)
             described = {"path": entry.patterns, "weight": entry.weights[0] / 1e9}
             if own.tokenizes(split) and not own.use_sft:
@@ -51,7 +53,8 @@ def prepare_data(argv: Sequence[Any]) -> None:
                     key: x for key, x in entry.own.items() if x != ""
                 }
             patterns.append(f"{described['path']}" + (f",{described['weight']:.9g}" if len(listed) > 1 else ""))
-            mixture |= {entry.name: described} if split == "train" else {}
+            if split == "train":
+                mixture[entry.name] = described
         settings[f"grain_{split}_files"] = ";".join(patterns)
 
     if not sources:
@@ -71,14 +74,18 @@ def prepare_data(argv: Sequence[Any]) -> None:
     print(shlex.join(f"{key}={value}" for key, value in settings.items()))
 
 
-def _names(split: str, listed: Sequence[Entry]) -> list[str]:
-    """Those of each source's shards. Unused sources are numbered last, so that they change no other's name."""
-    used = [place for place, entry in enumerate(listed) if any(entry.weights)]
-    order = [*used, *(place for place in range(len(listed)) if place not in used)]
-    return [split if used == [place] else f"{split}{order.index(place)}" for place in range(len(listed))]
+def _shard_names(split: str, listed: Sequence[Entry]) -> list[str]:
+    """Returns the name of each source's shards.
+
+    Unused sources are numbered last, so that they change no other's name.
+    """
+    used = [index for index, entry in enumerate(listed) if any(entry.weights)]
+    order = [*used, *(index for index in range(len(listed)) if index not in used)]
+    return [split if used == [index] else f"{split}{order.index(index)}" for index in range(len(listed))]
 
 
 def _splits(config: Config) -> list[Any]:
+    """Returns the splits to tokenize."""
     held_out = config.eval_interval > 0 if config.dataset_type == "tfds" else config.has_held_out
     if held_out and not config.tokenizes("eval"):
         warn(

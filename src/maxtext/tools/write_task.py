@@ -20,13 +20,13 @@ def write_task(name: str, path: str, num_fewshot: int | None, limit: int | None,
     items = [*_items(name, _load_task(name, num_fewshot, limit, include_path))]
     if access.exists(out):
         raise InputError(f"{out} has been written in the meantime. Give another path.")
-    with accessing(out), buckets.written_whole(out) as draft:
-        draft.write_bytes("".join(json.dumps(item) + "\n" for item in items).encode())
+    with accessing(out), buckets.written_whole(out) as temporary:
+        temporary.write_bytes("".join(json.dumps(item) + "\n" for item in items).encode())
     print(f"Wrote {len(items):,} items. Score them with eval_tasks={name}={out}")
 
 
 def _load_task(name: str, num_fewshot: int | None, limit: int | None, include_path: str | None) -> Any:
-    """The task, with its requests."""
+    """Returns the harness's task, with its requests built."""
     manager = optional("lm_eval.tasks", "lm-eval", "maxtext write_task").TaskManager(include_path=include_path)
     if name not in manager.all_subtasks:
         if name in manager.all_tasks:
@@ -51,6 +51,7 @@ def _load_task(name: str, num_fewshot: int | None, limit: int | None, include_pa
 
 
 def _items(name: str, task: Any) -> Iterator[dict[str, Any]]:
+    """Yields each of the task's questions in the format of eval_tasks."""
     delimiter = task.config.target_delimiter
     for number, group in itertools.groupby(task.instances, key=lambda instance: instance.doc_id):
         instances = list(group)
@@ -67,4 +68,6 @@ def _items(name: str, task: Any) -> Iterator[dict[str, Any]]:
             "choices": [text.removeprefix(delimiter) for text in continuations],
             "answer": int(answer),
         }
-        yield item | ({} if delimiter == " " else {"delimiter": delimiter})
+        if delimiter != " ":
+            item["delimiter"] = delimiter
+        yield item

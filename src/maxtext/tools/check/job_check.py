@@ -1,4 +1,4 @@
-"""The checks of a job, in their order. Every host runs the same, and the first reports."""
+"""Runs the checks of a job in order. Every host runs the same checks, and the first host reports."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, brief, out_of_memory
 from maxtext.runtime import peers
-from maxtext.tools.check import collectives, repetition, speed, store
+from maxtext.tools.check import collectives, determinism, speed, store
 from maxtext.tools.check.outcome import Outcome
 from maxtext.tools.check.report import Report, Row, row_of
 from maxtext.trainers.pre_train import kernel_check, memory_check, remat_fallback
@@ -19,7 +19,7 @@ from maxtext.trainers.pre_train.program import Program
 
 
 def check_job(config: Config) -> None:
-    """Raises a RunError if a check fails, once the report is written."""
+    """Runs every check and writes the report. It then raises a RunError if one has failed."""
     with peers.ending_on_peer_failure():
         job = _open(config)
         program = job.program
@@ -31,9 +31,9 @@ def check_job(config: Config) -> None:
         if not too_large or program.tuning.platform != "cpu":  # An accelerator refuses a trial that is too large.
             _add(report, kernel_check.outcomes(program))
         _add(report, too_large)
-        sound = not report.failures
+        all_passed = not report.failures
         _add(report, [store.outcome(program.config)])
-        if sound:
+        if all_passed:
             _add(report, [_steps(job, report)])
         _show(report.ending())
         with peers.synchronized_errors():
@@ -51,6 +51,7 @@ def _open(config: Config) -> Job:
 
 
 def _too_large(program: Program) -> list[Outcome]:
+    """Returns a failed outcome if the training state cannot fit, and otherwise none."""
     try:
         memory_check.for_state(program)
     except RunError as error:
@@ -59,13 +60,14 @@ def _too_large(program: Program) -> list[Outcome]:
 
 
 def _steps(job: Job, report: Report) -> Outcome:
+    """Compiles and times the training step, and checks that it is deterministic. It adds the speed to `report`."""
     try:
         program, step = remat_fallback.compile_train_step(job.program)
-        report.kernels = str(program.tuning)  # It may have had to keep less.
+        report.kernels = str(program.tuning)  # The remat policy may have fallen back.
         memory_check.for_step(program, step)
         run = TrainStep(step, program.hyperparameters, program.rules)
         report.speed = speed.measure(program, run, job.data)
-        differing = repetition.differences(program, run, job.data)
+        differing = determinism.differences(program, run, job.data)
     except RunError as error:
         return Outcome("steps", False, str(error).partition(" That state")[0])
     except (jax.errors.JaxRuntimeError, MemoryError) as error:

@@ -1,4 +1,4 @@
-"""The result of `check`: as lines of text, as JSON and as a page."""
+"""Formats the result of `check` as lines of text, as JSON and as a page."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -14,6 +14,8 @@ Row = tuple[str, str]
 
 @dataclass
 class Report:
+    """The devices, the outcomes so far and the measured speed of one `check`."""
+
     device_kind: str
     devices: int
     processes: int
@@ -27,10 +29,12 @@ class Report:
         return [outcome for outcome in self.checks if not outcome.passed]
 
     def heading(self) -> list[Row]:
+        """Returns the lines that come before the outcomes."""
         devices = f"{self.devices} x {self.device_kind}, in {self.processes} process(es), with jax {self.jax_version}"
         return [("Devices", devices)]
 
     def ending(self) -> list[Row]:
+        """Returns the lines that follow the outcomes: the speed and the verdict."""
         speed, verdict = self.speed, ("Result", "FAILED" if self.failures else "passed")
         if speed.tokens_per_second_per_chip is None:
             return [("Speed", "not measured"), verdict]
@@ -42,6 +46,7 @@ class Report:
         return [("Speed", measured + unknown), ("Planned", planned), verdict]
 
     def write(self, path: Path) -> None:
+        """Writes a page if the path ends in .html, and otherwise JSON."""
         write_report(path, self._page() if path.suffix.lower() == ".html" else self._json())
 
     def _json(self) -> str:

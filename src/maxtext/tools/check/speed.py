@@ -19,12 +19,12 @@ from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.step_log import StepLog
 
 WARM_UP, FEWEST_TIMED, MOST_TIMED = 2, 2, 20  # Steps.
-SECONDS = 15  # After these, no more steps than the fewest are begun.
+SECONDS = 15  # After this time, no step beyond FEWEST_TIMED is begun.
 
 
 @dataclass(frozen=True)
 class Speed:
-    """None where it was not measured, or is not known. MFU is a fraction."""
+    """The measured and the planned speed. A figure is None if it is not known, and MFU is a fraction."""
 
     timed_steps: int = 0
     step_seconds: float | None = None
@@ -35,25 +35,29 @@ class Speed:
 
 
 def measure(program: Program, step: Any, data: Loader) -> Speed:
-    """`step` is the compiled one. A step that is not finite raises a RunError on every host."""
+    """Times the compiled `step`. A step that is not finite raises a RunError on every host."""
     records = _train(program, step, data)[WARM_UP:]
 
     def median(name: str) -> float:
         return statistics.median(record[f"perf/{name}"] for record in records)
 
     tokens = median("per_device_tokens_per_sec") * (program.chip.devices if program.chip else 1)
-    mfu, planned = median("mfu") / 100 if "perf/mfu" in records[0] else None, planned_speed(program)
+    mfu = median("mfu") / 100 if "perf/mfu" in records[0] else None
+    planned = planned_speed(program)
     planned_mfu = mfu * planned / tokens if mfu and planned else None  # Of the same peak, by the same count of FLOPs.
     return Speed(len(records), median("step_time_seconds"), tokens, mfu, planned, planned_mfu)
 
 
 def _train(program: Program, step: Any, data: Loader) -> list[Record]:
-    """As the training loop does, it reads a batch and logs a step while another runs. Short data is used again."""
-    config, rows, records = program.config, program.layout.global_batch, []
-    state, feed = program.initial_state(program.initial_params()), program.feed(rows)
+    """Trains some steps, and returns their metrics.
+
+    As the training loop does, it reads a batch and logs a step while another runs. Short data is used again.
+    """
+    config, batch_size, records = program.config, program.layout.global_batch, []
+    state, feed = program.initial_state(program.initial_params()), program.feed(batch_size)
     describe, start = Reporter(config, program.spec, program.layout, program.chip).training, time.perf_counter()
     with (
-        closing(data.batches({}, rows, feed.own)) as read,
+        closing(data.batches({}, batch_size, feed.own)) as read,
         closing(StepLog(lambda number, record: records.append(record), describe)) as log,
         closing(Watchdog(config.hung_step_timeout)) as watchdog,
     ):
@@ -65,7 +69,7 @@ def _train(program: Program, step: Any, data: Loader) -> list[Record]:
                 break
             with peers.synchronized_errors():
                 if (item := next(batches, None)) is None:
-                    raise RunError("The data has too few rows for one batch. Give more, or a smaller batch.")
+                    raise RunError("The data has too few sequences for one batch. Give more, or a smaller batch.")
             loaded = time.perf_counter()
             state, stats = step(state, feed.put_own(item[0]))
             log.add(number, stats, began, loaded)
@@ -74,7 +78,7 @@ def _train(program: Program, step: Any, data: Loader) -> list[Record]:
 
 
 def planned_speed(program: Program) -> float | None:
-    """Tokens a second and chip. The planner knows only the chips of hardware.yml."""
+    """Returns the planner's tokens a second and chip, or None for a chip that is not in hardware.yml."""
     if not (chip := program.chip):
         return None
     slices = program.layout.slices

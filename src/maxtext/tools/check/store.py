@@ -17,19 +17,22 @@ REMEDY = "Set base_output_directory to a folder or bucket that every host can wr
 
 
 def outcome(config: Config) -> Outcome:
-    """Every host must call it, and each gets the same outcome. It makes no folder, and opens none of a run's files."""
+    """Tries the run's storage.
+
+    Every host must call this, and each gets the same outcome. It makes no folder, and opens none of a run's files.
+    """
     run, token = config.run_directory, peers.first_hosts(uuid.uuid4().hex)
     contents = token.encode() * (BYTES // len(token))
     written: list[Path] = []
 
     def file_of(process: int) -> Path:
-        """A run that has no folder yet needs the right to write in the nearest one above."""
+        """Returns a process's test file. For a run with no folder yet, it lies in the nearest folder above."""
         folder = run if buckets.is_remote(run) else next(filter(access.exists, (run, *run.parents)))
         return folder / f".check-{token}-{process}"
 
     def write() -> None:
-        with buckets.written_whole(file := file_of(jax.process_index())) as draft:
-            draft.write_bytes(contents)
+        with buckets.written_whole(file := file_of(jax.process_index())) as temporary:
+            temporary.write_bytes(contents)
         written.append(file)
 
     def read() -> None:

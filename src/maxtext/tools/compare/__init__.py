@@ -1,1 +1,1 @@
-"""Comparing the metrics of runs. Nothing here imports JAX."""
+"""Compares the metrics of runs. Nothing here imports JAX."""

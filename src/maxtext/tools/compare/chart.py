@@ -1,4 +1,8 @@
-"""Curves as the shapes of an SVG picture."""
+"""Draws curves as the shapes of an SVG chart.
+
+This does not use matplotlib, because a page has three charts for each metric, and a model with experts logs several
+metrics for each layer. Its SVG backend takes about 80 ms and 16 kB for a chart that takes 1 ms and 4 kB here.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,12 +15,15 @@ Curve = Sequence[tuple[float, float]]
 
 
 def pen(number: int) -> str:
-    """The attributes of a curve. Neighbours differ in their dashes too, so that both show where they coincide."""
+    """Returns the SVG attributes of a curve.
+
+    Neighbours differ in their dashes too, so both show where they coincide.
+    """
     return f'fill="none" stroke="{COLOURS[number % len(COLOURS)]}" stroke-dasharray="{DASHES[number % len(DASHES)]}"'
 
 
 def shapes(curves: Sequence[Curve], mark: float | None = None) -> str:
-    """For a view box of WIDTH by HEIGHT. A red line stands at `mark`."""
+    """Returns the axes and the curves for a view box of WIDTH by HEIGHT. A red line stands at `mark`."""
     curves = [_thinned(curve) for curve in curves]
     xs, ys = zip(*([point for curve in curves for point in curve] or [(0, 0.0)]), strict=True)
     base = HEIGHT - BOTTOM
@@ -43,13 +50,15 @@ def shapes(curves: Sequence[Curve], mark: float | None = None) -> str:
 
 
 def _scale(low: float, high: float, start: float, end: float, logarithmic: bool) -> Callable[[float], float]:
-    def place(value: float) -> float:
+    """Returns the function that maps values from `low` to `high` onto coordinates from `start` to `end`."""
+
+    def coordinate(value: float) -> float:
         if high == low:
             return (start + end) / 2
         share = math.log(value / low) / math.log(high / low) if logarithmic else (value - low) / (high - low)
         return start + (end - start) * min(share, 1)
 
-    return place
+    return coordinate
 
 
 def _ticks(low: float, high: float, count: int, logarithmic: bool) -> list[float]:
@@ -58,6 +67,7 @@ def _ticks(low: float, high: float, count: int, logarithmic: bool) -> list[float
 
 
 def _amount(value: float) -> str:
+    """Formats a count for an axis, such as 500k or 1.2B."""
     if (rounded := float(f"{value:.3g}")) >= 1e15:
         return f"{value:.2e}".replace("e+", "e")
     power = int(math.log10(rounded)) // 3 if value >= 1e4 else 0
@@ -65,6 +75,7 @@ def _amount(value: float) -> str:
 
 
 def _thinned(curve: Curve) -> list[tuple[float, float]]:
+    """Returns the lowest and the highest finite point in each of at most BUCKETS stretches of a curve."""
     points = [point for point in curve if math.isfinite(point[1])]
     size = max(math.ceil(len(points) / BUCKETS), 1)
     buckets = (points[start : start + size] for start in range(0, len(points), size))

@@ -1,4 +1,4 @@
-"""Where two runs differ."""
+"""Finds where two runs differ, metric by metric."""
 
 import math
 import re
@@ -14,26 +14,30 @@ COUNTERS = ("perf/total_tokens", "perf/total_petaflops")  # Other perf/ metrics 
 
 @dataclass(frozen=True)
 class Gap:
+    """The relative difference between two runs in one metric."""
+
     metric: str
-    steps: int  # Those that both runs have.
+    steps: int  # The number of steps that both runs have.
     largest: float
     largest_at: int
     first_beyond: int | None  # The first step at which the gap is over the tolerance.
 
     @property
     def block(self) -> int | None:
+        """The index of the layer that the metric belongs to, if any."""
         number = re.search(r"block_(\d+)/", self.metric)
         return int(number[1]) if number else None
 
 
 def relative_gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Infinite wherever a value is not finite."""
+    """Returns |a - b| / max(|a|, |b|), which is infinite wherever a value is not finite."""
     with np.errstate(all="ignore"):
         gap = np.where(a == b, 0.0, np.abs(np.subtract(a, b)) / np.maximum(np.abs(a), np.abs(b)))
     return np.where(np.isfinite(a) & np.isfinite(b), gap, math.inf)
 
 
 def is_comparable(name: str) -> bool:
+    """Returns whether two runs of the same job should agree in this metric."""
     return name in COUNTERS or name.startswith(("learning/", "eval/", "data/"))
 
 
@@ -42,12 +46,18 @@ def comparable(run: Metrics) -> set[str]:
 
 
 def gaps(a: Metrics, b: Metrics, tolerance: float) -> list[Gap]:
-    """Those that part come first, earliest first. Within a step, causes come before their effects."""
+    """Returns the gap of each shared metric, in the order in which they exceed the tolerance.
+
+    Within a step, causes come before their effects.
+    """
     found = [gap for name in comparable(a) & comparable(b) if (gap := _gap(name, a[name], b[name], tolerance))]
-    return sorted(found, key=lambda gap: (math.inf if gap.first_beyond is None else gap.first_beyond, *_causal(gap)))
+    return sorted(
+        found, key=lambda gap: (math.inf if gap.first_beyond is None else gap.first_beyond, *_causal_order(gap))
+    )
 
 
 def _gap(metric: str, a: Series, b: Series, tolerance: float) -> Gap | None:
+    """Returns the gap between two series, or None if they share no step."""
     count, largest, largest_at, first = 0, -1.0, 0, None
     for window in windows([a, b]):
         (steps, ours), (others, theirs) = a.between(*window), b.between(*window)
@@ -64,8 +74,8 @@ def _gap(metric: str, a: Series, b: Series, tolerance: float) -> Gap | None:
     return Gap(metric, count, largest, largest_at, first) if count else None
 
 
-def _causal(gap: Gap) -> tuple[int, int, str]:
-    """The inputs of a step, its blocks in order, its losses, then what follows from its gradient."""
+def _causal_order(gap: Gap) -> tuple[int, int, str]:
+    """Returns a sort key: a step's inputs, its layers in order, its losses, its norms, then evaluations."""
     if (
         re.search("^data/|learning_rate|total_weights|total_tokens|masked_instance", gap.metric)
         and "eval" not in gap.metric
@@ -73,12 +83,17 @@ def _causal(gap: Gap) -> tuple[int, int, str]:
         stage = 0
     elif gap.block is not None:
         stage = 1
+    elif gap.metric.startswith("eval/"):
+        stage = 4
+    elif re.search("_norm$|/loss$", gap.metric):
+        stage = 3
     else:
-        stage = 4 if gap.metric.startswith("eval/") else 3 if re.search("_norm$|/loss$", gap.metric) else 2
+        stage = 2
     return stage, gap.block or 0, gap.metric
 
 
 def verdict(found: list[Gap], tolerance: float) -> str:
+    """Returns one sentence that says where the runs first differ, or that they agree."""
     first = found[0]
     if first.first_beyond is None:
         steps = max(gap.steps for gap in found)
@@ -88,7 +103,7 @@ def verdict(found: list[Gap], tolerance: float) -> str:
 
 
 def coverage(a: Metrics, b: Metrics, found: list[Gap]) -> list[str]:
-    """What was not compared."""
+    """Returns sentences about the metrics and steps that only one run has, and that were not compared."""
     lines = []
     for label, run, other in (("A", a, b), ("B", b, a)):
         if alone := sorted(comparable(run) - {gap.metric for gap in found}):
@@ -104,7 +119,7 @@ def coverage(a: Metrics, b: Metrics, found: list[Gap]) -> list[str]:
 
 
 def _unmatched(pairs: list[tuple[Series, Series]]) -> tuple[int, int, int]:
-    """The number of steps at which only the first of some pair has a value, and the first and last of them."""
+    """Returns the number of steps at which only the first of some pair has a value, and the first and last of them."""
     count, ends = 0, []
     for window in windows(series for pair in pairs for series in pair):
         alone = [np.setdiff1d(a.between(*window)[0], b.between(*window)[0], assume_unique=True) for a, b in pairs]
@@ -114,8 +129,8 @@ def _unmatched(pairs: list[tuple[Series, Series]]) -> tuple[int, int, int]:
     return count, ends[0], ends[-1]
 
 
-def weakness(a: Metrics, b: Metrics, found: list[Gap]) -> str | None:
-    """Why agreement would prove little. Logging only some steps is fine, but stopping early is not."""
+def why_inconclusive(a: Metrics, b: Metrics, found: list[Gap]) -> str | None:
+    """Returns why agreement would prove little, or None. Logging only some steps is fine, but stopping early is not."""
     losses = [gap.metric for gap in found if "loss" in gap.metric]
     if not losses:
         return "they share no loss"

@@ -8,9 +8,9 @@ import numpy as np
 from maxtext import pages
 from maxtext.tools.compare.chart import BUCKETS, HEIGHT, WIDTH, Curve, pen, shapes
 from maxtext.tools.compare.gaps import Gap, comparable
+from maxtext.tools.compare.ranking import PETAFLOPS, TOKENS, TRAINING, Ranking
 from maxtext.tools.compare.runs import Metrics
 from maxtext.tools.compare.series import Block, Series
-from maxtext.tools.compare.standing import PETAFLOPS, TOKENS, TRAINING, Standing
 
 AXES = {"step": None, "tokens": TOKENS, "FLOPs": PETAFLOPS}
 LEADING = (*TRAINING, "learning/current_learning_rate", "learning/raw_grad_norm")
@@ -31,7 +31,7 @@ def page(
     found: Sequence[Gap],
     verdict: str,
     notes: Sequence[str],
-    table: Standing,
+    table: Ranking,
 ) -> str:
     """Returns the HTML. It shows the metrics of the gaps `found` in their order, or else all, with the losses first."""
     axes = [axis for axis, counter in AXES.items() if all(counter is None or counter in run for run in runs if run)]
@@ -82,14 +82,15 @@ def _curve(run: Metrics, points: Block | None, axis: str) -> Curve:
 
 
 def _extremes(series: Series) -> Block:
-    """The lowest and the highest finite value in each of at most BUCKETS stretches of equally many points."""
+    """Returns the lowest and the highest finite value in each of at most BUCKETS stretches of equally many points."""
     size, seen = -(-series.extent.points // BUCKETS), 0
     found: dict[int, list[tuple[float, int]]] = {}
     for steps, values in series.blocks():
         for bucket in range(seen // size, (seen + len(steps) - 1) // size + 1):
-            places = np.arange(max(bucket * size - seen, 0), min((bucket + 1) * size - seen, len(steps)))
-            if len(places := places[np.isfinite(values[places])]):
-                ends = places[[values[places].argmin(), values[places].argmax()]]
+            indices = np.arange(max(bucket * size - seen, 0), min((bucket + 1) * size - seen, len(steps)))
+            indices = indices[np.isfinite(values[indices])]
+            if len(indices):
+                ends = indices[[values[indices].argmin(), values[indices].argmax()]]
                 points = [*found.get(bucket, ()), *zip(values[ends].tolist(), steps[ends].tolist(), strict=True)]
                 found[bucket] = [min(points), max(points)]
         seen += len(steps)

@@ -10,10 +10,10 @@ from maxtext.metrics import records
 from maxtext.metrics.tables import aligned
 from maxtext.storage import access, buckets
 from maxtext.storage.outputs import check_replaceable, write_report
-from maxtext.tools.compare.gaps import Gap, coverage, gaps, is_comparable, verdict, weakness
+from maxtext.tools.compare.gaps import Gap, coverage, gaps, is_comparable, verdict, why_inconclusive
 from maxtext.tools.compare.page import page
+from maxtext.tools.compare.ranking import rank
 from maxtext.tools.compare.runs import Metrics, read_metrics
-from maxtext.tools.compare.standing import standing
 
 REPORTING_TOLERANCE = 1e-4
 
@@ -35,7 +35,7 @@ def compare(names: Sequence[str], first_steps: Sequence[int | None], tolerance: 
                 runs.append({})
             else:
                 runs.append(read_metrics(path, scratch, first_steps[index], is_comparable))
-        table = standing(names, runs, settings, diverged)
+        table = rank(names, runs, settings, diverged)
         pairs = [gaps(runs[0], other, tolerance) for other in runs[1:]] if checking or len(runs) == 2 else []
         for name, found in zip(names[1:], pairs, strict=False):
             if not found and (checking or not all(settings)):  # Run folders can be a run and its branch.
@@ -50,7 +50,7 @@ def compare(names: Sequence[str], first_steps: Sequence[int | None], tolerance: 
         if found:
             print(*_gap_table(found), "", sep="\n")
             notes = [table.summary, *notes]
-        print(*aligned(table.upright), "", *notes, f"Curves: {report_file}", summary, sep="\n")
+        print(*aligned(table.for_terminal), "", *notes, f"Curves: {report_file}", summary, sep="\n")
         if checking:
             _check_agreement(names, runs, pairs, tolerance)
 
@@ -79,7 +79,7 @@ def _check_agreement(
         which = f" {name} against the first: {verdict(found, tolerance)}" if len(runs) > 2 else ""
         if found[0].first_beyond is not None:
             raise RunError(f"The runs differ by more than --tolerance {tolerance:g}.{which}")
-        if reason := weakness(runs[0], other, found):
+        if reason := why_inconclusive(runs[0], other, found):
             raise RunError(
                 f"The check of {name} fails, as {reason}. Without --tolerance, what they share is only reported."
             )

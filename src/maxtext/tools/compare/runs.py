@@ -20,8 +20,9 @@ from maxtext.storage import access
 from maxtext.tools.compare.series import Series
 
 Run = dict[str, dict[int, float]]  # Metric to step to value.
-Metrics = dict[str, Series]  # The same, for a run of any length.
-Records = dict[tuple[str, ...], list[tuple[Any, ...]]]  # By their fields' names: their values, then their line.
+Metrics = dict[str, Series]  # Metric to series, which is on disk, for a run of any length.
+# Records grouped by their fields' names. Each has its values, and then its line number.
+Records = dict[tuple[str, ...], list[tuple[Any, ...]]]
 CHUNK_VALUES = 2**17
 LARGEST_STEP = 2**53
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # Weights & Biases writes numbers that JSON lacks as text.
@@ -39,7 +40,7 @@ OLMO_PREFIXES = ("train/", "optim/", "throughput/")
 
 
 def read_run(path: Path, first_step: int | None = None) -> Run:
-    """All of it, in memory. `first_step` is the number that the file gives to the first update."""
+    """Returns all of a run's metrics in memory. `first_step` is the number that the file gives to the first update."""
     with tempfile.TemporaryFile() as scratch:
         return {
             name: {
@@ -52,7 +53,10 @@ def read_run(path: Path, first_step: int | None = None) -> Run:
 def read_metrics(
     path: Path, scratch: IO[bytes], first_step: int | None = None, wanted: Callable[[str], bool] = bool
 ) -> Metrics:
-    """The `wanted` metrics, whose values go to the file `scratch`. By default the names tell the `first_step`."""
+    """Returns the `wanted` metrics, and keeps their values in the file `scratch`.
+
+    Without a `first_step`, the metrics' names tell which trainer numbered the steps.
+    """
     if access.is_folder(path):
         files = [file for file in access.children(path) if file.suffix == ".jsonl"]
         files = [file for file in files if file.name == METRICS] or files
@@ -63,7 +67,7 @@ def read_metrics(
 
 
 class _Reader:
-    """Turns a chunk of records at a time into columns, which costs far less than a look at each value."""
+    """Reads a metrics file. It turns a chunk of records at a time into columns, which is faster than value by value."""
 
     def __init__(self, path: Path, scratch: IO[bytes], wanted: Callable[[str], bool]) -> None:
         self.path, self.scratch, self.wanted = path, scratch, wanted
@@ -81,14 +85,15 @@ class _Reader:
                         name: x for name, x in record.items() if not re.match("learning/.*(loss|perplexity)", name)
                     }
                 chunk.setdefault(tuple(record), []).append((*record.values(), line))
-                if (size := size + len(record) + 1) >= CHUNK_VALUES:
+                size += len(record) + 1
+                if size >= CHUNK_VALUES:
                     self._add(chunk)
                     chunk, size = {}, 0
             self._add(chunk)
         if not self.names:
             raise InputError(f"{path} holds no metrics. Give a file of JSON lines, or a Weights & Biases CSV export.")
         if "learning/ce_loss" not in metrics and "learning/lm_loss" in metrics:  # MaxText logs no ce_loss.
-            metrics["learning/ce_loss"] = _less(metrics["learning/lm_loss"], metrics.get("learning/z_loss"))
+            metrics["learning/ce_loss"] = _subtract(metrics["learning/lm_loss"], metrics.get("learning/z_loss"))
         if first_step is None:
             first_step = int(any(name.startswith(OLMO_PREFIXES) for name in self.names))
             if not first_step and not any(name.startswith("learning/") for name in self.names):
@@ -98,6 +103,7 @@ class _Reader:
         return {_our_name(name): series.shifted(-first_step) for name, series in metrics.items()}
 
     def _add(self, chunk: Records) -> None:
+        """Appends a chunk of records to the series of their metrics."""
         parts: dict[str, list[tuple[np.ndarray, ...]]] = {}
         for names, rows in chunk.items():
             *cells, numbers = zip(*rows, strict=True)
@@ -110,38 +116,41 @@ class _Reader:
                     self.names.add(name)
                     if self.wanted(_our_name(name)):
                         parts.setdefault(name, []).append((lines[present], steps[present], values[present]))
-        if len(owners := sorted(self.run_names - {""})) > 1:
-            raise InputError(f"{self.path} holds several runs ({brief(', '.join(owners))}). Keep the lines of one.")
+        if len(run_names := sorted(self.run_names - {""})) > 1:
+            raise InputError(f"{self.path} holds several runs ({brief(', '.join(run_names))}). Keep the lines of one.")
         for name, pieces in parts.items():
             lines, steps, values = map(np.concatenate, zip(*pieces, strict=True))
             order = np.argsort(lines, kind="stable")  # A step that was repeated after a resume has its last value.
             self.metrics.setdefault(name, Series(self.scratch)).add(steps[order], values[order])
 
     def _steps(self, columns: dict[str, tuple[Any, ...]], lines: np.ndarray) -> np.ndarray:
+        """Returns the step of each record, and refuses a record that has none."""
         name = next((name for name in columns if name.lower() in STEP_NAMES), "")
         steps, _ = self._numbers(name, columns.get(name, [None] * len(lines)), lines)
-        if not (whole := (np.abs(steps) <= LARGEST_STEP) & (steps == np.floor(steps))).all():
+        whole = (np.abs(steps) <= LARGEST_STEP) & (steps == np.floor(steps))
+        if not whole.all():
             raise InputError(
                 f"{self.path}, line {lines[~whole][0]}, has no whole step. Each record needs a step or _step field."
             )
         return steps
 
     def _numbers(self, name: str, column: Sequence[Any], lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The column, with NaN for what is no number, and which of its cells are numbers."""
+        """Returns the column with NaN for each cell that is no number, and a mask of the cells that are numbers."""
         with suppress(OverflowError):
             if set(map(type, column)) <= {int, float}:
                 return np.array(column, np.float64), np.ones(len(column), bool)
         present = np.array([type(cell) in (int, float) or cell in NOT_FINITE for cell in column])
         if name.startswith(("learning/", "eval/", *OLMO_PREFIXES)):
-            for place in (place for place in np.flatnonzero(~present).tolist() if isinstance(column[place], str)):
-                text = brief(column[place], 40)
-                raise InputError(f"{self.path}, line {lines[place]}: {name} is the text {text!r}, not a number.")
+            for index in np.flatnonzero(~present).tolist():
+                if isinstance(column[index], str):
+                    text = brief(column[index], 40)
+                    raise InputError(f"{self.path}, line {lines[index]}: {name} is the text {text!r}, not a number.")
         cells = zip(column, present, strict=True)
         return np.array([float(str(cell)) if is_number else math.nan for cell, is_number in cells]), present
 
 
-def _less(total: Series, part: Series | None) -> Series:
-    """The difference. A step that `part` lacks counts as 0 there."""
+def _subtract(total: Series, part: Series | None) -> Series:
+    """Returns `total` minus `part`. A step that `part` lacks counts as 0 there."""
     rest = Series(total.file)
     for steps, values in total.blocks():
         if part:
@@ -154,12 +163,14 @@ def _less(total: Series, part: Series | None) -> Series:
 
 
 def _our_name(name: str) -> str:
+    """Translates the name of one of OLMo-core's metrics, and leaves any other as it is."""
     if name in OLMO_NAMES or not name.startswith("train/"):
         return OLMO_NAMES.get(name, name)
     return "learning/" + name.removeprefix("train/").lower().replace(" ", "_")
 
 
 def _json_records(path: Path, file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields the line number and the object of each line of a JSONL file."""
     for number, line in enumerate(file, start=1):
         if line.isspace():
             continue
@@ -172,7 +183,10 @@ def _json_records(path: Path, file: IO[str]) -> Iterator[tuple[int, dict[str, An
 
 
 def _parsed(line: str) -> Any:
-    """None if it is not JSON. Pydantic's parser is faster, and Python's takes more, such as a lone surrogate."""
+    """Returns a line's JSON value, or None if it has none.
+
+    Pydantic's parser is faster, and Python's accepts more, such as a lone surrogate.
+    """
     try:
         return from_json(line)
     except ValueError:
@@ -190,16 +204,19 @@ def _csv_rows(path: Path, file: IO[str]) -> Iterator[tuple[int, list[str]]]:
 
 
 def _csv_records(path: Path, file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """A chart's export calls its columns "RUN - METRIC", and adds __MIN and __MAX of each."""
+    """Yields the line number and the values of each row of a Weights & Biases export.
+
+    A chart's export calls its columns "RUN - METRIC", and adds __MIN and __MAX of each.
+    """
     rows = _csv_rows(path, file)
     header = [cell.strip() for _, row in itertools.islice(rows, 1) for cell in row]
     if header and not any(name.lower() in STEP_NAMES for name in header):
         raise InputError(
             f"{path} needs a first row with a Step column, and commas between cells. It has {brief(header)}."
         )
-    owners = {name.rpartition(" - ")[0] for name in header if " - " in name}
-    if len(owners) > 1:
-        raise InputError(f"{path} holds several runs ({brief(', '.join(sorted(owners)))}). Export one.")
+    run_names = {name.rpartition(" - ")[0] for name in header if " - " in name}
+    if len(run_names) > 1:
+        raise InputError(f"{path} holds several runs ({brief(', '.join(sorted(run_names)))}). Export one.")
     names = [re.sub(r".* - ", "", name) for name in header]
     if twice := [name for name in names if "/" in name and names.count(name) > 1]:
         raise InputError(f"{path} has two columns for {twice[0]}. Keep one.")

@@ -1,4 +1,4 @@
-"""One metric's values by step. They lie in a temporary file, so memory does not grow with the length of a run."""
+"""Keeps a metric's values by step in a temporary file, so that memory does not grow with the length of a run."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -12,6 +12,8 @@ END = 2**63 - 1  # Above every step.
 
 
 class Extent(NamedTuple):
+    """The number and the range of a series' steps."""
+
     points: int
     first: int
     last: int
@@ -19,24 +21,26 @@ class Extent(NamedTuple):
 
 
 class Series:
+    """One metric's values by step, stored in chunks."""
+
     def __init__(self, file: IO[bytes], shift: int = 0) -> None:
-        """Several can share the `file`. All chunks are added before any is read."""
+        """Starts an empty series. Several can share the `file`, but all chunks must be added before any is read."""
         self.file, self.shift = file, shift
         self.chunks: list[tuple[int, int, int, int]] = []  # The lowest and highest step, the offset and the length.
 
     def add(self, steps: np.ndarray, values: np.ndarray) -> None:
-        """The steps can be in any order. One that is repeated has its last value."""
+        """Appends a chunk, whose steps can be in any order. A step that is repeated has its last value."""
         self.chunks.append((int(steps.min()), int(steps.max()), self.file.seek(0, 2), len(steps)))
         self.file.write(steps.astype(np.int64).tobytes() + values.astype(np.float64).tobytes())
 
     def shifted(self, steps: int) -> "Series":
-        """The same values, that many steps later."""
+        """Returns a series with the same values, that many steps later."""
         moved = Series(self.file, self.shift + steps)
         moved.chunks = self.chunks
         return moved
 
     def between(self, start: int, stop: int) -> Block:
-        """The steps from `start` and below `stop`, with their values."""
+        """Returns the steps from `start` and below `stop`, with their values."""
         lows, highs = self._bounds
         parts = [self._chunk(number) for number in np.flatnonzero((lows < stop) & (highs >= start)).tolist()]
         steps = np.concatenate([np.empty(0, np.int64), *(part[0] for part in parts)])
@@ -49,11 +53,11 @@ class Series:
         return steps, values[::-1][latest]
 
     def blocks(self) -> Iterator[Block]:
-        """All of it, in order. No block is empty."""
+        """Yields the whole series in order, in blocks that are never empty."""
         return (self.between(start, stop) for start, stop in self._windows)
 
     def at(self, steps: np.ndarray) -> np.ndarray:
-        """The values at these ascending steps, interpolated where it has none."""
+        """Returns the values at these ascending steps, interpolated where the series has none."""
         first = max(np.searchsorted(self._starts, steps[0], "right") - 2, 0)
         return interpolated((self.between(*window) for window in self._windows[first:]), steps)
 
@@ -86,13 +90,13 @@ class Series:
 
 
 def windows(several: Iterable[Series]) -> list[tuple[int, int]]:
-    """Ranges of steps that cover them all, in each of which every series has about a chunk at most."""
+    """Returns ranges of steps that cover all the series. In each range, a series has about one chunk at most."""
     starts = sorted({int(start) for series in several for start in series._starts})
     return list(itertools.pairwise([*starts, END]))
 
 
 def interpolated(blocks: Iterable[Block], positions: np.ndarray) -> np.ndarray:
-    """The value at each ascending position, on the line through the two nearest points."""
+    """Returns the value at each ascending position, on the line through the two nearest points."""
     found, done = np.empty(len(positions)), 0
     xs = ys = np.empty(0)
     for more_xs, more_ys in blocks:

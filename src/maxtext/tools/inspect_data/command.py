@@ -38,7 +38,7 @@ def inspect_data(config: Config) -> None:
 
 
 def _devices(config: Config) -> int | None:
-    """None if nothing says."""
+    """Returns the number of devices that compile_topology or the environment gives, or None if neither does."""
     if config.compile_topology:
         slices = max(config.compile_topology_num_slices, 1)
         return topology(config.compile_topology, slices).devices * slices

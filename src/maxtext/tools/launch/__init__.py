@@ -1,1 +1,1 @@
-"""From a command line to a workload on GKE."""
+"""Turns a command line into a workload on GKE or a job of Slurm."""

@@ -12,6 +12,8 @@ from maxtext.storage import access
 
 
 class Container(NamedTuple):
+    """The image and the mounts in which a job's tasks run."""
+
     image: str
     mounts: list[str]  # SOURCE:TARGET, with any flags after another colon.
 
@@ -21,21 +23,28 @@ class Container(NamedTuple):
 
     @property
     def shared(self) -> list[Path]:
-        """The folders that have the same path inside."""
+        """The folders that have the same path inside the container as outside."""
         return [Path(source) for source, target, *_ in (mount.split(":") for mount in self.mounts) if source == target]
 
     def has(self, path: str) -> bool:
-        """Whether a mount covers this path inside."""
+        """Returns whether a mount covers this path inside the container."""
         return any(user_path(path).absolute().is_relative_to(mount.split(":")[1]) for mount in self.mounts)
 
     def srun_words(self, variables: Sequence[str], on_gpus: bool) -> list[str]:
-        """Returns what comes between srun and Python. The NAME=VALUE `variables` win over the image's own."""
+        """Returns the arguments between srun and Python. The NAME=VALUE `variables` win over the image's own."""
         mounts, folder = ",".join(self.mounts), str(Path.cwd())
         if self.is_apptainer:
-            words = ["apptainer", "exec", *["--nv"] * on_gpus, "--bind", mounts, "--pwd", folder, self.image]
-            return words + (["env", *variables] if variables else [])
+            words = ["apptainer", "exec"]
+            if on_gpus:
+                words.append("--nv")
+            words += ["--bind", mounts, "--pwd", folder, self.image]
+            if variables:
+                words += ["env", *variables]
+            return words
         words = [f"--container-image={self.image}", f"--container-mounts={mounts}", f"--container-workdir={folder}"]
-        return words + [f"--container-env={','.join(pair.partition('=')[0] for pair in variables)}"] * bool(variables)
+        if variables:
+            words.append(f"--container-env={','.join(pair.partition('=')[0] for pair in variables)}")
+        return words
 
 
 def container(config: Config, image: str, mounts: Sequence[str]) -> Container:

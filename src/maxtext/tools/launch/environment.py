@@ -14,7 +14,10 @@ WANDB_VARIABLES = (KEY_FILE, "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "NETR
 
 
 def check_pod(config: Config, variables: Sequence[str]) -> None:
-    """A pod has only the NAME=VALUE `variables`, and nothing of this machine's."""
+    """Refuses a job whose pods would have no key for Weights & Biases.
+
+    A pod has only the NAME=VALUE `variables`, and nothing of this machine's environment.
+    """
     if _uses_wandb(config) and not _has_key(variables):
         raise InputError(
             f"enable_wandb=true needs its key in the pods. Keep it in a file in a bucket or on a --storage mount, and "
@@ -22,8 +25,8 @@ def check_pod(config: Config, variables: Sequence[str]) -> None:
         )
 
 
-def lacks(config: Config, variables: Sequence[str]) -> Iterator[str]:
-    """Yields what a job of Slurm would miss, if it runs in this environment."""
+def missing_requirements(config: Config, variables: Sequence[str]) -> Iterator[str]:
+    """Yields a message for each package or key that a Slurm job would miss in this environment."""
     if _uses_wandb(config):
         if not find_spec("wandb"):
             yield "enable_wandb=true needs Weights & Biases. Run: pip install wandb"

@@ -1,6 +1,6 @@
-"""What GKE's GPU nodes need in a pod's environment, beyond what XPK sets.
+"""Gives the settings that GKE's GPU nodes need in a pod's environment, beyond those that XPK sets.
 
-The settings are those that Google's page "Maximize GPU network bandwidth" requires.
+They are the ones that Google's page "Maximize GPU network bandwidth" requires.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Settings that are allowed, and that hardly anyone would mean in a job that is paid for."""
+"""Warns of settings that are allowed, and that hardly anyone would mean in a job that is paid for."""
 
 import re
 from collections.abc import Iterator
@@ -8,24 +8,31 @@ from maxtext.configs.schema import Config
 from maxtext.planner.trainer import Plan
 from maxtext.tools.launch.containers import Container
 
-WASTED = 0.1  # Of a run's days.
+WASTED = 0.1  # The share of a run's days that a poor checkpoint_period may cost without a warning.
 
 
 def likely(config: Config, given: Settings, in_pod: bool) -> Iterator[str]:
+    """Yields a warning for each suspicious setting of the data or the schedule."""
     if config.dataset_type == "synthetic":
         yield "dataset_type=synthetic trains on random tokens. Set dataset_type, and name its files."
     if config.reuse_example_batch:
         yield "reuse_example_batch=true trains on one batch for ever."
-    untouched = [f"steps={config.steps}"] * (not is_set(given, config.length_key))
-    untouched += [f"learning_rate={config.learning_rate:g}"] * (not is_set(given, "learning_rate"))
+    untouched = []
+    if not is_set(given, config.length_key):
+        untouched.append(f"steps={config.steps}")
+    if not is_set(given, "learning_rate"):
+        untouched.append(f"learning_rate={config.learning_rate:g}")
     if untouched and not config.anneal_tokens:
         yield f"the schedule has its default {' and '.join(untouched)}. Set what you mean."
-    for key, paths in _data(config).items() if in_pod else ():
+    if not in_pod:
+        return
+    for key, paths in _data(config).items():
         if paths and "://" not in paths and not paths.startswith("/"):
             yield f"{key} is a relative path, and launch carries no data. Use a bucket or a --storage mount."
 
 
 def of_mounts(config: Config, container: Container) -> Iterator[str]:
+    """Yields a warning for each key with a path that the container does not mount."""
     for key, value in config:
         if isinstance(value, str) and key.endswith(("_file", "_files", "_path", "eval_sets", "eval_tasks")):
             paths = re.findall(r"(?:^|[,;=])\s*([/~][^,;]*)", value)
@@ -34,6 +41,7 @@ def of_mounts(config: Config, container: Container) -> Iterator[str]:
 
 
 def of_checkpoints(plan: Plan) -> str:
+    """Returns a warning if another checkpoint_period would save much time, or else an empty string."""
     best = plan.at_best_period()
     if best.days > (1 - WASTED) * plan.days:
         return ""
@@ -44,7 +52,7 @@ def of_checkpoints(plan: Plan) -> str:
 
 
 def _data(config: Config) -> dict[str, str]:
-    """The keys that say where the training data is."""
+    """Returns the settings that say where the training data is."""
     keys = {
         "grain": ("grain_train_files", "grain_train_mixture_config_path"),
         "olmo_grain": ("olmo_train_files", "olmo_index_path"),

@@ -78,7 +78,7 @@ def _check_scheduler(options: LaunchOptions) -> None:
 
 
 def _check_values(options: LaunchOptions) -> None:
-    """XPK pastes them into shell commands and YAML."""
+    """Refuses values that are unsafe in the shell commands and YAML into which XPK pastes them."""
     for pair in options.env:
         workload.check_variable(pair)
     for line in options.setup:

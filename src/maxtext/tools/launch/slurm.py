@@ -1,4 +1,4 @@
-"""A batch script for Slurm, which saves the run before its time is up, and puts itself back in the queue."""
+"""Writes and submits a Slurm batch script, which saves the run before its time is up and then requeues it."""
 
 import math
 import os
@@ -53,14 +53,16 @@ exit $code
 """
 
 
-class Shape(NamedTuple):
+class Allocation(NamedTuple):
+    """The nodes that a job asks for, with the tasks and GPUs of each."""
+
     nodes: int
     tasks: int  # On each node.
     gpus: int
 
 
-def shape(target: Machines | None, nodes: int, tasks: int | None) -> Shape:
-    """Without a `target`, the job runs on CPUs."""
+def allocation(target: Machines | None, nodes: int, tasks: int | None) -> Allocation:
+    """Returns the allocation for a job. Without a `target`, the job runs on CPUs."""
     if target and target.topology.chip.platform != "gpu":
         raise InputError(
             "--slurm is for GPUs, as in compile_topology=h100-64, or for hardware=cpu. Remove it for TPUs."
@@ -68,29 +70,30 @@ def shape(target: Machines | None, nodes: int, tasks: int | None) -> Shape:
     gpus = target.topology.devices if target else 0
     if tasks is not None and (tasks < 1 or (gpus and tasks not in (1, gpus))):
         raise InputError(f"--tasks-per-node must be {f'1 or {gpus}' if gpus else 'positive'}.")
-    return Shape(nodes, tasks or 1, gpus)
+    return Allocation(nodes, tasks or 1, gpus)
 
 
-def cpus(config: Config, size: Shape, variables: Sequence[str]) -> tuple[int, int]:
+def cpus(config: Config, size: Allocation, variables: Sequence[str]) -> tuple[int, int]:
     """Returns the devices and the slices of a job on CPUs, whose tasks inherit this process's environment."""
     given = os.environ | dict(pair.split("=", 1) for pair in variables)
     counts = re.findall(r"^\d+$", given.get("JAX_NUM_CPU_DEVICES", ""))
     counts += re.findall(r"host_platform_device_count=(\d+)", given.get("XLA_FLAGS", ""))
     asked = math.prod(size for key, size in config if key.startswith("dcn_") and size > 1)
-    return size.nodes * size.tasks * int(next(iter(counts), 1)), config.num_slices if config.num_slices > 0 else asked
+    devices = size.nodes * size.tasks * (int(counts[0]) if counts else 1)
+    return devices, config.num_slices if config.num_slices > 0 else asked
 
 
 class Site(NamedTuple):
-    """How the tasks are started on this cluster."""
+    """The environment in which the tasks are started on this cluster."""
 
     variables: Sequence[str]  # NAME=VALUE
     setup: Sequence[str]  # Lines of shell.
     container: Container | None
-    more: Sequence[str]  # Further options of sbatch.
+    sbatch_options: Sequence[str]  # Further options of sbatch.
 
 
-def script(config: Config, size: Shape, settings: Sequence[str], options: Mapping[str, str], site: Site) -> str:
-    """`settings` and `options` have only characters that mean nothing to a shell."""
+def script(config: Config, size: Allocation, settings: Sequence[str], options: Mapping[str, str], site: Site) -> str:
+    """Returns the batch script. `settings` and `options` must have only characters that mean nothing to a shell."""
     grace, limit = int(options["--termination-grace-period-seconds"]), options.get("--time", DEFAULT_TIME)
     if _seconds(limit) < 2 * grace or grace > LONGEST_WARNING:
         raise InputError(
@@ -98,9 +101,11 @@ def script(config: Config, size: Shape, settings: Sequence[str], options: Mappin
             "--termination-grace-period-seconds."
         )
     directives = [f"--job-name={options['--workload']}", f"--nodes={size.nodes}", f"--ntasks-per-node={size.tasks}"]
-    directives += [f"--gpus-per-node={size.gpus}", "--exclusive"] if size.gpus else []
-    # --exclusive gives all cores, but only the site's default of memory. A save copies the whole state to the host.
-    directives += ["--mem=0"] if size.gpus and not any(re.match(r"--mem(=|-per-|$)", x) for x in site.more) else []
+    if size.gpus:
+        directives += [f"--gpus-per-node={size.gpus}", "--exclusive"]
+        # --exclusive gives all cores, but only the site's default of memory. A save copies the whole state to the host.
+        if not any(re.match(r"--mem(=|-per-|$)", option) for option in site.sbatch_options):
+            directives.append("--mem=0")
     directives += [f"{name}={value}" for name, value in ({"--time": limit} | dict(options)).items() if name in OPTIONS]
     directives += [f"--signal=TERM@{grace}", "--requeue" if config.enable_checkpointing else "--no-requeue"]
     setup = [f"eval {shlex.quote(line)}" for line in site.setup]
@@ -122,8 +127,8 @@ def script(config: Config, size: Shape, settings: Sequence[str], options: Mappin
     return "#!/bin/bash\n" + "".join(f"#SBATCH {each}\n" for each in [*directives, "--open-mode=append"]) + body
 
 
-def submit(config: Config, name: str, text: str, more: Sequence[str]) -> None:
-    """The script is kept in the run's folder, or here if that is in a bucket."""
+def submit(config: Config, name: str, text: str, sbatch_options: Sequence[str]) -> None:
+    """Gives the script to sbatch. It is kept in the run's folder, or in the current one if the run is in a bucket."""
     if not shutil.which("sbatch"):
         raise InputError("sbatch is not on the PATH. Run this on a login node, or add --dry-run to print the script.")
     queue = ["squeue", "--noheader", "--me", "--name", name, "--format", "%i"]
@@ -134,12 +139,12 @@ def submit(config: Config, name: str, text: str, more: Sequence[str]) -> None:
     path = (Path.cwd() if access.is_remote(config.run_directory) else config.run_directory) / f"{name}.sbatch"
     replace(path, text.encode())
     note(f"wrote {path}")
-    if code := subprocess.run(["sbatch", *more, str(path)]).returncode:
+    if code := subprocess.run(["sbatch", *sbatch_options, str(path)]).returncode:
         raise RunError(f"sbatch ended with the code {code}. Its own message is above.")
 
 
 def _seconds(limit: str) -> int:
-    """Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Converts a time limit to seconds. Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     if not (found := re.fullmatch(r"(?:(\d{1,5})-)?(\d{1,7}(?::\d{1,2}){0,2})", limit)):
         raise InputError(f"--time {limit} must be minutes, HOURS:MINUTES:SECONDS or DAYS-HOURS, as in 24:00:00.")
     parts = [int(part) for part in found[2].split(":")]

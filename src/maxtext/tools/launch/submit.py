@@ -22,7 +22,7 @@ from maxtext.specs.model import model_spec
 from maxtext.tools.launch import containers, environment, gke, mistakes, slurm, workload
 from maxtext.tools.launch.machines import Machines, machines, slices_or_nodes
 from maxtext.tools.launch.options import LaunchOptions
-from maxtext.tools.preflight import start
+from maxtext.tools.preflight import checkpoints
 from maxtext.tools.preflight.inputs import reads_remotely
 from maxtext.tools.preflight.job import check_files
 from maxtext.tools.preflight.view import View
@@ -55,12 +55,13 @@ def submit_all(jobs: Sequence[Settings], beside: Path, options: LaunchOptions) -
 
 
 def _prepared(given: Settings, beside: Path, options: LaunchOptions) -> Callable[[], None]:
-    """Makes every check, and gives the function that submits the job."""
+    """Makes every check, and returns the function that submits the job."""
     config = trainable(announced(given, beside, ()))
     return (_for_slurm if options.slurm else _for_xpk)(config, given, beside, options)
 
 
 def _for_xpk(config: Config, given: Settings, beside: Path, options: LaunchOptions) -> Callable[[], None]:
+    """Checks a job for GKE, and returns the function that runs xpk."""
     target = machines(config, options.device_type, options.count)
     workload.check_outputs(config, mounts=bool(options.storage))
     command = gke.prelude(target, options.env) + workload.command(config, given, beside)
@@ -78,13 +79,15 @@ def _for_xpk(config: Config, given: Settings, beside: Path, options: LaunchOptio
 
 
 def _for_slurm(config: Config, given: Settings, beside: Path, options: LaunchOptions) -> Callable[[], None]:
+    """Checks a job for Slurm, and returns the function that submits or prints its batch script."""
     on_cpus = config.hardware == "cpu" and not (config.compile_topology or options.device_type)
     target = None if on_cpus else machines(config, options.device_type, options.count, for_xpk=False)
     nodes = target.slices if target else slices_or_nodes(config, options.count)
-    shape, words = slurm.shape(target, nodes, options.tasks_per_node), workload.packed(config, given, beside)
-    if config.skip_jax_distributed_system and shape.nodes * shape.tasks > 1:
+    allocation = slurm.allocation(target, nodes, options.tasks_per_node)
+    words = workload.serialized_settings(config, given, beside)
+    if config.skip_jax_distributed_system and allocation.nodes * allocation.tasks > 1:
         raise InputError("skip_jax_distributed_system=true keeps the tasks from joining. Remove it.")
-    devices, slices = (target.devices, target.slices) if target else slurm.cpus(config, shape, options.env)
+    devices, slices = (target.devices, target.slices) if target else slurm.cpus(config, allocation, options.env)
     runnable.check(config, target.topology.chip if target else None, devices, slices)
     step_seconds = _check_fit(config, target, options.ignore_fit) if target else 0
     site = _site(config, options)
@@ -98,7 +101,7 @@ def _for_slurm(config: Config, given: Settings, beside: Path, options: LaunchOpt
         raise InputError(f"{error} If only the nodes will have it, add --ignore-missing.") from error
     _warn_of_mistakes(config, given, devices, view, options)
     chosen = _scheduler_options(config, step_seconds, options)
-    script = slurm.script(config, shape, words, chosen, site)
+    script = slurm.script(config, allocation, words, chosen, site)
     if options.passed_through:
         note(f"sbatch also gets {shlex.join(options.passed_through)}")
     if options.dry_run:
@@ -107,22 +110,25 @@ def _for_slurm(config: Config, given: Settings, beside: Path, options: LaunchOpt
 
 
 def _site(config: Config, options: LaunchOptions) -> slurm.Site:
-    """Also checks the environment of the tasks, unless a container or a set-up line gives them another."""
+    """Returns how the tasks are started.
+
+    It checks this environment too, unless a container or --setup gives them another.
+    """
     image, container = options.container_image, None
     if image:
         container = containers.container(config, image, options.container_mounts)
         for mistake in mistakes.of_mounts(config, container):
             warn(mistake)
     elif not options.setup:
-        for lack in environment.lacks(config, options.env):
+        for missing in environment.missing_requirements(config, options.env):
             if not options.dry_run:  # A script may be written for another machine.
-                raise InputError(lack)
-            warn(lack)
+                raise InputError(missing)
+            warn(missing)
     return slurm.Site(options.env, options.setup, container, options.passed_through)
 
 
 def _scheduler_options(config: Config, step_seconds: float, options: LaunchOptions) -> dict[str, str]:
-    """The scheduler's options: the user's, over those that follow from the job."""
+    """Returns the options for xpk or sbatch. The user's win over those that follow from the job."""
     derived = {
         "--workload": workload.name_of(config.run_name),
         "--max-restarts": str(RESTARTS if config.enable_checkpointing else 0),  # Without, it would start from step 0.
@@ -132,6 +138,7 @@ def _scheduler_options(config: Config, step_seconds: float, options: LaunchOptio
 
 
 def run_xpk(arguments: list[str], dry_run: bool) -> None:
+    """Runs the xpk command, or in a dry run prints it as a JSON list."""
     if dry_run:
         print(json.dumps(arguments))
     elif not shutil.which("xpk"):
@@ -141,7 +148,7 @@ def run_xpk(arguments: list[str], dry_run: bool) -> None:
 
 
 def _check_fit(config: Config, target: Machines, ignored: bool) -> float:
-    """Shows the cost. Returns the seconds of a step."""
+    """Refuses a job that does not fit unless that is `ignored`, prints its cost, and returns the seconds of a step."""
     found = plan(config, shape_of(model_spec(config)), target.topology, target.slices)
     memory = memory_needed(found)
     usual = found.analysis.memory_breakdown.with_usual_margin_gb * 1e9 <= found.job.capacity_bytes
@@ -170,12 +177,12 @@ def _warn_of_mistakes(config: Config, given: Settings, devices: int, view: View,
 
 
 def _check_data(config: Config, devices: int, view: View) -> None:
-    """Whether it lasts from where the job starts. Text in a bucket would have to be read whole."""
+    """Warns if the data would run out. Text in a bucket is not checked, as it would have to be read whole."""
     cheap = config.dataset_type == "olmo_grain" and view.online
     try:
         if reads_remotely(config) and not cheap:
             raise InputError("it is not on this machine.")
-        seen = start.as_seen(config, view)
+        seen = checkpoints.as_seen(config, view)
         if config.load_full_state_path and not record.starting_point(seen).path:
             raise InputError("load_full_state_path is not on this machine.")
         from maxtext.tools.inspect_data.preview import Preview

@@ -1,4 +1,4 @@
-"""What a pod runs, and under which name."""
+"""Builds the name and the command of a workload, and keeps secrets out of them."""
 
 import hashlib
 import os
@@ -27,7 +27,10 @@ GCSFUSE_OPTIONS = (
 
 
 def name_of(run_name: str) -> str:
-    """A name that had to change ends in a hash of the run's, so two runs never share one."""
+    """Returns a valid workload name.
+
+    One that had to change ends in a hash of the run's name, so two runs never share it.
+    """
     if re.fullmatch(rf"[a-z]([-a-z0-9]{{0,{MAX_NAME - 2}}}[a-z0-9])?", run_name):
         return run_name
     words = re.sub(r"^[^a-z]+", "", re.sub(r"[^a-z0-9]+", "-", run_name.lower())) or "run"
@@ -36,12 +39,15 @@ def name_of(run_name: str) -> str:
 
 
 def command(config: Config, given: Settings, beside: Path) -> str:
-    """It starts with `exec`, so that SIGTERM reaches the trainer and its exit code is the pod's."""
-    return f"exec python3 -m maxtext.train base.yml {' '.join(packed(config, given, beside))}"
+    """Returns a pod's command.
+
+    It starts with `exec`, so that SIGTERM reaches the trainer and its exit code is the pod's.
+    """
+    return f"exec python3 -m maxtext.train base.yml {' '.join(serialized_settings(config, given, beside))}"
 
 
-def packed(config: Config, given: Settings, beside: Path) -> list[str]:
-    """The job's settings as they are now, in words that mean nothing to a shell."""
+def serialized_settings(config: Config, given: Settings, beside: Path) -> list[str]:
+    """Returns the job's settings as serialized overrides, which have no character that a shell interprets."""
     if _model_is_local(config.model_name, beside):
         given = layered(presets.model_settings(config.model_name, beside), given)
         given["model_name"] = Setting("default", "from launch")
@@ -59,11 +65,12 @@ def packed(config: Config, given: Settings, beside: Path) -> list[str]:
     ):
         note(f"the image must have the plug-in {source} installed. launch carries only those given as .py files")
     if config.plugins:
-        settings["plugins"] = list(map(_carried, config.plugins))
+        settings["plugins"] = list(map(_with_source, config.plugins))
     return serialized.pack(settings)
 
 
 def check_outputs(config: Config, mounts: bool) -> None:
+    """Refuses checkpoints on a pod's own disk, and warns of other outputs that may be lost with the pod."""
     folder = config.base_output_directory
     if "://" not in folder and not (mounts and folder.startswith("/")) and not config.enable_checkpointing:
         warn("base_output_directory is on a pod's own disk, so the metrics are lost with it. Give gs://BUCKET/FOLDER.")
@@ -85,6 +92,7 @@ def check_outputs(config: Config, mounts: bool) -> None:
 
 
 def check_variable(pair: str) -> None:
+    """Refuses an --env NAME=VALUE that is a secret or a setting, or that XPK would change."""
     name, equals, value = pair.partition("=")
     if SECRET.search(name):
         example = f"{KEY_FILE}=/mnt/secrets/wandb" if name.startswith("WANDB") else "HF_TOKEN_PATH=/mnt/secrets/token"
@@ -99,8 +107,8 @@ def check_variable(pair: str) -> None:
     check_no_secret(f"--env {name}", value)
 
 
-def _carried(plugin: str) -> str | dict[str, str]:
-    """A pod can reach modules and buckets by itself."""
+def _with_source(plugin: str) -> str | dict[str, str]:
+    """Returns a local plug-in file with its text. A module or a bucket's file stays a name, as a pod can reach it."""
     if not plugin_keys.is_file(plugin) or "://" in plugin:
         return plugin
     check_no_secret(plugin, text := decode_source(plugin_keys.text_of(plugin)))
@@ -108,13 +116,14 @@ def _carried(plugin: str) -> str | dict[str, str]:
 
 
 def check_no_secret(name: str, value: str) -> None:
+    """Refuses a value that holds a token, a password, or the value of one of this shell's secret variables."""
     secrets = [secret for variable, secret in os.environ.items() if SECRET.search(variable) and len(secret) >= 16]
     if re.search(r"hf_[A-Za-z0-9]{30}|://[^/\s]*:[^/\s]*@", value) or any(secret in value for secret in secrets):
         raise InputError(f"{name} holds a token or a password, which launch would write down. Remove it.")
 
 
 def _model_is_local(name: str, beside: Path) -> bool:
-    """Whether the image cannot be expected to know it."""
+    """Returns whether the model is defined by files on this machine, which the image cannot be expected to have."""
     if name in ("default", "") or "://" in name:
         return False
     own = presets.preset_files(beside).get(name.removesuffix("-Instruct"))

@@ -1,1 +1,1 @@
-"""The refusals of `train`, made for `plan` and `launch` before the job has a machine. No JAX is loaded."""
+"""Makes the checks of `train` for `plan` and `launch`, before the job has a machine. No JAX is loaded."""

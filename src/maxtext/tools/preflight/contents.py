@@ -16,7 +16,7 @@ from maxtext.tools.preflight.view import View
 
 
 def check_training_data(config: Config, devices: int, start: StartingPoint, view: View) -> None:
-    """Also refuses data on which the run could not go on from its `start`."""
+    """Refuses training data that cannot be opened, or on which the run could not continue from its `start`."""
     if config.dataset_type == "olmo_grain" and config.olmo_index_path and not view.shares("/"):
         return  # The files that an index lists can be anywhere.
     if config.dataset_type == "grain" and config.grain_train_mixture_config_path:
@@ -43,16 +43,19 @@ def _evaluation_inputs(config: Config) -> list[inputs.Input]:
     return inputs.of_named_evals(config) + inputs.of_perplexity_sets(config) + inputs.of_data(config, "eval")
 
 
-def check_held_out(config: Config, rows: int) -> None:
-    forecast.check_conversations(Loader(config, "eval", rows).supplies)
+def check_held_out(config: Config, batch_size: int) -> None:
+    forecast.check_conversations(Loader(config, "eval", batch_size).supplies)
 
 
-def check_perplexity_sets(config: Config, rows: int) -> None:
-    PerplexitySets(config, rows)
+def check_perplexity_sets(config: Config, batch_size: int) -> None:
+    PerplexitySets(config, batch_size)
 
 
 def check_named_evals(config: Config, view: View, all_here: bool) -> None:
-    """Without the tokenizer or some of the files, it checks the form of the tasks that are here."""
+    """Opens eval_sets and eval_tasks.
+
+    If the tokenizer or some files are not here, it checks only the form of the tasks that are.
+    """
     if all_here or (config.eval_tasks and tokenizer_problem(config)):
         named.opened(config)
         return

@@ -1,4 +1,4 @@
-"""The files that a job's settings name."""
+"""Lists the files that a job's settings name, and checks that they exist."""
 
 import re
 from typing import Literal, NamedTuple
@@ -12,56 +12,64 @@ from maxtext.tools.preflight.view import View, exists
 
 
 class Input(NamedTuple):
+    """A path or a glob, with the key that names it."""
+
     key: str
     pattern: str  # A path or a glob.
 
     @property
     def on_hub(self) -> bool:
-        """Whether it is the name of a tokenizer or a data set on the Hugging Face Hub."""
+        """Whether the pattern is the name of a tokenizer or a data set on the Hugging Face Hub."""
         named = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", self.pattern) and not self.pattern.endswith(".json")
         return self.key in ("tokenizer_path", "hf_path") and bool(named) and not access.exists(user_path(self.pattern))
 
 
 def of_data(config: Config, split: Literal["train", "eval"]) -> list[Input]:
-    """Returns those of the training data or the held-out data, without the tokenizer."""
+    """Returns the files of the training data or the held-out data, without the tokenizer."""
     if config.dataset_type == "synthetic":
         return []
     if config.dataset_type == "tfds":
-        return _whole(config, "dataset_path")
+        return _single(config, "dataset_path")
     if config.dataset_type == "hf" and config.hf_path not in ("json", "parquet"):
-        return _whole(config, "hf_path")
+        return _single(config, "hf_path")
     key = config.files_key(split)
     found = [each for share in shares(key, getattr(config, key)) for each in listed(key, share.patterns)]
     if split == "train" and config.dataset_type == "grain":
-        found += _whole(config, "grain_train_mixture_config_path")
+        found += _single(config, "grain_train_mixture_config_path")
     if split == "train" and config.dataset_type == "olmo_grain":
-        found += _whole(config, "olmo_index_path")
+        found += _single(config, "olmo_index_path")
         found += listed("olmo_label_mask_files", config.olmo_label_mask_files.replace(";", ","))
     return found
 
 
 def of_tokenizer(config: Config) -> list[Input]:
-    found = _whole(config, "tokenizer_path") if config.tokenizer_type != "bytes" else []
-    return found + (_whole(config, "chat_template_path") if config.use_sft else [])
+    """Returns the files of the tokenizer and the chat template."""
+    found = _single(config, "tokenizer_path") if config.tokenizer_type != "bytes" else []
+    return found + (_single(config, "chat_template_path") if config.use_sft else [])
 
 
 def of_named_evals(config: Config) -> list[Input]:
+    """Returns the files of eval_sets and eval_tasks."""
     named = ((key, named_files(key, getattr(config, key))) for key in ("eval_sets", "eval_tasks"))
     return [each for key, files in named for patterns in files.values() for each in listed(key, patterns)]
 
 
 def of_perplexity_sets(config: Config) -> list[Input]:
+    """Returns the files of OLMo-core's perplexity evaluation, if that is on."""
     unnamed = re.sub(r"(^|,)\s*[\w.+-]+\s*=", r"\1", config.olmo_ppl_eval_files)
     return listed("olmo_ppl_eval_files", unnamed) if config.olmo_ppl_eval_interval > 0 else []
 
 
 def reads_remotely(config: Config) -> bool:
-    """Or may: a list of files or sources can name any place, and so can the hub."""
+    """Returns whether opening the training data may reach a bucket or the hub, also through a list of files."""
     keys = (key for key in Data.model_fields if key.endswith(("_files", "_path", "_remap_to")) and "eval" not in key)
     if any("://" in str(getattr(config, key)) for key in keys):
         return True
-    from_hub = [config.tokenizer_path] * (config.tokenizer_type == "huggingface")
-    from_hub += [config.hf_path] * (config.dataset_type == "hf" and config.hf_path not in ("json", "parquet"))
+    from_hub = []
+    if config.tokenizer_type == "huggingface":
+        from_hub.append(config.tokenizer_path)
+    if config.dataset_type == "hf" and config.hf_path not in ("json", "parquet"):
+        from_hub.append(config.hf_path)
     if not all(access.exists(user_path(name)) for name in from_hub):
         return True
     lists = filter(None, (config.grain_train_mixture_config_path, config.olmo_index_path))
@@ -81,9 +89,11 @@ def check_present(inputs: list[Input], view: View) -> bool:
     return here
 
 
-def _whole(config: Config, key: str) -> list[Input]:
+def _single(config: Config, key: str) -> list[Input]:
+    """Returns a key's value as one path, without splitting it, or nothing if it is empty."""
     return [Input(key, path)] if (path := getattr(config, key)) else []
 
 
 def listed(key: str, patterns: str) -> list[Input]:
+    """Returns an input for each pattern in a comma-separated list."""
     return [Input(key, pattern) for pattern in globs.patterns_in(patterns)]

@@ -1,4 +1,4 @@
-"""Makes all the checks of a job."""
+"""Checks a job's checkpoints, data and evaluation files."""
 
 from maxtext.configs.budget import batches, sized
 from maxtext.configs.data_checks import tokenizer_problem
@@ -7,15 +7,15 @@ from maxtext.configs.schema import Config
 from maxtext.continuing import length, maxtexts
 from maxtext.errors import InputError
 from maxtext.specs.layout import layout
-from maxtext.tools.preflight import inputs, start
+from maxtext.tools.preflight import checkpoints, inputs
 from maxtext.tools.preflight.inputs import Input
 from maxtext.tools.preflight.view import View
 
 
 def check_files(config: Config, devices: int, slices: int, view: View, reads_data: bool = True) -> None:
-    """Refuses what `train` would, of the files that `view` sees. Without `reads_data`, data is only looked for."""
-    own = start.check(config, view)
-    first = start.visible(config, view)
+    """Refuses what `train` would, among the files that `view` sees. Without `reads_data`, data is only looked for."""
+    own = checkpoints.check(config, view)
+    first = checkpoints.visible(config, view)
     unknown = config.anneal_tokens and not length.continued_step(first)
     config = sized(config, devices) if unknown else length.sized(config, devices, first)
     if reads_data and not first.saved and (path := length.continued_step(first)):
@@ -29,7 +29,7 @@ def check_files(config: Config, devices: int, slices: int, view: View, reads_dat
         raise InputError(problem)
 
     def present(files: list[Input], tokenized: bool) -> bool:
-        return inputs.check_present(files + inputs.of_tokenizer(config) * tokenized, view)
+        return inputs.check_present(files + inputs.of_tokenizer(config) if tokenized else files, view)
 
     evaluates = config.eval_interval > 0 and config.dataset_type != "synthetic"
     evaluates &= config.has_held_out or config.dataset_type == "tfds"
@@ -40,22 +40,24 @@ def check_files(config: Config, devices: int, slices: int, view: View, reads_dat
     if training or held_out or perplexity or config.has_named_evals:
         from maxtext.tools.preflight import contents  # It loads NumPy and the readers.
 
-        rows = layout(config, devices, slices).eval_batch
+        batch_size = layout(config, devices, slices).eval_batch
         if training:
             contents.check_training_data(config, devices, first, view)
         if held_out:
-            contents.check_held_out(config, rows)
+            contents.check_held_out(config, batch_size)
         if perplexity:
-            contents.check_perplexity_sets(config, rows)
+            contents.check_perplexity_sets(config, batch_size)
         if config.has_named_evals:
             contents.check_named_evals(config, view, all_here=named)
     view.note_unseen()
 
 
 def _check_first_steps(config: Config, devices: int) -> None:
-    """These hold for a run that starts at step 0."""
+    """Makes the checks that apply only to a run that starts at step 0."""
     if config.profiler and (skipped := config.skip_first_n_steps_for_profiler) >= config.steps:
         raise InputError(f"skip_first_n_steps_for_profiler={skipped} leaves no step to trace. Lower it.")
-    for size in batches(config, devices).values() if config.reads_documents and config.document_streams else ():
-        if size % (config.document_streams or 1):
+    if not (config.reads_documents and config.document_streams):
+        return
+    for size in batches(config, devices).values():
+        if size % config.document_streams:
             raise InputError(f"document_streams must divide the batch of {size}. Use auto, or one of {divisors(size)}.")

@@ -1,4 +1,4 @@
-"""Which of a job's files this machine can see. Only those are checked."""
+"""Finds which of a job's files this machine can see. Only those are checked."""
 
 import re
 import threading
@@ -14,30 +14,39 @@ ANSWER_SECONDS = 15
 
 
 def exists(pattern: str) -> bool:
-    """Whether a path or a glob names anything. Megatron's shards can be named without their suffix."""
+    """Returns whether a path or a glob names anything. Megatron's shards can be named without their suffix."""
     return bool(access.exists(user_path(pattern)) or globs.matches(pattern) or globs.matches(f"{pattern}.idx"))
 
 
 class View:
+    """The files that this machine sees as the job will, and the keys whose files it does not."""
+
     def __init__(self, shared: Iterable[Path] = (), online: bool = False) -> None:
-        """A file that is missing from a `shared` folder is missing for the job. If `online`, stores may be asked."""
+        """Takes the `shared` folders, in which a missing file is missing for the job too.
+
+        If `online`, stores may be asked.
+        """
         self.shared, self.online = tuple(shared), online
         self.misses_a_file = False
         self.answers: dict[str, bool] = {}
         self.unseen: dict[str, None] = {}  # Keys, in order.
 
     def sees(self, key: str, pattern: str) -> bool:
-        """Whether the job will find at this path or glob what is there now, which may be nothing."""
+        """Returns whether the job will find at this path or glob what is there now, which may be nothing."""
         if "://" in pattern:
             seen = self.online and self._answers(pattern)
-        elif not (seen := exists(pattern)) and self.shares(pattern):
+        elif exists(pattern):
             seen = True
-            self.misses_a_file |= bool(key)
+        else:
+            seen = self.shares(pattern)
+            if seen and key:
+                self.misses_a_file = True
         if not seen and key:
             self.unseen[key] = None
         return seen
 
     def shares(self, pattern: str) -> bool:
+        """Returns whether a path lies in a folder that the job shares with this machine."""
         return any(user_path(pattern).absolute().is_relative_to(folder) for folder in self.shared)
 
     def note_unseen(self) -> None:
@@ -45,7 +54,9 @@ class View:
             note(f"not checked, as this machine does not see their files: {', '.join(self.unseen)}")
 
     def _answers(self, url: str) -> bool:
-        """Whether a bucket or a model on the hub can be read with this machine's credentials, which may be others."""
+        """Returns whether a bucket or a model on the hub can be read with this machine's credentials, which may not be
+        the job's.
+        """
         store = url if url.startswith(hub.PREFIX) else re.sub(r"(://[^/]*).*", r"\1", url, flags=re.DOTALL)
 
         def ask() -> None:

@@ -1,1 +1,1 @@
-"""Training a grid of settings, and what its results say."""
+"""Trains a grid of settings, and ranks its results."""

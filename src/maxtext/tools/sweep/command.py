@@ -29,7 +29,7 @@ def sweep(settings: Sequence[str], axes: Sequence[grid.Axis], metric: str | None
     check_grid([point.config for point in points], metric)
     points = [reuse.pinned(point) for point in points]
     before = [results.result_of(point) for point in points]
-    files = reuse.Files(on_cluster=launch is not None)
+    files = reuse.CurrentInputs(on_cluster=launch is not None)
     for result in before:
         if result.status != results.WAITING:
             files.check(result.point.config, result.done)
@@ -48,7 +48,7 @@ def sweep(settings: Sequence[str], axes: Sequence[grid.Axis], metric: str | None
         raise RunError(f"{len(failures)} of the {len(points)} runs failed. The same command tries them again.")
 
 
-def _refreshed(result: results.Result, failures: dict[str, str]) -> results.Result:
+def _refreshed(result: results.RunResult, failures: dict[str, str]) -> results.RunResult:
     """Returns a run's result after the attempt to train or submit it."""
     if not result.done:
         result = results.result_of(result.point)
@@ -57,11 +57,12 @@ def _refreshed(result: results.Result, failures: dict[str, str]) -> results.Resu
     return result
 
 
-def _report(found: list[results.Result], axes: Sequence[grid.Axis], metric: str | None, report_file: str) -> None:
+def _report(found: list[results.RunResult], axes: Sequence[grid.Axis], metric: str | None, report_file: str) -> None:
+    """Ranks the results, prints them with any warnings, and writes the report_file."""
     folder = found[0].point.config.run_directory.parent
     metric, found = results.ranked(found, metric)
     linked = [key for axis in axes if len(axis[0]) > 1 for key in axis[0]]
-    warnings = results.edges(found, metric, linked) if metric else []
+    warnings = results.edge_warnings(found, metric, linked) if metric else []
     if results.all_equal(found):
         warnings.append("every run has the same value, so what the sweep varies has no effect on this metric")
     facts = report.as_json(found, metric, warnings)
@@ -78,11 +79,12 @@ def _report(found: list[results.Result], axes: Sequence[grid.Axis], metric: str 
 
 
 def _train_here(points: Sequence[grid.Point]) -> dict[str, str]:
+    """Trains the runs in this process, and returns the messages of those that failed, by run_name."""
     if (peers := cluster.detect()) or per_gpu.wanted(points[0].config.hardware, peers):
         raise InputError(
             "A sweep trains in one process. For runs of several, give it --launch and that command's options."
         )
 
-    from maxtext.tools.sweep.running import train_all  # Now that the settings are good, as it loads JAX.
+    from maxtext.tools.sweep.training import train_all  # Now that the settings are good, as it loads JAX.
 
     return train_all(points)

@@ -1,4 +1,4 @@
-"""From `--over KEY=A,B` to the runs of a sweep, each with a checked config and a name of its own."""
+"""Expands `--over KEY=A,B` into the runs of a sweep, each with a checked config and a name of its own."""
 
 import hashlib
 import itertools
@@ -19,40 +19,44 @@ MOST_RUNS = 1000
 LONGEST_NAME = 100
 # One value of these has commas in it.
 WITH_COMMAS = ("_files", "_sets", "_tasks", "_batches", "_flags", "_method", "_template", "prompt")
-OF_THE_SWEEP = ("run_name", "base_output_directory", "metrics_file", "report_file")
+SET_BY_THE_SWEEP = ("run_name", "base_output_directory", "metrics_file", "report_file")
 Axis = list[dict[str, str]]  # The settings of each of its points, as typed.
 
 
 class Point(NamedTuple):
+    """One run of the grid."""
+
     typed: dict[str, str]  # The settings that the sweep varies.
-    given: Settings  # All of the run's.
+    given: Settings  # All of the run's settings.
     config: Config
-    settings: dict[str, Any]  # `typed`, in their types.
+    settings: dict[str, Any]  # The varied settings, as the config parsed them.
 
 
 def is_axis(word: str) -> bool:
-    """For a word that follows an axis, and may be another one or a plain setting."""
+    """Returns whether a word that follows an axis is another axis, and not a plain setting."""
     key, _, text = word.partition("=")
     return not key.endswith(WITH_COMMAS) and not key.startswith("-") and len(_split(text, ",")) > 1
 
 
 def axis(word: str) -> Axis:
-    """KEY=A,B, or KEY:OTHER=A:X,B:Y for keys that change together."""
+    """Parses KEY=A,B, or KEY:OTHER=A:X,B:Y for keys that change together."""
     keys, _, text = word.partition("=")
     names, items = keys.split(":"), _split(text, ",")
-    rows = [_split(item, ":") if len(names) > 1 else [item] for item in items]
-    if not all(names) or not all(items) or any(len(row) != len(names) for row in rows):
+    combinations = [_split(item, ":") if len(names) > 1 else [item] for item in items]
+    if not all(names) or not all(items) or any(len(texts) != len(names) for texts in combinations):
         raise InputError(
             f"--over {brief(word)} needs a value for each key, as in learning_rate=1e-3,3e-3 or "
             "base_emb_dim:base_mlp_dim=64:256,128:512."
         )
-    if fixed := [name for name in names if name in OF_THE_SWEEP]:
+    if fixed := [name for name in names if name in SET_BY_THE_SWEEP]:
         raise InputError(f"--over {fixed[0]}: a sweep names its runs and their files itself. Vary another key.")
-    return [{name: values.unquote(name, value) for name, value in zip(names, row, strict=True)} for row in rows]
+    return [
+        {name: values.unquote(name, value) for name, value in zip(names, texts, strict=True)} for texts in combinations
+    ]
 
 
 def points(given: Settings, beside: Path, axes: Sequence[Axis]) -> list[Point]:
-    """Every config is checked before any trains. The last axis changes fastest."""
+    """Returns every combination of the axes, each with a checked config. The last axis changes fastest."""
     keys = [key for each in axes for key in each[0]]
     for key in keys:
         if keys.count(key) > 1 or (key in given and not given[key].in_file):
@@ -63,29 +67,33 @@ def points(given: Settings, beside: Path, axes: Sequence[Axis]) -> list[Point]:
         note("without effect here: metrics_file (each run's folder has its metrics.jsonl)")
     sweep = pyconfig.peek("run_name", given) or _name_of_sweep(given, keys)
     from_files = {key: each for key, each in given.items() if each.in_file}
-    # The rivals of what --over sets give way as they do to any argument.
+    # A file's keys that exclude what --over sets give way, as they do to any argument.
     common = files.layered(from_files, {key: Setting(text, "") for each in axes for key, text in each[0].items()})
     common |= {key: each for key, each in given.items() if key not in from_files}
     common = {key: each for key, each in common.items() if key not in ("metrics_file", "report_file")}
-    found, idle = [], []
+    found, unused_keys = [], []
     for combination in itertools.product(*axes):
         typed = {key: text for each in combination for key, text in each.items()}
         own = common | {key: Setting(text, "from --over") for key, text in typed.items()}
         own["run_name"] = Setting(f"{sweep}/{_name_of_run(typed)}", "from sweep")
         config, unused = pyconfig.resolve(own, beside)
-        found.append(Point(typed, own, trainable(config), _in_their_types(typed, config)))
-        idle.append(unused)
-    _check(found, idle)
+        found.append(Point(typed, own, trainable(config), _parsed_settings(typed, config)))
+        unused_keys.append(unused)
+    _check(found, unused_keys)
     return found
 
 
-def _in_their_types(typed: dict[str, str], config: Config) -> dict[str, Any]:
-    """compile_topology stays as typed, since the config has h100-8 for h100-64 too."""
+def _parsed_settings(typed: dict[str, str], config: Config) -> dict[str, Any]:
+    """Returns the varied settings as the config parsed them.
+
+    compile_topology stays as typed, since the config has h100-8 for h100-64 too.
+    """
     known = config.model_dump(mode="json", exclude={"compile_topology"}) | config.opt_options | config.plugin_options
     return {key: known.get(key, text) for key, text in typed.items()}
 
 
-def _check(found: Sequence[Point], idle: Sequence[list[str]]) -> None:
+def _check(found: Sequence[Point], unused_keys: Sequence[list[str]]) -> None:
+    """Refuses a grid with no records or with a repeated point, and notes the keys that its runs do not use."""
     if not found[0].config.keep_run_records:
         raise InputError("keep_run_records=false leaves a sweep nothing to rank. Remove it.")
     seen = set()
@@ -93,14 +101,14 @@ def _check(found: Sequence[Point], idle: Sequence[list[str]]) -> None:
         if (settings := json.dumps(point.settings)) in seen:
             raise InputError(f"--over gives {brief(settings)} twice. Remove one.")
         seen.add(settings)
-    for phrase in dict.fromkeys(phrase for each in idle for phrase in each):
-        count = sum(phrase in each for each in idle)
-        note(f"without effect {'here' if count == len(idle) else f'in {count} of the runs'}: {phrase}")
+    for phrase in dict.fromkeys(phrase for each in unused_keys for phrase in each):
+        count = sum(phrase in each for each in unused_keys)
+        note(f"without effect {'here' if count == len(unused_keys) else f'in {count} of the runs'}: {phrase}")
 
 
 def _name_of_sweep(given: Settings, keys: Sequence[str]) -> str:
-    """The same command finds its runs again, also with further values."""
-    fixed = {key: value for key, (value, _) in given.items() if key not in (*OF_THE_SWEEP, *keys)}
+    """Returns a name from the fixed settings, so that the same command finds its runs, also with further values."""
+    fixed = {key: value for key, (value, _) in given.items() if key not in (*SET_BY_THE_SWEEP, *keys)}
     return f"sweep-{_digest([fixed, sorted(keys)])}"
 
 
@@ -115,7 +123,7 @@ def _digest(value: Any) -> str:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """At the separators that are in no brackets or quotes."""
+    """Splits the text at the separators that are outside all brackets and quotes."""
     parts, depth, quote = [""], 0, ""
     for character in text:
         if character == separator and not depth and not quote:

@@ -1,4 +1,4 @@
-"""Whether the run in a folder is the one that a sweep would train now: the same settings, data, weights and code."""
+"""Checks that a folder holds the run that a sweep would train now: the same settings, data, weights and code."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -18,10 +18,10 @@ from maxtext.tools.sweep.grid import Point
 from maxtext.trainers.pre_train import inputs
 from maxtext.trainers.pre_train.inputs import Inputs
 
-OF_THE_RESULT = {key for group in (Model, Optimization, Data, Diloco) for key in group.model_fields}
-OF_THE_RESULT |= {"gradient_reduce_dtype", *(key for key in Config.model_fields if "quant" in key)}
-OF_THE_RESULT -= {"plugins", "model_name"}  # launch rewrites these. What they name is compared.
-OF_THE_RESULT -= {"num_epoch", "max_bad_records", "grain_worker_count", "data_cache_dir"}  # These change no result.
+RESULT_KEYS = {key for group in (Model, Optimization, Data, Diloco) for key in group.model_fields}
+RESULT_KEYS |= {"gradient_reduce_dtype", *(key for key in Config.model_fields if "quant" in key)}
+RESULT_KEYS -= {"plugins", "model_name"}  # launch rewrites these. What they name is compared.
+RESULT_KEYS -= {"num_epoch", "max_bad_records", "grain_worker_count", "data_cache_dir"}  # These change no result.
 CHOSEN_BY_THE_RUN = ("document_streams", "packing_window", "read_repeated_files")  # At auto.
 
 
@@ -33,14 +33,14 @@ def pinned(point: Point) -> Point:
 
 
 def check_settings(config: Config, saved: Config) -> None:
-    """Refuses a folder that other settings have filled."""
-    settled = manifest.settled(config, None)
+    """Refuses a folder that was trained with other settings."""
+    resolved = manifest.settled(config, None)
     if config.load_full_state_path:  # A branch keeps some defaults of its parent's.
-        settled |= migrations.kept(config, saved)
-    unknown = {key for key in settled if getattr(saved, key) is None}
+        resolved |= migrations.kept(config, saved)
+    unknown = {key for key in resolved if getattr(saved, key) is None}
     unknown |= {key for key in CHOSEN_BY_THE_RUN if getattr(config, key) in (None, "auto")}
-    keys = sorted(OF_THE_RESULT - _derived(config) - unknown)
-    if changed := manifest.differences(keys, saved, config.updated(settled)):
+    keys = sorted(RESULT_KEYS - _derived(config) - unknown)
+    if changed := manifest.differences(keys, saved, config.updated(resolved)):
         raise InputError(
             f"{config.run_directory} was trained with {changed}. Use those values, or give the sweep another run_name."
         )
@@ -50,35 +50,44 @@ def recorded(config: Config) -> Inputs:
     """Returns the fingerprints that a run has recorded."""
     if (found := records.last_start(config.run_directory).get(inputs.KEY)) is not None:
         return dict(found)
-    saved = _own(config)
+    saved = _own_checkpoint(config)
     return inputs.of_checkpoint(saved) if saved else {}
 
 
-class Files:
-    """The data, weights and plug-ins as they are now. Each is opened once for all runs that read it alike."""
+class CurrentInputs:
+    """Fingerprints the data, weights and plug-ins as they are now.
+
+    Each is opened once for all runs that read it alike.
+    """
 
     def __init__(self, on_cluster: bool) -> None:
-        """`on_cluster`: the runs train elsewhere, so this machine may lack their files."""
+        """With `on_cluster`, the runs train elsewhere, so this machine may lack their files."""
         self.on_cluster, self.opened = on_cluster, dict[str, Inputs | None]()
 
     def check(self, config: Config, done: bool) -> None:
         """Refuses a run that read something else. One that is not `done` checks its own data when it resumes."""
-        if not done and not _own(config):
+        if not done and not _own_checkpoint(config):
             return
         theirs = recorded(config)
-        weights = self._once(config, inputs.LOADED, inputs.of_weights, can_be_gone=True)
+        weights = self._cached(config, inputs.LOADED, inputs.of_weights, can_be_gone=True)
         parts = [weights, inputs.of_plugins(config)]
         if done:
             config = _as_scored(config)
-            parts += [self._once(config, Data.model_fields, read, self.on_cluster) for read in (_training, _scored)]
+            parts += [
+                self._cached(config, Data.model_fields, read, self.on_cluster)
+                for read in (_training_fingerprints, _evaluation_fingerprints)
+            ]
         ours = {name: value for part in parts for name, value in (part or {}).items()}
-        names = ours.keys() | (theirs.keys() & {inputs.PLUGINS, *([inputs.WEIGHTS] if weights is not None else [])})
-        for name in sorted(name for name in names if theirs.get(name) != ours.get(name)):
-            raise InputError(_difference(config.run_directory, name, theirs.get(name), ours.get(name)))
+        # A run that had plug-ins or loaded weights also differs from one that has none now.
+        recorded_only = {inputs.PLUGINS} if weights is None else {inputs.PLUGINS, inputs.WEIGHTS}
+        for name in sorted(ours.keys() | (theirs.keys() & recorded_only)):
+            if theirs.get(name) != ours.get(name):
+                raise InputError(_difference(config.run_directory, name, theirs.get(name), ours.get(name)))
 
-    def _once(
+    def _cached(
         self, config: Config, keys: Collection[str], read: Callable[[Config], Inputs], can_be_gone: bool
     ) -> Inputs | None:
+        """Returns the fingerprints from `read`, cached by the values of `keys`, or None if the files are gone."""
         key = read.__name__ + config.model_dump_json(include=set(keys))
         if key not in self.opened:
             try:
@@ -97,7 +106,8 @@ def check_alike(configs: Collection[Config]) -> None:
     for config in configs:
         for name, value in recorded(config).items():
             keys = {*inputs.LOADED} if name == inputs.WEIGHTS else {*Data.model_fields}
-            keys -= set() if name == inputs.HELD_OUT else {"data_shuffle_seed", "per_device_batch_size"}
+            if name != inputs.HELD_OUT:
+                keys -= {"data_shuffle_seed", "per_device_batch_size"}
             other, theirs = first.setdefault((name, config.model_dump_json(include=keys)), (config, value))
             if theirs != value and name != inputs.PLUGINS:
                 raise InputError(
@@ -107,6 +117,7 @@ def check_alike(configs: Collection[Config]) -> None:
 
 
 def _difference(run: Path, name: str, theirs: str | None, ours: str | None) -> str:
+    """Returns the message for an input whose fingerprint is not the one that the run recorded."""
     if theirs is None:
         return f"{run} has no record of such {name}, so it cannot be reused. Give the sweep another run_name."
     if name == inputs.WEIGHTS:
@@ -117,7 +128,8 @@ def _difference(run: Path, name: str, theirs: str | None, ours: str | None) -> s
     return f"The {name} of {run} has changed since it was trained. Restore that, or give the sweep another run_name."
 
 
-def _own(config: Config) -> manifest.Checkpoint | None:
+def _own_checkpoint(config: Config) -> manifest.Checkpoint | None:
+    """Returns the run's own newest checkpoint, if it has one."""
     start = record.starting_point(config.updated(dict.fromkeys(inputs.LOADED, "")))
     return start.saved
 
@@ -132,11 +144,13 @@ def _as_scored(config: Config) -> Config:
     return config.updated(update | {"per_device_batch_size": 1, "global_batch_size": None})
 
 
-def _training(config: Config) -> Inputs:
+def _training_fingerprints(config: Config) -> Inputs:
+    """Returns the fingerprints of the training data."""
     return inputs.of_training(config, None if config.dataset_type == "synthetic" else DataSources(config, "train", 1))
 
 
-def _scored(config: Config) -> Inputs:
+def _evaluation_fingerprints(config: Config) -> Inputs:
+    """Returns the fingerprints of the held-out data, the sets and the tasks."""
     held_out = Loader(config, "eval", config.eval_global_batch_size or 1) if config.scores_held_out else None
     found = inputs.evaluated(held_out, PerplexitySets(config, 1) if config.olmo_ppl_eval_interval > 0 else None)
     tasks = named.fingerprints(named.opened(config)[1]) if config.has_named_evals else {}

@@ -42,7 +42,7 @@ def main(argv: Sequence[Any]) -> None:
 
 
 def announce(config: Config) -> None:
-    """Says what a user should know before this job trains."""
+    """Prints the notes that a user should see before this job trains."""
     if config.log_config:
         print(*(redacted(f"{key}: {value}") for key, value in sorted(config)), sep="\n", file=sys.stderr)
     if unused := [key for key in ("compile_topology", "report_file") if getattr(config, key)]:
@@ -64,7 +64,10 @@ def announce(config: Config) -> None:
 
 
 def check_installed(config: Config) -> None:
-    """For the machine that trains. `trainable` also runs on one that only launches the job."""
+    """Refuses a job whose optional packages are missing on this machine.
+
+    This is apart from `trainable`, which also runs on a machine that only launches the job.
+    """
     if config.enable_wandb and not find_spec("wandb"):
         raise InputError("enable_wandb=true needs Weights & Biases. Run: pip install wandb")
 

@@ -37,6 +37,7 @@ def main(argv: Sequence[Any]) -> None:
 
 
 def _target(config: Config) -> Topology | None:
+    """Returns the checked topology to compile for, or None for this machine's devices."""
     if not config.compile_topology:
         if config.hardware == "auto":
             raise InputError(

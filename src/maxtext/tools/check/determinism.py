@@ -13,10 +13,13 @@ from maxtext.trainers.pre_train.program import Program
 
 
 def differences(program: Program, step: Any, data: Loader) -> list[str]:
-    """The names of the arrays that differ on any host. The data must have a batch, and every host must call this."""
-    rows = program.layout.global_batch
-    feed = program.feed(rows)
-    with closing(data.batches({}, rows, feed.own)) as read, peers.synchronized_errors():
+    """Returns the names of the arrays that differ on any host.
+
+    The data must have a batch, and every host must call this.
+    """
+    batch_size = program.layout.global_batch
+    feed = program.feed(batch_size)
+    with closing(data.batches({}, batch_size, feed.own)) as read, peers.synchronized_errors():
         own = next(read)[0]
     first, second = (_checksums(program, step, feed.put_own(own)) for _ in range(2))
     differing = [name for name in first if first[name] != second[name]]
@@ -24,7 +27,10 @@ def differences(program: Program, step: Any, data: Loader) -> list[str]:
 
 
 def _checksums(program: Program, step: Any, batch: Batch) -> dict[str, list[int]]:
-    """The weights are drawn anew, as the devices may have no room for a copy of the state."""
+    """Runs one step from new weights, and returns its results' checksums.
+
+    The weights are initialized again, as the devices may lack the memory for a copy of the state.
+    """
     state, metrics = step(program.initial_state(program.initial_params()), batch)
     arrays = jax.tree.leaves_with_path({"state": state, "metrics": metrics})
     return {jax.tree_util.keystr(path, simple=True, separator="/"): checksums.on_devices(x) for path, x in arrays}

@@ -14,7 +14,10 @@ from maxtext.trainers.pre_train.train import announce, check_installed
 
 
 def train_all(points: Sequence[Point]) -> dict[str, str]:
-    """Gives why each run failed that did, by its name. One that fails does not hold up the others."""
+    """Trains each run, and returns the messages of those that failed, by run_name.
+
+    A failure does not stop the others.
+    """
     with registry.plugin_errors():
         devices, offered = devices_here(points[0].config)
         for point in points:  # What the devices cannot run shows before any run trains.

@@ -16,7 +16,10 @@ from maxtext.tools.preflight.view import View
 
 
 def check(config: Config, view: View) -> Checkpoint | None:
-    """Returns the run's own checkpoint, if it has one. As in `train`, that goes before any that the settings name."""
+    """Checks the checkpoint that the job would load, and returns the run's own if it has one.
+
+    As in `train`, that comes before any that the settings name.
+    """
     if config.run_name and not config.enable_checkpointing and _sees_run(config, view):
         suitability.check_name_is_free(config)
     if own := _own(config, view):
@@ -50,6 +53,7 @@ def _sees_run(config: Config, view: View) -> bool:
 
 
 def _own(config: Config, view: View) -> Checkpoint | None:
+    """Returns the run's newest checkpoint that can be read, if this machine sees one."""
     if not (config.run_name and config.enable_checkpointing):
         return None
     if not _sees_run(config, view):
@@ -68,6 +72,7 @@ def _own(config: Config, view: View) -> Checkpoint | None:
 
 
 def _resumable(path: Path, config: Config) -> Checkpoint:
+    """Opens a checkpoint, and refuses it if the config cannot resume from it."""
     saved = suitability.for_resume(path, config)
     theirs, ours = ((each.ici_diloco_parallelism, each.dcn_diloco_parallelism) for each in (saved.config, config))
     if config.enable_diloco and -1 not in theirs + ours:
@@ -78,6 +83,7 @@ def _resumable(path: Path, config: Config) -> Checkpoint:
 
 
 def _check_weights(source: str, config: Config) -> None:
+    """Refuses a load_parameters_path whose weights do not suit the config's model."""
     if record.is_hugging_face(source):
         suitability.hugging_face_config(source, config)
     elif described := hub.locate(source, PLAIN_CONFIG):
