@@ -10,6 +10,7 @@ from maxtext import average, export
 from maxtext.checkpoint import manifest, mean
 from maxtext.errors import InputError, RunError
 from maxtext.storage import lease
+from maxtext.tools import average as average_tool
 from tests.utils.test_helpers import train
 
 
@@ -89,7 +90,7 @@ def test_a_second_writer_that_no_lock_kept_out_is_noticed(run, tmp_path, monkeyp
     assert manifest.find(tmp_path / "out") is None
 
 
-@pytest.mark.parametrize(("module", "moment"), [(average, "_distinct"), (mean, "_mean")])
+@pytest.mark.parametrize(("module", "moment"), [(average_tool, "_distinct"), (mean, "_mean")])
 def test_a_pruned_checkpoint_is_not_called_damaged(run, tmp_path, monkeypatch, module, moment):
     step, proceed = shutil.copytree(run / "checkpoints/5", tmp_path / "5"), getattr(module, moment)
     monkeypatch.setattr(module, moment, lambda *given: shutil.rmtree(step, ignore_errors=True) or proceed(*given))
