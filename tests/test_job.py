@@ -19,7 +19,7 @@ def job(folder, **settings):
 
 @pytest.fixture(scope="module", autouse=True)
 def started():
-    """As in a notebook that has used JAX. Otherwise a Job would give this process a device for each core."""
+    """Starts JAX, as a notebook may have. Otherwise a Job would give this process a device for each core."""
     import jax
 
     jax.devices()
@@ -63,12 +63,12 @@ def test_ctrl_c_leaves_a_job_that_can_go_on_and_sigterm_saves(tmp_path, by_comma
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     running = job(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(running._loop.job.evaluation, "due", lambda step: os.kill(os.getpid(), signal.SIGINT))
+        patch.setattr(running._run.setup.evaluator, "is_due", lambda step: os.kill(os.getpid(), signal.SIGINT))
         next(iter(running))
     steps = iter(running)
     assert maths([next(steps)]) == by_command[1:2]
     assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    monkeypatch.setattr(running._loop.job.evaluation, "due", lambda step: os.kill(os.getpid(), signal.SIGTERM))
+    monkeypatch.setattr(running._run.setup.evaluator, "is_due", lambda step: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(Stopped):
         next(steps)
     assert saved_steps(tmp_path) == [0, 2]

@@ -17,7 +17,7 @@ def chosen(offered, rows_at_once=1, **settings):
     return cores(config, model_spec(config), layout(config, 1, 1), rows_at_once, offered)
 
 
-def test_each_core_gets_whole_passes_of_a_step_that_is_large_enough():
+def test_each_core_gets_whole_micro_batches_of_a_step_that_is_large_enough():
     assert chosen(8) == 1
     assert [chosen(offered, **LARGE, per_device_batch_size=6) for offered in (0, 1, 2, 5, 8)] == [1, 1, 2, 3, 6]
     assert chosen(8, 3, **LARGE, per_device_batch_size=6) == 2

@@ -24,7 +24,7 @@ def variables(monkeypatch):
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """Gives a function that sets the driver's version and the plugin that is installed."""
+    """Returns a function that sets the driver's version and the plugin that is installed."""
     cpus = jax.devices("cpu")
 
     def devices(backend=None):
@@ -97,7 +97,7 @@ def test_a_bad_share(given, message, machine, monkeypatch):
 
 @pytest.fixture
 def started(machine, monkeypatch):
-    """Gives a function that starts a job on a working GPU, and returns the environment that JAX saw."""
+    """Returns a function that starts a job on a working GPU, and returns the environment that JAX saw."""
     machine()
     seen, gpu = [], SimpleNamespace(platform="gpu", process_index=0)
     monkeypatch.setattr(jax, "devices", lambda backend: seen.append(dict(os.environ)) or [gpu])

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import jax
 import pytest
+import tenacity
 
 from maxtext.errors import InputError, Unavailable
 from maxtext.runtime import cluster, gpus, hosts, peers
@@ -18,14 +19,15 @@ CUDA = "Unable to initialize backend 'cuda': {}"
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     slept = []
-    monkeypatch.setattr(hosts, "time", SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept)))
+    monkeypatch.setattr(tenacity, "time", SimpleNamespace(monotonic=lambda: sum(slept)))
+    monkeypatch.setattr(tenacity.nap, "time", SimpleNamespace(sleep=slept.append))
     monkeypatch.setattr(peers, "exit_on_abort", lambda: None)
     monkeypatch.setattr(jax.extend.backend, "clear_backends", lambda: slept.append(0))
     return slept
 
 
 def failing(errors, result=None):
-    """A function that raises each of these in turn, and then works."""
+    """Returns a function that raises each of these in turn, and then works."""
     left = iter(errors)
 
     def call(*arguments, **options):
@@ -41,7 +43,7 @@ def start():
 
 
 def join(monkeypatch, errors, rank=1, port=1):
-    monkeypatch.setattr(cluster, "detect", lambda: cluster.Peers("NNODES", f"127.0.0.1:{port}", 2, rank))
+    monkeypatch.setattr(cluster, "detect", lambda: cluster.Membership("NNODES", f"127.0.0.1:{port}", 2, rank))
     monkeypatch.setattr(jax.distributed, "initialize", failing(errors))
     return start()
 
@@ -94,7 +96,7 @@ def test_the_first_host_waits_for_its_port(monkeypatch):
         port = earlier.getsockname()[1]
         with pytest.raises(Unavailable, match=f"port {port} is taken"):
             join(monkeypatch, [], rank=0, port=port)
-        monkeypatch.setattr(hosts.time, "sleep", lambda seconds: earlier.close())
+        monkeypatch.setattr(tenacity.nap.time, "sleep", lambda seconds: earlier.close())
         assert join(monkeypatch, [], rank=0, port=port)
 
 

@@ -71,7 +71,7 @@ def test_the_hand_checked_case(entry, four_devices):
 
 
 def drifting(settings, first, gradients):
-    """Replicas whose gradients are given."""
+    """Runs replicas whose gradients are given."""
     config = configured(enable_diloco=True, diloco_outer_lr=0.7, diloco_outer_momentum=0.5, **settings)
     with jax.set_mesh(Mesh(np.array(jax.devices()).reshape(2, 2), ("diloco", "fsdp"))):
         first = TrainState.create(apply_fn=None, params=jax.device_put(first, P(None, "fsdp")), tx=optax.sgd(1.0))
@@ -145,7 +145,7 @@ def test_only_metrics_cross_replicas_outside_a_sync(four_devices):
 
 
 @pytest.mark.slow
-def test_replicas_that_see_the_same_rows_train_as_one_device_does(tmp_path, four_devices):
+def test_replicas_that_see_the_same_sequences_train_as_one_device_does(tmp_path, four_devices):
     """With an outer rate of 1 and no momentum, a sync of equal replicas changes nothing."""
     data = text_settings(tmp_path) | {"grain_train_files": tmp_path / "same.jsonl", "packing": False}
     data["grain_train_files"].write_text((json.dumps({"text": "the cat sat on a mat"}) + "\n") * 18)
@@ -178,7 +178,7 @@ def test_a_run_resumes_in_the_middle_of_a_period(tmp_path, four_devices):
     assert maths(four_devices(train, tmp_path, **settings)) == maths(rows)
 
 
-def test_every_merge_that_can_be_owed_has_a_step():
+def test_every_pending_merge_has_a_step_variant():
     for period, fragments in ((3, 3), (6, 3), (8, 2)):
         for delay in range(1, period):
             streaming = {
@@ -187,8 +187,10 @@ def test_every_merge_that_can_be_owed_has_a_step():
                 "diloco_sync_period": period,
             }
             config = tiny_config(**REPLICAS | streaming, num_communication_overlapping_steps=delay)
-            forms = overlap.forms(mock.Mock(config=config))
-            assert all(overlap.due_in(config, n, overlap.owed_after(config, n - 1)) in forms for n in range(5 * period))
+            variants = overlap.step_variants(mock.Mock(config=config))
+            for step in range(5 * period):
+                pending_merge = overlap.fragment_synced_after(config, step - 1)
+                assert overlap.transfers_in_step(config, step, pending_merge) in variants
 
 
 @pytest.mark.parametrize(

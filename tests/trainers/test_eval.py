@@ -12,7 +12,7 @@ from maxtext import eval as evaluate
 from maxtext import generate
 from maxtext.data.readers import megatron
 from maxtext.errors import InputError
-from maxtext.evaluation.requests import Packed, Request, rolling
+from maxtext.evaluation.requests import PackedRequests, Request, rolling
 from maxtext.trainers.pre_train.start import load_params
 from tests.reference import decoder
 from tests.utils import formats
@@ -46,7 +46,7 @@ def write_items(path, items):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """Its folder, the keys that name its set and task, and the log-likelihoods of a document under its last weights."""
+    """Trains a run. Returns its folder, the keys of its set and task, and a reference for log-likelihoods."""
     folder = tmp_path_factory.mktemp("run")
     named = {"eval_sets": f"web={write_documents(folder / 'web.jsonl', TEXTS)}"}
     named["eval_tasks"] = f"quiz={write_items(folder / 'quiz.jsonl', ITEMS)}"
@@ -121,7 +121,7 @@ def test_generate_takes_no_notice_of_the_training_batch(run, four_devices):
 def test_the_harness_is_greedy_with_a_top_p_of_0(run):
     backend = pytest.importorskip("maxtext.trainers.lm_eval_backend", exc_type=ModuleNotFoundError)
     model = backend.MaxTextLM(load_parameters_path=run[0] / "run")
-    *_, sampling = model._generation({"do_sample": True, "temperature": 1.0, "top_p": 0.0, "max_gen_toks": 4})
+    *_, sampling = model._generation_options({"do_sample": True, "temperature": 1.0, "top_p": 0.0, "max_gen_toks": 4})
     assert sampling.decode_sampling_strategy == "greedy"
 
 
@@ -219,11 +219,11 @@ def test_a_bad_item_is_named_with_its_line_before_training(change, message, tmp_
 
 
 def test_what_makes_a_score_meaningless_gets_a_warning(tmp_path, capsys):
-    from maxtext.evaluation.suite import Suite
+    from maxtext.evaluation.evaluator import Evaluator
 
     settings = text_settings(tmp_path) | {"eval_sets": f"seen={tmp_path}/text*"}
     path = write_items(tmp_path / "quiz", [{"context": "a", "choices": ["b", "b", " c"], "answer": 0}] * 30)
-    Suite(program(tiny_config(**settings, eval_tasks=f"quiz={path}")))
+    Evaluator(program(tiny_config(**settings, eval_tasks=f"quiz={path}")))
     said = capsys.readouterr().err
     assert all(x in said for x in ("the first choice", "answer twice", "starts with a space"))
 
@@ -235,15 +235,15 @@ def test_packing_scores_each_token_of_a_continuation_once_after_its_own_context(
     asked = [Request(x, random.integers(99, size=random.integers(1, 12))) for x in contexts for _ in range(3)]
     asked += rolling(np.arange(70 + seed), 32)
     assert np.concatenate([x.continuation for x in asked[27:]]).tolist() == [*range(1, 70 + seed)]
-    packed = Packed(asked, [16, 32], shared=seed % 2 == 0, max_segments=0)
-    rows, owners = packed.batch(0, len(packed.rows))
+    packed = PackedRequests(asked, [16, 32], shared=seed % 2 == 0, max_segments=0)
+    rows, request_ids = packed.batch(0, len(packed.sequences))
     for number, (context, continuation) in enumerate(asked):
-        own = owners == number
-        row, last = own.nonzero()[0][0], rows.places[own][-1]
+        own = request_ids == number
+        row, last = own.nonzero()[0][0], rows.scored_positions[own][-1]
         seen = (rows.segments[row] == rows.segments[row, last]) & np.isin(
             rows.branches[row], [0, rows.branches[row, last]]
         )
         assert rows.targets[own].tolist() == continuation.tolist()
         assert rows.inputs[row, seen].tolist() == [*context, *continuation[:-1]]
         assert rows.positions[row, seen].tolist() == [*range(seen.sum())]
-        assert rows.places[own].tolist() == seen.nonzero()[0][len(context) - 1 :].tolist()
+        assert rows.scored_positions[own].tolist() == seen.nonzero()[0][len(context) - 1 :].tolist()

@@ -65,6 +65,7 @@ def test_narrow_weights_get_a_notice(capsys):
 
 
 def test_an_anneal_counts_its_tokens_through_changes_of_the_batch(tmp_path, capsys):
+    from maxtext.checkpoint.record import starting_point
     from maxtext.trainers.pre_train import schedule
     from tests.utils.test_helpers import tiny_config
 
@@ -80,4 +81,4 @@ def test_an_anneal_counts_its_tokens_through_changes_of_the_batch(tmp_path, caps
     assert rows[-1]["perf/total_tokens"] == 3 * 128 + 768
     shutil.rmtree(tmp_path / "run/checkpoints/6")
     again = tiny_config(**branch, run_name="run", anneal_tokens=768, per_device_batch_size=8)
-    assert schedule.settled(again, 1).steps == 7
+    assert schedule.resolve(again, 1, starting_point(again)).steps == 7

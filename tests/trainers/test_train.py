@@ -11,7 +11,7 @@ import pytest
 
 from maxtext import generate
 from maxtext.errors import InputError, RunError, Stopped
-from maxtext.evaluation.sample import choose
+from maxtext.evaluation.generation import choose
 from maxtext.trainers.pre_train.start import load_params
 from maxtext.trainers.pre_train.train import main
 from tests.reference import decoder
@@ -193,8 +193,10 @@ def test_evaluating_and_logging_change_nothing_in_training(tmp_path, monkeypatch
 def test_sigterm_in_an_evaluation_saves_at_once_and_the_resume_makes_it_up(tmp_path, monkeypatch):
     from maxtext.evaluation import evaluator
 
-    after = evaluator.Evaluation.after
-    monkeypatch.setattr(evaluator.Evaluation, "after", lambda *a: signal.raise_signal(signal.SIGTERM) or after(*a))
+    after = evaluator.Evaluator.evaluate_due
+    monkeypatch.setattr(
+        evaluator.Evaluator, "evaluate_due", lambda *a: signal.raise_signal(signal.SIGTERM) or after(*a)
+    )
     with pytest.raises(Stopped):
         train(tmp_path, eval_interval=9, eval_start_step=2, eval_steps=10**9, steps=3)
     assert saved_steps(tmp_path) == [0, 2]

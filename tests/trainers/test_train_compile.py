@@ -69,7 +69,7 @@ def test_a_tpu_step_has_splash_and_sharded_weights_and_never_all_logits(tmp_path
 
 @needs_libtpu
 @pytest.mark.parametrize("name", ["v5p-8", "v6e-1", "tpu7x-2"])
-def test_the_compiled_expert_product_is_never_dense(name):
+def test_the_compiled_expert_matmul_is_never_dense(name):
     device = ahead_of_time.described_devices(topology(name), 1)[0]
     config = tiny_config(num_experts=32)
     tuning, sharding = tune(config, model_spec(config), device.platform), NamedSharding(Mesh([device], "x"), P())
@@ -164,7 +164,7 @@ def test_train_loads_the_compiled_step_and_refuses_another(tmp_path, compiled_pr
         with pytest.raises(InputError, match=f"{key}={value}"):
             train(tmp_path, **local)
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("made_for.json", json.dumps(made_for | {compiled_file.DIALS: False}))
+        archive.writestr("made_for.json", json.dumps(made_for | {compiled_file.TAKES_HYPERPARAMETERS: False}))
         archive.writestr("executable", executable)
     with pytest.raises(InputError, match=r"learning_rate=0.01 \(here 0.02\)"):
         train(tmp_path, **local)

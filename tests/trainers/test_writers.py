@@ -7,7 +7,7 @@ from tensorboardX import event_file_writer
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from maxtext.errors import InputError, RunError
-from maxtext.metrics.json_lines import File, json_lines
+from maxtext.metrics.json_lines import MetricsFile, json_lines
 from maxtext.metrics.writers import all_writers
 from tests.utils.storage_faults import failing
 from tests.utils.test_helpers import tiny_config
@@ -116,8 +116,8 @@ def test_tensorboard_goes_on_in_a_new_file_after_a_failed_upload(tmp_path, monke
 def test_another_programs_metrics_in_the_runs_folder_stay(tmp_path):
     (path := tmp_path / "metrics.jsonl").write_text(theirs := '{"step": 1, "loss": 2.5}\n')
     with pytest.raises(InputError, match="something other than metrics"):
-        File(path, "run", 0, in_run=True)
+        MetricsFile(path, "run", 0, in_run=True)
     assert path.read_text() == theirs
     path.write_text('{"step": 0, "run_name": "renam')  # Our own, as a kill leaves it.
-    File(path, "run", 0, in_run=True).close()
+    MetricsFile(path, "run", 0, in_run=True).close()
     assert not path.read_text()

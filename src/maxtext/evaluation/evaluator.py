@@ -1,136 +1,104 @@
-"""The evaluations of a run: held-out data, OLMo-core's perplexity sets, named sets and tasks."""
+"""The evaluator that training, `Job` and `maxtext eval` share."""
 
-import pickle
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from functools import cached_property
-from tempfile import SpooledTemporaryFile
-from typing import IO
+from collections.abc import Callable
+from typing import Protocol
 
-import jax
-
-from maxtext.data import targets
-from maxtext.data.batch import Batch, rebatched
-from maxtext.data.loader import Loader
-from maxtext.errors import accessing
+from maxtext.errors import warn
+from maxtext.evaluation import fingerprints, named
+from maxtext.evaluation.likelihood import Likelihoods, RequestEvaluation
+from maxtext.evaluation.losses import HeldOutEvaluation, LossStep, PerplexityEvaluation
 from maxtext.evaluation.perplexity_sets import PerplexitySets
-from maxtext.evaluation.suite import Suite
-from maxtext.metrics.report import Record, evaluation_record, perplexity_record
-from maxtext.runtime import peers
-from maxtext.specs.layout import eval_global_batch
-from maxtext.trainers.loss import Sums
-from maxtext.trainers.pre_train import inputs, memory_check
-from maxtext.trainers.pre_train.inputs import HELD_OUT, OLMO
+from maxtext.metrics.report import Record
+from maxtext.models import prefixes
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.state import TrainState
 
-KEPT_TOKENS, TOKEN_BYTES = 2**24, 18  # Of held-out batches in memory. More go to a temporary file.
+
+class Evaluable(Protocol):
+    """Something that weights are scored on: the held-out data, a perplexity set, a named set or a task."""
+
+    fingerprint: str  # It changes whenever the data does.
+    batch_count: int | None  # For progress bars, where it is known in advance.
+
+    def compile(self) -> object:
+        """Compiles what `evaluate` needs, and refuses it if it does not fit in memory."""
+
+    def evaluate(self, state: TrainState, before_batch: Callable[[], None]) -> Record:
+        """Returns the metrics of `state.params`. `before_batch` can report progress, or raise to interrupt."""
 
 
-class Evaluation:
+class Evaluator:
+    """Opens everything that a config says to evaluate, and scores weights on it.
+
+    Every host must call `compile` and the methods that evaluate.
+    """
+
     def __init__(self, program: Program, weights_only: bool = False) -> None:
-        """Opens and checks the data. With `weights_only`, it is given states that have nothing else."""
-        config, rows = program.config, program.layout.eval_batch
-        self.program, self.weights_only = program, weights_only
-        self.kept: tuple[IO[bytes], int] | None = None  # With the number of batches.
-        size = eval_global_batch(config, program.layout)
-        self.held_out = Loader(config, "eval", size) if config.scores_held_out else None
-        if self.held_out:
-            targets.check_held_out(self.held_out)
-        self.sets = PerplexitySets(config, rows) if config.olmo_ppl_eval_interval > 0 else None
-        self.suite = Suite(program) if config.has_named_evals else None
+        """Opens and checks the data. With `weights_only`, the states to evaluate have no optimizer state."""
+        config, loss_step = program.config, LossStep(program, weights_only)
+        self.program = program
+        self.evaluations: dict[str, Evaluable] = {}
+        if config.scores_held_out:
+            self.evaluations[fingerprints.HELD_OUT] = HeldOutEvaluation(loss_step)
+        if config.olmo_ppl_eval_interval > 0:
+            sets = PerplexitySets(config, program.layout.eval_batch)
+            for name in sets.sets:
+                self.evaluations[fingerprints.PERPLEXITY_SET + name] = PerplexityEvaluation(loss_step, sets, name)
+        if config.has_named_evals:
+            likelihoods = Likelihoods(program)
+            for name, source in named.open_sets_and_tasks(config).items():
+                self.evaluations[name] = RequestEvaluation(likelihoods, source)
+            _warn_of_misleading_scores(program)
 
-    @cached_property
+    @property
     def fingerprints(self) -> dict[str, str]:
-        """Of the data of each thing that is scored, by its name."""
-        return inputs.evaluated(self.held_out, self.sets) | (self.suite.fingerprints if self.suite else {})
-
-    @cached_property
-    def compiled(self) -> jax.stages.Compiled:
-        return self.program.compile(self.program.trace_eval_step(self.weights_only).lower())
+        """The fingerprint of each evaluation's data, by the evaluation's name."""
+        return {name: evaluation.fingerprint for name, evaluation in self.evaluations.items()}
 
     def compile(self) -> None:
-        """All that will be needed, and refuses what does not fit."""
-        if self.held_out or self.sets:
-            memory_check.for_step(self.program, self.compiled, "an evaluation", "Lower eval_per_device_batch_size")
-        if self.suite:
-            self.suite.compile()
+        """Compiles all evaluations ahead of their first use, and refuses any that does not fit in memory."""
+        for evaluation in self.evaluations.values():
+            evaluation.compile()
 
-    def after(self, step: int, state: TrainState, between_batches: Callable[[], None]) -> Record:
-        """The results of those that are due after this step."""
+    def is_due(self, step: int) -> bool:
+        """Returns whether any evaluation follows a training step."""
+        return any(self._follows(name, step) for name in self.evaluations)
+
+    def evaluate_due(self, step: int, state: TrainState, before_batch: Callable[[], None]) -> Record:
+        """Returns the metrics of all evaluations that follow a training step."""
         record: Record = {}
-        state = self.program.for_evaluation(state)
-        for name in self._due(step):
-            record |= self.record(name, state, between_batches)
+        for name, evaluation in self.evaluations.items():
+            if self._follows(name, step):
+                record |= evaluation.evaluate(state, before_batch)
         return record
 
-    def due(self, step: int) -> bool:
-        return bool(self._due(step))
-
-    def record(self, name: str, state: TrainState, between_batches: Callable[[], None]) -> Record:
+    def _follows(self, name: str, step: int) -> bool:
         config = self.program.config
-        if self.suite and name in self.suite.parts:
-            return self.suite.record(name, state.params, between_batches)
-        if self.sets and name != HELD_OUT:
-            name = name.removeprefix(OLMO)
-            return perplexity_record(name, self._totals(state, self.sets.batches(name), between_batches))
-        sums = self._totals(state, self._held_out_batches(), between_batches)
-        return evaluation_record(sums, config.z_loss_multiplier)
+        is_last = step == config.steps - 1
+        if name.startswith(fingerprints.PERPLEXITY_SET):
+            # OLMo-core counts steps from 1, and never evaluates after the first.
+            is_periodic = step > 0 and (step + 1) % config.olmo_ppl_eval_interval == 0
+            return is_periodic or (is_last and config.olmo_ppl_eval_on_finish)
+        if config.eval_interval <= 0:
+            return is_last
+        return is_last or step in range(config.eval_start_step, config.steps, config.eval_interval)
 
-    def batches(self, name: str) -> int | None:
-        """If it is known."""
-        suite = self.suite
-        return len(suite.likelihoods.batches(suite.packed[name])) if suite and name in suite.parts else None
+    # BEGIN until handoff
+    def _held_out_batches(self) -> object:
+        return self.evaluations[fingerprints.HELD_OUT].batches()  # type: ignore[attr-defined]
 
-    def _held_out_batches(self) -> Iterator[Batch]:
-        """They are kept for the next evaluation, so that text is tokenized once."""
-        if self.kept:
-            self.kept[0].seek(0)
-            yield from (pickle.load(self.kept[0]) for _ in range(self.kept[1]))
-            return
-        assert self.held_out
-        file, count = SpooledTemporaryFile(KEPT_TOKENS * TOKEN_BYTES), 0  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        with closing(self.held_out.batches({})) as batches:
-            for batch in rebatched((batch for batch, _ in batches), self.program.layout.eval_batch):
-                with accessing("A temporary file for held-out data"):
-                    pickle.dump(batch, file)
-                count += 1
-                yield batch
-        self.kept = file, count
+    # END until handoff
 
-    def _due(self, step: int) -> list[str]:
-        config = self.program.config
-        periodic = range(config.eval_start_step, config.steps, config.eval_interval) if config.eval_interval > 0 else ()
-        usual = step in periodic or step == config.steps - 1
-        return [name for name in self.fingerprints if (self._sets_due(step) if name.startswith(OLMO) else usual)]
 
-    def _sets_due(self, step: int) -> bool:
-        """OLMo-core counts steps from 1, and never evaluates after the first."""
-        config = self.program.config
-        last = config.olmo_ppl_eval_on_finish and step == config.steps - 1
-        return last or (step > 0 and (step + 1) % config.olmo_ppl_eval_interval == 0)
+def _warn_of_misleading_scores(program: Program) -> None:
+    """Warns of settings under which the scores of sets and tasks do not mean what they seem to."""
+    if prefixes.obstacle(program.spec) == "emo_eval_document_expert_pool":
+        warn("a whole document chooses its experts (emo_eval_document_expert_pool), so scores see the answers")
+    quantization = program.config.quantization
+    if quantization not in ("", "te_no_quant"):
+        warn(f"quantization={quantization} scales by whole tensors, so scores vary a little with the batch")
 
-    def _totals(self, state: TrainState, batches: Iterable[Batch], between: Callable[[], None]) -> dict[str, float]:
-        """Adds up the sums of all batches, in float64. The device stays one batch ahead of the host."""
-        totals: dict[str, float] = defaultdict(float)
 
-        def add(sums: Sums) -> None:
-            for name, value in jax.device_get(sums).items():
-                totals[name] += float(value)
-
-        def read() -> Batch | None:
-            with peers.synchronized_errors():  # A read can fail on one host alone.
-                return next(remaining, None)
-
-        previous: Sums = {}
-        remaining = iter(batches)
-        while (batch := read()) is not None:
-            between()
-            current = self.compiled(state, self.program.place(batch, training=False))
-            add(previous)
-            previous = current
-        add(previous)
-        return totals
+# BEGIN until handoff
+Evaluation = Evaluator
+# END until handoff

@@ -1,6 +1,6 @@
-"""The log-likelihoods of continuations, on any mesh."""
+"""Computes the log-likelihoods of continuations on any mesh, for named sets, tasks and lm-evaluation-harness."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,102 +9,141 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxtext.evaluation.requests import SHORTEST_ROW, Packed, Request, Rows
+from maxtext.evaluation import fingerprints
+from maxtext.evaluation.execution import compile_step, fetch_results
+from maxtext.evaluation.requests import SHORTEST_SEQUENCE, PackedRequests, Request, RequestBatch
+from maxtext.evaluation.sets import EvalSet
+from maxtext.evaluation.tasks import EvalTask
 from maxtext.kernels.cross_entropy import token_scores
+from maxtext.metrics.report import Record
 from maxtext.models import prefixes
 from maxtext.models.transformer import Transformer
 from maxtext.models.weights import Params, bind
 from maxtext.parallel.feed import Feed
 from maxtext.specs.layout import TOKENS
-from maxtext.trainers.pre_train import memory_check
 from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.state import TrainState
 from maxtext.trainers.step import over_passes
 
 
 class Scores(NamedTuple):
-    """For each request."""
+    """The results of a list of requests, with one entry for each."""
 
-    totals: np.ndarray
-    lasts: np.ndarray  # Of its last token alone.
-    greedy: np.ndarray  # Whether each token was the likeliest.
+    totals: np.ndarray  # The log-likelihood of the continuation.
+    lasts: np.ndarray  # The log-likelihood of its last token alone.
+    greedy: np.ndarray  # Whether each of its tokens was the likeliest.
 
 
 class Likelihoods:
-    def __init__(self, program: Program) -> None:
-        self.program, self.steps = program, dict[Any, jax.stages.Compiled]()
-        self._gathered = jax.jit(lambda params: params, out_shardings=program.rules.sharding())
-        # Transformer Engine's attention must be told how many documents a row can have.
-        limit = program.config.max_segments_per_seq if program.config.packed else 1
-        self.max_segments = limit if program.tuning.attention == "cudnn_te" else 0
+    """Packs requests into sequences and scores them, with one compiled step for each shape of batch."""
 
-    def pack(self, requests: Sequence[Request], choices: bool) -> Packed:
-        """`choices` says that neighbours can have the same context."""
-        program, longest, ways = self.program, self.program.config.max_target_length, self.program.layout.size(*TOKENS)
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._steps: dict[Any, jax.stages.Compiled] = {}
+        self._replicate = jax.jit(lambda params: params, out_shardings=program.rules.sharding())
+        # Transformer Engine's attention must be told how many documents a sequence can have.
+        limit = program.config.max_segments_per_seq if program.config.packed else 1
+        self._max_segments = limit if program.tuning.attention == "cudnn_te" else 0
+
+    def pack(self, requests: Sequence[Request], choices: bool) -> PackedRequests:
+        """Packs requests into sequences. `choices` says that neighbouring requests can have the same context."""
+        program, longest = self.program, self.program.config.max_target_length
         attends = all(layer.attention for layer in program.spec.layers) and not prefixes.obstacle(program.spec)
         if not (choices and attends and not program.tuning.pipeline):
-            return Packed(requests, [longest], False, self.max_segments)
-        shorter = [SHORTEST_ROW << power for power in range((longest // SHORTEST_ROW).bit_length())]
-        return Packed(requests, [*(size for size in shorter if size % ways == 0), longest], True, 0)
+            return PackedRequests(requests, [longest], False, self._max_segments)
+        shorter = [SHORTEST_SEQUENCE << power for power in range((longest // SHORTEST_SEQUENCE).bit_length())]
+        lengths = [length for length in shorter if length % program.layout.size(*TOKENS) == 0]
+        return PackedRequests(requests, [*lengths, longest], True, 0)
 
-    def batches(self, packed: Packed) -> range:
-        """The first row of each. One is a pass for each core, with no more tokens than a pass of held-out data."""
-        program = self.program
-        unit, cores = program.fewest_rows * program.tuning.cores, program.tuning.cores
-        most = cores * program.feed(program.layout.eval_batch, training=False).sides[1]
-        most *= program.config.max_target_length // packed.length
-        count, fewest = len(packed.rows), min(most // 4, len(packed.rows))
-        sizes = range(most + -most % unit, max(fewest, 1) - 1, -unit)
-        return range(0, count, min(sizes, key=lambda size: -count % size // (count // 50 + 1)))  # Within 2% of padding.
+    def batch_starts(self, packed: PackedRequests) -> range:
+        """Returns the index of each batch's first sequence. The range's step is the batch size.
 
-    def traced(self, packed: Packed) -> jax.stages.Traced:
-        program, rows = self.program, jax.tree.map(self._feed(packed).shape, packed.batch(0, 1)[0])
-        one_pass = partial(_one_pass, program.model, packed.shared, packed.shared or self.max_segments != 1)
-        step = jax.jit(over_passes(one_pass, program.model), out_shardings=program.rules.sharding())
-        weights = self._gathered.eval_shape(program.weights) if program.model.target.cores else program.weights
+        A batch is one micro-batch for each core, with no more tokens than a micro-batch of held-out data.
+        """
+        program, count = self.program, len(packed.sequences)
+        multiple = program.fewest_rows * program.tuning.cores
+        largest = program.tuning.cores * program.feed(program.layout.eval_batch, training=False).sides[1]
+        largest *= program.config.max_target_length // packed.length
+        smallest = max(min(largest // 4, count), 1)
+        sizes = range(largest + -largest % multiple, smallest - 1, -multiple)
+        # The largest size with the least padding wins. Padding is counted in units of 2% of the sequences.
+        return range(0, count, min(sizes, key=lambda size: -count % size // (count // 50 + 1)))
+
+    def traced(self, packed: PackedRequests) -> jax.stages.Traced:
+        """Traces the step that scores one batch of these requests."""
+        program, batch = self.program, jax.tree.map(self._feed(packed).shape, packed.batch(0, 1)[0])
+        segmented = packed.shared or self._max_segments != 1
+        score = partial(_score_micro_batch, program.model, packed.shared, segmented)
+        step = jax.jit(over_passes(score, program.model), out_shardings=program.rules.sharding())
+        weights = self._replicate.eval_shape(program.weights) if program.model.target.cores else program.weights
         with program.tracing():
-            return step.trace(weights, rows)
+            return step.trace(weights, batch)
 
-    def compiled(self, packed: Packed) -> jax.stages.Compiled:
-        if (shape := (self._feed(packed).sides, packed.length, packed.scored, packed.shared)) not in self.steps:
-            self.steps[shape] = self.program.compile(self.traced(packed).lower())
-            memory_check.for_step(self.program, self.steps[shape], "an evaluation", "Lower eval_per_device_batch_size")
-        return self.steps[shape]
+    def compile(self, packed: PackedRequests) -> jax.stages.Compiled:
+        """Returns the compiled step for these requests. Every host must call this."""
+        shape = self._feed(packed).sides, packed.length, packed.scored_length, packed.shared
+        if shape not in self._steps:
+            self._steps[shape] = compile_step(self.program, self.traced(packed))
+        return self._steps[shape]
 
-    def __call__(self, params: Params, packed: Packed, between: Callable[[], None] = lambda: None) -> Scores:
-        """Sums are in float64. The device stays one batch ahead of the host."""
-        step, feed, starts, count = (
-            self.compiled(packed),
-            self._feed(packed),
-            self.batches(packed),
-            len(packed.requests),
-        )
-        params = self._gathered(params) if self.program.model.target.cores else params  # Once, and not for each batch.
-        scores, pending = Scores(np.zeros(count), np.zeros(count), np.ones(count, bool)), []
-
-        def add(owners: np.ndarray, results: Any) -> None:
-            numbers = owners[real := owners >= 0]
-            likelihoods, greedy = (array.reshape(owners.shape)[real] for array in jax.device_get(results))
-            np.add.at(scores.totals, numbers, likelihoods.astype(float))
-            last = np.diff(numbers, append=-1) != 0
-            scores.lasts[numbers[last]], scores.greedy[numbers[~greedy]] = likelihoods[last], False
-
-        for start in starts:
-            between()
-            rows, owners = packed.batch(start, starts.step)
-            pending.append((owners, step(params, feed.put_all(rows))[1]))
-            if len(pending) > 1:
-                add(*pending.pop(0))
-        add(*pending.pop())
+    def __call__(
+        self, params: Params, packed: PackedRequests, before_batch: Callable[[], None] = lambda: None
+    ) -> Scores:
+        """Returns the scores of all requests, summed in float64."""
+        count = len(packed.requests)
+        scores = Scores(np.zeros(count), np.zeros(count), np.ones(count, bool))
+        for request_ids, results in fetch_results(self._dispatch(params, packed, before_batch)):
+            is_scored = request_ids >= 0
+            requests = request_ids[is_scored]
+            likelihoods, greedy = (array.reshape(request_ids.shape)[is_scored] for array in results)
+            np.add.at(scores.totals, requests, likelihoods.astype(float))
+            is_last = np.diff(requests, append=-1) != 0
+            scores.lasts[requests[is_last]] = likelihoods[is_last]
+            scores.greedy[requests[~greedy]] = False
         return scores
 
-    def _feed(self, packed: Packed) -> Feed:
+    def _dispatch(
+        self, params: Params, packed: PackedRequests, before_batch: Callable[[], None]
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        """Starts each batch. Yields the request of each scored position, and the results on the devices."""
+        step, feed, starts = self.compile(packed), self._feed(packed), self.batch_starts(packed)
+        if self.program.model.target.cores:
+            params = self._replicate(params)  # Once, and not for each batch.
+        for start in starts:
+            before_batch()
+            batch, request_ids = packed.batch(start, starts.step)
+            yield request_ids, step(params, feed.put_all(batch))[1]
+
+    def _feed(self, packed: PackedRequests) -> Feed:
         cores, usual = self.program.tuning.cores, self.program.feed(self.program.layout.eval_batch, training=False)
-        return Feed((cores, self.batches(packed).step // cores), usual.sharding)
+        return Feed((cores, self.batch_starts(packed).step // cores), usual.sharding)
 
 
-def _one_pass(model: Transformer, shared: bool, segmented: bool, params: Params, rows: Rows) -> tuple[Any, Any]:
-    model, branches = bind(model, params), prefixes.Branches(rows.segments, rows.branches, rows.positions)
-    beside = rows.positions, rows.segments if segmented else None, rows.segments > 0, None
-    hidden: Array = model.outputs(rows.inputs, *beside, prefixes=branches if shared else None).hidden
-    hidden = jnp.take_along_axis(hidden, rows.places[..., None], axis=1, mode="promise_in_bounds")
-    return (), token_scores(hidden, model.output_matrix, rows.targets, model.spec.logits_cap, model.target)
+class RequestEvaluation:
+    """Scores one of eval_sets or eval_tasks, whose requests are packed once."""
+
+    def __init__(self, likelihoods: Likelihoods, source: EvalSet | EvalTask) -> None:
+        self._likelihoods, self._source = likelihoods, source
+        self._packed = likelihoods.pack(source.requests, choices=isinstance(source, EvalTask))
+        self.fingerprint = fingerprints.of_requests(source)
+        self.batch_count: int | None = len(likelihoods.batch_starts(self._packed))
+
+    def compile(self) -> None:
+        self._likelihoods.compile(self._packed)
+
+    def evaluate(self, state: TrainState, before_batch: Callable[[], None]) -> Record:
+        scores = self._likelihoods(state.params, self._packed, before_batch)
+        metrics = self._source.metrics(scores.totals, scores.lasts)
+        return {f"eval/{self._source.name}/{metric}": float(value) for metric, value in metrics.items()}
+
+
+def _score_micro_batch(
+    model: Transformer, shared: bool, segmented: bool, params: Params, batch: RequestBatch
+) -> tuple[Any, Any]:
+    """Returns no sums, and for each scored position its target's log-likelihood and whether that is the likeliest."""
+    model = bind(model, params)
+    branches = prefixes.Branches(batch.segments, batch.branches, batch.positions) if shared else None
+    segments, padding_mask = batch.segments if segmented else None, batch.segments > 0
+    hidden: Array = model.outputs(batch.inputs, batch.positions, segments, padding_mask, None, prefixes=branches).hidden
+    hidden = jnp.take_along_axis(hidden, batch.scored_positions[..., None], axis=1, mode="promise_in_bounds")
+    return (), token_scores(hidden, model.output_matrix, batch.targets, model.spec.logits_cap, model.target)

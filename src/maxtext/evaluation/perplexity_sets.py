@@ -1,4 +1,4 @@
-"""The named sets of OLMo-core's perplexity evaluation: token files, scored one document a row."""
+"""Reads the named sets of OLMo-core's perplexity evaluation: token files, scored with one document a sequence."""
 
 import csv
 import itertools
@@ -24,12 +24,14 @@ MAX_TOKENS = 2**28  # A set is held in memory.
 
 class Document(NamedTuple):
     set_name: str
-    tokens: np.ndarray  # Its first max_target_length.
+    tokens: np.ndarray  # They are cut to max_target_length.
 
 
 class PerplexitySets:
+    """The documents of olmo_ppl_eval_files, by the name of their set."""
+
     def __init__(self, config: Data, size: int) -> None:
-        """Reads and checks every file. `size` is the rows of a batch."""
+        """Reads and checks every file. `size` is the number of sequences in a batch."""
         self.config, self.size = config, size
         named = _named_files(config.olmo_ppl_eval_files)
         documents = [
@@ -44,26 +46,30 @@ class PerplexitySets:
             kept = sorted(order[position] for position in range(len(order)))
         for index in kept:
             self.sets[documents[index].set_name].append(documents[index].tokens)
-        if empty := [name for name, rows in self.sets.items() if not rows]:
+        if empty := [name for name, sequences in self.sets.items() if not sequences]:
             raise InputError(f"olmo_ppl_eval_drop_last_batch={batch} drops all of the set {empty[0]}. Lower it.")
-        if short := [name for name, rows in self.sets.items() if max(map(len, rows)) < 2]:
+        if short := [name for name, sequences in self.sets.items() if max(map(len, sequences)) < 2]:
             raise InputError(f"{KEY}: the set {short[0]} has no token to predict. Check eos_token_id and its files.")
 
-    @property
-    def checksums(self) -> dict[str, list[int]]:
-        """Of each document of each set."""
-        return {name: [zlib.crc32(tokens.tobytes()) for tokens in rows] for name, rows in self.sets.items()}
+    def checksums(self, name: str) -> list[int]:
+        """Returns the checksum of each document of a set."""
+        return [zlib.crc32(tokens.tobytes()) for tokens in self.sets[name]]
 
     def batches(self, name: str) -> Iterator[Batch]:
+        """Yields the batches of one set."""
         documents = self.sets[name]
         for start in range(0, len(documents), self.size):
-            rows = [[np.append(tokens, NO_TARGET)] for tokens in documents[start : start + self.size]]
-            batch = assemble(rows, self.size, self.config.max_target_length, self.config.packed)
-            yield batch._replace(share=batch.padding_mask.sum(1, dtype=np.int32))  # Lengths, one more than the targets.
+            sequences = [[np.append(tokens, NO_TARGET)] for tokens in documents[start : start + self.size]]
+            batch = assemble(sequences, self.size, self.config.max_target_length, self.config.packed)
+            lengths = batch.padding_mask.sum(1, dtype=np.int32)  # Each is one more than the number of targets.
+            yield batch._replace(share=lengths)
 
 
 def _named_files(setting: str) -> Iterator[tuple[str, Path]]:
-    """NAME=PATTERN is one set. Each match of a bare pattern is named after its file, or as in OLMo's NAME/val/part."""
+    """Yields each file of the setting with the name of its set.
+
+    NAME=PATTERN is one set. Each match of a bare pattern is named after its file, or as in OLMo's NAME/val/part.
+    """
     unnamed: dict[str, Path] = {}
     for entry in filter(None, map(str.strip, setting.split(","))):
         name, equals, pattern = entry.partition("=")
@@ -71,12 +77,14 @@ def _named_files(setting: str) -> Iterator[tuple[str, Path]]:
         for path in paths.expand(KEY, pattern if named else entry):
             if not named:
                 folder = path.parent.parent if path.parent.name == "val" else path.with_suffix("")
-                if unnamed.setdefault(name := folder.name, folder) != folder:
+                name = folder.name
+                if unnamed.setdefault(name, folder) != folder:
                     raise InputError(f"{KEY}: two sets would be called {name}. Name them, as in web={path}.")
             yield name.strip().removesuffix("-validation"), path
 
 
 def _documents(path: Path, config: Data) -> list[np.ndarray]:
+    """Splits a token file into documents, at the spans of its .csv.gz sidecar or after each EOS."""
     file = TokenFiles([path], config.olmo_token_dtype, config)
     (count,) = file.counts
     if not 0 < count <= MAX_TOKENS:
@@ -105,6 +113,7 @@ def _documents(path: Path, config: Data) -> list[np.ndarray]:
 
 
 def _sidecar_spans(path: Path, count: int) -> list[tuple[int, int]]:
+    """Returns the start and the end of each document that a sidecar lists, for a file of `count` tokens."""
     spans = []
     with opened(path, "rt", encoding="utf-8-sig") as file:
         for number, line in enumerate(file, start=1):

@@ -15,6 +15,8 @@ END = "\U0010fffd"  # A character for private use, which marks where a message e
 
 
 class ChatPrompts:
+    """Renders conversations with the chat template, and holds the tokenizer and stop ids for the result."""
+
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         try:
             self.template = Template(config.updated({"sft_train_on_completion_only": False}), tokenizer)
@@ -30,17 +32,18 @@ class ChatPrompts:
         )
 
     def wrote(self, text: str) -> bool:
-        """Whether a text has what the template writes after a user's message, and so is not a plain prompt."""
+        """Returns whether a text has what the template writes after a user's message, and so is no plain prompt."""
         return self._header in text
 
     @cached_property
     def _header(self) -> str:
-        """Only its first token or word, as the rest can depend on the turn."""
+        """The first token or word that the template writes after a user's message. The rest can vary by turn."""
         after = self.text([{"role": "user", "content": END}]).rpartition(END)[2]
-        return found[0] if (found := re.search(r"<[^<>\s]+>|\S+", after)) else ""
+        first = re.search(r"<[^<>\s]+>|\S+", after)
+        return first[0] if first else ""
 
     def text(self, messages: list[dict[str, Any]], add_generation_prompt: bool = True) -> str:
-        """Without a generation prompt, the last message is left open for the model to continue."""
+        """Renders messages. Without a generation prompt, the last is left open for the model to continue."""
         if add_generation_prompt:
             return self.template.prompt_text(messages)
         *earlier, last = messages

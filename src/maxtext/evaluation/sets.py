@@ -1,4 +1,4 @@
-"""The named sets of eval_sets: documents, tokenized once, in which every token of the text is predicted once."""
+"""Reads the named sets of eval_sets: documents, tokenized once, in which every token is predicted once."""
 
 import itertools
 import math
@@ -18,7 +18,8 @@ from maxtext.errors import InputError, note, warn
 from maxtext.evaluation import requests
 from maxtext.evaluation.requests import Request
 
-MAX_TOKENS, TOKENIZED_TOGETHER = 2**28, 2**10  # A set is held in memory.
+MAX_TOKENS = 2**28  # A set is held in memory.
+TOKENIZED_TOGETHER = 2**10  # Documents.
 # The format that the end of a file's name says. Any other file has that of the training data.
 FORMATS = {
     r"jsonl?": "jsonl",
@@ -32,10 +33,12 @@ FORMATS = {
 
 
 class EvalSet:
+    """One of eval_sets, as the requests that predict its documents."""
+
     def __init__(self, config: Data, name: str, patterns: str, tokenizer: Tokenizer | None) -> None:
         self.name, self.where, self.tokenizer = name, f"eval_sets: {name}={patterns}", tokenizer
         self.requests: list[Request] = []
-        self.ended: list[int] = []  # The requests whose last token is an added EOS.
+        self.eos_requests: list[int] = []  # The requests whose last token is an added EOS.
         self.bytes = self.tokens = 0
         self.eos = tokenizer.eos if tokenizer else config.eos_token_id
         self.bos = tokenizer.bos if tokenizer else config.bos_token_id
@@ -46,58 +49,71 @@ class EvalSet:
         if not tokenizer:
             note(f"the set {name} has ids, and no tokenizer says their bytes, so it gets no bits_per_byte")
 
-    def record(self, totals: np.ndarray, lasts: np.ndarray) -> dict[str, float]:
-        """From the log-likelihood of each request, and of its last token."""
-        of_text = totals.sum() - lasts[self.ended].sum()
-        record = {"loss": -totals.sum() / self.tokens}
-        return record | ({"bits_per_byte": -of_text / math.log(2) / self.bytes} if self.bytes else {})
+    def metrics(self, totals: np.ndarray, lasts: np.ndarray) -> dict[str, float]:
+        """Returns the set's metrics, given the log-likelihood of each request and of its last token."""
+        text_likelihood = totals.sum() - lasts[self.eos_requests].sum()
+        metrics = {"loss": -totals.sum() / self.tokens}
+        if self.bytes:
+            metrics["bits_per_byte"] = -text_likelihood / math.log(2) / self.bytes
+        return metrics
 
     def _add(self, ids: np.ndarray, size: int, length: int) -> None:
-        """`ids` start with what the text is predicted from. EOS must not move the windows of the text."""
-        ends = len(ids) > 1 and ids[-1] == self.eos
-        if len(text := ids[: len(ids) - ends]) < 2:
+        """Adds the requests of a document of `size` bytes, whose first id is only read.
+
+        Its EOS must not move the windows of the text, so a long document's EOS gets a request of its own.
+        """
+        has_eos = len(ids) > 1 and ids[-1] == self.eos
+        text = ids[:-1] if has_eos else ids
+        if len(text) < 2:
             return
         self.requests += requests.rolling(ids if len(ids) <= length + 1 else text, length)
-        if ends and len(ids) > length + 1:
+        if has_eos and len(ids) > length + 1:
             self.requests.append(Request(text[-length:], ids[-1:]))
-        self.ended += [len(self.requests) - 1] * bool(ends)
+        if has_eos:
+            self.eos_requests.append(len(self.requests) - 1)
         self.bytes, self.tokens = self.bytes + size, self.tokens + len(ids) - 1
         if self.tokens > MAX_TOKENS:
             raise InputError(f"{self.where} has over {MAX_TOKENS:,} tokens, the limit. Give a part of it.")
 
     def _documents(self, config: Data, patterns: str) -> Iterator[tuple[np.ndarray, int]]:
-        """Each with the bytes of its text."""
+        """Yields each document's ids, with the number of bytes in its text."""
         if not config.reads_documents:
-            yield from map(self._of_ids, self._of_token_files(config, patterns))
+            yield from map(self._from_ids, self._token_file_documents(config, patterns))
             return
         corpus, tokenizer = open_corpus(config, "eval", patterns, key="eval_sets"), self.tokenizer
         documents: Any = filter(len, fetched(corpus.documents.__getitem__, range(len(corpus.documents)), corpus.remote))
         if not config.tokenizes("eval"):
-            yield from map(self._of_ids, documents)
+            yield from map(self._from_ids, documents)
             return
         if not tokenizer:
             raise InputError(f"{self.where} is text, and needs a tokenizer. Set tokenizer_type and tokenizer_path.")
         while chunk := list(itertools.islice(documents, TOKENIZED_TOGETHER)):
             for text, ids in zip(chunk, tokenizer.vocabulary.encode(chunk), strict=True):
-                whole = np.concatenate([[tokenizer.opening], np.asarray(ids, np.int32), tokenizer.suffix], dtype="<i4")
-                yield whole, len(text.encode())
+                document = np.concatenate(
+                    [[tokenizer.opening], np.asarray(ids, np.int32), tokenizer.suffix], dtype="<i4"
+                )
+                yield document, len(text.encode())
 
-    def _of_ids(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
-        """With neither BOS nor EOS known, the first id is only read."""
+    def _from_ids(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
+        """Returns a pre-tokenized document with an opening id, and the number of bytes in its text.
+
+        With neither BOS nor EOS known, the document's own first id opens it, and is not predicted.
+        """
         opening = self.tokenizer.opening if self.tokenizer else self.eos
         if ids[0] != self.bos and opening is not None:
             ids = np.concatenate([[opening], ids], dtype="<i4")
         if not self.tokenizer:
             return ids, 0
-        vocabulary, own = self.tokenizer.vocabulary, ids[1 : len(ids) - (ids[-1] == self.eos)].tolist()
-        text = vocabulary.decode(own)
-        if not self.requests and list(vocabulary.encode([text])[0]) != own:
+        vocabulary = self.tokenizer.vocabulary
+        text_ids = (ids[1:-1] if ids[-1] == self.eos else ids[1:]).tolist()
+        text = vocabulary.decode(text_ids)
+        if not self.requests and list(vocabulary.encode([text])[0]) != text_ids:
             warn(
                 f"the ids of the set {self.name} do not decode to a text with those ids, so its bytes may be miscounted"
             )
         return ids, len(text.encode())
 
-    def _of_token_files(self, config: Data, patterns: str) -> Iterator[np.ndarray]:
+    def _token_file_documents(self, config: Data, patterns: str) -> Iterator[np.ndarray]:
         files = TokenFiles(paths.expand("eval_sets", patterns), config.olmo_token_dtype, config)
         if sum(files.counts) > MAX_TOKENS:
             raise InputError(f"{self.where} has over {MAX_TOKENS:,} tokens, the limit. Give a part of it.")
@@ -107,7 +123,7 @@ class EvalSet:
 
 
 def _as_held_out(config: Data, where: str, patterns: str) -> Data:
-    """The config with which these files would be read as held-out data."""
+    """Returns the config with which these files would be read as held-out data."""
     shard, compression = r"-[\d*?\[\]-]+(of-[\d*?]+)?|\*", "|".join(map(re.escape, COMPRESSIONS))
     ending = f"({shard})?({compression})?"
     found = {
@@ -116,10 +132,15 @@ def _as_held_out(config: Data, where: str, patterns: str) -> Data:
     }
     if len(found) > 1:
         raise InputError(f"{where} has files of several formats. Give each format a name of its own.")
-    if (kind := found.pop()) is None and config.dataset_type not in ("grain", "olmo_grain"):
+    kind = found.pop()
+    if kind is None and config.dataset_type not in ("grain", "olmo_grain"):
         raise InputError(
             f"{where}: its name does not say its format, as .jsonl or .parquet would. "
             "Set dataset_type=grain and grain_file_type, or dataset_type=olmo_grain for token files."
         )
-    kinds = {"dataset_type": "olmo_grain"} if kind == "tokens" else {"dataset_type": "grain", "grain_file_type": kind}
-    return config.updated({"use_sft": False} | (kinds if kind else {}))
+    changes: dict[str, Any] = {"use_sft": False}
+    if kind == "tokens":
+        changes["dataset_type"] = "olmo_grain"
+    elif kind:
+        changes |= {"dataset_type": "grain", "grain_file_type": kind}
+    return config.updated(changes)

@@ -1,1 +1,1 @@
-"""What a run reports, and where."""
+"""Turns a run's statistics into records, and writes them to the console, files and services."""

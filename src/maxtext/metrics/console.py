@@ -1,4 +1,4 @@
-"""A run's progress on stderr: a line a step, or a bar on a terminal."""
+"""Shows a run's progress on stderr: a line for each step, or a bar on a terminal."""
 
 import itertools
 import sys
@@ -13,7 +13,7 @@ DIGITS = {"loss": 3, "lm_loss": 3, "perplexity": 3, "moe_lb_loss": 6, "mtp_loss"
 
 
 def log_line(step: int, record: Record) -> None:
-    """MaxText's line, which scripts parse."""
+    """Prints a training step in the format of MaxText's log line, which scripts parse."""
     if "learning/total_weights" not in record:
         return
     losses = "".join(
@@ -32,12 +32,14 @@ def log_line(step: int, record: Record) -> None:
 
 
 def log_evaluation(step: int, record: Record) -> None:
+    """Prints the evaluation results in a record, if it has any."""
     for name, value in record.items():
         if name.endswith("/CE loss"):
             print(f"After train step {step}, {name}={value:.3f}", file=sys.stderr, flush=True)
     named = [name for name in record if name.startswith("eval/") and name.count("/") == 2]
     for start, names in itertools.groupby(named, key=lambda name: name.rpartition("/")[0]):
-        shown = [f"{x.rpartition('/')[2]}={scores.shown(record, x)}" for x in names if not x.endswith(scores.ERROR)]
+        metrics = [name for name in names if not name.endswith(scores.STDERR_SUFFIX)]
+        shown = [f"{name.rpartition('/')[2]}={scores.format_score(record, name)}" for name in metrics]
         print(f"After train step {step}, {start}: {', '.join(shown)}", file=sys.stderr, flush=True)
     if "eval/avg_loss" in record:
         print(
@@ -51,6 +53,7 @@ def log_evaluation(step: int, record: Record) -> None:
 
 @contextmanager
 def progress_bar(config: Run, first_step: int, devices: int) -> Iterator[Writer]:
+    """Shows a progress bar, and yields the writer that updates it."""
     from rich import progress
     from rich.console import Console
 

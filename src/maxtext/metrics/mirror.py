@@ -1,4 +1,4 @@
-"""A bucket's files cannot be added to. Metrics and traces that are meant for one are written here, and uploaded.
+"""Writes metrics and traces that are meant for a bucket locally and uploads them, as buckets cannot append.
 
 An upload that fails is tried again later. It never ends the run, and holds up a checkpoint only for a moment.
 """
@@ -20,19 +20,22 @@ from maxtext.metrics.weights_and_biases import OFFLINE_FILES
 from maxtext.storage import access, buckets
 
 PERIOD_SECONDS = 60
-WAIT_SECONDS = 10  # Of a checkpoint for the upload before it. A pod has 30 by default after its SIGTERM.
+WAIT_SECONDS = 10  # A checkpoint waits this long for an upload. By default, a pod has 30 seconds after its SIGTERM.
 
 
 class Mirror:
+    """Keeps local copies of a run's outputs in buckets. Its `config` has only local paths, for the writers."""
+
     def __init__(self, config: Run, with_metrics: bool) -> None:
-        """`self.config` is for the writers, and has only local paths."""
+        """With `with_metrics`, it also fetches the metrics files, so that the writers can append to them."""
         self.closed, self.busy = threading.Event(), threading.Lock()
-        self.targets: dict[Path, Path] = {}  # Of local folders.
+        self.targets: dict[Path, Path] = {}  # The bucket folder for each local folder.
         self.patterns: dict[Path, str] = {}  # For the folders of which only some files are uploaded.
-        self.sent: dict[Path, Any] = {}
-        self.config, self.failing, self.last = config, False, threading.Thread()
-        remote = with_metrics and buckets.is_remote(target := user_path(config.metrics_file))
-        earlier = access.read(target) or b"" if remote else b""
+        self.sent: dict[Path, Any] = {}  # The stamp that each file had at its last upload.
+        self.config, self.failing, self.last_upload = config, False, threading.Thread()
+        target = user_path(config.metrics_file if with_metrics else "")
+        remote = with_metrics and buckets.is_remote(target)
+        earlier = (access.read(target) or b"") if remote else b""
         if earlier:
             records_to_keep(io.BytesIO(earlier), target, sys.maxsize, config.run_name)  # It refuses another's file.
         self.folder = Path(tempfile.mkdtemp())
@@ -53,14 +56,14 @@ class Mirror:
             self.targets[self.config.run_directory / "wandb"] = config.run_directory / "wandb"
             self.patterns[self.config.run_directory / "wandb"] = OFFLINE_FILES
         if self.targets:
-            threading.Thread(target=self._keep_up, daemon=True).start()
+            threading.Thread(target=self._upload_periodically, daemon=True).start()
 
     def upload(self) -> None:
-        """What has changed. Before each checkpoint too, so that a resumed run finds every earlier record."""
-        if self.targets and not self.last.is_alive():  # Behind one that stalls, it is no use to wait.
-            self.last = threading.Thread(target=self._try, daemon=True)
-            self.last.start()
-            self.last.join(WAIT_SECONDS)
+        """Uploads the files that have changed. Each checkpoint calls this, so that a resume finds all records."""
+        if self.targets and not self.last_upload.is_alive():  # Behind one that stalls, it is no use to wait.
+            self.last_upload = threading.Thread(target=self._try_upload, daemon=True)
+            self.last_upload.start()
+            self.last_upload.join(WAIT_SECONDS)
 
     def close(self) -> None:
         self.closed.set()
@@ -72,17 +75,17 @@ class Mirror:
             shutil.rmtree(self.folder)
 
     def _fetch(self, file: Path, content: bytes) -> None:
-        """Keeps what the bucket has already, to add to it."""
+        """Writes the bucket's content of a file to the local copy, so that it can be appended to."""
         with accessing(file):
             file.parent.mkdir()
             file.write_bytes(content)
         self.sent[file] = buckets.stamp(file)
 
-    def _keep_up(self) -> None:
+    def _upload_periodically(self) -> None:
         while not self.closed.wait(PERIOD_SECONDS):
-            self._try()
+            self._try_upload()
 
-    def _try(self) -> None:
+    def _try_upload(self) -> None:
         try:
             self._send_all()
             self.failing = False
@@ -92,7 +95,7 @@ class Mirror:
             self.failing = True
 
     def _send_all(self) -> None:
-        """The folders can be in different buckets, so one's failure does not keep the other back."""
+        """Uploads all folders. They can be in different buckets, so one's failure does not hold up the others."""
         failures = []
         with self.busy:
             for local, target in self.targets.items():

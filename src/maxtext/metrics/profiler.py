@@ -9,6 +9,8 @@ from maxtext.errors import InputError, note
 
 
 class Profiler:
+    """Starts and stops JAX's profiler at the steps that the config names."""
+
     def __init__(self, config: Run, first_step: int) -> None:
         self.config, self.start, self.tracing = config, first_step + config.skip_first_n_steps_for_profiler, False
         if config.profiler and not first_step and self.start >= config.steps:

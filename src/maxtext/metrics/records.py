@@ -1,4 +1,4 @@
-"""What every run keeps in its folder, so that `compare` and `sweep` need nothing else: settings, metrics and status."""
+"""Writes and reads the settings, metrics and status in a run's folder, which `compare` and `sweep` rely on."""
 
 import json
 from collections.abc import Mapping
@@ -12,41 +12,50 @@ from maxtext.configs.budget import derived_keys
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config, Run
 from maxtext.errors import CommandError, InputError, warn
-from maxtext.metrics.json_lines import File
+from maxtext.metrics.json_lines import MetricsFile
 from maxtext.metrics.report import Record, Writer, send
 from maxtext.storage import access, buckets
 
 METRICS, CONFIG, STATUS = "metrics.jsonl", "resolved_config.yml", "last_status.json"
 STARTED, FINISHED, DIVERGED = "started", "finished", "diverged"
-DERIVED = "# follows: "  # Before a key that would clash with the one that it follows from, if the file were run.
+# This comments out a key that would clash with the one that it follows from, if the file were run.
+DERIVED = "# follows: "
 
 
 class Keeper:
-    """For the first host. `folder` is local: the run's own, or the mirror of one in a bucket."""
+    """Writes a run's settings, metrics and status on the first host, and passes records on to the other writers."""
 
     def __init__(
-        self, config: Config, folder: Path, first_step: int, others: Writer, machine: Mapping[str, Any] | None = None
+        self,
+        config: Config,
+        folder: Path,
+        first_step: int,
+        other_writers: Writer,
+        machine: Mapping[str, Any] | None = None,
     ) -> None:
-        """The `machine` is recorded with the status."""
-        self.folder, self.others, self.kept, self.machine = folder, others, True, dict(machine or {})
-        self.file: File | None = None
+        """`folder` is the run's own, or its local mirror. The `machine` is recorded with the status."""
+        self.folder, self.other_writers, self.enabled, self.machine = folder, other_writers, True, dict(machine or {})
+        self.file: MetricsFile | None = None
         try:
             if needs_own_metrics(config):
                 path = folder / METRICS
-                self.file = access.with_retries(path, lambda: File(path, config.run_name, first_step, in_run=True))
+                self.file = access.with_retries(
+                    path, lambda: MetricsFile(path, config.run_name, first_step, in_run=True)
+                )
             replace(folder / CONFIG, config_text(config).encode())
         except InputError as error:  # A run without checkpoints needs no folder.
             warn(f"{error} This run keeps no records in its folder, as with keep_run_records=false.")
-            self.kept = False
+            self.enabled = False
         self.mark(STARTED, "")
 
     def write(self, step: int, record: Record) -> None:
-        self.others(step, record)
+        self.other_writers(step, record)
         if self.file:
             send(self.file.write, step, record)
 
     def mark(self, status: str, message: str) -> None:
-        if self.kept:
+        """Records the run's status."""
+        if self.enabled:
             _mark(self.folder, self.machine | {"status": status, "message": message})
 
     def close(self) -> None:
@@ -55,25 +64,25 @@ class Keeper:
 
 
 def needs_own_metrics(config: Run) -> bool:
-    """Not if metrics_file names that very file."""
+    """Returns whether the run's folder needs a metrics file, which it does unless metrics_file names that file."""
     own, given = config.run_directory / METRICS, user_path(config.metrics_file)
-    return str(own) != str(given) and (
-        access.is_remote(own) or access.is_remote(given) or own.resolve() != given.resolve()
-    )
+    if access.is_remote(own) or access.is_remote(given):
+        return str(own) != str(given)
+    return own.resolve() != given.resolve()
 
 
 def config_text(config: Config) -> str:
-    """A config file with every setting."""
+    """Returns the text of a config file with every setting."""
     derived = derived_keys(config)
-    lines = (
-        DERIVED * (key in derived) + yaml.safe_dump({key: value}, default_flow_style=True, width=2**30).strip()[1:-1]
-        for key, value in sorted(config.model_dump(mode="json").items())
-    )
+    lines = []
+    for key, value in sorted(config.model_dump(mode="json").items()):
+        line = yaml.safe_dump({key: value}, default_flow_style=True, width=2**30).strip()[1:-1]  # Without the braces.
+        lines.append(DERIVED + line if key in derived else line)
     return "\n".join(lines) + "\n"
 
 
 def settings_of(run: Path) -> dict[str, Any]:
-    """Those with which it last started. None are known of a run that kept no records."""
+    """Returns the settings with which a run last started. They are empty for a run that kept no records."""
     if not (content := access.read(run / CONFIG)):
         return {}
     try:
@@ -83,6 +92,7 @@ def settings_of(run: Path) -> dict[str, Any]:
 
 
 def config_of(run: Path) -> Config | None:
+    """Returns the config with which a run last started, or None if it kept no records."""
     known = {key: value for key, value in settings_of(run).items() if key in Config.model_fields}
     try:
         return Config.model_validate(known) if known else None
@@ -91,30 +101,33 @@ def config_of(run: Path) -> Config | None:
 
 
 def status_of(run: Path) -> tuple[str, str]:
-    """With its message. Both are empty for a run that has not started."""
+    """Returns a run's status and its message. Both are empty for a run that has not started."""
     found = last_start(run)
     return found.get("status", ""), found.get("message", "")
 
 
 def last_start(run: Path) -> dict[str, Any]:
-    """Its status, message, device_kind, devices and slices, if they are known."""
+    """Returns a run's status file: its status, message, device_kind, devices and slices, where they are known."""
     with suppress(ValueError, TypeError):
         return dict(json.loads(access.read(run / STATUS) or b""))
     return {}
 
 
 def mark_finished(run: Path) -> None:
-    """A kill can have come between its last checkpoint and the mark."""
-    if (found := last_start(run)).get("status") == STARTED:
+    """Marks a started run as finished, in case it was killed between its last checkpoint and that mark."""
+    found = last_start(run)
+    if found.get("status") == STARTED:
         _mark(run, found | {"status": FINISHED})
 
 
 def replace(path: Path, content: bytes) -> None:
+    """Replaces a file's content atomically, with retries."""
+
     def attempt() -> None:
         if not access.is_remote(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-        with buckets.written_whole(path if access.is_remote(path) else path.resolve()) as draft:
-            draft.write_bytes(content)
+        with buckets.written_whole(path if access.is_remote(path) else path.resolve()) as temporary:
+            temporary.write_bytes(content)
 
     access.with_retries(path, attempt)
 

@@ -1,9 +1,9 @@
-"""Tables as plain text, which stay whole in a pipe or a narrow terminal."""
+"""Formats tables as plain text, which survives a pipe or a narrow terminal."""
 
 from collections.abc import Sequence
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The first column to the left, and the others to the right."""
+    """Returns the lines of a table, with the first column aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

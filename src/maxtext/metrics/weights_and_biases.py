@@ -21,6 +21,7 @@ OUTAGE = re.compile(r"timed out|timeout|deadline", re.IGNORECASE)
 
 @contextmanager
 def writer(config: Run) -> Iterator[Writer]:
+    """Starts a Weights & Biases run, and yields a writer to it."""
     import wandb
 
     start = partial(

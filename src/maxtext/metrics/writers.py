@@ -1,4 +1,4 @@
-"""Where records go. Each writer is a context manager that gives a function of the step and its record."""
+"""Opens the metric writers. Each is a context manager that yields a function of the step and its record."""
 
 import sys
 import time
@@ -16,14 +16,15 @@ from maxtext.storage import access
 
 @contextmanager
 def all_writers(config: Run, first_step: int, devices: int) -> Iterator[Writer]:
+    """Yields one writer that sends each record to the console and to every writer that the config names."""
     with ExitStack() as stack:
-        ours = {
+        built_in = {
             "json_lines": config.metrics_file,
             "tensorboard": config.enable_tensorboard,
             "wandb": config.enable_wandb,
         }
-        names = dict.fromkeys([*filter(ours.get, ours), *config.metric_writers])
-        writers = [stack.enter_context(_opened(name, config, first_step)) for name in names]
+        names = dict.fromkeys([*(name for name, enabled in built_in.items() if enabled), *config.metric_writers])
+        writers = [stack.enter_context(_open_writer(name, config, first_step)) for name in names]
         on_terminal = sys.stderr.isatty() and sys.stdout.isatty()
         writers.append(stack.enter_context(progress_bar(config, first_step, devices)) if on_terminal else log_line)
         writers.append(log_evaluation)
@@ -36,12 +37,13 @@ def all_writers(config: Run, first_step: int, devices: int) -> Iterator[Writer]:
 
 
 @contextmanager
-def _opened(name: str, config: Run, first_step: int) -> Iterator[Writer]:
+def _open_writer(name: str, config: Run, first_step: int) -> Iterator[Writer]:
+    """Opens a registered writer. A plug-in's writer is wrapped, so that its outages do not end the run."""
     kind = registry.get("metric_writer", name, config.plugins)
     opening = kind.call(config=config, first_step=first_step, options=kind.parsed(config.plugin_options))
-    misfit = registry.fault(kind.thing, "it must yield a function of a step and its record")
+    wrong_type = registry.fault(kind.thing, "it must yield a function of a step and its record")
     if not isinstance(opening, AbstractContextManager):
-        raise misfit
+        raise wrong_type
 
     def guarded(step: int, record: Record) -> None:
         try:
@@ -60,13 +62,16 @@ def _opened(name: str, config: Run, first_step: int) -> Iterator[Writer]:
                 raise
             write = None
         if not callable(write):
-            raise misfit
+            raise wrong_type
         yield guarded if kind.module else write
 
 
 @contextmanager
 def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
-    """Not through SummaryWriter, whose thread dies on a full disk and leaves the loop waiting for it."""
+    """Yields a writer of TensorBoard events.
+
+    It avoids SummaryWriter, whose thread dies on a full disk and leaves the loop waiting for it.
+    """
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event, SessionLog
     from tensorboardX.summary import scalar
@@ -83,8 +88,8 @@ def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
     events = access.with_retries(f"base_output_directory: {folder}", lambda: begin(first_step))
 
     @contextmanager
-    def unless_passing() -> Iterator[None]:
-        """On a mounted bucket, a flush is an upload. A file that fails can end in half an event, so it is left."""
+    def tolerating_transient_errors() -> Iterator[None]:
+        """Abandons a file after a transient error, as it can end in half an event. On a mount, a flush uploads."""
         nonlocal events
         try:
             yield
@@ -97,7 +102,7 @@ def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
 
     def write(step: int, record: Record) -> None:
         nonlocal events
-        with unless_passing():
+        with tolerating_transient_errors():
             if not events and step % config.log_period:
                 return
             events = events or begin(step)
@@ -110,7 +115,7 @@ def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
         yield write
     finally:
         try:
-            with unless_passing():
+            with tolerating_transient_errors():
                 if events:
                     events.close()
         except OSError as error:

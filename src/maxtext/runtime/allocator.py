@@ -17,26 +17,29 @@ POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def keep_freed_memory() -> None:
-    """By default freed blocks are unmapped, and each page faults again."""
+    """Makes glibc keep freed blocks. By default they are unmapped, and each page faults again at the next step."""
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((TRIM_THRESHOLD, -1), (MMAP_MAX, 0), (ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)
 
 
 def use_huge_pages() -> None:
-    """Starts the command again in this process, as glibc reads that setting only then. Steps are up to 30% shorter."""
+    """Restarts the command in this process with huge pages, which make steps up to 30% shorter.
+
+    glibc reads that setting only when a process starts.
+    """
     words, tunables = sys.orig_argv[1:], os.environ.get("GLIBC_TUNABLES", "")
     program = "".join(words[1:2]) if words[:1] == ["-m"] else Path("".join(words[:1])).name
-    ours = program in ("maxtext", "maxtext.train", "maxtext.sweep", "maxtext.trainers.pre_train.train")
-    if ours and _must_ask():
+    is_our_command = program in ("maxtext", "maxtext.train", "maxtext.sweep", "maxtext.trainers.pre_train.train")
+    if is_our_command and _needs_request():
         variables = os.environ | {"GLIBC_TUNABLES": f"{tunables}:{HUGE_PAGES}=1".lstrip(":")}
         os.execve(sys.executable, [sys.executable, *words], variables)
 
 
 @cache
 def advise_huge_pages() -> None:
-    """The same in a program that cannot start again: the heap grows once, by address space that is marked for them."""
-    if platform.libc_ver()[0] != "glibc" or not _must_ask():
+    """Gets huge pages without a restart, by growing the heap once with address space that is marked for them."""
+    if platform.libc_ver()[0] != "glibc" or not _needs_request():
         return
     keep_freed_memory()
     libc, size = ctypes.CDLL(None), os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
@@ -46,8 +49,8 @@ def advise_huge_pages() -> None:
         libc.free(ctypes.c_void_p(start))
 
 
-def _must_ask() -> bool:
-    """Whether steps run on the CPU, the kernel gives huge pages only on request, and glibc is not yet set to ask."""
+def _needs_request() -> bool:
+    """Returns whether steps run on the CPU, huge pages come only on request, and glibc does not request them yet."""
     on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not (has_tpu() or os.path.exists("/dev/nvidiactl"))
-    asks = HUGE_PAGES in os.environ.get("GLIBC_TUNABLES", "")
-    return on_cpu and not asks and POLICY.exists() and "[madvise]" in POLICY.read_text()
+    requested = HUGE_PAGES in os.environ.get("GLIBC_TUNABLES", "")
+    return on_cpu and not requested and POLICY.exists() and "[madvise]" in POLICY.read_text()

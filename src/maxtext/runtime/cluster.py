@@ -14,9 +14,11 @@ ADDRESSES = ("JAX_COORDINATOR_IP", "JAX_COORDINATOR_ADDRESS")
 DEFAULT_PORT = 1234  # XPK's CPU pools name none.
 
 
-class Peers(NamedTuple):
-    source: str  # The variable that says so.
-    address: str | None = None  # JAX finds what is None.
+class Membership(NamedTuple):
+    """This process's position in a job of several processes, and how it reaches the others."""
+
+    source: str  # The environment variable that describes the job.
+    address: str | None = None  # The coordinator's. JAX detects this and the next two where they are None.
     processes: int | None = None
     rank: int | None = None
     device: int | None = None  # The one local GPU of this process. None is all of them.
@@ -24,31 +26,35 @@ class Peers(NamedTuple):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """For `jax.distributed.initialize`."""
-        found: dict[str, Any] = {
+        """The keyword arguments for `jax.distributed.initialize`."""
+        arguments = {
             "coordinator_address": self.address,
             "num_processes": self.processes,
             "process_id": self.rank,
+            "cluster_detection_method": self.method,
+            "local_device_ids": None if self.device is None else [self.device],
         }
-        found |= {"cluster_detection_method": self.method}
-        local = {} if self.device is None else {"local_device_ids": [self.device]}
-        return {name: value for name, value in found.items() if value is not None} | local
+        return {name: value for name, value in arguments.items() if value is not None}
 
 
 def has_tpu() -> bool:
-    """Whether a TPU driver's device files are here. Asking JAX would load libtpu."""
+    """Returns whether a TPU driver's device files are here. Asking JAX would load libtpu."""
     return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
 
 
-def detect(variables: Mapping[str, str] = os.environ) -> Peers | None:
-    """None for a process that is alone. A job of several that lacks something is an error, and never runs alone."""
+def detect(variables: Mapping[str, str] = os.environ) -> Membership | None:
+    """Returns this process's membership in a job, or None if it is alone.
+
+    A job of several processes whose variables are incomplete is an error, so that no process trains alone by mistake.
+    """
     given = {name: value.strip() for name, value in variables.items() if value.strip()}
-    counted, mpi = next((name for name in COUNTS if name in given), None), _number(given, "OMPI_COMM_WORLD_SIZE") > 1
+    count_variable = next((name for name in COUNTS if name in given), None)
+    mpi = _number(given, "OMPI_COMM_WORLD_SIZE") > 1
     # In an allocation, mpirun's ranks inherit the Slurm step of its daemons.
-    if not mpi and not (counted and "JAX_PROCESS_ID" in given) and (slurm := _slurm(given)):
+    if not mpi and not (count_variable and "JAX_PROCESS_ID" in given) and (slurm := _slurm(given)):
         return slurm
-    if counted and _number(given, counted) > 1 and not (mpi and counted == "PMI_SIZE"):
-        return _explicit(given, counted)
+    if count_variable and _number(given, count_variable) > 1 and not (mpi and count_variable == "PMI_SIZE"):
+        return _explicit(given, count_variable)
     if mpi:
         if _number(given, "OMPI_COMM_WORLD_LOCAL_SIZE") == 1 and not _address(given):  # JAX would use one GPU a node.
             raise InputError("With one process a node, mpirun needs -x JAX_COORDINATOR_ADDRESS=FIRST_HOST:PORT.")
@@ -57,12 +63,12 @@ def detect(variables: Mapping[str, str] = os.environ) -> Peers | None:
         )
     for name in ("TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES"):
         if "," in given.get(name, ""):
-            return Peers(name, method=None)
+            return Membership(name, method=None)
     if _number(given, "MEGASCALE_NUM_SLICES") > 1:
-        return Peers("MEGASCALE_NUM_SLICES", method=None)
-    if not counted and any(name in given for name in ADDRESSES) and any(name in given for name in RANKS):
+        return Membership("MEGASCALE_NUM_SLICES", method=None)
+    if not count_variable and any(name in given for name in ADDRESSES) and any(name in given for name in RANKS):
         raise InputError("JAX_COORDINATOR_ADDRESS is set, but not how many processes join. Set JAX_NUM_PROCESSES.")
-    if not counted and "SLURM_STEP_NUM_TASKS" not in given and _number(given, "SLURM_JOB_NUM_NODES") > 1:
+    if not count_variable and "SLURM_STEP_NUM_TASKS" not in given and _number(given, "SLURM_JOB_NUM_NODES") > 1:
         raise InputError(
             f"SLURM_JOB_NUM_NODES={given['SLURM_JOB_NUM_NODES']}, but this process would train alone. "
             "Start it with srun, or with srun --nodes=1 --ntasks=1 if that is meant."
@@ -70,28 +76,32 @@ def detect(variables: Mapping[str, str] = os.environ) -> Peers | None:
     return None
 
 
-def _explicit(given: Mapping[str, str], counted: str) -> Peers:
-    count, ranked = _number(given, counted), next((name for name in RANKS if name in given), None)
-    if ranked:
-        rank = _number(given, ranked)
+def _explicit(given: Mapping[str, str], count_variable: str) -> Membership:
+    """Reads a job whose variables give the number of processes, the rank and the coordinator."""
+    count, rank_variable = _number(given, count_variable), next((name for name in RANKS if name in given), None)
+    if rank_variable:
+        rank = _number(given, rank_variable)
     elif "JOB_COMPLETION_INDEX" in given:
         in_earlier_jobs = _number(given, "JOB_INDEX", 0) * _number(given, "PROCESSES_IN_JOB", 0)
-        ranked, rank = "JOB_COMPLETION_INDEX", in_earlier_jobs + _number(given, "JOB_COMPLETION_INDEX")
+        rank_variable, rank = "JOB_COMPLETION_INDEX", in_earlier_jobs + _number(given, "JOB_COMPLETION_INDEX")
     else:
-        raise InputError(f"{counted}={count}, but nothing says which one this is. Set {' or '.join(RANKS)}, from 0.")
+        raise InputError(
+            f"{count_variable}={count}, but nothing says which one this is. Set {' or '.join(RANKS)}, from 0."
+        )
     if rank >= count:
-        raise InputError(f"{ranked} gives the rank {rank}, which must be below {counted}={count}.")
+        raise InputError(f"{rank_variable} gives the rank {rank}, which must be below {count_variable}={count}.")
     if not (address := _address(given)):
-        raise InputError(f"{counted}={count} needs JAX_COORDINATOR_ADDRESS: the HOST:PORT of the first process.")
-    return Peers(counted, address, count, rank)
+        raise InputError(f"{count_variable}={count} needs JAX_COORDINATOR_ADDRESS: the HOST:PORT of the first process.")
+    return Membership(count_variable, address, count, rank)
 
 
-def _slurm(given: Mapping[str, str]) -> Peers | None:
+def _slurm(given: Mapping[str, str]) -> Membership | None:
+    """Reads the Slurm step that this process belongs to. Returns None if the step has only one task."""
     if _number(given, "SLURM_STEP_NUM_TASKS") == 1:
         return None
     nodes = _number(given, "SLURM_STEP_NUM_NODES", _number(given, "SLURM_NNODES"))
-    here = -(-_number(given, "SLURM_STEP_NUM_TASKS") // max(nodes, 1))
-    found = _launched(given, "SLURM_", "STEP_NUM_TASKS", "PROCID", "LOCALID", here)
+    tasks_per_node = -(-_number(given, "SLURM_STEP_NUM_TASKS") // max(nodes, 1))
+    found = _launched(given, "SLURM_", "STEP_NUM_TASKS", "PROCID", "LOCALID", tasks_per_node)
     if found.address:
         return found
     listed = given.get("SLURM_STEP_NODELIST", "")  # Such as gpu[03-08,11],big1
@@ -101,23 +111,31 @@ def _slurm(given: Mapping[str, str]) -> Peers | None:
     return found._replace(address=f"{first[0]}:{port}", method="deactivate")
 
 
-def _launched(given: Mapping[str, str], prefix: str, count: str, rank: str, local: str, on_this_node: int) -> Peers:
-    """One process a node takes all of its GPUs, and several take one each."""
+def _launched(
+    given: Mapping[str, str], prefix: str, count: str, rank: str, local: str, on_this_node: int
+) -> Membership:
+    """Reads a launcher's variables. One process on a node takes all of its GPUs, and several take one each."""
     if prefix + rank not in given:
         raise InputError(f"{prefix}{count} describes a job of several processes, but {prefix}{rank} is not set.")
-    bound = "," not in given.get("CUDA_VISIBLE_DEVICES", ",")  # The launcher has given it one already.
-    device = None if on_this_node == 1 else 0 if bound else _number(given, prefix + local, 0)
+    if on_this_node == 1:
+        device = None
+    elif "," not in given.get("CUDA_VISIBLE_DEVICES", ","):  # The launcher has bound the process to one GPU.
+        device = 0
+    else:
+        device = _number(given, prefix + local, 0)
     address, numbers = _address(given), (_number(given, prefix + count), _number(given, prefix + rank))
-    return Peers(prefix + count, address, *numbers, device, "deactivate" if address else "ompi")
+    return Membership(prefix + count, address, *numbers, device, "deactivate" if address else "ompi")
 
 
 def _address(given: Mapping[str, str]) -> str | None:
+    """Returns the coordinator's HOST:PORT, if a variable names it."""
     host = next((given[name] for name in ADDRESSES if name in given), None)
     if not host:
         return None
     if not re.search(r":\d+$", host):
         host = f"{host}:{_number(given, 'JAX_COORDINATOR_PORT', DEFAULT_PORT)}"
-    if not (port := re.search(r":([0-9]{1,5})$", host)) or not 0 < int(port[1]) < 2**16:
+    port = re.search(r":([0-9]{1,5})$", host)
+    if not port or not 0 < int(port[1]) < 2**16:
         raise InputError(f"The coordinator's address {brief(host)} needs a port from 1 to 65535.")
     return host
 

@@ -1,4 +1,4 @@
-"""What makes XLA, NCCL and Transformer Engine give the same bits in every run on GPUs."""
+"""Makes XLA, NCCL and Transformer Engine give the same bits in every run on GPUs."""
 
 import os
 import re
@@ -20,12 +20,12 @@ VARIABLES = {
     "NCCL_NVLS_ENABLE": "0",  # An NVSwitch adds in no fixed order. NCCL's own rings and trees have one.
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",
 }
-_untimed = False  # Whether XLA has FLAGS as its defaults in this process.
+_autotuning_off = False  # Whether XLA has FLAGS as its defaults in this process.
 
 
 def ask_libraries() -> None:
-    """Covers every program of this process, if JAX has not started. What the user's environment says still holds."""
-    global _untimed
+    """Turns on determinism for every program of this process, if JAX has not started. The user's environment wins."""
+    global _autotuning_off
     for name, value in VARIABLES.items():
         if os.environ.setdefault(name, value) != value:
             note(f"{name}={os.environ[name]} is set, so runs can differ in their last bits. Unset it to avoid that")
@@ -37,15 +37,15 @@ def ask_libraries() -> None:
         jax.extend.backend.get_compile_options(1, 1)  # XLA reads the variable here, and never again.
     finally:
         os.environ["XLA_FLAGS"] = given  # So that a process that this one starts has only the user's.
-    _untimed = not overridden(given)
+    _autotuning_off = not overridden(given)
 
 
 def overridden(flags: str) -> list[str]:
-    """Those of these flags that undo one of ours."""
+    """Returns the names of those XLA flags in a string that undo one of ours."""
     given = re.findall(r"--(\w+)(?:=(\S*))?", flags)
     return [name for name, value in given if name in FLAGS and (value.lower() or "true") != FLAGS[name]]
 
 
-def times_nothing() -> bool:
-    """Whether XLA compiles every program without timing kernels, and without waiting for other processes."""
-    return _untimed
+def autotuning_is_off() -> bool:
+    """Returns whether XLA compiles every program without timing kernels, and so without waiting for other processes."""
+    return _autotuning_off

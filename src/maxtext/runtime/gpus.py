@@ -21,7 +21,7 @@ SPLITTING_THE_POOL = {"XLA_PYTHON_CLIENT_PREALLOCATE": ("false", "0"), "XLA_PYTH
 
 
 def expected(hardware: str) -> bool:
-    """Whether a GPU is here, and the user has not asked for another device."""
+    """Returns whether a GPU is here, and the user has not asked for another device."""
     platforms = (jax.config.jax_platforms or "cuda").split(",")
     # CUDA reads the list up to its first entry that is no index or UUID, such as -1.
     visible = re.match(r"\s*(\d|GPU-|MIG-)", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
@@ -29,8 +29,8 @@ def expected(hardware: str) -> bool:
     return bool(wanted and visible and glob.glob("/dev/nvidia[0-9]*"))
 
 
-def take_planned_share() -> None:
-    """Before JAX starts, which would take 75%."""
+def set_memory_fraction() -> None:
+    """Sets the share of GPU memory that the planner assumes, before JAX starts and takes its default of 75%."""
     if not any(os.environ.get(name) for name in SHARE_VARIABLES):
         os.environ[SHARE_VARIABLES[0]] = str(GPU_SHARE)
 
@@ -52,16 +52,16 @@ def keep_one_pool(several_processes: bool) -> None:
 
 
 def offered_bytes(devices: Sequence[jax.Device]) -> int | None:
-    """The least that JAX can allocate on any of these GPUs, if it says. Every host must call this."""
+    """Returns the least memory that JAX can allocate on any of these GPUs, if it says. Every host must call this."""
     if devices[0].platform != "gpu":
         return None
-    own = [each.memory_stats() for each in devices if each.process_index == jax.process_index()]
-    limits = [stats["bytes_limit"] for stats in own if stats and stats.get("bytes_limit")]
+    local = [device.memory_stats() for device in devices if device.process_index == jax.process_index()]
+    limits = [stats["bytes_limit"] for stats in local if stats and stats.get("bytes_limit")]
     return min(peers.gather(min(limits, default=None)), default=None)
 
 
 def why_unusable(complaint: str) -> str:
-    """The cause and the fix, given what JAX said."""
+    """Returns why JAX cannot use the GPU and how to fix that, given JAX's own error."""
     if not any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         return f"its CUDA plugin is missing. Install the cuda extra: pip install 'jax[cuda13]=={jax.__version__}'."
     driver = re.search(r"(\d{3,})\.[\d.]+", DRIVER_VERSION.read_text()) if DRIVER_VERSION.exists() else None
@@ -71,18 +71,18 @@ def why_unusable(complaint: str) -> str:
 
 
 @contextmanager
-def complaints() -> Iterator[list[str]]:
-    """JAX logs its CUDA plugin's failure with a traceback, and goes on without it. This keeps the reason instead."""
+def plugin_failures() -> Iterator[list[str]]:
+    """Collects why JAX's CUDA plugin fails to load. JAX would log a traceback, and go on without it."""
     logger, reasons = logging.getLogger("jax._src.xla_bridge"), []
 
-    def shown(record: logging.LogRecord) -> bool:
+    def keep_record(record: logging.LogRecord) -> bool:
         if record.exc_info and "cuda" in record.getMessage():
             reasons.append(str(record.exc_info[1]))
             return False
         return "NVIDIA GPU may be present" not in record.getMessage()
 
-    logger.addFilter(shown)
+    logger.addFilter(keep_record)
     try:
         yield reasons
     finally:
-        logger.removeFilter(shown)
+        logger.removeFilter(keep_record)

@@ -5,13 +5,13 @@ import re
 import signal
 import socket
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.extend
+import tenacity
 
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config, Run
@@ -26,11 +26,11 @@ PAUSE_SECONDS = 5
 # What JAX says while a cloud has not published the first host's name, or the list of hosts.
 NOT_YET = re.compile("Failed to recognize coordinator|Getting metadata|TPU process addresses file")
 # What a runtime says while another process holds its chips, their driver is starting, or a peer is late.
-PASSING = re.compile(
+TRANSIENT = re.compile(
     "busy|already in use|lockfile|TPU initialization failed|no supported devices found"
     "|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|SYSTEM_NOT_READY|OUT_OF_MEMORY|ECC_UNCORRECTABLE"
 )
-ADVICE_OF_JAX = re.compile(r" \((set JAX_PLATFORMS|you may need to uninstall).*", re.DOTALL)  # To train on the CPU.
+ADVICE_OF_JAX = re.compile(r" \((set JAX_PLATFORMS|you may need to uninstall).*", re.DOTALL)  # It leads to the CPU.
 # Without these, libtpu asks a cloud metadata server what machine it is on, and allows one process at a time.
 OFFLINE_LIBTPU = {
     "TPU_SKIP_MDS_QUERY": "1",
@@ -41,8 +41,8 @@ OFFLINE_LIBTPU = {
 
 
 def start(config: Config) -> list[jax.Device]:
-    """Returns the devices to run on."""
-    gpus.take_planned_share()
+    """Joins the other processes, starts JAX, and returns the devices to run on."""
+    gpus.set_memory_fraction()
     if config.deterministic and gpus.expected(config.hardware):
         determinism.ask_libraries()
     if not jax.distributed.is_initialized():
@@ -63,7 +63,7 @@ def start(config: Config) -> list[jax.Device]:
         raise InputError(f"Each process sees only its own {devices[0].platform} devices, and would train alone.")
     if jax.process_index():
         silent.set()
-    if devices[0].platform == "gpu" and config.deterministic != _untimed(config):
+    if devices[0].platform == "gpu" and config.deterministic != _autotuning_is_off(config):
         note(
             f"deterministic={str(config.deterministic).lower()} does not reach every program: XLA_FLAGS or "
             "compile_xla_flags overrides it, or JAX had started in this process before the job"
@@ -74,18 +74,19 @@ def start(config: Config) -> list[jax.Device]:
     return devices
 
 
-def _untimed(config: Config) -> bool:
-    return determinism.times_nothing() and not determinism.overridden(config.compile_xla_flags)
+def _autotuning_is_off(config: Config) -> bool:
+    return determinism.autotuning_is_off() and not determinism.overridden(config.compile_xla_flags)
 
 
 def _cache_folder(config: Config, platform: str) -> str:
-    """Empty where a process that loads a program and one that compiles it could wait for each other.
+    """Returns the compilation cache's folder, or an empty string if a cache could make processes wait forever.
 
-    With XLA's autotuning, each process on GPUs owes the others a share of the timings. Even a shared folder is no cure,
-    as each process looks for itself and takes a failed read for a miss. A TPU's compiler works alone.
+    With XLA's autotuning, each process on GPUs does a share of the timings for all, so one that loads a program leaves
+    the others waiting. A shared folder does not help, as each process looks for itself and takes a failed read for a
+    miss. A TPU's compiler works alone.
     """
-    untimed = platform == "gpu" and config.deterministic and _untimed(config)
-    if untimed or platform == "tpu" or not peers.several():
+    no_autotuning = platform == "gpu" and config.deterministic and _autotuning_is_off(config)
+    if no_autotuning or platform == "tpu" or not peers.several():
         return config.jax_cache_dir
     if config.jax_cache_dir:
         note("without effect here: jax_cache_dir (not for several processes on CPUs, or on GPUs with autotuning)")
@@ -93,84 +94,91 @@ def _cache_folder(config: Config, platform: str) -> str:
 
 
 def keep_libtpu_offline() -> None:
+    """Keeps libtpu from asking a cloud metadata server, on a machine without a TPU."""
     for variable, value in OFFLINE_LIBTPU.items():
         os.environ.setdefault(variable, value)
 
 
 def _devices(config: Run) -> list[jax.Device]:
+    """Starts JAX's backend and returns its devices, with retries while the failure is transient."""
     hardware, on_gpu = config.hardware, gpus.expected(config.hardware)
     if on_gpu:
         gpu_share()  # Refuses what JAX would fail on.
+        backend: str | None = "gpu"
+    else:
+        backend = None if hardware == "auto" else hardware.partition("_")[0]
     faults: list[str] = []
 
     def attempt() -> list[jax.Device]:
         if faults:
             jax.extend.backend.clear_backends()  # Or JAX would go on with those that did start, such as the CPU.
-        with gpus.complaints() as complaints:
+        with gpus.plugin_failures() as failures:
             try:
-                return jax.devices("gpu" if on_gpu else None if hardware == "auto" else hardware.partition("_")[0])
+                return jax.devices(backend)
             except RuntimeError as error:
-                said = complaints[0] if complaints else str(error)
+                message = failures[0] if failures else str(error)
                 # A runtime that failed once may fail otherwise the next time, so only the first fault is judged.
-                if not faults and (mistake := _mistake(hardware, on_gpu, said)):
-                    raise mistake from error
-                faults.append(brief(ADVICE_OF_JAX.sub("", said), 300).rstrip("."))
+                if not faults and (permanent := _permanent_error(hardware, on_gpu, message)):
+                    raise permanent from error
+                faults.append(brief(ADVICE_OF_JAX.sub("", message), 300).rstrip("."))
                 raise Unavailable(f"The devices did not start: {faults[0]}") from error
 
-    return _patiently(config, attempt, "look for another process that holds them")
+    return _with_retries(config, attempt, "look for another process that holds them")
 
 
-def _mistake(hardware: str, on_gpu: bool, said: str) -> InputError | None:
-    """None if the fault may pass."""
-    if "Permission denied" in said and (on_gpu or has_tpu()):
-        return InputError(f"This user may not open the devices ({brief(said)}). Allow it to, or run as root.")
-    if PASSING.search(said) and "INVALID_ARGUMENT" not in said and (on_gpu or has_tpu() or peers.several()):
+def _permanent_error(hardware: str, on_gpu: bool, message: str) -> InputError | None:
+    """Returns the error to report for a backend that did not start, or None if the failure may be transient."""
+    if "Permission denied" in message and (on_gpu or has_tpu()):
+        return InputError(f"This user may not open the devices ({brief(message)}). Allow it to, or run as root.")
+    if TRANSIENT.search(message) and "INVALID_ARGUMENT" not in message and (on_gpu or has_tpu() or peers.several()):
         return None
     if on_gpu:
-        return InputError(f"JAX cannot use this machine's GPU: {gpus.why_unusable(said)} Or set hardware=cpu.")
+        return InputError(f"JAX cannot use this machine's GPU: {gpus.why_unusable(message)} Or set hardware=cpu.")
     return InputError(
-        f"hardware={hardware}: JAX finds no such device ({brief(said)}). "
+        f"hardware={hardware}: JAX finds no such device ({brief(message)}). "
         "Install the tpu or cuda extra, or set hardware=cpu."
     )
 
 
 def _join(config: Run) -> None:
-    found = cluster.detect()
-    if found and config.skip_jax_distributed_system:
+    """Connects this process to the others of its job, if the environment describes any."""
+    membership = cluster.detect()
+    if membership and config.skip_jax_distributed_system:
         raise InputError(
-            f"{found.source} describes a job of several processes, and with skip_jax_distributed_system=true each "
-            "would train alone. Remove that key."
+            f"{membership.source} describes a job of several processes, and with skip_jax_distributed_system=true "
+            "each would train alone. Remove that key."
         )
     on_tpu = has_tpu() and config.hardware in ("auto", "tpu") and not config.skip_jax_distributed_system
-    if not found and not on_tpu:
+    if not membership and not on_tpu:
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
-    arguments: dict[str, Any] = (found.arguments if found else {}) | {
+    arguments: dict[str, Any] = (membership.arguments if membership else {}) | {
         "initialization_timeout": config.jax_distributed_initialization_timeout,
         "heartbeat_timeout_seconds": config.jax_distributed_heartbeat_timeout,
         "shutdown_timeout_seconds": 20,  # A process that fails alone waits this long for the others.
     }
-    if found and found.address:
-        note(f"process {found.rank} of {found.processes} joins {found.address}, as {found.source} says")
-        if found.address.startswith(("127.", "localhost:")):  # JAX would listen on every interface.
-            arguments["coordinator_bind_address"] = found.address
-        if found.rank == 0:
-            _patiently(config, partial(_try_port, found.address), "end the process that has it, or use another")
+    if membership and membership.address:
+        process = f"process {membership.rank} of {membership.processes}"
+        note(f"{process} joins {membership.address}, as {membership.source} says")
+        if membership.address.startswith(("127.", "localhost:")):  # JAX would listen on every interface.
+            arguments["coordinator_bind_address"] = membership.address
+        if membership.rank == 0:
+            _with_retries(config, partial(_try_port, membership.address), "end the process that has it, or use another")
     peers.exit_on_abort()
     # Without a handler, SIGTERM also ends a process that is waiting for the others. There is nothing to save yet.
     main = threading.current_thread() is threading.main_thread()
     handler = signal.signal(signal.SIGTERM, signal.SIG_DFL) if main else None
-    advice = "check that every host is up" if found else "set skip_jax_distributed_system=true on a lone TPU host"
+    advice = "check that every host is up" if membership else "set skip_jax_distributed_system=true on a lone TPU host"
     try:
-        _patiently(config, partial(_initialize, found, arguments), advice)
+        _with_retries(config, partial(_initialize, membership, arguments), advice)
     except jax.errors.JaxRuntimeError as error:  # JAX has waited already, and cannot connect twice.
-        raise Unavailable(_restart(f"The hosts did not join: {cause(error)}", advice)) from error
+        raise Unavailable(_restart_message(f"The hosts did not join: {cause(error)}", advice)) from error
     finally:
         if handler:
             signal.signal(signal.SIGTERM, handler)
 
 
-def _initialize(found: cluster.Peers | None, arguments: dict[str, Any]) -> None:
+def _initialize(membership: cluster.Membership | None, arguments: dict[str, Any]) -> None:
     try:
         jax.distributed.initialize(**arguments)
     except jax.errors.JaxRuntimeError:
@@ -178,12 +186,12 @@ def _initialize(found: cluster.Peers | None, arguments: dict[str, Any]) -> None:
     except (OSError, RuntimeError, ValueError) as error:
         if isinstance(error, OSError) or NOT_YET.search(str(error)):  # An OSError is the cloud's metadata server's.
             raise Unavailable(f"The hosts did not join: {cause(error)}") from error
-        if found:  # Otherwise this is a TPU outside a cloud, and its runtime finds any other hosts.
-            raise InputError(f"{found.source} describes a job that cannot start: {brief(error)}") from error
+        if membership:  # Otherwise this is a TPU outside a cloud, and its runtime finds any other hosts.
+            raise InputError(f"{membership.source} describes a job that cannot start: {brief(error)}") from error
 
 
 def _try_port(address: str) -> None:
-    """JAX crashes on a port that is taken, and would share one with the coordinator of an earlier start."""
+    """Raises if the coordinator's port is taken. JAX would crash, or share it with an earlier start's coordinator."""
     port = int(address.rpartition(":")[2])
     try:
         socket.create_server(("127.0.0.1", port)).close()
@@ -193,27 +201,34 @@ def _try_port(address: str) -> None:
         raise Unavailable(f"The coordinator's port {port} is taken") from error
 
 
-def _patiently(config: Run, attempt: Callable[[], T], advice: str) -> T:
-    """Tries for as long as the other hosts wait."""
+def _with_retries(config: Run, attempt: Callable[[], T], advice: str) -> T:
+    """Repeats `attempt` while it raises `Unavailable`, for as long as the other hosts wait."""
     seconds = config.jax_distributed_initialization_timeout
-    deadline, noted = time.monotonic() + seconds, False
-    while True:
-        try:
-            return attempt()
-        except Unavailable as error:
-            if time.monotonic() >= deadline:
-                raise Unavailable(_restart(str(error), advice)) from error.__cause__
-            if not noted:
-                note(f"{error}. Trying again for up to jax_distributed_initialization_timeout={seconds} s")
-                noted = True
-        time.sleep(min(PAUSE_SECONDS, seconds))
+
+    def announce(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            limit = f"jax_distributed_initialization_timeout={seconds} s"
+            note(f"{state.outcome.exception()}. Trying again for up to {limit}")
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(Unavailable),
+        stop=tenacity.stop_after_delay(seconds),
+        wait=tenacity.wait_fixed(min(PAUSE_SECONDS, seconds)),
+        before_sleep=announce,
+        reraise=True,
+    )
+    try:
+        return retrying(attempt)
+    except Unavailable as error:
+        raise Unavailable(_restart_message(str(error), advice)) from error.__cause__
 
 
-def _restart(problem: str, advice: str) -> str:
+def _restart_message(problem: str, advice: str) -> str:
     return f"{problem}. Start the job again, and if this lasts, {advice}."
 
 
 def use_cache(folder: str) -> None:
+    """Points JAX's compilation cache at a folder. An empty string turns the cache off."""
     path = user_path(folder).absolute()
     if folder and "://" not in folder:
         access.with_retries(f"jax_cache_dir={folder}", partial(path.mkdir, parents=True, exist_ok=True))

@@ -1,4 +1,4 @@
-"""How the processes of a job agree, and how one ends when another has gone.
+"""Lets the processes of a job agree on values and errors, and ends one when another has gone.
 
 They talk through JAX's coordination service and not through the devices, which run the last step meanwhile.
 """
@@ -21,62 +21,69 @@ from jax._src import distributed
 from maxtext import errors
 from maxtext.errors import LOST_PEER, CommandError, InputError, Unavailable, brief, out_of_memory
 
-PATIENCE_MS = 2**31 - 1  # Heartbeats notice a peer that has gone, and the watchdog one that hangs.
-OWN_FAULTS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "INTERNAL: Mosaic")  # A restart would meet these again.
+BARRIER_TIMEOUT_MS = 2**31 - 1  # Heartbeats notice a peer that has gone, and the watchdog one that hangs.
+PROGRAM_FAULTS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "INTERNAL: Mosaic")  # A restart would meet these again.
 # A machine's faults, and not a program's. The next start may get other machines.
 MACHINE_FAULTS = re.compile("^(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|DATA_LOSS)|ECC_UNCORRECTABLE|NVLINK_UNCORRECTABLE")
 _rounds: dict[str, Iterator[int]] = {}
-_leaving: list[BaseException] = []  # Why this process is ending, if it knows.
+_exit_reason: list[BaseException] = []  # Why this process is ending, if it knows.
 
 
 def several() -> bool:
+    """Returns whether this process is one of several in its job."""
     return jax.distributed.is_initialized() and distributed.global_state.num_processes > 1
 
 
 def gather(value: Any, channel: str = "maxtext") -> list[Any]:
-    """Waits for all processes. Gives, in their order, the values that are not None, which must fit JSON.
+    """Waits for all processes, and returns those of their values that are not None, in the order of their ranks.
 
-    Each thread needs a channel of its own.
+    The values must fit JSON. Each thread needs a channel of its own.
     """
     if not several():
         return [] if value is None else [value]
     client: Any = distributed.global_state.client
-    number, own = next(_rounds.setdefault(channel, itertools.count(1))), f"{jax.process_index():09}"
+    number, own_key = next(_rounds.setdefault(channel, itertools.count(1))), f"{jax.process_index():09}"
     if value is not None:
-        client.key_value_set(f"{channel}/{number}/{own}", json.dumps(value))
-    client.wait_at_barrier(channel, PATIENCE_MS)
+        client.key_value_set(f"{channel}/{number}/{own_key}", json.dumps(value))
+    client.wait_at_barrier(channel, BARRIER_TIMEOUT_MS)
     if jax.process_index() == 0:
         client.key_value_delete(f"{channel}/{number - 1}")  # All have read it.
     return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"{channel}/{number}"))]
 
 
 def first_hosts(value: Any) -> Any:
+    """Returns the first process's value on every process. Every process must call this."""
     return gather([value] if jax.process_index() == 0 else None)[0][0]
 
 
 @contextmanager
 def synchronized_errors(channel: str = "maxtext") -> Iterator[None]:
-    """An error that any process meets inside is raised by all. They must not wait for each other inside."""
-    met = None
+    """Raises on all processes an error that any of them meets in the block. They must not wait for each other in it."""
+    local_error: CommandError | None = None
     try:
         yield
     except CommandError as error:
-        met = error
-    reports = gather(met and (jax.process_index(), type(met).__name__, str(met), met.exit_code), channel)
+        local_error = error
+    report = None
+    if local_error:
+        report = jax.process_index(), type(local_error).__name__, str(local_error), local_error.exit_code
+    reports = gather(report, channel)
     if reports:
         rank, name, message, code = min(reports, key=lambda report: report[3] != 1)  # A failure outranks a stop.
-        if met and (rank == jax.process_index() or (str(met), met.exit_code) == (message, code)):
-            raise met
+        if local_error and (
+            rank == jax.process_index() or (str(local_error), local_error.exit_code) == (message, code)
+        ):
+            raise local_error
         kind = getattr(errors, name)
-        theirs = kind.__new__(kind, f"process {rank}: {message}")
-        theirs.exit_code = code
-        raise theirs
+        remote_error = kind.__new__(kind, f"process {rank}: {message}")
+        remote_error.exit_code = code
+        raise remote_error
 
 
 @contextmanager
 def ending_on_peer_failure() -> Iterator[None]:
-    """A failure of the runtime ends a process of several at once, as a clean exit would wait for the others."""
-    _leaving.clear()
+    """Ends a process of several at once when the runtime fails, as a clean exit would wait for the others."""
+    _exit_reason.clear()
     try:
         yield
     except (SystemExit, KeyboardInterrupt) as error:  # A signal, before there is anything to save.
@@ -85,46 +92,48 @@ def ending_on_peer_failure() -> Iterator[None]:
         raise
     except CommandError as error:
         if several() and _from_runtime(error.__cause__):
-            lost(str(error))
-        _leaving.append(error)
+            exit_for_lost_peer(str(error))
+        _exit_reason.append(error)
         raise
     except Exception as error:
         if several() and _from_runtime(error):
-            lost(brief(error))
+            exit_for_lost_peer(brief(error))
         if _from_runtime(error) and MACHINE_FAULTS.search(str(error)):
             raise Unavailable(f"A device failed ({brief(error)}). Start the job again to resume.") from error
-        _leaving.append(error)
+        _exit_reason.append(error)
         raise
 
 
 def exit_on_abort() -> None:
-    """JAX's client aborts when it misses a peer. Python's own handlers would not run in time, so this one is C's."""
+    """Handles the abort of JAX's client when it misses a peer. The handler is C's, as Python's would run too late."""
     ctypes.CDLL(None).signal(signal.SIGABRT, _aborted)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _aborted(number: int) -> None:
-    if _leaving:
-        os._exit(getattr(_leaving[0], "exit_code", 1))
-    lost("JAX's runtime stopped, for the reason above")
+    if _exit_reason:
+        os._exit(getattr(_exit_reason[0], "exit_code", 1))
+    exit_for_lost_peer("JAX's runtime stopped, for the reason above")
 
 
 def _from_runtime(error: BaseException | None) -> bool:
-    if error is None or str(error).startswith(OWN_FAULTS) or out_of_memory(error):
+    """Returns whether an error or its cause is a failure of JAX's runtime, and not of the program or its memory."""
+    if error is None or str(error).startswith(PROGRAM_FAULTS) or out_of_memory(error):
         return False
     return isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error) or _from_runtime(error.__cause__)
 
 
-def lost(reason: str) -> NoReturn:
+def exit_for_lost_peer(reason: str) -> NoReturn:
+    """Ends the process at once, with the exit code that asks for a restart."""
     message = f"error: lost a peer ({reason}). Start all hosts again to resume from the last checkpoint."
     print(message, file=sys.stderr, flush=True)
     os._exit(LOST_PEER)
 
 
 def check_same(values: Mapping[str, object]) -> None:
-    """That every host has the same of each."""
+    """Raises on every host if any has other values than the first. The error names their keys."""
     digests = {key: hashlib.sha256(repr(value).encode()).hexdigest()[:12] for key, value in values.items()}
-    theirs = first_hosts(digests)
+    expected = first_hosts(digests)
     with synchronized_errors():
-        if other := [key for key in digests if digests[key] != theirs.get(key)]:
-            raise InputError(f"The hosts differ in {', '.join(other)}. Give all the same settings and files.")
+        if differing := [key for key in digests if digests[key] != expected.get(key)]:
+            raise InputError(f"The hosts differ in {', '.join(differing)}. Give all the same settings and files.")

@@ -1,4 +1,4 @@
-"""One process a GPU, where the launcher starts only one a node."""
+"""Starts a process for each GPU, where the launcher starts only one for each node."""
 
 import ctypes
 import os
@@ -11,36 +11,45 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from maxtext.errors import LOST_PEER, InputError, RunError
 from maxtext.runtime import cluster
-from maxtext.runtime.cluster import Peers
+from maxtext.runtime.cluster import Membership
 
 OWN_GPU = "JAX_LOCAL_DEVICE_IDS"
 
 
-def wanted(hardware: str, peers: Peers | None) -> bool:
-    """Not if this is such a process already."""
+def wanted(hardware: str, membership: Membership | None) -> bool:
+    """Returns whether this process should start one process for each GPU, and is not such a process itself."""
     if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         return False
-    return hardware == "gpu_multiprocess" and OWN_GPU not in os.environ and (not peers or peers.device is None)
+    return (
+        hardware == "gpu_multiprocess" and OWN_GPU not in os.environ and (not membership or membership.device is None)
+    )
 
 
 def took_over(command: str, words: Sequence[object], hardware: str) -> bool:
-    """Runs one of our commands to its end in a process for each GPU, if `hardware` asks for that."""
-    if not wanted(hardware, peers := cluster.detect()):
+    """Runs one of our commands in a process for each GPU, if `hardware` asks for that. Returns whether it did."""
+    membership = cluster.detect()
+    if not wanted(hardware, membership):
         return False
-    if code := run([sys.executable, "-m", f"maxtext.{command}", *map(str, words)], peers):
+    if code := run([sys.executable, "-m", f"maxtext.{command}", *map(str, words)], membership):
         error = RunError(f"A GPU's process ended with the code {code}.")
         error.exit_code = code
         raise error
     return True
 
 
-def run(command: Sequence[str], peers: Peers | None) -> int:
-    """Passes signals on. The exit code is that of the cause, and not of the processes that then lost their peer."""
-    count = _gpus()
-    nodes, node = (peers.processes or 1, peers.rank or 0) if peers else (1, 0)
-    if peers and not peers.address:
+def run(command: Sequence[str], membership: Membership | None) -> int:
+    """Runs a command once for each GPU, forwards signals to the processes, and returns an exit code.
+
+    The code is that of the process that failed first, and not of those that then lost their peer.
+    """
+    count = _gpu_count()
+    nodes, node = (membership.processes or 1, membership.rank or 0) if membership else (1, 0)
+    if membership and not membership.address:
         raise InputError("hardware=gpu_multiprocess needs JAX_COORDINATOR_ADDRESS here, or a launcher's task a GPU.")
-    shared = {"JAX_COORDINATOR_ADDRESS": str(peers.address) if peers else _free_address(), "JAX_COORDINATOR_IP": ""}
+    shared = {
+        "JAX_COORDINATOR_ADDRESS": str(membership.address) if membership else _free_address(),
+        "JAX_COORDINATOR_IP": "",
+    }
     children: list[subprocess.Popen[bytes]] = []
 
     def forward(number: int, frame: object) -> None:
@@ -57,8 +66,9 @@ def run(command: Sequence[str], peers: Peers | None) -> int:
         codes = []
         with ThreadPoolExecutor(count) as pool:
             for ended in as_completed([pool.submit(child.wait) for child in children]):
-                codes.append(code if (code := ended.result()) >= 0 else 128 - code)
-                if code < 0:  # It could not tell the others.
+                code = ended.result()
+                codes.append(code if code >= 0 else 128 - code)
+                if code < 0:  # A signal killed it, so it could not tell the others.
                     forward(signal.SIGKILL, None)
     finally:
         for number, handler in previous.items():
@@ -66,7 +76,7 @@ def run(command: Sequence[str], peers: Peers | None) -> int:
     return next((code for code in codes if code not in (0, LOST_PEER)), max(codes))
 
 
-def _gpus() -> int:
+def _gpu_count() -> int:
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return len(visible.split(","))
     if (stated := os.environ.get("GPUS_PER_NODE", "")).isdecimal() and int(stated):

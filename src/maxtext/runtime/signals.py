@@ -9,7 +9,7 @@ from typing import Any
 
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Gives a list that collects SIGTERM and SIGINT. A second Ctrl-C stops at once."""
+    """Yields a list that collects SIGTERM and SIGINT. A second Ctrl-C stops at once."""
     received: list[int] = []
 
     def handle(number: int, frame: Any) -> None:

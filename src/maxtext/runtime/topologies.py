@@ -1,4 +1,4 @@
-"""Devices that are only described, for which the real compilers build programs. Nothing here uses the network."""
+"""Describes devices that are not here, so that the real compilers can target them. Nothing here uses the network."""
 
 import mmap
 import sys
@@ -14,6 +14,7 @@ from maxtext.specs.hardware import Topology
 
 
 def described_devices(topology: Topology, slices: int) -> list[jax.Device]:
+    """Returns the devices of some slices or nodes of a topology. They can be compiled for, and cannot run anything."""
     if sys.platform != "linux":
         raise InputError("The TPU and GPU compilers need Linux. Run this command there, or in a Linux container image.")
     if not jax.config.jax_platforms:
@@ -55,7 +56,7 @@ def _cuda_plugins() -> list[Path]:
 
 
 def _gpu_description(plugin: Path, name: str) -> str:
-    """XLA's own description of the chip, which its library holds as text."""
+    """Returns XLA's own description of a chip, which its library holds as text."""
     last_line = f'device_description_str: "{name}"'.encode()
     with plugin.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library:
         end = library.find(last_line)

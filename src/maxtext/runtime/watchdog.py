@@ -11,19 +11,27 @@ from maxtext.errors import LOST_PEER
 
 
 class Watchdog:
-    def __init__(self, seconds: int) -> None:
-        """0 seconds is never."""
-        self.seconds, self.waited, self.paused, self.step = seconds, 0, False, 0
+    """Ends the process if `progress` is not called within the timeout."""
+
+    def __init__(self, seconds: int = 0) -> None:
+        """Starts at once if it is given a timeout."""
+        self.waited, self.paused, self.step = 0, False, 0
         self.closed = threading.Event()
+        self.start(seconds)
+
+    def start(self, seconds: int) -> None:
+        """Starts to watch with this timeout. With 0 seconds it never ends the process."""
+        self.seconds = seconds
         if seconds:
             threading.Thread(target=self._watch, daemon=True).start()
 
     def progress(self, step: int) -> None:
+        """Resets the timer, and notes the step for the error message."""
         self.step, self.waited = step, 0
 
     @contextmanager
     def pause(self) -> Iterator[None]:
-        """For work that can take any time, such as compiling."""
+        """Stops the timer during work that can take any time, such as compiling."""
         self.paused = True
         try:
             yield

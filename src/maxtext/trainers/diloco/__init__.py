@@ -1,1 +1,1 @@
-"""DiLoCo: replicas that train alone, and meet in an outer step."""
+"""DiLoCo: replicas train on their own, and an outer step merges their progress."""

@@ -17,14 +17,14 @@ from maxtext.configs.schema import Diloco
 from maxtext.errors import InputError
 from maxtext.parallel.rules import each
 from maxtext.trainers.diloco.state import DiLoCoTrainState, initial, shardings, without_replicas
-from maxtext.trainers.diloco.sync import NOTHING, PendingSync, synced
+from maxtext.trainers.diloco.sync import FragmentKind, PendingSync, apply_sync
 
 PRNGKey = Array
-Step = Callable[[Any, Any, PRNGKey], tuple[Any, Any]]  # (state, batch, key) to (state, metrics).
+Step = Callable[[Any, Any, PRNGKey], tuple[Any, Any]]  # It maps (state, batch, key) to (state, metrics).
 
 
 def build_diloco_state(config: Diloco, make_train_state: Callable[[], Any]) -> tuple[DiLoCoTrainState, Any]:
-    """The state of all replicas, on the mesh that the caller has entered, and the shardings of its outer state."""
+    """Returns the state of all replicas on the mesh that the caller has entered, and the outer state's shardings."""
     mesh, inner = _entered_mesh(), make_train_state()
     asked, replicas = config.ici_diloco_parallelism * config.dcn_diloco_parallelism, mesh.shape["diloco"]
     if asked > 0 and asked != replicas:
@@ -32,34 +32,36 @@ def build_diloco_state(config: Diloco, make_train_state: Callable[[], Any]) -> t
             f"ici_diloco_parallelism x dcn_diloco_parallelism is {asked}, and the mesh's diloco axis has {replicas}. "
             "Make them equal."
         )
-    places = shardings(config, mesh, inner)
-    build = jax.jit(partial(initial, places, replicas), out_shardings=places)
-    return build(jax.tree.map(partial(_on_mesh, mesh), inner)), places.outer_momentum
+    state_shardings = shardings(config, mesh, inner)
+    build = jax.jit(partial(initial, state_shardings, replicas), out_shardings=state_shardings)
+    return build(jax.tree.map(partial(_on_mesh, mesh), inner)), state_shardings.outer_momentum
 
 
 def build_diloco_train_step(config: Diloco, inner_step: Step, pending_sync: PendingSync | None = None) -> Step:
-    """The step's batch leads with the replica axis, and its metrics are the mean over the replicas.
+    """Returns a step that runs `inner_step` on every replica, and syncs the replicas when that is due.
 
-    With `pending_sync`, it leaves its own merge to the next step, and makes that of the last beside its own work.
-    pre_train/overlap.py explains that.
+    Its batch leads with the replica axis, and its metrics are the mean over the replicas. With `pending_sync`, it
+    leaves its own merge to the next step, and makes the previous step's beside its own work. pre_train/overlap.py
+    explains that.
     """
 
     @partial(jax.jit, inline=True)
     def on_mesh(state: DiLoCoTrainState, batch: Any, key: PRNGKey) -> tuple[DiLoCoTrainState, Any]:
         mesh = state.mesh
         explicit = AxisType.Explicit in mesh.axis_types
-        state = synced(config, state, mesh, PendingSync(pending_sync.merge, NOTHING)) if pending_sync else state
+        if pending_sync:
+            state = apply_sync(config, state, mesh, PendingSync(pending_sync.merge, FragmentKind.NONE))
         inputs = jax.tree.map(
-            partial(_by_replica, mesh, explicit), (batch, jax.random.split(key, mesh.shape["diloco"]))
+            partial(_shard_by_replica, mesh, explicit), (batch, jax.random.split(key, mesh.shape["diloco"]))
         )
-        inner, metrics = (jax.vmap(inner_step) if explicit else each("diloco", inner_step))(state.inner_state, *inputs)
+        step_all_replicas = jax.vmap(inner_step) if explicit else each("diloco", inner_step)
+        inner, metrics = step_all_replicas(state.inner_state, *inputs)
         state = state.replace(step=state.step + 1, inner_state=inner)  # type: ignore[attr-defined]
         metrics = jax.tree.map(lambda values: values.mean(0), metrics)
         if not explicit:
-            return synced(
-                config, state, mesh, PendingSync(NOTHING, pending_sync.restart) if pending_sync else PendingSync()
-            ), metrics
-        sync = jax.sharding.auto_axes(lambda state: synced(config, state, jax.sharding.get_abstract_mesh()))
+            remaining = PendingSync(FragmentKind.NONE, pending_sync.restart) if pending_sync else PendingSync()
+            return apply_sync(config, state, mesh, remaining), metrics
+        sync = jax.sharding.auto_axes(lambda state: apply_sync(config, state, jax.sharding.get_abstract_mesh()))
         return sync(state, out_sharding=jax.tree.map(lambda array: jax.typeof(array).sharding.spec, state)), metrics
 
     def step(state: DiLoCoTrainState, batch: Any, key: PRNGKey) -> tuple[DiLoCoTrainState, Any]:
@@ -76,6 +78,7 @@ def build_diloco_train_step(config: Diloco, inner_step: Step, pending_sync: Pend
 
 
 def _entered_mesh() -> Mesh:
+    """Returns the caller's current mesh, which must have a diloco axis."""
     mesh = jax.sharding.get_mesh()
     try:
         if mesh.empty:  # JAX has no public way to ask for the mesh of `with mesh:`, but it places arrays on it.
@@ -88,12 +91,14 @@ def _entered_mesh() -> Mesh:
 
 
 def _on_mesh(mesh: Mesh, array: Any) -> Any:
+    """Returns an array as it is if it is traced or on the mesh, and otherwise replicates it there."""
     if isinstance(array, jax.core.Tracer) or getattr(getattr(array, "sharding", None), "mesh", None) == mesh:
         return array
     return jax.device_put(array, NamedSharding(mesh, PartitionSpec()))
 
 
-def _by_replica(mesh: Mesh, explicit: bool, array: Array) -> Array:
+def _shard_by_replica(mesh: Mesh, explicit: bool, array: Array) -> Array:
+    """Shards an array's first dimension over the replicas."""
     if explicit:
         rest = tuple(without_replicas(jax.typeof(array).sharding.spec))[1:]
         return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec("diloco", *rest)))

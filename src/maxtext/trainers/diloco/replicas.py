@@ -1,4 +1,4 @@
-"""Our own training step and weights under DiLoCo."""
+"""Runs this trainer's own step under DiLoCo, and finds the weights to evaluate."""
 
 from functools import partial
 
@@ -29,7 +29,10 @@ def train_step(
     key: Array,
     pending_sync: PendingSync | None = None,
 ) -> tuple[DiLoCoTrainState, Sums]:
-    """Losses are the mean over the replicas that have targets: the last batch of an epoch can leave some without."""
+    """Runs one step on all replicas, and returns the new state with the replicas' combined statistics.
+
+    Losses are the mean over the replicas that have targets, as the last batch of an epoch can leave some without.
+    """
 
     def divided(state: TrainState, batch: Batch, key: Array) -> tuple[TrainState, Sums]:
         state, stats = inner_step(state, batch, key)
@@ -44,7 +47,7 @@ def train_step(
 
 
 def global_eval_params(optimizer: Optimizer, state: DiLoCoTrainState) -> Params:
-    """The global weights, moved by the replicas' mean way from their training weights to their average."""
+    """Returns the weights to evaluate: the global ones, plus the replicas' mean offset to their averaged weights."""
     if not optimizer.averages:
         return state.params
 

@@ -1,4 +1,4 @@
-"""The state of all replicas and of the outer optimizer, and where it lives."""
+"""The state of all replicas and of the outer optimizer, and its shardings."""
 
 import math
 from collections.abc import Mapping
@@ -15,31 +15,34 @@ from maxtext.configs.schema import Diloco
 
 
 @dataclass(frozen=True)
-class Weight:
-    """What a sync needs to know of a weight."""
+class WeightLayout:
+    """The shardings and the layers of one weight, as a sync needs them."""
 
-    own: PartitionSpec  # Within a replica.
-    spread: PartitionSpec  # Over all devices.
-    shared: PartitionSpec  # Of the global weight.
-    layers: tuple[int, ...]  # Those that it stacks, if any.
+    own: PartitionSpec  # Its sharding within a replica.
+    spread: PartitionSpec  # Its sharding when it is split over all devices.
+    shared: PartitionSpec  # The sharding of the global weight.
+    layers: tuple[int, ...]  # The layers that it stacks, if any.
 
 
 @struct.dataclass
 class DiLoCoTrainState:
+    """The global weights, the outer optimizer's momentum, and every replica's own training state."""
+
     step: Array
     params: Any  # The global weights.
     inner_state: Any  # The replicas' states, stacked.
     outer_momentum: Any
     mesh: Mesh = struct.field(pytree_node=False)
-    weights: tuple[Weight, ...] = struct.field(pytree_node=False)  # One for each leaf of `params`.
+    weights: tuple[WeightLayout, ...] = struct.field(pytree_node=False)  # One for each leaf of `params`.
 
 
 def shardings(
     config: Diloco, mesh: Mesh, inner: Any, layers: Mapping[str, tuple[int, ...]] | None = None
 ) -> DiLoCoTrainState:
-    """`inner` is one replica's state, or its shapes. `layers` has those of each stacked weight, by name.
+    """Returns the shardings of the DiLoCo state, given one replica's state or its shapes as `inner`.
 
-    Without `layers`, a weight whose name has that word stacks them on its first axis.
+    `layers` lists the layers of each stacked weight, by name. Without it, a weight with "layers" in its name is taken
+    to stack them on its first axis.
     """
 
     def own(array: Any) -> NamedSharding:
@@ -48,13 +51,13 @@ def shardings(
             return NamedSharding(mesh, PartitionSpec())
         return NamedSharding(mesh, without_replicas(sharding.spec), memory_kind=sharding.memory_kind)
 
-    def describe(path: Any, array: Any) -> Weight:
+    def describe(path: Any, array: Any) -> WeightLayout:
         name, spec = jax.tree_util.keystr(path, simple=True, separator="."), own(array).spec
         guessed = tuple(range(array.shape[0])) if "layers" in name and array.shape else ()
         spread = _spread(mesh, array.shape, spec)
         # A replica can round its difference from the global weights only if it has them.
         shared = spread if config.diloco_communication_dtype == "float32" else spec
-        return Weight(spec, spread, shared, guessed if layers is None else layers.get(name, ()))
+        return WeightLayout(spec, spread, shared, guessed if layers is None else layers.get(name, ()))
 
     weights = jax.tree.map_with_path(describe, inner.params)
     return DiLoCoTrainState(
@@ -68,7 +71,7 @@ def shardings(
 
 
 def initial(like: DiLoCoTrainState, replicas: int, inner: Any) -> DiLoCoTrainState:
-    """Every replica starts as `inner`."""
+    """Returns a state in which every replica equals `inner`. `like` supplies the mesh and the weights' layouts."""
     return DiLoCoTrainState(
         step=jnp.asarray(inner.step, jnp.int32),
         params=inner.params,
@@ -80,21 +83,22 @@ def initial(like: DiLoCoTrainState, replicas: int, inner: Any) -> DiLoCoTrainSta
 
 
 def without_replicas(spec: PartitionSpec) -> PartitionSpec:
-    return PartitionSpec(*(tuple(axis for axis in _axes(place) if axis != "diloco") or None for place in spec))
+    """Returns a partition spec without the diloco axis."""
+    return PartitionSpec(*(tuple(axis for axis in _axes(entry) if axis != "diloco") or None for entry in spec))
 
 
-def _axes(place: Any) -> tuple[str, ...]:
-    return (place,) if isinstance(place, str) else tuple(place or ())
+def _axes(entry: Any) -> tuple[str, ...]:
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
 def _spread(mesh: Mesh, shape: tuple[int, ...], spec: PartitionSpec) -> PartitionSpec:
-    """Each mesh axis that a weight does not use splits it further, where that is even: first along a split side."""
-    places = [_axes(place) for place in spec] + [()] * (len(shape) - len(spec))
+    """Splits a weight over each mesh axis that it does not use, where that divides, preferring split dimensions."""
+    entries = [_axes(entry) for entry in spec] + [()] * (len(shape) - len(spec))
     for axis, size in mesh.shape.items():
-        if size == 1 or any(axis in place for place in places):
+        if size == 1 or any(axis in entry for entry in entries):
             continue
-        for side in sorted(range(len(shape)), key=lambda side: (not places[side], -side)):
-            if shape[side] % (size * math.prod(mesh.shape[used] for used in places[side])) == 0:
-                places[side] += (axis,)
+        for dimension in sorted(range(len(shape)), key=lambda dimension: (not entries[dimension], -dimension)):
+            if shape[dimension] % (size * math.prod(mesh.shape[used] for used in entries[dimension])) == 0:
+                entries[dimension] += (axis,)
                 break
-    return PartitionSpec(*(place or None for place in places))
+    return PartitionSpec(*(entry or None for entry in entries))

@@ -19,6 +19,7 @@ from maxtext.inspection.report import Report, size
 from maxtext.inspection.traffic import traffic
 from maxtext.parallel.mesh import slice_of_each_device
 from maxtext.runtime import gpus, hosts
+from maxtext.runtime.memory import peak_bytes
 from maxtext.runtime.topologies import described_devices
 from maxtext.specs import counts, roofline
 from maxtext.specs.hardware import Topology
@@ -28,32 +29,34 @@ from maxtext.trainers.pre_train.memory_check import bytes_per_device
 from maxtext.trainers.pre_train.program import Program
 
 SOURCES_LISTED = 25
-STAND_IN = (
+CUDNN_STAND_IN = (
     "cuDNN attention was lowered, which checks its types and shapes, but it compiles only on a real GPU. "
     "A stand-in with the same buffers was compiled in its place."
 )
-TE = "Transformer Engine's attention needs a real GPU. A stand-in with the same buffers was compiled in its place."
+TE_STAND_IN = (
+    "Transformer Engine's attention needs a real GPU. A stand-in with the same buffers was compiled in its place."
+)
 
 
 def compile_and_report(config: Config, topology: Topology | None) -> None:
-    """With no topology, the target is this machine."""
+    """Compiles the step for a topology, or for this machine if there is none, and prints the report."""
     with ExitStack() as stack:
-        _compile_and_report(config, *_program(config, topology, stack))
+        _compile_and_report(config, *_build_program(config, topology, stack))
 
 
 def _compile_and_report(config: Config, program: Program, notes: list[str]) -> None:
     note(f"compiling {program}")
-    forms = overlap.forms(program)  # Of streaming DiLoCo's steps, one that merges layers.
-    program = forms[max(forms, key=lambda due: due.merge or 0)]
-    state, compiled = bytes_per_device(program.shapes) - bytes_per_device(program.shapes.step), None
-    if state > _capacity(program):
-        report = _expected(program, program.trace_train_step().lower(), notes)
-        report.peak_bytes_per_device = state
+    variants = overlap.step_variants(program)  # Under streaming DiLoCo, the report is for one that merges layers.
+    program = variants[max(variants, key=lambda transfers: transfers.merge or 0)]
+    state_bytes, compiled = bytes_per_device(program.shapes) - bytes_per_device(program.shapes.step), None
+    if state_bytes > _capacity(program):
+        report = _initial_report(program, program.trace_train_step().lower(), notes)
+        report.peak_bytes_per_device = state_bytes
         report.notes.append("The state alone is too large, so nothing was compiled. The true peak is higher.")
     else:
         attempt = remat_fallback.best_attempt(program, say=notes.append)
-        program, report = attempt.program, _expected(attempt.program, attempt.lowered, notes)
-        compiled = _complete(report, attempt)
+        program, report = attempt.program, _initial_report(attempt.program, attempt.lowered, notes)
+        compiled = _add_compiled(report, attempt)
 
     print(report)
     if config.report_file:
@@ -67,7 +70,8 @@ def _compile_and_report(config: Config, program: Program, notes: list[str]) -> N
         note(f"wrote {config.compiled_trainstep_file}")
 
 
-def _program(config: Config, topology: Topology | None, stand_ins: ExitStack) -> tuple[Program, list[str]]:
+def _build_program(config: Config, topology: Topology | None, stand_ins: ExitStack) -> tuple[Program, list[str]]:
+    """Returns the program for the target devices, with notes for the report on any stand-ins that it uses."""
     if topology is None:
         # The cache is off, as a CPU program that was read from it cannot be written out again.
         devices = hosts.start(config.updated({"jax_cache_dir": ""}))
@@ -92,11 +96,12 @@ def _program(config: Config, topology: Topology | None, stand_ins: ExitStack) ->
         )
     if program.tuning.attention == "cudnn":
         program.trace_train_step().lower()
-    return Program(config, devices, slices, stand_ins=True), [STAND_IN if program.tuning.attention == "cudnn" else TE]
+    explanation = CUDNN_STAND_IN if program.tuning.attention == "cudnn" else TE_STAND_IN
+    return Program(config, devices, slices, stand_ins=True), [explanation]
 
 
-def _expected(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -> Report:
-    """What is known without compiling."""
+def _initial_report(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -> Report:
+    """Returns the part of the report that is known without compiling."""
     config, layout = program.config, program.layout
     tokens = layout.global_batch * config.max_target_length
     return Report(
@@ -119,14 +124,15 @@ def _expected(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -
 
 
 def _capacity(program: Program) -> int:
+    """Returns the bytes of memory that one device offers."""
     if program.capacity:
         return program.capacity
     limits = program.rules.mesh.devices.flat[0].memory_stats() or {}
     return limits.get("bytes_limit", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // program.layout.devices)
 
 
-def _complete(report: Report, attempt: remat_fallback.Attempt) -> jax.stages.Compiled | None:
-    """The TPU compiler gives no program if it does not fit, only a message."""
+def _add_compiled(report: Report, attempt: remat_fallback.CompileAttempt) -> jax.stages.Compiled | None:
+    """Adds the compiler's figures to the report. Returns None if the compiler refused a step that does not fit."""
     program, _, compiled = attempt
     if isinstance(compiled, Exception):
         message = str(compiled)
@@ -134,13 +140,14 @@ def _complete(report: Report, attempt: remat_fallback.Attempt) -> jax.stages.Com
         report.notes.append(f"The compiler stopped: {brief(message.removeprefix('RESOURCE_EXHAUSTED: '))}")
         return None
     memory: Any = compiled.memory_analysis()
-    report.peak_bytes_per_device = remat_fallback.peak_bytes(compiled, program.tuning.platform)
+    report.peak_bytes_per_device = peak_bytes(compiled, program.tuning.platform)
     report.host_bytes_per_device = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
     _add_traffic(report, program, Module(compiled.as_text() or ""))
     return compiled
 
 
 def _add_traffic(report: Report, program: Program, module: Module) -> None:
+    """Adds the step's collectives and memory traffic to the report, and on GPUs its roofline."""
     layout, on_tpu = program.layout, program.tuning.platform == "tpu"
     between_slices = " ".join(axis for axis, ways in zip(layout.axes, layout.dcn, strict=True) if ways > 1)
     # A TPU slice runs its own copy of the program, in which devices are numbered within the slice.
@@ -162,20 +169,23 @@ def _add_traffic(report: Report, program: Program, module: Module) -> None:
 
 
 def _needed_and_available(message: str, report: Report) -> tuple[int, int]:
+    """Returns the bytes needed and available on a device, read from the compiler's out-of-memory message."""
+
     def to_bytes(number: str, unit: str) -> int:
         return int(float(number) * 1024 ** (1 + "KMGT".index(unit)))
 
     capacity = report.capacity_bytes_per_device
-    if both := re.search(r"([\d.]+)([KMGT])\)? (?:of|exceeds available HBM \() ?([\d.]+)([KMGT])", message):
-        needed, available = to_bytes(both[1], both[2]), to_bytes(both[3], both[4])
+    if amounts := re.search(r"([\d.]+)([KMGT])\)? (?:of|exceeds available HBM \() ?([\d.]+)([KMGT])", message):
+        needed, available = to_bytes(amounts[1], amounts[2]), to_bytes(amounts[3], amounts[4])
         # A message about temporaries alone leaves out the state, which the compiler has set aside.
         state = report.weight_bytes_per_device + report.optimizer_bytes_per_device
         return max(needed + (state if "temporaries" in message[:300] else 0), available + 1), available
-    single = re.search(r"size=(\d+)", message)
-    return max(int(single[1]) if single else 0, capacity + 1), capacity
+    allocation = re.search(r"size=(\d+)", message)
+    return max(int(allocation[1]) if allocation else 0, capacity + 1), capacity
 
 
 def _remedies(program: Program, report: Report) -> list[str]:
+    """Returns the settings that would lower this job's memory."""
     config, tuning, sizes = program.config, program.tuning, program.layout.sizes
     optimizer = report.optimizer_bytes_per_device
     activations = report.activation_bytes_per_device > 0

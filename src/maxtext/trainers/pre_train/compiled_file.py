@@ -1,4 +1,4 @@
-"""`compiled_trainstep_file`: a zip of a compiled step and of what it was compiled for."""
+"""Writes and loads `compiled_trainstep_file`: a zip of a compiled step and of what it was compiled for."""
 
 import hashlib
 import json
@@ -30,41 +30,47 @@ NOT_IN_THE_STEP = {
     "init_cutoff",
     "eval_per_device_batch_size",
 }
-# Only the schedule's length and the batch's size are, whichever keys set them.
+# The step depends only on the schedule's length and the batch size, whichever of these keys set them.
 NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps", "total_tokens", "global_batch_size"}
 IN_THE_STEP = (*IN_THE_MODEL, "optimizer")
 POLICY = "policy in use"  # It is not compared, as remat_policy=auto may have stepped down.
-DIALS = "takes the rates and the seed"
+TAKES_HYPERPARAMETERS = "takes the rates and the seed"
 SEED = "seed of the routers (init_weights_seed)"
 
 
 def write(path: Path, program: Program, compiled: jax.stages.Compiled) -> None:
+    """Writes a compiled step, with a description of the job that it was compiled for."""
     key = f"compiled_trainstep_file={path}"
     outputs.check_replaceable("compiled_trainstep_file", path)
-    facts = {POLICY: program.policy, DIALS: takes_hyperparameters(compiled)}
-    with accessing(key), buckets.written_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    facts = {POLICY: program.policy, TAKES_HYPERPARAMETERS: takes_hyperparameters(compiled)}
+    with accessing(key), buckets.written_whole(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         archive.writestr("made_for.json", json.dumps(_made_for(program) | facts, indent=1))
         archive.writestr("executable", serialize_executable.serialize(compiled)[0])
 
 
 def load(path: Path, program: Program) -> TrainStep:
-    """The file holds code and a pickle, so it must come from someone whom you trust."""
-    again = "Run train_compile again with these settings, or remove compiled_trainstep_file."
+    """Loads a compiled step, and refuses one that was made for another job.
+
+    The file holds code and a pickle, so it must come from someone whom you trust.
+    """
+    advice = "Run train_compile again with these settings, or remove compiled_trainstep_file."
     try:
         with accessing(f"compiled_trainstep_file={path}"), zipfile.ZipFile(path) as archive:
-            theirs, executable = json.loads(archive.read("made_for.json")), archive.read("executable")
+            stored, executable = json.loads(archive.read("made_for.json")), archive.read("executable")
     except (zipfile.BadZipFile, KeyError) as error:
         raise InputError(
-            f"compiled_trainstep_file={path} is damaged, or not from our train_compile. {again}"
+            f"compiled_trainstep_file={path} is damaged, or not from our train_compile. {advice}"
         ) from error
-    arguments = {SEED, *runtime_rates(program.config)} if theirs.get(DIALS) else set()
-    constants = {key: ours for key, ours in _made_for(program).items() if key not in arguments}
-    changed = [f"{key}={theirs.get(key)} (here {ours})" for key, ours in constants.items() if theirs.get(key) != ours]
+    arguments = {SEED, *runtime_rates(program.config)} if stored.get(TAKES_HYPERPARAMETERS) else set()
+    constants = {key: value for key, value in _made_for(program).items() if key not in arguments}
+    changed = [
+        f"{key}={stored.get(key)} (here {value})" for key, value in constants.items() if stored.get(key) != value
+    ]
     if changed:
-        raise InputError(f"compiled_trainstep_file={path} was made for {brief(', '.join(changed), 400)}. {again}")
-    if theirs.get(POLICY) != program.policy:
-        note(f"compiled_trainstep_file={path} has remat_policy={theirs.get(POLICY)}, and that is what runs")
-    traced = program.trace_train_step(with_hyperparameters=theirs[DIALS])
+        raise InputError(f"compiled_trainstep_file={path} was made for {brief(', '.join(changed), 400)}. {advice}")
+    if stored.get(POLICY) != program.policy:
+        note(f"compiled_trainstep_file={path} has remat_policy={stored.get(POLICY)}, and that is what runs")
+    traced = program.trace_train_step(with_hyperparameters=stored[TAKES_HYPERPARAMETERS])
     trees = jax.tree.structure(traced.args_info), jax.tree.structure(traced.out_info)
     devices = list(program.rules.mesh.devices.flat)
     compiled = serialize_executable.deserialize_and_load(executable, *trees, devices[0].client, devices)
@@ -72,6 +78,7 @@ def load(path: Path, program: Program) -> TrainStep:
 
 
 def _made_for(program: Program) -> dict[str, Any]:
+    """Returns everything that a compiled step depends on, by the names that messages use."""
     config, device = program.config, program.rules.mesh.devices.flat[0]
     chip = chip_of(device.device_kind)
     libraries = ["jax", "jaxlib", "optax", *(["libtpu"] if device.platform == "tpu" else [])]

@@ -1,4 +1,4 @@
-"""What a run prints of its model, its devices and the choices that were made for it."""
+"""Describes a run's model, its devices and the choices that were made for it."""
 
 import math
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from maxtext.specs.tuning import Tuning
 
 
 def lines(config: Config, spec: ModelSpec, layout: Layout, tuning: Tuning, unknown_chip: str | None) -> Iterator[str]:
+    """Yields the lines that a run prints at its start. `unknown_chip` names a chip that hardware.yml lacks."""
     yield (
         f"{counts.parameters(spec):,} parameters on {layout.devices} {tuning.platform} device(s) ({layout}), "
         f"{layout.global_batch} rows of {config.max_target_length} tokens a step"
@@ -21,7 +22,8 @@ def lines(config: Config, spec: ModelSpec, layout: Layout, tuning: Tuning, unkno
         interval, fragments = syncs(config)
         each = f", so each of the {fragments} fragments every {interval * fragments}" if fragments > 1 else ""
         yield f"DiLoCo with {layout.size('diloco')} replica(s): a sync every {interval} step(s){each}"
-    if not math.isclose(share := layout.micro_batch / layout.devices, config.per_device_batch_size, rel_tol=1e-5):
+    share = layout.micro_batch / layout.devices
+    if not math.isclose(share, config.per_device_batch_size, rel_tol=1e-5):
         yield f"per_device_batch_size is rounded down to {share:g}, for a whole number of rows"
     given = [key for key in Splash.model_fields if getattr(config, key) not in (None, False, "head_dim_minor")]
     if given and not tuning.splash:

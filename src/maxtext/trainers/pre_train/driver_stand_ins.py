@@ -17,6 +17,7 @@ from maxtext.kernels.transformer_engine import library
 
 @contextmanager
 def described_driver(compute_capability: int) -> Iterator[None]:
+    """Answers Transformer Engine's queries as a GPU of this compute capability would."""
     library("jax")
     answers = {
         "get_device_compute_capability": compute_capability,
@@ -33,13 +34,16 @@ def described_driver(compute_capability: int) -> Iterator[None]:
 
 @contextmanager
 def described_gpu(device: jax.Device) -> Iterator[None]:
-    """Trace and lower inside this. Mosaic GPU builds its kernels for the default device, of one kind in a process."""
+    """Makes a described GPU the default device, for which Mosaic GPU builds kernels. Trace and lower inside this.
+
+    A process can use only one kind of GPU this way.
+    """
     with mock.patch.object(jax.extend.backend, "get_default_device", return_value=device):
         yield
 
 
 @contextmanager
 def described_tpu(mesh: AbstractMesh) -> Iterator[None]:
-    """Trace inside this. The mesh names the chip, and Tokamax would interpret its kernels if it found a CPU."""
+    """Makes libraries see the mesh's TPU, as Tokamax would interpret its kernels on a CPU. Trace inside this."""
     with jax.sharding.use_abstract_mesh(mesh), mock.patch.object(jax, "default_backend", return_value="tpu"):
         yield

@@ -1,6 +1,8 @@
-"""Fingerprints of what a run reads besides its settings. A run records them, and `sweep` compares them. No JAX."""
+"""Fingerprints of what a run reads besides its settings. A run records them, and `sweep` compares them.
 
-import hashlib
+This needs no JAX.
+"""
+
 from contextlib import suppress
 from typing import Any
 
@@ -12,15 +14,17 @@ from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader
 from maxtext.data.mixing.data_source import DataSources
 from maxtext.errors import InputError
+from maxtext.evaluation import fingerprints
+from maxtext.evaluation.fingerprints import digest
 from maxtext.evaluation.perplexity_sets import PerplexitySets
 from maxtext.metrics import records
 from maxtext.storage import access, buckets, hub
 
-Inputs = dict[str, str]  # By the names that messages use.
-KEY = "inputs"  # In the run's status.
+Inputs = dict[str, str]  # Fingerprints, by the names that messages use.
+KEY = "inputs"  # The run's status file stores them under this key.
 TRAINING, MIXTURE, WEIGHTS, PLUGINS = "training data", "mixture weights", "starting weights", "plug-in code"
 TOKENIZER, TEMPLATE = "tokenizer", "chat template"
-HELD_OUT, OLMO = "held-out data", "the perplexity set "  # No name in eval_sets has a space.
+HELD_OUT = fingerprints.HELD_OUT
 LOADED = ("load_full_state_path", "load_parameters_path")
 
 
@@ -34,42 +38,47 @@ def of_start(config: Config, resumed: bool) -> Inputs:
     return {name: found[name] for name in (WEIGHTS, PLUGINS) if name in found}
 
 
-def of_data(config: Config, supplies: DataSources | None, evaluations: Inputs) -> Inputs:
-    return of_training(config, supplies) | of_evaluations(evaluations)
+def of_data(config: Config, sources: DataSources | None, evaluations: Inputs) -> Inputs:
+    """Returns the fingerprints of the training data together with those of the `evaluations`."""
+    return of_training(config, sources) | of_evaluations(evaluations)
 
 
 def of_checkpoint(saved: Checkpoint) -> Inputs:
-    """Returns what a checkpoint tells, for a run whose status has no fingerprints."""
+    """Returns the fingerprints that a checkpoint holds, for a run whose status has none."""
     found = {TRAINING: digest([source["key"] for source in saved.sources])} if saved.sources else {}
-    found |= {
-        x: str(saved.data[key]) for x in (TOKENIZER, TEMPLATE) for key in saved.data if key.startswith(f"the {x}")
-    }
+    for name in (TOKENIZER, TEMPLATE):
+        for key, value in saved.data.items():
+            if key.startswith(f"the {name}"):
+                found[name] = str(value)
     return found | of_evaluations(saved.evaluations) | _of_code(saved.plugins)
 
 
-def of_training(config: Config, supplies: DataSources | None) -> Inputs:
-    if not supplies:
+def of_training(config: Config, sources: DataSources | None) -> Inputs:
+    """Returns the fingerprints of the training data, its mixture weights, the tokenizer and the chat template."""
+    if not sources:
         return {}
-    found = {TRAINING: digest([supply.fingerprint for supply in supplies])}
+    found = {TRAINING: digest([source.fingerprint for source in sources])}
     if config.grain_train_mixture_config_path:
-        found[MIXTURE] = digest([(supply.weights, sorted(supply.entry.own.items())) for supply in supplies])
-    used = {TOKENIZER: supplies.tokenizer, TEMPLATE: supplies.template}
+        found[MIXTURE] = digest([(source.weights, sorted(source.entry.own.items())) for source in sources])
+    used = {TOKENIZER: sources.tokenizer, TEMPLATE: sources.template}
     return found | {name: str(part.fingerprint) for name, part in used.items() if part}
 
 
-def of_evaluations(fingerprints: Inputs) -> Inputs:
-    return {name if name == HELD_OUT else f"data for {name}": value for name, value in fingerprints.items()}
+def of_evaluations(evaluations: Inputs) -> Inputs:
+    """Returns the evaluator's fingerprints under the names that messages use."""
+    return {name if name == HELD_OUT else f"data for {name}": value for name, value in evaluations.items()}
 
 
 def evaluated(held_out: Loader | None, sets: PerplexitySets | None) -> Inputs:
     """Returns the fingerprints of the held-out data and of each perplexity set, as checkpoints store them."""
-    found: dict[str, Any] = {OLMO + name: checksums for name, checksums in sets.checksums.items()} if sets else {}
-    if held_out:
-        found = {HELD_OUT: (held_out.identity, held_out.limit and (held_out.limit, held_out.size))} | found
-    return {name: digest(value) for name, value in found.items()}
+    found = {HELD_OUT: fingerprints.of_held_out(held_out)} if held_out else {}
+    if sets:
+        found |= {fingerprints.PERPLEXITY_SET + name: fingerprints.of_perplexity_set(sets, name) for name in sets.sets}
+    return found
 
 
 def of_plugins(config: Config) -> Inputs:
+    """Returns the fingerprint of the plug-in code in use, apart from metric writers."""
     return _of_code([kind.record for kind in plugin_keys.in_use(config)])
 
 
@@ -96,10 +105,6 @@ def of_weights(config: Config) -> Inputs:
 def loaded(config: Config) -> record.StartingPoint:
     """Returns where a new run with these settings starts."""
     return record.starting_point(config.updated({"enable_checkpointing": False}))
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def _of_code(kinds: list[dict[str, str]]) -> Inputs:

@@ -1,11 +1,10 @@
-"""Loads weights that were saved with another number of MTP layers. Those are the last rows of the layers' stacks."""
+"""Loads weights that were saved with another number of MTP layers. Those layers come last in each stacked weight."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import jax
-from jax import Array
 
 from maxtext.errors import note
 from maxtext.models.weights import Params, declared
@@ -13,8 +12,11 @@ from maxtext.specs.model import ModelSpec
 from maxtext.trainers.pre_train.program import Program
 
 
-def loaded(program: Program, depth: int, load: Callable[[ModelSpec, dict[str, Any]], Params]) -> Params:
-    """`load` reads the model with `depth` MTP layers, given its spec and the shapes of its weights."""
+def load_with_depth(program: Program, depth: int, load: Callable[[ModelSpec, dict[str, Any]], Params]) -> Params:
+    """Loads weights that have `depth` MTP layers, and drops or initializes layers to match the program's model.
+
+    `load` reads the stored model, given its spec and the shapes of its weights.
+    """
     wanted = program.spec.mtp_depth
     if depth == wanted:
         return load(program.spec, program.weights)
@@ -28,19 +30,18 @@ def loaded(program: Program, depth: int, load: Callable[[ModelSpec, dict[str, An
         for name, x in declared(model).items()
     }
 
-    def fitted(theirs: Params, new: Params) -> Params:
-        def one(name: str, rows: int) -> Array:
-            if name not in theirs:
-                return new[name]
-            return (
-                theirs[name][:rows]
-                if len(theirs[name]) >= rows
-                else new[name].at[: len(theirs[name])].set(theirs[name])
-            )
+    def resize(stored: Params, initial: Params) -> Params:
+        resized = {}
+        for name, shape in program.weights.items():
+            if name not in stored:
+                resized[name] = initial[name]
+            elif len(stored[name]) >= len(shape):
+                resized[name] = stored[name][: len(shape)]
+            else:
+                resized[name] = initial[name].at[: len(stored[name])].set(stored[name])
+        return resized
 
-        return {name: one(name, len(shape)) for name, shape in program.weights.items()}
-
+    stored = load(model.spec, shapes)
+    initial = program.initial_params() if depth < wanted else {}
     shardings = {name: shape.sharding for name, shape in program.weights.items()}
-    return jax.jit(fitted, out_shardings=shardings)(
-        load(model.spec, shapes), program.initial_params() if depth < wanted else {}
-    )
+    return jax.jit(resize, out_shardings=shardings)(stored, initial)

@@ -1,60 +1,63 @@
-"""Compiles the training step so that it fits: remat_policy=auto keeps less if the planner's choice proves too large."""
+"""Compiles the training step. If it proves too large, remat_policy=auto falls back to a policy that saves less."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from maxtext.errors import note
 from maxtext.inspection.report import size
 from maxtext.runtime import peers
+from maxtext.runtime.memory import peak_bytes
 from maxtext.trainers.pre_train.program import Program
 
 
-class Attempt(NamedTuple):
-    program: Program  # With the policy that was compiled. Its state and batches are those of the program given.
+class CompileAttempt(NamedTuple):
+    """The result of compiling the step with one remat policy."""
+
+    program: Program  # It has the remat policy that was compiled, and takes the same state and batches as any other.
     lowered: jax.stages.Lowered
     outcome: jax.stages.Compiled | jax.errors.JaxRuntimeError  # A TPU's compiler refuses a step that does not fit.
 
 
 def compile_train_step(program: Program) -> tuple[Program, jax.stages.Compiled]:
-    """Every host must call this, and all get the same policy. The last policy's step may still be too large."""
+    """Returns the program with the remat policy that was chosen, and its compiled step.
+
+    Every host must call this, and all get the same policy. The last policy's step may still be too large.
+    """
     program, _, outcome = best_attempt(program)
     if isinstance(outcome, Exception):
         raise outcome
     return program, outcome
 
 
-def best_attempt(program: Program, say: Callable[[str], None] = note) -> Attempt:
-    """The first that fits, or else the last."""
+def best_attempt(program: Program, say: Callable[[str], None] = note) -> CompileAttempt:
+    """Compiles with each remat policy in turn. Returns the first attempt that fits, or else the last."""
     while True:
         with peers.synchronized_errors():
             attempt = _attempt(program)
-        if not (leaner := program.with_remat_fallback()) or not (reasons := peers.gather(_too_large(attempt))):
+        fallback = program.with_remat_fallback()
+        if not fallback:
             return attempt
-        say(f"remat_policy=auto steps down from {program.policy} to {leaner.policy}: {reasons[0]}")
-        program = leaner
+        reasons = peers.gather(_why_too_large(attempt))
+        if not reasons:
+            return attempt
+        say(f"remat_policy=auto steps down from {program.policy} to {fallback.policy}: {reasons[0]}")
+        program = fallback
 
 
-def peak_bytes(compiled: jax.stages.Compiled, platform: str) -> int:
-    memory: Any = compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    # Temporaries are one block. A TPU also states the peak of its schedule, which can count what is on the host.
-    allocated = held + memory.temp_size_in_bytes
-    return min(memory.peak_memory_in_bytes, allocated) if platform == "tpu" else allocated
-
-
-def _attempt(program: Program) -> Attempt:
+def _attempt(program: Program) -> CompileAttempt:
     lowered = program.trace_train_step(with_hyperparameters=True).lower()
     try:
-        return Attempt(program, lowered, program.compile(lowered))
+        return CompileAttempt(program, lowered, program.compile(lowered))
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        return Attempt(program, lowered, error)
+        return CompileAttempt(program, lowered, error)
 
 
-def _too_large(attempt: Attempt) -> str | None:
+def _why_too_large(attempt: CompileAttempt) -> str | None:
+    """Returns why a step does not fit on this host, or None if it does."""
     program, _, outcome = attempt
     if isinstance(outcome, Exception):
         return "the compiler ran out of the device's memory"

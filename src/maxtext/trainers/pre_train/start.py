@@ -1,4 +1,4 @@
-"""Where a run starts: its own newest checkpoint, else what the config says to load, else random weights."""
+"""Loads the state that a run starts from: its own newest checkpoint, else what the config says to load."""
 
 from datetime import datetime
 from functools import partial
@@ -24,51 +24,69 @@ from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.state import TrainState
 
 
-class Start(NamedTuple):
+class Restored(NamedTuple):
+    """A training state that was read from storage, with the position in the data from which it goes on."""
+
     state: TrainState
     cursor: Cursor
+    own_checkpoint: Path | None = None  # The step's folder, if the state comes from the run's own checkpoints.
 
 
-def starting_point(program: Program, data: dict[str, Any], loader: Loader | None = None) -> Start:
-    """`data` is the identity of the training stream. With its `loader`, a source that was mended keeps its place."""
-    return stored_start(program, data, loader) or Start(random_state(program), {})
+# BEGIN until handoff
+def starting_point(program: Program, data_identity: dict[str, Any]) -> Any:
+    return restore(program, data_identity, None)
+
+
+# END until handoff
 
 
 def random_state(program: Program) -> State:
+    """Returns a new training state with random weights."""
     return program.initial_state(program.initial_params())
 
 
-def stored_start(program: Program, data: dict[str, Any], loader: Loader | None) -> Start | None:
-    """None for a run that starts from random weights."""
+def restore(program: Program, data_identity: dict[str, Any], loader: Loader | None) -> Restored | None:
+    """Returns the stored state that a run starts from, or None if it starts from random weights.
+
+    `data_identity` describes the training stream. With the `loader`, a data set that was remapped keeps its position.
+    Every host must call this.
+    """
     config = program.config
-    if config.enable_checkpointing and (start := _own_newest(program, data, loader)):
-        if key := next((key for key in ("load_parameters_path", "load_full_state_path") if getattr(config, key)), None):
-            note(f"without effect here: {key} (the run has its own checkpoint, and another run_name would start anew)")
+    if config.enable_checkpointing and (start := _resume_own_newest(program, data_identity, loader)):
+        unused = [key for key in ("load_parameters_path", "load_full_state_path") if getattr(config, key)]
+        if unused:
+            note(
+                f"without effect here: {unused[0]} (the run has its own checkpoint, and another run_name would "
+                "start anew)"
+            )
         return start
     if config.load_full_state_path:
-        return _resume(program, _find("load_full_state_path", config.load_full_state_path), data, loader, own=False)
+        return _resume(
+            program, _find("load_full_state_path", config.load_full_state_path), data_identity, loader, own=False
+        )
     if source := config.load_parameters_path:
-        return Start(program.initial_state(load_params(program, source)), {})
+        return Restored(program.initial_state(load_params(program, source)), {})
     return None
 
 
-def _own_newest(program: Program, data: dict[str, Any], loader: Loader | None) -> Start | None:
-    """Damaged ones are moved aside, but only once an earlier one has been read."""
+def _resume_own_newest(program: Program, data_identity: dict[str, Any], loader: Loader | None) -> Restored | None:
+    """Restores the run's newest readable checkpoint. Damaged ones are moved aside once an earlier one has been read."""
     folder, damaged = program.config.checkpoint_dir, {}
     with peers.synchronized_errors():
         steps = [path.name for path in manifest.whole_steps(folder)] if jax.process_index() == 0 else []
     for step in peers.first_hosts(steps):
         try:
-            start = _resume(program, folder / step, data, loader, own=True)
+            start = _resume(program, folder / step, data_identity, loader, own=True)
         except Damaged as error:
             damaged[step] = str(error)
             continue
         with peers.synchronized_errors(), accessing(folder):
-            for later, problem in damaged.items() if jax.process_index() == 0 else ():
-                aside = folder.parent / "damaged" / f"{later}-{datetime.now():%Y-%m-%d-%H%M%S-%f}"
-                buckets.move(folder / later, aside)
-                warn(f"{problem} Using step {step}. The damaged one is now {aside}.")
-        return start
+            if jax.process_index() == 0:
+                for later, problem in damaged.items():
+                    aside = folder.parent / "damaged" / f"{later}-{datetime.now():%Y-%m-%d-%H%M%S-%f}"
+                    buckets.move(folder / later, aside)
+                    warn(f"{problem} Using step {step}. The damaged one is now {aside}.")
+        return start._replace(own_checkpoint=folder / step)
     if damaged:
         raise Damaged(
             f"{next(iter(damaged.values()))} No earlier step can be read. Restore it, or use another run_name."
@@ -76,7 +94,8 @@ def _own_newest(program: Program, data: dict[str, Any], loader: Loader | None) -
     return None
 
 
-def _resume(program: Program, path: Path, data: dict[str, Any], loader: Loader | None, own: bool) -> Start:
+def _resume(program: Program, path: Path, data_identity: dict[str, Any], loader: Loader | None, own: bool) -> Restored:
+    """Restores the full state at `path`. `own` says that the checkpoint belongs to this run."""
     config = program.config
     with peers.synchronized_errors():
         if from_maxtext.wrote(path):
@@ -84,7 +103,7 @@ def _resume(program: Program, path: Path, data: dict[str, Any], loader: Loader |
         saved = suitability.for_resume(path, config)
         if config.enable_diloco:
             _check_same_replicas(path, program.layout.size("diloco"))
-        cursor = position.after(saved, config, data, program.layout.global_batch, loader, own)
+        cursor = position.after(saved, config, data_identity, program.layout.global_batch, loader, own)
     state = restoring.restore(path, program.shapes)
     suitability.check_skipped(saved, config, int(state.step))
     changed = manifest.changed_training(saved, config)
@@ -92,11 +111,11 @@ def _resume(program: Program, path: Path, data: dict[str, Any], loader: Loader |
     schedule.note_jump(saved.config, config, int(state.step))
     if config.init_weights_seed != saved.config.init_weights_seed and not program.spec.moe:
         note("without effect here: init_weights_seed (the weights are the checkpoint's)")
-    return Start(state if saved.config.ema_decay else _with_new_average(program, state), cursor)
+    return Restored(state if saved.config.ema_decay else _with_new_average(program, state), cursor)
 
 
 def _with_new_average(program: Program, state: State) -> State:
-    """For a checkpoint that has none."""
+    """Starts the average of ema_decay, for a state whose checkpoint had none."""
     if not program.config.ema_decay:
         return state
     note(f"the average of ema_decay covers the steps from {int(state.step)} on")
@@ -104,19 +123,23 @@ def _with_new_average(program: Program, state: State) -> State:
 
 
 def load_params(program: Program, source: str) -> Params:
-    """The weights of our checkpoint, MaxText's, or a Hugging Face model."""
+    """Loads the weights of one of our checkpoints, one of MaxText's, or a Hugging Face model."""
     if record.is_hugging_face(source):
         from maxtext.convert.huggingface.weights import load
 
-        theirs = suitability.hugging_face_config(source, program.config)
-        depth = program.spec.mtp_depth and min(load.mtp_depth(source, model_spec(theirs)), program.spec.mtp_depth)
-        return mtp_depth.loaded(program, depth, partial(load.load, source, model_spec(theirs)))
+        source_config = suitability.hugging_face_config(source, program.config)
+        depth = program.spec.mtp_depth and min(
+            load.mtp_depth(source, model_spec(source_config)), program.spec.mtp_depth
+        )
+        return mtp_depth.load_with_depth(program, depth, partial(load.load, source, model_spec(source_config)))
 
     if described := hub.locate(source, PLAIN_CONFIG):
         from maxtext.convert.huggingface.weights import load
 
-        theirs = suitability.plain_config(source, described, program.config)
-        return mtp_depth.loaded(program, theirs.mtp_num_layers, partial(load.load_plain, source, model_spec(theirs)))
+        source_config = suitability.plain_config(source, described, program.config)
+        return mtp_depth.load_with_depth(
+            program, source_config.mtp_num_layers, partial(load.load_plain, source, model_spec(source_config))
+        )
 
     path = _find("load_parameters_path", source)
     if from_maxtext.wrote(path):
@@ -124,21 +147,21 @@ def load_params(program: Program, source: str) -> Params:
 
     saved = suitability.for_weights(path, program.config)
 
-    def restored(spec: ModelSpec, shapes: dict[str, Any]) -> Params:
+    def read(spec: ModelSpec, shapes: dict[str, Any]) -> Params:
         changes = conversions(model_spec(saved.config), spec)
         return {name: changes[name](weight) for name, weight in restoring.restore_weights(saved.path, shapes).items()}
 
-    return mtp_depth.loaded(program, saved.config.mtp_num_layers, restored)
+    return mtp_depth.load_with_depth(program, saved.config.mtp_num_layers, read)
 
 
-def _continue_maxtext(program: Program, path: Path) -> Start:
+def _continue_maxtext(program: Program, path: Path) -> Restored:
+    """Restores the full state of a checkpoint that MaxText wrote."""
     maxtexts.check_data_may_restart(program.config, path)
     state = from_maxtext.load_state(path, program.config, program.shapes)
-    restart = ". The data starts from its beginning, as restart_data=true" * (
-        program.config.dataset_type != "synthetic"
-    )
+    has_data = program.config.dataset_type != "synthetic"
+    restart = ". The data starts from its beginning, as restart_data=true" if has_data else ""
     note(f"resuming from MaxText's checkpoint {path}{restart}")
-    return Start(_with_new_average(program, state), {})
+    return Restored(_with_new_average(program, state), {})
 
 
 def _find(key: str, source: str) -> Path:

@@ -13,28 +13,31 @@ from maxtext.trainers.loss import Sums
 
 
 class StepLog:
-    def __init__(self, write: Writer, describe: Callable[[int, Stats, Timing], Record]) -> None:
-        """`describe` can be replaced after a flush."""
-        self.write, self.describe = write, describe
-        self.watcher = ThreadPoolExecutor(1)
-        self.pending: tuple[int, Future[Record]] | None = None
-        self.last_end = 0.0
+    """Turns each step's statistics into a record on a thread, and writes the record one step later."""
 
-    def add(self, step: int, stats: Sums, began: float, loaded: float) -> None:
-        """Takes a step that was dispatched, with when its batch was asked for and came. Writes the step before."""
-        record = self.watcher.submit(self._wait, step, stats, began, loaded)
+    def __init__(self, write: Writer, make_record: Callable[[int, Stats, Timing], Record]) -> None:
+        """`make_record` runs on the log's thread, and `write` on the caller's."""
+        self.write, self.make_record = write, make_record
+        self._waiter = ThreadPoolExecutor(1)
+        self._pending: tuple[int, Future[Record]] | None = None
+        self._last_end = 0.0
+
+    def add(self, step: int, stats: Sums, requested_at: float, loaded_at: float) -> None:
+        """Takes a dispatched step, with when its batch was requested and loaded, and writes the step before it."""
+        record = self._waiter.submit(self._wait, step, stats, requested_at, loaded_at)
         self.flush()
-        self.pending = step, record
+        self._pending = step, record
 
     def flush(self) -> None:
         """Waits for the step that was added last, and writes it."""
-        if self.pending:
-            step, record = self.pending
+        if self._pending:
+            step, record = self._pending
             self.amend(step, record.result())
-            self.pending = None
+            self._pending = None
 
     def amend(self, step: int, record: Record) -> None:
-        """Adds to the record of the step that was written last."""
+        """Adds metrics to the record of the step that was written last. A value that is not finite raises."""
+        # The loss is checked first, so that the message names it if it is among the values that diverged.
         for name, value in sorted(record.items(), key=lambda item: item[0] != "learning/loss"):
             if not math.isfinite(value):
                 raise Diverged(
@@ -44,10 +47,10 @@ class StepLog:
         self.write(step, record)
 
     def close(self) -> None:
-        self.watcher.shutdown()
+        self._waiter.shutdown()
 
-    def _wait(self, step: int, stats: Sums, began: float, loaded: float) -> Record:
-        """Runs on its own thread, which sees the moment at which the step ends whatever the loop is doing."""
+    def _wait(self, step: int, stats: Sums, requested_at: float, loaded_at: float) -> Record:
+        """Waits for a step and returns its record. A thread of its own sees exactly when the step ends."""
         values = {name: value.tolist() for name, value in jax.device_get(stats).items()}
-        start, self.last_end = max(began, self.last_end), time.perf_counter()
-        return self.describe(step, values, Timing(self.last_end - start, loaded - began))
+        start, self._last_end = max(requested_at, self._last_end), time.perf_counter()
+        return self.make_record(step, values, Timing(self._last_end - start, loaded_at - requested_at))

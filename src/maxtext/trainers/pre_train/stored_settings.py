@@ -1,4 +1,4 @@
-"""The settings with which a stored run goes on, agreed between the hosts."""
+"""Applies the settings that a resumed run takes from its checkpoint, on all hosts alike."""
 
 from typing import Any
 
@@ -13,14 +13,14 @@ from maxtext.specs.balancing import is_unbalanced
 
 
 def as_begun(config: Config) -> Config:
-    """Returns the config with which a run goes on as it began. Every host must call this."""
+    """Returns the config with the values that the run began with, where today's differ. Every host must call this."""
     with peers.synchronized_errors():
         changes = _changes(config) if jax.process_index() == 0 else {}
     return config.updated(peers.first_hosts(changes))
 
 
 def _changes(config: Config) -> dict[str, Any]:
-    """Returns the keys that were at auto, those whose default the run lacked, and its first step."""
+    """Returns the stored values of keys at auto and of keys with a new default, and the pinned path to load."""
     start, kept = record.starting_point(config), {}
     if saved := start.continued:
         kept = migrations.kept(config, saved.config)

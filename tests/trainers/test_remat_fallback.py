@@ -23,7 +23,7 @@ def chip(monkeypatch):
 
 
 def compiler(monkeypatch, verdicts):
-    """`verdicts` has a refusal or a peak for some policies. Gives the list of those that get compiled."""
+    """`verdicts` has a refusal or a peak for some policies. Returns the list of those that get compiled."""
     tried, original = [], Program.compile
 
     def compiled(self, lowered):
@@ -46,7 +46,7 @@ def untraced(monkeypatch, **settings):
     return Program(tiny_config(**settings), jax.devices())
 
 
-def test_each_step_down_keeps_less_and_leaves_the_config_alone():
+def test_each_fallback_saves_less_and_leaves_the_config_alone():
     found, policies, products = Program(tiny_config(**ONE_LAYER), jax.devices()), [], []
     while found:
         assert found.config.remat_policy == "auto"

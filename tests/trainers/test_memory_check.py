@@ -90,9 +90,9 @@ def test_processes_on_one_machine_are_counted_together(other_pool, fits, tiny, m
 
 def test_an_accelerator_holds_its_share_and_the_host_what_is_offloaded(monkeypatch):
     def on_two_gpus(offers):
-        device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": offers})
+        device = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": offers})
         mesh = SimpleNamespace(local_devices=[device] * 2)
-        return SimpleNamespace(tuning=SimpleNamespace(platform="gpu"), rules=SimpleNamespace(mesh=mesh), shapes=shapes)
+        return SimpleNamespace(rules=SimpleNamespace(mesh=mesh), shapes=shapes)
 
     shapes = program(tiny_config(optimizer_memory_host_offload=True)).shapes
     limit(monkeypatch, 2 * 2 * WEIGHTS + COUNTERS)
@@ -123,7 +123,7 @@ def test_the_limits_of_the_machine_its_cgroups_and_ulimit(listed, files, allowed
     monkeypatch.setattr(host_memory, "CGROUPS", tmp_path)
     monkeypatch.setattr(host_memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=1000))
     monkeypatch.setattr(host_memory.psutil, "swap_memory", lambda: SimpleNamespace(total=30))
-    monkeypatch.setattr(host_memory, "_at_first", lambda: SimpleNamespace(vms=200, data=100))
+    monkeypatch.setattr(host_memory, "_initial_usage", lambda: SimpleNamespace(vms=200, data=100))
     ulimits = {resource.RLIMIT_AS: 800, resource.RLIMIT_DATA: resource.RLIM_INFINITY}
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (ulimits[kind], resource.RLIM_INFINITY))
     assert [each.bytes for each in host_memory.limits()] == [1030, *allowed, 600]

@@ -1,0 +1,103 @@
+"""Everything that a run writes except its checkpoints: metrics, status and profiles."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import jax
+
+from maxtext.errors import RunError
+from maxtext.metrics import records
+from maxtext.metrics.mirror import Mirror
+from maxtext.metrics.profiler import Profiler
+from maxtext.metrics.report import Record, Reporter, Stats, Timing, Writer
+from maxtext.metrics.writers import all_writers
+from maxtext.runtime import peers
+from maxtext.trainers.pre_train import inputs
+from maxtext.trainers.pre_train.data_checks import TargetCounter
+from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train.progress import Progress
+from maxtext.trainers.pre_train.run_setup import RunSetup
+from maxtext.trainers.pre_train.step_log import StepLog
+
+
+class RunOutputs:
+    """Turns each step's statistics into a record on every host, and writes the records on the first host."""
+
+    log: StepLog  # These three exist once `open` has run.
+    profiler: Profiler
+    mirror: Mirror
+
+    def __init__(self, setup: RunSetup, progress: Progress) -> None:
+        """Fingerprints the weights and plug-ins that the run starts with. Every host must call this."""
+        self._setup, self._progress, self._config = setup, progress, setup.program.config
+        self._keeps_records = jax.process_index() == 0 and self._config.keep_run_records
+        self._targets = TargetCounter(self._config)
+        self._writer: Writer | None = None
+        self._keeper: records.Keeper | None = None
+        self._failure: RunError | None = None
+        self.last_record: Record = {}
+        with peers.synchronized_errors():
+            resumed = progress.resumed_from is not None
+            self._start_fingerprints = inputs.of_start(self._config, resumed) if self._keeps_records else {}
+
+    def open(self, resources: ExitStack) -> None:
+        """Opens the writers, which drop any records from the run's first step on. Every host must call this."""
+        first_step, is_first_host = self._progress.first_step, jax.process_index() == 0
+        with peers.synchronized_errors():
+            self.mirror = resources.enter_context(closing(Mirror(self._config, with_metrics=is_first_host)))
+            self.profiler = resources.enter_context(closing(Profiler(self.mirror.config, first_step)))
+            if is_first_host:
+                devices = self._setup.program.layout.devices
+                self._writer = resources.enter_context(all_writers(self.mirror.config, first_step, devices))
+                if self._keeps_records:
+                    keeper = records.Keeper(self._config, self.mirror.records, first_step, self._writer, self._facts())
+                    self._keeper, self._writer = resources.enter_context(closing(keeper)), keeper.write
+        self.log = resources.enter_context(closing(StepLog(self._write, self._make_record)))
+
+    @property
+    def positions_dir(self) -> Path:
+        """The local folder for the cursors that inspect_data reads."""
+        return self.mirror.config.positions_dir
+
+    def begin_stage(self, program: Program, step: int) -> None:
+        """Reports the steps from `step` on with the batch size of `program`. The log must have been flushed."""
+        since = step, self._progress.tokens
+        self._reporter = Reporter(self._config, program.spec, program.layout, program.chip, since)
+
+    def set_status(self, status: str, message: str = "") -> None:
+        if self._keeper:
+            self._keeper.mark(status, message)
+
+    def check(self) -> None:
+        """Raises the first failure of a writer, if there has been one."""
+        if self._failure:
+            raise self._failure
+
+    def _facts(self) -> dict[str, object]:
+        """Returns what the status file says about the run's devices and inputs."""
+        setup, layout = self._setup, self._setup.program.layout
+        data = inputs.of_data(self._config, setup.data.supplies, setup.evaluator.fingerprints)
+        return {
+            "device_kind": jax.devices()[0].device_kind,
+            "devices": layout.devices,
+            "slices": layout.slices,
+            inputs.KEY: self._start_fingerprints | data,
+        }
+
+    def _make_record(self, step: int, stats: Stats, timing: Timing) -> Record:
+        """Returns a step's record. This runs on the log's thread."""
+        self._targets.add(step, stats["tokens"])
+        record = self._reporter.training(step, stats, timing)
+        if self._progress.meter:
+            record |= self._progress.meter.add(stats["usage"])
+        return record
+
+    def _write(self, step: int, record: Record) -> None:
+        """Writes a record. Only the first host can fail here, so `check` raises that when all hosts can hear of it."""
+        earlier = self.last_record if self.last_record.get("step") == step else {"step": step}
+        self.last_record = earlier | record
+        if self._writer:
+            try:
+                self._writer(step, record)
+            except RunError as error:
+                self._failure = self._failure or error
