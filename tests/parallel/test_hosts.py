@@ -94,7 +94,7 @@ time.sleep(60)
 
 
 def test_one_process_a_gpu_gets_its_rank_and_signals_and_gives_its_code():
-    parent = "import sys; from maxtext.parallel import cluster, per_gpu; "
+    parent = "import sys; from maxtext.runtime import cluster, per_gpu; "
     parent += "sys.exit(per_gpu.run([sys.executable, '-c', sys.argv[1]], cluster.detect()))"
     variables = os.environ | XPK | {"GPUS_PER_NODE": "2", "CUDA_VISIBLE_DEVICES": ""}
     with subprocess.Popen([sys.executable, "-c", parent, CHILD], env=variables, stdout=subprocess.PIPE) as process:

@@ -208,7 +208,7 @@ def test_prefixes_are_shared_and_cached_as_transformers_computes_them(family):
         ({"choices": ["a", 1]}, "has the choices"),
         ({"context": ["a"]}, "has the context"),
         ({"context": "\ud83d"}, "has the context"),
-        ({"context": "x" * 30}, "needs a row of 34 tokens, and max_target_length is 32"),
+        ({"context": "x" * 30}, "needs a sequence of 34 tokens, and max_target_length is 32"),
     ],
 )
 def test_a_bad_item_is_named_with_its_line_before_training(change, message, tmp_path):

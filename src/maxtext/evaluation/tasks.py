@@ -58,7 +58,7 @@ class EvalTask:
             if request.size > config.max_target_length:
                 fix = "lower eval_num_fewshot" if shots else "cut the item"
                 raise InputError(
-                    f"{item.where} needs a row of {request.size:,} tokens, and max_target_length is "
+                    f"{item.where} needs a sequence of {request.size:,} tokens, and max_target_length is "
                     f"{config.max_target_length:,}. Raise that, or {fix}."
                 )
         self._warn_of_weak_items()

@@ -34,7 +34,7 @@ def make_core_devices(count: int | None, embedded: bool = False) -> bool:
         jax.config.update("jax_num_cpu_devices", count or min(available, MAX_CORES))
     except RuntimeError:  # JAX has started.
         if jax.default_backend() == "cpu" and available > 1:
-            note("JAX was already running, so the cores cannot each take passes. To go faster, make the Job first")
+            note("JAX was already running, so the cores cannot split the batch. To go faster, make the Job first")
         return False
     _made.set()
     return True

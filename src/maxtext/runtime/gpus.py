@@ -36,7 +36,7 @@ def set_memory_fraction() -> None:
 
 
 def keep_one_pool(several_processes: bool) -> None:
-    """Before JAX starts on several GPUs, this unsets what would give the collectives' memory a pool of its own.
+    """Unsets the variables that would give collectives a memory pool of their own, before JAX starts on several GPUs.
 
     That pool is limited to what JAX's share leaves over, and XLA puts a step's temporaries in it with their buffers.
     """

@@ -70,7 +70,7 @@ def build_diloco_train_step(config: Diloco, inner_step: Step, pending_sync: Pend
             if np.shape(array)[:1] != (replicas,):
                 raise InputError(
                     f"The batch has an array of shape {np.shape(array)}, and ici_diloco_parallelism x "
-                    f"dcn_diloco_parallelism is {replicas}. Reshape it to [{replicas}, rows of a replica, ...]."
+                    f"dcn_diloco_parallelism is {replicas}. Reshape it to [{replicas}, sequences of a replica, ...]."
                 )
         return on_mesh(state, *jax.tree.map(partial(_on_mesh, state.mesh), (batch, key)))
 
