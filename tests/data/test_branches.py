@@ -47,13 +47,13 @@ class Lineage:
         (size,) = (batches := budget.batches(config, 1)).values()
         data = Loader(config, "train", size)
         step, tokens, cursor = position.at_start(config, start, data, batches)
-        meter, first = Meter(data.supplies, cursor.get(cursors.USED, {})), len(self.seen)
+        meter, first = Meter(data.sources, cursor.get(cursors.USED, {})), len(self.seen)
         cursor = json.loads(json.dumps(cursor | {cursors.STEP: step, cursors.TOKENS: tokens}))
         for read in itertools.islice(data.reads(cursor), steps):
             meter.add(read.usage)
             self.seen += read.batch.inputs[read.batch.padding_mask].tolist()
             step, tokens, cursor = step + 1, tokens + read.batch.padding_mask.size, read.cursor
-        if steps and cursors.MENDS in cursor and changes:  # The same rows follow after a resume.
+        if steps and cursors.HISTORY in cursor and changes:  # The same rows follow after a resume.
             ahead = [batch.inputs.tolist() for batch, _ in itertools.islice(data.batches(cursor), 3)]
             again = next(data.batches(cursor))[1]
             assert [batch.inputs.tolist() for batch, _ in itertools.islice(data.batches(again), 2)] == ahead[1:]
@@ -250,7 +250,7 @@ def test_a_branch_with_nothing_to_train_is_refused_before_its_launch(asked, phas
 @pytest.mark.parametrize("counted", [True, False])
 def test_inspect_data_of_an_anneal_starts_where_its_parent_stopped(counted, tmp_path, monkeypatch, capsys):
     """100 documents fill a row each. The parent read 60, so 5 steps of 8 are left."""
-    monkeypatch.setattr("maxtext.tools.inspect_data.preview.COUNTED_ROWS", 2**15 * counted)
+    monkeypatch.setattr("maxtext.tools.inspect_data.preview.COUNTED_SEQUENCES", 2**15 * counted)
     runs = Lineage(tmp_path, **TEXT, grain_train_files=lettered(tmp_path, "a", [31] * 100), enable_data_shuffling=False)
     runs.read(15)
     anneal = {"anneal_tokens": 12 * 8 * 32, "per_device_batch_size": 8, "report_file": tmp_path / "report.json"}

@@ -282,9 +282,9 @@ def test_shortened_and_skipped_conversations_are_counted_also_over_a_resume(tmp_
     data, name = loader(2, **settings), f"data/{tmp_path / 'chat'}"
     reads = list(data.reads({}))
     assert [int(x.batch.loss_mask.sum()) for x in reads] == [4] * 4
-    first = Meter(data.supplies, {})
+    first = Meter(data.sources, {})
     first.add(reads[0].usage)
-    resumed = Meter(data.supplies, json.loads(json.dumps(first.saved)))
+    resumed = Meter(data.sources, json.loads(json.dumps(first.saved)))
     *_, record = (resumed.add(x.usage) for x in loader(2, **settings).reads(reads[0].cursor))
     assert (record[f"{name}/shortened_conversations"], record[f"{name}/skipped_conversations"]) == (3, 2)
 
@@ -292,14 +292,14 @@ def test_shortened_and_skipped_conversations_are_counted_also_over_a_resume(tmp_
     (source,) = json.loads((tmp_path / "report.json").read_text())["sources"].values()
     assert (source["shortened_conversations"], source["skipped_conversations"]) == (3, 2)
     assert "3 shortened to whole turns, 2 skipped" in capsys.readouterr().out
-    forecast.check_conversations(data.supplies)
+    forecast.check_conversations(data.sources)
 
 
 def test_a_source_that_is_mostly_too_long_is_refused_before_training(tmp_path):
     settings = TEXT | overlong(tmp_path) | {"max_target_length": 16}
     with pytest.raises(InputError, match=re.escape(f"max_target_length=16 loses 100% of {tmp_path / 'chat'}")):
         train(tmp_path / "run", **settings, steps=1, base_num_decoder_layers=1)
-    forecast.check_conversations(loader(1, **settings, use_truncation=True).supplies)
+    forecast.check_conversations(loader(1, **settings, use_truncation=True).sources)
 
 
 def test_a_run_that_began_with_version_1_keeps_its_masks_and_its_splitting(targets, tmp_path):

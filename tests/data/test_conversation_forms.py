@@ -14,7 +14,6 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from maxtext.checkpoint import migrations
 from maxtext.data.chat.targets import Template
 from maxtext.data.readers import json_array
-from maxtext.data.readers.conversations import MARK
 from maxtext.data.readers.corpus import open_corpus
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
@@ -62,7 +61,7 @@ def lines(path, rows):
 def texts(tmp_path, path, **settings):
     config = tiny_config(**TEXT | {"grain_train_files": path, "use_sft": True, "data_cache_dir": tmp_path} | settings)
     documents = open_corpus(config, "train", str(path)).documents
-    return [documents[number].removeprefix(MARK) for number in range(len(documents))]
+    return [documents[number].as_json for number in range(len(documents))]
 
 
 def dumped(rows):
@@ -122,7 +121,7 @@ def test_arguments_in_text_reach_a_template_that_takes_text_as_they_are_spelled(
     source = "{% for m in messages %}{{ m.content }}" + calls + "</s>{% endfor %}"
     (stored,) = texts(tmp_path, lines(tmp_path / "a", [with_call(TIDE, '{"port":"Brest"}')]))
     config = tiny_config(tokenizer_type="bytes", chat_template=source)
-    assert Template(config, Tokenizer(config)).written(stored, "").text.startswith(f"Où?</s>{wanted}</s>")
+    assert Template(config, Tokenizer(config)).render(stored, "").text.startswith(f"Où?</s>{wanted}</s>")
 
 
 def test_nothing_that_a_format_adds_or_changes_is_read(tmp_path):
@@ -142,7 +141,7 @@ def test_nothing_that_a_format_adds_or_changes_is_read(tmp_path):
         assert read(f"{number}.parquet", grain_file_type="parquet") == dumped(CLEAN)
         datasets.Dataset(each).save_to_disk(tmp_path / str(number))
         config = tiny_config(dataset_type="hf", hf_path=tmp_path / str(number), tokenizer_type="bytes", use_sft=True)
-        assert [x.removeprefix(MARK) for x in open_corpus(config, "train", "").documents] == dumped(CLEAN)
+        assert [x.as_json for x in open_corpus(config, "train", "").documents] == dumped(CLEAN)
 
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows[:1]), tmp_path / "sorted")
     assert read("sorted", grain_file_type="parquet") == dumped(CLEAN[:1])

@@ -18,7 +18,7 @@ TEXT = {"dataset_type": "grain", "grain_file_type": "jsonl", "tokenizer_type": "
 
 
 def trained_on(**settings):
-    return [[Path(file.name).name for file in x.files] for x in Loader(tiny_config(**settings), "train", 1).supplies]
+    return [[Path(file.name).name for file in x.files] for x in Loader(tiny_config(**settings), "train", 1).sources]
 
 
 @pytest.fixture

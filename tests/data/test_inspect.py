@@ -49,7 +49,7 @@ def test_an_estimate_is_marked_and_close_to_what_is_read(unit, tmp_path, monkeyp
     counted = report(tmp_path, **settings)
     assert counted["last_step"] == len(read(loader(4, **settings))) - 32 - 1
     monkeypatch.setattr(preview, "SAMPLED_CHARACTERS", 60_000)
-    monkeypatch.setattr(preview, "COUNTED_ROWS", 0)
+    monkeypatch.setattr(preview, "COUNTED_SEQUENCES", 0)
     estimated = report(tmp_path, **settings)
     assert estimated["estimated"] and re.search(r"~[\d,]+ ±\d%", capsys.readouterr().out)
     assert estimated["last_step"] == pytest.approx(counted["last_step"], rel=0.1)
@@ -77,7 +77,7 @@ def test_a_steps_batch_is_shown_with_its_documents_and_what_is_no_target(tmp_pat
     words = arguments(**TINY | TEXT | settings | {"per_device_batch_size": 1}, enable_data_shuffling=False)
     ended = command("maxtext.inspect_data", *words, "inspect_step=1")
     assert ended.stdout.splitlines()[-5:] == [
-        "=== Row 0: 9 tokens of padding",
+        "=== Sequence 0: 9 tokens of padding",
         f"--- {tmp_path}/a: {tmp_path}/a, document 2",
         "⟦user:a\\x1b</s>assistant:⟧b</s>",
         f"--- {tmp_path}/a: {tmp_path}/a, document 3",

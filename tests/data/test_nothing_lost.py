@@ -89,9 +89,9 @@ def test_a_megatron_file_that_is_named_twice_is_read_once_as_the_note_says(patte
 def test_a_run_that_the_first_release_began_still_reads_a_file_twice(tree):
     settings = {"dataset_type": "grain", "grain_file_type": "text", "grain_train_files": "a.x,*.x"}
     settings |= {"tokenizer_type": "bytes", "base_output_directory": tree, "run_name": "run"}
-    assert len(Loader(as_begun(tiny_config(**settings)), "train", 1).stream.documents) == 1
+    assert len(Loader(as_begun(tiny_config(**settings)), "train", 1).sources[0]) == 1
     shutil.copytree(GOLDENS / "format1/run", tree / "run")
-    assert len(Loader(as_begun(tiny_config(**settings)), "train", 1).stream.documents) == 2
+    assert len(Loader(as_begun(tiny_config(**settings)), "train", 1).sources[0]) == 2
 
 
 def test_a_name_that_stands_twice_is_refused(tmp_path):

@@ -1,4 +1,4 @@
-"""The place in the data from which a job goes on, for `train`, `inspect_data` and the checks of `launch`."""
+"""Finds the position in the data from which a job goes on, for `train`, `inspect_data` and the checks of `launch`."""
 
 import json
 from collections.abc import Mapping
@@ -17,8 +17,8 @@ from maxtext.data.mixing import interleaving, remapping
 from maxtext.data.mixing.data_source import DataSource
 from maxtext.errors import InputError, note
 
-# With these, the rows of a token file are other rows, or come in another order.
-TOKEN_ROWS = ("max_target_length", "olmo_max_target_sequence_length", "token_order")
+# With these, the sequences of a token file are other sequences, or come in another order.
+TOKEN_ORDER_KEYS = ("max_target_length", "olmo_max_target_sequence_length", "token_order")
 
 
 class Position(NamedTuple):
@@ -30,7 +30,7 @@ class Position(NamedTuple):
 
 
 def at_start(config: Config, start: StartingPoint, data: Loader, batches: Mapping[int, int]) -> Position:
-    """`batches` has the rows of a step, by the first step that has so many."""
+    """Returns the position at which a job starts. `batches` maps each step at which the batch size changes to it."""
     if not (path := length.continued_step(start)):
         return Position(0, 0, {})
     step, size = length.steps_done(path), batches[max(batches)]
@@ -43,6 +43,7 @@ def at_start(config: Config, start: StartingPoint, data: Loader, batches: Mappin
 
 
 def identity_of(data: Loader, batches: Mapping[int, int]) -> dict[str, Any]:
+    """Returns the data's identity as a checkpoint stores it, which includes any ramp-up of the batch size."""
     return data.identity | ({cursors.RAMP_UP: [list(stage) for stage in batches.items()]} if len(batches) > 1 else {})
 
 
@@ -61,14 +62,14 @@ def after(
     other = suitability.changed_data(saved, identity, batch, config, own)
     if not (cursors.sources_key(saved.data) and cursors.sources_key(identity)):  # Synthetic data has no place.
         return totals | {cursors.USED: {}} if other else cursor
-    theirs = _with_lanes(saved.data, saved.config, cursors.lanes_in(cursor))
-    ours = _with_lanes(identity, config, data.lanes if data else cursors.lanes_in(cursor))
+    theirs = _with_shards(saved.data, saved.config, cursors.count_shards(cursor))
+    ours = _with_shards(identity, config, data.shards if data else cursors.count_shards(cursor))
     if not other and theirs == ours:
         return cursor
     if data:
-        sources = saved.sources or remapping.undescribed(saved.data, saved.config)
-        cursor = _with_token_rows(saved, sources, cursor, config, batch, data)
-        theirs, cursor = remapping.carried_over(theirs, sources, cursor, data)
+        saved_sources = saved.sources or remapping.undescribed(saved.data, saved.config)
+        cursor = _renumber_token_files(saved, saved_sources, cursor, config, batch, data)
+        theirs, cursor = remapping.carried_over(theirs, saved_sources, cursor, data)
         _check_reordering(theirs, ours, cursor, data)
     _check_weights_count(saved, config, theirs, ours)
     note(f"each source goes on from where it was. These differ from the checkpoint's: {other or 'document_streams'}")
@@ -76,50 +77,55 @@ def after(
     return cursors.after_change(theirs, cursor, ours) | totals | used
 
 
-def _with_lanes(identity: dict[str, Any], config: Config, lanes: int) -> dict[str, Any]:
-    """A mixture's JSON that has only token files is read in lanes too, but its identity does not say so."""
+def _with_shards(identity: dict[str, Any], config: Config, shards: int) -> dict[str, Any]:
+    """Adds the shards to the identity of a mixture's JSON with only token files, which is sharded but omits that."""
     if not config.reads_documents or "packing" in identity:
         return identity
-    return identity | {"document_streams": lanes} | ({cursors.FITTED: True} if config.packing_window != "fixed" else {})
+    return (
+        identity | {"document_streams": shards} | ({cursors.FITTED: True} if config.packing_window != "fixed" else {})
+    )
 
 
-def _with_token_rows(
-    saved: Checkpoint, sources: list[dict[str, Any]], cursor: Cursor, config: Config, batch: int, data: Loader
+def _renumber_token_files(
+    saved: Checkpoint, saved_sources: list[dict[str, Any]], cursor: Cursor, config: Config, batch: int, data: Loader
 ) -> Cursor:
-    """Token files are shuffled by row, so their places depend on the rows' length, and for OLMo-core on the batch."""
-    theirs, supplies = saved.config, [x for x in data.supplies or () if not x.config.reads_documents]
-    changed = [key for key in TOKEN_ROWS if getattr(theirs, key) != getattr(config, key)]
+    """Returns the cursor with each token file's place renumbered for the job, or refuses where that is impossible.
+
+    Token files are shuffled by sequence, so their places depend on its length, and for OLMo-core on the batch size.
+    """
+    theirs, sources = saved.config, [x for x in data.sources or () if not x.config.reads_documents]
+    changed = [key for key in TOKEN_ORDER_KEYS if getattr(theirs, key) != getattr(config, key)]
     all_tokens = theirs.dataset_type == config.dataset_type == "olmo_grain"
-    # OLMo-core shuffles runs of this many tokens, whatever the rows into which they are cut.
+    # OLMo-core shuffles runs of this many tokens, whatever the sequences into which they are cut.
     same_runs = all_tokens and changed == ["max_target_length"] and config.olmo_max_target_sequence_length
     known = json.dumps([saved.data, cursor])
-    for supply in supplies if changed else ():
-        unmended = supply.fingerprint in known and not cursors.history(cursor, supply.fingerprint)
-        if _was_read(supply, known, sources) and not (same_runs and unmended):
+    for source in sources if changed else ():
+        unchanged = source.fingerprint in known and not cursors.history(cursor, source.fingerprint)
+        if _was_read(source, known, saved_sources) and not (same_runs and unchanged):
             earlier = ", ".join(f"{key}={getattr(theirs, key)}" for key in changed)
             raise InputError(
-                f"{supply.name} cannot keep its place: token files are shuffled by row, and {saved.path} read them "
-                f"with {earlier}. Use that, or other files. {RESTART}"
+                f"{source.name} cannot keep its place: token files are shuffled by sequence, and {saved.path} read "
+                f"them with {earlier}. Use that, or other files. {RESTART}"
             )
     if changed and not same_runs:
         return {} if theirs.dataset_type == "olmo_grain" else cursor
     if not (all_tokens and config.token_order == "olmo_core" and (changed or batch != saved.global_batch)):
         return cursor
     was, now = theirs.max_target_length, config.max_target_length
-    counts = {x["key"]: sum(file[1] for file in x["files"]) for x in sources}
-    counts |= {supply.fingerprint: len(supply) * now // was for supply in supplies}
+    counts = {x["key"]: sum(file[1] for file in x["files"]) for x in saved_sources}
+    counts |= {source.fingerprint: len(source) * now // was for source in sources}
 
     def renumbered(fingerprint: str, place: int) -> int:
-        """Each epoch leaves out the rows that fill no batch."""
-        if not (rows := counts.get(fingerprint)) or cursors.history(cursor, fingerprint):
+        """Returns a place in the new numbering. Each epoch leaves out the sequences that fill no batch."""
+        if not (sequences := counts.get(fingerprint)) or cursors.history(cursor, fingerprint):
             return -(-place * was // now)
-        epoch, row = divmod(place, rows // saved.global_batch * saved.global_batch)
-        per_epoch = rows * was // now // batch * batch
-        return epoch * per_epoch + min(-(-row * was // now), per_epoch)
+        epoch, sequence = divmod(place, sequences // saved.global_batch * saved.global_batch)
+        per_epoch = sequences * was // now // batch * batch
+        return epoch * per_epoch + min(-(-sequence * was // now), per_epoch)
 
     places = cursors.places(saved.data, cursor).items()
     found: Cursor = {key: renumbered(key.removeprefix(interleaving.READ), place) for key, place in places}
-    found |= {cursors.MENDS: cursor[cursors.MENDS]} if cursors.MENDS in cursor else {}
+    found |= {cursors.HISTORY: cursor[cursors.HISTORY]} if cursors.HISTORY in cursor else {}
     if cursors.USED in cursor:
         found[cursors.USED] = {
             key: [tokens, parts * was // now, *more] for key, (tokens, parts, *more) in cursor[cursors.USED].items()
@@ -127,22 +133,24 @@ def _with_token_rows(
     return found
 
 
-def _was_read(supply: DataSource, known: str, sources: list[dict[str, Any]]) -> bool:
-    """Whether a source of token files, or one of its files, is in the checkpoint, in rows of any length."""
-    files = {fingerprint for source in sources for *_, fingerprint in source["files"]}
-    return supply.fingerprint.partition("x")[0] in known or any(file.fingerprint in files for file in supply.files)
+def _was_read(source: DataSource, known: str, saved_sources: list[dict[str, Any]]) -> bool:
+    """Returns whether the checkpoint has read a source of token files, or one of its files, at any sequence length."""
+    files = {fingerprint for saved in saved_sources for *_, fingerprint in saved["files"]}
+    return source.fingerprint.partition("x")[0] in known or any(file.fingerprint in files for file in source.files)
 
 
 def _check_reordering(theirs: dict[str, Any], ours: dict[str, Any], cursor: Cursor, data: Loader) -> None:
-    """Another seed shuffles the unread rest of an epoch, which takes random access."""
-    if cursors.dealing_of(ours).seed in (None, cursors.dealing_of(theirs).seed):
+    """Refuses a new seed for a source without random access, as the unread rest of its epoch would be shuffled."""
+    if cursors.partitioning_of(ours).seed in (None, cursors.partitioning_of(theirs).seed):
         return
-    known = json.dumps(cursor)
-    for supply in (x for x in data.supplies or () if x.blocks and x.fingerprint in known + json.dumps(theirs)):
-        raise InputError(
-            f"{supply.name} is read a block at a time, so its unread part cannot be shuffled again. Use the "
-            f"checkpoint's data_shuffle_seed and enable_data_shuffling, with skip_batches to avoid a spike. {RESTART}"
-        )
+    known = json.dumps([cursor, theirs])
+    for source in data.sources or ():
+        if source.blocks and source.fingerprint in known:
+            raise InputError(
+                f"{source.name} is read a block at a time, so its unread part cannot be shuffled again. Use the "
+                "checkpoint's data_shuffle_seed and enable_data_shuffling, with skip_batches to avoid a spike. "
+                f"{RESTART}"
+            )
 
 
 def _check_weights_count(saved: Checkpoint, config: Config, theirs: dict[str, Any], ours: dict[str, Any]) -> None:

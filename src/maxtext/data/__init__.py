@@ -1,1 +1,1 @@
-"""From files to batches."""
+"""Reads, tokenizes, packs and mixes data into batches."""

@@ -1,73 +1,104 @@
-"""What a step trains on."""
+"""Defines the batch that a step trains on, and assembles one from token ids."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-# A row is a list of pieces of documents. A piece of n tokens fills n - 1 positions, each token predicting the next.
-Row = Sequence[np.ndarray]
-NO_TARGET = -1  # Ends a piece whose last real token goes through the model, but predicts nothing.
+NO_TARGET = -1
 
 
-def masked(ids: np.ndarray) -> np.ndarray:
-    """How a piece holds tokens that the model reads, but that are no targets. Doing it again gives the ids."""
-    return -2 - ids
+@dataclass(slots=True)
+class MaskedTokens:
+    """Token ids of which only some are predicted. The model reads all of them."""
+
+    ids: np.ndarray
+    is_target: np.ndarray  # For each id, whether predicting it adds to the loss.
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, span: slice) -> "MaskedTokens":
+        return MaskedTokens(self.ids[span], self.is_target[span])
+
+
+Tokens = np.ndarray | MaskedTokens  # In a plain array, every id is a target.
+# The contents of one sequence. A segment of n tokens fills n - 1 positions, each token predicting the next.
+Segments = Sequence[Tokens]
 
 
 class Batch(NamedTuple):
-    """Arrays of [row, token], except where stated. Padding is known by `padding_mask`, and never by its token id."""
+    """Arrays of [sequence, token], except where stated. `padding_mask` identifies padding, and no token id does."""
 
     inputs: Any
     targets: Any
     padding_mask: Any  # True where the input is a token of the data.
     loss_mask: Any  # True where the target adds to the loss.
-    weight: Any  # [row]: a factor on the row's losses.
-    share: Any  # [row]: what the row adds to the divisor of the loss. Usually its number of counted targets.
-    positions: Any = None  # None when a row is one document, whose positions are 0, 1, 2, ...
+    weight: Any  # [sequence]: a factor on the sequence's losses.
+    share: Any  # [sequence]: what the sequence adds to the divisor of the loss, usually its number of targets.
+    positions: Any = None  # None when each sequence is one document, whose positions are 0, 1, 2, ...
     segments: Any = None  # Documents are numbered from 1, and padding is 0. None along with `positions`.
 
 
-def assemble(rows: Sequence[Row], size: int, length: int, packed: bool) -> Batch:
-    """A batch of `size` rows. Those beyond the ones given are all padding."""
+def without_final_target(tokens: Tokens) -> MaskedTokens:
+    """Returns a segment in which all n tokens are inputs, and the last of them predicts nothing."""
+    ids, is_target = np.zeros(len(tokens) + 1, np.int32), np.zeros(len(tokens) + 1, bool)
+    if isinstance(tokens, MaskedTokens):
+        ids[:-1], is_target[:-1] = tokens.ids, tokens.is_target
+    else:
+        ids[:-1], is_target[:-1] = tokens, True
+    return MaskedTokens(ids, is_target)
+
+
+def assemble(sequences: Sequence[Segments], size: int, length: int, packed: bool) -> Batch:
+    """Builds a batch of `size` sequences. Those beyond the given ones are all padding."""
     inputs, targets, positions, segments = np.zeros((4, size, length), np.int32)
+    loss_mask = np.ones((size, length), bool)
     counting = np.arange(length, dtype=np.int32)
-    for index, row in enumerate(rows):
+    for index, sequence in enumerate(sequences):
         start = 0
-        for segment, piece in enumerate(row, start=1):
-            span = index, slice(start, start + len(piece) - 1)
-            inputs[span], targets[span] = piece[:-1], piece[1:]
-            segments[span] = segment
+        for number, tokens in enumerate(sequence, start=1):
+            if isinstance(tokens, np.ndarray) and tokens[-1] == NO_TARGET:
+                tokens = without_final_target(tokens[:-1])
+            count = len(tokens) - 1
+            span = index, slice(start, start + count)
+            if isinstance(tokens, MaskedTokens):
+                ids, loss_mask[span] = tokens.ids, tokens.is_target[1:]
+            else:
+                ids = tokens
+            inputs[span], targets[span] = ids[:-1], ids[1:]
+            segments[span] = number
             if packed:
-                positions[span] = counting[: len(piece) - 1]
-            start += len(piece) - 1
+                positions[span] = counting[:count]
+            start += count
     padding_mask = segments > 0
-    loss_mask = padding_mask & (targets >= 0)
-    if targets.min(initial=0) < NO_TARGET or inputs.min(initial=0) < NO_TARGET:
-        inputs, targets = (np.where(ids < NO_TARGET, masked(ids), ids) for ids in (inputs, targets))
-    losses = loss_mask, np.ones(size, np.float32), loss_mask.sum(1, dtype=np.int32)
-    return Batch(
-        inputs, np.maximum(targets, 0, out=targets), padding_mask, *losses, *((positions, segments) if packed else ())
-    )
+    loss_mask &= padding_mask
+    batch = Batch(inputs, targets, padding_mask, loss_mask, np.ones(size, np.float32), loss_mask.sum(1, dtype=np.int32))
+    return batch._replace(positions=positions, segments=segments) if packed else batch
 
 
 def rebatched(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
-    """Yields the rows that are not all padding, in batches of `size`. The last is padded."""
-
-    def joined(parts: Sequence[Batch], padding: int) -> Batch:
-        def whole(arrays: Sequence[np.ndarray]) -> np.ndarray:
-            return np.concatenate([*arrays, np.zeros_like(arrays[0], shape=(padding, *arrays[0].shape[1:]))])
-
-        return Batch(*(None if arrays[0] is None else whole(arrays) for arrays in zip(*parts, strict=True)))
-
-    parts, room = list[Batch](), size
+    """Yields the sequences that are not all padding, in batches of `size`. The last batch is padded."""
+    parts: list[Batch] = []
+    free = size
     for batch in batches:
         left = np.flatnonzero(batch.padding_mask.any(1))
         while len(left):
-            taken, left = left[:room], left[room:]
+            taken, left = left[:free], left[free:]
             parts.append(Batch(*(None if array is None else array[taken] for array in batch)))
-            if not (room := room - len(taken)):
-                yield joined(parts, 0)
-                parts, room = [], size
+            free -= len(taken)
+            if not free:
+                yield _concatenate(parts, 0)
+                parts, free = [], size
     if parts:
-        yield joined(parts, room)
+        yield _concatenate(parts, free)
+
+
+def _concatenate(batches: Sequence[Batch], padding: int) -> Batch:
+    """Joins the batches, and appends `padding` empty sequences."""
+
+    def join(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate([*arrays, np.zeros_like(arrays[0], shape=(padding, *arrays[0].shape[1:]))])
+
+    return Batch(*(None if arrays[0] is None else join(arrays) for arrays in zip(*batches, strict=True)))

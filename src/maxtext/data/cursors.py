@@ -1,162 +1,187 @@
-"""A cursor is a run's place in its data. This has its parts, and how it goes on after a deliberate change of data."""
+"""Defines a cursor, which is a run's position in its data, and carries one over a deliberate change of the data."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from maxtext.configs.schema import Data
 from maxtext.data.mixing import interleaving
-from maxtext.data.mixing.remainder import Dealing, Stop, stopped
-from maxtext.data.packing.windows import Unread, Window, lengths_in, unread_after
+from maxtext.data.mixing.resharding import Partitioning, Stop, history_entry
+from maxtext.data.packing.windows import Unread, Window, decode_lengths, unread_after
 
-Cursor = dict[str, Any]  # It fits JSON, and is empty at the start.
-# What the loop saves beside the stream's own entries.
-TOKENS = "tokens"  # Trained on so far.
-UNEVALUATED = "unevaluated"  # A signal cut an evaluation short. The resume makes it up.
-USED = "used"  # The totals of each source.
-# What all lanes share.
-STREAMS = "streams"  # Their number, under packing_window=fitted.
-TURN = "turn"  # The lane that fills the next row that is left over.
-MENDS = "mends"  # By the fingerprint of a source: the changes of its files, and of how it is read.
+Cursor = dict[str, Any]  # It fits JSON, and is empty at the start. Checkpoints store the keys below as they are.
+# The training loop saves these beside the loader's own entries.
+TOKENS = "tokens"  # The number trained on so far.
+UNEVALUATED = "unevaluated"  # A signal cut an evaluation short, so the resumed run starts with it.
+USED = "used"  # The totals of each data source.
+# All data shards share these.
+STREAMS = "streams"  # The number of shards, under packing_window=fitted.
+TURN = "turn"  # The shard that fills the next sequence that is left over.
+HISTORY = "mends"  # By the fingerprint of a source: the changes of its files, and of how it is read.
 STEP = "step"  # With TOKENS, it decides the phase of a mixture.
-LENGTHS = "lengths"  # Of the documents of a stream's open window, so that a mended one moves no other.
+# Each stream of each shard has these.
+SEQUENCE = "row"  # The number of sequences read, from the open window or from token files.
+WINDOW_START, WINDOW_SIZE = "document", "documents"  # The position of the open window, and its number of documents.
+LENGTHS = "lengths"  # The lengths of that window's documents, so that an edit of one moves no other.
 UNREAD = "unread"  # What that window has of the documents that were read in part before a change.
-# In a blend, this and a source's key lead to the cursor of that source.
+# If each source has a stream of its own, this prefix and the source's key name the cursor of that stream.
 SOURCE = "source."
-OF_SOURCES = (SOURCE, interleaving.READ)
+SOURCE_PREFIXES = (SOURCE, interleaving.READ)
 
-# Entries of a stream's identity.
-FITTED, BLEND, RAMP_UP = "packing_window (fitted or fixed)", "mixture_unit or mixture_phases", "the ramp-up"
+# Entries of the data's identity.
+FITTED = "packing_window (fitted or fixed)"
+SEPARATE_PACKING = "mixture_unit or mixture_phases"
+RAMP_UP = "the ramp-up"
 TEMPLATE = "the chat template, or sft_train_on_completion_only"
-# Ends each refusal of a change under which a source cannot keep its place.
-RESTART = "To read all data from its beginning, give a new run_name this load_full_state_path and restart_data=true."
+TRANSFORMS = "document_transforms, or their keys"
 PACKING = ("max_target_length", "packing", "max_segments_per_seq", "use_truncation")
 
-
-def of_lane(cursor: Cursor, lane: int) -> Cursor:
-    return {key.partition("/")[2]: value for key, value in cursor.items() if key.startswith(f"{lane}/")}
-
-
-def of_lanes(lanes: Mapping[int, Cursor]) -> Cursor:
-    """A host has those of its own lanes. The union over hosts is the whole."""
-    return {f"{lane}/{key}": value for lane, cursor in lanes.items() for key, value in cursor.items()}
+# Ends each refusal of a change under which a source cannot keep its place.
+RESTART = "To read all data from its beginning, give a new run_name this load_full_state_path and restart_data=true."
 
 
-def by_lane(cursor: Cursor, lanes: int) -> list[Cursor]:
-    found: list[Cursor] = [{} for _ in range(lanes)]
-    for key, value in cursor.items() if lanes > 1 else ():
-        lane, _, name = key.partition("/")
-        if name and int(lane) < lanes:
-            found[int(lane)][name] = value
-    return found if lanes > 1 else [cursor]
+def join_shards(shards: Mapping[int, Cursor], count: int) -> Cursor:
+    """Returns one cursor from those of some of `count` shards. The union of the hosts' results is the whole cursor."""
+    if count == 1:
+        return dict(shards[0])
+    return {f"{shard}/{key}": value for shard, cursor in shards.items() for key, value in cursor.items()}
 
 
-def lanes_in(cursor: Cursor) -> int:
+def split_shards(cursor: Cursor, count: int) -> list[Cursor]:
+    """Returns the cursor of each of `count` shards."""
+    if count == 1:
+        return [cursor]
+    shards: list[Cursor] = [{} for _ in range(count)]
+    for key, value in cursor.items():
+        shard, _, name = key.partition("/")
+        if name and int(shard) < count:
+            shards[int(shard)][name] = value
+    return shards
+
+
+def count_shards(cursor: Cursor) -> int:
     return 1 + max((int(key.partition("/")[0]) for key in cursor if "/" in key), default=0)
 
 
-def of_source(cursor: Cursor, key: str) -> Cursor:
-    """From the cursor of a blend's lane."""
-    own = cursor.get(SOURCE + key) or {name: cursor[name] for name in [interleaving.READ + key] if name in cursor}
-    return own | {MENDS: cursor.get(MENDS, {})}
+def source_cursor(shard: Cursor, key: str) -> Cursor:
+    """Returns the cursor of one source's stream, from that of a shard in which each source has a stream."""
+    read = interleaving.READ + key
+    return shard.get(SOURCE + key) or ({read: shard[read]} if read in shard else {})
 
 
 def history(cursor: Cursor, fingerprint: str) -> Sequence[Any]:
-    return cursor.get(MENDS, {}).get(fingerprint, ())
+    """Returns the changes that the source with this fingerprint has had during the run, the oldest first."""
+    return cursor.get(HISTORY, {}).get(fingerprint, ())
 
 
-def dealing_of(identity: Mapping[str, Any]) -> Dealing:
+def partitioning_of(identity: Mapping[str, Any]) -> Partitioning:
     seed = identity["data_shuffle_seed"] if identity["enable_data_shuffling"] else None
-    return Dealing(identity.get("document_streams", 1), FITTED in identity, seed)
+    return Partitioning(identity.get("document_streams", 1), FITTED in identity, seed)
 
 
-def settled(cursor: Cursor) -> dict[str, Any]:
-    """The values that `auto` had when this cursor was made. Those of the first release say nothing of them."""
+def implied_settings(cursor: Cursor) -> dict[str, Any]:
+    """Returns the values of document_streams and packing_window with which a cursor was made, as far as it shows them.
+
+    A program can keep a cursor without a checkpoint, and then nothing else says what `auto` stood for.
+    """
     if STREAMS in cursor:
         return {"document_streams": cursor[STREAMS], "packing_window": "fitted"}
-    if "document" in cursor:
+    if WINDOW_START in cursor:
         return {"document_streams": 1, "packing_window": "fixed"}
-    return {"packing_window": "fixed"} if "0/document" in cursor else {}
+    return {"packing_window": "fixed"} if f"0/{WINDOW_START}" in cursor else {}
 
 
 def sources_key(identity: Mapping[str, Any]) -> str | None:
+    """Returns the key under which an identity lists its sources. Synthetic data has none."""
     return next((key for key in identity if key.endswith(("_files", "dataset_name"))), None)
 
 
 def places(identity: Mapping[str, Any], cursor: Cursor, with_window: bool = False) -> dict[str, int]:
-    """For one lane, the items of each source that lie before its window, by mixing.READ and the fingerprint."""
+    """Returns the number of items of each source before one shard's window, by interleaving.READ and fingerprint."""
 
-    def read(sources: Any, cursor: Cursor) -> dict[str, int]:
-        position = cursor.get("document", cursor.get("row", 0)) + with_window * cursor.get("documents", 0)
-        return interleaving.handed_on(sources, cursor, position)
+    def read(sources: Any, stream: Cursor) -> dict[str, int]:
+        position = stream.get(WINDOW_START, stream.get(SEQUENCE, 0))
+        if with_window:
+            position += stream.get(WINDOW_SIZE, 0)
+        return interleaving.read_counts(sources, stream, position)
 
-    if BLEND not in identity:
+    if SEPARATE_PACKING not in identity:
         return read(identity[sources_key(identity) or ""], cursor)
-    found = {key: count for key, count in cursor.items() if key.startswith(interleaving.READ)}
-    for key in (key for key in cursor if key.startswith(SOURCE)):
-        found |= read(key.removeprefix(SOURCE).rstrip("+"), cursor[key])
-    return found
+    counts = {key: count for key, count in cursor.items() if key.startswith(interleaving.READ)}
+    for stream in _streams(identity, cursor):
+        counts |= read(stream.sources, stream.cursor)
+    return counts
 
 
 def after_change(saved: dict[str, Any], cursor: Cursor, data: dict[str, Any]) -> Cursor:
-    """Returns the cursor from which each source goes on in the stream with the identity `data`.
+    """Returns the cursor from which each source goes on, if the data's identity changes from `saved` to `data`.
 
-    Both streams must read files, and number the rows of a token file alike.
+    Both must read files, and number the sequences of a token file alike.
     """
     changed = {key for key in {*saved, *data} if saved.get(key) != data.get(key)} - {RAMP_UP}
     if not changed:
         return cursor
     before, now = sources_key(saved) or "", sources_key(data) or ""
-    old, new = dealing_of(saved), dealing_of(data)
-    same_rows = old == new and not (changed & saved.keys() & data.keys()) - {before, BLEND}
-    lanes: list[Cursor] = []
+    old, new = partitioning_of(saved), partitioning_of(data)
+    other_settings = (changed & saved.keys() & data.keys()) - {before, SEPARATE_PACKING}
+    same_sequences = old == new and not other_settings and TRANSFORMS not in changed
+    shards: list[Cursor] = []
     stops: dict[str, dict[int, Stop]] = {}
-    for number, lane in enumerate(by_lane(cursor, old.lanes)):
-        lanes.append(places(saved, lane))
-        for key, sources, own in _streams(saved, lane):
-            if same_rows and key and BLEND in data:  # Packed by itself before and after, it goes on from its row.
-                lanes[-1] |= {SOURCE + key: own}
-            elif same_rows and key and key == data[now]:
-                lanes[-1] |= {interleaving.READ + key: 0} | own
+    for number, shard in enumerate(split_shards(cursor, old.shards)):
+        shards.append(places(saved, shard))
+        for key, sources, own in _streams(saved, shard):
+            # A source that is packed by itself before and after goes on from its next sequence.
+            if same_sequences and key and SEPARATE_PACKING in data:
+                shards[-1] |= {SOURCE + key: own}
+            elif same_sequences and key and key == data[now]:
+                shards[-1] |= {interleaving.READ + key: 0} | own
             else:
                 for fingerprint, stop in _window_stops(saved, sources, own, number).items():
                     stops.setdefault(fingerprint, {})[number] = stop
         if old != new:
-            stops = {key.removeprefix(interleaving.READ): {} for key in lanes[-1]} | stops
+            stops = {key.removeprefix(interleaving.READ): {} for key in shards[-1]} | stops
 
-    histories = dict(cursor.get(MENDS, {}))
+    histories = dict(cursor.get(HISTORY, {}))
     for fingerprint, found in stops.items():
-        unopened = [Stop(lane.pop(interleaving.READ + fingerprint, 0), {}) for lane in lanes]
-        entry = stopped(old, [found.get(number, stop) for number, stop in enumerate(unopened)])
+        unopened = [Stop(shard.pop(interleaving.READ + fingerprint, 0), {}) for shard in shards]
+        entry = history_entry(old, [found.get(number, stop) for number, stop in enumerate(unopened)])
         histories[fingerprint] = [*history(cursor, fingerprint), entry]
-    shared = ({MENDS: histories} if histories else {}) | ({STREAMS: new.lanes} if new.fitted else {})
+    shared = ({HISTORY: histories} if histories else {}) | ({STREAMS: new.shards} if new.fitted else {})
     if old != new:
         return shared
     shared |= {key: cursor[key] for key in [TURN] if key in cursor}
-    return (of_lanes(dict(enumerate(lanes))) if len(lanes) > 1 else lanes[0]) | shared
+    return join_shards(dict(enumerate(shards)), len(shards)) | shared
 
 
-def _streams(identity: Mapping[str, Any], lane: Cursor) -> list[tuple[str | None, Any, Cursor]]:
-    """Returns for each stream of a lane its source's key if it has only one, its sources' identity, and its cursor."""
-    if BLEND in identity:
-        keys = (key.removeprefix(SOURCE) for key in lane if key.startswith(SOURCE))
-        return [(key, key.rstrip("+"), lane[SOURCE + key]) for key in keys]
-    if not isinstance(sources := identity[sources_key(identity) or ""], str):
-        return [(None, sources, lane)]
-    own = ("document", "documents", "row", LENGTHS, UNREAD, interleaving.READ + sources)
-    return [(sources, sources, {key: lane[key] for key in own if key in lane})]
+class _SavedStream(NamedTuple):
+    key: str | None  # That of its source, if it has only one.
+    sources: Any  # As `interleaving.identity` gives them.
+    cursor: Cursor
 
 
-def _window_stops(identity: Mapping[str, Any], sources: Any, cursor: Cursor, lane: int) -> dict[str, Stop]:
-    """Packs a stream's open window again from its documents' lengths, to find what its later rows hold."""
+def _streams(identity: Mapping[str, Any], shard: Cursor) -> list[_SavedStream]:
+    """Returns the streams that one shard's cursor describes."""
+    if SEPARATE_PACKING in identity:
+        keys = (key.removeprefix(SOURCE) for key in shard if key.startswith(SOURCE))
+        return [_SavedStream(key, key.rstrip("+"), shard[SOURCE + key]) for key in keys]
+    sources = identity[sources_key(identity) or ""]
+    if not isinstance(sources, str):
+        return [_SavedStream(None, sources, shard)]
+    own = (WINDOW_START, WINDOW_SIZE, SEQUENCE, LENGTHS, UNREAD, interleaving.READ + sources)
+    return [_SavedStream(sources, sources, {key: shard[key] for key in own if key in shard})]
+
+
+def _window_stops(identity: Mapping[str, Any], sources: Any, cursor: Cursor, shard: int) -> dict[str, Stop]:
+    """Packs a stream's open window again from its documents' lengths, to find what its later sequences hold."""
     if LENGTHS not in cursor:  # Token files have no window, and the first release did not describe it.
         return {}
-    window, start = Window(Data.model_construct(**{key: identity[key] for key in PACKING})), cursor["document"]
-    for number, length in enumerate(lengths_in(cursor[LENGTHS])):
+    window, start = Window(Data.model_construct(**{key: identity[key] for key in PACKING})), cursor[WINDOW_START]
+    for number, length in enumerate(decode_lengths(cursor[LENGTHS])):
         window.add(0, number, 0, range(length), TEMPLATE in identity, unread=cursor.get(UNREAD, {}).get(str(number)))
-    mixture = interleaving.described(sources, cursor)
-    behind: list[dict[int, Unread | None]] = [{} for _ in mixture.parts]
-    for number, unread in unread_after(window.rows_in_lane(start, lane, *dealing_of(identity)), cursor["row"]).items():
-        source, place = mixture[start + number]
+    order = interleaving.from_identity(sources, cursor)
+    sequences = window.sequences_in_shard(start, shard, *partitioning_of(identity))
+    behind: list[dict[int, Unread | None]] = [{} for _ in order.sources]
+    for number, unread in unread_after(sequences, cursor[SEQUENCE]).items():
+        source, place = order[start + number]
         behind[source][place] = unread
-    ends = mixture.read(start + window.documents)
-    return {part.fingerprint: Stop(end, own) for part, end, own in zip(mixture.parts, ends, behind, strict=True)}
+    ends = order.read(start + window.documents)
+    return {source.fingerprint: Stop(end, own) for source, end, own in zip(order.sources, ends, behind, strict=True)}

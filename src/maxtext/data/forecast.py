@@ -1,4 +1,4 @@
-"""What a run will read, worked out from a sample of each source: shares, epochs, padding, and where the data ends."""
+"""Estimates what a run will read from a sample of each source: shares, epochs, padding, and where the data ends."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -11,20 +11,19 @@ from maxtext.configs.schema import Config, Data
 from maxtext.data import cursors
 from maxtext.data.loader import Loader
 from maxtext.data.mixing import interleaving
-from maxtext.data.mixing.blend import Blend
 from maxtext.data.mixing.data_source import DataSource, DataSources
-from maxtext.data.mixing.interleaving import Mixture
+from maxtext.data.mixing.interleaving import Interleaving
+from maxtext.data.mixing.mixture import Mixture
 from maxtext.data.mixing.usage import Meter
-from maxtext.data.packing.windows import LONG_ROW, MOST_ROWS, Window
-from maxtext.data.streams import TextStream
+from maxtext.data.packing.windows import LONG_SEQUENCE, MOST_SEQUENCES, Window
 from maxtext.errors import InputError
 
-MOST_SAMPLED, FEWEST_SAMPLED = 2**14, 32  # Documents of a source.
-SAMPLED_CHARACTERS = 2**20  # Before a run starts.
+MOST_SAMPLED, FEWEST_SAMPLED = 2**14, 32  # The documents sampled from each source.
+SAMPLED_CHARACTERS = 2**20  # The size of the sample that is taken before a run starts.
 
 
 class Cuts(NamedTuple):
-    """What one epoch of a source loses because conversations are longer than a row."""
+    """Counts what one epoch of a source loses because conversations are longer than a sequence."""
 
     shortened: int = 0
     skipped: int = 0
@@ -33,17 +32,17 @@ class Cuts(NamedTuple):
 
 
 class Size(NamedTuple):
-    """Of one epoch of a source."""
+    """The size of one epoch of a data source."""
 
     tokens: float
-    rows: float
+    sequences: float
     error: float | None  # The standard error of `tokens`, as a fraction. None: all was counted.
     lengths: Any = (0,)  # The positions that each sampled document fills.
     cuts: Cuts = Cuts()
 
 
 class Forecast(NamedTuple):
-    """Up to the last step, or to where the data ends. Arrays have an entry for each source."""
+    """What a run reads up to its last step, or to where the data ends. Arrays have an entry for each source."""
 
     tokens: np.ndarray
     epochs: np.ndarray
@@ -53,73 +52,90 @@ class Forecast(NamedTuple):
     needed: np.ndarray  # The epochs that all of `steps` would take.
 
 
-def sizes(supplies: DataSources, characters: int) -> list[Size]:
-    """From about so many characters in all."""
-    return [_size(supply, supplies, characters // len(supplies)) for supply in supplies]
+def sizes(sources: DataSources, characters: int) -> list[Size]:
+    """Estimates the size of each source, from a sample of about `characters` characters in all."""
+    return [_size(source, sources, characters // len(sources)) for source in sources]
 
 
-def _size(supply: DataSource, supplies: DataSources, characters: int) -> Size:
-    length = supply.config.max_target_length
-    if not supply.config.reads_documents:
-        return Size(supply.per_epoch * length, supply.per_epoch, None)
-    sample = []
-    for _, document in supply.sample(MOST_SAMPLED, 8 * characters):
-        sample.append(document)
-        if (characters := characters - len(document)) <= 0 and len(sample) >= FEWEST_SAMPLED:
+def _size(source: DataSource, sources: DataSources, characters: int) -> Size:
+    length = source.config.max_target_length
+    if not source.config.reads_documents:
+        return Size(source.per_epoch * length, source.per_epoch, None)
+    sample = {}
+    for index, document in source.sample(MOST_SAMPLED, 8 * characters):
+        sample[index] = document
+        characters -= len(document)
+        if characters <= 0 and len(sample) >= FEWEST_SAMPLED:
             break
-    documents = list(filter(len, sample))
-    tokenized = supplies.tokenizer.documents(documents) if supplies.tokenizer else documents
-    fitted = [supply.fitted(document, ids) for document, ids in zip(documents, tokenized, strict=True)]
+    indices = [index for index, document in sample.items() if len(document)]
+    documents = [sample[index] for index in indices]
+    tokenized = sources.tokenizer.documents(documents) if sources.tokenizer else documents
+    fitted = [source.training_tokens(sample[x], ids, 0, x) for x, ids in zip(indices, tokenized, strict=True)]
     lengths = np.array([len(ids) - 1 for ids, _ in fitted] + [0] * (len(sample) - len(documents)), int)
-    size = _of_sample(supply, lengths.clip(0, length if supply.config.use_truncation else None))
+    size = _size_from_sample(source, lengths.clip(0, length if source.config.use_truncation else None))
     if not (kept := [share for _, share in fitted if share is not None]):
         return size
-    scale, skipped = len(supply) / len(sample), kept.count(0)
+    scale, skipped = len(source) / len(sample), kept.count(0)
     lost = (len(kept) - sum(kept)) / len(documents)
     return size._replace(cuts=Cuts(round((len(kept) - skipped) * scale), round(skipped * scale), lost, scale > 1))
 
 
-def _of_sample(supply: DataSource, lengths: np.ndarray) -> Size:
+def _size_from_sample(source: DataSource, lengths: np.ndarray) -> Size:
+    """Scales the `lengths` of sampled documents up to the whole source."""
     if not lengths.any():
         return Size(1, 1, math.inf)
-    if len(lengths) == len(supply):
-        return Size(lengths.sum(), _rows(supply.config, lengths, whole=True), None, lengths)
-    total, error = lengths.mean() * len(supply), lengths.std() / lengths.mean() / math.sqrt(len(lengths))
-    stored = [getattr(file, "tokens", 0) for file in getattr(supply.items, "sources", [None])]
-    if known := all(stored) and not supply.config.use_truncation:  # Megatron's files say.
-        total = sum(stored) - len(supply)
-    rows = total / lengths.sum() * _rows(supply.config, lengths, whole=False)
-    return Size(total, rows, None if known else float(error * math.sqrt(1 - len(lengths) / len(supply))), lengths)
+    if len(lengths) == len(source):
+        return Size(lengths.sum(), _count_sequences(source.config, lengths, whole=True), None, lengths)
+    total, error = lengths.mean() * len(source), lengths.std() / lengths.mean() / math.sqrt(len(lengths))
+    stored = [getattr(file, "tokens", 0) for file in getattr(source.items, "sources", [None])]
+    known = all(stored) and not (source.config.use_truncation or source.transforms)
+    if known:  # Megatron's files state their number of tokens.
+        total = sum(stored) - len(source)
+    sequences = total / lengths.sum() * _count_sequences(source.config, lengths, whole=False)
+    return Size(total, sequences, None if known else float(error * math.sqrt(1 - len(lengths) / len(source))), lengths)
 
 
-def _rows(config: Data, lengths: Iterable[int], whole: bool) -> float:
-    """That documents of these lengths fill. Those of a sample are packed again and again, up to a usual window."""
+def _count_sequences(config: Data, lengths: Iterable[int], whole: bool) -> float:
+    """Returns the number of sequences that documents of these lengths fill.
+
+    Unless they are the `whole` source, they are packed repeatedly until they fill a typical window.
+    """
     window, rounds, lengths = Window(config), 0, list(lengths)
-    while not rounds or not (whole or len(window.fit.rows) >= 4 * MOST_ROWS or window.documents >= MOST_SAMPLED):
+    while True:
         for length in lengths:
             window.add(0, 0, 0, range(length + 1), False)
         rounds += 1
-    rows = len(window.rows(window.length >= LONG_ROW, None))
-    return (rows if whole else max(rows - 0.5, window.fit.tokens / window.length)) / rounds
+        if whole or len(window.fit.sequences) >= 4 * MOST_SEQUENCES or window.documents >= MOST_SAMPLED:
+            break
+    sequences = len(window.sequences(window.length >= LONG_SEQUENCE, None))
+    return (sequences if whole else max(sequences - 0.5, window.fit.tokens / window.length)) / rounds
 
 
-def _together(data: Loader, found: list[Size]) -> float:
-    """A factor on the rows of sources that are packed together, as one's short documents fill another's gaps."""
-    if len(found) == 1 or not isinstance(data.stream, TextStream):
+def _mixture(data: Loader) -> Mixture:
+    assert isinstance(data.dataset, Mixture)
+    return data.dataset
+
+
+def _joint_packing_factor(data: Loader, found: list[Size]) -> float:
+    """Returns the factor by which packing sources together shrinks them, as short documents fill others' gaps."""
+    mixture = _mixture(data)
+    if len(found) == 1 or mixture.packs_separately or not data.config.reads_documents:
         return 1
-    mixture, counts = Mixture(data.stream.parts, {}), [len(size.lengths) for size in found]
-    picked = [mixture[position] for position in range(min(sum(counts), MOST_SAMPLED))]
+    order, counts = Interleaving(mixture.streams[0].weighted, {}), [len(size.lengths) for size in found]
+    picked = [order[position] for position in range(min(sum(counts), MOST_SAMPLED))]
     lengths = [found[source].lengths[place % counts[source]] for source, place in picked]
-    apart = sum(n * found[source].rows / found[source].tokens for n, (source, _) in zip(lengths, picked, strict=True))
-    return _rows(data.config, lengths, whole=False) / apart if apart else 1
+    apart = sum(
+        n * found[source].sequences / found[source].tokens for n, (source, _) in zip(lengths, picked, strict=True)
+    )
+    return _count_sequences(data.config, lengths, whole=False) / apart if apart else 1
 
 
 def shares(data: Loader, found: list[Size], phase: int) -> np.ndarray:
-    """Of the tokens of a phase."""
-    assert data.supplies
-    weights = np.array([supply.weights[phase] for supply in data.supplies], float)
-    if not (isinstance(data.stream, Blend) and data.stream.by_tokens):
-        weights *= [size.tokens / supply.per_epoch for size, supply in zip(found, data.supplies, strict=True)]
+    """Returns each source's share of the tokens in a phase of the mixture."""
+    assert data.sources
+    weights = np.array([source.weights[phase] for source in data.sources], float)
+    if not _mixture(data).by_tokens:
+        weights *= [size.tokens / source.per_epoch for size, source in zip(found, data.sources, strict=True)]
     return weights / weights.sum()
 
 
@@ -129,14 +145,14 @@ def epochs_read(data: Loader, meter: Meter, cursor: cursors.Cursor) -> np.ndarra
     The meter lacks skipped batches and those from before a checkpoint had totals, and the cursor's places lack the open
     windows, so the larger of the two is nearer.
     """
-    lanes = [cursors.places(data.identity, lane) for lane in cursors.by_lane(cursor, data.lanes)]
+    shards = [cursors.places(data.identity, shard) for shard in cursors.split_shards(cursor, data.shards)]
 
-    def passed(supply: DataSource) -> float:
-        if cursors.history(cursor, supply.fingerprint):  # Its places no longer count items from its start.
+    def passed(source: DataSource) -> float:
+        if cursors.history(cursor, source.fingerprint):  # Its places no longer count items from its start.
             return 0
-        return sum(lane.get(interleaving.READ + supply.fingerprint, 0) for lane in lanes) / supply.per_epoch
+        return sum(shard.get(interleaving.READ + source.fingerprint, 0) for shard in shards) / source.per_epoch
 
-    return np.maximum(meter.epochs, [*map(passed, meter.supplies)])
+    return np.maximum(meter.epochs, [*map(passed, meter.sources)])
 
 
 def forecast(
@@ -146,23 +162,28 @@ def forecast(
     batches: Mapping[int, int],
     since: tuple[int, int, np.ndarray | float] = (0, 0, 0.0),
 ) -> Forecast:
-    """`batches` has the rows from each step on. `since` is a step, with the tokens and the epochs before it."""
-    assert data.supplies
-    (step, seen, _), length, skipped = since, config.max_target_length, skipped_batches(config.skip_batches)
-    tokens, rows = np.array([size[:2] for size in found], float).T
-    rows *= _together(data, found)
-    limits = np.array([supply.epochs for supply in data.supplies])
-    read = np.zeros(len(found)) + since[2]
-    if data.stream.apart and data.lanes == 1:  # The rest of an epoch takes whole steps, like the epoch itself.
+    """Predicts what a run reads from `since` on, which is a step with the tokens and the epochs before it.
+
+    `batches` maps each step at which the batch size changes to that size.
+    """
+    assert data.sources
+    step, seen, epochs_before = since
+    length, skipped = config.max_target_length, skipped_batches(config.skip_batches)
+    tokens, sequences = np.array([size[:2] for size in found], float).T
+    sequences *= _joint_packing_factor(data, found)
+    limits = np.array([source.epochs for source in data.sources])
+    read = np.zeros(len(found)) + epochs_before
+    if _mixture(data).pads_epochs:  # The rest of an epoch takes whole steps, like the epoch itself.
         size = batches[max(first for first in batches if first <= step)]
-        read = np.ceil(read) - np.ceil(-read % 1 * rows / size - 1e-6) / np.ceil(rows / size)
-    trained, positions, last, ending, needed = 0 * read, 0, None, 0, read
+        read = np.ceil(read) - np.ceil(-read % 1 * sequences / size - 1e-6) / np.ceil(sequences / size)
+    trained, needed = np.zeros_like(read), read
+    positions, last, ending = 0, None, 0
     while step < config.steps or last is None:
         size, phase = batches[max(first for first in batches if first <= step)], mixture_phase(config, step, seen)
         share = shares(data, found, phase)
-        rate = share / tokens * size / (share / tokens * rows).sum()  # Epochs a step.
-        if data.stream.apart and data.lanes == 1:
-            rate = 1 / np.ceil(rows / size)
+        rate = share / tokens * size / (share / tokens * sequences).sum()  # Epochs a step.
+        if _mixture(data).pads_epochs:
+            rate = 1 / np.ceil(sequences / size)
         edges = [*batches, config.steps, *(steps.start for steps in skipped)]
         edges += [x.step or step - (seen - (x.tokens or 0)) // (size * length) for x in config.mixture_phases]
         end = min((edge for edge in edges if edge > step), default=2**62)
@@ -178,38 +199,41 @@ def forecast(
         if end == 2**62:
             break
     padding = max(1 - (trained * tokens).sum() / positions, 0) if positions else 0
-    return Forecast(trained * tokens, trained + since[2], float(padding), None if data.reuse else last, ending, needed)
+    last = None if data.reuse else last
+    return Forecast(trained * tokens, trained + epochs_before, float(padding), last, ending, needed)
 
 
-def mostly_lost(supplies: DataSources, found: list[Size]) -> str:
-    """Returns why not to start, if most of a source's answers do not fit in a row with their questions."""
-    for supply, (*_, cuts) in zip(supplies, found, strict=True):
-        if cuts.lost > 0.5 and any(supply.weights):
+def mostly_lost(sources: DataSources, found: list[Size]) -> str:
+    """Returns why not to start, if most of a source's answers do not fit in a sequence with their questions."""
+    for source, (*_, cuts) in zip(sources, found, strict=True):
+        if cuts.lost > 0.5 and any(source.weights):
+            about = "about " if cuts.sampled else ""
             return (
-                f"max_target_length={supply.config.max_target_length} loses {'about ' * cuts.sampled}{cuts.lost:.0%} "
-                f"of {supply.name}. Of its {len(supply):,} records, {cuts.skipped:,} are conversations whose first "
+                f"max_target_length={source.config.max_target_length} loses {about}{cuts.lost:.0%} "
+                f"of {source.name}. Of its {len(source):,} records, {cuts.skipped:,} are conversations whose first "
                 f"answer does not fit, and {cuts.shortened:,} lose their last turns. Raise max_target_length, "
                 "or set use_truncation=true to cut them in the middle of a turn."
             )
     return ""
 
 
-def check_conversations(supplies: DataSources | None) -> None:
-    """Refuses a source that is `mostly_lost`, by a sample."""
-    chats = supplies and any(supply.keeps_whole_turns for supply in supplies)
-    if supplies and chats and (problem := mostly_lost(supplies, sizes(supplies, SAMPLED_CHARACTERS))):
+def check_conversations(sources: DataSources | None) -> None:
+    """Refuses a source if a sample shows that most of its answers do not fit in a sequence."""
+    chats = sources and any(source.keeps_whole_turns for source in sources)
+    if sources and chats and (problem := mostly_lost(sources, sizes(sources, SAMPLED_CHARACTERS))):
         raise InputError(problem)
 
 
-def shortfall(config: Config, supplies: DataSources, found: list[Size], expected: Forecast) -> str:
-    """A warning, if the data ends before the last step or a sample cannot rule that out."""
-    supply, error, needed = supplies[expected.ending], found[expected.ending].error, expected.needed[expected.ending]
+def shortfall(config: Config, sources: DataSources, found: list[Size], expected: Forecast) -> str:
+    """Returns a warning if the data ends before the last step, or if a sample cannot rule that out."""
+    source, error, needed = sources[expected.ending], found[expected.ending].error, expected.needed[expected.ending]
     if expected.last_step is None or (steps := expected.last_step + 1) >= config.steps * (1 + 2 * (error or 0)):
         return ""
-    about = "" if not supply.config.reads_documents and len(supplies) == 1 else "about "
-    own = " in the mixture's JSON" * ("num_epoch" in supply.entry.own)
+    about = "" if not source.config.reads_documents and len(sources) == 1 else "about "
+    own = " in the mixture's JSON" if "num_epoch" in source.entry.own else ""
+    lower = ", or lower its weight" if len(sources) > 1 else ""
     return (
         f"the data {'will' if steps < config.steps else 'may'} run out after {about}{steps} of {config.steps} steps, "
-        f"at the end of num_epoch={supply.epochs} of {supply.name}. All steps take {needed:.3g} epochs of it. "
-        f"Raise its num_epoch{own}{', or lower its weight' * (len(supplies) > 1)}."
+        f"at the end of num_epoch={source.epochs} of {source.name}. All steps take {needed:.3g} epochs of it. "
+        f"Raise its num_epoch{own}{lower}."
     )

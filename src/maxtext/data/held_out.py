@@ -72,7 +72,7 @@ def _overlap(one: str, other: str) -> bool:
 
 
 def _patterns(config: Data) -> Iterator[tuple[str, str]]:
-    """Yields each pattern of held-out files with its key. Those count even if this job does not score them."""
+    """Yields each pattern of held-out files with its key, even if this job does not score them."""
     settings = [
         (key, text) for key in ("eval_sets", "eval_tasks") for text in named_files(key, getattr(config, key)).values()
     ]
@@ -88,7 +88,7 @@ def _patterns(config: Data) -> Iterator[tuple[str, str]]:
 
 
 def _in_bucket(pattern: str) -> bool:
-    """The datasets library reads other addresses itself."""
+    """Returns whether a pattern is for gs:// or s3://. The datasets library reads other addresses itself."""
     return pattern.lower().startswith(("gs://", "s3://"))
 
 

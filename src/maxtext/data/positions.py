@@ -1,4 +1,4 @@
-"""Cursors that a run leaves in its folder every log_period steps, from which inspect_data reaches any step quickly."""
+"""Keeps a cursor in the run's folder every log_period steps, from which inspect_data reaches any step quickly."""
 
 import json
 import zlib
@@ -12,19 +12,20 @@ from maxtext.storage import access
 
 
 def stamp(config: Config, identity: dict[str, Any], batch: int) -> int:
-    """Of all that decides a step's batch."""
+    """Returns a checksum of everything that decides a step's batch."""
     return zlib.crc32(json.dumps([identity, batch, config.skip_batches], sort_keys=True).encode())
 
 
 def write(folder: Path, step: int, cursor: Cursor, stamp: int) -> None:
-    """`cursor` is the one before the step."""
+    """Records the cursor from which `step` reads its batch."""
     folder.mkdir(parents=True, exist_ok=True)
-    (draft := folder / "draft").write_text(json.dumps({"stamp": stamp, "cursor": _brief(cursor)}))
-    draft.replace(folder / f"{step}.json")
+    temporary = folder / "draft"
+    temporary.write_text(json.dumps({"stamp": stamp, "cursor": _brief(cursor)}))
+    temporary.replace(folder / f"{step}.json")
 
 
 def nearest(folder: Path, step: int, stamp: int) -> tuple[int, Cursor]:
-    """The last at or before this step, or else the start."""
+    """Returns the last recorded step up to `step` with its cursor, or else the start of the data."""
     steps = [int(path.stem) for path in access.children(folder) if path.stem.isdecimal()]
     for earlier in sorted((each for each in steps if each <= step), reverse=True):
         try:
@@ -41,6 +42,6 @@ def nearest(folder: Path, step: int, stamp: int) -> tuple[int, Cursor]:
 
 
 def _brief(cursor: Cursor) -> Cursor:
-    """Without its largest parts, which only changed files need."""
+    """Returns the cursor without its largest entries, which are needed only if files change."""
     kept = {key: value for key, value in cursor.items() if key.rpartition("/")[2] not in (LENGTHS, UNREAD)}
     return {key: _brief(value) if isinstance(value, dict) else value for key, value in kept.items()}

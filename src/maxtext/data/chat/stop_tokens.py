@@ -14,7 +14,7 @@ TAG = re.compile(r"<[^<>\s{}']+>")
 
 
 class Stop(NamedTuple):
-    """How one kind of turn ends. A token is empty if the template has none."""
+    """Describes how one kind of turn ends. A token is empty if the template has none."""
 
     last: str = ""  # The token at the end of a conversation, which is the one that the model writes.
     earlier: str = ""  # The token before a further message.
@@ -28,8 +28,10 @@ def special_pattern(specials: Collection[str]) -> re.Pattern[str]:
 
 
 class StopTokens:
+    """The tokens with which one template ends answers and tool calls."""
+
     def __init__(self, renderer: Renderer, specials: Collection[str], eos: Collection[str], tools: Any) -> None:
-        """`tools` go with every probe, for a template that needs some."""
+        """Probes the template. `tools` go with every probe, for a template that needs some."""
         self.renderer, self.eos = renderer, eos
         self.special = special_pattern(specials)
         self.unit = re.compile(rf"{self.special.pattern}|{TAG.pattern}|\w+|.", re.DOTALL)
@@ -43,7 +45,7 @@ class StopTokens:
 
     @classmethod
     def of(cls, renderer: Renderer, specials: Collection[str], eos: Collection[str], tools: Any) -> "StopTokens":
-        """If no special token ends an answer, the template's tags count as such, though they take several tokens."""
+        """Probes a template. If no special token ends an answer, its tags count as such, though they span tokens."""
         found = cls(renderer, specials, eos, tools)
         if found.answer.last and found.answer.earlier:
             return found
@@ -80,7 +82,7 @@ class StopTokens:
 
     @cached_property
     def _parallel(self) -> str:
-        """A conversation that ends in two calls, if the template takes that."""
+        """The text of a conversation that ends in two calls. It is empty if the template refuses that."""
         with suppress(Unwritable):
             return self.renderer.render([*self.question, probe_call(FIRST_CALL, ANSWER)], PROBE_TOOLS)
         return ""
@@ -116,7 +118,7 @@ class StopTokens:
         return last.rpartition(ANSWER)[2], earlier.rpartition(ANSWER)[2].partition(NEXT)[0]
 
     def _stop(self, last: str, earlier: str, known: Collection[str], inner: Collection[str]) -> Stop:
-        """A `known` token is taken for the end wherever it is, and an `inner` one is not."""
+        """Picks a turn's stop token from the texts that follow it. A `known` token always is one, an `inner` never."""
         closing = self.shared(last, earlier)
         tokens = self.special.findall(closing)
         if ends := [token for token in tokens if token in known]:

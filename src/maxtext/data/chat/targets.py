@@ -2,7 +2,6 @@
 
 import bisect
 import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,33 +11,35 @@ from typing import Any
 import numpy as np
 
 from maxtext.configs.schema import Data
+from maxtext.data.batch import Tokens
 from maxtext.data.chat import turns
 from maxtext.data.chat.stop_tokens import StopTokens
 from maxtext.data.chat.templates import PROBE_TOOLS, Message, Messages, Renderer, Unwritable, template_of
 from maxtext.data.chat.turns_v1 import ProbedTurns
-from maxtext.data.readers.conversations import MARK
+from maxtext.data.readers.conversations import StoredConversation
 from maxtext.data.tokenization.tokenizers import Conversation, Tokenizer
 from maxtext.errors import InputError, brief
-
-__all__ = ["Template", "template_of"]
 
 PROBE = [{"role": role, "content": f"{role} {number}"} for number in (1, 2) for role in ("user", "assistant")]
 
 
 class Template:
-    def __init__(self, config: Data, tokenizer: Tokenizer) -> None:
+    """A run's chat template, with the tokenizer that it writes for."""
+
+    def __init__(self, config: Data, tokenizer: Tokenizer, needed_by: str = "use_sft=true") -> None:
+        """Finds and checks the template. `needed_by` is the setting that errors name."""
         if not tokenizer.vocabulary.locate:
             raise InputError(
-                f"use_sft=true needs the special tokens of a tokenizer.json, which tokenizer_type="
+                f"{needed_by} needs the special tokens of a tokenizer.json, which tokenizer_type="
                 f"{config.tokenizer_type} lacks. Give the model's folder, with tokenizer_type=huggingface."
             )
         self.tokenizer, self.only_completions = tokenizer, config.sft_train_on_completion_only
-        self.name, source, tokens = template_of(config)
+        self.name, source, tokens = template_of(config, needed_by=needed_by)
         self.renderers = [Renderer(self.name, source, tokens, config.chat_template_date)]  # The last is for tools.
         self.eos = {name for name, id in tokenizer.vocabulary.specials.items() if id == tokenizer.eos}
         self.version_1: ProbedTurns | None = None
         self._stops: dict[Renderer, StopTokens] = {}
-        with self._blaming("A user and an assistant in turn"):
+        with self._error_context("A user and an assistant in turn"):
             if config.chat_version == 1:
                 self.version_1 = ProbedTurns(self.renderers[0], [*tokenizer.vocabulary.specials])
             else:
@@ -53,28 +54,28 @@ class Template:
 
     def stop_ids(self) -> list[int]:
         """Returns the ids with which the model ends a turn: that of an answer first, then those of tool calls."""
-        with self._blaming("A user and an assistant in turn"):
+        with self._error_context("A user and an assistant in turn"):
             tokens = [token for tools in (None, PROBE_TOOLS) for token in self._stop_tokens(tools).for_generation()]
         specials = self.tokenizer.vocabulary.specials
         return [specials[token] for token in dict.fromkeys(tokens) if token in specials]
 
     def prompt_text(self, messages: Messages, tools: Any = None) -> str:
         """Returns the messages and the generation prompt, as the template writes them."""
-        with self._blaming("The prompt"):
+        with self._error_context("The prompt"):
             return self._renderer(tools).render(messages, tools, prompting=True)
 
     def prompt_ids(self, messages: Messages, tools: Any = None) -> list[int]:
         """Returns the ids of the messages and the generation prompt."""
-        return self._ids(Conversation(self.prompt_text(messages, tools), None)).tolist()
+        return np.asarray(self._ids(Conversation(self.prompt_text(messages, tools), None))).tolist()
 
-    def written(self, stored: str, where: str) -> Conversation:
-        """`stored` is a conversation as its source holds it."""
-        messages, tools = _parsed(stored)
+    def render(self, stored: StoredConversation, where: str) -> Conversation:
+        """Returns a conversation's text and target spans. `where` names the conversation in errors."""
+        messages, tools = stored.parse()
         answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         if self.only_completions and not answers:
             roles = brief(", ".join(dict.fromkeys(message["role"] for message in messages)))
             raise InputError(f"{where} has no target, as no message has the role assistant. Its roles are {roles}.")
-        with self._blaming(where):
+        with self._error_context(where):
             if self.version_1:
                 text = self.renderers[0].verbatim(messages, tools)
                 spans = (self.version_1.span(text, messages, number, tools) for number in answers)
@@ -84,12 +85,13 @@ class Template:
             turns.check_tool_use(self._stop_tokens(tools), messages, tools)
             return replace(self._conversation(messages, tools), stored=stored)
 
-    def shortened(self, conversation: Conversation, most: int) -> tuple[np.ndarray, float]:
+    def shortened(self, conversation: Conversation, most: int) -> tuple[Tokens, float]:
         """Returns the ids of the first whole turns that fit in `most` tokens, and their share of the answers.
 
         They are rendered as a conversation of their own, as templates write a last turn differently.
         """
-        messages, tools = _parsed(conversation.stored)
+        assert conversation.stored
+        messages, tools = conversation.stored.parse()
         ends = [number + 1 for number, message in enumerate(messages) if _is_target(message)]
 
         def question_overflows(end: int) -> bool:
@@ -126,20 +128,15 @@ class Template:
             self._stops[renderer] = StopTokens.of(renderer, self.tokenizer.vocabulary.specials, self.eos, needed)
         return self._stops[renderer]
 
-    def _ids(self, conversation: Conversation) -> np.ndarray:
+    def _ids(self, conversation: Conversation) -> Tokens:
         return self.tokenizer.documents([conversation])[0]
 
     @contextmanager
-    def _blaming(self, where: str) -> Iterator[None]:
+    def _error_context(self, where: str) -> Iterator[None]:
         try:
             yield
         except Unwritable as error:
             raise InputError(f"{where} cannot be written by {self.name}: {error}.") from error
-
-
-def _parsed(stored: str) -> tuple[Messages, Any]:
-    content = json.loads(stored.removeprefix(MARK))
-    return content["messages"], content["tools"]
 
 
 def _is_target(message: Message) -> bool:

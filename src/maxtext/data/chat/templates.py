@@ -38,11 +38,11 @@ PROBE_TOOLS = [
 
 
 class Unwritable(Exception):
-    """Why a template cannot write some messages, or mark their targets. It completes a sentence."""
+    """Says why a template cannot write some messages, or mark their targets. Its text completes a sentence."""
 
 
 class _Generation(Extension):
-    """transformers' {% generation %} block, which writes its body as it is."""
+    """Implements transformers' {% generation %} block, which writes its body as it is."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -52,7 +52,7 @@ class _Generation(Extension):
 
 
 class Renderer:
-    """One compiled template."""
+    """Renders messages with one compiled template."""
 
     def __init__(self, name: str, source: str, tokens: dict[str, str], today: date) -> None:
         self.source, self.tokens = source, tokens
@@ -67,12 +67,12 @@ class Renderer:
             raise InputError(f"{name} is not a valid Jinja template: {brief(error)}.") from error
 
     def render(self, messages: Messages, tools: Any, prompting: bool = False) -> str:
-        """Gives the template each tool call in the form that it takes."""
+        """Renders messages, with each tool call in the form that the template takes."""
         formed = [_in_form(each, *self._form_of_calls) if each.get("tool_calls") else each for each in messages]
         return self.verbatim(formed, tools, prompting)
 
     def verbatim(self, messages: Messages, tools: Any, prompting: bool = False) -> str:
-        """Gives the template the messages as they are."""
+        """Renders messages as they are."""
         given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompting}
         try:
             return self.template.render(self.tokens | given)
@@ -108,7 +108,9 @@ def function_of(call: Any) -> dict[str, Any]:
     return function if isinstance(function, dict) else {}
 
 
-def template_of(config: Data, for_tools: bool = False) -> tuple[str, str, dict[str, str]]:
+def template_of(
+    config: Data, for_tools: bool = False, needed_by: str = "use_sft=true"
+) -> tuple[str, str, dict[str, str]]:
     """Returns what to call the template, its text, and the special tokens that it can name.
 
     Of several templates, a conversation with tools takes the one called tool_use.
@@ -136,12 +138,13 @@ def template_of(config: Data, for_tools: bool = False) -> tuple[str, str, dict[s
     if isinstance(source, dict):
         source = source.get("tool_use" if for_tools and "tool_use" in source else "default")
     if not isinstance(source, str) or not source.strip():
-        lacks = f"{name} holds no" if config.chat_template_path else "use_sft=true: this tokenizer has no"
+        lacks = f"{name} holds no" if config.chat_template_path else f"{needed_by}: this tokenizer has no"
         raise InputError(f"{lacks} chat template. Give a Jinja file, or JSON with one, as chat_template_path.")
     return name, source, tokens
 
 
 def _in_form(message: Message, as_text: bool, null_content: bool) -> Message:
+    """Returns a message with its calls' arguments as JSON text, and with null for no content, as requested."""
     message = dict(message)
     spellings = message.pop(SPELLINGS, {})
 
@@ -159,7 +162,7 @@ def _in_form(message: Message, as_text: bool, null_content: bool) -> Message:
 
 
 def _as_json(value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, **more: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Replaces Jinja's tojson filter, which escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, **more)
 
 

@@ -24,7 +24,7 @@ INSTRUCTIONS = ("system", "developer")  # The roles whose messages a template ma
 
 
 class Span(NamedTuple):
-    """Characters that the model writes, and the number of their message."""
+    """A range of characters that the model writes, with the number of its message."""
 
     start: int
     end: int
@@ -129,7 +129,7 @@ def _marked(message: Message, number: int, stops: StopTokens, cautious: bool) ->
 
 
 class _Search:
-    """Works on the marked messages and their text."""
+    """Locates the assistant's turns in the text of the marked messages."""
 
     def __init__(self, stops: StopTokens, messages: Messages, tools: Any, text: str) -> None:
         self.stops, self.messages, self.tools, self.text = stops, messages, tools, text

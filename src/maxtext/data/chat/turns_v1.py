@@ -1,4 +1,4 @@
-"""The targets of chat_version=1, with which older runs resume.
+"""Finds the targets of chat_version=1, with which older runs resume.
 
 It renders the conversation again with a probe in place of each answer, and takes what changes. That assumes that a
 turn is a header, then the content, and then one end token.
@@ -49,5 +49,5 @@ class ProbedTurns:
 
 
 def _shared(text: str, other: str) -> int:
-    """Returns the length of what both start with."""
+    """Returns the length of the prefix that both texts share."""
     return bisect.bisect(range(1, len(text) + 1), False, key=lambda size: text[:size] != other[:size])

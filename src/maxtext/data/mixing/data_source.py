@@ -1,4 +1,4 @@
-"""A source of a mixture, opened: its documents or rows of tokens, and the orders in which they are read."""
+"""Opens the data sources of a mixture: their documents or sequences, and the orders in which those are read."""
 
 import hashlib
 import itertools
@@ -12,18 +12,19 @@ import numpy as np
 
 from maxtext.configs.schema import Data
 from maxtext.data import held_out
-from maxtext.data.batch import masked
+from maxtext.data.batch import MaskedTokens, Tokens
 from maxtext.data.mixing.mixture_config import Entry, entries
 from maxtext.data.mixing.order import BlockOrder, OlmoCoreOrder, Order, grain_order
 from maxtext.data.readers import blocks, paths
 from maxtext.data.readers.blocks import TOGETHER
-from maxtext.data.readers.conversations import MARK
+from maxtext.data.readers.conversations import StoredConversation
 from maxtext.data.readers.corpus import File, open_corpus
 from maxtext.data.readers.documents import BadRecords
 from maxtext.data.readers.files import fetched
 from maxtext.data.readers.olmo_index import open_index
 from maxtext.data.readers.token_files import LabelMasks, TokenFiles
 from maxtext.data.tokenization.tokenizers import Conversation, Tokenizer
+from maxtext.data.transforms import DocumentTransforms, check_transformable
 from maxtext.errors import InputError, note
 
 if TYPE_CHECKING:
@@ -32,13 +33,24 @@ if TYPE_CHECKING:
 Split = Literal["train", "eval"]
 
 
+def size_in_characters(item: Any) -> int:
+    """Returns the size of a text, a conversation or token ids. A token counts as 4 characters."""
+    return len(item) * (4 if isinstance(item, np.ndarray | MaskedTokens) else 1)
+
+
 class DataSources(list["DataSource"]):
-    """All sources of a split, with what they share."""
+    """All data sources of a split, with the tokenizer, chat template and transforms that they share."""
 
     def __init__(self, config: Data, split: Split, batch: int) -> None:
         self.bad_records, listed = BadRecords(config.max_bad_records), entries(config, split)
         configs = [config.updated(entry.own) for entry in listed]
+        if split == "train":
+            for entry, own in zip(listed, configs, strict=True):
+                check_transformable(own, entry.name)
         self.tokenizer = Tokenizer(config) if any(own.tokenizes(split) for own in configs) else None
+        self.transforms = None
+        if split == "train" and config.document_transforms:
+            self.transforms = DocumentTransforms(config, self.tokenizer)
         self.template = None
         if self.tokenizer and any(own.use_sft for own in configs):
             from maxtext.data.chat.targets import Template  # Only conversations need Jinja.
@@ -48,28 +60,29 @@ class DataSources(list["DataSource"]):
         if chats and not self.template and split == "train" and config.grain_train_mixture_config_path:
             note("no source has use_sft, so sft_train_on_completion_only and chat templates are without effect")
         for entry, own in zip(listed, configs, strict=True):
-            self.append((DocumentSource if own.reads_documents else SequenceSource)(self, entry, own, split, batch))
-            if own.dataset_type != config.dataset_type:  # Their rows are numbered by their length.
-                self[-1].fingerprint += f"x{config.max_target_length}"
-
-    @property
-    def keys(self) -> list[str]:
-        """What a cursor calls each. That follows from its contents, so files can be moved and sources renamed."""
-        prints = [supply.fingerprint for supply in self]
-        return [own + "+" * prints[:number].count(own) for number, own in enumerate(prints)]
+            kind = DocumentSource if own.reads_documents else SequenceSource
+            source = kind(self, entry, own, split, batch)
+            if own.dataset_type != config.dataset_type:  # Their sequences are numbered by their length.
+                source.fingerprint += f"x{config.max_target_length}"
+            source.key = source.fingerprint + "+" * sum(other.fingerprint == source.fingerprint for other in self)
+            self.append(source)
 
 
 class DataSource:
-    items: Any  # What has a length, and an item at each index.
+    """One weighted entry of a mixture. Its items are documents, or the sequences of token files."""
+
+    items: Any  # It has a length, and a document or a sequence at each index.
     files: Sequence[File]
     fingerprint: str
+    key: str  # What a cursor calls it. That follows from its contents, so files can be moved and sources renamed.
     remote: bool
     template: "Template | None" = None
-    blocks: list[int] | None = None  # Where each starts, and the last ends, if an item is read only with its block.
+    blocks: list[int] | None = None  # The bounds of its blocks, if an item can be read only with its block.
 
     def __init__(self, others: DataSources, entry: Entry, config: Data, split: Split, batch: int) -> None:
         self.number, self.entry, self.config, self.split, self.batch = len(others), entry, config, split, batch
         self.name, self.weights = entry.name, entry.weights
+        self.transforms = others.transforms
         # Held-out data is read once, in order.
         self.epochs = config.num_epoch if split == "train" else 1
         self.seed = config.data_shuffle_seed if split == "train" and config.enable_data_shuffling else None
@@ -78,11 +91,16 @@ class DataSource:
         return len(self.items)
 
     def read(self, index: int) -> Any:
-        """Text or a `Conversation` to tokenize, or ids."""
+        """Returns an item: text or a `Conversation` to tokenize, or token ids."""
         return self.items[index]
 
-    def fitted(self, document: Any, ids: np.ndarray) -> tuple[np.ndarray, float | None]:
-        """Returns the ids to train on, and for a conversation that is too long the share of its answers in them."""
+    def training_tokens(self, document: Any, ids: Any, epoch: int, index: int) -> tuple[Tokens, float | None]:
+        """Returns the tokens to train on, from a document's `ids`: transformed, or shortened if it is a conversation.
+
+        The second result is the share of a shortened conversation's answers that are kept, and otherwise None.
+        """
+        if self.transforms and len(ids):
+            return self.transforms.apply(ids, self.key, epoch, index), None
         if self.keeps_whole_turns and isinstance(document, Conversation):
             assert self.template
             if len(ids) > (most := self.config.max_target_length + 1):
@@ -95,17 +113,21 @@ class DataSource:
         return bool(self.template) and self.config.chat_version > 1 and not self.config.use_truncation
 
     def order(self, count: int, starts: Sequence[int] | None, together: int = TOGETHER) -> Order:
-        """Of so many items, in blocks with these `starts`. Before a file was mended, they were other than now."""
+        """Returns the reading order of `count` items, in blocks with these `starts`.
+
+        Both differ from the source's own when they describe its files before a change.
+        """
         if starts and self.seed is not None:
             return BlockOrder(starts, together, self.epochs, self.seed)
         return grain_order(count, self.epochs, self.seed)
 
     @cached_property
     def per_epoch(self) -> int:
+        """The number of items that an epoch reads."""
         return len(self.order(len(self), None)) // self.epochs
 
     def keep_blocks(self, count: int) -> None:
-        """How many to have at hand, if it is read by blocks."""
+        """Sets how many blocks stay open, if the source is read by blocks."""
         if isinstance(self.items, blocks.Blocks):
             self.items = blocks.Blocks(self.items.blocks, self.items.cache, max(count, TOGETHER))
 
@@ -113,15 +135,15 @@ class DataSource:
         return any(isinstance(item, Conversation) for _, item in self.sample(256, math.inf))
 
     def place(self, index: int) -> str:
-        """Where a user finds an item."""
+        """Returns the file and the number under which a user finds an item."""
         for file in self.files:
             if index < file.documents:
                 break
             index -= file.documents
-        return f"{file.name}, {'document' if self.config.reads_documents else 'row'} {index + 1}"
+        return f"{file.name}, {'document' if self.config.reads_documents else 'sequence'} {index + 1}"
 
     def sample(self, most: int, characters: float) -> Iterator[tuple[int, Any]]:
-        """Evenly spread items with their indices, until either limit. A bad record is left for the run to meet."""
+        """Yields evenly spread items with their indices, up to either limit. It leaves bad records for the run."""
 
         def item(index: int) -> tuple[int, Any] | None:
             with suppress(InputError):
@@ -130,27 +152,30 @@ class DataSource:
 
         stride = next(n for n in itertools.count(int(0.618 * len(self))) if math.gcd(n, len(self)) == 1)
         indices = (number * stride % len(self) for number in range(min(most, len(self))))
-        for found in self._of_blocks(most) if self.blocks else filter(None, fetched(item, indices, self.remote)):
-            yield found
-            if (characters := characters - len(found[1])) <= 0:
+        items = self._sample_blocks(most) if self.blocks else filter(None, fetched(item, indices, self.remote))
+        for index, content in items:
+            yield index, content
+            characters -= len(content)
+            if characters <= 0:
                 return
 
-    def _of_blocks(self, most: int) -> Iterator[tuple[int, Any]]:
-        """The first documents of a few blocks, in turn."""
+    def _sample_blocks(self, most: int) -> Iterator[tuple[int, Any]]:
+        """Yields the first documents of a few blocks, taking the blocks in turn."""
         every = self.items.blocks
         chosen = range(0, len(every), -(-len(every) // blocks.SAMPLED_BLOCKS))
         readers = [enumerate(every[number].read(), self.items.starts[number]) for number in chosen]
+        in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*readers)))
         with suppress(InputError):
-            for index, document in itertools.islice(
-                filter(None, itertools.chain.from_iterable(itertools.zip_longest(*readers))), most
-            ):
-                yield index, self._written(document, index)
+            for index, document in itertools.islice(in_turn, most):
+                yield index, self._rendered(document, index)
 
-    def _written(self, document: Any, index: int) -> Any:
+    def _rendered(self, document: Any, index: int) -> Any:
         return document
 
 
 class DocumentSource(DataSource):
+    """A data source of documents, which are packed into sequences."""
+
     def __init__(self, others: DataSources, entry: Entry, config: Data, split: Split, batch: int) -> None:
         super().__init__(others, entry, config, split, batch)
         self.items, self.remote, self.files = open_corpus(config, split, entry.patterns, others.bad_records)
@@ -160,19 +185,22 @@ class DocumentSource(DataSource):
             self.blocks = self.items.starts
 
     def read(self, index: int) -> Any:
-        return self._written(self.items[index], index) if self.template else self.items[index]
+        return self._rendered(self.items[index], index) if self.template else self.items[index]
 
-    def _written(self, document: Any, index: int) -> Any:
-        if not (self.template and isinstance(document, str) and document.startswith(MARK)):
+    def _rendered(self, document: Any, index: int) -> Any:
+        """Renders a conversation with the chat template. Any other document is returned as it is."""
+        if not (self.template and isinstance(document, StoredConversation)):
             return document
         try:
-            return self.template.written(document, "This conversation")
+            return self.template.render(document, "This conversation")
         except InputError as error:
             self.bad_records.add(f"{self.place(index)}: {error}")
             return ""
 
 
 class SequenceSource(DataSource):
+    """A data source of token files, which are cut into sequences."""
+
     def __init__(self, others: DataSources, entry: Entry, config: Data, split: Split, batch: int) -> None:
         super().__init__(others, entry, config, split, batch)
         key = entry.name if entry.own.get("dataset_type") else config.files_key(split)
@@ -182,28 +210,26 @@ class SequenceSource(DataSource):
             listed = [*files.paths]
             kept = held_out.trainable(config, name, listed, can_leave_out=False)
         else:
-            name, listed = (
-                f"{key}={entry.patterns}",
-                paths.expand(key, entry.patterns, repeat=config.read_repeated_files),
-            )
+            name = f"{key}={entry.patterns}"
+            listed = paths.expand(key, entry.patterns, repeat=config.read_repeated_files)
             kept = held_out.trainable(config, name, listed) if split == "train" else [*range(len(listed))]
             files = TokenFiles([listed[n] for n in kept], config.olmo_token_dtype, config)
         if not len(files):
             raise InputError(f"{name} has no file of max_target_length={length} tokens or more.")
-        paths.report_empty(files.without_rows(), f"fewer than {length * files.run} tokens")
+        paths.report_empty(files.too_short(), f"fewer than {length * files.run} tokens")
         if self._as_olmo_core and len(files) < batch:
-            raise InputError(f"{name} has {len(files)} rows, fewer than a batch of {batch}. Add data.")
+            raise InputError(f"{name} has {len(files)} sequences, fewer than a batch of {batch}. Add data.")
         self.items, self.remote, self.fingerprint, self.masks = files, files.remote, files.fingerprint, None
         described = zip(files.paths, np.diff(files.starts).tolist(), files.checksums, strict=True)
-        self.files = [File(str(path), rows, str(checksum)) for path, rows, checksum in described]
+        self.files = [File(str(path), sequences, str(checksum)) for path, sequences, checksum in described]
         if split == "train" and config.olmo_label_mask_files:
             masks = paths.expand("olmo_label_mask_files", config.olmo_label_mask_files, repeat=True)
             self.masks = LabelMasks([masks[n] for n in kept] if len(masks) == len(listed) else masks, files, config)
             self.fingerprint = hashlib.sha256((files.fingerprint + self.masks.fingerprint).encode()).hexdigest()
 
-    def read(self, index: int) -> np.ndarray:
+    def read(self, index: int) -> Tokens:
         ids = self.items[index]
-        return np.where(self.masks[index], ids, masked(ids)) if self.masks else ids
+        return MaskedTokens(ids, self.masks[index]) if self.masks else ids
 
     def order(self, count: int, starts: Sequence[int] | None, together: int = TOGETHER) -> Order:
         if self._as_olmo_core:

@@ -1,6 +1,6 @@
-"""Which item of a source stands at each place of one lane, from epoch to epoch.
+"""Finds which item of a data source stands at each place of one data shard, from epoch to epoch.
 
-A lane has its own stretch of every epoch's order. If the source's files change, the epoch under way keeps its order:
+A shard has its own part of every epoch's order. If the source's files change, the epoch under way keeps its order:
 items that are gone leave holes, and new ones follow the rest. Later epochs shuffle the files as they now are.
 """
 
@@ -13,25 +13,26 @@ from maxtext.data.mixing.order import Order
 from maxtext.data.packing.windows import Unread
 
 OrderOf = Callable[[int, Sequence[int] | None], Order]  # Takes a number of items, and the starts of their blocks.
-FEWEST_ITEMS = 64  # In a lane's stretch. A smaller source is dealt out to the lanes in turn, across its epochs.
+FEWEST_ITEMS = 64  # For each shard. Shards take the items of a smaller source in turn, across its epochs.
 
 
-class Mend(NamedTuple):
-    """A change of a source's files. A cursor holds those of the run so far."""
+class Remap(NamedTuple):
+    """Describes one change of a source's files. A cursor holds all such changes of the run so far."""
 
-    epoch: int  # The last that has the earlier order.
-    items: int  # How many there were,
-    blocks: Sequence[int] | None  # and in which blocks.
+    epoch: int  # The last epoch that has the earlier order.
+    items: int  # The number of items before the change.
+    blocks: Sequence[int] | None  # The bounds of their blocks.
     kept: Sequence[Sequence[int]]  # Runs of items: the earlier index, the later one, and the length.
     added: Sequence[Sequence[int]]  # Runs of new items: the index and the length. None spans two blocks.
 
     def moved(self, index: int) -> int | None:
+        """Returns an item's index after the change, or None if it is gone."""
         before, after, length = self.kept[max(bisect.bisect_right(self.kept, index, key=lambda run: run[0]) - 1, 0)]
         return after + index - before if 0 <= index - before < length else None
 
 
-class Left(Protocol):
-    """The items of an epoch that earlier lanes have left unread."""
+class UnreadItems(Protocol):
+    """The items of an epoch that were unread when the shards, the seed or the packing changed."""
 
     def __len__(self) -> int: ...
 
@@ -41,55 +42,63 @@ class Left(Protocol):
 
 
 class _Span(NamedTuple):
-    """Places that follow one order, over one epoch or many."""
+    """A range of places that follow one order, over one epoch or many."""
 
     place: int
     epoch: int
-    own: range  # Of each epoch's order.
-    item: Callable[[int, int], int | None]  # From the epoch and the entry of `own`.
-    mends: Sequence[Mend]  # Those that came after that order.
-    left: Left | None = None
+    own: range  # The shard's part of each epoch's order.
+    item: Callable[[int, int], int | None]  # Maps an epoch and an entry of `own` to an index.
+    remaps: Sequence[Remap]  # The changes that came after that order.
+    left: UnreadItems | None = None
 
 
 class Epochs:
+    """Maps each place in one shard's reading of a source to its epoch and its item."""
+
     def __init__(
         self,
         order_of: OrderOf,
         limit: int,
         now: tuple[int, Sequence[int] | None],
-        mends: Sequence[Any] = (),
-        lane: tuple[int, int] = (0, 1),
-        deals_small: bool = False,
-        remainders: Mapping[int, Left] | None = None,
+        remaps: Sequence[Any] = (),
+        shard: tuple[int, int] = (0, 1),
+        round_robin: bool = False,
+        remainders: Mapping[int, UnreadItems] | None = None,
     ) -> None:
-        """Orders have `limit` epochs. `now` is the number of items with their blocks, and `lane` is one of so many.
+        """Lays out the orders of `limit` epochs.
 
-        `remainders` take the place of the first epochs, and are older than the `mends`.
+        `now` is the present number of items with their blocks, and `shard` is a shard's number with the count of
+        shards. `remainders` take the place of the first epochs, and are older than the `remaps`.
         """
-        mends = [Mend(*mend) for mend in mends]
-        items, blocks = (mends[0].items, mends[0].blocks) if mends else now
-        dealt = deals_small and not blocks and items < FEWEST_ITEMS * lane[1]
-        (self.offset, self.stride), (number, lanes) = (lane, (0, 1)) if dealt else ((0, 1), lane)
+        remaps = [Remap(*remap) for remap in remaps]
+        items, blocks = (remaps[0].items, remaps[0].blocks) if remaps else now
+        number, shards = shard
+        self.offset, self.stride = 0, 1
+        if (
+            round_robin and not blocks and items < FEWEST_ITEMS * shards
+        ):  # The shards take turns in one undivided order.
+            self.offset, self.stride = shard
+            number, shards = 0, 1
         self.spans: list[_Span] = []
         place = epoch = 0
 
-        def add(order: Order, first: int, last: int, later: Sequence[Mend], find: Callable[[int], int] = int) -> None:
+        def add(order: Order, first: int, last: int, later: Sequence[Remap], find: Callable[[int], int] = int) -> None:
             nonlocal place
             size = len(order) // limit
-            if own := range(size * number // lanes, size * (number + 1) // lanes):
+            if own := range(size * number // shards, size * (number + 1) // shards):
                 self.spans.append(_Span(place, first, own, lambda epoch, at: find(order[epoch * size + at]), later))
                 place += len(own) * (last + 1 - first)
 
         for begun, left in (remainders or {}).items():
-            if own := range(len(left) * number // lanes, len(left) * (number + 1) // lanes):
-                self.spans.append(_Span(place, begun, own, _entry_of(left), mends, left))
+            if own := range(len(left) * number // shards, len(left) * (number + 1) // shards):
+                self.spans.append(_Span(place, begun, own, _entry_of(left), remaps, left))
             place, epoch = place + len(own), begun + 1
-        for count, mend in enumerate(mends):
-            add(order_of(mend.items, mend.blocks), epoch, mend.epoch, mends[count:])
-            epoch, starts = mend.epoch + 1, [0, *itertools.accumulate(length for _, length in mend.added)]
-            if mend.added:
+        for count, remap in enumerate(remaps):
+            add(order_of(remap.items, remap.blocks), epoch, remap.epoch, remaps[count:])
+            epoch, starts = remap.epoch + 1, [0, *itertools.accumulate(length for _, length in remap.added)]
+            if remap.added:
                 new = order_of(starts[-1], starts if now[1] else None)
-                add(new, mend.epoch, mend.epoch, mends[count + 1 :], _within(mend.added, starts))
+                add(new, remap.epoch, remap.epoch, remaps[count + 1 :], _within(remap.added, starts))
         add(order_of(*now), epoch, epoch, ())
         self.places, self.first_usual = [span.place for span in self.spans], epoch
 
@@ -105,18 +114,18 @@ class Epochs:
         return max(self.first_usual - 1, self.epoch(place - 1))
 
     def unread(self, place: int) -> Unread | None:
-        """Returns what is left of the document at this place, if an earlier lane has read a part of it."""
+        """Returns what is left of the document at this place, if an earlier shard has read a part of it."""
         if not self.spans[0].left:
             return None
         span, _, entry = self._locate(place)
         return span.left.unread(entry) if span.left else None
 
     def index(self, place: int) -> int | None:
-        """None: the item that stood here is gone."""
+        """Returns the index of the item at this place, or None if a change of the files has removed it."""
         span, epoch, entry = self._locate(place)
         index: int | None = span.item(epoch, entry)
-        for mend in span.mends:
-            index = None if index is None else mend.moved(index)
+        for remap in span.remaps:
+            index = None if index is None else remap.moved(index)
         return index
 
     def _locate(self, place: int) -> tuple[_Span, int, int]:
@@ -126,7 +135,7 @@ class Epochs:
         return span, span.epoch + epochs, span.own[entry]
 
 
-def _entry_of(left: Left) -> Callable[[int, int], int | None]:
+def _entry_of(left: UnreadItems) -> Callable[[int, int], int | None]:
     return lambda epoch, entry: left.index(entry)
 
 

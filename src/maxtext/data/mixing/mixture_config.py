@@ -1,4 +1,4 @@
-"""The sources that a config names: their names, their own settings, and their weights in each phase."""
+"""Lists the data sources that a config names, with their own settings and their weights in each phase."""
 
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ OWN_KEYS = (
 
 
 class Entry(NamedTuple):
+    """One data source as the config describes it."""
+
     name: str
     patterns: str
     weights: tuple[int, ...]  # In billionths, for each phase.
@@ -30,20 +32,23 @@ class Entry(NamedTuple):
 
 
 def entries(config: Data, split: Any, with_unused: bool = False) -> list[Entry]:
-    """Those that any phase uses, or all. Held-out data is one source, as all of it is scored."""
+    """Returns the sources that any phase uses, or all of them. Held-out data is one source, as all of it is scored."""
     key = config.files_key(split)
     if split == "eval":
         if len(found := shares(key, getattr(config, key))) > 1:
             note(f"the weights in {key} are without effect: all held-out data is scored once")
         patterns = ",".join(share.patterns for share in found)
         return [Entry(patterns, patterns, (1,), {})]
-    listed = _of_file(config) if config.dataset_type == "grain" and config.grain_train_mixture_config_path else None
-    listed, names = listed or _of_key(config, key), set()
+    listed = (
+        _entries_of_json(config) if config.dataset_type == "grain" and config.grain_train_mixture_config_path else None
+    )
+    listed, names = listed or _entries_of_key(config, key), set()
     for number, entry in enumerate(listed):
         listed[number] = entry._replace(name=f"{entry.name} ({number + 1})") if entry.name in names else entry
         names.add(entry.name)
     for phase in config.mixture_phases:
-        for name in sorted(phase.weights.keys() - names):
+        if unknown := phase.weights.keys() - names:
+            name = min(unknown)
             hint = suggestion(name, names) or f" The sources are {brief(', '.join(x.name for x in listed))}."
             raise InputError(f"mixture_phases names {name}, which is no source.{hint}")
         pairs = [(entry.name, repr(phase.weights.get(entry.name, 0))) for entry in listed]
@@ -52,7 +57,7 @@ def entries(config: Data, split: Any, with_unused: bool = False) -> list[Entry]:
     return [entry for entry in listed if with_unused or any(entry.weights)]
 
 
-def _of_key(config: Data, key: str) -> list[Entry]:
+def _entries_of_key(config: Data, key: str) -> list[Entry]:
     found, elsewhere = shares(key, getattr(config, key), with_unused=True), config.olmo_index_path or config.hf_path
     listed = [Entry(patterns or elsewhere, patterns, (weight,), {}) for patterns, weight in found]
     if config.reads_documents or not config.olmo_label_mask_files:
@@ -65,7 +70,7 @@ def _of_key(config: Data, key: str) -> list[Entry]:
     return [x._replace(own={"olmo_label_mask_files": mask.strip()}) for x, mask in zip(listed, masks, strict=True)]
 
 
-def _of_file(config: Data) -> list[Entry]:
+def _entries_of_json(config: Data) -> list[Entry]:
     path = user_path(config.grain_train_mixture_config_path)
     sources = hub.read_json(path)
     try:
@@ -90,7 +95,7 @@ def _of_file(config: Data) -> list[Entry]:
 
 
 def _check_own(own: dict[str, Any], config: Data, origin: str) -> None:
-    """`config` has the source's `own` settings, which the checks of the run's config have not seen."""
+    """Checks a source's `own` settings, which `config` includes, as the checks of the run's config miss them."""
     if config.dataset_type not in ("grain", "olmo_grain"):
         raise InputError(f"dataset_type {origin} must be grain, or olmo_grain for token files.")
     if config.reads_documents and (keys := [key for key in own if key.startswith("olmo_")]):

@@ -1,4 +1,4 @@
-"""Which item comes at each position of the stream. That depends on the number of items and the seed alone."""
+"""Defines the orders in which a source's items are read. Each depends only on the number of items and the seed."""
 
 import bisect
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ class Order(Protocol):
 
 
 def grain_order(items: int, epochs: int, seed: int | None) -> Order:
-    """A new permutation each epoch, computed an entry at a time. With no seed, the items in turn."""
+    """Returns an order with a new permutation for each epoch, computed an entry at a time. No seed means no shuffle."""
     return _GrainOrder(items, epochs, seed)
 
 
 class _GrainOrder:
-    """That of Grain's `MapDataset.shuffle`, without the data set around it, which takes most of the time."""
+    """The order of Grain's `MapDataset.shuffle`, without the data set around it, which takes most of the time."""
 
     def __init__(self, items: int, epochs: int, seed: int | None) -> None:
         self.items, self.epochs, self.seed = items, epochs, seed
@@ -44,15 +44,14 @@ class _GrainOrder:
             raise IndexError(position)
         if self.seed is None or index == self.shuffled:
             return index
+        seed = (self.seed + epoch) % 2**32
         if self.items <= small_shuffle.MOST_ITEMS:
-            return (
-                int(small_shuffle.permutation(self.items, (self.seed + epoch) % 2**32)[index]) if self.items > 1 else 0
-            )
-        return self.shuffle(index, self.shuffled - 1, (self.seed + epoch) % 2**32, 4)
+            return int(small_shuffle.permutation(self.items, seed)[index]) if self.items > 1 else 0
+        return self.shuffle(index, self.shuffled - 1, seed, 4)
 
 
 class BlockOrder:
-    """Shuffles the blocks, and then the items of each `together` of them. `starts` ends with the number of items."""
+    """Shuffles the blocks, and then the items within each `together` blocks. `starts` ends with the number of items."""
 
     def __init__(self, starts: Sequence[int], together: int, epochs: int, seed: int) -> None:
         self.starts, self.together, self.epochs, self.seed = starts, together, epochs, seed
@@ -76,7 +75,7 @@ class BlockOrder:
 
 
 class OlmoCoreOrder:
-    """OLMo-core's loader: NumPy's shuffle with the seed plus the epoch, less the rows that fill no last batch."""
+    """The order of OLMo-core's loader: NumPy's shuffle with the seed plus the epoch, less an incomplete last batch."""
 
     def __init__(self, items: int, epochs: int, seed: int | None, batch: int, run: int = 1) -> None:
         """The shuffle moves runs of `run` neighbours."""

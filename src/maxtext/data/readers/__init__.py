@@ -1,1 +1,1 @@
-"""One reader a file format."""
+"""Reads documents and token ids, with one module for each file format."""

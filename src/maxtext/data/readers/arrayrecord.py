@@ -1,4 +1,4 @@
-"""An ArrayRecord file of tf.Example messages."""
+"""Reads ArrayRecord files of tf.Example messages."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ USUAL_GROUP, FEWEST_TOGETHER = 2**16, 2**8  # Records.
 
 
 def blocks(path: Path, column: Column, cache: Path) -> list[Block]:
-    """The library reads a disk or gs:// in place. A file in another store is copied first."""
+    """Opens a file as one block. The library reads a disk or gs:// in place, and any other file is copied first."""
     file = Unchanged(path if in_place(path) else buckets.local_copy(path, cache))
 
     def item(index: int) -> Document:
@@ -28,7 +28,7 @@ def blocks(path: Path, column: Column, cache: Path) -> list[Block]:
         return column.unless_bad(tf_example.document, record, column, where)
 
     def read() -> Iterator[Document]:
-        """In runs of whole groups. The library's reading one by one would stop all threads while it waits."""
+        """Yields the documents in runs of whole groups. Reading one by one would stop all threads while it waits."""
         file.check()
         reader: Any = None
 
@@ -71,6 +71,8 @@ _kept_in_bucket = lru_cache(maxsize=2**14)(_open)  # Opening one again would fet
 
 
 def _reading(where: str, action: Callable[[], T]) -> T:
+    """Calls the library with retries, and turns its other errors into an input error about `where`."""
+
     def attempt() -> T:
         try:
             return action()

@@ -1,4 +1,4 @@
-"""Formats that say how many documents they have, so that a large data set opens without being read."""
+"""Reads formats that state their number of documents by blocks, so that a large data set opens without being read."""
 
 import bisect
 import hashlib
@@ -14,18 +14,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maxtext.data.readers.documents import Document, Source, packed
+from maxtext.data.readers.conversations import StoredConversation
+from maxtext.data.readers.documents import Document, Source, to_bytes
 from maxtext.errors import accessing
 from maxtext.storage import access
 
 # These decide the order of documents, so they are part of the checkpoint format.
 SMALL_BYTES = 2**25  # A data set up to this size is read and checked at the start, and shuffled as a whole.
-TOGETHER = 16  # Of a larger one, this many blocks are shuffled into each other.
+TOGETHER = 16  # In a larger one, this many blocks are shuffled into each other.
 SAMPLED_BLOCKS, SAMPLED_DOCUMENTS = 8, 32  # A larger one is known by its sizes and by the start of some blocks.
 
 
 class Block(NamedTuple):
-    """Documents that are read in order, such as a row group."""
+    """A group of documents that are read in order, such as a Parquet row group."""
 
     documents: int
     size: int  # In bytes, as stored.
@@ -34,6 +35,7 @@ class Block(NamedTuple):
 
 
 def source(blocks: Sequence[Block], cache: Path) -> Source:
+    """Returns the blocks' documents with random access. A small data set is read at once, and a large one lazily."""
     if sum(block.size for block in blocks) > SMALL_BYTES:
         return Blocks([block for block in blocks if block.documents], cache)
     counts = [0] * len(blocks)
@@ -50,16 +52,18 @@ def source(blocks: Sequence[Block], cache: Path) -> Source:
 
 
 class Spool:
-    """Documents in a temporary file, which gives them random access and keeps them out of memory."""
+    """Keeps documents in a temporary file, which gives them random access and keeps them out of memory."""
 
     def __init__(self, documents: Iterable[Document], cache: Path) -> None:
-        self.ends, self.text, digest = array("q", [0]), True, hashlib.sha256()
+        self.ends, digest = array("q", [0]), hashlib.sha256()
+        self.types: list[type] = []  # For each document. A chat data set can have plain texts too.
         with accessing(f"data_cache_dir={cache}"):
             cache.mkdir(parents=True, exist_ok=True)
             self.file = tempfile.TemporaryFile(dir=cache)  # noqa: SIM115
             weakref.finalize(self, self.file.close)
             for document in documents:
-                self.text, data = isinstance(document, str), packed(document)
+                data = to_bytes(document)
+                self.types.append(type(document))
                 self.ends.append(self.ends[-1] + self.file.write(data))
                 digest.update(hashlib.sha256(data).digest())
             self.file.flush()
@@ -72,24 +76,26 @@ class Spool:
     def __getitem__(self, index: int) -> Document:
         start, end = self.ends[index], self.ends[index + 1]
         data = access.with_retries("data_cache_dir", lambda: os.pread(self.file.fileno(), end - start, start))
-        return data.decode() if self.text else np.frombuffer(data, "<i4")
+        if self.types[index] is StoredConversation:
+            return StoredConversation.from_bytes(data)
+        return data.decode() if issubclass(self.types[index], str) else np.frombuffer(data, "<i4")
 
 
 class Blocks:
-    """A block is read and checked when the run reaches it."""
+    """The documents of a large data set. Each block is read and checked when the run reaches it."""
 
-    def __init__(self, blocks: Sequence[Block], cache: Path, at_hand: int = TOGETHER) -> None:
+    def __init__(self, blocks: Sequence[Block], cache: Path, open_blocks: int = TOGETHER) -> None:
         self.blocks, self.cache = blocks, cache
         self.starts = [0, *itertools.accumulate(block.documents for block in blocks)]
         self.in_order = not all(block.item for block in blocks)
-        self.spool = lru_cache(at_hand)(lambda number: Spool(blocks[number].read(), cache))
+        self.spool = lru_cache(open_blocks)(lambda number: Spool(blocks[number].read(), cache))
 
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr([block[:2] for block in self.blocks]).encode())
         for block in self.blocks[:: -(-len(self.blocks) // SAMPLED_BLOCKS) or 1]:
             for document in itertools.islice(block.read(), SAMPLED_DOCUMENTS):
-                digest.update(packed(document))
+                digest.update(to_bytes(document))
         return digest.hexdigest()
 
     def __len__(self) -> int:

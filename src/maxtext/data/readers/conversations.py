@@ -1,8 +1,9 @@
-"""Conversations in records. One travels as text, so that every format indexes and stores it as any other document."""
+"""Finds the conversation in a record, in any of the usual forms, and brings it into one form."""
 
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from maxtext.data.readers import messages, tool_calls
@@ -10,20 +11,46 @@ from maxtext.data.readers.messages import Message
 from maxtext.data.readers.values import BadValue, decoded, is_empty
 from maxtext.errors import InputError, brief
 
-MARK = "\0conversation\0"  # Starts such a text. JSON follows, with the arguments of a chat template.
 SHAREGPT, ALPACA, TEXT = ("conversations",), ("instruction", "output"), ("text",)
 USUAL = [("messages",), ("prompt", "completion"), SHAREGPT, ALPACA, TEXT]
 OPTIONAL = ("tools", "functions", "system", "input", "history", *messages.MEDIA)  # These are read too, if present.
+_BYTES_PREFIX = b"\0conversation\0"  # Stored fingerprints include it, to tell a conversation from a text of JSON.
+
+
+@dataclass(frozen=True)
+class StoredConversation:
+    """A conversation as a reader gives it, before a chat template renders it."""
+
+    as_json: str  # An object with the template's arguments, `messages` and `tools`.
+
+    @classmethod
+    def of(cls, turns: list[Message], tools: Any) -> "StoredConversation":
+        return cls(json.dumps({"messages": turns, "tools": tools or None}, ensure_ascii=False))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "StoredConversation":
+        return cls(data.removeprefix(_BYTES_PREFIX).decode())
+
+    def to_bytes(self) -> bytes:
+        return _BYTES_PREFIX + self.as_json.encode()
+
+    def parse(self) -> tuple[list[Message], Any]:
+        """Returns the messages and the tools."""
+        content = json.loads(self.as_json)
+        return content["messages"], content["tools"]
+
+    def __len__(self) -> int:
+        return len(self.as_json)
 
 
 def choices(named: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """The fields that can hold a record's document under use_sft, in the order in which they are tried."""
+    """Returns the groups of fields that can hold a document under use_sft, in the order in which they are tried."""
     own = [] if set(named) in ({"text"}, {"prompt", "completion"}) else [named]
     return [*own, *USUAL]
 
 
 def stored(record: Mapping[str, Any], named: tuple[str, ...], where: str) -> Any:
-    """The marked text of a conversation, or a field of plain text as it is. A record of nulls gives None."""
+    """Returns a record's `StoredConversation`, or its field of plain text as it is. A record of nulls gives None."""
     whole = [names for names in choices(named) if all(record.get(name) is not None for name in names)]
     # A table can have an empty text or list, and not a null, in the fields that only other rows use.
     if not (names := next((x for x in whole if not all(is_empty(record[name]) for name in x)), ())):
@@ -52,7 +79,7 @@ def _holds_messages(text: str | bytes) -> bool:
     return False
 
 
-def _conversation(record: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
+def _conversation(record: Mapping[str, Any], names: tuple[str, ...]) -> StoredConversation | None:
     messages.refuse_media(record)
     if len(names) == 1:
         turns = messages.normalized(record[names[0]])
@@ -65,12 +92,11 @@ def _conversation(record: Mapping[str, Any], names: tuple[str, ...]) -> str | No
     declared = tool_calls.tools(record.get("tools"), wrap=names in (SHAREGPT, ALPACA))
     declared = declared or tool_calls.tools(record.get("functions"), wrap=True)
     tools = tool_calls.without_filling(turns, declared)
-    content = {"messages": [_plain(turn) for turn in _with_system(turns, record.get("system"))], "tools": tools or None}
-    return MARK + json.dumps(content, ensure_ascii=False)
+    return StoredConversation.of([_plain(turn) for turn in _with_system(turns, record.get("system"))], tools)
 
 
 def _plain(message: Message) -> Message:
-    """Leaves out a field that JSON cannot hold, such as the time at which the message was sent."""
+    """Returns a message without the fields that JSON cannot hold, such as the time at which it was sent."""
     found = {}
     for key, value in message.items():
         if key in ("role", "content", "tool_calls") or isinstance(value, str):
@@ -82,7 +108,7 @@ def _plain(message: Message) -> Message:
 
 
 def _turns(value: Any, role: str) -> list[Message]:
-    """A tf.Example, whose texts are bytes, has no other way to hold messages than as JSON."""
+    """Returns the messages in a prompt or a completion. Bytes may be JSON, as a tf.Example has no other way."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         value = str(value)
     if isinstance(value, bytes) and not _holds_messages(value):

@@ -1,23 +1,27 @@
-"""Conversations in records under chat_version=1. A run that began so knows its data by exactly these texts."""
+"""Finds the conversation in a record under chat_version=1. The fingerprints of such runs depend on every detail."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from maxtext.data.readers.conversations import MARK
+from maxtext.data.readers.conversations import StoredConversation
 from maxtext.errors import InputError, brief
 
 OPTIONAL = ("tools",)
 
 
+class _ContentInParts(Exception):
+    """A message's content is a list of parts, which this version does not read."""
+
+
 def choices(named: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """The fields that can hold a record's document under use_sft, in the order in which they are tried."""
+    """Returns the groups of fields that can hold a document under use_sft, in the order in which they are tried."""
     own = [] if set(named) in ({"text"}, {"prompt", "completion"}) else [named]
     return [*own, ("messages",), ("prompt", "completion"), ("text",)]
 
 
 def stored(record: Mapping[str, Any], named: tuple[str, ...], where: str) -> Any:
-    """The marked text of a conversation, or a field of plain text as it is. A record of nulls gives None."""
+    """Returns a record's `StoredConversation`, or its field of plain text as it is. A record of nulls gives None."""
     names = next((names for names in choices(named) if all(record.get(name) is not None for name in names)), ())
     values = [record[name] for name in names]
     if not names:
@@ -33,9 +37,9 @@ def stored(record: Mapping[str, Any], named: tuple[str, ...], where: str) -> Any
             messages = [*_turns(values[0], "user"), *_turns(values[1], "assistant")]
         tools = record.get("tools")
         tools = json.loads(tools or "null") if isinstance(tools, str | bytes) else tools
-        content = {"messages": list(map(_message, messages)), "tools": tools or None}
-        return MARK + json.dumps(content, ensure_ascii=False) if messages else None
-    except NotImplementedError as error:
+        conversation = StoredConversation.of(list(map(_message, messages)), tools)
+        return conversation if messages else None
+    except _ContentInParts as error:
         raise InputError(f"{where} has a message whose content is a list of parts. Join them into a text.") from error
     except (TypeError, ValueError, KeyError, RecursionError) as error:
         raise InputError(
@@ -50,9 +54,9 @@ def _turns(value: Any, role: str) -> list[Any]:
 
 
 def _message(message: Any) -> dict[str, Any]:
-    """A table gives every message the fields that any has, so nulls are left out."""
+    """Checks a message and drops its nulls, as a table gives every message the fields that any has."""
     if isinstance(message, Mapping) and isinstance(message.get("content"), list):
-        raise NotImplementedError
+        raise _ContentInParts
     if not isinstance(message["role"], str) or not (message.get("tool_calls") or isinstance(message["content"], str)):
         raise TypeError(message)
     return {key: value for key, value in message.items() if value is not None or key == "content"}

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data import held_out
-from maxtext.data.mixing.order import BlockOrder, Order, grain_order
 from maxtext.data.readers import arrayrecord, blocks, formats, hf, megatron, paths, tfds
 from maxtext.data.readers.documents import BadRecords, Column, Documents, Source
 from maxtext.data.readers.files import fetched
@@ -24,25 +23,17 @@ class File(NamedTuple):
 
 
 class Corpus(NamedTuple):
+    """The documents of one data source, with the files that they come from."""
+
     documents: Source
     remote: bool  # Whether each document is a request to a bucket.
     files: Sequence[File] = ()  # In the order of their documents.
-
-    def order(self, epochs: int, seed: int | None) -> Order:
-        if isinstance(self.documents, blocks.Blocks) and self.documents.in_order and seed is not None:
-            return BlockOrder(self.documents.starts, blocks.TOGETHER, epochs, seed)
-        return grain_order(len(self.documents), epochs, seed)
-
-    def reader(self) -> Source:
-        """Each keeps its own blocks at hand."""
-        found = self.documents
-        return blocks.Blocks(found.blocks, found.cache) if isinstance(found, blocks.Blocks) else found
 
 
 def open_corpus(
     config: Data, split: Any, patterns: str, bad_records: BadRecords | None = None, key: str = ""
 ) -> Corpus:
-    """`patterns` are those of one source of the mixture. Messages call them `key`, if it is not the usual one."""
+    """Opens the `patterns` of one data source. Messages call them `key`, if that is not the split's usual key."""
     key, cache = key or config.files_key(split), user_path(config.data_cache_dir)
     names, text = getattr(config, f"{split}_data_columns"), config.tokenizes(split)
     conversation = names if config.use_sft and text else ()
@@ -59,29 +50,29 @@ def open_corpus(
     if split == "train":
         held_out.check_splits(config)
     if config.dataset_type == "tfds":
-        found = _of_blocks([(patterns, tfds.blocks(config, split, column, cache))], cache)
+        found = _corpus_of_blocks([(patterns, tfds.blocks(config, split, column, cache))], cache)
     elif config.dataset_type == "hf":
         rows = hf.resolve(config, split, patterns, column, cache, wanted)
         if isinstance(rows, blocks.Block):
-            found = _of_blocks([(config.hf_path, [rows])], cache)
+            found = _corpus_of_blocks([(config.hf_path, [rows])], cache)
         else:
-            found = _files(config, *rows, column, cache)
+            found = _open_files(config, *rows, column, cache)
     elif kind == "mmap":
         pairs = megatron.pairs(key, patterns, config.read_repeated_files)
         pairs = [pairs[n] for n in wanted([data for _, data in pairs])]
         remote = any(is_remote(data) for _, data in pairs)
         files = list(fetched(lambda x: formats.read(config, kind, x[1], column, cache, index=x[0]), pairs, remote))
         paths.report_empty([file.name for file in files if not len(file)], "no document")
-        found = _of_files([data for _, data in pairs], files, remote)
+        found = _corpus_of_files([data for _, data in pairs], files, remote)
     else:
         listed = paths.expand(key, patterns, repeat=config.read_repeated_files)
-        found = _files(config, kind, [listed[n] for n in wanted(listed)], column, cache)
+        found = _open_files(config, kind, [listed[n] for n in wanted(listed)], column, cache)
     if not len(found.documents):
         raise InputError(f"{key}={patterns} holds no text. Give files with documents in them.")
     return found
 
 
-def _files(config: Data, kind: str, files: list[Path], column: Column, cache: Path) -> Corpus:
+def _open_files(config: Data, kind: str, files: list[Path], column: Column, cache: Path) -> Corpus:
     remote = any(map(is_remote, files))
     opened: list[Any] = list(fetched(lambda path: formats.read(config, kind, path, column, cache), files, remote))
     in_blocks = kind in ("parquet", "arrayrecord")
@@ -89,17 +80,19 @@ def _files(config: Data, kind: str, files: list[Path], column: Column, cache: Pa
     paths.report_empty([path for path, count in zip(files, counts, strict=True) if not count], "no document")
     if in_blocks:
         requests = kind == "arrayrecord" and any(map(arrayrecord.in_place, files))
-        return _of_blocks(list(zip(map(str, files), opened, strict=True)), cache, requests)
-    return _of_files(files, opened, remote)
+        return _corpus_of_blocks(list(zip(map(str, files), opened, strict=True)), cache, requests)
+    return _corpus_of_files(files, opened, remote)
 
 
-def _of_files(names: Sequence[Path], opened: Sequence[Source], remote: bool) -> Corpus:
+def _corpus_of_files(names: Sequence[Path], opened: Sequence[Source], remote: bool) -> Corpus:
     files = [File(str(name), len(file), file.fingerprint[:16]) for name, file in zip(names, opened, strict=True)]
     return Corpus(Documents(opened), remote, files)
 
 
-def _of_blocks(named: Sequence[tuple[str, Sequence[blocks.Block]]], cache: Path, requests: bool = False) -> Corpus:
-    """A file is known by the sizes of its blocks, as it is not read whole."""
+def _corpus_of_blocks(
+    named: Sequence[tuple[str, Sequence[blocks.Block]]], cache: Path, requests: bool = False
+) -> Corpus:
+    """Joins the blocks of named files. A file's fingerprint is that of its blocks' sizes, as it is not read whole."""
     every = [block for _, own in named for block in own]
     source = blocks.source(every, cache)
     counts = iter(source.counts if isinstance(source, blocks.Spool) else [block.documents for block in every])

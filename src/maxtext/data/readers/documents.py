@@ -1,4 +1,4 @@
-"""What the readers of documents have in common."""
+"""Defines what the readers of documents have in common: their interface, the checks of a record, and bad records."""
 
 import bisect
 import hashlib
@@ -9,14 +9,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from maxtext.data.readers import conversations, conversations_v1
-from maxtext.data.readers.files import Unchanged, is_compressed, opened
+from maxtext.data.readers.conversations import StoredConversation
 from maxtext.errors import InputError, brief, warn
 
-__all__ = ["MAX_DOCUMENT_BYTES", "Documents", "Source", "Unchanged", "is_compressed", "opened", "too_long"]
-
 MAX_DOCUMENT_BYTES = 2**26  # A document is tokenized in one piece, which takes about a hundred times its size.
-NAMED_RECORDS = 10  # Of the bad records after these, a warning names ever fewer.
-Document = str | np.ndarray  # Text, or token ids as int32.
+NAMED_RECORDS = 10  # After this many bad records, warnings name ever fewer.
+Document = str | StoredConversation | np.ndarray  # An array has token ids, as int32.
 
 
 class Source(Protocol):
@@ -24,7 +22,7 @@ class Source(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Of the documents: not of the file's name, compression or line endings."""
+        """A hash of the documents, which does not depend on the file's name, compression or line endings."""
 
     def __len__(self) -> int: ...
 
@@ -48,7 +46,7 @@ class Documents:
 
 
 class BadRecords:
-    """The records that a run passes over, up to max_bad_records. Each counts once, however often it is met."""
+    """Counts the records that a run skips, up to max_bad_records. Each counts once, however often it is met."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -66,7 +64,7 @@ class BadRecords:
 
 
 class Column(NamedTuple):
-    """The field of a record that holds its document. Each `where` is the file and the record, to start a message."""
+    """Takes documents from one field of records. Each `where` names the file and the record, to start a message."""
 
     name: str
     key: str = "train_data_columns"
@@ -89,7 +87,7 @@ class Column(NamedTuple):
         return np.zeros(0, "<i4") if self.vocab_size else ""
 
     def fields(self, present: Collection[str], where: str) -> list[str]:
-        """Those of a table's or a record's fields that can make a document."""
+        """Returns the `present` fields of a table or a record that can make a document."""
         choices = self._forms.choices(self.conversation) if self.conversation else [(self.name,)]
         if not (found := [name for names in choices if set(names) <= set(present) for name in names]):
             raise self.missing(present, where)
@@ -97,7 +95,7 @@ class Column(NamedTuple):
         return [*dict.fromkeys([*found, *(name for name in self._forms.OPTIONAL if chats and name in present)])]
 
     def of(self, record: Mapping[str, Any], where: str) -> Document:
-        """The document in a record."""
+        """Returns the document in a record."""
         if not self.conversation:
             if self.name not in record:
                 raise self.missing(record, where)
@@ -106,7 +104,7 @@ class Column(NamedTuple):
         return self.document(self._forms.stored(record, self.conversation, where), where)
 
     def unless_bad(self, parse: Callable[..., Document], *arguments: Any) -> Document:
-        """What `parse` makes of a record that has been read. A bad one is counted, and is an empty document."""
+        """Returns what `parse` makes of a record. A bad record is counted, and becomes an empty document."""
         try:
             return parse(*arguments)
         except InputError as error:
@@ -116,6 +114,7 @@ class Column(NamedTuple):
             return self.empty
 
     def document(self, value: Any, where: str) -> Document:
+        """Checks a field's value, and returns it as a document."""
         switch = f"tokenize_{self.key.partition('_')[0]}_data"
         if value is None:
             return self.empty
@@ -128,11 +127,11 @@ class Column(NamedTuple):
                 f"{where} has a list in the field {self.name!r}. If it has token ids, set {switch}=false, "
                 "and if it has messages, use_sft=true."
             )
-        if not isinstance(value, str | bytes):
+        if not isinstance(value, str | bytes | StoredConversation):
             raise InputError(f"{where} has no text in the field {self.name!r}, but {brief(value, 40)}. Remove it.")
         try:
-            text = value if isinstance(value, str) else value.decode()
-            size = len(text.encode())
+            text = value.decode() if isinstance(value, bytes) else value
+            size = len(to_bytes(text))
         except UnicodeEncodeError as error:  # JSON can spell this, and no tokenizer takes it.
             raise InputError(
                 f"{where} has the escape \\u{ord(error.object[error.start]):x} without the other half of its surrogate "
@@ -145,6 +144,7 @@ class Column(NamedTuple):
         return text
 
     def missing(self, fields: Iterable[str], where: str) -> InputError:
+        """Returns the error for a record that has only these other `fields`."""
         usual = [" and ".join(map(repr, names)) for names in self._forms.choices(self.conversation or ("text",))]
         wanted = f"{', '.join(dict.fromkeys(usual[:-1]))}, or {usual[-1]}" if self.conversation else repr(self.name)
         has_chat = any(set(names) <= set(fields) for names in conversations.USUAL if names != conversations.TEXT)
@@ -154,6 +154,7 @@ class Column(NamedTuple):
         )
 
     def ids(self, value: Any, where: str) -> np.ndarray:
+        """Checks a field's token ids, and returns them as int32."""
         plain = isinstance(value, list) and set(map(type, value)) <= {int}
         ids = np.array(value) if plain else value
         if not isinstance(ids, np.ndarray) or ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
@@ -168,7 +169,10 @@ class Column(NamedTuple):
         return ids.astype("<i4")
 
 
-def packed(document: Document) -> bytes:
+def to_bytes(document: Document) -> bytes:
+    """Returns the bytes that stand for a document in fingerprints and temporary files."""
+    if isinstance(document, StoredConversation):
+        return document.to_bytes()
     return document.encode() if isinstance(document, str) else document.tobytes()
 
 

@@ -1,4 +1,4 @@
-"""Ways to read a data file, on a disk or in a bucket: in order, or a range at a time."""
+"""Reads data files on a disk or in a bucket: in order, or a range at a time."""
 
 import bz2
 import gzip
@@ -27,8 +27,8 @@ else:
 
 COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".zst": zstd, ".zstd": zstd, ".xz": lzma, ".bz2": bz2}
 ZSTD_OPTIONS = {zstd.DecompressionParameter.window_log_max: 31}  # The default refuses a file made with --long=31.
-REQUESTS = 32  # In flight to a bucket.
-REQUEST_BYTES = 2**23  # Of a file that is read in order.
+REQUESTS = 32  # The number in flight to a bucket.
+REQUEST_BYTES = 2**23  # The size of one request, for a file that is read in order.
 WATCH_SECONDS = 60
 T = TypeVar("T")
 U = TypeVar("U")
@@ -40,7 +40,7 @@ def is_compressed(path: Path) -> bool:
 
 @contextmanager
 def opened(path: Path, mode: str, **options: Any) -> Iterator[Any]:
-    """For reading in order. `mode` is rb, or rt with the `options` of a text file."""
+    """Opens a file to read in order, and decompresses it. `mode` is rb, or rt with the `options` of a text file."""
     library = COMPRESSIONS.get(path.suffix.lower())
     unpacking = {"options": ZSTD_OPTIONS} if library is zstd else {}
     with accessing(path), stream(path) as plain:
@@ -56,7 +56,7 @@ def opened(path: Path, mode: str, **options: Any) -> Iterator[Any]:
 
 
 def stream(path: Path) -> io.BufferedReader:
-    """The file's bytes as they are. After a fault that passes, a read goes on where it was."""
+    """Opens a file's raw bytes. After a transient fault, a read goes on where it was."""
     return io.BufferedReader(_Stream(path))
 
 
@@ -112,7 +112,7 @@ class Unchanged:
 
 
 class Ranges:
-    """Reads without mapping the file, so memory stays flat however much of it a run visits."""
+    """Reads byte ranges without mapping the file, so memory stays flat however much of it a run visits."""
 
     def __init__(self, path: Path) -> None:
         self.path: Any = path
@@ -144,8 +144,8 @@ class _Descriptor:
 _descriptor = lru_cache(maxsize=256)(_Descriptor)
 
 
-def ahead(function: Callable[[T], U], items: Iterable[T], pool: Executor, depth: int) -> Iterator[U]:
-    """As `map`, with the next `depth` results under way in the pool."""
+def prefetched(function: Callable[[T], U], items: Iterable[T], pool: Executor, depth: int) -> Iterator[U]:
+    """Maps a function over items in order, with the next `depth` results under way in the pool."""
     waiting: deque[Future[U]] = deque()
     try:
         for item in items:
@@ -160,9 +160,9 @@ def ahead(function: Callable[[T], U], items: Iterable[T], pool: Executor, depth:
 
 
 def fetched(function: Callable[[T], U], items: Iterable[T], remote: bool) -> Iterator[U]:
-    """As `map`, for a function that waits for a bucket if `remote`."""
+    """Maps a function over items in order. If it waits for a `remote` bucket, many calls run at once."""
     if not remote:
         yield from map(function, items)
         return
     with ThreadPoolExecutor(REQUESTS) as pool:
-        yield from ahead(function, items, pool, REQUESTS)
+        yield from prefetched(function, items, pool, REQUESTS)

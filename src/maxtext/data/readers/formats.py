@@ -7,7 +7,7 @@ from typing import Any
 from maxtext import registry
 from maxtext.configs.schema import Data
 from maxtext.data.readers import arrayrecord, blocks, megatron, parquet
-from maxtext.data.readers.documents import Column, Document, Source, packed
+from maxtext.data.readers.documents import Column, Document, Source, to_bytes
 from maxtext.data.readers.files import Unchanged
 from maxtext.data.readers.jsonl import JsonlFile
 from maxtext.data.readers.text import TextFile
@@ -15,6 +15,7 @@ from maxtext.data.readers.tfrecord import TfRecordFile
 
 
 def read(config: Data, name: str, path: Path, column: Column, cache: Path, **more: Any) -> Any:
+    """Opens a file with the data format registered as `name`."""
     kind = registry.get("data_format", name, config.plugins)
     options = kind.parsed(config.plugin_options)
     found = kind.call(path, config=config, column=column, cache=cache, options=options, **more)
@@ -26,7 +27,7 @@ def read(config: Data, name: str, path: Path, column: Column, cache: Path, **mor
 
 
 class Checked:
-    """A plug-in's documents, held to the rules of any other format."""
+    """Wraps a plug-in's documents, and checks them as those of any other format are checked."""
 
     def __init__(self, documents: Any, path: Path, column: Column) -> None:
         self.documents, self.path, self.column, self.unchanged = documents, path, column, Unchanged(path)
@@ -49,7 +50,7 @@ class Checked:
     def _of_all(self) -> str:
         digest = hashlib.sha256()
         for index in range(self.count):
-            digest.update(hashlib.sha256(packed(self._document(index))).digest())
+            digest.update(hashlib.sha256(to_bytes(self._document(index))).digest())
         return digest.hexdigest()
 
 
@@ -58,7 +59,7 @@ def open_text(path: Path, column: Column) -> Source:
 
 
 def open_jsonl(path: Path, column: Column, cache: Path) -> Source:
-    return JsonlFile(path, column, column.key, cache)
+    return JsonlFile(path, column, cache)
 
 
 def open_tfrecord(path: Path, column: Column, cache: Path) -> Source:

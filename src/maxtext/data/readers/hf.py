@@ -1,4 +1,4 @@
-"""A Hugging Face data set. Parquet files are read in place. The datasets library prepares any other kind."""
+"""Reads a Hugging Face data set. Parquet files are read in place, and the datasets library prepares any other kind."""
 
 import os
 import re
@@ -26,7 +26,7 @@ def resolve(
     cache: Path,
     wanted: Callable[[Sequence[Path]], Sequence[int]] = lambda files: range(len(files)),
 ) -> tuple[str, list[Path]] | Block:
-    """A kind of file with the files, or else the prepared rows. `wanted` picks among files, by index."""
+    """Returns a file format with the files to read in it, or else the prepared rows. `wanted` picks files by index."""
     key, name = config.files_key(split), config.train_split if split == "train" else config.hf_eval_split
     builder = config.hf_path in ("parquet", "json", "csv", "text", "arrow")
     files = paths.expand(key, patterns, repeat=config.read_repeated_files) if builder and patterns else []

@@ -1,4 +1,4 @@
-"""Files whose records can be found only by reading from the start.
+"""Indexes files whose records can be found only by reading from the start.
 
 The first use reads and checks the whole file, and caches where each record lies. A compressed file has no random
 access, so its unpacked records are cached too.
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from maxtext.data.readers.documents import BadRecords, Column, Document, packed
+from maxtext.data.readers.documents import BadRecords, Column, Document, to_bytes
 from maxtext.data.readers.files import Ranges, Unchanged, is_compressed, opened
 from maxtext.errors import InputError, note
 from maxtext.storage import access, temporary
@@ -21,7 +21,7 @@ SPAN = struct.Struct("<qq")  # Where a record starts, and its size.
 
 
 class IndexedFile:
-    """A format gives `records` and `parse`."""
+    """A file with a cached index of its records. A subclass defines `records` and `parse`."""
 
     def __init__(self, path: Path, column: Column, cache: Path) -> None:
         self.path, self.field = path, column
@@ -53,7 +53,7 @@ class IndexedFile:
         return self.parse(record, str(self.path))
 
     def records(self, file: BinaryIO) -> Iterator[tuple[int, bytes, str]]:
-        """Each with its offset, and its place for messages."""
+        """Yields each record's offset, its bytes, and its place for messages."""
         raise NotImplementedError
 
     def parse(self, record: bytes, where: str) -> Document:
@@ -61,7 +61,7 @@ class IndexedFile:
 
     def _index(self, entry: Path, original: Unchanged) -> None:
         """Builds the entry under another name and renames it, so that an interrupted run leaves no half of one."""
-        with temporary.draft_in(entry.parent / "drafts", "entry") as draft:
+        with temporary.draft_in(entry.parent / "drafts", "entry") as staging:
             digest, copied, skipped = hashlib.sha256(), is_compressed(self.path), []
 
             def parse(record: bytes, where: str) -> Document:
@@ -71,18 +71,18 @@ class IndexedFile:
                     skipped.append(str(error))
                     raise
 
-            draft.mkdir()
-            with (draft / "records").open("wb") as copy, (draft / "spans").open("wb") as spans:
+            staging.mkdir()
+            with (staging / "records").open("wb") as copy, (staging / "spans").open("wb") as spans:
                 for offset, record, where in self._records():
                     if len(document := self.field.unless_bad(parse, record, where)):
                         spans.write(SPAN.pack(copy.tell() if copied else offset, len(record)))
-                        digest.update(hashlib.sha256(packed(document)).digest())
+                        digest.update(hashlib.sha256(to_bytes(document)).digest())
                         copy.write(record if copied else b"")
             original.check()
-            (draft / "fingerprint").write_text(digest.hexdigest())
-            (draft / "skipped").write_text(json.dumps(skipped))
+            (staging / "fingerprint").write_text(digest.hexdigest())
+            (staging / "skipped").write_text(json.dumps(skipped))
             try:
-                os.rename(draft, entry)
+                os.rename(staging, entry)
             except OSError:
                 if not access.exists(entry):  # Otherwise another run has just made the same entry.
                     raise

@@ -23,7 +23,7 @@ def is_array(file: BinaryIO) -> bool:
 
 
 def records(file: BinaryIO, name: str) -> Iterator[tuple[int, bytes, str]]:
-    """Each with its offset, and its place for messages."""
+    """Yields each record's offset, its bytes, and its place for messages."""
     text = _Text(file, name)
     text.take("[")
     number = 0

@@ -1,20 +1,16 @@
-"""A file of JSON lines, or one JSON array. Each object is a document."""
+"""Reads a file of JSON lines, or of one JSON array. Each object is a document."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 from maxtext.configs.files import RepeatedKey, parse_json
 from maxtext.data.readers import json_array
-from maxtext.data.readers.documents import MAX_DOCUMENT_BYTES, Column, Document, too_long
+from maxtext.data.readers.documents import MAX_DOCUMENT_BYTES, Document, too_long
 from maxtext.data.readers.indexed import IndexedFile
 from maxtext.errors import InputError, brief
 
 
 class JsonlFile(IndexedFile):
-    def __init__(self, path: Path, column: str | Column, column_key: str, cache: Path, vocab_size: int = 0) -> None:
-        super().__init__(path, Column(column, column_key, vocab_size) if isinstance(column, str) else column, cache)
-
     def records(self, file: BinaryIO) -> Iterator[tuple[int, bytes, str]]:
         offset, name = 0, str(self.path)
         if json_array.is_array(file):

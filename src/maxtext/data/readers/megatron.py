@@ -1,4 +1,4 @@
-"""Megatron's pair of files: NAME.bin has the ids, and NAME.idx says where each sequence and document starts."""
+"""Reads and writes Megatron's files. NAME.bin has the ids, and NAME.idx says where sequences and documents start."""
 
 import hashlib
 import struct
@@ -21,7 +21,7 @@ SAMPLES = 64  # Documents that are checked at the start. Each is checked again w
 
 
 def pairs(key: str, patterns: str, repeat: bool | None = False) -> list[tuple[Path, Path]]:
-    """The .idx and .bin files that patterns name by their common prefix, either suffix, or their folder."""
+    """Returns the .idx and .bin files that patterns name by their common prefix, either suffix, or their folder."""
     found = {}
     for path in paths.expand(key, patterns, paths.MEGATRON_SUFFIXES, repeat, distinct=True):
         if path.suffix.lower() not in (".idx", ".bin"):
@@ -36,9 +36,9 @@ class MegatronFile:
         self, index: Path, data: Path, vocab_size: int, cache: Path, bad_records: BadRecords | None = None
     ) -> None:
         self.index, self.data = Ranges(buckets.local_copy(index, cache)), Ranges(data)
-        self.watched = Unchanged(self.index.path), Unchanged(data)
+        self.change_checks = Unchanged(self.index.path), Unchanged(data)
         self.name, self.column = str(data), Column("ids", vocab_size=vocab_size, bad_records=bad_records)
-        size, self.size = (file.stamp[0] for file in self.watched)
+        size, self.size = (file.stamp[0] for file in self.change_checks)
         magic, version, code, self.sequences, starts = HEADER.unpack(self.index.read(0, HEADER.size))
         if (magic, version) != (MAGIC, 1) or code not in TYPES:
             raise InputError(f"{index} is not a Megatron index of version 1 for whole numbers. Check grain_file_type.")
@@ -60,7 +60,7 @@ class MegatronFile:
 
     def __getitem__(self, index: int) -> np.ndarray:
         where = f"{self.name}, document {index + 1},"
-        for file in self.watched:
+        for file in self.change_checks:
             file.check()
         first, after = struct.unpack("<qq", self.index.read(self.firsts + 8 * index, 16))
         listed = 0 <= first <= after <= self.sequences
@@ -73,7 +73,7 @@ class MegatronFile:
         return np.asarray(self.column.unless_bad(self.column.ids, ids, where))
 
     def _span(self, first: int, last: int) -> tuple[int, int]:
-        """The bytes of these sequences and those between."""
+        """Returns the range of bytes from the sequence `first` through the sequence `last`."""
         start = self._start(first)
         length = int.from_bytes(self.index.read(HEADER.size + 4 * last, 4), "little")
         return start, (start if last == first else self._start(last)) + length * self.dtype.itemsize
@@ -83,16 +83,16 @@ class MegatronFile:
 
 
 def write(index: Path, data: Path, documents: Iterable[np.ndarray], vocab_size: int) -> None:
-    """The index appears last, so a pair that has one is whole."""
+    """Writes documents as a pair of files. The index appears last, so a pair that has one is complete."""
     code = 8 if vocab_size <= 2**16 else 4
     dtype, lengths = np.dtype(TYPES[code]), []
-    with buckets.written_whole(data) as draft, draft.open("wb") as file:
+    with buckets.written_whole(data) as temporary, temporary.open("wb") as file:
         for document in documents:
             file.write(document.astype(dtype).tobytes())
             lengths.append(len(document))
     offsets = dtype.itemsize * np.cumsum([0, *lengths], dtype="<i8")[:-1]
     arrays = np.array(lengths, "<i4"), offsets, np.arange(len(lengths) + 1, dtype="<i8")
-    with buckets.written_whole(index) as draft:
-        draft.write_bytes(
+    with buckets.written_whole(index) as temporary:
+        temporary.write_bytes(
             HEADER.pack(MAGIC, 1, code, len(lengths), len(lengths) + 1) + b"".join(map(np.ndarray.tobytes, arrays))
         )

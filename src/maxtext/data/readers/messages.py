@@ -36,12 +36,12 @@ def normalized(value: Any) -> list[Message]:
 
 
 def _was_in_a_table(message: Any) -> bool:
-    """Whether it is a user's message in JSON, with a null for the calls that only an assistant makes."""
+    """Returns whether a user's message in JSON has a null for tool calls, which only a table would add."""
     return type(message) is dict and message.get("role") == "user" and message.get("tool_calls", ()) is None
 
 
 def is_list(value: Any) -> bool:
-    """Whether a value is a list of messages and not something else."""
+    """Returns whether a value is a list of messages."""
     listed = value if isinstance(value, list) else []
     return bool(listed) and all(isinstance(x, Mapping) and ("role" in x or "from" in x) for x in listed)
 
@@ -102,7 +102,7 @@ def _type_of(part: Any) -> str:
 
 
 def _is_part(value: Any) -> bool:
-    """Whether a tool's result is a part of a message, as it can also be data that has a `type`."""
+    """Returns whether a tool's result is a part of a message, as it can also be data that has a `type`."""
     kind = _type_of(value)
     holder = {"input_image": "image_url"}.get(kind, TEXT_PARTS.get(kind, kind))
     return kind in (*TEXT_PARTS, *MEDIA, "image_url", "input_image", "input_audio") and (

@@ -1,4 +1,4 @@
-"""MaxText's index of OLMo token files: a JSON list of them, with their type and sizes."""
+"""Reads MaxText's index of OLMo token files, which is a JSON list of them with their type and sizes."""
 
 import os
 
@@ -20,7 +20,7 @@ def open_index(config: Data) -> TokenFiles:
     if version != "1" or dtype not in ("uint8", "uint16", "uint32", "uint64"):
         raise InputError(f"{name} has format version {version} and type {dtype}. Version 1, unsigned, is read.")
     if length != config.max_target_length:
-        raise InputError(f"{name} was built for rows of {length} tokens. Set max_target_length={length}.")
+        raise InputError(f"{name} was built for sequences of {length} tokens. Set max_target_length={length}.")
     if config.olmo_token_dtype not in ("auto", dtype):
         raise InputError(f"{name} says that its files are {dtype}. Remove olmo_token_dtype.")
 

@@ -1,4 +1,4 @@
-"""A Parquet file. Only the column of the documents is read, a row group at a time."""
+"""Reads the column of documents in a Parquet file, a row group at a time."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

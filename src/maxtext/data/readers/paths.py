@@ -19,7 +19,7 @@ MEGATRON_SUFFIXES = ("", ".idx", ".IDX", "/*.idx", "/*.IDX")  # Its files go by 
 def expand(
     key: str, patterns: str, suffixes: tuple[str, ...] = ("",), repeat: bool | None = False, distinct: bool = False
 ) -> list[Path]:
-    """Patterns are separated by commas and keep their order. The matches of each are sorted.
+    """Returns the files that comma-separated patterns match. Patterns keep their order, and their matches are sorted.
 
     A pattern is tried with each of `suffixes` in turn. A file that several patterns or links lead to is listed once,
     unless `repeat`. The very same pattern twice is no accident, and lists its files twice.
@@ -33,7 +33,7 @@ def expand(
         unreadable: list[str] = []
         matches = globs.first_matches(pattern, suffixes, unreadable)
         if unreadable:
-            raise InputError(f"{key}: {pattern} matches {unreadable[0]}. Mend or remove it, or narrow the pattern.")
+            raise InputError(f"{key}: {pattern} matches {unreadable[0]}. Fix or remove it, or narrow the pattern.")
         if not matches:
             folder = access.is_folder(user_path(pattern))
             hint = f"For the files in that folder, write {pattern.rstrip('/')}/*." if folder else "Check the path."
@@ -55,23 +55,24 @@ def expand(
 
 
 def report_empty(files: Sequence[object], lack: str) -> None:
-    """A copy that failed often leaves such files."""
+    """Warns of files that give the run nothing, as a failed copy often leaves them."""
     if files:
         warn(f"the run gets nothing from {some(files)}, with {lack}. Check that no data is missing.")
 
 
 def some(files: Sequence[object]) -> str:
     """Counts files for a message, and names the first three."""
-    return f"{len(files):,} file(s) ({', '.join(map(str, files[:3]))}{', ...' * (len(files) > 3)})"
+    more = ", ..." if len(files) > 3 else ""
+    return f"{len(files):,} file(s) ({', '.join(map(str, files[:3]))}{more})"
 
 
 def _real(path: Path) -> str:
-    """Megatron's shards can share an index, so one is known by the ids beside it."""
+    """Returns a file's path without links. Megatron's shards can share an index, so the ids beside it stand for it."""
     if access.is_remote(path):
         return str(path)
     return os.path.realpath(path.with_suffix(".bin")) + ".idx" if path.suffix == ".idx" else os.path.realpath(path)
 
 
 def mixture(config: Data, split: Any) -> list[Share]:
-    """The sources of a split, with their first weights."""
+    """Returns the patterns of a split's data sources, with their first weights."""
     return [Share(entry.patterns, entry.weights[0]) for entry in entries(config, split)]

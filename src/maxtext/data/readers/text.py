@@ -1,4 +1,4 @@
-"""A text file, which is one document."""
+"""Reads a text file as one document."""
 
 import hashlib
 from pathlib import Path
@@ -9,9 +9,9 @@ from maxtext.errors import InputError
 
 
 class TextFile:
-    def __init__(self, path: Path, column: Column | None = None) -> None:
+    def __init__(self, path: Path, column: Column) -> None:
         self.path, self.unchanged = path, Unchanged(path)
-        text = str(column.unless_bad(self.__getitem__, 0)) if column else self[0]
+        text = str(column.unless_bad(self.__getitem__, 0))
         self.count = 1 if text.strip() else 0
         self.fingerprint = hashlib.sha256(text.encode()).hexdigest()
 

@@ -1,4 +1,4 @@
-"""TensorFlow's Example messages, which TFRecord and ArrayRecord files hold."""
+"""Parses TensorFlow's Example messages, which TFRecord and ArrayRecord files hold."""
 
 from functools import cache
 from typing import Any
@@ -33,7 +33,7 @@ def document(record: bytes, column: Column, where: str) -> Document:
 
 
 def _texts(feature: Any) -> Any:
-    """A conversation's list can be one JSON text, or one for each item."""
+    """Returns a conversation's field, in which a list can be one JSON text or one text for each item."""
     values = [*feature.texts.values, *feature.numbers.values]
     return values if len(values) > 1 else next(iter(values), None)
 

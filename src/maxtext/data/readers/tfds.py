@@ -1,4 +1,4 @@
-"""A data set that TensorFlow Datasets has prepared: DATASET_PATH/NAME/VERSION, with a dataset_info.json."""
+"""Reads a data set that TensorFlow Datasets has prepared: DATASET_PATH/NAME/VERSION, with a dataset_info.json."""
 
 import re
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def blocks(config: Data, split: Any, column: Column, cache: Path) -> list[Block]
 
 
 def _folder(root: str, name: str, key: str) -> Path:
-    """Without a version, the name stands for its newest."""
+    """Returns a data set's folder. A name without a version stands for its newest version."""
     folder = user_path(root) / name.replace(":", "/")
     if ":" not in name:
         versions = [path for path in access.children(folder) if re.fullmatch(r"\d+\.\d+\.\d+", path.name)]

@@ -1,4 +1,4 @@
-"""A TFRecord file: each record lies between its length and a checksum."""
+"""Reads TFRecord files, in which each record lies between its length and a checksum."""
 
 import itertools
 import struct
@@ -36,7 +36,7 @@ def records(path: Path, file: BinaryIO) -> Iterator[tuple[int, bytes, str]]:
 
 
 def _checked(data: bytes, size: int, where: str) -> bytes:
-    """The `size` bytes before a masked CRC-32C."""
+    """Returns the first `size` bytes, after checking the masked CRC-32C that follows them."""
     if len(data) < size + 4:
         raise InputError(f"{where} is cut short. Copy the file again.")
     crc = google_crc32c.value(content := data[:size])

@@ -1,4 +1,4 @@
-"""Token files: arrays of ids, bare or with NumPy's or llm.c's header, cut into rows that never span files."""
+"""Reads token files, which are arrays of ids: bare, or with NumPy's or llm.c's header."""
 
 import bisect
 import hashlib
@@ -20,7 +20,7 @@ from maxtext.data.readers.files import Ranges, Unchanged, fetched, is_compressed
 from maxtext.errors import InputError, brief
 from maxtext.storage import buckets
 
-SAMPLES, SAMPLE_TOKENS = 16, 2**16  # What is read of each file at the start. Every row is checked again when used.
+SAMPLES, SAMPLE_TOKENS = 16, 2**16  # What is read of each file at the start. Each sequence is checked again.
 # The shards of llm.c and modded-nanogpt start with 256 int32: a magic number, a version and the number of tokens.
 SHARD_TYPES, SHARD_HEADER = {(20240520, 1): "<u2", (20240801, 7): "<u4"}, 1024
 
@@ -34,13 +34,15 @@ class _File(NamedTuple):
 
 
 class TokenFiles:
-    kinds = "iu"  # Of NumPy's types, those that a header may name.
+    """A list of token files, cut into sequences that never span files."""
+
+    kinds = "iu"  # The kinds of NumPy types that a header may name.
 
     def __init__(self, paths: Sequence[Path], dtype: str, config: Data) -> None:
         self.paths, self.length, self.vocab_size = paths, config.max_target_length, config.vocab_size
         self.stated, self.remote = dtype != "auto", any(map(buckets.is_remote, paths))
         self.dtype = np.dtype(dtype if self.stated else np.min_scalar_type(self.vocab_size - 1)).newbyteorder("<")
-        self.run = (config.olmo_max_target_sequence_length or self.length) // self.length  # Rows that stay together.
+        self.run = (config.olmo_max_target_sequence_length or self.length) // self.length  # Neighbours in a shuffle.
         self.files = list(fetched(self._open, paths, self.remote))
         self.counts, digest = [file.tokens for file in self.files], hashlib.sha256()
         self.checksums = []
@@ -57,7 +59,8 @@ class TokenFiles:
         file = bisect.bisect_right(self.starts, index) - 1
         return self._read(self.files[file], (index - self.starts[file]) * self.length, self.length)
 
-    def without_rows(self) -> list[Path]:
+    def too_short(self) -> list[Path]:
+        """Returns the files that have too few tokens to give a sequence."""
         return [file.ranges.path for file in self.files if file.tokens < self.length * self.run]
 
     def read(self, path: Path, start: int, count: int) -> np.ndarray:
@@ -90,7 +93,8 @@ class TokenFiles:
         except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
             raise InputError(f"{path} has a damaged NumPy header ({brief(error)}). Copy it again.") from error
         if dtype.kind not in self.kinds or by_column:
-            raise InputError(f"{path} holds {dtype}{' by column' * by_column}. Save the ids as whole numbers, by row.")
+            layout = " by column" if by_column else ""
+            raise InputError(f"{path} holds {dtype}{layout}. Save the ids as whole numbers, by row.")
         return self._described(ranges, unchanged, dtype, start.tell(), math.prod(shape))
 
     def _described(self, ranges: Ranges, unchanged: Unchanged, dtype: np.dtype, offset: int, tokens: int) -> _File:
@@ -102,7 +106,7 @@ class TokenFiles:
         return _File(ranges, unchanged, dtype, offset, tokens)
 
     def _sample(self, file: _File) -> np.ndarray:
-        """All of a small file, or evenly spaced parts of a large one."""
+        """Reads all of a small file, or evenly spaced parts of a large one."""
         starts = range(0, file.tokens, max(file.tokens // SAMPLES, SAMPLE_TOKENS))
         sample = np.concatenate([np.zeros(0, "<i4"), *(self._read(file, start, SAMPLE_TOKENS) for start in starts)])
         head = sample[:SAMPLE_TOKENS]

@@ -104,7 +104,7 @@ def _restored_tool(tool: Any) -> Any:
 
 
 def _was_sorted(tool: Any) -> bool:
-    """Whether the table's writer sorted the fields of every struct, as some do."""
+    """Returns whether a tool comes from a table whose writer sorted the fields of every struct, as some do."""
     function = _function(tool)
     return isinstance(function, Struct) and "description" in function and list(function) == sorted(function)
 

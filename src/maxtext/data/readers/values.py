@@ -1,4 +1,4 @@
-"""The values in a conversation's record, as the formats of files give them."""
+"""Decodes the values in a conversation's record, as the different file formats give them."""
 
 from collections.abc import Mapping
 from contextlib import suppress

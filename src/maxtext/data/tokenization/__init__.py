@@ -1,1 +1,1 @@
-"""Tokenizers, and the shards of token ids that prepare_data writes."""
+"""Opens tokenizers, and writes the shards of token ids that prepare_data makes."""

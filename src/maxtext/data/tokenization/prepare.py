@@ -25,7 +25,7 @@ RECORD_KEYS, RECORD_BYTES = {"documents", "tokenizer", "documents_per_shard"}, 2
 
 
 class Shards:
-    """NAME-00000.bin and so on, in the order of the documents."""
+    """The files NAME-00000.bin and so on, which hold a corpus's ids in the order of its documents."""
 
     def __init__(self, folder: Path, name: str, corpus: Corpus, tokenizer: Tokenizer) -> None:
         self.folder, self.name, self.corpus, self.tokenizer = folder, name, corpus, tokenizer
@@ -58,7 +58,7 @@ class Shards:
             _write(self.record, json.dumps(self.description, indent=1).encode())
 
     def write(self, processes: int, advance: Callable[[int], None]) -> int:
-        """Returns the tokens that it wrote. `advance` is told of each batch of documents."""
+        """Writes the missing shards, and returns their number of tokens. `advance` gets each batch's size."""
         self.claim()
         try:
             return self._write_missing(processes, advance)
@@ -70,7 +70,7 @@ class Shards:
             raise
 
     def _recorded(self) -> dict[str, Any]:
-        """What the shards in the folder are made from. Empty if there is no such file of ours."""
+        """Returns the record of what the folder's shards are made from, or an empty dict if we wrote none."""
         if access.is_file(self.record):
             with suppress(ValueError, RecursionError):
                 found = json.loads(buckets.head(self.record, RECORD_BYTES))
@@ -132,5 +132,5 @@ def _digest(content: bytes) -> str:
 
 
 def _write(path: Path, content: bytes) -> None:
-    with accessing(path), buckets.written_whole(path) as draft:
-        draft.write_bytes(content)
+    with accessing(path), buckets.written_whole(path) as temporary:
+        temporary.write_bytes(content)

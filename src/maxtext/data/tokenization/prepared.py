@@ -16,14 +16,14 @@ from maxtext.storage import access, globs
 
 @quietly()
 def in_training(config: Data) -> dict[Path, str]:
-    """Returns `tokenizers` of a job's training data."""
+    """Returns the fingerprints of the tokenizers that prepared a job's training data, by the file that states each."""
     listed = entries(config, "train") if config.dataset_type in ("grain", "olmo_grain") else []
     return _of_patterns(x.patterns for x in listed if not config.updated(x.own).tokenizes("train"))
 
 
 @quietly()
 def in_evaluation(config: Data) -> dict[Path, str]:
-    """Returns `tokenizers` of all that a job scores."""
+    """Returns the fingerprints of the tokenizers that prepared what a job scores, by the file that states each."""
     patterns = [*named_files("eval_sets", config.eval_sets).values()]
     if config.eval_interval > 0 and config.has_held_out and not config.tokenizes("eval"):
         patterns += [entry.patterns for entry in entries(config, "eval") if config.dataset_type != "hf"]
@@ -54,7 +54,10 @@ def _descriptions(files: Iterable[Path]) -> dict[Path, dict[str, Any]]:
 
 
 def _of_patterns(settings: Iterable[str]) -> dict[Path, str]:
-    """Megatron's shards can be named without their suffix or by their folder, and a link stands for its target."""
+    """Returns `tokenizers` of the files that these settings name.
+
+    Megatron's shards can be named without their suffix or by their folder, and a link stands for its target.
+    """
     patterns = (pattern for setting in settings for pattern in globs.patterns_in(setting))
     files = [path for pattern in patterns for path in globs.first_matches(pattern, ("", ".idx", "/*.idx"))]
     return tokenizers(files + [path.resolve() for path in files if not access.is_remote(path) and path.is_symlink()])

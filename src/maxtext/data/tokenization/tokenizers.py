@@ -1,4 +1,4 @@
-"""Tokenizers, behind one interface that adds BOS and EOS once."""
+"""Puts every kind of tokenizer behind one interface, which adds BOS and EOS once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from maxtext.configs.schema import Tokenization
-from maxtext.data.batch import masked
+from maxtext.data.batch import MaskedTokens, Tokens
+from maxtext.data.readers.conversations import StoredConversation
 from maxtext.data.tokenization.vocabularies import open_vocabulary, splits_by_default
 from maxtext.errors import InputError, note
 
@@ -17,8 +18,8 @@ class Conversation:
     """Messages as a chat template has written them, with its own BOS and EOS."""
 
     text: str
-    targets: Sequence[tuple[int, int]] | None  # Spans of characters. None is all.
-    stored: str = ""  # As its source holds it, so that fewer of its turns can be rendered.
+    targets: Sequence[tuple[int, int]] | None  # Spans of characters. With None, every token is a target.
+    stored: StoredConversation | None = None  # The original, so that fewer of its turns can be rendered.
 
     def __len__(self) -> int:
         return len(self.text)
@@ -55,7 +56,7 @@ class Tokenizer:
 
     @property
     def opening(self) -> int:
-        """What a text's first token is predicted from, when it is scored."""
+        """The id from which a text's first token is predicted when the text is scored."""
         if (opening := self.eos if self.bos is None else self.bos) is None:
             raise InputError("This tokenizer has no BOS or EOS to predict a first token from. Set eos_token_id.")
         if opening >= self.config.vocab_size:  # `size` counts BOS and EOS only if documents get them.
@@ -65,8 +66,11 @@ class Tokenizer:
             )
         return opening
 
-    def documents(self, texts: Sequence[Any]) -> list[np.ndarray]:
-        """Each is a text, a `Conversation`, or ids already."""
+    def documents(self, texts: Sequence[Any]) -> list[Any]:
+        """Tokenizes texts and `Conversation`s, and leaves token ids as they are.
+
+        Each result is an array of ids, or `MaskedTokens` for a conversation that has target spans.
+        """
         found, locate = list(texts), self.vocabulary.locate
         if plain := [number for number, text in enumerate(texts) if isinstance(text, str)]:
             for number, ids in zip(plain, self.vocabulary.encode([texts[number] for number in plain]), strict=True):
@@ -77,14 +81,15 @@ class Tokenizer:
         return found
 
     def prompt(self, text: str) -> list[int]:
+        """Returns the ids of a text to be continued, which has no EOS."""
         return [*self.prefix.tolist(), *map(int, self.vocabulary.encode([text])[0])]
 
 
-def _with_targets(ids: np.ndarray, covered: np.ndarray, spans: Sequence[tuple[int, int]] | None) -> np.ndarray:
-    """A token is a target if it reaches into a span. One of white space can cover no character."""
+def _with_targets(ids: np.ndarray, covered: np.ndarray, spans: Sequence[tuple[int, int]] | None) -> Tokens:
+    """Marks the tokens that reach into a span as targets. A token of white space can cover no character."""
     if spans is None:
         return ids
     (first, last), (starts, ends) = covered.T, np.array(sorted(spans)).reshape(-1, 2).T
     begun = np.searchsorted(starts, np.maximum(first, last - 1), side="right")
     reach = np.maximum.accumulate(np.concatenate([[0], ends]))  # The furthest end of so many spans.
-    return np.where(first < reach[begun], ids, masked(ids))
+    return MaskedTokens(ids, first < reach[begun])

@@ -1,4 +1,4 @@
-"""Each kind of tokenizer, opened with its own library: bytes, SentencePiece, tiktoken and Hugging Face's."""
+"""Opens each kind of tokenizer with its own library: bytes, SentencePiece, tiktoken and Hugging Face's."""
 
 import base64
 import hashlib
@@ -37,7 +37,7 @@ RANKS = {50256: "gpt2", 128000: "llama3"}
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """What a kind of tokenizer provides."""
+    """The functions and special tokens that every kind of tokenizer provides."""
 
     encode: Callable[[Sequence[str]], Sequence[Sequence[int] | np.ndarray]]
     decode: Callable[[Sequence[int]], str]
@@ -66,12 +66,12 @@ def open_vocabulary(config: Tokenization) -> Vocabulary:
 
 
 def splits_by_default(config: Tokenization) -> bool:
-    """Whether this kind treats the spelling of a special token as ordinary text."""
+    """Returns whether the config's kind of tokenizer treats the spelling of a special token as ordinary text."""
     return config.tokenizer_type != "huggingface"
 
 
 def same_ids(one: Vocabulary, other: Vocabulary) -> bool:
-    """Whether an id means the same in both, as in a tokenizer that was converted or got more special tokens."""
+    """Returns whether each id means the same in both, as after a conversion or with more special tokens."""
     if one.fingerprint == other.fingerprint:
         return True
     if any(other.specials.get(name, id) != id for name, id in one.specials.items()):
@@ -92,7 +92,7 @@ def _letters(text: str) -> str:
 
 
 def _with_specials(plain: Vocabulary) -> Vocabulary:
-    """For the kinds that know special tokens only by their ids."""
+    """Returns a vocabulary that also encodes the spellings of special tokens, for kinds that know only their ids."""
     spelled = re.compile(f"({'|'.join(map(re.escape, plain.specials)) or '(?!)'})")
 
     def encode(texts: Sequence[str]) -> list[list[int]]:
@@ -151,7 +151,7 @@ def _sentencepiece(config: Tokenization) -> Vocabulary:
 
 
 def tiktoken_ranks(config: Tokenization) -> tuple[dict[bytes, int], str]:
-    """Also gives the name of the way to split text."""
+    """Returns the ranks in a tiktoken file, and the name of the pattern that splits text for them."""
     contents = _contents(config)
     try:
         lines = (line.split() for line in contents.decode("utf-8-sig").splitlines() if line.strip())
@@ -194,7 +194,7 @@ def _tiktoken(config: Tokenization) -> Vocabulary:
 
 
 def _without_long_blanks(text: str, longest: int = 25_000) -> list[str]:
-    """tiktoken's stack overflows on a very long run of white space, so one is cut."""
+    """Cuts a text within very long runs of white space, on which tiktoken's stack overflows."""
     runs = re.finditer(rf"(?<!\s)\s{{{longest},}}", text) if len(text) > longest else ()
     cuts = [cut for run in runs for cut in range(run.start() + longest, run.end(), longest)]
     return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
@@ -265,7 +265,10 @@ def _huggingface(config: Tokenization) -> Vocabulary:
 
 
 def _other_ends(source: str, eos: int | None, token_of: Callable[[int], str | None]) -> str:
-    """A chat model's tokenizer often names the end of a turn, where its config.json has the end of a text."""
+    """Returns a note if config.json names another EOS than the tokenizer.
+
+    A chat model's tokenizer often names the end of a turn, where its config.json has the end of a text.
+    """
     named = None
     with suppress(InputError, KeyError, AttributeError):  # Then there is no such file to disagree with.
         named = huggingface.text_model(huggingface.fields_of(source)).get("eos_token_id")

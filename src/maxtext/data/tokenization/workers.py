@@ -1,4 +1,10 @@
-"""Tokenizes batches of text ahead of their use: on a thread, or in `grain_worker_count` processes."""
+"""Tokenizes batches of text ahead of their use: on a thread, or in `grain_worker_count` processes.
+
+The processes are plain subprocesses on pipes, because the libraries' pools do not end with the trainer. Ten seconds
+after a SIGKILL of the parent, as from the out-of-memory killer, both of two workers were still alive with
+concurrent.futures and with loky 3.7, and neither of ours was. With spawn, concurrent.futures also runs the user's
+script again in each worker, and fork is unsafe once JAX has threads.
+"""
 
 import os
 import pickle
@@ -10,9 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import numpy as np
-
-from maxtext.data.readers.files import ahead
+from maxtext.data.readers.files import prefetched
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import RunError
 
@@ -20,6 +24,8 @@ T = TypeVar("T")
 
 
 class Workers:
+    """A pool that tokenizes on one thread, or in so many `processes`."""
+
     def __init__(self, tokenizer: Tokenizer, processes: int) -> None:
         self.tokenizer, self.depth = tokenizer, max(processes, 1)
         self.pool = ThreadPoolExecutor(self.depth)
@@ -28,9 +34,9 @@ class Workers:
         for process in self.processes:
             self.idle.put(process)
 
-    def tokenized(self, jobs: Iterable[tuple[T, Sequence[Any]]]) -> Iterator[tuple[T, list[np.ndarray]]]:
-        """Each job is a label and its texts. They come back in their order."""
-        return ahead(lambda job: (job[0], self._documents(job[1])), jobs, self.pool, self.depth)
+    def tokenized(self, jobs: Iterable[tuple[T, Sequence[Any]]]) -> Iterator[tuple[T, list[Any]]]:
+        """Tokenizes jobs, each a label with its texts, and yields each label with its ids in the same order."""
+        return prefetched(lambda job: (job[0], self._documents(job[1])), jobs, self.pool, self.depth)
 
     def close(self) -> None:
         self.pool.shutdown(wait=False, cancel_futures=True)
@@ -38,7 +44,7 @@ class Workers:
             process.kill()
             process.wait()
 
-    def _documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def _documents(self, texts: Sequence[str]) -> list[Any]:
         if not self.processes:
             return self.tokenizer.documents(texts)
         process = self.idle.get()
@@ -52,7 +58,7 @@ class Workers:
 
 
 def _start(tokenizer: Tokenizer) -> Any:
-    """Unlike multiprocessing, this does not run the user's script again. Signals to the trainer's group miss it."""
+    """Starts a worker in a session of its own, so that signals to the trainer's process group miss it."""
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     process = subprocess.Popen([sys.executable, "-m", __name__], env=variables, start_new_session=True, **pipes)
@@ -66,7 +72,7 @@ def _send(message: Any, pipe: Any) -> None:
 
 
 def _serve() -> None:
-    """Ends with the trainer, however that ends, as its pipe then closes."""
+    """Runs a worker until its pipe closes, which happens however the trainer ends."""
     tokenizer = Tokenizer(pickle.load(sys.stdin.buffer), quiet=True)
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:

@@ -1,1 +1,1 @@
-"""What inspect_data works out, and how it shows that."""
+"""Works out what a job would read, and shows it, for inspect_data."""

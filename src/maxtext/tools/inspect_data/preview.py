@@ -1,4 +1,4 @@
-"""A job's data, opened as `train` would open it, without a model."""
+"""Opens a job's data as `train` would, but without a model."""
 
 import itertools
 import math
@@ -25,20 +25,22 @@ from maxtext.errors import InputError, note
 from maxtext.storage import access
 
 SAMPLED_CHARACTERS = 2**23
-COUNTED_TOKENS, COUNTED_ROWS = 2**21, 2**15  # A run up to this size is read through, and not estimated.
-SHOWN_TOKENS, SHOWN_ROWS = 2**27, 2**20  # The largest batch that inspect_step prints.
-PASSED_TOKENS, PASSED_ROWS = 2**35, 2**27  # The most that it reads on its way there.
+COUNTED_TOKENS, COUNTED_SEQUENCES = 2**21, 2**15  # A run up to this size is read through, and not estimated.
+SHOWN_TOKENS, SHOWN_SEQUENCES = 2**27, 2**20  # The largest batch that inspect_step prints.
+PASSED_TOKENS, PASSED_SEQUENCES = 2**35, 2**27  # The most that it reads on its way there.
 
 
 class Summary(NamedTuple):
     sizes: list[Size]
     expected: Forecast
-    counted: bool  # Whether the run's steps were read,
-    end_counted: bool  # and all of the data after them.
+    counted: bool  # Whether the run's steps were read, and not estimated.
+    end_counted: bool  # Whether all of the data after them was read too.
     shortfall: str
 
 
 class Preview:
+    """A job's data at the position from which the job would start."""
+
     def __init__(self, config: Config, devices: int | None) -> None:
         start = record.starting_point(config)
         self.saved = start.continued
@@ -53,42 +55,49 @@ class Preview:
         self.config = config = length.sized(config, self.devices, start)
         self.batches = budget.batches(config, self.devices)
         if not all(self.batches.values()):
-            raise InputError(f"per_device_batch_size gives {self.devices} device(s) no row. Set compile_topology.")
+            raise InputError(f"per_device_batch_size gives {self.devices} device(s) no sequence. Set compile_topology.")
         *smaller, self.size = self.batches.values()
         self.data = Loader(config, "train", self.size, smaller)
-        assert self.data.supplies
-        self.supplies = self.data.supplies
+        assert self.data.sources
+        self.sources = self.data.sources
         if not (start.kind == "own" and self.saved and length.steps_done(self.saved.path) >= config.steps):
             self.start = position.at_start(config, start, self.data, self.batches)
         else:  # A finished run has nothing ahead, so it is shown from where it began.
             self.start = self._first() or position.at_start(config, start, self.data, self.batches)
 
+    supplies = property(lambda self: self.sources)
+
     def summary(self) -> Summary:
-        config, sizes = self.config, forecast.sizes(self.supplies, SAMPLED_CHARACTERS)
+        """Returns what the job would read. A small job is read through, and a large one is estimated."""
+        config, sizes = self.config, forecast.sizes(self.sources, SAMPLED_CHARACTERS)
         first, tokens, cursor = self.start
-        epochs = forecast.epochs_read(self.data, Meter(self.supplies, cursor.get(cursors.USED, {})), cursor)
+        epochs = forecast.epochs_read(self.data, Meter(self.sources, cursor.get(cursors.USED, {})), cursor)
         expected = forecast.forecast(config, self.data, sizes, self.batches, (first, tokens, epochs))
         skipped = sum(len(each) for each in skipped_batches(config.skip_batches) if each.start >= first)
-        most = min(COUNTED_ROWS, COUNTED_TOKENS // config.max_target_length) // self.size - skipped
+        most = min(COUNTED_SEQUENCES, COUNTED_TOKENS // config.max_target_length) // self.size - skipped
         ahead, end = config.steps - first, math.inf if expected.last_step is None else expected.last_step - first
         counted = ended = False
         if most > 0 and min(end, ahead) <= most:
             expected, ended = self._counted(expected, epochs, 2 * most + 2 if end <= most else ahead)
             counted = ended or ahead <= 2 * most + 2
-        return Summary(sizes, expected, counted, ended, forecast.shortfall(config, self.supplies, sizes, expected))
+        return Summary(sizes, expected, counted, ended, forecast.shortfall(config, self.sources, sizes, expected))
 
     def batch(self, wanted: int) -> Read:
-        if self.size > SHOWN_ROWS or self.size * self.config.max_target_length > SHOWN_TOKENS:
+        """Returns the batch of the step `wanted`."""
+        if self.size > SHOWN_SEQUENCES or self.size * self.config.max_target_length > SHOWN_TOKENS:
             raise InputError(
-                f"inspect_step shows a batch of up to {SHOWN_ROWS:,} sequences and {SHOWN_TOKENS:,} tokens, and "
+                f"inspect_step shows a batch of up to {SHOWN_SEQUENCES:,} sequences and {SHOWN_TOKENS:,} tokens, and "
                 f"this has {self.size:,} sequences of {self.config.max_target_length:,}. Use a smaller batch."
             )
         first, cursor = self._nearest(wanted)
         skipped = sum(len(each) for each in skipped_batches(self.config.skip_batches) if first <= each.start <= wanted)
-        if (wanted - first + skipped) * self.size > min(PASSED_ROWS, PASSED_TOKENS // self.config.max_target_length):
+        if (wanted - first + skipped) * self.size > min(
+            PASSED_SEQUENCES, PASSED_TOKENS // self.config.max_target_length
+        ):
             raise InputError(
                 f"inspect_step={wanted} is too far from step {first:,}, the nearest known position: the limit is "
-                f"{PASSED_ROWS:,} sequences or {PASSED_TOKENS:,} tokens. Lower it, or name a run that has come near it."
+                f"{PASSED_SEQUENCES:,} sequences or {PASSED_TOKENS:,} tokens. "
+                "Lower it, or name a run that has come near it."
             )
         errors = Console(stderr=True)
         with closing(self._steps(first, cursor)) as reads:
@@ -101,8 +110,8 @@ class Preview:
         raise InputError(f"inspect_step={wanted} is beyond the data, whose last step is {step}. Lower it.")
 
     def _counted(self, expected: Forecast, epochs: np.ndarray, most: int) -> tuple[Forecast, bool]:
-        """Reads up to so many steps, after these `epochs`. Also gives whether the data ended within them."""
-        meter, size, first = Meter(self.supplies, {}), 0, self.start.step
+        """Replaces estimates by reading up to `most` steps. Also returns whether the data ended within them."""
+        meter, size, first = Meter(self.sources, {}), 0, self.start.step
         step = first - 1
         with closing(self._steps(*_step_and_cursor(self.start))) as reads:
             for step, read in itertools.islice(reads, most):
@@ -125,7 +134,7 @@ class Preview:
         return position.at_start(self.config, start, self.data, self.batches)
 
     def _steps(self, first: int, cursor: Cursor) -> Generator[tuple[int, Read]]:
-        """As the training loop reads them."""
+        """Yields each step from `first` on with its batch, as the training loop reads them."""
         skipped, tokens = skipped_batches(self.config.skip_batches), cursor.get(cursors.TOKENS, 0)
         for (start, size), end in zip(self.batches.items(), [*self.batches, 2**62][1:], strict=True):
             if not (stage := range(max(start, first), end)):
@@ -138,7 +147,7 @@ class Preview:
                     yield step, read
 
     def _nearest(self, wanted: int) -> tuple[int, Cursor]:
-        """The last step up to this one whose cursor the run has kept, by itself or in a checkpoint."""
+        """Returns the last step up to `wanted` whose cursor the run has kept, by itself or in a checkpoint."""
         config, identity = self.config, position.identity_of(self.data, self.batches)
         if config.run_name and not access.exists(config.run_directory):
             note(f"{config.run_directory} does not exist, so this is what a new run would read")
@@ -172,4 +181,5 @@ def _step_and_cursor(start: Position) -> tuple[int, Cursor]:
 
 
 def shares(expected: Forecast) -> list[float]:
+    """Returns each source's share of the tokens."""
     return (expected.tokens / max(np.sum(expected.tokens), 1)).tolist()

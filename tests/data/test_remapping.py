@@ -63,11 +63,11 @@ def test_a_glob_that_gains_shards_reads_each_document_once_an_epoch(settings, tm
     run.read(3)
     shard("c", range(3000, 3050))
     run.read(2)
-    assert "keeps its place in epoch 1. 0 of its documents or rows are gone, and 50 new" in capsys.readouterr().err
+    assert "keeps its place in epoch 1. 0 of its documents or sequences are gone, and 50 new" in capsys.readouterr().err
     assert Counter(run.read()) == Counter([*range(1000, 1300), *range(2000, 2100), *range(3000, 3050)] * 2)
 
 
-def test_one_source_of_a_mixture_is_mended_and_the_batches_stay_the_same(tmp_path):
+def test_one_source_of_a_mixture_is_edited_and_the_batches_stay_the_same(tmp_path):
     a, b = numbered(tmp_path / "a", range(1000, 1300)), numbered(tmp_path / "b", range(2000, 2300))
     settings = {"grain_train_files": f"{a},1;{b},1", "mixture_unit": "tokens"}
     wanted, run = Run(4, **settings).read(), Run(4, **settings)
@@ -119,7 +119,7 @@ def test_a_large_set_meets_its_nulls_and_bad_records_on_the_way(tmp_path, monkey
     formats.parquet(tmp_path / "a", [b"1", None, b"\xff", b"2"])
     settings = {"grain_train_files": tmp_path / "a", "grain_file_type": "parquet", "num_epoch": 2}
     data = loader(1, **settings, max_bad_records=1)
-    assert sorted(texts(read(data))) == ["1", "1", "2", "2"] and len(data.supplies.bad_records.problems) == 1
+    assert sorted(texts(read(data))) == ["1", "1", "2", "2"] and len(data.sources.bad_records.problems) == 1
 
 
 def long_window(content):

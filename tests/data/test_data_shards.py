@@ -30,7 +30,7 @@ def large(tmp_path_factory):
 
 def test_any_number_of_hosts_gets_the_same_batches_and_each_reads_its_share(large, monkeypatch):
     data, counted, plain = loader(64, **large | {"max_target_length": 64}), [], Ranges.read
-    assert data.lanes == 64
+    assert data.shards == 64
     monkeypatch.setattr(Ranges, "read", lambda self, start, size: counted.append(size) or plain(self, start, size))
     whole = read(data)
     everything = sum(counted)
