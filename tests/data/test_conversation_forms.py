@@ -14,6 +14,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from maxtext.checkpoint import migrations
 from maxtext.data.chat.targets import Template
 from maxtext.data.readers import json_array
+from maxtext.data.readers.conversations import StoredConversation
 from maxtext.data.readers.corpus import open_corpus
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
@@ -61,7 +62,8 @@ def lines(path, rows):
 def texts(tmp_path, path, **settings):
     config = tiny_config(**TEXT | {"grain_train_files": path, "use_sft": True, "data_cache_dir": tmp_path} | settings)
     documents = open_corpus(config, "train", str(path)).documents
-    return [documents[number].as_json for number in range(len(documents))]
+    found = [documents[number] for number in range(len(documents))]
+    return [x.as_json if isinstance(x, StoredConversation) else x for x in found]
 
 
 def dumped(rows):
@@ -121,7 +123,11 @@ def test_arguments_in_text_reach_a_template_that_takes_text_as_they_are_spelled(
     source = "{% for m in messages %}{{ m.content }}" + calls + "</s>{% endfor %}"
     (stored,) = texts(tmp_path, lines(tmp_path / "a", [with_call(TIDE, '{"port":"Brest"}')]))
     config = tiny_config(tokenizer_type="bytes", chat_template=source)
-    assert Template(config, Tokenizer(config)).render(stored, "").text.startswith(f"Où?</s>{wanted}</s>")
+    assert (
+        Template(config, Tokenizer(config))
+        .render(StoredConversation(stored), "")
+        .text.startswith(f"Où?</s>{wanted}</s>")
+    )
 
 
 def test_nothing_that_a_format_adds_or_changes_is_read(tmp_path):

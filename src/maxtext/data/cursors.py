@@ -99,7 +99,7 @@ def places(identity: Mapping[str, Any], cursor: Cursor, with_window: bool = Fals
     """Returns the number of items of each source before one shard's window, by interleaving.READ and fingerprint."""
 
     def read(sources: Any, stream: Cursor) -> dict[str, int]:
-        position = stream.get(WINDOW_START, stream.get(SEQUENCE, 0))
+        position = stream[WINDOW_START] if WINDOW_START in stream else stream.get(SEQUENCE, 0)
         if with_window:
             position += stream.get(WINDOW_SIZE, 0)
         return interleaving.read_counts(sources, stream, position)
