@@ -21,9 +21,7 @@ def test_on_one_device(family, tmp_path):
     check_prefixes(family)
 
 
-@pytest.mark.on_request(
-    "there are dozens, of about 20 seconds each", except_for=["gpt_oss-expert", "glm4_moe-pipeline", "qwen3_next-fsdp"]
-)
+@pytest.mark.on_request("each takes about 45 seconds", except_for=["gpt_oss-expert", "qwen3_next-fsdp"])
 @pytest.mark.parametrize(
     ("family", "mesh"),
     [(family, mesh) for family in FAMILIES for mesh in MESHES if mesh != "expert" or family in ROUTED],
