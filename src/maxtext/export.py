@@ -1,6 +1,5 @@
 """The arguments of `maxtext export`."""
 
-import argparse
 import re
 import sys
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from typing import Any
 
 from maxtext.arguments import Parser
 from maxtext.command import run
-from maxtext.errors import brief
+from maxtext.errors import InputError, brief
 from maxtext.tools.export import export
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -29,7 +28,6 @@ def main(argv: Sequence[Any]) -> None:
     parser.add_key(
         "shard_size",
         metavar="SIZE",
-        type=_size_in_bytes,
         default="5GB",
         help="the most tensor data in one file, and about what is held in memory (default: 5GB)",
     )
@@ -42,13 +40,14 @@ def main(argv: Sequence[Any]) -> None:
         help="use our own names and config, for a model that no Hugging Face class computes",
     )
     options = parser.parse(argv)
-    export(options.source, options.out, options.dtype, options.shard_size, options.tokenizer, options.plain)
+    shard_size = _size_in_bytes(options.shard_size)
+    export(options.source, options.out, options.dtype, shard_size, options.tokenizer, options.plain)
 
 
 def _size_in_bytes(text: str) -> int:
     size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmg]i?|)b?", text.lower())
     if not size or float(size[1]) * UNITS[size[2]] < 1:
-        raise argparse.ArgumentTypeError(f"{brief(text)} must be a size above 0, such as 500MB or 5GB")
+        raise InputError(f"--shard-size {brief(text)} must be a size above 0, such as 500MB or 5GB.")
     return int(float(size[1]) * UNITS[size[2]])
 
 

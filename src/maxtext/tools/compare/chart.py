@@ -5,6 +5,7 @@ metrics for each layer. Its SVG backend takes about 80 ms and 16 kB for a chart 
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 
 WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 380, 190, 62, 20, 8
@@ -33,7 +34,8 @@ def shapes(curves: Sequence[Curve], mark: float | None = None) -> str:
     drawn = [f'<path d="M{LEFT} 0V{base}H{WIDTH}" fill="none" stroke="#d0d7de"/><g font-size="11" fill="#57606a">']
     for value in _ticks(min(ys), max(ys), 4, logarithmic):
         drawn.append(f'<path d="M{LEFT} {y(value):.0f}H{WIDTH}" stroke="#eaeef2"/>')
-        drawn.append(f'<text x="{LEFT - 4}" y="{y(value) + 4:.0f}" text-anchor="end">{value:.4g}</text>')
+        label = re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.4g}")  # 4.896e+04 would not fit in the margin.
+        drawn.append(f'<text x="{LEFT - 4}" y="{y(value) + 4:.0f}" text-anchor="end">{label}</text>')
     for value, anchor in zip(_ticks(min(xs), max(xs), 3, False), ("start", "middle", "end"), strict=False):
         drawn.append(f'<text x="{x(value):.0f}" y="{HEIGHT - 5}" text-anchor="{anchor}">{_amount(value)}</text>')
     drawn.append('</g><g stroke-width="1.8">')
