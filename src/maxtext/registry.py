@@ -1,6 +1,6 @@
-"""The kinds of layer, router, optimizer, data format and metric writer that settings can name. No JAX.
+"""The kinds of part, objective, optimizer and so on that settings can name. No JAX is imported.
 
-Ours are listed at the end, and plug-ins add theirs through `maxtext.plugins`. A kind from a file is seen only by the
+Built-in kinds are listed at the end, and plug-ins add theirs through `maxtext.plugins`. A kind from a file is seen only by the
 jobs whose `plugins` name that file.
 """
 
@@ -23,12 +23,14 @@ from pydantic import BaseModel, ValidationError
 from maxtext.errors import CommandError, InputError, Unavailable, brief, is_retryable, out_of_memory
 
 ENTRY_POINTS = "maxtext.plugins"
-IN_THE_MODEL = ("mixer", "feed_forward", "router")
+IN_THE_MODEL = ("mixer", "feed_forward", "router", "residual", "sublayer")
 FROM_FILE = "maxtext_plugin_"  # Starts the name of a module that was loaded by its path.
 
 
 @dataclass(frozen=True)
 class Kind:
+    """One registered choice, such as the mixer G or the optimizer adamw."""
+
     category: str
     name: str
     target: Any  # A class or function, or its "module:name", which is imported when it is first used.
@@ -46,12 +48,12 @@ class Kind:
 
     @property
     def source(self) -> str:
-        """What `plugins` calls the file or module."""
+        """The file or module that defined it, as the key `plugins` names that."""
         return _files[self.module].path if self.module in _files else self.module
 
     @property
     def digest(self) -> str:
-        """Of the text of that file. A notebook has none."""
+        """A hash of the source file's text. It is empty for a kind from a notebook."""
         if self.module in _files:
             return _digest(_files[self.module].text)
         file = Path(getattr(sys.modules.get(self.module), "__file__", None) or "")
@@ -59,11 +61,11 @@ class Kind:
 
     @property
     def record(self) -> dict[str, str]:
-        """What a checkpoint says of it."""
+        """The description of the kind that a checkpoint stores."""
         return {"category": self.category, "name": self.name, "source": self.source, "digest": self.digest}
 
     def parsed(self, values: Mapping[str, Any]) -> Any:
-        """Its options, from those of `values` that are its keys."""
+        """Returns the kind's options, from those of `values` that are its keys."""
         try:
             with plugin_errors(ValidationError):
                 return self.options and self.options(**{key: values[key] for key in values if key in self.keys})
@@ -73,7 +75,7 @@ class Kind:
             raise InputError(f"{key}: {problem['msg']}. It is a key of {self}.") from error
 
     def use(self, values: Mapping[str, Any]) -> "Use":
-        """For a part of the model, whose keys a checkpoint must give back exactly."""
+        """Returns the kind with its options, for a part of the model. A checkpoint must give those back exactly."""
         if not (options := self.parsed(values)):
             return Use(self)
         try:
@@ -91,7 +93,7 @@ class Kind:
         return use
 
     def call(self, *arguments: Any, **offered: Any) -> Any:
-        """Of `offered`, the function gets those that it has a parameter for."""
+        """Calls the kind's function, with those of the `offered` arguments that it has a parameter for."""
         asked = inspect.signature(self.thing).parameters
         try:
             inspect.signature(self.thing).bind(
@@ -128,7 +130,7 @@ _modules: set[str] = set()  # Those of plug-ins, whose faults are reported by fi
 
 
 def register(kind: Kind) -> None:
-    """A module that runs again, as a notebook's cell does, replaces its earlier kind of that name."""
+    """Adds a kind. A module that runs again, as a notebook's cell does, replaces its earlier kind of that name."""
     if kind.module and (kind.category, kind.name, "") in _kinds:
         raise ValueError(f"{_kinds[kind.category, kind.name, '']} is built in. Choose another name")
     if kind.module in _files and (kind.category, kind.name, kind.module) in _kinds:
@@ -138,7 +140,7 @@ def register(kind: Kind) -> None:
 
 
 def visible(plugins: Sequence[str]) -> list[Kind]:
-    """For a job with these `plugins`. It imports nothing."""
+    """Returns the kinds that a job with these `plugins` can name. Nothing is imported."""
     named = {_module_of(path) for path in plugins}
     return [kind for kind in _kinds.values() if kind.module not in _files or kind.module in named]
 
@@ -151,14 +153,14 @@ def find(category: str, name: str, plugins: Sequence[str] = ()) -> Kind | None:
 
 
 def get(category: str, name: str, plugins: Sequence[str] = ()) -> Kind:
-    """A kind that the config's checks have found."""
+    """Returns a kind that must exist, as the config's checks have found it."""
     if kind := find(category, name, plugins):
         return kind
     raise InputError(f"There is no {category.replace('_', ' ')} {name}. Name the file that has it in plugins.")
 
 
 def load_file(path: str, text: bytes) -> None:
-    """Runs it, unless it has run as it now is."""
+    """Runs a plug-in's file, unless this same text has already run."""
     name = _module_of(path)
     if _files.get(name) == (path, text) and name in sys.modules:
         return
@@ -186,7 +188,7 @@ def load_module(name: str) -> ModuleType:
 
 @cache
 def load_installed() -> None:
-    """The plug-ins that installed packages offer as entry points."""
+    """Imports the plug-ins that installed packages offer as entry points."""
     from importlib import metadata  # Slow, and needed only where a setting names something unknown.
 
     for entry in metadata.entry_points(group=ENTRY_POINTS):
@@ -213,7 +215,7 @@ def plugin_errors(*spared: type[Exception]) -> Iterator[None]:
 
 
 def fault(function: Any, problem: str) -> InputError:
-    """For a plug-in's function that ran, but gave something that cannot be used."""
+    """Returns the error for a plug-in's function that ran, but gave something that cannot be used."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     place = f"{code.co_filename}, line {code.co_firstlineno}" if code else function.__module__
     return InputError(f"{place}: {function.__qualname__}: {problem}.")
@@ -230,16 +232,16 @@ def _digest(content: bytes) -> str:
 _OPTIMIZERS = ("adam_pax", "adamw", "muon", "schedule_free_adamw", "sgd")
 _FORMATS = ("text", "jsonl", "parquet", "arrayrecord", "tfrecord", "mmap")
 for _category, _name, _target in (
-    ("mixer", "G", "layers.attention.spec:AttentionPart"),
-    ("mixer", "L", "layers.attention.spec:AttentionPart"),
-    ("mixer", "K", "layers.delta_rule.spec:DeltaPart"),
-    ("mixer", "gdn", "layers.delta_rule.spec:GatedDeltaPart"),
-    ("feed_forward", "mlp", "layers.mlp.spec:MlpPart"),
-    ("feed_forward", "moe", "layers.moe.spec:ExpertsPart"),
+    ("mixer", "G", "layers.attention.spec:Attention"),
+    ("mixer", "L", "layers.attention.spec:Attention"),
+    ("mixer", "K", "layers.delta_rule.spec:DeltaRule"),
+    ("feed_forward", "mlp", "layers.mlp.spec:Mlp"),
+    ("feed_forward", "moe", "layers.moe.spec:MixtureOfExperts"),
     ("router", "linear", "layers.moe.spec:LinearRouter"),
     ("router", "normed", "layers.moe.spec:NormedRouter"),
+    ("sublayer", "layer_scalar", "layers.residual.spec:LayerScalar"),
     ("residual", "plain", "layers.residual.spec:PlainResidual"),
-    ("objective", "cross_entropy", "trainers.objectives.cross_entropy:CrossEntropy"),
+    ("objective", "cross_entropy", "specs.objective:Objective"),
     *(("optimizer", name, f"optimizers.{name}:build") for name in _OPTIMIZERS),
     *(("schedule", name, f"optimizers.schedules:{name}") for name in ("cosine", "linear", "wsd", "constant")),
     *(("data_format", name, f"data.readers.formats:open_{name}") for name in _FORMATS),

@@ -12,6 +12,7 @@ from maxtext.configs import checks, fields
 from maxtext.configs.files import MAX_BYTES, Settings, parse_yaml, user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, brief, suggestion
+from maxtext.layers.sizes import ABSENT
 from maxtext.registry import Kind
 from maxtext.storage import access, buckets
 
@@ -20,6 +21,7 @@ KEYS = {
     "feed_forward": "feed_forward_type",
     "router": "router_type",
     "residual": "residual_type",
+    "sublayer": "extra_sublayers",
     "objective": "objective",
     "optimizer": "opt_type",
     "schedule": "lr_schedule_type",
@@ -27,9 +29,10 @@ KEYS = {
     "data_format": "grain_file_type",
     "metric_writer": "metric_writers",
 }
+STACKED = ("mixer", "feed_forward", "sublayer")  # The kinds whose weights are stored under their class's name.
 # Built-in kinds that other keys turn on.
 BY_OTHER_KEYS = {"moe": "num_experts", "json_lines": "metrics_file", "tensorboard": "enable_tensorboard"}
-BY_OTHER_KEYS |= {"wandb": "enable_wandb", "gdn": "delta_type"}
+BY_OTHER_KEYS |= {"wandb": "enable_wandb", "layer_scalar": "use_layer_scalar"}
 
 
 def is_file(plugin: str) -> bool:
@@ -46,7 +49,7 @@ def text_of(path: str) -> bytes:
 
 
 def load(plugins: Sequence[str], opt_type: str) -> tuple[str, ...]:
-    """Gives them with absolute paths."""
+    """Imports the plug-ins, and returns their names with absolute paths."""
     names = (os.path.abspath(user_path(name)) if is_file(name) and "://" not in name else name for name in plugins)
     for name in (found := tuple(dict.fromkeys(names))):
         if is_file(name):
@@ -63,7 +66,7 @@ def load(plugins: Sequence[str], opt_type: str) -> tuple[str, ...]:
 
 
 def keys(plugins: Sequence[str], unknown: bool) -> set[str]:
-    """Those that plug-ins add. Installed ones are loaded only if a key is `unknown` without them."""
+    """Returns the keys that plug-ins add. Installed ones are loaded only if a key is `unknown` without them."""
     if unknown:
         registry.load_installed()
     for kind in registry.visible(plugins):
@@ -73,13 +76,13 @@ def keys(plugins: Sequence[str], unknown: bool) -> set[str]:
 
 
 def in_use(config: Config) -> list[Kind]:
-    """The plug-ins' kinds that the settings choose."""
+    """Returns the plug-ins' kinds that the settings choose."""
     return [kind for category, name in _chosen(config) if (kind := _found(category, name, config)).module]
 
 
 def completed(config: Config, given: Settings) -> tuple[Config, list[str]]:
-    """The config with all keys of the kinds in use, and phrases for the plug-ins and keys that do nothing."""
-    for letter in dict.fromkeys(config.attention_pattern):  # A shallow model may not reach them all.
+    """Returns the config with all keys of the kinds in use, and phrases for the plug-ins and keys that do nothing."""
+    for letter in dict.fromkeys(config.attention_pattern.replace(ABSENT, "")):  # A shallow model may not reach them all.
         _found("mixer", letter, config)
     kinds = in_use(config)
     _check_stacks(kinds)
@@ -104,17 +107,18 @@ def completed(config: Config, given: Settings) -> tuple[Config, list[str]]:
         raise InputError(f"plugin_options: no plug-in has the key {key}.{suggestion(key, owners)}")
 
     used = {*options["opt_options"], *options["plugin_options"]}
-    idle = [f"{key} (needs {_choice(owners[key])})" for key in [*given, *config.plugin_options] if key not in used]
+    unused = [f"{key} (needs {_choice(owners[key])})" for key in [*given, *config.plugin_options] if key not in used]
     for plugin in config.plugins:
         own = [kind for kind in registry.visible(config.plugins) if kind.source == plugin]
         if own and not any(kind in kinds for kind in own):
-            idle.append(f"{plugin} (needs {' or '.join(map(_choice, own))})")
-    return config.updated(options), idle
+            unused.append(f"{plugin} (needs {' or '.join(map(_choice, own))})")
+    return config.updated(options), unused
 
 
 def _chosen(config: Config) -> Iterator[tuple[str, str]]:
-    yield from (("mixer", letter) for letter in dict.fromkeys(config.layer_pattern))
-    if len(config.routed_layers) < config.num_decoder_layers:
+    yield from (("mixer", letter) for letter in dict.fromkeys(config.layer_letters) if letter != ABSENT)
+    yield from (("sublayer", name) for name in dict.fromkeys(config.extra_sublayers))
+    if config.has_dense_layers:
         yield "feed_forward", config.feed_forward_type
     if config.num_experts > 1:
         yield "router", config.router_type
@@ -145,12 +149,13 @@ def _found(category: str, name: str, config: Config) -> Kind:
 
 
 def _check_stacks(kinds: list[Kind]) -> None:
-    """The name of a part is that of its weights, so no two kinds may share one."""
-    taken = dict.fromkeys(
-        ("attention", "global_attention", "delta_attention", "mlp", "moe", "layer_scalar"), "a built-in part"
-    )
+    """Refuses two parts with one name, as that is also the name of their weights."""
+    if not any(kind.category in STACKED for kind in kinds):
+        return
+    built_in = [kind.thing.name for kind in registry.visible(()) if kind.category in STACKED and not kind.module]
+    taken = dict.fromkeys([*built_in, "global_attention", "gated_delta", "mtp"], "a built-in part")
     for kind in kinds:
-        if kind.category in ("mixer", "feed_forward"):
+        if kind.category in STACKED:
             name = kind.thing.name
             if name in taken or not name.isidentifier() or re.fullmatch("(pre|post)_(attention|mlp)_norm", name):
                 owner = taken.get(name, "a built-in norm, or no identifier")
@@ -163,7 +168,7 @@ def _choice(kind: Kind) -> str:
 
 
 def _spelled(key: str, kind: Kind, value: Any) -> Any:
-    """Pydantic reads all text but choices that are no text, lists, maps and nulls."""
+    """Parses the spellings that pydantic does not: choices that are not text, lists, maps and nulls."""
     annotation = kind.keys[key].annotation
     if not isinstance(value, str) or annotation is str:
         return value

@@ -12,9 +12,10 @@ from jax import Array
 
 from maxtext.configs.schema import Sampling
 from maxtext.errors import RunError, note
-from maxtext.models import prefixes
-from maxtext.models.block import run_layer
-from maxtext.models.context import context_of
+from maxtext.layers.part import Buffer
+from maxtext.layers.stacks import layer_caches, without_cache
+from maxtext.models.block import Caches, Carry, run_layer
+from maxtext.models.context import Context, context_of
 from maxtext.models.scan import nth
 from maxtext.models.weights import Params, bind
 from maxtext.specs.layout import TOKENS
@@ -24,7 +25,7 @@ PROMPT_CHUNK, SMALLEST_CACHE = 64, 128
 
 
 class Chunk(NamedTuple):
-    """[row, token] each."""
+    """The tokens that one call reads. Each field is [sequence, token]."""
 
     tokens: Any
     positions: Any
@@ -32,23 +33,25 @@ class Chunk(NamedTuple):
 
 
 class Decoder:
-    """Each layer keeps a cache. They are called one by one, so each kind compiles once however deep the model."""
+    """Generates with the parts' caches. Layers are called one by one, so each distinct layer compiles only once."""
 
     def __init__(self, program: Program, params: Params, vocabulary: int) -> None:
-        """Ids from `vocabulary` on are never chosen."""
+        """Prepares to generate with these weights. Ids from `vocabulary` on are never chosen."""
         self.program, self.params, self.vocabulary = program, params, vocabulary
-        if obstacle := prefixes.obstacle(program.spec):
-            note(f"generation has no cache under {obstacle}, and reads the whole text again for each token")
-        self.cached, by_row = not obstacle, program.rules.sharding(program.rules.batch)
+        if uncached := without_cache(program.spec):
+            note(f"generation has no cache for {', '.join(uncached)}, and reads the whole text again for each token")
+        self.cached, by_sequence = not uncached, program.rules.sharding(program.rules.batch)
         spec = program.spec
         self.kinds = [spec.layers.index(layer) for layer in spec.layers]
-        self.stack_rows = [
+        self.stack_indices = [
             {name: owners.index(number) for name, owners in spec.owners.items() if number in owners}
             for number in range(len(spec.layers))
         ]
-        self.embed = jax.jit(lambda params, tokens: bind(program.model, params).embedded(tokens), out_shardings=by_row)
-        self.layer = jax.jit(self._layer, static_argnums=(0, 1), donate_argnums=2, out_shardings=by_row)
-        self.whole = jax.jit(self._whole, out_shardings=by_row)
+        self.empty_caches = jax.jit(self._empty_caches, static_argnums=(0, 1, 2), out_shardings=by_sequence)
+        self.start = jax.jit(self._start, out_shardings=by_sequence)
+        self.layer = jax.jit(self._layer, static_argnums=0, donate_argnums=1, out_shardings=by_sequence)
+        self.finish = jax.jit(self._finish, out_shardings=by_sequence)
+        self.whole = jax.jit(self._whole, out_shardings=by_sequence)
         self.pick = jax.jit(self._pick, static_argnums=0, out_shardings=program.rules.sharding())
 
     def __call__(
@@ -59,15 +62,15 @@ class Decoder:
         is_done: Callable[[list[int]], bool],
         seeds: Sequence[int],
     ) -> list[list[int]]:
-        """Up to `most` new tokens for each prompt, to the end of a row. `is_done` takes a prompt's so far."""
+        """Returns up to `most` new tokens for each prompt. `is_done` gets a prompt's new tokens after each one."""
         program, longest, count = self.program, self.program.config.max_target_length, len(prompts)
         ways, rows = program.layout.size(*TOKENS), count + -count % program.fewest_rows
         needed = max(max(map(len, prompts)) + most, SMALLEST_CACHE)
         capacity = longest if ways > 1 else min(1 << (needed - 1).bit_length(), longest)
         texts, new = [list(prompt) for prompt in prompts] + [[]] * (rows - count), [list[int]() for _ in prompts]
         live, read = set(range(count)), np.zeros(rows, np.int32)
-        caches: list[Any] = [{} for _ in program.spec.layers]
-        row_seeds = np.pad(np.array(seeds, np.uint32), (0, rows - count))
+        caches = [self.empty_caches(kind, rows, capacity) for kind in self.kinds] if self.cached else []
+        all_seeds = np.pad(np.array(seeds, np.uint32), (0, rows - count))
         while live:
             read *= self.cached
             left = np.array([len(text) * (row in live) for row, text in enumerate(texts)]) - read
@@ -78,8 +81,8 @@ class Decoder:
             chunk = Chunk(tokens, read[:, None] + np.arange(width, dtype=np.int32), np.arange(width) < counts[:, None])
             read = read + counts
             with program.tracing():
-                hidden = self._through(chunk, caches, capacity) if self.cached else self.whole(self.params, chunk)
-                chosen, finite = jax.device_get(self.pick(sampling, self.params, hidden, counts - 1, row_seeds, read))
+                hidden = self._through(chunk, caches) if self.cached else self.whole(self.params, chunk)
+                chosen, finite = jax.device_get(self.pick(sampling, self.params, hidden, counts - 1, all_seeds, read))
             for row in [row for row in live if read[row] == len(texts[row])]:
                 if not finite[row]:
                     raise RunError("These weights give logits that are not finite.")
@@ -89,42 +92,59 @@ class Decoder:
                     live.remove(row)
         return new
 
-    def _through(self, chunk: Chunk, caches: list[Any], capacity: int) -> Array:
+    def _through(self, chunk: Chunk, caches: list[Caches]) -> Array:
         chunk = jax.tree.map(self._placed, chunk)
-        x = self.embed(self.params, chunk.tokens)
-        for number, (kind, rows) in enumerate(zip(self.kinds, self.stack_rows, strict=True)):
-            x, caches[number] = self.layer(kind, capacity, caches[number], self.params, rows, x, chunk)
-        return x
+        carry = self.start(self.params, chunk)
+        for number, (kind, indices) in enumerate(zip(self.kinds, self.stack_indices, strict=True)):
+            carry, caches[number] = self.layer(kind, caches[number], self.params, number, indices, carry, chunk)
+        return self.finish(self.params, carry, chunk)
 
     def _placed(self, array: np.ndarray) -> Array:
         rules = self.program.rules
         return jax.make_array_from_callback(array.shape, rules.sharding(rules.batch), array.__getitem__)
 
+    def _context(self, chunk: Chunk) -> Context:
+        return context_of(self.program.spec, self.program.target, chunk.tokens, chunk.positions, real=chunk.real)
+
+    def _empty_caches(self, kind: int, sequences: int, capacity: int) -> Caches:
+        spec = self.program.spec
+
+        def zeros(buffer: Buffer) -> Array:
+            return jnp.zeros((sequences, *buffer.shape), buffer.dtype or spec.dtype)
+
+        declared = layer_caches(spec, spec.layers[kind], capacity)
+        return {name: jax.tree.map(zeros, dict(cache or {})) for name, cache in declared.items()}
+
+    def _start(self, params: Params, chunk: Chunk) -> Carry:
+        return bind(self.program.model, params).start(self._context(chunk))
+
     def _layer(
-        self, kind: int, capacity: int, held: Any, params: Params, rows: Any, x: Array, chunk: Chunk
-    ) -> tuple[Array, Any]:
-        """`kind` is the number of the first such layer, and `rows` says where in each stack this one is."""
-        model, cache = bind(self.program.model, params), prefixes.Cache(held, capacity, chunk.positions, chunk.real)
-        context = context_of(model.spec, model.target, chunk.tokens, chunk.positions, None, chunk.real, None)
-        context = replace(context, layers={kind: model.spec.layers[kind]}, number=kind, prefixes=cache)
-        x, _ = run_layer({name: nth(model.layers[name], row) for name, row in rows.items()}, x, context)
-        return x, cache.held
+        self, kind: int, caches: Caches, params: Params, number: Any, indices: Any, carry: Carry, chunk: Chunk
+    ) -> tuple[Carry, Caches]:
+        """Runs layer `number`. `kind` is the first layer like it, and `indices` says where it is in each stack."""
+        model = bind(self.program.model, params)
+        context = replace(self._context(chunk), layers={kind: model.spec.layers[kind]}, number=number)
+        weights = {name: nth(model.layers[name], index) for name, index in indices.items()}
+        return run_layer(model.spec, weights, carry, context, caches)[0], caches
+
+    def _finish(self, params: Params, carry: Carry, chunk: Chunk) -> Array:
+        return bind(self.program.model, params).finish(carry, self._context(chunk))
 
     def _whole(self, params: Params, chunk: Chunk) -> Array:
-        return bind(self.program.model, params)(chunk.tokens, real=chunk.real)[0]
+        return bind(self.program.model, params)(chunk.tokens, real=chunk.real).hidden
 
     def _pick(
         self, sampling: Sampling, params: Params, hidden: Array, last: Array, seeds: Array, counts: Array
     ) -> tuple[Array, Array]:
         model, hidden = bind(self.program.model, params), hidden[jnp.arange(len(hidden)), last]
-        logits = model.logits(model.normed(hidden) * model.spec.scales.logits if self.cached else hidden)
+        logits = model.logits(hidden)
         keys = jax.vmap(lambda seed, count: jax.random.fold_in(jax.random.key(seed), count))(seeds, counts)
         chosen = jax.vmap(partial(choose, config=sampling))(logits[:, : self.vocabulary], key=keys)
         return chosen, jnp.isfinite(logits).all(1)
 
 
 def sampling_of(config: Sampling) -> Sampling:
-    """Only the keys that say how a token is chosen."""
+    """Returns only the keys that say how a token is chosen."""
     return Sampling.model_validate({key: getattr(config, key) for key in Sampling.model_fields})
 
 

@@ -1,5 +1,5 @@
-"""One folder for each kind of part that a layer can have. It holds all that is known of that kind.
+"""The contract of a layer's parts, and one folder for each built-in kind of part.
 
-keys.py has its keys, their checks and what they mean. spec.py has its table of weights and its costs. Neither loads
-JAX. module.py has the forward pass.
+In each folder, keys.py has the config keys and their checks, and spec.py has the `Part`: its weights, costs, cache and
+choice of kernel. Neither imports JAX. forward.py computes the part, and check.py tries its kernels on the device.
 """

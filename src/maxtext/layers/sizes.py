@@ -7,6 +7,9 @@ from pydantic import Field
 from maxtext.configs.fields import Count, Group
 
 
+ABSENT = "-"  # In a pattern, a layer that lacks the part.
+
+
 class Sizes(Group):
     global_parameter_scale: Count
     base_emb_dim: Count
@@ -17,7 +20,10 @@ class Sizes(Group):
     base_mlp_dim: Count
 
     def _growth(self, turn: int) -> int:
-        """Each doubling of the parameters goes in turn to heads and MLP (0), the width (1) and the depth (2)."""
+        """Returns the factor of global_parameter_scale on heads and MLP (turn 0), the width (1) or the depth (2).
+
+        Each doubling of the parameters goes to one of the three in turn.
+        """
         rounds, extra = divmod(self.global_parameter_scale.bit_length() - 1, 3)
         return 1 << (rounds + (extra > turn))
 

@@ -1,7 +1,7 @@
 """The table in which a part lists its weights. No JAX.
 
-Modules, counts, the planner's bytes, shardings, the decay mask and checkpoints all follow from it. A weight's sides
-have logical names, which `parallel/rules.py` maps to the mesh.
+Modules, counts, the planner's bytes, shardings, the decay mask and checkpoints all follow from it. A weight's
+dimensions have logical names, which `parallel/rules.py` maps to the mesh.
 """
 
 import math
@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 from maxtext.specs.model import ModelSpec
 
-TRUNCATED_STD = 0.87962566103423978  # Of a standard normal cut off at two standard deviations.
+TRUNCATED_STD = 0.87962566103423978  # The standard deviation of a standard normal that is cut off at two standard deviations.
 # The names by which remat policies know the outputs of projections.
 ROLES = ("query_proj", "key_proj", "value_proj", "out_proj", "mlpwi_0", "mlpwi_1", "mlpwo")
-WIDE = ("mlp", "heads", "vocab")  # The sides of a matrix that the tensor axes split.
+TENSOR_PARALLEL = ("mlp", "heads", "vocab")  # The dimensions of a matrix that the tensor axes split.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Init:
 
 
 def matrix_init(spec: ModelSpec, fan_in: int, truncated: bool = True, gain: float = 1.0) -> Init:
-    """MaxText's distribution for a matrix, unless the model gives all of them one spread."""
+    """Returns MaxText's distribution for a matrix, unless the model gives all of them one spread."""
     if spec.init_std:
         return Init(std=gain * spec.init_std, cutoff=spec.init_cutoff)
     std = gain * fan_in**-0.5
@@ -51,17 +51,19 @@ def matrix_init(spec: ModelSpec, fan_in: int, truncated: bool = True, gain: floa
 
 
 class Entry:
+    """One weight in a part's table."""
+
     suffix = ""  # What the weight's name has after the entry's.
     multiplies = False  # Whether each number in it multiplies every token, and so counts in the FLOPs.
 
     def __init__(self, sizes: dict[str, int]) -> None:
         if not sizes or not all(isinstance(size, int) and size >= 0 for size in sizes.values()):
-            raise ValueError(f"a weight needs a whole number for each of its named sides, and has {sizes}")
+            raise ValueError(f"a weight needs a whole number for each of its named dimensions, and has {sizes}")
         self.sizes, self.shape, self.size = sizes, tuple(sizes.values()), math.prod(sizes.values())
 
 
 class Weight(Entry):
-    """A plain array. `sizes` are its sides, in order, each under its logical name."""
+    """A plain array. `sizes` are its dimensions, in order, each under its logical name."""
 
     def __init__(self, init: Init, dtype: str | None = None, /, *, multiplies: bool = False, **sizes: int) -> None:
         if not isinstance(init, Init):
@@ -79,8 +81,8 @@ class Projection(Entry):
         if role not in ROLES:
             raise ValueError(f"a Projection starts with its role, one of {', '.join(ROLES)}")
         if len(sizes) != 2:
-            raise ValueError("a Projection has two named sides, as in embed=512, heads=1024")
-        if sizes.keys() <= {*WIDE}:
+            raise ValueError("a Projection has two named dimensions, as in embed=512, heads=1024")
+        if sizes.keys() <= {*TENSOR_PARALLEL}:
             raise ValueError(
                 "tensor parallelism splits heads, mlp and vocab, so a Projection can have only one of them"
             )
@@ -105,7 +107,7 @@ Table: TypeAlias = Mapping[str, "Entry | Table"]
 
 
 def entries(table: Table, prefix: str = "") -> Iterator[tuple[str, Entry]]:
-    """Each with the name of its weight."""
+    """Yields each entry of a nested table, with the dotted name of its array."""
     for name, entry in table.items():
         if isinstance(entry, Entry):
             yield prefix + name + entry.suffix, entry

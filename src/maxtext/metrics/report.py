@@ -4,16 +4,18 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from maxtext.configs.schema import Reporting
-from maxtext.errors import RunError
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError, RunError
 from maxtext.specs.counts import flops_per_token
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import Layout
 from maxtext.specs.model import ModelSpec
+from maxtext.specs.objective import objective_of
 
 Record = dict[str, float]
 Writer = Callable[[int, Record], None]  # A second call for a step adds to its record.
 Stats = Mapping[str, Any]
+AUX = "aux"  # The entry of a step's stats that holds the losses and metrics of parts and objectives.
 
 
 class Timing(NamedTuple):
@@ -22,7 +24,7 @@ class Timing(NamedTuple):
 
 
 def send(writer: Writer, step: int, record: Record) -> None:
-    """A file that cannot take the record ends the run, with a message."""
+    """Writes a record, and ends the run with a message if a file cannot take it."""
     try:
         writer(step, record)
     except OSError as error:
@@ -35,11 +37,12 @@ def perplexity(loss: float) -> float:
 
 class Reporter:
     def __init__(
-        self, config: Reporting, model: ModelSpec, layout: Layout, chip: Chip | None, since: tuple[int, int] = (0, 0)
+        self, config: Config, model: ModelSpec, layout: Layout, chip: Chip | None, since: tuple[int, int] = (0, 0)
     ) -> None:
-        """`since` is the step from which batches have this size, and the tokens before it."""
+        """Reports steps of one batch size. `since` is the first such step, and the number of tokens before it."""
         self.since = since
-        self.config, self.devices, self.blocks = config, layout.devices, model.owners.get("moe", ())
+        self.config, self.devices = config, layout.devices
+        self.cross_entropy_weight = objective_of(config).cross_entropy_weight()
         self.tokens = layout.global_batch * config.max_target_length  # Padding included.
         self.flops = self.tokens * flops_per_token(model, config.max_target_length, config.flops_form).total
         self.peak = config.peak_device_tflops or (chip.bf16_tflops if chip and model.dtype == "bfloat16" else None)
@@ -49,10 +52,9 @@ class Reporter:
 
     def training(self, step: int, stats: Stats, timing: Timing) -> Record:
         entropy, z = stats["cross_entropy"] / stats["divisor"], stats["z"] / stats["divisor"]
-        loss, routers = entropy + self.config.z_loss_multiplier * z, self._routers(stats) if self.blocks else {}
-        ahead = self.config.mtp_loss_scaling_factor * stats.get("mtp", 0)
+        loss = entropy + self.config.z_loss_multiplier * z
         record = {
-            "loss": loss + routers.get("load_balancing_loss", 0) + routers.get("router_z_loss", 0) + ahead,
+            "loss": self.cross_entropy_weight * loss,
             "lm_loss": loss,
             "perplexity": perplexity(loss),
             "ce_loss": entropy,
@@ -64,34 +66,24 @@ class Reporter:
             "grad_norm": stats["grad_norm"],
             "param_norm": stats["param_norm"],
             "current_learning_rate": stats["learning_rate"],
-            **({"masked_instance_fraction": stats["masked_rows"]} if self.config.filtered else {}),
-            **routers,
-            **({"mtp_loss": ahead, "mtp_loss_unscaled": stats["mtp"]} if "mtp" in stats else {}),
-            **({"max_logits": stats["max_logits"]} if "max_logits" in stats else {}),
         }
+        if self.config.filtered:
+            record["masked_instance_fraction"] = stats["masked_rows"]
+        record = self._with_aux(record, stats.get(AUX, {}))
         if not stats["tokens"]:  # A mean over no targets has no value.
             record = {name: value for name, value in record.items() if "loss" not in name and "perplexity" not in name}
         speed = {f"perf/{name}": value for name, value in self._speed(step, timing).items()}
         skipped = {"optim/step_skipped": stats["skipped"]} if "skipped" in stats else {}
         return {f"learning/{name}": value for name, value in record.items()} | skipped | speed
 
-    def _routers(self, stats: Stats) -> Record:
-        config = self.config
-        by_block = {
-            "load_balancing_loss_unscaled": stats["balance"],
-            "load_balancing_loss": [config.load_balance_loss_weight * value for value in stats["balance"]],
-            "router_z_loss_unscaled": stats["router_z"],
-            "router_z_loss": [config.router_z_loss_weight * value for value in stats["router_z"]],
-            "load_imbalance": stats["imbalance"],
-        }
-        if config.olmoe3_router_metrics:
-            by_block["global_load_imbalance"] = stats["global_imbalance"]
-        record = {name: max(values) if name == "load_imbalance" else sum(values) for name, values in by_block.items()}
-        record["moe_lb_loss"] = record["load_balancing_loss"]
-        record["moe_dropped_fraction"] = sum(stats["dropped"]) / len(self.blocks)
-        if config.olmoe3_router_metrics:
-            for name, values in by_block.items():
-                record |= {f"block_{block:02}/{name}": x for block, x in zip(self.blocks, values, strict=True)}
+    def _with_aux(self, record: Record, aux: Mapping[str, Any]) -> Record:
+        """Adds the losses and metrics of the model's parts and of the objective."""
+        for name, reported in aux.items():
+            own = reported.reduction.record(name, reported.values, reported.layers, self.config)
+            if taken := sorted(own.keys() & record.keys()):
+                raise InputError(f"A plug-in reports {taken[0]}, and so does the trainer. Give it another name.")
+            record = record | own
+            record["loss"] += sum(own[each] for each in reported.reduction.loss_names(name))
         return record
 
     def _speed(self, step: int, timing: Timing) -> Record:

@@ -1,62 +1,122 @@
-"""One decoder layer: a mixer of tokens and a feed-forward part, each added to the residual stream."""
+"""Runs one layer: each of its sublayers in turn, joined to the residual stream by the model's residual scheme."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxtext.layers.moe.router import RouterSums
-from maxtext.layers.part import LayerNorm, LayerScalar, stacks
-from maxtext.models.branching import mixed
+from maxtext import registry
+from maxtext.layers.part import Output, Part
+from maxtext.layers.residual.spec import LayerNorm
+from maxtext.layers.stacks import part_of, residual_cache, residual_of
+from maxtext.models.aux import Aux, aux_of, merged
+from maxtext.models.branching import PartResult, switched
 from maxtext.models.context import Context
-from maxtext.models.declared import module_of
-from maxtext.specs.model import ModelSpec
+from maxtext.models.declared import check_shape, run_forward
+from maxtext.specs.model import ModelSpec, Sublayer
 
-Parts = dict[str, Any]  # Modules, by name.
-
-
-class Reports(NamedTuple):
-    """What a layer gives besides its output, for each row. Those of several layers lead with an axis for them."""
-
-    routers: RouterSums | None = None  # Of the routed layers only.
-    largest_logits: Array | None = None  # [row, head]
+Weights = Mapping[str, Any]  # Modules, by the names of their stacks.
+Caches = dict[str, dict[str, Array]]  # Each part's cache, by the name of its stack.
 
 
-def joined(join: Callable[[Any], Array], reports: Sequence[Reports]) -> Reports:
-    """`join` stacks or concatenates the arrays of those that have them."""
-    fields = ([value for value in values if value is not None] for values in zip(*reports, strict=True))
-    return Reports(*(jax.tree.map(lambda *arrays: join(arrays), *values) if values else None for values in fields))
+class Carry(NamedTuple):
+    """What passes from layer to layer. Every array leads with [sequence, token]."""
+
+    stream: Any  # A pytree that the residual scheme owns.
+    shared: Mapping[str, Array]  # What parts pass to later layers.
 
 
-def declare_part(name: str, spec: ModelSpec) -> nnx.Module:
-    """One layer's part of this name. `ModelSpec.owners` says which layers have it."""
-    return module_of(stacks(spec).get(name) or LayerNorm(spec))
+def run_layer(
+    spec: ModelSpec, weights: Weights, carry: Carry, context: Context, caches: Caches | None = None
+) -> tuple[Carry, Aux]:
+    """Returns the carry after the layer that `context` names, with the losses and metrics of its parts."""
+    carry = jax.tree.map(lambda x: checkpoint_name(x, "decoder_layer_input"), carry)
+    layer, reports = next(iter(context.layers.values())), []  # The other layers have the same outline.
+    for index, sublayer in enumerate(layer.sublayers):
+        run = _run_sublayer if sublayer.part.is_branch else _run_on_stream
+        carry, aux = run(spec, index, sublayer, weights, carry, replace(context, shared=carry.shared), caches)
+        reports.append(aux)
+    return carry, merged(reports)
 
 
-def run_layer(parts: Parts, x: Array, context: Context) -> tuple[Array, RouterSums | None]:
-    x, reports = reporting_layer(parts, x, context)
-    return x, reports.routers
+def _run_sublayer(
+    spec: ModelSpec,
+    index: int,
+    sublayer: Sublayer,
+    weights: Weights,
+    carry: Carry,
+    context: Context,
+    caches: Caches | None,
+) -> tuple[Carry, Aux]:
+    scheme, results = residual_of(spec, sublayer), []
 
-
-def reporting_layer(parts: Parts, x: Array, context: Context) -> tuple[Array, Reports]:
-    def norm(name: str, x: Array) -> Array:
+    def norm(name: str | None, x: Array) -> Array:
+        if name is None:
+            return x
         with jax.named_scope(f"<{name}>"):
-            return parts[name](x) if name in parts else x
+            return LayerNorm(spec).forward(weights[name], x, context)
 
-    def added(x: Array, output: Array) -> Array:
-        return x + (output if context.residual_scale == 1 else output * context.residual_scale)
+    def run_part(chosen: Sublayer, weights: Weights, x: Array, context: Context) -> PartResult:
+        part = part_of(spec, chosen)
+        output = run_forward(part, weights[chosen.stack], x, _with_cache(context, caches, chosen.stack))
+        check_shape(part.forward, output.value, x.shape)
+        return PartResult(output.value.astype(x.dtype), *_beside_value(part, output, context))
 
-    layer = next(iter(context.layers.values()))  # Those that this may be differ only in their mixers.
-    x = checkpoint_name(x, "decoder_layer_input")
-    with jax.named_scope(f"<{layer.mixer}>"):
-        output, largest = mixed(parts, norm("pre_attention_norm", x), context)
-    x = added(x, norm("post_attention_norm", output))
-    with jax.named_scope(f"<{layer.feed_forward}>"):
-        output = parts[layer.feed_forward](norm("pre_mlp_norm", x), replace(context, residual=x))
-    output, sums = output if layer.routed else (output, None)
-    x = added(x, norm("post_mlp_norm", output))
-    return parts[LayerScalar.name](x, context) if LayerScalar.name in parts else x, Reports(sums, largest)
+    def branch(x: Array) -> Array:
+        check_shape(scheme.forward, x, (*context.tokens.shape, spec.emb_dim), "its branch an array")
+        x = x.astype(spec.dtype)
+        with jax.named_scope(f"<{sublayer.stack}>"):
+            result = switched(index, run_part, weights, norm(sublayer.pre_norm, x), replace(context, residual=x))
+        results.append(result)
+        value = norm(sublayer.post_norm, result.value)
+        return value if spec.residual_scale == 1 else value * spec.residual_scale
+
+    own_context = _with_cache(context, caches, residual_cache(sublayer))
+    output = run_forward(scheme, weights.get(sublayer.residual or ""), carry.stream, branch, own_context)
+    if len(results) != 1:
+        raise registry.fault(scheme.forward, f"it must call branch once, and called it {len(results)} times")
+    shared, aux = _beside_value(scheme, output, replace(context, shared=results[0].shared))
+    return Carry(_like(scheme, output.value, carry.stream), shared), merged([results[0].aux, aux])
+
+
+def _run_on_stream(
+    spec: ModelSpec,
+    index: int,
+    sublayer: Sublayer,
+    weights: Weights,
+    carry: Carry,
+    context: Context,
+    caches: Caches | None,
+) -> tuple[Carry, Aux]:
+    """Runs a part that transforms the residual stream itself."""
+    part = part_of(spec, sublayer)
+    with jax.named_scope(f"<{sublayer.stack}>"):
+        output = run_forward(part, weights[sublayer.stack], carry.stream, _with_cache(context, caches, sublayer.stack))
+    shared, aux = _beside_value(part, output, context)
+    return Carry(_like(part, output.value, carry.stream), shared), aux
+
+
+def _with_cache(context: Context, caches: Caches | None, name: str) -> Context:
+    return context if caches is None else replace(context, cache=caches[name])
+
+
+def _beside_value(part: Part, output: Output, context: Context) -> tuple[Mapping[str, Array], Aux]:
+    """Returns the shared arrays after a part, and its losses and metrics."""
+    shared = dict(context.shared)
+    for name, value in output.shared.items():
+        if name not in shared:
+            raise registry.fault(part.forward, f"it shares {name}, which its method shares() must declare")
+        check_shape(part.forward, value, shared[name].shape, f"as {name} an array")
+        shared[name] = value.astype(shared[name].dtype)
+    return shared, aux_of(part.forward, output, context.real)
+
+
+def _like(part: Part, new: Any, old: Any) -> Any:
+    """Returns the new stream in the types of the old one, whose structure and shapes it must have."""
+    found, wanted = (jax.tree.map(lambda x: getattr(x, "shape", type(x).__name__), each) for each in (new, old))
+    if found != wanted:
+        raise registry.fault(part.forward, f"it must give a stream of shape {wanted}, and gave {found}")
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), new, old)

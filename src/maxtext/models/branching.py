@@ -4,52 +4,80 @@ Stages are entries of a `vmap`, under which a branch computes all of its cases. 
 stage, and can really branch. It must not talk to other devices there, so the weights are gathered first.
 """
 
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from maxtext.models.aux import Aux, Reported
 from maxtext.models.context import Context
 from maxtext.models.weights import bind, declared
 from maxtext.parallel.rules import own_entry
+from maxtext.specs.model import Sublayer
+
+BY_SEQUENCE = ("tokens", "real", "positions", "segments", "keys", "residual", "shared")
 
 
-def mixed(parts: dict[str, Any], x: Array, context: Context) -> tuple[Array, Array | None]:
-    """The output of this layer's mixer and, if the context asks, the largest attention logit of each [row, head]."""
-    layers, plan = context.layers.values(), context.target.tuning.pipeline
-    if plan and plan.branches and len({(layer.mixer, layer.attention) for layer in layers}) > 1:
-        return _on_each_device({layer.mixer: parts[layer.mixer] for layer in layers}, x, context)
-    return _switched(parts, x, context)
+class PartResult(NamedTuple):
+    value: Array
+    shared: Mapping[str, Array]
+    aux: Aux
 
 
-def _switched(parts: dict[str, Any], x: Array, context: Context) -> tuple[Array, Array | None]:
-    def run(name: str, x: Array) -> tuple[Array, Array | None]:
-        if hasattr(parts[name], "watched"):
-            return parts[name].watched(x, context)
-        heads = context.watched_heads
-        return parts[name](x, context), jnp.full((len(x), heads), -jnp.inf, jnp.float32) if heads else None
-
-    return context.switch(lambda layer: layer.mixer, run, x)
+RunPart = Callable[[Sublayer, Mapping[str, Any], Array, Context], PartResult]
 
 
-def _on_each_device(mixers: Any, x: Array, context: Context) -> tuple[Array, Array | None]:
-    rules, weights = context.target.rules, declared(mixers)
+def switched(index: int, run: RunPart, weights: Mapping[str, Any], x: Array, context: Context) -> PartResult:
+    """Runs the part of sublayer `index`, in whichever of `context.layers` this is."""
+    sublayers = list(dict.fromkeys(layer.sublayers[index] for layer in context.layers.values()))
+    if len(sublayers) == 1:
+        return run(sublayers[0], weights, x, context)
+    plan = context.target.tuning.pipeline
+    own = {each.stack: weights[each.stack] for each in sublayers}
+    return (_on_each_device if plan and plan.branches else _branched)(index, run, own, x, context)
+
+
+def _branched(index: int, run: RunPart, weights: Mapping[str, Any], x: Array, context: Context) -> PartResult:
+    def case_of(sublayer: Sublayer) -> Hashable:
+        return sublayer.stack if sublayer.part.switches_settings else sublayer
+
+    cases = {case_of(layer.sublayers[index]): layer.sublayers[index] for layer in context.layers.values()}
+    if len(cases) == 1:
+        return run(*cases.values(), weights, x, context)
+
+    # Every case must give the same statistics, so each gives neutral values for those of the others.
+    wanted: Aux = {}
+    for sublayer in cases.values():
+        wanted |= jax.eval_shape(lambda x, sublayer=sublayer: run(sublayer, weights, x, context).aux, x)
+
+    def run_case(case: Hashable, x: Array) -> PartResult:
+        result = run(cases[case], weights, x, context)
+        return result._replace(aux={name: _neutral(each) for name, each in wanted.items()} | result.aux)
+
+    return context.switch(lambda layer: case_of(layer.sublayers[index]), run_case, x)
+
+
+def _neutral(like: Reported) -> Reported:
+    return replace(like, values=jnp.full(like.values.shape, like.reduction.identity, like.values.dtype))
+
+
+def _on_each_device(index: int, run: RunPart, modules: Any, x: Array, context: Context) -> PartResult:
+    rules, weights = context.target.rules, declared(modules)
     target = replace(context.target, rules=replace(rules, on_device=True))
     matrices = {name: (each[...], each.logical_axes) for name, each in weights.items() if name.endswith(".kernel")}
     others = {name: each[...] for name, each in weights.items() if name not in matrices}
-    by_row = {name: getattr(context, name) for name in ("tokens", "real", "positions", "segments", "keys")}
-    by_row["rotations"] = list(context.rotations.values())
+    arrays = {name: getattr(context, name) for name in BY_SEQUENCE} | {"rotations": list(context.rotations.values())}
 
-    def local(x: Array, by_row: dict[str, Any], number: Array, others: dict[str, Array], *whole: Array) -> Any:
-        by_row = by_row | {"rotations": dict(zip(context.rotations, by_row["rotations"], strict=True))}
-        here = replace(context, target=target, number=number, like=own_entry("stage", number), **by_row)
-        return _switched(bind(mixers, others | dict(zip(matrices, whole, strict=True))), x, here)
+    def local(x: Array, arrays: dict[str, Any], number: Array, others: dict[str, Array], *whole: Array) -> PartResult:
+        arrays = arrays | {"rotations": dict(zip(context.rotations, arrays["rotations"], strict=True))}
+        here = replace(context, target=target, number=number, unmapped_number=own_entry("stage", number), **arrays)
+        return _branched(index, run, bind(modules, others | dict(zip(matrices, whole, strict=True))), x, here)
 
-    rows = jax.tree.map(lambda array: PartitionSpec(rules.batch if len(array) == len(x) else None), by_row)
-    specs = [rules.stream, rows, PartitionSpec(), PartitionSpec()]
-    results = rules.stream, PartitionSpec(rules.batch)
-    on_devices = rules.with_weights(local, specs, results, list(matrices.values()), x.dtype)
-    return on_devices(x, by_row, context.number, others)
+    by_sequence = jax.tree.map(lambda array: PartitionSpec(rules.batch if len(array) == len(x) else None), arrays)
+    specs = [rules.stream, by_sequence, PartitionSpec(), PartitionSpec()]
+    on_devices = rules.with_weights(local, specs, PartitionSpec(rules.batch), list(matrices.values()), x.dtype)
+    return on_devices(x, arrays, context.number, others)

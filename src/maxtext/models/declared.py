@@ -1,15 +1,12 @@
-"""Turns a part's table of weights into an nnx module."""
+"""Turns a part's table of weights into an nnx module, and calls the part with it."""
 
-import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from flax import nnx
-from jax import Array
 
 from maxtext import registry
-from maxtext.layers.part import Part
+from maxtext.layers.part import Output, Part
 from maxtext.layers.table import Entry, Norm, Projection, Table, Weight
-from maxtext.models.context import Context
 from maxtext.models.linear import Linear
 from maxtext.models.norm import RMSNorm
 from maxtext.models.weights import declare
@@ -19,40 +16,26 @@ from maxtext.specs.model import ModelSpec
 class Declared(nnx.Module):
     """Has an attribute for each name in a table: a `Linear`, an `RMSNorm`, an `nnx.Param`, or a module of more."""
 
-    def __init__(self, spec: ModelSpec, table: Table, **modules: nnx.Module) -> None:
-        """`modules` stand for the inner tables of their names."""
+    def __init__(self, spec: ModelSpec, table: Table) -> None:
         for name, entry in table.items():
-            setattr(self, name, modules[name] if name in modules else _declared(spec, entry))
+            setattr(self, name, _declared(spec, entry))
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
 
 
-class Forwarding(Declared):
-    """The module of a part that has a method `forward`."""
-
-    def __init__(self, part: Part) -> None:
-        super().__init__(part.model, part.table)
-        self._part = part
-
-    def __call__(self, x: Array, context: Context) -> Array:
-        return forward(self._part, self, x, context, x.shape).astype(x.dtype)
-
-
-def module_of(part: Part) -> nnx.Module:
-    return pkgutil.resolve_name(part.builder)(part) if part.builder else Forwarding(part)
-
-
-def forward(part: Part, weights: Declared, x: Array, context: Context, shape: tuple[int, ...]) -> Any:
-    """Runs the part, whose result must have this shape. A router's can be a tuple of such arrays."""
+def run_forward(part: Part, *arguments: Any) -> Output:
+    """Calls a part's `forward`, and reports an exception in a plug-in by its file and line."""
     with registry.plugin_errors():
-        result = part.forward(weights, x, context)
-    several = hasattr(result, "logits")
-    for array in [each for each in result if each is not None] if several else [result]:
-        if (found := getattr(array, "shape", type(array).__name__)) != shape:
-            raise registry.fault(part.forward, f"it must give an array of shape {shape}, and gave {found}")
-    return result
+        result = part.forward(*arguments)
+    return result if isinstance(result, Output) else Output(result)
+
+
+def check_shape(method: Any, array: Any, shape: tuple[int, ...], what: str = "an array") -> None:
+    """Refuses something that a part's method returned, unless it is an array of this shape."""
+    if (found := getattr(array, "shape", type(array).__name__)) != shape:
+        raise registry.fault(method, f"it must give {what} of shape {shape}, and gave {found}")
 
 
 def _declared(spec: ModelSpec, entry: Entry | Table) -> Any:

@@ -15,12 +15,12 @@ _EVALUATING = jax.make_user_context(False)  # Part of jit's cache key, so a step
 
 
 def emo_eval_pools() -> AbstractContextManager[Any]:
-    """A step that is traced inside this uses the fixed evaluation pool, and draws no pool sizes."""
+    """Returns a context manager in which a traced step uses the fixed evaluation pool, and draws no pool sizes."""
     return _EVALUATING(True)
 
 
 def in_pool(scores: Array, pools: PoolSpec, keys: Array | None, context: Context) -> Array:
-    """Whether each expert is in the pool of each token's document. `scores` is [row, token, expert]."""
+    """Returns whether each expert is in the pool of each token's document, as [sequence, token, expert]."""
     training = keys is not None and not _EVALUATING.value
     low, high = (pools.smallest, pools.largest) if training else (pools.evaluation, pools.evaluation)
     length, experts = scores.shape[1:]
@@ -29,7 +29,7 @@ def in_pool(scores: Array, pools: PoolSpec, keys: Array | None, context: Context
 
     segment_sum: Any = embedding.segment_sum if embedding.on_gpus(context.target.rules) else jax.ops.segment_sum
 
-    def one_row(scores: Array, documents: Array, key: Array | None) -> Array:
+    def one_sequence(scores: Array, documents: Array, key: Array | None) -> Array:
         totals = segment_sum(scores, documents, length + 1)
         sizes = jnp.full(length + 1, low) if key is None else jax.random.randint(key, (length + 1,), low, high + 1)
         last = jnp.take_along_axis(jnp.argsort(-totals, axis=1, stable=True), sizes[:, None] - 1, axis=1)
@@ -38,11 +38,11 @@ def in_pool(scores: Array, pools: PoolSpec, keys: Array | None, context: Context
 
     real_scores = jax.lax.stop_gradient(jnp.where(context.real[..., None], scores, 0))
     rows = real_scores, _documents(pools, context), keys if low < high else None
-    return context.target.rules.per_device(jax.vmap(one_row))(*rows)
+    return context.target.rules.per_device(jax.vmap(one_sequence))(*rows)
 
 
 def _documents(pools: PoolSpec, context: Context) -> Array:
-    """Each token's document, numbered within its row. Packed rows know their boundaries; others are cut at EOS."""
+    """Returns the number of each token's document: its segment if the sequence is packed, else cut at EOS."""
     if context.segments is not None:
         return context.segments
     if pools.eos is None:

@@ -12,7 +12,7 @@ CUDNN_FORWARD = "dot_product_attention_fwd_wrapper"
 
 
 def rematerialised(layer: Callable[..., Any], kept: RematPolicy | None, in_loop: bool) -> Callable[..., Any]:
-    """A layer that is the whole body of a scan needs no barrier to keep XLA from undoing the recomputation."""
+    """Wraps a layer in its remat policy. As the whole body of a scan, `in_loop`, it needs no barrier against CSE."""
     if kept is None:
         return layer
     by_name = jax.checkpoint_policies.save_and_offload_only_these_names(

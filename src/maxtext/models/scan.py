@@ -1,6 +1,6 @@
 """Runs layers whose weights are in stacks: a scan over each repeating period, with the period's layers unrolled."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,117 +10,110 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from maxtext.layers.moe.router import RouterSums
-from maxtext.models.block import Parts, Reports, joined, reporting_layer
+from maxtext.models.aux import Aux, joined, renumbered
+from maxtext.models.block import Carry, Weights, run_layer
 from maxtext.models.context import Context
 from maxtext.models.remat import rematerialised
-from maxtext.specs.model import LayerSpec
+from maxtext.specs.model import MTP, LayerSpec, ModelSpec
 from maxtext.specs.periods import Run, runs
 
 Leaves = dict[str, list[Array]]  # The arrays of each stack.
 
 
-class Slots(NamedTuple):
-    """The places through which x goes in turn. In a pipeline, a place has another layer in each stage."""
+class LayerRange(NamedTuple):
+    """Consecutive layers. In a pipeline, each position in the range is another layer in each stage."""
 
-    layers: Sequence[Mapping[int, LayerSpec]]  # Those that each may have, by number.
-    numbers: Any  # [slot]: the one that it has.
-    rows: dict[str, Any]  # For each stack, [slot]: the row with that layer's weights.
+    layers: Sequence[Mapping[int, LayerSpec]]  # For each position, the layers that it can be, by number.
+    numbers: Any  # [position]: the number of the layer that it is.
+    indices: dict[str, Any]  # For each stack, [position]: the index of that layer's weights.
+    first: int = 0  # The number under which the first position reports its statistics.
 
 
-class Walk:
-    """Takes x through layers, in one go or in several, and gathers their reports."""
+class LayerScan:
+    """Takes the carry through ranges of layers, and gathers their losses and metrics."""
 
-    def __init__(self, stacks: Parts) -> None:
-        self.stacks = stacks
+    def __init__(self, spec: ModelSpec, stacks: Weights) -> None:
+        self.spec, self.stacks = spec, stacks
         self.sinks = {name: jax.tree.leaves(stack) for name, stack in stacks.items() if not _is_unstacked(stack)}
-        self.reports: list[Reports] = []
+        self.reports: list[Aux] = []
 
-    def through(self, slots: Slots, x: Array, context: Context) -> Array:
-        kinds = [frozenset(layers.values()) for layers in slots.layers]
+    def through(self, span: LayerRange, carry: Carry, context: Context) -> Carry:
+        kinds = [frozenset(layers.values()) for layers in span.layers]
         for run in runs(kinds) if context.target.tuning.scan_layers else map(Run, range(len(kinds))):
-            x, self.sinks, reports = _run(run, self.stacks, slots, x, self.sinks, context)
-            self.reports.append(reports)
-        return x
+            carry = self._run(run, span, carry, context)
+        return carry
 
-    def by_layer(self) -> Reports:
+    def aux(self) -> Aux:
+        """Returns the statistics of all layers so far, as [layer, sequence, n]."""
         return joined(jnp.concatenate, self.reports)
+
+    def _run(self, run: Run, span: LayerRange, carry: Carry, context: Context) -> Carry:
+        places = [slice(run.start + offset, run.end, run.period) for offset in range(run.period)]
+        layers = [{number: layer for each in span.layers[place] for number, layer in each.items()} for place in places]
+        inputs = [self._inputs(span, place, own, run.repeats > 1) for place, own in zip(places, layers, strict=True)]
+        # Between the layers of a period, a barrier keeps XLA from recomputing them all at once.
+        in_loop = run.period == 1 and run.repeats > 1
+
+        def period(state: tuple[Carry, Leaves], inputs: list[Any]) -> tuple[tuple[Carry, Leaves], Aux]:
+            (carry, sinks), reports = state, []
+            for offset, (number, given, indices) in enumerate(inputs):
+                own = replace(context, layers=layers[offset], number=number)
+                carry, sinks, aux = self._layer(given, indices, carry, sinks, own, in_loop)
+                reports.append({name: replace(each, layers=(offset,)) for name, each in aux.items()})
+            return (carry, sinks), joined(jnp.stack, reports)
+
+        if run.repeats == 1:
+            (carry, self.sinks), aux = period((carry, self.sinks), jax.tree.map(lambda array: array[0], inputs))
+        else:
+            picked = {name: self.sinks[name] for _, _, indices in inputs for name in indices}
+            (carry, picked), aux = lax.scan(period, (carry, picked), inputs)
+            self.sinks |= picked
+            aux = jax.tree.map(lambda array: lax.collapse(array, 0, 2), aux)
+        starts = range(span.first + run.start, span.first + run.end, run.period)
+        self.reports.append(renumbered(aux, lambda offsets: (start + each for start in starts for each in offsets)))
+        return carry
+
+    def _inputs(self, span: LayerRange, place: slice, layers: Mapping[int, LayerSpec], scanned: bool) -> Any:
+        """Returns one place's layer numbers, the stacks that a scan can take whole, and indices into the others."""
+        used = {name for layer in layers.values() for name in layer.stacks} - {MTP}
+        indices = {name: each[place] for name, each in span.indices.items() if name in used}
+
+        def is_whole(name: str) -> bool:
+            own, lengths = indices[name], {len(weight) for weight in jax.tree.leaves(self.stacks[name])}
+            return isinstance(own, np.ndarray) and all(own.tolist() == list(range(length)) for length in lengths)
+
+        whole = {name: self.stacks[name] for name in indices if scanned and is_whole(name)}
+        return span.numbers[place], whole, {name: indices[name] for name in indices if name not in whole}
+
+    def _layer(
+        self, given: Weights, indices: dict[str, Any], carry: Carry, sinks: Leaves, context: Context, in_loop: bool
+    ) -> tuple[Carry, Leaves, Aux]:
+        def apply(carry: Carry, own_sinks: Leaves) -> tuple[Carry, Leaves, Aux]:
+            # Picking is inside the recomputed part, or a scan would keep a copy of each layer's weights.
+            weights, own_sinks = dict(given), dict(own_sinks)
+            for name, index in indices.items():
+                if name in own_sinks:
+                    leaves, tree = jax.tree.flatten(lax.stop_gradient(self.stacks[name]))
+                    leaves, own_sinks[name] = _pick(leaves, own_sinks[name], index)
+                    weights[name] = jax.tree.unflatten(tree, leaves)
+                else:
+                    weights[name] = nth(self.stacks[name], int(index))
+            carry, aux = run_layer(self.spec, weights, carry, context)
+            return carry, own_sinks, aux
+
+        own_sinks = {name: sinks[name] for name in indices if name in sinks}
+        carry, own_sinks, aux = rematerialised(apply, context.target.tuning.kept, in_loop)(carry, own_sinks)
+        return carry, sinks | own_sinks, aux
 
 
 def nth(part: nnx.Module, index: int | Array) -> Any:
-    """One layer of a stack."""
+    """Returns one layer's weights from a stack."""
     return jax.tree.map(lambda weight: weight[index], part, is_leaf=lambda node: isinstance(node, tuple))
-
-
-def _run(run: Run, stacks: Parts, slots: Slots, x: Array, sinks: Leaves, context: Context) -> tuple[Array, Leaves, Any]:
-    places = [slice(run.start + offset, run.end, run.period) for offset in range(run.period)]
-    layers = [{number: layer for each in slots.layers[place] for number, layer in each.items()} for place in places]
-    items = [_item(stacks, slots, place, each, run.repeats > 1) for place, each in zip(places, layers, strict=True)]
-    # Between the layers of a period, a barrier keeps XLA from recomputing them all at once.
-    in_loop = run.period == 1 and run.repeats > 1
-
-    def period(carry: tuple[Array, Leaves], items: list[Any]) -> tuple[tuple[Array, Leaves], Any]:
-        (x, sinks), reports = carry, []
-        for own, (number, given, rows) in zip(layers, items, strict=True):
-            x, sinks, sums = _layer(stacks, given, rows, x, sinks, replace(context, layers=own, number=number), in_loop)
-            reports.append(sums)
-        return (x, sinks), joined(jnp.stack, reports)
-
-    if run.repeats == 1:
-        (x, sinks), sums = period((x, sinks), jax.tree.map(lambda array: array[0], items))
-        return x, sinks, sums
-    picked = {name: sinks[name] for _, _, rows in items for name in rows}
-    (x, picked), sums = _scan_with_joined_reports(period, (x, picked), items)
-    return x, sinks | picked, jax.tree.map(lambda array: lax.collapse(array, 0, 2), sums)
-
-
-def _scan_with_joined_reports(period: Callable[..., Any], carry: Any, items: Any) -> tuple[Any, Reports]:
-    """Scans with the routers' sums in one array, since each array of results costs a kernel in every layer."""
-
-    def joining(carry: Any, item: Any) -> tuple[Any, Any]:
-        carry, reports = period(carry, item)
-        return carry, reports._replace(routers=reports.routers and reports.routers.joined())
-
-    carry, reports = lax.scan(joining, carry, items)
-    return carry, reports._replace(routers=None if reports.routers is None else RouterSums.split(reports.routers))
-
-
-def _item(stacks: Parts, slots: Slots, place: slice, layers: Mapping[int, LayerSpec], scanned: bool) -> Any:
-    """For one place in a period: its layers' numbers, the stacks that a scan can take whole, and the others' rows."""
-    own = {name for layer in layers.values() for name in (layer.mixer, layer.feed_forward)}
-    others = {name for each in slots.layers for layer in each.values() for name in (layer.mixer, layer.feed_forward)}
-    others |= {name for layer in layers.values() for name in layer.lacks}
-    rows = {name: rows[place] for name, rows in slots.rows.items() if name in own or name not in others}
-
-    def is_whole(name: str) -> bool:
-        lengths = {len(weight) for weight in jax.tree.leaves(stacks[name])}
-        return isinstance(rows[name], np.ndarray) and all(rows[name].tolist() == list(range(n)) for n in lengths)
-
-    whole = {name: stacks[name] for name in rows if scanned and is_whole(name)}
-    return slots.numbers[place], whole, {name: rows[name] for name in rows if name not in whole}
-
-
-def _layer(
-    stacks: Parts, given: Parts, rows: dict[str, Any], x: Array, sinks: Leaves, context: Context, in_loop: bool
-) -> tuple[Array, Leaves, Any]:
-    def apply(x: Array, own: Leaves) -> tuple[Array, Leaves, Any]:
-        # Picking is inside the recomputed part, or a scan would keep a copy of each layer's weights.
-        parts, own = given | {name: nth(stacks[name], int(rows[name])) for name in rows if name not in own}, dict(own)
-        for name in own:
-            leaves, tree = jax.tree.flatten(lax.stop_gradient(stacks[name]))
-            weights, own[name] = _pick(leaves, own[name], rows[name])
-            parts[name] = jax.tree.unflatten(tree, weights)
-        x, sums = reporting_layer(parts, x, context)
-        return x, own, sums
-
-    own = {name: sinks[name] for name in rows if name in sinks}
-    x, own, sums = rematerialised(apply, context.target.tuning.kept, in_loop)(x, own)
-    return x, sinks | own, sums
 
 
 @jax.custom_vjp
 def _pick(stack: list[Array], sink: list[Array], row: Array) -> tuple[list[Array], list[Array]]:
-    """One layer's weights. Their gradient is added to that row of the sink's gradient, in place.
+    """Returns one layer's weights. Their gradient is added to that row of the sink's gradient, in place.
 
     The gradient of a plain index would be as large as the stack, at every layer. The sink starts as the stack itself
     and goes from layer to layer unread, so that the backward pass hands one gradient of the stack along.
@@ -142,5 +135,5 @@ _pick.defvjp(lambda stack, sink, row: (_pick.fun(stack, sink, row), row), _pick_
 
 
 def _is_unstacked(stack: nnx.Module) -> bool:
-    """As `transformer.unstack_layers` leaves it."""
+    """Returns whether `transformer.unstack_layers` has made each of a stack's weights a tuple of layers."""
     return any(isinstance(leaf, tuple) for leaf in jax.tree.leaves(stack, is_leaf=lambda node: isinstance(node, tuple)))

@@ -20,29 +20,32 @@ M = TypeVar("M", bound=nnx.Module)
 
 
 def declare(spec: ModelSpec, init: Init, dtype: str | None = None, /, **sizes: int) -> nnx.Param[Any]:
-    """A weight whose dimensions are given in order, each under its logical name."""
+    """Declares a weight whose dimensions are given in order, each under its logical name."""
     shape = jax.ShapeDtypeStruct(tuple(sizes.values()), dtype or spec.weight_dtype)
     return nnx.Param(shape, logical_axes=tuple(sizes), distribution=init)
 
 
 def stacked(module: M, count: int) -> M:
-    """The module with `count` of every weight, along a new first axis."""
+    """Returns the module with `count` of every weight, along a new first axis."""
     return jax.tree.map(lambda weight: jax.ShapeDtypeStruct((count, *weight.shape), weight.dtype), module)
 
 
 def declared(model: nnx.Module) -> dict[str, nnx.Param[Any]]:
+    """Returns a module's weights by their dotted names."""
     leaves = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Param))
     return {jax.tree_util.keystr(path, simple=True, separator="."): weight for path, weight in leaves}
 
 
 def bind(model: M, params: Params) -> M:
+    """Returns the module with these values in its weights."""
     return jax.tree.unflatten(jax.tree.structure(model), [params[name] for name in declared(model)])
 
 
 def initial_values(model: nnx.Module, seed: Any, factors: Mapping[str, float] | None = None) -> Params:
-    """Each weight's random key comes from its name, so a new weight leaves the others as they were.
+    """Draws the first weights.
 
-    `factors` multiply the weights that they name.
+    Each weight's random key comes from its name, so a new weight leaves the others as they were. `factors`
+    multiply the weights that they name.
     """
     weights = declared(model)
     numbers = np.array([zlib.crc32(name.encode()) for name in weights], np.uint32)

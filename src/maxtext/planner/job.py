@@ -8,7 +8,7 @@ from maxtext.planner.inputs import Cluster, Parallelism, Training
 from maxtext.planner.placement import Placement, size_of
 from maxtext.planner.shape import Shape
 from maxtext.specs.hardware import Chip
-from maxtext.specs.kernels import EXCHANGE_HEADROOM, node_share
+from maxtext.layers.moe.kernels import EXCHANGE_HEADROOM, node_share
 from maxtext.specs.remat import RematPolicy
 
 

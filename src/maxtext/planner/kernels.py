@@ -6,10 +6,12 @@ The terms are those that `train_compile` reports. The counts were read from prog
 from typing import NamedTuple
 
 from maxtext.planner.job import Job
+from maxtext.specs.model import MIXER
 
 # Times that a token's activations are read or written in a layer, forward and backward.
 RESIDUAL_STREAM = 30  # With two norms.
 POST_NORM = 8
+CARRIED = 12  # For whatever passes between layers beside one residual stream.
 HIDDEN_UNITS = {1: 5, 2: 9}  # By the number of the MLP's activations.
 QUERIES_AND_KEYS, QK_NORM, ATTENTION_OUTPUT = 6, 6, 2
 DISPATCHED, EXCHANGED = 8, 5  # The second adds to the first under expert parallelism.
@@ -47,7 +49,7 @@ def own_kernels(job: Job) -> Kernels | None:
     if not job.training.own_step or job.chip.platform != "gpu":
         return None
     shape, model, steps = job.shape, job.shape.model, job.training.grad_accum_steps
-    delta_share = sum(layer.attention is None for layer in model.layers) / shape.layers if model.delta else 0.0
+    delta_share = sum(each.part.letter == "K" for layer in model.layers for each in layer.sublayers if each.role == MIXER) / shape.layers
     layers, stored = steps * job.stage_layers, job.sharded(job.state_ranks["weights"])
 
     moved = layers * job.tokens * job.activation_bytes * _elements(job, delta_share)
@@ -66,6 +68,7 @@ def _elements(job: Job, delta_share: float) -> float:
     shape, model = job.shape, job.shape.model
     four_norms = model.post_mlp_norm and "pre_mlp_norm" in model.norms
     total: float = (RESIDUAL_STREAM + (2 * POST_NORM if four_norms else 0)) * model.emb_dim
+    total += CARRIED * (shape.carry_width - model.emb_dim)
     total += HIDDEN_UNITS[len(model.activations)] * shape.widths["mlpwi_1"]
     attention = (QUERIES_AND_KEYS + QK_NORM * bool(model.qk_norm)) * (model.query_heads + model.kv_heads)
     attention = attention * model.head_dim + ATTENTION_OUTPUT * model.query_heads * model.value_dim
@@ -76,6 +79,6 @@ def _elements(job: Job, delta_share: float) -> float:
     if job.ways["tp"] > 1:
         total += GATHERED_TOKENS * job.ways["tp"] * model.emb_dim
     if job.kept:
-        saved = model.emb_dim + sum(shape.kept_widths.get(name, 0) for name in job.kept.device)
+        saved = shape.carry_width + sum(shape.kept_widths.get(name, 0) for name in job.kept.device)
         total += SAVED_COPIES * saved * sum([shape.longest_period > 1, job.training.sums_replicas_once])
     return total * (RECOMPUTED if "mlpwi_1" in job.recomputed else 1)

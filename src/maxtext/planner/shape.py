@@ -1,19 +1,21 @@
 """A model as the sums that the planner's formulas need."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from maxtext.layers.part import FeedForward, Mixer, Part, stacks
+from maxtext.layers.part import FeedForward, Mixer, Part
+from maxtext.layers.stacks import residual_of, shared_buffers, stacks
 from maxtext.layers.table import ROLES
 from maxtext.specs import counts
-from maxtext.specs.model import ModelSpec
+from maxtext.specs.model import MTP, ModelSpec
 from maxtext.specs.periods import runs
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Widths and weights are for the mean layer, under the names of remat policies."""
+    """A model's sizes. Widths and weights are those of the mean layer, under the names of remat policies."""
 
     model: ModelSpec
     layers: int
@@ -30,11 +32,12 @@ class Shape:
     routed_hidden: float = 0.0  # The part of mlpwi_1 that is in routed experts.
     kept_widths: dict[str, float] = field(default_factory=dict)  # `widths`, as this trainer keeps them.
     scratch_bytes: float = 0.0  # The most that a part needs for a token in its backward pass, besides those tensors.
+    carry_width: float = 0.0  # A token's elements between layers: the residual stream, and what parts share.
     longest_period: int = 1  # The most layers that one scan unrolls.
 
     @property
     def in_layers(self) -> int:
-        """The weights that are neither tables nor routed."""
+        """The number of weights that are neither tables nor routed."""
         return self.total - self.tables - self.routed
 
 
@@ -44,7 +47,10 @@ def shape_of(model: ModelSpec) -> Shape:
     parts = stacks(model)
     share = {name: len(model.owners[name]) / layers for name in parts}
     sizes = {name: counts.part(name, model) for name in parts}
-    mixers, dense = ([name for name in parts if isinstance(parts[name], kind)] for kind in (Mixer, FeedForward))
+    mixers = [name for name in parts if isinstance(parts[name], Mixer)]
+    # Matmuls in any other part, such as a residual scheme, count with those of the feed-forward blocks.
+    dense = [name for name in parts if name not in (*mixers, MTP)]
+    blocks = [name for name in parts if isinstance(parts[name], FeedForward)]
 
     def mean(widths_of: Callable[[Part], dict[str, float]]) -> dict[str, float]:
         return {role: sum(share[n] * widths_of(parts[n]).get(role, 0) for n in parts) for role in (*ROLES, "context")}
@@ -57,8 +63,9 @@ def shape_of(model: ModelSpec) -> Shape:
 
     expert = (gates + 1) * (moe.latent_dim or width) * moe.mlp_dim if moe else 0
     routed, routed_share = expert * moe.experts if moe else 0, share.get("moe", 0.0)
-    largest = max(sum(sizes[name]) for name in mixers)
-    largest += sum(sizes["moe"]) - routed if moe else sum(sizes[dense[0]])
+    largest = max((sum(sizes[name]) for name in mixers), default=0)
+    largest += sum(sizes["moe"]) - routed if moe else max((sum(sizes[name]) for name in blocks), default=0)
+    shared = sum(math.prod(buffer.shape) for buffer in shared_buffers(model).values())
     return Shape(
         model=model,
         layers=layers,
@@ -75,6 +82,7 @@ def shape_of(model: ModelSpec) -> Shape:
         routed_hidden=routed_share * moe.top_k * moe.mlp_dim if moe else 0,
         kept_widths=mean(lambda part: part.kept_widths()),
         scratch_bytes=max(part.scratch_bytes() for part in parts.values()),
+        carry_width=residual_of(model).stream_width() + shared,
         longest_period=max(run.period for run in runs(model.layers)),
     )
 

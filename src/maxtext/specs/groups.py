@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from maxtext.configs.schema import Optimization
 from maxtext.errors import InputError
-from maxtext.layers.attention.spec import AttentionPart
-from maxtext.layers.part import stacks
+from maxtext.layers.attention.spec import Attention
+from maxtext.layers.stacks import all_weights, stacks
 from maxtext.specs import counts, mup
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.names import ROUTER_BIAS, matching, undecayed, weight_names
@@ -27,7 +27,7 @@ class Groups:
 
 
 def groups_of(config: Optimization, model: ModelSpec) -> Groups:
-    """A weight that several patterns match takes the product of their factors."""
+    """Returns the job's parameter groups. A weight that several patterns match takes the product of their factors."""
     rates = mup.rate_factors(config, model)
     decays = {name: 1 / factor for name, factor in rates.items()}  # A weight shrinks as fast at every width.
     for pattern, factor in config.learning_rate_multipliers.items():
@@ -35,7 +35,7 @@ def groups_of(config: Optimization, model: ModelSpec) -> Groups:
             rates[name] = rates.get(name, 1) * factor
     frozen = frozen_weights(config, model)
     for stack, part in stacks(model).items() if config.use_qk_clip else ():
-        clipped = part.clip_powers() if isinstance(part, AttentionPart) else ()
+        clipped = part.clip_powers() if isinstance(part, Attention) else ()
         if frozen & {f"layers.{stack}.{name}" for name in clipped}:
             raise InputError(
                 "use_qk_clip=true scales queries and keys that trainable_parameters_mask freezes. Keep one."
@@ -51,7 +51,7 @@ def frozen_weights(config: Optimization, model: ModelSpec) -> frozenset[str]:
 
 
 def idle_when_frozen(config: Optimization, model: ModelSpec) -> list[str]:
-    """The settings that concern only frozen weights."""
+    """Returns the settings that concern only frozen weights."""
     key, frozen = "learning_rate_multipliers", frozen_weights(config, model)
     concerns = {
         f"{pattern!r} of {key}": matching(model, key, [pattern], config.weight_patterns_version)
@@ -65,10 +65,8 @@ def idle_when_frozen(config: Optimization, model: ModelSpec) -> list[str]:
 
 
 def trained_share(config: Optimization, model: ModelSpec) -> float:
-    """Of the parameters."""
+    """Returns the share of the parameters that are trained."""
     if not (frozen := frozen_weights(config, model)):
         return 1.0
-    sizes = dict.fromkeys(("embedding", "head"), model.vocab_size * model.emb_dim)
-    for stack, part in stacks(model).items():
-        sizes |= {f"layers.{stack}.{name}": x.size * len(model.owners[stack]) for name, x in part.entries.items()}
-    return 1 - sum(sizes.get(name, model.emb_dim) for name in frozen) / counts.parameters(model)
+    sizes = {name: entry.size * layers for name, (entry, layers) in all_weights(model).items()}
+    return 1 - sum(sizes[name] for name in frozen) / counts.parameters(model)

@@ -1,48 +1,70 @@
 """A model as sizes and features. Layers read this, and never a model's name."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
+from typing import Any, TypeVar
 
 from maxtext import registry
 from maxtext.configs.schema import Model
-from maxtext.layers.attention.keys import STACKS, AttentionOptions, AttentionSpec, attention_of, attention_options
+from maxtext.layers.attention.keys import AttentionOptions, attention_options
 from maxtext.layers.attention.latent_keys import LatentSpec, latent_of
 from maxtext.layers.delta_rule.keys import DeltaSpec, delta_of
 from maxtext.layers.mlp.keys import MlpOptions, mlp_options
 from maxtext.layers.moe.keys import MoeSpec, RoutingSpec, moe_of, routing_of
+from maxtext.layers.sizes import ABSENT
 from maxtext.registry import Use
 
-PRE_NORMS, POST_NORMS = ("pre_attention_norm", "pre_mlp_norm"), ("post_attention_norm", "post_mlp_norm")
-MTP = "mtp"  # The stack of what only the layers for multi-token prediction have.
+T = TypeVar("T")
+MIXER, FEED_FORWARD = "mixer", "feed_forward"
+# The stacks of the norms before and after a layer's mixer and its feed-forward block.
+NORMS = {MIXER: ("pre_attention_norm", "post_attention_norm"), FEED_FORWARD: ("pre_mlp_norm", "post_mlp_norm")}
+MTP = "mtp"  # The stack of the weights that only the layers for multi-token prediction have.
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """One part of a layer, with its norms and its connection to the residual stream."""
+
+    role: str  # MIXER, FEED_FORWARD, or the name of an extra sublayer.
+    part: Any  # A subclass of `Part`.
+    use: Use
+    stack: str  # The name of the stack that holds the part's weights.
+    settings: Hashable = None  # Whatever the part wants to know about this layer.
+    pre_norm: str | None = None  # The stack of the norm on the part's input, if there is one.
+    post_norm: str | None = None
+    residual: str | None = None  # The stack of the residual scheme's weights, if it has any.
+
+    @property
+    def norms(self) -> list[str]:
+        return [name for name in (self.pre_norm, self.post_norm) if name]
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """What can differ between the layers of one model."""
+    """A layer, as the sequence of its sublayers."""
 
-    attention: AttentionSpec | None  # None: another mixer.
-    routed: bool
-    plugged_mixer: Use | None = None
-    plugged_feed_forward: Use | None = None
-    lacks: tuple[str, ...] = ()  # Norms that other layers have.
-    predicts_ahead: bool = False  # It is for multi-token prediction.
+    sublayers: tuple[Sublayer, ...]
+    is_mtp: bool = False  # Whether the layer is for multi-token prediction.
 
-    @cached_property
-    def uses(self) -> tuple[Use, Use]:
-        """The kinds of its mixer and of its feed-forward part."""
-        return (
-            self.plugged_mixer or Use(registry.get("mixer", "G" if self.attention else "K")),
-            self.plugged_feed_forward or Use(registry.get("feed_forward", "moe" if self.routed else "mlp")),
-        )
+    def __hash__(self) -> int:
+        return hash(self.stacks)  # Quick, as the planner hashes layers often.
 
     @cached_property
-    def mixer(self) -> str:
-        """The name of the stack that has its weights. Layers share a stack only if they have the same shapes."""
-        return STACKS[1] if self.attention and self.attention.heads else self.uses[0].kind.thing.name
+    def stacks(self) -> tuple[str, ...]:
+        """The names of the stacks in which the layer has weights."""
+        names = [each.stack for each in self.sublayers]
+        names += [name for each in self.sublayers for name in (*each.norms, each.residual) if name]
+        return (*names, MTP) if self.is_mtp else tuple(names)
 
     @cached_property
-    def feed_forward(self) -> str:
-        return self.uses[1].kind.thing.name
+    def outline(self) -> Hashable:
+        """The layer without its choice of mixer. The stages of a pipeline can run layers with one outline at once."""
+        return tuple((*each.norms, each.residual) if each.role == MIXER else each for each in self.sublayers)
+
+    def find(self, kind: type[T]) -> T | None:
+        """Returns the settings of the first sublayer whose settings have this type."""
+        return next((each.settings for each in self.sublayers if isinstance(each.settings, kind)), None)
 
 
 @dataclass(frozen=True)
@@ -57,7 +79,7 @@ class Scales:
 
 @dataclass(frozen=True)
 class Counted:
-    """What the planner counts, and the trainer does not build."""
+    """Features that the planner counts in other trainers' models, and that this trainer does not build."""
 
     latent: LatentSpec | None = None
     linear_biases: bool = False
@@ -68,6 +90,8 @@ class Counted:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """The architecture and parametrisation of a model."""
+
     vocab_size: int
     emb_dim: int
     mlp_dim: int
@@ -75,6 +99,7 @@ class ModelSpec:
     kv_heads: int
     head_dim: int
     layers: tuple[LayerSpec, ...]
+    residual: Use  # The residual scheme.
     activations: tuple[str, ...]
     tied: bool
     pre_norm: bool
@@ -97,17 +122,16 @@ class ModelSpec:
     dtype: str
     weight_dtype: str
     head_dtype: str
-    delayed_scaling: bool = False  # Projections take their operands' recent ranges, and report the present ones.
+    delayed_scaling: bool = False  # Projections read their operands' amax history, and report the new amax.
     counted: Counted = Counted()
     stated_active_parameters: float | None = None
     attention_options: AttentionOptions = field(default_factory=AttentionOptions)
     mlp_options: MlpOptions = field(default_factory=MlpOptions)
     residual_scale: float = 1.0
-    layer_scalar: bool = False
     latent: LatentSpec | None = None
     mtp_depth: int = 0  # Layers for multi-token prediction, after `layers`.
     mtp_after_norm: bool = False  # The first of them reads the final norm's output, and not its input.
-    reports_logits: bool = False  # Attention layers give their heads' largest logits.
+    reports_logits: bool = False  # Attention layers report their heads' max logits, for QK-clip.
     width_ratio: float = 1.0  # Under muP, the width over the base width.
 
     def __hash__(self) -> int:
@@ -120,34 +144,36 @@ class ModelSpec:
 
     @cached_property
     def every_layer(self) -> tuple[LayerSpec, ...]:
-        """With those for multi-token prediction, which are like the last. Their weights end the same stacks."""
-        return self.layers + (replace(self.layers[-1], predicts_ahead=True),) * self.mtp_depth
+        """The layers, followed by those for multi-token prediction. These are like the last, and end its stacks."""
+        return self.layers + (replace(self.layers[-1], is_mtp=True),) * self.mtp_depth
 
-    @property
+    @cached_property
     def norms(self) -> list[str]:
-        """The names of those that a layer has, unless it `lacks` them."""
-        return _norms(self.pre_norm, self.post_attention_norm, self.post_mlp_norm)
+        """The names of the stacks of the norms around the sublayers."""
+        return [name for pair in NORMS.values() for name in pair if name in self.owners]
 
     @cached_property
     def owners(self) -> dict[str, tuple[int, ...]]:
-        """For each part that a layer can have, the numbers of the layers that have it."""
+        """For each stack of weights, the numbers of the layers that have it."""
         owners: dict[str, list[int]] = {}
         for number, layer in enumerate(self.every_layer):
-            norms = [name for name in self.norms if name not in layer.lacks]
-            others = ["layer_scalar"] * self.layer_scalar + [MTP] * layer.predicts_ahead
-            for part in (layer.mixer, layer.feed_forward, *norms, *others):
-                owners.setdefault(part, []).append(number)
-        return {part: tuple(numbers) for part, numbers in owners.items()}
+            for stack in layer.stacks:
+                owners.setdefault(stack, []).append(number)
+        return {stack: tuple(numbers) for stack, numbers in owners.items()}
 
     @property
     def repeating_layers(self) -> int:
-        """The number after the dense ones that lead a mixture of experts. A pipeline can take up to so many."""
-        routed = [number for number, layer in enumerate(self.layers) if layer.routed] or [0]
+        """The number of layers after the dense ones that lead a mixture of experts. A pipeline takes up to so many."""
+        routed = [number for number in self.owners.get("moe", ()) if number < len(self.layers)] or [0]
         step = routed[1] - routed[0] if len(routed) > 1 else 1
-        return len(self.layers) - (routed[0] + 1 - step)
+        return len(self.layers) - max(routed[0] + 1 - step, 0)
+
+    def find_all(self, kind: type[T]) -> list[T]:
+        """Returns the settings of this type, for each layer that has some."""
+        return [found for layer in self.layers if (found := layer.find(kind)) is not None]
 
     def qk_gains(self, heads: int) -> tuple[int, ...]:
-        """The shape of the gains of a norm over this many heads."""
+        """Returns the shape of the gains of a norm over this many heads."""
         if self.qk_norm == "head_gains":
             return heads, self.head_dim
         return (heads * self.head_dim if self.qk_norm == "projection" else self.head_dim,)
@@ -162,39 +188,28 @@ def model_spec(config: Model) -> ModelSpec:
     attention_scale *= 1 if config.attention_multiplier or config.query_pre_attn_scalar else head_ratio**0.5
     folded = config.fold_query_scale and not config.use_qk_norm and not config.clip_qkv
     normalize_logits = config.logits_via_embedding and config.normalize_embedding_logits
-    mixers = {letter: _plugged(config, "mixer", letter) for letter in set(config.layer_pattern)}
-    if "K" in mixers and config.delta_type == "gdn":
-        mixers["K"] = Use(registry.get("mixer", "gdn"))
-    usual = _norms(config.use_pre_norm, config.use_post_attn_norm, config.use_post_ffw_norm)
-    norms = {letter: list(PRE_NORMS) if letter == "K" and config.delta_pre_norm else usual for letter in mixers}
-    some = [name for name in (*PRE_NORMS, *POST_NORMS) if any(name in own for own in norms.values())]
-    dense = len(config.routed_layers) < config.num_decoder_layers
-    feed_forward = _plugged(config, "feed_forward", config.feed_forward_type) if dense else None
-
-    def layer(number: int, letter: str) -> LayerSpec:
-        routed = number in config.routed_layers
-        kinds = mixers[letter], None if routed else feed_forward
-        lacks = tuple(name for name in some if name not in norms[letter])
-        return LayerSpec(attention_of(config, letter, number), routed, *kinds, lacks)
-
+    residual = _use(config, "residual", config.residual_type)
+    layers = _layers(config, residual)
+    norms = {name for layer in layers for each in layer.sublayers for name in each.norms}
     return ModelSpec(
         vocab_size=config.vocab_size,
         emb_dim=config.emb_dim,
-        mlp_dim=config.mlp_dim if dense else 0,
+        mlp_dim=config.mlp_dim if config.has_dense_layers else 0,
         query_heads=config.num_query_heads,
         kv_heads=config.num_query_heads if config.is_latent else config.num_kv_heads,
         head_dim=config.query_dim,
-        layers=tuple(layer(*each) for each in enumerate(config.layer_pattern)),
+        layers=layers,
+        residual=residual,
         activations=config.mlp_activations,
         tied=config.logits_via_embedding,
-        pre_norm="pre_mlp_norm" in some,
-        post_attention_norm="post_attention_norm" in some,
-        post_mlp_norm="post_mlp_norm" in some,
+        pre_norm=not norms.isdisjoint(before for before, _ in NORMS.values()),
+        post_attention_norm="post_attention_norm" in norms,
+        post_mlp_norm="post_mlp_norm" in norms,
         embedding_norm=config.use_embedding_norm,
         attention_gate=config.use_attention_gate,
         scalable_softmax=config.use_scalable_softmax,
         delta=delta_of(config, epsilon) if "K" in config.layer_pattern else None,
-        moe=moe_of(config, _plugged(config, "router", config.router_type)) if config.num_experts > 1 else None,
+        moe=moe_of(config, _use(config, "router", config.router_type)) if config.num_experts > 1 else None,
         routing=routing_of(config),
         qk_norm=config.qk_norm_scope if config.use_qk_norm else None,
         norm_epsilon=epsilon,
@@ -216,7 +231,6 @@ def model_spec(config: Model) -> ModelSpec:
         attention_options=attention_options(config),
         mlp_options=mlp_options(config),
         residual_scale=config.residual_multiplier,
-        layer_scalar=config.use_layer_scalar,
         latent=latent_of(config, epsilon) if config.is_latent else None,
         mtp_depth=config.mtp_num_layers,
         mtp_after_norm=config.mtp_norm_main_hidden_state and config.mtp_num_layers > 0,
@@ -224,11 +238,47 @@ def model_spec(config: Model) -> ModelSpec:
     )
 
 
-def _norms(before: bool, after_attention: bool, after_mlp: bool) -> list[str]:
-    return [*PRE_NORMS * before, *POST_NORMS[:1] * after_attention, *POST_NORMS[1:] * after_mlp]
+def _layers(config: Model, residual: Use) -> tuple[LayerSpec, ...]:
+    """Builds each layer from the kinds that the patterns name, and from the extra sublayers that ask to be in it."""
+    use = cache(partial(_use, config))
+    extras = [kind.name for kind in registry.visible(()) if kind.category == "sublayer" and not kind.module]
+    extras += dict.fromkeys(config.extra_sublayers)
+    has_post_norm = {MIXER: config.use_post_attn_norm, FEED_FORWARD: config.use_post_ffw_norm}
+    scheme = residual.kind.thing
+    scheme_has_weights = any("weights" in vars(base) for base in scheme.__mro__[:-2])
+
+    def sublayer(number: int, role: str, chosen: Use, only_pre_norms: bool) -> Sublayer:
+        part = chosen.kind.thing
+        before, after = NORMS.get(role, (None, None))
+        plain = Sublayer(
+            role,
+            part,
+            chosen,
+            part.name,
+            pre_norm=before if config.use_pre_norm or only_pre_norms else None,
+            post_norm=after if has_post_norm.get(role) and not only_pre_norms else None,
+            residual=f"{role}_{scheme.name}" if scheme_has_weights and part.is_branch else None,
+        )
+        with registry.plugin_errors():
+            return part.placed(config, number, plain)
+
+    layers = []
+    for number, (letter, block) in enumerate(zip(config.layer_letters, config.feed_forward_kinds, strict=True)):
+        chosen = []
+        if letter != ABSENT:
+            chosen.append((1, MIXER, use(MIXER, letter)))
+        if block:
+            chosen.append((2, FEED_FORWARD, use(FEED_FORWARD, block)))
+        for name in extras:
+            extra = use("sublayer", name)
+            with registry.plugin_errors():
+                if extra.kind.thing.in_layer(config, number):
+                    chosen.append((extra.kind.thing.position, name, extra))
+        chosen.sort(key=lambda each: each[0])
+        only_pre_norms = letter == "K" and config.delta_pre_norm
+        layers.append(LayerSpec(tuple(sublayer(number, role, each, only_pre_norms) for _, role, each in chosen)))
+    return tuple(layers)
 
 
-def _plugged(config: Model, category: str, name: str) -> Use | None:
-    """None for the kinds that a spec means without it."""
-    kind = registry.get(category, name, config.plugins)
-    return kind.use(config.plugin_options) if kind.module or (category == "router" and name != "linear") else None
+def _use(config: Model, category: str, name: str) -> Use:
+    return registry.get(category, name, config.plugins).use(config.plugin_options)

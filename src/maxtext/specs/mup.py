@@ -5,29 +5,29 @@ forward pass, and docs/mup.md has the table of all rules.
 """
 
 from maxtext.configs.schema import Optimization
-from maxtext.layers.delta_rule.spec import DeltaPart
-from maxtext.layers.part import stacks
+from maxtext.layers.delta_rule.spec import DeltaRule
+from maxtext.layers.stacks import stacks
 from maxtext.specs.model import ModelSpec
 
-FIXED_SIDES = ("one", "tap", "choice", "head")  # These have a number for each expert or head, and not a vector.
+FIXED_DIMENSIONS = ("one", "tap", "choice", "head")  # These have a number for each expert or head, and not a vector.
 
 
 def matrices(model: ModelSpec) -> dict[str, bool]:
-    """The weights that sum over a side which grows, each with whether its output grows too."""
+    """Returns the weights that sum over a dimension which grows, each with whether its output grows too."""
     found = {}
     for stack, part in stacks(model).items():
-        fixed = (*FIXED_SIDES, "rank") if isinstance(part, DeltaPart) else FIXED_SIDES  # KDA's rank is a head's size.
+        fixed = (*FIXED_DIMENSIONS, "rank") if isinstance(part, DeltaRule) else FIXED_DIMENSIONS  # KDA's rank is a head's size.
         for name, entry in part.entries.items():
-            sides = [side for side in entry.sizes if side != "expert"]
-            if entry.multiplies and len(sides) == 2:
-                inputs, outputs = reversed(sides) if sides[0] == "one" else sides
+            names = [each for each in entry.sizes if each != "expert"]
+            if entry.multiplies and len(names) == 2:
+                inputs, outputs = reversed(names) if names[0] == "one" else names
                 if inputs not in fixed:
                     found[f"layers.{stack}.{name}"] = outputs not in fixed
     return found
 
 
 def initial_factors(model: ModelSpec) -> dict[str, float]:
-    """On the standard first values, whose spread is either 1 / sqrt(fan-in) or the constant init_std."""
+    """Returns factors on the standard first values, whose spread is either 1 / sqrt(fan-in) or the constant init_std."""
     if model.width_ratio == 1:
         return {}
     standard = 0 if model.init_std else -0.5
@@ -36,7 +36,7 @@ def initial_factors(model: ModelSpec) -> dict[str, float]:
 
 
 def rate_factors(config: Optimization, model: ModelSpec) -> dict[str, float]:
-    """They keep each update's spectral norm in proportion to sqrt(outputs / inputs)."""
+    """Returns factors on the learning rate, which keep each update's spectral norm in proportion to sqrt(outputs / inputs)."""
 
     def power(name: str, grows: bool) -> float:
         if config.opt_type != "muon" or not takes_muon(config, name):
@@ -48,5 +48,5 @@ def rate_factors(config: Optimization, model: ModelSpec) -> dict[str, float]:
 
 
 def takes_muon(config: Optimization, name: str) -> bool:
-    """Under opt_type=muon. The other weights take AdamW."""
+    """Returns whether Muon updates this weight under opt_type=muon. The other weights take AdamW."""
     return name.endswith("kernel") and (config.muon_include_routers or ".router." not in name)

@@ -6,10 +6,16 @@ from typing import NamedTuple
 
 from maxtext.convert.huggingface.families.tensors import tensor_name
 from maxtext.errors import InputError
-from maxtext.layers.part import stacks
+from maxtext.layers.stacks import outer_table, stacks
+from maxtext.layers.table import entries
 from maxtext.specs.model import ModelSpec
 
 ROUTER_BIAS = "layers.moe.router.bias"
+OUTER_PATHS = {
+    "embedding": "token_embedder/embedding",
+    "final_norm.scale": "decoder/decoder_norm/scale",
+    "head": "decoder/logits_dense/kernel",
+}
 
 
 class Names(NamedTuple):
@@ -18,11 +24,8 @@ class Names(NamedTuple):
 
 
 def weight_names(model: ModelSpec) -> dict[str, Names]:
-    paths = {"embedding": "token_embedder/embedding", "final_norm.scale": "decoder/decoder_norm/scale"}
-    if model.embedding_norm:
-        paths["embedding_norm.scale"] = "decoder/embedding_norm/scale"
-    if not model.tied:
-        paths["head"] = "decoder/logits_dense/kernel"
+    """Returns MaxText's and Hugging Face's name for each of a model's weights."""
+    paths = {name: OUTER_PATHS.get(name, f"decoder/{name.replace('.', '/')}") for name, _ in entries(outer_table(model))}
     for stack, part in stacks(model).items():
         for weight in part.entries:
             path = f"{_norm_path(stack, model)}/{weight}" if stack in model.norms else part.maxtext_path(weight)
@@ -53,7 +56,8 @@ def _spellings(path: str, key: str, pattern: str, version: int) -> tuple[str, ..
     else:
         rules_out, rooted = re.search(r"\(\?<?!|\^\(*\[\^", pattern), "params" in pattern
     if rules_out:
-        return ("params/" * rooted + (mixtral if "MoeBlock_0" in pattern else path),)
+        spelled = mixtral if "MoeBlock_0" in pattern else path
+        return (f"params/{spelled}" if rooted else spelled,)
     return path, f"params/{path}", mixtral
 
 
@@ -76,6 +80,6 @@ def matching(model: ModelSpec, key: str, patterns: Iterable[str], version: int =
 
 
 def undecayed(model: ModelSpec, patterns: Sequence[str], version: int = 2) -> frozenset[str]:
-    """The weights that `adamw_mask` exempts."""
+    """Returns the weights that `adamw_mask` exempts."""
     scalars = {name for name in weight_names(model) if name.startswith("layers.layer_scalar.")}  # Nothing moves them.
     return matching(model, "adamw_mask", patterns, version) | scalars

@@ -8,8 +8,8 @@ from maxtext.configs.budget import at_batch_size, sized
 from maxtext.configs.derived import stages
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
-from maxtext.layers.part import stacks
-from maxtext.layers.table import WIDE
+from maxtext.layers.stacks import all_weights
+from maxtext.layers.table import TENSOR_PARALLEL
 from maxtext.specs.balancing import balancing
 from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import Chip
@@ -65,20 +65,17 @@ def _check_step(config: Config, model: ModelSpec, chip: Chip | None, found: Layo
     replica = found.replica
     at_once = balancing(config, replica).rows_at_once if model.moe else 1
     tune(config, model, chip.platform if chip else "cpu", replica.devices, at_once, replica, chip=chip)
-    weights = {"embedding": {"vocab": model.vocab_size, "embed": model.emb_dim}}
-    for stack, part in stacks(model).items():
-        weights |= {f"layers.{stack}.{name}": entry.sizes for name, entry in part.entries.items()}
-    for name, sizes in weights.items():
-        _check_shards(name, sizes, found, config.shard_optimizer_over_data)
+    for name, (entry, _) in all_weights(model).items():
+        _check_shards(name, entry.sizes, found, config.shard_optimizer_over_data)
 
 
 def _check_shards(name: str, sizes: dict[str, int], found: Layout, over_data: bool) -> None:
     """Raises unless FSDP can split one side of a matrix evenly, in the way of parallel/rules.py."""
     if len(sizes.keys() - {"expert"}) < 2:
         return
-    sides = {axis: sizes[axis] for axis in ("embed", *WIDE) if axis in sizes}
+    sides = {axis: sizes[axis] for axis in ("embed", *TENSOR_PARALLEL) if axis in sizes}
     tensor = found.size(*TENSOR)
-    if wide := next((axis for axis in WIDE if axis in sides and sides[axis] % tensor == 0), None):
+    if wide := next((axis for axis in TENSOR_PARALLEL if axis in sides and sides[axis] % tensor == 0), None):
         sides[wide] //= tensor
 
     def splits(ways: int) -> bool:

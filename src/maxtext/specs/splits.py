@@ -7,42 +7,13 @@ from dataclasses import dataclass, replace
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Speed, Splitting
 from maxtext.errors import InputError
-from maxtext.layers.part import stacks
+from maxtext.layers.stacks import stacks
 from maxtext.specs.layout import TENSOR, TOKENS, Layout
 from maxtext.specs.model import ModelSpec
+from maxtext.specs.pipeline import Pipeline
 
 MICROBATCHES_PER_STAGE = 4  # The most under way at once. More would shrink the bubble, but each holds its activations.
 BUBBLE = 0.08  # What the automatic choices aim to stay under.
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    stages: int
-    repeats: int
-    layers_per_stage: int  # In one repeat.
-    microbatches: int
-    first_layer: int  # Those before it run outside the pipeline, on rows that the stages share out.
-    branches: bool = False  # Whether stages with different mixers at one place each compute only their own.
-
-    @property
-    def bubble(self) -> float:
-        """The share of the time in which a stage is idle."""
-        return (self.stages - 1) / (self.microbatches * self.repeats + self.stages - 1)
-
-    def layers_of(self, stage: int) -> list[int]:
-        starts = ((repeat * self.stages + stage) * self.layers_per_stage for repeat in range(self.repeats))
-        return [self.first_layer + start + layer for start in starts for layer in range(self.layers_per_stage)]
-
-    def differ(self, layers: Sequence[Hashable]) -> bool:
-        """Whether the stages have different ones of these at the same place."""
-        own = layers[self.first_layer :]
-        return any(one != other for one, other in zip(own, own[self.layers_per_stage :], strict=False))
-
-    def __str__(self) -> str:
-        return (
-            f"{self.stages} stages of {self.repeats} x {self.layers_per_stage} layer(s), "
-            f"{self.microbatches} micro-batches, {self.bubble:.0%} bubble"
-        )
 
 
 def check(config: Speed, model: ModelSpec, layout: Layout) -> None:
@@ -122,7 +93,7 @@ def best_pipeline(
                 for n in divisors(best.layers_per_stage)
             ]
             # Stages that compute alike must go on doing so.
-            kinds = [(x.routed, x.lacks) for x in model.layers] if best.differ(model.layers) else model.layers
+            kinds = [layer.outline for layer in model.layers] if best.differ(model.layers) else model.layers
             plans = [plan for plan in plans if not plan.differ(kinds)]
             best = next((plan for plan in plans if plan.bubble < BUBBLE), plans[-1])
         if best.bubble < BUBBLE:
@@ -159,15 +130,12 @@ def pipeline(config: Splitting, model: ModelSpec, layout: Layout, rows: int) -> 
     # A mixer's collectives cannot be inside a branch, and quantization finds its ranges over all devices.
     branches = layout.size(*TOKENS) == 1 and not getattr(config, "quantization", "")
     plan = Pipeline(stages, repeats, own // repeats, count, len(model.layers) - layers, branches)
-    if plan.differ([layer.routed for layer in model.layers]):
+    if plan.differ([layer.outline for layer in model.layers]):
         raise InputError(
-            f"A stage's {plan.layers_per_stage} layer(s) in a row must be a multiple of interleave_moe_layer_step. "
+            f"The stages of a pipeline can differ only in their mixers, so a stage's {plan.layers_per_stage} "
+            "consecutive layer(s) must be a multiple of interleave_moe_layer_step, of the length of "
+            "feed_forward_pattern, and with delta_pre_norm=true or a - of the length of attention_pattern. "
             f"Change {layout.named('stage')}, num_pipeline_repeats or pipeline_parallel_layers."
-        )
-    if plan.differ([layer.lacks for layer in model.layers]):
-        raise InputError(
-            f"With delta_pre_norm=true, a stage's {plan.layers_per_stage} layer(s) in a row must be a multiple of the "
-            f"length of attention_pattern. Change {layout.named('stage')} or num_pipeline_repeats."
         )
     return plan
 

@@ -13,5 +13,5 @@ class TrainState(NamedTuple):
     opt_state: Any
 
     def replace(self, **fields: Any) -> "TrainState":
-        """As on flax's states, which DiLoCo also takes."""
+        """Returns a copy with these fields changed, as flax's train states do. DiLoCo takes either kind."""
         return self._replace(**fields)

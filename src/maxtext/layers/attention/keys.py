@@ -7,11 +7,12 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from maxtext import registry
 from maxtext.configs.fields import Count, Fraction, Integer, Natural, Needs, NonNegative, Positive, divisors
 from maxtext.layers.attention.latent_keys import LatentKeys
 from maxtext.layers.sizes import Sizes
 
-STACKS = ("attention", "global_attention")  # The second is for G layers whose heads have a shape of their own.
+BUILT_IN_LETTERS = "GLK-"
 PLAIN_ROPES = ("default", "proportional")
 YARN_FACTOR = 40  # With rope_factor=auto.
 NOT_LATENT = ("use_qk_norm", "use_v_norm", "clip_qkv", "global_head_dim", "global_num_kv_heads", "share_kv_projections")
@@ -35,7 +36,7 @@ class AttentionKeys(LatentKeys):
     use_scalable_softmax: bool
     query_pre_attn_scalar: Positive | None
     attn_logits_soft_cap: NonNegative | None
-    attention_pattern: Annotated[str, BeforeValidator(lambda value: str(value).upper()), Field(pattern="^[A-Z]+$")]
+    attention_pattern: Annotated[str, BeforeValidator(lambda value: str(value).upper()), Field(pattern="^[-A-Z]+$")]
     attention_type: Literal["global", "local_sliding", "chunk", "mla"]
     chunk_attn_window_size: Natural
     sliding_window_size: Natural
@@ -66,7 +67,16 @@ class AttentionKeys(LatentKeys):
 
     @property
     def layer_pattern(self) -> str:
-        """The letter of each layer's mixer."""
+        """The letter of each layer's mixer. A plug-in that extends a built-in mixer has that mixer's letter here."""
+        letters = self.layer_letters
+        for letter in set(letters) - set(BUILT_IN_LETTERS):
+            if (kind := registry.find("mixer", letter, getattr(self, "plugins", ()))) and kind.thing.letter:
+                letters = letters.replace(letter, kind.thing.letter)
+        return letters
+
+    @property
+    def layer_letters(self) -> str:
+        """The letter under which each layer's mixer is registered."""
         pattern = self.attention_pattern if self.attention_type in ("global", "mla") else "L"
         letters = [pattern[layer % len(pattern)] for layer in range(self.num_decoder_layers)]
         if self.chunk_attn_window_size and "L" not in pattern:  # As in MaxText, the layers with RoPE have the chunks.
@@ -84,7 +94,7 @@ class AttentionKeys(LatentKeys):
 
     @property
     def attention_scale(self) -> float:
-        """On the scores. Latent attention takes YaRN's correction here, as only a part of a head has RoPE."""
+        """The factor on the scores. Latent attention takes YaRN's correction here, as only a part of a head has RoPE."""
         scale = self.attention_multiplier or (self.query_pre_attn_scalar or self.query_dim) ** -0.5
         if self.is_latent and self.rope_type == "yarn":
             return scale * (1 + 0.1 * self.mscale * math.log(self.rope_factor or YARN_FACTOR)) ** 2
@@ -132,7 +142,7 @@ def problems(config: AttentionKeys) -> Iterator[str]:
 
 
 def clip_problems(config: AttentionKeys) -> Iterator[str]:
-    """With use_qk_clip."""
+    """Yields the reasons for which this model cannot have use_qk_clip."""
     if set(config.layer_pattern).isdisjoint("GL"):
         yield "use_qk_clip=true needs attention layers: a G or an L in attention_pattern."
     for key in filter(lambda key: getattr(config, key), ("use_qk_norm", "clip_qkv", "attn_logits_soft_cap")):
@@ -162,7 +172,7 @@ def needs(config: AttentionKeys) -> Needs:
     yield "attention_type=global or mla", config.attention_type in ("global", "mla"), "attention_pattern"
     own = AttentionKeys.model_fields.keys() - Sizes.model_fields.keys() - {"attention_pattern"}
     attends = not set(config.layer_pattern).isdisjoint("GL")
-    yield "a G or an L in attention_pattern", attends, " ".join([*own, "base_num_kv_heads", "fold_query_scale"])
+    yield "a G or an L in attention_pattern", attends, " ".join([*own, "base_num_kv_heads", "fold_query_scale", "attention"])
     yield "an L in attention_pattern", "L" in config.layer_pattern, "local_rope_scaling chunk_attn_window_size"
     yield from _rope_needs(config)
 
@@ -210,6 +220,8 @@ class RopeSpec:
 
 @dataclass(frozen=True)
 class Heads:
+    """The heads of a layer in which they differ from the model's."""
+
     kv_heads: int
     head_dim: int
     query_scale: float  # Over the model's.
@@ -218,7 +230,7 @@ class Heads:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """What can differ between a model's attention layers."""
+    """The settings that can differ between a model's attention layers."""
 
     window: int | None
     rope: RopeSpec | None
@@ -228,7 +240,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """What all of a model's attention layers share."""
+    """The settings that all of a model's attention layers share."""
 
     bias: bool = False  # On queries, keys and values.
     out_bias: bool = False
@@ -252,10 +264,8 @@ def attention_options(config: AttentionKeys) -> AttentionOptions:
     )
 
 
-def attention_of(config: AttentionKeys, letter: str, number: int) -> AttentionSpec | None:
-    """None for the letters of other mixers."""
-    if letter not in "GL":
-        return None
+def attention_of(config: AttentionKeys, letter: str, number: int) -> AttentionSpec:
+    """Returns the settings of attention in layer `number`, which is local if the letter is L, and otherwise global."""
     rope = _rope(config, local=letter == "L") if config.has_rope(number) else None
     if letter == "L":
         chunk = config.chunk_attn_window_size

@@ -13,13 +13,13 @@ from maxtext.layers.attention.keys import Llama3Scaling, RopeSpec, YarnScaling
 
 
 class Rotation(NamedTuple):
-    cos: Array  # [row or 1, token, 1, dim / 2]
+    cos: Array  # [sequence or 1, token, 1, dim / 2]
     sin: Array
 
     def __call__(self, x: Array, neighbours: bool = False) -> Array:
-        """x [row, token, head, dim], rotated, in float32. Under partial RoPE its last elements stay as they are.
+        """Rotates x [sequence, token, head, dim] in float32. Under partial RoPE its last elements stay as they are.
 
-        Pairs of `neighbours` come out in halves too, which no product of a query and a key can tell.
+        Pairs of `neighbours` come out in halves too, which no dot product of a query and a key can tell.
         """
         turned, *rest = jnp.split(x.astype(jnp.float32), [2 * self.cos.shape[-1]], axis=-1)
         if neighbours:
@@ -34,7 +34,7 @@ def _rotated(x: Array, by: Rotation) -> Array:
 
 
 def _rotated_back(by: Rotation, gradient: Array) -> tuple[Array, None]:
-    """The gradient of a rotation is the opposite rotation."""
+    """Returns the gradient of a rotation, which is the opposite rotation."""
 
     def by_flipping(gradient: Array) -> Array:
         # On a GPU, XLA fuses this form into the gradient of a QK-norm, where it would write out two halves.
@@ -56,7 +56,7 @@ def rotation(rope: RopeSpec, head_dim: int, positions: Array) -> Rotation:
 
 
 def frequencies(rope: RopeSpec, head_dim: int) -> np.ndarray:
-    """Both scalings slow the long waves by `factor`, leave the short ones, and blend those between."""
+    """Returns each pair's frequency. Both scalings divide the low ones by `factor`, and blend into the high ones."""
     head_dim = int(head_dim * rope.partial)
     pairs = np.arange(head_dim // 2)
     plain = rope.theta ** (-2 * pairs / head_dim) / rope.slowdown * (pairs < rope.proportion * head_dim // 2)

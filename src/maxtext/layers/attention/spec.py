@@ -1,41 +1,44 @@
-"""Attention's weights and costs."""
+"""Attention as a part: its weights, cache, kernel and costs."""
 
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 from functools import cached_property
 
-from maxtext.configs.schema import Speed
-from maxtext.layers.attention.keys import AttentionSpec
+from maxtext.configs.schema import Model, Speed
+from maxtext.layers.attention import kernels
+from maxtext.layers.attention.keys import AttentionSpec, attention_of
 from maxtext.layers.attention.latent_keys import LatentSpec
-from maxtext.layers.part import Mixer, Splits
+from maxtext.layers.part import Buffer, Mixer, Output, Splits
+from maxtext.specs.kernels import KernelRequest, Tuning
 from maxtext.layers.table import Entry, Init, Norm, Projection, Table, Weight
 from maxtext.specs.layout import TENSOR
-from maxtext.specs.model import ModelSpec
+from maxtext.specs.model import ModelSpec, Sublayer
 
 
 def with_heads(model: ModelSpec, attention: AttentionSpec | None) -> ModelSpec:
-    """The model as a layer sees it whose heads may have a size of their own."""
+    """Returns the model with the heads of one layer, which may have a size of their own."""
     if not attention or not (heads := attention.heads):
         return model
     scales = replace(model.scales, query=model.scales.query * heads.query_scale)
     return replace(model, kv_heads=heads.kv_heads, head_dim=heads.head_dim, scales=scales)
 
 
-def head_dims(model: ModelSpec) -> set[int]:
-    """All that a kernel must take."""
-    first = (model.every_layer[owners[0]] for owners in model.owners.values())
-    return {with_heads(model, layer.attention).head_dim for layer in first}
+class Attention(Mixer):
+    """Causal softmax attention: multi-head, grouped-query or latent, and global or within a window."""
 
+    name, letter = "attention", "G"
+    switches_settings = takes_branches = True
 
-class AttentionPart(Mixer):
-    name = "attention"
-
-    @property
-    def builder(self) -> str:  # type: ignore[override]
-        return f"maxtext.layers.attention.{'latent' if self.model.latent else 'module'}:build"
+    @classmethod
+    def placed(cls, config: Model, number: int, sublayer: Sublayer) -> Sublayer:
+        settings = attention_of(config, config.layer_pattern[number], number)
+        has_own_shape = settings.heads and cls is Attention  # A plug-in has one stack, for its one letter.
+        return replace(sublayer, settings=settings, stack="global_attention" if has_own_shape else sublayer.stack)
 
     @property
     def attention(self) -> AttentionSpec | None:
-        return self.layer.attention if self.layer else None
+        return self.settings
 
     @cached_property
     def sized(self) -> ModelSpec:
@@ -57,13 +60,47 @@ class AttentionPart(Mixer):
             table["sinks"] = Weight(Init(), head=model.query_heads)
         return table
 
+    def forward(self, weights: Any, x: Any, context: Any) -> Any:
+        return self.attend(weights, self.project(weights, x, context), context)
+
+    def project(self, weights: Any, x: Any, context: Any) -> Any:
+        """Returns a named tuple whose `query`, `key` and `value` are [sequence, token, head, dim], before RoPE."""
+        from maxtext.layers.attention import forward
+
+        return forward.project(self, weights, x, context)
+
+    def attend(self, weights: Any, projected: Any, context: Any) -> Output:
+        """Applies RoPE, the job's attention kernel or the cache, and the output projection to `project`'s result."""
+        from maxtext.layers.attention import forward
+
+        return forward.attend(self, weights, projected, context)
+
+    def cache(self, length: int) -> Mapping[str, Buffer] | None:
+        model = self.sized
+        return {
+            "keys": Buffer(length, model.kv_heads, model.head_dim),
+            "values": Buffer(length, model.kv_heads, model.value_dim),
+        }
+
+    def ropes(self) -> Iterable[Hashable]:
+        return [self.attention.rope] if self.attention and self.attention.rope else []
+
+    def tuned(self, tuning: Tuning, request: KernelRequest) -> Tuning:
+        return kernels.tuned(tuning, self.model, request)
+
+    def trials(self, job: Any) -> Iterable[Any]:
+        from maxtext.layers.attention import check
+
+        window = self.attention and self.attention.window
+        yield check.attention_trial(job, window if window and window < job.config.max_target_length else None, self.sized)
+
     def query_weights(self) -> list[str]:
-        """The last ones before the scores that are free to take a factor on all queries."""
+        """Returns the last weights before the scores into which a factor on all queries can be folded."""
         last = ("query_norm.scale",) if self.model.qk_norm else ("query.kernel", "query.bias", "query_up.kernel")
         return [name for name in last if name in self.entries]
 
     def clip_powers(self) -> dict[str, list[float]]:
-        """To scale one head's logits by a factor: the power of it for each of that head's outputs, in each weight.
+        """Returns, for each weight that QK-clip scales, the power of a head's factor on each of that head's outputs.
 
         Queries and keys share the factor, except where other heads, or the values, use the same keys.
         """
@@ -77,14 +114,14 @@ class AttentionPart(Mixer):
         return {name: [0.5] * size for name in self.entries if name.startswith(("query.", "key."))}
 
     def flops(self, length: int) -> float:
-        """Only the scores that a causal mask or a window leaves, as if the row were one document."""
+        """Counts only the scores that the causal mask and the window leave, as if the sequence were one document."""
         per_score, seen = self._scores(length)
         if self.attention and self.attention.chunked:
             return per_score * (length // seen * seen**2 + (length % seen) ** 2) / (2 * length)
         return per_score * (seen - seen**2 / (2 * length))
 
     def flops_as_olmo_core(self, length: int) -> tuple[float, float]:
-        """It counts the gains too, and the mask's diagonal whole."""
+        """Counts as OLMo-core does: with the norms' gains, and with the whole diagonal of the mask."""
         per_score, seen = self._scores(length)
         gains = sum(entry.size for entry in self.entries.values() if not entry.multiplies)
         return 6 * gains, per_score * (seen * (seen + 1) // 2 + (length - seen) * seen) // length
@@ -124,7 +161,7 @@ class AttentionPart(Mixer):
         return table
 
     def _scores(self, length: int) -> tuple[int, int]:
-        """The FLOPs of one, and the most keys that a query sees."""
+        """Returns the FLOPs of one score over all heads, and the most keys that a query sees."""
         window = self.attention and self.attention.window
         return 6 * self.sized.query_heads * (self.sized.head_dim + self.sized.value_dim), min(window or length, length)
 

@@ -31,7 +31,7 @@ class DeltaKeys(Sizes):
 
 
 def problems(config: DeltaKeys) -> Iterator[str]:
-    """For a model with K layers."""
+    """Yields what is wrong with the keys of a model that has K layers."""
     if config.delta_type != "gdn":
         return
     if (heads := config.gdn_num_value_heads) % config.gdn_num_key_heads:
@@ -44,7 +44,7 @@ def problems(config: DeltaKeys) -> Iterator[str]:
 
 
 def needs(config: DeltaKeys, used: bool) -> Needs:
-    """`used` says whether the model has K layers."""
+    """Yields the conditions under which these keys have an effect. `used` says whether the model has K layers."""
     keys = {kind: [key for key in DeltaKeys.model_fields if key.startswith(kind)] for kind in ("kda", "gdn")}
     kda, gdn = (" ".join([*keys[kind], f"{kind}_chunk_size"]) for kind in keys)
     yield "a K in attention_pattern", used, f"delta_type delta_pre_norm use_tokamax_kda {kda} {gdn}"
@@ -66,7 +66,7 @@ class DeltaSpec:
 
     @property
     def scalar_decay(self) -> bool:
-        """One for each head, and not for each of its key channels."""
+        """Whether a head has one decay, and not one for each of its key channels."""
         return self.key_heads > 0
 
 

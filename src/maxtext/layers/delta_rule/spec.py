@@ -1,13 +1,21 @@
-"""The weights and costs of KDA and Gated DeltaNet."""
+"""KDA and Gated DeltaNet as a part: their weights, cache, kernel and costs."""
 
-from maxtext.configs.schema import Speed
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from maxtext.specs.kernels import KernelRequest, Tuning
+from maxtext.layers.part import Buffer
+from maxtext.specs.model import Sublayer
+from maxtext.configs.schema import Model, Speed
+from maxtext.layers.delta_rule import kernels
 from maxtext.layers.delta_rule.keys import DeltaSpec
 from maxtext.layers.part import Mixer, Splits
 from maxtext.layers.table import Entry, Init, Norm, Projection, Table, Weight, matrix_init
 from maxtext.specs.layout import TENSOR, TOKENS
 from maxtext.specs.model import ModelSpec
 
-DELTA_COPIES = 35  # Of a layer's keys and values, in float32, in its backward pass. From the H100 compiler.
+DELTA_COPIES = 35  # Float32 copies of the keys and values in a backward pass, read from the H100 compiler.
 SCALAR_DELTA_COPIES = 20
 USUAL_CHUNK = 64
 
@@ -57,8 +65,14 @@ def _scalar_gates(width: int, delta: DeltaSpec) -> dict[str, Entry]:
     }
 
 
-class DeltaPart(Mixer):
-    name, builder = "delta_attention", "maxtext.layers.delta_rule.module:build"
+class DeltaRule(Mixer):
+    """Linear attention by the gated delta rule: KDA, or with delta_type=gdn Gated DeltaNet."""
+
+    name, letter = "delta_attention", "K"
+
+    @classmethod
+    def placed(cls, config: Model, number: int, sublayer: Sublayer) -> Sublayer:
+        return replace(sublayer, stack="gated_delta") if cls is DeltaRule and config.delta_type == "gdn" else sublayer
 
     @property
     def delta(self) -> DeltaSpec:
@@ -68,6 +82,26 @@ class DeltaPart(Mixer):
     def weights(self) -> Table:
         return delta_weights(self.model, self.delta)
 
+    def forward(self, weights: Any, x: Any, context: Any) -> Any:
+        from maxtext.layers.delta_rule.forward import gated_delta_net, kimi_delta_attention
+
+        return (gated_delta_net if self.delta.scalar_decay else kimi_delta_attention)(self.delta, weights, x, context)
+
+    def cache(self, length: int) -> Mapping[str, Buffer] | None:
+        delta = self.delta
+        convolutions = ("query_conv", "key_conv", "value_conv")
+        latest = {name: Buffer(delta.taps - 1, self.entries[name].shape[0]) for name in convolutions}
+        return latest | {"state": Buffer(delta.heads, delta.key_dim, delta.value_dim, dtype="float32")}
+
+    def tuned(self, tuning: Tuning, request: KernelRequest) -> Tuning:
+        return kernels.tuned(tuning, self.model, self.delta, request)
+
+    def trials(self, job: Any) -> Iterable[Any]:
+        from maxtext.layers.delta_rule import check
+
+        if job.tuning.delta_chunk > 1:
+            yield check.delta_rule_trial(job, self.delta)
+
     def flops(self, length: int) -> float:
         return 30 * self.delta.heads * self.delta.key_dim * self.delta.value_dim
 
@@ -75,25 +109,19 @@ class DeltaPart(Mixer):
         return {**super().widths(), "context": self.delta.heads * self.delta.value_dim}
 
     def kept_widths(self) -> dict[str, float]:
-        """With the output goes a row of its chunk's triangular inverse."""
+        """Adds a row of the chunk's triangular inverse, which is saved with each token's output."""
         return self.widths() | {"context": self.delta.heads * (self.delta.value_dim + USUAL_CHUNK)}
 
     def scratch_bytes(self) -> float:
-        return DELTA_COPIES * 4 * self.delta.heads * (self.delta.key_dim + self.delta.value_dim)
+        copies = SCALAR_DELTA_COPIES if self.delta.scalar_decay else DELTA_COPIES
+        return copies * 4 * self.delta.heads * (self.delta.key_dim + self.delta.value_dim)
 
     def named_splits(self, config: Speed) -> Splits:
-        return {TOKENS: {"kda_num_heads": self.delta.heads}}
+        delta = self.delta
+        if not delta.scalar_decay:
+            return {TOKENS: {"kda_num_heads": delta.heads}}
+        keys = {"gdn_num_key_heads x gdn_key_head_dim": delta.key_heads * delta.key_dim}
+        return {TOKENS: {"gdn_num_value_heads": delta.heads}, TENSOR: keys if self.splits_by_hand(config) else {}}
 
     def maxtext_path(self, weight: str) -> str:
         return f"self_attention/{weight.replace('.', '/')}"
-
-
-class GatedDeltaPart(DeltaPart):
-    name = "gated_delta"
-
-    def scratch_bytes(self) -> float:
-        return super().scratch_bytes() * SCALAR_DELTA_COPIES / DELTA_COPIES
-
-    def named_splits(self, config: Speed) -> Splits:
-        keys = {"gdn_num_key_heads x gdn_key_head_dim": (self.delta.key_heads or self.delta.heads) * self.delta.key_dim}
-        return {TOKENS: {"gdn_num_value_heads": self.delta.heads}, TENSOR: keys if self.splits_by_hand(config) else {}}

@@ -15,6 +15,7 @@ Activation = Annotated[
 
 class MlpKeys(Sizes):
     feed_forward_type: Name
+    feed_forward_pattern: Annotated[str, BeforeValidator(lambda value: str(value).upper()), Field(pattern="^[-DE]*$")]
     mlp_activations: Annotated[tuple[Activation, ...], Field(min_length=1, max_length=2)]
     mlp_bias: bool
     mlp_activations_limit: float

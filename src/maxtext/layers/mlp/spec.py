@@ -1,6 +1,13 @@
 """The MLP's weights. It is gated if it has two activations."""
 
-from maxtext.configs.schema import Speed
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from maxtext.specs.kernels import KernelRequest, Tuning
+from maxtext.layers.part import Buffer
+from maxtext.specs.model import Sublayer
+from maxtext.configs.schema import Model, Speed
 from maxtext.layers.part import FeedForward, Splits
 from maxtext.layers.table import Projection, Table
 from maxtext.specs.layout import TENSOR
@@ -18,11 +25,19 @@ def mlp_weights(model: ModelSpec, hidden: int) -> Table:
     }
 
 
-class MlpPart(FeedForward):
-    name, builder = "mlp", "maxtext.layers.mlp.module:build"
+class Mlp(FeedForward):
+    """The dense feed-forward block."""
 
     def weights(self) -> Table:
         return mlp_weights(self.model, self.model.mlp_dim)
+
+    def forward(self, weights: Any, x: Any, context: Any) -> Any:
+        from maxtext.layers.mlp.forward import mlp
+
+        return mlp(self.model, weights, x, context)
+
+    def cache(self, length: int) -> Mapping[str, Buffer] | None:
+        return {}
 
     def named_splits(self, config: Speed) -> Splits:
         return {TENSOR: {"base_mlp_dim": self.model.mlp_dim}}

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from maxtext.configs.fields import Count, Group, Integer, Name, Natural, Needs, Positive
-from maxtext.layers.sizes import Sizes
+from maxtext.layers.mlp.keys import MlpKeys
 from maxtext.registry import Use
 
 
-class ExpertKeys(Sizes):
+class ExpertKeys(MlpKeys):
     num_experts: Count
     num_experts_per_tok: Count
     base_moe_mlp_dim: Integer
@@ -40,11 +40,32 @@ class ExpertKeys(Sizes):
         return self.base_shared_mlp_dim * self._growth(0) if self.base_shared_mlp_dim > 0 else usual
 
     @property
-    def routed_layers(self) -> range:
-        """Of each interleave_moe_layer_step layers the last, but none of the first dense ones."""
+    def feed_forward_letters(self) -> str:
+        """Each layer's feed-forward block: D for a dense one, E for experts and - for none.
+
+        Without feed_forward_pattern, the last of each interleave_moe_layer_step layers has experts, except among the
+        first dense layers.
+        """
+        numbers = range(self.num_decoder_layers)
+        if pattern := self.feed_forward_pattern:
+            return "".join(pattern[number % len(pattern)] for number in numbers)
         step = self.interleave_moe_layer_step
         first = self.first_num_dense_layers // step * step + step - 1
-        return range(first, self.num_decoder_layers if self.num_experts > 1 else 0, step)
+        routed = numbers[first::step] if self.num_experts > 1 else ()
+        return "".join("E" if number in routed else "D" for number in numbers)
+
+    @property
+    def feed_forward_kinds(self) -> list[str | None]:
+        """The registered name of each layer's feed-forward block, or None where a layer has none."""
+        return [{"D": self.feed_forward_type, "E": "moe"}.get(letter) for letter in self.feed_forward_letters]
+
+    @property
+    def routed_layers(self) -> tuple[int, ...]:
+        return tuple(number for number, letter in enumerate(self.feed_forward_letters) if letter == "E")
+
+    @property
+    def has_dense_layers(self) -> bool:
+        return "D" in self.feed_forward_letters
 
 
 class Routing(Group):
@@ -60,6 +81,8 @@ class Routing(Group):
 def problems(config: ExpertKeys, routing: Routing, activations: int) -> Iterator[str]:
     if config.num_experts_per_tok > config.num_experts:
         yield f"num_experts_per_tok={config.num_experts_per_tok} must not exceed num_experts={config.num_experts}."
+    elif config.feed_forward_pattern and bool(config.routed_layers) != (config.num_experts > 1):
+        yield "An E in feed_forward_pattern and num_experts above 1 need each other. Set both, or neither."
     elif config.num_experts > 1 and not config.routed_layers:
         all_dense = config.first_num_dense_layers >= config.num_decoder_layers
         key = "first_num_dense_layers" if all_dense else "interleave_moe_layer_step"
@@ -103,8 +126,9 @@ def _pool_problems(config: ExpertKeys, routing: Routing) -> Iterator[str]:
 
 
 def needs(config: ExpertKeys) -> Needs:
-    own = ExpertKeys.model_fields.keys() - Sizes.model_fields.keys() - {"num_experts", "num_experts_per_tok"}
+    own = ExpertKeys.model_fields.keys() - MlpKeys.model_fields.keys() - {"num_experts", "num_experts_per_tok"}
     yield "num_experts above 1", config.num_experts > 1, " ".join([*own, "capacity_factor", "use_random_routing"])
+    yield 'feed_forward_pattern=""', not config.feed_forward_pattern, "first_num_dense_layers interleave_moe_layer_step"
     yield "shared_experts", config.shared_experts > 0, "base_shared_mlp_dim shared_expert_gate"
     yield "routed_bias=true", config.routed_bias, "routed_bias_form"
     yield "n_routing_groups above 1", config.n_routing_groups > 1, "topk_routing_group"
@@ -120,8 +144,8 @@ class MoeSpec:
     sigmoid: bool
     normalize: bool
     scale: float
-    bias: bool  # On the choice.
-    router: Use | None = None  # Where it is not the linear one.
+    bias: bool  # Whether a bias that is not trained shifts the choice of experts.
+    router: Use
     logit_bias: bool = False
     groups: tuple[int, int] | None = None  # Their number, and how many of them a token may choose from.
     weights_on_input: bool = False
@@ -147,7 +171,7 @@ class RoutingSpec:
     pools: PoolSpec | None = None
 
 
-def moe_of(config: ExpertKeys, router: Use | None) -> MoeSpec:
+def moe_of(config: ExpertKeys, router: Use) -> MoeSpec:
     groups = config.n_routing_groups, config.topk_routing_group
     return MoeSpec(
         experts=config.num_experts,

@@ -1,10 +1,17 @@
-"""The weights and costs of a mixture of experts, and the usual router."""
+"""A mixture of experts as a part, and the built-in routers."""
 
+
+from maxtext import registry
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from maxtext import registry
-from maxtext.configs.schema import Speed
+from maxtext.specs.kernels import KernelRequest, Tuning
+from maxtext.layers.part import Buffer
+from maxtext.specs.model import Sublayer
+from maxtext.configs.schema import Model, Speed
+from maxtext.layers.moe import kernels
+from maxtext.layers.part import own_cache
 from maxtext.layers.mlp.spec import MAXTEXT_NAMES, mlp_weights
 from maxtext.layers.moe.keys import MoeSpec
 from maxtext.layers.part import FeedForward, Route, Router, Splits
@@ -14,6 +21,8 @@ from maxtext.specs.model import ModelSpec
 
 
 class LinearRouter(Router):
+    """Scores the experts by one matmul."""
+
     def weights(self) -> Table:
         assert self.model.moe
         width, experts = self.model.emb_dim, self.model.moe.experts
@@ -23,12 +32,17 @@ class LinearRouter(Router):
         )
 
     def forward(self, weights: Any, x: Any, context: Any) -> Any:
-        logits = weights.times_kernel(x, context)
+        from maxtext.layers.moe.router import float32_matmul
+
+        logits = float32_matmul(x, weights.kernel[...], context)
         return logits + weights.logit_bias[...] if "logit_bias" in self.table else logits
+
+    def cache(self, length: int) -> Mapping[str, Buffer] | None:
+        return {}
 
 
 class NormedRouter(LinearRouter):
-    """It scales a token to unit length and gives it gains of its own. Each expert's weight has a gain too."""
+    """Scales a token to unit length and applies gains before the matmul. Each expert's weight has a gain too."""
 
     def weights(self) -> Table:
         assert self.model.moe
@@ -46,31 +60,32 @@ class NormedRouter(LinearRouter):
 
 
 def router_of(model: ModelSpec, moe: MoeSpec) -> Router:
-    use = moe.router or registry.Use(registry.get("router", "linear"))
-    return use.kind.thing(model if model.moe == moe else replace(model, moe=moe), None, use)
+    return moe.router.kind.thing(model, None, moe.router)
 
 
 def router_weights(model: ModelSpec, moe: MoeSpec) -> Table:
     router = router_of(model, moe)
-    for name in router.table.keys() & {"moe", "routing", *["bias"] * moe.bias}:
-        raise registry.fault(router.weights, f"every router has its own {name}. Give this weight another name")
-    return {**router.table, **({"bias": Weight(Init(), "float32", choice=moe.experts)} if moe.bias else {})}
+    if not moe.bias:
+        return router.table
+    if "bias" in router.table:
+        raise registry.fault(router.weights, "every router has its own bias. Give this weight another name")
+    return {**router.table, "bias": Weight(Init(), "float32", choice=moe.experts)}
 
 
 def expert_weights(model: ModelSpec, moe: MoeSpec) -> Table:
     width, hidden = moe.latent_dim or model.emb_dim, moe.mlp_dim
     widening = Weight(matrix_init(model, width), multiplies=True, expert=moe.experts, embed=width, mlp=hidden)
     narrowing = Weight(matrix_init(model, hidden), multiplies=True, expert=moe.experts, mlp=hidden, embed=width)
-    kernels = {"gate": widening, "up": widening, "down": narrowing}
+    matrices = {"gate": widening, "up": widening, "down": narrowing}
     if len(model.activations) == 1:
-        del kernels["gate"]
-    table = {f"{name}_kernel": kernel for name, kernel in kernels.items()}
+        del matrices["gate"]
+    table = {f"{name}_kernel": matrix for name, matrix in matrices.items()}
     if model.mlp_options.bias:
         widened, narrowed = (
             Weight(Init(), expert=moe.experts, mlp=hidden),
             Weight(Init(), expert=moe.experts, channel=width),
         )
-        table |= {f"{name}_bias": narrowed if name == "down" else widened for name in kernels}
+        table |= {f"{name}_bias": narrowed if name == "down" else widened for name in matrices}
     return table
 
 
@@ -88,8 +103,10 @@ def moe_weights(model: ModelSpec, moe: MoeSpec) -> Table:
     return table
 
 
-class ExpertsPart(FeedForward):
-    name, builder = "moe", "maxtext.layers.moe.module:build"
+class MixtureOfExperts(FeedForward):
+    """Routed experts with their router, and any shared experts."""
+
+    name = "moe"
 
     @property
     def moe(self) -> MoeSpec:
@@ -98,6 +115,27 @@ class ExpertsPart(FeedForward):
 
     def weights(self) -> Table:
         return moe_weights(self.model, self.moe)
+
+    def forward(self, weights: Any, x: Any, context: Any) -> Any:
+        from maxtext.layers.moe.forward import mixture_of_experts
+
+        return mixture_of_experts(self.model, self.moe, weights, x, context)
+
+    def cache(self, length: int) -> Mapping[str, Buffer] | None:
+        pools = self.model.routing.pools
+        if pools and pools.evaluation < self.moe.experts:  # A token's pool depends on its whole document.
+            return None
+        return own_cache(router_of(self.model, self.moe), length)
+
+    def tuned(self, tuning: Tuning, request: KernelRequest) -> Tuning:
+        return kernels.tuned(tuning, self.model, self.moe, request)
+
+    def trials(self, job: Any) -> Iterable[Any]:
+        from maxtext.layers.moe import check
+
+        if job.tuning.experts != "plain":
+            yield check.grouped_matmul_trial(job, self.moe)
+            yield check.routing_trial(job, self.moe)
 
     def flops(self, length: int) -> float:
         return router_of(self.model, self.moe).flops(length)

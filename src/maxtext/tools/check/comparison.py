@@ -13,47 +13,18 @@ from jax import Array
 
 from maxtext.errors import InputError, RunError, brief
 from maxtext.kernels import transformer_engine
+from maxtext.kernels.trial import BFLOAT16, FLOAT32, FLOAT32_ON_ACCELERATORS, Arrays, Trial
 from maxtext.runtime import peers
 from maxtext.tools.check.outcome import Outcome
 from maxtext.trainers.pre_train import memory_check
 from maxtext.trainers.pre_train.program import Program
 
-Arrays = dict[str, Array]
-Draw = Callable[[Array, tuple[int, ...]], Array]
-
-# Of the relative error. Rounding to bfloat16 leaves up to 0.007, and float32 on a CPU 0.000003.
-BFLOAT16, FLOAT32_ON_ACCELERATORS, FLOAT32 = 2e-2, 2e-3, 1e-4
 WORST_VECTOR = 5  # One token's error can be this many times the tolerance of a whole array.
 QUIET_SUM = 64  # The rounding of a sum over more devices than this outgrows the tolerance.
 
 
-def noise(key: Array, shape: tuple[int, ...]) -> Array:
-    """Uniform, with a mean of 0 and a variance of 1: a hash of a 32-bit `key` and of each entry's place.
-
-    `jax.random` would take longer to compile than some kernels do.
-    """
-    bits = key
-    for axis in range(len(shape)):
-        bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1) + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
-    for factor in (0x85EBCA6B, 0xC2B2AE35):
-        bits = (bits ^ (bits >> 15)) * np.uint32(factor)
-    return ((bits >> 8).astype(jnp.float32) / 2**23 - 1) * 3**0.5
-
-
-@dataclass(frozen=True)
-class Trial:
-    name: str
-    avoid: str  # The setting with which a job does without this kernel, if there is one.
-    operands: Callable[[Iterator[Array]], Arrays]  # From random keys, in the job's types. All are differentiated.
-    kernel: Callable[..., Any]  # It takes the operands by name, and gives an array or a tuple of them.
-    reference: Callable[..., Any]  # The same, for the same values in float32.
-    weights: tuple[str, ...] = ()  # The operands whose gradients are summed over devices.
-    draw: Draw = noise  # The gradient of the output.
-    least_tolerance: float = 0.0
-
-
 def compare(trial: Trial, program: Program) -> Outcome:
-    """Every host must call it, and each gets the same outcome."""
+    """Runs a trial on the job's devices. Every host must call this, and each gets the same outcome."""
     remedy = f"Set {trial.avoid} to avoid this kernel." if trial.avoid else "No setting avoids it. Try other devices."
     problem = None
     with peers.synchronized_errors():
@@ -80,11 +51,11 @@ def compare(trial: Trial, program: Program) -> Outcome:
 
 
 def traced(trial: Trial, program: Program) -> jax.stages.Traced:
-    """A program from a seed to the error of each result. The devices draw the operands, so no host holds them."""
+    """Traces a program from a seed to the error of each result. The devices draw the operands, so no host holds them."""
     rules, exact = program.model.target.rules, _tolerance(trial, program) < BFLOAT16
 
     def rounded(x: Array) -> Array:
-        """Both sides must start from the same values, also where products round float32 operands."""
+        """Rounds to bfloat16, so that both sides start from the same values where matmuls round float32."""
         return x if exact else jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
 
     def results(function: Callable[..., Any], operands: Arrays, key: Array, precision: str) -> Arrays:
@@ -108,7 +79,7 @@ def traced(trial: Trial, program: Program) -> jax.stages.Traced:
 
 
 def relative_error(found: Array, expected: Array) -> Array:
-    """That of the whole array, or if it is more, a part of that of the worst vector along the last axis.
+    """Returns the relative error of the whole array, or a fraction of the worst vector's if that is larger.
 
     The first shows a small error everywhere, and the second a large one in a single token or on a single device.
     """

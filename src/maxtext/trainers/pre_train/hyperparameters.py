@@ -25,26 +25,11 @@ class Hyperparameters(NamedTuple):
 
 
 def runtime_rates(config: Config) -> set[str]:
-    """The keys of the rates that reach a step only through its dials."""
-    # A plug-in's optimizer can read a rate from the config, which makes it a constant of the step.
-    plugged = registry.get("optimizer", config.opt_type, config.plugins).module
-    return set() if plugged else {"learning_rate", "muon_learning_rate"}
-
-
-class TrainStep:
-    """A compiled step with a job's dials, as a function of the state and the batch."""
-
-    def __init__(self, compiled: jax.stages.Compiled, hyperparameters: Hyperparameters, rules: Rules) -> None:
-        def placed(value: Any) -> jax.Array:
-            return jax.make_array_from_callback((), rules.sharding(), lambda _: value)
-
-        self.compiled, self.hyperparameters = (
-            compiled,
-            [jax.tree.map(placed, hyperparameters)] if takes_hyperparameters(compiled) else [],
-        )
-
-    def __call__(self, state: Any, batch: Batch) -> tuple[Any, Any]:
-        return self.compiled(state, batch, *self.hyperparameters)
+    """Returns the keys of the rates that reach the step only as arguments."""
+    # A plug-in can read a rate from the config, which makes it a constant of the step.
+    chosen = {"optimizer": config.opt_type, "schedule": config.lr_schedule_type, "objective": config.objective}
+    has_plugin = any(registry.get(category, name, config.plugins).module for category, name in chosen.items())
+    return set() if has_plugin else {"learning_rate", "muon_learning_rate"}
 
 
 def takes_hyperparameters(compiled: jax.stages.Compiled) -> bool:

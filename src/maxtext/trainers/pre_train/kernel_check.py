@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 from maxtext.errors import RunError, note
 from maxtext.kernels import transformer_engine
-from maxtext.layers.attention.spec import with_heads
-from maxtext.tools.check import mixer_trials, product_trials
+from maxtext.models.check import trials
 from maxtext.tools.check.comparison import Trial, compare
 from maxtext.tools.check.outcome import Outcome
 from maxtext.trainers.pre_train.program import Program
 
 
 def before_training(program: Program) -> None:
-    """Every host must call it, outside `peers.synchronized_errors`. If a kernel is wrong, all raise."""
+    """Raises on every host if a kernel is wrong. All hosts must call this, outside `peers.synchronized_errors`."""
     if not wanted(program):
         return
     began = time.perf_counter()
@@ -24,7 +23,7 @@ def before_training(program: Program) -> None:
 
 
 def wanted(program: Program) -> bool:
-    """The test suite covers a CPU's kernels."""
+    """Returns whether the job checks its kernels. On a CPU it does not, as the test suite covers those."""
     return program.config.check_kernels and program.tuning.platform != "cpu"
 
 
@@ -32,20 +31,3 @@ def outcomes(program: Program) -> Iterator[Outcome]:
     if program.tuning.quantization.by_transformer_engine:
         transformer_engine.check(program.model.target)
     return (compare(trial, program) for trial in trials(program))
-
-
-def trials(program: Program) -> Iterator[Trial]:
-    spec, tuning, length = program.spec, program.tuning, program.config.max_target_length
-    kinds = [layer.attention for layer in spec.layers if layer.attention]
-    windows = {(kind.window if kind.window and kind.window < length else None, kind.heads): kind for kind in kinds}
-    for (window, _), kind in windows.items():
-        yield mixer_trials.attention_trial(program, window, with_heads(spec, kind))
-    if spec.delta and tuning.delta_chunk > 1:
-        yield mixer_trials.delta_rule_trial(program, spec.delta)
-    if tuning.quantization.name or tuning.overlap:
-        yield product_trials.projection_trial(program)
-    if spec.moe and tuning.experts != "plain":
-        yield product_trials.grouped_matmul_trial(program, spec.moe)
-        yield product_trials.routing_trial(program, spec.moe)
-    if tuning.loss_tiles:
-        yield product_trials.loss_trial(program, tuning.loss_tiles)

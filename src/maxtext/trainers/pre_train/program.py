@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any
@@ -20,7 +20,7 @@ from maxtext.data.instance_filter import rank_weights, weighs_ranks
 from maxtext.kernels import transformer_engine
 from maxtext.kernels.target import Target
 from maxtext.models.transformer import Transformer
-from maxtext.models.weights import Params, declared, initial_values
+from maxtext.models.weights import Params, bind, declared, initial_values
 from maxtext.optimizers import ema
 from maxtext.optimizers.amax_history import with_amax_history
 from maxtext.optimizers.schedules import Rates
@@ -38,11 +38,15 @@ from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import chip_of
 from maxtext.specs.layout import ROWS, layout
 from maxtext.specs.model import model_spec
-from maxtext.specs.tuning import Tuning, tune
+from maxtext.specs.tuning import tune
+from maxtext.specs.kernels import Tuning
 from maxtext.trainers.diloco import replicas
 from maxtext.trainers.diloco import state as diloco_state
 from maxtext.trainers.diloco.sync import PendingSync
-from maxtext.trainers.loss import Loss
+from maxtext import registry
+from maxtext.specs.objective import objective_of
+from maxtext.trainers.objectives.frozen import frozen_config
+from maxtext.trainers.objectives.loss import StepLoss
 from maxtext.trainers.pre_train import compiler, description
 from maxtext.trainers.pre_train.driver_stand_ins import described_tpu
 from maxtext.trainers.pre_train.hyperparameters import Hyperparameters
@@ -52,8 +56,18 @@ from maxtext.trainers.step import eval_params, eval_step, train_step
 State = Any  # A TrainState, or under DiLoCo a DiLoCoTrainState of them.
 
 
+@dataclass
+class FrozenModel:
+    """A model that the objective runs and does not train."""
+
+    program: "Program"
+    source: str
+    shapes: Params  # Its weights as the training step takes them.
+    params: Params | None = None  # Their values, once they are loaded.
+
+
 class Program:
-    """Building one allocates nothing on the devices."""
+    """A job's model, optimizer and steps on some devices. Building one allocates nothing on those devices."""
 
     def __init__(
         self,
@@ -64,7 +78,10 @@ class Program:
         offered: Sequence[jax.Device] = (),
         capacity: int | None = None,
     ) -> None:
-        """`offered` has a device for each core of the one CPU in `devices`. `capacity` is the bytes that one offers."""
+        """Builds the program for `devices`, each of which has `capacity` bytes of memory.
+
+        `offered` has a device for each core, if `devices` is one CPU.
+        """
         self.config = config = with_batch(config, len(devices))
         compiler.check_file(config, devices[0].platform)
         self.spec = model_spec(config)
@@ -76,7 +93,7 @@ class Program:
         # The last batch of an epoch can leave one of DiLoCo's replicas with nothing but padding.
         can_be_empty = config.masks_targets or (config.enable_diloco and config.dataset_type != "synthetic")
         skips = can_be_empty and config.skip_steps_without_targets is not False
-        self.loss = Loss(config.z_loss_multiplier, groups, self.spec.mtp_depth, config.mtp_loss_scaling_factor, skips)
+        self.loss = StepLoss(config, self.spec, replica, skips)
         at_once = groups.rows_at_once if groups else 1
         count = cores(config, self.spec, replica, at_once, len(offered))
         on = devices[0].platform, replica.devices, at_once, replica, count, self.chip, bool(find_spec("tokamax"))
@@ -97,6 +114,13 @@ class Program:
         self.optimizer = self._optimizer(Rates.of(config))
         self.shardings = self._state_shardings()
         self.shapes = jax.tree.map(_on, jax.eval_shape(self._new_state, self._bare_weights), self.shardings)
+        with registry.plugin_errors():
+            sources = objective_of(config).frozen_models()
+        self.frozen_models = {name: self._frozen_model(name, str(sources[name]), devices, slices) for name in sources}
+
+    @property
+    def target(self) -> Target:
+        return self.model.target
 
     def __str__(self) -> str:
         unknown = None if self.chip else self.rules.mesh.devices.flat[0].device_kind
@@ -112,7 +136,7 @@ class Program:
         return " ".join(["custom", *keys, *(f"{name}=offload" for name in kept.host)])
 
     def with_remat_fallback(self) -> "Program | None":
-        """The same with the next policy of remat_policy=auto, if there is one."""
+        """Returns this program with the next policy of remat_policy=auto, which saves less, if there is one."""
         if not self._leaner:
             return None
         leaner = copy.copy(self)
@@ -121,10 +145,10 @@ class Program:
         vars(leaner).pop("_trained_model", None)  # It is cached.
         return leaner
 
-    def with_pending_sync(self, due: PendingSync) -> "Program":
-        """The same, with a step that makes these transfers of streaming DiLoCo beside its work. See overlap.py."""
+    def with_pending_sync(self, sync: PendingSync) -> "Program":
+        """Returns this program with a step that also makes these transfers of streaming DiLoCo. See overlap.py."""
         other = copy.copy(self)
-        other.pending_sync = due
+        other.pending_sync = sync
         return other
 
     def bootstrap(self) -> None:
@@ -161,7 +185,7 @@ class Program:
         return self.optimizer.averages or self.config.enable_diloco
 
     def for_evaluation(self, state: State) -> TrainState:
-        """What the evaluation step takes: a state whose `params` are the weights to score."""
+        """Returns the state that the evaluation step takes, whose `params` are the weights to score."""
         return TrainState(state.step, self._eval_params(state), None) if self.evaluates_other_weights else state
 
     @property
@@ -169,39 +193,44 @@ class Program:
         return Hyperparameters.of(self.config)
 
     def trace_train_step(self, with_hyperparameters: bool = False) -> jax.stages.Traced:
-        """Traces the step as a function of the state, the batch and, optionally, the `Hyperparameters`."""
+        """Traces the step as a function of the state, the batch and, optionally, the `Hyperparameters`.
+
+        If the objective has frozen models, their weights are the keyword argument `frozen`.
+        """
 
         def step(
-            state: State, batch: Batch, hyperparameters: Hyperparameters = self.hyperparameters
+            state: State, batch: Batch, given: Hyperparameters = self.hyperparameters, frozen: Any = None
         ) -> tuple[State, Any]:
-            parts = self._trained_model, self.loss, self._optimizer(hyperparameters.rates), self.config
-            inner = partial(train_step, *parts, frozen=self.groups.frozen, peak_rate=hyperparameters.rates.peak)
-            outer = (
-                partial(replicas.train_step, self.config, inner, pending_sync=self.pending_sync)
-                if self.config.enable_diloco
-                else inner
-            )
+            bound = {name: bind(each.program._trained_model, frozen[name]) for name, each in self.frozen_models.items()}
+            parts = self._trained_model, replace(self.loss, frozen_models=bound), self._optimizer(given.rates)
+            inner = partial(train_step, *parts, self.config, frozen=self.groups.frozen, peak_rate=given.rates.peak)
             # The key follows from the seed and the step's number, so a resumed run draws the same.
-            key = jax.random.fold_in(jax.random.key(hyperparameters.seed, impl="threefry2x32"), state.step)
+            key = jax.random.fold_in(jax.random.key(given.seed, impl="threefry2x32"), state.step)
             if weighs_ranks(self.config):
                 batch = batch._replace(weight=rank_weights(batch.share, self.config))
-            return outer(self._on_device(state), batch, key)
+            if self.config.enable_diloco:
+                return replicas.train_step(self.config, inner, self._on_device(state), batch, key, self.pending_sync)
+            return inner(self._on_device(state), batch, key)
 
-        options = {"out_shardings": (self.shardings, self.rules.sharding()), "donate_argnums": 0}
-        hyperparameters = [
-            jax.tree.map(lambda value: _on(value, self.rules.sharding()), self.hyperparameters)
-        ] * with_hyperparameters
-        return self._trace(step, self.shapes, self.layout.global_batch, True, *hyperparameters, **options)
+        arguments = [self.shapes, self._batch_shapes(self.layout.global_batch, training=True)]
+        if with_hyperparameters:
+            arguments.append(jax.tree.map(lambda value: _on(value, self.rules.sharding()), self.hyperparameters))
+        frozen = {name: each.shapes for name, each in self.frozen_models.items()}
+        jitted = jax.jit(step, out_shardings=(self.shardings, self.rules.sharding()), donate_argnums=0)
+        with self.tracing():
+            return jitted.trace(*arguments, frozen=frozen) if frozen else jitted.trace(*arguments)
 
     def trace_eval_step(self, weights_only: bool = False) -> jax.stages.Traced:
         alone = weights_only or self.evaluates_other_weights
         state = TrainState(self.shapes.step, self.weights, None) if alone else self.shapes
         as_they_are = optimizers.Optimizer(self.optimizer.transformation)
-        return self._trace(partial(eval_step, self.model, as_they_are), state, self.layout.eval_batch, training=False)
+        batch = self._batch_shapes(self.layout.eval_batch, training=False)
+        with self.tracing():
+            return jax.jit(partial(eval_step, self.model, as_they_are)).trace(state, batch)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        """Around whatever traces the model."""
+        """Sets the precision and the kernels' state. Whatever traces the model must do so inside this."""
         if self.tuning.quantization.by_transformer_engine:
             transformer_engine.check(self.model.target)
         elsewhere = self.tuning.delta_kernel == "tokamax" and jax.default_backend() != "tpu"  # In train_compile.
@@ -222,11 +251,11 @@ class Program:
             return compiler.compiled(lowered, self.compiler_options, self.config.compile_xla_flags)
 
     def place(self, batch: Batch, training: bool = True) -> Batch:
-        """A batch of the loader, on the devices as [pass, row, token], or in DiLoCo's training [replica, pass, ...]."""
+        """Puts a batch on the devices as [micro-batch, sequence, token], in DiLoCo's training for each replica."""
         return self.feed(len(batch.inputs), training).put_all(batch)
 
     def feed(self, rows: int, training: bool = True) -> Feed:
-        """An evaluation's rows may need padding."""
+        """Returns how a batch of so many sequences is split and sharded. An evaluation's may get padding."""
         rows += -rows % (self.fewest_rows * self.tuning.cores)
         size = math.gcd(rows // self.tuning.cores, self.tuning.rows_per_pass * self.layout.size(*ROWS))
         if training and self.config.enable_diloco:
@@ -236,7 +265,7 @@ class Program:
 
     @property
     def fewest_rows(self) -> int:
-        """The model takes a multiple of this many."""
+        """The number of sequences of which every input of the model must be a multiple."""
         plan = self.tuning.pipeline
         return self.layout.size(*ROWS) * (math.lcm(plan.stages, plan.microbatches) if plan else 1)
 
@@ -273,13 +302,17 @@ class Program:
 
         return jax.tree.map(fetched, state, self.shardings)
 
-    def _trace(
-        self, step: Any, state: State, rows: int, training: bool, *more: Any, **options: Any
-    ) -> jax.stages.Traced:
-        one_row = assemble([], 1, self.config.max_target_length, self.config.packed)
-        batch = jax.tree.map(self.feed(rows, training).shape, one_row)
-        with self.tracing():
-            return jax.jit(step, **options).trace(state, batch, *more)
+    def _batch_shapes(self, sequences: int, training: bool) -> Batch:
+        one_sequence = assemble([], 1, self.config.max_target_length, self.config.packed)
+        return jax.tree.map(self.feed(sequences, training).shape, one_sequence)
+
+    def _frozen_model(self, name: str, source: str, devices: Sequence[jax.Device], slices: int | None) -> FrozenModel:
+        config = frozen_config(self.config, name, source).updated({"cpu_cores": 1})
+        program = Program(config, devices, slices, self.target.stand_ins)
+        shapes = program.weights
+        if self.target.cores:  # Each core runs micro-batches of its own, with all of these weights.
+            shapes = jax.tree.map(lambda shape: _on(shape, self.rules.sharding()), shapes)
+        return FrozenModel(program, source, shapes)
 
     @property
     def _bare_weights(self) -> Params:
@@ -294,7 +327,7 @@ class Program:
         return diloco_state.initial(self.shardings, self.layout.size("diloco"), self._new_replica(params))
 
     def _placed(self, name: str, array: jax.ShapeDtypeStruct, of_optimizer: bool = False) -> jax.ShapeDtypeStruct:
-        """An optimizer's array for a weight is sharded like that weight. Its other arrays are on every device."""
+        """Adds the sharding of the weight `name` to a shape. An array that is like no weight is on every device."""
         weight = declared(self.model).get(name)
         if weight is None or weight.shape != array.shape:
             return _on(array, self.rules.sharding())

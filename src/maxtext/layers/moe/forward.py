@@ -13,57 +13,49 @@ from maxtext.kernels import dispatch
 from maxtext.kernels.gated_units import gated_units
 from maxtext.kernels.grouped_matmul import grouped_matmul
 from maxtext.kernels.target import Target
-from maxtext.layers.mlp.module import Mlp, activated
+from maxtext.layers.mlp.forward import activated, mlp
 from maxtext.layers.moe.keys import MoeSpec
-from maxtext.layers.moe.router import Router, RouterSums
-from maxtext.layers.moe.spec import ExpertsPart, expert_weights, moe_weights
+from maxtext.layers.moe.router import route
+from maxtext.layers.part import Output
+from maxtext.layers.moe.spec import expert_weights
 from maxtext.models.context import Context
 from maxtext.models.declared import Declared
-from maxtext.specs.kernels import node_share
+from maxtext.layers.moe.kernels import node_share
 from maxtext.specs.model import ModelSpec
-from maxtext.specs.tuning import Quantization, Tuning
+from maxtext.specs.kernels import Quantization, Tuning
 
 
-def build(part: ExpertsPart) -> "MixtureOfExperts":
-    return MixtureOfExperts(part.model, part.moe)
+def mixture_of_experts(model: ModelSpec, moe: MoeSpec, weights: Any, x: Array, context: Context) -> Output:
+    # Beside an MLP, the router reads the residual stream itself, and the experts a norm of their own.
+    scored: Any = context.residual if moe.beside_mlp else x
+    routed = weights.routed_in_norm(scored) if moe.beside_mlp else x
+    routing = route(model, moe, weights.router, scored, context)
+    if moe.latent_dim:
+        routed = weights.latent_down(routed, context)
+    routed = Experts(model, moe, weights.experts)(routed, *routing.value, context.target)
+    if moe.latent_dim:
+        routed = weights.latent_up(routed, context)
+    if not moe.shared_dim:
+        return routing._replace(value=routed)
+
+    shared = mlp(model, weights.shared, x, context)
+    if moe.shared_gate:
+        gate = jax.nn.sigmoid((x.astype(jnp.float32) * weights.shared_gate[...]).sum(-1, keepdims=True))
+        shared = (shared * gate).astype(x.dtype)
+    if moe.beside_mlp:
+        routed, shared = weights.routed_out_norm(routed), weights.shared_norm(shared)
+    return routing._replace(value=routed + shared)
 
 
-class MixtureOfExperts(Declared):
-    def __init__(self, spec: ModelSpec, moe: MoeSpec) -> None:
-        shared = {"shared": Mlp(spec, moe.shared_dim)} if moe.shared_dim else {}
-        super().__init__(spec, moe_weights(spec, moe), router=Router(spec, moe), experts=Experts(spec, moe), **shared)
-        self.moe = moe
+class Experts:
+    """Applies the routed experts to tokens that have chosen among them."""
 
-    def __call__(self, x: Array, context: Context) -> tuple[Array, RouterSums]:
-        if not self.moe.beside_mlp:
-            routed, sums = self._routed(x, x, context)
-            return routed + self._shared(x, context) if self.moe.shared_dim else routed, sums
-        routed, sums = self._routed(context.residual, self.routed_in_norm(context.residual), context)
-        return self.routed_out_norm(routed) + self.shared_norm(self._shared(x, context)), sums
-
-    def _shared(self, x: Array, context: Context) -> Array:
-        output = self.shared(x, context)
-        if not self.moe.shared_gate:
-            return output
-        gate = jax.nn.sigmoid((x.astype(jnp.float32) * self.shared_gate[...]).sum(-1, keepdims=True))
-        return (output * gate).astype(x.dtype)
-
-    def _routed(self, scored: Any, x: Array, context: Context) -> tuple[Array, RouterSums]:
-        choices, weights, sums = self.router(scored, context)
-        routed = self.experts(
-            self.latent_down(x, context) if self.moe.latent_dim else x, choices, weights, context.target
-        )
-        return self.latent_up(routed, context) if self.moe.latent_dim else routed, sums
-
-
-class Experts(Declared):
-    def __init__(self, spec: ModelSpec, moe: MoeSpec) -> None:
-        super().__init__(spec, table := expert_weights(spec, moe))
-        self.count, self.activations, self.options = moe.experts, spec.activations, spec.mlp_options
-        self.names, self.moe = tuple(table), moe
+    def __init__(self, model: ModelSpec, moe: MoeSpec, weights: Any) -> None:
+        self.count, self.activations, self.options = moe.experts, model.activations, model.mlp_options
+        self.moe, self.arrays = moe, [getattr(weights, name) for name in expert_weights(model, moe)]
 
     def __call__(self, x: Array, choices: Array, weights: Array, target: Target) -> Array:
-        """The weighted sum of each token's experts."""
+        """Returns the weighted sum of each token's experts."""
         if not self.moe.weights_on_input:
             return checkpoint_name(self._summed(x, choices, weights, target), "mlpwo")
         # An expert then gets its own multiple of the token, so each choice goes as a token of its own.
@@ -73,8 +65,8 @@ class Experts(Declared):
         return checkpoint_name(outputs.reshape(*choices.shape, -1).sum(2), "mlpwo")
 
     def _summed(self, x: Array, choices: Array, weights: Array, target: Target) -> Array:
-        """The arrays are the gate's, the up and the down kernel, and then any biases in that order."""
-        rules, arrays = target.rules, [getattr(self, name) for name in self.names]
+        """Picks the implementation. `self.arrays` are the gate, up and down kernels, and then any biases."""
+        rules, arrays = target.rules, self.arrays
         if target.tuning.experts == "plain":
             whole = (rules.gather(array[...], x.dtype) for array in arrays)
             return self._plain(target.tuning.quantization.of_experts, x, choices, weights, *whole).astype(x.dtype)
@@ -86,9 +78,10 @@ class Experts(Declared):
         return routed(x, choices, weights).astype(x.dtype)
 
     def _joins_gate_and_up(self, choices: Array, target: Target) -> bool:
-        """One matmul for both spares adding their input gradients. With many rows, that pays for copying the kernels.
+        """Returns whether one matmul computes both the gate and the up projection.
 
-        Only on GPUs, as a TPU's tiled layouts would make copies to take the result apart.
+        That spares adding their input gradients, which with many tokens pays for copying the kernels. It is only for
+        GPUs, as a TPU's tiled layouts would make copies to take the result apart.
         """
         rules, tuning = target.rules, target.tuning
         copies = rules.size(rules.batch + rules.axes("context")) // rules.size(rules.axes("expert"))  # Of an expert.
@@ -102,15 +95,15 @@ class Experts(Declared):
         return activated(self.activations, self.options, up, gate)
 
     def _plain(self, how: Quantization, x: Array, choices: Array, weights: Array, *arrays: Array) -> Array:
-        """The plain twin: every expert on every token."""
-        product: Any = jnp.matmul
+        """Applies every expert to every token, as the reference implementation."""
+        matmul: Any = jnp.matmul
         if how.name:
             from maxtext.kernels.quantized import quantized_product  # Qwix is slow to import.
 
-            product = partial(quantized_product, how)
+            matmul = partial(quantized_product, how)
 
         def project(x: Array, kernel: Array, bias: Array | None = None) -> Array:
-            return product(x, kernel) if bias is None else product(x, kernel) + bias
+            return matmul(x, kernel) if bias is None else matmul(x, kernel) + bias
 
         def one_expert(arrays: Sequence[Array]) -> Array:
             return project(self._hidden(project(x, *arrays[0::3]), project(x, *arrays[1::3])), *arrays[2::3])
@@ -119,7 +112,7 @@ class Experts(Declared):
         return (jax.vmap(one_expert, out_axes=2)(arrays) * shares[..., None]).sum(2)
 
     def _routed(self, target: Target, x: Array, choices: Array, weights: Array, *arrays: Array) -> Array:
-        """On one device, with its rows and its experts. Along the tensor axes, it has a part of each one's width."""
+        """Runs on one device, with its own tokens and experts. The tensor axes split each expert's hidden units."""
         if tensor := target.rules.tensor:
             x, choices, weights = jax.lax.all_gather((x, choices, weights), tensor, axis=1, tiled=True)
             if self.options.bias:  # Their outputs are summed, so each adds its share of the last bias.
@@ -139,11 +132,11 @@ class Experts(Declared):
     def _weighted_outputs(
         self, tuning: Tuning, arrays: Sequence[Array], rows: Array, weights: Array, sizes: Array
     ) -> Array:
-        """Of rows that are sorted by expert, as `dispatch.Compute` says. The first array may hold two kernels."""
+        """Computes rows that are sorted by expert, as a `dispatch.Compute`. The first array may hold two kernels."""
 
         def project(x: Array, kernel: Array, bias: Array | None = None) -> Array:
-            product = grouped_matmul(x, kernel, sizes, tuning)
-            return product if bias is None else _with_bias(product, bias, sizes)
+            result = grouped_matmul(x, kernel, sizes, tuning)
+            return result if bias is None else _with_bias(result, bias, sizes)
 
         if arrays[0].ndim == 4:
             both = project(rows, jax.lax.collapse(arrays[0], 2)).reshape(len(rows), 2, -1)
@@ -154,15 +147,16 @@ class Experts(Declared):
         return project((hidden * weights).astype(rows.dtype), arrays[2])
 
     def _weights_come_last(self, tuning: Tuning) -> bool:
-        """Routing weights otherwise scale the hidden units, so that their gradient needs no result of the last matmul.
+        """Returns whether the routing weights scale the experts' outputs, and not their hidden units.
 
-        That would leave out a bias, and have a quantized matmul round other values.
+        On the hidden units, their gradient needs no result of the last matmul. But that would leave out a bias, and
+        have a quantized matmul round other values.
         """
         return bool(self.options.bias or tuning.quantization.of_experts.name)
 
 
 def _with_bias(rows: Array, bias: Array, sizes: Array) -> Array:
-    """By a product, as the gradient of a gather is a scatter, whose sums a GPU takes in any order."""
+    """Adds each expert's bias by a matmul. A gather's gradient is a scatter, whose sums a GPU takes in any order."""
     ends, number = sizes.cumsum(), jnp.arange(len(rows))[:, None]
     member = (number >= ends - sizes) & (number < ends)
     # Rows after the last run hold anything, even NaN, and so do their gradients.

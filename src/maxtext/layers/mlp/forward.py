@@ -1,16 +1,15 @@
 """The MLP's forward pass."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax import Array
 
-from maxtext.kernels.target import Target
 from maxtext.layers.mlp.keys import MlpOptions
-from maxtext.layers.mlp.spec import MlpPart, mlp_weights
 from maxtext.models.context import Context
 from maxtext.models.declared import Declared
-from maxtext.models.linear import together
+from maxtext.models.linear import project_together
 from maxtext.specs.model import ModelSpec
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -23,7 +22,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def activated(names: tuple[str, ...], options: MlpOptions, up: Array, gate: Array | None = None) -> Array:
-    """The hidden units. `names` are the gate's activation, if there is one, and the other's."""
+    """Returns the hidden units. `names` are the gate's activation, if there is one, and the other's."""
 
     def one(name: str, x: Array) -> Array:
         return x * jax.nn.sigmoid(options.alpha * x) if name == "sigmoid" and options.alpha else ACTIVATIONS[name](x)
@@ -35,15 +34,8 @@ def activated(names: tuple[str, ...], options: MlpOptions, up: Array, gate: Arra
     return hidden * one(names[0], gate.clip(max=options.limit) if options.limit else gate)
 
 
-def build(part: MlpPart) -> "Mlp":
-    return Mlp(part.model, part.model.mlp_dim)
-
-
-class Mlp(Declared):
-    def __init__(self, spec: ModelSpec, hidden: int) -> None:
-        super().__init__(spec, mlp_weights(spec, hidden))
-        self.activations, self.options = spec.activations, spec.mlp_options
-
-    def __call__(self, x: Array, target: Target | Context) -> Array:
-        up, *gates = together(x, target, self.up, *([self.gate] if len(self.activations) == 2 else []))
-        return self.down(activated(self.activations, self.options, up, *gates), target)
+def mlp(model: ModelSpec, weights: Any, x: Array, context: Context) -> Array:
+    """Applies an MLP whose weights come from `mlp_weights`."""
+    projections = [weights.up, weights.gate] if len(model.activations) == 2 else [weights.up]
+    hidden = activated(model.activations, model.mlp_options, *project_together(x, context, *projections))
+    return weights.down(hidden, context)

@@ -1,0 +1,157 @@
+"""Attention's forward pass: the projections into heads, and everything from those heads to the output."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxtext.kernels.attention import attend as attention_kernel
+from maxtext.kernels.attention import largest_scores, masked
+from maxtext.layers import ops
+from maxtext.layers.attention.branches import in_reach
+from maxtext.layers.attention.keys import AttentionSpec, RopeSpec
+from maxtext.layers.attention.qk_clip import MaxLogits
+from maxtext.layers.attention.spec import Attention
+from maxtext.layers.part import Output
+from maxtext.layers.statistics import Statistic
+from maxtext.models.context import Context
+from maxtext.models.linear import project_together
+from maxtext.models.norm import unit_rms
+from maxtext.specs.model import LayerSpec, ModelSpec
+
+
+class Projected(NamedTuple):
+    """Attention's operands before RoPE, as [sequence, token, head, dim]."""
+
+    query: Array
+    key: Array
+    value: Array
+    gate: Array | None = None  # [sequence, token, head * dim]: the logits of the output gate.
+    rope_key: Array | None = None  # In latent attention, the end of the key, which has one head and takes RoPE.
+
+
+def project(part: Attention, weights: Any, x: Array, context: Context) -> Projected:
+    model, options = part.sized, part.model.attention_options
+    if model.latent:
+        return _project_latent(model, weights, x, context)
+    names = [name for name in ("query", "key", "value", "gate") if name in part.table]
+    flat = dict(zip(names, project_together(x, context, *(getattr(weights, name) for name in names)), strict=True))
+
+    def heads(flat: Array, norm: str | None = None) -> Array:
+        shape = (*x.shape[:2], -1, model.head_dim)
+        if norm is None or norm not in part.table:
+            return flat.reshape(shape)
+        if model.qk_norm == "projection":
+            return getattr(weights, norm)(flat).reshape(shape)
+        return getattr(weights, norm)(flat.reshape(shape))
+
+    query, key = heads(flat["query"], "query_norm"), heads(flat["key"], "key_norm")
+    value = heads(flat.get("value", flat["key"]))
+    if options.value_norm:
+        value = unit_rms(value, model.norm_epsilon).astype(x.dtype)
+    if options.clip:
+        query, key, value = (each.clip(-options.clip, options.clip) for each in (query, key, value))
+    return Projected(query, key, value, flat.get("gate"))
+
+
+def attend(part: Attention, weights: Any, projected: Projected, context: Context) -> Output:
+    """Applies RoPE, the attention kernel, the output gate and the output projection."""
+    assert part.sublayer
+    stack = part.sublayer.stack
+
+    def settings_in(layer: LayerSpec) -> AttentionSpec | None:
+        return next((each.settings for each in layer.sublayers if each.stack == stack), None)
+
+    mixed, max_logits = context.switch(settings_in, partial(_mix, part.sized, weights, context), projected)
+    value = output(weights, mixed, projected.gate, context)
+    return Output(value, metrics={} if max_logits is None else {"max_logits": Statistic(max_logits, MaxLogits())})
+
+
+def output(weights: Any, mixed: Array, gate: Array | None, context: Context) -> Array:
+    """Applies the output gate and the output projection to the heads' results [sequence, token, head, dim]."""
+    mixed = mixed.reshape(*mixed.shape[:2], -1)
+    if gate is not None:
+        mixed = (mixed * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(mixed.dtype)
+    return weights.out(mixed, context)
+
+
+def positioned(
+    model: ModelSpec, weights: Any, context: Context, layer: AttentionSpec, projected: Projected
+) -> tuple[Array, Array]:
+    """Returns the scaled queries and the keys after RoPE, in the type of the values."""
+    query, key = _rotated(model, context, layer.rope, projected)
+    query = query.astype(jnp.float32) * _query_scale(model, weights, layer, context.positions)
+    return query.astype(projected.value.dtype), key.astype(projected.value.dtype)
+
+
+def _project_latent(model: ModelSpec, weights: Any, x: Array, context: Context) -> Projected:
+    """Projects as multi-head latent attention does: through narrow ranks, with one RoPE key for all heads."""
+    latent, heads = model.latent, (*x.shape[:2], model.query_heads, -1)
+    assert latent
+    if latent.query_rank:
+        narrow_query, narrow = project_together(x, context, weights.query_down, weights.key_value_down)
+        query = weights.query_up(weights.query_rank_norm(narrow_query), context)
+    else:
+        query, narrow = weights.query(x, context), weights.key_value_down(x, context)
+    narrow, rope_key = jnp.split(narrow, [latent.key_value_rank], axis=-1)
+    both = weights.key_value_up(weights.key_value_norm(narrow), context).reshape(heads)
+    key, value = jnp.split(both, [model.head_dim - latent.rope_dim], axis=-1)
+    gate = weights.gate(x, context) if model.attention_gate else None
+    return Projected(query.reshape(heads), key, value, gate, rope_key[:, :, None])
+
+
+def _mix(
+    model: ModelSpec, weights: Any, context: Context, layer: AttentionSpec, projected: Projected
+) -> tuple[Array, Array | None]:
+    """Returns the heads' results and, if the model reports them, the max logit of each [sequence, head]."""
+    (query, key), value = positioned(model, weights, context, layer, projected), projected.value
+    sinks = weights.sinks[...].astype(jnp.float32) if model.attention_options.sinks else None
+    if context.cache is not None:
+        key, value = ops.appended("keys", key, context), ops.appended("values", value, context)
+        mask = in_reach(context.positions[:, :, None], jnp.arange(key.shape[1]), layer)
+        return masked(query, key, value, mask, model.attention_cap, sinks), None
+    if context.branches:
+        return context.branches.attend(query, key, value, layer, model.attention_cap, sinks), None
+
+    segments = context.segments
+    if layer.chunked and layer.window and layer.window < query.shape[1]:
+        segments = _chunk_segments(context, layer.window)
+    operands = query, key, value, segments, layer.window
+    mixed = attention_kernel(*operands, model.attention_cap, context.target, sinks)
+    if not model.reports_logits:
+        return mixed, None
+    return mixed, jnp.where(context.real[..., None], largest_scores(*operands, context.target), -jnp.inf).max(1)
+
+
+def _rotated(model: ModelSpec, context: Context, rope: RopeSpec | None, projected: Projected) -> tuple[Array, Array]:
+    query, key, rope_key = projected.query, projected.key, projected.rope_key
+    if rope_key is None:
+        if rope:
+            query, key = (context.rotations[rope](each, rope.neighbours) for each in (query, key))
+            if model.qk_norm == "rotated":
+                query, key = unit_rms(query, model.norm_epsilon), unit_rms(key, model.norm_epsilon)
+        return query, key
+    if rope:
+        plain, turned = jnp.split(query, [key.shape[-1]], axis=-1)
+        turned, rope_key = (context.rotations[rope](each, rope.neighbours) for each in (turned, rope_key))
+        query = jnp.concatenate([plain, turned], axis=-1)
+    rope_key = jnp.broadcast_to(rope_key.astype(key.dtype), (*key.shape[:3], rope_key.shape[-1]))
+    return query, jnp.concatenate([key, rope_key], axis=-1)
+
+
+def _query_scale(model: ModelSpec, weights: Any, layer: AttentionSpec, positions: Array) -> Any:
+    scale: Any = model.scales.query
+    if model.scalable_softmax:
+        scale *= jnp.log1p(positions)[:, :, None, None] * weights.softmax_scale[...][:, None]
+    if (temperature := model.attention_options.temperature) and not layer.rope:
+        floor, size = temperature
+        scale *= 1 + size * jnp.log1p((positions + 1) // floor)[:, :, None, None]
+    return scale
+
+
+def _chunk_segments(context: Context, size: int) -> Array:
+    """Returns segment ids that also change with each chunk of a document."""
+    chunks = jnp.broadcast_to(context.positions // size, context.tokens.shape)
+    return chunks if context.segments is None else chunks + context.segments * (chunks.shape[1] // size + 1)

@@ -1,0 +1,62 @@
+"""Tries the delta rule's kernel on the device, against the recurrence taken a token at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from maxtext.kernels import attention, cross_entropy, delta_rule, grouped_matmul, projection
+from maxtext.kernels.target import Target
+from maxtext.kernels.trial import SEQUENCES, Arrays, Trial, TrialJob, batch_shape, documents, for_matmuls, narrow_width, noise, stored
+from maxtext.layers.delta_rule.keys import DeltaSpec
+from maxtext.layers.moe.forward import Experts
+from maxtext.layers.moe.keys import MoeSpec
+from maxtext.layers.moe.spec import expert_weights
+from maxtext.models.declared import Declared
+from maxtext.models.weights import bind, declared
+from maxtext.specs.kernels import Quantization, Tuning
+from maxtext.specs.layout import TENSOR, TOKENS
+from maxtext.specs.model import ModelSpec
+
+
+def delta_rule_trial(job: TrialJob, delta: DeltaSpec) -> Trial:
+    rules, tuning, dtype = job.target.rules, job.tuning, job.spec.dtype
+    length = min(job.config.max_target_length, 4 * max(tuning.delta_chunk, 64))
+    heads, everywhere = min(delta.heads // job.layout.size(*TOKENS), 2), rules.sharding(rules.mesh.axis_names).spec
+    packed = documents(length, job.config.max_segments_per_seq) if job.config.packed else None
+
+    def operands(keys: Iterator[Array]) -> Arrays:
+        decays = 1 if delta.scalar_decay else delta.key_dim
+        query, key, value, decay, beta = (
+            rules.place(noise(next(keys), (SEQUENCES * rules.mesh.size, length, heads, dim)), *everywhere)
+            for dim in (delta.key_dim, delta.key_dim, delta.value_dim, decays, 1)
+        )
+        query, key = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (query, key))
+        return {
+            "query": (query * delta.key_dim**-0.5).astype(dtype),
+            "key": key.astype(dtype),
+            "value": value.astype(dtype),
+            # Some channels, or heads, remember across chunks, and some forget within a token.
+            "log_decay": -jnp.geomspace(1e-3, 16, heads if decays == 1 else decays).reshape(-1, decays)
+            * jax.nn.softplus(decay),
+            "beta": delta.beta_limit * jax.nn.sigmoid(beta),
+        }
+
+    def mixed(chosen: Tuning, query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
+        def on_device(query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
+            segments = None if packed is None else jnp.asarray(packed)
+            output = delta_rule.delta_rule(query, key, value, log_decay, beta, segments, chosen)
+            return output if packed is None else output * (packed != 0)[:, :, None, None]
+
+        return rules.local(on_device, [everywhere] * 5, everywhere)(query, key, value, log_decay, beta)
+
+    plain = replace(tuning, delta_chunk=1, delta_kernel="chunked")
+    size = f"{'gdn' if delta.scalar_decay else 'kda'}_chunk_size"
+    avoid = {"tokamax": "use_tokamax_kda=false", "mosaic": f"{size}=128", "chunked": f"{size}=1"}[tuning.delta_kernel]
+    return Trial(f"{tuning.delta_kernel} delta rule", avoid, operands, partial(mixed, tuning), partial(mixed, plain))

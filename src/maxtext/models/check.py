@@ -1,0 +1,99 @@
+"""Lists the trials of a model's kernels: each part's own, and those of the projections and the loss."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from maxtext.kernels import attention, cross_entropy, delta_rule, grouped_matmul, projection
+from maxtext.kernels.target import Target
+from maxtext.kernels.trial import SEQUENCES, Arrays, Trial, TrialJob, batch_shape, documents, for_matmuls, narrow_width, noise, stored
+from maxtext.layers.delta_rule.keys import DeltaSpec
+from maxtext.layers.moe.forward import Experts
+from maxtext.layers.moe.keys import MoeSpec
+from maxtext.layers.moe.spec import expert_weights
+from maxtext.models.declared import Declared
+from maxtext.models.weights import bind, declared
+from maxtext.specs.kernels import Quantization, Tuning
+from maxtext.specs.layout import TENSOR, TOKENS
+from maxtext.specs.model import ModelSpec
+
+from maxtext.layers.stacks import all_parts
+
+
+def trials(job: TrialJob) -> Iterator[Trial]:
+    """Yields each distinct trial once."""
+    yield from {trial.name: trial for part, _ in all_parts(job.spec) for trial in part.trials(job)}.values()
+    if job.tuning.quantization.name or job.tuning.overlap:
+        yield projection_trial(job)
+    if job.tuning.loss_tiles:
+        yield loss_trial(job, job.tuning.loss_tiles)
+
+
+def projection_trial(job: TrialJob) -> Trial:
+    target, draw, tolerance = for_matmuls(job)
+    rules, tuning, rows = target.rules, target.tuning, batch_shape(job, 128)
+    width, hidden = narrow_width(job), 512 * job.layout.size(*TENSOR)
+    axes = {"up": ("embed", "mlp"), "down": ("mlp", "embed")}
+
+    def operands(keys: Iterator[Array]) -> Arrays:
+        shapes = {"up": (width, hidden), "down": (hidden, width)}
+        return {
+            "x": rules.rows(draw(next(keys), (*rows, width))).astype(job.spec.dtype),
+            "hidden": rules.place(draw(next(keys), (*rows, hidden)), *rules.wide).astype(job.spec.dtype),
+        } | {name: stored(target, draw(next(keys), shapes[name]), axes[name]) for name in axes}
+
+    def kernel(x: Array, hidden: Array, up: Array, down: Array) -> Any:
+        amax = jnp.zeros(3) if tuning.quantization.name == "te_fp8_delayedscaling" else None
+        return (
+            projection.project_all(x, [projection.Projection(up, axes["up"], "mlpwi_1", amax)], target),
+            projection.project_all(hidden, [projection.Projection(down, axes["down"], "mlpwo", amax)], target),
+        )
+
+    def reference(x: Array, hidden: Array, up: Array, down: Array) -> Any:
+        return rules.rows(x @ rules.place(up)), rules.rows(hidden @ rules.place(down))
+
+    name, settings = f"{tuning.quantization.name} projections".strip(), []
+    if tuning.overlap:
+        name += f" with {tuning.overlap} overlap"
+        settings.append("use_collective_matmul=false" if tuning.overlap == "ring" else "te_comm_gemm_overlap=disabled")
+    if tuning.quantization.name:
+        settings.append('quantization=""')
+    avoid = " or ".join(settings)
+    return Trial(name, avoid, operands, kernel, reference, tuple(axes), draw, tolerance)
+
+
+def loss_trial(job: TrialJob, tiles: int) -> Trial:
+    spec, z_weight, cap = job.spec, job.config.z_loss_multiplier, job.spec.logits_cap
+    target = replace(job.target, tuning=replace(job.tuning, loss_tiles=min(tiles, 3)))
+    rules, rows, width = target.rules, batch_shape(job, 128), narrow_width(job)
+    ways = job.layout.size(*TENSOR)
+    vocab = 512 * ways + spec.vocab_size % ways  # The tensor axes split it if they split the job's.
+
+    def operands(keys: Iterator[Array]) -> Arrays:
+        spread = jnp.where(jnp.arange(rows[1])[:, None] % 4, 2, cap / 2) if cap else 2  # Of the logits.
+        return {
+            "hidden": rules.rows(spread * noise(next(keys), (*rows, width))).astype(spec.head_dtype),
+            "table": stored(target, noise(next(keys), (vocab, width)) * width**-0.5, ("vocab", "embed")),
+        }
+
+    def labels() -> tuple[Array, Array]:
+        numbers = rules.rows(jnp.arange(math.prod(rows)).reshape(rows))
+        return numbers * 37 % vocab, numbers % 7 / 4
+
+    def kernel(hidden: Array, table: Array) -> Array:
+        return cross_entropy.cross_entropy(hidden, table, *labels(), z_weight, cap, target).objective
+
+    def reference(hidden: Array, table: Array) -> Array:
+        (targets, weights), logits = labels(), rules.rows(hidden @ rules.place(table).T)
+        logits = cap * jnp.tanh(logits / cap) if cap else logits
+        log_partition, picked = jax.nn.logsumexp(logits, -1), (logits * jax.nn.one_hot(targets, vocab)).sum(-1)
+        return (weights * (log_partition - picked + z_weight * log_partition**2)).sum()
+
+    return Trial("tiled loss", "num_vocab_tiling=1", operands, kernel, reference, ("table",))
