@@ -4,8 +4,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
-
 from maxtext.layers.moe.module import Experts
+
 from maxtext.specs import kernels
 from tests.kernels.test_dispatch import checked_rounds
 from tests.parallel.test_layouts import MODELS, assert_same, loss_and_gradients

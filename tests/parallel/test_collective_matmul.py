@@ -1,8 +1,8 @@
 import re
 
 import jax
-
 from maxtext.layers.mlp.module import Mlp
+
 from maxtext.models.weights import bind, declared
 from maxtext.runtime.topologies import described_devices
 from maxtext.specs.hardware import topology

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from maxtext.trainers.balancing import router_stats
 
 from maxtext.errors import InputError
 from maxtext.layers.moe.router import RouterSums
-from maxtext.trainers.balancing import router_stats
 from maxtext.trainers.pre_train.start import load_params
 from tests.utils.test_helpers import column, maths, program, text_settings, tiny_config, train
 

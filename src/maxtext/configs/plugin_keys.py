@@ -82,7 +82,9 @@ def in_use(config: Config) -> list[Kind]:
 
 def completed(config: Config, given: Settings) -> tuple[Config, list[str]]:
     """Returns the config with all keys of the kinds in use, and phrases for the plug-ins and keys that do nothing."""
-    for letter in dict.fromkeys(config.attention_pattern.replace(ABSENT, "")):  # A shallow model may not reach them all.
+    for letter in dict.fromkeys(
+        config.attention_pattern.replace(ABSENT, "")
+    ):  # A shallow model may not reach them all.
         _found("mixer", letter, config)
     kinds = in_use(config)
     _check_stacks(kinds)

@@ -6,7 +6,6 @@ from pydantic import Field
 
 from maxtext.configs.fields import Count, Group
 
-
 ABSENT = "-"  # In a pattern, a layer that lacks the part.
 
 

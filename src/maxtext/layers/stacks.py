@@ -82,7 +82,9 @@ def layer_caches(model: ModelSpec, layer: LayerSpec, length: int) -> dict[str, M
 
 def without_cache(model: ModelSpec) -> list[str]:
     """Returns the names of the parts that have no cache, and so make generation read the whole text again."""
-    found = (name for layer in set(model.layers) for name, each in layer_caches(model, layer, 1).items() if each is None)
+    found = (
+        name for layer in set(model.layers) for name, each in layer_caches(model, layer, 1).items() if each is None
+    )
     return sorted({model.residual.kind.name if name.endswith(".residual") else name for name in found})
 
 

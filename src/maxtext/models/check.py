@@ -3,28 +3,25 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from maxtext.kernels import attention, cross_entropy, delta_rule, grouped_matmul, projection
-from maxtext.kernels.target import Target
-from maxtext.kernels.trial import SEQUENCES, Arrays, Trial, TrialJob, batch_shape, documents, for_matmuls, narrow_width, noise, stored
-from maxtext.layers.delta_rule.keys import DeltaSpec
-from maxtext.layers.moe.forward import Experts
-from maxtext.layers.moe.keys import MoeSpec
-from maxtext.layers.moe.spec import expert_weights
-from maxtext.models.declared import Declared
-from maxtext.models.weights import bind, declared
-from maxtext.specs.kernels import Quantization, Tuning
-from maxtext.specs.layout import TENSOR, TOKENS
-from maxtext.specs.model import ModelSpec
-
+from maxtext.kernels import cross_entropy, projection
+from maxtext.kernels.trial import (
+    Arrays,
+    Trial,
+    TrialJob,
+    batch_shape,
+    for_matmuls,
+    narrow_width,
+    noise,
+    stored,
+)
 from maxtext.layers.stacks import all_parts
+from maxtext.specs.layout import TENSOR
 
 
 def trials(job: TrialJob) -> Iterator[Trial]:

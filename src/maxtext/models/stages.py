@@ -27,7 +27,9 @@ class Partitioned(NamedTuple):
     outside: Array | None  # [layer, ...]
 
 
-def through_stages(spec: ModelSpec, plan: Pipeline, stacks: Weights, carry: Carry, context: Context) -> tuple[Carry, Aux]:
+def through_stages(
+    spec: ModelSpec, plan: Pipeline, stacks: Weights, carry: Carry, context: Context
+) -> tuple[Carry, Aux]:
     """Takes the carry through the layers of the pipeline, and returns it with their losses and metrics."""
     rules, size = context.target.rules, plan.layers_per_stage
     target = replace(context.target, rules=rules.within("stage"))
@@ -46,7 +48,10 @@ def through_stages(spec: ModelSpec, plan: Pipeline, stacks: Weights, carry: Carr
         def of_repeat(table: Any) -> Any:
             return table if plan.repeats == 1 else jnp.asarray(table).reshape(-1, size)[repeat]
 
-        scan, span = LayerScan(spec, weights), LayerRange(layers, *jax.tree.map(of_repeat, (numbers, indices | constant)))
+        scan, span = (
+            LayerScan(spec, weights),
+            LayerRange(layers, *jax.tree.map(of_repeat, (numbers, indices | constant))),
+        )
         return scan.through(span, carry, context_of(spec, target, *batch)), scan.aux()
 
     positions = context.positions if len(context.positions) == len(context.tokens) else None
@@ -61,7 +66,9 @@ def stack_part(spec: ModelSpec, plan: Pipeline, rules: Rules, name: str, stack: 
 
     def one(weight: nnx.Param[Any]) -> Any:
         value = weight.get_value()
-        value = value if isinstance(value, Partitioned) else partition(spec, plan, rules, name, value, weight.logical_axes)
+        value = (
+            value if isinstance(value, Partitioned) else partition(spec, plan, rules, name, value, weight.logical_axes)
+        )
         return weight.replace(value.inside if inside else value.outside)
 
     return jax.tree.map(one, stack, is_leaf=lambda node: isinstance(node, nnx.Param))
@@ -72,7 +79,9 @@ def outside(spec: ModelSpec, plan: Pipeline | None, name: str) -> list[int]:
     return [n for n in spec.owners[name] if not plan or not plan.first_layer <= n < len(spec.layers)]
 
 
-def partition(spec: ModelSpec, plan: Pipeline, rules: Rules, name: str, value: Array, axes: tuple[str, ...]) -> Partitioned:
+def partition(
+    spec: ModelSpec, plan: Pipeline, rules: Rules, name: str, value: Array, axes: tuple[str, ...]
+) -> Partitioned:
     """Divides one weight of the stack `name` between the stages and the layers outside the pipeline."""
     owners = spec.owners[name]
     own = [[owners.index(n) for n in plan.layers_of(stage) if n in owners] for stage in range(plan.stages)]
@@ -89,7 +98,9 @@ def partition(spec: ModelSpec, plan: Pipeline, rules: Rules, name: str, value: A
     if table.ravel().tolist() == list(range(len(value))):
         inside = value.reshape(*table.shape, *value.shape[1:])
     elif first:
-        inside = rules.local(partial(_exchanged, table, len(value) // plan.stages), [jax.P(first, *rest)], by_stage)(value)
+        inside = rules.local(partial(_exchanged, table, len(value) // plan.stages), [jax.P(first, *rest)], by_stage)(
+            value
+        )
     elif split := [dimension for dimension, place in enumerate(rest) if place and "stage" in place]:
         exchange = partial(jax.lax.all_to_all, axis_name="stage", split_axis=0, concat_axis=2 + split[0], tiled=True)
         inside = rules.local(exchange, [jax.P(None, None, *rest)], by_stage)(rows(table))

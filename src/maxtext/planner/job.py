@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from maxtext.layers.moe.kernels import EXCHANGE_HEADROOM, node_share
 from maxtext.planner.inputs import Cluster, Parallelism, Training
 from maxtext.planner.placement import Placement, size_of
 from maxtext.planner.shape import Shape
 from maxtext.specs.hardware import Chip
-from maxtext.layers.moe.kernels import EXCHANGE_HEADROOM, node_share
 from maxtext.specs.remat import RematPolicy
 
 

@@ -49,7 +49,10 @@ def own_kernels(job: Job) -> Kernels | None:
     if not job.training.own_step or job.chip.platform != "gpu":
         return None
     shape, model, steps = job.shape, job.shape.model, job.training.grad_accum_steps
-    delta_share = sum(each.part.letter == "K" for layer in model.layers for each in layer.sublayers if each.role == MIXER) / shape.layers
+    delta_share = (
+        sum(each.part.letter == "K" for layer in model.layers for each in layer.sublayers if each.role == MIXER)
+        / shape.layers
+    )
     layers, stored = steps * job.stage_layers, job.sharded(job.state_ranks["weights"])
 
     moved = layers * job.tokens * job.activation_bytes * _elements(job, delta_share)

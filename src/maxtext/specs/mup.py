@@ -16,7 +16,9 @@ def matrices(model: ModelSpec) -> dict[str, bool]:
     """Returns the weights that sum over a dimension which grows, each with whether its output grows too."""
     found = {}
     for stack, part in stacks(model).items():
-        fixed = (*FIXED_DIMENSIONS, "rank") if isinstance(part, DeltaRule) else FIXED_DIMENSIONS  # KDA's rank is a head's size.
+        fixed = (
+            (*FIXED_DIMENSIONS, "rank") if isinstance(part, DeltaRule) else FIXED_DIMENSIONS
+        )  # KDA's rank is a head's size.
         for name, entry in part.entries.items():
             names = [each for each in entry.sizes if each != "expert"]
             if entry.multiplies and len(names) == 2:

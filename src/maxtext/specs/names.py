@@ -25,7 +25,9 @@ class Names(NamedTuple):
 
 def weight_names(model: ModelSpec) -> dict[str, Names]:
     """Returns MaxText's and Hugging Face's name for each of a model's weights."""
-    paths = {name: OUTER_PATHS.get(name, f"decoder/{name.replace('.', '/')}") for name, _ in entries(outer_table(model))}
+    paths = {
+        name: OUTER_PATHS.get(name, f"decoder/{name.replace('.', '/')}") for name, _ in entries(outer_table(model))
+    }
     for stack, part in stacks(model).items():
         for weight in part.entries:
             path = f"{_norm_path(stack, model)}/{weight}" if stack in model.norms else part.maxtext_path(weight)

@@ -1,8 +1,8 @@
 """Whether a model can be divided as a layout asks, and how the context and pipeline axes then share it."""
 
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Speed, Splitting

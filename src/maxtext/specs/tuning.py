@@ -1,16 +1,13 @@
 """The choices that change speed and memory but not the maths, made for the target device. Explicit settings win."""
 
-import math
-from dataclasses import dataclass, replace
-
+from maxtext import registry
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
-from maxtext import registry
 from maxtext.layers.stacks import stacks
 from maxtext.specs import remat, splits
-from maxtext.specs.kernels import KernelRequest, Quantization, Tuning
 from maxtext.specs.hardware import Chip
+from maxtext.specs.kernels import KernelRequest, Quantization, Tuning
 from maxtext.specs.layout import ROWS, TOKENS, Layout
 from maxtext.specs.loss import loss_tiles
 from maxtext.specs.model import ModelSpec

@@ -23,7 +23,7 @@ from maxtext.optimizers.schedules import learning_rate_schedule
 from maxtext.parallel.rules import each
 from maxtext.runtime import cores
 from maxtext.specs.names import ROUTER_BIAS
-from maxtext.trainers.objectives.loss import StepLoss, Prediction, Sums
+from maxtext.trainers.objectives.loss import Prediction, StepLoss, Sums
 from maxtext.trainers.state import TrainState
 
 MicroBatchFunction = Callable[[Params, Any], tuple[Any, Any]]

@@ -75,7 +75,9 @@ def _splash_tiles(config: Speed, model: ModelSpec, query_shards: int) -> SplashT
     for name in ("q", "kv", "q_dkv", "kv_dkv", *(() if config.sa_use_fused_bwd_kernel else ("q_dq", "kv_dq"))):
         size = sizes[f"block_{name}"] = min(getattr(config, f"sa_block_{name}") or default, length)
         if length % size:
-            raise InputError(f"sa_block_{name}={size} must divide the sequence of {length} tokens. Use {default} or auto.")
+            raise InputError(
+                f"sa_block_{name}={size} must divide the sequence of {length} tokens. Use {default} or auto."
+            )
     for name in ("kv", "kv_dkv"):
         outer, given = sizes[f"block_{name}"], getattr(config, f"sa_block_{name}_compute")
         inner = sizes[f"block_{name}_compute"] = min(given, length) if given else math.gcd(outer, 512)

@@ -172,7 +172,11 @@ def needs(config: AttentionKeys) -> Needs:
     yield "attention_type=global or mla", config.attention_type in ("global", "mla"), "attention_pattern"
     own = AttentionKeys.model_fields.keys() - Sizes.model_fields.keys() - {"attention_pattern"}
     attends = not set(config.layer_pattern).isdisjoint("GL")
-    yield "a G or an L in attention_pattern", attends, " ".join([*own, "base_num_kv_heads", "fold_query_scale", "attention"])
+    yield (
+        "a G or an L in attention_pattern",
+        attends,
+        " ".join([*own, "base_num_kv_heads", "fold_query_scale", "attention"]),
+    )
     yield "an L in attention_pattern", "L" in config.layer_pattern, "local_rope_scaling chunk_attn_window_size"
     yield from _rope_needs(config)
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 from functools import cached_property
+from typing import Any
 
 from maxtext.configs.schema import Model, Speed
 from maxtext.layers.attention import kernels
 from maxtext.layers.attention.keys import AttentionSpec, attention_of
 from maxtext.layers.attention.latent_keys import LatentSpec
 from maxtext.layers.part import Buffer, Mixer, Output, Splits
-from maxtext.specs.kernels import KernelRequest, Tuning
 from maxtext.layers.table import Entry, Init, Norm, Projection, Table, Weight
+from maxtext.specs.kernels import KernelRequest, Tuning
 from maxtext.specs.layout import TENSOR
 from maxtext.specs.model import ModelSpec, Sublayer
 
@@ -92,7 +92,9 @@ class Attention(Mixer):
         from maxtext.layers.attention import check
 
         window = self.attention and self.attention.window
-        yield check.attention_trial(job, window if window and window < job.config.max_target_length else None, self.sized)
+        yield check.attention_trial(
+            job, window if window and window < job.config.max_target_length else None, self.sized
+        )
 
     def query_weights(self) -> list[str]:
         """Returns the last weights before the scores into which a factor on all queries can be folded."""

@@ -4,16 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from maxtext.specs.kernels import KernelRequest, Tuning
-from maxtext.layers.part import Buffer
-from maxtext.specs.model import Sublayer
 from maxtext.configs.schema import Model, Speed
 from maxtext.layers.delta_rule import kernels
 from maxtext.layers.delta_rule.keys import DeltaSpec
-from maxtext.layers.part import Mixer, Splits
+from maxtext.layers.part import Buffer, Mixer, Splits
 from maxtext.layers.table import Entry, Init, Norm, Projection, Table, Weight, matrix_init
+from maxtext.specs.kernels import KernelRequest, Tuning
 from maxtext.specs.layout import TENSOR, TOKENS
-from maxtext.specs.model import ModelSpec
+from maxtext.specs.model import ModelSpec, Sublayer
 
 DELTA_COPIES = 35  # Float32 copies of the keys and values in a backward pass, read from the H100 compiler.
 SCALAR_DELTA_COPIES = 20

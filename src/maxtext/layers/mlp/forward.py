@@ -8,7 +8,6 @@ from jax import Array
 
 from maxtext.layers.mlp.keys import MlpOptions
 from maxtext.models.context import Context
-from maxtext.models.declared import Declared
 from maxtext.models.linear import project_together
 from maxtext.specs.model import ModelSpec
 

@@ -1,14 +1,10 @@
 """The MLP's weights. It is gated if it has two activations."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
-from maxtext.specs.kernels import KernelRequest, Tuning
-from maxtext.layers.part import Buffer
-from maxtext.specs.model import Sublayer
-from maxtext.configs.schema import Model, Speed
-from maxtext.layers.part import FeedForward, Splits
+from maxtext.configs.schema import Speed
+from maxtext.layers.part import Buffer, FeedForward, Splits
 from maxtext.layers.table import Projection, Table
 from maxtext.specs.layout import TENSOR
 from maxtext.specs.model import ModelSpec

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxtext.layers.moe.keys import MoeSpec
 from maxtext.configs.schema import Config
+from maxtext.layers.moe.keys import MoeSpec
 from maxtext.layers.statistics import Reduction, StepTotals
 from maxtext.parallel.rules import all_entries
 from maxtext.specs.balancing import Balancing

@@ -1,6 +1,5 @@
 """Tries the experts' grouped matmul, and their exchange of tokens, on the device."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,18 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxtext.kernels import attention, cross_entropy, delta_rule, grouped_matmul, projection
+from maxtext.kernels import grouped_matmul
 from maxtext.kernels.target import Target
-from maxtext.kernels.trial import SEQUENCES, Arrays, Trial, TrialJob, batch_shape, documents, for_matmuls, narrow_width, noise, stored
-from maxtext.layers.delta_rule.keys import DeltaSpec
+from maxtext.kernels.trial import Arrays, Trial, TrialJob, batch_shape, for_matmuls, narrow_width, noise, stored
 from maxtext.layers.moe.forward import Experts
 from maxtext.layers.moe.keys import MoeSpec
 from maxtext.layers.moe.spec import expert_weights
 from maxtext.models.declared import Declared
 from maxtext.models.weights import bind, declared
-from maxtext.specs.kernels import Quantization, Tuning
-from maxtext.specs.layout import TENSOR, TOKENS
-from maxtext.specs.model import ModelSpec
+from maxtext.specs.kernels import Quantization
+from maxtext.specs.layout import TENSOR
 
 AVOID_GROUPED_MATMUL = {"tokamax": "use_tokamax_gmm=false", "megablox": "megablox=false"}
 PLAIN_EXPERTS = "sparse_matmul=false capacity_factor=-1"
@@ -41,9 +38,7 @@ def grouped_matmul_trial(job: TrialJob, moe: MoeSpec) -> Trial:
         shapes = {"x": (GROUPED_ROWS, width), "hidden": (GROUPED_ROWS, hidden)}
         matrices = {"up": (len(RUNS), width, hidden), "down": (len(RUNS), hidden, width)}
         return {
-            name: rules.place(draw(next(keys), (rules.mesh.size * first, *rest)), *everywhere).astype(
-                job.spec.dtype
-            )
+            name: rules.place(draw(next(keys), (rules.mesh.size * first, *rest)), *everywhere).astype(job.spec.dtype)
             for name, (first, *rest) in (shapes | matrices).items()
         }
 

@@ -14,15 +14,14 @@ from maxtext.kernels.gated_units import gated_units
 from maxtext.kernels.grouped_matmul import grouped_matmul
 from maxtext.kernels.target import Target
 from maxtext.layers.mlp.forward import activated, mlp
+from maxtext.layers.moe.kernels import node_share
 from maxtext.layers.moe.keys import MoeSpec
 from maxtext.layers.moe.router import route
-from maxtext.layers.part import Output
 from maxtext.layers.moe.spec import expert_weights
+from maxtext.layers.part import Output
 from maxtext.models.context import Context
-from maxtext.models.declared import Declared
-from maxtext.layers.moe.kernels import node_share
-from maxtext.specs.model import ModelSpec
 from maxtext.specs.kernels import Quantization, Tuning
+from maxtext.specs.model import ModelSpec
 
 
 def mixture_of_experts(model: ModelSpec, moe: MoeSpec, weights: Any, x: Array, context: Context) -> Output:

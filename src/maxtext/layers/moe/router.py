@@ -9,8 +9,8 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.kernels.split_matmul import split_matmul
-from maxtext.layers.moe.keys import MoeSpec, RoutingSpec
 from maxtext.layers.moe.balancing import RouterLosses, RouterSums
+from maxtext.layers.moe.keys import MoeSpec, RoutingSpec
 from maxtext.layers.moe.spec import router_of
 from maxtext.layers.part import Output, Route
 from maxtext.layers.statistics import Statistic

@@ -1,21 +1,16 @@
 """A mixture of experts as a part, and the built-in routers."""
 
-
-from maxtext import registry
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
-from maxtext.specs.kernels import KernelRequest, Tuning
-from maxtext.layers.part import Buffer
-from maxtext.specs.model import Sublayer
-from maxtext.configs.schema import Model, Speed
-from maxtext.layers.moe import kernels
-from maxtext.layers.part import own_cache
+from maxtext import registry
+from maxtext.configs.schema import Speed
 from maxtext.layers.mlp.spec import MAXTEXT_NAMES, mlp_weights
+from maxtext.layers.moe import kernels
 from maxtext.layers.moe.keys import MoeSpec
-from maxtext.layers.part import FeedForward, Route, Router, Splits
+from maxtext.layers.part import Buffer, FeedForward, Route, Router, Splits, own_cache
 from maxtext.layers.table import Init, Norm, Projection, Table, Weight, matrix_init
+from maxtext.specs.kernels import KernelRequest, Tuning
 from maxtext.specs.layout import TENSOR
 from maxtext.specs.model import ModelSpec
 

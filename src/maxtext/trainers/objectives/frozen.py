@@ -24,7 +24,12 @@ def frozen_config(config: Config, name: str, source: str) -> Config:
         theirs = saved.config
     changes = {key: getattr(theirs, key) for key in MODEL_KEYS if key in Config.model_fields}
     # It is never trained, so the keys that name the trained model's weights, or add to its loss, do not apply.
-    untrained = {"adamw_mask": (), "learning_rate_multipliers": {}, "trainable_parameters_mask": (), "use_qk_clip": False}
+    untrained = {
+        "adamw_mask": (),
+        "learning_rate_multipliers": {},
+        "trainable_parameters_mask": (),
+        "use_qk_clip": False,
+    }
     frozen = config.updated(changes | untrained | {"objective": "cross_entropy", "mtp_num_layers": 0})
     if model_spec(frozen).vocab_size < config.vocab_size:
         raise InputError(f"The frozen model {name} has {theirs.vocab_size} ids, fewer than vocab_size. Use another.")

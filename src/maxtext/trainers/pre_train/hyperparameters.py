@@ -10,9 +10,7 @@ import numpy as np
 
 from maxtext import registry
 from maxtext.configs.schema import Config
-from maxtext.data.batch import Batch
 from maxtext.optimizers.schedules import Rates
-from maxtext.parallel.rules import Rules
 
 
 class Hyperparameters(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maxtext import optimizers
+from maxtext import optimizers, registry
 from maxtext.configs.budget import with_batch
 from maxtext.configs.schema import Config
 from maxtext.data.batch import Batch, assemble
@@ -36,15 +36,14 @@ from maxtext.specs.balancing import balancing
 from maxtext.specs.cores import cores
 from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import chip_of
+from maxtext.specs.kernels import Tuning
 from maxtext.specs.layout import ROWS, layout
 from maxtext.specs.model import model_spec
+from maxtext.specs.objective import objective_of
 from maxtext.specs.tuning import tune
-from maxtext.specs.kernels import Tuning
 from maxtext.trainers.diloco import replicas
 from maxtext.trainers.diloco import state as diloco_state
 from maxtext.trainers.diloco.sync import PendingSync
-from maxtext import registry
-from maxtext.specs.objective import objective_of
 from maxtext.trainers.objectives.frozen import frozen_config
 from maxtext.trainers.objectives.loss import StepLoss
 from maxtext.trainers.pre_train import compiler, description
