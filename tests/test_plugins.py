@@ -14,8 +14,10 @@ from maxtext.configs import serialized
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.batch import assemble
 from maxtext.errors import InputError
-from maxtext.models.block import declare_part
+from maxtext.layers.moe.router import route
+from maxtext.layers.stacks import stacks
 from maxtext.models.context import context_of
+from maxtext.models.declared import Declared
 from maxtext.models.weights import bind, declared
 from maxtext.specs import counts, splits
 from maxtext.specs.layout import layout
@@ -36,29 +38,30 @@ def written(folder, text, name="plugin.py"):
 
 
 def one_part(name, settings, batch):
-    """Its module with random weights, those weights, an input, and the batch's context."""
+    """Returns the part, its module with random weights, those weights, an input, and the batch's context."""
     built, draws = program(tiny_config(**settings)), np.random.default_rng(0)
-    module = declare_part(name, built.spec)
+    part = stacks(built.spec)[name]
+    module = Declared(built.spec, part.table)
     weights = {name: draws.normal(0, 0.3, each.shape).astype("f4") for name, each in declared(module).items()}
     context = context_of(built.spec, built.model.target, batch.inputs, batch.positions, batch.segments, None, None)
-    return bind(module, weights), weights, draws.normal(size=(1, 32, 32)).astype("f4"), context
+    return part, bind(module, weights), weights, draws.normal(size=(1, 32, 32)).astype("f4"), context
 
 
 def test_the_examples_compute_what_numpy_does():
     batch = assemble([[np.arange(13), np.arange(21)]], 1, 32, packed=True)
-    mixer, w, x, context = one_part("short_convolution", CONVOLVING, batch)
-    found = jax.jit(lambda x: mixer(x, context))(x)[0]
+    part, mixer, w, x, context = one_part("short_convolution", CONVOLVING, batch)
+    found = jax.jit(lambda x: part.forward(mixer, x, context))(x)[0]
     for document in (slice(0, 12), slice(12, 32)):
         own = x[0, document]
         gated = (own @ w["gate_in.kernel"]) * (own @ w["value.kernel"])
         mixed = np.array([np.convolve(gated[:, c], w["taps"][:, c])[: len(own)] for c in range(32)]).T
         np.testing.assert_allclose(found[document], (own @ w["gate_out.kernel"] * mixed) @ w["out.kernel"], atol=1e-3)
 
-    moe, w, x, context = one_part("moe", ROUTING, batch)
+    part, moe, w, x, context = one_part("moe", ROUTING, batch)
     tokens, keys = x[0] @ w["router.down"], w["router.keys"]
     cosines = tokens @ keys / np.outer(np.linalg.norm(tokens, axis=1), np.linalg.norm(keys, axis=0))
     scores = np.exp(cosines / np.exp(w["router.log_temperature"]))
-    choices, shares, _ = jax.jit(lambda x: moe.router(x, context))(x)
+    choices, shares = jax.jit(lambda x: route(part.model, part.moe, moe.router, x, context).value)(x)
     np.testing.assert_array_equal(choices[0], np.argsort(-scores)[:, :2])
     best = -np.sort(-scores)[:, :2]
     np.testing.assert_allclose(shares[0], best / best.sum(1, keepdims=True), atol=1e-5)

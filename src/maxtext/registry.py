@@ -1,7 +1,7 @@
 """The kinds of part, objective, optimizer and so on that settings can name. No JAX is imported.
 
-Built-in kinds are listed at the end, and plug-ins add theirs through `maxtext.plugins`. A kind from a file is seen only by the
-jobs whose `plugins` name that file.
+Built-in kinds are listed at the end, and plug-ins add theirs through `maxtext.plugins`. A kind from a file is seen
+only by the jobs whose `plugins` name that file.
 """
 
 import hashlib

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from maxtext.data.batch import assemble
+from maxtext.layers.moe.balancing import RouterSums
 from maxtext.layers.moe.keys import PoolSpec
+from maxtext.layers.stacks import stacks
 from maxtext.models import olmoe3
 from maxtext.models.context import Context
 from maxtext.models.weights import bind
@@ -34,7 +36,8 @@ def run_layer(settings, favourite=None, platform=None):
         layer = jax.tree.map(lambda weight: weight[0], bind(built.model, params).layers["moe"])
         given = context(built, np.zeros((4, 32), int))
         target = replace(given.target, tuning=replace(given.target.tuning, platform=platform or jax.default_backend()))
-        output, sums = layer(x, replace(given, target=target))
+        output, losses, *_ = stacks(built.spec)["moe"].forward(layer, x, replace(given, target=target))
+        sums = RouterSums.split(losses["routers"].values)
         return jnp.sin(output).sum(), (output, sums)
 
     with jax.default_matmul_precision("highest"):

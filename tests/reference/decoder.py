@@ -39,9 +39,8 @@ def rotated(x, theta):
     return np.concatenate([pairs.real, pairs.imag], -1)
 
 
-def logits(config, params, tokens):
-    """[token, vocab], for one document."""
-    params = {name: np.asarray(value, np.float64) for name, value in params.items()}
+def norm_of(config):
+    """Returns a function that applies the RMS norm `name`, if the weights have one."""
 
     def norm(x, weights, name):
         if f"{name}.scale" not in weights:
@@ -51,34 +50,52 @@ def logits(config, params, tokens):
         root = np.sqrt((parts**2).mean(-1, keepdims=True) + config.normalization_layer_epsilon)
         return (gain * parts / root).reshape(x.shape)
 
-    x = params["embedding"][tokens] * (np.sqrt(config.emb_dim) if config.scale_embedding else 1)
-    for layer in range(config.num_decoder_layers):
-        weights = {name[7:]: value[layer] for name, value in params.items() if name.startswith("layers.")}
-        local = config.attention_pattern[layer % len(config.attention_pattern)] == "L"
-        own_theta = local and config.local_rope_max_timescale > 0
-        theta = config.local_rope_max_timescale if own_theta else config.rope_max_timescale
-        h = norm(x, weights, "pre_attention_norm")
-        query, key, value = (
-            norm(h @ weights[f"attention.{name}.kernel"], weights, f"attention.{name}_norm").reshape(
-                len(x), -1, config.head_dim
-            )
-            for name in ("query", "key", "value")
+    return norm
+
+
+def attention_block(config, weights, h, layer, stack="attention", change_value=lambda value: value):
+    norm = norm_of(config)
+    local = config.attention_pattern[layer % len(config.attention_pattern)] == "L"
+    own_theta = local and config.local_rope_max_timescale > 0
+    theta = config.local_rope_max_timescale if own_theta else config.rope_max_timescale
+    query, key, value = (
+        norm(h @ weights[f"{stack}.{name}.kernel"], weights, f"{stack}.{name}_norm").reshape(
+            len(h), -1, config.head_dim
         )
-        if config.use_qk_norm or not config.fold_query_scale:
-            query = query / np.sqrt(config.query_pre_attn_scalar or config.head_dim)
-        window = config.sliding_window_size if local else None
-        mixed = attention(rotated(query, theta), rotated(key, theta), value, None, window, config.attn_logits_soft_cap)
-        x = x + norm(mixed.reshape(len(x), -1) @ weights["attention.out.kernel"], weights, "post_attention_norm")
+        for name in ("query", "key", "value")
+    )
+    if config.use_qk_norm or not config.fold_query_scale:
+        query = query / np.sqrt(config.query_pre_attn_scalar or config.head_dim)
+    window, cap = config.sliding_window_size if local else None, config.attn_logits_soft_cap
+    mixed = attention(rotated(query, theta), rotated(key, theta), change_value(value), None, window, cap)
+    return mixed.reshape(len(h), -1) @ weights[f"{stack}.out.kernel"]
 
-        h, hidden = norm(x, weights, "pre_mlp_norm"), 1
-        for name, activation in zip(("up", "gate"), reversed(config.mlp_activations), strict=False):
-            hidden = hidden * ACTIVATIONS[activation](h @ weights[f"mlp.{name}.kernel"])
-        x = x + norm(hidden @ weights["mlp.down.kernel"], weights, "post_mlp_norm")
 
-    scores = norm(x, params, "final_norm") @ params["embedding" if config.logits_via_embedding else "head"].T
+def mlp_block(config, weights, h):
+    hidden = 1
+    for name, activation in zip(("up", "gate"), reversed(config.mlp_activations), strict=False):
+        hidden = hidden * ACTIVATIONS[activation](h @ weights[f"mlp.{name}.kernel"])
+    return hidden @ weights["mlp.down.kernel"]
+
+
+def head(config, params, x):
+    matrix = params["embedding" if config.logits_via_embedding else "head"]
+    scores = norm_of(config)(x, params, "final_norm") @ matrix.T
     if config.logits_via_embedding and config.normalize_embedding_logits:
         scores = scores / np.sqrt(config.emb_dim)
     return capped(scores, config.final_logits_soft_cap)
+
+
+def logits(config, params, tokens):
+    """Returns [token, vocab] for one document."""
+    params, norm = {name: np.asarray(value, np.float64) for name, value in params.items()}, norm_of(config)
+    x = params["embedding"][tokens] * (np.sqrt(config.emb_dim) if config.scale_embedding else 1)
+    for layer in range(config.num_decoder_layers):
+        weights = {name[7:]: value[layer] for name, value in params.items() if name.startswith("layers.")}
+        mixed = attention_block(config, weights, norm(x, weights, "pre_attention_norm"), layer)
+        x = x + norm(mixed, weights, "post_attention_norm")
+        x = x + norm(mlp_block(config, weights, norm(x, weights, "pre_mlp_norm")), weights, "post_mlp_norm")
+    return head(config, params, x)
 
 
 def token_losses(config, params, document):

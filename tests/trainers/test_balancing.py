@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from maxtext.trainers.balancing import router_stats
 
 from maxtext.errors import InputError
-from maxtext.layers.moe.router import RouterSums
+from maxtext.layers.moe.balancing import RouterSums, router_stats
+from maxtext.specs.balancing import balancing
 from maxtext.trainers.pre_train.start import load_params
 from tests.utils.test_helpers import column, maths, program, text_settings, tiny_config, train
 
@@ -28,7 +28,7 @@ def test_each_form_by_hand(settings, total):
     built = program(tiny_config(num_experts=2, **settings))
     load = 2.0 * np.array([np.eye(2)[[0, 1, 0, 1]], np.eye(2)[[1, 0, 1, 0]]])
     sums = RouterSums(load, load, np.ones((2, 4)), np.zeros((2, 4)))
-    stats = router_stats(sums, np.full(4, 2), np.array(5), built.spec.moe, built.loss.balancing)
+    stats = router_stats(sums, np.full(4, 2), np.array(5), built.spec.moe, balancing(built.config, built.layout))
     assert stats["balance"].sum() == pytest.approx(total)
     assert stats["imbalance"].tolist() == [built.config.olmo_data_parallel_ranks] * 2
     assert stats["global_imbalance"].tolist() == [1, 1]
@@ -39,7 +39,7 @@ def test_an_even_load_gives_one_or_top_k_or_the_number_of_layers(form, total):
     built = program(tiny_config(**MOE, load_balance_form=form))
     even = np.ones((3, 4, 4))  # Three layers, and four rows of eight tokens.
     sums = RouterSums(4 * even, 2 * even, np.ones((3, 4)), np.zeros((3, 4)))
-    stats = router_stats(sums, np.full(4, 8), np.array(32), built.spec.moe, built.loss.balancing)
+    stats = router_stats(sums, np.full(4, 8), np.array(32), built.spec.moe, balancing(built.config, built.layout))
     assert stats["balance"].sum() == pytest.approx(total)
 
 
@@ -70,7 +70,7 @@ def test_the_bias_steps_towards_balance_and_resumes_with_the_pools(tmp_path, cap
 
 
 def test_the_bias_update_favours_the_least_loaded():
-    from maxtext.trainers.balancing import bias_update
+    from maxtext.layers.moe.balancing import bias_update
 
     counts = np.array([[[3.0, 0, 1], [2, 1, 2]]])
     assert bias_update(RouterSums(counts, None, None, None), 0.5).tolist() == [[-0.5, 0.5, 0]]

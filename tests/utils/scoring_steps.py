@@ -9,16 +9,18 @@ from maxtext.evaluation.requests import Request
 
 
 def traced(program):
-    """For a set, for a task, and for one new token in the last layer."""
+    """Returns the traced programs for a set, for a task, and for one new token in the last layer."""
     likelihoods, asked = Likelihoods(program), [Request(np.arange(40), np.arange(9))] * 4
     steps = [likelihoods.traced(likelihoods.pack(asked, choices)) for choices in (False, True)]
 
-    def by_row(dtype, *sides):
-        shape = program.fewest_rows, 1, *sides
+    def by_sequence(dtype):
+        shape = program.fewest_rows, 1
         return jax.ShapeDtypeStruct(shape, dtype, sharding=program.rules.sharding(program.rules.batch))
 
     spec, last = program.spec, len(program.spec.layers) - 1
-    rows = {name: 0 for name, owners in spec.owners.items() if last in owners}
-    inputs = by_row(spec.dtype, spec.emb_dim), Chunk(by_row("int32"), by_row("int32"), by_row("bool"))
+    indices = dict.fromkeys(spec.layers[last].stacks, 0)
+    decoder, chunk = Decoder(program, {}, 1), Chunk(by_sequence("int32"), by_sequence("int32"), by_sequence("bool"))
     with program.tracing():
-        return [*steps, Decoder(program, {}, 1).layer.trace(last, 256, {}, program.weights, rows, *inputs)]
+        caches = decoder.empty_caches.eval_shape(last, program.fewest_rows, 256)
+        carry = decoder.start.eval_shape(program.weights, chunk)
+        return [*steps, decoder.layer.trace(last, caches, program.weights, last, indices, carry, chunk)]

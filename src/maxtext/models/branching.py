@@ -47,7 +47,7 @@ def _branched(index: int, run: RunPart, weights: Mapping[str, Any], x: Array, co
 
     cases = {case_of(layer.sublayers[index]): layer.sublayers[index] for layer in context.layers.values()}
     if len(cases) == 1:
-        return run(*cases.values(), weights, x, context)
+        return run(next(iter(cases.values())), weights, x, context)
 
     # Every case must give the same statistics, so each gives neutral values for those of the others.
     wanted: Aux = {}

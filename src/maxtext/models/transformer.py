@@ -55,7 +55,8 @@ class Transformer(Declared):
 
         The layers for multi-token prediction run only if `later_tokens` has an array for each of them to read.
         """
-        spec, plan, weights = self.spec, self.target.tuning.pipeline, dict(self.layers)
+        spec, plan = self.spec, self.target.tuning.pipeline
+        weights: dict[str, Any] = dict(self.layers)
         if plan:
             names = [name for name in weights if outside(spec, plan, name)]
             weights = {name: stack_part(spec, plan, self.target.rules, name, weights[name], False) for name in names}

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from maxtext import registry
 from maxtext.configs.schema import Model
+from maxtext.errors import InputError
 from maxtext.layers.attention.keys import AttentionOptions, attention_options
 from maxtext.layers.attention.latent_keys import LatentSpec, latent_of
 from maxtext.layers.delta_rule.keys import DeltaSpec, delta_of
@@ -168,6 +169,11 @@ class ModelSpec:
         step = routed[1] - routed[0] if len(routed) > 1 else 1
         return len(self.layers) - max(routed[0] + 1 - step, 0)
 
+    @property
+    def routes_by_document(self) -> bool:
+        """Whether, in evaluation, a token's experts can depend on later tokens of its document, through EMO's pools."""
+        return bool(self.moe and self.routing.pools and self.routing.pools.evaluation < self.moe.experts)
+
     def find_all(self, kind: type[T]) -> list[T]:
         """Returns the settings of this type, for each layer that has some."""
         return [found for layer in self.layers if (found := layer.find(kind)) is not None]
@@ -264,6 +270,11 @@ def _layers(config: Model, residual: Use) -> tuple[LayerSpec, ...]:
 
     layers = []
     for number, (letter, block) in enumerate(zip(config.layer_letters, config.feed_forward_kinds, strict=True)):
+        if letter == ABSENT and not block:
+            raise InputError(
+                f"Layer {number} has neither a mixer nor a feed-forward block. "
+                "Change attention_pattern or feed_forward_pattern."
+            )
         chosen = []
         if letter != ABSENT:
             chosen.append((1, MIXER, use(MIXER, letter)))

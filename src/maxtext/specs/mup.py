@@ -29,7 +29,7 @@ def matrices(model: ModelSpec) -> dict[str, bool]:
 
 
 def initial_factors(model: ModelSpec) -> dict[str, float]:
-    """Returns factors on the standard first values, whose spread is either 1 / sqrt(fan-in) or the constant init_std."""
+    """Returns factors on the standard first values, whose spread is 1 / sqrt(fan-in) or the constant init_std."""
     if model.width_ratio == 1:
         return {}
     standard = 0 if model.init_std else -0.5
@@ -38,7 +38,7 @@ def initial_factors(model: ModelSpec) -> dict[str, float]:
 
 
 def rate_factors(config: Optimization, model: ModelSpec) -> dict[str, float]:
-    """Returns factors on the learning rate, which keep each update's spectral norm in proportion to sqrt(outputs / inputs)."""
+    """Returns factors on the learning rate, which keep an update's spectral norm at sqrt(outputs / inputs)."""
 
     def power(name: str, grows: bool) -> float:
         if config.opt_type != "muon" or not takes_muon(config, name):

@@ -61,7 +61,7 @@ def attend(part: Attention, weights: Any, projected: Projected, context: Context
     assert part.sublayer
     stack = part.sublayer.stack
 
-    def settings_in(layer: LayerSpec) -> AttentionSpec | None:
+    def settings_in(layer: LayerSpec) -> Any:
         return next((each.settings for each in layer.sublayers if each.stack == stack), None)
 
     mixed, max_logits = context.switch(settings_in, partial(_mix, part.sized, weights, context), projected)

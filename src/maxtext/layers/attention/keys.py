@@ -94,7 +94,7 @@ class AttentionKeys(LatentKeys):
 
     @property
     def attention_scale(self) -> float:
-        """The factor on the scores. Latent attention takes YaRN's correction here, as only a part of a head has RoPE."""
+        """The factor on the scores. It has YaRN's correction in latent attention, where only some dims have RoPE."""
         scale = self.attention_multiplier or (self.query_pre_attn_scalar or self.query_dim) ** -0.5
         if self.is_latent and self.rope_type == "yarn":
             return scale * (1 + 0.1 * self.mscale * math.log(self.rope_factor or YARN_FACTOR)) ** 2

@@ -45,7 +45,7 @@ class RouterLosses(Reduction):
     is_loss, per_token = True, False
 
     def loss(self, rows: Array, tokens: Array, step: StepTotals) -> Any:
-        groups, total = balancing_of(step.config, step.layout), 0.0
+        groups, total = balancing_of(step.config, step.layout), jnp.zeros(())
         assert step.model.moe
         if groups.z_weight:
             total += groups.z_weight * RouterSums.split(rows).z.sum()

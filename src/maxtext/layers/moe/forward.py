@@ -31,7 +31,8 @@ def mixture_of_experts(model: ModelSpec, moe: MoeSpec, weights: Any, x: Array, c
     routing = route(model, moe, weights.router, scored, context)
     if moe.latent_dim:
         routed = weights.latent_down(routed, context)
-    routed = Experts(model, moe, weights.experts)(routed, *routing.value, context.target)
+    choices, shares = routing.value
+    routed = Experts(model, moe, weights.experts)(routed, choices, shares, context.target)
     if moe.latent_dim:
         routed = weights.latent_up(routed, context)
     if not moe.shared_dim:

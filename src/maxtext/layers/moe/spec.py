@@ -117,8 +117,7 @@ class MixtureOfExperts(FeedForward):
         return mixture_of_experts(self.model, self.moe, weights, x, context)
 
     def cache(self, length: int) -> Mapping[str, Buffer] | None:
-        pools = self.model.routing.pools
-        if pools and pools.evaluation < self.moe.experts:  # A token's pool depends on its whole document.
+        if self.model.routes_by_document:
             return None
         return own_cache(router_of(self.model, self.moe), length)
 

@@ -50,7 +50,7 @@ def compare(trial: Trial, program: Program) -> Outcome:
 
 
 def traced(trial: Trial, program: Program) -> jax.stages.Traced:
-    """Traces a program from a seed to the error of each result. The devices draw the operands, so no host holds them."""
+    """Traces a program from a seed to the error of each result. The devices draw the operands themselves."""
     rules, exact = program.model.target.rules, _tolerance(trial, program) < BFLOAT16
 
     def rounded(x: Array) -> Array:
