@@ -109,7 +109,7 @@ def test_an_objective_gets_its_batch_fields_and_a_frozen_model_of_another_shape(
     assert column(records, "learning/kl_unscaled") == pytest.approx([divergence], rel=1e-5)
     assert column(records, "learning/lm_loss") == pytest.approx([entropy], rel=1e-5)
     assert column(records, "learning/loss") == pytest.approx([0.25 * entropy + 0.75 * divergence], rel=1e-5)
-    assert (records[0]["learning/odd"], records[0]["learning/sequences"]) == (4 * 14, 4)
+    assert (records[0]["learning/odd"], records[0]["learning/sequences"]) == (14, 4)
 
     with pytest.raises(InputError, match=f"frozen model teacher must be one step.*{step}"):
         program(tiny_config(**settings, teacher=tmp_path / "teacher/run"))
