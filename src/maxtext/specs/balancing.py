@@ -1,4 +1,4 @@
-"""The groups of rows over which the routers' losses and metrics are taken."""
+"""The groups of sequences over which the routers' losses and metrics are taken."""
 
 from dataclasses import dataclass
 
@@ -14,13 +14,13 @@ class Balancing:
     form: str
     weight: float
     z_weight: float
-    rows: int  # Consecutive rows that are balanced together.
-    ranks: int  # Local balancing deals those rows out to this many groups.
+    rows: int  # The consecutive sequences that are balanced together.
+    ranks: int  # Local balancing assigns those in turn to this many groups.
     metric_ranks: int
 
     @property
     def rows_at_once(self) -> int:
-        """A group's gradient needs all of the group's choices, so a pass holds whole groups."""
+        """The sequences that a micro-batch must hold together, as a group's gradient needs all of its choices."""
         return self.rows if self.weight else 1
 
 
@@ -31,8 +31,8 @@ def balancing(config: Objective, layout: Layout) -> Balancing:
     within = layout.micro_batch if config.load_balance_loss_weight else batch
     if within % rows:
         raise InputError(
-            f"The {form} balancing loss is over groups of {rows} rows, and a micro-batch of {layout.micro_batch} would "
-            f"split one. Set load_balance_group_seqs to one of {divisors(layout.micro_batch)}."
+            f"The {form} balancing loss is over groups of {rows} sequences, and a micro-batch of {layout.micro_batch} "
+            f"would split one. Set load_balance_group_seqs to one of {divisors(layout.micro_batch)}."
         )
     if rows % ranks:
         raise InputError(f"olmo_data_parallel_ranks={ranks} must divide load_balance_group_seqs, which is {rows}.")

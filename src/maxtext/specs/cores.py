@@ -1,4 +1,4 @@
-"""How many of a CPU's cores take passes of their own. Otherwise they share each operation, and wait after it."""
+"""Chooses how many of a CPU's cores run micro-batches of their own, instead of sharing each operation."""
 
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
@@ -8,7 +8,7 @@ from maxtext.specs.layout import Layout
 from maxtext.specs.model import ModelSpec
 
 FEWEST_FLOPS = 2e10  # In a smaller step, summing the cores' gradients costs more than it saves.
-MOST_BYTES = 2**33  # Each core holds the weights, a pass's gradient and its own sum.
+MOST_BYTES = 2**33  # Each core holds the weights, a micro-batch's gradient and its own sum.
 
 
 def cores(config: Config, model: ModelSpec, layout: Layout, rows_at_once: int, offered: int) -> int:
@@ -22,7 +22,7 @@ def cores(config: Config, model: ModelSpec, layout: Layout, rows_at_once: int, o
                 "enable_rampup_batch_size or compiled_trainstep_file. Set cpu_cores=auto."
             )
         if asked not in even:
-            raise InputError(f"cpu_cores={asked} must give each core whole passes. Use one of {even}.")
+            raise InputError(f"cpu_cores={asked} must give each core whole micro-batches. Use one of {even}.")
     flops = rows * config.max_target_length * counts.flops_per_token(model, config.max_target_length).total
     most = min(offered, MOST_BYTES // (12 * counts.parameters(model))) if plain and flops >= FEWEST_FLOPS else 1
     return asked or max(count for count in even if count <= max(most, 1))

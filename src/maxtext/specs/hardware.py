@@ -57,7 +57,7 @@ class Chip:
 
     @property
     def devices(self) -> int:
-        """Of one chip."""
+        """The number of JAX devices in one chip."""
         return 1 if self.chip_config == "megacore" else self.cores_per_chip
 
     @property
@@ -66,7 +66,7 @@ class Chip:
 
     @property
     def usable_bytes(self) -> int:
-        """What this trainer can allocate."""
+        """The bytes that this trainer can allocate on one device."""
         return int(self.memory_bytes * gpu_share()) if self.platform == "gpu" else self.memory_bytes
 
 
@@ -87,14 +87,14 @@ class Topology:
 
     @property
     def wrap(self) -> tuple[bool, ...]:
-        """Which axes are rings: all of a 3D slice of whole 4x4x4 cubes, and those of 16 in a 2D one."""
+        """Whether each axis is a ring: all of a 3D slice of whole 4x4x4 cubes, and those of 16 in a 2D one."""
         if len(self.shape) == 3:
-            return (all(side % 4 == 0 for side in self.shape),) * 3
-        return *(side == 16 for side in self.shape), False
+            return (all(size % 4 == 0 for size in self.shape),) * 3
+        return *(size == 16 for size in self.shape), False
 
 
 def gpu_share() -> float:
-    """The user's own, if one of JAX's variables gives it."""
+    """Returns the share of a GPU's memory that JAX takes, which one of JAX's variables can set."""
     given = {name: os.environ[name] for name in SHARE_VARIABLES if os.environ.get(name)}
     if len(given) > 1:
         raise InputError(f"JAX refuses {' together with '.join(given)}. Unset one.")
@@ -122,7 +122,7 @@ def named_topologies() -> dict[str, Topology]:
         shapes = (
             f"{chip.shapes} {chip.more_shapes}".split() if chip.platform == "tpu" else ["1", str(chip.gpus_per_node)]
         )
-        for shape in map(_sides, shapes):
+        for shape in map(_dimensions, shapes):
             found[f"{chip.name}-{math.prod(shape) * chip.cores_per_chip}"] = Topology(chip, shape)
         for machine, rate in chip.machines.items():
             gpus = int(machine.rpartition("-")[2].removesuffix("g"))
@@ -135,7 +135,7 @@ def topology(name: str, slices: int = 1) -> Topology:
     family, _, size = wanted.partition("-")
     found = known.get(wanted)
     if family in chips() and "x" in chips()[family].shapes and re.fullmatch(r"[1-9]\d{0,2}(x[1-9]\d{0,2}){2}", size):
-        found = Topology(chips()[family], _sides(size))
+        found = Topology(chips()[family], _dimensions(size))
     if found is None:
         sizes = [other for other in known if other.startswith(f"{family}-")]
         hint = f" That chip has {brief(', '.join(sizes), 100)}" if sizes else f" The chips are {', '.join(chips())}."
@@ -146,7 +146,7 @@ def topology(name: str, slices: int = 1) -> Topology:
 
 
 def own_topology(file: str) -> Topology:
-    """One node of the chip that a user's file describes."""
+    """Returns one node of the chip that a user's file describes."""
     path = user_path(file)
     given = {"name": path.stem} | read_yaml(path)
     if len(given) == 2 and isinstance(entry := [*given.values()][-1], dict):  # Under its name, as in hardware.yml.
@@ -154,13 +154,14 @@ def own_topology(file: str) -> Topology:
     given["platform"] = str(given.get("platform", "gpu")).lower()
     if given["platform"] not in ("gpu", "tpu"):
         raise InputError(f"{file}: platform must be gpu or tpu.")
-    for key in given.keys() - Chip.__annotations__.keys():
+    if unknown := given.keys() - Chip.__annotations__.keys():
+        key = min(unknown)
         raise InputError(f"{file}: {brief(key)} is not a figure of a chip.{suggestion(key, Chip.__annotations__)}")
     try:
         chip = TypeAdapter(Chip).validate_python(given)
     except ValidationError as error:
         raise InputError(f"{file}: {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from error
-    for need in unmet_needs(chip):
+    if need := next(unmet_needs(chip), None):
         raise InputError(f"{file} needs {need}. {CONFIGS / 'hardware.yml'} explains it.")
     for key in FRACTIONS:
         if getattr(chip, key) > 1:
@@ -169,7 +170,7 @@ def own_topology(file: str) -> Topology:
 
 
 def unmet_needs(chip: Chip) -> Iterator[str]:
-    """A phrase for each figure of a user's chip that the planner cannot work with."""
+    """Yields a phrase for each figure of a user's chip that the planner cannot work with."""
     rates = "bf16_tflops", "hbm_gb_per_s", "link_gb_per_s", "scale_out_gb_per_s"
     for key in ("memory_gib", *rates, "gpus_per_node", "cores_per_chip", *FRACTIONS):
         if not (isinstance(value := getattr(chip, key), Real) and 0 < float(value) < math.inf):
@@ -179,5 +180,5 @@ def unmet_needs(chip: Chip) -> Iterator[str]:
             yield f"a positive {key}, or none"
 
 
-def _sides(shape: str) -> tuple[int, ...]:
+def _dimensions(shape: str) -> tuple[int, ...]:
     return tuple(map(int, shape.split("x")))

@@ -1,4 +1,4 @@
-"""How a job's devices and rows are divided."""
+"""How a job's devices and sequences are divided."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ AXES = ("data", "fsdp", "expert")  # Every mesh has these. It has the others onl
 ALL_AXES = ("diloco", "data", "stage", "fsdp", "fsdp_transpose", "context", "expert", "tensor", "tensor_sequence")
 ROWS = ("diloco", "data", "fsdp", "fsdp_transpose", "expert")  # These split the batch.
 TENSOR = ("tensor", "tensor_sequence")
-TOKENS = ("context", *TENSOR)  # These split each row.
+TOKENS = ("context", *TENSOR)  # These split each sequence.
 EVAL_GLOBAL_BATCH = 64  # The default of eval_global_batch_size. Scores stay comparable only while it stays.
 
 
@@ -23,9 +23,11 @@ def key_of(group: str, axis: str) -> str:
 
 @dataclass(frozen=True)
 class Layout:
+    """The sizes of the mesh axes, within and between slices, and of the batches."""
+
     ici: tuple[int, ...]  # A size for each of `axes`.
     dcn: tuple[int, ...]
-    micro_batch: int  # Rows over all devices.
+    micro_batch: int  # Sequences over all devices.
     global_batch: int
     eval_batch: int
     axes: tuple[str, ...] = AXES
@@ -38,7 +40,7 @@ class Layout:
         return math.prod(self.sizes.get(axis, 1) for axis in axes)
 
     def named(self, *axes: str) -> str:
-        """The settings that give these axes their sizes."""
+        """Returns the settings that give these axes their sizes, for a message."""
         groups = {"ici": self.ici, "dcn": self.dcn}
         sizes = {
             key_of(group, axis): groups[group][n]
@@ -58,7 +60,7 @@ class Layout:
 
     @property
     def replica(self) -> "Layout":
-        """The part of one of DiLoCo's replicas."""
+        """The layout of one of DiLoCo's replicas."""
         if "diloco" not in self.axes:
             return self
         rows = {name: getattr(self, name) // self.size("diloco") for name in ("micro_batch", "global_batch")}
@@ -75,15 +77,8 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
     micro_batch = rows_of(devices, config.per_device_batch_size)
     global_batch = micro_batch * config.gradient_accumulation_steps
     if max(global_batch, devices * config.eval_per_device_batch_size) * config.max_target_length >= 2**31:
-        raise InputError(
-            "A batch is over the limit of 2^31 tokens. "
-            "Lower max_target_length, or "
-            + (
-                "global_batch_size."
-                if config.global_batch_size
-                else "per_device_batch_size x gradient_accumulation_steps."
-            )
-        )
+        key = "global_batch_size" if config.global_batch_size else "per_device_batch_size x gradient_accumulation_steps"
+        raise InputError(f"A batch is over the limit of 2^31 tokens. Lower max_target_length, or {key}.")
     ici, dcn = _sizes(config, "ici", devices // slices, "devices of a slice"), _sizes(config, "dcn", slices, "slices")
     if ici["diloco"] * dcn["diloco"] > 1 and not config.enable_diloco:
         raise InputError("ici_diloco_parallelism and dcn_diloco_parallelism need enable_diloco=true.")

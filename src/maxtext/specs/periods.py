@@ -19,10 +19,10 @@ class Run(NamedTuple):
 
 
 def runs(layers: Sequence[Hashable]) -> list[Run]:
-    """Those that leave the least to compile. A run costs as much as one more layer."""
+    """Splits the layers into the runs that leave the least to compile. A run costs as much as one more layer."""
     numbering = {layer: number for number, layer in enumerate(dict.fromkeys(layers))}
     kinds, count = [numbering[layer] for layer in layers], len(layers)
-    cost, first = [0] * (count + 1), {}  # Of the layers from each one on.
+    cost, first = [0] * (count + 1), {}  # The least cost, and its first run, from each layer on.
     alike = [0] * (LONGEST_PERIOD + 1)  # For each period, how many layers from here on equal the one a period later.
     for start in reversed(range(count)):
         choices = [Run(start)]

@@ -15,7 +15,7 @@ ROUTES = "routes"
 
 @dataclass(frozen=True)
 class RematPolicy:
-    """Tensor names. A layer's input stays on the device unless it is named under `host`."""
+    """The names of the activations that are saved. A layer's input stays on the device unless it is named under `host`."""
 
     device: tuple[str, ...] = ()
     host: tuple[str, ...] = ()
@@ -47,6 +47,7 @@ LADDER = (
 
 
 def kept(policy: str, tensors: KeptTensors) -> RematPolicy | None:
+    """Returns what a remat_policy saves, or None if it recomputes nothing."""
     if policy != "custom":
         return POLICIES[policy]
     places = {name: getattr(tensors, name) for name in ("decoder_layer_input", *_PROJECTIONS, "context")}

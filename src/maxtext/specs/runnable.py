@@ -42,7 +42,7 @@ def ramping(config: Config, size: float) -> Iterator[Config]:
         yield smaller
     except InputError as error:
         raise InputError(
-            f"per_device_batch_size_start and its increment lead to {size:g} rows a device. {error}"
+            f"per_device_batch_size_start and its increment lead to {size:g} sequences a device. {error}"
         ) from error
 
 
@@ -70,18 +70,19 @@ def _check_step(config: Config, model: ModelSpec, chip: Chip | None, found: Layo
 
 
 def _check_shards(name: str, sizes: dict[str, int], found: Layout, over_data: bool) -> None:
-    """Raises unless FSDP can split one side of a matrix evenly, in the way of parallel/rules.py."""
+    """Raises unless FSDP can split one dimension of a matrix evenly, in the way of parallel/rules.py."""
     if len(sizes.keys() - {"expert"}) < 2:
         return
-    sides = {axis: sizes[axis] for axis in ("embed", *TENSOR_PARALLEL) if axis in sizes}
+    shardable = {axis: sizes[axis] for axis in ("embed", *TENSOR_PARALLEL) if axis in sizes}
     tensor = found.size(*TENSOR)
-    if wide := next((axis for axis in TENSOR_PARALLEL if axis in sides and sides[axis] % tensor == 0), None):
-        sides[wide] //= tensor
+    if wide := next((axis for axis in TENSOR_PARALLEL if axis in shardable and shardable[axis] % tensor == 0), None):
+        shardable[wide] //= tensor
 
     def splits(ways: int) -> bool:
-        return not sides or any(size % ways == 0 for size in sides.values())
+        return not shardable or any(size % ways == 0 for size in shardable.values())
 
-    ways, shape = found.size("fsdp", "context", *["expert"] * ("expert" not in sizes)), tuple(sizes.values())
+    other_axes = [] if "expert" in sizes else ["expert"]  # For weights that have no experts, that axis is more FSDP.
+    ways, shape = found.size("fsdp", "context", *other_axes), tuple(sizes.values())
     if not splits(ways):
         raise InputError(
             f"{name} of shape {shape} cannot be split {ways} ways. Choose an ici_fsdp_parallelism (times "

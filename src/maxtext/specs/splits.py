@@ -35,11 +35,11 @@ def check(config: Speed, model: ModelSpec, layout: Layout) -> None:
     if not model.moe and layout.size("expert") > 1:
         raise InputError("ici_expert_parallelism and dcn_expert_parallelism need num_experts above 1. Use fsdp.")
     if (config.te_overlap or config.use_collective_matmul) and layout.size(*TENSOR) == 1:
-        raise InputError("Overlapping transfers with products needs ici_tensor_sequence_parallelism above 1.")
+        raise InputError("Overlapping transfers with matmuls needs ici_tensor_sequence_parallelism above 1.")
 
 
 def context_strategy(config: Speed, model: ModelSpec, layout: Layout) -> str:
-    """ulysses, all_gather or balanced all_gather; nothing without a context axis."""
+    """Returns "ulysses", "all_gather" or "balanced all_gather", or "" if the mesh has no context axis."""
     strategy, ways = config.context_parallel_strategy, layout.size("context")
     if ways == 1:
         return ""
@@ -64,10 +64,11 @@ def context_strategy(config: Speed, model: ModelSpec, layout: Layout) -> str:
 def best_pipeline(
     config: Speed, model: ModelSpec, layout: Layout, sizes: Sequence[int], micro_rows: int
 ) -> tuple[int, Pipeline]:
-    """The rows of a pass, out of `sizes`, and its pipeline. A micro-batch need have no more than `micro_rows`.
+    """Returns the sequences between two flushes of the pipeline, out of `sizes`, and the pipeline for them.
 
-    A pass ends before the next begins, so activations are bounded by the stages, however many micro-batches a step has.
-    Repeats then shrink the bubble. It takes two micro-batches a stage if that is enough, and else four.
+    A micro-batch need have no more than `micro_rows` sequences. The flushes bound the activations by the number of
+    stages, however many micro-batches a step has, and repeats then shrink the bubble. A stage has two micro-batches
+    between flushes if that is enough, and otherwise four.
     """
     stages, given = layout.size("stage"), config.num_pipeline_microbatches
     asked = pipeline(config, model, layout, sizes[-1])  # It refuses what cannot work.
@@ -102,7 +103,7 @@ def best_pipeline(
 
 
 def pipeline(config: Splitting, model: ModelSpec, layout: Layout, rows: int) -> Pipeline | None:
-    """`rows` go through a pipeline in each pass."""
+    """Returns the pipeline that the settings ask for, with `rows` sequences between flushes, or None for one stage."""
     stages, alike = layout.size("stage"), model.repeating_layers
     if stages == 1:
         return None
@@ -124,8 +125,9 @@ def pipeline(config: Splitting, model: ModelSpec, layout: Layout, rows: int) -> 
     count = config.num_pipeline_microbatches or max(n for n in fitting if n <= MICROBATCHES_PER_STAGE * stages)
     if count not in fitting:
         raise InputError(
-            f"num_pipeline_microbatches={count} must divide the {rows} rows of a pipeline's pass and, with repeats, "
-            f"be at least the {stages} stages. Use one of {fitting}, or raise per_device_batch_size."
+            f"num_pipeline_microbatches={count} must divide the {rows} sequences between a pipeline's flushes and, "
+            f"with repeats, be at least the {stages} stages. Use one of {fitting}, "
+            "or raise per_device_batch_size."
         )
     # A mixer's collectives cannot be inside a branch, and quantization finds its ranges over all devices.
     branches = layout.size(*TOKENS) == 1 and not getattr(config, "quantization", "")

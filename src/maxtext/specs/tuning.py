@@ -12,7 +12,7 @@ from maxtext.specs.layout import ROWS, TOKENS, Layout
 from maxtext.specs.loss import loss_tiles
 from maxtext.specs.model import ModelSpec
 
-CPU_TOKENS_PER_PASS = 512  # Their activations stay in cache.
+CPU_MICRO_BATCH_TOKENS = 512  # Their activations stay in cache.
 PIPELINE_TOKENS = 2**14  # In a micro-batch: enough work to hide the gathering of FSDP's weights.
 CPU_TOKENS_PER_EXPERT = 128  # Enough to fill its tiles.
 CPU_ACTIVATION_BYTES = 2**31  # Above this, a CPU recomputes layers as accelerators do.
@@ -30,8 +30,9 @@ def tune(
     chip: Chip | None = None,
     has_tokamax: bool = True,
 ) -> Tuning:
-    """A pass must hold a multiple of `rows_at_once` rows. Without a `layout`, the `devices` only split the batch.
+    """Chooses the micro-batch, the remat policy and each part's kernels for a job on this platform.
 
+    A micro-batch holds a multiple of `rows_at_once` sequences. Without a `layout`, the `devices` only split the batch.
     Tokamax's kernels are chosen only for a known `chip`.
     """
     if layout is None:
@@ -39,12 +40,12 @@ def tune(
         layout = Layout((devices, 1, 1), (1, 1, 1), batch, batch, batch)
     splits.check(config, model, layout)
     on_cpu, length = platform == "cpu", config.max_target_length // layout.size(*TOKENS)
-    sizes = _pass_sizes(config, layout, rows_at_once)
+    sizes = _micro_batch_sizes(config, layout, rows_at_once)
     if layout.size("stage") > 1:
-        tokens = CPU_TOKENS_PER_PASS if on_cpu else PIPELINE_TOKENS
+        tokens = CPU_MICRO_BATCH_TOKENS if on_cpu else PIPELINE_TOKENS
         rows, pipeline = splits.best_pipeline(config, model, layout, sizes, tokens // config.max_target_length)
     else:
-        rows, pipeline = _rows_per_pass(config, model, layout, on_cpu, sizes, cores), None
+        rows, pipeline = _micro_batch_size(config, model, layout, on_cpu, sizes, cores), None
     repeated = layout.size("data") > 1 and (bool(pipeline) or rows * layout.size(*ROWS) < layout.global_batch)
     mappable = not config.quantization.startswith("te_") and config.attention != "cudnn_flash_te"
 
@@ -91,23 +92,26 @@ def tune(
     return tuning
 
 
-def _pass_sizes(config: Speed, layout: Layout, rows_at_once: int) -> list[int]:
-    """The rows that a pass can have, in rising order."""
+def _micro_batch_sizes(config: Speed, layout: Layout, rows_at_once: int) -> list[int]:
+    """Returns the numbers of sequences that a device's micro-batch can have, in rising order."""
     ways, stages = layout.size(*ROWS), layout.size("stage")
-    whole = [size for size in divisors(layout.micro_batch // ways) if not size * ways % rows_at_once + size % stages]
+    sizes = divisors(layout.micro_batch // ways)
+    whole = [size for size in sizes if size * ways % rows_at_once == 0 and size % stages == 0]
     if config.rows_per_pass and config.rows_per_pass not in whole:
-        groups = "split a group of load_balance_group_seqs, or " * (rows_at_once > 1)
+        groups = "split a group of load_balance_group_seqs, or " if rows_at_once > 1 else ""
         raise InputError(
-            f"rows_per_pass={config.rows_per_pass} would {groups}share out a device's {whole[-1]} rows unevenly "
-            f"between passes or a pipeline's stages. Use one of {whole}."
+            f"rows_per_pass={config.rows_per_pass} would {groups}share out a device's {whole[-1]} sequences unevenly "
+            f"between micro-batches or a pipeline's stages. Use one of {whole}."
         )
     return [config.rows_per_pass] if config.rows_per_pass else whole
 
 
-def _rows_per_pass(config: Speed, model: ModelSpec, layout: Layout, on_cpu: bool, whole: list[int], cores: int) -> int:
+def _micro_batch_size(
+    config: Speed, model: ModelSpec, layout: Layout, on_cpu: bool, whole: list[int], cores: int
+) -> int:
     if config.rows_per_pass or not on_cpu:
         return whole[-1]
     routed = CPU_TOKENS_PER_EXPERT * model.moe.experts // model.moe.top_k if model.moe else 0
-    tokens = max(CPU_TOKENS_PER_PASS, routed) * layout.size(*TOKENS)
+    tokens = max(CPU_MICRO_BATCH_TOKENS, routed) * layout.size(*TOKENS)
     whole = [size for size in whole if layout.global_batch // size % cores == 0]
     return max(size for size in whole if size == whole[0] or size * config.max_target_length <= tokens)
