@@ -11,7 +11,8 @@ from maxtext.data.batch import assemble
 from maxtext.errors import InputError
 from maxtext.models.weights import bind
 from maxtext.specs import counts
-from maxtext.trainers import qk_clip
+from maxtext.layers.attention.qk_clip import MaxLogits
+from maxtext.layers.statistics import StepTotals
 from maxtext.trainers.pre_train.start import load_params
 from tests.checkpoint.test_export import exported, save
 from tests.checkpoint.test_published import assert_equal
@@ -26,11 +27,13 @@ DOCUMENTS = [np.random.default_rng(size).integers(264, size=size) for size in (1
 
 
 def objective(built, params):
-    rows = jax.device_put(assemble([DOCUMENTS[:3], DOCUMENTS[3:]], 2, 32, packed=True))
-    run = jax.jit(lambda params: built.loss(bind(built._trained_model, params), rows, None, built.loss.totals(rows)))
+    """Returns the summed loss of one micro-batch, with its sums and statistics by name."""
+    batch = jax.device_put(assemble([DOCUMENTS[:3], DOCUMENTS[3:]], 2, 32, packed=True))
+    fields, totals = built.loss.fields(batch)[0], built.loss.totals(batch)
+    run = jax.jit(lambda params: built.loss(bind(built._trained_model, params), batch, None, fields, totals))
     with jax.default_matmul_precision("highest"):
-        total, (sums, _) = run(params)
-    return total, sums
+        total, (sums, aux) = run(params)
+    return total, sums | {name: each.values for name, each in aux.items()}
 
 
 @pytest.mark.parametrize(("depth", "normed", "tiles"), [(1, True, 1), (2, False, 4)])
@@ -43,7 +46,7 @@ def test_the_loss_is_numpys_over_each_document_alone(depth, normed, tiles):
     main, ahead = (np.concatenate([run[which] for run in runs]) for which in (0, 1))
     assert (len(main), len(ahead)) == (27, 23 if depth == 1 else 43)
     assert sums["cross_entropy"] == pytest.approx(main.sum(), rel=1e-5)
-    assert sums["mtp"] == pytest.approx(ahead.mean(), rel=1e-5)
+    assert sums["mtp_loss"].sum() == pytest.approx(ahead.mean(), rel=1e-5)
     assert total / 27 == pytest.approx(main.mean() + 0.3 * ahead.mean(), rel=1e-5)
 
 
@@ -69,12 +72,14 @@ def test_a_run_logs_it_apart_and_clips(tmp_path):
 def test_clipping_brings_only_the_heads_above_the_threshold_to_it(keys):
     built = program(tiny_config(**keys, use_qk_clip=True, base_num_decoder_layers=1))
     params = random_params(built)
-    before = np.asarray(objective(built, params)[1]["largest_logits"])
+    before = np.asarray(objective(built, params)[1]["max_logits"]).max(1)
     if keys is LATENT:
         by_numpy = np.max([reference.run(built.config, params, document)[2] for document in DOCUMENTS], 0)
         np.testing.assert_allclose(before, by_numpy, rtol=1e-4)
     threshold = float(np.median(before))
-    after = objective(built, clipped := qk_clip.clipped(built.spec, params, before, threshold))[1]["largest_logits"]
+    step = StepTotals(built.config.updated({"qk_clip_threshold": threshold}), built.spec, built.layout, None, None)
+    clipped = params | MaxLogits().new_weights(before[:, None], (0,), step, params, params, skipped=0)
+    after = objective(built, clipped)[1]["max_logits"].max(1)
     np.testing.assert_allclose(after, np.minimum(before, threshold), rtol=1e-4)
     if keys is LATENT:  # The keys take the square root, and the values nothing.
         ratio = (clipped["layers.attention.key_value_up.kernel"] / params["layers.attention.key_value_up.kernel"])[0, 0]

@@ -63,7 +63,7 @@ def check_prefixes(family, **more):
 
     def forced(sampling, params, hidden, last, seeds, counts):
         model = bind(built.model, params)
-        logits = model.logits(model.normed(np.asarray(hidden)[np.arange(len(last)), last]) * model.spec.scales.logits)
+        logits = model.logits(np.asarray(hidden)[np.arange(len(last)), last])
         seen.extend((count, row) for count, row, at in zip(counts, np.asarray(logits), last, strict=True) if at >= 0)
         return tokens[counts], np.ones(len(counts), bool)
 

@@ -15,7 +15,7 @@ ROUTES = "routes"
 
 @dataclass(frozen=True)
 class RematPolicy:
-    """The names of the activations that are saved. A layer's input stays on the device unless it is named under `host`."""
+    """The names of the saved activations. A layer's input stays on the device unless it is named under `host`."""
 
     device: tuple[str, ...] = ()
     host: tuple[str, ...] = ()
