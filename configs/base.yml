@@ -50,6 +50,9 @@ head_dim: 128
 base_mlp_dim: 7168
 vocab_size: 32000
 feed_forward_type: mlp              # Of the dense layers: mlp, or a plug-in's.
+feed_forward_pattern: ""            # Repeated over the layers: D is a dense block, E is experts, and - is none. If empty,
+                                    # first_num_dense_layers and interleave_moe_layer_step decide.
+extra_sublayers: []                 # Plug-ins' parts that layers have besides a mixer and a feed-forward block.
 mlp_activations: [silu, linear]     # One for each input projection, multiplied: silu, gelu (tanh form), relu,
                                     # sigmoid, linear.
 mlp_activations_limit: -1.0         # Positive: clamp the gate's input from above, and the other from both sides.
@@ -89,7 +92,7 @@ temperature_floor_scale: 8192
 temperature_attn_scale: 0.1
 attn_logits_soft_cap: 0.0
 attention_pattern: G                # Repeated over the layers: G sees all earlier tokens, L a sliding window, and K is linear
-                                    # attention, of delta_type. Plug-ins add other letters.
+                                    # attention, of delta_type. A - is no mixer. Plug-ins add other letters.
 attention_type: global              # local_sliding or chunk makes every layer L. mla makes G and L layers latent.
 sliding_window_size: 0              # Tokens that an L layer sees, its own included.
 chunk_attn_window_size: 0           # Or an L layer sees its own chunk of this size. With no L, layers with RoPE are L.

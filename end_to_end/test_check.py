@@ -14,7 +14,7 @@ from maxtext.check import main
 from maxtext.errors import RunError
 from maxtext.tools.check.comparison import compare
 from maxtext.trainers.pre_train import kernel_check
-from maxtext.trainers.pre_train.hyperparameters import TrainStep
+from maxtext.trainers.pre_train.compiled_step import TrainStep
 from tests.utils import faults
 from tests.utils.hosts import Hosts
 from tests.utils.test_helpers import command, program, run_arguments, text_settings, tiny_config

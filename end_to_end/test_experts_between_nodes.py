@@ -4,9 +4,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from maxtext.layers.moe.module import Experts
 
-from maxtext.specs import kernels
+from maxtext.layers.moe import kernels
+from maxtext.layers.moe.forward import Experts
 from tests.kernels.test_dispatch import checked_rounds
 from tests.parallel.test_layouts import MODELS, assert_same, loss_and_gradients
 from tests.reference.collectives import as_on_an_accelerator
@@ -38,7 +38,7 @@ def test_any_load_crosses_without_loss(how, eight_devices):
 def as_on_gpus(settings, devices):
     with (
         as_on_an_accelerator(),
-        mock.patch.object(kernels, "exchange", return_value="ragged"),
+        mock.patch.object(kernels, "_exchange", return_value="ragged"),
         mock.patch.object(Experts, "_joins_gate_and_up", return_value=True),
     ):
         return loss_and_gradients(settings, devices)

@@ -8,8 +8,9 @@ import pytest
 
 from maxtext import kernels
 from maxtext.kernels import grouped_matmul
+from maxtext.specs.kernels import Quantization
 from maxtext.specs.model import model_spec
-from maxtext.specs.tuning import Quantization, tune
+from maxtext.specs.tuning import tune
 from tests.kernels.test_quantized import rounded
 from tests.utils.test_helpers import tiny_config
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from maxtext.kernels.quantized import quantized_product
-from maxtext.specs.tuning import Quantization
+from maxtext.specs.kernels import Quantization
 from tests.utils.test_helpers import program, tiny_config
 
 TYPES = {"int8": (None, 127.5), "e4m3": (ml_dtypes.float8_e4m3fn, 448), "e5m2": (ml_dtypes.float8_e5m2, 57344)}

@@ -12,7 +12,7 @@ import pytest
 from maxtext import launch, plan
 from maxtext.checkpoint import manifest
 from maxtext.errors import InputError
-from maxtext.layers.part import stacks
+from maxtext.layers.stacks import stacks
 from maxtext.parallel.rules import Rules
 from maxtext.specs import runnable
 from maxtext.specs.layout import layout

@@ -6,8 +6,8 @@ import pytest
 from maxtext.configs.files import CONFIGS
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError
+from maxtext.layers.moe.kernels import node_reach
 from maxtext.specs.hardware import chips
-from maxtext.specs.kernels import node_reach
 from maxtext.specs.layout import layout
 from maxtext.specs.model import model_spec
 from maxtext.specs.tuning import tune

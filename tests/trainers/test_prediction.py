@@ -9,10 +9,10 @@ import pytest
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.batch import assemble
 from maxtext.errors import InputError
-from maxtext.models.weights import bind
-from maxtext.specs import counts
 from maxtext.layers.attention.qk_clip import MaxLogits
 from maxtext.layers.statistics import StepTotals
+from maxtext.models.weights import bind
+from maxtext.specs import counts
 from maxtext.trainers.pre_train.start import load_params
 from tests.checkpoint.test_export import exported, save
 from tests.checkpoint.test_published import assert_equal

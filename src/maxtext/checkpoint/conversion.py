@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from maxtext.layers.attention.spec import AttentionPart
+from maxtext.layers.attention.spec import Attention
 from maxtext.layers.moe.keys import RoutingSpec
-from maxtext.layers.part import stacks
+from maxtext.layers.stacks import stacks
 from maxtext.specs.model import ModelSpec, Scales
 from maxtext.specs.names import weight_names
 
@@ -49,7 +49,7 @@ def conversions(source: ModelSpec, target: ModelSpec) -> dict[str, Affine]:
     times = defaultdict(lambda: 1.0, embedding=embedding)
     # A factor on queries or logits goes into the last weight before them that is free to take it.
     for stack, part in stacks(target).items():
-        for weight in part.query_weights() if isinstance(part, AttentionPart) else ():
+        for weight in part.query_weights() if isinstance(part, Attention) else ():
             times[f"layers.{stack}.{weight}"] = old.query / new.query
     times["final_norm.scale"] = times["layers.mtp.final_norm.scale"] = (
         old.logits / new.logits / (embedding if target.tied else 1)

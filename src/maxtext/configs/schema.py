@@ -28,7 +28,6 @@ from maxtext.configs.fields import (
 )
 from maxtext.layers.attention.keys import AttentionKeys
 from maxtext.layers.delta_rule.keys import DeltaKeys
-from maxtext.layers.mlp.keys import MlpKeys
 from maxtext.layers.moe.keys import ExpertKeys, Routing
 from maxtext.storage.paths import user_path, without_parents
 
@@ -86,7 +85,7 @@ class Run(Plugins):
         return self.run_directory / "tensorboard"
 
 
-class Architecture(AttentionKeys, DeltaKeys, MlpKeys, ExpertKeys):
+class Architecture(AttentionKeys, DeltaKeys, ExpertKeys):
     """Holds the keys that a named model fixes."""
 
     decoder_block: str
@@ -106,6 +105,7 @@ class Architecture(AttentionKeys, DeltaKeys, MlpKeys, ExpertKeys):
     logits_scaling: Positive
     use_layer_scalar: bool
     residual_type: Name
+    extra_sublayers: tuple[Name, ...]
 
 
 class Model(Architecture, Routing, Plugins):

@@ -98,7 +98,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("mtp_num_layers", config.mtp_num_layers > 0, "mtp_loss_scaling_factor mtp_norm_main_hidden_state"),
         ("use_qk_clip=true", config.use_qk_clip, "qk_clip_threshold"),
         ("num_experts above 1", moe, "megablox sparse_matmul router_z_loss_weight olmoe3_router_metrics"),
-        ("dense layers", len(config.routed_layers) < config.num_decoder_layers, "feed_forward_type"),
+        ("dense layers", config.has_dense_layers, "feed_forward_type"),
         ("num_experts above 1", moe, "load_balance_loss_weight load_balance_form load_balance_group_seqs"),
         ("num_experts above 1", moe, "balancing_recipe router_metrics_group_seqs"),
         ("num_experts above 1", moe, "use_tokamax_gmm"),

@@ -9,7 +9,6 @@ from maxtext.evaluation.likelihood import Likelihoods, RequestEvaluation
 from maxtext.evaluation.losses import HeldOutEvaluation, LossStep, PerplexityEvaluation
 from maxtext.evaluation.perplexity_sets import PerplexitySets
 from maxtext.metrics.report import Record
-from maxtext.models import prefixes
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.state import TrainState
 
@@ -92,7 +91,7 @@ class Evaluator:
 
 def _warn_of_misleading_scores(program: Program) -> None:
     """Warns of settings under which the scores of sets and tasks do not mean what they seem to."""
-    if prefixes.obstacle(program.spec) == "emo_eval_document_expert_pool":
+    if program.spec.routes_by_document:
         warn("a whole document chooses its experts (emo_eval_document_expert_pool), so scores see the answers")
     quantization = program.config.quantization
     if quantization not in ("", "te_no_quant"):

@@ -15,8 +15,9 @@ from maxtext.evaluation.requests import SHORTEST_SEQUENCE, PackedRequests, Reque
 from maxtext.evaluation.sets import EvalSet
 from maxtext.evaluation.tasks import EvalTask
 from maxtext.kernels.cross_entropy import token_scores
+from maxtext.layers.attention.branches import Branches
+from maxtext.layers.stacks import takes_branches
 from maxtext.metrics.report import Record
-from maxtext.models import prefixes
 from maxtext.models.transformer import Transformer
 from maxtext.models.weights import Params, bind
 from maxtext.parallel.feed import Feed
@@ -48,7 +49,7 @@ class Likelihoods:
     def pack(self, requests: Sequence[Request], choices: bool) -> PackedRequests:
         """Packs requests into sequences. `choices` says that neighbouring requests can have the same context."""
         program, longest = self.program, self.program.config.max_target_length
-        attends = all(layer.attention for layer in program.spec.layers) and not prefixes.obstacle(program.spec)
+        attends = takes_branches(program.spec)
         if not (choices and attends and not program.tuning.pipeline):
             return PackedRequests(requests, [longest], False, self._max_segments)
         shorter = [SHORTEST_SEQUENCE << power for power in range((longest // SHORTEST_SEQUENCE).bit_length())]
@@ -142,8 +143,8 @@ def _score_micro_batch(
 ) -> tuple[Any, Any]:
     """Returns no sums, and for each scored position its target's log-likelihood and whether that is the likeliest."""
     model = bind(model, params)
-    branches = prefixes.Branches(batch.segments, batch.branches, batch.positions) if shared else None
+    branches = Branches(batch.segments, batch.branches, batch.positions) if shared else None
     segments, padding_mask = batch.segments if segmented else None, batch.segments > 0
-    hidden: Array = model.outputs(batch.inputs, batch.positions, segments, padding_mask, None, prefixes=branches).hidden
+    hidden: Array = model(batch.inputs, batch.positions, segments, padding_mask, None, branches=branches).hidden
     hidden = jnp.take_along_axis(hidden, batch.scored_positions[..., None], axis=1, mode="promise_in_bounds")
     return (), token_scores(hidden, model.output_matrix, batch.targets, model.spec.logits_cap, model.target)

@@ -23,8 +23,8 @@ from maxtext.kernels import transformer_engine
 from maxtext.kernels.blocked_attention import MASKED, blocked, visible, visible_from
 from maxtext.kernels.max_logits import max_logits
 from maxtext.kernels.target import Target
+from maxtext.layers.attention.kernels import WIDEST_TOKAMAX_HEAD
 from maxtext.parallel import context
-from maxtext.specs.kernels import WIDEST_TOKAMAX_HEAD
 
 QUERY_BLOCK = 256
 

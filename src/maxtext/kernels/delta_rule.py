@@ -17,8 +17,8 @@ from maxtext.kernels.barrier import materialised
 from maxtext.kernels.delta_chunks import Chunks, across_chunks, exact_matmul, levels, rounded
 from maxtext.kernels.matmul import nn, nt, tn
 from maxtext.kernels.tokamax_delta_rule import tokamax_delta_rule
-from maxtext.specs.delta import MOSAIC_TILE
-from maxtext.specs.tuning import Tuning
+from maxtext.layers.delta_rule.kernels import MOSAIC_TILE
+from maxtext.specs.kernels import Tuning
 
 FORGET = -1e4  # A log decay that leaves nothing of the state.
 UNDERFLOW = 128  # In float32, exp(-x) is 0 from here on.

@@ -19,8 +19,8 @@ from jax import Array, lax
 
 from maxtext.kernels.peers import AXIS, Peers, Runs
 from maxtext.kernels.permutation import Sorted, count, for_each_choice, permute, save_for_backward, sort, unpermute
+from maxtext.layers.moe.kernels import EXCHANGE_HEADROOM
 from maxtext.parallel.rules import BATCH
-from maxtext.specs.kernels import EXCHANGE_HEADROOM
 
 # Maps rows [row, width] sorted by expert, their weights [row, 1] and the rows per expert to the weighted outputs.
 # Rows after the last expert's are undefined, in the arguments, in the result and in their gradients.

@@ -16,7 +16,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
 from maxtext.kernels import tiles
-from maxtext.specs.tuning import Quantization, Tuning
+from maxtext.specs.kernels import Quantization, Tuning
 
 MEGABLOX_ROWS = 512
 TOKAMAX_ROWS = 128

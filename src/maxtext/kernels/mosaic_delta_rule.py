@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maxtext.kernels.delta_chunks import Chunks
-from maxtext.specs.delta import MOSAIC_TILE
+from maxtext.layers.delta_rule.kernels import MOSAIC_TILE
 
 WIDEST_PREFETCHED_KEY = 128  # With wider keys, shared memory holds only one chunk.
 

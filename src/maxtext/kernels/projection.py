@@ -9,8 +9,9 @@ from jax import Array, lax
 from maxtext.kernels import transformer_engine
 from maxtext.kernels.matmul import matmul, project
 from maxtext.kernels.target import Target
+from maxtext.layers.table import TENSOR_PARALLEL
 from maxtext.parallel.collective_matmul import gather_and_multiply, multiply_and_scatter
-from maxtext.parallel.rules import WIDE, Axes
+from maxtext.parallel.rules import Axes
 
 
 class Projection(NamedTuple):
@@ -29,7 +30,7 @@ def project_all(x: Array, projections: Sequence[Projection], target: Target) -> 
     outputs. A narrowing (row-parallel) one sums over those axes, and scatters the tokens.
     """
     rules, tuning = target.rules, target.tuning
-    narrows, widens = (bool(rules.tensor) and axis in WIDE for axis in projections[0].axes)
+    narrows, widens = (bool(rules.tensor) and axis in TENSOR_PARALLEL for axis in projections[0].axes)
     if tuning.quantization.by_transformer_engine:
         if narrows:
             kind = "narrow"

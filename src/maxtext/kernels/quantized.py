@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import qwix
 from jax import Array
 
-from maxtext.specs.tuning import Quantization
+from maxtext.specs.kernels import Quantization
 
 # For weights and activations, and for gradients.
 TYPES = {

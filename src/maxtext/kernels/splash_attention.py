@@ -10,7 +10,7 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as library
 
 from maxtext.parallel import context
-from maxtext.specs.tuning import SplashTiles
+from maxtext.specs.kernels import SplashTiles
 
 
 def splash(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jax.sharding import Mesh
 
 from maxtext.parallel.rules import Rules
-from maxtext.specs.tuning import Tuning
+from maxtext.specs.kernels import Tuning
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ FLOOR. Of a block's 8 tokens, the first one's decay does not count, which leaves
 import jax.numpy as jnp
 from jax import Array
 
-from maxtext.specs.delta import TOKAMAX_CHUNK
+from maxtext.layers.delta_rule.kernels import TOKAMAX_CHUNK
 
 FLOOR = -8.0  # It keeps 0.0003 of the state: a twelfth of bfloat16's rounding.
 TOKENS_PER_BLOCK = 8

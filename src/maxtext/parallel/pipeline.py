@@ -9,16 +9,16 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from maxtext.parallel.rules import Rules, each
-from maxtext.specs.splits import Pipeline
+from maxtext.specs.pipeline import Pipeline
 
 # Maps (a stage's weights, x, the side inputs of x's sequences, repeat) to x and to arrays of [layer, batch, ...].
-Stage = Callable[[Any, Array, Any, Any], tuple[Array, Any]]
+Stage = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
 
 
 def pipelined(
-    plan: Pipeline, rules: Rules, stage: Stage, stage_weights: Any, x: Array, side_inputs: Any
-) -> tuple[Array, Any]:
-    """Runs x through the stages in micro-batches. Returns the output, and the stages' aux as [layer, batch, ...].
+    plan: Pipeline, rules: Rules, stage: Stage, stage_weights: Any, x: Any, side_inputs: Any
+) -> tuple[Any, Any]:
+    """Runs the pytree x through the stages in micro-batches. Returns the output, and their aux as [layer, batch, ...].
 
     `stage_weights` lead with the stage dimension, and x and `side_inputs` with the batch dimension.
     """
@@ -34,27 +34,32 @@ def pipelined(
     def join(array: Array) -> Array:
         return array.reshape(count, ways, -1, *array.shape[2:]).swapaxes(0, 1).reshape(-1, *array.shape[2:])
 
-    def work(tick: Array, index: Array, stage_weights: Any, waiting: Array, arrived: Array) -> tuple[Array, Any]:
+    def work(tick: Array, index: Array, stage_weights: Any, waiting: Any, arrived: Any) -> tuple[Any, Any]:
         turn = tick - index  # Out of range in the bubble, where nothing reads the results.
         repeat = jnp.clip(turn // count, 0, plan.repeats - 1) if plan.repeats > 1 else 0
-        inputs_of_turn = jax.tree.map(lambda array: array[turn % count], side_inputs)
-        return stage(
-            stage_weights, inner.rows(jnp.where(index == 0, waiting[tick % count], arrived)), inputs_of_turn, repeat
-        )
 
-    def one_tick(state: tuple[Array, Array], tick: Array) -> tuple[tuple[Array, Array], Any]:
+        def taken(waiting: Array, arrived: Array) -> Array:
+            return inner.rows(jnp.where(index == 0, waiting[tick % count], arrived))
+
+        inputs_of_turn = jax.tree.map(lambda array: array[turn % count], side_inputs)
+        return stage(stage_weights, jax.tree.map(taken, waiting, arrived), inputs_of_turn, repeat)
+
+    def one_tick(state: tuple[Any, Any], tick: Array) -> tuple[tuple[Any, Any], Any]:
         """Runs every stage once, and passes each output on to the next stage.
 
         The first stage's `waiting` holds the inputs, then what returns for a repeat, and at last the outputs.
         """
         waiting, arrived = state
-        outputs, aux = each("stage", work, (None, 0, 0, 0, 0))(
-            tick, jnp.arange(stages), stage_weights, waiting, arrived
-        )
+        on_stages = each("stage", work, (None, 0, 0, 0, 0))
+        outputs, aux = on_stages(tick, jnp.arange(stages), stage_weights, waiting, arrived)
         arrived = rules.local(pass_on, [by_stage], by_stage)(outputs)
         returned = tick - (stages - 1)
-        entry = jnp.where(returned >= 0, arrived, waiting[:, returned % count])
-        return (queued(lax.dynamic_update_index_in_dim(waiting, entry, returned % count, 1)), arrived), aux
+
+        def requeued(waiting: Array, arrived: Array) -> Array:
+            entry = jnp.where(returned >= 0, arrived, waiting[:, returned % count])
+            return queued(lax.dynamic_update_index_in_dim(waiting, entry, returned % count, 1))
+
+        return (jax.tree.map(requeued, waiting, arrived), arrived), aux
 
     def pass_on(outputs: Array) -> Array:
         return lax.ppermute(outputs, "stage", [(index, (index + 1) % stages) for index in range(stages)])
@@ -70,7 +75,8 @@ def pipelined(
         return jax.vmap(join)(layers.reshape(-1, *layers.shape[3:]))
 
     side_inputs = jax.tree.map(lambda array: rules.place(split(array), None, inner.batch), side_inputs)
-    inputs = split(inner.rows(x))
-    state = queued(jnp.broadcast_to(inputs, (stages, *inputs.shape))), jnp.zeros((stages, *inputs.shape[1:]), x.dtype)
-    (waiting, _), aux = lax.scan(one_tick, state, jnp.arange(turns + stages - 1))
-    return rules.rows(inner.rows(join(waiting[0]))), jax.tree.map(by_layer, aux)
+    inputs = jax.tree.map(lambda array: split(inner.rows(array)), x)
+    waiting = jax.tree.map(lambda array: queued(jnp.broadcast_to(array, (stages, *array.shape))), inputs)
+    arrived = jax.tree.map(lambda array: jnp.zeros((stages, *array.shape[1:]), array.dtype), inputs)
+    (waiting, _), aux = lax.scan(one_tick, (waiting, arrived), jnp.arange(turns + stages - 1))
+    return jax.tree.map(lambda array: rules.rows(inner.rows(join(array[0]))), waiting), jax.tree.map(by_layer, aux)

@@ -14,11 +14,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext.configs.fields import divisors
 from maxtext.errors import InputError
-from maxtext.layers.table import WIDE
+from maxtext.layers.table import TENSOR_PARALLEL
 from maxtext.specs.layout import ROWS, TENSOR, TOKENS
 
 BATCH = ("data", "fsdp", "expert")  # The axes that shard the batch in every mesh.
-FSDP_CHOICES = ("embed", *WIDE)  # A matrix is split along the first of these that divides evenly.
+FSDP_CHOICES = ("embed", *TENSOR_PARALLEL)  # A matrix is split along the first of these that divides evenly.
 Axes = tuple[str, ...]
 
 
@@ -223,7 +223,7 @@ class Rules:
                 f"ici_expert_parallelism x dcn_expert_parallelism is {self.mesh.shape['expert']}, which must divide "
                 f"num_experts={count}. Use one of {divisors(count)}."
             )
-        split(self.tensor, dims(*WIDE))
+        split(self.tensor, dims(*TENSOR_PARALLEL))
         over = self.axes("fsdp", "context")
         if "expert" not in axes:  # The expert axis partitions the experts. For all other weights, it is more FSDP.
             over += self.axes("expert")
@@ -240,7 +240,7 @@ class Rules:
                 f"{name} of shape {tuple(shape)} cannot be split {shards} ways. Choose an ici_fsdp_parallelism (times "
                 "dcn_fsdp_parallelism) that divides base_emb_dim, and give the other devices to ici_data_parallelism."
             )
-        split(self.axes("fsdp_transpose", "core"), dims(*WIDE, "embed"))
+        split(self.axes("fsdp_transpose", "core"), dims(*TENSOR_PARALLEL, "embed"))
         layers = [0] * stacked
         split(self.axes("stage"), layers + choices if self.stages_hold_runs else choices + layers)
         return shard_axes

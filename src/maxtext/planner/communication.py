@@ -37,6 +37,7 @@ def communication(job: Job) -> Communication:
     """Returns the traffic of a step along each axis, as if nothing overlapped with it."""
     shape, model, ways, placement, size = job.shape, job.shape.model, job.ways, job.placement, job.activation_bytes
     steps = job.training.grad_accum_steps
+    carried = job.tokens * job.shape.carry_width * size
     visits, stream = steps * job.stage_layers, job.tokens * model.emb_dim * size
     recomputed = {name: name in job.recomputed for name in shape.widths}
 
@@ -70,7 +71,7 @@ def communication(job: Job) -> Communication:
     return Communication(
         tp=_total((_all_gather(job, placement["tp"], stream * ways["tp"]), visits * tp_calls)),
         pp=_total(
-            (_send_to_neighbour(job, placement["pp"], stream), 2 * steps * job.parallelism.virtual_stages),
+            (_send_to_neighbour(job, placement["pp"], carried), 2 * steps * job.parallelism.virtual_stages),
             (_all_to_all(job, placement["pp"], moved_weights), 2),
         ),
         cp=_total((cp, visits * (2 + recomputed["context"]))),

@@ -165,7 +165,7 @@ def optimizer_bytes(job: Job) -> float:
 def kept_bytes(job: Job) -> tuple[float, float]:
     """Returns the bytes of activations that one micro-batch saves in a stage's layers, on the device and the host."""
     shape, token_layers = job.shape, job.tokens * job.stage_layers
-    widths = shape.widths | (shape.kept_widths if job.jax else {}) | {"decoder_layer_input": shape.model.emb_dim}
+    widths = shape.widths | (shape.kept_widths if job.jax else {}) | {"decoder_layer_input": shape.carry_width}
     for name in ("mlpwi_0", "mlpwi_1"):
         if widths[name]:
             widths[name] += (job.headroom - 1) * shape.routed_hidden
@@ -283,5 +283,5 @@ def _logit_bytes(job: Job) -> float:
 
 
 def _stream_bytes(job: Job) -> float:
-    """Returns the bytes of a micro-batch's residual stream."""
-    return job.tokens * job.shape.model.emb_dim * job.activation_bytes
+    """Returns the bytes of a micro-batch's residual stream, with anything else that passes between layers."""
+    return job.tokens * job.shape.carry_width * job.activation_bytes

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from maxtext import registry
 from maxtext.configs.budget import sized
 from maxtext.configs.schema import Config
+from maxtext.errors import InputError
 from maxtext.planner.analysis import Analysis, analyze
 from maxtext.planner.duration import Conditions, Duration, duration
 from maxtext.planner.inputs import Cluster, Parallelism, Training
@@ -18,9 +19,11 @@ from maxtext.planner.shape import Shape
 from maxtext.specs.balancing import balancing
 from maxtext.specs.groups import trained_share
 from maxtext.specs.hardware import Chip, Topology
+from maxtext.specs.kernels import Tuning
 from maxtext.specs.layout import ROWS, TENSOR, Layout, layout
+from maxtext.specs.objective import objective_of
 from maxtext.specs.remat import LADDER, NOTHING_KEPT
-from maxtext.specs.tuning import Tuning, tune
+from maxtext.specs.tuning import tune
 
 BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 # Twice the median errors on published runs that were left out of the fit. The last is a judgement.
@@ -96,6 +99,8 @@ def cluster_of(topology: Topology, slices: int) -> Cluster:
 
 def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
     """Returns the plan of a config on `slices` slices or nodes of a topology."""
+    if objective_of(config).frozen_models():
+        raise InputError(f"plan cannot count the frozen models of objective={config.objective}. Use train_compile.")
     config = sized(config, topology.devices * slices)
     mesh_layout, model = layout(config, topology.devices * slices, slices), shape.model
     at_once = balancing(config, mesh_layout.replica).rows_at_once if model.moe else 1

@@ -13,7 +13,7 @@ from maxtext.tools.check import collectives, determinism, speed, store
 from maxtext.tools.check.outcome import Outcome
 from maxtext.tools.check.report import Report, Row, row_of
 from maxtext.trainers.pre_train import kernel_check, memory_check, remat_fallback
-from maxtext.trainers.pre_train.hyperparameters import TrainStep
+from maxtext.trainers.pre_train.compiled_step import TrainStep
 from maxtext.trainers.pre_train.job import Job, devices_here, open_job
 from maxtext.trainers.pre_train.program import Program
 
@@ -65,7 +65,7 @@ def _steps(job: Job, report: Report) -> Outcome:
         program, step = remat_fallback.compile_train_step(job.program)
         report.kernels = str(program.tuning)  # The remat policy may have fallen back.
         memory_check.for_step(program, step)
-        run = TrainStep(step, program.hyperparameters, program.rules)
+        run = TrainStep(step, program)
         report.speed = speed.measure(program, run, job.data)
         differing = determinism.differences(program, run, job.data)
     except RunError as error:

@@ -18,7 +18,8 @@ from maxtext.errors import InputError, accessing, brief, note
 from maxtext.registry import IN_THE_MODEL
 from maxtext.specs.hardware import chip_of
 from maxtext.storage import buckets, outputs
-from maxtext.trainers.pre_train.hyperparameters import TrainStep, runtime_rates, takes_hyperparameters
+from maxtext.trainers.pre_train.compiled_step import TrainStep
+from maxtext.trainers.pre_train.hyperparameters import runtime_rates, takes_hyperparameters
 from maxtext.trainers.pre_train.program import Program
 
 NOT_IN_THE_STEP = {
@@ -32,7 +33,7 @@ NOT_IN_THE_STEP = {
 }
 # The step depends only on the schedule's length and the batch size, whichever of these keys set them.
 NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps", "total_tokens", "global_batch_size"}
-IN_THE_STEP = (*IN_THE_MODEL, "optimizer")
+IN_THE_STEP = (*IN_THE_MODEL, "objective", "optimizer", "schedule")
 POLICY = "policy in use"  # It is not compared, as remat_policy=auto may have stepped down.
 TAKES_HYPERPARAMETERS = "takes the rates and the seed"
 SEED = "seed of the routers (init_weights_seed)"
@@ -74,7 +75,7 @@ def load(path: Path, program: Program) -> TrainStep:
     trees = jax.tree.structure(traced.args_info), jax.tree.structure(traced.out_info)
     devices = list(program.rules.mesh.devices.flat)
     compiled = serialize_executable.deserialize_and_load(executable, *trees, devices[0].client, devices)
-    return TrainStep(compiled, program.hyperparameters, program.rules)
+    return TrainStep(compiled, program)
 
 
 def _made_for(program: Program) -> dict[str, Any]:

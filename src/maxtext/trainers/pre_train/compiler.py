@@ -10,7 +10,7 @@ from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief
 from maxtext.runtime import determinism
 from maxtext.specs.hardware import Chip
-from maxtext.specs.tuning import Tuning
+from maxtext.specs.kernels import Tuning
 
 
 def options(

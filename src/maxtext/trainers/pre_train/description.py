@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from maxtext.configs.derived import syncs
 from maxtext.configs.schema import Config, Splash
 from maxtext.specs import counts
+from maxtext.specs.kernels import Tuning
 from maxtext.specs.layout import Layout
 from maxtext.specs.model import ModelSpec
-from maxtext.specs.tuning import Tuning
 
 
 def lines(config: Config, spec: ModelSpec, layout: Layout, tuning: Tuning, unknown_chip: str | None) -> Iterator[str]:

@@ -5,7 +5,7 @@ from maxtext.runtime.watchdog import Watchdog
 from maxtext.storage import buckets
 from maxtext.trainers.diloco.sync import PendingSync
 from maxtext.trainers.pre_train import compiled_file, memory_check, overlap
-from maxtext.trainers.pre_train.hyperparameters import TrainStep
+from maxtext.trainers.pre_train.compiled_step import TrainStep
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.sharing import SharedSteps
 
@@ -37,4 +37,4 @@ class StepCompiler:
         with self._watchdog.pause():
             compiled = self._shared.compiled(program)
         memory_check.for_step(program, compiled)
-        return TrainStep(compiled, program.hyperparameters, program.rules)
+        return TrainStep(compiled, program)

@@ -9,7 +9,7 @@ import jax
 
 from maxtext.errors import Diverged
 from maxtext.metrics.report import Record, Stats, Timing, Writer
-from maxtext.trainers.loss import Sums
+from maxtext.trainers.objectives.loss import Sums
 
 
 class StepLog:
@@ -51,6 +51,6 @@ class StepLog:
 
     def _wait(self, step: int, stats: Sums, requested_at: float, loaded_at: float) -> Record:
         """Waits for a step and returns its record. A thread of its own sees exactly when the step ends."""
-        values = {name: value.tolist() for name, value in jax.device_get(stats).items()}
+        values = jax.tree.map(lambda value: value.tolist(), jax.device_get(stats))
         start, self._last_end = max(requested_at, self._last_end), time.perf_counter()
         return self.make_record(step, values, Timing(self._last_end - start, loaded_at - requested_at))

@@ -10,7 +10,7 @@ from maxtext.data.batch import Batch
 from maxtext.runtime import peers
 from maxtext.trainers.diloco.sync import FragmentKind, PendingSync
 from maxtext.trainers.pre_train import overlap
-from maxtext.trainers.pre_train.hyperparameters import TrainStep
+from maxtext.trainers.pre_train.compiled_step import TrainStep
 from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.pre_train.start import Restored, random_state
 from maxtext.trainers.pre_train.step_compiler import StepCompiler

@@ -15,6 +15,7 @@ from maxtext.convert.huggingface.families.links import (
 )
 from maxtext.convert.huggingface.families.mapping import Family, Fields, Keys, Link, same
 from maxtext.convert.huggingface.families.ropes import rope
+from maxtext.layers.attention.keys import AttentionSpec
 
 # Our keys as they are in a class that has no field for them.
 NEUTRAL = {
@@ -84,7 +85,7 @@ FAMILIES = {
         {"decoder_block": "smollm3"},
         (*_LLAMA, *MLP_BIAS, ROPE_FLAGS, Link(_read_smollm3_windows, _QWEN_WINDOWS.write)),
         defaults={"rope_theta": 2e6, "num_key_value_heads": 4, "tie_word_embeddings": True},
-        offered=lambda spec: len({bool(layer.attention and layer.attention.rope) for layer in spec.layers}) > 1,
+        offered=lambda spec: len({bool(each.rope) for each in spec.find_all(AttentionSpec)}) > 1,
     ),
     "granite": Family(
         "Granite",

@@ -101,7 +101,7 @@ def _read_kimi_layers(fields: Fields) -> Keys:
 
 
 def _write_kimi_layers(config: Any, spec: Any) -> Fields:
-    fields = {"mlp_layer_types": ["sparse" if layer.routed else "dense" for layer in spec.layers]}
+    fields = {"mlp_layer_types": ["sparse" if "moe" in layer.stacks else "dense" for layer in spec.layers]}
     return fields | _BY_LAYER.write(config, spec) | {"linear_head_dim": config.kda_key_dim or config.head_dim}
 
 

@@ -15,6 +15,7 @@ from maxtext.convert.huggingface.families.mapping import (
 )
 from maxtext.convert.huggingface.families.ropes import rope
 from maxtext.errors import InputError
+from maxtext.layers.attention.keys import AttentionSpec
 
 
 def _read_joint(fields: Fields) -> Keys:
@@ -40,7 +41,7 @@ def _read_joint(fields: Fields) -> Keys:
 
 
 def _write_joint(config: Any, spec: Any) -> Fields:
-    has_rope = any(layer.attention and layer.attention.rope for layer in spec.layers)
+    has_rope = any(each.rope for each in spec.find_all(AttentionSpec))
     return {
         "shared_expert_intermediate_size": spec.moe.shared_dim or None,
         "embed_scale": spec.scales.embedding,

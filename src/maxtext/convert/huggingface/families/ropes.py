@@ -4,7 +4,7 @@ from typing import Any
 
 from maxtext.convert.huggingface.families.mapping import Fields, Keys, Link, choose
 from maxtext.errors import InputError
-from maxtext.layers.attention.keys import Llama3Scaling, RopeSpec, YarnScaling
+from maxtext.layers.attention.keys import AttentionSpec, Llama3Scaling, RopeSpec, YarnScaling
 
 ROPE_TYPES = {"default": "default", "llama3": "llama3.1", "yarn": "yarn", "linear": "default"}
 
@@ -37,7 +37,7 @@ def rope(parameters: str = "", partial: bool = False, proportional: bool = False
 
 def ropes_of(spec: Any) -> dict[bool, RopeSpec]:
     """Returns the model's RoPE specs, keyed by whether a layer has a window."""
-    kinds = (layer.attention for layer in spec.layers if layer.attention)
+    kinds = spec.find_all(AttentionSpec)
     return {bool(kind.window): kind.rope for kind in kinds if kind.rope}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from maxtext.convert.huggingface.families.mapping import Family
 from maxtext.convert.huggingface.families.tensors import mtp_tensor_name
-from maxtext.layers.part import stacks
+from maxtext.layers.stacks import stacks
 from maxtext.specs.model import ModelSpec
 
 # The ways to keep all experts' gates and ups in one tensor: as the halves of the rows of [out, in], as the halves of
