@@ -14,9 +14,10 @@ from pathlib import Path
 
 from end_to_end import harness_cases
 from maxtext.checkpoint import weights_source
-from maxtext.evaluation.scoring import program_for
-from maxtext.evaluation.suite import Suite
+from maxtext.evaluation.evaluator import Evaluator
+from maxtext.trainers.pre_train.inference import inference_program
 from maxtext.trainers.pre_train.start import load_params
+from maxtext.trainers.state import TrainState
 
 ITEMS, BATCH_SIZES, TASKS = 96, (8, 32), [*harness_cases.SHAPES]
 
@@ -33,15 +34,15 @@ def main(torch_python: str, folder: str) -> None:
     files = ",".join(f"{name}={folder}/{name}.jsonl" for name in TASKS)
     words = [f"load_parameters_path=hf://{harness_cases.MODEL}", "dtype=float32", f"eval_tasks={files}"]
     config, source = weights_source.configured([None, *words], run_first=False)
-    program = program_for(config, in_any_program=True)
+    program = inference_program(config, embedded=True)
     params, began = load_params(program, source), time.perf_counter()
-    suite = Suite(program)
+    evaluator = Evaluator(program, weights_only=True)
     opening = (time.perf_counter() - began) / len(TASKS)
-    suite.compile()
+    evaluator.compile()
     print("| Words of a context; of a choice; choices | Ours | Theirs, at its best | Ratio |\n|---|--:|--:|--:|")
     for name, shape in harness_cases.SHAPES.items():
         began = time.perf_counter()
-        suite.record(name, params, lambda: None)
+        evaluator.evaluations[name].evaluate(TrainState(0, params, None), lambda: None)
         ours = ITEMS / (time.perf_counter() - began + opening)
         print(f"| {'; '.join(map(str, shape))} | {ours:.1f} | {theirs[name]:.1f} | {ours / theirs[name]:.2f} |")
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maxtext.configs.pyconfig import initialize
-from maxtext.convert.huggingface.weights import write_config
+from maxtext.convert.huggingface import config_json
 
 # MaxText and libtpu look for cloud services unless told not to.
 OFFLINE = {
@@ -62,7 +62,7 @@ def pytorch(python: str, settings: Sequence[str], compiled: bool, cache: str = "
     config = initialize([None, *settings])
     job = config.model_dump(include={"steps", "max_target_length", "per_device_batch_size", "dtype", "quantization"})
     job |= config.model_dump(include={"gradient_accumulation_steps", "weight_dtype"})
-    job |= {"model": write_config.describe(config).fields, "compiled": compiled, "gpu": config.hardware == "gpu"}
+    job |= {"model": config_json.describe(config).fields, "compiled": compiled, "gpu": config.hardware == "gpu"}
     command = [
         str(Path(python).absolute()),
         str(Path(__file__).absolute().with_name("torch_steps.py")),

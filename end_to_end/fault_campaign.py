@@ -25,7 +25,7 @@ from pathlib import Path
 
 from tests.utils import emulators, offline
 from tests.utils.bucket_requests import RUNNING, STARTING
-from tests.utils.damage import DAMAGES, Folder, damage, stored_arrays, whole_steps
+from tests.utils.damage import DAMAGES, Folder, committed_steps, damage, stored_arrays
 from tests.utils.hosts import Hosts
 from tests.utils.proxy import KINDS, Fault
 from tests.utils.test_helpers import column, records, run_arguments, text_settings, wherever
@@ -82,12 +82,12 @@ class Campaign:
         """Starts the job, and checks afterwards that it began from the right step and lost none."""
         if self.in_bucket and (held := self.store.get("run/.lease")):  # As if its 40 seconds had gone by.
             self.store.put("run/.lease", json.dumps(json.loads(held) | {"time": 0}).encode())
-        before = whole_steps(self.store)
+        before = committed_steps(self.store)
         with Hosts(
             2, run_arguments(self.folder, **self.settings | self.places | settings), self.folder / "logs"
         ) as job:
             yield job
-        after, good = whole_steps(self.store), [step for step in before if step != self.suspect]
+        after, good = committed_steps(self.store), [step for step in before if step != self.suspect]
         assert "Traceback" not in job.output(0) + job.output(1), job.outputs()
         assert all(step in after or sum(later > step for later in after) >= KEPT for step in good), (before, after)
         aside = {int(re.match(r"run/damaged/(\d+)", name)[1]) for name in self.store.names("run/damaged/")}
@@ -101,7 +101,7 @@ class Campaign:
     @contextlib.contextmanager
     def training(self):
         """Yields a running job that has saved a checkpoint and, in a bucket, survived some transient faults."""
-        resumes = self.in_bucket and whole_steps(self.store)
+        resumes = self.in_bucket and committed_steps(self.store)
         with contextlib.ExitStack() as stack:
             with self.transient_fault(STARTING) if resumes else contextlib.nullcontext():
                 job = stack.enter_context(self.attempt())
@@ -125,7 +125,7 @@ class Campaign:
     def wait_for_a_save(self, job):
         reached = int(re.findall(r"completed step: (\d+),", job.output())[-1])
         if self.in_bucket:
-            wait_until(lambda: max(whole_steps(self.store), default=-1) >= reached, job)
+            wait_until(lambda: max(committed_steps(self.store), default=-1) >= reached, job)
         else:  # Its files come and go while they are listed.
             step = self.store.root / "run/checkpoints"
             wait_until(lambda: any(x.name.isdecimal() and int(x.name) >= reached for x in step.glob("*")), job)
@@ -140,7 +140,7 @@ class Campaign:
             codes = job.codes(TIMEOUT)
             if number == signal.SIGTERM and phase != "start-up":
                 assert codes == [143, 143], job.outputs()
-                assert whole_steps(self.store)[-1] == records(self.folder)[-1]["step"], job.outputs()
+                assert committed_steps(self.store)[-1] == records(self.folder)[-1]["step"], job.outputs()
             assert codes[victim] in (-number, 128 + number) and codes[1 - victim] in (42, 143), (codes, job.outputs())
         self.count(number.name, f"to host {victim} during {phase}, and the other exits {codes[1 - victim]}")
 
@@ -179,7 +179,7 @@ class Campaign:
         self.count("a full disk", f"the hosts exit {codes}")
 
     def damage_the_newest_checkpoint(self):
-        if self.suspect is None and len(steps := whole_steps(self.store)) > 1:
+        if self.suspect is None and len(steps := committed_steps(self.store)) > 1:
             change, self.suspect = self.random.choice(DAMAGES), steps[-1]
             self.damaged.add(self.suspect)
             name = damage(self.store, f"run/checkpoints/{steps[-1]}/", change, self.random, self.random.random() < 0.6)
@@ -187,7 +187,7 @@ class Campaign:
 
     def compare(self):
         """Lets the run finish, and runs it again in one piece on a disk. Returns the number of steps."""
-        steps, uninterrupted = whole_steps(self.store)[-1] + 2 * PERIOD, self.folder / "uninterrupted"
+        steps, uninterrupted = committed_steps(self.store)[-1] + 2 * PERIOD, self.folder / "uninterrupted"
         with self.attempt(steps=steps) as job:
             assert job.codes(TIMEOUT) == [0, 0], job.outputs()
         words = run_arguments(uninterrupted, **self.settings | {"steps": steps, "checkpoint_period": steps})

@@ -10,8 +10,8 @@ import sys
 
 import jax
 
-from maxtext.configs.files import user_path
 from maxtext.runtime import peers
+from maxtext.storage.paths import user_path
 from maxtext.trainers.pre_train.train import main
 
 SETTINGS = (

@@ -25,7 +25,7 @@ from maxtext.storage import access, bucket_clients, lease
 from maxtext.trainers.pre_train.train import main
 from tests.utils import emulators, formats, offline, sources
 from tests.utils.bucket_requests import RUNNING, STARTING
-from tests.utils.damage import DAMAGES, damage, flipped_bit, stored_arrays, whole_steps
+from tests.utils.damage import DAMAGES, committed_steps, damage, flipped_bit, stored_arrays
 from tests.utils.proxy import KINDS, Fault, FirstOfEach
 from tests.utils.test_helpers import command, run_arguments, text_settings, train, wherever
 
@@ -73,7 +73,7 @@ class Run:
         return wherever(records), stored_arrays(f"{self.store.url}/{self.prefix}", 4)
 
     def steps(self):
-        return whole_steps(self.store, f"{self.prefix}run")
+        return committed_steps(self.store, f"{self.prefix}run")
 
     def files(self, folder=""):
         found = self.store.contents(self.prefix + folder)
@@ -85,9 +85,10 @@ def short_waits(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-        patch.setattr(access, "pauses", lambda: itertools.repeat(0.02))
+        patch.setattr(access, "FIRST_PAUSE", 0.02)
+        patch.setattr(access, "LONGEST_PAUSE", 0.02)
         patch.setattr(bucket_clients, "TRIES", 9)
-        patch.setattr(bucket_clients, "LONGEST_SILENCE", 1)
+        patch.setattr(bucket_clients, "MAX_STALL_SECONDS", 1)
         patch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0.02)
         patch.setattr(lease, "EXPIRY_SECONDS", 0)
         yield
@@ -142,7 +143,7 @@ def test_launch_checks_what_is_in_a_bucket(run, monkeypatch, capsys):
         where = ["compile_topology=a100-40gb-1", "--cluster", "c", "--docker-image", "i"]
         launch.main([None, *run.words(**settings), *where])
 
-    monkeypatch.setattr(launch, "_to_xpk", lambda *_: None)
+    monkeypatch.setattr("maxtext.tools.launch.submit.run_xpk", lambda *_: None)
     launched()
     for message, settings in {
         "which has base_mlp_dim=48": {"base_mlp_dim": 40},
@@ -272,7 +273,7 @@ def test_only_our_own_temporary_checkpoints_are_removed_and_a_run_needs_no_commi
     assert run.result() == uninterrupted and run.files("run/checkpoints/1/") == {"model.pt": b"theirs"}
     assert {name.split("/")[0] for name in run.files("run/checkpoints/")} == {"1", "2", "4"}
     average.main([None, f"{run.store.url}/{run.prefix}mean", f"{run.store.url}/{run.prefix}run", "--last", "2"])
-    assert whole_steps(run.store, f"{run.prefix}mean") == [4]
+    assert committed_steps(run.store, f"{run.prefix}mean") == [4]
 
 
 @pytest.mark.parametrize("kind", [503, "reset"])

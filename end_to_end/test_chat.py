@@ -56,7 +56,7 @@ def test_the_ids_are_those_of_transformers_and_the_targets_are_the_answers(templ
         assert (batch.inputs[row, real].tolist(), batch.targets[row, real].tolist()) == (ids[:-1], ids[1:])
         targets = batch.targets[row, batch.loss_mask[row]].tolist()
         answers = [message["content"] for message in messages if message["role"] == "assistant"]
-        text = data.supplies.tokenizer.vocabulary.decode(targets)
+        text = data.sources.tokenizer.vocabulary.decode(targets)
         print(repr(text))
         if template:
             assert all(answer in text for answer in answers) and "?" not in text

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from maxtext.checkpoint import store
+from maxtext.checkpoint import restoring
 from maxtext.errors import InputError
 from maxtext.kernels import transformer_engine
 from maxtext.trainers.pre_train.driver_stand_ins import described_driver
@@ -124,7 +124,7 @@ def test_delayed_scaling_keeps_an_amax_history_and_resumes(tmp_path, monkeypatch
         assert maths(train(tmp_path, **settings)) == maths(rows)
     np.testing.assert_allclose(column(rows, "learning/loss"), column(plain, "learning/loss"), rtol=0.01)
     shapes = program(tiny_config(**settings)).shapes
-    before, after = (store.restore(tmp_path / f"run/checkpoints/{step}", shapes) for step in (0, 3))
+    before, after = (restoring.restore(tmp_path / f"run/checkpoints/{step}", shapes) for step in (0, 3))
     history = after.opt_state.amax_history["layers.mlp.up.amax"]
     assert (history[..., :4] > 0).all() and not history[..., 4:].any()
     weights = before.params["layers.mlp.up.kernel"].astype(jnp.bfloat16)  # Those that step 1 meets.

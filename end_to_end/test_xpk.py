@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.launching.test_launch import AWKWARD, TOKEN, WHERE
+from tests.tools.test_launch import AWKWARD, TOKEN, WHERE
 from tests.utils.test_helpers import TINY, records, saved_steps
 
 pytestmark = pytest.mark.needs_variable("XPK_BIN")

@@ -125,13 +125,6 @@ class Job:
     def _params(self) -> dict[str, Any]:
         return self._run.stepper.state_for_evaluation().params
 
-    # BEGIN until handoff
-    @property
-    def _loop(self) -> Any:
-        return self._run.stepper
-
-    # END until handoff
-
     def _advance(self) -> bool:
         """Trains one step and returns True. If no step is left, it closes the job and returns False."""
         with self._working():

@@ -27,7 +27,7 @@ def tensors(source, out):
 
 
 def test_the_mean_exports_loads_and_does_not_resume(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(mean, "block_sides", lambda store, *_: [max(side // 3, 1) for side in store.shape])
+    monkeypatch.setattr(mean, "block_lengths", lambda store, *_: [max(side // 3, 1) for side in store.shape])
     average.main([None, tmp_path / "mean", run / "checkpoints/4", "--last", "3"])
     parts = [tensors(run / f"checkpoints/{step}", tmp_path / str(step)) for step in (2, 3, 4)]
     for name, found in tensors(tmp_path / "mean", tmp_path / "hf").items():

@@ -8,14 +8,15 @@ import tokenizers
 
 from maxtext import export, generate
 from maxtext.checkpoint import manifest, record, weights_source
-from maxtext.continuing import tokenization
-from maxtext.convert.huggingface.tokenizer.tokenizer import exported
-from maxtext.convert.huggingface.weights import write_config
+from maxtext.convert.huggingface import config_json
+from maxtext.convert.huggingface.tokenizer.export import exported
 from maxtext.data import cursors
-from maxtext.data.chat.targets import Template, template_of
+from maxtext.data.chat.targets import Template
+from maxtext.data.chat.templates import template_of
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
-from maxtext.evaluation import sample
+from maxtext.resume import tokenization
+from maxtext.tools import sample
 from tests.checkpoint.test_record import write_tokenizer
 from tests.utils.test_helpers import tiny_config, train
 
@@ -43,7 +44,7 @@ def run(tmp_path_factory):
     """A base model, whose vocabulary grows by the tokens that end turns under a template of the run's own."""
     folder = tmp_path_factory.mktemp("chat")
     write_chat_tokenizer(folder / "source", chat_template="the source's")
-    fields = write_config.describe(tiny_config(base_num_decoder_layers=1, vocab_size=258)).fields
+    fields = config_json.describe(tiny_config(base_num_decoder_layers=1, vocab_size=258)).fields
     (folder / "source/config.json").write_text(json.dumps(fields | {"pad_token_id": 3, "eos_token_id": EOS}))
     (folder / "source/generation_config.json").write_text(json.dumps({"eos_token_id": EOS, "top_k": 7}))
     grown = write_chat_tokenizer(folder / "grown", ["<|turn|>", "<|call|>"], chat_template="the source's")
@@ -77,7 +78,7 @@ def test_the_export_has_the_templates_of_training_and_stops_where_its_turns_ende
 def checkpoint_of(folder, with_copies=True, **settings):
     """Writes the manifest and the files of a run on conversations, with no weights."""
     config = tiny_config(dataset_type="grain", grain_file_type="jsonl", grain_train_files="a", use_sft=True, **settings)
-    fingerprint, files = tokenization.kept(config, record.StartingPoint("random"))
+    fingerprint, files = tokenization.tokenizer_to_save(config, record.StartingPoint("random"))
     identity = {cursors.TEMPLATE: Template(config, Tokenizer(config)).fingerprint, "the tokenizer": fingerprint}
     described = manifest.describe(config, identity, 1, files if with_copies else {})
     described |= {"tokenizer": fingerprint} if with_copies else {}

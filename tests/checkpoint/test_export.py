@@ -14,7 +14,8 @@ from maxtext import export
 from maxtext.checkpoint import manifest
 from maxtext.checkpoint.store import Store
 from maxtext.configs.pyconfig import initialize
-from maxtext.convert.huggingface.weights import write_config, writer
+from maxtext.convert.huggingface import config_json
+from maxtext.convert.huggingface.weights import writer
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, RunError
 from maxtext.trainers.pre_train.start import load_params
@@ -115,7 +116,7 @@ def test_a_hugging_face_tokenizer_is_copied_and_can_move(run, tiny, tmp_path):
 @pytest.mark.parametrize(("kind", "name"), [("sentencepiece", "tokenizer.model"), ("tiktoken", "tokenizer.tiktoken")])
 def test_a_folder_with_only_another_kind_of_tokenizer_has_that(kind, name, tmp_path):
     (tmp_path / name).write_bytes(b"pieces")
-    (tmp_path / "config.json").write_text(json.dumps(write_config.describe(tiny_config()).fields))
+    (tmp_path / "config.json").write_text(json.dumps(config_json.describe(tiny_config()).fields))
     again = initialize([None, f"model_name={tmp_path}"])
     assert (again.tokenizer_type, again.tokenizer_path) == (kind, str(tmp_path / name))
 
@@ -125,7 +126,7 @@ def test_a_folder_with_only_another_kind_of_tokenizer_has_that(kind, name, tmp_p
     [("mistral-7b", "Mistral"), ("gemma2-27b", "Gemma2"), ("olmo3-7b", "Olmo3"), ("olmo35-tiny", "Olmo3Moe")],
 )
 def test_a_preset_has_its_publishers_class(preset, name):
-    fields = write_config.describe(initialize([None, f"model_name={preset}"])).fields
+    fields = config_json.describe(initialize([None, f"model_name={preset}"])).fields
     assert fields["architectures"] == [f"{name}ForCausalLM"]
 
 
@@ -144,7 +145,7 @@ def test_a_preset_has_its_publishers_class(preset, name):
 )
 def test_what_no_class_computes_is_refused_by_key(settings, message):
     with pytest.raises(InputError, match=message):
-        write_config.describe(tiny_config(**settings))
+        config_json.describe(tiny_config(**settings))
 
 
 def test_nothing_is_overwritten_or_left_half_written(run, tmp_path, monkeypatch):

@@ -11,9 +11,9 @@ import tensorstore as ts
 
 from maxtext.checkpoint import arrays
 from maxtext.configs.pyconfig import initialize
-from maxtext.convert.maxtext import from_maxtext
+from maxtext.convert.maxtext import load as from_maxtext
 from maxtext.errors import InputError
-from maxtext.trainers.pre_train.start import load_params, starting_point
+from maxtext.trainers.pre_train.start import load_params, restore
 from tests.models.test_transformer import logits
 from tests.reference.decoder import softmax
 from tests.utils.maxtext_cases import losses, read_case, rounding_as_maxtext
@@ -36,7 +36,7 @@ def built(run, **settings):
 
 
 def state_of(run, **settings):
-    return starting_point(built(run, load_full_state_path=run, enable_checkpointing=False, **settings), {}).state
+    return restore(built(run, load_full_state_path=run, enable_checkpointing=False, **settings), {}, None).state
 
 
 def stored(run, name):

@@ -10,7 +10,7 @@ from maxtext.configs.pyconfig import initialize
 from maxtext.errors import Damaged
 from maxtext.specs.groups import groups_of
 from maxtext.specs.model import model_spec
-from maxtext.trainers.pre_train.stored_settings import as_begun
+from maxtext.trainers.pre_train.stored_settings import with_stored_settings
 from tests.utils.test_helpers import GOLDENS
 
 
@@ -21,7 +21,7 @@ def released(tmp_path, monkeypatch):
 
 
 def begun(words):
-    return as_begun(initialize([None, *words.split()]))
+    return with_stored_settings(initialize([None, *words.split()]))
 
 
 def balancing(config):
@@ -78,7 +78,7 @@ def test_a_second_resume_keeps_both(tmp_path):
 @pytest.mark.parametrize(("model", "weight"), [("deepseek3-tiny", 0), ("mixtral-8x7b", 0), ("qwen3-235b-a22b", 0.001)])
 def test_maxtexts_run_keeps_the_balancing_of_maxtexts_preset(model, weight):
     config = initialize([None, f"model_name={model}"])
-    assert balancing(config.updated(migrations.kept_from_maxtext(config))) == (weight, "maxtext", 0)
+    assert balancing(config.updated(migrations.preserved_from_maxtext(config))) == (weight, "maxtext", 0)
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from safetensors.numpy import save_file
 
 from maxtext import export
 from maxtext.configs.pyconfig import initialize
-from maxtext.convert.huggingface.tokenizer import write_tokenizer
+from maxtext.convert.huggingface.tokenizer import files as tokenizer_files
 from maxtext.convert.huggingface.tokenizer.conversion import converted
-from maxtext.convert.huggingface.tokenizer.write_tokenizer import Specials
+from maxtext.convert.huggingface.tokenizer.files import Specials
 from maxtext.convert.huggingface.weights import reader
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.data.tokenization.vocabularies import open_vocabulary, same_ids
@@ -126,7 +126,7 @@ def test_an_export_is_the_model_that_came_in_though_its_folder_is_gone(tmp_path,
     arrays = tensors(GOLDENS / "replay/llama3/hf")
     arrays = {name: np.resize(x, (264, 64)) if len(x) == 256 else x for name, x in arrays.items()}
     source = folder_of(tmp_path / "source", fields, arrays)
-    files = write_tokenizer.files(tiny_config(tokenizer_type="bytes"), Specials(256, 257))
+    files = tokenizer_files.build(tiny_config(tokenizer_type="bytes"), Specials(256, 257))
     files |= {"generation_config.json": b'{"temperature": 0.6}', "chat_template.jinja": b"{{ messages }}"}
     for name, content in files.items():
         (source / name).write_bytes(content)
@@ -169,7 +169,7 @@ def check_same_ids(config):
     ours = Tokenizer(config)
     specials = Specials(ours.vocabulary.bos, ours.eos, adds_bos=True)
     theirs = tokenizers.Tokenizer.from_str(
-        write_tokenizer.files(config, specials, converted(ours))["tokenizer.json"].decode()
+        tokenizer_files.build(config, specials, converted(ours))["tokenizer.json"].decode()
     )
     for text in [*texts(60), " lead", "unseen \u03a9\U0001f642"]:
         assert theirs.encode(text).ids == ours.prompt(text), text

@@ -11,12 +11,12 @@ from maxtext import eval as evaluate
 from maxtext import export, generate, inspect_data, launch, prepare_data
 from maxtext.checkpoint import manifest, record, weights_source
 from maxtext.configs.pyconfig import initialize
-from maxtext.continuing import tokenization
-from maxtext.convert.huggingface.tokenizer import write_tokenizer as hf_tokenizer
-from maxtext.convert.huggingface.weights import write_config
+from maxtext.convert.huggingface import config_json
+from maxtext.convert.huggingface.tokenizer import files as hf_tokenizer
 from maxtext.errors import InputError
+from maxtext.resume import tokenization
 from maxtext.tools.preflight.job import check_files
-from maxtext.tools.preflight.view import View
+from maxtext.tools.preflight.view import VisibleFiles
 from tests.utils.test_helpers import GOLDENS, arguments, records, text_settings, tiny_config, train
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
@@ -54,7 +54,7 @@ def run(tmp_path_factory):
     """Trains a Hugging Face model_name on another tokenizer's shards, and scores it on conversations and a set."""
     folder = tmp_path_factory.mktemp("record")
     write_tokenizer(folder / "source")
-    fields = write_config.describe(tiny_config(base_num_decoder_layers=1)).fields | {"pad_token_id": 3}
+    fields = config_json.describe(tiny_config(base_num_decoder_layers=1)).fields | {"pad_token_id": 3}
     (folder / "source/config.json").write_text(json.dumps(fields))
     own = write_tokenizer(folder / "own", shift=1)
     shards = prepared(folder, own)
@@ -83,7 +83,7 @@ def on_shards(run, tmp_path):
     def write(released=False, **settings):
         shards = {"dataset_type": "grain", "grain_file_type": "mmap", "grain_train_files": run / "tokens/train-*.idx"}
         config = tiny_config(**shards | settings, base_output_directory=tmp_path, run_name="run")
-        fingerprint, files = tokenization.kept(config, record.StartingPoint("random"))
+        fingerprint, files = tokenization.tokenizer_to_save(config, record.StartingPoint("random"))
         if released:
             files = {name: (run / "source" / name).read_bytes() for name in ("config.json", "tokenizer.json")}
         described = manifest.describe(config, {}, 4, files) | {"tokenizer": fingerprint}
@@ -121,7 +121,7 @@ def test_the_export_has_the_tokenizer_and_the_template_of_training(run, tmp_path
 
 @pytest.mark.parametrize("released", [False, True])
 def test_a_run_on_shards_has_their_tokenizer_and_their_bos(released, on_shards, run, tmp_path):
-    from maxtext.convert.huggingface.tokenizer.tokenizer import exported
+    from maxtext.convert.huggingface.tokenizer.export import exported
 
     on_shards(released, model_name=run / "source", override_model_config=True, tokenizer_path=run / "moved")
     _, files = exported(record.of_weights(str(tmp_path / "run")), None)
@@ -133,7 +133,7 @@ def test_a_run_on_shards_has_their_tokenizer_and_their_bos(released, on_shards, 
 @pytest.mark.parametrize("data", [{}, {"dataset_type": "olmo_grain", "olmo_train_files": "unread.npy"}])
 def test_a_run_that_reads_no_text_keeps_the_tokenizer_that_it_names(data, run):
     config = tiny_config(model_name=run / "source", override_model_config=True, tokenizer_path=run / "moved", **data)
-    _, files = tokenization.kept(config, record.StartingPoint("random"))
+    _, files = tokenization.tokenizer_to_save(config, record.StartingPoint("random"))
     assert files["tokenizer.json"] == (run / "moved/tokenizer.json").read_bytes()
 
 
@@ -148,7 +148,7 @@ def test_a_run_that_named_no_tokenizer_still_knows_that_of_its_shards(on_shards,
 def test_a_stored_run_on_another_tokenizers_shards_resumes_and_is_not_exported_with_it(on_shards, run, tmp_path):
     config = on_shards(released=True, model_name=run / "source", override_model_config=True)
     tokenization.check_training(config, start := record.starting_point(config))
-    assert start.kind == "own" and tokenization.kept(config, start).fingerprint is None
+    assert start.kind == "own" and tokenization.tokenizer_to_save(config, start).fingerprint is None
     with pytest.raises(InputError, match="trained with another tokenizer"):
         export.main([None, tmp_path / "run", tmp_path / "out"])
 
@@ -159,7 +159,7 @@ def test_shards_are_refused_under_another_tokenizer(named, run, tmp_path):
     with pytest.raises(InputError, match=r"shards of .*train\.json were made with another tokenizer"):
         train(tmp_path, **shards, tokenizer_type="bytes", allow_tokenizer_change=True)
     with pytest.raises(InputError, match="were made with another tokenizer"):
-        check_files(tiny_config(**shards, tokenizer_type="bytes"), 1, 1, View())
+        check_files(tiny_config(**shards, tokenizer_type="bytes"), 1, 1, VisibleFiles())
     with pytest.raises(InputError, match="were made with another tokenizer"):
         inspect_data.main([None, *arguments(**shards, tokenizer_type="bytes")])
     assert not (tmp_path / "run").exists()

@@ -167,7 +167,7 @@ def test_a_store_that_gives_no_answer_condemns_no_checkpoint(place, interrupted,
 
 
 def test_a_run_does_not_start_below_a_step_that_a_listing_left_out(interrupted, tmp_path, monkeypatch):
-    monkeypatch.setattr("maxtext.checkpoint.manifest.whole_steps", lambda folder: [])
+    monkeypatch.setattr("maxtext.checkpoint.manifest.committed_steps", lambda folder: [])
     with pytest.raises(Unavailable, match="has step 2"):
         train(tmp_path, **interrupted, max_num_checkpoints_to_keep=1)
     assert (saved_steps(tmp_path), len(records(tmp_path))) == ([0, 2], 6)

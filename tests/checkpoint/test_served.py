@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from maxtext.configs.pyconfig import initialize
-from maxtext.convert.huggingface.weights import write_config
+from maxtext.convert.huggingface import config_json
 from maxtext.errors import InputError
 from maxtext.trainers.pre_train.start import load_params
 from tests.utils.families import FOLDER, tensors
@@ -30,9 +30,7 @@ PUBLISHED = {
 
 
 def described(preset, *words):
-    return write_config.describe(
-        initialize([None, f"model_name={preset}", "override_model_config=true", *words])
-    ).fields
+    return config_json.describe(initialize([None, f"model_name={preset}", "override_model_config=true", *words])).fields
 
 
 def golden(family):
@@ -76,7 +74,7 @@ def test_a_field_that_a_server_ignores_is_named(preset, change, server, field, c
 def test_a_source_that_lacks_what_servers_need_gains_it():
     source = {name: value for name, value in golden("deepseek_v3")[0].items() if name != "scoring_func"}
     config = initialize([None, f"model_name={FOLDER / 'deepseek_v3/hf'}", "max_target_length=16"])
-    fields = write_config.as_it_came(config, source).fields
+    fields = config_json.describe_like_source(config, source).fields
     assert (fields["scoring_func"], fields["transformers_version"]) == ("sigmoid", source["transformers_version"])
 
 

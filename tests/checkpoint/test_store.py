@@ -175,7 +175,7 @@ def test_steps_without_their_commit_stay_and_an_unmarked_partial_save_is_moved_a
     shutil.copytree(folder / "1/items", folder / "2/items")
     assert read(manifest.find(folder)) == SAVED
     assert read(save(tmp_path, 2)) == SAVED
-    assert [path.name for path in steps.whole_steps(folder)] == ["2", "1", "0"]
+    assert [path.name for path in steps.committed_steps(folder)] == ["2", "1", "0"]
     assert list(tmp_path.glob("run/damaged/2-*/items/manifest.ocdbt"))
 
 

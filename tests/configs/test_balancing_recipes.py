@@ -18,7 +18,7 @@ def test_every_expert_preset_is_balanced_and_constrains_no_batch():
     for name in ROUTED:
         config = initialize([None, f"model_name={name}", "gradient_accumulation_steps=3", "per_device_batch_size=1"])
         assert not is_unbalanced(config), name
-        assert balancing(config, layout(config, 8, 1)).rows_at_once == 1, name
+        assert balancing(config, layout(config, 8, 1)).sequences_at_once == 1, name
 
 
 @pytest.mark.parametrize(

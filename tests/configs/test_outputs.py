@@ -6,7 +6,7 @@ import pytest
 
 from maxtext import check, compare, plan
 from maxtext.errors import InputError
-from maxtext.inspection.report import Report
+from maxtext.inspection.report import CompileReport
 from maxtext.storage.outputs import check_writable
 from maxtext.tools.check import report
 from maxtext.trainers.pre_train import train_compile
@@ -38,8 +38,8 @@ def test_each_report_can_be_replaced(name, tmp_path):
     (tmp_path / "m").write_text('{"step": 0, "learning/loss": 1}\n')
     writers = [
         lambda: plan.main([*JOB, f"report_file={path}"]),
-        lambda: Report("v5p-8", {"fsdp": 4}, 1, 1, "", 1, 1, 1, 1, 1, 1).write(path),
-        lambda: report.Report("cpu", 1, 1, "0", "").write(path),
+        lambda: CompileReport("v5p-8", {"fsdp": 4}, 1, 1, "", 1, 1, 1, 1, 1, 1).write(path),
+        lambda: report.CheckReport("cpu", 1, 1, "0", "").write(path),
     ]
     if path.suffix == ".html":
         writers.append(lambda: compare.main([None, tmp_path / "m", tmp_path / "m", f"report_file={path}"]))

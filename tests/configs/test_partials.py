@@ -7,7 +7,7 @@ from maxtext.storage import atomic, buckets, temporary
 
 
 def write(path):
-    with buckets.written_whole(path) as temporary_file:
+    with buckets.atomic_write(path) as temporary_file:
         temporary_file.write_text("whole")
 
 
@@ -18,7 +18,7 @@ def age(folder):
 
 def killed(folder, name):
     """Returns a temporary folder as a killed writer leaves it: all is there, and nobody holds the lock."""
-    with temporary.draft_in(folder, "other") as temporary_file:
+    with temporary.temporary_path(folder, "other") as temporary_file:
         temporary_file.write_text("half")
         shutil.copytree(temporary_file.parent, folder / "copy")
     return (folder / "copy").rename(folder / name)
@@ -31,7 +31,7 @@ def stage(path):
 
 @pytest.mark.parametrize("writer", [write, stage])
 def test_only_a_dead_writers_temporary_folder_is_removed(writer, tmp_path):
-    with temporary.draft_in(tmp_path, "live") as live:
+    with temporary.temporary_path(tmp_path, "live") as live:
         live.write_text("going on")
         age(live.parent)
         killed(tmp_path, ".partial-dead_123")

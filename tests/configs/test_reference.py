@@ -14,7 +14,7 @@ def test_the_key_reference_is_current_and_has_every_key():
 
 
 def test_the_docs_links_lead_somewhere():
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text(encoding="utf-8")):
             target = path.parent / name if name else path
             assert target.exists(), (path, name)

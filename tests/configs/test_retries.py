@@ -21,7 +21,7 @@ def failing_three_times():
 
 
 def test_turning_retries_off_affects_only_the_calling_thread(monkeypatch):
-    monkeypatch.setattr(access, "patience", 60)
+    monkeypatch.setattr(access, "retry_seconds", 60)
     monkeypatch.setattr(access, "FIRST_PAUSE", 0)
     with access.without_retries(), ThreadPoolExecutor(1) as pool:
         with pytest.raises(Unavailable, match=r"file: reset\. Start the job again") as raised:

@@ -8,19 +8,19 @@ import numpy as np
 import pytest
 
 from maxtext import inspect_data, prepare_data
-from maxtext.checkpoint import manifest, record
+from maxtext.checkpoint import auto_keys, manifest, record
 from maxtext.configs import budget
 from maxtext.configs.pyconfig import initialize
-from maxtext.continuing import length, position
 from maxtext.data import cursors
 from maxtext.data.loader import Loader
 from maxtext.data.mixing import remapping
 from maxtext.data.mixing.usage import Meter
 from maxtext.data.readers import blocks
 from maxtext.errors import InputError
+from maxtext.resume import length, position
 from maxtext.tools.preflight.job import check_files
-from maxtext.tools.preflight.view import View
-from maxtext.trainers.pre_train.stored_settings import as_begun
+from maxtext.tools.preflight.view import VisibleFiles
+from maxtext.trainers.pre_train.stored_settings import with_stored_settings
 from tests.utils import formats
 from tests.utils.sources import BOS, EOS, TEXT, lettered, mixture
 from tests.utils.test_helpers import TINY, arguments, tiny_config
@@ -43,7 +43,7 @@ class Lineage:
         self.settings, self.runs = self.settings | changes, self.runs + 1
         config = tiny_config(**self.settings)
         start = record.starting_point(config)
-        config = length.sized(config.model_copy(update=manifest.settled(config, start.continued)), 1, start)
+        config = length.sized(config.model_copy(update=auto_keys.resolve(config, start.continued)), 1, start)
         (size,) = (batches := budget.batches(config, 1)).values()
         data = Loader(config, "train", size)
         step, tokens, cursor = position.at_start(config, start, data, batches)
@@ -227,7 +227,7 @@ def test_a_branch_from_a_live_run_names_one_step(tmp_path):
     runs = Lineage(tmp_path, **TEXT, grain_train_files=lettered(tmp_path, "a", [31] * 40))
     runs.read(2)
     (runs.settings["load_full_state_path"] / "commit_success.txt").touch()
-    config = as_begun(tiny_config(**runs.settings | {"load_full_state_path": tmp_path / "run1"}))
+    config = with_stored_settings(tiny_config(**runs.settings | {"load_full_state_path": tmp_path / "run1"}))
     assert config.load_full_state_path == f"{tmp_path}/run1/checkpoints/1"
 
 
@@ -244,7 +244,7 @@ def test_an_anneal_keeps_the_phases_unless_it_names_a_mixture_over_their_file(ph
 def test_a_branch_with_nothing_to_train_is_refused_before_its_launch(asked, phased):
     settings = {key: value for key, value in (TINY | phased[0].settings | asked).items() if value is not None}
     with pytest.raises(InputError, match=r"leaves nothing to train: .* has done (5 steps|640 tokens)"):
-        check_files(initialize([None, *arguments(**settings)]), 1, 1, View())
+        check_files(initialize([None, *arguments(**settings)]), 1, 1, VisibleFiles())
 
 
 @pytest.mark.parametrize("counted", [True, False])

@@ -12,13 +12,13 @@ from moto.server import ThreadedMotoServer
 
 from maxtext import export
 from maxtext.checkpoint.steps import MARK
-from maxtext.configs.files import user_path
 from maxtext.data.loader import Loader
 from maxtext.data.readers import files as reading
 from maxtext.errors import InputError, RunError, Unavailable
 from maxtext.metrics import mirror
 from maxtext.metrics.json_lines import json_lines
 from maxtext.storage import access, globs, lease
+from maxtext.storage.paths import user_path
 from maxtext.trainers.pre_train.train import main
 from tests.data.test_formats import FILES, ids, rows, texts
 from tests.utils.storage_faults import failing
@@ -115,7 +115,7 @@ def test_an_upload_that_fails_or_stalls_holds_nothing_up(bucket, monkeypatch, ca
     with monkeypatch.context() as patch:
         patch.setattr(user_path(str(file)).fs, "pipe_file", reset)
         patch.setattr(mirror, "WAIT_SECONDS", 0)
-        patch.setattr(access, "patience", 0)
+        patch.setattr(access, "retry_seconds", 0)
         uploads.upload()
         answered.set()
         uploads.close()
@@ -131,8 +131,8 @@ def test_a_glob_in_a_bucket_matches_as_fsspecs_does_and_misses_no_folder(bucket,
         theirs = bucket.fs.glob(f"tests/tree/{pattern}", detail=True)
         wanted = sorted(name for name, info in theirs.items() if info["type"] == "file")
         assert [path.path for path in globs.matches(f"s3://tests/tree/{pattern}")] == wanted
-    monkeypatch.setattr(access, "patience", 0)
-    system = user_path("s3://tests").fs  # Each patience has its own client.
+    monkeypatch.setattr(access, "retry_seconds", 0)
+    system = user_path("s3://tests").fs  # Each retry limit has its own client.
     monkeypatch.setattr(system, "ls", failing(system.ls, lambda folder: folder.endswith("/c/")))
     with pytest.raises(Unavailable, match="tree/c"):
         globs.matches("s3://tests/tree/*/*.x")

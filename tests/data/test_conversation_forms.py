@@ -214,4 +214,7 @@ def test_a_run_that_began_under_version_1_reads_its_records_as_they_are(tmp_path
         ({"the chat template, or sft_train_on_completion_only": "0"}, {"chat_version": 1}),
         ({}, {}),
     ):
-        assert migrations.kept(config, config.model_copy(update=migrations.before_the_keys(identity))) == kept
+        assert (
+            migrations.preserved_settings(config, config.model_copy(update=migrations.format_2_defaults(identity)))
+            == kept
+        )

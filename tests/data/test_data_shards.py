@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from grain.experimental import index_shuffle
 
-from maxtext.checkpoint import manifest
+from maxtext.checkpoint import auto_keys, manifest
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.loader import Loader
 from maxtext.data.mixing.order import grain_order
@@ -50,7 +50,7 @@ def test_streams_that_run_out_lose_nothing_and_pad_only_the_last_batch(size, lar
     assert all(batch.padding_mask[:, 0].all() for batch, _ in whole[:-1])
     for done in (7, len(whole) - 4):
         assert inputs(read(data, 5, whole[done - 1][1])) == inputs(whole[done : done + 5])
-    late = data.reads(whole[-4][1], own=[0], all_lanes=True)
+    late = data.reads(whole[-4][1], own=[0], all_shards=True)
     assert [each.batch.inputs.tolist() for each in late] == [rows[:1] for rows in inputs(whole[-3:])]
 
 
@@ -93,7 +93,7 @@ def test_a_run_of_the_first_release_goes_on_with_its_own_batches(name, released_
     saved = json.loads((GOLDENS / "released_batches.json").read_text())[name]
     config, size = initialize(released.settings(name, released_files)), released.JOBS[name][1]
     checkpoint = manifest.Checkpoint(released_files, config, saved["data"], size)
-    resumed = Loader(config.model_copy(update=manifest.settled(config, checkpoint)), "train", size)
+    resumed = Loader(config.model_copy(update=auto_keys.resolve(config, checkpoint)), "train", size)
     assert resumed.identity == saved["data"]
     for data in (resumed, Loader(config, "train", size)):  # A program can keep a cursor without a checkpoint.
         assert released.checksums(read(data, len(saved["later"]), saved["cursor"])) == saved["later"]

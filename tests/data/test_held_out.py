@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from maxtext.checkpoint import manifest
+from maxtext.checkpoint import auto_keys, manifest, migrations
 from maxtext.data.loader import Loader
 from maxtext.data.readers import megatron
 from maxtext.errors import InputError
-from maxtext.evaluation.evaluator import Evaluation
+from maxtext.evaluation.evaluator import Evaluator
 from tests.utils.test_helpers import program, text_settings, tiny_config, write_documents
 
 TEXT = {"dataset_type": "grain", "grain_file_type": "jsonl", "tokenizer_type": "bytes"}
@@ -75,7 +75,7 @@ def test_a_token_file_is_left_out_with_its_mask(texts, held_out):
 
 def scored(**settings):
     """The held-out sequences, in order."""
-    batches = Evaluation(program(tiny_config(**settings)))._held_out_batches()
+    batches = Evaluator(program(tiny_config(**settings))).evaluations["held-out data"].batches()
     return [row.tolist() for batch in batches for row in batch.targets[batch.padding_mask.any(1)]]
 
 
@@ -99,13 +99,23 @@ def test_a_run_that_began_without_these_keys_goes_on_as_it_began(tmp_path, setti
     config = tiny_config(eval_interval=1, eval_steps=2, run_name="run", base_output_directory=tmp_path, **settings)
     on_two_devices = config.model_copy(update={"gradient_accumulation_steps": 3})
     keys = "eval_global_batch_size", "train_on_eval_files", "skip_steps_without_targets"
-    own = manifest.settled(config, manifest.Checkpoint(config.checkpoint_dir / "0", on_two_devices, {}, 24))
+    own = auto_keys.resolve(
+        config,
+        manifest.Checkpoint(
+            config.checkpoint_dir / "0", on_two_devices, {}, 24, implied_settings=migrations.FORMAT_2_DATA_RULES
+        ),
+    )
     assert [own[key] for key in keys] == [rows, True, False]
-    branch = manifest.settled(config, manifest.Checkpoint(tmp_path / "parent/0", on_two_devices, {}, 24))
+    branch = auto_keys.resolve(
+        config,
+        manifest.Checkpoint(
+            tmp_path / "parent/0", on_two_devices, {}, 24, implied_settings=migrations.FORMAT_2_DATA_RULES
+        ),
+    )
     assert [branch[key] for key in keys[1:]] == [False, True]
 
 
 def test_held_out_data_with_no_target_is_refused_when_it_is_opened(tmp_path):
     held_out = {"grain_eval_files": write_documents(tmp_path / "short.jsonl", ["a", "b"]), "eval_interval": 1}
     with pytest.raises(InputError, match="grain_eval_files has no token to predict"):
-        Evaluation(program(tiny_config(**text_settings(tmp_path), **held_out, add_bos=False, add_eos=False)))
+        Evaluator(program(tiny_config(**text_settings(tmp_path), **held_out, add_bos=False, add_eos=False)))

@@ -16,7 +16,7 @@ from maxtext.data.loader import Loader
 from maxtext.data.readers import arrayrecord, blocks, megatron, paths
 from maxtext.errors import InputError, Unavailable
 from maxtext.storage import access, globs, hub
-from maxtext.trainers.pre_train.stored_settings import as_begun
+from maxtext.trainers.pre_train.stored_settings import with_stored_settings
 from tests.data.test_formats import FILES, ids, read, rows, texts
 from tests.utils.storage_faults import failing
 from tests.utils.test_helpers import GOLDENS, tiny_config, write_documents
@@ -52,7 +52,7 @@ def test_a_shard_whose_link_is_broken_is_not_passed_over(tree):
 
 
 def test_a_folder_that_gives_no_answer_is_not_empty(tree, monkeypatch):
-    monkeypatch.setattr(access, "patience", 0)
+    monkeypatch.setattr(access, "retry_seconds", 0)
     monkeypatch.setattr(os, "scandir", failing(os.scandir, lambda folder: str(folder) == "a-b"))
     with pytest.raises(Unavailable, match="a-b: Input/output error"):
         paths.expand("files", "*/*.x")
@@ -89,9 +89,9 @@ def test_a_megatron_file_that_is_named_twice_is_read_once_as_the_note_says(patte
 def test_a_run_that_the_first_release_began_still_reads_a_file_twice(tree):
     settings = {"dataset_type": "grain", "grain_file_type": "text", "grain_train_files": "a.x,*.x"}
     settings |= {"tokenizer_type": "bytes", "base_output_directory": tree, "run_name": "run"}
-    assert len(Loader(as_begun(tiny_config(**settings)), "train", 1).sources[0]) == 1
+    assert len(Loader(with_stored_settings(tiny_config(**settings)), "train", 1).sources[0]) == 1
     shutil.copytree(GOLDENS / "format1/run", tree / "run")
-    assert len(Loader(as_begun(tiny_config(**settings)), "train", 1).sources[0]) == 2
+    assert len(Loader(with_stored_settings(tiny_config(**settings)), "train", 1).sources[0]) == 2
 
 
 def test_a_name_that_stands_twice_is_refused(tmp_path):
@@ -159,7 +159,7 @@ def test_token_files_are_watched(name, keep_time, code, tmp_path):
 def test_a_reset_in_any_read_is_tried_again_and_then_exits_42(name, large, tmp_path, monkeypatch):
     FILES[name][1](tmp_path / name, ids(texts(0, count=5)))
     monkeypatch.setattr(blocks, "SMALL_BYTES", 0 if large else 2**20)
-    monkeypatch.setattr(access, "pauses", lambda: itertools.repeat(0))
+    monkeypatch.setattr(access, "FIRST_PAUSE", 0)
     wanted, calls, pread, opened = read(name, tmp_path, **IDS), itertools.count(), os.pread, arrayrecord._open
 
     def fail(when):
@@ -175,7 +175,7 @@ def test_a_reset_in_any_read_is_tried_again_and_then_exits_42(name, large, tmp_p
     fail(lambda _: next(calls) % 2 == 0)
     assert read(name, tmp_path, **IDS) == wanted and next(calls) > 1
     fail(lambda _: True)
-    monkeypatch.setattr(access, "patience", 0)  # So that it is put back.
+    monkeypatch.setattr(access, "retry_seconds", 0)  # So that it is put back.
     with pytest.raises(Unavailable, match=r"reset by peer|Input/output error"):
         read(name, tmp_path, **IDS, storage_retry_seconds=0)
 
@@ -193,7 +193,7 @@ def test_only_a_hub_that_gives_no_answer_is_worth_a_restart(fault, raised, monke
         reason.response = type("Response", (), {"status_code": fault}) if isinstance(fault, int) else None
         raise errors.LocalEntryNotFoundError("not in the cache") from reason
 
-    monkeypatch.setattr(access, "patience", 0)
+    monkeypatch.setattr(access, "retry_seconds", 0)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(raised) if raised else contextlib.nullcontext():
         assert hub.locate("hf://org/name", "config.json") is None

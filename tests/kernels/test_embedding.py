@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import Mesh
 
 from maxtext.kernels import embedding
-from maxtext.parallel.rules import Rules, each
+from maxtext.parallel.rules import Rules, vmap_over
 
 TOKENS = {
     "runs over several blocks": lambda random: random.choice([3, 7, 8, 39], (3, 211), p=[0.7, 0.2, 0.05, 0.05]),
@@ -42,11 +42,13 @@ def gradient_over_a_mesh(sizes, mapped):
     rules = Rules(mesh, ("data",) * mapped)
 
     def gradient(tokens, cotangent):
-        return jax.vjp(lambda table: embedding.embedded(table, tokens, rules), np.zeros((40, 16), "f"))[1](cotangent)[0]
+        return jax.vjp(lambda table: embedding.embed_tokens(table, tokens, rules), np.zeros((40, 16), "f"))[1](
+            cotangent
+        )[0]
 
     with mock.patch.object(embedding, "on_gpus", lambda rules: True):
         inputs = (tokens, cotangent) if mapped else (np.concatenate(tokens), np.concatenate(cotangent))
-        found = np.asarray(jax.jit(each("data", gradient) if mapped else gradient)(*inputs))
+        found = np.asarray(jax.jit(vmap_over("data", gradient) if mapped else gradient)(*inputs))
     expected = np.zeros((40, 16))
     np.add.at(expected, tokens, cotangent)
     return found.sum(0) if mapped else found, expected

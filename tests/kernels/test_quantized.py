@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from maxtext.kernels.quantized import quantized_product
+from maxtext.kernels.quantized import quantized_matmul
 from maxtext.specs.kernels import Quantization
 from tests.utils.test_helpers import program, tiny_config
 
@@ -26,7 +26,7 @@ def test_all_three_matmuls_against_numpy(name, forward, backward, limit):
     random = np.random.default_rng(0)
     x, weight, gradient = (random.normal(size=shape).astype("f") for shape in ((2, 9, 16), (16, 12), (2, 9, 12)))
     method = f"fixed,-{limit},{limit}" if limit else "absmax"
-    output, pull = jax.vjp(lambda *both: quantized_product(Quantization(name, method, method), *both), x, weight)
+    output, pull = jax.vjp(lambda *both: quantized_matmul(Quantization(name, method, method), *both), x, weight)
     expected = (
         rounded(x, forward, 2, limit) @ rounded(weight, forward, 0, limit),
         rounded(gradient, backward, 2) @ rounded(weight, forward, 1, limit).T,

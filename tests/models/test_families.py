@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from maxtext.configs.pyconfig import initialize
-from maxtext.convert.huggingface.weights import write_config
+from maxtext.convert.huggingface import config_json
 from maxtext.data.batch import assemble
 from maxtext.errors import InputError
 from maxtext.specs import counts
@@ -54,7 +54,7 @@ def test_a_packed_document_gets_transformers_logits_and_the_weights_come_back(fa
     ],
 )
 def test_a_preset_exports_as_its_publishers_class(preset, name):
-    assert write_config.describe(initialize([None, f"model_name={preset}"])).fields["architectures"] == [
+    assert config_json.describe(initialize([None, f"model_name={preset}"])).fields["architectures"] == [
         f"{name}ForCausalLM"
     ]
 

@@ -2,6 +2,7 @@ import re
 from types import SimpleNamespace
 
 import jax
+import pytest
 
 from maxtext.layers.mlp.spec import Mlp
 from maxtext.models.declared import Declared
@@ -9,7 +10,7 @@ from maxtext.models.weights import bind, declared
 from maxtext.runtime.topologies import described_devices
 from maxtext.specs.hardware import topology
 from maxtext.trainers.pre_train.program import Program
-from tests.utils.test_helpers import needs_libtpu, tiny_config
+from tests.utils.test_helpers import tiny_config
 
 
 def overlapped_permutes(hlo):
@@ -29,7 +30,7 @@ def overlapped_permutes(hlo):
     return [multiplies(span[0]) for span in spans]
 
 
-@needs_libtpu
+@pytest.mark.needs_libtpu
 def test_most_of_the_rings_permutes_overlap_a_matmul_on_v6e():
     sizes = {"base_emb_dim": 1024, "base_mlp_dim": 4096, "max_target_length": 2048, "dtype": "bfloat16"}
     config = tiny_config(**sizes, ici_tensor_sequence_parallelism=4, use_collective_matmul=True)

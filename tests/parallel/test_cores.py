@@ -12,9 +12,9 @@ from tests.utils.test_helpers import column, command, records, run_arguments, te
 LARGE = {"base_emb_dim": 256, "base_mlp_dim": 1024, "vocab_size": 8192, "max_target_length": 512}
 
 
-def chosen(offered, rows_at_once=1, **settings):
+def chosen(offered, sequences_at_once=1, **settings):
     config = tiny_config(**settings)
-    return cores(config, model_spec(config), layout(config, 1, 1), rows_at_once, offered)
+    return cores(config, model_spec(config), layout(config, 1, 1), sequences_at_once, offered)
 
 
 def test_each_core_gets_whole_micro_batches_of_a_step_that_is_large_enough():

@@ -151,7 +151,7 @@ def test_a_lone_hosts_hardware_fault_exits_42_too(message, raised):
 def test_processes_that_compile_together_use_no_cache(platform, several, cached, monkeypatch):
     devices, folders = [SimpleNamespace(platform=platform, process_index=host) for host in (0, 1)], []
     monkeypatch.setattr(hosts, "_devices", lambda config: devices)
-    monkeypatch.setattr(peers, "several", lambda: several)
+    monkeypatch.setattr(peers, "is_multi_process", lambda: several)
     monkeypatch.setattr(hosts, "use_cache", folders.append)
     start()
     assert folders == ["~/jax_cache" if cached else ""]

@@ -10,7 +10,7 @@ import pytest
 
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError
-from maxtext.metrics.records import Keeper
+from maxtext.metrics.records import RunRecorder
 from maxtext.plan import main
 from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import plan
@@ -99,7 +99,7 @@ def test_a_measurement_calibrates_the_speed(tmp_path):
     (tmp_path / "check.json").write_text(json.dumps(report))
     (tmp_path / "endless.json").write_text(json.dumps(report | {"tokens_per_second_per_chip": float("inf")}))
     small = planned(tmp_path, *JOB, "compile_topology=h100-8")["step_time_s"]
-    keeper = Keeper(
+    keeper = RunRecorder(
         initialize([None, *JOB]), tmp_path / "run", 0, lambda *_: None, {"device_kind": kind, "devices": 8, "slices": 1}
     )
     for step, seconds in enumerate([99, 9, *[small / 0.8] * 3]):

@@ -25,7 +25,7 @@ def test_a_step_with_no_target_has_no_loss_and_changes_nothing_and_many_end_the_
     with pytest.raises(RunError, match=r"Steps 4 to 103 had no target.*olmo_label_mask_files"):
         for record in (job := Job(**settings, base_output_directory=tmp_path)):
             records.append(record)
-            states.append(jax.tree.map(np.array, job._loop.state))
+            states.append(jax.tree.map(np.array, job._run.stepper.state))
     assert [any("loss" in name or "perplexity" in name for name in x) for x in records[:4]] == [True, True, False, True]
     assert "total_weights: 0, no target\n" in capsys.readouterr().err
     moved = [

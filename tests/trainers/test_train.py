@@ -170,7 +170,7 @@ def test_sampling(settings, shares):
 
 def test_a_missing_wandb_is_refused_before_a_process_starts_for_each_gpu(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    monkeypatch.setattr("maxtext.runtime.per_gpu.took_over", lambda *_: True)
+    monkeypatch.setattr("maxtext.runtime.per_gpu.ran_in_child_processes", lambda *_: True)
     with pytest.raises(InputError, match="pip install wandb"):
         main([None, *arguments(**TINY, enable_wandb=True)])
 

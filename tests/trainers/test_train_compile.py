@@ -16,7 +16,7 @@ from maxtext.specs.tuning import tune
 from maxtext.trainers.pre_train import ahead_of_time, compiled_file
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.train_compile import main
-from tests.utils.test_helpers import TINY, arguments, maths, needs_libtpu, tiny_config, train
+from tests.utils.test_helpers import TINY, arguments, maths, tiny_config, train
 
 SMALL = {
     "base_emb_dim": 512,
@@ -43,7 +43,7 @@ def compiled_programs(monkeypatch):
     return programs
 
 
-@needs_libtpu
+@pytest.mark.needs_libtpu
 def test_a_tpu_step_has_splash_and_sharded_weights_and_never_all_logits(tmp_path, compiled_programs, capsys):
     report = compile_job(tmp_path, **SMALL, remat_policy="full", max_segments_per_seq=4, attn_logits_soft_cap=50)
     (compiled,) = compiled_programs
@@ -67,7 +67,7 @@ def test_a_tpu_step_has_splash_and_sharded_weights_and_never_all_logits(tmp_path
     assert "of 16.00 GiB" in capsys.readouterr().out
 
 
-@needs_libtpu
+@pytest.mark.needs_libtpu
 @pytest.mark.parametrize("name", ["v5p-8", "v6e-1", "tpu7x-2"])
 def test_the_compiled_expert_matmul_is_never_dense(name):
     device = ahead_of_time.described_devices(topology(name), 1)[0]
@@ -83,7 +83,7 @@ def test_the_compiled_expert_matmul_is_never_dense(name):
     assert compiled.cost_analysis()["flops"] < 1.5 * 3 * 2 * 1024 * 256 * 256
 
 
-@needs_libtpu
+@pytest.mark.needs_libtpu
 def test_offloading_moves_activations_and_optimizer_state_to_the_host(tmp_path, compiled_programs):
     offload = {"remat_policy": "custom", "decoder_layer_input": "offload", "context": "offload"}
     small = SMALL | {"vocab_size": 512, "per_device_batch_size": 1, "compile_topology": "v5e-1"}
@@ -95,7 +95,7 @@ def test_offloading_moves_activations_and_optimizer_state_to_the_host(tmp_path, 
     assert {"bf16[3,1,1024,512]", "bf16[3,1,2,1024,128]"} <= set(on_host)
 
 
-@needs_libtpu
+@pytest.mark.needs_libtpu
 @pytest.mark.parametrize(
     ("settings", "tip"),
     [

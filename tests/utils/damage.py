@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from maxtext.checkpoint.arrays import Arrays
-from maxtext.configs.files import user_path
+from maxtext.storage.paths import user_path
 
 
 class Folder:
@@ -55,7 +55,7 @@ def damage(store, step_folder, change, chance, largest):
     return name
 
 
-def whole_steps(store, run="run"):
+def committed_steps(store, run="run"):
     parts = [name.removeprefix(f"{run}/checkpoints/").split("/") for name in store.names(f"{run}/checkpoints/")]
     return sorted(int(step) for step, *rest in parts if step.isdecimal() and rest == ["commit_success.txt"])
 

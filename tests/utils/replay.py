@@ -10,8 +10,9 @@ import sys
 from pathlib import Path
 
 from maxtext.configs.pyconfig import initialize
+from maxtext.convert.huggingface.families.catalogue import FAMILIES
 from maxtext.specs.model import model_spec
-from maxtext.specs.names import usual_name, weight_names
+from maxtext.specs.names import weight_names
 
 
 def settings(case):
@@ -86,9 +87,17 @@ def settings(case):
     return [f"{key}={value}" for key, value in values.items()]
 
 
+def _usual_name(tensor):
+    """Returns the name that most families give a tensor, which Mixtral and OLMoE3 spell in their own way."""
+    for family in ("mixtral", "olmo3moe"):
+        for own, usual in FAMILIES[family].tensors.items():
+            tensor = tensor.replace(own, usual)
+    return tensor
+
+
 def _undecayed_paths(case, tensors):
     names = weight_names(model_spec(initialize([None, f"model_name={case / 'hf'}"]))).values()
-    exempt = {re.sub(r"\.\d+\.", ".0.", usual_name(tensor)) for tensor in tensors}
+    exempt = {re.sub(r"\.\d+\.", ".0.", _usual_name(tensor)) for tensor in tensors}
     return sorted({name.maxtext for name in names if name.huggingface.format(layer=0, expert=0) in exempt})
 
 

@@ -14,13 +14,13 @@ def traced(program):
     steps = [likelihoods.traced(likelihoods.pack(asked, choices)) for choices in (False, True)]
 
     def by_sequence(dtype):
-        shape = program.fewest_rows, 1
+        shape = program.min_sequences, 1
         return jax.ShapeDtypeStruct(shape, dtype, sharding=program.rules.sharding(program.rules.batch))
 
     spec, last = program.spec, len(program.spec.layers) - 1
     indices = dict.fromkeys(spec.layers[last].stacks, 0)
     decoder, chunk = Decoder(program, {}, 1), Chunk(by_sequence("int32"), by_sequence("int32"), by_sequence("bool"))
     with program.tracing():
-        caches = decoder.empty_caches.eval_shape(last, program.fewest_rows, 256)
+        caches = decoder.empty_caches.eval_shape(last, program.min_sequences, 256)
         carry = decoder.start.eval_shape(program.weights, chunk)
         return [*steps, decoder.layer.trace(last, caches, program.weights, last, indices, carry, chunk)]

@@ -5,11 +5,9 @@ import os
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from maxtext.configs.files import CONFIGS
 from maxtext.configs.pyconfig import initialize
@@ -31,7 +29,6 @@ TINY = {
     "steps": 6,
     "enable_tensorboard": False,
 }
-needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the tpu extra")
 
 
 def get_test_config_path():

@@ -36,7 +36,7 @@ def kvstore(folder: Path) -> dict[str, Any]:
     return spec
 
 
-def block_sides(store: Any, max_elements: int, axes: Sequence[int]) -> list[int]:
+def block_lengths(store: Any, max_elements: int, axes: Sequence[int]) -> list[int]:
     """Returns the shape of a block of at most `max_elements`, grown along `axes` from the last to the first.
 
     A block is made of whole chunks, as reading part of a chunk costs as much as reading all of it.

@@ -12,13 +12,12 @@ from maxtext import registry
 from maxtext.checkpoint import migrations
 from maxtext.checkpoint.migrations import FORMAT_VERSION
 from maxtext.checkpoint.origin import FOLDER, Files, is_name
-from maxtext.checkpoint.steps import unreadable, whole_steps
+from maxtext.checkpoint.steps import committed_steps, unreadable
 from maxtext.configs import plugin_keys
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing, Schedule
 from maxtext.errors import Damaged, InputError, note
-from maxtext.specs.layout import EVAL_GLOBAL_BATCH
 from maxtext.storage import access
-from maxtext.storage.paths import user_path, without_parents
+from maxtext.storage.paths import resolve_parents, user_path
 
 MANIFEST, CURSOR = "manifest/metadata", "iter/metadata"
 
@@ -117,12 +116,12 @@ class Checkpoint:
 
 
 def newest_step(folder: Path) -> Path | None:
-    return next(whole_steps(folder), None)
+    return next(committed_steps(folder), None)
 
 
 def find(path: Path) -> Path | None:
     """Returns the step folder meant by a path to its items, to itself, to a checkpoints folder or to a run."""
-    path = without_parents(path)
+    path = resolve_parents(path)
     if path.name == "items" and access.is_folder(path):
         return path.parent
     return path if access.is_folder(path / "items") else newest_step(path / "checkpoints") or newest_step(path)
@@ -148,26 +147,6 @@ def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
             tokenizer=manifest["tokenizer"],
             implied_settings=manifest["implied_settings"],
         )
-
-
-def settled(config: Config, saved: Checkpoint | None) -> dict[str, Any]:
-    """The keys of the data's order that are at auto, as the run began. A release that had no such key had one way."""
-    own = saved if saved and saved.path.parent == config.checkpoint_dir else None  # A branch is a new run.
-    found: dict[str, Any] = {}
-    if config.train_on_eval_files is None:
-        found["train_on_eval_files"] = bool(own and own.config.train_on_eval_files is not False)
-    if config.skip_steps_without_targets is None:
-        found["skip_steps_without_targets"] = not own or bool(own.config.skip_steps_without_targets)
-    if config.eval_global_batch_size is None and config.eval_steps > 0:
-        usual = None if config.eval_per_device_batch_size else EVAL_GLOBAL_BATCH
-        found["eval_global_batch_size"] = (own and own.eval_global_batch_size) or usual
-    if config.read_repeated_files is None:
-        found["read_repeated_files"] = bool(saved and saved.config.read_repeated_files is not False)
-    if saved and "packing" in saved.data:
-        found |= {} if config.document_streams else {"document_streams": saved.data.get("document_streams", 1)}
-        fitted = any(key.startswith("packing_window") for key in saved.data)
-        found |= {"packing_window": "fitted" if fitted else "fixed"} if config.packing_window == "auto" else {}
-    return found
 
 
 def checksums(path: Path) -> dict[str, int]:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorstore as ts
 
 from maxtext.checkpoint import checksums, manifest, origin
-from maxtext.checkpoint.arrays import Arrays, block_sides, blocks, kvstore
+from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks, kvstore
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST, Checkpoint
 from maxtext.checkpoint.restoring import weight_arrays
 from maxtext.checkpoint.steps import COMMIT, Steps
@@ -82,7 +82,7 @@ def _check_related(first: Arrays, other: Arrays) -> None:
         store = first.open(name)
         matrix_ndim = 3 if weight.startswith("layers.") else 2
         if store.ndim >= matrix_ndim and store.size:  # Norms and biases can begin alike anyway.
-            index = next(blocks(store.shape, block_sides(store, BLOCK_ELEMENTS // 16, range(store.ndim))))
+            index = next(blocks(store.shape, block_lengths(store, BLOCK_ELEMENTS // 16, range(store.ndim))))
             parts = *first.read(store[index]), *other.read(other.open(theirs[weight])[index])
             a, b = (part.ravel()[:BLOCK_ELEMENTS].astype(np.float32) for part in parts)
             if a.std() > 0 and b.std() > 0:
@@ -97,7 +97,7 @@ def _check_related(first: Arrays, other: Arrays) -> None:
 def _read_back(written: Arrays) -> None:
     for name, expected in written.checksums.items():
         store, found = written.open(name), 0
-        for index in blocks(store.shape, block_sides(store, BLOCK_ELEMENTS, range(store.ndim))):
+        for index in blocks(store.shape, block_lengths(store, BLOCK_ELEMENTS, range(store.ndim))):
             found += checksums.of_block(written.read(store[index])[0], [part.start for part in index], store.shape)
         if found % checksums.MODULUS != expected:
             raise RunError(f"Another job has written to {written.path} too. Run one, or give another OUT.")
@@ -112,7 +112,7 @@ def _mean(sources: Sequence[Arrays], weight: str, folder: Path) -> int:
     names = [weight_arrays(each)[weight] for each in sources]
     stores = [each.open(name) for each, name in zip(sources, names, strict=True)]
     shape, read, written = stores[0].shape, [0] * len(sources), 0
-    block_shape = block_sides(stores[0], BLOCK_ELEMENTS, range(len(shape)))
+    block_shape = block_lengths(stores[0], BLOCK_ELEMENTS, range(len(shape)))
     metadata = {"shape": shape, "chunks": block_shape, "dtype": "<f4", "compressor": {"id": "zstd", "level": 1}}
     spec = {"driver": "zarr", "kvstore": kvstore(folder), "metadata": metadata, "store_data_equal_to_fill_value": True}
     target = _writing(folder, lambda: ts.open(spec, create=True, open=True).result())

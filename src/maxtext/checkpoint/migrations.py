@@ -13,9 +13,10 @@ from typing import Any
 
 from maxtext.checkpoint import origin
 from maxtext.configs import balancing, presets, values
+from maxtext.configs.derived import shares
 from maxtext.configs.files import CONFIGS
 from maxtext.configs.schema import Config, Optimization
-from maxtext.convert.huggingface.tokenizer import write_tokenizer
+from maxtext.convert.huggingface.tokenizer import files as tokenizer_files
 from maxtext.errors import InputError
 
 Manifest = dict[str, Any]
@@ -44,7 +45,7 @@ def _from_format_2(manifest: Manifest) -> Manifest:
     """
     absent: Manifest = {"plugins": [], "origin": {}, "metrics_file": "", "mean_of": []}
     absent |= {"sources": None, "evaluations": {}, "tokenizer": None}
-    settings = before_the_keys(dict(manifest["data"])) | dict(manifest["settings"])
+    settings = format_2_defaults(dict(manifest["data"])) | dict(manifest["settings"])
     implied = {key: value for key, value in FORMAT_2_DATA_RULES.items() if settings.get(key) is None}
     return absent | manifest | {"settings": settings, "implied_settings": implied}
 
@@ -52,7 +53,7 @@ def _from_format_2(manifest: Manifest) -> Manifest:
 MIGRATIONS: dict[int, Callable[[Manifest], Manifest]] = {1: _from_format_1, 2: _from_format_2}
 
 
-def before_the_keys(data: dict[str, Any]) -> dict[str, Any]:
+def format_2_defaults(data: dict[str, Any]) -> dict[str, Any]:
     """Returns what a format 2 run had for keys that its settings lack, given the identity of its training `data`.
 
     A key that is not returned had its present default.
@@ -77,7 +78,19 @@ def trusted_origin_files(files: origin.Files, config: Config, tokenized_text: bo
     return origin.without_tokenizer(files) if tokenized_text else files
 
 
-def kept(config: Config, saved: Config) -> dict[str, Any]:
+def sources_without_files(data: dict[str, Any], config: Config) -> list[dict[str, Any]]:
+    """Returns the data sources of a run whose manifest describes none, from its `data` identity and its `config`.
+
+    Releases that described none know a source only by its fingerprint and its paths.
+    """
+    key = config.files_key("train")
+    listed = data.get(key, [])
+    fingerprints = [listed] if isinstance(listed, str) else [fingerprint for fingerprint, _ in listed]
+    names = [share.patterns for share in shares(key, getattr(config, key))]
+    return [{"key": known, "name": name, "files": []} for known, name in zip(fingerprints, names, strict=False)]
+
+
+def preserved_settings(config: Config, saved: Config) -> dict[str, Any]:
     """Returns the values that the job must take from the settings of the checkpoint that it goes on from."""
     keys = []
     if config.balancing_recipe != saved.balancing_recipe and balancing.RECIPE not in config.model_fields_set:
@@ -90,13 +103,13 @@ def kept(config: Config, saved: Config) -> dict[str, Any]:
     return {key: getattr(saved, key) for key in unstated if getattr(saved, key) != getattr(config, key)}
 
 
-def kept_from_maxtext(config: Config) -> dict[str, Any]:
+def preserved_from_maxtext(config: Config) -> dict[str, Any]:
     """Returns the values to keep when continuing from MaxText's checkpoint, whose presets have no balancing recipe."""
     is_preset = not presets.is_hugging_face(config.model_name)
     conventions = presets.named_defaults("conventions.yml", "conventions", config.conventions)
     stated = presets.model_settings(config.model_name, CONFIGS) if is_preset else {}
     theirs = {key: values.typed(key, each) for key, each in (conventions | stated).items() if key in balancing.KEYS}
-    return kept(config, Config.model_validate(theirs))
+    return preserved_settings(config, Config.model_validate(theirs))
 
 
 def _patterns(config: Optimization) -> set[str]:
@@ -115,5 +128,5 @@ def _names_another_tokenizer(config: Config, of_source: bytes) -> bool:
         if named and named.value == path:
             return False
     with suppress(InputError):
-        return write_tokenizer.copied(config).get(origin.TOKENIZER) != of_source
+        return tokenizer_files.copied(config).get(origin.TOKENIZER) != of_source
     return True

@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from maxtext.configs import huggingface, presets
 from maxtext.configs.schema import Config
-from maxtext.convert.huggingface.tokenizer import write_tokenizer
+from maxtext.convert.huggingface.tokenizer import files as tokenizer_files
 from maxtext.errors import InputError
 from maxtext.storage import buckets, hub
 
 FOLDER = "origin"
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
-TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", write_tokenizer.TOOL_TEMPLATE
+TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", tokenizer_files.TOOL_TEMPLATE
 OWN_TEMPLATES = "chat_templates.json"  # By name, if the settings give a second one for tools.
 TOKENIZERS = {"huggingface": TOKENIZER} | huggingface.TOKENIZER_FILES  # By tokenizer_type.
 IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -25,7 +25,7 @@ def of_source(config: Config) -> Files:
         source = config.model_name if presets.is_hugging_face(config.model_name) else ""
     if not source or not _read(source, CONFIG):
         return {}
-    names = (CONFIG, GENERATION, TOKENIZER, *write_tokenizer.companions(source))
+    names = (CONFIG, GENERATION, TOKENIZER, *tokenizer_files.companions(source))
     return {name: content for name in names if (content := _read(source, name))}
 
 
@@ -40,7 +40,7 @@ def without_templates(files: Files) -> Files:
 
 def is_name(name: str) -> bool:
     """Returns whether a manifest's name for an origin file stays inside the origin folder."""
-    return "/" not in name.removeprefix(f"{write_tokenizer.NAMED_TEMPLATES}/")
+    return "/" not in name.removeprefix(f"{tokenizer_files.NAMED_TEMPLATES}/")
 
 
 def without_ids(files: Files) -> Files:

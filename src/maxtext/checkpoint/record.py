@@ -81,7 +81,9 @@ def starting_point(config: Config) -> StartingPoint:
 
     Whether it exists and suits the job is left to `suitability`.
     """
-    steps = [*manifest.whole_steps(config.checkpoint_dir)] if config.run_name and config.enable_checkpointing else []
+    steps = (
+        [*manifest.committed_steps(config.checkpoint_dir)] if config.run_name and config.enable_checkpointing else []
+    )
     for path in steps:
         if saved := _readable(path, config):
             return StartingPoint("own", str(config.checkpoint_dir), path, saved)

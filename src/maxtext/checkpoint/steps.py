@@ -27,7 +27,7 @@ CONTENTS = {*BEFORE_MANIFEST, "manifest", COMMIT, "_CHECKPOINT_METADATA"}  # The
 ARRAY_FILES = re.compile(r"ocdbt\.process_\d+|params\..+|array_metadatas|d|manifest\.ocdbt|_METADATA|_sharding")
 
 
-def whole_steps(folder: Path) -> Iterator[Path]:
+def committed_steps(folder: Path) -> Iterator[Path]:
     """Yields the folders of the committed steps, newest first."""
     in_place = _written_in_place(folder)
     numbered = [path for path in access.children(folder) if path.name.isdecimal()]
@@ -45,11 +45,11 @@ def temporary_folders(folder: Path) -> set[Path]:
     return {path for path in found if not _foreign_entries(path)}
 
 
-def holds_only_drafts(folder: Path) -> bool:
+def holds_only_temporary_folders(folder: Path) -> bool:
     """Returns whether nothing would be left once our temporary folders are removed."""
     uncommitted = temporary_folders(folder)
     names = {IN_PLACE} | {path.name for pending in uncommitted for path in (pending, _temporary_mark(pending))}
-    return _names(folder) <= names and not any(whole_steps(folder))
+    return _names(folder) <= names and not any(committed_steps(folder))
 
 
 def unreadable(step: Path, problem: str) -> InputError:
@@ -66,7 +66,7 @@ class Steps:
     """Changes a checkpoints folder, on one host only. It prunes only steps that it found at first or committed."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.committed = folder, [int(path.name) for path in whole_steps(folder)]
+        self.folder, self.committed = folder, [int(path.name) for path in committed_steps(folder)]
         self.in_place, self.uncommitted, self.spared = _written_in_place(folder), temporary_folders(folder), set[int]()
         if not self.in_place and not access.with_retries(folder, self._can_rename):
             for step in self.committed:

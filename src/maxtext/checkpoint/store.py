@@ -70,7 +70,7 @@ class Store:
                     raise Unavailable(f"{folder} has step {newest}, which it did not list a moment ago", START_AGAIN)
                 self.steps.make_way(first or 0)
                 self.steps.sweep()
-        self.saved = set(peers.first_hosts(self.steps.committed if self.is_primary else None))
+        self.saved = set(peers.from_first_host(self.steps.committed if self.is_primary else None))
         # GPUs' replicas can differ in their last bits, so there the first is written whole, as it is checksummed.
         arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=jax.default_backend() != "gpu")
         registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
@@ -111,7 +111,7 @@ class Store:
                 self.wait()
 
         try:
-            access.retrying(SaveFailed, time.monotonic() + access.retry_limit(), peers.first_hosts)(attempt)
+            access.retrying(SaveFailed, time.monotonic() + access.retry_limit(), peers.from_first_host)(attempt)
         except SaveFailed as error:
             self.failure = Unavailable(error.problem, error.advice)
             raise self.failure from error
@@ -141,7 +141,7 @@ class Store:
             name = self.steps.begin(step) if self.is_primary else ""
             if name is None:
                 raise RunError(f"Another job has written step {step} of {self.folder}, so this one saves no more.")
-        return self.folder / peers.first_hosts(name)
+        return self.folder / peers.from_first_host(name)
 
     def _start(self, step: int, temporary: Path, arrays: dict[str, jax.Array], files: dict[str, bytes]) -> None:
         """Starts one attempt in a thread. A retry writes the same bytes, so late writes of the last do no harm."""

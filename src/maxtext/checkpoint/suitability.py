@@ -10,7 +10,7 @@ from maxtext.configs import files, huggingface, pyconfig
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Architecture, Config
-from maxtext.convert.huggingface.weights.write_config import MUP_KEYS
+from maxtext.convert.huggingface.config_json import MUP_KEYS
 from maxtext.errors import InputError, accessing
 from maxtext.specs.groups import frozen_weights
 from maxtext.specs.model import model_spec

@@ -12,7 +12,7 @@ from maxtext.checkpoint.record import Record
 from maxtext.configs import files, presets, pyconfig
 from maxtext.configs.files import Setting, Settings, is_set
 from maxtext.configs.schema import Architecture, Chat, Config, Tokenization
-from maxtext.convert.huggingface.weights import write_config
+from maxtext.convert.huggingface import config_json
 from maxtext.errors import InputError, note
 from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
@@ -38,7 +38,7 @@ def configured(argv: Sequence[Any], run_first: bool, in_use: Sequence[str] = ())
     elif run := record.of_weights(source):
         given = _without_copied(given, run)
         own = _inherited(run, given, beside)
-    elif not (record.step_of(source) or given.keys() & MODEL_KEYS or hub.locate(source, write_config.PLAIN_CONFIG)):
+    elif not (record.step_of(source) or given.keys() & MODEL_KEYS or hub.locate(source, config_json.PLAIN_CONFIG)):
         raise InputError(f"{source} holds no checkpoint. Give a run, RUN/checkpoints/STEP or a Hugging Face model.")
     return pyconfig.announced(given, beside, in_use, own, trains=False), source
 
@@ -78,7 +78,7 @@ def _inherited(run: Record, given: Settings, beside: Path) -> Settings:
     """Returns the settings of one of our checkpoints. Each key that the user gives replaces only itself."""
     if not pyconfig.peek("plugins", given):
         run.saved.check_plugins()
-    keys = write_config.MODEL_KEYS | ARITHMETIC | _tokenizer_keys(run.config, given) | _held_out_keys(run.config, given)
+    keys = config_json.MODEL_KEYS | ARITHMETIC | _tokenizer_keys(run.config, given) | _held_out_keys(run.config, given)
     if not any(used["category"] in (*registry.IN_THE_MODEL, "data_format") for used in run.saved.plugins):
         keys -= {"plugin_options"}  # They belong to plug-ins that only training loads, such as a schedule.
     if pyconfig.peek("apply_chat_template", given):

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from maxtext.configs import balancing, checks
-from maxtext.configs.derived import balanced_rows, rows_of, stages
+from maxtext.configs.derived import balanced_sequences, micro_batch_sequences, stages
 from maxtext.configs.fields import defaults, divisors
 from maxtext.configs.files import EXCLUSIVE_KEYS, Settings, is_set
 from maxtext.configs.schema import Batching, Config
@@ -31,7 +31,7 @@ def as_loaded(config: Config, given: Settings) -> Config:
     if not (global_batch := config.global_batch_size):
         return config
     if "per_device_batch_size" not in given:
-        config = config.updated({"per_device_batch_size": 0})
+        config = config.updated({"per_device_batch_size": None})
     if config.enable_rampup_batch_size:
         return config
     return _with_steps(config, {0: global_batch})
@@ -64,7 +64,7 @@ def with_batch(config: B, devices: int) -> B:
     suitable = [size for size in divisible if _keeps_groups_whole(config, size, devices, global_batch)]
     best = max((size for size in suitable if size <= default), default=min(suitable, default=global_batch / devices))
     per_device = config.per_device_batch_size or best
-    micro_batch = max(rows_of(devices, per_device), 1)
+    micro_batch = max(micro_batch_sequences(devices, per_device), 1)
     if global_batch % micro_batch:
         other = f", or a per_device_batch_size from {divisible[:12]}" if divisible else ""
         raise InputError(
@@ -84,7 +84,7 @@ def at_batch_size(config: Config, per_device: float) -> Config:
 def batches(config: Batching, devices: int) -> dict[int, int]:
     """Returns the global batch size, keyed by the first step that has that size."""
     count = config.gradient_accumulation_steps
-    return {step: rows_of(devices, size) * count for step, size in stages(config, devices)}
+    return {step: micro_batch_sequences(devices, size) * count for step, size in stages(config, devices)}
 
 
 def multiples_near(number: int, unit: int) -> str:
@@ -98,7 +98,7 @@ def _keeps_groups_whole(config: Batching, per_device: int, devices: int, global_
         return True
     replicas = max(config.ici_diloco_parallelism, 1) * max(config.dcn_diloco_parallelism, 1)
     balanced = config.num_experts > 1 and config.load_balance_loss_weight > 0
-    group = replicas * balanced_rows(config, global_batch // replicas or 1) if balanced else 1
+    group = replicas * balanced_sequences(config, global_batch // replicas or 1) if balanced else 1
     return per_device % (config.rows_per_pass or 1) == 0 and per_device * devices % group == 0
 
 

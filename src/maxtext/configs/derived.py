@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from maxtext.configs.schema import Batching, Data, Diloco, Objective, Schedule
+from maxtext.configs.schema import Batching, Data, Diloco, ObjectiveKeys, Schedule
 from maxtext.errors import InputError, brief
 
 # How each library turns a fraction of the schedule into steps.
@@ -64,12 +64,12 @@ def syncs(config: Diloco) -> Syncs:
     return Syncs(max(round(config.diloco_sync_period / fragments), 1), fragments)
 
 
-def rows_of(devices: int, per_device: float) -> int:
+def micro_batch_sequences(devices: int, per_device: float) -> int:
     """Returns the sequences in a micro-batch, rounded down. A size of 0.33333333 on three devices gives one."""
     return int(devices * per_device + 1e-6)
 
 
-def balanced_rows(config: Objective, global_batch: int) -> int:
+def balanced_sequences(config: ObjectiveKeys, global_batch: int) -> int:
     """Returns the number of consecutive sequences over which the routers' balancing loss is taken."""
     by_sequence = config.load_balance_form in ("maxtext", "switch", "deepseek")
     return config.load_balance_group_seqs or (1 if by_sequence else global_batch)
@@ -89,7 +89,7 @@ def stages(config: Batching, devices: int) -> list[Stage]:
     count = round((config.sequences_per_device - start) / increment) if config.enable_rampup_batch_size else 0
     for size in (start + number * increment for number in range(count)):
         found.append(Stage(step, size))
-        step += -(-config.global_rampup_samples // (count * max(rows_of(devices, size), 1)))
+        step += -(-config.global_rampup_samples // (count * max(micro_batch_sequences(devices, size), 1)))
     return [*found, Stage(step, config.sequences_per_device)]
 
 
@@ -120,10 +120,12 @@ def shares(key: str, text: str, with_unused: bool = False) -> list[Share]:
     """Parses a mixture in MaxText's form, PATTERN,WEIGHT;PATTERN,WEIGHT."""
     if ";" not in text and not re.fullmatch(r"[^,]*[^\d,], *[\d.]+|[^,]+, *(\d*\.\d+|1)", text):
         return [Share(text, 1)]
-    return weighed(key, [entry.rpartition(",")[::2] for entry in text.split(";") if entry.strip()], with_unused)
+    return normalized_shares(
+        key, [entry.rpartition(",")[::2] for entry in text.split(";") if entry.strip()], with_unused
+    )
 
 
-def weighed(key: str, pairs: list[tuple[str, str]], with_unused: bool = False) -> list[Share]:
+def normalized_shares(key: str, pairs: list[tuple[str, str]], with_unused: bool = False) -> list[Share]:
     """Normalizes weights to billionths, so that 3 to 7 is the same mixture as 0.3 to 0.7.
 
     A source of weight 0 is left out unless `with_unused` is set.

@@ -12,9 +12,6 @@ import yaml
 from maxtext.errors import InputError, brief, note
 from maxtext.storage import access, buckets
 from maxtext.storage.paths import user_path
-from maxtext.storage.paths import without_parents as without_parents
-from maxtext.storage.text import RepeatedKey as RepeatedKey
-from maxtext.storage.text import parse_json as parse_json
 from maxtext.storage.text import read_text
 
 _PACKAGE = Path(__file__).parent

@@ -9,12 +9,13 @@ from typing import Any, Literal, get_args, get_origin
 
 from maxtext import registry
 from maxtext.configs import checks, fields
-from maxtext.configs.files import MAX_BYTES, Settings, parse_yaml, user_path
+from maxtext.configs.files import MAX_BYTES, Settings, parse_yaml
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, brief, suggestion
 from maxtext.layers.sizes import ABSENT
 from maxtext.registry import Kind
 from maxtext.storage import access, buckets
+from maxtext.storage.paths import user_path
 
 KEYS = {
     "mixer": "attention_pattern",

@@ -42,7 +42,7 @@ def announced(
     """Builds the config as `resolve` does, applies its storage retry limit, and prints the notes about it."""
     _set_retry_limit(given)
     config, unused = resolve(given, beside, inherited, in_use, trains)
-    access.patience = config.storage_retry_seconds
+    access.retry_seconds = config.storage_retry_seconds
     if unused:
         note(f"without effect here: {'; '.join(unused)}")
     if presets.is_hugging_face(config.model_name, beside):
@@ -72,7 +72,7 @@ def _set_retry_limit(known: Settings) -> None:
     """Applies storage_retry_seconds early, as the config file and the model's files can be in a bucket too."""
     setting = known.get("storage_retry_seconds")
     if setting and "${" not in str(setting.value):
-        access.patience = values.typed("storage_retry_seconds", setting)
+        access.retry_seconds = values.typed("storage_retry_seconds", setting)
 
 
 def resolve(

@@ -29,7 +29,7 @@ from maxtext.configs.fields import (
 from maxtext.layers.attention.keys import AttentionKeys
 from maxtext.layers.delta_rule.keys import DeltaKeys
 from maxtext.layers.moe.keys import ExpertKeys, Routing
-from maxtext.storage.paths import user_path, without_parents
+from maxtext.storage.paths import resolve_parents, user_path
 
 Dtype = Literal["bfloat16", "float32"]
 TensorPlacement = Literal["remat", "device", "offload"]
@@ -70,7 +70,7 @@ class Run(Plugins):
 
     @property
     def run_directory(self) -> Path:
-        return without_parents(user_path(self.base_output_directory or "maxtext_output") / self.run_name).absolute()
+        return resolve_parents(user_path(self.base_output_directory or "maxtext_output") / self.run_name).absolute()
 
     @property
     def checkpoint_dir(self) -> Path:
@@ -129,7 +129,7 @@ class Model(Architecture, Routing, Plugins):
 
 
 class Batching(Group):
-    per_device_batch_size: NonNegative  # 0 until `budget.with_batch` has chosen it.
+    per_device_batch_size: Positive | None  # None until `budget.with_batch` has chosen it.
     eval_per_device_batch_size: NonNegative
     gradient_accumulation_steps: Count
     global_batch_size: Count | None
@@ -334,7 +334,7 @@ class Schedule(Group):
         return False
 
 
-class Objective(Group):
+class ObjectiveKeys(Group):
     objective: Name
     z_loss_multiplier: NonNegative
     mtp_loss_scaling_factor: NonNegative
@@ -348,12 +348,12 @@ class Objective(Group):
     router_metrics_group_seqs: Count | None
 
 
-class Reporting(Objective, Data):
+class Reporting(ObjectiveKeys, Data):
     peak_device_tflops: NonNegative | None
     flops_form: Literal["maxtext", "olmo_core"]
 
 
-class Optimization(Schedule, Objective, Plugins):
+class Optimization(Schedule, ObjectiveKeys, Plugins):
     routed_bias_update_rate: NonNegative
     opt_type: str
     adam_b1: Decay
@@ -428,7 +428,7 @@ class Parallelism(Batching, Diloco):
     olmo_data_parallel_ranks: Count
 
 
-class KeptTensors(Group):
+class RematKeys(Group):
     """Holds the per-tensor keys of remat_policy=custom."""
 
     decoder_layer_input: Literal["device", "offload"]
@@ -499,7 +499,7 @@ class Matmuls(Group):
         return "mlp" if self.use_te_comm_gemm_overlap else ""
 
 
-class Speed(Data, KeptTensors, Splash, Splitting, Matmuls):
+class Speed(Data, RematKeys, Splash, Splitting, Matmuls):
     gradient_reduce_dtype: Literal["auto", "bfloat16", "float32"]
     optimizer_memory_host_offload: bool
     shard_optimizer_over_data: bool

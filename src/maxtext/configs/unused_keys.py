@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from maxtext.configs.checks import asks_for
-from maxtext.configs.schema import Config, KeptTensors
+from maxtext.configs.schema import Config, RematKeys
 from maxtext.layers.attention import keys as attention
 from maxtext.layers.delta_rule import keys as delta_rule
 from maxtext.layers.mlp import keys as mlp
@@ -118,7 +118,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ),
         ("init_std", config.init_std is not None, "init_cutoff"),
         ("logits_via_embedding=true", config.logits_via_embedding, "normalize_embedding_logits"),
-        ("remat_policy=custom", config.remat_policy == "custom", " ".join(KeptTensors.model_fields)),
+        ("remat_policy=custom", config.remat_policy == "custom", " ".join(RematKeys.model_fields)),
         ("opt_type=schedule_free_adamw", schedule_free, with_prefix("schedule_free_")),
         ("opt_type=muon", muon, with_prefix("muon_")),
         ("num_experts above 1", moe, "muon_include_routers"),

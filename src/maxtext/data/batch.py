@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-NO_TARGET = -1
-
 
 @dataclass(slots=True)
 class MaskedTokens:
@@ -59,8 +57,6 @@ def assemble(sequences: Sequence[Segments], size: int, length: int, packed: bool
     for index, sequence in enumerate(sequences):
         start = 0
         for number, tokens in enumerate(sequence, start=1):
-            if isinstance(tokens, np.ndarray) and tokens[-1] == NO_TARGET:
-                tokens = without_final_target(tokens[:-1])
             count = len(tokens) - 1
             span = index, slice(start, start + count)
             if isinstance(tokens, MaskedTokens):

@@ -64,9 +64,6 @@ class Loader:
         """The number of data shards that hosts can read separately."""
         return self.dataset.shards
 
-    lanes = shards
-    supplies = property(lambda self: self.sources)
-
     def batches(
         self, cursor: Cursor, size: int | None = None, own: Sequence[int] | None = None
     ) -> Generator[tuple[Batch, Cursor]]:
@@ -79,13 +76,13 @@ class Loader:
             yield from (read[:2] for read in reads)
 
     def reads(
-        self, cursor: Cursor, size: int | None = None, own: Sequence[int] | None = None, all_lanes: bool = False
+        self, cursor: Cursor, size: int | None = None, own: Sequence[int] | None = None, all_shards: bool = False
     ) -> Generator[Read]:
-        """Yields a `Read` for each of `batches`. Without `all_lanes`, they end once a shard of this host runs out."""
+        """Yields a `Read` for each of `batches`. Without `all_shards`, they end once a shard of this host runs out."""
         size = size or self.size
         if self.split == "train":
             self._resolve_auto_keys(cursor)
-        reading = self._read(cursor, size, range(size) if own is None else own, all_lanes)
+        reading = self._read(cursor, size, range(size) if own is None else own, all_shards)
         limited = itertools.islice(reading, self.limit)
         depth = max(2, min(PREFETCH_TOKENS // (size * self.config.max_target_length), PREFETCH_BATCHES))
         thread = ThreadPoolExecutor(1)

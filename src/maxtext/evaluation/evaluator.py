@@ -82,12 +82,6 @@ class Evaluator:
             return is_last
         return is_last or step in range(config.eval_start_step, config.steps, config.eval_interval)
 
-    # BEGIN until handoff
-    def _held_out_batches(self) -> object:
-        return self.evaluations[fingerprints.HELD_OUT].batches()  # type: ignore[attr-defined]
-
-    # END until handoff
-
 
 def _warn_of_misleading_scores(program: Program) -> None:
     """Warns of settings under which the scores of sets and tasks do not mean what they seem to."""
@@ -96,8 +90,3 @@ def _warn_of_misleading_scores(program: Program) -> None:
     quantization = program.config.quantization
     if quantization not in ("", "te_no_quant"):
         warn(f"quantization={quantization} scales by whole tensors, so scores vary a little with the batch")
-
-
-# BEGIN until handoff
-Evaluation = Evaluator
-# END until handoff

@@ -64,7 +64,7 @@ class Decoder:
     ) -> list[list[int]]:
         """Returns up to `most` new tokens for each prompt. `is_done` gets a prompt's new tokens after each one."""
         program, longest, count = self.program, self.program.config.max_target_length, len(prompts)
-        ways, rows = program.layout.size(*TOKENS), count + -count % program.fewest_rows
+        ways, rows = program.layout.size(*TOKENS), count + -count % program.min_sequences
         needed = max(max(map(len, prompts)) + most, SMALLEST_CACHE)
         capacity = longest if ways > 1 else min(1 << (needed - 1).bit_length(), longest)
         texts, new = [list(prompt) for prompt in prompts] + [[]] * (rows - count), [list[int]() for _ in prompts]

@@ -24,7 +24,7 @@ from maxtext.parallel.feed import Feed
 from maxtext.specs.layout import TOKENS
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.state import TrainState
-from maxtext.trainers.step import over_passes
+from maxtext.trainers.step import over_micro_batches
 
 
 class Scores(NamedTuple):
@@ -62,8 +62,8 @@ class Likelihoods:
         A batch is one micro-batch for each core, with no more tokens than a micro-batch of held-out data.
         """
         program, count = self.program, len(packed.sequences)
-        multiple = program.fewest_rows * program.tuning.cores
-        largest = program.tuning.cores * program.feed(program.layout.eval_batch, training=False).sides[1]
+        multiple = program.min_sequences * program.tuning.cores
+        largest = program.tuning.cores * program.feed(program.layout.eval_batch, training=False).dims[1]
         largest *= program.config.max_target_length // packed.length
         smallest = max(min(largest // 4, count), 1)
         sizes = range(largest + -largest % multiple, smallest - 1, -multiple)
@@ -75,14 +75,14 @@ class Likelihoods:
         program, batch = self.program, jax.tree.map(self._feed(packed).shape, packed.batch(0, 1)[0])
         segmented = packed.shared or self._max_segments != 1
         score = partial(_score_micro_batch, program.model, packed.shared, segmented)
-        step = jax.jit(over_passes(score, program.model), out_shardings=program.rules.sharding())
+        step = jax.jit(over_micro_batches(score, program.model), out_shardings=program.rules.sharding())
         weights = self._replicate.eval_shape(program.weights) if program.model.target.cores else program.weights
         with program.tracing():
             return step.trace(weights, batch)
 
     def compile(self, packed: PackedRequests) -> jax.stages.Compiled:
         """Returns the compiled step for these requests. Every host must call this."""
-        shape = self._feed(packed).sides, packed.length, packed.scored_length, packed.shared
+        shape = self._feed(packed).dims, packed.length, packed.scored_length, packed.shared
         if shape not in self._steps:
             self._steps[shape] = compile_step(self.program, self.traced(packed))
         return self._steps[shape]

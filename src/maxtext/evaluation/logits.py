@@ -26,7 +26,7 @@ class LogitsFunction:
         program, ids = self._program, _checked_ids(tokens, self._program.config)
         count, length = np.atleast_2d(ids).shape
         multiple = program.config.max_target_length if program.layout.size(*TOKENS) > 1 else LENGTH_MULTIPLE
-        padding = (0, -count % program.fewest_rows), (0, -length % multiple)
+        padding = (0, -count % program.min_sequences), (0, -length % multiple)
         padded = np.pad(np.atleast_2d(ids), padding)
         padding_mask = np.pad(np.ones((count, length), bool), padding)
         with program.tracing():

@@ -28,11 +28,3 @@ def open_sets_and_tasks(config: Config) -> dict[str, EvalSet | EvalTask]:
 def fingerprints(sources: dict[str, EvalSet | EvalTask]) -> dict[str, str]:
     """Returns the fingerprint of each set and task, by name."""
     return {name: of_requests(source) for name, source in sources.items()}
-
-
-# BEGIN until handoff
-def opened(config: Config) -> tuple[None, dict[str, EvalSet | EvalTask]]:
-    return None, open_sets_and_tasks(config)
-
-
-# END until handoff

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maxtext.configs.schema import Data
-from maxtext.data.batch import NO_TARGET, Batch, assemble
+from maxtext.data.batch import Batch, assemble, without_final_target
 from maxtext.data.mixing.order import OlmoCoreOrder
 from maxtext.data.readers import paths
 from maxtext.data.readers.files import opened
@@ -59,7 +59,7 @@ class PerplexitySets:
         """Yields the batches of one set."""
         documents = self.sets[name]
         for start in range(0, len(documents), self.size):
-            sequences = [[np.append(tokens, NO_TARGET)] for tokens in documents[start : start + self.size]]
+            sequences = [[without_final_target(tokens)] for tokens in documents[start : start + self.size]]
             batch = assemble(sequences, self.size, self.config.max_target_length, self.config.packed)
             lengths = batch.padding_mask.sum(1, dtype=np.int32)  # Each is one more than the number of targets.
             yield batch._replace(share=lengths)

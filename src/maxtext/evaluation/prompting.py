@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from maxtext.configs.schema import Config
-from maxtext.data.chat.targets import Template, template_of
+from maxtext.data.chat.targets import Template
+from maxtext.data.chat.templates import template_of
 from maxtext.data.tokenization.tokenizers import Conversation, Tokenizer
 from maxtext.errors import InputError
 
@@ -18,10 +19,9 @@ class ChatPrompts:
     """Renders conversations with the chat template, and holds the tokenizer and stop ids for the result."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
-        try:
-            self.template = Template(config.updated({"sft_train_on_completion_only": False}), tokenizer)
-        except InputError as error:
-            raise InputError(str(error).replace("use_sft=true", "apply_chat_template")) from error
+        self.template = Template(
+            config.updated({"sft_train_on_completion_only": False}), tokenizer, "apply_chat_template"
+        )
         self.source = template_of(config)[1]
         self.stop_ids = {*self.template.stop_ids(), tokenizer.eos}
         # A template writes its own BOS, and spells its special tokens.

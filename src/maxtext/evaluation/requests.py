@@ -82,10 +82,10 @@ class PackedRequests:
             for group in groups:
                 packing.add(group, self._size(group))
             packings.append(packing)
-            if packing.tokens >= FULL_ENOUGH * length * len(packing.rows):
+            if packing.tokens >= FULL_ENOUGH * length * len(packing.sequences):
                 break
-        best = min(packings, key=lambda packing: packing.length * len(packing.rows))
-        self.sequences, self.length = best.rows, best.length
+        best = min(packings, key=lambda packing: packing.length * len(packing.sequences))
+        self.sequences, self.length = best.sequences, best.length
         most_scored = max(sum(map(self._continuation_size, sequence)) for sequence in self.sequences)
         self.scored_length = min(most_scored + -most_scored % max(self.length // 8, 1), self.length)
 

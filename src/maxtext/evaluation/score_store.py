@@ -8,12 +8,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from maxtext.configs.files import user_path
 from maxtext.errors import note
 from maxtext.metrics.json_lines import try_lock, with_additions
 from maxtext.metrics.records import METRICS, replace
 from maxtext.metrics.report import Record
 from maxtext.storage import access
+from maxtext.storage.paths import user_path
 
 
 class ScoreStore:

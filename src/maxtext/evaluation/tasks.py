@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxtext.configs.files import parse_json
 from maxtext.configs.schema import Data
 from maxtext.data.readers import paths
 from maxtext.data.readers.files import opened
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, brief, warn
 from maxtext.evaluation import requests
+from maxtext.storage.text import parse_json
 
 MAX_CHARACTERS = 2**28
 FEWEST_ITEMS = 30  # A task with fewer gets a warning.

@@ -14,7 +14,7 @@ SOURCES_SHOWN = 5
 
 
 @dataclass
-class Report:
+class CompileReport:
     """The memory, FLOPs and traffic of one compiled training step."""
 
     target: str

@@ -84,7 +84,7 @@ def _run_sharded(
             bound = partial(bound, sinks=local_sinks)
         if "gather" in strategy:
             return context.with_all_keys(bound, strategy.startswith("balanced"), query, key, value)
-        return context.on_whole_rows(bound, query, key, value) if strategy else bound(query, key, value)
+        return context.on_whole_sequences(bound, query, key, value) if strategy else bound(query, key, value)
 
     # Where devices outnumber the KV heads, each KV head is replicated on several of them.
     head_axes = rules.tensor + rules.axes("context") if strategy == "ulysses" else rules.tensor
@@ -93,7 +93,7 @@ def _run_sharded(
     if copies > 1:
         key, value = (jnp.repeat(x, copies, axis=2) for x in (key, value))
     specs = [rules.wide, rules.wide, rules.wide, PartitionSpec(rules.batch), PartitionSpec(rules.tensor)]
-    return rules.local(per_device, specs, rules.wide)(query, key, value, segments, sinks)
+    return rules.shard_map(per_device, specs, rules.wide)(query, key, value, segments, sinks)
 
 
 def _select_kernel(target: Target, head_dim: int) -> Callable[..., Array]:

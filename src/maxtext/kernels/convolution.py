@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxtext.kernels.barrier import materialised
+from maxtext.kernels.barrier import materialize
 
 
 @jax.custom_vjp
@@ -24,7 +24,7 @@ def _backward(operands: Any, d_output: Array) -> tuple[Array, Array, None]:
     """Computes the gradients from the operands alone, and sums those of all taps in one sweep over the tokens."""
     x, taps, positions = operands
     (d_sum,) = jax.vjp(jax.nn.silu, _convolve(x, taps, positions))[1](d_output.astype(jnp.float32))
-    d_sum = materialised(d_sum.astype(x.dtype))  # Or XLA would compute it again for each tap.
+    d_sum = materialize(d_sum.astype(x.dtype))  # Or XLA would compute it again for each tap.
     later = zip(_shifts(d_sum, taps, back=False), _document_masks(x, taps, positions, back=False), strict=True)
     d_terms = [d_later.astype(jnp.float32) * mask for d_later, mask in later]
     d_x = reduce(jnp.add, (term * taps[:, 0, tap] for tap, term in enumerate(d_terms)))

@@ -41,7 +41,7 @@ def cross_entropy(
         if axes:
             hidden, targets, weights = jax.lax.all_gather((hidden, targets, weights), axes, axis=1, tiled=True)
             targets -= len(table) * jax.lax.axis_index(axes)
-        if target.tuning.tiles_span_rows:
+        if target.tuning.tiles_span_sequences:
             hidden, targets, weights = (x.swapaxes(0, 1) for x in (hidden, targets, weights))
         table = widened(table) if target.tuning.platform == "cpu" else table
         sums = kernel(hidden.reshape(-1, hidden.shape[-1]), table, targets.ravel(), weights.ravel(), z_weight, cap)
@@ -79,7 +79,7 @@ def token_scores(hidden: Array, table: Array, targets: Array, cap: float | None,
 
     token_axes = rules.axes("context") if targets.shape[1] % rules.size(rules.axes("context")) == 0 else ()
     spec = PartitionSpec(rules.batch, token_axes)
-    sharded = rules.local(per_device, [spec, spec, PartitionSpec(axes)], spec)
+    sharded = rules.shard_map(per_device, [spec, spec, PartitionSpec(axes)], spec)
     return sharded(hidden, targets, rules.gather(table, hidden.dtype, axes))
 
 

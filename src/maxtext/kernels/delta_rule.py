@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxtext.kernels.barrier import materialised
+from maxtext.kernels.barrier import materialize
 from maxtext.kernels.delta_chunks import Chunks, across_chunks, exact_matmul, levels, rounded
 from maxtext.kernels.matmul import nn, nt, tn
 from maxtext.kernels.tokamax_delta_rule import tokamax_delta_rule
@@ -93,7 +93,7 @@ def chunked(
         x = jnp.pad(x, ((0, 0), (0, groups * group_size * size - length), (0, 0), (0, -x.shape[-1] % multiple)))
         return x.reshape(batch, -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
 
-    query, key = (materialised(to_chunks(x)) for x in (query, key))  # Or XLA stores them in both orders.
+    query, key = (materialize(to_chunks(x)) for x in (query, key))  # Or XLA stores them in both orders.
     value, log_decay, beta = (
         to_chunks(value),
         to_chunks(log_decay, 1) if scalar_decay else to_chunks(log_decay),
@@ -142,7 +142,7 @@ def _with_scalar_decay(query: Array, key: Array, log_decay: Array) -> tuple[Arra
     coarse, fine = (x.cumsum(-2) for x in (coarse, log_decay - coarse))
     between = jnp.exp(earlier * ((coarse - coarse.mT) + (fine - fine.mT)))
     to_end = jnp.exp(earlier[-1:].T * ((coarse[..., -1:, :] - coarse) + (fine[..., -1:, :] - fine)))
-    same_key = materialised(key)  # Or XLA would copy both matmuls' operands into one.
+    same_key = materialize(key)  # Or XLA would copy both matmuls' operands into one.
     dots = _dot_products(key, key), _dot_products(query, same_key)
     overlaps, scores = (_repeat_heads(x, log_decay.shape[2]) * between for x in dots)
     return overlaps * earlier, scores * up_to, jnp.exp(coarse + fine), to_end

@@ -47,7 +47,7 @@ def across_devices(
     x: Array,
     choices: Array,
     weights: Array,
-    in_step: tuple[str, ...] = BATCH,
+    lockstep_axes: tuple[str, ...] = BATCH,
     exchange: str = "padded",
     nodes: int = 1,
     node_share: float = 1.0,
@@ -57,7 +57,7 @@ def across_devices(
     A round is one exchange each way, into buffers a little larger than a balanced load needs. An ordinary load takes
     one round. A skewed load takes more, so it costs time and no memory. Where the axis spans `nodes`, a round has
     capacity for `node_share` of a device's tokens for each node, and `exchange` is the kind used within a node. All
-    devices along the axes `in_step` take the same number of rounds.
+    devices along the axes `lockstep_axes` take the same number of rounds.
     """
     devices, (tokens, k) = lax.axis_size(AXIS), choices.shape
     peers, local_experts = Peers(devices // nodes), experts // devices
@@ -96,13 +96,15 @@ def across_devices(
         turns = inter_node.turns(choices)
         # No turn needs more rounds within the node than the tokens of all turns would.
         loads = intra_node.loads(inter_node.peers.all_to_all(count(choices, experts)).reshape(nodes, -1).sum(0))
-        last_turn, rounds = save_for_backward(lax.pmax(jnp.stack([turns.max(), intra_node.rounds(loads)]), in_step))
+        last_turn, rounds = save_for_backward(
+            lax.pmax(jnp.stack([turns.max(), intra_node.rounds(loads)]), lockstep_axes)
+        )
         routes: Any = choices, turns, jnp.maximum(rounds, 1)
         return _in_rounds(between_nodes, (last_turn + 1) * rounds, routes, (x, weights, expert_weights))
     routes = intra_node.routes(choices)
     if pair_capacity == max_pair_rows:
         return in_one_node(jnp.int32(0), (choices, *save_for_backward(routes)), x, weights, expert_weights)
-    rounds, routes = save_for_backward((lax.pmax(intra_node.rounds(routes[-1]), in_step), routes))
+    rounds, routes = save_for_backward((lax.pmax(intra_node.rounds(routes[-1]), lockstep_axes), routes))
     return _in_rounds(in_one_node, rounds, (choices, *routes), (x, weights, expert_weights))
 
 

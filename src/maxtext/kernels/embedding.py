@@ -13,7 +13,7 @@ from maxtext.specs.layout import TOKENS
 SMALLEST_BLOCK, LARGEST_BLOCK = 8, 128  # The number of sorted tokens whose gradients one matmul adds up.
 
 
-def embedded(table: Array, tokens: Array, rules: Rules) -> Array:
+def embed_tokens(table: Array, tokens: Array, rules: Rules) -> Array:
     """Returns the embeddings [batch, token, emb] of `tokens`, from table [vocab, emb], which is never gathered whole.
 
     The ids go to the table's shards, and their rows come back. The compiler does the same for plain FSDP. But it would
@@ -41,7 +41,7 @@ def embedded(table: Array, tokens: Array, rules: Rules) -> Array:
         vectors = lax.psum_scatter(vectors, vocab_axes) if vocab_axes else vectors
         return lax.all_to_all(vectors, embed_axes, 0, 3, tiled=True)[0] if embed_axes else vectors
 
-    return rules.local(per_device, [rules.stream, stored], rules.stream)(tokens, table)
+    return rules.shard_map(per_device, [rules.stream, stored], rules.stream)(tokens, table)
 
 
 def _mesh_axes(spec: PartitionSpec, dim: int) -> Axes:

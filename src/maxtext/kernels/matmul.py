@@ -50,15 +50,15 @@ def _lacks_bfloat16() -> bool:
 
 def project(x: Array, weight: Array, target: Target) -> Array:
     """Gathers a stored weight [in, out], and returns x [batch, token, in] times it, in the dtype of x."""
-    return target.rules.rows(matmul(target, x, target.rules.gather(weight, x.dtype)))
+    return target.rules.place_stream(matmul(target, x, target.rules.gather(weight, x.dtype)))
 
 
 def matmul(target: Target, x: Array, weight: Array) -> Array:
     """Returns x [batch, token, in] @ weight [in, out], quantized if the target's tuning says so."""
     if target.tuning.quantization.name:
-        from maxtext.kernels.quantized import quantized_product  # Qwix is slow to import.
+        from maxtext.kernels.quantized import quantized_matmul  # Qwix is slow to import.
 
-        return quantized_product(target.tuning.quantization, x, weight)
+        return quantized_matmul(target.tuning.quantization, x, weight)
     if target.tuning.platform != "cpu" or target.rules.stream[1]:  # Sharded tokens cannot merge with the batch.
         return x @ weight
     return cpu_matmul(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)

@@ -14,7 +14,7 @@ from maxtext.parallel.collective_matmul import gather_and_multiply, multiply_and
 from maxtext.parallel.rules import Axes
 
 
-class Projection(NamedTuple):
+class ProjectionWeight(NamedTuple):
     """One weight matrix, with what decides its sharding and its quantization."""
 
     weight: Array  # [in, out], as stored.
@@ -23,7 +23,7 @@ class Projection(NamedTuple):
     amax: Array | None = None  # With delayed scaling.
 
 
-def project_all(x: Array, projections: Sequence[Projection], target: Target) -> Sequence[Array]:
+def project_all(x: Array, projections: Sequence[ProjectionWeight], target: Target) -> Sequence[Array]:
     """Returns x [batch, token, in] times each weight. If there are several, all must widen x.
 
     A widening (column-parallel) projection gathers tokens over the tensor axes, and gives each device some of its
@@ -60,7 +60,7 @@ def project_all(x: Array, projections: Sequence[Projection], target: Target) -> 
         return [project(x, projection.weight, target) for projection in projections]
     if narrows:
         x = rules.place(x, *rules.wide)
-        return [rules.rows(multiply(x, rules.gather(projections[0].weight, x.dtype, rules.tensor)))]
-    x = rules.gather(rules.rows(x), x.dtype, *rules.wide[:2])
+        return [rules.place_stream(multiply(x, rules.gather(projections[0].weight, x.dtype, rules.tensor)))]
+    x = rules.gather(rules.place_stream(x), x.dtype, *rules.wide[:2])
     gathered = (rules.gather(projection.weight, x.dtype, None, rules.tensor) for projection in projections)
     return [rules.place(multiply(x, weight), *rules.wide) for weight in gathered]

@@ -18,7 +18,7 @@ TYPES = {
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def quantized_product(quantization: Quantization, x: Array, weight: Array) -> Array:
+def quantized_matmul(quantization: Quantization, x: Array, weight: Array) -> Array:
     """Returns x [batch, token, in] @ weight [in, out], from 8-bit operands."""
     return _dot(_operand(quantization, "activations", x, (2,)), _operand(quantization, "weights", weight, (0,)))
 
@@ -30,8 +30,8 @@ def _backward(quantization: Quantization, operands: tuple[Array, Array], gradien
     return d_x, _dot(_operand(quantization, "activations", x, (0, 1)), by_unit)
 
 
-quantized_product.defvjp(
-    lambda quantization, *operands: (quantized_product(quantization, *operands), operands), _backward
+quantized_matmul.defvjp(
+    lambda quantization, *operands: (quantized_matmul(quantization, *operands), operands), _backward
 )
 Operand = tuple[qwix.QArray, tuple[int, ...]]
 

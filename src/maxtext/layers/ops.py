@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxtext.kernels.convolution import silu_convolution as convolution_kernel
-from maxtext.kernels.embedding import embedded
+from maxtext.kernels.embedding import embed_tokens
 from maxtext.layers.attention.keys import RopeSpec
 from maxtext.layers.attention.rope import rotation
 from maxtext.models.context import Context
@@ -17,8 +17,8 @@ from maxtext.models.norm import unit_rms as unit_rms
 def embed(table: Array, ids: Array, context: Context, scale: float = 1.0, dtype: Any = None) -> Array:
     """Looks up ids [sequence, token] in a weight whose dimensions are named vocab and embed."""
     rules = context.target.rules
-    vectors = embedded(table, ids, rules) * scale
-    return rules.rows(vectors.astype(dtype or vectors.dtype))
+    vectors = embed_tokens(table, ids, rules) * scale
+    return rules.place_stream(vectors.astype(dtype or vectors.dtype))
 
 
 def rope(x: Array, context: Context, theta: float = 10_000.0) -> Array:

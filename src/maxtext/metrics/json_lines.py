@@ -16,11 +16,11 @@ from typing import BinaryIO, NamedTuple
 
 import filelock
 
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, brief, cause, is_retryable, note, warn
 from maxtext.metrics.report import Record, Writer
 from maxtext.storage import access
+from maxtext.storage.paths import user_path
 
 MAX_LINE_BYTES = 2**24
 END = b"}\n"

@@ -11,13 +11,13 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
 from maxtext.errors import CommandError, InputError, Unavailable, accessing, warn
 from maxtext.metrics import records
 from maxtext.metrics.json_lines import records_to_keep
 from maxtext.metrics.weights_and_biases import OFFLINE_FILES
 from maxtext.storage import access, buckets
+from maxtext.storage.paths import user_path
 
 PERIOD_SECONDS = 60
 WAIT_SECONDS = 10  # A checkpoint waits this long for an upload. By default, a pod has 30 seconds after its SIGTERM.
@@ -34,7 +34,7 @@ class Mirror:
         self.sent: dict[Path, Any] = {}  # The stamp that each file had at its last upload.
         self.config, self.failing, self.last_upload = config, False, threading.Thread()
         target = user_path(config.metrics_file if with_metrics else "")
-        remote = with_metrics and buckets.is_remote(target)
+        remote = with_metrics and access.is_remote(target)
         earlier = (access.read(target) or b"") if remote else b""
         if earlier:
             records_to_keep(io.BytesIO(earlier), target, sys.maxsize, config.run_name)  # It refuses another's file.
@@ -45,7 +45,7 @@ class Mirror:
             self.targets[file.parent] = target.parent
             self.config = self.config.updated({"metrics_file": str(file)})
         self.records = config.run_directory  # Where the run's own records are written.
-        if buckets.is_remote(config.run_directory):
+        if access.is_remote(config.run_directory):
             self.records = self.folder / "records"
             self.targets[self.records] = config.run_directory
             if with_metrics and config.keep_run_records and records.needs_own_metrics(config):

@@ -9,12 +9,12 @@ from typing import Any
 import yaml
 
 from maxtext.configs.budget import derived_keys
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config, Run
 from maxtext.errors import CommandError, InputError, warn
 from maxtext.metrics.json_lines import MetricsFile
 from maxtext.metrics.report import Record, Writer, send
 from maxtext.storage import access, buckets
+from maxtext.storage.paths import user_path
 
 METRICS, CONFIG, STATUS = "metrics.jsonl", "resolved_config.yml", "last_status.json"
 STARTED, FINISHED, DIVERGED = "started", "finished", "diverged"
@@ -22,7 +22,7 @@ STARTED, FINISHED, DIVERGED = "started", "finished", "diverged"
 DERIVED = "# follows: "
 
 
-class Keeper:
+class RunRecorder:
     """Writes a run's settings, metrics and status on the first host, and passes records on to the other writers."""
 
     def __init__(
@@ -102,11 +102,11 @@ def config_of(run: Path) -> Config | None:
 
 def status_of(run: Path) -> tuple[str, str]:
     """Returns a run's status and its message. Both are empty for a run that has not started."""
-    found = last_start(run)
+    found = read_status(run)
     return found.get("status", ""), found.get("message", "")
 
 
-def last_start(run: Path) -> dict[str, Any]:
+def read_status(run: Path) -> dict[str, Any]:
     """Returns a run's status file: its status, message, device_kind, devices and slices, where they are known."""
     with suppress(ValueError, TypeError):
         return dict(json.loads(access.read(run / STATUS) or b""))
@@ -115,7 +115,7 @@ def last_start(run: Path) -> dict[str, Any]:
 
 def mark_finished(run: Path) -> None:
     """Marks a started run as finished, in case it was killed between its last checkpoint and that mark."""
-    found = last_start(run)
+    found = read_status(run)
     if found.get("status") == STARTED:
         _mark(run, found | {"status": FINISHED})
 
@@ -126,7 +126,7 @@ def replace(path: Path, content: bytes) -> None:
     def attempt() -> None:
         if not access.is_remote(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-        with buckets.written_whole(path if access.is_remote(path) else path.resolve()) as temporary:
+        with buckets.atomic_write(path if access.is_remote(path) else path.resolve()) as temporary:
             temporary.write_bytes(content)
 
     access.with_retries(path, attempt)

@@ -68,7 +68,7 @@ class Reporter:
             "current_learning_rate": stats["learning_rate"],
         }
         if self.config.filtered:
-            record["masked_instance_fraction"] = stats["masked_rows"]
+            record["masked_instance_fraction"] = stats["masked_sequences"]
         record = self._with_aux(record, stats.get(AUX, {}))
         if not stats["tokens"]:  # A mean over no targets has no value.
             record = {name: value for name, value in record.items() if "loss" not in name and "perplexity" not in name}

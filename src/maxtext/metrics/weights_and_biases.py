@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, brief, warn
 from maxtext.metrics.report import Writer
 from maxtext.storage import access
+from maxtext.storage.paths import user_path
 
 KEY_FILE = "WANDB_API_KEY_FILE"
 OFFLINE_FILES = "offline-run-*/*.wandb"  # In the run's folder `wandb`. They are all that `wandb sync` needs.

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 from maxtext.models.aux import Aux, Reported
 from maxtext.models.context import Context
 from maxtext.models.weights import bind, declared
-from maxtext.parallel.rules import own_entry
+from maxtext.parallel.rules import vmap_unbatched
 from maxtext.specs.model import Sublayer
 
 BY_SEQUENCE = ("tokens", "real", "positions", "segments", "keys", "residual", "shared")
@@ -74,7 +74,7 @@ def _on_each_device(index: int, run: RunPart, modules: Any, x: Array, context: C
 
     def local(x: Array, arrays: dict[str, Any], number: Array, others: dict[str, Array], *whole: Array) -> PartResult:
         arrays = arrays | {"rotations": dict(zip(context.rotations, arrays["rotations"], strict=True))}
-        here = replace(context, target=target, number=number, unmapped_number=own_entry("stage", number), **arrays)
+        here = replace(context, target=target, number=number, unmapped_number=vmap_unbatched("stage", number), **arrays)
         return _branched(index, run, bind(modules, others | dict(zip(matrices, whole, strict=True))), x, here)
 
     by_sequence = jax.tree.map(lambda array: PartitionSpec(rules.batch if len(array) == len(x) else None), arrays)

@@ -42,19 +42,19 @@ def projection_trial(job: TrialJob) -> Trial:
     def operands(keys: Iterator[Array]) -> Arrays:
         shapes = {"up": (width, hidden), "down": (hidden, width)}
         return {
-            "x": rules.rows(draw(next(keys), (*rows, width))).astype(job.spec.dtype),
+            "x": rules.place_stream(draw(next(keys), (*rows, width))).astype(job.spec.dtype),
             "hidden": rules.place(draw(next(keys), (*rows, hidden)), *rules.wide).astype(job.spec.dtype),
         } | {name: stored(target, draw(next(keys), shapes[name]), axes[name]) for name in axes}
 
     def kernel(x: Array, hidden: Array, up: Array, down: Array) -> Any:
         amax = jnp.zeros(3) if tuning.quantization.name == "te_fp8_delayedscaling" else None
         return (
-            projection.project_all(x, [projection.Projection(up, axes["up"], "mlpwi_1", amax)], target),
-            projection.project_all(hidden, [projection.Projection(down, axes["down"], "mlpwo", amax)], target),
+            projection.project_all(x, [projection.ProjectionWeight(up, axes["up"], "mlpwi_1", amax)], target),
+            projection.project_all(hidden, [projection.ProjectionWeight(down, axes["down"], "mlpwo", amax)], target),
         )
 
     def reference(x: Array, hidden: Array, up: Array, down: Array) -> Any:
-        return rules.rows(x @ rules.place(up)), rules.rows(hidden @ rules.place(down))
+        return rules.place_stream(x @ rules.place(up)), rules.place_stream(hidden @ rules.place(down))
 
     name, settings = f"{tuning.quantization.name} projections".strip(), []
     if tuning.overlap:
@@ -76,19 +76,19 @@ def loss_trial(job: TrialJob, tiles: int) -> Trial:
     def operands(keys: Iterator[Array]) -> Arrays:
         spread = jnp.where(jnp.arange(rows[1])[:, None] % 4, 2, cap / 2) if cap else 2  # Of the logits.
         return {
-            "hidden": rules.rows(spread * noise(next(keys), (*rows, width))).astype(spec.head_dtype),
+            "hidden": rules.place_stream(spread * noise(next(keys), (*rows, width))).astype(spec.head_dtype),
             "table": stored(target, noise(next(keys), (vocab, width)) * width**-0.5, ("vocab", "embed")),
         }
 
     def labels() -> tuple[Array, Array]:
-        numbers = rules.rows(jnp.arange(math.prod(rows)).reshape(rows))
+        numbers = rules.place_stream(jnp.arange(math.prod(rows)).reshape(rows))
         return numbers * 37 % vocab, numbers % 7 / 4
 
     def kernel(hidden: Array, table: Array) -> Array:
         return cross_entropy.cross_entropy(hidden, table, *labels(), z_weight, cap, target).objective
 
     def reference(hidden: Array, table: Array) -> Array:
-        (targets, weights), logits = labels(), rules.rows(hidden @ rules.place(table).T)
+        (targets, weights), logits = labels(), rules.place_stream(hidden @ rules.place(table).T)
         logits = cap * jnp.tanh(logits / cap) if cap else logits
         log_partition, picked = jax.nn.logsumexp(logits, -1), (logits * jax.nn.one_hot(targets, vocab)).sum(-1)
         return (weights * (log_partition - picked + z_weight * log_partition**2)).sum()

@@ -4,7 +4,7 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxtext.kernels.projection import Projection, project_all
+from maxtext.kernels.projection import ProjectionWeight, project_all
 from maxtext.layers.table import Init
 from maxtext.models.context import Context
 from maxtext.models.weights import declare
@@ -30,7 +30,7 @@ def project_together(x: Array, context: Context, *linears: Linear) -> list[Array
     projections = []
     for linear in linears:
         amax = linear.amax[...] if hasattr(linear, "amax") else None
-        projections.append(Projection(linear.kernel[...], linear.kernel.logical_axes, linear.role, amax))
+        projections.append(ProjectionWeight(linear.kernel[...], linear.kernel.logical_axes, linear.role, amax))
     outputs = []
     for output, linear in zip(project_all(x, projections, context.target), linears, strict=True):
         if hasattr(linear, "bias"):

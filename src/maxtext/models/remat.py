@@ -11,7 +11,7 @@ from maxtext.specs.remat import ROUTES, RematPolicy
 CUDNN_FORWARD = "dot_product_attention_fwd_wrapper"
 
 
-def rematerialised(layer: Callable[..., Any], kept: RematPolicy | None, in_loop: bool) -> Callable[..., Any]:
+def with_remat(layer: Callable[..., Any], kept: RematPolicy | None, in_loop: bool) -> Callable[..., Any]:
     """Wraps a layer in its remat policy. As the whole body of a scan, `in_loop`, it needs no barrier against CSE."""
     if kept is None:
         return layer

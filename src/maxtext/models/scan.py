@@ -13,7 +13,7 @@ from jax import Array, lax
 from maxtext.models.aux import Aux, joined, renumbered
 from maxtext.models.block import Carry, Weights, run_layer
 from maxtext.models.context import Context
-from maxtext.models.remat import rematerialised
+from maxtext.models.remat import with_remat
 from maxtext.specs.model import MTP, LayerSpec, ModelSpec
 from maxtext.specs.periods import Run, runs
 
@@ -102,7 +102,7 @@ class LayerScan:
             return carry, own_sinks, aux
 
         own_sinks = {name: sinks[name] for name in indices if name in sinks}
-        carry, own_sinks, aux = rematerialised(apply, context.target.tuning.kept, in_loop)(carry, own_sinks)
+        carry, own_sinks, aux = with_remat(apply, context.target.tuning.remat, in_loop)(carry, own_sinks)
         return carry, sinks | own_sinks, aux
 
 

@@ -98,12 +98,12 @@ def partition(
     if table.ravel().tolist() == list(range(len(value))):
         inside = value.reshape(*table.shape, *value.shape[1:])
     elif first:
-        inside = rules.local(partial(_exchanged, table, len(value) // plan.stages), [jax.P(first, *rest)], by_stage)(
-            value
-        )
+        inside = rules.shard_map(
+            partial(_exchanged, table, len(value) // plan.stages), [jax.P(first, *rest)], by_stage
+        )(value)
     elif split := [dimension for dimension, place in enumerate(rest) if place and "stage" in place]:
         exchange = partial(jax.lax.all_to_all, axis_name="stage", split_axis=0, concat_axis=2 + split[0], tiled=True)
-        inside = rules.local(exchange, [jax.P(None, None, *rest)], by_stage)(rows(table))
+        inside = rules.shard_map(exchange, [jax.P(None, None, *rest)], by_stage)(rows(table))
     else:
         inside = rows(table)
     others = [owners.index(number) for number in outside(spec, plan, name)]

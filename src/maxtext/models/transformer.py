@@ -88,7 +88,7 @@ class Transformer(Declared):
         spec, rules = self.spec, self.target.rules
         x = Embedding(spec).forward(self, context.tokens, context)
         shared = {
-            name: rules.rows(jnp.zeros((*x.shape[:2], *buffer.shape), buffer.dtype or spec.dtype))
+            name: rules.place_stream(jnp.zeros((*x.shape[:2], *buffer.shape), buffer.dtype or spec.dtype))
             for name, buffer in shared_buffers(spec).items()
         }
         for part in stacks(spec).values():
@@ -116,7 +116,7 @@ class Transformer(Declared):
             return x
         if any(getattr(each, "shape", ())[:2] != x.shape[:2] for each in jax.tree.leaves(stream)):
             raise registry.fault(scheme.start, "every array of the stream must lead with [sequence, token]")
-        return jax.tree.map(self.target.rules.rows, stream)
+        return jax.tree.map(self.target.rules.place_stream, stream)
 
     def _finish_stream(self, carry: Carry, context: Context) -> Array:
         scheme = residual_of(self.spec)

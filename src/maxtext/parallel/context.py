@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 
-def on_whole_rows(function: Callable[..., Array], *arrays: Array) -> Array:
+def on_whole_sequences(function: Callable[..., Array], *arrays: Array) -> Array:
     """Calls `function` on whole sequences of some heads (Ulysses), so each device has the same work under any mask."""
     whole = (lax.all_to_all(x, "context", 2, 1, tiled=True) for x in arrays)
     return lax.all_to_all(function(*whole), "context", 1, 2, tiled=True)

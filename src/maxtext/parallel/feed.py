@@ -12,20 +12,20 @@ import numpy as np
 class Feed:
     """Transfers host arrays [sequence, ...] to a sharding whose leading dimensions hold the batch."""
 
-    def __init__(self, sides: tuple[int, ...], sharding: jax.NamedSharding) -> None:
-        """The batch dimension is reshaped to `sides`, in row-major order."""
-        self.sides, self.sharding = sides, sharding
-        self.numbers = np.arange(math.prod(sides)).reshape(sides)
+    def __init__(self, dims: tuple[int, ...], sharding: jax.NamedSharding) -> None:
+        """The batch dimension is reshaped to `dims`, in row-major order."""
+        self.dims, self.sharding = dims, sharding
+        self.numbers = np.arange(math.prod(dims)).reshape(dims)
 
     @cached_property
     def own(self) -> Sequence[int]:
         """The sorted indices of the sequences that this process's devices hold."""
-        indices = self.sharding.addressable_devices_indices_map(self.sides).values()
+        indices = self.sharding.addressable_devices_indices_map(self.dims).values()
         return sorted({int(sequence) for index in indices for sequence in self.numbers[index].flat})
 
     def shape(self, array: np.ndarray) -> jax.ShapeDtypeStruct:
         """Returns the shape and sharding that a host array has on the devices."""
-        return jax.ShapeDtypeStruct((*self.sides, *array.shape[1:]), array.dtype, sharding=self.sharding)
+        return jax.ShapeDtypeStruct((*self.dims, *array.shape[1:]), array.dtype, sharding=self.sharding)
 
     def put_all(self, batch: Any) -> Any:
         """Transfers a global batch. Sequences that are missing at the end become padding."""
@@ -45,7 +45,7 @@ class Feed:
 
         def put(array: np.ndarray) -> jax.Array:
             def part(index: Any) -> np.ndarray:
-                return array[local_indices[index[: len(self.sides)]]]
+                return array[local_indices[index[: len(self.dims)]]]
 
             return jax.make_array_from_callback(self.shape(array).shape, self.sharding, part)
 
@@ -57,9 +57,9 @@ class Feed:
             return array
         return self._replicate(Feed.put_own(self, array))
 
-    def in_runs(self) -> "Feed":
+    def contiguous(self) -> "Feed":
         """Returns a feed for which each process reads consecutive sequences, and not a few of every micro-batch."""
-        return self if self.sharding.is_fully_addressable or self.sides[-2] == 1 else _ContiguousFeed(self)
+        return self if self.sharding.is_fully_addressable or self.dims[-2] == 1 else _ContiguousFeed(self)
 
     @cached_property
     def _replicate(self) -> Any:
@@ -70,13 +70,13 @@ class _ContiguousFeed(Feed):
     """A feed whose devices exchange the sequences after the transfer. They are tiny beside a step's other traffic."""
 
     def __init__(self, feed: Feed) -> None:
-        (*outer, micro_batches, sequences), (*leading, _, last) = feed.sides, feed.sharding.spec
+        (*outer, micro_batches, sequences), (*leading, _, last) = feed.dims, feed.sharding.spec
         super().__init__(
             (*outer, micro_batches * sequences), jax.NamedSharding(feed.sharding.mesh, jax.P(*leading, last))
         )
 
         def fold(array: jax.Array) -> jax.Array:
-            return array.reshape(*feed.sides, *array.shape[len(self.sides) :])
+            return array.reshape(*feed.dims, *array.shape[len(self.dims) :])
 
         self.fold = jax.jit(lambda batch: jax.tree.map(fold, batch), out_shardings=feed.sharding)
 

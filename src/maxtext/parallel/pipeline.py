@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from maxtext.parallel.rules import Rules, each
+from maxtext.parallel.rules import Rules, vmap_over
 from maxtext.specs.pipeline import Pipeline
 
 # Maps (a stage's weights, x, the side inputs of x's sequences, repeat) to x and to arrays of [layer, batch, ...].
@@ -39,7 +39,7 @@ def pipelined(
         repeat = jnp.clip(turn // count, 0, plan.repeats - 1) if plan.repeats > 1 else 0
 
         def taken(waiting: Array, arrived: Array) -> Array:
-            return inner.rows(jnp.where(index == 0, waiting[tick % count], arrived))
+            return inner.place_stream(jnp.where(index == 0, waiting[tick % count], arrived))
 
         inputs_of_turn = jax.tree.map(lambda array: array[turn % count], side_inputs)
         return stage(stage_weights, jax.tree.map(taken, waiting, arrived), inputs_of_turn, repeat)
@@ -50,9 +50,9 @@ def pipelined(
         The first stage's `waiting` holds the inputs, then what returns for a repeat, and at last the outputs.
         """
         waiting, arrived = state
-        on_stages = each("stage", work, (None, 0, 0, 0, 0))
+        on_stages = vmap_over("stage", work, (None, 0, 0, 0, 0))
         outputs, aux = on_stages(tick, jnp.arange(stages), stage_weights, waiting, arrived)
-        arrived = rules.local(pass_on, [by_stage], by_stage)(outputs)
+        arrived = rules.shard_map(pass_on, [by_stage], by_stage)(outputs)
         returned = tick - (stages - 1)
 
         def requeued(waiting: Array, arrived: Array) -> Array:
@@ -75,8 +75,10 @@ def pipelined(
         return jax.vmap(join)(layers.reshape(-1, *layers.shape[3:]))
 
     side_inputs = jax.tree.map(lambda array: rules.place(split(array), None, inner.batch), side_inputs)
-    inputs = jax.tree.map(lambda array: split(inner.rows(array)), x)
+    inputs = jax.tree.map(lambda array: split(inner.place_stream(array)), x)
     waiting = jax.tree.map(lambda array: queued(jnp.broadcast_to(array, (stages, *array.shape))), inputs)
     arrived = jax.tree.map(lambda array: jnp.zeros((stages, *array.shape[1:]), array.dtype), inputs)
     (waiting, _), aux = lax.scan(one_tick, (waiting, arrived), jnp.arange(turns + stages - 1))
-    return jax.tree.map(lambda array: rules.rows(inner.rows(join(array[0]))), waiting), jax.tree.map(by_layer, aux)
+    return jax.tree.map(lambda array: rules.place_stream(inner.place_stream(join(array[0]))), waiting), jax.tree.map(
+        by_layer, aux
+    )

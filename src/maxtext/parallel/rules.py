@@ -15,19 +15,19 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from maxtext.configs.fields import divisors
 from maxtext.errors import InputError
 from maxtext.layers.table import TENSOR_PARALLEL
-from maxtext.specs.layout import ROWS, TENSOR, TOKENS
+from maxtext.specs.layout import BATCH_AXES, TENSOR, TOKENS
 
 BATCH = ("data", "fsdp", "expert")  # The axes that shard the batch in every mesh.
 FSDP_CHOICES = ("embed", *TENSOR_PARALLEL)  # A matrix is split along the first of these that divides evenly.
 Axes = tuple[str, ...]
 
 
-def each(axis: str, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
+def vmap_over(axis: str, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
     """Returns `function` vmapped over its arguments' first dimension, which the mesh axis `axis` shards."""
     return jax.vmap(function, in_axes, axis_name=_vmap_axis_name(axis), spmd_axis_name=axis)
 
 
-def own_entry(axis: str, number: Array) -> Array:
+def vmap_unbatched(axis: str, number: Array) -> Array:
     """Turns a value that is batched by the vmap over `axis` into an unbatched one.
 
     Use it inside both that vmap and a shard_map, where a device holds only one entry of the mapped dimension.
@@ -35,7 +35,7 @@ def own_entry(axis: str, number: Array) -> Array:
     return jax.lax.pmax(number, _vmap_axis_name(axis))
 
 
-def all_entries(axis: str, array: Array, dim: int) -> Array:
+def vmap_all_gather(axis: str, array: Array, dim: int) -> Array:
     """All-gathers an array inside the vmap over `axis`, and concatenates the entries along `dim`."""
     return jax.lax.collapse(jax.lax.all_gather(array, _vmap_axis_name(axis), axis=dim), dim, dim + 2)
 
@@ -67,7 +67,7 @@ class Rules:
     @property
     def batch(self) -> Axes:
         """The mesh axes that shard the batch. Outside a pipeline, they include its stages."""
-        return self.axes(*ROWS, "stage")
+        return self.axes(*BATCH_AXES, "stage")
 
     @property
     def tensor(self) -> Axes:
@@ -84,7 +84,7 @@ class Rules:
         return PartitionSpec(self.batch, self.axes("context"), self.tensor)
 
     @property
-    def in_step(self) -> Axes:
+    def lockstep_axes(self) -> Axes:
         """The mesh and vmap axes along which devices must take the same branch around a collective."""
         shared = (axis for axis in self.mesh.axis_names if axis not in self.apart or axis not in self.mapped)
         return *shared, *map(_vmap_axis_name, self.mapped)
@@ -108,7 +108,7 @@ class Rules:
             return x
         return jax.lax.with_sharding_constraint(x, self.sharding(*axes))
 
-    def rows(self, x: Array) -> Array:
+    def place_stream(self, x: Array) -> Array:
         """Constrains an activation [batch, token, ...] to the residual stream's sharding."""
         return self.place(x, *self.stream)
 
@@ -133,7 +133,7 @@ class Rules:
         )
         return gathered(weight)
 
-    def local(self, function: Callable[..., Any], specs: Sequence[Any], results: Any) -> Callable[..., Any]:
+    def shard_map(self, function: Callable[..., Any], specs: Sequence[Any], results: Any) -> Callable[..., Any]:
         """Returns `function` under shard_map, or unchanged where there is only one device or shard."""
         if self.mesh.size == 1 or self.on_device:
             return function
@@ -170,7 +170,7 @@ class Rules:
 
         passed_dtype = jnp.float32 if self.float32_sums else dtype
         shards = [self.gather(weight, passed_dtype, *place) for (weight, _), place in zip(weights, places, strict=True)]
-        return partial(self.local(inside, [[PartitionSpec(*place) for place in places], *specs], results), shards)
+        return partial(self.shard_map(inside, [[PartitionSpec(*place) for place in places], *specs], results), shards)
 
     def per_device(self, function: Callable[..., Any], weights: Sequence[str | None] = ()) -> Callable[..., Any]:
         """Returns `function` under a shard_map that gives each device whole sequences of its arguments and results.
@@ -180,7 +180,7 @@ class Rules:
 
         def call(*arguments: Any) -> Any:
             specs = map(PartitionSpec, [*[self.batch] * (len(arguments) - len(weights)), *weights])
-            return self.local(function, list(specs), PartitionSpec(self.batch))(*arguments)
+            return self.shard_map(function, list(specs), PartitionSpec(self.batch))(*arguments)
 
         return call
 

@@ -12,7 +12,7 @@ from maxtext.errors import InputError
 from maxtext.planner.communication import Communication, communication
 from maxtext.planner.constants import Constants
 from maxtext.planner.inputs import Cluster, Parallelism, Training, invalid_inputs
-from maxtext.planner.job import Job
+from maxtext.planner.job import Workload
 from maxtext.planner.memory import GB, Memory, memory
 from maxtext.planner.placement import DeviceMap, DeviceRanks, usual_placement
 from maxtext.planner.shape import shape_of
@@ -65,13 +65,13 @@ def analyze_cluster(
         spec = model if isinstance(model, ModelSpec) else _preset(model)
     except InputError as error:
         return Analysis(str(error))
-    job = Job(shape_of(spec), training, cluster, parallelism, usual_placement(cluster.devices, parallelism))
+    job = Workload(shape_of(spec), training, cluster, parallelism, usual_placement(cluster.devices, parallelism))
     analysis = analyze(job, constants, list(_layout_problems(job)))
     too_few = job.dp * parallelism.tp * parallelism.pp * parallelism.cp > cluster.devices
     return replace(analysis, throughput=Throughput()) if too_few else analysis
 
 
-def analyze(job: Job, constants: Constants = FITTED, problems: Sequence[str] = ()) -> Analysis:
+def analyze(job: Workload, constants: Constants = FITTED, problems: Sequence[str] = ()) -> Analysis:
     """Analyzes a job. `problems` are reasons already known why it cannot run."""
     needed = memory(job)
     speed, traffic = throughput(job, communication(job), constants)
@@ -88,7 +88,7 @@ def analyze(job: Job, constants: Constants = FITTED, problems: Sequence[str] = (
     )
 
 
-def memory_problems(job: Job, needed: Memory) -> list[str]:
+def memory_problems(job: Workload, needed: Memory) -> list[str]:
     """Returns a sentence if the job needs more memory than a device has, and otherwise nothing."""
     capacity, nominal = job.capacity_bytes / GB, job.chip.nominal_gb or job.chip.memory_gib
     if needed.with_margin_gb <= capacity:
@@ -105,7 +105,7 @@ def _preset(name: str) -> ModelSpec:
     return model_spec(pyconfig.resolve({"model_name": Setting(name, "the model")})[0])
 
 
-def _layout_problems(job: Job) -> Iterator[str]:
+def _layout_problems(job: Workload) -> Iterator[str]:
     """Yields a sentence for each degree of parallelism that does not suit the model or the cluster."""
     given, model, devices = job.parallelism, job.shape.model, job.cluster.devices
     replica = max(devices // (given.tp * given.pp * given.cp * given.diloco_replicas), 1)

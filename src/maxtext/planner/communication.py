@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from maxtext.planner.job import Job
+from maxtext.planner.job import Workload
 from maxtext.planner.memory import GB
 from maxtext.planner.placement import Digits, size_of, within
 
@@ -33,7 +33,7 @@ class Communication(NamedTuple):
     diloco: Traffic = Traffic()  # The mean over a period.
 
 
-def communication(job: Job) -> Communication:
+def communication(job: Workload) -> Communication:
     """Returns the traffic of a step along each axis, as if nothing overlapped with it."""
     shape, model, ways, placement, size = job.shape, job.shape.model, job.ways, job.placement, job.activation_bytes
     steps = job.training.grad_accum_steps
@@ -82,19 +82,19 @@ def communication(job: Job) -> Communication:
     )
 
 
-def _expert_exchanges(job: Job) -> int:
+def _expert_exchanges(job: Workload) -> int:
     """Returns a layer's all-to-alls: a dispatch and a combine, forward and backward, and those that are recomputed."""
     moe = job.shape.model.moe
     if not job.training.exchange or not moe:
         return 6 if job.jax or "mlpwi_1" in job.recomputed else 4
-    if job.kept is None:
+    if job.remat is None:
         return 4
     # This trainer sends the tokens again. It brings the results back again only for a norm or a matmul that follows.
     followed = job.shape.model.post_mlp_norm or moe.latent_dim or moe.beside_mlp
-    return 6 if followed and "mlpwo" not in (*job.kept.device, *job.kept.host) else 5
+    return 6 if followed and "mlpwo" not in (*job.remat.device, *job.remat.host) else 5
 
 
-def _expert_exchange(job: Job) -> Traffic:
+def _expert_exchange(job: Workload) -> Traffic:
     """Returns the traffic of one dispatch of a micro-batch's tokens to their experts."""
     moe, nodes = job.shape.model.moe, job.training.expert_nodes
     bytes_per_channel = job.tokens * job.activation_bytes * (job.ways["tp"] if job.parallelism.expert_tp else 1)
@@ -118,7 +118,7 @@ def _total(*calls: tuple[Traffic, float]) -> Traffic:
     )
 
 
-def _all_gather(job: Job, digits: Digits, whole: float, count: float | None = None) -> Traffic:
+def _all_gather(job: Workload, digits: Digits, whole: float, count: float | None = None) -> Traffic:
     """Returns the traffic of an all-gather or a reduce-scatter of an array of `whole` bytes.
 
     `count` devices take part, placed as the outermost ones of the group.
@@ -135,7 +135,7 @@ def _all_gather(job: Job, digits: Digits, whole: float, count: float | None = No
     return Traffic(whole * (1 - 1 / count) / GB, _leaves_node(job, digits), seconds, between_nodes_gb=far / GB)
 
 
-def _all_to_all(job: Job, digits: Digits, own: float, copies: int = 1) -> Traffic:
+def _all_to_all(job: Workload, digits: Digits, own: float, copies: int = 1) -> Traffic:
     """Returns the traffic of an all-to-all of `own` bytes a device.
 
     Of the `copies` of a token, only one goes to each other fabric that needs any.
@@ -150,7 +150,7 @@ def _all_to_all(job: Job, digits: Digits, own: float, copies: int = 1) -> Traffi
     return Traffic(own * (1 - 1 / count) / GB, _leaves_node(job, digits), seconds, between_nodes_gb=far / GB)
 
 
-def _send_to_neighbour(job: Job, digits: Digits, size: float) -> Traffic:
+def _send_to_neighbour(job: Workload, digits: Digits, size: float) -> Traffic:
     if size_of(digits) == 1:
         return Traffic()
     fast, slow = _rates(job, 1)
@@ -159,12 +159,12 @@ def _send_to_neighbour(job: Job, digits: Digits, size: float) -> Traffic:
     return Traffic(size / GB, _leaves_node(job, digits), seconds, between_nodes_gb=0 if near else size / GB)
 
 
-def _leaves_node(job: Job, digits: Digits) -> bool:
+def _leaves_node(job: Workload, digits: Digits) -> bool:
     node = job.cluster.devices_per_node
     return any(size > 1 and node % (stride * size) != 0 for stride, size in digits) and job.cluster.num_nodes > 1
 
 
-def _rates(job: Job, near: float) -> tuple[float, float]:
+def _rates(job: Workload, near: float) -> tuple[float, float]:
     """Returns bytes a second within the fabric, for a group with `near` devices in it, and beyond the fabric."""
     chip, cluster = job.chip, job.cluster
     slow = cluster.inter_node_gb_per_s / chip.devices if cluster.inter_node_gb_per_s else chip.scale_out_gb_per_s

@@ -44,7 +44,7 @@ class Training:
     expert_nodes: int = 1  # Above 1, tokens cross to these nodes first, and `exchange` is the one within each.
 
     @property
-    def kept(self) -> RematPolicy | None:
+    def remat(self) -> RematPolicy | None:
         """The remat policy, or None if all activations are saved."""
         if self.remat_policy is None:
             return RematPolicy() if self.activation_checkpointing else None

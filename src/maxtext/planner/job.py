@@ -13,7 +13,7 @@ from maxtext.specs.remat import RematPolicy
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     shape: Shape
     training: Training
     cluster: Cluster
@@ -117,13 +117,13 @@ class Job:
         }
 
     @cached_property
-    def kept(self) -> RematPolicy | None:
-        return self.training.kept
+    def remat(self) -> RematPolicy | None:
+        return self.training.remat
 
     @cached_property
     def recomputed(self) -> tuple[str, ...]:
-        if self.kept is None:
+        if self.remat is None:
             return ()
         # XLA drops a layer's last product, as nothing in the backward pass reads it.
-        spared = (*self.kept.device, *self.kept.host, *["mlpwo"] * (self.jax and not self.shape.model.post_mlp_norm))
+        spared = (*self.remat.device, *self.remat.host, *["mlpwo"] * (self.jax and not self.shape.model.post_mlp_norm))
         return tuple(name for name in self.shape.widths if name not in spared)

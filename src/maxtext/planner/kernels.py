@@ -5,7 +5,7 @@ The terms are those that `train_compile` reports. The counts were read from prog
 
 from typing import NamedTuple
 
-from maxtext.planner.job import Job
+from maxtext.planner.job import Workload
 from maxtext.specs.model import MIXER
 
 # Times that a token's activations are read or written in a layer, forward and backward.
@@ -44,7 +44,7 @@ class Kernels(NamedTuple):
         return self.bytes_in_passes + self.bytes_in_update
 
 
-def own_kernels(job: Job) -> Kernels | None:
+def own_kernels(job: Workload) -> Kernels | None:
     """Returns None for another trainer, and on a TPU."""
     if not job.training.own_step or job.chip.platform != "gpu":
         return None
@@ -66,7 +66,7 @@ def own_kernels(job: Job) -> Kernels | None:
     return Kernels(moved, update, launches)
 
 
-def _elements(job: Job, delta_share: float) -> float:
+def _elements(job: Workload, delta_share: float) -> float:
     """Returns the numbers that a token reads and writes in the mean layer."""
     shape, model = job.shape, job.shape.model
     four_norms = model.post_mlp_norm and "pre_mlp_norm" in model.norms
@@ -81,7 +81,7 @@ def _elements(job: Job, delta_share: float) -> float:
         total += delta_share * DELTA_RULE[delta.scalar_decay] * delta.heads * (delta.key_dim + delta.value_dim)
     if job.ways["tp"] > 1:
         total += GATHERED_TOKENS * job.ways["tp"] * model.emb_dim
-    if job.kept:
-        saved = shape.carry_width + sum(shape.kept_widths.get(name, 0) for name in job.kept.device)
+    if job.remat:
+        saved = shape.carry_width + sum(shape.kept_widths.get(name, 0) for name in job.remat.device)
         total += SAVED_COPIES * saved * sum([shape.longest_period > 1, job.training.sums_replicas_once])
     return total * (RECOMPUTED if "mlpwi_1" in job.recomputed else 1)

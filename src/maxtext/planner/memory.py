@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from maxtext.planner.job import Job
+from maxtext.planner.job import Workload
 
 GB = 1e9
 # State is counted exactly. The rest depends on the compiler's schedule, so "fits" leaves this much of it spare.
@@ -127,7 +127,7 @@ class TpuPipelineMemory(TpuMemory):
         return super().with_margin_gb + TPU_MARGIN * (self.gradients_gb + self.activations_gb)
 
 
-def memory(job: Job) -> Memory:
+def memory(job: Workload) -> Memory:
     """Returns the peak memory of the fullest device."""
     training, ranks = job.training, job.state_ranks
     weights = (training.weight_bytes if job.jax else job.activation_bytes) * job.sharded(ranks["weights"])
@@ -144,7 +144,7 @@ def memory(job: Job) -> Memory:
     return kind(*(size / GB for size in (weights, optimizer, *_at_peak(job, kept * in_flight), host)))
 
 
-def optimizer_bytes(job: Job) -> float:
+def optimizer_bytes(job: Workload) -> float:
     """Returns the bytes of a device's optimizer state, with master weights and the moving average."""
     training = job.training
     first, second = (training.first_moment_bytes, training.weight_bytes) if job.jax else (4, 4)
@@ -162,25 +162,25 @@ def optimizer_bytes(job: Job) -> float:
     return per_weight * training.trained_share * job.sharded(job.state_ranks["optimizer"])
 
 
-def kept_bytes(job: Job) -> tuple[float, float]:
+def kept_bytes(job: Workload) -> tuple[float, float]:
     """Returns the bytes of activations that one micro-batch saves in a stage's layers, on the device and the host."""
     shape, token_layers = job.shape, job.tokens * job.stage_layers
     widths = shape.widths | (shape.kept_widths if job.jax else {}) | {"decoder_layer_input": shape.carry_width}
     for name in ("mlpwi_0", "mlpwi_1"):
         if widths[name]:
             widths[name] += (job.headroom - 1) * shape.routed_hidden
-    if job.kept is None:
+    if job.remat is None:
         gathered = job.stage_layers * sum(_layer_bytes(job))
         return token_layers * _residual_bytes(job) + gathered if job.jax else token_layers * _all_activation_bytes(
             job
         ), 0.0
     unread = () if job.shape.model.post_mlp_norm else ("mlpwo",)
-    device = {"decoder_layer_input", *job.kept.device}.difference(job.kept.host, unread)
-    on_device, on_host = (sum(widths[name] for name in names) for names in (device, job.kept.host))
+    device = {"decoder_layer_input", *job.remat.device}.difference(job.remat.host, unread)
+    on_device, on_host = (sum(widths[name] for name in names) for names in (device, job.remat.host))
     return token_layers * job.activation_bytes * on_device, token_layers * job.activation_bytes * on_host
 
 
-def _outer_bytes(job: Job) -> float:
+def _outer_bytes(job: Workload) -> float:
     """Returns the bytes of DiLoCo's outer state on a device."""
     if not job.parallelism.diloco_sync_period:
         return 0.0
@@ -188,7 +188,7 @@ def _outer_bytes(job: Job) -> float:
     return 4 * spread + 4 * (spread if job.parallelism.diloco_bytes == 4 else job.sharded(job.state_ranks["weights"]))
 
 
-def _in_flight(job: Job) -> float:
+def _in_flight(job: Workload) -> float:
     """Returns the number of micro-batches whose activations a stage holds at once."""
     pp, virtual = job.ways["pp"], job.parallelism.virtual_stages
     if pp == 1:
@@ -198,7 +198,7 @@ def _in_flight(job: Job) -> float:
     return min(job.microbatches, pp * (1 + (pp - 1) / (pp * virtual) if virtual > 1 else 1))
 
 
-def _all_activation_bytes(job: Job) -> float:
+def _all_activation_bytes(job: Workload) -> float:
     """Returns the bytes of a token's activations in a layer, each counted once."""
     shape, model = job.shape, job.shape.model
     scores = 0 if job.training.flash_attention else 5 * model.query_heads * job.training.seq_length
@@ -206,7 +206,7 @@ def _all_activation_bytes(job: Job) -> float:
     return job.activation_bytes * named + scores
 
 
-def _residual_bytes(job: Job) -> float:
+def _residual_bytes(job: Workload) -> float:
     """Returns the bytes that JAX saves for a token in a scanned layer without remat.
 
     They include each norm's float32 intermediates, and each intermediate of the activation function.
@@ -218,13 +218,13 @@ def _residual_bytes(job: Job) -> float:
     return _all_activation_bytes(job) + 8 * normed + 3 * job.activation_bytes * widths["mlpwi_1"]
 
 
-def _layer_bytes(job: Job) -> tuple[float, float]:
+def _layer_bytes(job: Workload) -> tuple[float, float]:
     """Returns the bytes of the largest layer's gathered weights: all but the routed experts', and theirs."""
     other, routed = job.shape.largest_layer
     return job.activation_bytes * other / job.ways["tp"], job.activation_bytes * routed / job.expert_ways
 
 
-def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
+def _at_peak(job: Workload, kept: float) -> tuple[float, float, float]:
     """Returns the bytes of gradients, saved activations and working memory, in the step's fullest phase."""
     training, parallelism = job.training, job.parallelism
     gradients = 4 * job.sharded(job.state_ranks["gradients"])
@@ -251,14 +251,14 @@ def _at_peak(job: Job, kept: float) -> tuple[float, float, float]:
     )
 
 
-def _loss_working_bytes(job: Job, copies: Copies) -> float:
+def _loss_working_bytes(job: Workload, copies: Copies) -> float:
     table = _table_bytes(job)
     logits = _logit_bytes(job) * (copies.logits if job.training.loss_tiles else copies.plain_logits)
     accumulated = copies.accumulated_table * table if job.parallelism.pipeline_passes > 1 else 0
     return max(copies.table * table + logits, copies.scattered_table * table) + accumulated
 
 
-def _backward_working_bytes(job: Job, copies: Copies) -> float:
+def _backward_working_bytes(job: Workload, copies: Copies) -> float:
     """Returns the working memory of one layer's backward pass."""
     shape, (other, routed), tp, ep = job.shape, _layer_bytes(job), job.ways["tp"], job.ways["ep"]
     weights = copies.weights * other + (copies.exchanged_experts if ep > 1 else copies.experts) * routed
@@ -271,17 +271,17 @@ def _backward_working_bytes(job: Job, copies: Copies) -> float:
     return weights + copies.table_gradient * _table_bytes(job) + activations
 
 
-def _table_bytes(job: Job) -> float:
+def _table_bytes(job: Workload) -> float:
     """Returns the bytes of the gathered output matrix."""
     return job.activation_bytes * job.shape.model.vocab_size * job.shape.model.emb_dim / job.ways["tp"]
 
 
-def _logit_bytes(job: Job) -> float:
+def _logit_bytes(job: Workload) -> float:
     """Returns the bytes of one tile of float32 logits. This trainer's stages divide all of a pipeline's sequences."""
     micro_batches = job.microbatches / job.ways["pp"] if job.jax and job.ways["pp"] > 1 else 1
     return 4 * job.tokens * micro_batches * job.shape.model.vocab_size / (job.training.loss_tiles or 1)
 
 
-def _stream_bytes(job: Job) -> float:
+def _stream_bytes(job: Workload) -> float:
     """Returns the bytes of a micro-batch's residual stream, with anything else that passes between layers."""
     return job.tokens * job.shape.carry_width * job.activation_bytes

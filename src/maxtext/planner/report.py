@@ -107,7 +107,7 @@ def ranking(candidates: list[Candidate]) -> list[list[str]]:
         config, speed = plan.config, plan.analysis.throughput
         cells = {
             "Layout": str(plan.layout),
-            "Batch a device": f"{config.per_device_batch_size:.4g} x {config.gradient_accumulation_steps}",
+            "Batch a device": f"{config.sequences_per_device:.4g} x {config.gradient_accumulation_steps}",
             "Remat policy": _remat_policy(plan),
             "Memory": gib(plan.peak_bytes),
         }
@@ -194,7 +194,7 @@ def _sent(plan: Plan) -> list[str]:
 
 def _remat_policy(plan: Plan) -> str:
     """Describes the plan's remat policy, and what it offloads to the host."""
-    kept, policy = plan.tuning.kept, plan.tuning.remat_policy
+    kept, policy = plan.tuning.remat, plan.tuning.remat_policy
     if policy == "custom" and kept:
         policy = "inputs on the host" if kept.host else "context"
     return f"{policy}, optimizer too" if plan.config.optimizer_memory_host_offload else policy

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from maxtext.configs import checks
 from maxtext.configs.budget import derived_keys, sized
-from maxtext.configs.derived import rows_of
+from maxtext.configs.derived import micro_batch_sequences
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
@@ -40,7 +40,7 @@ def search(config: Config, shape: Shape, topology: Topology, slices: int, count:
     """Returns the `count` fastest layouts, each with its best batch split and policy. The maths is never varied."""
     devices = topology.devices * slices
     given, config = config, sized(config, devices)
-    sequences = rows_of(devices, config.per_device_batch_size) * config.gradient_accumulation_steps
+    sequences = micro_batch_sequences(devices, config.sequences_per_device) * config.gradient_accumulation_steps
     base = config.updated(NOTHING_KEPT | {"optimizer_memory_host_offload": False, "rows_per_pass": None})
 
     def tried(settings: Settings) -> Plan:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from maxtext.planner.communication import Communication
 from maxtext.planner.constants import Constants
-from maxtext.planner.job import Job
+from maxtext.planner.job import Workload
 from maxtext.planner.kernels import LAYER, Kernels, own_kernels
 from maxtext.planner.memory import GB, kept_bytes, optimizer_bytes
 from maxtext.planner.shape import flops_per_token
@@ -33,7 +33,7 @@ class Throughput:
         return max((name for name in self.seconds if name != "matmuls"), key=self.seconds.__getitem__, default="")
 
 
-def throughput(job: Job, traffic: Communication, constants: Constants) -> tuple[Throughput, Communication]:
+def throughput(job: Workload, traffic: Communication, constants: Constants) -> tuple[Throughput, Communication]:
     """Returns the job's speed, and `traffic` with its exposed time filled in."""
     own = own_kernels(job)
     seconds, head = _compute_seconds(job, own, constants)
@@ -74,12 +74,12 @@ def throughput(job: Job, traffic: Communication, constants: Constants) -> tuple[
     )
 
 
-def _peak(job: Job) -> float:
+def _peak(job: Workload) -> float:
     chip = job.chip
     return {"fp8": chip.fp8_tflops, "int8": chip.int8_tflops}.get(job.training.precision) or chip.bf16_tflops
 
 
-def _rates(job: Job, constants: Constants) -> tuple[float, float]:
+def _rates(job: Workload, constants: Constants) -> tuple[float, float]:
     """Returns the FLOP/s of large matmuls: unquantized ones, and those of the projections."""
     chip = job.chip
     if chip.platform == "tpu":
@@ -92,7 +92,7 @@ def _rates(job: Job, constants: Constants) -> tuple[float, float]:
     return rate, 1e12 * narrow * _peak(job) if _peak(job) > chip.bf16_tflops else rate
 
 
-def _compute_seconds(job: Job, own: Kernels | None, constants: Constants) -> tuple[dict[str, float], float]:
+def _compute_seconds(job: Workload, own: Kernels | None, constants: Constants) -> tuple[dict[str, float], float]:
     """Returns a step's compute seconds by cause, and how many of them go to the output matrix and the loss."""
     shape, model, training, pp = job.shape, job.shape.model, job.training, job.ways["pp"]
     plain, projecting = _rates(job, constants)
@@ -142,7 +142,7 @@ def _compute_seconds(job: Job, own: Kernels | None, constants: Constants) -> tup
     return seconds, head
 
 
-def _update_seconds(job: Job, own: Kernels | None, constants: Constants) -> float:
+def _update_seconds(job: Workload, own: Kernels | None, constants: Constants) -> float:
     weights = job.sharded(job.state_ranks["optimizer"])
     # Five Newton-Schulz iterations, of up to three matmuls each.
     orthogonalising = (

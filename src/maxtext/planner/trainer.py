@@ -12,7 +12,7 @@ from maxtext.errors import InputError
 from maxtext.planner.analysis import Analysis, analyze
 from maxtext.planner.duration import Conditions, Duration, duration
 from maxtext.planner.inputs import Cluster, Parallelism, Training
-from maxtext.planner.job import Job
+from maxtext.planner.job import Workload
 from maxtext.planner.memory import GB, memory
 from maxtext.planner.placement import Placement, size_of
 from maxtext.planner.shape import Shape
@@ -20,7 +20,7 @@ from maxtext.specs.balancing import balancing
 from maxtext.specs.groups import trained_share
 from maxtext.specs.hardware import Chip, Topology
 from maxtext.specs.kernels import Tuning
-from maxtext.specs.layout import ROWS, TENSOR, Layout, layout
+from maxtext.specs.layout import BATCH_AXES, TENSOR, Layout, layout
 from maxtext.specs.objective import objective_of
 from maxtext.specs.remat import LADDER, NOTHING_KEPT
 from maxtext.specs.tuning import tune
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     config: Config
     layout: Layout
     tuning: Tuning
-    job: Job
+    job: Workload
     analysis: Analysis
     conditions: Conditions = Conditions()
 
@@ -103,7 +103,7 @@ def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
         raise InputError(f"plan cannot count the frozen models of objective={config.objective}. Use train_compile.")
     config = sized(config, topology.devices * slices)
     mesh_layout, model = layout(config, topology.devices * slices, slices), shape.model
-    at_once = balancing(config, mesh_layout.replica).rows_at_once if model.moe else 1
+    at_once = balancing(config, mesh_layout.replica).sequences_at_once if model.moe else 1
     chip = topology.chip
 
     def tuned(config: Config) -> Tuning:
@@ -134,8 +134,8 @@ def tunings(
     return ladder[-1:]
 
 
-def _job(config: Config, shape: Shape, mesh_layout: Layout, tuning: Tuning, cluster: Cluster) -> Job:
-    accumulation_steps = mesh_layout.global_batch // mesh_layout.size(*ROWS) // tuning.rows_per_pass
+def _job(config: Config, shape: Shape, mesh_layout: Layout, tuning: Tuning, cluster: Cluster) -> Workload:
+    accumulation_steps = mesh_layout.global_batch // mesh_layout.size(*BATCH_AXES) // tuning.rows_per_pass
     microbatches, repeats = (tuning.pipeline.microbatches, tuning.pipeline.repeats) if tuning.pipeline else (1, 1)
     arrays = registry.get("optimizer", config.opt_type, config.plugins).state_arrays
     training = Training(
@@ -145,7 +145,7 @@ def _job(config: Config, shape: Shape, mesh_layout: Layout, tuning: Tuning, clus
         precision=_precision(config),
         optimizer=config.opt_type if arrays is None else "adamw",
         optimizer_arrays=arrays,
-        remat_policy=tuning.kept or "none",
+        remat_policy=tuning.remat or "none",
         optimizer_offload=config.optimizer_memory_host_offload,
         framework="jax",
         weight_bytes=BYTES[config.weight_dtype],
@@ -177,7 +177,7 @@ def _job(config: Config, shape: Shape, mesh_layout: Layout, tuning: Tuning, clus
         diloco_sync_period=config.diloco_sync_period if config.enable_diloco else 0,
         diloco_bytes=BYTES[config.diloco_communication_dtype],
     )
-    return Job(shape, training, cluster, parallelism, placement)
+    return Workload(shape, training, cluster, parallelism, placement)
 
 
 def _precision(config: Config) -> str:

@@ -45,7 +45,9 @@ def mesh_of(cores: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(cores).reshape(-1, *[1] * len(AXES)), (AXIS, *AXES))
 
 
-def shared_out(function: Callable[[Any, Any], tuple[Any, Any]], mesh: Mesh) -> Callable[[Any, Any], tuple[Any, Any]]:
+def map_over_cores(
+    function: Callable[[Any, Any], tuple[Any, Any]], mesh: Mesh
+) -> Callable[[Any, Any], tuple[Any, Any]]:
     """Maps a function of the weights and some micro-batches over the cores, each with its share of them.
 
     The function returns a pair. The first results are summed over the cores, and the second are concatenated.

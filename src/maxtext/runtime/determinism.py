@@ -23,7 +23,7 @@ VARIABLES = {
 _autotuning_off = False  # Whether XLA has FLAGS as its defaults in this process.
 
 
-def ask_libraries() -> None:
+def make_process_deterministic() -> None:
     """Turns on determinism for every program of this process, if JAX has not started. The user's environment wins."""
     global _autotuning_off
     for name, value in VARIABLES.items():

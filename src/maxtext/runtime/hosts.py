@@ -13,13 +13,13 @@ import jax
 import jax.extend
 import tenacity
 
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config, Run
 from maxtext.errors import InputError, Unavailable, brief, cause, note, silent
 from maxtext.runtime import allocator, cluster, determinism, gpus, peers
 from maxtext.runtime.cluster import has_tpu
 from maxtext.specs.hardware import gpu_share
 from maxtext.storage import access
+from maxtext.storage.paths import user_path
 
 T = TypeVar("T")
 PAUSE_SECONDS = 5
@@ -44,7 +44,7 @@ def start(config: Config) -> list[jax.Device]:
     """Joins the other processes, starts JAX, and returns the devices to run on."""
     gpus.set_memory_fraction()
     if config.deterministic and gpus.expected(config.hardware):
-        determinism.ask_libraries()
+        determinism.make_process_deterministic()
     if not jax.distributed.is_initialized():
         _join(config)
     if gpus.expected(config.hardware):
@@ -59,7 +59,7 @@ def start(config: Config) -> list[jax.Device]:
             f"These devices belong to {jax.process_count()} hosts, which have not joined. Remove "
             "skip_jax_distributed_system, or set JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID."
         )
-    if peers.several() and len({device.process_index for device in devices}) == 1:
+    if peers.is_multi_process() and len({device.process_index for device in devices}) == 1:
         raise InputError(f"Each process sees only its own {devices[0].platform} devices, and would train alone.")
     if jax.process_index():
         silent.set()
@@ -86,7 +86,7 @@ def _cache_folder(config: Config, platform: str) -> str:
     miss. A TPU's compiler works alone.
     """
     no_autotuning = platform == "gpu" and config.deterministic and _autotuning_is_off(config)
-    if no_autotuning or platform == "tpu" or not peers.several():
+    if no_autotuning or platform == "tpu" or not peers.is_multi_process():
         return config.jax_cache_dir
     if config.jax_cache_dir:
         note("without effect here: jax_cache_dir (not for several processes on CPUs, or on GPUs with autotuning)")
@@ -130,7 +130,11 @@ def _permanent_error(hardware: str, on_gpu: bool, message: str) -> InputError | 
     """Returns the error to report for a backend that did not start, or None if the failure may be transient."""
     if "Permission denied" in message and (on_gpu or has_tpu()):
         return InputError(f"This user may not open the devices ({brief(message)}). Allow it to, or run as root.")
-    if TRANSIENT.search(message) and "INVALID_ARGUMENT" not in message and (on_gpu or has_tpu() or peers.several()):
+    if (
+        TRANSIENT.search(message)
+        and "INVALID_ARGUMENT" not in message
+        and (on_gpu or has_tpu() or peers.is_multi_process())
+    ):
         return None
     if on_gpu:
         return InputError(f"JAX cannot use this machine's GPU: {gpus.why_unusable(message)} Or set hardware=cpu.")

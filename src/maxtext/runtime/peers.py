@@ -29,7 +29,7 @@ _rounds: dict[str, Iterator[int]] = {}
 _exit_reason: list[BaseException] = []  # Why this process is ending, if it knows.
 
 
-def several() -> bool:
+def is_multi_process() -> bool:
     """Returns whether this process is one of several in its job."""
     return jax.distributed.is_initialized() and distributed.global_state.num_processes > 1
 
@@ -39,7 +39,7 @@ def gather(value: Any, channel: str = "maxtext") -> list[Any]:
 
     The values must fit JSON. Each thread needs a channel of its own.
     """
-    if not several():
+    if not is_multi_process():
         return [] if value is None else [value]
     client: Any = distributed.global_state.client
     number, own_key = next(_rounds.setdefault(channel, itertools.count(1))), f"{jax.process_index():09}"
@@ -51,7 +51,7 @@ def gather(value: Any, channel: str = "maxtext") -> list[Any]:
     return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"{channel}/{number}"))]
 
 
-def first_hosts(value: Any) -> Any:
+def from_first_host(value: Any) -> Any:
     """Returns the first process's value on every process. Every process must call this."""
     return gather([value] if jax.process_index() == 0 else None)[0][0]
 
@@ -66,17 +66,24 @@ def synchronized_errors(channel: str = "maxtext") -> Iterator[None]:
         local_error = error
     report = None
     if local_error:
-        report = jax.process_index(), type(local_error).__name__, str(local_error), local_error.exit_code
+        report = (
+            jax.process_index(),
+            type(local_error).__name__,
+            local_error.problem,
+            local_error.exit_code,
+            local_error.advice,
+        )
     reports = gather(report, channel)
     if reports:
-        rank, name, message, code = min(reports, key=lambda report: report[3] != 1)  # A failure outranks a stop.
+        # A failure outranks a stop.
+        rank, name, message, code, advice = min(reports, key=lambda report: report[3] != 1)
         if local_error and (
-            rank == jax.process_index() or (str(local_error), local_error.exit_code) == (message, code)
+            rank == jax.process_index() or (local_error.problem, local_error.exit_code) == (message, code)
         ):
             raise local_error
         kind = getattr(errors, name)
         remote_error = kind.__new__(kind, f"process {rank}: {message}")
-        remote_error.exit_code = code
+        remote_error.exit_code, remote_error.advice = code, advice
         raise remote_error
 
 
@@ -87,16 +94,16 @@ def ending_on_peer_failure() -> Iterator[None]:
     try:
         yield
     except (SystemExit, KeyboardInterrupt) as error:  # A signal, before there is anything to save.
-        if several():
+        if is_multi_process():
             os._exit(getattr(error, "code", 128 + signal.SIGINT))
         raise
     except CommandError as error:
-        if several() and _from_runtime(error.__cause__):
+        if is_multi_process() and _from_runtime(error.__cause__):
             exit_for_lost_peer(str(error))
         _exit_reason.append(error)
         raise
     except Exception as error:
-        if several() and _from_runtime(error):
+        if is_multi_process() and _from_runtime(error):
             exit_for_lost_peer(brief(error))
         if _from_runtime(error) and MACHINE_FAULTS.search(str(error)):
             raise Unavailable(f"A device failed ({brief(error)}). Start the job again to resume.") from error
@@ -133,7 +140,7 @@ def exit_for_lost_peer(reason: str) -> NoReturn:
 def check_same(values: Mapping[str, object]) -> None:
     """Raises on every host if any has other values than the first. The error names their keys."""
     digests = {key: hashlib.sha256(repr(value).encode()).hexdigest()[:12] for key, value in values.items()}
-    expected = first_hosts(digests)
+    expected = from_first_host(digests)
     with synchronized_errors():
         if differing := [key for key in digests if digests[key] != expected.get(key)]:
             raise InputError(f"The hosts differ in {', '.join(differing)}. Give all the same settings and files.")

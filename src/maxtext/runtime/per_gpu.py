@@ -25,7 +25,7 @@ def wanted(hardware: str, membership: Membership | None) -> bool:
     )
 
 
-def took_over(command: str, words: Sequence[object], hardware: str) -> bool:
+def ran_in_child_processes(command: str, words: Sequence[object], hardware: str) -> bool:
     """Runs one of our commands in a process for each GPU, if `hardware` asks for that. Returns whether it did."""
     membership = cluster.detect()
     if not wanted(hardware, membership):

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from maxtext.configs.derived import balanced_rows
+from maxtext.configs.derived import balanced_sequences
 from maxtext.configs.fields import divisors
-from maxtext.configs.schema import Config, Objective
+from maxtext.configs.schema import Config, ObjectiveKeys
 from maxtext.errors import InputError
 from maxtext.specs.layout import Layout
 
@@ -14,19 +14,19 @@ class Balancing:
     form: str
     weight: float
     z_weight: float
-    rows: int  # The consecutive sequences that are balanced together.
+    sequences: int  # The consecutive sequences that are balanced together.
     ranks: int  # Local balancing assigns those in turn to this many groups.
     metric_ranks: int
 
     @property
-    def rows_at_once(self) -> int:
+    def sequences_at_once(self) -> int:
         """The sequences that a micro-batch must hold together, as a group's gradient needs all of its choices."""
-        return self.rows if self.weight else 1
+        return self.sequences if self.weight else 1
 
 
-def balancing(config: Objective, layout: Layout) -> Balancing:
+def balancing(config: ObjectiveKeys, layout: Layout) -> Balancing:
     form, batch = config.load_balance_form, layout.global_batch
-    rows = balanced_rows(config, batch)
+    rows = balanced_sequences(config, batch)
     ranks = config.olmo_data_parallel_ranks if form == "olmo_local" else 1
     within = layout.micro_batch if config.load_balance_loss_weight else batch
     if within % rows:

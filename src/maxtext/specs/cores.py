@@ -11,8 +11,8 @@ FEWEST_FLOPS = 2e10  # In a smaller step, summing the cores' gradients costs mor
 MOST_BYTES = 2**33  # Each core holds the weights, a micro-batch's gradient and its own sum.
 
 
-def cores(config: Config, model: ModelSpec, layout: Layout, rows_at_once: int, offered: int) -> int:
-    rows, unit = layout.global_batch, config.rows_per_pass or rows_at_once
+def cores(config: Config, model: ModelSpec, layout: Layout, sequences_at_once: int, offered: int) -> int:
+    rows, unit = layout.global_batch, config.rows_per_pass or sequences_at_once
     even = [count for count in divisors(rows) if count == 1 or rows // count % unit == 0]
     plain = not (config.enable_diloco or config.enable_rampup_batch_size or config.compiled_trainstep_file)
     if (asked := config.cpu_cores or 0) > 1:

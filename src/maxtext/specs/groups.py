@@ -50,7 +50,7 @@ def frozen_weights(config: Optimization, model: ModelSpec) -> frozenset[str]:
     return frozenset(weight_names(model)) - trained
 
 
-def idle_when_frozen(config: Optimization, model: ModelSpec) -> list[str]:
+def unused_when_frozen(config: Optimization, model: ModelSpec) -> list[str]:
     """Returns the settings that concern only frozen weights."""
     key, frozen = "learning_rate_multipliers", frozen_weights(config, model)
     concerns = {

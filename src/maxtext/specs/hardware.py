@@ -10,9 +10,10 @@ from numbers import Real
 
 from pydantic import TypeAdapter, ValidationError
 
-from maxtext.configs.files import CONFIGS, read_table, read_yaml, user_path
+from maxtext.configs.files import CONFIGS, read_table, read_yaml
 from maxtext.configs.nodes import GPUS_PER_NODE
 from maxtext.errors import InputError, brief, suggestion
+from maxtext.storage.paths import user_path
 
 GIB = 2**30
 ALIASES = {"a3": "a3-highgpu-8g"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
-from maxtext.specs import remat
+from maxtext.specs.remat import RematPolicy
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import Layout
 from maxtext.specs.model import ModelSpec
@@ -84,10 +84,10 @@ class Tuning:
     platform: str
     scan_layers: bool
     remat_policy: str
-    kept: remat.RematPolicy | None
+    remat: RematPolicy | None
     rows_per_pass: int  # The sequences of a micro-batch on each device, with the devices that share them.
     loss_tiles: int | None  # None selects the reference loss.
-    tiles_span_rows: bool
+    tiles_span_sequences: bool
     context: str = ""  # See `splits.context_strategy`.
     pipeline: Pipeline | None = None
     quantization: Quantization = Quantization()

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass, replace
 
 from maxtext.configs.budget import multiples_near, with_batch
-from maxtext.configs.derived import rows_of
+from maxtext.configs.derived import micro_batch_sequences
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Data, Parallelism
 from maxtext.errors import InputError
 
 AXES = ("data", "fsdp", "expert")  # Every mesh has these. It has the others only where a job uses them.
 ALL_AXES = ("diloco", "data", "stage", "fsdp", "fsdp_transpose", "context", "expert", "tensor", "tensor_sequence")
-ROWS = ("diloco", "data", "fsdp", "fsdp_transpose", "expert")  # These split the batch.
+BATCH_AXES = ("diloco", "data", "fsdp", "fsdp_transpose", "expert")  # These split the batch.
 TENSOR = ("tensor", "tensor_sequence")
 TOKENS = ("context", *TENSOR)  # These split each sequence.
 EVAL_GLOBAL_BATCH = 64  # The default of eval_global_batch_size. Scores stay comparable only while it stays.
@@ -74,7 +74,7 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
     if devices % slices:
         raise InputError(f"num_slices={slices} must divide the {devices} devices. Use one of {divisors(devices)}.")
     config = with_batch(config, devices)
-    micro_batch = rows_of(devices, config.per_device_batch_size)
+    micro_batch = micro_batch_sequences(devices, config.sequences_per_device)
     global_batch = micro_batch * config.gradient_accumulation_steps
     if max(global_batch, devices * config.eval_per_device_batch_size) * config.max_target_length >= 2**31:
         key = "global_batch_size" if config.global_batch_size else "per_device_batch_size x gradient_accumulation_steps"
@@ -94,16 +94,16 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
         else micro_batch,
         axes=axes,
     )
-    ways = found.size(*ROWS, "stage")
+    ways = found.size(*BATCH_AXES, "stage")
     if config.global_batch_size and global_batch % ways:
         raise InputError(
-            f"global_batch_size={global_batch} must be a multiple of {ways}, for {found.named(*ROWS, 'stage')}. "
+            f"global_batch_size={global_batch} must be a multiple of {ways}, for {found.named(*BATCH_AXES, 'stage')}. "
             f"Use {multiples_near(global_batch, ways)}."
         )
     if not micro_batch or micro_batch % ways:
         raise InputError(
-            f"per_device_batch_size={config.per_device_batch_size} gives {micro_batch} rows on {devices} devices, "
-            f"and {found.named(*ROWS, 'stage') or 'a step'} needs a multiple of {ways}. "
+            f"per_device_batch_size={config.sequences_per_device} gives {micro_batch} rows on {devices} devices, "
+            f"and {found.named(*BATCH_AXES, 'stage') or 'a step'} needs a multiple of {ways}. "
             f"Use a multiple of {ways / devices:.8g}."
         )
     if global_batch % config.olmo_data_parallel_ranks:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from maxtext.configs.schema import KeptTensors
+from maxtext.configs.schema import RematKeys
 
 _QKV = ("query_proj", "key_proj", "value_proj")
 _MLP_IN = ("mlpwi_0", "mlpwi_1")
@@ -36,7 +36,7 @@ POLICIES = {
     "minimal_offloaded": RematPolicy(host=_PROJECTIONS),
 }
 
-NOTHING_KEPT = dict.fromkeys(KeptTensors.model_fields, "remat") | {"decoder_layer_input": "device"}
+NOTHING_KEPT = dict.fromkeys(RematKeys.model_fields, "remat") | {"decoder_layer_input": "device"}
 # The settings that remat_policy=auto tries, over NOTHING_KEPT. Each keeps less, and recomputes more, than the last.
 LADDER = (
     {"remat_policy": "minimal_with_context"},
@@ -46,7 +46,7 @@ LADDER = (
 )
 
 
-def kept(policy: str, tensors: KeptTensors) -> RematPolicy | None:
+def policy_of(policy: str, tensors: RematKeys) -> RematPolicy | None:
     """Returns what a remat_policy saves, or None if it recomputes nothing."""
     if policy != "custom":
         return POLICIES[policy]

@@ -63,7 +63,7 @@ def check_quantization(config: Config, chip: Chip | None) -> None:
 
 def _check_step(config: Config, model: ModelSpec, chip: Chip | None, found: Layout) -> None:
     replica = found.replica
-    at_once = balancing(config, replica).rows_at_once if model.moe else 1
+    at_once = balancing(config, replica).sequences_at_once if model.moe else 1
     tune(config, model, chip.platform if chip else "cpu", replica.devices, at_once, replica, chip=chip)
     for name, (entry, _) in all_weights(model).items():
         _check_shards(name, entry.sizes, found, config.shard_optimizer_over_data)

@@ -8,7 +8,7 @@ from maxtext.layers.stacks import stacks
 from maxtext.specs import remat, splits
 from maxtext.specs.hardware import Chip
 from maxtext.specs.kernels import KernelRequest, Quantization, Tuning
-from maxtext.specs.layout import ROWS, TOKENS, Layout
+from maxtext.specs.layout import BATCH_AXES, TOKENS, Layout
 from maxtext.specs.loss import loss_tiles
 from maxtext.specs.model import ModelSpec
 
@@ -24,7 +24,7 @@ def tune(
     model: ModelSpec,
     platform: str,
     devices: int = 1,
-    rows_at_once: int = 1,
+    sequences_at_once: int = 1,
     layout: Layout | None = None,
     cores: int = 1,
     chip: Chip | None = None,
@@ -32,21 +32,21 @@ def tune(
 ) -> Tuning:
     """Chooses the micro-batch, the remat policy and each part's kernels for a job on this platform.
 
-    A micro-batch holds a multiple of `rows_at_once` sequences. Without a `layout`, the `devices` only split the batch.
+    A micro-batch holds a multiple of `sequences_at_once` sequences. Without a `layout`, the `devices` only split the batch.
     Tokamax's kernels are chosen only for a known `chip`.
     """
     if layout is None:
-        batch = devices * int(config.per_device_batch_size)
+        batch = devices * int(config.sequences_per_device)
         layout = Layout((devices, 1, 1), (1, 1, 1), batch, batch, batch)
     splits.check(config, model, layout)
     on_cpu, length = platform == "cpu", config.max_target_length // layout.size(*TOKENS)
-    sizes = _micro_batch_sizes(config, layout, rows_at_once)
+    sizes = _micro_batch_sizes(config, layout, sequences_at_once)
     if layout.size("stage") > 1:
         tokens = CPU_MICRO_BATCH_TOKENS if on_cpu else PIPELINE_TOKENS
         rows, pipeline = splits.best_pipeline(config, model, layout, sizes, tokens // config.max_target_length)
     else:
         rows, pipeline = _micro_batch_size(config, model, layout, on_cpu, sizes, cores), None
-    repeated = layout.size("data") > 1 and (bool(pipeline) or rows * layout.size(*ROWS) < layout.global_batch)
+    repeated = layout.size("data") > 1 and (bool(pipeline) or rows * layout.size(*BATCH_AXES) < layout.global_batch)
     mappable = not config.quantization.startswith("te_") and config.attention != "cudnn_flash_te"
 
     policy: str = config.remat_policy
@@ -65,10 +65,10 @@ def tune(
         platform=platform,
         scan_layers=scan_layers,
         remat_policy=policy,
-        kept=remat.kept(policy, config),
+        remat=remat.policy_of(policy, config),
         rows_per_pass=rows,
         loss_tiles=None if config.num_vocab_tiling == 1 else tiles,
-        tiles_span_rows=config.vocab_tiling_seq_major,
+        tiles_span_sequences=config.vocab_tiling_seq_major,
         context=splits.context_strategy(config, model, layout),
         pipeline=pipeline,
         quantization=Quantization(config.quantization, *(method.replace(" ", "") for method in methods)),
@@ -92,13 +92,13 @@ def tune(
     return tuning
 
 
-def _micro_batch_sizes(config: Speed, layout: Layout, rows_at_once: int) -> list[int]:
+def _micro_batch_sizes(config: Speed, layout: Layout, sequences_at_once: int) -> list[int]:
     """Returns the numbers of sequences that a device's micro-batch can have, in rising order."""
-    ways, stages = layout.size(*ROWS), layout.size("stage")
+    ways, stages = layout.size(*BATCH_AXES), layout.size("stage")
     sizes = divisors(layout.micro_batch // ways)
-    whole = [size for size in sizes if size * ways % rows_at_once == 0 and size % stages == 0]
+    whole = [size for size in sizes if size * ways % sequences_at_once == 0 and size % stages == 0]
     if config.rows_per_pass and config.rows_per_pass not in whole:
-        groups = "split a group of load_balance_group_seqs, or " if rows_at_once > 1 else ""
+        groups = "split a group of load_balance_group_seqs, or " if sequences_at_once > 1 else ""
         raise InputError(
             f"rows_per_pass={config.rows_per_pass} would {groups}share out a device's {whole[-1]} sequences unevenly "
             f"between micro-batches or a pipeline's stages. Use one of {whole}."

@@ -18,7 +18,7 @@ from maxtext.errors import Unavailable, accessing, note
 T = TypeVar("T")
 ABSENT = FileNotFoundError, NotADirectoryError
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0  # Seconds.
-patience = 90.0  # Loading a config sets this to storage_retry_seconds.
+retry_seconds = 90.0  # Loading a config sets this to storage_retry_seconds.
 _retries_allowed = ContextVar("retries_allowed", default=True)
 
 
@@ -28,7 +28,7 @@ def is_remote(path: Path) -> bool:
 
 def retry_limit() -> float:
     """Returns the seconds for which the calling thread retries a storage operation."""
-    return patience if _retries_allowed.get() else 0.0
+    return retry_seconds if _retries_allowed.get() else 0.0
 
 
 @contextmanager

@@ -15,7 +15,7 @@ def write_file(file: Path, content: bytes) -> None:
     """Replaces a file atomically and durably, with retries."""
 
     def attempt() -> None:
-        with buckets.written_whole(file) as temporary_file, temporary_file.open("wb") as stream:
+        with buckets.atomic_write(file) as temporary_file, temporary_file.open("wb") as stream:
             stream.write(content)
             stream.flush()
             os.fsync(stream.fileno())
@@ -23,7 +23,7 @@ def write_file(file: Path, content: bytes) -> None:
     access.with_retries(file, attempt)
 
 
-def vacant(name: str) -> Path:
+def empty_output_folder(name: str) -> Path:
     """Returns the path of a local output folder, and refuses one that is neither new nor empty."""
     if "://" in name:
         raise InputError(f"{name}: only a local folder is written. Give one, and copy it afterwards.")
@@ -43,7 +43,7 @@ def staged(path: Path, last: str = "") -> Iterator[Path]:
     On a mount that cannot rename a folder, the files move one by one. The file `last`, which readers look for, moves
     after all others.
     """
-    with temporary.draft_in(path.parent, path.name) as staging:
+    with temporary.temporary_path(path.parent, path.name) as staging:
         access.with_retries(path, lambda: staging.mkdir(exist_ok=True))
         try:
             yield staging

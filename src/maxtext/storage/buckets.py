@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from maxtext.errors import InputError, brief, optional
 from maxtext.storage import access, temporary
-from maxtext.storage.access import is_remote as is_remote
+from maxtext.storage.access import is_remote
 from maxtext.storage.bucket_clients import fsspec_options
 
 CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}
@@ -79,7 +79,7 @@ def local_copy(path: Path, folder: Path | None = None) -> Path:
     copy = (folder or Path(os.path.expanduser(COPIES))) / name / path.name
 
     def download() -> None:
-        with written_whole(copy) as temporary_file:
+        with atomic_write(copy) as temporary_file:
             cast(Any, path).fs.get_file(cast(Any, path).path, str(temporary_file))
             if (size := temporary_file.stat().st_size) < found[0]:
                 raise ConnectionError(f"only {size} of {found[0]} bytes came")
@@ -126,9 +126,9 @@ def rename(old: Path, new: Path) -> None:
 
 
 @contextmanager
-def written_whole(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a temporary local file that atomically replaces `path` on success."""
-    with temporary.draft_in(
+    with temporary.temporary_path(
         Path(tempfile.gettempdir()) if is_remote(path) else path.parent, path.name
     ) as temporary_file:
         yield temporary_file

@@ -11,6 +11,6 @@ def user_path(text: str) -> Path:
     return buckets.path(text) if "://" in text else Path(os.path.expanduser(text))
 
 
-def without_parents(path: Path) -> Path:
+def resolve_parents(path: Path) -> Path:
     """Resolves any .. in a local path, as TensorStore does not accept it."""
     return path.resolve() if ".." in path.parts and not access.is_remote(path) else path

@@ -26,7 +26,7 @@ ABANDONED_SECONDS = 24 * 3600
 
 
 @contextmanager
-def draft_in(parent: Path, name: str) -> Iterator[Path]:
+def temporary_path(parent: Path, name: str) -> Iterator[Path]:
     """Yields an unused path that ends in `name`, on the disk of `parent`. Anything left there is then removed."""
 
     def make() -> Path:

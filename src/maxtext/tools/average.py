@@ -7,14 +7,14 @@ from pathlib import Path
 
 from maxtext.checkpoint import manifest, steps
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs.files import user_path, without_parents
 from maxtext.configs.schema import Routing
-from maxtext.convert.huggingface.weights import write_config
+from maxtext.convert.huggingface import config_json
 from maxtext.errors import Damaged, InputError, accessing, note, warn
 from maxtext.storage import access, lease, temporary
+from maxtext.storage.paths import resolve_parents, user_path
 
 # The keys that say what a weight means. Those of routing can change within a run.
-ARCHITECTURE_KEYS = sorted(write_config.MODEL_KEYS - Routing.model_fields.keys())
+ARCHITECTURE_KEYS = sorted(config_json.MODEL_KEYS - Routing.model_fields.keys())
 
 
 def average(destination: str, sources: Sequence[str], last: int) -> None:
@@ -52,10 +52,10 @@ def _average(out: Path, sources: Sequence[Checkpoint]) -> None:
 
 def _empty_folder(name: str) -> Path:
     """Returns the output folder, which must be new or empty. The leftovers of a killed attempt do not count."""
-    out = without_parents(user_path(name)).absolute()
+    out = resolve_parents(user_path(name)).absolute()
     others = [path for path in access.children(out) if not path.name.startswith(temporary.PREFIX)]
     others = [path for path in others if path.name not in ("checkpoints", lease.LOCK, lease.LEASE)]
-    if access.is_file(out) or others or not steps.holds_only_drafts(out / "checkpoints"):
+    if access.is_file(out) or others or not steps.holds_only_temporary_folders(out / "checkpoints"):
         raise InputError(f"{name} exists and is not an empty folder. OUT comes first: give a new one.")
     return out
 
@@ -68,7 +68,7 @@ def _steps(source: str, count: int) -> list[Path]:
         raise InputError(f"{source} holds no checkpoint of this trainer. Give a run's folder, or RUN/checkpoints/STEP.")
     if count == 1:
         return [path]
-    earlier = itertools.dropwhile(lambda each: each.name != path.name, manifest.whole_steps(path.parent))
+    earlier = itertools.dropwhile(lambda each: each.name != path.name, manifest.committed_steps(path.parent))
     found = list(itertools.islice(earlier, count))
     if len(found) < count:
         raise InputError(f"--last {count}: {source} has only {len(found)} checkpoint(s). Lower it.")

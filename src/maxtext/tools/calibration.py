@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Callable
 from pathlib import Path
 
-from maxtext.configs.files import parse_json, read_text, user_path
 from maxtext.errors import InputError, brief
 from maxtext.metrics import records
 from maxtext.planner.duration import Conditions
@@ -14,6 +13,8 @@ from maxtext.planner.trainer import Plan, plan
 from maxtext.specs.hardware import Topology
 from maxtext.specs.model import model_spec
 from maxtext.storage import access
+from maxtext.storage.paths import user_path
+from maxtext.storage.text import parse_json, read_text
 
 WARM_UP = 2  # Steps.
 
@@ -65,7 +66,7 @@ def _from_check(path: Path, target: Topology) -> float:
 
 def _plan_of(run: Path, target: Topology) -> Plan:
     """Returns the plan for the settings and devices that a run's folder records."""
-    config, machine = records.config_of(run), records.last_start(run)
+    config, machine = records.config_of(run), records.read_status(run)
     if not config or "devices" not in machine:
         raise InputError(f"--calibrate={run} has no record of its settings and devices. Give its metrics file.")
     _check_chip(run, machine["device_kind"], target)

@@ -6,11 +6,11 @@ from typing import Any
 
 from maxtext.checkpoint import weights_source
 from maxtext.checkpoint.weights_source import HELD_OUT
-from maxtext.configs.files import user_path
-from maxtext.continuing import tokenization
 from maxtext.errors import InputError, note
 from maxtext.evaluation import scores
+from maxtext.resume import tokenization
 from maxtext.storage.outputs import check_json_report, write_report
+from maxtext.storage.paths import user_path
 
 IN_USE = (*HELD_OUT, "eval_steps", "eval_global_batch_size", "eval_data_columns", "eval_per_device_batch_size")
 
@@ -34,9 +34,9 @@ def evaluate(argv: Sequence[Any]) -> None:
         note("without effect here: metrics_file (needs eval_every_checkpoint=true)")
     tokenization.check_reading(config, source)
 
-    from maxtext.evaluation.scoring import scored
+    from maxtext.tools.scoring import score_weights
 
-    if not (results := scored(config, source)):  # On all hosts but the first.
+    if not (results := score_weights(config, source)):  # On all hosts but the first.
         return
     print(f"Weights: {source}\n{scores.table(results)}")
     if config.report_file:

@@ -6,9 +6,10 @@ from maxtext import registry
 from maxtext.checkpoint import manifest, origin, record
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import Record
+from maxtext.convert.huggingface import config_json
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
-from maxtext.convert.huggingface.tokenizer import stop_ids, tokenizer
-from maxtext.convert.huggingface.weights import write_config
+from maxtext.convert.huggingface.tokenizer import export as tokenizer_export
+from maxtext.convert.huggingface.tokenizer import stop_ids
 from maxtext.errors import InputError, accessing, note
 from maxtext.specs.model import model_spec
 from maxtext.storage import access, atomic
@@ -18,11 +19,11 @@ def export(
     source: str, destination: str, dtype: str | None, shard_size: int, tokenizer_path: str | None, plain: bool
 ) -> None:
     """Writes the weights, the config and the tokenizer. With `plain`, they keep this trainer's own names."""
-    trained, out = _open_checkpoint(source), atomic.vacant(destination)
+    trained, out = _open_checkpoint(source), atomic.empty_output_folder(destination)
     saved = trained.saved
     dtype = dtype or saved.config.weight_dtype
     description = None if plain else _describe(saved, trained.files)
-    specials, files = tokenizer.exported(trained, tokenizer_path)
+    specials, files = tokenizer_export.exported(trained, tokenizer_path)
     if description:
         fields = (
             description.fields
@@ -32,11 +33,11 @@ def export(
         config_file = origin.CONFIG
         files[config_file] = (json.dumps(fields, indent=2, sort_keys=True) + "\n").encode()
         files |= stop_ids.generation_config(trained.files.get(origin.GENERATION), fields, specials)
-        tokenizer.check_class(FAMILIES[fields["model_type"]].own_tokenizer, files)
+        tokenizer_export.check_class(FAMILIES[fields["model_type"]].own_tokenizer, files)
     else:
-        config_file = write_config.PLAIN_CONFIG
+        config_file = config_json.PLAIN_CONFIG
         plugins = [plugin["source"] for plugin in _model_plugins(saved)]
-        files[config_file] = write_config.plain(saved.config, plugins).encode()
+        files[config_file] = config_json.plain(saved.config, plugins).encode()
 
     from maxtext.convert.huggingface.weights import save  # It imports JAX.
 
@@ -58,7 +59,7 @@ def _model_plugins(saved: Checkpoint) -> list[dict[str, str]]:
     return [used for used in saved.plugins if used["category"] in registry.IN_THE_MODEL]
 
 
-def _describe(saved: Checkpoint, source_files: origin.Files) -> write_config.Description:
+def _describe(saved: Checkpoint, source_files: origin.Files) -> config_json.Description:
     """Returns the model's Hugging Face architecture and config, and notes what those cannot express."""
     if plugins := _model_plugins(saved):
         used = plugins[0]
@@ -68,9 +69,11 @@ def _describe(saved: Checkpoint, source_files: origin.Files) -> write_config.Des
         )
     config, spec = saved.config, model_spec(saved.config)
     source = source_files.get(origin.CONFIG)
-    description = write_config.as_it_came(config, json.loads(source)) if source else write_config.describe(config)
+    description = (
+        config_json.describe_like_source(config, json.loads(source)) if source else config_json.describe(config)
+    )
     architecture = description.fields["architectures"][0]
-    if left_out := spec.mtp_depth - sum(description.fields.get(name, 0) for name in write_config.MTP_FIELDS):
+    if left_out := spec.mtp_depth - sum(description.fields.get(name, 0) for name in config_json.MTP_FIELDS):
         note(
             f"{architecture} has no place for {left_out} of mtp_num_layers={spec.mtp_depth}, "
             "so the export leaves them out. The next token's logits do not use them. --plain keeps them"

@@ -5,8 +5,8 @@ from typing import Any
 
 from maxtext.checkpoint import weights_source
 from maxtext.configs.data_checks import tokenizer_problem
-from maxtext.continuing import tokenization
 from maxtext.errors import InputError
+from maxtext.resume import tokenization
 
 
 def generate(argv: Sequence[Any]) -> str:
@@ -16,6 +16,6 @@ def generate(argv: Sequence[Any]) -> str:
         raise InputError(problem)
     tokenization.check_reading(config, weights, generates=True)
 
-    from maxtext.evaluation.sample import complete
+    from maxtext.tools.sample import complete
 
     return complete(config, weights)

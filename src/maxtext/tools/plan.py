@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from maxtext.configs.files import user_path
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief, note
@@ -25,9 +24,10 @@ from maxtext.specs import runnable
 from maxtext.specs.hardware import Topology, own_topology, topology
 from maxtext.specs.model import model_spec
 from maxtext.storage.outputs import check_writable, write_report
+from maxtext.storage.paths import user_path
 from maxtext.tools.calibration import calibrated
 from maxtext.tools.preflight.job import check_files
-from maxtext.tools.preflight.view import View
+from maxtext.tools.preflight.view import VisibleFiles
 
 RANKED, VERIFIED = 10, 3  # The number of layouts that --search lists, and that --verify compiles.
 
@@ -71,7 +71,7 @@ def plan_job(settings: list[str], options: PlanOptions) -> None:
     else:
         runnable.check(config, target.chip, target.devices * slices, slices)
         candidates = [Candidate(plan(config, shape, target, slices), _command(settings, {}))]
-    check_files(candidates[0].plan.config, target.devices * slices, slices, View(), reads_data=False)
+    check_files(candidates[0].plan.config, target.devices * slices, slices, VisibleFiles(), reads_data=False)
     candidates = [candidate._replace(plan=candidate.plan.under(conditions)) for candidate in candidates]
     if options.verify:
         candidates[:VERIFIED] = [

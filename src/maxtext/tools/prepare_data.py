@@ -9,7 +9,6 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from maxtext.configs.files import user_path
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.data.mixing.mixture_config import Entry, entries
@@ -18,6 +17,7 @@ from maxtext.data.readers.documents import BadRecords
 from maxtext.data.tokenization.prepare import Shards, write_mixture
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, warn
+from maxtext.storage.paths import user_path
 
 HELD_OUT = ("grain_eval_files", "hf_eval_files", "hf_eval_split", "eval_data_columns")  # With no eval_interval too.
 

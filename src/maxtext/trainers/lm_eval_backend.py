@@ -18,13 +18,13 @@ from tqdm import tqdm
 from maxtext.checkpoint import weights_source
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Sampling
-from maxtext.continuing import tokenization
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, note
 from maxtext.evaluation.generation import Decoder, sampling_of
 from maxtext.evaluation.likelihood import Likelihoods, Scores
 from maxtext.evaluation.prompting import ChatPrompts
 from maxtext.evaluation.requests import Request, context_ids, from_pairs, rolling
+from maxtext.resume import tokenization
 from maxtext.trainers.pre_train.inference import inference_program
 from maxtext.trainers.pre_train.start import load_params
 

@@ -20,7 +20,7 @@ from maxtext.models.transformer import Transformer, partitioned_params, stack_la
 from maxtext.models.weights import Params, bind, declared
 from maxtext.optimizers import Optimizer, amax_history, clipping_factor, ema, global_norm, spikes
 from maxtext.optimizers.schedules import learning_rate_schedule
-from maxtext.parallel.rules import each
+from maxtext.parallel.rules import vmap_over
 from maxtext.runtime import cores
 from maxtext.specs.names import ROUTER_BIAS
 from maxtext.trainers.objectives.loss import Prediction, StepLoss, Sums
@@ -77,7 +77,7 @@ def train_step(
     opt_state = jax.tree.map(lambda new, old: new.astype(old.dtype), opt_state, state.opt_state)
     stats |= {
         "divisor": divisor,
-        "masked_rows": (batch.padding_mask.any(-1) & ~batch.loss_mask.any(-1)).mean(),
+        "masked_sequences": (batch.padding_mask.any(-1) & ~batch.loss_mask.any(-1)).mean(),
         "raw_grad_norm": norm,
         "grad_norm": norm * clipping,
         "param_norm": global_norm(params),
@@ -91,7 +91,7 @@ def eval_step(model: Transformer, optimizer: Optimizer, state: TrainState, batch
         _, sums = Prediction(bind(model, params), batch).next_token_loss(batch, z_weight=0.0)
         return sums | {"divisor": batch.share.sum()}, None
 
-    return over_passes(one_micro_batch, model)(eval_params(optimizer, state), batch)[0]
+    return over_micro_batches(one_micro_batch, model)(eval_params(optimizer, state), batch)[0]
 
 
 def eval_params(optimizer: Optimizer, state: TrainState) -> Params:
@@ -120,7 +120,7 @@ def summed_gradients(
             return (jax.tree.map(lambda gradient: gradient.astype(jnp.float32), gradients), sums), aux
 
         arranged, as_stored = _arranged(model, params)
-        (gradients, sums), aux = over_passes(one_micro_batch, model)(arranged, inputs)
+        (gradients, sums), aux = over_micro_batches(one_micro_batch, model)(arranged, inputs)
         return (as_stored(gradients), sums), aux
 
     summing = _by_data_replica if model.target.tuning.sums_replicas_once else operator.call
@@ -152,16 +152,16 @@ def _by_data_replica(accumulate: Callable[..., Any], model: Transformer, inputs:
     def split(x: Array) -> Array:
         return rules.place(x.reshape(len(x), count, -1, *x.shape[2:]), None, "data", inner.batch)
 
-    summed, aux = each("data", on_replica, 1)(jax.tree.map(split, inputs))
+    summed, aux = vmap_over("data", on_replica, 1)(jax.tree.map(split, inputs))
     # [replica, micro-batch, layer, sequence, n] becomes [micro-batch, layer, replica * sequence, n].
     aux = jax.tree.map(lambda x: jax.lax.collapse(jnp.moveaxis(x, 0, 2), 2, 4), aux)
     return jax.tree.map(lambda x: x.sum(0), summed), aux
 
 
-def over_passes(function: MicroBatchFunction, model: Transformer) -> MicroBatchFunction:
+def over_micro_batches(function: MicroBatchFunction, model: Transformer) -> MicroBatchFunction:
     """Maps `function` over micro-batches, adding up its first results and stacking its second."""
     in_turn = partial(_in_turn, function)
-    return cores.shared_out(in_turn, model.target.cores) if model.target.cores else in_turn
+    return cores.map_over_cores(in_turn, model.target.cores) if model.target.cores else in_turn
 
 
 def _in_turn(function: MicroBatchFunction, params: Params, inputs: Any) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.checkpoint.conversion import Affine
 from maxtext.configs.schema import Model
-from maxtext.convert.maxtext import maxtext_layout as layout
+from maxtext.convert.maxtext import layout
 from maxtext.errors import InputError, brief
 
 Index = tuple[slice, ...]

@@ -12,11 +12,12 @@ from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from maxtext.configs.files import read_text, user_path
 from maxtext.configs.schema import Data
 from maxtext.data.readers.tool_calls import SPELLINGS
 from maxtext.errors import InputError, brief
 from maxtext.storage import hub
+from maxtext.storage.paths import user_path
+from maxtext.storage.text import read_text
 
 Message = dict[str, Any]
 Messages = list[Message]

@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from maxtext.configs.derived import shares, weighed
+from maxtext.configs.derived import normalized_shares, shares
 from maxtext.configs.fields import parsed
-from maxtext.configs.files import Setting, user_path
+from maxtext.configs.files import Setting
 from maxtext.configs.schema import Data
 from maxtext.errors import InputError, brief, note, suggestion
 from maxtext.storage import hub
+from maxtext.storage.paths import user_path
 
 # The keys that a source in a mixture's JSON can have for itself.
 OWN_KEYS = (
@@ -52,7 +53,7 @@ def entries(config: Data, split: Any, with_unused: bool = False) -> list[Entry]:
             hint = suggestion(name, names) or f" The sources are {brief(', '.join(x.name for x in listed))}."
             raise InputError(f"mixture_phases names {name}, which is no source.{hint}")
         pairs = [(entry.name, repr(phase.weights.get(entry.name, 0))) for entry in listed]
-        later = zip(listed, weighed("A phase of mixture_phases", pairs, with_unused=True), strict=True)
+        later = zip(listed, normalized_shares("A phase of mixture_phases", pairs, with_unused=True), strict=True)
         listed = [entry._replace(weights=(*entry.weights, share.weight)) for entry, share in later]
     return [entry for entry in listed if with_unused or any(entry.weights)]
 
@@ -83,7 +84,9 @@ def _entries_of_json(config: Data) -> list[Entry]:
         if not patterns.strip() or type(sources[name]["weight"]) not in (int, float, str):
             raise InputError(f"{name} in {path} needs a path that names files, and a number as its weight.")
     listed = []
-    for (name, source), share in zip(sources.items(), weighed(str(path), pairs, with_unused=True), strict=True):
+    for (name, source), share in zip(
+        sources.items(), normalized_shares(str(path), pairs, with_unused=True), strict=True
+    ):
         origin = f"for {name} in {path}"
         for key in sorted(source.keys() - {"path", "weight", *OWN_KEYS}):
             hint = suggestion(key, OWN_KEYS) or f" A source can have {', '.join(OWN_KEYS)}."

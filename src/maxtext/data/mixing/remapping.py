@@ -13,9 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from maxtext.configs.derived import shares
-from maxtext.configs.files import user_path
-from maxtext.configs.schema import Data
 from maxtext.data import cursors
 from maxtext.data.batch import MaskedTokens
 from maxtext.data.cursors import Cursor
@@ -29,6 +26,7 @@ from maxtext.data.readers.documents import to_bytes
 from maxtext.data.tokenization import prepared
 from maxtext.data.tokenization.tokenizers import Conversation
 from maxtext.errors import InputError, note
+from maxtext.storage.paths import user_path
 
 MARKS, MARKS_IN_BUCKETS, MARKED_CHARACTERS = 2**10, 2**6, 2**24  # Limit the documents whose checksums are kept.
 FURTHEST = 2**12  # How far from its place a marked document is looked for.
@@ -72,15 +70,6 @@ def carried_over(
                 cursor[cursors.USED] = cursor[cursors.USED] | {old["key"]: totals}
         identity, cursor = json.loads(json.dumps([identity, cursor]).replace(old["key"], source.fingerprint))
     return identity, cursor
-
-
-def undescribed(identity: dict[str, Any], config: Data) -> list[dict[str, Any]]:
-    """Returns `described` for a checkpoint of format 1, which knows a source only by its fingerprint and its paths."""
-    listed = identity.get(cursors.sources_key(identity) or "", [])
-    keys = [listed] if isinstance(listed, str) else [key for key, _ in listed]
-    setting = config.files_key("train")
-    names = [share.patterns for share in shares(setting, getattr(config, setting))]
-    return [{"key": key, "name": name, "files": []} for key, name in zip(keys, names, strict=False)]
 
 
 def _find_predecessor(source: DataSource, gone: Sequence[dict[str, Any]]) -> tuple[dict[str, Any] | None, list[Run]]:

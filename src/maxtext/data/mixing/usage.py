@@ -39,8 +39,6 @@ class Meter:
         columns = 4 if sources.template else 2
         self.totals = np.array([[*saved.get(key, (0, 0)), 0, 0][:columns] for key in self.keys], np.int64)
 
-    supplies = property(lambda self: self.sources)
-
     def add(self, sequences: Any) -> dict[str, float]:
         """Adds `per_sequence` of a whole step, and returns the running totals as metrics."""
         self.totals = self.totals + np.reshape(sequences, (-1, *self.totals.shape)).sum(0)

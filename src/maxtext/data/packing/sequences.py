@@ -15,8 +15,6 @@ class FirstFit(Generic[T]):
         self.sequences: list[list[T]] = []
         self.free = np.full(64, length, np.int32)  # It always reaches beyond the last sequence.
 
-    rows = property(lambda self: self.sequences)
-
     def add(self, piece: T, need: int) -> None:
         sequences = self.sequences
         alone = need == self.length or self.max_segments == 1

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data import held_out
 from maxtext.data.readers import arrayrecord, blocks, formats, hf, megatron, paths, tfds
 from maxtext.data.readers.documents import BadRecords, Column, Documents, Source
 from maxtext.data.readers.files import fetched
 from maxtext.errors import InputError
-from maxtext.storage.buckets import is_remote
+from maxtext.storage.access import is_remote
+from maxtext.storage.paths import user_path
 
 
 class File(NamedTuple):

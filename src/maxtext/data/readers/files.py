@@ -91,7 +91,7 @@ class Unchanged:
     """Notices a file that is written to after the run has taken its fingerprint. A bucket is asked once in a while."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.stamp, self.remote = path, buckets.stamp(path), buckets.is_remote(path)
+        self.path, self.stamp, self.remote = path, buckets.stamp(path), access.is_remote(path)
         self.asked = time.monotonic()
 
     def check(self) -> None:
@@ -116,7 +116,7 @@ class Ranges:
 
     def __init__(self, path: Path) -> None:
         self.path: Any = path
-        self.remote = buckets.is_remote(path)
+        self.remote = access.is_remote(path)
 
     def read(self, start: int, size: int) -> bytes:
         data = access.with_retries(self.path, lambda: self._attempt(start, size))

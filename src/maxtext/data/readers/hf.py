@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data.readers import paths
 from maxtext.data.readers.blocks import Block
@@ -14,6 +13,7 @@ from maxtext.data.readers.documents import Column, Document
 from maxtext.data.readers.values import from_arrow
 from maxtext.errors import CommandError, InputError, brief, is_retryable, optional
 from maxtext.storage import access, hub
+from maxtext.storage.paths import user_path
 
 JSON_ON_DISK = re.compile(r"/.*\.jsonl?(\.(gz|zst|xz|bz2))?")
 

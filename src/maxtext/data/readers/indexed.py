@@ -61,7 +61,7 @@ class IndexedFile:
 
     def _index(self, entry: Path, original: Unchanged) -> None:
         """Builds the entry under another name and renames it, so that an interrupted run leaves no half of one."""
-        with temporary.draft_in(entry.parent / "drafts", "entry") as staging:
+        with temporary.temporary_path(entry.parent / "drafts", "entry") as staging:
             digest, copied, skipped = hashlib.sha256(), is_compressed(self.path), []
 
             def parse(record: bytes, where: str) -> Document:

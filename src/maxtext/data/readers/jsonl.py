@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from maxtext.configs.files import RepeatedKey, parse_json
 from maxtext.data.readers import json_array
 from maxtext.data.readers.documents import MAX_DOCUMENT_BYTES, Document, too_long
 from maxtext.data.readers.indexed import IndexedFile
 from maxtext.errors import InputError, brief
+from maxtext.storage.text import RepeatedKey, parse_json
 
 
 class JsonlFile(IndexedFile):

@@ -86,13 +86,13 @@ def write(index: Path, data: Path, documents: Iterable[np.ndarray], vocab_size: 
     """Writes documents as a pair of files. The index appears last, so a pair that has one is complete."""
     code = 8 if vocab_size <= 2**16 else 4
     dtype, lengths = np.dtype(TYPES[code]), []
-    with buckets.written_whole(data) as temporary, temporary.open("wb") as file:
+    with buckets.atomic_write(data) as temporary, temporary.open("wb") as file:
         for document in documents:
             file.write(document.astype(dtype).tobytes())
             lengths.append(len(document))
     offsets = dtype.itemsize * np.cumsum([0, *lengths], dtype="<i8")[:-1]
     arrays = np.array(lengths, "<i4"), offsets, np.arange(len(lengths) + 1, dtype="<i8")
-    with buckets.written_whole(index) as temporary:
+    with buckets.atomic_write(index) as temporary:
         temporary.write_bytes(
             HEADER.pack(MAGIC, 1, code, len(lengths), len(lengths) + 1) + b"".join(map(np.ndarray.tobytes, arrays))
         )

@@ -2,11 +2,11 @@
 
 import os
 
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data.readers.token_files import TokenFiles
 from maxtext.errors import InputError
 from maxtext.storage import access, hub
+from maxtext.storage.paths import user_path
 
 
 def open_index(config: Data) -> TokenFiles:

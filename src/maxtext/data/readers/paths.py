@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from maxtext.configs.derived import Share
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data.mixing.mixture_config import entries
 from maxtext.errors import InputError, note, warn
 from maxtext.storage import access, globs
+from maxtext.storage.paths import user_path
 
 MEGATRON_SUFFIXES = ("", ".idx", ".IDX", "/*.idx", "/*.IDX")  # Its files go by their prefix or their folder too.
 

@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Data
 from maxtext.data.readers import arrayrecord, paths, tf_example, tfrecord
 from maxtext.data.readers.blocks import Block
 from maxtext.data.readers.documents import Column, Document
 from maxtext.data.readers.files import Unchanged, fetched, opened
 from maxtext.errors import InputError
-from maxtext.storage import access, buckets, hub
+from maxtext.storage import access, hub
+from maxtext.storage.paths import user_path
 
 
 def blocks(config: Data, split: Any, column: Column, cache: Path) -> list[Block]:
@@ -37,7 +37,7 @@ def blocks(config: Data, split: Any, column: Column, cache: Path) -> list[Block]
     paths.report_empty([path for path, count in zip(files, counts, strict=True) if not count], "no document")
     if kind == "array_record":
         return [block for path in files for block in arrayrecord.blocks(path, column, cache)]
-    shards = zip(fetched(Unchanged, files, buckets.is_remote(folder)), counts, strict=True)
+    shards = zip(fetched(Unchanged, files, access.is_remote(folder)), counts, strict=True)
     return [Block(count, file.stamp[0], partial(_documents, file, count, column)) for file, count in shards]
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from maxtext.configs.schema import Data
 from maxtext.data.readers.files import Ranges, Unchanged, fetched, is_compressed
 from maxtext.errors import InputError, brief
-from maxtext.storage import buckets
+from maxtext.storage import access
 
 SAMPLES, SAMPLE_TOKENS = 16, 2**16  # What is read of each file at the start. Each sequence is checked again.
 # The shards of llm.c and modded-nanogpt start with 256 int32: a magic number, a version and the number of tokens.
@@ -40,7 +40,7 @@ class TokenFiles:
 
     def __init__(self, paths: Sequence[Path], dtype: str, config: Data) -> None:
         self.paths, self.length, self.vocab_size = paths, config.max_target_length, config.vocab_size
-        self.stated, self.remote = dtype != "auto", any(map(buckets.is_remote, paths))
+        self.stated, self.remote = dtype != "auto", any(map(access.is_remote, paths))
         self.dtype = np.dtype(dtype if self.stated else np.min_scalar_type(self.vocab_size - 1)).newbyteorder("<")
         self.run = (config.olmo_max_target_sequence_length or self.length) // self.length  # Neighbours in a shuffle.
         self.files = list(fetched(self._open, paths, self.remote))

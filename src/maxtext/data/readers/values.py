@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from maxtext.configs.files import parse_json
+from maxtext.storage.text import parse_json
 
 
 class BadValue(Exception):

@@ -96,7 +96,7 @@ class Shards:
                     megatron.write(index, data, documents(self.spans[shard]), self.tokenizer.size)
                 except OSError as error:
                     if is_retryable(error):
-                        raise Unavailable(f"Writing {data} failed: {cause(error)}. {START_AGAIN}") from error
+                        raise Unavailable(f"Writing {data} failed: {cause(error)}", START_AGAIN) from error
                     raise RunError(f"Writing {data} failed: {brief(error)}. Run again to continue.") from error
         return tokens
 
@@ -132,5 +132,5 @@ def _digest(content: bytes) -> str:
 
 
 def _write(path: Path, content: bytes) -> None:
-    with accessing(path), buckets.written_whole(path) as temporary:
+    with accessing(path), buckets.atomic_write(path) as temporary:
         temporary.write_bytes(content)

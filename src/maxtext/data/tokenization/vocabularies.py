@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from maxtext.configs import huggingface
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Tokenization
 from maxtext.errors import InputError, brief, optional
 from maxtext.storage import buckets, hub
+from maxtext.storage.paths import user_path
 
 # Tried when no tokenizer_config.json names the token.
 USUAL_NAMES = {

@@ -51,7 +51,7 @@ def delta_rule_trial(job: TrialJob, delta: DeltaSpec) -> Trial:
             output = delta_rule.delta_rule(query, key, value, log_decay, beta, segments, chosen)
             return output if packed is None else output * (packed != 0)[:, :, None, None]
 
-        return rules.local(on_device, [everywhere] * 5, everywhere)(query, key, value, log_decay, beta)
+        return rules.shard_map(on_device, [everywhere] * 5, everywhere)(query, key, value, log_decay, beta)
 
     plain = replace(tuning, delta_chunk=1, delta_kernel="chunked")
     size = f"{'gdn' if delta.scalar_decay else 'kda'}_chunk_size"

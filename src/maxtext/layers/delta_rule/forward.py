@@ -9,14 +9,14 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
-from maxtext.kernels.barrier import materialised
+from maxtext.kernels.barrier import materialize
 from maxtext.kernels.delta_rule import delta_rule, from_state
 from maxtext.layers import ops
 from maxtext.layers.delta_rule.keys import DeltaSpec
 from maxtext.models.context import Context
 from maxtext.models.linear import project_together
 from maxtext.models.norm import unit_rms
-from maxtext.parallel.context import on_whole_rows
+from maxtext.parallel.context import on_whole_sequences
 
 
 def kimi_delta_attention(delta: DeltaSpec, weights: Any, x: Array, context: Context) -> Array:
@@ -52,9 +52,9 @@ def recurrence(context: Context, query: Array, key: Array, value: Array, log_dec
         def mix(query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
             return delta_rule(query, key, value, log_decay, beta, segments, tuning).astype(dtype)
 
-        return on_whole_rows(mix, *arrays) if tuning.context else mix(*arrays)
+        return on_whole_sequences(mix, *arrays) if tuning.context else mix(*arrays)
 
-    sharded = rules.local(on_device, [PartitionSpec(rules.batch), *[rules.wide] * 5], rules.wide)
+    sharded = rules.shard_map(on_device, [PartitionSpec(rules.batch), *[rules.wide] * 5], rules.wide)
     return checkpoint_name(sharded(context.segments, query, key, value, log_decay, beta), "context")
 
 
@@ -80,5 +80,5 @@ def _heads(delta: DeltaSpec, flat: Array) -> Array:
 
 
 def _l2_normalized(x: Array) -> Array:
-    x = materialised(x).astype(jnp.float32)  # Or XLA would keep the convolution's float32 result.
+    x = materialize(x).astype(jnp.float32)  # Or XLA would keep the convolution's float32 result.
     return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)

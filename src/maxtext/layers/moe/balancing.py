@@ -14,7 +14,7 @@ from jax import Array
 from maxtext.configs.schema import Config
 from maxtext.layers.moe.keys import MoeSpec
 from maxtext.layers.statistics import Reduction, StepTotals
-from maxtext.parallel.rules import all_entries
+from maxtext.parallel.rules import vmap_all_gather
 from maxtext.specs.balancing import Balancing
 from maxtext.specs.balancing import balancing as balancing_of
 from maxtext.specs.names import ROUTER_BIAS
@@ -51,8 +51,8 @@ class RouterLosses(Reduction):
             total += groups.z_weight * RouterSums.split(rows).z.sum()
         if groups.weight:
             own = len(tokens)
-            if own % groups.rows:  # These are one data replica's sequences, and a group has other replicas' too.
-                rows, tokens = all_entries("data", rows, 1), all_entries("data", tokens, 0)
+            if own % groups.sequences:  # These are one data replica's sequences, and a group has other replicas' too.
+                rows, tokens = vmap_all_gather("data", rows, 1), vmap_all_gather("data", tokens, 0)
             terms = balance_terms(RouterSums.split(rows), tokens, step.model.moe, groups).sum() * (own / len(tokens))
             total += groups.weight * terms * (step.divisor / balance_divisor(step.tokens, step.divisor, groups))
         return total
@@ -137,7 +137,7 @@ def _by_group(x: Array, balancing: Balancing) -> Array:
     """Sums [layer, sequence, n] to [layer, group, n]. Local balancing assigns sequences to the ranks in turn."""
     layers, _, width = x.shape
     return (
-        x.reshape(layers, -1, balancing.rows // balancing.ranks, balancing.ranks, width)
+        x.reshape(layers, -1, balancing.sequences // balancing.ranks, balancing.ranks, width)
         .sum(2)
         .reshape(layers, -1, width)
     )

@@ -55,7 +55,7 @@ def grouped_matmul_trial(job: TrialJob, moe: MoeSpec) -> Trial:
         return jnp.where(own, jnp.einsum("ri,gio->gro", x, weights), 0).sum(0)
 
     def both(matmul: Any, x: Array, hidden: Array, up: Array, down: Array) -> Any:
-        on_devices = rules.local(matmul, [everywhere] * 2, everywhere)
+        on_devices = rules.shard_map(matmul, [everywhere] * 2, everywhere)
         return on_devices(x, up), on_devices(hidden, down)
 
     name = f"{tuning.quantization.name} grouped matmul by {tuning.experts}".strip()
@@ -76,8 +76,8 @@ def routing_trial(job: TrialJob, moe: MoeSpec) -> Trial:
 
     def operands(keys: Iterator[Array]) -> Arrays:
         return {
-            "x": rules.rows(noise(next(keys), (*rows, moe.latent_dim))).astype(spec.dtype),
-            "shares": rules.rows(jax.nn.softmax(noise(next(keys), (*rows, moe.top_k)))),
+            "x": rules.place_stream(noise(next(keys), (*rows, moe.latent_dim))).astype(spec.dtype),
+            "shares": rules.place_stream(jax.nn.softmax(noise(next(keys), (*rows, moe.top_k)))),
         } | {
             name: stored(target, noise(next(keys), weight.shape) * weight.shape[1] ** -0.5, weight.logical_axes)
             for name, weight in declared(experts).items()
@@ -90,7 +90,7 @@ def routing_trial(job: TrialJob, moe: MoeSpec) -> Trial:
         crowded = jnp.broadcast_to(jnp.arange(moe.top_k), spread.shape)
         loads = jnp.where(unused, count, jnp.stack([spread, crowded]))
         bound = Experts(spec, moe, bind(experts, weights))
-        return jax.lax.map(lambda choices: bound(x, rules.rows(choices), shares, target), loads)
+        return jax.lax.map(lambda choices: bound(x, rules.place_stream(choices), shares, target), loads)
 
     plain = replace(target, tuning=replace(target.tuning, experts="plain"))
     name = f"{target.tuning.exchange} exchange between experts" if ways > 1 else "routing to experts"

@@ -98,9 +98,9 @@ class Experts:
         """Applies every expert to every token, as the reference implementation."""
         matmul: Any = jnp.matmul
         if how.name:
-            from maxtext.kernels.quantized import quantized_product  # Qwix is slow to import.
+            from maxtext.kernels.quantized import quantized_matmul  # Qwix is slow to import.
 
-            matmul = partial(quantized_product, how)
+            matmul = partial(quantized_matmul, how)
 
         def project(x: Array, kernel: Array, bias: Array | None = None) -> Array:
             return matmul(x, kernel) if bias is None else matmul(x, kernel) + bias
@@ -122,7 +122,12 @@ class Experts:
         compute = partial(self._weighted_outputs, tuning, arrays)
         tokens, choices, weights = (array.reshape(-1, array.shape[-1]) for array in (x, choices, weights))
         if len(arrays[0]) < self.count:
-            how = target.rules.in_step, tuning.exchange, tuning.expert_nodes, node_share(self.moe, tuning.expert_nodes)
+            how = (
+                target.rules.lockstep_axes,
+                tuning.exchange,
+                tuning.expert_nodes,
+                node_share(self.moe, tuning.expert_nodes),
+            )
             output = dispatch.across_devices(compute, self.count, tokens, choices, weights, *how)
         else:
             output = dispatch.on_device(compute, self.count, tokens, choices, weights)

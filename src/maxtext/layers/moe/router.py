@@ -86,7 +86,7 @@ def _choose(moe: MoeSpec, routing: RoutingSpec, scores: Array, ranking: Array, c
     elif routing.pools:
         ranking = jnp.where(in_pool(scores, routing.pools, keys, context), ranking, -jnp.inf)
     rules = context.target.rules
-    return rules.local(partial(_best, moe), [rules.stream], rules.stream)(ranking)
+    return rules.shard_map(partial(_best, moe), [rules.stream], rules.stream)(ranking)
 
 
 def _best(moe: MoeSpec, ranking: Array) -> Array:

@@ -24,7 +24,7 @@ def outcomes(program: Program) -> Iterator[Outcome]:
     for axis, size in rules.mesh.shape.items():
         if size == 1:
             continue
-        on_devices = rules.local(partial(_wrong_results, axis), [everywhere.spec], everywhere.spec)
+        on_devices = rules.shard_map(partial(_wrong_results, axis), [everywhere.spec], everywhere.spec)
         found = program.compile(jax.jit(on_devices).lower(zeros))(zeros)
         # Each host reads its own devices' verdicts, so that no collective vouches for itself.
         own = [

@@ -43,7 +43,7 @@ def compare(trial: Trial, program: Program) -> Outcome:
         errors = {name: float(error) for name, error in compiled(np.uint32(0)).items()}
     except jax.errors.JaxRuntimeError as error:
         failed = Outcome(trial.name, False, f"it does not run ({brief(error, 400)})", remedy)
-        if peers.several():  # The others may be inside a collective, where they cannot be told.
+        if peers.is_multi_process():  # The others may be inside a collective, where they cannot be told.
             raise RunError(str(failed)) from error
         return failed
     return _judged(trial, program, errors, remedy)

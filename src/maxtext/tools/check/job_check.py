@@ -5,17 +5,17 @@ from collections.abc import Iterable
 import jax
 
 from maxtext.configs.budget import sized
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, brief, out_of_memory
 from maxtext.runtime import peers
+from maxtext.storage.paths import user_path
 from maxtext.tools.check import collectives, determinism, speed, store
 from maxtext.tools.check.outcome import Outcome
-from maxtext.tools.check.report import Report, Row, row_of
+from maxtext.tools.check.report import CheckReport, Row, row_of
 from maxtext.trainers.pre_train import kernel_check, memory_check, remat_fallback
 from maxtext.trainers.pre_train.compiled_step import TrainStep
-from maxtext.trainers.pre_train.job import Job, devices_here, open_job
 from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train.run_setup import RunSetup, set_up_run, start_devices
 
 
 def check_job(config: Config) -> None:
@@ -24,7 +24,7 @@ def check_job(config: Config) -> None:
         job = _open(config)
         program = job.program
         kind = program.rules.mesh.devices.flat[0].device_kind
-        report = Report(kind, program.layout.devices, jax.process_count(), jax.__version__, str(program.tuning))
+        report = CheckReport(kind, program.layout.devices, jax.process_count(), jax.__version__, str(program.tuning))
         _show(report.heading())
         _add(report, collectives.outcomes(program))  # First, as a kernel's trial needs them too.
         too_large = _too_large(program)
@@ -43,9 +43,9 @@ def check_job(config: Config) -> None:
             raise RunError("\n  ".join(["The check failed.", *map(str, report.failures)]))
 
 
-def _open(config: Config) -> Job:
-    devices, offered = devices_here(config)
-    job = open_job(sized(config, len(devices)), devices, offered, writes=False)
+def _open(config: Config) -> RunSetup:
+    devices, offered = start_devices(config)
+    job = set_up_run(sized(config, len(devices)), devices, offered, writes=False)
     job.program.bootstrap()
     return job
 
@@ -59,7 +59,7 @@ def _too_large(program: Program) -> list[Outcome]:
     return []
 
 
-def _steps(job: Job, report: Report) -> Outcome:
+def _steps(job: RunSetup, report: CheckReport) -> Outcome:
     """Compiles and times the training step, and checks that it is deterministic. It adds the speed to `report`."""
     try:
         program, step = remat_fallback.compile_train_step(job.program)
@@ -69,11 +69,11 @@ def _steps(job: Job, report: Report) -> Outcome:
         report.speed = speed.measure(program, run, job.data)
         differing = determinism.differences(program, run, job.data)
     except RunError as error:
-        return Outcome("steps", False, str(error).partition(" That state")[0])
+        return Outcome("steps", False, f"{error.problem}." if error.advice else error.problem)
     except (jax.errors.JaxRuntimeError, MemoryError) as error:
         if out_of_memory(error):
             return Outcome("steps", False, f"they do not fit ({brief(error)})", "train_compile says what helps.")
-        if peers.several():  # A peer may have gone.
+        if peers.is_multi_process():  # A peer may have gone.
             raise
         return Outcome("steps", False, f"they do not run ({brief(error, 400)})")
     timed = f"all finite, {report.speed.step_seconds:.3g} s each over {report.speed.timed_steps}"
@@ -86,7 +86,7 @@ def _steps(job: Job, report: Report) -> Outcome:
     return Outcome("steps", False, detail, f"{remedy} On GPUs, deterministic=false accepts this.")
 
 
-def _add(report: Report, outcomes: Iterable[Outcome]) -> None:
+def _add(report: CheckReport, outcomes: Iterable[Outcome]) -> None:
     for outcome in outcomes:
         report.checks.append(outcome)
         _show([row_of(outcome)])

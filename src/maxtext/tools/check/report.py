@@ -13,7 +13,7 @@ Row = tuple[str, str]
 
 
 @dataclass
-class Report:
+class CheckReport:
     """The devices, the outcomes so far and the measured speed of one `check`."""
 
     device_kind: str

@@ -65,7 +65,7 @@ def _train(program: Program, step: Any, data: Loader) -> list[Record]:
         for number in range(WARM_UP + MOST_TIMED):
             watchdog.progress(number)
             began = time.perf_counter()
-            if number >= WARM_UP + FEWEST_TIMED and peers.first_hosts(began - start > SECONDS):
+            if number >= WARM_UP + FEWEST_TIMED and peers.from_first_host(began - start > SECONDS):
                 break
             with peers.synchronized_errors():
                 if (item := next(batches, None)) is None:

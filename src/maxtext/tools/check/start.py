@@ -17,7 +17,7 @@ def check(argv: Sequence[Any]) -> None:
     allocator.use_huge_pages()
     config = trainable(initialize(argv))
     check_writable("report_file", config.report_file)
-    if per_gpu.took_over("check", argv[1:], config.hardware):
+    if per_gpu.ran_in_child_processes("check", argv[1:], config.hardware):
         return
     if unused := [key for key in UNUSED if getattr(config, key)]:
         note(f"without effect here: {', '.join(unused)} (check starts from random weights, on the devices here)")

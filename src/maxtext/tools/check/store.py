@@ -21,17 +21,17 @@ def outcome(config: Config) -> Outcome:
 
     Every host must call this, and each gets the same outcome. It makes no folder, and opens none of a run's files.
     """
-    run, token = config.run_directory, peers.first_hosts(uuid.uuid4().hex)
+    run, token = config.run_directory, peers.from_first_host(uuid.uuid4().hex)
     contents = token.encode() * (BYTES // len(token))
     written: list[Path] = []
 
     def file_of(process: int) -> Path:
         """Returns a process's test file. For a run with no folder yet, it lies in the nearest folder above."""
-        folder = run if buckets.is_remote(run) else next(filter(access.exists, (run, *run.parents)))
+        folder = run if access.is_remote(run) else next(filter(access.exists, (run, *run.parents)))
         return folder / f".check-{token}-{process}"
 
     def write() -> None:
-        with buckets.written_whole(file := file_of(jax.process_index())) as temporary:
+        with buckets.atomic_write(file := file_of(jax.process_index())) as temporary:
             temporary.write_bytes(contents)
         written.append(file)
 
@@ -52,7 +52,7 @@ def outcome(config: Config) -> Outcome:
         except (InputError, Unavailable) as error:
             text = error.problem if isinstance(error, Unavailable) else str(error)
             text = f"cannot {action.__name__} a file: {text}"
-            return f"process {jax.process_index()}: {text}" if peers.several() else text
+            return f"process {jax.process_index()}: {text}" if peers.is_multi_process() else text
         return None
 
     try:

@@ -4,12 +4,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from maxtext.configs.files import user_path
 from maxtext.errors import InputError, RunError
 from maxtext.metrics import records
 from maxtext.metrics.tables import aligned
 from maxtext.storage import access, buckets
 from maxtext.storage.outputs import check_replaceable, write_report
+from maxtext.storage.paths import user_path
 from maxtext.tools.compare.gaps import Gap, coverage, gaps, is_comparable, verdict, why_inconclusive
 from maxtext.tools.compare.page import page
 from maxtext.tools.compare.ranking import rank

@@ -5,11 +5,11 @@ import os
 import re
 
 from maxtext.checkpoint import record
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, warn
 from maxtext.specs.hardware import topology
 from maxtext.storage.outputs import check_json_report, write_report
+from maxtext.storage.paths import user_path
 
 
 def inspect_data(config: Config) -> None:
@@ -18,8 +18,8 @@ def inspect_data(config: Config) -> None:
         raise InputError("dataset_type=synthetic is one batch of random tokens. Set dataset_type, and name its files.")
     check_json_report("inspect_data", config.report_file)
 
-    from maxtext.continuing import tokenization
     from maxtext.data import forecast
+    from maxtext.resume import tokenization
     from maxtext.tools.inspect_data import display
     from maxtext.tools.inspect_data.preview import Preview
 
@@ -27,7 +27,7 @@ def inspect_data(config: Config) -> None:
     preview = Preview(config, _devices(config))
     summary = preview.summary()
     print(display.summary(preview, summary))
-    if problem := forecast.mostly_lost(preview.supplies, summary.sizes):
+    if problem := forecast.mostly_lost(preview.sources, summary.sizes):
         warn(f"train refuses this data. {problem}")
     if summary.shortfall:
         warn(summary.shortfall)

@@ -10,18 +10,18 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from maxtext.checkpoint import manifest, migrations, record, steps
+from maxtext.checkpoint import auto_keys, manifest, migrations, record, steps
 from maxtext.configs import budget
 from maxtext.configs.derived import skipped_batches, skipped_before
 from maxtext.configs.schema import Config
-from maxtext.continuing import length, position
-from maxtext.continuing.position import Position
 from maxtext.data import cursors, forecast, positions
 from maxtext.data.cursors import Cursor
 from maxtext.data.forecast import Forecast, Size
 from maxtext.data.loader import Loader, Read
 from maxtext.data.mixing.usage import Meter
 from maxtext.errors import InputError, note
+from maxtext.resume import length, position
+from maxtext.resume.position import Position
 from maxtext.storage import access
 
 SAMPLED_CHARACTERS = 2**23
@@ -44,12 +44,12 @@ class Preview:
     def __init__(self, config: Config, devices: int | None) -> None:
         start = record.starting_point(config)
         self.saved = start.continued
-        kept = migrations.kept(config, self.saved.config) if self.saved else {}
-        config = config.updated(kept | manifest.settled(config, self.saved))
+        kept = migrations.preserved_settings(config, self.saved.config) if self.saved else {}
+        config = config.updated(kept | auto_keys.resolve(config, self.saved))
         if self.saved and not devices:
             theirs = self.saved.config
             devices = math.ceil(
-                self.saved.global_batch / theirs.gradient_accumulation_steps / theirs.per_device_batch_size
+                self.saved.global_batch / theirs.gradient_accumulation_steps / theirs.sequences_per_device
             )
         self.devices = devices or 1
         self.config = config = length.sized(config, self.devices, start)
@@ -64,8 +64,6 @@ class Preview:
             self.start = position.at_start(config, start, self.data, self.batches)
         else:  # A finished run has nothing ahead, so it is shown from where it began.
             self.start = self._first() or position.at_start(config, start, self.data, self.batches)
-
-    supplies = property(lambda self: self.sources)
 
     def summary(self) -> Summary:
         """Returns what the job would read. A small job is read through, and a large one is estimated."""
@@ -165,7 +163,7 @@ class Preview:
     def _recorded(self, wanted: int, identity: dict[str, Any]) -> tuple[int, Cursor]:
         config = self.config
         found = positions.nearest(config.positions_dir, wanted, positions.stamp(config, identity, self.size))
-        earlier = (path for path in steps.whole_steps(config.checkpoint_dir) if found[0] <= int(path.name) < wanted)
+        earlier = (path for path in steps.committed_steps(config.checkpoint_dir) if found[0] <= int(path.name) < wanted)
         if path := next(earlier, None):
             saved = manifest.read(path, config.plugins)
             if changed := manifest.changed_data(saved, identity, self.size, config):

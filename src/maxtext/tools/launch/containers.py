@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from maxtext.configs.files import user_path, without_parents
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.storage import access
+from maxtext.storage.paths import resolve_parents, user_path
 
 
 class Container(NamedTuple):
@@ -51,7 +51,7 @@ def container(config: Config, image: str, mounts: Sequence[str]) -> Container:
     """Returns a container with the user's `mounts`, the current folder and base_output_directory."""
     folders = [Path.cwd()]
     if not access.is_remote(config.run_directory):
-        outputs = without_parents(user_path(config.base_output_directory or "maxtext_output")).absolute()
+        outputs = resolve_parents(user_path(config.base_output_directory or "maxtext_output")).absolute()
         folders += [path for path in (outputs, outputs.resolve()) if not path.is_relative_to(Path.cwd())]
     for folder in folders:
         if re.search("[,:]", str(folder)):

@@ -25,7 +25,7 @@ from maxtext.tools.launch.options import LaunchOptions
 from maxtext.tools.preflight import checkpoints
 from maxtext.tools.preflight.inputs import reads_remotely
 from maxtext.tools.preflight.job import check_files
-from maxtext.tools.preflight.view import View
+from maxtext.tools.preflight.view import VisibleFiles
 from maxtext.trainers.pre_train.train import trainable
 
 RESTARTS, GRACE_SECONDS = 20, 300
@@ -68,7 +68,7 @@ def _for_xpk(config: Config, given: Settings, beside: Path, options: LaunchOptio
     environment.check_pod(config, options.env)
     runnable.check(config, target.topology.chip, target.devices, target.slices)
     step_seconds = _check_fit(config, target, options.ignore_fit)
-    view = View(online=not options.dry_run)
+    view = VisibleFiles(online=not options.dry_run)
     check_files(config, target.devices, target.slices, view)
     _warn_of_mistakes(config, given, target.devices, view, options)
     pairs = [*_scheduler_options(config, step_seconds, options).items()]
@@ -92,7 +92,7 @@ def _for_slurm(config: Config, given: Settings, beside: Path, options: LaunchOpt
     step_seconds = _check_fit(config, target, options.ignore_fit) if target else 0
     site = _site(config, options)
     shared = site.container.shared if site.container else [Path("/")]
-    view = View([] if options.ignore_missing else shared, online=not options.dry_run)
+    view = VisibleFiles([] if options.ignore_missing else shared, online=not options.dry_run)
     try:
         check_files(config, devices, slices, view)
     except InputError as error:
@@ -169,14 +169,16 @@ def _check_fit(config: Config, target: Machines, ignored: bool) -> float:
     return found.analysis.throughput.step_time_s
 
 
-def _warn_of_mistakes(config: Config, given: Settings, devices: int, view: View, options: LaunchOptions) -> None:
+def _warn_of_mistakes(
+    config: Config, given: Settings, devices: int, view: VisibleFiles, options: LaunchOptions
+) -> None:
     for mistake in mistakes.likely(config, given, in_pod=not options.slurm):
         warn(mistake)
     if config.dataset_type != "synthetic":
         _check_data(config, devices, view)
 
 
-def _check_data(config: Config, devices: int, view: View) -> None:
+def _check_data(config: Config, devices: int, view: VisibleFiles) -> None:
     """Warns if the data would run out. Text in a bucket is not checked, as it would have to be read whole."""
     cheap = config.dataset_type == "olmo_grain" and view.online
     try:

@@ -7,15 +7,15 @@ from maxtext.checkpoint import manifest, record, suitability
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.weights_source import LOADED
 from maxtext.configs.schema import Config
-from maxtext.continuing.maxtexts import is_maxtexts
-from maxtext.convert.huggingface.weights.write_config import PLAIN_CONFIG
-from maxtext.convert.maxtext import maxtext_layout
+from maxtext.convert.huggingface.config_json import PLAIN_CONFIG
+from maxtext.convert.maxtext import layout as maxtext_layout
 from maxtext.errors import Damaged
+from maxtext.resume.maxtext_checkpoints import written_by_maxtext
 from maxtext.storage import hub
-from maxtext.tools.preflight.view import View
+from maxtext.tools.preflight.view import VisibleFiles
 
 
-def check(config: Config, view: View) -> Checkpoint | None:
+def check(config: Config, view: VisibleFiles) -> Checkpoint | None:
     """Checks the checkpoint that the job would load, and returns the run's own if it has one.
 
     As in `train`, that comes before any that the settings name.
@@ -27,7 +27,7 @@ def check(config: Config, view: View) -> Checkpoint | None:
         return own
     if (source := config.load_full_state_path) and view.sees("load_full_state_path", source):
         path = suitability.find("load_full_state_path", source)
-        if is_maxtexts(path):
+        if written_by_maxtext(path):
             maxtext_layout.check_verified(config)
         else:
             _resumable(path, config)
@@ -36,31 +36,31 @@ def check(config: Config, view: View) -> Checkpoint | None:
     return None
 
 
-def visible(config: Config, view: View) -> record.StartingPoint:
+def visible(config: Config, view: VisibleFiles) -> record.StartingPoint:
     """Returns the job's starting point, without asking for what this machine does not see."""
     return record.starting_point(as_seen(config, view))
 
 
-def as_seen(config: Config, view: View) -> Config:
+def as_seen(config: Config, view: VisibleFiles) -> Config:
     """Returns the config without the checkpoints that this machine does not see."""
     own = config.run_name and config.enable_checkpointing and _sees_run(config, view)
     unseen = {key: "" for key in LOADED if (source := getattr(config, key)) and not view.sees("", source)}
     return config.updated(unseen | {"enable_checkpointing": bool(own)})
 
 
-def _sees_run(config: Config, view: View) -> bool:
+def _sees_run(config: Config, view: VisibleFiles) -> bool:
     return view.sees("", config.base_output_directory or str(config.run_directory))
 
 
-def _own(config: Config, view: View) -> Checkpoint | None:
+def _own(config: Config, view: VisibleFiles) -> Checkpoint | None:
     """Returns the run's newest checkpoint that can be read, if this machine sees one."""
     if not (config.run_name and config.enable_checkpointing):
         return None
     if not _sees_run(config, view):
         return None
     damaged = []
-    for path in manifest.whole_steps(config.checkpoint_dir):
-        if is_maxtexts(path):
+    for path in manifest.committed_steps(config.checkpoint_dir):
+        if written_by_maxtext(path):
             break
         try:
             return _resumable(path, config)
@@ -88,7 +88,7 @@ def _check_weights(source: str, config: Config) -> None:
         suitability.hugging_face_config(source, config)
     elif described := hub.locate(source, PLAIN_CONFIG):
         suitability.plain_config(source, described, config)
-    elif is_maxtexts(path := suitability.find("load_parameters_path", source)):
+    elif written_by_maxtext(path := suitability.find("load_parameters_path", source)):
         maxtext_layout.check_verified(config)
     else:
         suitability.for_weights(path, config)

@@ -1,21 +1,21 @@
 """Opens a job's data with the readers of `train`, which check it."""
 
-from maxtext.checkpoint import manifest, migrations
+from maxtext.checkpoint import auto_keys, migrations
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.budget import batches
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Config
-from maxtext.continuing import position, tokenization
 from maxtext.data import forecast
 from maxtext.data.loader import Loader
 from maxtext.data.readers import paths
 from maxtext.evaluation import named, tasks
 from maxtext.evaluation.perplexity_sets import PerplexitySets
+from maxtext.resume import position, tokenization
 from maxtext.tools.preflight import inputs
-from maxtext.tools.preflight.view import View
+from maxtext.tools.preflight.view import VisibleFiles
 
 
-def check_training_data(config: Config, devices: int, start: StartingPoint, view: View) -> None:
+def check_training_data(config: Config, devices: int, start: StartingPoint, view: VisibleFiles) -> None:
     """Refuses training data that cannot be opened, or on which the run could not continue from its `start`."""
     if config.dataset_type == "olmo_grain" and config.olmo_index_path and not view.shares("/"):
         return  # The files that an index lists can be anywhere.
@@ -30,13 +30,13 @@ def check_training_data(config: Config, devices: int, start: StartingPoint, view
     unscored = {"eval_sets": "", "eval_interval": -1, "olmo_ppl_eval_interval": -1}
     remote = any("://" in each.pattern for each in _evaluation_inputs(config))
     tokenization.check_training(config.updated(unscored if remote else {}), start)
-    kept = migrations.kept(config, start.continued.config) if start.continued else {}
-    config = config.updated(kept | manifest.settled(config, start.continued))
+    kept = migrations.preserved_settings(config, start.continued.config) if start.continued else {}
+    config = config.updated(kept | auto_keys.resolve(config, start.continued))
     sizes = batches(config, devices)
     *smaller, size = sizes.values()
     data = Loader(config, "train", size, smaller)
     position.at_start(config, start, data, sizes)
-    forecast.check_conversations(data.supplies)
+    forecast.check_conversations(data.sources)
 
 
 def _evaluation_inputs(config: Config) -> list[inputs.Input]:
@@ -44,20 +44,20 @@ def _evaluation_inputs(config: Config) -> list[inputs.Input]:
 
 
 def check_held_out(config: Config, batch_size: int) -> None:
-    forecast.check_conversations(Loader(config, "eval", batch_size).supplies)
+    forecast.check_conversations(Loader(config, "eval", batch_size).sources)
 
 
 def check_perplexity_sets(config: Config, batch_size: int) -> None:
     PerplexitySets(config, batch_size)
 
 
-def check_named_evals(config: Config, view: View, all_here: bool) -> None:
+def check_named_evals(config: Config, view: VisibleFiles, all_here: bool) -> None:
     """Opens eval_sets and eval_tasks.
 
     If the tokenizer or some files are not here, it checks only the form of the tasks that are.
     """
     if all_here or (config.eval_tasks and tokenizer_problem(config)):
-        named.opened(config)
+        named.open_sets_and_tasks(config)
         return
     for each in inputs.of_named_evals(config):
         if each.key == "eval_tasks" and inputs.check_present([each], view):

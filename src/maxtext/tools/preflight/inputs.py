@@ -4,11 +4,11 @@ import re
 from typing import Literal, NamedTuple
 
 from maxtext.configs.derived import named_files, shares
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config, Data
 from maxtext.errors import InputError
 from maxtext.storage import access, globs, hub
-from maxtext.tools.preflight.view import View, exists
+from maxtext.storage.paths import user_path
+from maxtext.tools.preflight.view import VisibleFiles, exists
 
 
 class Input(NamedTuple):
@@ -76,7 +76,7 @@ def reads_remotely(config: Config) -> bool:
     return any(b"://" in (access.read(user_path(path)) or b"") for path in lists)
 
 
-def check_present(inputs: list[Input], view: View) -> bool:
+def check_present(inputs: list[Input], view: VisibleFiles) -> bool:
     """Refuses a file that the job would miss. Returns whether all are on this machine, so that they can be read."""
     here = True
     for each in inputs:

@@ -4,22 +4,22 @@ from maxtext.configs.budget import batches, sized
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
-from maxtext.continuing import length, maxtexts
 from maxtext.errors import InputError
+from maxtext.resume import length, maxtext_checkpoints
 from maxtext.specs.layout import layout
 from maxtext.tools.preflight import checkpoints, inputs
 from maxtext.tools.preflight.inputs import Input
-from maxtext.tools.preflight.view import View
+from maxtext.tools.preflight.view import VisibleFiles
 
 
-def check_files(config: Config, devices: int, slices: int, view: View, reads_data: bool = True) -> None:
+def check_files(config: Config, devices: int, slices: int, view: VisibleFiles, reads_data: bool = True) -> None:
     """Refuses what `train` would, among the files that `view` sees. Without `reads_data`, data is only looked for."""
     own = checkpoints.check(config, view)
     first = checkpoints.visible(config, view)
     unknown = config.anneal_tokens and not length.continued_step(first)
     config = sized(config, devices) if unknown else length.sized(config, devices, first)
     if reads_data and not first.saved and (path := length.continued_step(first)):
-        maxtexts.check_data_may_restart(config, path)
+        maxtext_checkpoints.check_data_may_restart(config, path)
     if not (own or config.load_full_state_path):
         _check_first_steps(config, devices)
     if config.compiled_trainstep_file:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from maxtext.configs.files import user_path
 from maxtext.errors import CommandError, note
 from maxtext.storage import access, globs, hub
+from maxtext.storage.paths import user_path
 
 ANSWER_SECONDS = 15
 
@@ -18,7 +18,7 @@ def exists(pattern: str) -> bool:
     return bool(access.exists(user_path(pattern)) or globs.matches(pattern) or globs.matches(f"{pattern}.idx"))
 
 
-class View:
+class VisibleFiles:
     """The files that this machine sees as the job will, and the keys whose files it does not."""
 
     def __init__(self, shared: Iterable[Path] = (), online: bool = False) -> None:
@@ -60,7 +60,7 @@ class View:
         store = url if url.startswith(hub.PREFIX) else re.sub(r"(://[^/]*).*", r"\1", url, flags=re.DOTALL)
 
         def ask() -> None:
-            with suppress(CommandError):
+            with access.without_retries(), suppress(CommandError):
                 if store.startswith(hub.PREFIX):
                     self.answers[store] = bool(hub.locate(store, "config.json"))
                 else:
@@ -68,9 +68,7 @@ class View:
 
         if store not in self.answers:
             self.answers[store] = False
-            patience, access.patience = access.patience, 0
             # A client that has no network or no credentials can retry for minutes.
             (thread := threading.Thread(target=ask, daemon=True)).start()
             thread.join(ANSWER_SECONDS)
-            access.patience = patience
         return self.answers[store]

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 
 from maxtext.configs import pyconfig
-from maxtext.configs.files import user_path
 from maxtext.errors import InputError, RunError, note, warn
 from maxtext.metrics import records
 from maxtext.runtime import allocator, cluster, per_gpu
 from maxtext.storage.outputs import check_writable, write_report
+from maxtext.storage.paths import user_path
 from maxtext.tools.launch.options import LaunchOptions
 from maxtext.tools.launch.submit import submit_all
 from maxtext.tools.sweep import grid, report, results, reuse

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from maxtext.configs.derived import named_files
-from maxtext.configs.schema import Chat, Config, Objective, Tokenization
+from maxtext.configs.schema import Chat, Config, ObjectiveKeys, Tokenization
 from maxtext.data.cursors import TOKENS
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
@@ -50,7 +50,7 @@ def choose_metric(configs: Sequence[Config], shared: Collection[str], asked: str
     keys = _differing(configs, candidates[0])
     if keys[0] in TOKENIZER_KEYS:
         fix = "Rank them by bits per byte, with eval_sets=NAME=PATH and no --metric"
-    elif keys[0] in (*Objective.model_fields, "num_experts"):
+    elif keys[0] in (*ObjectiveKeys.model_fields, "num_experts"):
         fix = "Leave out --metric, to rank them by the cross-entropy"
     else:
         fix = "Give them the same held-out data, as with eval_sets=NAME=PATH, and leave out --metric"
@@ -101,7 +101,7 @@ def _defining_keys(config: Config, metric: str) -> list[str]:
     if "loss" not in metric and "perplexity" not in metric:
         return []
     if metric == "learning/loss":
-        added = [*Objective.model_fields, "num_experts"]
+        added = [*ObjectiveKeys.model_fields, "num_experts"]
     tokenizer = TOKENIZER_KEYS if config.tokenizes("train") else []
     return [*tokenizer, config.files_key("train"), *DATA_KEYS, *TRAINING_KEYS, *added]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from maxtext.checkpoint import manifest, migrations, record
+from maxtext.checkpoint import auto_keys, manifest, migrations, record
 from maxtext.configs.budget import derived_keys
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Config, Data, Diloco, Model, Optimization, Schedule
@@ -34,9 +34,9 @@ def pinned(point: Point) -> Point:
 
 def check_settings(config: Config, saved: Config) -> None:
     """Refuses a folder that was trained with other settings."""
-    resolved = manifest.settled(config, None)
+    resolved = auto_keys.resolve(config, None)
     if config.load_full_state_path:  # A branch keeps some defaults of its parent's.
-        resolved |= migrations.kept(config, saved)
+        resolved |= migrations.preserved_settings(config, saved)
     unknown = {key for key in resolved if getattr(saved, key) is None}
     unknown |= {key for key in CHOSEN_BY_THE_RUN if getattr(config, key) in (None, "auto")}
     keys = sorted(RESULT_KEYS - _derived(config) - unknown)
@@ -48,7 +48,7 @@ def check_settings(config: Config, saved: Config) -> None:
 
 def recorded(config: Config) -> Inputs:
     """Returns the fingerprints that a run has recorded."""
-    if (found := records.last_start(config.run_directory).get(inputs.KEY)) is not None:
+    if (found := records.read_status(config.run_directory).get(inputs.KEY)) is not None:
         return dict(found)
     saved = _own_checkpoint(config)
     return inputs.of_checkpoint(saved) if saved else {}
@@ -136,10 +136,10 @@ def _own_checkpoint(config: Config) -> manifest.Checkpoint | None:
 
 def _as_scored(config: Config) -> Config:
     """Returns the settings with which a finished run's data is opened again, on the devices that the run had."""
-    update: dict[str, Any] = manifest.settled(config, None)
+    update: dict[str, Any] = auto_keys.resolve(config, None)
     update["read_repeated_files"] = records.settings_of(config.run_directory).get("read_repeated_files", False)
     if config.eval_steps > 0 and config.eval_per_device_batch_size and not config.eval_global_batch_size:
-        devices = records.last_start(config.run_directory).get("devices", 1)
+        devices = records.read_status(config.run_directory).get("devices", 1)
         update["eval_global_batch_size"] = max(int(devices * config.eval_per_device_batch_size), 1)
     return config.updated(update | {"per_device_batch_size": 1, "global_batch_size": None})
 
@@ -153,7 +153,7 @@ def _evaluation_fingerprints(config: Config) -> Inputs:
     """Returns the fingerprints of the held-out data, the sets and the tasks."""
     held_out = Loader(config, "eval", config.eval_global_batch_size or 1) if config.scores_held_out else None
     found = inputs.evaluated(held_out, PerplexitySets(config, 1) if config.olmo_ppl_eval_interval > 0 else None)
-    tasks = named.fingerprints(named.opened(config)[1]) if config.has_named_evals else {}
+    tasks = named.fingerprints(named.open_sets_and_tasks(config)) if config.has_named_evals else {}
     return inputs.of_evaluations(found | tasks)
 
 

@@ -7,8 +7,8 @@ from maxtext.configs.budget import sized
 from maxtext.errors import Diverged, RunError, Unavailable, note, warn
 from maxtext.tools.sweep.grid import Point
 from maxtext.trainers.pre_train import loop
-from maxtext.trainers.pre_train.job import devices_here
 from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train.run_setup import start_devices
 from maxtext.trainers.pre_train.sharing import SharedSteps
 from maxtext.trainers.pre_train.train import announce, check_installed
 
@@ -19,7 +19,7 @@ def train_all(points: Sequence[Point]) -> dict[str, str]:
     A failure does not stop the others.
     """
     with registry.plugin_errors():
-        devices, offered = devices_here(points[0].config)
+        devices, offered = start_devices(points[0].config)
         for point in points:  # What the devices cannot run shows before any run trains.
             Program(sized(point.config, len(devices)), devices, offered=offered)
     shared, failures = SharedSteps(), {}
@@ -30,7 +30,7 @@ def train_all(points: Sequence[Point]) -> dict[str, str]:
         try:
             loop.train(point.config, shared)
         except Diverged as error:
-            note(f"it diverged: {str(error).partition(' That state')[0]}")
+            note(f"it diverged: {error.problem}")
         except Unavailable:  # The next would fail too, and a restart can cure it.
             raise
         except RunError as error:

@@ -15,7 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from maxtext.configs.schema import Diloco
 from maxtext.errors import InputError
-from maxtext.parallel.rules import each
+from maxtext.parallel.rules import vmap_over
 from maxtext.trainers.diloco.state import DiLoCoTrainState, initial, shardings, without_replicas
 from maxtext.trainers.diloco.sync import FragmentKind, PendingSync, apply_sync
 
@@ -54,7 +54,7 @@ def build_diloco_train_step(config: Diloco, inner_step: Step, pending_sync: Pend
         inputs = jax.tree.map(
             partial(_shard_by_replica, mesh, explicit), (batch, jax.random.split(key, mesh.shape["diloco"]))
         )
-        step_all_replicas = jax.vmap(inner_step) if explicit else each("diloco", inner_step)
+        step_all_replicas = jax.vmap(inner_step) if explicit else vmap_over("diloco", inner_step)
         inner, metrics = step_all_replicas(state.inner_state, *inputs)
         state = state.replace(step=state.step + 1, inner_state=inner)  # type: ignore[attr-defined]
         metrics = jax.tree.map(lambda values: values.mean(0), metrics)

@@ -12,7 +12,7 @@ from maxtext.metrics.report import AUX
 from maxtext.models.aux import Reported
 from maxtext.models.weights import Params
 from maxtext.optimizers import Optimizer, ema
-from maxtext.parallel.rules import own_entry
+from maxtext.parallel.rules import vmap_unbatched
 from maxtext.trainers.diloco.diloco import Step, build_diloco_train_step
 from maxtext.trainers.diloco.state import DiLoCoTrainState
 from maxtext.trainers.diloco.sync import PendingSync
@@ -66,7 +66,7 @@ def _largest(reported: Reported) -> Reported:
     """Gives every replica the largest of a statistic that combines by maximum, and leaves the others alone."""
     if reported.reduction.combines != "max":
         return reported
-    return jax.tree.map(partial(own_entry, "diloco"), reported)
+    return jax.tree.map(partial(vmap_unbatched, "diloco"), reported)
 
 
 def _over_replicas(reported: Reported, busy_share: Array, replicas: int) -> Reported:

@@ -4,7 +4,7 @@ from maxtext.checkpoint import manifest, record, suitability
 from maxtext.configs import pyconfig
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Config
-from maxtext.convert.huggingface.weights.write_config import MODEL_KEYS
+from maxtext.convert.huggingface.config_json import MODEL_KEYS
 from maxtext.errors import InputError
 from maxtext.specs.model import model_spec
 

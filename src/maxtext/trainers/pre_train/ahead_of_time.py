@@ -9,13 +9,12 @@ from typing import Any
 import jax
 
 from maxtext.configs.budget import sized
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief, note
 from maxtext.inspection.collectives import bytes_between_nodes, collectives
 from maxtext.inspection.flops import matmul_flops
 from maxtext.inspection.hlo import Module
-from maxtext.inspection.report import Report, size
+from maxtext.inspection.report import CompileReport, size
 from maxtext.inspection.traffic import traffic
 from maxtext.parallel.mesh import slice_of_each_device
 from maxtext.runtime import gpus, hosts
@@ -23,6 +22,7 @@ from maxtext.runtime.memory import peak_bytes
 from maxtext.runtime.topologies import described_devices
 from maxtext.specs import counts, roofline
 from maxtext.specs.hardware import Topology
+from maxtext.storage.paths import user_path
 from maxtext.trainers.pre_train import compiled_file, overlap, remat_fallback
 from maxtext.trainers.pre_train.driver_stand_ins import described_driver, described_gpu
 from maxtext.trainers.pre_train.memory_check import bytes_per_device
@@ -100,11 +100,11 @@ def _build_program(config: Config, topology: Topology | None, stand_ins: ExitSta
     return Program(config, devices, slices, stand_ins=True), [explanation]
 
 
-def _initial_report(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -> Report:
+def _initial_report(program: Program, lowered: jax.stages.Lowered, notes: list[str]) -> CompileReport:
     """Returns the part of the report that is known without compiling."""
     config, layout = program.config, program.layout
     tokens = layout.global_batch * config.max_target_length
-    return Report(
+    return CompileReport(
         target=f"{layout.slices} x {config.compile_topology or program.tuning.platform}, {layout.devices} device(s)",
         mesh=layout.sizes,
         parameters=counts.parameters(program.spec),
@@ -131,7 +131,7 @@ def _capacity(program: Program) -> int:
     return limits.get("bytes_limit", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // program.layout.devices)
 
 
-def _add_compiled(report: Report, attempt: remat_fallback.CompileAttempt) -> jax.stages.Compiled | None:
+def _add_compiled(report: CompileReport, attempt: remat_fallback.CompileAttempt) -> jax.stages.Compiled | None:
     """Adds the compiler's figures to the report. Returns None if the compiler refused a step that does not fit."""
     program, _, compiled = attempt
     if isinstance(compiled, Exception):
@@ -146,7 +146,7 @@ def _add_compiled(report: Report, attempt: remat_fallback.CompileAttempt) -> jax
     return compiled
 
 
-def _add_traffic(report: Report, program: Program, module: Module) -> None:
+def _add_traffic(report: CompileReport, program: Program, module: Module) -> None:
     """Adds the step's collectives and memory traffic to the report, and on GPUs its roofline."""
     layout, on_tpu = program.layout, program.tuning.platform == "tpu"
     between_slices = " ".join(axis for axis, ways in zip(layout.axes, layout.dcn, strict=True) if ways > 1)
@@ -168,7 +168,7 @@ def _add_traffic(report: Report, program: Program, module: Module) -> None:
         report.mfu_ceiling = roofline.mfu_ceiling(chip, report.least_seconds)
 
 
-def _needed_and_available(message: str, report: Report) -> tuple[int, int]:
+def _needed_and_available(message: str, report: CompileReport) -> tuple[int, int]:
     """Returns the bytes needed and available on a device, read from the compiler's out-of-memory message."""
 
     def to_bytes(number: str, unit: str) -> int:
@@ -184,14 +184,14 @@ def _needed_and_available(message: str, report: Report) -> tuple[int, int]:
     return max(int(allocation[1]) if allocation else 0, capacity + 1), capacity
 
 
-def _remedies(program: Program, report: Report) -> list[str]:
+def _remedies(program: Program, report: CompileReport) -> list[str]:
     """Returns the settings that would lower this job's memory."""
     config, tuning, sizes = program.config, program.tuning, program.layout.sizes
     optimizer = report.optimizer_bytes_per_device
     activations = report.activation_bytes_per_device > 0
-    inputs_on_host = tuning.kept and "decoder_layer_input" in tuning.kept.host
+    inputs_on_host = tuning.remat and "decoder_layer_input" in tuning.remat.host
     tips = {
-        "remat_policy=full": activations and (tuning.kept is None or bool(tuning.kept.device)),
+        "remat_policy=full": activations and (tuning.remat is None or bool(tuning.remat.device)),
         "rows_per_pass=1, which keeps the batch, or a lower per_device_batch_size": activations
         and tuning.rows_per_pass > 1,
         "attention=autoselected": activations and tuning.attention == "dot_product",

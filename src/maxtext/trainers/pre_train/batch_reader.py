@@ -33,7 +33,7 @@ class BatchReader:
         """The cursors that inspect_data reads are written to `positions_dir`."""
         self._data, self._config, self._batch_size = setup.data, setup.program.config, program.layout.global_batch
         self._steps, self._progress, self._stop, self._positions_dir = steps, progress, stop, positions_dir
-        self._alarm = Alarm(program.rules.mesh) if peers.several() else None
+        self._alarm = Alarm(program.rules.mesh) if peers.is_multi_process() else None
         self._prefetched: Read | CommandError | None = None  # What the next step will get.
         self._reads_all_streams = False
         self._skipped = skipped_batches(self._config.skip_batches)
@@ -84,13 +84,13 @@ class BatchReader:
                     raise prefetched
                 return prefetched or self._read(step)
         except DataRanOut:
-            if self._reads_all_streams or self._data.lanes == 1 or not peers.several():
+            if self._reads_all_streams or self._data.shards == 1 or not peers.is_multi_process():
                 raise
         note("one of document_streams has run out. The others fill its rows, so every host now reads them all")
         self._reads.close()
         self._reads_all_streams = True
         cursor = self._progress.cursor_before(step)
-        self._reads = self._data.reads(cursor, self._batch_size, self.feed.own, all_lanes=True)
+        self._reads = self._data.reads(cursor, self._batch_size, self.feed.own, all_shards=True)
         return self._read_on_all_hosts(step, None)
 
     def _read(self, step: int) -> Read:
@@ -107,7 +107,7 @@ class BatchReader:
         read = next(self._reads, None)
         if read is None:
             config = self._config
-            has_own_limit = any("num_epoch" in source.entry.own for source in self._data.supplies or ())
+            has_own_limit = any("num_epoch" in source.entry.own for source in self._data.sources or ())
             limit = "a source's num_epoch" if has_own_limit else f"num_epoch={config.num_epoch}"
             raise DataRanOut(
                 f"The data ran out after {step} of {config.steps} steps, at the end of {limit}. "
@@ -117,7 +117,7 @@ class BatchReader:
 
     def _write_position(self, step: int) -> None:
         """Writes the cursor every log_period steps, so that inspect_data need not read from the start."""
-        wanted = self._config.enable_checkpointing and self._data.supplies
+        wanted = self._config.enable_checkpointing and self._data.sources
         if wanted and (step == self._steps.start or step % self._config.log_period == 0):
             cursor = self._progress.cursor_before(step)
             if jax.process_index() == 0:

@@ -9,9 +9,9 @@ import jax
 from maxtext.checkpoint import manifest, origin, record
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.schema import Config
-from maxtext.continuing import tokenization
 from maxtext.data.mixing import remapping
 from maxtext.errors import InputError
+from maxtext.resume import tokenization
 from maxtext.runtime import peers
 from maxtext.runtime.watchdog import Watchdog
 from maxtext.storage import access
@@ -67,7 +67,7 @@ class Checkpointer:
         about_data = {}
         with peers.synchronized_errors():
             if self._start:
-                tokenizer, origin_files = tokenization.kept(config, self._actual_start(self._start))
+                tokenizer, origin_files = tokenization.tokenizer_to_save(config, self._actual_start(self._start))
                 about_data = {"sources": remapping.described(setup.data), "tokenizer": tokenizer}
         description = manifest.describe(config, setup.identity, setup.program.layout.global_batch, origin_files)
         description |= about_data | {"evaluations": setup.evaluator.fingerprints}

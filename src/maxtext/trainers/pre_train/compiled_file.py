@@ -44,7 +44,7 @@ def write(path: Path, program: Program, compiled: jax.stages.Compiled) -> None:
     key = f"compiled_trainstep_file={path}"
     outputs.check_replaceable("compiled_trainstep_file", path)
     facts = {POLICY: program.policy, TAKES_HYPERPARAMETERS: takes_hyperparameters(compiled)}
-    with accessing(key), buckets.written_whole(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+    with accessing(key), buckets.atomic_write(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         archive.writestr("made_for.json", json.dumps(_made_for(program) | facts, indent=1))
         archive.writestr("executable", serialize_executable.serialize(compiled)[0])
 

@@ -16,7 +16,7 @@ from maxtext.trainers.pre_train.run_setup import RunSetup
 def check_streams(setup: RunSetup) -> None:
     """Refuses a number of streams that does not divide each of the run's batch sizes."""
     for size in setup.batch_sizes.values():
-        if size % setup.data.lanes:
+        if size % setup.data.shards:
             raise InputError(f"document_streams must divide the batch of {size}. Use auto, or one of {divisors(size)}.")
 
 
@@ -24,7 +24,7 @@ def check_conversations(setup: RunSetup) -> None:
     """Refuses a data source whose conversations are mostly too long. Every host must call this."""
     with peers.synchronized_errors():
         if jax.process_index() == 0:
-            forecast.check_conversations(setup.data.supplies)
+            forecast.check_conversations(setup.data.sources)
 
 
 def check_first_targets(setup: RunSetup, progress: Progress) -> None:
@@ -62,7 +62,7 @@ def announce(setup: RunSetup, progress: Progress) -> None:
 
 
 def _announce(setup: RunSetup, progress: Progress, meter: Meter) -> None:
-    config, data, sources = setup.program.config, setup.data, meter.supplies
+    config, data, sources = setup.program.config, setup.data, meter.sources
     sizes = forecast.sizes(sources, forecast.SAMPLED_CHARACTERS)
     if len(sources) > 1:
         advice = ""

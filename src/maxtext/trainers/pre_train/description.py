@@ -23,7 +23,7 @@ def lines(config: Config, spec: ModelSpec, layout: Layout, tuning: Tuning, unkno
         each = f", so each of the {fragments} fragments every {interval * fragments}" if fragments > 1 else ""
         yield f"DiLoCo with {layout.size('diloco')} replica(s): a sync every {interval} step(s){each}"
     share = layout.micro_batch / layout.devices
-    if not math.isclose(share, config.per_device_batch_size, rel_tol=1e-5):
+    if not math.isclose(share, config.sequences_per_device, rel_tol=1e-5):
         yield f"per_device_batch_size is rounded down to {share:g}, for a whole number of rows"
     given = [key for key in Splash.model_fields if getattr(config, key) not in (None, False, "head_dim_minor")]
     if given and not tuning.splash:

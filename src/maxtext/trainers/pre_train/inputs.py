@@ -9,7 +9,6 @@ from typing import Any
 from maxtext.checkpoint import manifest, record
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import plugin_keys
-from maxtext.configs.files import user_path
 from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader
 from maxtext.data.mixing.data_source import DataSources
@@ -19,6 +18,7 @@ from maxtext.evaluation.fingerprints import digest
 from maxtext.evaluation.perplexity_sets import PerplexitySets
 from maxtext.metrics import records
 from maxtext.storage import access, buckets, hub
+from maxtext.storage.paths import user_path
 
 Inputs = dict[str, str]  # Fingerprints, by the names that messages use.
 KEY = "inputs"  # The run's status file stores them under this key.
@@ -34,7 +34,7 @@ def of_start(config: Config, resumed: bool) -> Inputs:
     with suppress(InputError):  # Loading the weights, or writing the status, says more about what is wrong.
         if not resumed:
             return found | of_weights(config)
-        found = records.last_start(config.run_directory).get(KEY, found)
+        found = records.read_status(config.run_directory).get(KEY, found)
     return {name: found[name] for name in (WEIGHTS, PLUGINS) if name in found}
 
 

@@ -37,7 +37,7 @@ from maxtext.specs.cores import cores
 from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import chip_of
 from maxtext.specs.kernels import Tuning
-from maxtext.specs.layout import ROWS, layout
+from maxtext.specs.layout import BATCH_AXES, layout
 from maxtext.specs.model import model_spec
 from maxtext.specs.objective import objective_of
 from maxtext.specs.tuning import tune
@@ -93,7 +93,7 @@ class Program:
         can_be_empty = config.masks_targets or (config.enable_diloco and config.dataset_type != "synthetic")
         skips = can_be_empty and config.skip_steps_without_targets is not False
         self.loss = StepLoss(config, self.spec, replica, skips)
-        at_once = groups.rows_at_once if groups else 1
+        at_once = groups.sequences_at_once if groups else 1
         count = cores(config, self.spec, replica, at_once, len(offered))
         on = devices[0].platform, replica.devices, at_once, replica, count, self.chip, bool(find_spec("tokamax"))
         self.capacity = capacity or (self.chip.usable_bytes if self.chip else None)
@@ -128,7 +128,7 @@ class Program:
     @property
     def policy(self) -> str:
         """The remat policy in use, as the value of remat_policy and any keys that it needs."""
-        kept = self.tuning.kept
+        kept = self.tuning.remat
         if self.tuning.remat_policy != "custom" or kept is None:
             return self.tuning.remat_policy
         keys = [f"{name}=device" for name in kept.device if name != "decoder_layer_input"]
@@ -255,18 +255,18 @@ class Program:
 
     def feed(self, rows: int, training: bool = True) -> Feed:
         """Returns how a batch of so many sequences is split and sharded. An evaluation's may get padding."""
-        rows += -rows % (self.fewest_rows * self.tuning.cores)
-        size = math.gcd(rows // self.tuning.cores, self.tuning.rows_per_pass * self.layout.size(*ROWS))
+        rows += -rows % (self.min_sequences * self.tuning.cores)
+        size = math.gcd(rows // self.tuning.cores, self.tuning.rows_per_pass * self.layout.size(*BATCH_AXES))
         if training and self.config.enable_diloco:
             count, sharding = self.layout.size("diloco"), self.rules.sharding("diloco", None, self.rules.batch[1:])
             return Feed((count, rows // size, size // count), sharding)
         return Feed((rows // size, size), self.rules.sharding(self.rules.axes("core") or None, self.rules.batch))
 
     @property
-    def fewest_rows(self) -> int:
+    def min_sequences(self) -> int:
         """The number of sequences of which every input of the model must be a multiple."""
         plan = self.tuning.pipeline
-        return self.layout.size(*ROWS) * (math.lcm(plan.stages, plan.microbatches) if plan else 1)
+        return self.layout.size(*BATCH_AXES) * (math.lcm(plan.stages, plan.microbatches) if plan else 1)
 
     @cached_property
     def _trained_model(self) -> Transformer:

@@ -22,7 +22,7 @@ class Progress:
         self.evaluation_pending = interrupted and setup.evaluator.is_due(self.first_step - 1)
         self.tokens = self.cursor.pop(TOKENS, self.first_step * _tokens_per_step(setup.program))
         usage = self.cursor.pop(USED, None)
-        self.meter = Meter(setup.data.supplies, usage or {}) if setup.data.supplies else None
+        self.meter = Meter(setup.data.sources, usage or {}) if setup.data.sources else None
         if usage is None and self.meter and self.first_step:
             note(
                 f"the checkpoint has no totals for each source, so the data/ metrics count from step {self.first_step}"
@@ -47,7 +47,7 @@ class Progress:
         return cursor
 
     def _cursor_of_all_hosts(self) -> Cursor:
-        if self._data.lanes == 1:
+        if self._data.shards == 1:
             return self.cursor
         return {key: value for cursor in peers.gather(self.cursor) for key, value in cursor.items()}
 

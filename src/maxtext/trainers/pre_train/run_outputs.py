@@ -33,7 +33,7 @@ class RunOutputs:
         self._keeps_records = jax.process_index() == 0 and self._config.keep_run_records
         self._targets = TargetCounter(self._config)
         self._writer: Writer | None = None
-        self._keeper: records.Keeper | None = None
+        self._keeper: records.RunRecorder | None = None
         self._failure: RunError | None = None
         self.last_record: Record = {}
         with peers.synchronized_errors():
@@ -50,7 +50,9 @@ class RunOutputs:
                 devices = self._setup.program.layout.devices
                 self._writer = resources.enter_context(all_writers(self.mirror.config, first_step, devices))
                 if self._keeps_records:
-                    keeper = records.Keeper(self._config, self.mirror.records, first_step, self._writer, self._facts())
+                    keeper = records.RunRecorder(
+                        self._config, self.mirror.records, first_step, self._writer, self._facts()
+                    )
                     self._keeper, self._writer = resources.enter_context(closing(keeper)), keeper.write
         self.log = resources.enter_context(closing(StepLog(self._write, self._make_record)))
 
@@ -76,7 +78,7 @@ class RunOutputs:
     def _facts(self) -> dict[str, object]:
         """Returns what the status file says about the run's devices and inputs."""
         setup, layout = self._setup, self._setup.program.layout
-        data = inputs.of_data(self._config, setup.data.supplies, setup.evaluator.fingerprints)
+        data = inputs.of_data(self._config, setup.data.sources, setup.evaluator.fingerprints)
         return {
             "device_kind": jax.devices()[0].device_kind,
             "devices": layout.devices,

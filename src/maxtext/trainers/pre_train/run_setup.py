@@ -16,7 +16,7 @@ from maxtext.evaluation.evaluator import Evaluator
 from maxtext.parallel.feed import Feed
 from maxtext.runtime import cores, gpus, hosts, peers
 from maxtext.specs import runnable
-from maxtext.specs.groups import idle_when_frozen
+from maxtext.specs.groups import unused_when_frozen
 from maxtext.trainers.pre_train import memory_check
 from maxtext.trainers.pre_train.program import Program
 
@@ -77,14 +77,7 @@ class RunSetup(NamedTuple):
     def training_feed(self, program: Program) -> Feed:
         """Returns the feed that puts a program's training batches on the devices."""
         feed = program.feed(program.layout.global_batch)
-        return feed.in_runs() if self.data.lanes > 1 else feed
-
-    # BEGIN until handoff
-    @property
-    def evaluation(self) -> Evaluator:
-        return self.evaluator
-
-    # END until handoff
+        return feed.contiguous() if self.data.shards > 1 else feed
 
 
 def start_devices(config: Config, embedded: bool = False) -> tuple[Sequence[jax.Device], Sequence[jax.Device]]:
@@ -106,7 +99,7 @@ def set_up_run(
 
     `writes` says whether the job will write to the run's folder.
     """
-    config = config.updated({"run_name": peers.first_hosts(config.run_name)})  # It can come from the clock.
+    config = config.updated({"run_name": peers.from_first_host(config.run_name)})  # It can come from the clock.
     capacity = gpus.offered_bytes(devices)
     with peers.synchronized_errors():
         if writes and not config.enable_checkpointing and jax.process_index() == 0:
@@ -142,23 +135,23 @@ def _check_hosts_agree(setup: RunSetup) -> None:
 def _describe(setup: RunSetup) -> None:
     """Prints the run's model and devices, and the values that were derived from its settings."""
     program = setup.program
-    config, groups, streams = program.config, program.groups, setup.data.lanes
+    config, groups, streams = program.config, program.groups, setup.data.shards
     note(f"run {config.run_directory}\n{program}")
     if config.total_tokens or config.global_batch_size:
         note(
-            f"that is steps={config.steps} per_device_batch_size={config.per_device_batch_size:g} "
+            f"that is steps={config.steps} per_device_batch_size={config.sequences_per_device:g} "
             f"gradient_accumulation_steps={config.gradient_accumulation_steps}"
         )
     if groups.frozen:
         note(f"frozen: {', '.join(sorted(groups.frozen))}")
-        if unused := idle_when_frozen(config, program.spec):
+        if unused := unused_when_frozen(config, program.spec):
             note(f"without effect here: {', '.join(unused)} (for weights that trainable_parameters_mask freezes)")
     if config.learning_rate_multipliers:
         factors = (f"{name} {factor:.3g}" for name, factor in sorted(groups.rates.items()) if name not in groups.frozen)
         note(f"factors on the learning rate: {', '.join(factors)}")
     if len(setup.programs) > 1:
         note(f"the batch has {', '.join(f'{size} rows from step {step}' for step, size in setup.batch_sizes.items())}")
-    if peers.several() and config.reads_documents:
+    if peers.is_multi_process() and config.reads_documents:
         if streams == 1 or program.layout.global_batch % streams:
             note("every host reads all of the documents, as document_streams is 1 or does not divide the batch")
         else:

@@ -7,9 +7,9 @@ from maxtext.checkpoint import manifest
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.derived import phases, syncs
 from maxtext.configs.schema import Config, Schedule
-from maxtext.continuing import length
 from maxtext.errors import InputError, note
 from maxtext.optimizers.schedules import Rates, learning_rate_schedule
+from maxtext.resume import length
 from maxtext.runtime import peers
 
 
@@ -18,7 +18,7 @@ def resolve(config: Config, devices: int, start: StartingPoint | None) -> Config
     with peers.synchronized_errors():
         resolved = _resolve(config, devices, start) if start else config
     changes: dict[str, Any] = {key: value for key, value in resolved if value != getattr(config, key)}
-    config = config.updated(peers.first_hosts(changes))
+    config = config.updated(peers.from_first_host(changes))
     _announce(config)
     return config
 
@@ -38,7 +38,8 @@ def note_jump(stored: Config, config: Config, step: int) -> None:
     note(
         f"the learning rate goes from {_rate(stored, step - 1):.3g} to {_rate(config, step):.3g} at step {step}, as a "
         f"schedule counts from step 0 and the checkpoint had "
-        f"{manifest.differences(Schedule.model_fields, stored, config)}.{again} learning_rate_schedule_steps and "
+        f"{manifest.differences([*Schedule.model_fields, 'plugin_options'], stored, config)}.{again} "
+        "learning_rate_schedule_steps and "
         "warmup_steps keep a schedule in place, and anneal_tokens decays from a checkpoint's own rate"
     )
 

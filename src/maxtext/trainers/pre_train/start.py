@@ -9,13 +9,13 @@ import jax
 
 from maxtext.checkpoint import manifest, record, restoring, suitability
 from maxtext.checkpoint.conversion import conversions
-from maxtext.continuing import maxtexts, position
-from maxtext.convert.huggingface.weights.write_config import PLAIN_CONFIG
-from maxtext.convert.maxtext import from_maxtext
+from maxtext.convert.huggingface.config_json import PLAIN_CONFIG
+from maxtext.convert.maxtext import load as from_maxtext
+from maxtext.data.cursors import Cursor
 from maxtext.data.loader import Loader
-from maxtext.data.streams import Cursor
 from maxtext.errors import Damaged, accessing, note, warn
 from maxtext.models.weights import Params
+from maxtext.resume import maxtext_checkpoints, position
 from maxtext.runtime import peers
 from maxtext.specs.model import ModelSpec, model_spec
 from maxtext.storage import buckets, hub
@@ -30,14 +30,6 @@ class Restored(NamedTuple):
     state: TrainState
     cursor: Cursor
     own_checkpoint: Path | None = None  # The step's folder, if the state comes from the run's own checkpoints.
-
-
-# BEGIN until handoff
-def starting_point(program: Program, data_identity: dict[str, Any]) -> Any:
-    return restore(program, data_identity, None)
-
-
-# END until handoff
 
 
 def random_state(program: Program) -> State:
@@ -73,8 +65,8 @@ def _resume_own_newest(program: Program, data_identity: dict[str, Any], loader: 
     """Restores the run's newest readable checkpoint. Damaged ones are moved aside once an earlier one has been read."""
     folder, damaged = program.config.checkpoint_dir, {}
     with peers.synchronized_errors():
-        steps = [path.name for path in manifest.whole_steps(folder)] if jax.process_index() == 0 else []
-    for step in peers.first_hosts(steps):
+        steps = [path.name for path in manifest.committed_steps(folder)] if jax.process_index() == 0 else []
+    for step in peers.from_first_host(steps):
         try:
             start = _resume(program, folder / step, data_identity, loader, own=True)
         except Damaged as error:
@@ -156,7 +148,7 @@ def load_params(program: Program, source: str) -> Params:
 
 def _continue_maxtext(program: Program, path: Path) -> Restored:
     """Restores the full state of a checkpoint that MaxText wrote."""
-    maxtexts.check_data_may_restart(program.config, path)
+    maxtext_checkpoints.check_data_may_restart(program.config, path)
     state = from_maxtext.load_state(path, program.config, program.shapes)
     has_data = program.config.dataset_type != "synthetic"
     restart = ". The data starts from its beginning, as restart_data=true" if has_data else ""

@@ -13,7 +13,7 @@ from maxtext import registry
 from maxtext.checkpoint import record
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.schema import Config
-from maxtext.continuing import tokenization
+from maxtext.resume import tokenization
 from maxtext.runtime import peers
 from maxtext.runtime.watchdog import Watchdog
 from maxtext.trainers.pre_train import data_checks, kernel_check, memory_check, schedule
@@ -26,7 +26,7 @@ from maxtext.trainers.pre_train.start import restore
 from maxtext.trainers.pre_train.step_compiler import StepCompiler
 from maxtext.trainers.pre_train.stepper import Stepper
 from maxtext.trainers.pre_train.stop_conditions import StopConditions
-from maxtext.trainers.pre_train.stored_settings import as_begun
+from maxtext.trainers.pre_train.stored_settings import with_stored_settings
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def prepare_to_train(run: Run) -> None:
 
 def _resolve_config(config: Config, devices: int) -> tuple[Config, StartingPoint | None]:
     """Returns the config with all that a checkpoint decides, and on the first host, where the run starts."""
-    config = as_begun(config)  # This can pin the path to load, so the starting point is looked up after it.
+    config = with_stored_settings(config)  # This can pin the path to load, so the starting point is looked up after it.
     with peers.synchronized_errors():
         start = record.starting_point(config) if jax.process_index() == 0 else None
     config = schedule.resolve(config, devices, start)

@@ -1,8 +1,8 @@
 """Compiles each training step of a run once, and checks that it fits in memory."""
 
-from maxtext.configs.files import user_path
 from maxtext.runtime.watchdog import Watchdog
 from maxtext.storage import buckets
+from maxtext.storage.paths import user_path
 from maxtext.trainers.diloco.sync import PendingSync
 from maxtext.trainers.pre_train import compiled_file, memory_check, overlap
 from maxtext.trainers.pre_train.compiled_step import TrainStep

@@ -41,8 +41,9 @@ class StepLog:
         for name, value in sorted(record.items(), key=lambda item: item[0] != "learning/loss"):
             if not math.isfinite(value):
                 raise Diverged(
-                    f"{name} is {value} at step {step}. That state was not saved. "
-                    "Lower learning_rate or check the data, and run again to resume from the last checkpoint."
+                    f"{name} is {value} at step {step}",
+                    "That state was not saved. "
+                    "Lower learning_rate or check the data, and run again to resume from the last checkpoint.",
                 )
         self.write(step, record)
 

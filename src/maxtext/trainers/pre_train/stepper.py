@@ -30,7 +30,7 @@ class Stepper:
         self._pending_merge = FragmentKind.NONE
         if restored:
             self.state = restored.state
-        elif peers.several() or not command.owns_process.is_set():
+        elif peers.is_multi_process() or not command.owns_process.is_set():
             # Hosts must run their programs in one order, and a caller's JAX settings hold only on its own thread.
             self.state = random_state(program)
         else:

@@ -32,7 +32,7 @@ def main(argv: Sequence[Any]) -> None:
     allocator.use_huge_pages()
     config = trainable(initialize(argv))
     check_installed(config)
-    if per_gpu.took_over("train", argv[1:], config.hardware):
+    if per_gpu.ran_in_child_processes("train", argv[1:], config.hardware):
         return
     announce(config)
 

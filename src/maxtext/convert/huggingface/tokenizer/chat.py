@@ -7,7 +7,8 @@ from maxtext.checkpoint import origin
 from maxtext.checkpoint.record import Record
 from maxtext.configs.schema import Config
 from maxtext.data import cursors
-from maxtext.data.chat.targets import Template, template_of
+from maxtext.data.chat.targets import Template
+from maxtext.data.chat.templates import template_of
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, warn
 

@@ -7,12 +7,12 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
-from maxtext.configs.files import user_path
-from maxtext.convert.huggingface.tokenizer.write_tokenizer import byte_spellings
+from maxtext.convert.huggingface.tokenizer.files import byte_spellings
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.data.tokenization.vocabularies import SPLITS, tiktoken_ranks
 from maxtext.errors import InputError, brief, optional
 from maxtext.storage import buckets
+from maxtext.storage.paths import user_path
 
 SPACE = "\u2581"  # SentencePiece's.
 PROBES = (

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from maxtext.checkpoint import origin
-from maxtext.convert.huggingface.tokenizer.write_tokenizer import Specials
+from maxtext.convert.huggingface.tokenizer.files import Specials
 from maxtext.errors import warn
 
 

@@ -1,1 +1,1 @@
-"""Reads and writes a model's safetensors files, and the config.json that goes with them."""
+"""Reads and writes a model's safetensors files."""

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from maxtext.checkpoint import checksums, manifest
-from maxtext.checkpoint.arrays import Arrays, block_sides, blocks
+from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks
 from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.checkpoint.restoring import weight_arrays, weights_prefix
+from maxtext.convert.huggingface.config_json import Description
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
 from maxtext.convert.huggingface.families.tensors import MTP_COPIES, own_name
 from maxtext.convert.huggingface.weights.placement import TensorLocation, locations_of, plain_location
-from maxtext.convert.huggingface.weights.write_config import Description
 from maxtext.convert.huggingface.weights.writer import Shards
 from maxtext.errors import InputError
 from maxtext.specs.model import MTP, ModelSpec
@@ -98,7 +98,7 @@ def _by_layer(tensor: str) -> list[str]:
 def _blocks(grid: np.ndarray, store: Any, budget: int) -> Iterator[Index]:
     """Returns the indices of blocks of up to `budget` bytes, grown first along the axes contiguous in the files."""
     axes = [*range(grid.ndim), *grid.flat[0].ordered(tuple(range(grid.ndim, store.ndim)))]
-    return blocks(store.shape, block_sides(store, budget // store.dtype.numpy_dtype.itemsize, axes))
+    return blocks(store.shape, block_lengths(store, budget // store.dtype.numpy_dtype.itemsize, axes))
 
 
 def _write_block(

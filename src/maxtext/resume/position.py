@@ -4,18 +4,18 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from maxtext.checkpoint import suitability
+from maxtext.checkpoint import migrations, suitability
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.derived import mixture_phase
 from maxtext.configs.schema import Config
-from maxtext.continuing import length, maxtexts
 from maxtext.data import cursors
 from maxtext.data.cursors import RESTART, Cursor
 from maxtext.data.loader import Loader
 from maxtext.data.mixing import interleaving, remapping
 from maxtext.data.mixing.data_source import DataSource
 from maxtext.errors import InputError, note
+from maxtext.resume import length, maxtext_checkpoints
 
 # With these, the sequences of a token file are other sequences, or come in another order.
 TOKEN_ORDER_KEYS = ("max_target_length", "olmo_max_target_sequence_length", "token_order")
@@ -35,7 +35,7 @@ def at_start(config: Config, start: StartingPoint, data: Loader, batches: Mappin
         return Position(0, 0, {})
     step, size = length.steps_done(path), batches[max(batches)]
     if not start.saved:
-        maxtexts.check_data_may_restart(config, path)
+        maxtext_checkpoints.check_data_may_restart(config, path)
         return Position(step, step * size * config.max_target_length, {})
     suitability.check_skipped(start.saved, config, step)
     cursor = after(start.saved, config, identity_of(data, batches), size, data, own=start.kind == "own")
@@ -67,7 +67,7 @@ def after(
     if not other and theirs == ours:
         return cursor
     if data:
-        saved_sources = saved.sources or remapping.undescribed(saved.data, saved.config)
+        saved_sources = saved.sources or migrations.sources_without_files(saved.data, saved.config)
         cursor = _renumber_token_files(saved, saved_sources, cursor, config, batch, data)
         theirs, cursor = remapping.carried_over(theirs, saved_sources, cursor, data)
         _check_reordering(theirs, ours, cursor, data)

@@ -18,12 +18,12 @@ from maxtext.checkpoint.record import Record as RunRecord
 from maxtext.checkpoint.record import step_of
 from maxtext.checkpoint.weights_source import ARITHMETIC
 from maxtext.configs.schema import Config
-from maxtext.continuing import tokenization
-from maxtext.convert.huggingface.weights.write_config import MODEL_KEYS
+from maxtext.convert.huggingface.config_json import MODEL_KEYS
 from maxtext.errors import InputError, note
 from maxtext.evaluation.evaluator import Evaluator
 from maxtext.evaluation.score_store import ScoreStore
 from maxtext.metrics.report import Record
+from maxtext.resume import tokenization
 from maxtext.runtime import peers
 from maxtext.storage import access, lease
 from maxtext.trainers.pre_train import memory_check
@@ -32,7 +32,7 @@ from maxtext.trainers.pre_train.start import load_params
 from maxtext.trainers.state import TrainState
 
 
-def scored(config: Config, source: str) -> dict[str, Record]:
+def score_weights(config: Config, source: str) -> dict[str, Record]:
     """Evaluates the weights at `source`. Returns the metrics by the path of the weights, on the first host only."""
     with peers.ending_on_peer_failure(), registry.plugin_errors(), memory_check.running_out():
         program = inference_program(config)
@@ -41,7 +41,7 @@ def scored(config: Config, source: str) -> dict[str, Record]:
             evaluator = Evaluator(program, weights_only=True)
         peers.check_same({"the data to score": evaluator.fingerprints})
         if config.eval_every_checkpoint:
-            names = peers.first_hosts([step.name for step in steps])
+            names = peers.from_first_host([step.name for step in steps])
             results = _evaluate_run(evaluator, [steps[0].parent / name for name in names])
         else:
             records = _evaluate_weights(evaluator, source, list(evaluator.evaluations))
@@ -55,7 +55,7 @@ def _checkpoints_of_run(source: str) -> list[Path]:
     path = step_of(source)
     if not path or path.parent.name != "checkpoints" or not access.exists(path / "manifest"):
         raise InputError(f"eval_every_checkpoint=true needs a run of this trainer, and {source} is none. Remove one.")
-    return [*manifest.whole_steps(path.parent)][::-1]
+    return [*manifest.committed_steps(path.parent)][::-1]
 
 
 def _evaluate_run(evaluator: Evaluator, steps: Sequence[Path]) -> dict[str, Record]:
@@ -71,10 +71,10 @@ def _evaluate_run(evaluator: Evaluator, steps: Sequence[Path]) -> dict[str, Reco
                 missing = store.missing(int(path.name), weights) if is_first_host else []
                 if missing and RunRecord(manifest.read(path)).tokenizer != RunRecord(newest).tokenizer:
                     tokenization.check_reading(config, str(path))
-            missing = peers.first_hosts(missing)
+            missing = peers.from_first_host(missing)
             new = _evaluate_weights(evaluator, str(path), missing) if missing else {}
         except InputError:
-            if peers.first_hosts(access.exists(path / "manifest")):
+            if peers.from_first_host(access.exists(path / "manifest")):
                 raise
             note(f"{path} has been pruned in the meantime")
             continue

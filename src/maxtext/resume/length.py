@@ -10,8 +10,8 @@ from maxtext.configs import budget
 from maxtext.configs.derived import mixture_phase, phases
 from maxtext.configs.files import MIXTURE_KEYS
 from maxtext.configs.schema import Config
-from maxtext.continuing.maxtexts import is_maxtexts
 from maxtext.errors import Damaged, InputError, note
+from maxtext.resume.maxtext_checkpoints import written_by_maxtext
 
 
 def sized(config: Config, devices: int, start: StartingPoint) -> Config:
@@ -35,14 +35,14 @@ def continued_step(start: StartingPoint) -> Path | None:
     """Returns the folder of the step, ours or MaxText's, whose step count the job goes on from."""
     if start.kind not in ("own", "load_full_state_path") or not start.path or (start.saved and start.saved.mean_of):
         return None
-    return start.path if start.saved or is_maxtexts(start.path) else None
+    return start.path if start.saved or written_by_maxtext(start.path) else None
 
 
 def annealed(config: Config, devices: int, start: StartingPoint) -> tuple[Config, int, int]:
     """Returns the settings of the run that an anneal branches from, and the steps and tokens that it has done."""
     if not (path := record.step_of(config.load_full_state_path)):
         raise InputError(f"load_full_state_path={config.load_full_state_path} holds no checkpoint. Give a run's.")
-    if not is_maxtexts(path):
+    if not written_by_maxtext(path):
         saved = start.continued or manifest.read(path, config.plugins)
         return saved.config, steps_done(path), tokens_done(saved)
     theirs = budget.sized(config.updated({"anneal_tokens": None}), devices)

@@ -9,7 +9,7 @@ import pytest
 
 from maxtext import launch, plan
 from maxtext.errors import InputError, RunError
-from tests.launching.test_launch import JOB, TOKEN, WHERE
+from tests.tools.test_launch import JOB, TOKEN, WHERE
 
 
 def submitted(capsys, *words):

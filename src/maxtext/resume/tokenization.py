@@ -12,8 +12,8 @@ from maxtext.checkpoint import origin, record
 from maxtext.checkpoint.record import Record, StartingPoint
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Config
-from maxtext.convert.huggingface.tokenizer import write_tokenizer
-from maxtext.convert.huggingface.weights.write_config import PLAIN_CONFIG
+from maxtext.convert.huggingface.config_json import PLAIN_CONFIG
+from maxtext.convert.huggingface.tokenizer import files as tokenizer_files
 from maxtext.data.mixing.mixture_config import entries
 from maxtext.data.tokenization import prepared
 from maxtext.data.tokenization.tokenizers import Tokenizer
@@ -92,7 +92,7 @@ def check_training(config: Config, start: StartingPoint) -> None:
         _check(config, shards, trained)
 
 
-def kept(config: Config, start: StartingPoint) -> SavedTokenizer:
+def tokenizer_to_save(config: Config, start: StartingPoint) -> SavedTokenizer:
     """Returns the fingerprint and the files that the checkpoints of this job keep."""
     run = Record(start.saved) if start.saved else None
     if run and _began_mismatched(config, start):
@@ -130,7 +130,7 @@ def template(config: Config) -> origin.Files:
     """Returns the files of a chat template that the settings give in place of the tokenizer's."""
     if not (config.chat_template or config.chat_template_path):
         return {}
-    from maxtext.data.chat.targets import template_of  # Only conversations need Jinja.
+    from maxtext.data.chat.templates import template_of  # Only conversations need Jinja.
 
     named = {"default": template_of(config)[1], "tool_use": template_of(config, for_tools=True)[1]}
     files = {origin.TEMPLATE: named["default"].encode()}
@@ -142,10 +142,10 @@ def template(config: Config) -> origin.Files:
 
 def _with_tokenizer(files: origin.Files, config: Config, ours: Vocabulary) -> origin.Files:
     """Returns the inherited `files` with the job's tokenizer in place of theirs."""
-    own, before = write_tokenizer.copied(config), _vocabulary_in(config, files)
+    own, before = tokenizer_files.copied(config), _vocabulary_in(config, files)
     same = same_ids(before, ours) if before else config.tokenizer_type != "bytes"
     if not same and before and origin.TOKENIZER in own.keys() & files.keys():  # Its ids hold if it has only grown.
-        same = write_tokenizer.extends(own[origin.TOKENIZER], files[origin.TOKENIZER])
+        same = tokenizer_files.extends(own[origin.TOKENIZER], files[origin.TOKENIZER])
     if not same:
         return origin.without_ids(files) | own
     alone = own == {origin.TOKENIZER: files.get(origin.TOKENIZER)}

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from maxtext.configs.files import user_path
 from maxtext.configs.huggingface import TOKENIZER_FILES
 from maxtext.configs.schema import Tokenization
 from maxtext.errors import InputError, accessing
 from maxtext.storage import access, hub
+from maxtext.storage.paths import user_path
 
 COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
 NAMED_TEMPLATES = "additional_chat_templates"  # The folder in which transformers saves all but the default one.
@@ -28,7 +28,7 @@ class Specials(NamedTuple):
     turn_ends: tuple[int, ...] = ()  # Under the chat template of training.
 
 
-def files(config: Tokenization, specials: Specials, converted: tokenizers.Tokenizer | None = None) -> dict[str, bytes]:
+def build(config: Tokenization, specials: Specials, converted: tokenizers.Tokenizer | None = None) -> dict[str, bytes]:
     """Returns the tokenizer's files by name. `converted` is a SentencePiece or tiktoken one in Hugging Face's form."""
     if config.tokenizer_type in TOKENIZER_FILES:
         found = copied(config)

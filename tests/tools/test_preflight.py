@@ -17,7 +17,7 @@ from maxtext.parallel.rules import Rules
 from maxtext.specs import runnable
 from maxtext.specs.layout import layout
 from maxtext.specs.model import model_spec
-from tests.launching.test_launch import JOB, WHERE
+from tests.tools.test_launch import JOB, WHERE
 from tests.utils.test_helpers import GOLDENS, TINY, arguments, run_arguments, text_settings, tiny_config, train
 
 ON_H100S = "compile_topology=h100-8"

@@ -7,7 +7,7 @@ from maxtext.errors import InputError
 from maxtext.storage import access
 
 
-def is_maxtexts(path: Path) -> bool:
+def written_by_maxtext(path: Path) -> bool:
     return not access.exists(path / "manifest") and access.exists(path / "items" / "_METADATA")
 
 

@@ -11,8 +11,8 @@ from maxtext.data.cursors import TOKENS
 from maxtext.errors import InputError
 from maxtext.metrics import records
 from maxtext.trainers.pre_train import inputs, loop, remat_fallback
-from maxtext.trainers.pre_train.job import open_job
-from maxtext.trainers.pre_train.stored_settings import as_begun
+from maxtext.trainers.pre_train.run_setup import set_up_run
+from maxtext.trainers.pre_train.stored_settings import with_stored_settings
 from tests.utils.test_helpers import TINY, arguments, maths, text_settings, tiny_config, train, write_documents
 
 FIXED = {key: value for key, value in TINY.items() if key != "learning_rate"}
@@ -58,7 +58,7 @@ def test_sizes_give_a_fit_from_the_best_of_each(tmp_path, monkeypatch):
     def finish(config, shared):
         flops = config.base_mlp_dim**2 * 1e12
         loss = 2 + 500 * flops**-0.2 + abs(config.learning_rate - 0.02)
-        keeper = records.Keeper(config, config.run_directory, 0, lambda *_: None)
+        keeper = records.RunRecorder(config, config.run_directory, 0, lambda *_: None)
         keeper.write(
             0, {"eval/avg_loss": loss, "learning/loss": 9, "perf/total_petaflops": flops / 1e15, "perf/total_tokens": 9}
         )
@@ -136,9 +136,9 @@ def recorded_only(monkeypatch):
     """Makes runs open their data and write their records, but compile nothing. Their z-loss reverses their order."""
 
     def finish(config, shared):
-        job = open_job(as_begun(config), jax.devices())
-        found = inputs.of_start(config, False) | inputs.of_data(config, job.data.supplies, job.evaluation.fingerprints)
-        keeper = records.Keeper(job.program.config, config.run_directory, 0, lambda *_: None, {inputs.KEY: found})
+        job = set_up_run(with_stored_settings(config), jax.devices())
+        found = inputs.of_start(config, False) | inputs.of_data(config, job.data.sources, job.evaluator.fingerprints)
+        keeper = records.RunRecorder(job.program.config, config.run_directory, 0, lambda *_: None, {inputs.KEY: found})
         losses = {"eval/ce_loss": 3 - config.z_loss_multiplier, "eval/avg_loss": 3 + config.z_loss_multiplier}
         keeper.write(0, losses | {"learning/loss": 9, "perf/total_petaflops": 1, "perf/total_tokens": 9})
         keeper.mark(records.FINISHED, "")
@@ -209,7 +209,7 @@ def test_runs_that_cannot_be_ranked_are_not_trained(words, message, tmp_path, mo
 
 def test_a_stored_loss_of_a_step_with_no_target_is_not_ranked(tmp_path, monkeypatch):
     def finish(config, shared):
-        keeper = records.Keeper(config, config.run_directory, 0, lambda *_: None)
+        keeper = records.RunRecorder(config, config.run_directory, 0, lambda *_: None)
         for step, loss in enumerate([config.learning_rate, 0]):
             counts = {"learning/total_weights": 9 * bool(loss), "perf/total_petaflops": 1, "perf/total_tokens": 9}
             keeper.write(step, {"learning/ce_loss": loss} | counts)

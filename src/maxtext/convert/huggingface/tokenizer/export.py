@@ -3,13 +3,14 @@
 from maxtext.checkpoint import origin
 from maxtext.checkpoint.record import Record
 from maxtext.configs.schema import Config
-from maxtext.continuing import tokenization
-from maxtext.convert.huggingface.tokenizer import chat, write_tokenizer
+from maxtext.convert.huggingface.tokenizer import chat
+from maxtext.convert.huggingface.tokenizer import files as tokenizer_files
 from maxtext.convert.huggingface.tokenizer.conversion import converted
-from maxtext.convert.huggingface.tokenizer.write_tokenizer import Specials
+from maxtext.convert.huggingface.tokenizer.files import Specials
 from maxtext.data import cursors
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, note
+from maxtext.resume import tokenization
 
 FIX = "Give the run's tokenizer as --tokenizer PATH, or --tokenizer none."
 
@@ -35,7 +36,7 @@ def exported(run: Record, moved: str | None) -> tuple[Specials, dict[str, bytes]
         ours = Tokenizer(config, quiet=True)
         bos = ours.vocabulary.bos if config.bos_token_id is None else config.bos_token_id
         specials = Specials(bos, ours.eos, adds_bos=bool(len(ours.prefix)))
-        files = write_tokenizer.files(config, specials, converted(ours))
+        files = tokenizer_files.build(config, specials, converted(ours))
     except InputError as error:
         if "the tokenizer" in run.saved.data or moved:
             raise InputError(f"{error} {FIX}") from error
@@ -47,12 +48,12 @@ def exported(run: Record, moved: str | None) -> tuple[Specials, dict[str, bytes]
     if chats:  # A template writes its own BOS.
         if config.tokenizer_type == "bytes":
             spellings = {token: name for name, token in ours.vocabulary.specials.items()}
-            files = write_tokenizer.of_bytes_in_chat(config, specials, spellings)
+            files = tokenizer_files.of_bytes_in_chat(config, specials, spellings)
         return _with_chat(run, config, specials, files, bool(moved))
     if config.tokenizer_type != "huggingface":
         return specials, files
     if trained and trained.added and specials.adds_bos != ours.vocabulary.adds_bos:
-        return specials, write_tokenizer.with_own_bos(files, specials)
+        return specials, tokenizer_files.with_own_bos(files, specials)
     return specials, files
 
 

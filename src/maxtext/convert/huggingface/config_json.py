@@ -67,7 +67,7 @@ def describe(config: Config) -> Description:
     )
 
 
-def as_it_came(config: Config, source: Fields) -> Description:
+def describe_like_source(config: Config, source: Fields) -> Description:
     """Describes a model that began as the config.json `source`: by that file if it still fits, or by what survives."""
     own, source = describe(config), huggingface.text_model(source)
     longest = max(own.fields["max_position_embeddings"], source.get("max_position_embeddings") or 0)

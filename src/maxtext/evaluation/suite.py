@@ -1,1 +1,0 @@
-"""Until handoff."""
