@@ -12,9 +12,9 @@ import pytest
 
 from maxtext.check import main
 from maxtext.errors import RunError
-from maxtext.tools.check.comparison import compare
 from maxtext.trainers.pre_train import kernel_check
 from maxtext.trainers.pre_train.compiled_step import TrainStep
+from maxtext.trainers.pre_train.kernel_comparison import compare
 from tests.utils import faults
 from tests.utils.hosts import Hosts
 from tests.utils.test_helpers import command, program, run_arguments, text_settings, tiny_config
@@ -119,7 +119,7 @@ import sys
 from maxtext.configs.pyconfig import initialize
 from maxtext.runtime.topologies import described_devices
 from maxtext.specs.hardware import topology
-from maxtext.tools.check.comparison import traced
+from maxtext.trainers.pre_train.kernel_comparison import traced
 from maxtext.trainers.pre_train import kernel_check
 from maxtext.trainers.pre_train.driver_stand_ins import described_gpu
 from maxtext.trainers.pre_train.program import Program

@@ -10,8 +10,8 @@ from maxtext.check import main
 from maxtext.errors import RunError
 from maxtext.specs.hardware import chips
 from maxtext.tools.check import speed, store
-from maxtext.tools.check.comparison import compare, relative_error
 from maxtext.trainers.pre_train import kernel_check
+from maxtext.trainers.pre_train.kernel_comparison import compare, relative_error
 from tests.utils import faults
 from tests.utils.test_helpers import TINY, arguments, program, run_arguments, tiny_config, train
 

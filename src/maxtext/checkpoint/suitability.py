@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from maxtext.checkpoint import manifest
-from maxtext.checkpoint.conversion import architecture
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import files, huggingface, pyconfig
 from maxtext.configs.derived import skipped_batches
@@ -12,6 +11,7 @@ from maxtext.configs.files import Setting
 from maxtext.configs.schema import Architecture, Config
 from maxtext.convert.huggingface.config_json import MUP_KEYS
 from maxtext.errors import InputError, accessing
+from maxtext.specs.conversion import architecture
 from maxtext.specs.groups import frozen_weights
 from maxtext.specs.model import model_spec
 from maxtext.storage import hub, lease

@@ -64,32 +64,32 @@ class Decoder:
     ) -> list[list[int]]:
         """Returns up to `most` new tokens for each prompt. `is_done` gets a prompt's new tokens after each one."""
         program, longest, count = self.program, self.program.config.max_target_length, len(prompts)
-        ways, rows = program.layout.size(*TOKENS), count + -count % program.min_sequences
+        ways, sequences = program.layout.size(*TOKENS), count + -count % program.min_sequences
         needed = max(max(map(len, prompts)) + most, SMALLEST_CACHE)
         capacity = longest if ways > 1 else min(1 << (needed - 1).bit_length(), longest)
-        texts, new = [list(prompt) for prompt in prompts] + [[]] * (rows - count), [list[int]() for _ in prompts]
-        live, read = set(range(count)), np.zeros(rows, np.int32)
-        caches = [self.empty_caches(kind, rows, capacity) for kind in self.kinds] if self.cached else []
-        all_seeds = np.pad(np.array(seeds, np.uint32), (0, rows - count))
+        texts, new = [list(prompt) for prompt in prompts] + [[]] * (sequences - count), [list[int]() for _ in prompts]
+        live, read = set(range(count)), np.zeros(sequences, np.int32)
+        caches = [self.empty_caches(kind, sequences, capacity) for kind in self.kinds] if self.cached else []
+        all_seeds = np.pad(np.array(seeds, np.uint32), (0, sequences - count))
         while live:
             read *= self.cached
-            left = np.array([len(text) * (row in live) for row, text in enumerate(texts)]) - read
+            left = np.array([len(text) * (sequence in live) for sequence, text in enumerate(texts)]) - read
             width = ways * (1 if left.max() == 1 else -(-PROMPT_CHUNK // ways)) if self.cached else capacity
-            counts, tokens = left.clip(0, width).astype(np.int32), np.zeros((rows, width), np.int32)
-            for row in live:
-                tokens[row, : counts[row]] = texts[row][read[row] :][:width]
+            counts, tokens = left.clip(0, width).astype(np.int32), np.zeros((sequences, width), np.int32)
+            for sequence in live:
+                tokens[sequence, : counts[sequence]] = texts[sequence][read[sequence] :][:width]
             chunk = Chunk(tokens, read[:, None] + np.arange(width, dtype=np.int32), np.arange(width) < counts[:, None])
             read = read + counts
             with program.tracing():
                 hidden = self._through(chunk, caches) if self.cached else self.whole(self.params, chunk)
                 chosen, finite = jax.device_get(self.pick(sampling, self.params, hidden, counts - 1, all_seeds, read))
-            for row in [row for row in live if read[row] == len(texts[row])]:
-                if not finite[row]:
+            for sequence in [sequence for sequence in live if read[sequence] == len(texts[sequence])]:
+                if not finite[sequence]:
                     raise RunError("These weights give logits that are not finite.")
-                for tokens_so_far in (texts[row], new[row]):
-                    tokens_so_far.append(int(chosen[row]))
-                if len(new[row]) == most or len(texts[row]) >= longest or is_done(new[row]):
-                    live.remove(row)
+                for tokens_so_far in (texts[sequence], new[sequence]):
+                    tokens_so_far.append(int(chosen[sequence]))
+                if len(new[sequence]) == most or len(texts[sequence]) >= longest or is_done(new[sequence]):
+                    live.remove(sequence)
         return new
 
     def _through(self, chunk: Chunk, caches: list[Caches]) -> Array:

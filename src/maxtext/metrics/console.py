@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from maxtext.configs.schema import Run
-from maxtext.evaluation import scores
+from maxtext.metrics import scores
 from maxtext.metrics.report import Record, Writer
 
 DIGITS = {"loss": 3, "lm_loss": 3, "perplexity": 3, "moe_lb_loss": 6, "mtp_loss": 3}  # In the order of the line.

@@ -35,15 +35,15 @@ def trials(job: TrialJob) -> Iterator[Trial]:
 
 def projection_trial(job: TrialJob) -> Trial:
     target, draw, tolerance = for_matmuls(job)
-    rules, tuning, rows = target.rules, target.tuning, batch_shape(job, 128)
+    rules, tuning, batch = target.rules, target.tuning, batch_shape(job, 128)
     width, hidden = narrow_width(job), 512 * job.layout.size(*TENSOR)
     axes = {"up": ("embed", "mlp"), "down": ("mlp", "embed")}
 
     def operands(keys: Iterator[Array]) -> Arrays:
         shapes = {"up": (width, hidden), "down": (hidden, width)}
         return {
-            "x": rules.place_stream(draw(next(keys), (*rows, width))).astype(job.spec.dtype),
-            "hidden": rules.place(draw(next(keys), (*rows, hidden)), *rules.wide).astype(job.spec.dtype),
+            "x": rules.place_stream(draw(next(keys), (*batch, width))).astype(job.spec.dtype),
+            "hidden": rules.place(draw(next(keys), (*batch, hidden)), *rules.wide).astype(job.spec.dtype),
         } | {name: stored(target, draw(next(keys), shapes[name]), axes[name]) for name in axes}
 
     def kernel(x: Array, hidden: Array, up: Array, down: Array) -> Any:
@@ -69,19 +69,19 @@ def projection_trial(job: TrialJob) -> Trial:
 def loss_trial(job: TrialJob, tiles: int) -> Trial:
     spec, z_weight, cap = job.spec, job.config.z_loss_multiplier, job.spec.logits_cap
     target = replace(job.target, tuning=replace(job.tuning, loss_tiles=min(tiles, 3)))
-    rules, rows, width = target.rules, batch_shape(job, 128), narrow_width(job)
+    rules, batch, width = target.rules, batch_shape(job, 128), narrow_width(job)
     ways = job.layout.size(*TENSOR)
     vocab = 512 * ways + spec.vocab_size % ways  # The tensor axes split it if they split the job's.
 
     def operands(keys: Iterator[Array]) -> Arrays:
-        spread = jnp.where(jnp.arange(rows[1])[:, None] % 4, 2, cap / 2) if cap else 2  # Of the logits.
+        spread = jnp.where(jnp.arange(batch[1])[:, None] % 4, 2, cap / 2) if cap else 2  # Of the logits.
         return {
-            "hidden": rules.place_stream(spread * noise(next(keys), (*rows, width))).astype(spec.head_dtype),
+            "hidden": rules.place_stream(spread * noise(next(keys), (*batch, width))).astype(spec.head_dtype),
             "table": stored(target, noise(next(keys), (vocab, width)) * width**-0.5, ("vocab", "embed")),
         }
 
     def labels() -> tuple[Array, Array]:
-        numbers = rules.place_stream(jnp.arange(math.prod(rows)).reshape(rows))
+        numbers = rules.place_stream(jnp.arange(math.prod(batch)).reshape(batch))
         return numbers * 37 % vocab, numbers % 7 / 4
 
     def kernel(hidden: Array, table: Array) -> Array:

@@ -37,8 +37,8 @@ def in_pool(scores: Array, pools: PoolSpec, keys: Array | None, context: Context
         return ((totals > least) | ((totals == least) & (jnp.arange(experts) <= last)))[documents]
 
     real_scores = jax.lax.stop_gradient(jnp.where(context.real[..., None], scores, 0))
-    rows = real_scores, _documents(pools, context), keys if low < high else None
-    return context.target.rules.per_device(jax.vmap(one_sequence))(*rows)
+    sequences = real_scores, _documents(pools, context), keys if low < high else None
+    return context.target.rules.per_device(jax.vmap(one_sequence))(*sequences)
 
 
 def _documents(pools: PoolSpec, context: Context) -> Array:

@@ -112,26 +112,26 @@ def nth(part: nnx.Module, index: int | Array) -> Any:
 
 
 @jax.custom_vjp
-def _pick(stack: list[Array], sink: list[Array], row: Array) -> tuple[list[Array], list[Array]]:
-    """Returns one layer's weights. Their gradient is added to that row of the sink's gradient, in place.
+def _pick(stack: list[Array], sink: list[Array], index: Array) -> tuple[list[Array], list[Array]]:
+    """Returns one layer's weights. Their gradient is added to that index of the sink's gradient, in place.
 
     The gradient of a plain index would be as large as the stack, at every layer. The sink starts as the stack itself
     and goes from layer to layer unread, so that the backward pass hands one gradient of the stack along.
     """
-    return [lax.dynamic_index_in_dim(weight, row, keepdims=False) for weight in stack], sink
+    return [lax.dynamic_index_in_dim(weight, index, keepdims=False) for weight in stack], sink
 
 
-def _pick_backward(row: Array, gradients: tuple[list[Array], list[Array]]) -> tuple[None, list[Array], None]:
+def _pick_backward(index: Array, gradients: tuple[list[Array], list[Array]]) -> tuple[None, list[Array], None]:
     def added(one: Array, whole: Array) -> Array:
         return lax.dynamic_update_index_in_dim(
-            whole, lax.dynamic_index_in_dim(whole, row, keepdims=False) + one, row, 0
+            whole, lax.dynamic_index_in_dim(whole, index, keepdims=False) + one, index, 0
         )
 
     return None, list(map(added, *gradients)), None
 
 
 # Calling `_pick` itself here would count as a use of the sink, which a scan would then save for every layer.
-_pick.defvjp(lambda stack, sink, row: (_pick.fun(stack, sink, row), row), _pick_backward)
+_pick.defvjp(lambda stack, sink, index: (_pick.fun(stack, sink, index), index), _pick_backward)
 
 
 def _is_unstacked(stack: nnx.Module) -> bool:

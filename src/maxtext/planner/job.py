@@ -50,7 +50,7 @@ class Workload:
 
     @cached_property
     def tokens(self) -> float:
-        """Of a micro-batch, that a device has between layers. Inside them it has tp times as many, as much narrower."""
+        """A device's tokens of a micro-batch between layers. Inside them it has tp times as many, but narrower."""
         return self.training.micro_batch_size * self.training.seq_length / (self.ways["tp"] * self.ways["cp"])
 
     @property
@@ -59,13 +59,13 @@ class Workload:
 
     @cached_property
     def stage_layers(self) -> float:
-        """Of the busiest stage. This trainer's stages share the rows of any layers that they cannot divide."""
+        """The layers of the busiest stage. This trainer's stages share the sequences of any layers left over."""
         even = self.shape.layers / self.ways["pp"]
         return even if self.jax else math.ceil(even)
 
     @property
     def microbatches(self) -> float:
-        """In one pass through the pipeline."""
+        """The micro-batches between two flushes of the pipeline."""
         return self.training.grad_accum_steps / self.parallelism.pipeline_passes
 
     @property
@@ -74,12 +74,12 @@ class Workload:
 
     @property
     def headroom(self) -> float:
-        """The rows that a device's experts have room for, as a multiple of an even load."""
+        """The capacity of a device's experts, as a multiple of an even load."""
         return EXCHANGE_HEADROOM.get(self.training.exchange, 1) if self.ways["ep"] > 1 else 1
 
     @property
     def crossing_width(self) -> float:
-        """What a token sends to each node of its experts, in the mean layer, with the room for an uneven load."""
+        """The elements that a token sends to each node of its experts in the mean layer, with spare capacity."""
         moe, nodes = self.shape.model.moe, self.training.expert_nodes
         if not moe or nodes == 1:
             return 0.0
@@ -94,11 +94,11 @@ class Workload:
         return (shape.in_layers * share + tables) / self.ways["tp"], shape.routed * share / self.expert_ways
 
     def shards(self, ranks: int) -> tuple[float, float]:
-        """Into how many parts this many ranks of dp, with their cp, split each of `held`."""
+        """Returns into how many shards this many ranks of dp, with their cp, split each of `held`."""
         return ranks * self.ways["cp"], max(ranks * self.ways["cp"] * self.ways["tp"] / self.expert_ways, 1)
 
     def sharded(self, ranks: int | None) -> float:
-        """The weights whose state a device keeps. None: nothing splits them."""
+        """Returns the weights whose state a device keeps, if it is split over `ranks`, or with None not split."""
         return (
             sum(self.held) if ranks is None else sum(a / b for a, b in zip(self.held, self.shards(ranks), strict=True))
         )
@@ -124,6 +124,6 @@ class Workload:
     def recomputed(self) -> tuple[str, ...]:
         if self.remat is None:
             return ()
-        # XLA drops a layer's last product, as nothing in the backward pass reads it.
+        # XLA drops a layer's last matmul, as nothing in the backward pass reads it.
         spared = (*self.remat.device, *self.remat.host, *["mlpwo"] * (self.jax and not self.shape.model.post_mlp_norm))
         return tuple(name for name in self.shape.widths if name not in spared)

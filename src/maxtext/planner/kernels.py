@@ -33,15 +33,15 @@ LAYER, ROUTED_LAYER, DELTA_RULE_LAYER, STEP = 92, 100, 190, 150
 
 
 class Kernels(NamedTuple):
-    """Of one device in one step."""
+    """One device's traffic outside matmuls, and its kernel launches, in one step."""
 
-    bytes_in_passes: float  # Forward and backward.
+    bytes_in_micro_batches: float  # Forward and backward.
     bytes_in_update: float
     launches: float
 
     @property
     def bytes(self) -> float:
-        return self.bytes_in_passes + self.bytes_in_update
+        return self.bytes_in_micro_batches + self.bytes_in_update
 
 
 def own_kernels(job: Workload) -> Kernels | None:

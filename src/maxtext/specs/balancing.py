@@ -26,21 +26,22 @@ class Balancing:
 
 def balancing(config: ObjectiveKeys, layout: Layout) -> Balancing:
     form, batch = config.load_balance_form, layout.global_batch
-    rows = balanced_sequences(config, batch)
+    sequences = balanced_sequences(config, batch)
     ranks = config.olmo_data_parallel_ranks if form == "olmo_local" else 1
     within = layout.micro_batch if config.load_balance_loss_weight else batch
-    if within % rows:
+    if within % sequences:
         raise InputError(
-            f"The {form} balancing loss is over groups of {rows} sequences, and a micro-batch of {layout.micro_batch} "
-            f"would split one. Set load_balance_group_seqs to one of {divisors(layout.micro_batch)}."
+            f"The {form} balancing loss is over groups of {sequences} sequences, and a micro-batch of "
+            f"{layout.micro_batch} would split one. "
+            f"Set load_balance_group_seqs to one of {divisors(layout.micro_batch)}."
         )
-    if rows % ranks:
-        raise InputError(f"olmo_data_parallel_ranks={ranks} must divide load_balance_group_seqs, which is {rows}.")
-    metric_rows = config.router_metrics_group_seqs or batch // config.olmo_data_parallel_ranks
-    if not metric_rows or batch % metric_rows:
+    if sequences % ranks:
+        raise InputError(f"olmo_data_parallel_ranks={ranks} must divide load_balance_group_seqs, which is {sequences}.")
+    metric_sequences = config.router_metrics_group_seqs or batch // config.olmo_data_parallel_ranks
+    if not metric_sequences or batch % metric_sequences:
         raise InputError(f"router_metrics_group_seqs must divide the global batch. Use one of {divisors(batch)}.")
     return Balancing(
-        form, config.load_balance_loss_weight, config.router_z_loss_weight, rows, ranks, batch // metric_rows
+        form, config.load_balance_loss_weight, config.router_z_loss_weight, sequences, ranks, batch // metric_sequences
     )
 
 

@@ -12,8 +12,8 @@ MOST_BYTES = 2**33  # Each core holds the weights, a micro-batch's gradient and 
 
 
 def cores(config: Config, model: ModelSpec, layout: Layout, sequences_at_once: int, offered: int) -> int:
-    rows, unit = layout.global_batch, config.rows_per_pass or sequences_at_once
-    even = [count for count in divisors(rows) if count == 1 or rows // count % unit == 0]
+    sequences, unit = layout.global_batch, config.rows_per_pass or sequences_at_once
+    even = [count for count in divisors(sequences) if count == 1 or sequences // count % unit == 0]
     plain = not (config.enable_diloco or config.enable_rampup_batch_size or config.compiled_trainstep_file)
     if (asked := config.cpu_cores or 0) > 1:
         if not plain or offered < asked:
@@ -23,6 +23,6 @@ def cores(config: Config, model: ModelSpec, layout: Layout, sequences_at_once: i
             )
         if asked not in even:
             raise InputError(f"cpu_cores={asked} must give each core whole micro-batches. Use one of {even}.")
-    flops = rows * config.max_target_length * counts.flops_per_token(model, config.max_target_length).total
+    flops = sequences * config.max_target_length * counts.flops_per_token(model, config.max_target_length).total
     most = min(offered, MOST_BYTES // (12 * counts.parameters(model))) if plain and flops >= FEWEST_FLOPS else 1
     return asked or max(count for count in even if count <= max(most, 1))

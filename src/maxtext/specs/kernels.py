@@ -7,11 +7,11 @@ from typing import Any
 
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
-from maxtext.specs.remat import RematPolicy
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import Layout
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.pipeline import Pipeline
+from maxtext.specs.remat import RematPolicy
 
 
 @dataclass(frozen=True)

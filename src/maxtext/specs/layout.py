@@ -63,8 +63,8 @@ class Layout:
         """The layout of one of DiLoCo's replicas."""
         if "diloco" not in self.axes:
             return self
-        rows = {name: getattr(self, name) // self.size("diloco") for name in ("micro_batch", "global_batch")}
-        return replace(self, ici=self.ici[1:], dcn=self.dcn[1:], axes=self.axes[1:], **rows)
+        sequences = {name: getattr(self, name) // self.size("diloco") for name in ("micro_batch", "global_batch")}
+        return replace(self, ici=self.ici[1:], dcn=self.dcn[1:], axes=self.axes[1:], **sequences)
 
     def __str__(self) -> str:
         return " x ".join(f"{axis} {size}" for axis, size in self.sizes.items() if size > 1) or "one device"
@@ -102,8 +102,8 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
         )
     if not micro_batch or micro_batch % ways:
         raise InputError(
-            f"per_device_batch_size={config.sequences_per_device} gives {micro_batch} rows on {devices} devices, "
-            f"and {found.named(*BATCH_AXES, 'stage') or 'a step'} needs a multiple of {ways}. "
+            f"per_device_batch_size={config.sequences_per_device} gives {micro_batch} sequences on {devices} "
+            f"devices, and {found.named(*BATCH_AXES, 'stage') or 'a step'} needs a multiple of {ways}. "
             f"Use a multiple of {ways / devices:.8g}."
         )
     if global_batch % config.olmo_data_parallel_ranks:
@@ -115,12 +115,12 @@ def eval_global_batch(config: Data, layout: Layout) -> int:
     """Returns the sequences in each of eval_steps' batches, which the devices score `eval_batch` at a time."""
     if config.eval_steps <= 0:
         return layout.eval_batch
-    rows = config.eval_global_batch_size or (
+    sequences = config.eval_global_batch_size or (
         layout.eval_batch if config.eval_per_device_batch_size else EVAL_GLOBAL_BATCH
     )
-    if rows * config.max_target_length >= 2**31:
+    if sequences * config.max_target_length >= 2**31:
         raise InputError("A held-out batch is over the limit of 2^31 tokens. Lower eval_global_batch_size.")
-    return rows
+    return sequences
 
 
 def _sizes(config: Parallelism, group: str, total: int, what: str) -> dict[str, int]:

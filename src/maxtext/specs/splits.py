@@ -62,11 +62,11 @@ def context_strategy(config: Speed, model: ModelSpec, layout: Layout) -> str:
 
 
 def best_pipeline(
-    config: Speed, model: ModelSpec, layout: Layout, sizes: Sequence[int], micro_rows: int
+    config: Speed, model: ModelSpec, layout: Layout, sizes: Sequence[int], micro_batch_limit: int
 ) -> tuple[int, Pipeline]:
     """Returns the sequences between two flushes of the pipeline, out of `sizes`, and the pipeline for them.
 
-    A micro-batch need have no more than `micro_rows` sequences. The flushes bound the activations by the number of
+    A micro-batch need be no larger than `micro_batch_limit`. The flushes bound the activations by the number of
     stages, however many micro-batches a step has, and repeats then shrink the bubble. A stage has two micro-batches
     between flushes if that is enough, and otherwise four.
     """
@@ -77,16 +77,18 @@ def best_pipeline(
         if given:
             each = sizes[-1] // given
             options = [
-                (rows, rows // each) for rows in sizes if rows % each == 0 and rows // each >= min(stages, given)
+                (sequences, sequences // each)
+                for sequences in sizes
+                if sequences % each == 0 and sequences // each >= min(stages, given)
             ]
         else:
-            options = [(rows, max(n for n in divisors(rows) if n <= most)) for rows in sizes]
+            options = [(sequences, max(n for n in divisors(sequences) if n <= most)) for sequences in sizes]
         small = [
-            (rows, count)
-            for rows, count in options
-            if count <= most and (given or rows <= count * micro_rows or rows == count)
+            (sequences, count)
+            for sequences, count in options
+            if count <= most and (given or sequences <= count * micro_batch_limit or sequences == count)
         ]
-        rows, count = max(small, key=lambda option: option[::-1]) if small else options[0]
+        sequences, count = max(small, key=lambda option: option[::-1]) if small else options[0]
         best = replace(asked, microbatches=count)
         if not (config.num_pipeline_repeats or config.num_layers_per_pipeline_stage) and count >= stages:
             plans = [
@@ -99,11 +101,11 @@ def best_pipeline(
             best = next((plan for plan in plans if plan.bubble < BUBBLE), plans[-1])
         if best.bubble < BUBBLE:
             break
-    return rows, best
+    return sequences, best
 
 
-def pipeline(config: Splitting, model: ModelSpec, layout: Layout, rows: int) -> Pipeline | None:
-    """Returns the pipeline that the settings ask for, with `rows` sequences between flushes, or None for one stage."""
+def pipeline(config: Splitting, model: ModelSpec, layout: Layout, sequences: int) -> Pipeline | None:
+    """Returns the pipeline that the settings ask for, with so many sequences between flushes, or None."""
     stages, alike = layout.size("stage"), model.repeating_layers
     if stages == 1:
         return None
@@ -121,11 +123,11 @@ def pipeline(config: Splitting, model: ModelSpec, layout: Layout, rows: int) -> 
             f"num_pipeline_repeats x num_layers_per_pipeline_stage must be a stage's {own} layers. "
             f"Set one of them to one of {divisors(own)}, and the other to auto."
         )
-    fitting = [count for count in divisors(rows) if count >= stages or repeats == 1]
+    fitting = [count for count in divisors(sequences) if count >= stages or repeats == 1]
     count = config.num_pipeline_microbatches or max(n for n in fitting if n <= MICROBATCHES_PER_STAGE * stages)
     if count not in fitting:
         raise InputError(
-            f"num_pipeline_microbatches={count} must divide the {rows} sequences between a pipeline's flushes and, "
+            f"num_pipeline_microbatches={count} must divide the {sequences} sequences between flushes and, "
             f"with repeats, be at least the {stages} stages. Use one of {fitting}, "
             "or raise per_device_batch_size."
         )

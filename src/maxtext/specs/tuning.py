@@ -32,7 +32,7 @@ def tune(
 ) -> Tuning:
     """Chooses the micro-batch, the remat policy and each part's kernels for a job on this platform.
 
-    A micro-batch holds a multiple of `sequences_at_once` sequences. Without a `layout`, the `devices` only split the batch.
+    A micro-batch holds a multiple of `sequences_at_once`. Without a `layout`, the `devices` only split the batch.
     Tokamax's kernels are chosen only for a known `chip`.
     """
     if layout is None:
@@ -43,30 +43,34 @@ def tune(
     sizes = _micro_batch_sizes(config, layout, sequences_at_once)
     if layout.size("stage") > 1:
         tokens = CPU_MICRO_BATCH_TOKENS if on_cpu else PIPELINE_TOKENS
-        rows, pipeline = splits.best_pipeline(config, model, layout, sizes, tokens // config.max_target_length)
+        sequences, pipeline = splits.best_pipeline(config, model, layout, sizes, tokens // config.max_target_length)
     else:
-        rows, pipeline = _micro_batch_size(config, model, layout, on_cpu, sizes, cores), None
-    repeated = layout.size("data") > 1 and (bool(pipeline) or rows * layout.size(*BATCH_AXES) < layout.global_batch)
+        sequences, pipeline = _micro_batch_size(config, model, layout, on_cpu, sizes, cores), None
+    repeated = layout.size("data") > 1 and (
+        bool(pipeline) or sequences * layout.size(*BATCH_AXES) < layout.global_batch
+    )
     mappable = not config.quantization.startswith("te_") and config.attention != "cudnn_flash_te"
 
     policy: str = config.remat_policy
     if policy == "auto":
         hidden = model.moe.top_k * (model.moe.mlp_dim + model.emb_dim) if model.moe else model.mlp_dim
-        activation_bytes = 4 * rows * length * len(model.layers) * (12 * model.emb_dim + 4 * hidden)
+        activation_bytes = 4 * sequences * length * len(model.layers) * (12 * model.emb_dim + 4 * hidden)
         policy = "none" if on_cpu and activation_bytes * max(cores // 2, 1) <= CPU_ACTIVATION_BYTES else "full"
 
     scan_layers = config.scan_layers
     if scan_layers is None:
         scan_layers = not on_cpu or len(model.layers) > CPU_UNROLLED_LAYERS
 
-    tiles = config.num_vocab_tiling or loss_tiles(rows // layout.size("stage") * length, model.vocab_size, platform)
+    tiles = config.num_vocab_tiling or loss_tiles(
+        sequences // layout.size("stage") * length, model.vocab_size, platform
+    )
     methods = (getattr(config, f"{operand}_quantization_calibration_method") for operand in ("weight", "act", "bwd"))
     tuning = Tuning(
         platform=platform,
         scan_layers=scan_layers,
         remat_policy=policy,
         remat=remat.policy_of(policy, config),
-        rows_per_pass=rows,
+        rows_per_pass=sequences,
         loss_tiles=None if config.num_vocab_tiling == 1 else tiles,
         tiles_span_sequences=config.vocab_tiling_seq_major,
         context=splits.context_strategy(config, model, layout),

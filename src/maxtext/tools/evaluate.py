@@ -7,7 +7,7 @@ from typing import Any
 from maxtext.checkpoint import weights_source
 from maxtext.checkpoint.weights_source import HELD_OUT
 from maxtext.errors import InputError, note
-from maxtext.evaluation import scores
+from maxtext.metrics import scores
 from maxtext.resume import tokenization
 from maxtext.storage.outputs import check_json_report, write_report
 from maxtext.storage.paths import user_path

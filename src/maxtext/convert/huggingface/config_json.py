@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from maxtext.checkpoint.conversion import architecture
 from maxtext.configs import huggingface, pyconfig
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Architecture, Config, Routing
@@ -12,6 +11,7 @@ from maxtext.convert.huggingface.families import ignored, serving
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
 from maxtext.convert.huggingface.families.mapping import Fields
 from maxtext.errors import InputError, note
+from maxtext.specs.conversion import architecture
 from maxtext.specs.model import ModelSpec, model_spec
 
 MODEL_KEYS = {*Architecture.model_fields, *Routing.model_fields, "fold_query_scale", "plugin_options"}

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from maxtext.checkpoint.arrays import Arrays
-from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.configs.schema import Config, Model
 from maxtext.convert.maxtext import layout
 from maxtext.convert.maxtext.reader import TreeReader
 from maxtext.errors import InputError, note
+from maxtext.specs.conversion import Affine, conversions
 from maxtext.specs.model import model_spec
 from maxtext.storage import access
 

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from maxtext.checkpoint.arrays import Arrays
-from maxtext.checkpoint.conversion import Affine
 from maxtext.configs.schema import Model
 from maxtext.convert.maxtext import layout
 from maxtext.errors import InputError, brief
+from maxtext.specs.conversion import Affine
 
 Index = tuple[slice, ...]
 FIX = "Give the model_name and the sizes of the MaxText run"

@@ -34,13 +34,13 @@ def attention_trial(job: TrialJob, window: int | None, spec: ModelSpec) -> Trial
     """Returns the trial for layers with this window. `spec` is the model with those layers' heads."""
     target, layout = job.target, job.layout
     rules, cap, length = target.rules, spec.attention_cap, _attention_length(job, window)
-    group, rows = spec.query_heads // spec.kv_heads, SEQUENCES * rules.size(rules.batch)
+    group, sequences = spec.query_heads // spec.kv_heads, SEQUENCES * rules.size(rules.batch)
     kv_heads = math.gcd(spec.kv_heads, 2 * layout.size(*TOKENS))  # They split over devices as all of them do.
     packed = documents(length, job.config.max_segments_per_seq) if job.config.packed else None
 
     def operands(keys: Iterator[Array]) -> Arrays:
         query, key, value = (
-            rules.place(noise(next(keys), (rows, length, heads, dim)), rules.batch)
+            rules.place(noise(next(keys), (sequences, length, heads, dim)), rules.batch)
             for heads, dim in ((group * kv_heads, spec.head_dim), (kv_heads, spec.head_dim), (kv_heads, spec.value_dim))
         )
         query = _pointed(query / spec.head_dim**0.5, jnp.repeat(key, group, axis=2), window, cap)
@@ -49,7 +49,7 @@ def attention_trial(job: TrialJob, window: int | None, spec: ModelSpec) -> Trial
         return arrays | ({"sinks": sinks} if spec.attention_options.sinks else {})
 
     def segments() -> Array | None:
-        return None if packed is None else jnp.tile(packed, (rows // SEQUENCES, 1))
+        return None if packed is None else jnp.tile(packed, (sequences // SEQUENCES, 1))
 
     def unpadded(output: Array) -> Array:
         """Zeroes the output on padding, where it may hold anything finite."""
@@ -60,8 +60,10 @@ def attention_trial(job: TrialJob, window: int | None, spec: ModelSpec) -> Trial
 
     def reference(query: Array, key: Array, value: Array, sinks: Array | None = None) -> Array:
         plain = rules.per_device(jax.vmap(partial(_reference_attention, window=window, cap=cap)))
-        sinks = jnp.broadcast_to(-jnp.inf if sinks is None else sinks, (rows, query.shape[2]))
-        return unpadded(plain(query, key, value, jnp.ones((rows, length)) if packed is None else segments(), sinks))
+        sinks = jnp.broadcast_to(-jnp.inf if sinks is None else sinks, (sequences, query.shape[2]))
+        return unpadded(
+            plain(query, key, value, jnp.ones((sequences, length)) if packed is None else segments(), sinks)
+        )
 
     name = f"{target.tuning.attention} attention on {length}{'' if packed is None else ' packed'} tokens"
     name += f", window of {window}" if window else ""

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from maxtext.runtime import peers
-from maxtext.tools.check.outcome import Outcome
+from maxtext.trainers.pre_train.outcome import Outcome
 from maxtext.trainers.pre_train.program import Program
 
 NUMBERS = 2**18  # Each device has enough of them that the transport for large arrays is used.

@@ -10,10 +10,10 @@ from maxtext.errors import RunError, brief, out_of_memory
 from maxtext.runtime import peers
 from maxtext.storage.paths import user_path
 from maxtext.tools.check import collectives, determinism, speed, store
-from maxtext.tools.check.outcome import Outcome
 from maxtext.tools.check.report import CheckReport, Row, row_of
 from maxtext.trainers.pre_train import kernel_check, memory_check, remat_fallback
 from maxtext.trainers.pre_train.compiled_step import TrainStep
+from maxtext.trainers.pre_train.outcome import Outcome
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.run_setup import RunSetup, set_up_run, start_devices
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from maxtext import pages
 from maxtext.storage.outputs import write_report
-from maxtext.tools.check.outcome import Outcome
 from maxtext.tools.check.speed import Speed
+from maxtext.trainers.pre_train.outcome import Outcome
 
 Row = tuple[str, str]
 

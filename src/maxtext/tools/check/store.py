@@ -10,7 +10,7 @@ from maxtext.configs.schema import Config
 from maxtext.errors import InputError, Unavailable, accessing
 from maxtext.runtime import peers
 from maxtext.storage import access, buckets
-from maxtext.tools.check.outcome import Outcome
+from maxtext.trainers.pre_train.outcome import Outcome
 
 BYTES = 2**16
 REMEDY = "Set base_output_directory to a folder or bucket that every host can write."

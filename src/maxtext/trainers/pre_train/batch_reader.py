@@ -86,7 +86,7 @@ class BatchReader:
         except DataRanOut:
             if self._reads_all_streams or self._data.shards == 1 or not peers.is_multi_process():
                 raise
-        note("one of document_streams has run out. The others fill its rows, so every host now reads them all")
+        note("one of document_streams has run out. The others fill its sequences, so every host now reads them all")
         self._reads.close()
         self._reads_all_streams = True
         cursor = self._progress.cursor_before(step)

@@ -15,7 +15,7 @@ def lines(config: Config, spec: ModelSpec, layout: Layout, tuning: Tuning, unkno
     """Yields the lines that a run prints at its start. `unknown_chip` names a chip that hardware.yml lacks."""
     yield (
         f"{counts.parameters(spec):,} parameters on {layout.devices} {tuning.platform} device(s) ({layout}), "
-        f"{layout.global_batch} rows of {config.max_target_length} tokens a step"
+        f"{layout.global_batch} sequences of {config.max_target_length} tokens a step"
     )
     yield str(tuning)
     if config.enable_diloco:
@@ -24,7 +24,7 @@ def lines(config: Config, spec: ModelSpec, layout: Layout, tuning: Tuning, unkno
         yield f"DiLoCo with {layout.size('diloco')} replica(s): a sync every {interval} step(s){each}"
     share = layout.micro_batch / layout.devices
     if not math.isclose(share, config.sequences_per_device, rel_tol=1e-5):
-        yield f"per_device_batch_size is rounded down to {share:g}, for a whole number of rows"
+        yield f"per_device_batch_size is rounded down to {share:g}, for a whole number of sequences"
     given = [key for key in Splash.model_fields if getattr(config, key) not in (None, False, "head_dim_minor")]
     if given and not tuning.splash:
         yield f"without effect here: {', '.join(given)} (for Splash)"

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from maxtext.errors import RunError, note
 from maxtext.kernels import transformer_engine
 from maxtext.models.check import trials
-from maxtext.tools.check.comparison import compare
-from maxtext.tools.check.outcome import Outcome
+from maxtext.trainers.pre_train.kernel_comparison import compare
+from maxtext.trainers.pre_train.outcome import Outcome
 from maxtext.trainers.pre_train.program import Program
 
 

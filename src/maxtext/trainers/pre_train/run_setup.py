@@ -150,9 +150,10 @@ def _describe(setup: RunSetup) -> None:
         factors = (f"{name} {factor:.3g}" for name, factor in sorted(groups.rates.items()) if name not in groups.frozen)
         note(f"factors on the learning rate: {', '.join(factors)}")
     if len(setup.programs) > 1:
-        note(f"the batch has {', '.join(f'{size} rows from step {step}' for step, size in setup.batch_sizes.items())}")
+        sizes = (f"{size} sequences from step {step}" for step, size in setup.batch_sizes.items())
+        note(f"the batch has {', '.join(sizes)}")
     if peers.is_multi_process() and config.reads_documents:
         if streams == 1 or program.layout.global_batch % streams:
             note("every host reads all of the documents, as document_streams is 1 or does not divide the batch")
         else:
-            note(f"the documents are read in {streams} streams, and each host reads only those of its rows")
+            note(f"the documents are read in {streams} streams, and each host reads only those of its sequences")

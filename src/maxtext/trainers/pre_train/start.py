@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 
 from maxtext.checkpoint import manifest, record, restoring, suitability
-from maxtext.checkpoint.conversion import conversions
 from maxtext.convert.huggingface.config_json import PLAIN_CONFIG
 from maxtext.convert.maxtext import load as from_maxtext
 from maxtext.data.cursors import Cursor
@@ -17,6 +16,7 @@ from maxtext.errors import Damaged, accessing, note, warn
 from maxtext.models.weights import Params
 from maxtext.resume import maxtext_checkpoints, position
 from maxtext.runtime import peers
+from maxtext.specs.conversion import conversions
 from maxtext.specs.model import ModelSpec, model_spec
 from maxtext.storage import buckets, hub
 from maxtext.trainers.pre_train import mtp_depth, schedule

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.configs import huggingface
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
 from maxtext.convert.huggingface.families.tensors import MTP_COPIES, mtp_tensor_name, own_name
 from maxtext.convert.huggingface.weights.placement import FUSED, TensorLocation, locations_of, plain_location
 from maxtext.convert.huggingface.weights.reader import FLOAT_TYPES, AnyTensor, Rows, stored_tensors
 from maxtext.errors import InputError, brief, note
+from maxtext.specs.conversion import Affine, conversions
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.names import weight_names
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from maxtext.checkpoint import checksums, manifest
 from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks
-from maxtext.checkpoint.conversion import Affine, conversions
 from maxtext.checkpoint.restoring import weight_arrays, weights_prefix
 from maxtext.convert.huggingface.config_json import Description
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
@@ -21,6 +20,7 @@ from maxtext.convert.huggingface.families.tensors import MTP_COPIES, own_name
 from maxtext.convert.huggingface.weights.placement import TensorLocation, locations_of, plain_location
 from maxtext.convert.huggingface.weights.writer import Shards
 from maxtext.errors import InputError
+from maxtext.specs.conversion import Affine, conversions
 from maxtext.specs.model import MTP, ModelSpec
 from maxtext.specs.names import weight_names
 

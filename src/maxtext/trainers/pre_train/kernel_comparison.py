@@ -14,8 +14,8 @@ from maxtext.errors import InputError, RunError, brief
 from maxtext.kernels import transformer_engine
 from maxtext.kernels.trial import BFLOAT16, FLOAT32, FLOAT32_ON_ACCELERATORS, Arrays, Trial
 from maxtext.runtime import peers
-from maxtext.tools.check.outcome import Outcome
 from maxtext.trainers.pre_train import memory_check
+from maxtext.trainers.pre_train.outcome import Outcome
 from maxtext.trainers.pre_train.program import Program
 
 WORST_VECTOR = 5  # One token's error can be this many times the tolerance of a whole array.
