@@ -37,7 +37,8 @@ def tokamax_delta_rule(
         ends = jnp.pad(starts[:, 1:], ((0, 0), (0, padding + 1))).reshape(batch, -1, TOKENS_PER_BLOCK)
         between = jnp.where(ends & (ends.cumsum(-1) == 1), FLOOR, 0).reshape(batch, -1, 1)
 
-    # `The part` has checked the chip. Without a config, each direction warns that it was not autotuned.
+    # The choice of this kernel has checked the chip.
+    # Without a config, each direction warns that it was not autotuned.
     options = {"config": KimiDeltaAttentionConfig(chunk_size=TOKAMAX_CHUNK), "bypass_device_check": True}
     kernel = KimiDeltaAttention(**options, vjp=KimiDeltaAttention().vjp.replace(**options))
     gate = spaced(jnp.maximum(log_decay, FLOOR), between)
