@@ -148,7 +148,7 @@ def test_a_wrong_result_is_reported_by_file_and_line(text, message, tmp_path):
         ({"feed_forward_pattern": "DE"}, "An E in feed_forward_pattern and num_experts above 1 need each other"),
         ({"attention_pattern": "G-", "feed_forward_pattern": "D-"}, "Layer 1 has neither a mixer nor a feed-forward"),
         ({"residual_type": "plane"}, "residual_type=plane is not supported. Did you mean plain"),
-        ({"extra_sublayers": "layer_scalar"}, "Set use_layer_scalar instead"),
+        ({"extra_sublayers": "layer_scalar"}, "cannot name layer_scalar, which is built in"),
     ],
 )
 def test_bad_settings_are_named(settings, message):

@@ -145,6 +145,10 @@ def visible(plugins: Sequence[str]) -> list[Kind]:
     return [kind for kind in _kinds.values() if kind.module not in _files or kind.module in named]
 
 
+def built_in(category: str) -> list[Kind]:
+    return [kind for kind in _kinds.values() if kind.category == category and not kind.module]
+
+
 def find(category: str, name: str, plugins: Sequence[str] = ()) -> Kind | None:
     found = [kind for kind in visible(plugins) if (kind.category, kind.name) == (category, name)]
     if len(found) > 1:
@@ -231,6 +235,7 @@ def _digest(content: bytes) -> str:
 
 _OPTIMIZERS = ("adam_pax", "adamw", "muon", "schedule_free_adamw", "sgd")
 _FORMATS = ("text", "jsonl", "parquet", "arrayrecord", "tfrecord", "mmap")
+# A built-in sublayer, mixer_variant or residual_variant is turned on by keys of its own, which its `in_layer` reads.
 for _category, _name, _target in (
     ("mixer", "G", "layers.attention.spec:Attention"),
     ("mixer", "L", "layers.attention.spec:Attention"),

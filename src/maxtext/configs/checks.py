@@ -11,8 +11,6 @@ from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.layers.attention import keys as attention
-from maxtext.layers.delta_rule import keys as delta_rule
-from maxtext.layers.moe import keys as experts
 
 NOT_OPTIMIZERS = ("__init__", "ema", "groups", "amax_history", "schedules", "spikes")
 WITH_MUP = ("adamw", "adam_pax", "schedule_free_adamw", "muon")
@@ -35,8 +33,7 @@ def check(config: Config, *more_rules: Callable[[Config], str | None]) -> None:
 @rule
 def _layers(config: Config) -> str | None:
     """Each kind of part checks its own keys."""
-    found = [*attention.problems(config), *experts.problems(config, config, len(config.mlp_activations))]
-    return "\n".join([*found, *(delta_rule.problems(config) if "K" in config.layer_pattern else ())])
+    return "\n".join(config.of_all_parts("problems"))
 
 
 @rule

@@ -33,7 +33,7 @@ KEYS = {
 STACKED = ("mixer", "feed_forward", "sublayer")  # The kinds whose weights are stored under their class's name.
 # Built-in kinds that other keys turn on.
 BY_OTHER_KEYS = {"moe": "num_experts", "json_lines": "metrics_file", "tensorboard": "enable_tensorboard"}
-BY_OTHER_KEYS |= {"wandb": "enable_wandb", "layer_scalar": "use_layer_scalar"}
+BY_OTHER_KEYS |= {"wandb": "enable_wandb"}
 
 
 def is_file(plugin: str) -> bool:
@@ -140,6 +140,8 @@ def _found(category: str, name: str, config: Config) -> Kind:
     if not registry.find(category, name, config.plugins):
         registry.load_installed()
     kind = registry.find(category, name, config.plugins)
+    if kind and category == "sublayer" and not kind.module:
+        raise InputError(f"{key} cannot name {name}, which is built in. Its own keys turn it on.")
     if kind and (kind.module or name not in BY_OTHER_KEYS):
         return kind
     if kind:
@@ -155,7 +157,7 @@ def _check_stacks(kinds: list[Kind]) -> None:
     """Refuses two parts with one name, as that is also the name of their weights."""
     if not any(kind.category in STACKED for kind in kinds):
         return
-    built_in = [kind.thing.name for kind in registry.visible(()) if kind.category in STACKED and not kind.module]
+    built_in = [kind.thing.name for category in (*STACKED, "mixer_variant") for kind in registry.built_in(category)]
     taken = dict.fromkeys([*built_in, "global_attention", "gated_delta", "mtp"], "a built-in part")
     for kind in kinds:
         if kind.category in STACKED:

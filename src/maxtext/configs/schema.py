@@ -26,7 +26,6 @@ from maxtext.configs.fields import (
     Tokens,
     TokensOrZero,
 )
-from maxtext.layers.attention.keys import AttentionKeys
 from maxtext.layers.delta_rule.keys import DeltaKeys
 from maxtext.layers.moe.keys import ExpertKeys, Routing
 from maxtext.storage.paths import resolve_parents, user_path
@@ -85,7 +84,10 @@ class Run(Plugins):
         return self.run_directory / "tensorboard"
 
 
-class Architecture(AttentionKeys, DeltaKeys, ExpertKeys):
+class Architecture(
+    DeltaKeys,
+    ExpertKeys,
+):
     """Holds the keys that a named model fixes."""
 
     decoder_block: str

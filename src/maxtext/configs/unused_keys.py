@@ -4,10 +4,6 @@ from collections.abc import Iterable
 
 from maxtext.configs.checks import asks_for
 from maxtext.configs.schema import Config, RematKeys
-from maxtext.layers.attention import keys as attention
-from maxtext.layers.delta_rule import keys as delta_rule
-from maxtext.layers.mlp import keys as mlp
-from maxtext.layers.moe import keys as experts
 
 
 def review(config: Config, changed: Iterable[str]) -> list[str]:
@@ -91,10 +87,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("eval_interval or eval_sets", config.eval_interval > 0 or named, "eval_data_columns"),
         ("held-out data, as sets and tasks are scored whole", config.has_held_out or tfds or not named, "eval_steps"),
         ("eval_interval", config.eval_interval > 0, "hf_eval_files hf_eval_split eval_dataset_name eval_split"),
-        *attention.needs(config),
-        *experts.needs(config),
-        *mlp.needs(config),
-        *delta_rule.needs(config, "K" in config.layer_pattern),
+        *config.of_all_parts("needs"),
         ("mtp_num_layers", config.mtp_num_layers > 0, "mtp_loss_scaling_factor mtp_norm_main_hidden_state"),
         ("use_qk_clip=true", config.use_qk_clip, "qk_clip_threshold"),
         ("num_experts above 1", moe, "megablox sparse_matmul router_z_loss_weight olmoe3_router_metrics"),

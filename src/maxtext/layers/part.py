@@ -60,7 +60,7 @@ class Part:
 
     @classmethod
     def in_layer(cls, config: Model, number: int) -> bool:
-        """Returns whether layer `number` has this extra sublayer. Patterns place mixers and feed-forward blocks."""
+        """Returns whether layer `number` has this part, if it is an extra sublayer or a built-in variant."""
         return True
 
     @classmethod

@@ -57,6 +57,7 @@ class Entry:
 
     suffix = ""  # What the weight's name has after the entry's.
     multiplies = False  # Whether each number in it multiplies every token, and so counts in the FLOPs.
+    trained = True
 
     def __init__(self, sizes: dict[str, int]) -> None:
         if not sizes or not all(isinstance(size, int) and size >= 0 for size in sizes.values()):
@@ -65,13 +66,18 @@ class Entry:
 
 
 class Weight(Entry):
-    """A plain array. `sizes` are its dimensions, in order, each under its logical name."""
+    """A plain array. `sizes` are its dimensions, in order, each under its logical name.
 
-    def __init__(self, init: Init, dtype: str | None = None, /, *, multiplies: bool = False, **sizes: int) -> None:
+    A weight that is not `trained` never decays. The part must stop its gradient.
+    """
+
+    def __init__(
+        self, init: Init, dtype: str | None = None, /, *, multiplies: bool = False, trained: bool = True, **sizes: int
+    ) -> None:
         if not isinstance(init, Init):
             raise TypeError("a Weight starts with its Init, as in Weight(Init(std=0.02), channel=64)")
         super().__init__(sizes)
-        self.init, self.dtype, self.multiplies = init, dtype, multiplies
+        self.init, self.dtype, self.multiplies, self.trained = init, dtype, multiplies, trained
 
 
 class Projection(Entry):

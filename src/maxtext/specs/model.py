@@ -194,7 +194,7 @@ def model_spec(config: Model) -> ModelSpec:
     attention_scale *= 1 if config.attention_multiplier or config.query_pre_attn_scalar else head_ratio**0.5
     folded = config.fold_query_scale and not config.use_qk_norm and not config.clip_qkv
     normalize_logits = config.logits_via_embedding and config.normalize_embedding_logits
-    residual = _use(config, "residual", config.residual_type)
+    residual = _variant(config, "residual", 0) or _use(config, "residual", config.residual_type)
     layers = _layers(config, residual)
     norms = {name for layer in layers for each in layer.sublayers for name in each.norms}
     return ModelSpec(
@@ -247,7 +247,7 @@ def model_spec(config: Model) -> ModelSpec:
 def _layers(config: Model, residual: Use) -> tuple[LayerSpec, ...]:
     """Builds each layer from the kinds that the patterns name, and from the extra sublayers that ask to be in it."""
     use = cache(partial(_use, config))
-    extras = [kind.name for kind in registry.visible(()) if kind.category == "sublayer" and not kind.module]
+    extras = [kind.name for kind in registry.built_in("sublayer")]
     extras += dict.fromkeys(config.extra_sublayers)
     has_post_norm = {MIXER: config.use_post_attn_norm, FEED_FORWARD: config.use_post_ffw_norm}
     scheme = residual.kind.thing
@@ -277,7 +277,7 @@ def _layers(config: Model, residual: Use) -> tuple[LayerSpec, ...]:
             )
         chosen = []
         if letter != ABSENT:
-            chosen.append((1, MIXER, use(MIXER, letter)))
+            chosen.append((1, MIXER, _variant(config, MIXER, number) or use(MIXER, letter)))
         if block:
             chosen.append((2, FEED_FORWARD, use(FEED_FORWARD, block)))
         for name in extras:
@@ -289,6 +289,16 @@ def _layers(config: Model, residual: Use) -> tuple[LayerSpec, ...]:
         only_pre_norms = letter == "K" and config.delta_pre_norm
         layers.append(LayerSpec(tuple(sublayer(number, role, each, only_pre_norms) for _, role, each in chosen)))
     return tuple(layers)
+
+
+def _variant(config: Model, role: str, number: int) -> Use | None:
+    """Returns the built-in mixer or residual scheme that keys of its own put in place of the named one, if any."""
+    kinds = registry.built_in(f"{role}_variant")
+    found = [kind for kind in kinds if kind.thing.in_layer(config, number)]
+    if len(found) > 1 or (found and role == "residual" and config.residual_type != "plain"):
+        other = found[1].name if len(found) > 1 else f"residual_type={config.residual_type}"
+        raise InputError(f"The settings ask for both {found[0].name} and {other} as the {role}. Turn one off.")
+    return Use(found[0]) if found else None
 
 
 def _use(config: Model, category: str, name: str) -> Use:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from maxtext.convert.huggingface.families.tensors import tensor_name
 from maxtext.errors import InputError
-from maxtext.layers.stacks import outer_table, stacks
+from maxtext.layers.stacks import all_weights, outer_table, stacks
 from maxtext.layers.table import entries
 from maxtext.specs.model import ModelSpec
 
@@ -82,6 +82,6 @@ def matching(model: ModelSpec, key: str, patterns: Iterable[str], version: int =
 
 
 def undecayed(model: ModelSpec, patterns: Sequence[str], version: int = 2) -> frozenset[str]:
-    """Returns the weights that `adamw_mask` exempts."""
-    scalars = {name for name in weight_names(model) if name.startswith("layers.layer_scalar.")}  # Nothing moves them.
-    return matching(model, "adamw_mask", patterns, version) | scalars
+    """Returns the weights that `adamw_mask` exempts, and those that are never trained."""
+    untrained = {name for name, (entry, _) in all_weights(model).items() if not entry.trained}
+    return matching(model, "adamw_mask", patterns, version) | untrained

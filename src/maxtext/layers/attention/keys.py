@@ -104,8 +104,14 @@ class AttentionKeys(LatentKeys):
         in_turn = self.nope_layer_interval > 0 and (layer + 1) % self.nope_layer_interval == 0
         return self.rope_type != "nope" and not in_turn and layer not in self.nope_layers
 
+    def problems(self) -> Iterator[str]:
+        return _problems(self)
 
-def problems(config: AttentionKeys) -> Iterator[str]:
+    def needs(self) -> Needs:
+        return _needs(self)
+
+
+def _problems(config: AttentionKeys) -> Iterator[str]:
     for key, heads in (
         ("base_num_kv_heads", config.base_num_query_heads),
         ("global_num_kv_heads", config.num_query_heads),
@@ -149,7 +155,7 @@ def clip_problems(config: AttentionKeys) -> Iterator[str]:
         yield f"use_qk_clip=true scales logits through the weights, which {key} undoes. Turn one off."
 
 
-def needs(config: AttentionKeys) -> Needs:
+def _needs(config: AttentionKeys) -> Needs:
     yield "an L in attention_pattern", "L" in config.layer_pattern, "sliding_window_size local_rope_max_timescale"
     yield "a G in attention_pattern", "G" in config.layer_pattern, "global_head_dim global_num_kv_heads"
     yield "a G in attention_pattern", "G" in config.layer_pattern, "share_kv_projections global_rope_max_timescale"

@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from maxtext.configs.fields import Count, Needs, Positive, divisors
-from maxtext.layers.sizes import Sizes
+from maxtext.layers.attention.keys import AttentionKeys
 
 
-class DeltaKeys(Sizes):
+class DeltaKeys(AttentionKeys):
     delta_type: Literal["kda", "gdn"]
     delta_pre_norm: bool
     kda_num_heads: Count | None
@@ -29,8 +29,14 @@ class DeltaKeys(Sizes):
     gdn_norm_epsilon: Positive | None
     gdn_initial_steps: tuple[Positive, ...]
 
+    def problems(self) -> Iterator[str]:
+        return _problems(self) if "K" in self.layer_pattern else iter(())
 
-def problems(config: DeltaKeys) -> Iterator[str]:
+    def needs(self) -> Needs:
+        return _needs(self, used="K" in self.layer_pattern)
+
+
+def _problems(config: DeltaKeys) -> Iterator[str]:
     """Yields what is wrong with the keys of a model that has K layers."""
     if config.delta_type != "gdn":
         return
@@ -43,7 +49,7 @@ def problems(config: DeltaKeys) -> Iterator[str]:
         yield "gdn_initial_steps must be the smallest and the largest, as in [0.001,0.1], or []."
 
 
-def needs(config: DeltaKeys, used: bool) -> Needs:
+def _needs(config: DeltaKeys, used: bool) -> Needs:
     """Yields the conditions under which these keys have an effect. `used` says whether the model has K layers."""
     keys = {kind: [key for key in DeltaKeys.model_fields if key.startswith(kind)] for kind in ("kda", "gdn")}
     kda, gdn = (" ".join([*keys[kind], f"{kind}_chunk_size"]) for kind in keys)

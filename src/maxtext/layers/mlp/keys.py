@@ -22,10 +22,9 @@ class MlpKeys(Sizes):
     swiglu_alpha: NonNegative
     swiglu_offset: float
 
-
-def needs(config: MlpKeys) -> Needs:
-    yield "sigmoid in mlp_activations", "sigmoid" in config.mlp_activations, "swiglu_alpha"
-    yield "two mlp_activations", len(config.mlp_activations) == 2, "swiglu_offset"
+    def needs(self) -> Needs:
+        yield "sigmoid in mlp_activations", "sigmoid" in self.mlp_activations, "swiglu_alpha"
+        yield "two mlp_activations", len(self.mlp_activations) == 2, "swiglu_offset"
 
 
 @dataclass(frozen=True)

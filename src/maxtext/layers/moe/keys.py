@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 from maxtext.configs.fields import Count, Group, Integer, Name, Natural, Needs, Positive
 from maxtext.layers.mlp.keys import MlpKeys
@@ -67,6 +67,12 @@ class ExpertKeys(MlpKeys):
     def has_dense_layers(self) -> bool:
         return "D" in self.feed_forward_letters
 
+    def problems(self) -> Iterator[str]:
+        return _problems(self, cast(Routing, self), len(self.mlp_activations))  # A whole config has both groups.
+
+    def needs(self) -> Needs:
+        return _needs(self)
+
 
 class Routing(Group):
     capacity_factor: float
@@ -78,7 +84,7 @@ class Routing(Group):
     eos_token_id: Natural | None
 
 
-def problems(config: ExpertKeys, routing: Routing, activations: int) -> Iterator[str]:
+def _problems(config: ExpertKeys, routing: Routing, activations: int) -> Iterator[str]:
     if config.num_experts_per_tok > config.num_experts:
         yield f"num_experts_per_tok={config.num_experts_per_tok} must not exceed num_experts={config.num_experts}."
     elif config.feed_forward_pattern and bool(config.routed_layers) != (config.num_experts > 1):
@@ -125,7 +131,7 @@ def _pool_problems(config: ExpertKeys, routing: Routing) -> Iterator[str]:
         yield f"{keys[0]} must not exceed {keys[1]}."
 
 
-def needs(config: ExpertKeys) -> Needs:
+def _needs(config: ExpertKeys) -> Needs:
     own = ExpertKeys.model_fields.keys() - MlpKeys.model_fields.keys() - {"num_experts", "num_experts_per_tok"}
     yield "num_experts above 1", config.num_experts > 1, " ".join([*own, "capacity_factor", "use_random_routing"])
     yield 'feed_forward_pattern=""', not config.feed_forward_pattern, "first_num_dense_layers interleave_moe_layer_step"

@@ -43,7 +43,7 @@ class LayerScalar(Part):
         return config.use_layer_scalar
 
     def weights(self) -> Table:
-        return {"factor": Weight(Init(mean=1), one=1)}
+        return {"factor": Weight(Init(mean=1), trained=False, one=1)}
 
     def forward(self, weights: Any, x: Any, context: Any) -> Any:
         import jax

@@ -39,6 +39,9 @@ class Family:
     defaults: Fields = field(default_factory=dict)  # The class's defaults, for fields that a file may leave out.
     # Maps parts of this class's tensor names to the usual ones of tensors.py.
     tensors: Mapping[str, str] = field(default_factory=dict)
+    # The tensors of weights that have no usual name, or another one here. A weight in a layer is given as STACK.WEIGHT,
+    # and its tensor without model.layers.N.
+    weights: Mapping[str, str] = field(default_factory=dict)
     # Maps parts of the names that transformers uses in memory to those of this class's files.
     in_memory_names: Mapping[str, str] = field(default_factory=dict)
     # Returns the stacks of weights to which an export does not apply `tensors`.
@@ -65,6 +68,11 @@ class Family:
         for link in self.links:
             keys |= link.read(dict(fields))
         return keys | self.fixed
+
+    def listed_tensor(self, weight: str) -> str | None:
+        """Returns the full name that `weights` gives to a weight's tensor, with {layer} for its layer's number."""
+        tensor = self.weights.get(weight.removeprefix("layers."))
+        return f"model.layers.{{layer}}.{tensor}" if tensor and weight.startswith("layers.") else tensor
 
     def write(self, config: Any, spec: Any) -> Fields:
         """Returns the fields of config.json for a config and its model spec."""

@@ -76,7 +76,7 @@ def _stored_locations(stored: Stored, name: str, template: str, model: ModelSpec
     """Returns a weight's locations in the class's own form, or in another that transformers reads and the files use."""
     family = FAMILIES[model_type]
     fused = family.fused
-    forms = [(own_name(template, model_type), fused), (template, fused)]
+    forms = [(family.listed_tensor(name) or own_name(template, model_type), fused), (template, fused)]
     forms += [] if fused else [(own, FUSED[0]) for own, _ in forms]
     grids = [locations_of(name, own, model, family, how) for own, how in dict.fromkeys(forms)]
 

@@ -37,7 +37,7 @@ def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype:
     grids = []
     for name, aliases in names.items():
         template = aliases.huggingface if name.startswith(usual) else own_name(aliases.huggingface, model_type)
-        grids.append((name, locations_of(name, template, ours, family, family.fused)))
+        grids.append((name, locations_of(name, family.listed_tensor(name) or template, ours, family, family.fused)))
     for number in ours.owners.get(MTP, ()) if family.mtp == "layers" else ():
         for table, tensor in MTP_COPIES.items():
             location = np.array(TensorLocation(f"model.layers.{number}.{tensor}"), object)
