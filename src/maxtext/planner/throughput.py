@@ -131,7 +131,7 @@ def _compute_seconds(job: Workload, own: Kernels | None, constants: Constants) -
     memory_bound = moved / hbm + launches * constants.launch_seconds
     if own:
         casts = cast_passes * sum(shape.widths.values())
-        memory_bound = (own.bytes_in_passes + casts * visits * job.activation_bytes) / (HBM_EFFICIENCY * hbm)
+        memory_bound = (own.bytes_in_micro_batches + casts * visits * job.activation_bytes) / (HBM_EFFICIENCY * hbm)
         memory_bound += own.launches * constants.launch_seconds / LAYER
     seconds = {
         "matmuls": 3 * forward + head,
