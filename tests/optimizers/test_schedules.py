@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from maxtext.checkpoint import weights_source
+from maxtext.checkpoint.record import starting_point
 from maxtext.errors import InputError
 from maxtext.optimizers.schedules import learning_rate_schedule
-from maxtext.trainers.pre_train.schedule import settled
+from maxtext.trainers.pre_train.schedule import resolve
 from tests.utils.test_helpers import column, tiny_config, train
 
 COS_45 = (1 + 0.5**0.5) / 2
@@ -65,7 +66,7 @@ def test_a_plugin_schedule_trains_resumes_and_anneals(documented, tmp_path):
 
     anneal = {"run_name": "anneal", "load_full_state_path": tmp_path / "run", "anneal_tokens": 10**6}
     config = tiny_config(**settings | anneal, base_output_directory=tmp_path)
-    assert settled(config, 1).learning_rate == pytest.approx(0.01 / 2**0.5)
+    assert resolve(config, 1, starting_point(config)).learning_rate == pytest.approx(0.01 / 2**0.5)
     with pytest.raises(InputError, match="needs the schedule inverse_sqrt"):
         train(tmp_path, enable_checkpointing=True, steps=6)
     assert weights_source.configured([None, f"load_parameters_path={tmp_path / 'run'}"], False)[0].plugins == ()
