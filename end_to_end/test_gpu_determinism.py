@@ -19,7 +19,7 @@ from maxtext.runtime import determinism
 from maxtext.runtime.topologies import described_devices
 from maxtext.specs.hardware import topology
 
-determinism.ask_libraries()
+determinism.make_process_deterministic()
 place = SingleDeviceSharding(described_devices(topology("h100-1"), 1)[0])
 x, rows = (jax.ShapeDtypeStruct(*each, sharding=place) for each in (((256, 256), "bfloat16"), ((256,), "int32")))
 print(jax.jit(lambda x, rows: jax.ops.segment_sum((x @ x)[0], rows, 9)).lower(x, rows).compile().as_text())
