@@ -1,4 +1,4 @@
-"""The short causal convolution before linear attention, with its SiLU."""
+"""The short causal convolution before linear attention and Mamba-2, with its SiLU."""
 
 from functools import reduce
 from typing import Any
@@ -11,34 +11,36 @@ from maxtext.kernels.barrier import materialize
 
 
 @jax.custom_vjp
-def silu_convolution(x: Array, taps: Array, positions: Array | None) -> Array:
+def silu_convolution(x: Array, taps: Array, positions: Array | None, bias: Array | None = None) -> Array:
     """Returns SiLU of a depthwise causal convolution of x [batch, token, channel].
 
     It is computed in float32 and returned in the dtype of x. `taps` is [channel, 1, tap]. The last tap multiplies the
     current token, and no tap reads before position 0 of a document.
     """
-    return jax.nn.silu(_convolve(x, taps, positions)).astype(x.dtype)
+    return jax.nn.silu(_convolve(x, taps, positions, bias)).astype(x.dtype)
 
 
-def _backward(operands: Any, d_output: Array) -> tuple[Array, Array, None]:
+def _backward(operands: Any, d_output: Array) -> tuple[Array, Array, None, Array | None]:
     """Computes the gradients from the operands alone, and sums those of all taps in one sweep over the tokens."""
-    x, taps, positions = operands
-    (d_sum,) = jax.vjp(jax.nn.silu, _convolve(x, taps, positions))[1](d_output.astype(jnp.float32))
+    x, taps, positions, bias = operands
+    (d_sum,) = jax.vjp(jax.nn.silu, _convolve(*operands))[1](d_output.astype(jnp.float32))
     d_sum = materialize(d_sum.astype(x.dtype))  # Or XLA would compute it again for each tap.
     later = zip(_shifts(d_sum, taps, back=False), _document_masks(x, taps, positions, back=False), strict=True)
     d_terms = [d_later.astype(jnp.float32) * mask for d_later, mask in later]
     d_x = reduce(jnp.add, (term * taps[:, 0, tap] for tap, term in enumerate(d_terms)))
     d_taps = jnp.stack([(term * x).sum((0, 1)) for term in d_terms], -1)[:, None]
-    return d_x.astype(x.dtype), d_taps.astype(taps.dtype), None
+    d_bias = None if bias is None else d_sum.sum((0, 1), dtype=jnp.float32).astype(bias.dtype)
+    return d_x.astype(x.dtype), d_taps.astype(taps.dtype), None, d_bias
 
 
 silu_convolution.defvjp(lambda *operands: (silu_convolution(*operands), operands), _backward)
 
 
-def _convolve(x: Array, taps: Array, positions: Array | None) -> Array:
+def _convolve(x: Array, taps: Array, positions: Array | None, bias: Array | None) -> Array:
     earlier = zip(_shifts(x, taps, back=True), _document_masks(x, taps, positions, back=True), strict=True)
     terms = (shifted.astype(jnp.float32) * mask * taps[:, 0, tap] for tap, (shifted, mask) in enumerate(earlier))
-    return reduce(jnp.add, terms)
+    total = reduce(jnp.add, terms)
+    return total if bias is None else total + bias
 
 
 def _shifts(x: Array, taps: Array, back: bool) -> list[Array]:

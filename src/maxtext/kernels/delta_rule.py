@@ -14,14 +14,13 @@ import numpy as np
 from jax import Array
 
 from maxtext.kernels.barrier import materialize
+from maxtext.kernels.decays import document_starts, forgetting, scalar_decays
 from maxtext.kernels.delta_chunks import Chunks, across_chunks, exact_matmul, levels, rounded
 from maxtext.kernels.matmul import nn, nt, tn
 from maxtext.kernels.tokamax_delta_rule import tokamax_delta_rule
 from maxtext.layers.delta_rule.kernels import MOSAIC_TILE
 from maxtext.specs.kernels import Tuning
 
-FORGET = -1e4  # A log decay that leaves nothing of the state.
-UNDERFLOW = 128  # In float32, exp(-x) is 0 from here on.
 AT_ONCE = 2**14  # Enough pairs of a token and a head to fill an accelerator.
 
 
@@ -34,8 +33,8 @@ def delta_rule(
     """
     starts = None
     if segments is not None:
-        starts = jnp.diff(segments, axis=1, prepend=segments[:, :1]) != 0
-        log_decay = jnp.where(starts[:, :, None, None], FORGET, log_decay)
+        starts = document_starts(segments)
+        log_decay = forgetting(log_decay, starts)
     if tuning.delta_kernel == "tokamax":
         return tokamax_delta_rule(query, key, value, log_decay, beta, starts)
     if tuning.delta_chunk == 1:
@@ -131,21 +130,13 @@ def _with_scalar_decay(query: Array, key: Array, log_decay: Array) -> tuple[Arra
 
     The first two are the dot products of keys with earlier keys and of queries with keys, each times the decay between
     the two tokens. The others are each token's decay from the chunk's start, and to its end.
-
-    A difference of plain cumulative sums would lose the small decays after a large one. So each log decay is split into
-    a coarse part, whose sums float32 holds exactly, and a small remainder.
     """
-    size = key.shape[-2]
-    earlier, up_to = (np.tri(size, k=diagonal, dtype=np.float32) for diagonal in (-1, 0))
-    log_decay, steps = jnp.maximum(log_decay, -UNDERFLOW), 2**24 / (UNDERFLOW * size)
-    coarse = jax.lax.stop_gradient(jnp.round(log_decay * steps) / steps)
-    coarse, fine = (x.cumsum(-2) for x in (coarse, log_decay - coarse))
-    between = jnp.exp(earlier * ((coarse - coarse.mT) + (fine - fine.mT)))
-    to_end = jnp.exp(earlier[-1:].T * ((coarse[..., -1:, :] - coarse) + (fine[..., -1:, :] - fine)))
+    earlier, up_to = (np.tri(key.shape[-2], k=diagonal, dtype=np.float32) for diagonal in (-1, 0))
+    between, from_start, to_end = scalar_decays(log_decay)
     same_key = materialize(key)  # Or XLA would copy both matmuls' operands into one.
     dots = _dot_products(key, key), _dot_products(query, same_key)
     overlaps, scores = (_repeat_heads(x, log_decay.shape[2]) * between for x in dots)
-    return overlaps * earlier, scores * up_to, jnp.exp(coarse + fine), to_end
+    return overlaps * earlier, scores * up_to, from_start, to_end
 
 
 def _with_channel_decay(query: Array, key: Array, log_decay: Array) -> tuple[Array, ...]:

@@ -1,22 +1,20 @@
 """The forward pass of KDA and Gated DeltaNet."""
 
-import math
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import PartitionSpec
 
 from maxtext.kernels.barrier import materialize
 from maxtext.kernels.delta_rule import delta_rule, from_state
 from maxtext.layers import ops
 from maxtext.layers.delta_rule.keys import DeltaSpec
+from maxtext.layers.recurrence import by_heads, continued
 from maxtext.models.context import Context
 from maxtext.models.linear import project_together
 from maxtext.models.norm import unit_rms
-from maxtext.parallel.context import on_whole_sequences
 
 
 def kimi_delta_attention(delta: DeltaSpec, weights: Any, x: Array, context: Context) -> Array:
@@ -37,25 +35,10 @@ def gated_delta_net(delta: DeltaSpec, weights: Any, x: Array, context: Context) 
 
 def recurrence(context: Context, query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
     """Runs the job's kernel for the gated delta rule on [sequence, token, head, dim], or continues from the cache."""
-    rules, tuning, dtype = context.target.rules, context.target.tuning, value.dtype
-    # Where devices outnumber the heads of keys, several hold each.
-    ways = rules.size(rules.tensor + rules.axes("context"))
-    if (copies := ways // math.gcd(ways, key.shape[2])) > 1:
-        query, key = (jnp.repeat(each, copies, axis=2) for each in (query, key))
-    query, key = query.astype(dtype), key.astype(dtype)
+    operands = query.astype(value.dtype), key.astype(value.dtype), value, log_decay, beta
     if context.cache is not None:
-        log_decay, beta = (jnp.where(context.real[:, :, None, None], each, 0) for each in (log_decay, beta))
-        context.cache["state"], output = from_state(context.cache["state"], query, key, value, log_decay, beta)
-        return output.astype(dtype)
-
-    def on_device(segments: Array | None, *arrays: Array) -> Array:
-        def mix(query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
-            return delta_rule(query, key, value, log_decay, beta, segments, tuning).astype(dtype)
-
-        return on_whole_sequences(mix, *arrays) if tuning.context else mix(*arrays)
-
-    sharded = rules.shard_map(on_device, [PartitionSpec(rules.batch), *[rules.wide] * 5], rules.wide)
-    return checkpoint_name(sharded(context.segments, query, key, value, log_decay, beta), "context")
+        return continued(from_state, context, *operands).astype(value.dtype)
+    return by_heads(partial(delta_rule, tuning=context.target.tuning), context, *operands)
 
 
 def _mixed(

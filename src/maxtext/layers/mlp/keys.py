@@ -9,7 +9,7 @@ from maxtext.configs.fields import Name, Needs, NonNegative
 from maxtext.layers.sizes import Sizes
 
 Activation = Annotated[
-    Literal["silu", "gelu", "relu", "sigmoid", "linear"], BeforeValidator(lambda name: str(name).lower())
+    Literal["silu", "gelu", "relu", "relu2", "sigmoid", "linear"], BeforeValidator(lambda name: str(name).lower())
 ]
 
 

@@ -1,6 +1,6 @@
 """The forward pass of routed experts, optionally at a narrower latent width, and of shared ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -53,6 +53,8 @@ class Experts:
     def __init__(self, model: ModelSpec, moe: MoeSpec, weights: Any) -> None:
         self.count, self.activations, self.options = moe.experts, model.activations, model.mlp_options
         self.moe, self.arrays = moe, [getattr(weights, name) for name in expert_weights(model, moe)]
+        self.gated, self.matrices = len(self.activations) == 2, len(self.activations) + 1
+        self.biased = len(self.arrays) > self.matrices
 
     def __call__(self, x: Array, choices: Array, weights: Array, target: Target) -> Array:
         """Returns the weighted sum of each token's experts."""
@@ -65,7 +67,7 @@ class Experts:
         return checkpoint_name(outputs.reshape(*choices.shape, -1).sum(2), "mlpwo")
 
     def _summed(self, x: Array, choices: Array, weights: Array, target: Target) -> Array:
-        """Picks the implementation. `self.arrays` are the gate, up and down kernels, and then any biases."""
+        """Picks the implementation. `self.arrays` are any gate kernel, the up and down kernels, and any biases."""
         rules, arrays = target.rules, self.arrays
         if target.tuning.experts == "plain":
             whole = (rules.gather(array[...], x.dtype) for array in arrays)
@@ -86,10 +88,17 @@ class Experts:
         rules, tuning = target.rules, target.tuning
         copies = rules.size(rules.batch + rules.axes("context")) // rules.size(rules.axes("expert"))  # Of an expert.
         many = choices.size / (self.count * copies) >= 2 * self.moe.mlp_dim / rules.size(rules.tensor)
-        return many and tuning.platform == "gpu" and not self._weights_come_last(tuning)
+        return self.gated and many and tuning.platform == "gpu" and not self._weights_come_last(tuning)
 
-    def _hidden(self, gate: Array, up: Array) -> Array:
-        return self._activation(checkpoint_name(gate, "mlpwi_0"), checkpoint_name(up, "mlpwi_1"))
+    def _hidden(self, project: Callable[..., Array], x: Array, arrays: Sequence[Array]) -> Array:
+        """Returns the hidden units. `project` takes x, a kernel and any bias."""
+        *gate, up = (project(x, *arrays[first :: self.matrices]) for first in range(self.matrices - 1))
+        gate = [checkpoint_name(each, "mlpwi_0") for each in gate]
+        return activated(self.activations, self.options, checkpoint_name(up, "mlpwi_1"), *gate)
+
+    def _down(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        """Returns the down projection's kernel, and any bias."""
+        return arrays[self.matrices - 1 :: self.matrices]
 
     def _activation(self, gate: Array, up: Array) -> Array:
         return activated(self.activations, self.options, up, gate)
@@ -106,7 +115,7 @@ class Experts:
             return matmul(x, kernel) if bias is None else matmul(x, kernel) + bias
 
         def one_expert(arrays: Sequence[Array]) -> Array:
-            return project(self._hidden(project(x, *arrays[0::3]), project(x, *arrays[1::3])), *arrays[2::3])
+            return project(self._hidden(project, x, arrays), *self._down(arrays))
 
         shares = (jax.nn.one_hot(choices, self.count) * weights[..., None]).sum(2)
         return (jax.vmap(one_expert, out_axes=2)(arrays) * shares[..., None]).sum(2)
@@ -115,7 +124,7 @@ class Experts:
         """Runs on one device, with its own tokens and experts. The tensor axes split each expert's hidden units."""
         if tensor := target.rules.tensor:
             x, choices, weights = jax.lax.all_gather((x, choices, weights), tensor, axis=1, tiled=True)
-            if self.options.bias:  # Their outputs are summed, so each adds its share of the last bias.
+            if self.biased:  # Their outputs are summed, so each adds its share of the last bias.
                 arrays = (*arrays[:-1], arrays[-1] / target.rules.size(tensor))
 
         tuning = target.tuning
@@ -146,10 +155,10 @@ class Experts:
         if arrays[0].ndim == 4:
             both = project(rows, jax.lax.collapse(arrays[0], 2)).reshape(len(rows), 2, -1)
             return project(gated_units(self._activation, both, weights, sizes.sum()), arrays[1])
-        hidden = self._hidden(project(rows, *arrays[0::3]), project(rows, *arrays[1::3]))
+        hidden = self._hidden(project, rows, arrays)
         if self._weights_come_last(tuning):
-            return (project(hidden, *arrays[2::3]) * weights).astype(rows.dtype)
-        return project((hidden * weights).astype(rows.dtype), arrays[2])
+            return (project(hidden, *self._down(arrays)) * weights).astype(rows.dtype)
+        return project((hidden * weights).astype(rows.dtype), *self._down(arrays))
 
     def _weights_come_last(self, tuning: Tuning) -> bool:
         """Returns whether the routing weights scale the experts' outputs, and not their hidden units.
@@ -157,7 +166,7 @@ class Experts:
         On the hidden units, their gradient needs no result of the last matmul. But that would leave out a bias, and
         have a quantized matmul round other values.
         """
-        return bool(self.options.bias or tuning.quantization.of_experts.name)
+        return bool(self.biased or tuning.quantization.of_experts.name)
 
 
 def _with_bias(rows: Array, bias: Array, sizes: Array) -> Array:

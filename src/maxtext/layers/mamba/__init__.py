@@ -1,0 +1,1 @@
+"""Mamba-2 (the letter M): a state space model whose state decays as a whole in each head."""
