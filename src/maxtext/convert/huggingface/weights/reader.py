@@ -1,4 +1,4 @@
-"""Reads the tensors of a folder of safetensors files, under a text model's names and as floats."""
+"""Reads the tensors of a folder of safetensors files, under a text model's names. Quantized ones become floats."""
 
 import json
 import re
@@ -17,6 +17,11 @@ from maxtext.errors import InputError, accessing, brief
 from maxtext.storage import hub
 
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+INTEGER_TYPES = ("I64", "I32")
+# safetensors gives NumPy no 8-bit floats.
+BYTE_FLOATS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
+EXPONENT_TYPES = ("F8_E8M0", "U8")  # A scale of either type is 2 ** (byte - 127).
+FP4_BLOCK = 32  # The numbers that share a scale.
 # What multimodal classes put before the names of their text model, in transformers 4 and 5.
 WRAPPED = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)  # The value of each 4 bits.
@@ -32,10 +37,18 @@ class Tensor(NamedTuple):
 
     def read(self, index: tuple[Any, ...]) -> np.ndarray:
         """Reads a part. `index` has a number or a slice for each leading dimension, and may have one sorted array."""
+        if self.dtype in BYTE_FLOATS:
+            return self.mapped(BYTE_FLOATS[self.dtype])[index]
         spans = [_span(part) for part in index]
         with accessing(self.file), safe_open(self.file, "numpy") as file:
             part = file.get_slice(self.name)[tuple(whole for whole, _ in spans)]
         return part[tuple(within for _, within in spans if within is not None)]
+
+    def mapped(self, dtype: Any) -> np.ndarray:
+        """Memory-maps the tensor's bytes as numbers of this type."""
+        with accessing(self.file):
+            start, offsets = _header(self.file, self.file.stat().st_mtime_ns)
+            return np.memmap(self.file, dtype, "r", start + offsets[self.name]["data_offsets"][0], self.shape)
 
 
 def _span(index: Any) -> tuple[Any, Any]:
@@ -66,15 +79,31 @@ class BlockFp8(NamedTuple):
             np.arange(size)[part] // block_size
             for size, part, block_size in zip(self.shape[-2:], (rows, columns), self.block, strict=True)
         )
-        scales = self.scales.read((*outer, slice(None), slice(None))).astype(np.float32)
-        return self._mapped()[index].astype(np.float32) * scales[np.ix_(*blocks)]
+        scales = _read_scales(self.scales, (*outer, slice(None), slice(None)))
+        return self.values.read(index).astype(np.float32) * scales[np.ix_(*blocks)]
 
-    def _mapped(self) -> np.ndarray:
-        """Memory-maps the values, as safetensors gives NumPy no 8-bit floats."""
-        with accessing(self.values.file):
-            start, offsets = _header(self.values.file, self.values.file.stat().st_mtime_ns)
-            start += offsets[self.values.name]["data_offsets"][0]
-            return np.memmap(self.values.file, ml_dtypes.float8_e4m3fn, "r", start, self.shape)
+
+class PackedFp4(NamedTuple):
+    """A matrix of 4-bit floats as DeepSeek stores it: two in a byte, and a scale for each FP4_BLOCK of a row."""
+
+    values: Tensor
+    scales: Tensor
+    dtype: str = "F32"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape[0], 2 * self.values.shape[1]
+
+    def read(self, index: tuple[Any, ...]) -> np.ndarray:
+        rows, *columns = index
+        pairs, scales = self.values.mapped(np.uint8)[rows], _read_scales(self.scales, (rows,))
+        values = FP4[np.stack([pairs & 15, pairs >> 4], -1)].reshape(*scales.shape, FP4_BLOCK)
+        return (values * scales[..., None]).reshape(len(pairs), -1)[(slice(None), *columns)]
+
+
+def _read_scales(scales: Tensor, index: tuple[Any, ...]) -> np.ndarray:
+    stored = scales._replace(dtype="F8_E8M0") if scales.dtype in EXPONENT_TYPES else scales
+    return stored.read(index).astype(np.float32)
 
 
 @lru_cache(maxsize=8)
@@ -127,7 +156,7 @@ class Rows(NamedTuple):
         return np.concatenate([part.read((slice(None),)) for part in self.parts])[self.start : self.stop][index]
 
 
-AnyTensor = Tensor | Mxfp4 | BlockFp8 | Rows
+AnyTensor = Tensor | Mxfp4 | BlockFp8 | PackedFp4 | Rows
 
 
 def stored_tensors(source: str) -> dict[str, AnyTensor]:
@@ -146,11 +175,30 @@ def stored_tensors(source: str) -> dict[str, AnyTensor]:
         if not (in_bytes and len(blocks.shape) == 4 and blocks.shape[:3] == scales.shape):
             raise InputError(f"{name}_blocks of {source} is not MXFP4 with its {name}_scales. Fetch the model again.")
         found[name] = Mxfp4(blocks, scales)
-    if scaled := [name for name in found if found[name].dtype == "F8_E4M3" and f"{name}_scale_inv" in found]:
+    if scaled := {
+        name: own for name in found if found[name].dtype in ("F8_E4M3", "I8") if (own := _scale(found, name))
+    }:
         fields = huggingface.text_model(huggingface.fields_of(source)).get("quantization_config") or {}
         block = fields.get("weight_block_size") or [128, 128]
-        found |= {name: _block_fp8(source, found[name], found.pop(f"{name}_scale_inv"), block) for name in scaled}
+        for name, own in scaled.items():
+            pair = source, found[name], found.pop(own)
+            found[name] = _packed_fp4(*pair) if found[name].dtype == "I8" else _block_fp8(*pair, block)
     return found
+
+
+def _scale(found: dict[str, Any], name: str) -> str | None:
+    """Returns the name of a quantized tensor's scales, which DeepSeek V4 gives another form than the other models."""
+    return next((each for each in (f"{name}_scale_inv", f"{name.removesuffix('weight')}scale") if each in found), None)
+
+
+def _packed_fp4(source: str, values: Tensor, scales: Tensor) -> PackedFp4:
+    wanted = (values.shape[0], 2 * values.shape[1] / FP4_BLOCK) if len(values.shape) == 2 else None
+    if scales.shape != wanted or scales.dtype not in (*FLOAT_TYPES, *EXPONENT_TYPES):
+        raise InputError(
+            f"{scales.name} of {source} is {scales.dtype} {scales.shape}, which is not a scale for each {FP4_BLOCK} "
+            f"4-bit floats in the bytes {values.shape}. Use the unquantized model."
+        )
+    return PackedFp4(values, scales)
 
 
 def _block_fp8(source: str, values: Tensor, scales: Tensor, block: Any) -> BlockFp8:
@@ -158,7 +206,7 @@ def _block_fp8(source: str, values: Tensor, scales: Tensor, block: Any) -> Block
     if isinstance(block, list) and len(block) == 2 and all(isinstance(size, int) and size > 0 for size in block):
         counts = (-(-size // block_size) for size, block_size in zip(values.shape[-2:], block, strict=False))
         wanted = (*values.shape[:-2], *counts)
-    if len(values.shape) < 2 or scales.shape != wanted or scales.dtype not in FLOAT_TYPES:
+    if len(values.shape) < 2 or scales.shape != wanted or scales.dtype not in (*FLOAT_TYPES, *EXPONENT_TYPES):
         raise InputError(
             f"{scales.name} of {source} is {scales.dtype} {scales.shape}, which is not a float for each block of "
             f"weight_block_size={brief(block)} in {values.shape}. Correct config.json, or use the unquantized model."

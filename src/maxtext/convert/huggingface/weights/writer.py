@@ -3,30 +3,43 @@
 import json
 import math
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "int64": "I64"}
 INDEX = "model.safetensors.index.json"
 
 
 class Slot(NamedTuple):
-    """The file, byte offset and shape of one tensor."""
+    """The file, byte offset, shape and type of one tensor."""
 
     file: Path
     offset: int
     shape: tuple[int, ...]
+    dtype: np.dtype
 
 
 class Shards:
     """The safetensors files of an export, allocated in advance."""
 
-    def __init__(self, folder: Path, shapes: dict[str, tuple[int, ...]], dtype: np.dtype, limit: int) -> None:
-        """Makes the files and their index. A file exceeds `limit` bytes of tensors only if it has just one."""
+    def __init__(
+        self,
+        folder: Path,
+        shapes: dict[str, tuple[int, ...]],
+        dtype: np.dtype,
+        limit: int,
+        integers: Collection[str] = (),
+    ) -> None:
+        """Makes the files and their index. A file exceeds `limit` bytes of tensors only if it has just one.
+
+        The tensors that `integers` names are int64, and all others have `dtype`.
+        """
         self.dtype, self.shapes = dtype, shapes
-        self.sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+        self.dtypes = {name: np.dtype("int64") if name in integers else dtype for name in shapes}
+        self.sizes = {name: math.prod(shape) * self.dtypes[name].itemsize for name, shape in shapes.items()}
         self.slots: dict[str, Slot] = {}
         groups = _grouped(self.sizes, limit)
         self.count = len(groups)
@@ -38,7 +51,7 @@ class Shards:
 
     def write(self, name: str, index: Any, values: np.ndarray) -> None:
         slot = self.slots[name]
-        np.memmap(slot.file, self.dtype, "r+", slot.offset, slot.shape)[index] = values
+        np.memmap(slot.file, slot.dtype, "r+", slot.offset, slot.shape)[index] = values
 
     def sync(self) -> None:
         """Flushes the files to the disk. A write that failed raises here."""
@@ -49,10 +62,10 @@ class Shards:
     def _create(self, path: Path, names: list[str]) -> None:
         entries: dict[str, Any] = {}
         end = 0
-        for name in names:
+        for name in sorted(names, key=lambda name: -self.dtypes[name].itemsize):  # Every tensor is then aligned.
             span = end, end + self.sizes[name]
             end += self.sizes[name]
-            entries[name] = {"dtype": CODES[self.dtype.name], "shape": self.shapes[name], "data_offsets": span}
+            entries[name] = {"dtype": CODES[self.dtypes[name].name], "shape": self.shapes[name], "data_offsets": span}
         header = json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
         start = 8 + len(header)
@@ -61,7 +74,9 @@ class Shards:
             file.truncate(start + end)
             if hasattr(os, "posix_fallocate"):  # A full disk is then an error now, and not a signal later.
                 os.posix_fallocate(file.fileno(), 0, start + end)
-        self.slots |= {name: Slot(path, start + entries[name]["data_offsets"][0], self.shapes[name]) for name in names}
+        for name in names:
+            offset = start + entries[name]["data_offsets"][0]
+            self.slots[name] = Slot(path, offset, self.shapes[name], self.dtypes[name])
 
 
 def _grouped(sizes: dict[str, int], limit: int) -> list[list[str]]:
