@@ -235,7 +235,8 @@ def _digest(content: bytes) -> str:
 
 _OPTIMIZERS = ("adam_pax", "adamw", "muon", "schedule_free_adamw", "sgd")
 _FORMATS = ("text", "jsonl", "parquet", "arrayrecord", "tfrecord", "mmap")
-# A built-in sublayer, mixer_variant or residual_variant is turned on by keys of its own, which its `in_layer` reads.
+# A built-in sublayer, or variant of a mixer, feed-forward block or residual scheme,
+# is turned on by keys of its own, which its `in_layer` reads.
 for _category, _name, _target in (
     ("mixer", "G", "layers.attention.spec:Attention"),
     ("mixer", "L", "layers.attention.spec:Attention"),

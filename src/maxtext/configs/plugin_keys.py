@@ -157,7 +157,11 @@ def _check_stacks(kinds: list[Kind]) -> None:
     """Refuses two parts with one name, as that is also the name of their weights."""
     if not any(kind.category in STACKED for kind in kinds):
         return
-    built_in = [kind.thing.name for category in (*STACKED, "mixer_variant") for kind in registry.built_in(category)]
+    built_in = [
+        kind.thing.name
+        for category in (*STACKED, "mixer_variant", "feed_forward_variant")
+        for kind in registry.built_in(category)
+    ]
     taken = dict.fromkeys([*built_in, "global_attention", "gated_delta", "mtp"], "a built-in part")
     for kind in kinds:
         if kind.category in STACKED:

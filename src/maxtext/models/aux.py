@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from maxtext import registry
@@ -26,6 +27,12 @@ class Reported:
     values: Any
     reduction: Reduction = field(metadata={"static": True})
     layers: tuple[int, ...] = field(default=(), metadata={"static": True})
+    # In a pipeline, the layers that report nothing, and have neutral values only because another stage's layer does.
+    silent: frozenset[int] = field(default=frozenset(), metadata={"static": True})
+
+    def neutral(self) -> "Reported":
+        """Returns a copy whose values change no result."""
+        return replace(self, values=jnp.full(self.values.shape, self.reduction.identity, self.values.dtype))
 
 
 Aux = dict[str, Reported]
@@ -54,16 +61,28 @@ def merged(of_sublayers: Iterable[Aux]) -> Aux:
         combine = jnp.maximum if group[0].reduction.combines == "max" else jnp.add
         aux[name] = group[0]
         for other in group[1:]:
-            aux[name] = replace(other, values=combine(aux[name].values, other.values))
+            values, silent = combine(aux[name].values, other.values), aux[name].silent & other.silent
+            aux[name] = replace(other, values=values, silent=silent)
     return aux
 
 
 def joined(join: Callable[[Sequence[Array]], Array], of_layers: Iterable[Aux]) -> Aux:
     """Stacks or concatenates the values of several layers, in their order."""
-    return {
-        name: Reported(join([each.values for each in group]), group[0].reduction, sum((x.layers for x in group), ()))
-        for name, group in _by_name(of_layers).items()
-    }
+    aux: Aux = {}
+    for name, group in _by_name(of_layers).items():
+        layers, silent = sum((each.layers for each in group), ()), frozenset().union(*(each.silent for each in group))
+        aux[name] = Reported(join([each.values for each in group]), group[0].reduction, layers, silent)
+    return aux
+
+
+def without_silent_layers(aux: Aux) -> Aux:
+    """Drops the neutral values that a pipeline's stages gave for the layers that do not report a statistic."""
+
+    def dropped(each: Reported) -> Reported:
+        kept = [index for index, number in enumerate(each.layers) if number not in each.silent]
+        return Reported(each.values[np.array(kept)], each.reduction, tuple(each.layers[index] for index in kept))
+
+    return {name: dropped(each) if each.silent else each for name, each in aux.items()}
 
 
 def renumbered(aux: Aux, numbers: Callable[[tuple[int, ...]], Iterable[int]]) -> Aux:

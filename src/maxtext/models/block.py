@@ -1,6 +1,6 @@
 """Runs one layer: each of its sublayers in turn, joined to the residual stream by the model's residual scheme."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,10 +13,10 @@ from maxtext.layers.part import Output, Part
 from maxtext.layers.residual.spec import LayerNorm
 from maxtext.layers.stacks import part_of, residual_cache, residual_of
 from maxtext.models.aux import Aux, aux_of, merged
-from maxtext.models.branching import PartResult, switched
+from maxtext.models.branching import PartResult, selected, switched
 from maxtext.models.context import Context
 from maxtext.models.declared import check_shape, run_forward
-from maxtext.specs.model import ModelSpec, Sublayer
+from maxtext.specs.model import LayerSpec, ModelSpec, Sublayer
 
 Weights = Mapping[str, Any]  # Modules, by the names of their stacks.
 Caches = dict[str, dict[str, Array]]  # Each part's cache, by the name of its stack.
@@ -33,23 +33,32 @@ def run_layer(
     spec: ModelSpec, weights: Weights, carry: Carry, context: Context, caches: Caches | None = None
 ) -> tuple[Carry, Aux]:
     """Returns the carry after the layer that `context` names, with the losses and metrics of its parts."""
-    carry = jax.tree.map(lambda x: checkpoint_name(x, "decoder_layer_input"), carry)
-    layer, reports = next(iter(context.layers.values())), []  # The other layers have the same outline.
-    for index, sublayer in enumerate(layer.sublayers):
-        run = _run_sublayer if sublayer.part.is_branch else _run_on_stream
-        carry, aux = run(spec, index, sublayer, weights, carry, replace(context, shared=carry.shared), caches)
+    carry = carry._replace(stream=jax.tree.map(lambda x: checkpoint_name(x, "decoder_layer_input"), carry.stream))
+    reports = []
+    for role in [role for role in spec.roles if any(role in layer.by_role for layer in context.layers.values())]:
+        # There is one group, except where the stages of a pipeline have layers with different outlines.
+        groups: dict[Hashable, dict[int, LayerSpec]] = {}
+        for number, layer in context.layers.items():
+            groups.setdefault(layer.by_role[role].outline if role in layer.by_role else None, {})[number] = layer
+        contexts = [replace(context, layers=layers, shared=carry.shared) for layers in groups.values()]
+        cases = [(own, *_run_role(spec, role, weights, carry, own, caches)) for own in contexts]
+        carry, aux = cases[0][1:] if len(cases) == 1 else selected(cases)
         reports.append(aux)
     return carry, merged(reports)
 
 
+def _run_role(
+    spec: ModelSpec, role: str, weights: Weights, carry: Carry, context: Context, caches: Caches | None
+) -> tuple[Carry, Aux]:
+    sublayer = next(iter(context.layers.values())).by_role.get(role)
+    if sublayer is None:
+        return carry, {}
+    run = _run_sublayer if sublayer.part.is_branch else _run_on_stream
+    return run(spec, sublayer, weights, carry, context, caches)
+
+
 def _run_sublayer(
-    spec: ModelSpec,
-    index: int,
-    sublayer: Sublayer,
-    weights: Weights,
-    carry: Carry,
-    context: Context,
-    caches: Caches | None,
+    spec: ModelSpec, sublayer: Sublayer, weights: Weights, carry: Carry, context: Context, caches: Caches | None
 ) -> tuple[Carry, Aux]:
     scheme, results = residual_of(spec, sublayer), []
 
@@ -69,7 +78,9 @@ def _run_sublayer(
         check_shape(scheme.forward, x, (*context.tokens.shape, spec.emb_dim), "its branch an array")
         x = x.astype(spec.dtype)
         with jax.named_scope(f"<{sublayer.stack}>"):
-            result = switched(index, run_part, weights, norm(sublayer.pre_norm, x), replace(context, residual=x))
+            result = switched(
+                sublayer.role, run_part, weights, norm(sublayer.pre_norm, x), replace(context, residual=x)
+            )
         results.append(result)
         value = norm(sublayer.post_norm, result.value)
         return value if spec.residual_scale == 1 else value * spec.residual_scale
@@ -83,13 +94,7 @@ def _run_sublayer(
 
 
 def _run_on_stream(
-    spec: ModelSpec,
-    index: int,
-    sublayer: Sublayer,
-    weights: Weights,
-    carry: Carry,
-    context: Context,
-    caches: Caches | None,
+    spec: ModelSpec, sublayer: Sublayer, weights: Weights, carry: Carry, context: Context, caches: Caches | None
 ) -> tuple[Carry, Aux]:
     """Runs a part that transforms the residual stream itself."""
     part = part_of(spec, sublayer)

@@ -98,12 +98,14 @@ class LayerScan:
                     weights[name] = jax.tree.unflatten(tree, leaves)
                 else:
                     weights[name] = nth(self.stacks[name], int(index))
-            carry, aux = run_layer(self.spec, weights, carry, context)
-            return carry, own_sinks, aux
+            after, aux = run_layer(self.spec, weights, carry, context)
+            # A shared array that the layer leaves alone is no result of it, so a scan does not save it for each layer.
+            changed = {name: value for name, value in after.shared.items() if value is not carry.shared[name]}
+            return Carry(after.stream, changed), own_sinks, aux
 
         own_sinks = {name: sinks[name] for name in indices if name in sinks}
-        carry, own_sinks, aux = with_remat(apply, context.target.tuning.remat, in_loop)(carry, own_sinks)
-        return carry, sinks | own_sinks, aux
+        after, own_sinks, aux = with_remat(apply, context.target.tuning.remat, in_loop)(carry, own_sinks)
+        return Carry(after.stream, {**carry.shared, **after.shared}), sinks | own_sinks, aux
 
 
 def nth(part: nnx.Module, index: int | Array) -> Any:

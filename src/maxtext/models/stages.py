@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxtext.models.aux import Aux, renumbered
+from maxtext.models.aux import Aux, renumbered, without_silent_layers
 from maxtext.models.block import Carry, Weights
 from maxtext.models.context import Context, context_of
 from maxtext.models.scan import LayerRange, LayerScan
@@ -58,7 +58,8 @@ def through_stages(
     batch = context.tokens, positions, context.segments, context.real, context.keys
     carry, aux = pipelined(plan, rules, stage, (of_stages, indices, numbers), carry, batch)
     starts = range(plan.first_layer, len(spec.layers), size)
-    return carry, renumbered(aux, lambda offsets: (start + each for start in starts for each in offsets))
+    aux = renumbered(aux, lambda offsets: (start + each for start in starts for each in offsets))
+    return carry, without_silent_layers(aux)
 
 
 def stack_part(spec: ModelSpec, plan: Pipeline, rules: Rules, name: str, stack: nnx.Module, inside: bool) -> nnx.Module:

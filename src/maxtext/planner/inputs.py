@@ -32,7 +32,7 @@ class Training:
     first_moment_bytes: int = 4
     loss_tiles: int = 0  # 0 computes all logits at once.
     flash_attention: int = 2  # The kernel's generation: 0 is none, and 2 stands for all later ones.
-    experts: str = ""  # These two are this trainer's kernels, by the names of specs/kernels.py.
+    experts: str = ""  # These two are this trainer's kernels, by their names in `Tuning`.
     exchange: str = ""
     optimizer_arrays: float | None = None  # For each weight, in an optimizer that is none of OPTIMIZERS.
     trained_share: float = 1.0  # The share of the parameters that is trained. The others have no optimizer state.
@@ -41,6 +41,7 @@ class Training:
     sums_replicas_once: bool = False  # All-reduces gradients once, in float32, after the last micro-batch.
     overlaps_syncs: bool = False  # Whether DiLoCo's syncs overlap with steps.
     own_step: bool = False  # The step is this trainer's, whose GPU kernels are known from its compiled programs.
+    layer_work: float = 1.0  # A factor on the layers' work, where a pipeline's stages compute each other's parts.
     expert_nodes: int = 1  # Above 1, tokens cross to these nodes first, and `exchange` is the one within each.
 
     @property

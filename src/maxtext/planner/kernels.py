@@ -53,7 +53,7 @@ def own_kernels(job: Workload) -> Kernels | None:
         sum(each.part.letter == "K" for layer in model.layers for each in layer.sublayers if each.role == MIXER)
         / shape.layers
     )
-    layers, stored = steps * job.stage_layers, job.sharded(job.state_ranks["weights"])
+    layers, stored = steps * job.stage_layers * job.training.layer_work, job.sharded(job.state_ranks["weights"])
 
     moved = layers * job.tokens * job.activation_bytes * _elements(job, delta_share)
     moved += steps * job.tokens * model.vocab_size * LOGIT / job.ways["pp"]

@@ -97,7 +97,7 @@ def _compute_seconds(job: Workload, own: Kernels | None, constants: Constants) -
     shape, model, training, pp = job.shape, job.shape.model, job.training, job.ways["pp"]
     plain, projecting = _rates(job, constants)
     hbm, tokens = job.chip.hbm_gb_per_s * GB, job.tokens * training.grad_accum_steps
-    visits = tokens * job.stage_layers  # Pairs of a token and a layer.
+    visits = tokens * job.stage_layers * training.layer_work  # Pairs of a token and a layer.
 
     # Our kernels widen 8-bit operands again, and our tiles do not.
     widened = (

@@ -23,6 +23,7 @@ from maxtext.specs.kernels import Tuning
 from maxtext.specs.layout import BATCH_AXES, TENSOR, Layout, layout
 from maxtext.specs.objective import objective_of
 from maxtext.specs.remat import LADDER, NOTHING_KEPT
+from maxtext.specs.splits import excess_work
 from maxtext.specs.tuning import tune
 
 BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
@@ -159,6 +160,7 @@ def _job(config: Config, shape: Shape, mesh_layout: Layout, tuning: Tuning, clus
         ema=config.ema_decay > 0,
         reduce_bytes=BYTES.get(config.gradient_reduce_dtype, 0),
         own_step=True,
+        layer_work=excess_work(tuning.pipeline, shape.model),
         sums_replicas_once=tuning.sums_replicas_once,
         overlaps_syncs=config.enable_streaming_diloco and config.num_communication_overlapping_steps > 0,
     )

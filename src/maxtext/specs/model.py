@@ -1,5 +1,6 @@
 """A model as sizes and features. Layers read this, and never a model's name."""
 
+import graphlib
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -40,6 +41,11 @@ class Sublayer:
     def norms(self) -> list[str]:
         return [name for name in (self.pre_norm, self.post_norm) if name]
 
+    @property
+    def outline(self) -> Hashable:
+        """The sublayer without the choice of a mixer. A pipeline's stages branch between those with one outline."""
+        return (self.pre_norm, self.post_norm, self.residual) if self.role == MIXER else self
+
 
 @dataclass(frozen=True)
 class LayerSpec:
@@ -60,8 +66,12 @@ class LayerSpec:
 
     @cached_property
     def outline(self) -> Hashable:
-        """The layer without its choice of mixer. The stages of a pipeline can run layers with one outline at once."""
-        return tuple((*each.norms, each.residual) if each.role == MIXER else each for each in self.sublayers)
+        """The layer without the choice of a mixer."""
+        return tuple(each.outline for each in self.sublayers)
+
+    @cached_property
+    def by_role(self) -> dict[str, Sublayer]:
+        return {each.role: each for each in self.sublayers}
 
     def find(self, kind: type[T]) -> T | None:
         """Returns the settings of the first sublayer whose settings have this type."""
@@ -149,6 +159,16 @@ class ModelSpec:
         return self.layers + (replace(self.layers[-1], is_mtp=True),) * self.mtp_depth
 
     @cached_property
+    def roles(self) -> tuple[str, ...]:
+        """The roles of all sublayers, in an order that every layer follows."""
+        order = graphlib.TopologicalSorter[str]()
+        for layer in dict.fromkeys(self.layers):
+            roles = list(layer.by_role)
+            for index, role in enumerate(roles):
+                order.add(role, *roles[:index])
+        return tuple(order.static_order())
+
+    @cached_property
     def norms(self) -> list[str]:
         """The names of the stacks of the norms around the sublayers."""
         return [name for pair in NORMS.values() for name in pair if name in self.owners]
@@ -167,6 +187,8 @@ class ModelSpec:
         """The number of layers after the dense ones that lead a mixture of experts. A pipeline takes up to so many."""
         routed = [number for number in self.owners.get("moe", ()) if number < len(self.layers)] or [0]
         step = routed[1] - routed[0] if len(routed) > 1 else 1
+        if routed != list(range(routed[0], len(self.layers), step)):
+            return len(self.layers)
         return len(self.layers) - max(routed[0] + 1 - step, 0)
 
     @property
@@ -279,7 +301,7 @@ def _layers(config: Model, residual: Use) -> tuple[LayerSpec, ...]:
         if letter != ABSENT:
             chosen.append((1, MIXER, _variant(config, MIXER, number) or use(MIXER, letter)))
         if block:
-            chosen.append((2, FEED_FORWARD, use(FEED_FORWARD, block)))
+            chosen.append((2, FEED_FORWARD, _variant(config, FEED_FORWARD, number) or use(FEED_FORWARD, block)))
         for name in extras:
             extra = use("sublayer", name)
             with registry.plugin_errors():
@@ -292,7 +314,7 @@ def _layers(config: Model, residual: Use) -> tuple[LayerSpec, ...]:
 
 
 def _variant(config: Model, role: str, number: int) -> Use | None:
-    """Returns the built-in mixer or residual scheme that keys of its own put in place of the named one, if any."""
+    """Returns the built-in part that keys of its own put in place of the named one, if any."""
     kinds = registry.built_in(f"{role}_variant")
     found = [kind for kind in kinds if kind.thing.in_layer(config, number)]
     if len(found) > 1 or (found and role == "residual" and config.residual_type != "plain"):

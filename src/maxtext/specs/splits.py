@@ -1,13 +1,14 @@
 """Whether a model can be divided as a layout asks, and how the context and pipeline axes then share it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Speed, Splitting
 from maxtext.errors import InputError
 from maxtext.layers.stacks import stacks
+from maxtext.specs import counts
 from maxtext.specs.layout import TENSOR, TOKENS, Layout
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.pipeline import Pipeline
@@ -97,7 +98,7 @@ def best_pipeline(
             ]
             # Stages that compute alike must go on doing so.
             kinds = [layer.outline for layer in model.layers] if best.differ(model.layers) else model.layers
-            plans = [plan for plan in plans if not plan.differ(kinds)]
+            plans = [plan for plan in plans if not plan.differ(kinds)] or [best]
             best = next((plan for plan in plans if plan.bubble < BUBBLE), plans[-1])
         if best.bubble < BUBBLE:
             break
@@ -134,17 +135,38 @@ def pipeline(config: Splitting, model: ModelSpec, layout: Layout, sequences: int
     # A mixer's collectives cannot be inside a branch, and quantization finds its ranges over all devices.
     branches = layout.size(*TOKENS) == 1 and not getattr(config, "quantization", "")
     plan = Pipeline(stages, repeats, own // repeats, count, len(model.layers) - layers, branches)
-    if plan.differ([layer.outline for layer in model.layers]):
+    is_regular = getattr(config, "interleave_moe_layer_step", 1) > 1 or getattr(config, "delta_pre_norm", False)
+    if is_regular and plan.differ([layer.outline for layer in model.layers]):
         raise InputError(
-            f"The stages of a pipeline can differ only in their mixers, so a stage's {plan.layers_per_stage} "
-            "consecutive layer(s) must be a multiple of interleave_moe_layer_step, of the length of "
-            "feed_forward_pattern, and with delta_pre_norm=true or a - of the length of attention_pattern. "
+            f"A stage's {plan.layers_per_stage} consecutive layer(s) must be a multiple of interleave_moe_layer_step, "
+            "and with delta_pre_norm=true of the length of attention_pattern. "
             f"Change {layout.named('stage')}, num_pipeline_repeats or pipeline_parallel_layers."
         )
     return plan
 
 
+def excess_work(plan: Pipeline | None, model: ModelSpec) -> float:
+    """Returns the factor by which the layers' matmuls grow because stages compute each other's sublayers."""
+    if not plan or not plan.differ([layer.outline for layer in model.layers]):
+        return 1.0
+    sizes = {name: counts.part(name, model).matrices for name in model.owners}
+    needed = [sum(sizes[each.stack] for each in layer.sublayers) for layer in model.layers]
+    computed = sum(needed[: plan.first_layer])
+    for position in range(plan.layers_per_stage):
+        alike = model.layers[plan.first_layer + position :: plan.layers_per_stage]
+        cases: dict[Hashable, int] = {}
+        for each in (each for layer in alike for each in layer.sublayers):
+            cases[each.outline] = max(cases.get(each.outline, 0), sizes[each.stack])
+        computed += len(alike) * sum(cases.values())
+    return computed / max(sum(needed), 1)
+
+
 def remarks(plan: Pipeline | None, model: ModelSpec) -> tuple[str, ...]:
+    if plan and (excess := excess_work(plan, model)) > 1:
+        return (
+            f"stages that differ in more than their mixers compute each other's parts too, which is {excess:.2f} "
+            "times the matmuls. FSDP and expert parallelism have no such cost",
+        )
     if not plan or plan.branches or not plan.differ(model.layers):
         return ()
     return (
