@@ -72,17 +72,21 @@ def _lookup(count: int, table: Array, rows: Array) -> Array:
 
 
 def segment_sum(values: Array, rows: Array, count: int) -> Array:
-    """Computes `jax.ops.segment_sum` of vectors as [count, width], adding them in a fixed order.
+    """Computes `jax.ops.segment_sum` of vectors as [count, width], adding them in a fixed order."""
+    return added_to_rows(jnp.zeros((count, values.shape[-1]), values.dtype), values, rows)
+
+
+def added_to_rows(table: Array, values: Array, rows: Array) -> Array:
+    """Adds vectors to their rows of table [count, width] in a fixed order. Those of rows out of range are dropped.
 
     Sorting makes a run of each row's values. The last of a run gets its sum, and is the only one that is scattered.
     """
+    count, width = table.shape
     rows, order = lax.sort_key_val(jnp.where(rows < 0, count, rows).ravel(), jnp.arange(rows.size))
-    width = values.shape[-1]
     sums = _running_sums(values.reshape(-1, width).at[order].get(mode="clip").astype(jnp.float32), rows)
     last = (rows != jnp.append(rows[1:], count)) & (rows < count)
     places = jnp.where(last, rows, count + jnp.arange(len(rows)))
-    table = jnp.zeros((count, width), values.dtype).at[places]
-    return table.add(sums.astype(values.dtype), unique_indices=True, mode="drop")
+    return table.at[places].add(sums.astype(table.dtype), unique_indices=True, mode="drop")
 
 
 def _running_sums(values: Array, rows: Array) -> Array:

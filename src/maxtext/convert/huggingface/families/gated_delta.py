@@ -39,13 +39,17 @@ def _joined_delta_tensor(tensor: str, weights: str, groups: int = 1) -> Joined:
     return Joined(f"linear_attn.{tensor}.weight", tuple(f"gated_delta.{name}" for name in weights.split()), groups)
 
 
-def _qwen_joined(spec: Any) -> list[Joined]:
-    """Returns the tensors that Qwen's hybrids join: each head's query with its gate, and the three convolutions."""
-    gated = (
-        Joined(f"self_attn.q_proj.{theirs}", (f"attention.query.{ours}", f"attention.gate.{ours}"), spec.query_heads)
+def gated_queries(spec: Any, stack: str = "attention") -> list[Joined]:
+    """Returns the tensors in which Qwen's hybrids join each head's query with its gate."""
+    return [
+        Joined(f"self_attn.q_proj.{theirs}", (f"{stack}.query.{ours}", f"{stack}.gate.{ours}"), spec.query_heads)
         for ours, theirs in (("kernel", "weight"), ("bias", "bias"))
-    )
-    return [*gated, _joined_delta_tensor("conv1d", "query_conv key_conv value_conv")]
+    ]
+
+
+def _qwen_joined(spec: Any) -> list[Joined]:
+    """Returns the tensors that all of Qwen's hybrids join: the gated queries, and the three convolutions."""
+    return [*gated_queries(spec), _joined_delta_tensor("conv1d", "query_conv key_conv value_conv")]
 
 
 def _qwen3_next_joined(spec: Any) -> list[Joined]:

@@ -1,5 +1,6 @@
 """The types and helpers that describe how a Hugging Face class maps to our config and weights."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -40,8 +41,14 @@ class Family:
     # Maps parts of this class's tensor names to the usual ones of tensors.py.
     tensors: Mapping[str, str] = field(default_factory=dict)
     # The tensors of weights that have no usual name, or another one here. A weight in a layer is given as STACK.WEIGHT,
-    # and its tensor without model.layers.N.
+    # and its tensor without model.layers.N. The stacks STACK_0, STACK_1, ... of single layers all count as STACK.
     weights: Mapping[str, str] = field(default_factory=dict)
+    # Returns the tensors of integers that follow from a model's spec. An import checks them, and an export writes them.
+    constants: Callable[[Any], Mapping[str, Sequence[int]]] = lambda spec: {}
+    # For each table that is saved as several tensors of rows, as STACK.WEIGHT, the field that has their number.
+    row_parts: Mapping[str, str] = field(default_factory=dict)
+    # The patterns of published tensors that the class itself does not read, each with what they are for.
+    left_out: Mapping[str, str] = field(default_factory=dict)
     # Maps parts of the names that transformers uses in memory to those of this class's files.
     in_memory_names: Mapping[str, str] = field(default_factory=dict)
     # Returns the stacks of weights to which an export does not apply `tensors`.
@@ -71,12 +78,17 @@ class Family:
 
     def listed_tensor(self, weight: str) -> str | None:
         """Returns the full name that `weights` gives to a weight's tensor, with {layer} for its layer's number."""
-        tensor = self.weights.get(weight.removeprefix("layers."))
+        tensor = self.weights.get(listed_as(weight))
         return f"model.layers.{{layer}}.{tensor}" if tensor and weight.startswith("layers.") else tensor
 
     def write(self, config: Any, spec: Any) -> Fields:
         """Returns the fields of config.json for a config and its model spec."""
         return {name: value for link in self.links for name, value in link.write(config, spec).items()}
+
+
+def listed_as(weight: str) -> str:
+    """Returns the name under which a `Family` lists a weight, such as ngram.table for layers.ngram_1.table."""
+    return re.sub(r"^layers\.(\w+?)(_\d+)?\.", r"\1.", weight)
 
 
 def same(names: str, key: str, default: Any = REQUIRED, written: Callable[[Any, Any], Any] | None = None) -> Link:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,11 @@ import numpy as np
 
 from maxtext.configs import huggingface
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
+from maxtext.convert.huggingface.families.mapping import listed_as
 from maxtext.convert.huggingface.families.tensors import MTP_COPIES, mtp_tensor_name, own_name
 from maxtext.convert.huggingface.weights.placement import FUSED, TensorLocation, locations_of, plain_location
 from maxtext.convert.huggingface.weights.reader import FLOAT_TYPES, AnyTensor, Rows, stored_tensors
+from maxtext.convert.huggingface.weights.row_parts import join_parts
 from maxtext.errors import InputError, brief, note
 from maxtext.specs.conversion import Affine, conversions
 from maxtext.specs.model import ModelSpec
@@ -37,13 +39,21 @@ def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]
         for name, names in weight_names(ours).items()
     }
     _split_convolutions(stored, grids, shapes)
+    family = FAMILIES[fields["model_type"]]
+    for name in (name for name in grids if listed_as(name) in family.row_parts):
+        for location in grids[name].flat:
+            join_parts(stored, location.tensor)
+    _check_constants(source, stored, family.constants(ours))
+    for pattern, purpose in family.left_out.items():
+        _leave_out(stored, pattern, purpose)
     if theirs.tied and ours.tied and "lm_head.weight" in stored:
         _check_tied(source, stored.pop("lm_head.weight"), stored.get("model.embed_tokens.weight"))
     # Old files store RoPE's frequencies.
     stored = {name: tensor for name, tensor in stored.items() if not name.endswith("inv_freq")}
     if whole.get("text_config"):
         text = r"model\.(layers|embed_tokens|norm)\.|lm_head\.|mtp\."
-        _leave_out(stored, f"(?!{text})", "of the vision tower and other inputs")
+        wanted = {location.tensor for grid in grids.values() for location in grid.flat}
+        _leave_out(stored, f"(?!{text})", "of the vision tower and other inputs", wanted)
     first, saved = len(theirs.layers), _depth(stored, theirs, fields)
     for number, copy in itertools.product(range(first, first + ours.mtp_depth), MTP_COPIES.values()):
         stored.pop(f"model.layers.{number}.{copy}", None)
@@ -185,8 +195,20 @@ def _check_tied(source: str, head: Any, embedding: Any) -> None:
         )
 
 
-def _leave_out(stored: Stored, pattern: str, purpose: str) -> None:
-    if names := [name for name in stored if re.match(pattern, name)]:
+def _check_constants(source: str, stored: Stored, constants: Mapping[str, Sequence[int]]) -> None:
+    """Takes out of `stored` the tensors that follow from the config, and raises if one has other values."""
+    for name, wanted in constants.items():
+        if (tensor := stored.pop(name, None)) is None:
+            continue  # transformers too computes one that the files lack.
+        if tensor.shape != (len(wanted),) or tensor.read((slice(None),)).tolist() != list(wanted):
+            raise InputError(
+                f"{name} of {source} is not {brief(list(wanted), 80)}, which follows from this job's settings. "
+                f"Set model_name={source} without overriding it, and check that its config.json is the model's own."
+            )
+
+
+def _leave_out(stored: Stored, pattern: str, purpose: str, kept: Collection[str] = ()) -> None:
+    if names := [name for name in stored if re.match(pattern, name) and name not in kept]:
         note(f"{len(names)} tensor(s) {purpose} are left out, such as {names[0]}")
     for name in names:
         del stored[name]

@@ -4,7 +4,7 @@ A stored chunk spans many layers, and a file holds whole layers. So each chunk i
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,10 @@ from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks
 from maxtext.checkpoint.restoring import weight_arrays, weights_prefix
 from maxtext.convert.huggingface.config_json import Description
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
+from maxtext.convert.huggingface.families.mapping import listed_as
 from maxtext.convert.huggingface.families.tensors import MTP_COPIES, own_name
 from maxtext.convert.huggingface.weights.placement import TensorLocation, locations_of, plain_location
+from maxtext.convert.huggingface.weights.row_parts import overlaps, part_name, part_rows
 from maxtext.convert.huggingface.weights.writer import Shards
 from maxtext.errors import InputError
 from maxtext.specs.conversion import Affine, conversions
@@ -42,7 +44,9 @@ def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype:
         for table, tensor in MTP_COPIES.items():
             location = np.array(TensorLocation(f"model.layers.{number}.{tensor}"), object)
             grids.append((table if table in names else "embedding", location))
-    return _copy(arrays, [(name, grid) for name, grid in grids if grid.flat[0]], changes, folder, dtype, shard_bytes)
+    grids, fields = [(name, grid) for name, grid in grids if grid.flat[0]], family.defaults | theirs.fields
+    parts = {name: fields[field] for name in names if (field := family.row_parts.get(listed_as(name)))}
+    return _copy(arrays, grids, changes, folder, dtype, shard_bytes, parts, family.constants(ours))
 
 
 def write_plain(path: Path, folder: Path, dtype: str, shard_bytes: int) -> Shards:
@@ -50,7 +54,7 @@ def write_plain(path: Path, folder: Path, dtype: str, shard_bytes: int) -> Shard
     arrays = Arrays(path, manifest.checksums(path))
     names = weight_arrays(arrays)
     grids = [(name, plain_location(name)) for name in names]
-    return _copy(arrays, grids, dict.fromkeys(names, Affine()), folder, dtype, shard_bytes)
+    return _copy(arrays, grids, dict.fromkeys(names, Affine()), folder, dtype, shard_bytes, {}, {})
 
 
 def _copy(
@@ -60,24 +64,35 @@ def _copy(
     folder: Path,
     dtype: str,
     shard_bytes: int,
+    parts: Mapping[str, int],
+    constants: Mapping[str, Sequence[int]],
 ) -> Shards:
-    """Copies each weight to its locations in `grids`, and verifies its checksum. A location of None is left out."""
+    """Copies each weight to its locations in `grids`, and verifies its checksum. A location of None is left out.
+
+    `parts` has the number of tensors for each table whose rows are divided. `constants` are written as they are.
+    """
     prefix = weights_prefix(arrays)
     stores = {name: _open(arrays, prefix + name, grid) for name, grid in grids}
-    shapes = {
-        location.tensor: location.shape(stores[name].shape[grid.ndim :])
-        for name, grid in grids
+    shapes = {name: (len(values),) for name, values in constants.items()} | {
+        location.tensor: location.shape(shape[grid.ndim :])
+        for name, whole in grids
+        for grid, shape in _divided(whole, stores[name].shape, parts.get(name))
         for location in filter(None, grid.flat)
     }
-    shards = Shards(
-        folder, dict(sorted(shapes.items(), key=lambda item: _by_layer(item[0]))), np.dtype(dtype), shard_bytes
-    )
+    shapes = dict(sorted(shapes.items(), key=lambda item: _by_layer(item[0])))
+    integers = set(constants)
+    shards = Shards(folder, shapes, np.dtype(dtype), shard_bytes, integers)
+    for name, values in constants.items():
+        shards.write(name, slice(None), np.array(values, np.int64))
     for name, grid in grids:
         total, store = 0, stores[name]
         for index in _blocks(grid, store, shard_bytes // 4):  # Reading and converting make copies.
             (block,) = arrays.read(store[index])
             total += checksums.of_block(block, [part.start for part in index], store.shape)
-            _write_block(shards, grid, store.shape, index, block, changes[name])
+            if name in parts:
+                _write_parts(shards, _divided(grid, store.shape, parts[name]), index, block, changes[name])
+            else:
+                _write_block(shards, grid, store.shape, index, block, changes[name])
             del block
         arrays.verify(prefix + name, total % checksums.MODULUS)
     shards.sync()
@@ -99,6 +114,24 @@ def _blocks(grid: np.ndarray, store: Any, budget: int) -> Iterator[Index]:
     """Returns the indices of blocks of up to `budget` bytes, grown first along the axes contiguous in the files."""
     axes = [*range(grid.ndim), *grid.flat[0].ordered(tuple(range(grid.ndim, store.ndim)))]
     return blocks(store.shape, block_lengths(store, budget // store.dtype.numpy_dtype.itemsize, axes))
+
+
+def _divided(grid: np.ndarray, shape: tuple[int, ...], parts: int | None) -> list[tuple[np.ndarray, tuple[int, ...]]]:
+    """Returns the locations and the shape of each part of a stacked table's rows, or those of the whole weight."""
+    if parts is None:
+        return [(grid, shape)]
+    renamed = np.vectorize(lambda whole, number: whole and TensorLocation(part_name(whole.tensor, number)), [object])
+    *stacked, rows, columns = shape
+    return [(renamed(grid, number), (*stacked, own, columns)) for number, own in enumerate(part_rows(rows, parts))]
+
+
+def _write_parts(
+    shards: Shards, parts: list[tuple[np.ndarray, tuple[int, ...]]], index: Index, block: np.ndarray, change: Affine
+) -> None:
+    """Writes one block of a stacked table to those of its parts that have some of the block's rows."""
+    *stacked, rows, columns = index
+    for number, in_part, in_block in overlaps([shape[-2] for _, shape in parts], rows):
+        _write_block(shards, *parts[number], (*stacked, in_part, columns), block[..., in_block, :], change)
 
 
 def _write_block(
