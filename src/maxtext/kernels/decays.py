@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from maxtext.kernels.delta_chunks import exact_matmul
+
 FORGET = -1e4  # A log decay that leaves nothing of the state.
 UNDERFLOW = 128  # In float32, exp(-x) is 0 from here on.
 
@@ -31,7 +33,8 @@ def scalar_decays(log_decay: Array) -> tuple[Array, Array, Array]:
     earlier = np.tri(size, k=-1, dtype=np.float32)
     log_decay, steps = jnp.maximum(log_decay, -UNDERFLOW), 2 ** (24 - (size - 1).bit_length()) / UNDERFLOW
     coarse = jax.lax.stop_gradient(jnp.round(log_decay * steps) / steps)
-    coarse, fine = (x.cumsum(-2) for x in (coarse, log_decay - coarse))
+    up_to = np.tri(size, dtype=np.float32).T  # A cumsum would take more kernels, the more numbers it adds.
+    coarse, fine = (exact_matmul(x[..., 0], up_to)[..., None] for x in (coarse, log_decay - coarse))
     between = jnp.exp(earlier * ((coarse - coarse.mT) + (fine - fine.mT)))
     to_end = jnp.exp(earlier[-1:].T * ((coarse[..., -1:, :] - coarse) + (fine[..., -1:, :] - fine)))
     return between, jnp.exp(coarse + fine), to_end

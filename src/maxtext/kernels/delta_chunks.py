@@ -132,7 +132,7 @@ def levels(size: int) -> np.ndarray:
     return (i > j) & ((i ^ j) >> np.arange(size.bit_length() - 1)[:, None, None] == 1)
 
 
-def exact_matmul(a: Array | np.ndarray, b: Array) -> Array:
+def exact_matmul(a: Array | np.ndarray, b: Array | np.ndarray) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from maxtext.kernels.barrier import materialize
 from maxtext.kernels.decays import document_starts, forgetting, scalar_decays
 from maxtext.kernels.delta_chunks import rounded
 from maxtext.kernels.matmul import nn, nt, tn
@@ -80,7 +81,9 @@ def chunked(
     carried = _product(states.reshape(written.shape), query).reshape(value.shape)
 
     output = (inside + carried * from_start.mT).astype(value.dtype)
-    return jnp.moveaxis(output, -1, 2).reshape(batch, -1, heads, value_dim)[:, :length]
+    output = jnp.moveaxis(output, -1, 2).reshape(batch, -1, heads * value_dim)[:, :length]
+    # Or XLA would save the output in the chunks' order, and transpose it for each of its uses.
+    return materialize(output).reshape(batch, length, heads, value_dim)
 
 
 def _states_at_starts(written: Array, log_decay: Array, at_once: int) -> Array:

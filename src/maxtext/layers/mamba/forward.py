@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from maxtext.kernels.barrier import materialize
 from maxtext.kernels.state_space import from_state, state_space
 from maxtext.layers import ops
 from maxtext.layers.mamba.kernels import chunk_size
@@ -39,5 +40,6 @@ def mamba_block(mamba: MambaSpec, norm_epsilon: float, weights: Any, x: Array, c
         mixed = continued(from_state, context, *operands)
     mixed = mixed + weights.skip[...].astype(jnp.float32)[:, None] * value
     gated = split(mixed, mamba.groups) * jax.nn.silu(split(gate, mamba.groups).astype(jnp.float32))
+    gated = materialize(gated.astype(x.dtype))  # Or XLA would keep it in float32.
     normed = unit_rms(gated, norm_epsilon).reshape(gate.shape) * weights.out_norm_gain[...]
     return weights.out(normed.astype(x.dtype), context)
