@@ -1,0 +1,1 @@
+"""Gated residual streams, as in Qwen3.8-Flash-Next."""
