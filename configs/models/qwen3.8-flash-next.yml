@@ -1,0 +1,37 @@
+# Qwen3.8-Flash-Next's text model
+decoder_block: qwen3_8_flash_next
+base_emb_dim: 2560
+base_num_decoder_layers: 48
+base_num_query_heads: 24
+base_num_kv_heads: 2
+head_dim: 256
+vocab_size: 248320
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 10000000
+partial_rotary_factor: 0.25
+hc_count: 4
+hc_lowrank: 320
+index_select_budget: 2048
+index_select_block_size: 4
+index_n_heads: 4
+index_head_dim: 128
+indexer_sparse_training: true
+indexer_loss_scaling_factor: 1.0
+gdn_num_key_heads: 16
+gdn_num_value_heads: 48
+gdn_key_head_dim: 128
+gdn_value_head_dim: 128
+gdn_output_gate_activation: sigmoid
+use_ple_layer: true
+ple_layer_id: 1
+ple_embed_dim: 2560
+ple_eos_token_id: 248044
+ngram_size: 3
+heads_per_ngram: 8
+ngram_vocab_size_base: 20000000
+num_experts: 512
+num_experts_per_tok: 10
+balancing_recipe: switch  # Its router_aux_loss_coef.
+base_moe_mlp_dim: 640
+tokenizer_type: huggingface
+tokenizer_path: Qwen/Qwen3.8-Flash-Next
