@@ -124,8 +124,8 @@ class CompressedAttention(Mixer):
         return widths | {ROUTES: 2 * top_k, "context": widths["context"] + 2 * top_k * bool(self.model.indexer_loss)}
 
     def scratch_bytes(self) -> float:
-        """Counts the queries and the outputs after RoPE, with their gradients, at two bytes each."""
-        return 8 * self.model.query_heads * self.model.head_dim
+        """Counts the queries and the outputs after RoPE, with their gradients, and the queries' norm in float32."""
+        return 12 * self.model.query_heads * self.model.head_dim
 
     def named_splits(self, config: Speed) -> Splits:
         sizes = {"base_num_query_heads": self.model.query_heads}

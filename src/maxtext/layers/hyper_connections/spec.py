@@ -9,6 +9,7 @@ from maxtext.layers.part import Buffer, Residual
 from maxtext.layers.table import Init, Table, Weight, matrix_init
 
 INITIAL_GAIN = 0.01  # The mappings start nearly equal for all tokens and streams.
+SCRATCH_COPIES = 8  # Of the streams in float32. With these, the planner's peak agrees with the H100 compiler's.
 
 
 class ManifoldHyperConnections(Residual):
@@ -61,8 +62,7 @@ class ManifoldHyperConnections(Residual):
         return 6 * self.stream_width() * (2 + self.mhc.streams)
 
     def scratch_bytes(self) -> float:
-        """Counts the streams between a layer's sublayers and their gradient, and a float32 gradient of the new ones."""
-        return 8 * self.stream_width()
+        return SCRATCH_COPIES * 4 * self.stream_width()
 
     def _mapping_weights(self, outputs: int, mappings: int) -> Table:
         width = self.stream_width()
