@@ -29,22 +29,30 @@ COMMON = (
 )
 DENSE = "decoder_block=llama2 base_mlp_dim=1024"
 EXPERTS = "base_mlp_dim=256 base_moe_mlp_dim=256 num_experts=16 num_experts_per_tok=2"
+LATENT = (
+    f"model_name=deepseek3-tiny override_model_config=true {EXPERTS} base_mlp_dim=1024 first_num_dense_layers=1 "
+    "q_lora_rank=96 kv_lora_rank=64 qk_nope_head_dim=64 qk_rope_head_dim=32 v_head_dim=64"
+)
 MODELS = {
     "dense": DENSE,
     "moe": f"decoder_block=qwen3_moe {EXPERTS} use_qk_norm=true norm_topk_prob=true",
     "wide": f"{DENSE} base_emb_dim=512 base_mlp_dim=2048 base_num_query_heads=8 base_num_kv_heads=8 vocab_size=32000 "
     "max_target_length=2048 per_device_batch_size=2",
     "bf16": f"{DENSE} dtype=bfloat16",
-    "latent": f"model_name=deepseek3-tiny override_model_config=true {EXPERTS} base_mlp_dim=1024 "
-    "first_num_dense_layers=1 q_lora_rank=96 kv_lora_rank=64 qk_nope_head_dim=64 qk_rope_head_dim=32 v_head_dim=64",
+    "latent": LATENT,
+    # The indexer has no loss here, as it has none in transformers.
+    "sparse": f"{LATENT} use_indexer=true indexer_n_heads=4 indexer_head_dim=64 indexer_topk=128",
     "delta": f"decoder_block=qwen3_next {EXPERTS} gdn_num_key_heads=2 gdn_num_value_heads=4 gdn_key_head_dim=64 "
     "gdn_value_head_dim=64 partial_rotary_factor=0.25 norm_topk_prob=true shared_experts=1 "
     "inhomogeneous_layer_cycle_interval=4",
     "hybrid": f"decoder_block=olmoe3 {EXPERTS} attention_pattern=KKKG first_num_dense_layers=1 shared_experts=1",
+    "mamba": "decoder_block=granite_hybrid base_mlp_dim=1024 attention_pattern=MMMG mamba_num_heads=8 "
+    "mamba_state_dim=64 mamba_chunk_size=64",
     "text": f"{DENSE} dataset_type=grain grain_file_type=text tokenizer_type=bytes num_epoch=99 "
     f"grain_train_files={Path(__file__).absolute().parents[1]}/docs/*.md",
 }
 OURS_ALONE = ("hybrid", "text")  # Neither peer has OLMoE3. Text is to be held against our own dense row.
+NOT_IN_MAXTEXT = ("mamba",)
 FOR_DENSE = ["remat_policy=full scan_layers=true", "remat_policy=none scan_layers=false"]
 FOR_MOE = [f"remat_policy=none scan_layers=false megablox=false sparse_matmul={on}" for on in ("true", "false")]
 
@@ -67,7 +75,8 @@ def trainers(model: str, options: argparse.Namespace) -> dict[tuple[str, str], C
     words = f"{COMMON} {MODELS[model]} steps={options.steps}".split()
     shared = [*{word.partition("=")[0]: word for word in words}.values()]
     found = {("ours", ""): partial(peer.ours, "train", shared)}
-    for settings in (FOR_MOE if EXPERTS in MODELS[model] else FOR_DENSE) if options.maxtext_python else ():
+    with_maxtext = options.maxtext_python and model not in NOT_IN_MAXTEXT
+    for settings in (FOR_MOE if EXPERTS in MODELS[model] else FOR_DENSE) if with_maxtext else ():
         theirs = [*shared, "attention=dot_product", *settings.split()]
         found["MaxText", settings] = partial(peer.maxtext, options.maxtext_python, "train", theirs)
     for settings in ("torch.compile", "eager") if options.torch_python else ():

@@ -15,7 +15,8 @@ from maxtext.specs.model import Sublayer
 
 CONVOLVED = ("query", "key", "value")
 INITIAL_STEPS, INITIAL_RATES = (0.001, 0.1), (1, 16)
-VALUE_COPIES = 12  # Float32 copies of the values in a backward pass, read from the H100 compiler.
+# Read from the H100 compiler: float32 copies of the values in a backward pass, and passes over the values.
+VALUE_COPIES, VALUE_PASSES = 15, 95
 
 
 class Mamba(Mixer):
@@ -82,6 +83,9 @@ class Mamba(Mixer):
 
     def scratch_bytes(self) -> float:
         return VALUE_COPIES * 4 * self.mamba.heads * self.mamba.head_dim
+
+    def moved_elements(self) -> float | None:
+        return VALUE_PASSES * self.mamba.heads * self.mamba.head_dim
 
     def named_splits(self, config: Speed) -> Splits:
         keys = {"mamba_num_groups x mamba_state_dim": self.mamba.groups * self.mamba.state_dim}
