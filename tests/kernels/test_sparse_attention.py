@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from maxtext.kernels import query_blocks
+from maxtext.kernels import chosen_rows, query_blocks
 from maxtext.kernels.indexer import Indexer, choose, dense_loss, sparse_loss
 from maxtext.kernels.query_blocks import Visible
 from maxtext.kernels.sparse_attention import sparse_attention
@@ -77,7 +77,8 @@ def check(count, **settings):
 @pytest.mark.parametrize("count", [3, 12], ids=["gathered", "masked"])
 def test_choice_attention_and_losses_match_numpy_in_blocks_that_do_not_divide_the_length(count, monkeypatch):
     monkeypatch.setattr(query_blocks, "CPU_BLOCK_ELEMENTS", 1)
-    monkeypatch.setattr(query_blocks, "on_gpus", lambda rules: True)  # So that gradients are summed in a fixed order.
+    monkeypatch.setattr(chosen_rows, "on_gpus", lambda rules: True)  # So that gradients are summed in a fixed order.
+    monkeypatch.setattr(chosen_rows, "SUMMED_TOGETHER", 4)
     check(count)
 
 

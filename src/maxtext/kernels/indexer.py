@@ -1,7 +1,7 @@
 """The lightning indexer of DeepSeek V3.2: its choice of entries for each query, and the loss that trains it.
 
 Everything runs a block of queries at a time, so no array has both a whole sequence's queries and all of its entries.
-`query_blocks.py` defines entries, `chosen` and `Visible`.
+`query_blocks.py` defines entries, `chosen`, `Visible` and `causal`.
 """
 
 from typing import NamedTuple
@@ -13,8 +13,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from maxtext.kernels.blocked_attention import MASKED
-from maxtext.kernels.query_blocks import Visible, as_mask, by_query_blocks, dividing, gathered, spread
-from maxtext.kernels.sparse_attention import attention_weights, for_head_shards, over_head_shards
+from maxtext.kernels.chosen_rows import gatherer
+from maxtext.kernels.query_blocks import Visible, against_all_entries, as_mask, by_query_blocks, dividing, spread
+from maxtext.kernels.sparse_attention import for_head_shards, over_head_shards, summed_probabilities
 from maxtext.kernels.target import Target
 from maxtext.specs.remat import ROUTES
 from maxtext.specs.sparse import gathers_entries
@@ -31,7 +32,7 @@ class Indexer(NamedTuple):
     weights: Array  # [sequence, token, head] in float32, with any constant scale folded in.
 
 
-def choose(indexer: Indexer, visible: Visible, count: int, target: Target) -> Array:
+def choose(indexer: Indexer, visible: Visible, count: int, target: Target, causal: bool = False) -> Array:
     """Returns each query's `count` visible entries of highest score, as int32 [sequence, token, count].
 
     Of equal scores the earlier entry wins. A query that sees fewer entries has -1 in the other places. Every remat
@@ -40,21 +41,24 @@ def choose(indexer: Indexer, visible: Visible, count: int, target: Target) -> Ar
     entries, tokens = indexer.key.shape[1], dividing(target.rules, target.rules.stream, indexer.query.shape)
 
     def per_device(indexer: Indexer, visible: Visible) -> Array:
-        def block(query: Array, weights: Array, visible: Visible) -> Array:
-            scores = jnp.where(as_mask(visible, entries), _scores(query, indexer.key, weights), -jnp.inf)
-            best, numbers = jax.lax.top_k(jnp.where(scores == 0, 0, scores), min(count, entries))  # -0 equals 0.
+        def block(needed: int, query: Array, weights: Array, visible: Visible) -> Array:
+            mask = as_mask(visible, needed)
+            if needed <= count:
+                everything = jnp.where(mask, jnp.arange(needed), -1)
+                return jnp.pad(everything, [(0, 0), (0, 0), (0, count - needed)], constant_values=-1)
+            scores = _scores(query, indexer.key[:, :needed], weights)
+            scores = jnp.where(scores == 0, 0, scores)  # Otherwise 0 would rank above -0.
+            best, numbers = jax.lax.top_k(jnp.where(mask, scores, -jnp.inf), count)
             return jnp.where(best == -jnp.inf, -1, numbers)
 
         per_query = indexer.query, indexer.weights, visible
-        return by_query_blocks(block, per_query, entries * indexer.query.shape[2], target)
+        return against_all_entries(block, per_query, entries, indexer.query.shape[2], target, causal)
 
     sharded = target.rules.shard_map(per_device, [_specs(tokens), tokens], tokens)
-    chosen = sharded(jax.lax.stop_gradient(indexer), visible)
-    chosen = jnp.pad(chosen, [(0, 0), (0, 0), (0, count - chosen.shape[2])], constant_values=-1)
-    return checkpoint_name(chosen, ROUTES)
+    return checkpoint_name(sharded(jax.lax.stop_gradient(indexer), visible), ROUTES)
 
 
-def sparse_loss(indexer: Indexer, chosen: Array, probabilities: Array, target: Target) -> Array:
+def sparse_loss(indexer: Indexer, chosen: Array, probabilities: Array, target: Target, causal: bool = False) -> Array:
     """Returns the loss of the sparse stage as [sequence, token]: KL(attention, indexer) over the chosen entries.
 
     `probabilities` [sequence, token, count] is the attention that each chosen entry got, summed over the heads. It is
@@ -64,19 +68,20 @@ def sparse_loss(indexer: Indexer, chosen: Array, probabilities: Array, target: T
     tokens = dividing(rules, rules.stream, chosen.shape)
 
     def per_device(indexer: Indexer, chosen: Array, probabilities: Array) -> Array:
-        key, (heads, dim) = indexer.key.astype(jnp.float32), indexer.query.shape[2:]
+        key, gather = indexer.key.astype(jnp.float32), gatherer(indexer.key, rules)
+        heads, dim = indexer.query.shape[2:]
 
         def over_chosen(query: Array, weights: Array, chosen: Array, probabilities: Array) -> Array:
-            return _divergence(probabilities, _scores(query, gathered(key, chosen, dtype, rules), weights), chosen >= 0)
+            return _divergence(probabilities, _scores(query, gather(chosen), weights), chosen >= 0)
 
-        def over_all(query: Array, weights: Array, chosen: Array, probabilities: Array) -> Array:
-            scores = _scores(query, key.astype(dtype), weights)
-            return _divergence(spread(probabilities, chosen, entries), scores, as_mask(chosen, entries))
+        def over_all(needed: int, query: Array, weights: Array, chosen: Array, probabilities: Array) -> Array:
+            scores = _scores(query, key[:, :needed].astype(dtype), weights)
+            return _divergence(spread(probabilities, chosen, needed), scores, as_mask(chosen, needed))
 
         per_query = indexer.query, indexer.weights, chosen, probabilities
         if gathers_entries(entries, chosen.shape[2], target.tuning.platform):
             return by_query_blocks(over_chosen, per_query, chosen.shape[2] * max(heads, dim), target)
-        return by_query_blocks(over_all, per_query, entries * heads, target)
+        return against_all_entries(over_all, per_query, entries, heads, target, causal)
 
     sharded = rules.shard_map(per_device, [_specs(tokens), tokens, tokens], tokens)
     return sharded(indexer, chosen, jax.lax.stop_gradient(probabilities))
@@ -91,6 +96,7 @@ def dense_loss(
     attended: Visible | None = None,
     members: Array | None = None,
     sinks: Array | None = None,
+    causal: bool = False,
 ) -> Array:
     """Returns the loss of the dense warm-up as [sequence, token]: KL(attention, indexer) over all visible entries.
 
@@ -113,15 +119,16 @@ def dense_loss(
     ) -> Array:
         own_key = indexer.key.astype(jnp.float32)  # The blocks add up its gradient in this type.
 
-        def block(own_query: Array, weights: Array, visible: Visible, attended: Visible, query: Array) -> Array:
-            summed = attention_weights(query, key, as_mask(attended, key.shape[1]), sinks).sum((2, 3))
+        def block(needed: int, own: Array, weights: Array, visible: Visible, attended: Visible, query: Array) -> Array:
+            summed = summed_probabilities(query, key[:, :needed], as_mask(attended, needed), sinks)
             if members is not None:
                 summed = jax.vmap(lambda rows, members: rows.at[:, members].get(mode="clip").sum(2))(summed, members)
-            scores = _scores(own_query, own_key.astype(dtype), weights)
-            return _divergence(over_head_shards(summed, wide, rules), scores, as_mask(visible, own_key.shape[1]))
+            scores = _scores(own, own_key[:, : summed.shape[2]].astype(dtype), weights)
+            return _divergence(over_head_shards(summed, wide, rules), scores, as_mask(visible, summed.shape[2]))
 
-        elements = max(key.shape[1] * query.shape[2], own_key.shape[1] * indexer.query.shape[2])
-        return by_query_blocks(block, (indexer.query, indexer.weights, visible, attended, query), elements, target)
+        per_query = indexer.query, indexer.weights, visible, attended, query
+        heads = max(query.shape[2], indexer.query.shape[2])
+        return against_all_entries(block, per_query, key.shape[1], heads, target, causal)
 
     tokens = PartitionSpec(*wide[:2])
     specs = [_specs(tokens), tokens, tokens, wide, key_spec, PartitionSpec(wide[0]), PartitionSpec(wide[2])]
@@ -136,8 +143,8 @@ def _specs(tokens: PartitionSpec) -> Indexer:
 
 def _scores(query: Array, key: Array, weights: Array) -> Array:
     """Returns scores [sequence, token, entry]. `key` has a dimension for the token if each query has its own keys."""
-    equation = "bqhd,bqkd->bqhk" if key.ndim == 4 else "bqhd,bkd->bqhk"
-    products = jnp.einsum(equation, query, key, preferred_element_type=jnp.float32)
+    rows = query if key.ndim == 4 else jax.lax.collapse(query, 1, 3)
+    products = jnp.einsum("...id,...kd->...ik", rows, key).reshape(*query.shape[:3], -1)
     return (jax.nn.relu(products) * weights[..., None]).sum(2)
 
 

@@ -2,24 +2,29 @@
 
 An entry is whatever has a key: a token, or a group of tokens that were compressed into one. `chosen` always means
 int32 [sequence, token, count], which holds the numbers of distinct entries in any order, and -1 in unused places.
+`causal` always promises that the entries are the queries' own tokens, and that no query sees a later one.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from maxtext.kernels.embedding import on_gpus, segment_sum
+from maxtext.kernels.blocked_attention import KEEP_WEIGHTS_UP_TO
 from maxtext.kernels.target import Target
 from maxtext.parallel.rules import Rules
 
-FEWEST_QUERIES = 16
+FEWEST_QUERIES, MOST_QUERIES = 16, 512
 # The number of elements in a block's largest array. A CPU's blocks should stay in its cache.
 CPU_BLOCK_ELEMENTS, BLOCK_ELEMENTS = 2**20, 2**28
+# Causal attention skips the entries after each span of queries. Spans are unrolled, so compile time grows with them.
+SHORTEST_SPAN, MOST_SPANS = 128, 4
 
 
 class Visible(NamedTuple):
@@ -50,49 +55,47 @@ def spread(values: Array, chosen: Array, entries: int) -> Array:
     return jax.vmap(jax.vmap(row))(values, places)
 
 
-def gathered(table: Array, chosen: Array, dtype: Any, rules: Rules) -> Array:
-    """Returns the chosen rows of table [sequence, entry, ...] as [sequence, token, count, ...] in `dtype`.
-
-    Unused places get a row that the caller must mask. The table should be float32, as its gradient is summed in its
-    type. On a GPU that sum has a fixed order.
-    """
-    sequences, entries = table.shape[:2]
-    rows = chosen.clip(min=0) + entries * jnp.arange(sequences)[:, None, None]
-    flat = _rows(sequences * entries, dtype, on_gpus(rules), table.reshape(sequences * entries, -1), rows)
-    return flat.reshape(*chosen.shape, *table.shape[2:])
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _rows(count: int, dtype: Any, in_order: bool, table: Array, rows: Array) -> Array:
-    return table.astype(dtype).at[rows].get(mode="promise_in_bounds")
-
-
-def _rows_backward(count: int, dtype: Any, in_order: bool, rows: Array, gradient: Array) -> tuple[Array, None]:
-    vectors = gradient.reshape(rows.size, -1).astype(jnp.float32)
-    return (segment_sum if in_order else jax.ops.segment_sum)(vectors, rows.ravel(), count), None
-
-
-_rows.defvjp(lambda *arguments: (_rows(*arguments), arguments[-1]), _rows_backward)
-
-
-def by_query_blocks(function: Callable[..., Any], per_query: Sequence[Any], elements: int, target: Target) -> Any:
+def by_query_blocks(
+    function: Callable[..., Any], per_query: Sequence[Any], elements: int, target: Target, keeps: bool = False
+) -> Any:
     """Calls `function` on blocks of the arrays [sequence, token, ...] in `per_query`, and joins its results.
 
-    `elements` is the size of the function's largest array for one query. The backward pass recomputes each block.
+    `elements` is the size of the function's largest array for one query. The backward pass recomputes each block,
+    unless the caller `keeps` their intermediate results.
     """
     sequences, length = jax.tree.leaves(per_query)[0].shape[:2]
     budget = CPU_BLOCK_ELEMENTS if target.tuning.platform == "cpu" else BLOCK_ELEMENTS
-    size = max(FEWEST_QUERIES, 2 ** (budget // (sequences * elements)).bit_length() // 2)
+    size = min(max(2 ** (budget // (sequences * elements)).bit_length() // 2, FEWEST_QUERIES), MOST_QUERIES)
+    block = function if keeps else jax.checkpoint(function, prevent_cse=length <= size)
     if length <= size:
-        return jax.checkpoint(function)(*per_query)
+        return block(*per_query)
 
     def split(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2), mode="edge")
         return x.reshape(sequences, -1, size, *x.shape[2:]).swapaxes(0, 1)
 
-    block = jax.checkpoint(lambda arrays: function(*arrays), prevent_cse=False)
-    results = jax.lax.map(block, jax.tree.map(split, tuple(per_query)))
+    results = jax.lax.map(lambda arrays: block(*arrays), jax.tree.map(split, tuple(per_query)))
     return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length], results)
+
+
+def against_all_entries(
+    function: Callable[..., Any], per_query: Sequence[Any], entries: int, heads: int, target: Target, causal: bool
+) -> Any:
+    """Runs `by_query_blocks` for a function that scores every entry with each head.
+
+    The function's first argument is the number of leading entries that its queries need. That is all of them, unless
+    attention is `causal` and this device has whole sequences.
+    """
+    length = jax.tree.leaves(per_query)[0].shape[1]
+    skips = causal and length == entries
+    step = SHORTEST_SPAN * -(-length // (SHORTEST_SPAN * MOST_SPANS)) if skips else length
+    keeps = target.tuning.platform == "cpu" and entries <= KEEP_WEIGHTS_UP_TO
+    results = []
+    for start in range(0, length, step):
+        needed = min(start + step, length) if skips else entries
+        span = jax.tree.map(itemgetter(np.s_[:, start : start + step]), per_query)
+        results.append(by_query_blocks(partial(function, needed), span, needed * heads, target, keeps))
+    return jax.tree.map(lambda *spans: jnp.concatenate(spans, axis=1), *results)
 
 
 def dividing(rules: Rules, spec: PartitionSpec, shape: Sequence[int]) -> PartitionSpec:

@@ -32,10 +32,20 @@ class Projected(NamedTuple):
     rope_key: Array | None = None  # In latent attention, the end of the key, which has one head and takes RoPE.
 
 
+class Latents(NamedTuple):
+    """Latent attention's operands before RoPE, and before keys and values are projected into heads."""
+
+    narrow_query: Array  # [sequence, token, rank]: the input of the queries' last projection.
+    query: Array  # [sequence, token, head, dim]
+    key_value: Array  # [sequence, token, rank], after its norm.
+    rope_key: Array  # [sequence, token, 1, dim]
+
+
 def project(part: Attention, weights: Any, x: Array, context: Context) -> Projected:
     model, options = part.sized, part.model.attention_options
     if model.latent:
-        return _project_latent(model, weights, x, context)
+        projected = expanded(model, weights, latents(model, weights, x, context), context)
+        return projected._replace(gate=weights.gate(x, context) if model.attention_gate else None)
     names = [name for name in ("query", "key", "value", "gate") if name in part.table]
     flat = dict(zip(names, project_together(x, context, *(getattr(weights, name) for name in names)), strict=True))
 
@@ -86,20 +96,26 @@ def positioned(
     return query.astype(projected.value.dtype), key.astype(projected.value.dtype)
 
 
-def _project_latent(model: ModelSpec, weights: Any, x: Array, context: Context) -> Projected:
+def latents(model: ModelSpec, weights: Any, x: Array, context: Context) -> Latents:
     """Projects as multi-head latent attention does: through narrow ranks, with one RoPE key for all heads."""
-    latent, heads = model.latent, (*x.shape[:2], model.query_heads, -1)
+    latent = model.latent
     assert latent
     if latent.query_rank:
         narrow_query, narrow = project_together(x, context, weights.query_down, weights.key_value_down)
-        query = weights.query_up(weights.query_rank_norm(narrow_query), context)
+        narrow_query = weights.query_rank_norm(narrow_query)
+        query = weights.query_up(narrow_query, context)
     else:
-        query, narrow = weights.query(x, context), weights.key_value_down(x, context)
+        narrow_query, query, narrow = x, weights.query(x, context), weights.key_value_down(x, context)
     narrow, rope_key = jnp.split(narrow, [latent.key_value_rank], axis=-1)
-    both = weights.key_value_up(weights.key_value_norm(narrow), context).reshape(heads)
-    key, value = jnp.split(both, [model.head_dim - latent.rope_dim], axis=-1)
-    gate = weights.gate(x, context) if model.attention_gate else None
-    return Projected(query.reshape(heads), key, value, gate, rope_key[:, :, None])
+    query = query.reshape(*x.shape[:2], model.query_heads, -1)
+    return Latents(narrow_query, query, weights.key_value_norm(narrow), rope_key[:, :, None])
+
+
+def expanded(model: ModelSpec, weights: Any, narrow: Latents, context: Context) -> Projected:
+    """Projects the vector that the heads share into each head's key and value."""
+    both = weights.key_value_up(narrow.key_value, context).reshape(*narrow.query.shape[:3], -1)
+    key, value = jnp.split(both, [model.head_dim - narrow.rope_key.shape[-1]], axis=-1)
+    return Projected(narrow.query, key, value, rope_key=narrow.rope_key)
 
 
 def _mix(
