@@ -15,7 +15,7 @@ from tests.utils.families import FOLDER, check_prefixes, check_replay, settings,
 from tests.utils.test_helpers import column, command, program, tiny_config, train
 
 SPARSE = {"attention_type": "mla", "q_lora_rank": 12, "kv_lora_rank": 10, "fold_query_scale": False}
-SPARSE |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5, "use_indexer": True}
+SPARSE |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 2, "use_indexer": True}
 SPARSE |= {"indexer_n_heads": 16, "indexer_head_dim": 8, "indexer_topk": 8, "indexer_loss_scaling_factor": 0.5}
 SHARING = {"base_num_decoder_layers": 3, "use_index_share": True, "index_share_pattern": "FSF"}
 STAGES = {
@@ -40,8 +40,9 @@ def check_loss(**settings):
 
     def losses(params):
         keys = jax.random.split(jax.random.key(0), 4)
-        total, (sums, _) = built.loss(bind(built._trained_model, params), batch, keys, fields, totals)
-        return (total - sums["cross_entropy"]) / totals.divisor, sums["cross_entropy"] / totals.divisor
+        total, (_, aux) = built.loss(bind(built._trained_model, params), batch, keys, fields, totals)
+        own = 0.5 * aux["indexer_loss"].values.sum()
+        return own / totals.divisor, (total - own) / totals.divisor
 
     def in_numpy(params):
         logits, divergences = zip(*(reference.run(config, params, each[:-1]) for each in documents), strict=True)
@@ -54,7 +55,7 @@ def check_loss(**settings):
         found, gradient = jax.jit(jax.value_and_grad(losses, has_aux=True))(params)
     params = jax.tree.map(np.float64, params)
     np.testing.assert_allclose(found, in_numpy(params), rtol=1e-4)
-    assert {name for name in gradient if np.abs(gradient[name]).max() > 1e-6} == {n for n in params if ".indexer." in n}
+    assert {name for name in gradient if gradient[name].any()} == {n for n in params if ".indexer." in n}
     direction = {name: random.normal(size=x.shape) * (".indexer." in name) for name, x in params.items()}
     after, before = (in_numpy({n: params[n] + step * direction[n] for n in params})[0] for step in (1e-7, -1e-7))
     slope = sum((gradient[name] * direction[name]).sum() for name in params)
@@ -105,6 +106,7 @@ def replay_gathering(family, folder, **more):
 @pytest.mark.parametrize("axes", [("fsdp", "tensor", "context"), ("pipeline", "tensor_sequence", "context")])
 def test_gathering_gives_transformers_results_too(axes, tmp_path, eight_devices):
     mesh = {"ici_fsdp_parallelism": 1} | {f"ici_{axis}_parallelism": 2 for axis in axes}
+    mesh |= {"pipeline_parallel_layers": 2} if "pipeline" in axes else {}  # The first layer has no experts.
     eight_devices(replay_gathering, "glm_moe_dsa", tmp_path, **mesh, per_device_batch_size=0.25, scan_layers=True)
 
 
