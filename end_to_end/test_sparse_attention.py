@@ -6,13 +6,15 @@ import jax
 import numpy as np
 import pytest
 
+from maxtext import export
 from maxtext.data.batch import assemble
 from maxtext.inspection.flops import matmul_flops
 from maxtext.models.weights import bind
+from maxtext.specs import sparse
 from tests.models.test_transformer import random_params
 from tests.reference import sparse_attention as reference
 from tests.utils.families import FOLDER, check_prefixes, check_replay, settings, tensors
-from tests.utils.test_helpers import column, command, program, tiny_config, train
+from tests.utils.test_helpers import column, program, tiny_config, train
 
 SPARSE = {"attention_type": "mla", "q_lora_rank": 12, "kv_lora_rank": 10, "fold_query_scale": False}
 SPARSE |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 2, "use_indexer": True}
@@ -57,9 +59,9 @@ def check_loss(**settings):
     np.testing.assert_allclose(found, in_numpy(params), rtol=1e-4)
     assert {name for name in gradient if gradient[name].any()} == {n for n in params if ".indexer." in n}
     direction = {name: random.normal(size=x.shape) * (".indexer." in name) for name, x in params.items()}
-    after, before = (in_numpy({n: params[n] + step * direction[n] for n in params})[0] for step in (1e-7, -1e-7))
+    after, before = (in_numpy({n: params[n] + step * direction[n] for n in params})[0] for step in (1e-9, -1e-9))
     slope = sum((gradient[name] * direction[name]).sum() for name in params)
-    np.testing.assert_allclose(slope, (after - before) / 2e-7, rtol=2e-3)
+    np.testing.assert_allclose(slope, (after - before) / 2e-9, rtol=2e-3)  # A longer step could change a choice.
 
 
 @pytest.mark.on_request("each takes about 10 seconds", except_for=["gathered", "long warm-up"])
@@ -81,7 +83,7 @@ def test_a_warm_up_moves_only_the_indexer_and_an_untrained_indexer_does_not_deca
 
     def moved(name, **more):
         rows = train(tmp_path / name, *settings(case), opt_type="adamw", learning_rate=0.003, **more)
-        command("export", tmp_path / name / "run", tmp_path / name / "hf")
+        export.main([None, tmp_path / name / "run", tmp_path / name / "hf"])
         before, after = tensors(case / "hf"), tensors(tmp_path / name / "hf")
         return rows, {name for name in before if not np.array_equal(before[name], after[name])}
 
@@ -94,8 +96,6 @@ def test_a_warm_up_moves_only_the_indexer_and_an_untrained_indexer_does_not_deca
 
 
 def replay_gathering(family, folder, **more):
-    from maxtext.specs import sparse
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sparse.MASKED_UP_TO, "cpu", 1)
         check_replay(FOLDER / family, folder, **more)

@@ -39,7 +39,7 @@ def forward(part: SparseAttention, weights: Any, x: Array, context: Context) -> 
     if context.cache is None and (x.shape[1] <= layer.top_k or (loss and not loss.sparse)):
         query, key, value = _heads(part, weights, narrow, context)
         mixed = attend_densely(query, key, value, context.segments, None, None, target, sinks)
-        divergence = loss and dense_loss(indexer, visible, query, key, target, sinks=sinks, causal=True)
+        divergence = dense_loss(indexer, visible, query, key, target, sinks=sinks, causal=True) if loss else None
     else:
         if layer.has_indexer:
             shared[CHOSEN] = choose(indexer, visible, layer.top_k, target, causal=context.cache is None)
@@ -50,12 +50,13 @@ def forward(part: SparseAttention, weights: Any, x: Array, context: Context) -> 
             mixed, probabilities = sparse_attention(
                 *_heads(part, weights, narrow, context), chosen, target, sinks, causal=True
             )
-        divergence = loss and sparse_loss(indexer, chosen, probabilities, target, causal=True)
+        assert probabilities is not None
+        divergence = sparse_loss(indexer, chosen, probabilities, target, causal=True) if loss else None
 
     value = output(weights, mixed, weights.gate(x, context) if model.attention_gate else None, context)
-    losses = (
-        {"indexer_loss": Loss(divergence * jnp.array(part.loss_shares)[context.number], loss.weight)} if loss else {}
-    )
+    losses = {}
+    if loss and divergence is not None:
+        losses["indexer_loss"] = Loss(divergence * jnp.array(part.loss_shares)[context.number], loss.weight)
     return Output(value, losses, shared={name: shared[name] for name in part.shares()})
 
 
