@@ -90,6 +90,12 @@ attention_multiplier: auto          # Or they are multiplied by this.
 temperature_tuning: false           # Without RoPE, queries grow by 1 + attn_scale * ln(1 + (position + 1) // floor_scale).
 temperature_floor_scale: 8192
 temperature_attn_scale: 0.1
+query_position_scale: 0.0           # In every layer, queries grow by 1 + this * ln(1 + position // query_position_period).
+query_position_period: 8192
+num_kv_shared_layers: 0             # The last so many layers reuse the keys and values of the last earlier G or L layer.
+use_double_wide_mlp: false          # Those layers have an MLP of twice the width.
+hidden_size_per_layer_input: 0      # Positive: each token has an embedding of this size for every layer, as in Gemma 4 E2B.
+vocab_size_per_layer_input: 0       # The rows of that table. 0 is vocab_size.
 attn_logits_soft_cap: 0.0
 attention_pattern: G                # Repeated over the layers: G sees all earlier tokens, L a sliding window, and K is linear
                                     # attention, of delta_type. A - is no mixer. Plug-ins add other letters.

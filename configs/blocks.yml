@@ -101,6 +101,21 @@ smollm3:
 granite:
   fold_query_scale: false
   normalize_embedding_logits: false
+phi3:
+  fold_query_scale: false
+ministral3:
+  fold_query_scale: false
+minimax_m2:
+  use_qk_norm: true
+  qk_norm_scope: projection
+  routed_score_func: sigmoid
+  routed_bias: true
+glm4_moe_lite:
+  attention_type: mla
+  fold_query_scale: false
+  rope_pair_layout: neighbours
+  routed_score_func: sigmoid
+  routed_bias: true
 olmoe:
   use_qk_norm: true
   qk_norm_scope: projection

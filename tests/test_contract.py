@@ -30,7 +30,7 @@ class Echo(Part):
     def shares(self):
         return {"echo": Buffer(self.model.emb_dim)}
 
-    def initial_shared(self, embedded, context):
+    def initial_shared(self, weights, embedded, context):
         return {"echo": embedded}
 
     def forward(self, weights, x, context):

@@ -51,6 +51,8 @@ def test_a_packed_document_gets_transformers_logits_and_the_weights_come_back(fa
         *[("llama4-17b-128e", "Llama4"), ("deepseek3-671b", "DeepseekV3"), ("kimi-k2-1t", "DeepseekV3")],
         *[("qwen3-next-80b-a3b", "Qwen3Next"), ("qwen3.5-9b", "Qwen3_5"), ("qwen3.5-35b-a3b", "Qwen3_5Moe")],
         *[("olmo-hybrid-7b", "OlmoHybrid"), ("kimi-linear-48b-a3b", "KimiLinear")],
+        *[("gemma4-e2b", "Gemma4"), ("phi4-14b", "Phi3"), ("ministral3-8b", "Ministral3")],
+        *[("minimax-m2.5", "MiniMaxM2"), ("glm4.7-flash", "Glm4MoeLite")],
     ],
 )
 def test_a_preset_exports_as_its_publishers_class(preset, name):
@@ -83,8 +85,10 @@ def test_the_older_forms_of_fields_mean_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("gemma4_text", {"hidden_size_per_layer_input": 8}, "hidden_size_per_layer_input=8"),
-        ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers=2"),
+        ("gemma4_edge", {"vocab_size_per_layer_input": 64}, "vocab_size_per_layer_input must be at least"),
+        ("gemma4_edge", {"num_kv_shared_layers": 5}, "num_kv_shared_layers=5 leaves a G or an L layer no earlier"),
+        ("phi3", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type=longrope is not supported"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type=per_head"),
         ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"num_hidden_layers": 5}, "layer_types has 4 entries for num_hidden_layers=5"),
@@ -118,5 +122,3 @@ def test_maxtexts_command_lines_mean_what_they_do_there():
     deepseek = config("model_name=deepseek3-671b", *keys.split(), "n_routing_groups=8", "topk_routing_group=4")
     assert deepseek.attention_scale == pytest.approx(0.1352, abs=1e-4)  # 1.3689 squared, over the root of 192.
     assert tiny_config(decoder_block="llama4", nope_layer_interval=2, chunk_attn_window_size=8).layer_pattern == "LG"
-    with pytest.raises(InputError, match="hidden_size_per_layer_input"):
-        config("model_name=gemma4-e2b")

@@ -244,12 +244,11 @@ refused:
     attention_output_dim=-1 attn_res_block_size=12
     compress_ratios ds41_engram_layers ds41_index_source_layers ds41_kv_source_layers engram_layers full_attn_layers
     hc_count=4
-    hidden_size_per_layer_input=0 mhc_expansion_rate=1
-    moba=false num_kv_shared_layers=0
+    mhc_expansion_rate=1
+    moba=false
     qk_norm_with_scale=true rope_min_timescale=1
-    trainable_position_size=-1 use_double_wide_mlp=false
+    trainable_position_size=-1
     use_indexer=false use_m3_model=false use_mrope=false use_ple_layer=false use_untrainable_positional_embedding=false
-    vocab_size_per_layer_input=0
 
 refused_with:
   attention_type=mla: >

@@ -8,9 +8,6 @@ from maxtext.configs.files import CONFIGS, Setting, Settings
 from maxtext.errors import InputError, accessing, brief, suggestion
 from maxtext.storage import access, hub
 
-# MaxText's presets of families that we have, with the feature that we lack.
-UNBUILT = dict.fromkeys(("gemma4-e2b", "gemma4-e4b"), "per-layer embeddings (hidden_size_per_layer_input)")
-
 
 def preset_files(beside: Path) -> dict[str, Path]:
     """Returns the presets by name, from models/ beside the config file, one folder up, the package, then the cwd."""
@@ -34,8 +31,6 @@ def model_settings(name: str, beside: Path) -> Settings:
         if name.endswith("-Instruct") and str(values.get("tokenizer_path")).startswith("meta-llama/Llama-3.1-"):
             values["tokenizer_path"] += "-Instruct"
         return {key: Setting(value, f"from model_name={name}") for key, value in values.items()}
-    if name in UNBUILT:
-        raise InputError(f"model_name={name} has {UNBUILT[name]}, which this trainer does not build.")
     with accessing(f"model_name={brief(name)}"):
         if hub.names_a_model(name):
             return huggingface.model_settings(name)

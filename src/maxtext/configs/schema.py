@@ -27,7 +27,9 @@ from maxtext.configs.fields import (
     TokensOrZero,
 )
 from maxtext.layers.delta_rule.keys import DeltaKeys
+from maxtext.layers.kv_sharing.keys import KvSharingKeys
 from maxtext.layers.moe.keys import ExpertKeys, Routing
+from maxtext.layers.per_layer_embedding.keys import PerLayerEmbeddingKeys
 from maxtext.storage.paths import resolve_parents, user_path
 
 Dtype = Literal["bfloat16", "float32"]
@@ -87,6 +89,8 @@ class Run(Plugins):
 class Architecture(
     DeltaKeys,
     ExpertKeys,
+    KvSharingKeys,
+    PerLayerEmbeddingKeys,
 ):
     """Holds the keys that a named model fixes."""
 

@@ -10,6 +10,7 @@ from maxtext.kernels.convolution import silu_convolution as convolution_kernel
 from maxtext.kernels.embedding import embed_tokens
 from maxtext.layers.attention.keys import RopeSpec
 from maxtext.layers.attention.rope import rotation
+from maxtext.layers.mlp.forward import ACTIVATIONS
 from maxtext.models.context import Context
 from maxtext.models.norm import unit_rms as unit_rms
 
@@ -19,6 +20,11 @@ def embed(table: Array, ids: Array, context: Context, scale: float = 1.0, dtype:
     rules = context.target.rules
     vectors = embed_tokens(table, ids, rules) * scale
     return rules.place_stream(vectors.astype(dtype or vectors.dtype))
+
+
+def activation(name: str, x: Array) -> Array:
+    """Applies one of the functions that mlp_activations can name."""
+    return ACTIVATIONS[name](x)
 
 
 def rope(x: Array, context: Context, theta: float = 10_000.0) -> Array:

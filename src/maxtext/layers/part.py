@@ -87,6 +87,10 @@ class Part:
         """Returns the table of the weights that the part has in each layer."""
         return {}
 
+    def model_weights(self) -> Table:
+        """Returns the table of the weights that the model has only once, for `initial_shared` or a residual scheme."""
+        return {}
+
     def forward(self, weights: Any, x: Any, context: Any) -> Any:
         """Maps x [sequence, token, emb] to an array like it, or to an `Output` with such a value."""
         raise NotImplementedError
@@ -102,8 +106,8 @@ class Part:
         """Returns the arrays, for one token, that the part passes to later layers through `Output.shared`."""
         return {}
 
-    def initial_shared(self, embedded: Any, context: Any) -> Mapping[str, Any]:
-        """Returns the values of shared arrays before the first layer. The others start as zeros."""
+    def initial_shared(self, weights: Any, embedded: Any, context: Any) -> Mapping[str, Any]:
+        """Returns the values of shared arrays before the first layer, given `model_weights`. Others start as 0."""
         return {}
 
     def ropes(self) -> Iterable[Hashable]:
@@ -219,12 +223,9 @@ class Router(Part):
 class Residual(Part):
     """A residual scheme, which decides what each sublayer reads and how its output joins the residual stream.
 
-    The stream is any pytree of arrays [sequence, token, ...]. Each sublayer has its own copy of `weights`.
+    The stream is any pytree of arrays [sequence, token, ...]. Each sublayer has its own copy of `weights`, and
+    `start` and `finish` get `model_weights`.
     """
-
-    def model_weights(self) -> Table:
-        """Returns the table of the weights that `start` and `finish` get, which the model has only once."""
-        return {}
 
     def start(self, weights: Any, x: Any, context: Any) -> Any:
         """Makes the stream from the embedded tokens."""

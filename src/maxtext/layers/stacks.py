@@ -52,11 +52,15 @@ def shared_buffers(model: ModelSpec) -> dict[str, Buffer]:
     return {name: buffer for part, _ in all_parts(model) for name, buffer in part.shares().items()}
 
 
+@lru_cache(maxsize=64)
 def outer_table(model: ModelSpec) -> Table:
     """Returns the table of the weights that are in no layer."""
     table = {**Embedding(model).table, **Head(model).table}
     if of_residual := checked_table(residual_of(model).model_weights):
         table["residual"] = of_residual
+    for part in stacks(model).values():
+        if not isinstance(part, Residual) and (own := checked_table(part.model_weights)):
+            table[part.name] = own
     return table
 
 

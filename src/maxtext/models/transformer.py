@@ -93,7 +93,7 @@ class Transformer(Declared):
         }
         for part in stacks(spec).values():
             with registry.plugin_errors():
-                shared |= part.initial_shared(x, context)
+                shared |= part.initial_shared(getattr(self, part.name, None), x, context)
         return Carry(self._start_stream(x, context), shared)
 
     def finish(self, carry: Carry, context: Context) -> Array:

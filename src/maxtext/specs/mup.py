@@ -6,7 +6,7 @@ forward pass, and docs/mup.md has the table of all rules.
 
 from maxtext.configs.schema import Optimization
 from maxtext.layers.delta_rule.spec import DeltaRule
-from maxtext.layers.stacks import stacks
+from maxtext.layers.stacks import all_weights, stacks
 from maxtext.specs.model import ModelSpec
 
 FIXED_DIMENSIONS = ("one", "tap", "choice", "head")  # These have a number for each expert or head, and not a vector.
@@ -15,16 +15,15 @@ FIXED_DIMENSIONS = ("one", "tap", "choice", "head")  # These have a number for e
 def matrices(model: ModelSpec) -> dict[str, bool]:
     """Returns the weights that sum over a dimension which grows, each with whether its output grows too."""
     found = {}
-    for stack, part in stacks(model).items():
-        fixed = (
-            (*FIXED_DIMENSIONS, "rank") if isinstance(part, DeltaRule) else FIXED_DIMENSIONS
-        )  # KDA's rank is a head's size.
-        for name, entry in part.entries.items():
-            names = [each for each in entry.sizes if each != "expert"]
-            if entry.multiplies and len(names) == 2:
-                inputs, outputs = reversed(names) if names[0] == "one" else names
-                if inputs not in fixed:
-                    found[f"layers.{stack}.{name}"] = outputs not in fixed
+    delta_stacks = tuple(f"layers.{name}." for name, part in stacks(model).items() if isinstance(part, DeltaRule))
+    for name, (entry, _) in all_weights(model).items():
+        # KDA's rank is a head's size.
+        fixed = (*FIXED_DIMENSIONS, "rank") if name.startswith(delta_stacks) else FIXED_DIMENSIONS
+        names = [each for each in entry.sizes if each != "expert"]
+        if entry.multiplies and len(names) == 2:
+            inputs, outputs = reversed(names) if names[0] == "one" else names
+            if inputs not in fixed:
+                found[name] = outputs not in fixed
     return found
 
 

@@ -164,6 +164,9 @@ def _query_scale(model: ModelSpec, weights: Any, layer: AttentionSpec, positions
     if (temperature := model.attention_options.temperature) and not layer.rope:
         floor, size = temperature
         scale *= 1 + size * jnp.log1p((positions + 1) // floor)[:, :, None, None]
+    if by_position := model.attention_options.position_scale:
+        period, size = by_position
+        scale *= 1 + size * jnp.log1p(positions // period)[:, :, None, None]
     return scale
 
 

@@ -31,6 +31,8 @@ class AttentionKeys(LatentKeys):
     temperature_tuning: bool
     temperature_floor_scale: Count
     temperature_attn_scale: float
+    query_position_scale: float
+    query_position_period: Count
     use_attention_gate: bool
     attention_gate_bias: bool
     use_scalable_softmax: bool
@@ -164,6 +166,7 @@ def _needs(config: AttentionKeys) -> Needs:
     yield "rope_type=llama3.1", config.rope_type == "llama3.1", "rope_use_scale"
     yield "RoPE", config.rope_type != "nope", "nope_layer_interval nope_layers rope_pair_layout partial_rotary_factor"
     yield "temperature_tuning=true", config.temperature_tuning, "temperature_floor_scale temperature_attn_scale"
+    yield "query_position_scale", config.query_position_scale != 0, "query_position_period"
     yield "layers without RoPE", not all(map(config.has_rope, range(config.num_decoder_layers))), "temperature_tuning"
     yield "another rope_type", config.rope_type in ("llama3.1", "yarn"), "rope_factor original_max_position_embeddings"
     yield "rope_type=llama3.1", config.rope_type == "llama3.1", "rope_low_freq_factor rope_high_freq_factor"
@@ -259,10 +262,12 @@ class AttentionOptions:
     clip: float = 0.0
     temperature: tuple[float, float] | None = None  # Without RoPE: the positions in one step of it, and its size.
     gate_bias: bool = False
+    position_scale: tuple[int, float] | None = None  # Like `temperature`, but in every layer.
 
 
 def attention_options(config: AttentionKeys) -> AttentionOptions:
     tuned = config.temperature_tuning and not all(map(config.has_rope, range(config.num_decoder_layers)))
+    by_position = config.query_position_period, config.query_position_scale
     return AttentionOptions(
         bias=config.attention_bias,
         out_bias=config.attention_bias if config.attention_out_bias is None else config.attention_out_bias,
@@ -271,6 +276,7 @@ def attention_options(config: AttentionKeys) -> AttentionOptions:
         clip=config.clip_qkv,
         temperature=(config.temperature_floor_scale, config.temperature_attn_scale) if tuned else None,
         gate_bias=config.use_attention_gate and config.attention_gate_bias,
+        position_scale=by_position if config.query_position_scale else None,
     )
 
 

@@ -1,6 +1,18 @@
 """A mapping for each Hugging Face class, by its model_type. Export tries them in this order."""
 
-from maxtext.convert.huggingface.families import afmoe, deepseek, gated_delta, gemma, gpt_oss, llama4, olmoe3
+from maxtext.convert.huggingface.families import (
+    afmoe,
+    deepseek,
+    gated_delta,
+    gemma,
+    glm4_moe_lite,
+    gpt_oss,
+    llama4,
+    minimax_m2,
+    ministral3,
+    olmoe3,
+    phi3,
+)
 from maxtext.convert.huggingface.families.links import (
     ATTENTION_BIAS,
     MLP_BIAS,
@@ -100,6 +112,8 @@ FAMILIES = {
             same("residual_multiplier", "residual_multiplier", 1),
         ),
     ),
+    "phi3": phi3.FAMILY,
+    "ministral3": ministral3.FAMILY,
     "gemma3_text": gemma.GEMMA3,
     "gemma4_text": gemma.GEMMA4,
     "mixtral": Family(
@@ -158,6 +172,8 @@ FAMILIES = {
         routed=True,
         mtp="layers",
     ),
+    "glm4_moe_lite": glm4_moe_lite.FAMILY,
+    "minimax_m2": minimax_m2.FAMILY,
     "afmoe": afmoe.FAMILY,
     "gpt_oss": gpt_oss.FAMILY,
     "llama4_text": llama4.FAMILY,

@@ -89,7 +89,7 @@ def _write_layers(config: Any, spec: Any) -> Fields:
     global_heads = {"head_dim": config.global_head_dim or spec.head_dim}
     global_heads["num_key_value_heads"] = config.global_num_kv_heads or spec.kv_heads
     listed = {str(number): global_heads for number, letter in enumerate(config.layer_pattern) if letter == "G"}
-    return {"per_layer_config": listed, "hidden_size_per_layer_input": 0}
+    return {"per_layer_config": listed}
 
 
 def _read_experts(fields: Fields) -> Keys:
@@ -106,6 +106,10 @@ def _write_experts(config: Any, spec: Any) -> Fields:
     return {"enable_moe_block": True, **sizes}
 
 
+def _per_layer_vocab_size(config: Any, spec: Any) -> int:
+    return config.vocab_size_per_layer_input or config.vocab_size
+
+
 _THETAS: Fields = {"sliding_attention": {"rope_theta": 10_000}}
 _THETAS["full_attention"] = {"rope_theta": 1_000_000, "rope_type": "proportional", "partial_rotary_factor": 0.25}
 GEMMA4 = Family(
@@ -117,11 +121,22 @@ GEMMA4 = Family(
         same("attention_k_eq_v", "share_kv_projections", False),
         Link(_read_layers, _write_layers),
         Link(_read_experts, _write_experts),
+        same("hidden_size_per_layer_input", "hidden_size_per_layer_input", 0),
+        same("vocab_size_per_layer_input", "vocab_size_per_layer_input", 262_144, _per_layer_vocab_size),
+        same("num_kv_shared_layers", "num_kv_shared_layers", 0),
+        same("use_double_wide_mlp", "use_double_wide_mlp", False),
     ),
     defaults=_DEFAULTS
     | {"sliding_window": 512, "pattern": "LLLLLG", "rope_parameters": _THETAS, "hidden_size_per_layer_input": 256},
     tensors={"experts.": "mlp.experts.", "router.proj.": "mlp.gate.", "mlp.": "mlp.shared_expert."},
     fused="rows",
     routed=None,
-    refused=("hidden_size_per_layer_input", "num_kv_shared_layers"),
+    weights={
+        "per_layer_embedding.table": "model.embed_tokens_per_layer.weight",
+        "per_layer_embedding.projection.kernel": "model.per_layer_model_projection.weight",
+        "per_layer_embedding.norm.scale": "model.per_layer_projection_norm.weight",
+        "per_layer_embedding.gate.kernel": "per_layer_input_gate.weight",
+        "per_layer_embedding.out.kernel": "per_layer_projection.weight",
+        "per_layer_embedding.out_norm.scale": "post_per_layer_input_norm.weight",
+    },
 )

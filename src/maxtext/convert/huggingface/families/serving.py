@@ -52,8 +52,7 @@ def _kimi_linear(fields: Fields) -> Fields:
 
 def _gemma4(fields: Fields) -> Fields:
     full = next(iter(fields["per_layer_config"].values()), fields)
-    sizes = {"global_head_dim": full["head_dim"], "num_global_key_value_heads": full["num_key_value_heads"]}
-    return sizes | {"num_kv_shared_layers": 0}
+    return {"global_head_dim": full["head_dim"], "num_global_key_value_heads": full["num_key_value_heads"]}
 
 
 def _local_theta(fields: Fields) -> Fields:
@@ -96,10 +95,7 @@ _CUSTOMARY: dict[str, Callable[[Fields], Fields]] = {
     "smollm3": _first_windowed,
     "gemma2": lambda fields: {"hidden_act": fields["hidden_activation"], "cache_implementation": "hybrid"},
     "gemma3_text": lambda fields: _local_theta(fields) | {"attn_logit_softcapping": None},
-    "gemma4_text": lambda fields: (
-        {"use_double_wide_mlp": False, "vocab_size_per_layer_input": fields["vocab_size"]}
-        | dict.fromkeys(("num_experts", "top_k_experts", "moe_intermediate_size"))
-    ),
+    "gemma4_text": lambda fields: dict.fromkeys(("num_experts", "top_k_experts", "moe_intermediate_size")),
     "qwen3_moe": lambda fields: {"decoder_sparse_step": 1},
     "qwen3_next": lambda fields: {"decoder_sparse_step": 1},
     "qwen3_5_text": lambda fields: {"attn_output_gate": True},

@@ -67,6 +67,9 @@ _NORM = {"scale": "weight"}
 _PARTS = {
     "attention": ("self_attn", _ATTENTION),
     "global_attention": ("self_attn", _ATTENTION),
+    "reusing_attention": ("self_attn", _ATTENTION),
+    "reusing_global_attention": ("self_attn", _ATTENTION),
+    "wide_mlp": ("mlp", _MLP),
     "delta_attention": ("self_attn", _DELTA_ATTENTION),
     "gated_delta": ("linear_attn", _GATED_DELTA),
     "mlp": ("mlp", _MLP),

@@ -1,0 +1,23 @@
+# GLM-4.7-Flash, without its layer for multi-token prediction
+decoder_block: glm4_moe_lite
+base_emb_dim: 2048
+base_num_decoder_layers: 47
+base_num_query_heads: 20
+vocab_size: 154880
+base_mlp_dim: 10240
+q_lora_rank: 768
+kv_lora_rank: 512
+qk_nope_head_dim: 192
+qk_rope_head_dim: 64
+v_head_dim: 256
+mla_norm_epsilon: 1.0e-6
+rope_max_timescale: 1000000
+first_num_dense_layers: 1
+num_experts: 64
+num_experts_per_tok: 4
+balancing_recipe: deepseek_v3
+base_moe_mlp_dim: 1536
+shared_experts: 1
+routed_scaling_factor: 1.8
+tokenizer_type: huggingface
+tokenizer_path: zai-org/GLM-4.7-Flash

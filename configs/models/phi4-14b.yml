@@ -1,0 +1,12 @@
+# Phi-4
+decoder_block: phi3
+base_emb_dim: 5120
+base_num_decoder_layers: 40
+base_num_query_heads: 40
+base_num_kv_heads: 10
+head_dim: 128
+vocab_size: 100352
+base_mlp_dim: 17920
+rope_max_timescale: 250000
+tokenizer_type: huggingface
+tokenizer_path: microsoft/phi-4

@@ -1,0 +1,1 @@
+"""Gemma's per-layer embeddings: each token has a small vector for every layer, which gates a sublayer there."""
