@@ -55,6 +55,16 @@ CASES = {
     "gemma3": ("Gemma3", {"model_name": "gemma3-27b", "attention_pattern": "LG", **WINDOW}),
     "gemma4": ("Gemma4", GEMMA4 | {"model_name": "gemma4-31b"}),
     "gemma4, routed": ("Gemma4", GEMMA4 | {"model_name": "gemma4-26b", **EXPERTS}),
+    "gemma4, small": (
+        "Gemma4",
+        GEMMA4
+        | {"model_name": "gemma4-e2b", "base_num_decoder_layers": 4, "num_kv_shared_layers": 2, "attention_bias": True}
+        | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 272, "share_kv_projections": True},
+    ),
+    "phi3": ("Phi3", {"model_name": "phi4-14b", "partial_rotary_factor": 0.5, "attention_pattern": "L", **WINDOW}),
+    "ministral3": ("Ministral3", {"model_name": "ministral3-8b", "query_position_period": 16, **SHORT}),
+    "minimax_m2": ("MiniMaxM2", {"model_name": "minimax-m2.5", "routed_bias_update_rate": 0.01, **EXPERTS}),
+    "glm4_moe_lite": ("Glm4MoeLite", {"model_name": "glm4.7-flash", "q_lora_rank": 20, **LATENT}),
     "glm4_moe": ("Glm4Moe", {"model_name": "glm4.5-air", "n_routing_groups": 2, "topk_routing_group": 1, **BIASED}),
     "afmoe": ("Afmoe", {"model_name": "trinity-large", "base_num_decoder_layers": 4, **BIASED, **WINDOW}),
     "gpt_oss": ("GptOss", {"model_name": "gpt-oss-20b", **EXPERTS, **WINDOW, **SHORT}),

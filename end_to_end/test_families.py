@@ -11,8 +11,8 @@ MESHES = {
     "expert": {"ici_fsdp_parallelism": 1, "ici_expert_parallelism": 2, "ici_tensor_parallelism": 4},
 }
 ROUTED = ("olmoe", "gemma4_text", "glm4_moe", "afmoe", "gpt_oss", "llama4_text", "qwen3_next", "qwen3_5_moe_text")
-ROUTED += ("deepseek_v3", "kimi_linear")
-FIRST_LAYER_IS_DENSE = ("glm4_moe", "afmoe", "deepseek_v3", "kimi_linear")
+ROUTED += ("deepseek_v3", "kimi_linear", "minimax_m2", "glm4_moe_lite")
+FIRST_LAYER_IS_DENSE = ("glm4_moe", "afmoe", "deepseek_v3", "kimi_linear", "glm4_moe_lite")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -29,7 +29,8 @@ def test_a_packed_document_gets_transformers_logits_and_the_weights_come_back(fa
     np.testing.assert_allclose(found[0, 7:87], wanted, atol=1e-4)
 
     # The publisher and the servers call Kimi Linear's dense layer mlp, although transformers does not save it so.
-    theirs = {name.replace(".0.block_sparse_moe.", ".0.mlp."): tensor for name, tensor in tensors(source).items()}
+    dense = ".0.block_sparse_moe." if family == "kimi_linear" else ".0.mlp."
+    theirs = {name.replace(dense, ".0.mlp."): tensor for name, tensor in tensors(source).items()}
     assert counts.parameters(built.spec) == sum(tensor.size for tensor in theirs.values())
     ours = exported(save(tmp_path / "run", built.config, params), tmp_path / "out", "--tokenizer", "none")
     assert ours.keys() == theirs.keys()

@@ -54,12 +54,16 @@ PUBLISHED = {
     "gpt-oss-20b": 20_914_757_184,
     "gpt-oss-120b": 116_829_156_672,
     "qwen3-next-80b-a3b": 79_674_391_296,
+    "phi4-14b": 14_659_507_200,
     "olmo-hybrid-7b": 7_430_870_688,
     # With the routing biases, which transformers holds as buffers.
     "deepseek3-671b": 671_026_404_352 + 58 * 256,
     "kimi-k2-1t": 1_026_408_209_408 + 60 * 384,
     "kimi-linear-48b-a3b": 49_122_675_072 + 26 * 256,
+    "minimax-m2.5": 228_689_748_992 + 62 * 256,
+    "glm4.7-flash": 29_943_390_976 + 46 * 64,
     # Without their vision towers.
+    "ministral3-8b": 8_489_553_920,
     "qwen3.5-9b": 8_953_803_264,
     "qwen3.5-35b-a3b": 34_660_610_688,
     "qwen3.5-397b-a17b": 396_346_350_336,
@@ -68,6 +72,8 @@ PUBLISHED = {
     "gemma3-27b": 27_009_346_304,
     "gemma4-26b": 25_233_141_760 + 30,  # And each layer's scalar, which transformers holds as a buffer.
     "gemma4-31b": 30_697_345_280 + 60,
+    "gemma4-e2b": 4_628_569_344 + 35,
+    "gemma4-e4b": 7_463_013_376 + 42,
     "llama4-17b-16e": 107_769_861_120,
     "llama4-17b-128e": 400_711_848_960,
 }
