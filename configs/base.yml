@@ -54,7 +54,7 @@ feed_forward_pattern: ""            # Repeated over the layers: D is a dense blo
                                     # first_num_dense_layers and interleave_moe_layer_step decide.
 extra_sublayers: []                 # Plug-ins' parts that layers have besides a mixer and a feed-forward block.
 mlp_activations: [silu, linear]     # One for each input projection, multiplied: silu, gelu (tanh form), relu,
-                                    # sigmoid, linear.
+                                    # relu2 (its square), sigmoid, linear. With one entry, there is no gate.
 mlp_activations_limit: -1.0         # Positive: clamp the gate's input from above, and the other from both sides.
 swiglu_alpha: 0.0                   # Positive: sigmoid stands for x * sigmoid(alpha * x).
 swiglu_offset: 0.0                  # Added to what the gate multiplies.
@@ -98,7 +98,7 @@ hidden_size_per_layer_input: 0      # Positive: each token has an embedding of t
 vocab_size_per_layer_input: 0       # The rows of that table. 0 is vocab_size.
 attn_logits_soft_cap: 0.0
 attention_pattern: G                # Repeated over the layers: G sees all earlier tokens, L a sliding window, and K is linear
-                                    # attention, of delta_type. A - is no mixer. Plug-ins add other letters.
+                                    # attention, of delta_type. M is Mamba-2. A - is no mixer. Plug-ins add other letters.
 attention_type: global              # local_sliding or chunk makes every layer L. mla makes G and L layers latent.
 sliding_window_size: 0              # Tokens that an L layer sees, its own included.
 chunk_attn_window_size: 0           # Or an L layer sees its own chunk of this size. With no L, layers with RoPE are L.
@@ -156,6 +156,17 @@ gdn_allow_negative_eigenvalues: false
 gdn_norm_epsilon: auto              # auto is normalization_layer_epsilon.
 gdn_initial_steps: []               # [low,high]: heads start with steps of decay in this range. [] is softplus(1).
 
+# ---- Architecture: Mamba-2 (M layers) ----
+mamba_num_heads: auto               # auto makes the heads together twice as wide as the model.
+mamba_head_dim: 64
+mamba_state_dim: 128
+mamba_num_groups: 1                 # The heads of a group share B and C, and are normalized together.
+mamba_conv_taps: 4
+mamba_conv_bias: true
+mamba_projection_bias: false        # Biases in the input and output projections.
+mamba_min_step: 0.0                 # Limits on the time step, after its softplus.
+mamba_max_step: auto                # auto is no limit.
+
 # ---- Architecture: mixture of experts ----
 num_experts: 1                      # More than 1 routes every layer after the dense ones.
 num_experts_per_tok: 1
@@ -166,6 +177,8 @@ shared_experts: 0                   # Experts that every token uses, at the mode
 base_shared_mlp_dim: -1             # The hidden width of each. -1 is that of a routed expert.
 shared_expert_gate: false           # Multiply their output by a sigmoid of the token.
 moe_latent_dim: 0                   # Routed experts work at this width. 0 is the model's.
+moe_latent_bias: false              # Biases in the projections to that width and back.
+routed_mlp_bias: true               # false leaves the routed experts out of mlp_bias.
 router_type: linear                 # What scores the experts: linear, normed, or a plug-in's.
 routed_score_func: softmax          # softmax or sigmoid.
 norm_topk_prob: true                # Make the weights of a token's experts sum to 1.
@@ -434,6 +447,7 @@ use_tokamax_kda: auto               # Tokamax's kernel for KDA. auto: on v6e and
 check_kernels: true                 # On accelerators, compare the kernels with their references before the first step.
 kda_chunk_size: auto                # A power of two. 1 is the plain recurrence. auto: 64, or 32 on a CPU.
 gdn_chunk_size: 64                  # For Gated DeltaNet: a power of two, or 1 for the recurrence.
+mamba_chunk_size: auto              # 1 is the plain recurrence. auto: 128, or 64 on a CPU.
 scan_layers: auto
 num_vocab_tiling: auto              # Parts of a sequence whose logits exist at one time. 1 is the plain loss.
 vocab_tiling_seq_major: false       # A tile is a span of positions in all sequences, and not a run of consecutive tokens.

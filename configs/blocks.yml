@@ -147,3 +147,19 @@ olmo_hybrid:
   gdn_allow_negative_eigenvalues: true
   gdn_norm_epsilon: 1.0e-5
   gdn_initial_steps: [0.001, 0.1]
+nemotron_h:
+  attention_pattern: M-M-M-G-
+  feed_forward_pattern: -D
+  rope_type: nope
+  fold_query_scale: false
+  mlp_activations: [relu2]
+  shared_experts: 1
+  routed_score_func: sigmoid
+  routed_bias: true
+  routed_mlp_bias: false
+granite_hybrid:
+  attention_pattern: MMMMMGMMMM
+  rope_type: nope
+  fold_query_scale: false
+  normalize_embedding_logits: false
+  shared_experts: 1

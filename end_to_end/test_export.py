@@ -35,6 +35,8 @@ LATENT = {"kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_h
 DEEPSEEK = {"model_name": "deepseek3-671b", "q_lora_rank": 20, "mla_norm_epsilon": 1e-6, **LATENT, **SHORT}
 GDN = {"gdn_num_key_heads": 2, "gdn_num_value_heads": 6, "gdn_key_head_dim": 4, "gdn_value_head_dim": 10}
 GDN |= {"attention_pattern": "KG"}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 12, "mamba_state_dim": 6, "mamba_num_groups": 2, "mamba_conv_taps": 3}
+MAMBA |= {"mamba_projection_bias": True, "mamba_min_step": 0.6, "mamba_chunk_size": 8, "attention_pattern": "MG"}
 CASES = {
     "llama3.1": ("Llama", {"model_name": "llama3.1-8b", **SHORT}),
     "llama, tied, schedule-free": ("Llama", {"logits_via_embedding": True, "opt_type": "schedule_free_adamw"}),
@@ -87,6 +89,19 @@ CASES = {
     "qwen3_5_moe": ("Qwen3_5Moe", GDN | {"model_name": "qwen3.5-35b-a3b", "mtp_num_layers": 1, **EXPERTS}),
     "olmo_hybrid": ("OlmoHybrid", GDN | {"model_name": "olmo-hybrid-7b"}),
     "olmo_hybrid with RoPE": ("OlmoHybrid", GDN | {"model_name": "olmo-hybrid-7b", "rope_type": "default"}),
+    "nemotron_h": (
+        "NemotronH",
+        MAMBA
+        | {"model_name": "nemotron3-nano-30b-a3b", "base_num_decoder_layers": 4, "base_shared_mlp_dim": 24, **EXPERTS}
+        | {"attention_pattern": "M-G-", "feed_forward_pattern": "-E-D", "mlp_bias": True, "moe_latent_bias": True}
+        | {"moe_latent_dim": 8, "n_routing_groups": 2, "topk_routing_group": 1},
+    ),
+    "granitemoehybrid, dense with RoPE": (
+        "GraniteMoeHybrid",
+        MAMBA
+        | {"model_name": "granite-4.0-h-small", "num_experts": 1, "num_experts_per_tok": 1, "rope_type": "default"}
+        | {"balancing_recipe": "none", "attention_bias": True, "mamba_conv_bias": False, "mamba_max_step": 0.8},
+    ),
     "olmoe3": ("Olmo3Moe", OLMOE3 | {"base_num_decoder_layers": 3, "attention_pattern": "KKG"}),
     "olmoe3 with RoPE": (
         "Olmo3Moe",

@@ -241,6 +241,7 @@ for _category, _name, _target in (
     ("mixer", "G", "layers.attention.spec:Attention"),
     ("mixer", "L", "layers.attention.spec:Attention"),
     ("mixer", "K", "layers.delta_rule.spec:DeltaRule"),
+    ("mixer", "M", "layers.mamba.spec:Mamba"),
     ("feed_forward", "mlp", "layers.mlp.spec:Mlp"),
     ("feed_forward", "moe", "layers.moe.spec:MixtureOfExperts"),
     ("router", "linear", "layers.moe.spec:LinearRouter"),

@@ -56,7 +56,9 @@ PUBLISHED = {
     "qwen3-next-80b-a3b": 79_674_391_296,
     "phi4-14b": 14_659_507_200,
     "olmo-hybrid-7b": 7_430_870_688,
+    "granite-4.0-h-small": 32_207_337_984,
     # With the routing biases, which transformers holds as buffers.
+    "nemotron3-nano-30b-a3b": 31_577_937_344 + 23 * 128,
     "deepseek3-671b": 671_026_404_352 + 58 * 256,
     "kimi-k2-1t": 1_026_408_209_408 + 60 * 384,
     "kimi-linear-48b-a3b": 49_122_675_072 + 26 * 256,

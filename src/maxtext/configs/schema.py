@@ -28,6 +28,7 @@ from maxtext.configs.fields import (
 )
 from maxtext.layers.delta_rule.keys import DeltaKeys
 from maxtext.layers.kv_sharing.keys import KvSharingKeys
+from maxtext.layers.mamba.keys import MambaKeys
 from maxtext.layers.moe.keys import ExpertKeys, Routing
 from maxtext.layers.per_layer_embedding.keys import PerLayerEmbeddingKeys
 from maxtext.storage.paths import resolve_parents, user_path
@@ -88,6 +89,7 @@ class Run(Plugins):
 
 class Architecture(
     DeltaKeys,
+    MambaKeys,
     ExpertKeys,
     KvSharingKeys,
     PerLayerEmbeddingKeys,
@@ -522,6 +524,7 @@ class Speed(Data, RematKeys, Splash, Splitting, Matmuls):
     check_kernels: bool
     kda_chunk_size: Annotated[Count, Field(le=256)] | None
     gdn_chunk_size: Annotated[Count, Field(le=256)]
+    mamba_chunk_size: Annotated[Count, Field(le=1024)] | None
     scan_layers: bool | None
     num_vocab_tiling: Count | None
     vocab_tiling_seq_major: bool

@@ -46,14 +46,14 @@ def delayed(x: Array, count: int, context: Context, name: str) -> list[Array]:
     return [jnp.where(positions >= back, joined[:, count - back :][:, :length], 0) for back in range(count + 1)]
 
 
-def silu_convolution(x: Array, taps: Array, context: Context, name: str) -> Array:
+def silu_convolution(x: Array, taps: Array, context: Context, name: str, bias: Array | None = None) -> Array:
     """Applies a causal depthwise convolution with taps [channel, 1, tap] to x [sequence, token, channel], then SiLU.
 
     During generation, the earlier tokens come from the cache's entry `name`, which must be Buffer(taps - 1, channels).
     """
     if context.cache is None:
-        return convolution_kernel(x, taps, context.positions)
-    return with_cached(name, lambda joined: convolution_kernel(joined, taps, None), x, context)
+        return convolution_kernel(x, taps, context.positions, bias)
+    return with_cached(name, lambda joined: convolution_kernel(joined, taps, None, bias), x, context)
 
 
 def with_cached(name: str, function: Callable[[Array], Array], x: Array, context: Context) -> Array:

@@ -150,6 +150,13 @@ class Part:
         """Returns the bytes that a token needs in the backward pass, besides the saved activations."""
         return 0.0
 
+    def moved_elements(self) -> float | None:
+        """Returns the numbers that a mixer reads and writes for a token outside matmuls, forward and backward.
+
+        With None, the planner counts the mixer as attention, or with the letter K as the delta rule.
+        """
+        return None
+
     # How it is sharded and named.
 
     def named_splits(self, config: Speed) -> Splits:

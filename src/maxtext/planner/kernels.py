@@ -5,6 +5,7 @@ The terms are those that `train_compile` reports. The counts were read from prog
 
 from typing import NamedTuple
 
+from maxtext.layers.stacks import part_of
 from maxtext.planner.job import Workload
 from maxtext.specs.model import MIXER
 
@@ -75,7 +76,10 @@ def _elements(job: Workload, delta_share: float) -> float:
     total += HIDDEN_UNITS[len(model.activations)] * shape.widths["mlpwi_1"]
     attention = (QUERIES_AND_KEYS + QK_NORM * bool(model.qk_norm)) * (model.query_heads + model.kv_heads)
     attention = attention * model.head_dim + ATTENTION_OUTPUT * model.query_heads * model.value_dim
-    total += (1 - delta_share) * attention
+    mixers = [part_of(model, each) for layer in model.layers for each in layer.sublayers if each.role == MIXER]
+    stated = [elements for part in mixers if (elements := part.moved_elements()) is not None]
+    total += ((len(mixers) - len(stated)) / shape.layers - delta_share) * attention + sum(stated) / shape.layers
+    total -= RESIDUAL_STREAM / 2 * model.emb_dim * sum(len(each.sublayers) == 1 for each in model.layers) / shape.layers
     total += (DISPATCHED + EXCHANGED * (job.ways["ep"] > 1)) * shape.dispatched
     if delta := model.delta:
         total += delta_share * DELTA_RULE[delta.scalar_decay] * delta.heads * (delta.key_dim + delta.value_dim)

@@ -12,7 +12,7 @@ from maxtext.configs.fields import Count, Fraction, Integer, Natural, Needs, Non
 from maxtext.layers.attention.latent_keys import LatentKeys
 from maxtext.layers.sizes import Sizes
 
-BUILT_IN_LETTERS = "GLK-"
+BUILT_IN_LETTERS = "GLKM-"
 PLAIN_ROPES = ("default", "proportional")
 YARN_FACTOR = 40  # With rope_factor=auto.
 NOT_LATENT = ("use_qk_norm", "use_v_norm", "clip_qkv", "global_head_dim", "global_num_kv_heads", "share_kv_projections")

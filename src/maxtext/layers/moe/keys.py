@@ -19,6 +19,8 @@ class ExpertKeys(MlpKeys):
     base_shared_mlp_dim: Integer
     shared_expert_gate: bool
     moe_latent_dim: Natural
+    moe_latent_bias: bool
+    routed_mlp_bias: bool
     router_type: Name
     routed_score_func: Literal["", "softmax", "sigmoid"]
     norm_topk_prob: bool
@@ -68,7 +70,7 @@ class ExpertKeys(MlpKeys):
         return "D" in self.feed_forward_letters
 
     def problems(self) -> Iterator[str]:
-        return _problems(self, cast(Routing, self), len(self.mlp_activations))  # A whole config has both groups.
+        return _problems(self, cast(Routing, self))  # A whole config has both groups.
 
     def needs(self) -> Needs:
         return _needs(self)
@@ -84,7 +86,7 @@ class Routing(Group):
     eos_token_id: Natural | None
 
 
-def _problems(config: ExpertKeys, routing: Routing, activations: int) -> Iterator[str]:
+def _problems(config: ExpertKeys, routing: Routing) -> Iterator[str]:
     if config.num_experts_per_tok > config.num_experts:
         yield f"num_experts_per_tok={config.num_experts_per_tok} must not exceed num_experts={config.num_experts}."
     elif config.feed_forward_pattern and bool(config.routed_layers) != (config.num_experts > 1):
@@ -93,8 +95,6 @@ def _problems(config: ExpertKeys, routing: Routing, activations: int) -> Iterato
         all_dense = config.first_num_dense_layers >= config.num_decoder_layers
         key = "first_num_dense_layers" if all_dense else "interleave_moe_layer_step"
         yield f"{key}={getattr(config, key)} leaves no layer for the experts. Lower it."
-    elif config.num_experts > 1 and activations != 2:
-        yield "Experts are gated, so mlp_activations needs two entries."
     if config.num_experts > 1 and (groups := config.n_routing_groups) > 1:
         size, uneven = divmod(config.num_experts, groups)
         if uneven or size < 2:
@@ -136,6 +136,8 @@ def _needs(config: ExpertKeys) -> Needs:
     yield "num_experts above 1", config.num_experts > 1, " ".join([*own, "capacity_factor", "use_random_routing"])
     yield 'feed_forward_pattern=""', not config.feed_forward_pattern, "first_num_dense_layers interleave_moe_layer_step"
     yield "shared_experts", config.shared_experts > 0, "base_shared_mlp_dim shared_expert_gate"
+    yield "moe_latent_dim", config.moe_latent_dim > 0, "moe_latent_bias"
+    yield "mlp_bias=true", config.mlp_bias, "routed_mlp_bias"
     yield "routed_bias=true", config.routed_bias, "routed_bias_form"
     yield "n_routing_groups above 1", config.n_routing_groups > 1, "topk_routing_group"
 
@@ -157,6 +159,8 @@ class MoeSpec:
     weights_on_input: bool = False
     beside_mlp: bool = False  # The shared experts are a whole MLP, and the two branches have norms of their own.
     shared_gate: bool = False
+    latent_bias: bool = False
+    expert_biases: bool = False
 
 
 @dataclass(frozen=True)
@@ -195,6 +199,8 @@ def moe_of(config: ExpertKeys, router: Use) -> MoeSpec:
         weights_on_input=config.routed_weights_on_input,
         beside_mlp=config.moe_beside_mlp,
         shared_gate=config.shared_expert_gate and config.shared_experts > 0,
+        latent_bias=config.moe_latent_bias and config.moe_latent_dim > 0,
+        expert_biases=config.mlp_bias and config.routed_mlp_bias,
     )
 
 

@@ -75,7 +75,7 @@ def expert_weights(model: ModelSpec, moe: MoeSpec) -> Table:
     if len(model.activations) == 1:
         del matrices["gate"]
     table = {f"{name}_kernel": matrix for name, matrix in matrices.items()}
-    if model.mlp_options.bias:
+    if moe.expert_biases:
         widened, narrowed = (
             Weight(Init(), expert=moe.experts, mlp=hidden),
             Weight(Init(), expert=moe.experts, channel=width),
@@ -93,8 +93,8 @@ def moe_weights(model: ModelSpec, moe: MoeSpec) -> Table:
     if moe.beside_mlp:
         table |= {name: Norm(model.emb_dim) for name in ("shared_norm", "routed_in_norm", "routed_out_norm")}
     if moe.latent_dim:
-        table["latent_down"] = Projection("mlpwi_1", embed=model.emb_dim, latent=moe.latent_dim)
-        table["latent_up"] = Projection("mlpwo", latent=moe.latent_dim, embed=model.emb_dim)
+        table["latent_down"] = Projection("mlpwi_1", bias=moe.latent_bias, embed=model.emb_dim, latent=moe.latent_dim)
+        table["latent_up"] = Projection("mlpwo", bias=moe.latent_bias, latent=moe.latent_dim, embed=model.emb_dim)
     return table
 
 

@@ -12,9 +12,15 @@ from maxtext.convert.huggingface.families import (
     ministral3,
     olmoe3,
     phi3,
+    gpt_oss,
+    granite_hybrid,
+    llama4,
+    nemotron_h,
+    olmoe3,
 )
 from maxtext.convert.huggingface.families.links import (
     ATTENTION_BIAS,
+    GRANITE_MULTIPLIERS,
     MLP_BIAS,
     ROPE_FLAGS,
     SIZES,
@@ -106,10 +112,7 @@ FAMILIES = {
             *_LLAMA,
             *MLP_BIAS,
             windows(),
-            same("embedding_multiplier", "embedding_multiplier", 1, lambda config, spec: spec.scales.embedding),
-            same("attention_multiplier", "attention_multiplier", 1, lambda config, spec: spec.scales.query),
-            same("logits_scaling", "logits_scaling", 1, lambda config, spec: 1 / spec.scales.logits),
-            same("residual_multiplier", "residual_multiplier", 1),
+            *GRANITE_MULTIPLIERS,
         ),
     ),
     "phi3": phi3.FAMILY,
@@ -183,5 +186,7 @@ FAMILIES = {
     "qwen3_5_text": gated_delta.QWEN3_5,
     "qwen3_5_moe_text": gated_delta.QWEN3_5_MOE,
     "olmo_hybrid": gated_delta.OLMO_HYBRID,
+    "nemotron_h": nemotron_h.FAMILY,
+    "granitemoehybrid": granite_hybrid.FAMILY,
 }
 ALIASES = {"kimi_k2": "deepseek_v3"}  # Publishers' names for one of those classes.

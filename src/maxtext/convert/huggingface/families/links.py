@@ -39,6 +39,12 @@ ATTENTION_BIAS = (
     same("attention_bias", "attention_bias", False, lambda config, spec: bool(spec.attention_options.bias)),
 )
 MLP_BIAS = (same("mlp_bias", "mlp_bias", False, lambda config, spec: bool(spec.mlp_options.bias)),)
+GRANITE_MULTIPLIERS = (
+    same("embedding_multiplier", "embedding_multiplier", 1, lambda config, spec: spec.scales.embedding),
+    same("attention_multiplier", "attention_multiplier", 1, lambda config, spec: spec.scales.query),
+    same("logits_scaling", "logits_scaling", 1, lambda config, spec: 1 / spec.scales.logits),
+    same("residual_multiplier", "residual_multiplier", 1),
+)
 
 
 def activation(name: str = "hidden_act", known: dict[str, str] = ACTIVATIONS) -> Link:

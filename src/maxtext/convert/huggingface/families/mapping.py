@@ -81,6 +81,12 @@ class Family:
         tensor = self.weights.get(listed_as(weight))
         return f"model.layers.{{layer}}.{tensor}" if tensor and weight.startswith("layers.") else tensor
 
+    def saved_name(self, tensor: str) -> str:
+        """Returns the name that the class's files have for a tensor that may be named as it is in memory."""
+        for held, own in self.in_memory_names.items():
+            tensor = tensor.replace(held, own)
+        return tensor
+
     def write(self, config: Any, spec: Any) -> Fields:
         """Returns the fields of config.json for a config and its model spec."""
         return {name: value for link in self.links for name, value in link.write(config, spec).items()}

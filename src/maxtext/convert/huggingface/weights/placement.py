@@ -89,20 +89,24 @@ def locations_of(name: str, template: str, model: ModelSpec, family: Family, fus
     for at, tensor in np.ndenumerate(tensors):
         location = replace(usual, tensor=str(tensor))
         if fused and "{expert}" in template and model.moe:
-            location = _fused(location, fused, (at[1], tensors.shape[1]), model.moe.mlp_dim)
+            location = _fused(
+                location, fused, (at[1], tensors.shape[1]), model.moe.mlp_dim, len(model.activations) == 2
+            )
         depth = model.owners[weight.partition(".")[0]][at[0]] - len(model.layers) if at else -1
         if depth >= 0:
             mtp_name = mtp_tensor_name(family.mtp, len(model.layers), depth, location.tensor.split(".", 3)[3])
             locations[at] = mtp_name and replace(location, tensor=mtp_name)
         else:
-            locations[at] = location
+            locations[at] = replace(location, tensor=family.saved_name(location.tensor))
     return locations
 
 
-def _fused(location: TensorLocation, how: str, expert: tuple[int, int], width: int) -> TensorLocation:
+def _fused(location: TensorLocation, how: str, expert: tuple[int, int], width: int, gated: bool) -> TensorLocation:
     """Moves one expert's location into the tensor that holds all experts, in the layout `how` of FUSED."""
     half = next((number for number, role in enumerate(("gate", "up")) if f".{role}_proj." in location.tensor), None)
     whole = ("down_proj" if half is None else "gate_up_proj") + ("" if location.transposed else "_bias")
+    if half is not None and not gated:
+        half, whole = None, whole.removeprefix("gate_")
     run = 1 if how == "interleaved" else width
     share = None if half is None else AxisShare(half * run, run, 2 * run)
     return TensorLocation(
