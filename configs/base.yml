@@ -100,6 +100,7 @@ attn_logits_soft_cap: 0.0
 attention_pattern: G                # Repeated over the layers: G sees all earlier tokens, L a sliding window, and K is linear
                                     # attention, of delta_type. M is Mamba-2. A - is no mixer. Plug-ins add other letters.
 attention_type: global              # local_sliding or chunk makes every layer L. mla makes G and L layers latent.
+                                    # compressed gives every layer a window and the entries of compress_ratios.
 sliding_window_size: 0              # Tokens that an L layer sees, its own included.
 chunk_attn_window_size: 0           # Or an L layer sees its own chunk of this size. With no L, layers with RoPE are L.
 global_head_dim: 0                  # The head size of G layers. 0 is head_dim.
@@ -166,12 +167,22 @@ mamba_conv_bias: true
 mamba_projection_bias: false        # Biases in the input and output projections.
 mamba_min_step: 0.0                 # Limits on the time step, after its softplus.
 mamba_max_step: auto                # auto is no limit.
+# ---- Architecture: compressed attention and hyper-connections (docs/deepseek_v4.md) ----
+compress_ratios: []                 # Repeated over the layers: the tokens that make one entry. 0 is only the window.
+sparse_compress_ratio: 4            # Layers with this ratio have overlapping entries, among which an indexer chooses.
+compressed_rope_max_timescale: 160000  # Theta of the layers with entries.
+o_groups: 0                         # The output projection first narrows each of this many groups of heads
+o_lora_rank: 0                      # to this width.
+mhc_expansion_rate: 1               # Above 1: this many residual streams, with manifold-constrained hyper-connections.
+sinkhorn_iterations: 20             # They make the matrix that mixes the streams doubly stochastic.
+mhc_epsilon: 1.0e-6                 # Added to the weights that read and mix the streams, and to those iterations' divisors.
 
 # ---- Architecture: mixture of experts ----
 num_experts: 1                      # More than 1 routes every layer after the dense ones.
 num_experts_per_tok: 1
 base_moe_mlp_dim: -1                # The hidden width of an expert. -1 is base_mlp_dim.
 first_num_dense_layers: 0
+first_num_hash_layers: 0            # In this many first layers, a fixed table of token ids chooses the experts.
 interleave_moe_layer_step: 1        # Only the last of each so many layers is routed.
 shared_experts: 0                   # Experts that every token uses, at the model's full width.
 base_shared_mlp_dim: -1             # The hidden width of each. -1 is that of a routed expert.
@@ -180,7 +191,7 @@ moe_latent_dim: 0                   # Routed experts work at this width. 0 is th
 moe_latent_bias: false              # Biases in the projections to that width and back.
 routed_mlp_bias: true               # false leaves the routed experts out of mlp_bias.
 router_type: linear                 # What scores the experts: linear, normed, or a plug-in's.
-routed_score_func: softmax          # softmax or sigmoid.
+routed_score_func: softmax          # softmax, sigmoid, or sqrtsoftplus for the square root of the softplus.
 norm_topk_prob: true                # Make the weights of a token's experts sum to 1.
 routed_scaling_factor: 1.0          # A factor on those weights. auto is num_experts_per_tok.
 routed_bias: false                  # A bias on the choice of experts, not on their weights.

@@ -77,6 +77,17 @@ qwen3_next:
   use_attention_gate: true
   shared_experts: 1
   shared_expert_gate: true
+deepseek4:
+  attention_type: compressed
+  base_num_kv_heads: 1
+  attention_sink: true
+  use_indexer: true
+  fold_query_scale: false
+  rope_pair_layout: neighbours
+  local_rope_scaling: false
+  mhc_expansion_rate: 4
+  routed_score_func: sqrtsoftplus
+  routed_bias: true
 qwen3_5:
   attention_pattern: KKKG
   delta_type: gdn

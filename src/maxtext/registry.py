@@ -252,6 +252,8 @@ for _category, _name, _target in (
     ("sublayer", "per_layer_embedding", "layers.per_layer_embedding.spec:PerLayerEmbedding"),
     ("sublayer", "layer_scalar", "layers.residual.spec:LayerScalar"),
     ("residual", "plain", "layers.residual.spec:PlainResidual"),
+    ("residual_variant", "mhc", "layers.hyper_connections.spec:ManifoldHyperConnections"),
+    ("mixer_variant", "compressed_attention", "layers.compressed_attention.spec:CompressedAttention"),
     ("objective", "cross_entropy", "specs.objective:Objective"),
     *(("optimizer", name, f"optimizers.{name}:build") for name in _OPTIMIZERS),
     *(("schedule", name, f"optimizers.schedules:{name}") for name in ("cosine", "linear", "wsd", "constant")),

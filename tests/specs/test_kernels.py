@@ -26,7 +26,10 @@ def tuned(chip, settings, has_tokamax=True, devices=8, nodes=1):
 def test_every_preset_has_fused_kernels(chip):
     for path in (CONFIGS / "models").glob("*.yml"):
         tuning = tuned(chip, f"model_name={path.stem}")
-        assert tuning.attention == "tokamax", path.stem
+        if path.stem.startswith("deepseek4"):  # Tokamax's GPU kernel cannot compute compressed attention.
+            assert (tuning.attention, tuning.kernel("attention")) == ("", "compressed")
+        else:
+            assert tuning.attention == "tokamax", path.stem
         assert tuning.experts in (None, "tokamax"), path.stem
 
 

@@ -64,6 +64,9 @@ PUBLISHED = {
     "kimi-linear-48b-a3b": 49_122_675_072 + 26 * 256,
     "minimax-m2.5": 228_689_748_992 + 62 * 256,
     "glm4.7-flash": 29_943_390_976 + 46 * 64,
+    # With those biases and the tables of hash routing. DeepSeek states 284B and 1.6T.
+    "deepseek4-284b": 284_334_567_511,
+    "deepseek4-1600b": 1_572_999_528_803,
     # Without their vision towers.
     "ministral3-8b": 8_489_553_920,
     "qwen3.5-9b": 8_953_803_264,

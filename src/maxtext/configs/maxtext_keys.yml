@@ -113,7 +113,7 @@ no_effect:
     audio_decoder_stop_check_interval audio_max_mel_frames audio_output_path audio_path audio_placeholder
     autoregressive_decode_assert batch_split_factor block_diffusion_canvas_policy block_diffusion_logit_alignment
     block_diffusion_mask_id block_diffusion_min_noise causal_block_size
-    compressed_rope_max_timescale compute_axis_order constant_bound_config conv_chunksize_for_audio conv_stride_for_vit
+    compute_axis_order constant_bound_config conv_chunksize_for_audio conv_stride_for_vit
     convert_checkpoint_if_possible csa_qk_head_chunk_size csa_teacher_two_pass d_model_for_audio data_template_path
     dcn_bandwidth_burst dcn_bandwidth_interface dcn_bandwidth_latency debug_converter deepstack_visual_indexes_for_vit
     default_prompt distill_alpha distill_alpha_end distill_alpha_schedule distill_beta distill_beta_end
@@ -127,7 +127,7 @@ no_effect:
     elastic_global_batch_size_mode elastic_hbm_budget_fraction elastic_max_per_device_batch_size elastic_max_retries
     elastic_min_slice_count elastic_nominal_per_device_batch_size elastic_simulate_job_devices elastic_snapshot_interval
     elastic_timeout_seconds enable_dp_attention enable_dropout enable_expert_parallel enable_llm_inference_pool
-    enable_mhc_lite enable_model_warmup enable_prefix_caching encoder_attention_heads_for_audio
+    enable_model_warmup enable_prefix_caching encoder_attention_heads_for_audio
     encoder_ffn_dim_for_audio encoder_layers_for_audio engram engram_head_dim engram_kernel_size engram_max_ngram_size
     engram_num_heads engram_seed engram_vocab_bases first_phase_ragged_buffer_factor formatting_func_kwargs
     formatting_func_path free_kv_cache_during_weight_sync freeze_audio_encoder_params freeze_vision_encoder_params
@@ -156,8 +156,8 @@ no_effect:
     ming_vae_sliding_window mllog_file moba_chunk_size moba_topk mrope_section mtc_data_parallelism multi_sampling
     multi_tier_checkpointing_backup_interval_minutes multi_tier_checkpointing_backup_interval_steps n_window_for_audio
     n_window_infer_for_audio ngram_size ngram_vocab_size_base num_attention_heads_for_vit num_channels_for_vit
-    num_conv_layers_for_audio num_hidden_layers_for_vit num_mel_bins_for_audio num_position_embeddings_for_vit o_groups
-    o_lora_rank offline_data_dir out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit
+    num_conv_layers_for_audio num_hidden_layers_for_vit num_mel_bins_for_audio num_position_embeddings_for_vit
+    offline_data_dir out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit
     pixel_shuffle_ratio_for_vit ple_conv_kernel_size ple_embed_dim ple_eos_token_id ple_layer_id ple_seed
     posemb_type_for_vit position_id_per_seconds prefill_cache_axis_order prefill_cache_dir prefill_chunk_size
     prefill_slice prefix_caching_dram_byte prefix_caching_hbm_byte projector_dropout_for_vit projector_input_dim_for_vit
@@ -165,7 +165,7 @@ no_effect:
     qwix_bwd_weight_grad_tile_count qwix_multipass_tile_size remat_policy_for_vit replicator_backup_interval_minutes
     reshape_q retry_dropless_first_steps return_log_prob ring_scan_unroll rollout_backend rollout_fp8_moe
     rollout_tensor_parallelism rollout_weight_dtype rope_theta_for_vit scale_embedding_for_audio
-    sinkhorn_iterations spatial_merge_size_for_vit split_ngram_parts
+    spatial_merge_size_for_vit split_ngram_parts
     stack_prefill_result_cache standalone_checkpointer_drop_page_cache_before_restore
     standalone_checkpointer_enable_restore_in_loop standalone_checkpointer_per_step_interval
     standalone_checkpointer_start_from_checkpoint stop_strings student_overrides student_params_to_update
@@ -217,7 +217,7 @@ refused:
     target_eval_loss=0.0 training_objective=causal_lm use_audio=false use_chat_template=false
     use_dpo=false use_grpo use_multimodal=false
   this form of routing or of experts is not supported: >
-    eval_ragged_buffer_factor=-1.0 first_num_hash_layers=0 kda_gate_lower_bound=-5.0
+    eval_ragged_buffer_factor=-1.0 kda_gate_lower_bound=-5.0
     kda_lower_bound=-5.0 log_moe_bias_norms=false moe_expert_input_dim=-1 moe_intermediate_size
     moe_log_max_load_ratio=false moe_quantize_combine_bwd_method moe_quantize_combine_fwd_method
     moe_quantize_dispatch_bwd_method moe_quantize_dispatch_fwd_method moe_quantize_token_all_gather=false
@@ -242,10 +242,12 @@ refused:
     tensors_to_offload using_pipeline_parallelism
   this model feature is not supported: >
     attention_output_dim=-1 attn_res_block_size=12
-    compress_ratios ds41_engram_layers ds41_index_source_layers ds41_kv_source_layers engram_layers full_attn_layers
+    ds41_engram_layers ds41_index_source_layers ds41_kv_source_layers engram_layers full_attn_layers
     hc_count=4
     mhc_expansion_rate=1
     moba=false
+    hidden_size_per_layer_input=0
+    moba=false num_kv_shared_layers=0
     qk_norm_with_scale=true rope_min_timescale=1
     trainable_position_size=-1
     use_indexer=false use_m3_model=false use_mrope=false use_ple_layer=false use_untrainable_positional_embedding=false
@@ -253,6 +255,8 @@ refused:
 refused_with:
   attention_type=mla: >
     rope_interleave=true
+  decoder_block=deepseek4: >
+    enable_mhc_lite=false
   delta_type=gdn: >
     gdn_fp8_projections=false inhomogeneous_layer_cycle_interval=4 use_qk_norm_in_gdn=true
   mtp_num_layers: >

@@ -26,9 +26,11 @@ from maxtext.configs.fields import (
     Tokens,
     TokensOrZero,
 )
+from maxtext.layers.compressed_attention.keys import CompressedKeys
 from maxtext.layers.delta_rule.keys import DeltaKeys
 from maxtext.layers.kv_sharing.keys import KvSharingKeys
 from maxtext.layers.mamba.keys import MambaKeys
+from maxtext.layers.hyper_connections.keys import MhcKeys
 from maxtext.layers.moe.keys import ExpertKeys, Routing
 from maxtext.layers.per_layer_embedding.keys import PerLayerEmbeddingKeys
 from maxtext.storage.paths import resolve_parents, user_path
@@ -88,6 +90,8 @@ class Run(Plugins):
 
 
 class Architecture(
+    CompressedKeys,
+    MhcKeys,
     DeltaKeys,
     MambaKeys,
     ExpertKeys,

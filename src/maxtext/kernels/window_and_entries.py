@@ -14,7 +14,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from maxtext.kernels.blocked_attention import MASKED
-from maxtext.kernels.query_blocks import Visible, as_mask, by_query_blocks, dividing, gathered
+from maxtext.kernels.chosen_rows import gatherer
+from maxtext.kernels.query_blocks import Visible, as_mask, by_query_blocks, dividing
 from maxtext.kernels.sparse_attention import Attended, over_head_shards
 from maxtext.kernels.target import Target
 from maxtext.specs.sparse import gathers_entries
@@ -48,6 +49,7 @@ def attend(
         if own < length:
             tokens = jax.lax.dynamic_slice_in_dim(tokens, own * jax.lax.axis_index("context"), own + window - 1, 1)
         tile = min(TILE, own)
+        gather = gatherer(entries, rules) if gathers else None
         entries = entries.astype(jnp.float32) if count else None  # The blocks add up its gradient in this type.
 
         def block(query: Array, band: Array, positions: Array, seen: Any) -> Attended:
@@ -55,9 +57,8 @@ def attend(
             back = jnp.arange(tile)[:, None] + window - 1 - jnp.arange(band.shape[2])
             parts = [("btkd", band, (back >= 0) & (back < window) & (back <= positions[..., None]))]
             flat = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), seen)
-            if gathers:
-                rows = gathered(entries, flat, query.dtype, rules)
-                parts.append(("btqkd", rows.reshape(*seen.shape, dim), seen >= 0))
+            if gather:
+                parts.append(("btqkd", gather(flat).reshape(*seen.shape, dim), seen >= 0))
             elif count:
                 parts.append(("bkd", entries.astype(query.dtype), as_mask(flat, count).reshape(*positions.shape, -1)))
             output, weights = _joint_softmax(query, parts, sinks)
@@ -114,7 +115,7 @@ def _joint_softmax(
 
 def _tiles(x: Array, tile: int) -> Array:
     """Pads x [sequence, token, ...] and splits it into [sequence, tile, token, ...]."""
-    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % tile)] + [(0, 0)] * (x.ndim - 2))
+    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % tile)] + [(0, 0)] * (x.ndim - 2), mode="edge")
     return x.reshape(len(x), -1, tile, *x.shape[2:])
 
 
@@ -126,5 +127,6 @@ def _bands(tokens: Array, window: int, tile: int) -> Array:
     count, steps = -(-(tokens.shape[1] - window + 1) // tile), -(-(window - 1) // tile)
     if count == 1:
         return tokens[:, None]
-    tiles = _tiles(jnp.pad(tokens, [(0, 0), (0, (count + steps) * tile - tokens.shape[1]), (0, 0)]), tile)
+    tokens = jnp.pad(tokens, [(0, 0), (0, (count + steps) * tile - tokens.shape[1]), (0, 0)])
+    tiles = tokens.reshape(len(tokens), count + steps, tile, -1)
     return jnp.concatenate([tiles[:, step : step + count] for step in range(steps + 1)], axis=2)

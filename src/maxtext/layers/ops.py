@@ -41,7 +41,7 @@ def delayed(x: Array, count: int, context: Context, name: str) -> list[Array]:
     if context.cache is None:
         joined = jnp.pad(x, [(0, 0), (count, 0)] + [(0, 0)] * (x.ndim - 2))
     else:
-        joined = _after_cached(name, x, context)
+        joined = after_cached(name, x, context)
     positions = jnp.expand_dims(context.positions, tuple(range(2, x.ndim)))
     return [jnp.where(positions >= back, joined[:, count - back :][:, :length], 0) for back in range(count + 1)]
 
@@ -58,7 +58,7 @@ def silu_convolution(x: Array, taps: Array, context: Context, name: str, bias: A
 
 def with_cached(name: str, function: Callable[[Array], Array], x: Array, context: Context) -> Array:
     """Applies a causal function to x during generation, after the latest tokens in the cache's entry `name`."""
-    joined = _after_cached(name, x, context)
+    joined = after_cached(name, x, context)
     return function(joined)[:, joined.shape[1] - x.shape[1] :]
 
 
@@ -74,7 +74,7 @@ def appended(name: str, x: Array, context: Context) -> Array:
     return context.cache[name]
 
 
-def _after_cached(name: str, x: Array, context: Context) -> Array:
+def after_cached(name: str, x: Array, context: Context) -> Array:
     """Returns x after the cached tokens, and caches the latest. A sequence's real tokens come before its padding."""
     assert context.cache is not None
     earlier = context.cache[name]

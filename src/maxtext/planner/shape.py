@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from maxtext.layers.part import FeedForward, Mixer, Part
+from maxtext.layers.moe.keys import HASH_MOE
+from maxtext.layers.part import FeedForward, Mixer, Part, Residual
 from maxtext.layers.stacks import residual_of, shared_buffers, stacks
 from maxtext.layers.table import ROLES
 from maxtext.specs import counts
@@ -62,9 +63,10 @@ def shape_of(model: ModelSpec) -> Shape:
     weights |= {"out_proj": out, "mlpwi_0": unit * (gates - 1), "mlpwi_1": unit, "mlpwo": unit}
 
     expert = (gates + 1) * (moe.latent_dim or width) * moe.mlp_dim if moe else 0
-    routed, routed_share = expert * moe.experts if moe else 0, share.get("moe", 0.0)
+    mixtures = [name for name in ("moe", HASH_MOE) if name in parts]
+    routed, routed_share = expert * moe.experts if moe else 0, sum(share[name] for name in mixtures)
     largest = max((sum(sizes[name]) for name in mixers), default=0)
-    largest += sum(sizes["moe"]) - routed if moe else max((sum(sizes[name]) for name in blocks), default=0)
+    largest += sum(sizes[mixtures[0]]) - routed if moe else max((sum(sizes[name]) for name in blocks), default=0)
     shared = sum(math.prod(buffer.shape) for buffer in shared_buffers(model).values())
     return Shape(
         model=model,
@@ -72,7 +74,7 @@ def shape_of(model: ModelSpec) -> Shape:
         total=counts.parameters(model),
         active=counts.active_parameters(model),
         tables=(1 if model.tied else 2) * model.vocab_size * width,
-        routed=routed * len(model.owners.get("moe", ())),
+        routed=routed * sum(len(model.owners[name]) for name in mixtures),
         routed_share=routed_share,
         largest_layer=(largest, routed),
         widths=widths,
@@ -81,10 +83,16 @@ def shape_of(model: ModelSpec) -> Shape:
         dispatched=routed_share * moe.top_k * (moe.latent_dim or width) if moe else 0,
         routed_hidden=routed_share * moe.top_k * moe.mlp_dim if moe else 0,
         kept_widths=mean(lambda part: part.kept_widths()),
-        scratch_bytes=max(part.scratch_bytes() for part in parts.values()),
+        scratch_bytes=max(map(_scratch_bytes, parts.values())),
         carry_width=residual_of(model).stream_width() + shared,
         longest_period=max(run.period for run in runs(model.layers)),
     )
+
+
+def _scratch_bytes(part: Part) -> float:
+    """Returns a part's scratch bytes with those of the residual scheme, which are live while the part runs."""
+    is_inside = part.sublayer and part.is_branch and not isinstance(part, Residual)
+    return part.scratch_bytes() + (residual_of(part.model, part.sublayer).scratch_bytes() if is_inside else 0)
 
 
 flops_per_token = lru_cache(maxsize=64)(counts.flops_per_token)

@@ -12,6 +12,7 @@ from maxtext.errors import InputError
 from maxtext.layers.attention.keys import AttentionOptions, attention_options
 from maxtext.layers.attention.latent_keys import LatentSpec, latent_of
 from maxtext.layers.delta_rule.keys import DeltaSpec, delta_of
+from maxtext.layers.hyper_connections.keys import MhcSpec, mhc_of
 from maxtext.layers.mlp.keys import MlpOptions, mlp_options
 from maxtext.layers.moe.keys import MoeSpec, RoutingSpec, moe_of, routing_of
 from maxtext.layers.sizes import ABSENT
@@ -138,6 +139,7 @@ class ModelSpec:
     stated_active_parameters: float | None = None
     attention_options: AttentionOptions = field(default_factory=AttentionOptions)
     mlp_options: MlpOptions = field(default_factory=MlpOptions)
+    mhc: MhcSpec | None = None
     residual_scale: float = 1.0
     latent: LatentSpec | None = None
     mtp_depth: int = 0  # Layers for multi-token prediction, after `layers`.
@@ -258,6 +260,7 @@ def model_spec(config: Model) -> ModelSpec:
         stated_active_parameters=config.stated_active_parameters,
         attention_options=attention_options(config),
         mlp_options=mlp_options(config),
+        mhc=mhc_of(config),
         residual_scale=config.residual_multiplier,
         latent=latent_of(config, epsilon) if config.is_latent else None,
         mtp_depth=config.mtp_num_layers,

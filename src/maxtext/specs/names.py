@@ -11,6 +11,7 @@ from maxtext.layers.table import entries
 from maxtext.specs.model import ModelSpec
 
 ROUTER_BIAS = "layers.moe.router.bias"
+EXPERT_IDS = "layers.hash_moe.router.expert_ids"  # Integers, which are held in float32 and exported as int64.
 OUTER_PATHS = {
     "embedding": "token_embedder/embedding",
     "final_norm.scale": "decoder/decoder_norm/scale",

@@ -18,7 +18,8 @@ MODEL_KEYS = {*Architecture.model_fields, *Routing.model_fields, "fold_query_sca
 MUP_KEYS = ("parametrization", "mup_base_emb_dim", "mup_base_head_dim")
 MODEL_KEYS |= {"mtp_num_layers", "mtp_norm_main_hidden_state", *MUP_KEYS}
 PLAIN_CONFIG = "maxtext.yml"
-SOURCE_ONLY_FIELDS = ("quantization_config", "auto_map", "_name_or_path")  # They were true of the source's files only.
+# These were true of the source's files only.
+SOURCE_ONLY_FIELDS = ("quantization_config", "expert_dtype", "auto_map", "_name_or_path")
 MTP_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")  # Each form's number of such layers.
 KEPT = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "router_aux_loss_coef", "output_router_logits")
 

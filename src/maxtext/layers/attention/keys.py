@@ -39,7 +39,7 @@ class AttentionKeys(LatentKeys):
     query_pre_attn_scalar: Positive | None
     attn_logits_soft_cap: NonNegative | None
     attention_pattern: Annotated[str, BeforeValidator(lambda value: str(value).upper()), Field(pattern="^[-A-Z]+$")]
-    attention_type: Literal["global", "local_sliding", "chunk", "mla"]
+    attention_type: Literal["global", "local_sliding", "chunk", "mla", "compressed"]
     chunk_attn_window_size: Natural
     sliding_window_size: Natural
     global_head_dim: Annotated[Natural, Field(multiple_of=2)]
@@ -174,7 +174,9 @@ def _needs(config: AttentionKeys) -> Needs:
     yield "rope_attention_scaling=true", config.rope_attention_scaling, "rope_attention_factor"
     yield "use_qk_norm=true", config.use_qk_norm, "qk_norm_scope"
     yield "use_attention_gate=true", config.use_attention_gate, "attention_gate_bias"
-    yield "attention_type=mla", config.is_latent, " ".join(LatentKeys.model_fields.keys() - Sizes.model_fields.keys())
+    latent = LatentKeys.model_fields.keys() - Sizes.model_fields.keys()
+    latent -= {"q_lora_rank", "qk_rope_head_dim"} if config.attention_type == "compressed" else set()
+    yield "attention_type=mla", config.is_latent, " ".join(latent)
     yield "rope_type=yarn", config.rope_type == "yarn", "mscale"
     yield "another attention_type", not config.is_latent, "base_num_kv_heads"
     yield "another attention_type", not config.is_latent or "K" in config.layer_pattern, "head_dim"

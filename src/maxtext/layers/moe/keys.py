@@ -8,12 +8,15 @@ from maxtext.configs.fields import Count, Group, Integer, Name, Natural, Needs, 
 from maxtext.layers.mlp.keys import MlpKeys
 from maxtext.registry import Use
 
+HASH_MOE = "hash_moe"  # The stack of the mixtures of experts that have hash routing.
+
 
 class ExpertKeys(MlpKeys):
     num_experts: Count
     num_experts_per_tok: Count
     base_moe_mlp_dim: Integer
     first_num_dense_layers: Natural
+    first_num_hash_layers: Natural
     interleave_moe_layer_step: Count
     shared_experts: Natural
     base_shared_mlp_dim: Integer
@@ -22,7 +25,7 @@ class ExpertKeys(MlpKeys):
     moe_latent_bias: bool
     routed_mlp_bias: bool
     router_type: Name
-    routed_score_func: Literal["", "softmax", "sigmoid"]
+    routed_score_func: Literal["", "softmax", "sigmoid", "sqrtsoftplus"]
     norm_topk_prob: bool
     routed_scaling_factor: Positive | None
     routed_bias: bool
@@ -104,6 +107,11 @@ def _problems(config: ExpertKeys, routing: Routing) -> Iterator[str]:
             yield f"topk_routing_group={config.topk_routing_group} must be from {fewest} to n_routing_groups={groups}."
         elif routing.emo_max_document_expert_pool:
             yield "n_routing_groups and EMO's pools can together leave a token no expert. Turn one off."
+    if config.routed_layers and 0 < config.first_num_hash_layers <= config.routed_layers[0]:
+        yield (
+            f"first_num_hash_layers={config.first_num_hash_layers} covers only layers without experts. "
+            f"Set it to 0, or above {config.routed_layers[0]}."
+        )
     if config.num_experts > 1 and config.moe_beside_mlp and not config.shared_experts:
         yield "moe_beside_mlp=true needs shared_experts=1, which is that MLP."
     if (
@@ -139,6 +147,9 @@ def _needs(config: ExpertKeys) -> Needs:
     yield "moe_latent_dim", config.moe_latent_dim > 0, "moe_latent_bias"
     yield "mlp_bias=true", config.mlp_bias, "routed_mlp_bias"
     yield "routed_bias=true", config.routed_bias, "routed_bias_form"
+    learned = any(number >= config.first_num_hash_layers for number in config.routed_layers)
+    balancing = "load_balance_loss_weight router_z_loss_weight routed_bias_update_rate use_random_routing"
+    yield "experts beyond first_num_hash_layers", learned or not config.routed_layers, balancing
     yield "n_routing_groups above 1", config.n_routing_groups > 1, "topk_routing_group"
 
 
@@ -149,7 +160,7 @@ class MoeSpec:
     mlp_dim: int
     shared_dim: int
     latent_dim: int
-    sigmoid: bool
+    score_function: str  # "softmax", "sigmoid" or "sqrtsoftplus"
     normalize: bool
     scale: float
     bias: bool  # Whether a bias that is not trained shifts the choice of experts.
@@ -161,6 +172,7 @@ class MoeSpec:
     shared_gate: bool = False
     latent_bias: bool = False
     expert_biases: bool = False
+    hashed: bool = False  # A table of token ids chooses the experts. This is true only in a layer's own copy.
 
 
 @dataclass(frozen=True)
@@ -189,7 +201,7 @@ def moe_of(config: ExpertKeys, router: Use) -> MoeSpec:
         mlp_dim=config.moe_mlp_dim,
         shared_dim=config.shared_experts * config.shared_mlp_dim,
         latent_dim=config.moe_latent_dim,
-        sigmoid=config.routed_score_func == "sigmoid",
+        score_function=config.routed_score_func or "softmax",
         normalize=config.norm_topk_prob,
         scale=config.routed_scaling_factor or config.num_experts_per_tok,
         bias=config.routed_bias and config.routed_bias_form == "choice",

@@ -1,5 +1,6 @@
 """Chooses each token's experts, and sums what the balancing losses and the metrics need."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,12 +21,18 @@ from maxtext.models.olmoe3 import in_pool
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.remat import ROUTES
 
+SCORE_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    "sigmoid": jax.nn.sigmoid,
+    # Further down, the softplus would round to 0, where the square root has no gradient.
+    "sqrtsoftplus": lambda logits: jnp.sqrt(jax.nn.softplus(logits.clip(min=-80))),
+}
+
 
 def route(model: ModelSpec, moe: MoeSpec, weights: Any, x: Array, context: Context) -> Output:
     """Returns each token's experts and their weights, both [sequence, token, k], with the router's losses.
 
     The router's kind gives the scores. The bias, pools and capacity are the same for every kind. A choice that is not
-    used is the number of experts.
+    used is the number of experts. Under hash routing the scores give only the weights, and there are no router losses.
     """
     router, real = router_of(model, moe), context.real[..., None]
     output = run_forward(router, weights, x, context)
@@ -36,16 +43,22 @@ def route(model: ModelSpec, moe: MoeSpec, weights: Any, x: Array, context: Conte
     top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     exponentials = jnp.exp(logits - top)
     partition = exponentials.sum(-1, keepdims=True)
-    is_softmax = scores is None and not moe.sigmoid
+    is_softmax = scores is None and moe.score_function == "softmax"
     if is_softmax:
         scores = probabilities = exponentials / partition
     else:
-        scores = jax.nn.sigmoid(logits) if scores is None else scores
+        scores = SCORE_FUNCTIONS[moe.score_function](logits) if scores is None else scores
         probabilities = scores / (scores.sum(-1, keepdims=True) + 1e-20)
 
-    ranking = scores if ranking is None else ranking
-    ranking = ranking + weights.bias[...] if moe.bias else ranking
-    choices = checkpoint_name(_choose(moe, model.routing, *jax.lax.stop_gradient((scores, ranking)), context), ROUTES)
+    if moe.hashed:
+        # An average of the weights, as under ema_decay or DiLoCo, can leave the ids slightly off.
+        choices = jax.lax.stop_gradient(weights.expert_ids[...])[context.tokens].round().astype(jnp.int32)
+        choices = context.target.rules.place_stream(choices)
+    else:
+        ranking = scores if ranking is None else ranking
+        ranking = ranking + weights.bias[...] if moe.bias else ranking
+        choices = _choose(moe, model.routing, *jax.lax.stop_gradient((scores, ranking)), context)
+    choices = checkpoint_name(choices, ROUTES)
     chosen = choices[..., None] == jnp.arange(moe.experts)  # [sequence, token, k, expert]
     if is_softmax and moe.normalize:
         # The other experts cancel out. With these saved, only a balancing loss has the logits computed again.
@@ -59,6 +72,9 @@ def route(model: ModelSpec, moe: MoeSpec, weights: Any, x: Array, context: Conte
     used = real
     if context.keys is not None:
         used &= _within_capacity(chosen.any(2) & real, choices, model.routing)
+    if moe.hashed:
+        shares, is_first = _merged_repeats(choices, shares)
+        return output._replace(value=(jnp.where(used & is_first, choices, moe.experts), shares * moe.scale))
     sums = RouterSums(
         counts=(chosen & real[..., None]).sum((1, 2), dtype=jnp.float32),
         probabilities=jnp.where(real, probabilities, 0).sum(1),
@@ -98,6 +114,15 @@ def _best(moe: MoeSpec, ranking: Array) -> Array:
         chosen = (best[..., None] == jnp.arange(count)).any(2)
         ranking = jnp.where(chosen[..., None], grouped, -jnp.inf).reshape(ranking.shape)
     return jax.lax.top_k(ranking, moe.top_k)[1]
+
+
+def _merged_repeats(choices: Array, shares: Array) -> tuple[Array, Array]:
+    """Gives each choice the weights of all that name its expert, and returns which are the first to name theirs.
+
+    A loaded table may repeat an expert, and the buffers of expert parallelism have room for each only once a token.
+    """
+    same = choices[..., None] == choices[..., None, :]
+    return (same * shares[..., None, :]).sum(-1), ~jnp.tril(same, -1).any(-1)
 
 
 def _within_capacity(taken: Array, choices: Array, routing: RoutingSpec) -> Array:

@@ -1,18 +1,19 @@
 """A mixture of experts as a part, and the built-in routers."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from maxtext import registry
-from maxtext.configs.schema import Speed
+from maxtext.configs.schema import Model, Speed
 from maxtext.layers.mlp.spec import MAXTEXT_NAMES, mlp_weights
 from maxtext.layers.moe import kernels
-from maxtext.layers.moe.keys import MoeSpec
+from maxtext.layers.moe.keys import HASH_MOE, MoeSpec
 from maxtext.layers.part import Buffer, FeedForward, Route, Router, Splits, own_cache
 from maxtext.layers.table import Init, Norm, Projection, Table, Weight, matrix_init
 from maxtext.specs.kernels import KernelRequest, Tuning
 from maxtext.specs.layout import TENSOR
-from maxtext.specs.model import ModelSpec
+from maxtext.specs.model import ModelSpec, Sublayer
 
 
 class LinearRouter(Router):
@@ -54,12 +55,36 @@ class NormedRouter(LinearRouter):
         return Route(logits, gains=0 * logits + weights.expert_gain[...])
 
 
+@dataclass(frozen=True)
+class BalancedChoices(Init):
+    """Draws the table of hash routing, which has distinct experts for each token id, as [..., id, choice].
+
+    Each run of consecutive ids shares out one random permutation of the experts. Neighbouring ids of a BPE vocabulary
+    have similar frequencies, so the load is spread evenly among frequent tokens as well as rare ones.
+    """
+
+    experts: int = 1
+
+    def draw(self, key: Any, shape: tuple[int, ...]) -> Any:
+        import jax
+
+        *layers, ids, top_k = shape
+        run = self.experts // top_k
+        permutations = jax.random.uniform(key, (*layers, -(-ids // run), self.experts)).argsort()
+        return permutations[..., : run * top_k].reshape(*layers, -1, top_k)[..., :ids, :]
+
+
 def router_of(model: ModelSpec, moe: MoeSpec) -> Router:
     return moe.router.kind.thing(model, None, moe.router)
 
 
 def router_weights(model: ModelSpec, moe: MoeSpec) -> Table:
     router = router_of(model, moe)
+    if moe.hashed:
+        # The ids are held in float32, as every weight must be able to have a gradient.
+        init = BalancedChoices(experts=moe.experts)
+        ids = Weight(init, "float32", trained=False, token=model.vocab_size, choice=moe.top_k)
+        return {**router.table, "expert_ids": ids}
     if not moe.bias:
         return router.table
     if "bias" in router.table:
@@ -103,9 +128,15 @@ class MixtureOfExperts(FeedForward):
 
     name = "moe"
 
+    @classmethod
+    def placed(cls, config: Model, number: int, sublayer: Sublayer) -> Sublayer:
+        return replace(sublayer, stack=HASH_MOE) if number < config.first_num_hash_layers else sublayer
+
     @property
     def moe(self) -> MoeSpec:
         assert self.model.moe
+        if self.sublayer and self.sublayer.stack == HASH_MOE:
+            return replace(self.model.moe, hashed=True, bias=False)
         return self.model.moe
 
     def weights(self) -> Table:

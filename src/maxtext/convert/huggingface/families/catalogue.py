@@ -16,6 +16,11 @@ from maxtext.convert.huggingface.families import (
     granite_hybrid,
     llama4,
     nemotron_h,
+    deepseek_v4,
+    gated_delta,
+    gemma,
+    gpt_oss,
+    llama4,
     olmoe3,
 )
 from maxtext.convert.huggingface.families.links import (
@@ -182,6 +187,7 @@ FAMILIES = {
     "llama4_text": llama4.FAMILY,
     "deepseek_v3": deepseek.DEEPSEEK_V3,
     "kimi_linear": deepseek.KIMI_LINEAR,
+    "deepseek_v4": deepseek_v4.FAMILY,
     "qwen3_next": gated_delta.QWEN3_NEXT,
     "qwen3_5_text": gated_delta.QWEN3_5,
     "qwen3_5_moe_text": gated_delta.QWEN3_5_MOE,

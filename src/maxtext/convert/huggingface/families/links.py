@@ -19,10 +19,11 @@ def _max_positions(config: Any, spec: Any) -> Fields:
     return {"max_position_embeddings": max([config.max_target_length, *stretched])}
 
 
+MLP_WIDTH = same("intermediate_size dense_mlp_intermediate_size", "base_mlp_dim")
 HEADLESS_SIZES = (
     same("vocab_size", "vocab_size"),
     same("hidden_size", "base_emb_dim"),
-    same("intermediate_size dense_mlp_intermediate_size", "base_mlp_dim"),
+    MLP_WIDTH,
     same("num_hidden_layers", "base_num_decoder_layers"),
     same("num_attention_heads", "base_num_query_heads"),
     same("rms_norm_eps", "normalization_layer_epsilon", 1e-6),

@@ -51,6 +51,8 @@ class Family:
     left_out: Mapping[str, str] = field(default_factory=dict)
     # Maps parts of the names that transformers uses in memory to those of this class's files.
     in_memory_names: Mapping[str, str] = field(default_factory=dict)
+    # Maps regular expressions for the names in the publisher's files to those of the files that transformers saves.
+    published_names: Mapping[str, str] = field(default_factory=dict)
     # Returns the stacks of weights to which an export does not apply `tensors`.
     default_named_stacks: Callable[[Fields], tuple[str, ...]] = lambda fields: ()
     fused: str = ""  # How the class saves all experts in one tensor, if it does. See `placement.FUSED`.

@@ -24,12 +24,12 @@ def rope(parameters: str = "", partial: bool = False, proportional: bool = False
         if not (full := ropes.get(False) or ropes.get(True)):
             return {}
         kinds = {"full_attention": full, "sliding_attention": ropes.get(True) or full}
-        by_kind = {kind: {"rope_theta": one.theta, **_scaling(one, proportional)} for kind, one in kinds.items()}
+        by_kind = {kind: {"rope_theta": one.theta, **scaling_fields(one, proportional)} for kind, one in kinds.items()}
         if proportional:
             return {"rope_parameters": by_kind}
         newer = {"": {}, "flat": by_kind["full_attention"], "by layer": by_kind}[parameters]
         fields: Fields = {"rope_theta": full.theta} | ({"partial_rotary_factor": full.partial} if partial else {})
-        fields |= {"rope_scaling": _scaling(full)} if full.scaling or full.slowdown != 1 else {}
+        fields |= {"rope_scaling": scaling_fields(full)} if full.scaling or full.slowdown != 1 else {}
         return fields | ({"rope_parameters": newer} if newer else {})
 
     return Link(read, write)
@@ -41,7 +41,8 @@ def ropes_of(spec: Any) -> dict[bool, RopeSpec]:
     return {bool(kind.window): kind.rope for kind in kinds if kind.rope}
 
 
-def _scaling(rope: RopeSpec, proportional: bool = False) -> Fields:
+def scaling_fields(rope: RopeSpec, proportional: bool = False) -> Fields:
+    """Returns the fields of rope_parameters that give a RoPE's type and its scaling."""
     match rope.scaling:
         case None:
             slowed = {"factor": rope.slowdown} if rope.slowdown != 1 else {}

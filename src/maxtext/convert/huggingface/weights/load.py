@@ -14,12 +14,12 @@ from maxtext.convert.huggingface.families.catalogue import FAMILIES
 from maxtext.convert.huggingface.families.mapping import listed_as
 from maxtext.convert.huggingface.families.tensors import MTP_COPIES, mtp_tensor_name, own_name
 from maxtext.convert.huggingface.weights.placement import FUSED, TensorLocation, locations_of, plain_location
-from maxtext.convert.huggingface.weights.reader import FLOAT_TYPES, AnyTensor, Rows, stored_tensors
+from maxtext.convert.huggingface.weights.reader import FLOAT_TYPES, INTEGER_TYPES, AnyTensor, Rows, stored_tensors
 from maxtext.convert.huggingface.weights.row_parts import join_parts
 from maxtext.errors import InputError, brief, note
 from maxtext.specs.conversion import Affine, conversions
 from maxtext.specs.model import ModelSpec
-from maxtext.specs.names import weight_names
+from maxtext.specs.names import EXPERT_IDS, weight_names
 
 TABLES = ("embedding", "head")  # [vocab, emb]
 ROWS_AT_ONCE = 4096
@@ -31,6 +31,9 @@ def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]
     """Returns the weights at `source` in our parametrisation, with the dtypes and shardings of `shapes`."""
     stored, whole = stored_tensors(source), huggingface.fields_of(source)
     fields = huggingface.text_model(whole)
+    for pattern, own in FAMILIES[fields["model_type"]].published_names.items():
+        renamed = {name: re.sub(pattern, own, name) for name in stored}
+        stored = {name if new in stored else new: stored[name] for name, new in renamed.items()}
     for held, own in FAMILIES[fields["model_type"]].in_memory_names.items():
         renamed = {name: name.replace(held, own) for name in stored}
         stored = {name if new in stored else new: stored[name] for name, new in renamed.items()}
@@ -134,7 +137,9 @@ def _arrays(
     }
     for name, grid in grids.items():
         for location in grid.flat:
-            _check(source, stored, location.tensor, location.shape(dims[name]))
+            _check(source, stored, location.tensor, location.shape(dims[name]), name == EXPERT_IDS)
+            if name == EXPERT_IDS and ours.moe:
+                _check_expert_ids(source, location.tensor, stored[location.tensor], ours.moe.experts)
     if unused := sorted(stored.keys() - {location.tensor for grid in grids.values() for location in grid.flat}):
         raise InputError(f"{source} has tensors that this model lacks: {brief(', '.join(unused))}. Check model_name.")
     if vocab < ours.vocab_size:
@@ -195,6 +200,15 @@ def _check_tied(source: str, head: Any, embedding: Any) -> None:
         )
 
 
+def _check_expert_ids(source: str, name: str, table: AnyTensor, experts: int) -> None:
+    ids = table.read((slice(None),))
+    if ids.min() < 0 or ids.max() >= experts:
+        raise InputError(
+            f"{name} of {source} has ids from {ids.min()} to {ids.max()}, and the experts are numbered 0 to "
+            f"{experts - 1}. Fetch the model again."
+        )
+
+
 def _check_constants(source: str, stored: Stored, constants: Mapping[str, Sequence[int]]) -> None:
     """Takes out of `stored` the tensors that follow from the config, and raises if one has other values."""
     for name, wanted in constants.items():
@@ -214,11 +228,12 @@ def _leave_out(stored: Stored, pattern: str, purpose: str, kept: Collection[str]
         del stored[name]
 
 
-def _check(source: str, stored: Stored, name: str, shape: tuple[int, ...]) -> None:
+def _check(source: str, stored: Stored, name: str, shape: tuple[int, ...], integers: bool = False) -> None:
+    kind, types = ("integers", INTEGER_TYPES) if integers else ("floats", FLOAT_TYPES)
     if name not in stored:
         raise InputError(f"{source} lacks the tensor {name}. Check model_name, and that the folder is complete.")
-    if stored[name].shape != shape or stored[name].dtype not in FLOAT_TYPES:
+    if stored[name].shape != shape or stored[name].dtype not in types:
         raise InputError(
-            f"{name} of {source} is {stored[name].dtype} {stored[name].shape}, where this model needs floats {shape}. "
+            f"{name} of {source} is {stored[name].dtype} {stored[name].shape}, where this model needs {kind} {shape}. "
             f"Set model_name={source}, without overriding its sizes."
         )

@@ -24,7 +24,7 @@ from maxtext.convert.huggingface.weights.writer import Shards
 from maxtext.errors import InputError
 from maxtext.specs.conversion import Affine, conversions
 from maxtext.specs.model import MTP, ModelSpec
-from maxtext.specs.names import weight_names
+from maxtext.specs.names import EXPERT_IDS, weight_names
 
 Index = tuple[Any, ...]  # Slices.
 
@@ -80,7 +80,8 @@ def _copy(
         for location in filter(None, grid.flat)
     }
     shapes = dict(sorted(shapes.items(), key=lambda item: _by_layer(item[0])))
-    integers = set(constants)
+    tables = (location for name, grid in grids if name == EXPERT_IDS for location in filter(None, grid.flat))
+    integers = {*constants, *(location.tensor for location in tables)}
     shards = Shards(folder, shapes, np.dtype(dtype), shard_bytes, integers)
     for name, values in constants.items():
         shards.write(name, slice(None), np.array(values, np.int64))
@@ -142,9 +143,10 @@ def _write_block(
         if not location:
             continue
         part = block[at] if change == Affine() else change(block[at].astype(np.float32, copy=False))
+        dtype = shards.dtypes[location.tensor]
         with np.errstate(over="ignore"):
-            part = part.astype(shards.dtype, copy=False)
-        if shards.dtype == np.float16 and np.isinf(part).any():
+            part = (part.round() if dtype.kind == "i" else part).astype(dtype, copy=False)
+        if dtype == np.float16 and np.isinf(part).any():
             raise InputError(
                 f"{location.tensor} has values beyond the range of float16. Use --dtype bfloat16 or float32."
             )
