@@ -74,6 +74,7 @@ use_pre_norm: true                  # Norms on the inputs of attention and the M
 use_post_attn_norm: false           # A norm on attention's output, before the residual sum.
 use_post_ffw_norm: false            # The same for the MLP.
 use_embedding_norm: false           # A norm on the embedded tokens.
+use_final_norm: true                # A norm before the output matrix.
 use_qk_norm: false
 qk_norm_scope: head                 # head: each alone, with shared gains. head_gains: with its own. projection: all as one.
                                     # rotated: each alone, without gains, after RoPE and only in layers that have it.
@@ -155,6 +156,7 @@ gdn_value_head_dim: 128
 gdn_conv_kernel_dim: 4
 gdn_allow_negative_eigenvalues: false
 gdn_norm_epsilon: auto              # auto is normalization_layer_epsilon.
+gdn_output_gate_activation: silu    # silu or sigmoid.
 gdn_initial_steps: []               # [low,high]: heads start with steps of decay in this range. [] is softplus(1).
 
 # ---- Architecture: Mamba-2 (M layers) ----
@@ -176,6 +178,29 @@ o_lora_rank: 0                      # to this width.
 mhc_expansion_rate: 1               # Above 1: this many residual streams, with manifold-constrained hyper-connections.
 sinkhorn_iterations: 20             # They make the matrix that mixes the streams doubly stochastic.
 mhc_epsilon: 1.0e-6                 # Added to the weights that read and mix the streams, and to those iterations' divisors.
+# ---- Architecture: gated residual streams ----
+hc_count: 1                         # Above 1: this many residual streams, which each sublayer reads and writes through gates.
+hc_lowrank: 320                     # The rank of the gate through which it reads.
+
+# ---- Architecture: attention on chosen blocks (G layers) ----
+index_select_budget: 0              # Above 0: a query sees this many tokens, in blocks that an indexer chooses.
+index_select_block_size: 4          # The tokens in a block. A query also sees its own unfinished block.
+index_n_heads: 4                    # The heads of that indexer's queries,
+index_kv_heads: 1                   # and of its keys, which must be 1.
+index_head_dim: 128
+
+# ---- Architecture: hashed n-gram embeddings ----
+use_ple_layer: false                # Add embeddings of the latest n-grams to the residual streams.
+ple_layer_id: [1]                   # The layer, or layers, before which they are added, from 0. Each has its own table.
+ple_embed_dim: auto                 # The width of all heads together. auto is the model's.
+ple_conv_kernel_size: 4             # The taps of their convolution, which is dilated by ngram_size.
+ple_seed: 1234                      # Of the hash.
+ple_eos_token_id: auto              # No n-gram reaches back over this token. auto is the last of the vocabulary.
+ngram_size: 3                       # N-grams have from 2 to this many tokens.
+heads_per_ngram: 8                  # The hashes for each of those lengths.
+ngram_vocab_size_base: 20000000     # Each head's number of rows is another prime, from this number up.
+make_ngram_vocab_size_divisible_by: 128  # The table's rows are padded to a multiple of this.
+split_ngram_parts: 128              # The number of tensors as which an export writes a table.
 
 # ---- Architecture: mixture of experts ----
 num_experts: 1                      # More than 1 routes every layer after the dense ones.

@@ -96,6 +96,20 @@ qwen3_5:
   use_attention_gate: true
   shared_experts: 1
   shared_expert_gate: true
+qwen3_8_flash_next:
+  attention_pattern: KKKG
+  delta_type: gdn
+  gdn_output_gate_activation: sigmoid
+  norm_gain_offset: 1
+  use_pre_norm: false
+  use_final_norm: false
+  normalize_embedding_logits: false
+  use_qk_norm: true
+  use_attention_gate: true
+  hc_count: 4
+  index_select_budget: 2048
+  shared_experts: 1
+  shared_expert_gate: true
 kimi_linear:
   attention_pattern: KKKG
   attention_type: mla

@@ -32,6 +32,9 @@ def test_a_packed_document_gets_transformers_logits_and_the_weights_come_back(fa
     dense = ".0.block_sparse_moe." if family == "kimi_linear" else ".0.mlp."
     theirs = {name.replace(dense, ".0.mlp."): tensor for name, tensor in tensors(source).items()}
     assert counts.parameters(built.spec) == sum(tensor.size for tensor in theirs.values())
+    theirs = {name.replace(".0.block_sparse_moe.", ".0.mlp."): tensor for name, tensor in tensors(source).items()}
+    constants = sum(tensor.size for name, tensor in theirs.items() if "ple_embedding" in name and tensor.ndim == 1)
+    assert counts.parameters(built.spec) == sum(tensor.size for tensor in theirs.values()) - constants
     ours = exported(save(tmp_path / "run", built.config, params), tmp_path / "out", "--tokenizer", "none")
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():

@@ -48,7 +48,7 @@ def _mixed_sum(xp: Any, block: Any, starts: Sequence[int], shape: Sequence[int])
     mixed = block.view(f"uint{8 * block.dtype.itemsize}").astype(np.uint32)
     for axis, (start, size) in enumerate(zip(starts, block.shape, strict=True)):
         stride = np.uint32(0x9E3779B9 * math.prod(shape[axis + 1 :]) % MODULUS)
-        positions = (xp.arange(size, dtype=np.uint32) + np.uint32(start)) * stride
+        positions = (xp.arange(size, dtype=np.uint32) + np.uint32(start % MODULUS)) * stride
         mixed = mixed + positions.reshape(-1, *[1] * (block.ndim - axis - 1))
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         mixed = (mixed ^ (mixed >> np.uint32(shift))) * np.uint32(factor)

@@ -131,9 +131,9 @@ no_effect:
     encoder_ffn_dim_for_audio encoder_layers_for_audio engram engram_head_dim engram_kernel_size engram_max_ngram_size
     engram_num_heads engram_seed engram_vocab_bases first_phase_ragged_buffer_factor formatting_func_kwargs
     formatting_func_path free_kv_cache_during_weight_sync freeze_audio_encoder_params freeze_vision_encoder_params
-    fuse_expert_scales gdn_output_gate_activation generate_slice hbm_utilization_vllm hc_lowrank heads_per_ngram
-    hidden_size_for_vit image_path image_placeholder image_size_for_vit index_head_dim index_kv_heads index_n_heads
-    index_select_block_size index_select_budget index_share_pattern indexer_approx_top_k_recall indexer_cutoff_threshold
+    fuse_expert_scales generate_slice hbm_utilization_vllm
+    hidden_size_for_vit image_path image_placeholder image_size_for_vit
+    index_share_pattern indexer_approx_top_k_recall indexer_cutoff_threshold
     indexer_head_dim indexer_loss_scaling_factor indexer_mask_exact_topk indexer_n_heads indexer_rope_interleave
     indexer_sparse_training indexer_topk indexer_use_approx_top_k inference_benchmark_test inference_metadata_file
     inference_microbenchmark_log_file_path inference_microbenchmark_loop_iters inference_microbenchmark_num_samples
@@ -142,7 +142,7 @@ no_effect:
     lineage_dq_reduction_steps lineage_expert_permutation lineage_quantization load_from_prefill_dir
     local_checkpoint_directory local_checkpoint_period log_required_ragged_buffer_factor log_weight_sync_time
     logits_proj_bwd_quant_calibration_method logits_proj_quant_calibration_method lti_layer_indices
-    lti_use_general_linear_map make_ngram_vocab_size_divisible_by max_num_batched_tokens max_num_images_per_example
+    lti_use_general_linear_map max_num_batched_tokens max_num_images_per_example
     max_num_seqs max_prefill_predict_length max_sample_len_for_audio max_source_positions_for_audio
     max_timescale_for_audio mhc_pallas_kernel_bwd_block_size mhc_pallas_kernel_bwd_feature_block_size
     mhc_pallas_kernel_fwd_block_size ming_audio_chunk_size ming_norm_audio_embeds ming_talker_aggregator_hidden_size
@@ -159,6 +159,10 @@ no_effect:
     num_conv_layers_for_audio num_hidden_layers_for_vit num_mel_bins_for_audio num_position_embeddings_for_vit
     offline_data_dir out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit
     pixel_shuffle_ratio_for_vit ple_conv_kernel_size ple_embed_dim ple_eos_token_id ple_layer_id ple_seed
+    n_window_infer_for_audio num_attention_heads_for_vit num_channels_for_vit
+    num_conv_layers_for_audio num_hidden_layers_for_vit num_mel_bins_for_audio num_position_embeddings_for_vit o_groups
+    o_lora_rank offline_data_dir out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit
+    pixel_shuffle_ratio_for_vit
     posemb_type_for_vit position_id_per_seconds prefill_cache_axis_order prefill_cache_dir prefill_chunk_size
     prefill_slice prefix_caching_dram_byte prefix_caching_hbm_byte projector_dropout_for_vit projector_input_dim_for_vit
     projector_output_dim_for_vit prune_shared_indexers qsa_attention_kernel qsa_indexer_mask
@@ -166,6 +170,7 @@ no_effect:
     reshape_q retry_dropless_first_steps return_log_prob ring_scan_unroll rollout_backend rollout_fp8_moe
     rollout_tensor_parallelism rollout_weight_dtype rope_theta_for_vit scale_embedding_for_audio
     spatial_merge_size_for_vit split_ngram_parts
+    sinkhorn_iterations spatial_merge_size_for_vit
     stack_prefill_result_cache standalone_checkpointer_drop_page_cache_before_restore
     standalone_checkpointer_enable_restore_in_loop standalone_checkpointer_per_step_interval
     standalone_checkpointer_start_from_checkpoint stop_strings student_overrides student_params_to_update
@@ -251,6 +256,13 @@ refused:
     qk_norm_with_scale=true rope_min_timescale=1
     trainable_position_size=-1
     use_indexer=false use_m3_model=false use_mrope=false use_ple_layer=false use_untrainable_positional_embedding=false
+    compress_ratios ds41_engram_layers ds41_index_source_layers ds41_kv_source_layers engram_layers full_attn_layers
+    hidden_size_per_layer_input=0 mhc_expansion_rate=1
+    moba=false num_kv_shared_layers=0
+    qk_norm_with_scale=true rope_min_timescale=1
+    trainable_position_size=-1 use_double_wide_mlp=false
+    use_indexer=false use_m3_model=false use_mrope=false use_untrainable_positional_embedding=false
+    vocab_size_per_layer_input=0
 
 refused_with:
   attention_type=mla: >

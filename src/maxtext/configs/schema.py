@@ -33,6 +33,11 @@ from maxtext.layers.mamba.keys import MambaKeys
 from maxtext.layers.hyper_connections.keys import MhcKeys
 from maxtext.layers.moe.keys import ExpertKeys, Routing
 from maxtext.layers.per_layer_embedding.keys import PerLayerEmbeddingKeys
+from maxtext.layers.block_sparse_attention.keys import BlockSparseKeys
+from maxtext.layers.delta_rule.keys import DeltaKeys
+from maxtext.layers.gated_residual.keys import GatedResidualKeys
+from maxtext.layers.moe.keys import ExpertKeys, Routing
+from maxtext.layers.ngram.keys import NgramKeys
 from maxtext.storage.paths import resolve_parents, user_path
 
 Dtype = Literal["bfloat16", "float32"]
@@ -92,11 +97,14 @@ class Run(Plugins):
 class Architecture(
     CompressedKeys,
     MhcKeys,
+    BlockSparseKeys,
     DeltaKeys,
     MambaKeys,
     ExpertKeys,
     KvSharingKeys,
     PerLayerEmbeddingKeys,
+    GatedResidualKeys,
+    NgramKeys,
 ):
     """Holds the keys that a named model fixes."""
 
@@ -112,6 +120,7 @@ class Architecture(
     use_post_attn_norm: bool
     use_post_ffw_norm: bool
     use_embedding_norm: bool
+    use_final_norm: bool
     embedding_multiplier: Positive
     residual_multiplier: Positive
     logits_scaling: Positive

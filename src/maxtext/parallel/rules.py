@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from maxtext.configs.fields import divisors
 from maxtext.errors import InputError
 from maxtext.layers.table import TENSOR_PARALLEL
+from maxtext.specs import sharded_table
 from maxtext.specs.layout import BATCH_AXES, TENSOR, TOKENS
 
 BATCH = ("data", "fsdp", "expert")  # The axes that shard the batch in every mesh.
@@ -101,6 +102,11 @@ class Rules:
         """Returns a weight's stored sharding. `axes` name its last dimensions, and any before them stack layers."""
         shard_axes = self._shard_axes(name, shape, axes, over_data)
         return self.sharding(*shard_axes) if any(shard_axes) else self.sharding()
+
+    def table_axes(self, shape: Sequence[int]) -> tuple[Axes, Axes]:
+        """Returns the mesh axes that shard the rows and the columns of a table that is never gathered."""
+        axes = (axis for axis in self.axes(*self.mesh.axis_names) if axis != "diloco")
+        return sharded_table.table_axes(shape, {axis: self.mesh.shape[axis] for axis in axes})
 
     def place(self, x: Array, *axes: str | Axes | None) -> Array:
         """Constrains x to be sharded over these axes, one entry for each dimension."""
@@ -205,6 +211,8 @@ class Rules:
         """Returns the mesh axes that shard each dimension of a weight, or raises if they cannot divide it."""
         stacked = len(shape) - len(axes)
         shard_axes: list[Axes] = [()] * len(shape)
+        if tuple(axes) == sharded_table.AXES:
+            return [*shard_axes[:stacked], *self.table_axes(shape[stacked:])]
 
         def dims(*logical: str) -> list[int]:
             return [stacked + axes.index(axis) for axis in logical if axis in axes]

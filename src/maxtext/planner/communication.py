@@ -64,7 +64,7 @@ def communication(job: Workload) -> Communication:
     part = job.sharded(ways["fsdp"] if stage >= 2 else None)
     if stage < 2 and job.shards(job.dp)[1] == 1:
         part = job.held[0]  # No other device has the same experts.
-    outer = job.parallelism.diloco_bytes * job.sharded(job.state_ranks["weights"])
+    outer = job.parallelism.diloco_bytes * (job.sharded(job.state_ranks["weights"]) + job.ngram_weights)
     sums = job.parallelism.pipeline_passes * summed if job.jax else size
     # With repeats, this trainer's weights move to their stages once a step, and their gradients back.
     moved_weights = 4 * part if job.jax and job.parallelism.virtual_stages > 1 else 0

@@ -42,6 +42,7 @@ class Training:
     overlaps_syncs: bool = False  # Whether DiLoCo's syncs overlap with steps.
     own_step: bool = False  # The step is this trainer's, whose GPU kernels are known from its compiled programs.
     layer_work: float = 1.0  # A factor on the layers' work, where a pipeline's stages compute each other's parts.
+    ngrams_in_stages: bool = False  # Whether a pipeline has a layer with n-grams, whose table each stage then copies.
     expert_nodes: int = 1  # Above 1, tokens cross to these nodes first, and `exchange` is the one within each.
 
     @property

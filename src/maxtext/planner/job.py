@@ -93,6 +93,11 @@ class Workload:
         share = self.stage_layers / shape.layers
         return (shape.in_layers * share + tables) / self.ways["tp"], shape.routed * share / self.expert_ways
 
+    @property
+    def ngram_weights(self) -> float:
+        """A device's part of the n-gram tables, which `held` and `sharded` leave out."""
+        return self.shape.ngram_tables * self.ways["diloco"] / self.cluster.devices
+
     def shards(self, ranks: int) -> tuple[float, float]:
         """Returns into how many shards this many ranks of dp, with their cp, split each of `held`."""
         return ranks * self.ways["cp"], max(ranks * self.ways["cp"] * self.ways["tp"] / self.expert_ways, 1)

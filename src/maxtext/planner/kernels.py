@@ -26,7 +26,7 @@ LOGIT = 6
 WEIGHT = {False: 16, True: 24}  # For its casts and its gradient in a micro-batch, by whether it is sharded.
 OUTPUT_WEIGHT = 12  # For each micro-batch. The whole matrix is gathered.
 GATHERED_EXPERT = 14  # For the transposes of each weight that a device computes with, in each micro-batch.
-ACCUMULATION = 12
+ACCUMULATION, ZEROED_GRADIENT = 12, 4
 UPDATE = 40  # AdamW's, with the norms of the gradient and the weights.
 
 # Launches.
@@ -39,10 +39,11 @@ class Kernels(NamedTuple):
     bytes_in_micro_batches: float  # Forward and backward.
     bytes_in_update: float
     launches: float
+    bytes_in_ngram_tables: float = 0.0
 
     @property
     def bytes(self) -> float:
-        return self.bytes_in_micro_batches + self.bytes_in_update
+        return self.bytes_in_micro_batches + self.bytes_in_update + self.bytes_in_ngram_tables
 
 
 def own_kernels(job: Workload) -> Kernels | None:
@@ -64,7 +65,13 @@ def own_kernels(job: Workload) -> Kernels | None:
     update = UPDATE * job.sharded(job.state_ranks["optimizer"]) * job.training.trained_share
     launches = layers * (LAYER + ROUTED_LAYER * shape.routed_share + DELTA_RULE_LAYER * delta_share)
     launches = STEP + launches * (RECOMPUTED if "mlpwi_1" in job.recomputed else 1)
-    return Kernels(moved, update, launches)
+    return Kernels(moved, update, launches, ngram_table_bytes(job))
+
+
+def ngram_table_bytes(job: Workload) -> float:
+    """Returns a step's traffic for the gradient and the update of the n-gram tables, which cover every row."""
+    passes = job.parallelism.pipeline_passes
+    return job.ngram_weights * (UPDATE + passes * (ZEROED_GRADIENT + ACCUMULATION * (passes > 1)))
 
 
 def _elements(job: Workload, delta_share: float) -> float:

@@ -130,7 +130,9 @@ class TpuPipelineMemory(TpuMemory):
 def memory(job: Workload) -> Memory:
     """Returns the peak memory of the fullest device."""
     training, ranks = job.training, job.state_ranks
-    weights = (training.weight_bytes if job.jax else job.activation_bytes) * job.sharded(ranks["weights"])
+    weights = (training.weight_bytes if job.jax else job.activation_bytes) * (
+        job.sharded(ranks["weights"]) + job.ngram_weights
+    )
     optimizer = optimizer_bytes(job)
     kept, on_host = kept_bytes(job)
     in_flight = _in_flight(job)
@@ -148,7 +150,7 @@ def optimizer_bytes(job: Workload) -> float:
     """Returns the bytes of a device's optimizer state, with master weights and the moving average."""
     training = job.training
     first, second = (training.first_moment_bytes, training.weight_bytes) if job.jax else (4, 4)
-    tables = job.shape.tables / job.shape.total
+    tables = job.shape.tables / (job.shape.total - job.shape.ngram_tables)
     if training.optimizer_arrays is None:
         by_optimizer = {"muon": first + second * tables, "sgd": 0, "adamw": first + second, "adam_pax": 2 * second}
         schedule_free = 12 if job.jax and training.weight_bytes < 4 else 8
@@ -159,7 +161,9 @@ def optimizer_bytes(job: Workload) -> float:
         per_weight += 4  # Float32 master weights.
     if training.ema:
         per_weight += 4
-    return per_weight * training.trained_share * job.sharded(job.state_ranks["optimizer"])
+    per_ngram_weight = per_weight + (second * (1 - tables) if training.optimizer == "muon" else 0)  # They take AdamW.
+    held = per_weight * job.sharded(job.state_ranks["optimizer"]) + per_ngram_weight * job.ngram_weights
+    return held * training.trained_share
 
 
 def kept_bytes(job: Workload) -> tuple[float, float]:
@@ -184,8 +188,9 @@ def _outer_bytes(job: Workload) -> float:
     """Returns the bytes of DiLoCo's outer state on a device."""
     if not job.parallelism.diloco_sync_period:
         return 0.0
-    spread = job.sharded(job.dp)
-    return 4 * spread + 4 * (spread if job.parallelism.diloco_bytes == 4 else job.sharded(job.state_ranks["weights"]))
+    spread = job.sharded(job.dp) + job.ngram_weights / job.ways["diloco"]
+    own = job.sharded(job.state_ranks["weights"]) + job.ngram_weights
+    return 4 * spread + 4 * (spread if job.parallelism.diloco_bytes == 4 else own)
 
 
 def _in_flight(job: Workload) -> float:
@@ -227,7 +232,8 @@ def _layer_bytes(job: Workload) -> tuple[float, float]:
 def _at_peak(job: Workload, kept: float) -> tuple[float, float, float]:
     """Returns the bytes of gradients, saved activations and working memory, in the step's fullest phase."""
     training, parallelism = job.training, job.parallelism
-    gradients = 4 * job.sharded(job.state_ranks["gradients"])
+    staged = 2 * job.ways["pp"] if training.ngrams_in_stages else 1  # A stage's copy of the table, and its gradient.
+    gradients = 4 * (job.sharded(job.state_ranks["gradients"]) + staged * job.ngram_weights)
     if not job.jax:  # FSDP holds this layer, the next and one gradient.
         gathered = 3 * sum(_layer_bytes(job)) if job.zero_stage == 3 else 0
         layer = gathered + job.tokens * _all_activation_bytes(job)

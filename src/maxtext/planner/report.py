@@ -71,6 +71,7 @@ def summary(candidate: Candidate) -> list[tuple[str, str]]:
         ("Host memory a device", analysis.memory_breakdown.host_gb and gib(1e9 * analysis.memory_breakdown.host_gb)),
         ("Step", f"{speed.step_time_s:.3g} s"),
         *((f"  {name}", f"{time / speed.step_time_s:.0%}") for name, time in times if time > speed.step_time_s / 200),
+        ("N-gram table", plan.job.shape.ngram_tables and _ngram_table(plan)),
         ("Speed", f"{speed.tokens_per_second_per_chip:,.0f} tokens/s a chip, {speed.mfu:.1%} MFU"),
         ("Likely range", "{:,.0f} to {:,.0f} tokens/s a chip".format(*_speeds(plan))),
         ("Calibration", factor and f"measured at {factor:.2f} times the planner's own speed"),
@@ -87,6 +88,11 @@ def summary(candidate: Candidate) -> list[tuple[str, str]]:
         ("Note", plan.config.planning_only and "train refuses this model, as it has only its sizes"),
     ]
     return [(label, str(text)) for label, text in lines if text]  # A line with no value does not apply to this plan.
+
+
+def _ngram_table(plan: Plan) -> str:
+    seconds = plan.analysis.throughput.seconds.get("n-gram table", 0)
+    return f"{plan.job.ngram_weights:,.0f} weights a device. Each step updates them all, in {seconds:.2g} s"
 
 
 def _compilers_peak(candidate: Candidate) -> str:

@@ -8,8 +8,10 @@ from functools import lru_cache
 from maxtext.layers.moe.keys import HASH_MOE
 from maxtext.layers.part import FeedForward, Mixer, Part, Residual
 from maxtext.layers.stacks import residual_of, shared_buffers, stacks
+from maxtext.layers.part import FeedForward, Mixer, Part
+from maxtext.layers.stacks import all_weights, residual_of, shared_buffers, stacks
 from maxtext.layers.table import ROLES
-from maxtext.specs import counts
+from maxtext.specs import counts, sharded_table
 from maxtext.specs.model import MTP, ModelSpec
 from maxtext.specs.periods import runs
 
@@ -35,11 +37,12 @@ class Shape:
     scratch_bytes: float = 0.0  # The most that a part needs for a token in its backward pass, besides those tensors.
     carry_width: float = 0.0  # A token's elements between layers: the residual stream, and what parts share.
     longest_period: int = 1  # The most layers that one scan unrolls.
+    ngram_tables: int = 0  # All devices share them, and they are never gathered.
 
     @property
     def in_layers(self) -> int:
         """The number of weights that are neither tables nor routed."""
-        return self.total - self.tables - self.routed
+        return self.total - self.tables - self.routed - self.ngram_tables
 
 
 @lru_cache(maxsize=64)
@@ -86,6 +89,9 @@ def shape_of(model: ModelSpec) -> Shape:
         scratch_bytes=max(map(_scratch_bytes, parts.values())),
         carry_width=residual_of(model).stream_width() + shared,
         longest_period=max(run.period for run in runs(model.layers)),
+        ngram_tables=sum(
+            count * entry.size for entry, count in all_weights(model).values() if (*entry.sizes,) == sharded_table.AXES
+        ),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from maxtext.planner.communication import Communication
 from maxtext.planner.constants import Constants
 from maxtext.planner.job import Workload
-from maxtext.planner.kernels import LAYER, Kernels, own_kernels
+from maxtext.planner.kernels import LAYER, Kernels, ngram_table_bytes, own_kernels
 from maxtext.planner.memory import GB, kept_bytes, optimizer_bytes
 from maxtext.planner.shape import flops_per_token
 
@@ -62,6 +62,7 @@ def throughput(job: Workload, traffic: Communication, constants: Constants) -> t
     seconds |= {f"{axis} transfers": time for axis, time in exposed.items()}
     seconds |= {"host offload": exposed_time(offloaded, busy) + state, "pipeline bubble": idle * in_pipeline}
     seconds["optimizer"] = _update_seconds(job, own, constants)
+    seconds["n-gram table"] = ngram_table_bytes(job) / (HBM_EFFICIENCY * job.chip.hbm_gb_per_s * GB)
 
     time, chips = sum(seconds.values()), job.cluster.chips
     rate, flops = job.tokens_per_step / time, flops_per_token(job.shape.model, job.training.seq_length).total

@@ -159,6 +159,7 @@ def _job(config: Config, shape: Shape, mesh_layout: Layout, tuning: Tuning, clus
         trained_share=trained_share(config, shape.model),
         ema=config.ema_decay > 0,
         reduce_bytes=BYTES.get(config.gradient_reduce_dtype, 0),
+        ngrams_in_stages=any(tuning.pipeline and n >= tuning.pipeline.first_layer for n in config.ngram_layers),
         own_step=True,
         layer_work=excess_work(tuning.pipeline, shape.model),
         sums_replicas_once=tuning.sums_replicas_once,

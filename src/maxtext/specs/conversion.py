@@ -24,9 +24,11 @@ class Affine(NamedTuple):
 def architecture(spec: ModelSpec) -> ModelSpec:
     """Returns the spec with every field neutralized in which two models can differ and still share weights."""
     fixed = spec.qk_norm == "rotated" or spec.attention_options.clip  # No weight can then take the scale of queries.
+    # Nor can any take the scale of the logits, if the embedding is the only weight after the layers.
+    logits = spec.scales.logits / spec.scales.embedding if spec.tied and not spec.final_norm else 1
     return replace(
         spec,
-        scales=Scales(spec.scales.query if fixed else 1, 1, 1, 0),
+        scales=Scales(spec.scales.query if fixed else 1, 1, logits, 0),
         routing=RoutingSpec(),
         folded_query_scale=1,
         init_std=None,
@@ -51,8 +53,9 @@ def conversions(source: ModelSpec, target: ModelSpec) -> dict[str, Affine]:
     for stack, part in stacks(target).items():
         for weight in part.query_weights() if isinstance(part, Attention) else ():
             times[f"layers.{stack}.{weight}"] = old.query / new.query
-    times["final_norm.scale"] = times["layers.mtp.final_norm.scale"] = (
-        old.logits / new.logits / (embedding if target.tied else 1)
+    logits = old.logits / new.logits / (embedding if target.tied else 1)
+    times |= dict.fromkeys(
+        ["final_norm.scale", "layers.mtp.final_norm.scale"] if target.final_norm else ["head"], logits
     )
     return {
         name: Affine(times[name], old.gain_offset * times[name] - new.gain_offset if name.endswith(".scale") else 0.0)

@@ -6,6 +6,7 @@ from maxtext.layers.part import Part
 from maxtext.layers.residual.spec import LayerNorm
 from maxtext.layers.stacks import all_parts, outer_table, stacks
 from maxtext.layers.table import Projection, entries
+from maxtext.specs import sharded_table
 from maxtext.specs.model import ModelSpec
 
 
@@ -25,7 +26,7 @@ class Parameters(NamedTuple):
 
     matrices: int  # Those that multiply every token.
     others: int = 0
-    unchosen: int = 0  # Those of the experts that a token does not choose.
+    unchosen: int = 0  # Those of the experts that a token does not choose, and those of n-gram tables.
 
 
 def part(name: str, model: ModelSpec) -> Parameters:
@@ -62,6 +63,8 @@ def _count(part: Part) -> Parameters:
         copies = entry.sizes.get("expert", 1)
         routed = model.moe if "expert" in entry.sizes else None
         size, chosen = entry.size // copies, routed.top_k if routed else copies
+        if tuple(entry.sizes) == sharded_table.AXES:
+            chosen = 0
         biases = 0
         if model.counted.linear_biases and (routed or isinstance(entry, Projection)):
             biases = entry.shape[-1]

@@ -13,6 +13,7 @@ from maxtext.layers.attention.keys import AttentionOptions, attention_options
 from maxtext.layers.attention.latent_keys import LatentSpec, latent_of
 from maxtext.layers.delta_rule.keys import DeltaSpec, delta_of
 from maxtext.layers.hyper_connections.keys import MhcSpec, mhc_of
+from maxtext.layers.gated_residual.keys import GatedResidualSpec, gated_residual_of
 from maxtext.layers.mlp.keys import MlpOptions, mlp_options
 from maxtext.layers.moe.keys import MoeSpec, RoutingSpec, moe_of, routing_of
 from maxtext.layers.sizes import ABSENT
@@ -141,6 +142,8 @@ class ModelSpec:
     mlp_options: MlpOptions = field(default_factory=MlpOptions)
     mhc: MhcSpec | None = None
     residual_scale: float = 1.0
+    gated_residual: GatedResidualSpec | None = None
+    final_norm: bool = True
     latent: LatentSpec | None = None
     mtp_depth: int = 0  # Layers for multi-token prediction, after `layers`.
     mtp_after_norm: bool = False  # The first of them reads the final norm's output, and not its input.
@@ -262,6 +265,8 @@ def model_spec(config: Model) -> ModelSpec:
         mlp_options=mlp_options(config),
         mhc=mhc_of(config),
         residual_scale=config.residual_multiplier,
+        gated_residual=gated_residual_of(config),
+        final_norm=config.use_final_norm,
         latent=latent_of(config, epsilon) if config.is_latent else None,
         mtp_depth=config.mtp_num_layers,
         mtp_after_norm=config.mtp_norm_main_hidden_state and config.mtp_num_layers > 0,

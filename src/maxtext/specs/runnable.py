@@ -10,6 +10,7 @@ from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.layers.stacks import all_weights
 from maxtext.layers.table import TENSOR_PARALLEL
+from maxtext.specs import sharded_table
 from maxtext.specs.balancing import balancing
 from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import Chip
@@ -71,6 +72,8 @@ def _check_step(config: Config, model: ModelSpec, chip: Chip | None, found: Layo
 
 def _check_shards(name: str, sizes: dict[str, int], found: Layout, over_data: bool) -> None:
     """Raises unless FSDP can split one dimension of a matrix evenly, in the way of parallel/rules.py."""
+    if tuple(sizes) == sharded_table.AXES:
+        sharded_table.table_axes(list(sizes.values()), found.replica.sizes)
     if len(sizes.keys() - {"expert"}) < 2:
         return
     shardable = {axis: sizes[axis] for axis in ("embed", *TENSOR_PARALLEL) if axis in sizes}

@@ -29,7 +29,8 @@ def kimi_delta_attention(delta: DeltaSpec, weights: Any, x: Array, context: Cont
 def gated_delta_net(delta: DeltaSpec, weights: Any, x: Array, context: Context) -> Array:
     *projected, gate = project_together(x, context, weights.query, weights.key, weights.value, weights.gate)
     mixed = _mixed(delta, weights, context, *projected, *project_together(x, context, weights.decay, weights.beta))
-    gated = unit_rms(mixed, delta.norm_epsilon) * weights.out_norm_gain[...] * jax.nn.silu(_heads(delta, gate))
+    gate = getattr(jax.nn, delta.gate_activation)(_heads(delta, gate))
+    gated = unit_rms(mixed, delta.norm_epsilon) * weights.out_norm_gain[...] * gate
     return weights.out(gated.astype(x.dtype).reshape(*x.shape[:2], -1), context)
 
 

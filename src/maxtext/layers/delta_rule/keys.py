@@ -27,6 +27,7 @@ class DeltaKeys(AttentionKeys):
     gdn_conv_kernel_dim: Annotated[Count, Field(le=64)]
     gdn_allow_negative_eigenvalues: bool
     gdn_norm_epsilon: Positive | None
+    gdn_output_gate_activation: Literal["silu", "sigmoid"]
     gdn_initial_steps: tuple[Positive, ...]
 
     def problems(self) -> Iterator[str]:
@@ -69,6 +70,7 @@ class DeltaSpec:
     gate_bias: bool = True
     key_heads: int = 0  # Above 0 for Gated DeltaNet, in which several of the `heads` can share queries and keys.
     initial_steps: tuple[float, ...] = ()
+    gate_activation: str = "silu"  # Gated DeltaNet's, as jax.nn names it.
 
     @property
     def scalar_decay(self) -> bool:
@@ -88,6 +90,7 @@ def delta_of(config: DeltaKeys, norm_epsilon: float) -> DeltaSpec:
             gate_bias=False,
             key_heads=config.gdn_num_key_heads,
             initial_steps=config.gdn_initial_steps,
+            gate_activation=config.gdn_output_gate_activation,
         )
     key_dim = config.kda_key_dim or config.head_dim
     return DeltaSpec(

@@ -31,13 +31,14 @@ class Head(Part):
 
     def weights(self) -> Table:
         model = self.model
-        table: dict[str, Entry] = {"final_norm": Norm(model.emb_dim)}
+        table: dict[str, Entry] = {"final_norm": Norm(model.emb_dim)} if model.final_norm else {}
         if not model.tied:
             table["head"] = Weight(matrix_init(model, model.emb_dim), vocab=model.vocab_size, embed=model.emb_dim)
         return table
 
     def forward(self, weights: Any, x: Any, context: Any) -> Any:
-        return weights.final_norm(x.astype(self.model.head_dtype))
+        x = x.astype(self.model.head_dtype)
+        return weights.final_norm(x) if self.model.final_norm else x
 
 
 class MtpInput(Part):

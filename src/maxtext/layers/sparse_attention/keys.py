@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from maxtext.configs.fields import Count, Needs, NonNegative
 from maxtext.layers.attention.keys import AttentionKeys, AttentionSpec
+from maxtext.layers.block_sparse_attention.keys import BlockSparseKeys
 
 FULL, SHARED = "F", "S"  # In index_share_pattern: a layer with an indexer, and one that reuses the latest choice.
 WITHOUT_INDEXER = ("global", "local_sliding", "chunk")  # Values of attention_type.
@@ -59,15 +60,19 @@ class IndexerKeys(AttentionKeys):
         yield "use_index_share=true", self.use_index_share, "index_share_pattern"
 
 
-class IndexerLossKeys(IndexerKeys):
+class IndexerLossKeys(BlockSparseKeys, IndexerKeys):
     """Holds the keys that only affect training, which a preset does not fix and a resumed run may change."""
 
     indexer_loss_scaling_factor: NonNegative
     indexer_sparse_training: bool
 
+    @property
+    def has_indexer(self) -> bool:
+        return self.use_indexer or self.chooses_blocks
+
     def needs(self) -> Needs:
-        yield "use_indexer=true", self.use_indexer, "indexer_loss_scaling_factor"
-        trained = self.use_indexer and self.indexer_loss_scaling_factor > 0
+        yield "use_indexer=true or index_select_budget", self.has_indexer, "indexer_loss_scaling_factor"
+        trained = self.has_indexer and self.indexer_loss_scaling_factor > 0
         yield "an indexer_loss_scaling_factor above 0", trained, "indexer_sparse_training"
 
 
@@ -93,7 +98,7 @@ class SparseSpec(AttentionSpec):
 def indexer_loss_of(config: IndexerLossKeys) -> IndexerLoss | None:
     """Returns how the indexers are trained, or None if they are not."""
     weight = config.indexer_loss_scaling_factor
-    return IndexerLoss(weight, config.indexer_sparse_training) if config.use_indexer and weight else None
+    return IndexerLoss(weight, config.indexer_sparse_training) if config.has_indexer and weight else None
 
 
 def sparse_of(config: IndexerKeys, attention: AttentionSpec, number: int) -> SparseSpec:

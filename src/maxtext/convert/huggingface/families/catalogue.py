@@ -23,6 +23,7 @@ from maxtext.convert.huggingface.families import (
     llama4,
     olmoe3,
 )
+from maxtext.convert.huggingface.families import afmoe, deepseek, gated_delta, gemma, gpt_oss, llama4, olmoe3, qwen4
 from maxtext.convert.huggingface.families.links import (
     ATTENTION_BIAS,
     GRANITE_MULTIPLIERS,
@@ -191,6 +192,7 @@ FAMILIES = {
     "qwen3_next": gated_delta.QWEN3_NEXT,
     "qwen3_5_text": gated_delta.QWEN3_5,
     "qwen3_5_moe_text": gated_delta.QWEN3_5_MOE,
+    "qwen4_exp_text": qwen4.FAMILY,
     "olmo_hybrid": gated_delta.OLMO_HYBRID,
     "nemotron_h": nemotron_h.FAMILY,
     "granitemoehybrid": granite_hybrid.FAMILY,

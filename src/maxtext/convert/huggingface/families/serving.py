@@ -73,6 +73,7 @@ _NEEDED: dict[str, Callable[[Fields], Fields]] = {
     "qwen3_next": _delta_period,
     "qwen3_5_text": _delta_period,
     "qwen3_5_moe_text": _delta_period,
+    "qwen4_exp_text": _delta_period,
 }
 
 
@@ -108,6 +109,7 @@ _CUSTOMARY: dict[str, Callable[[Fields], Fields]] = {
     ),
 }
 _WITH_BALANCING_LOSS = ("mixtral", "olmoe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "llama4_text", "gpt_oss")
+_WITH_BALANCING_LOSS += ("qwen4_exp_text",)
 
 
 def needed(fields: Fields) -> Fields:
