@@ -139,6 +139,17 @@ v_head_dim: 128
 mscale: 1.0                         # yarn: scores are multiplied by the square of 1 + 0.1 mscale ln(rope_factor).
 mla_norm_epsilon: auto              # Of the norms at those two widths. auto is normalization_layer_epsilon.
 
+# ---- Architecture: sparse attention (docs/sparse_attention.md) ----
+use_indexer: false                  # With attention_type=mla: an indexer chooses the tokens that each query sees.
+indexer_n_heads: 64
+indexer_head_dim: 128
+indexer_topk: 2048                  # How many it chooses.
+indexer_rope_interleave: false      # The indexer's RoPE pairs neighbours, and not the halves.
+use_index_share: false              # Some layers have no indexer, and reuse the latest choice.
+index_share_pattern: FSSS           # Repeats over the layers. F: has an indexer. S: reuses.
+indexer_loss_scaling_factor: 0.0    # The weight of the indexer's KL loss. With 0 the indexer is not trained.
+indexer_sparse_training: false      # false: the warm-up, with dense attention. true: the loss covers the chosen tokens.
+
 # ---- Architecture: linear attention (K layers) ----
 delta_type: kda                     # kda: Kimi delta attention. gdn: Gated DeltaNet.
 delta_pre_norm: false               # K layers have norms on their inputs only, whatever the other layers have.
@@ -169,6 +180,7 @@ mamba_conv_bias: true
 mamba_projection_bias: false        # Biases in the input and output projections.
 mamba_min_step: 0.0                 # Limits on the time step, after its softplus.
 mamba_max_step: auto                # auto is no limit.
+
 # ---- Architecture: compressed attention and hyper-connections (docs/deepseek_v4.md) ----
 compress_ratios: []                 # Repeated over the layers: the tokens that make one entry. 0 is only the window.
 sparse_compress_ratio: 4            # Layers with this ratio have overlapping entries, among which an indexer chooses.
@@ -178,6 +190,7 @@ o_lora_rank: 0                      # to this width.
 mhc_expansion_rate: 1               # Above 1: this many residual streams, with manifold-constrained hyper-connections.
 sinkhorn_iterations: 20             # They make the matrix that mixes the streams doubly stochastic.
 mhc_epsilon: 1.0e-6                 # Added to the weights that read and mix the streams, and to those iterations' divisors.
+
 # ---- Architecture: gated residual streams ----
 hc_count: 1                         # Above 1: this many residual streams, which each sublayer reads and writes through gates.
 hc_lowrank: 320                     # The rank of the gate through which it reads.

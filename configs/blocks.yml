@@ -69,6 +69,14 @@ deepseek:
   rope_pair_layout: neighbours
   routed_score_func: sigmoid
   routed_bias: true
+glm5:
+  attention_type: mla
+  fold_query_scale: false
+  rope_pair_layout: neighbours
+  routed_score_func: sigmoid
+  routed_bias: true
+  use_indexer: true
+  indexer_rope_interleave: true
 qwen3_next:
   attention_pattern: KKKG
   delta_type: gdn

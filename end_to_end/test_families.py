@@ -2,6 +2,8 @@
 
 import pytest
 
+from maxtext.configs.pyconfig import initialize
+from maxtext.specs.model import model_spec
 from tests.utils.families import FAMILIES, FOLDER, check_prefixes, check_replay
 
 MESHES = {
@@ -10,9 +12,8 @@ MESHES = {
     | {"ici_context_parallelism": 2, "context_parallel_strategy": "all_gather"},
     "expert": {"ici_fsdp_parallelism": 1, "ici_expert_parallelism": 2, "ici_tensor_parallelism": 4},
 }
-ROUTED = ("olmoe", "gemma4_text", "glm4_moe", "afmoe", "gpt_oss", "llama4_text", "qwen3_next", "qwen3_5_moe_text")
-ROUTED += ("deepseek_v3", "kimi_linear", "minimax_m2", "glm4_moe_lite")
-FIRST_LAYER_IS_DENSE = ("glm4_moe", "afmoe", "deepseek_v3", "kimi_linear", "glm4_moe_lite")
+CONFIGS = {family: initialize([None, f"model_name={FOLDER / family / 'hf'}"]) for family in FAMILIES}
+ROUTED = [family for family, config in CONFIGS.items() if config.num_experts > 1]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -28,7 +29,7 @@ def test_on_one_device(family, tmp_path):
 )
 def test_on_a_mesh(family, mesh, tmp_path, four_devices, eight_devices):
     more = {"per_device_batch_size": 0.25, "scan_layers": True, "remat_policy": "minimal_with_context"}
-    if mesh == "pipeline" and family in FIRST_LAYER_IS_DENSE:
+    if mesh == "pipeline" and model_spec(CONFIGS[family]).repeating_layers % 2:
         more["pipeline_parallel_layers"] = 2
     devices = eight_devices
     if family == "olmo_hybrid":  # Its two heads cannot be split four ways.

@@ -61,6 +61,12 @@ def test_a_subclass_of_a_built_in_part_has_its_keys_but_not_its_cache(tmp_path, 
     assert takes_branches(model_spec(tiny_config(**settings_of("hyper_connections"))))
 
 
+def test_a_plug_in_keeps_a_letter_that_a_later_built_in_mixer_has(tmp_path):
+    text = '@plugins.mixer("M")\nclass Mine(Mixer):\n  def forward(self, weights, x, context): return x\n'
+    assert "mine" in model_spec(tiny_config(plugins=written(tmp_path, text), attention_pattern="M")).owners
+    assert "mamba" in model_spec(tiny_config(attention_pattern="M")).owners
+
+
 DISTILLING = """
 import pydantic
 

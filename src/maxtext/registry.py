@@ -24,6 +24,7 @@ from maxtext.errors import CommandError, InputError, Unavailable, brief, is_retr
 
 ENTRY_POINTS = "maxtext.plugins"
 IN_THE_MODEL = ("mixer", "feed_forward", "router", "residual", "sublayer")
+RESERVED_LETTERS = "GLK"
 FROM_FILE = "maxtext_plugin_"  # Starts the name of a module that was loaded by its path.
 
 
@@ -131,7 +132,7 @@ _modules: set[str] = set()  # Those of plug-ins, whose faults are reported by fi
 
 def register(kind: Kind) -> None:
     """Adds a kind. A module that runs again, as a notebook's cell does, replaces its earlier kind of that name."""
-    if kind.module and (kind.category, kind.name, "") in _kinds:
+    if kind.module and (kind.category, kind.name, "") in _kinds and not _gives_way(kind):
         raise ValueError(f"{_kinds[kind.category, kind.name, '']} is built in. Choose another name")
     if kind.module in _files and (kind.category, kind.name, kind.module) in _kinds:
         raise ValueError(f"this file has another {kind.category} named {kind.name}. Rename one")
@@ -151,6 +152,8 @@ def built_in(category: str) -> list[Kind]:
 
 def find(category: str, name: str, plugins: Sequence[str] = ()) -> Kind | None:
     found = [kind for kind in visible(plugins) if (kind.category, kind.name) == (category, name)]
+    if len(found) > 1 and _gives_way(found[0]):
+        found = [kind for kind in found if kind.module]
     if len(found) > 1:
         raise InputError(f"Both {found[0]} and {found[1]} are loaded. Rename one, or remove it from plugins.")
     return found[0] if found else None
@@ -225,6 +228,11 @@ def fault(function: Any, problem: str) -> InputError:
     return InputError(f"{place}: {function.__qualname__}: {problem}.")
 
 
+def _gives_way(kind: Kind) -> bool:
+    """Returns whether a plug-in may take the place of the built-in kind of this name. Only G, L and K are reserved."""
+    return kind.category == "mixer" and kind.name not in RESERVED_LETTERS
+
+
 def _module_of(path: str) -> str:
     return FROM_FILE + _digest(path.encode(errors="replace"))
 
@@ -242,6 +250,7 @@ for _category, _name, _target in (
     ("mixer", "L", "layers.attention.spec:Attention"),
     ("mixer", "K", "layers.delta_rule.spec:DeltaRule"),
     ("mixer", "M", "layers.mamba.spec:Mamba"),
+    ("mixer_variant", "sparse_attention", "layers.sparse_attention.spec:SparseAttention"),
     ("feed_forward", "mlp", "layers.mlp.spec:Mlp"),
     ("feed_forward", "moe", "layers.moe.spec:MixtureOfExperts"),
     ("router", "linear", "layers.moe.spec:LinearRouter"),

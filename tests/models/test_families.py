@@ -19,7 +19,11 @@ from tests.utils.test_helpers import program, tiny_config
 PLAIN = ["dtype=float32", "attention=dot_product", "sparse_matmul=false", "scan_layers=true"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# These take the longest to compile.
+SLOW = ("deepseek_v32", "deepseek_v4", "gemma4_edge", "glm_moe_dsa", "granitemoehybrid", "nemotron_h", "qwen4_exp_text")
+
+
+@pytest.mark.parametrize("family", [pytest.param(x, marks=[pytest.mark.slow] if x in SLOW else []) for x in FAMILIES])
 def test_a_packed_document_gets_transformers_logits_and_the_weights_come_back(family, tmp_path):
     source, wanted = FOLDER / family / "hf", np.load(FOLDER / family / "logits.npy").reshape(80, -1)
     built = program(initialize([None, f"model_name={source}", *PLAIN]))
@@ -31,8 +35,6 @@ def test_a_packed_document_gets_transformers_logits_and_the_weights_come_back(fa
     # The publisher and the servers call Kimi Linear's dense layer mlp, although transformers does not save it so.
     dense = ".0.block_sparse_moe." if family == "kimi_linear" else ".0.mlp."
     theirs = {name.replace(dense, ".0.mlp."): tensor for name, tensor in tensors(source).items()}
-    assert counts.parameters(built.spec) == sum(tensor.size for tensor in theirs.values())
-    theirs = {name.replace(".0.block_sparse_moe.", ".0.mlp."): tensor for name, tensor in tensors(source).items()}
     constants = sum(tensor.size for name, tensor in theirs.items() if "ple_embedding" in name and tensor.ndim == 1)
     assert counts.parameters(built.spec) == sum(tensor.size for tensor in theirs.values()) - constants
     ours = exported(save(tmp_path / "run", built.config, params), tmp_path / "out", "--tokenizer", "none")

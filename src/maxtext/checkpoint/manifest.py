@@ -98,6 +98,7 @@ class Checkpoint:
         for used in self.plugins:
             category, name = used["category"], used["name"]
             kind = registry.find(category, name, self.config.plugins)
+            kind = kind if kind and kind.module else None  # A built-in kind of that name is another one.
             if not kind and category in (*registry.IN_THE_MODEL, *categories):
                 raise InputError(
                     f"{self.path} needs the {category.replace('_', ' ')} {name} of the plug-in {used['source']}, which "

@@ -40,6 +40,8 @@ def _layers(config: Config) -> str | None:
 def _qk_clip(config: Config) -> str | None:
     if config.use_qk_clip and config.schedule_free:
         return f"use_qk_clip=true changes weights, from which opt_type={config.opt_type} finds its average. Use muon."
+    if config.use_qk_clip and config.use_indexer:
+        return "use_qk_clip=true cannot be used with use_indexer=true. Turn one off."
     return "\n".join(attention.clip_problems(config)) if config.use_qk_clip else None
 
 

@@ -127,15 +127,15 @@ no_effect:
     elastic_global_batch_size_mode elastic_hbm_budget_fraction elastic_max_per_device_batch_size elastic_max_retries
     elastic_min_slice_count elastic_nominal_per_device_batch_size elastic_simulate_job_devices elastic_snapshot_interval
     elastic_timeout_seconds enable_dp_attention enable_dropout enable_expert_parallel enable_llm_inference_pool
-    enable_model_warmup enable_prefix_caching encoder_attention_heads_for_audio
+    enable_mhc_lite enable_model_warmup enable_prefix_caching encoder_attention_heads_for_audio
     encoder_ffn_dim_for_audio encoder_layers_for_audio engram engram_head_dim engram_kernel_size engram_max_ngram_size
     engram_num_heads engram_seed engram_vocab_bases first_phase_ragged_buffer_factor formatting_func_kwargs
     formatting_func_path free_kv_cache_during_weight_sync freeze_audio_encoder_params freeze_vision_encoder_params
     fuse_expert_scales generate_slice hbm_utilization_vllm
     hidden_size_for_vit image_path image_placeholder image_size_for_vit
-    index_share_pattern indexer_approx_top_k_recall indexer_cutoff_threshold
-    indexer_head_dim indexer_loss_scaling_factor indexer_mask_exact_topk indexer_n_heads indexer_rope_interleave
-    indexer_sparse_training indexer_topk indexer_use_approx_top_k inference_benchmark_test inference_metadata_file
+    indexer_approx_top_k_recall indexer_cutoff_threshold
+    indexer_mask_exact_topk
+    indexer_use_approx_top_k inference_benchmark_test inference_metadata_file
     inference_microbenchmark_log_file_path inference_microbenchmark_loop_iters inference_microbenchmark_num_samples
     inference_microbenchmark_prefill_lengths inference_microbenchmark_stages inference_server intermediate_size_for_vit
     kv_cache_buffer kv_quant_axis kv_quant_dtype kv_tp_size learn_to_init_mode lineage_diag_band_skip
@@ -155,13 +155,9 @@ no_effect:
     ming_vae_num_layers ming_vae_patch_size ming_vae_rms_norm_eps ming_vae_rope_theta ming_vae_sample_rate
     ming_vae_sliding_window mllog_file moba_chunk_size moba_topk mrope_section mtc_data_parallelism multi_sampling
     multi_tier_checkpointing_backup_interval_minutes multi_tier_checkpointing_backup_interval_steps n_window_for_audio
-    n_window_infer_for_audio ngram_size ngram_vocab_size_base num_attention_heads_for_vit num_channels_for_vit
+    n_window_infer_for_audio num_attention_heads_for_vit num_channels_for_vit
     num_conv_layers_for_audio num_hidden_layers_for_vit num_mel_bins_for_audio num_position_embeddings_for_vit
     offline_data_dir out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit
-    pixel_shuffle_ratio_for_vit ple_conv_kernel_size ple_embed_dim ple_eos_token_id ple_layer_id ple_seed
-    n_window_infer_for_audio num_attention_heads_for_vit num_channels_for_vit
-    num_conv_layers_for_audio num_hidden_layers_for_vit num_mel_bins_for_audio num_position_embeddings_for_vit o_groups
-    o_lora_rank offline_data_dir out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit
     pixel_shuffle_ratio_for_vit
     posemb_type_for_vit position_id_per_seconds prefill_cache_axis_order prefill_cache_dir prefill_chunk_size
     prefill_slice prefix_caching_dram_byte prefix_caching_hbm_byte projector_dropout_for_vit projector_input_dim_for_vit
@@ -169,8 +165,7 @@ no_effect:
     qwix_bwd_weight_grad_tile_count qwix_multipass_tile_size remat_policy_for_vit replicator_backup_interval_minutes
     reshape_q retry_dropless_first_steps return_log_prob ring_scan_unroll rollout_backend rollout_fp8_moe
     rollout_tensor_parallelism rollout_weight_dtype rope_theta_for_vit scale_embedding_for_audio
-    spatial_merge_size_for_vit split_ngram_parts
-    sinkhorn_iterations spatial_merge_size_for_vit
+    spatial_merge_size_for_vit
     stack_prefill_result_cache standalone_checkpointer_drop_page_cache_before_restore
     standalone_checkpointer_enable_restore_in_loop standalone_checkpointer_per_step_interval
     standalone_checkpointer_start_from_checkpoint stop_strings student_overrides student_params_to_update
@@ -178,7 +173,7 @@ no_effect:
     system_prompt te_ep_overflow_check_every_n_steps te_mhc te_moe_dispatch_remat_location
     te_moe_quantize_before_fsdp_all_gather teacher_overrides temporal_patch_size_for_vit tile_size_for_vit
     use_audio_in_video use_chunked_prefill use_csa_streamindex_kernel use_csa_vmap_selection_mask
-    use_gather_mosaic_kernel use_index_share use_lineage use_mhc_pallas_kernel use_ragged_attention use_raiden_ffi
+    use_gather_mosaic_kernel use_lineage use_mhc_pallas_kernel use_ragged_attention use_raiden_ffi
     use_standalone_converter use_te_grouped_gemm use_tunix_gradient_accumulation use_weight_converter use_weight_planner
     video_max_grid_h video_max_grid_t video_max_grid_w video_path video_placeholder vision_connector_activation
     vision_connector_hidden_size vision_connector_num_layers vision_connector_use_bias vision_encoder_block
@@ -248,27 +243,14 @@ refused:
   this model feature is not supported: >
     attention_output_dim=-1 attn_res_block_size=12
     ds41_engram_layers ds41_index_source_layers ds41_kv_source_layers engram_layers full_attn_layers
-    hc_count=4
-    mhc_expansion_rate=1
     moba=false
-    hidden_size_per_layer_input=0
-    moba=false num_kv_shared_layers=0
     qk_norm_with_scale=true rope_min_timescale=1
     trainable_position_size=-1
-    use_indexer=false use_m3_model=false use_mrope=false use_ple_layer=false use_untrainable_positional_embedding=false
-    compress_ratios ds41_engram_layers ds41_index_source_layers ds41_kv_source_layers engram_layers full_attn_layers
-    hidden_size_per_layer_input=0 mhc_expansion_rate=1
-    moba=false num_kv_shared_layers=0
-    qk_norm_with_scale=true rope_min_timescale=1
-    trainable_position_size=-1 use_double_wide_mlp=false
-    use_indexer=false use_m3_model=false use_mrope=false use_untrainable_positional_embedding=false
-    vocab_size_per_layer_input=0
+    use_m3_model=false use_mrope=false use_untrainable_positional_embedding=false
 
 refused_with:
   attention_type=mla: >
     rope_interleave=true
-  decoder_block=deepseek4: >
-    enable_mhc_lite=false
   delta_type=gdn: >
     gdn_fp8_projections=false inhomogeneous_layer_cycle_interval=4 use_qk_norm_in_gdn=true
   mtp_num_layers: >

@@ -26,18 +26,17 @@ from maxtext.configs.fields import (
     Tokens,
     TokensOrZero,
 )
+from maxtext.layers.block_sparse_attention.keys import BlockSparseKeys
 from maxtext.layers.compressed_attention.keys import CompressedKeys
 from maxtext.layers.delta_rule.keys import DeltaKeys
+from maxtext.layers.gated_residual.keys import GatedResidualKeys
+from maxtext.layers.hyper_connections.keys import MhcKeys
 from maxtext.layers.kv_sharing.keys import KvSharingKeys
 from maxtext.layers.mamba.keys import MambaKeys
-from maxtext.layers.hyper_connections.keys import MhcKeys
-from maxtext.layers.moe.keys import ExpertKeys, Routing
-from maxtext.layers.per_layer_embedding.keys import PerLayerEmbeddingKeys
-from maxtext.layers.block_sparse_attention.keys import BlockSparseKeys
-from maxtext.layers.delta_rule.keys import DeltaKeys
-from maxtext.layers.gated_residual.keys import GatedResidualKeys
 from maxtext.layers.moe.keys import ExpertKeys, Routing
 from maxtext.layers.ngram.keys import NgramKeys
+from maxtext.layers.per_layer_embedding.keys import PerLayerEmbeddingKeys
+from maxtext.layers.sparse_attention.keys import IndexerKeys, IndexerLossKeys
 from maxtext.storage.paths import resolve_parents, user_path
 
 Dtype = Literal["bfloat16", "float32"]
@@ -105,6 +104,7 @@ class Architecture(
     PerLayerEmbeddingKeys,
     GatedResidualKeys,
     NgramKeys,
+    IndexerKeys,
 ):
     """Holds the keys that a named model fixes."""
 
@@ -129,7 +129,7 @@ class Architecture(
     extra_sublayers: tuple[Name, ...]
 
 
-class Model(Architecture, Routing, Plugins):
+class Model(Architecture, IndexerLossKeys, Routing, Plugins):
     model_name: str
     override_model_config: bool
     planning_only: str

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from maxtext.planner.job import Workload
+from maxtext.specs.remat import ROUTES
 
 GB = 1e9
 # State is counted exactly. The rest depends on the compiler's schedule, so "fits" leaves this much of it spare.
@@ -179,7 +180,7 @@ def kept_bytes(job: Workload) -> tuple[float, float]:
             job
         ), 0.0
     unread = () if job.shape.model.post_mlp_norm else ("mlpwo",)
-    device = {"decoder_layer_input", *job.remat.device}.difference(job.remat.host, unread)
+    device = {"decoder_layer_input", ROUTES, *job.remat.device}.difference(job.remat.host, unread)
     on_device, on_host = (sum(widths[name] for name in names) for names in (device, job.remat.host))
     return token_layers * job.activation_bytes * on_device, token_layers * job.activation_bytes * on_host
 

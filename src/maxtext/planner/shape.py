@@ -7,13 +7,12 @@ from functools import lru_cache
 
 from maxtext.layers.moe.keys import HASH_MOE
 from maxtext.layers.part import FeedForward, Mixer, Part, Residual
-from maxtext.layers.stacks import residual_of, shared_buffers, stacks
-from maxtext.layers.part import FeedForward, Mixer, Part
 from maxtext.layers.stacks import all_weights, residual_of, shared_buffers, stacks
 from maxtext.layers.table import ROLES
 from maxtext.specs import counts, sharded_table
 from maxtext.specs.model import MTP, ModelSpec
 from maxtext.specs.periods import runs
+from maxtext.specs.remat import ROUTES
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,8 @@ def shape_of(model: ModelSpec) -> Shape:
     blocks = [name for name in parts if isinstance(parts[name], FeedForward)]
 
     def mean(widths_of: Callable[[Part], dict[str, float]]) -> dict[str, float]:
-        return {role: sum(share[n] * widths_of(parts[n]).get(role, 0) for n in parts) for role in (*ROLES, "context")}
+        roles = *ROLES, "context", ROUTES
+        return {role: sum(share[n] * widths_of(parts[n]).get(role, 0) for n in parts) for role in roles}
 
     widths, qkv = mean(lambda part: part.widths()), ("query_proj", "key_proj", "value_proj")
     mixer, feed_forward = (sum(share[name] * sizes[name].matrices for name in names) for names in (mixers, dense))

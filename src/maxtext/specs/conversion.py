@@ -38,6 +38,7 @@ def architecture(spec: ModelSpec) -> ModelSpec:
         head_dtype="",
         stated_active_parameters=None,
         delta=spec.delta and replace(spec.delta, initial_steps=()),
+        indexer_loss=None,
         mtp_depth=0,
         mtp_after_norm=False,
         width_ratio=1,

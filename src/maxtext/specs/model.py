@@ -12,11 +12,12 @@ from maxtext.errors import InputError
 from maxtext.layers.attention.keys import AttentionOptions, attention_options
 from maxtext.layers.attention.latent_keys import LatentSpec, latent_of
 from maxtext.layers.delta_rule.keys import DeltaSpec, delta_of
-from maxtext.layers.hyper_connections.keys import MhcSpec, mhc_of
 from maxtext.layers.gated_residual.keys import GatedResidualSpec, gated_residual_of
+from maxtext.layers.hyper_connections.keys import MhcSpec, mhc_of
 from maxtext.layers.mlp.keys import MlpOptions, mlp_options
 from maxtext.layers.moe.keys import MoeSpec, RoutingSpec, moe_of, routing_of
 from maxtext.layers.sizes import ABSENT
+from maxtext.layers.sparse_attention.keys import IndexerLoss, indexer_loss_of
 from maxtext.registry import Use
 
 T = TypeVar("T")
@@ -145,6 +146,7 @@ class ModelSpec:
     gated_residual: GatedResidualSpec | None = None
     final_norm: bool = True
     latent: LatentSpec | None = None
+    indexer_loss: IndexerLoss | None = None  # None also where the indexers are not trained.
     mtp_depth: int = 0  # Layers for multi-token prediction, after `layers`.
     mtp_after_norm: bool = False  # The first of them reads the final norm's output, and not its input.
     reports_logits: bool = False  # Attention layers report their heads' max logits, for QK-clip.
@@ -268,6 +270,7 @@ def model_spec(config: Model) -> ModelSpec:
         gated_residual=gated_residual_of(config),
         final_norm=config.use_final_norm,
         latent=latent_of(config, epsilon) if config.is_latent else None,
+        indexer_loss=indexer_loss_of(config),
         mtp_depth=config.mtp_num_layers,
         mtp_after_norm=config.mtp_norm_main_hidden_state and config.mtp_num_layers > 0,
         width_ratio=width_ratio,

@@ -7,8 +7,6 @@ forward pass, and docs/mup.md has the table of all rules.
 from maxtext.configs.schema import Optimization
 from maxtext.layers.delta_rule.spec import DeltaRule
 from maxtext.layers.stacks import all_weights, stacks
-from maxtext.layers.stacks import residual_of, stacks
-from maxtext.layers.table import entries
 from maxtext.specs.model import ModelSpec
 
 FIXED_DIMENSIONS = ("one", "tap", "choice", "head")  # These have a number for each expert or head, and not a vector.
@@ -26,19 +24,6 @@ def matrices(model: ModelSpec) -> dict[str, bool]:
             inputs, outputs = reversed(names) if names[0] == "one" else names
             if inputs not in fixed:
                 found[name] = outputs not in fixed
-    for stack, part in stacks(model).items():
-        fixed = (
-            (*FIXED_DIMENSIONS, "rank") if isinstance(part, DeltaRule) else FIXED_DIMENSIONS
-        )  # KDA's rank is a head's size.
-        for name, entry in part.entries.items():
-            names = [each for each in entry.sizes if each != "expert"]
-            if entry.multiplies and len(names) == 2:
-                inputs, outputs = reversed(names) if names[0] == "one" else names
-                if inputs not in fixed:
-                    found[f"layers.{stack}.{name}"] = outputs not in fixed
-    for name, entry in entries(residual_of(model).model_weights()):
-        if entry.multiplies and len(entry.sizes) == 2 and next(iter(entry.sizes)) not in FIXED_DIMENSIONS:
-            found[f"residual.{name}"] = list(entry.sizes)[1] not in FIXED_DIMENSIONS
     return found
 
 

@@ -10,9 +10,8 @@ from pydantic import BeforeValidator, Field
 from maxtext import registry
 from maxtext.configs.fields import Count, Fraction, Integer, Natural, Needs, NonNegative, Positive, divisors
 from maxtext.layers.attention.latent_keys import LatentKeys
-from maxtext.layers.sizes import Sizes
+from maxtext.layers.sizes import ABSENT, Sizes
 
-BUILT_IN_LETTERS = "GLKM-"
 PLAIN_ROPES = ("default", "proportional")
 YARN_FACTOR = 40  # With rope_factor=auto.
 NOT_LATENT = ("use_qk_norm", "use_v_norm", "clip_qkv", "global_head_dim", "global_num_kv_heads", "share_kv_projections")
@@ -69,11 +68,11 @@ class AttentionKeys(LatentKeys):
 
     @property
     def layer_pattern(self) -> str:
-        """The letter of each layer's mixer. A plug-in that extends a built-in mixer has that mixer's letter here."""
+        """The letter of each layer's mixer. A plug-in has the letter of the built-in mixer that it extends, or a ?."""
         letters = self.layer_letters
-        for letter in set(letters) - set(BUILT_IN_LETTERS):
-            if (kind := registry.find("mixer", letter, getattr(self, "plugins", ()))) and kind.thing.letter:
-                letters = letters.replace(letter, kind.thing.letter)
+        for letter in set(letters) - {*registry.RESERVED_LETTERS, ABSENT}:
+            if (kind := registry.find("mixer", letter, getattr(self, "plugins", ()))) and kind.module:
+                letters = letters.replace(letter, kind.thing.letter or "?")
         return letters
 
     @property
