@@ -33,6 +33,7 @@ GEMMA4 = {"attention_pattern": "LG", "global_head_dim": 16, "global_num_kv_heads
 LLAMA4 = {"nope_layer_interval": 2, "chunk_attn_window_size": 8, "temperature_floor_scale": 4, **EXPERTS}
 LATENT = {"kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 10, **BIASED}
 DEEPSEEK = {"model_name": "deepseek3-671b", "q_lora_rank": 20, "mla_norm_epsilon": 1e-6, **LATENT, **SHORT}
+INDEXER = {"indexer_n_heads": 16, "indexer_head_dim": 8, "indexer_topk": 5}  # With few heads, scores tie at 0.
 GDN = {"gdn_num_key_heads": 2, "gdn_num_value_heads": 6, "gdn_key_head_dim": 4, "gdn_value_head_dim": 10}
 GDN |= {"attention_pattern": "KG"}
 MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 12, "mamba_state_dim": 6, "mamba_num_groups": 2, "mamba_conv_taps": 3}
@@ -78,6 +79,22 @@ CASES = {
         DEEPSEEK
         | {"q_lora_rank": 0, "rope_pair_layout": "halves", "attention_bias": True, "fold_query_scale": True}
         | {"mscale": 0.7, "rope_attention_scaling": True},
+    ),
+    "deepseek_v32": ("DeepseekV32", DEEPSEEK | INDEXER | {"model_name": "deepseek3.2-671b"}),
+    "glm_moe_dsa": (
+        "GlmMoeDsa",
+        LATENT | INDEXER | {"model_name": "glm5.2-744b", "q_lora_rank": 20, "index_share_pattern": "FS"},
+    ),
+    "deepseek_v4": (
+        "DeepseekV4",
+        {"model_name": "deepseek4-tiny", "base_num_kv_heads": 1, "qk_rope_head_dim": 4, "compress_ratios": "[4,8]"}
+        | {"o_groups": 2, "first_num_hash_layers": 0, "mhc_expansion_rate": 2, **INDEXER, **EXPERTS, **WINDOW},
+    ),
+    "qwen4_exp_text": (
+        "Qwen4Exp",
+        {"model_name": "qwen3.8-flash-next", "hc_count": 2, "hc_lowrank": 6, "index_select_budget": 8}
+        | {"index_n_heads": 16, "index_head_dim": 8, "ple_layer_id": 0, "ple_embed_dim": 16, "ple_eos_token_id": 257}
+        | {"heads_per_ngram": 2, "ngram_vocab_size_base": 53, "split_ngram_parts": 2, **GDN, **EXPERTS},
     ),
     "kimi_linear": (
         "KimiLinear",

@@ -8,7 +8,7 @@ from maxtext.convert.huggingface.families.mapping import Family, Fields, Keys, L
 from maxtext.convert.huggingface.families.ropes import rope
 
 _ROPE, _PERIOD = rope("flat"), "original_max_position_embeddings"
-_DEFAULT_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1, "mscale_all_dim": 1}
+_DEFAULT_ROPE: Fields = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1, "mscale_all_dim": 1}
 _DEFAULT_ROPE |= {_PERIOD: 16384, "llama_4_scaling_beta": 0.1}
 
 

@@ -108,8 +108,16 @@ _CUSTOMARY: dict[str, Callable[[Fields], Fields]] = {
         {"moe_layer_freq": 1, "use_grouped_topk": True, "model_max_length": fields["max_position_embeddings"]}
     ),
 }
-_WITH_BALANCING_LOSS = ("mixtral", "olmoe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "llama4_text", "gpt_oss")
-_WITH_BALANCING_LOSS += ("qwen4_exp_text",)
+_WITH_BALANCING_LOSS = {
+    "mixtral",
+    "olmoe",
+    "qwen3_moe",
+    "qwen3_next",
+    "qwen3_5_moe_text",
+    "llama4_text",
+    "gpt_oss",
+    "qwen4_exp_text",
+}
 
 
 def needed(fields: Fields) -> Fields:
