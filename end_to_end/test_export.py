@@ -88,7 +88,7 @@ CASES = {
     "deepseek_v4": (
         "DeepseekV4",
         {"model_name": "deepseek4-tiny", "base_num_kv_heads": 1, "qk_rope_head_dim": 4, "compress_ratios": "[4,8]"}
-        | {"o_groups": 2, "first_num_hash_layers": 0, "mhc_expansion_rate": 2, **INDEXER, **EXPERTS, **WINDOW},
+        | {"o_groups": 2, "first_num_hash_layers": 1, "mhc_expansion_rate": 2, **INDEXER, **EXPERTS, **WINDOW},
     ),
     "qwen4_exp_text": (
         "Qwen4Exp",
@@ -149,6 +149,9 @@ def random_run(folder, *words):
         name: random.normal(name.endswith(("scale", "gain", "factor")), 0.2, shape.shape).astype("f4")
         for name, shape in built.weights.items()
     }
+    for name in params:
+        if name.endswith("expert_ids"):  # A table of hash routing holds the numbers of experts.
+            params[name] = random.integers(built.spec.moe.experts, size=params[name].shape).astype("f4")
     save(folder, built.config, params)
     return built, params
 

@@ -124,7 +124,9 @@ def dense_loss(
             if members is not None:
                 summed = jax.vmap(lambda rows, members: rows.at[:, members].get(mode="clip").sum(2))(summed, members)
             scores = _scores(own, own_key[:, : summed.shape[2]].astype(dtype), weights)
-            return _divergence(over_head_shards(summed, wide, rules), scores, as_mask(visible, summed.shape[2]))
+            over_all_heads = over_head_shards(summed, wide, rules)
+            assert over_all_heads is not None
+            return _divergence(over_all_heads, scores, as_mask(visible, summed.shape[2]))
 
         per_query = indexer.query, indexer.weights, visible, attended, query
         heads = max(query.shape[2], indexer.query.shape[2])

@@ -26,6 +26,7 @@ FAMILY = Family(
     defaults={"head_dim": 128, "num_key_value_heads": 8, "rope_theta": 5e6},
     tensors={"block_sparse_moe": "mlp", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."},
     weights={"moe.router.bias": "block_sparse_moe.e_score_correction_bias"},
+    in_memory_names={".mlp.e_score": ".block_sparse_moe.e_score"},
     refused=("shared_intermediate_size",),
     offered=lambda spec: False,
     routed=True,

@@ -74,6 +74,7 @@ _PARTS = {
     "gated_delta": ("linear_attn", _GATED_DELTA),
     "mlp": ("mlp", _MLP),
     "moe": ("mlp", _MOE),
+    "hash_moe": ("mlp", _MOE | {"router.expert_ids": "gate.tid2eid"}),
     "pre_attention_norm": ("input_layernorm", _NORM),
     "post_attention_norm": ("post_attention_layernorm", _NORM),
     "pre_mlp_norm": ("pre_feedforward_layernorm", _NORM),
