@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from maxtext import plan
+from maxtext.configs.pyconfig import initialize
 from maxtext.data.batch import assemble
 from maxtext.errors import InputError
-from maxtext.layers.stacks import takes_branches, without_cache
+from maxtext.layers.stacks import stacks, takes_branches, without_cache
+from maxtext.specs.counts import flops_per_token
 from maxtext.specs.model import model_spec
+from maxtext.specs.names import weight_names
 from tests.models.test_transformer import logits, random_params
 from tests.reference import decoder
 from tests.test_examples import exact, settings_of
@@ -62,9 +65,36 @@ def test_a_subclass_of_a_built_in_part_has_its_keys_but_not_its_cache(tmp_path, 
 
 
 def test_a_plug_in_keeps_a_letter_that_a_later_built_in_mixer_has(tmp_path):
-    text = '@plugins.mixer("M")\nclass Mine(Mixer):\n  def forward(self, weights, x, context): return x\n'
-    assert "mine" in model_spec(tiny_config(plugins=written(tmp_path, text), attention_pattern="M")).owners
-    assert "mamba" in model_spec(tiny_config(attention_pattern="M")).owners
+    text = '@plugins.mixer("M")\nclass Mamba(Mixer):\n  def forward(self, weights, x, context): return x\n'
+    plugin = written(tmp_path, text)
+    assert not stacks(model_spec(tiny_config(plugins=plugin, attention_pattern="M")))["mamba"].table
+    assert stacks(model_spec(tiny_config(attention_pattern="M")))["mamba"].table
+    with pytest.raises(InputError, match="has the built-in mixer M, which the mixer M from"):
+        initialize([None, "model_name=nemotron3-nano-30b-a3b", f"plugins={plugin}"])
+
+
+EXTENDING = """
+@plugins.feed_forward("scaled")
+class Scaled(Mlp):
+    def weights(self):
+        return {**super().weights(), "gain": Weight(Init(), one=1)}
+
+@plugins.residual("costly")
+class Costly(Residual):
+    def forward(self, weights, stream, branch, context):
+        return stream + branch(stream)
+
+    def flops(self, length):
+        return 1000
+"""
+
+
+def test_an_extended_mlp_is_named_and_a_scheme_without_weights_is_counted(tmp_path):
+    spec = model_spec(
+        tiny_config(plugins=written(tmp_path, EXTENDING), feed_forward_type="scaled", residual_type="costly")
+    )
+    assert weight_names(spec)["layers.scaled.gain"].maxtext == "decoder/layers/scaled/gain"
+    assert flops_per_token(spec, 32).total - flops_per_token(model_spec(tiny_config()), 32).total == 4 * 1000
 
 
 DISTILLING = """

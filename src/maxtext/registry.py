@@ -132,7 +132,7 @@ _modules: set[str] = set()  # Those of plug-ins, whose faults are reported by fi
 
 def register(kind: Kind) -> None:
     """Adds a kind. A module that runs again, as a notebook's cell does, replaces its earlier kind of that name."""
-    if kind.module and (kind.category, kind.name, "") in _kinds and not _gives_way(kind):
+    if kind.module and (kind.category, kind.name, "") in _kinds and not gives_way(kind.category, kind.name):
         raise ValueError(f"{_kinds[kind.category, kind.name, '']} is built in. Choose another name")
     if kind.module in _files and (kind.category, kind.name, kind.module) in _kinds:
         raise ValueError(f"this file has another {kind.category} named {kind.name}. Rename one")
@@ -152,7 +152,7 @@ def built_in(category: str) -> list[Kind]:
 
 def find(category: str, name: str, plugins: Sequence[str] = ()) -> Kind | None:
     found = [kind for kind in visible(plugins) if (kind.category, kind.name) == (category, name)]
-    if len(found) > 1 and _gives_way(found[0]):
+    if len(found) > 1 and gives_way(category, name):
         found = [kind for kind in found if kind.module]
     if len(found) > 1:
         raise InputError(f"Both {found[0]} and {found[1]} are loaded. Rename one, or remove it from plugins.")
@@ -228,9 +228,9 @@ def fault(function: Any, problem: str) -> InputError:
     return InputError(f"{place}: {function.__qualname__}: {problem}.")
 
 
-def _gives_way(kind: Kind) -> bool:
+def gives_way(category: str, name: str) -> bool:
     """Returns whether a plug-in may take the place of the built-in kind of this name. Only G, L and K are reserved."""
-    return kind.category == "mixer" and kind.name not in RESERVED_LETTERS
+    return category == "mixer" and name not in RESERVED_LETTERS
 
 
 def _module_of(path: str) -> str:

@@ -31,6 +31,17 @@ KEYS = {
     "metric_writer": "metric_writers",
 }
 STACKED = ("mixer", "feed_forward", "sublayer")  # The kinds whose weights are stored under their class's name.
+# No plug-in can have one of these names. That of another built-in part is refused only in a model that has both.
+RESERVED_STACKS = (
+    "attention",
+    "global_attention",
+    "delta_attention",
+    "gated_delta",
+    "mlp",
+    "moe",
+    "layer_scalar",
+    "mtp",
+)
 # Built-in kinds that other keys turn on.
 BY_OTHER_KEYS = {"moe": "num_experts", "json_lines": "metrics_file", "tensorboard": "enable_tensorboard"}
 BY_OTHER_KEYS |= {"wandb": "enable_wandb"}
@@ -118,6 +129,17 @@ def completed(config: Config, given: Settings) -> tuple[Config, list[str]]:
     return config.updated(options), unused
 
 
+def check_named_model(config: Config, pattern: str) -> None:
+    """Refuses a plug-in that has the letter of a built-in mixer in `pattern`, the one that model_name gives."""
+    for letter in dict.fromkeys(pattern):
+        kind = registry.find("mixer", letter, config.plugins)
+        if kind and kind.module and any(each.name == letter for each in registry.built_in("mixer")):
+            raise InputError(
+                f"model_name={config.model_name} has the built-in mixer {letter}, which {kind} would replace. "
+                "Give the plug-in another letter."
+            )
+
+
 def _chosen(config: Config) -> Iterator[tuple[str, str]]:
     yield from (("mixer", letter) for letter in dict.fromkeys(config.layer_letters) if letter != ABSENT)
     yield from (("sublayer", name) for name in dict.fromkeys(config.extra_sublayers))
@@ -137,7 +159,7 @@ def _chosen(config: Config) -> Iterator[tuple[str, str]]:
 
 def _found(category: str, name: str, config: Config) -> Kind:
     key = KEYS[category]
-    if not registry.find(category, name, config.plugins):
+    if not registry.find(category, name, config.plugins) or registry.gives_way(category, name):
         registry.load_installed()
     kind = registry.find(category, name, config.plugins)
     if kind and category == "sublayer" and not kind.module:
@@ -155,14 +177,7 @@ def _found(category: str, name: str, config: Config) -> Kind:
 
 def _check_stacks(kinds: list[Kind]) -> None:
     """Refuses two parts with one name, as that is also the name of their weights."""
-    if not any(kind.category in STACKED for kind in kinds):
-        return
-    built_in = [
-        kind.thing.name
-        for category in (*STACKED, "mixer_variant", "feed_forward_variant")
-        for kind in registry.built_in(category)
-    ]
-    taken = dict.fromkeys([*built_in, "global_attention", "gated_delta", "mtp"], "a built-in part")
+    taken = dict.fromkeys(RESERVED_STACKS, "a built-in part")
     for kind in kinds:
         if kind.category in STACKED:
             name = kind.thing.name

@@ -104,6 +104,8 @@ def resolve(
     unused = compat.review({key: setting for key, setting in settings.items() if key not in base}, settings)
     config = Config.model_validate({key: values.typed(key, settings[key]) for key in base} | {"plugins": plugins})
     config, unused_plugins = plugin_keys.completed(config, own)
+    if "attention_pattern" in model and "attention_pattern" not in given | (inherited or {}):
+        plugin_keys.check_named_model(config, str(model["attention_pattern"].value))
     _check_clashes(config, {key: model[key] for key in model if key not in (inherited or {})}, given)
     changed = [key for key in given if key in base and getattr(config, key) != values.typed(key, base[key])]
     config = budget.as_loaded(config, stated)

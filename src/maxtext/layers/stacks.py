@@ -4,11 +4,14 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
 
+from maxtext import registry
 from maxtext.layers.embedding.spec import Embedding, Head, MtpInput
 from maxtext.layers.part import Buffer, Part, Residual, checked_table, own_cache
 from maxtext.layers.residual.spec import LayerNorm
 from maxtext.layers.table import Entry, Table, entries
 from maxtext.specs.model import MTP, LayerSpec, ModelSpec, Sublayer
+
+OUTER_NAMES = ("embedding", "embedding_norm", "final_norm", "head", "residual", "layers", "spec", "target")
 
 
 @lru_cache(maxsize=1024)
@@ -43,8 +46,11 @@ def stacks(model: ModelSpec) -> dict[str, Part]:
 
 def all_parts(model: ModelSpec) -> list[tuple[Part, int]]:
     """Returns the parts of each distinct layer, with the number of such layers."""
-    counts = Counter(model.every_layer)
-    return [(part, count) for layer, count in counts.items() for part in parts_of(model, layer).values()]
+    found: list[tuple[Part, int]] = []
+    for layer, count in Counter(model.every_layer).items():
+        weightless = [residual_of(model, each) for each in layer.sublayers if each.part.is_branch and not each.residual]
+        found += [(part, count) for part in (*parts_of(model, layer).values(), *weightless)]
+    return found
 
 
 def shared_buffers(model: ModelSpec) -> dict[str, Buffer]:
@@ -60,6 +66,10 @@ def outer_table(model: ModelSpec) -> Table:
         table["residual"] = of_residual
     for part in stacks(model).values():
         if not isinstance(part, Residual) and (own := checked_table(part.model_weights)):
+            if part.name in OUTER_NAMES:
+                raise registry.fault(
+                    part.model_weights, f"the model has its own {part.name}. Give the class another name"
+                )
             table[part.name] = own
     return table
 

@@ -15,7 +15,8 @@ from maxtext.kernels import cross_entropy
 from maxtext.kernels.target import Target
 from maxtext.layers.attention.branches import Branches
 from maxtext.layers.embedding.spec import LATER_TOKENS, Embedding, Head, MtpInput
-from maxtext.layers.stacks import outer_table, residual_of, shared_buffers, stacks
+from maxtext.layers.part import Residual
+from maxtext.layers.stacks import all_parts, outer_table, residual_of, shared_buffers, stacks
 from maxtext.models.aux import Aux
 from maxtext.models.block import Carry
 from maxtext.models.context import Context, context_of
@@ -91,9 +92,10 @@ class Transformer(Declared):
             name: rules.place_stream(jnp.zeros((*x.shape[:2], *buffer.shape), buffer.dtype or spec.dtype))
             for name, buffer in shared_buffers(spec).items()
         }
-        for part in stacks(spec).values():
+        for part in {type(part): part for part, _ in all_parts(spec)}.values():
+            weights = getattr(self, "residual" if isinstance(part, Residual) else part.name, None)
             with registry.plugin_errors():
-                shared |= part.initial_shared(getattr(self, part.name, None), x, context)
+                shared |= part.initial_shared(weights, x, context)
         return Carry(self._start_stream(x, context), shared)
 
     def finish(self, carry: Carry, context: Context) -> Array:

@@ -319,9 +319,21 @@ def _layers(config: Model, residual: Use) -> tuple[LayerSpec, ...]:
                 if extra.kind.thing.in_layer(config, number):
                     chosen.append((extra.kind.thing.position, name, extra))
         chosen.sort(key=lambda each: each[0])
-        only_pre_norms = letter == "K" and config.delta_pre_norm
+        only_pre_norms = config.delta_pre_norm and config.layer_pattern[number] == "K"
         layers.append(LayerSpec(tuple(sublayer(number, role, each, only_pre_norms) for _, role, each in chosen)))
+    _check_names(layers)
     return tuple(layers)
+
+
+def _check_names(layers: list[LayerSpec]) -> None:
+    """Refuses a plug-in whose weights would be stored under the name of a built-in part of the same model."""
+    sublayers = [each for layer in layers for each in layer.sublayers]
+    built_in = {each.stack for each in sublayers if not each.use.kind.module}
+    for each in sublayers:
+        if each.use.kind.module and each.stack in built_in:
+            raise InputError(
+                f"{each.stack!r}, the name of {each.use.kind}, is that of a built-in part. Give its class another `name`."
+            )
 
 
 def _variant(config: Model, role: str, number: int) -> Use | None:

@@ -4,7 +4,7 @@ from maxtext import registry
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Speed
 from maxtext.errors import InputError
-from maxtext.layers.stacks import stacks
+from maxtext.layers.stacks import residual_of, stacks
 from maxtext.specs import remat, splits
 from maxtext.specs.hardware import Chip
 from maxtext.specs.kernels import KernelRequest, Quantization, Tuning
@@ -86,7 +86,7 @@ def tune(
         tuning = tuning.with_remark(
             "Tokamax has faster kernels for this GPU. Install the cuda extra, under Python 3.12 or later"
         )
-    for part in stacks(model).values():
+    for part in (*stacks(model).values(), residual_of(model)):
         with registry.plugin_errors():
             tuning = part.tuned(tuning, request)
     for remark in splits.remarks(pipeline, model):

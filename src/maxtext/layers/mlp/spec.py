@@ -41,4 +41,6 @@ class Mlp(FeedForward):
     def maxtext_path(self, weight: str) -> str:
         names = MAXTEXT_NAMES if "gate" in self.table else MAXTEXT_NAMES | {"up": "wi"}
         projection, _, array = weight.partition(".")
+        if projection not in names or not array:  # A subclass has added this weight.
+            return super().maxtext_path(weight)
         return f"mlp/{names[projection]}/{array}"

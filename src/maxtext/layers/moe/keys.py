@@ -143,6 +143,8 @@ def _needs(config: ExpertKeys) -> Needs:
     own = ExpertKeys.model_fields.keys() - MlpKeys.model_fields.keys() - {"num_experts", "num_experts_per_tok"}
     yield "num_experts above 1", config.num_experts > 1, " ".join([*own, "capacity_factor", "use_random_routing"])
     yield 'feed_forward_pattern=""', not config.feed_forward_pattern, "first_num_dense_layers interleave_moe_layer_step"
+    blocks = "mlp_bias mlp_activations mlp_activations_limit use_post_ffw_norm"
+    yield "a D or an E in feed_forward_pattern", any(config.feed_forward_kinds), blocks
     yield "shared_experts", config.shared_experts > 0, "base_shared_mlp_dim shared_expert_gate"
     yield "moe_latent_dim", config.moe_latent_dim > 0, "moe_latent_bias"
     yield "mlp_bias=true", config.mlp_bias, "routed_mlp_bias"

@@ -152,6 +152,9 @@ class MixtureOfExperts(FeedForward):
             return None
         return own_cache(router_of(self.model, self.moe), length)
 
+    def shares(self) -> Mapping[str, Buffer]:
+        return router_of(self.model, self.moe).shares()
+
     def tuned(self, tuning: Tuning, request: KernelRequest) -> Tuning:
         return kernels.tuned(tuning, self.model, self.moe, request)
 

@@ -55,6 +55,8 @@ class IndexerKeys(AttentionKeys):
 
     def needs(self) -> Needs:
         yield "use_indexer=true", self.use_indexer, "indexer_n_heads indexer_head_dim indexer_topk"
+        attends = not set(self.layer_pattern).isdisjoint("GL")
+        yield "a G in attention_pattern", attends, "use_indexer indexer_loss_scaling_factor"
         latent = "indexer_rope_interleave use_index_share"
         yield "use_indexer=true and attention_type=mla", self.has_sparse_latent_attention, latent
         yield "use_index_share=true", self.use_index_share, "index_share_pattern"
