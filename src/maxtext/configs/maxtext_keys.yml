@@ -127,15 +127,13 @@ no_effect:
     elastic_global_batch_size_mode elastic_hbm_budget_fraction elastic_max_per_device_batch_size elastic_max_retries
     elastic_min_slice_count elastic_nominal_per_device_batch_size elastic_simulate_job_devices elastic_snapshot_interval
     elastic_timeout_seconds enable_dp_attention enable_dropout enable_expert_parallel enable_llm_inference_pool
-    enable_mhc_lite enable_model_warmup enable_prefix_caching encoder_attention_heads_for_audio
+    enable_model_warmup enable_prefix_caching encoder_attention_heads_for_audio
     encoder_ffn_dim_for_audio encoder_layers_for_audio engram engram_head_dim engram_kernel_size engram_max_ngram_size
     engram_num_heads engram_seed engram_vocab_bases first_phase_ragged_buffer_factor formatting_func_kwargs
     formatting_func_path free_kv_cache_during_weight_sync freeze_audio_encoder_params freeze_vision_encoder_params
     fuse_expert_scales generate_slice hbm_utilization_vllm
     hidden_size_for_vit image_path image_placeholder image_size_for_vit
-    indexer_approx_top_k_recall indexer_cutoff_threshold
-    indexer_mask_exact_topk
-    indexer_use_approx_top_k inference_benchmark_test inference_metadata_file
+    inference_benchmark_test inference_metadata_file
     inference_microbenchmark_log_file_path inference_microbenchmark_loop_iters inference_microbenchmark_num_samples
     inference_microbenchmark_prefill_lengths inference_microbenchmark_stages inference_server intermediate_size_for_vit
     kv_cache_buffer kv_quant_axis kv_quant_dtype kv_tp_size learn_to_init_mode lineage_diag_band_skip
@@ -161,7 +159,7 @@ no_effect:
     pixel_shuffle_ratio_for_vit
     posemb_type_for_vit position_id_per_seconds prefill_cache_axis_order prefill_cache_dir prefill_chunk_size
     prefill_slice prefix_caching_dram_byte prefix_caching_hbm_byte projector_dropout_for_vit projector_input_dim_for_vit
-    projector_output_dim_for_vit prune_shared_indexers qsa_attention_kernel qsa_indexer_mask
+    projector_output_dim_for_vit qsa_attention_kernel qsa_indexer_mask
     qwix_bwd_weight_grad_tile_count qwix_multipass_tile_size remat_policy_for_vit replicator_backup_interval_minutes
     reshape_q retry_dropless_first_steps return_log_prob ring_scan_unroll rollout_backend rollout_fp8_moe
     rollout_tensor_parallelism rollout_weight_dtype rope_theta_for_vit scale_embedding_for_audio
@@ -249,6 +247,13 @@ refused:
     use_m3_model=false use_mrope=false use_untrainable_positional_embedding=false
 
 refused_with:
+  use_indexer: >
+    indexer_approx_top_k_recall=0.95 indexer_cutoff_threshold=remat indexer_mask_exact_topk=true
+    indexer_use_approx_top_k=false
+  use_index_share: >
+    prune_shared_indexers=true
+  decoder_block=deepseek4: >
+    enable_mhc_lite=false
   attention_type=mla: >
     rope_interleave=true
   delta_type=gdn: >

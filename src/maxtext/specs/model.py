@@ -332,7 +332,8 @@ def _check_names(layers: list[LayerSpec]) -> None:
     for each in sublayers:
         if each.use.kind.module and each.stack in built_in:
             raise InputError(
-                f"{each.stack!r}, the name of {each.use.kind}, is that of a built-in part. Give its class another `name`."
+                f"{each.stack!r}, the name of {each.use.kind}, is that of a built-in part. "
+                "Give its class another `name`."
             )
 
 

@@ -93,7 +93,9 @@ def _open_store(evaluator: Evaluator, run: Path, newest: Checkpoint) -> ScoreSto
     config, fingerprints = evaluator.program.config, evaluator.fingerprints
     clashes = [name for name, data in newest.evaluations.items() if fingerprints.get(name, data) != data]
     if clashes:
-        raise InputError(f"{run} has its own scores of {clashes[0]}, on other sequences. Rename yours, or remove it.")
+        raise InputError(
+            f"{run} has its own scores of {clashes[0]}, on other data or sequences. Rename yours, or remove it."
+        )
     settings = _digest(config.model_dump(mode="json", include=MODEL_KEYS | ARITHMETIC | {"quantization"}))
     asked = {name: f"{data} under {settings}" for name, data in fingerprints.items()}
     run_file = newest.metrics_file or newest.config.metrics_file
