@@ -72,6 +72,8 @@ def load(plugins: Sequence[str], opt_type: str) -> tuple[str, ...]:
             raise InputError(f"plugins: {brief(name)} is no .py file and no module. Write plugins=[a.py,b.py].")
     if not registry.find("optimizer", opt_type, found) and opt_type in checks.optimizer_files():
         module = registry.load_module(f"maxtext.optimizers.{opt_type}")  # A file that was added beside our own.
+        if not hasattr(module, "build"):
+            raise InputError(f"opt_type={opt_type}: {module.__file__} needs a function build. See docs/optimizers.md.")
         options = getattr(module, "Options", None)
         registry.register(Kind("optimizer", opt_type, module.build, options, module.__name__, state_arrays=2))
     return found
