@@ -111,7 +111,7 @@ def test_a_job_that_is_left_open_warns_and_its_run_can_go_on(tmp_path):
     script += "; assert job.logits([1, 2]).shape == (2, 264)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
-    assert "passes on 2 cores" in result.stderr and "was not closed" in result.stderr
+    assert "micro-batches on 2 cores" in result.stderr and "was not closed" in result.stderr
     assert column(train(tmp_path), "step") == [1, 2, 3, 4, 5]
 
 

@@ -7,10 +7,11 @@ fim_prefix_id: 258
 fim_suffix_id: 259
 fim_middle_id: 260
 
-# This repository's own source, a file for each document. Run the command from the repository's root.
+# The examples' own source, a file for each document. Run the command from the folder that holds examples/.
 dataset_type: grain
 grain_file_type: text
-grain_train_files: src/maxtext/data/*.py
+grain_train_files: examples/*/plugin.py
+num_epoch: 4
 tokenizer_type: bytes
 
 # A small model, which trains in seconds on a laptop.

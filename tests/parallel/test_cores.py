@@ -38,7 +38,7 @@ def test_cores_change_neither_the_batch_nor_the_results_and_their_run_resumes_wi
     alone = train(tmp_path / "alone", **settings)
     variables = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
     result = command("maxtext.train", *run_arguments(tmp_path, **settings, cpu_cores=2, steps=4), env=variables)
-    assert result.returncode == 0 and "passes on 2 cores" in result.stderr and len(records(tmp_path)) == 4
+    assert result.returncode == 0 and "micro-batches on 2 cores" in result.stderr and len(records(tmp_path)) == 4
     shared = train(tmp_path, **settings)
     for name in ("learning/loss", "learning/raw_grad_norm", "learning/load_imbalance", "perf/per_device_tokens"):
         np.testing.assert_allclose(column(shared, name), column(alone, name), rtol=1e-5)

@@ -34,8 +34,8 @@ def changes(width, parametrization, **settings):
     @jax.jit
     def activations(params):
         model, seen = bind(built.model, params), []
-        normed = model.normed
-        vars(model)["normed"] = lambda x: seen.append(x) or normed(x)
+        finish = model._finish_stream
+        vars(model)["_finish_stream"] = lambda *given: seen.append(finish(*given)) or seen[-1]
         logits = model.logits(model(jnp.asarray(batch.inputs))[0])
         return jnp.take_along_axis(logits, batch.targets[..., None], -1), seen[0]
 
