@@ -49,7 +49,9 @@ def test_a_pages_commands_work(page, tmp_path):
 def test_an_optimizer_is_one_file(tmp_path):
     shutil.copytree(ROOT / "src", tmp_path / "src")
     (tmp_path / "configs").symlink_to(ROOT / "configs")
-    (tmp_path / "src/maxtext/optimizers/lion.py").write_text(next(code for *_, code in PAGES["optimizers.md"] if "def build(" in code))
+    (tmp_path / "src/maxtext/optimizers/lion.py").write_text(
+        next(code for *_, code in PAGES["optimizers.md"] if "def build(" in code)
+    )
     words = run_arguments(tmp_path, opt_type="lion", lion_b2=0.9)
     result = command("maxtext.train", *words, env=os.environ | {"PYTHONPATH": str(tmp_path / "src")})
     assert result.returncode == 0, result.stderr

@@ -126,7 +126,8 @@ def tunings(
     if config.remat_policy != "auto":
         return [tuned(config)]
     ladder = [tuned(config.updated(NOTHING_KEPT | settings)) for settings in LADDER]
-    cluster = Cluster(chip, mesh_layout.devices // chip.devices, 1)  # Memory does not depend on the network.
+    chips = max(mesh_layout.devices // chip.devices, 1)  # A run may use one core of a chip.
+    cluster = Cluster(chip, chips, 1)  # Memory does not depend on the network.
     for index, tuning in enumerate(ladder):
         if GB * memory(_job(config, shape, mesh_layout, tuning, cluster)).with_margin_gb <= (
             capacity or chip.usable_bytes
