@@ -1,5 +1,6 @@
 """A long run's memory stays flat, and saving in the background costs less than a step. Run with -s for the figures."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -17,7 +18,9 @@ def test_memory_is_flat_over_5000_steps(tmp_path):
     settings |= {"train_on_eval_files": True, "eval_global_batch_size": 4}
     settings |= {"checkpoint_period": 50, "max_num_checkpoints_to_keep": 2}
     command, resident = [sys.executable, "-m", "maxtext.train", *run_arguments(tmp_path, **settings)], []
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # Every save starts threads, and glibc's arena for each thread would add freed memory to what is measured.
+    variables = os.environ | {"MALLOC_ARENA_MAX": "1"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as process:
         for line in process.stderr:
             if line.startswith("completed step") and "90," in line[:24]:
                 resident.append(int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) / 256)
