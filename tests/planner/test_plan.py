@@ -46,6 +46,17 @@ def test_memory_against_the_compilers(jobs, median, worst):
 
 
 @pytest.mark.parametrize(
+    ("mesh", "sharing"), [("ici_data_parallelism=2", 8), ("enable_diloco=true ici_diloco_parallelism=2", 4)]
+)
+def test_the_devices_of_a_replica_share_the_n_gram_table(mesh, sharing):
+    model = "base_num_decoder_layers=2 use_ple_layer=true ple_embed_dim=64 ngram_vocab_size_base=1000000"
+    config = initialize([None, *model.split(), *mesh.split()])
+    found = plan(config, shape_of(model_spec(config)), topology("h100-8"), 1)
+    # Each column of the embedding has a table whose rows are a prime just above the base.
+    assert found.job.ngram_weights == pytest.approx(64e6 / sharing, rel=1e-3)
+
+
+@pytest.mark.parametrize(
     ("recipe", "gib"),
     [
         ("llama3.1-70b-v6e-256", 23),

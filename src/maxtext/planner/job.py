@@ -96,7 +96,7 @@ class Workload:
     @property
     def ngram_weights(self) -> float:
         """A device's part of the n-gram tables, which `held` and `sharded` leave out."""
-        return self.shape.ngram_tables * self.ways["diloco"] / self.cluster.devices
+        return self.shape.ngram_tables / math.prod(self.ways[axis] for axis in ("tp", "cp", "fsdp", "dp", "pp"))
 
     def shards(self, ranks: int) -> tuple[float, float]:
         """Returns into how many shards this many ranks of dp, with their cp, split each of `held`."""
