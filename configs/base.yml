@@ -548,6 +548,7 @@ max_num_checkpoints_to_keep: none   # none keeps all.
 keep_checkpoint_period: none        # Checkpoints at multiples of this stay, whatever the key above says.
 storage_retry_seconds: 90           # How long a disk or bucket that gives no answer is tried again.
 load_parameters_path: ""            # First weights: our checkpoint, MaxText's, a Hugging Face folder or hf://org/name.
+load_optimizer_state: false         # With one of our runs as load_parameters_path: its optimizer state too, for a later stage.
 load_full_state_path: ""            # Our checkpoint or MaxText's, to continue it under another run name.
 
 # ---- generate ----

@@ -33,15 +33,17 @@ def restore(path: Path, shapes: Any, prefix: str = "") -> Any:
         source = Arrays(path, manifest.checksums(path))
         stores = _open_all(source)
         zeroed = _check_shapes(path, {name: x.shape for name, x in stores.items() if name.startswith(prefix)}, wanted)
-    read = [name for name in wanted if not name.startswith(zeroed)]
-    # An array is verified in the type in which it was saved. Those that change it go one by one, to bound the memory.
-    same_dtype = [name for name in read if stores[name].dtype.numpy_dtype == wanted[name].dtype]
-    arrays: dict[str, jax.Array] = {}
-    for group in [same_dtype, *([name] for name in read if name not in same_dtype)]:
-        placed = _read_verified(source, {name: (stores[name], wanted[name].sharding) for name in group})
-        arrays |= {name: x if name in same_dtype else x.astype(wanted[name].dtype) for name, x in placed.items()}
+    arrays = _read_as(source, stores, {name: shape for name, shape in wanted.items() if not name.startswith(zeroed)})
     leaves = [arrays[name] if name in arrays else jnp.zeros_like(x, device=x.sharding) for name, x in wanted.items()]
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def restore_named(path: Path, wanted: dict[str, Any]) -> dict[str, jax.Array]:
+    """Reads some of a step's arrays by name, in the dtypes and shardings of `wanted`, whose shapes they must have."""
+    with peers.synchronized_errors():
+        source = Arrays(path, manifest.checksums(path))
+        stores = _open_all(source)
+    return _read_as(source, stores, wanted)
 
 
 def restore_weights(path: Path, shapes: dict[str, Any]) -> dict[str, Any]:
@@ -82,6 +84,17 @@ def _check_shapes(path: Path, stored: dict[str, tuple[int, ...]], wanted: dict[s
                 f"{path} has {has} for the array {name}, where this run needs {needs}. Match its settings."
             )
     return tuple(name.partition(HISTORY)[0] + HISTORY for name in differing if name in wanted)
+
+
+def _read_as(source: Arrays, stores: dict[str, Any], wanted: dict[str, Any]) -> dict[str, jax.Array]:
+    """Reads arrays in the dtypes and shardings of `wanted`."""
+    # An array is verified in the type in which it was saved. Those that change it go one by one, to bound the memory.
+    same_dtype = [name for name in wanted if stores[name].dtype.numpy_dtype == wanted[name].dtype]
+    arrays: dict[str, jax.Array] = {}
+    for group in [same_dtype, *([name] for name in wanted if name not in same_dtype)]:
+        placed = _read_verified(source, {name: (stores[name], wanted[name].sharding) for name in group})
+        arrays |= {name: x if name in same_dtype else x.astype(wanted[name].dtype) for name, x in placed.items()}
+    return arrays
 
 
 def _read_verified(source: Arrays, targets: dict[str, tuple[Any, Any]]) -> dict[str, jax.Array]:

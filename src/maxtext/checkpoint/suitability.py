@@ -3,27 +3,30 @@
 from pathlib import Path
 from typing import Any
 
-from maxtext.checkpoint import manifest
+from maxtext.checkpoint import carry_over, manifest, record
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import files, huggingface, pyconfig
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Architecture, Config
-from maxtext.convert.huggingface.config_json import MUP_KEYS
+from maxtext.convert.huggingface.config_json import MUP_KEYS, PLAIN_CONFIG
 from maxtext.errors import InputError, accessing
 from maxtext.specs.conversion import architecture
 from maxtext.specs.groups import frozen_weights
 from maxtext.specs.model import model_spec
-from maxtext.storage import hub, lease
+from maxtext.storage import access, hub, lease
 from maxtext.storage.paths import user_path
 
 MODEL_KEYS = (*Architecture.model_fields, "plugin_options")
+WITHOUT_OPTIMIZER = "To take the weights alone, set load_optimizer_state=false."
 
 
 def find(key: str, source: str) -> Path:
     """Returns the folder of the step that a setting names."""
     with accessing(key):
-        path = manifest.find(user_path(source).absolute())
+        path = record.step_of(source)
+    if path is None and key == "load_full_state_path" and _is_export(source):
+        raise InputError(f"{key}={source} holds only weights. Give it as load_parameters_path instead.")
     if path is None:
         other = ", a folder with a config.json, or hf://org/name" if key == "load_parameters_path" else ""
         raise InputError(f"{key}={source} holds no checkpoint. Give RUN/checkpoints/STEP/items{other}.")
@@ -35,7 +38,7 @@ def hugging_face_config(source: str, ours: Config) -> Config:
     folder = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
     theirs, _ = pyconfig.resolve({"model_name": Setting(folder, "from load_parameters_path")})
     huggingface.check_quantization(folder)
-    _check_same_architecture(source, theirs, ours, f"Set model_name={source}")
+    _check_same_architecture(source, theirs, ours, f"Set model_name={source}", any_vocab=True)
     return theirs
 
 
@@ -43,7 +46,7 @@ def plain_config(source: str, described: Path, ours: Config) -> Config:
     """Returns the settings in the file `described` of a plain export, whose weights must suit this job."""
     # Its own plugins key is not obeyed, as weights must not choose what code runs.
     theirs, _ = pyconfig.resolve(files.load(described) | {"plugins": Setting(ours.plugins, "this job's")})
-    _check_same_architecture(source, theirs, ours, f"Give {described} as the config file")
+    _check_same_architecture(source, theirs, ours, f"Give {described} as the config file", any_vocab=True)
     return theirs
 
 
@@ -55,12 +58,32 @@ def for_weights(path: Path, config: Config) -> Checkpoint:
     return saved
 
 
+def for_optimizer_state(config: Config) -> Checkpoint:
+    """Reads the manifest of load_parameters_path, whose weights and optimizer state must suit this job."""
+    source, needs = config.load_parameters_path, "load_optimizer_state=true needs"
+    if _is_export(source):
+        raise InputError(f"{needs} a run of this trainer, and {source} holds only weights. {WITHOUT_OPTIMIZER}")
+    path = find("load_parameters_path", source)
+    if not access.exists(path / "manifest") and access.exists(path / "items" / "_METADATA"):
+        raise InputError(
+            f"{needs} a run of this trainer, and {path} has no manifest. {WITHOUT_OPTIMIZER} If MaxText wrote it, "
+            "load_full_state_path goes on from its AdamW state and its step."
+        )
+    saved = for_weights(path, config)
+    if saved.mean_of:
+        raise InputError(f"{needs} a run that trained, and {path} was made from other weights. {WITHOUT_OPTIMIZER}")
+    if changed := carry_over.keys_in_the_way(saved.config, config):
+        raise InputError(f"{needs} the optimizer of {path}, which has {changed}. Use those values. {WITHOUT_OPTIMIZER}")
+    saved.check_plugins("optimizer")
+    return saved
+
+
 def for_resume(path: Path, config: Config) -> Checkpoint:
     """Reads the manifest of a step whose whole state must suit this job."""
     saved = manifest.read(path, config.plugins)
     if saved.mean_of:
         raise InputError(
-            f"{path} is an average, with no optimizer's state. Give it to a new run as load_parameters_path."
+            f"{path} is an average, with no optimizer's state. Give it to a new run as load_parameters_path instead."
         )
     saved.check_plugins("optimizer", "schedule")
     _ = saved.origin  # If it is damaged, an earlier step serves.
@@ -74,9 +97,25 @@ def changed_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, con
     if other and own and not config.allow_data_change:
         raise InputError(
             f"Cannot resume {saved.path} on other data. These changed: {other}. Change them back, add "
-            "allow_data_change=true if it is meant, or give that path to a new run_name as load_parameters_path."
+            f"allow_data_change=true if it is meant, or {as_new_stage(saved, config)}."
         )
     return other
+
+
+def as_new_stage(saved: Checkpoint, config: Config) -> str:
+    """Says how a job that cannot continue a checkpoint starts from its weights, and from its optimizer if it can."""
+    settings = [f"load_parameters_path={saved.path}"]
+    if carry_over.can_keep_optimizer(saved.config, config):
+        settings.append("load_optimizer_state=true")
+    elif config.load_optimizer_state:
+        settings.append("load_optimizer_state=false")
+    if architecture(model_spec(saved.config)) != architecture(model_spec(config)):
+        settings.append("override_model_config=true")
+    own = saved.path.parent == config.checkpoint_dir
+    advice = f"start a new stage at step 0 with {'a new run_name and ' if own else ''}{' '.join(settings)}"
+    if config.load_full_state_path:
+        advice += " in place of load_full_state_path"
+    return advice + (", and total_tokens and a schedule in place of anneal_tokens" if config.anneal_tokens else "")
 
 
 def check_skipped(saved: Checkpoint, config: Config, steps_done: int) -> None:
@@ -92,7 +131,8 @@ def check_replicas(path: Path, saved: int, replicas: int) -> None:
     if saved != replicas:
         raise InputError(
             f"Cannot resume {path}, which has {saved} replicas, with ici_diloco_parallelism x dcn_diloco_parallelism = "
-            f"{replicas}. Use {saved}, or give that path to a new run_name as load_parameters_path."
+            f"{replicas}. Use {saved}, or give that path to a new run_name as load_parameters_path, with neither "
+            "load_full_state_path nor load_optimizer_state."
         )
 
 
@@ -112,11 +152,19 @@ def check_branch(own: Checkpoint, config: Config) -> None:
         )
 
 
-def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: str) -> None:
+def _is_export(source: str) -> bool:
+    """Returns whether a path holds a Hugging Face model or a plain export, which have only weights."""
+    return record.is_hugging_face(source) or bool(hub.locate(source, PLAIN_CONFIG))
+
+
+def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: str, any_vocab: bool = False) -> None:
+    """Refuses weights of another architecture. `any_vocab` says that their reader can resize the vocabulary."""
     if architecture(model_spec(theirs)) != architecture(model_spec(ours)) and not ours.override_model_config:
+        resized = theirs.updated({"vocab_size": ours.vocab_size}) if any_vocab else theirs
+        other = ", or add override_model_config=true if the change is meant"
         raise InputError(
             f"{source} holds another architecture: {manifest.differences(MODEL_KEYS, theirs, ours)}. "
-            f"{fix}, or add override_model_config=true if the change is meant."
+            f"{fix}{other if carry_over.same_shapes(resized, ours) else ', as its weights have other shapes'}."
         )
 
 
@@ -134,4 +182,10 @@ def _check_same_model(saved: Checkpoint, config: Config) -> None:
     same = architecture(theirs) == architecture(ours) and theirs.scales == ours.scales
     if not same or manifest.differences(stored, saved.config, config):
         changed = manifest.differences([*MODEL_KEYS, "fold_query_scale", *MUP_KEYS, *stored], saved.config, config)
-        raise InputError(f"Cannot resume {saved.path}, which has {changed}. Use those values, or another run_name.")
+        if carry_over.same_shapes(saved.config, config):
+            other = as_new_stage(saved, config)
+        elif saved.path.parent == config.checkpoint_dir:
+            other = "give another run_name, as its weights have other shapes"
+        else:
+            other = "remove load_full_state_path, as its weights have other shapes"
+        raise InputError(f"Cannot resume {saved.path}, which has {changed}. Use those values, or {other}.")

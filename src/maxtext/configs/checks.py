@@ -197,6 +197,11 @@ def schedule_problem(config: Config) -> str | None:
 def _annealing(config: Config) -> str | None:
     if not config.anneal_tokens:
         return None
+    if config.load_parameters_path and not config.load_full_state_path:
+        return (
+            "anneal_tokens goes on from a checkpoint's step and rate, which load_parameters_path drops. Give the path "
+            "as load_full_state_path instead, or set total_tokens and a schedule in place of anneal_tokens."
+        )
     if not config.load_full_state_path:
         return "anneal_tokens needs load_full_state_path: the checkpoint to branch from. Give a new run_name too."
     if config.schedule_free:
@@ -278,6 +283,32 @@ def _run_name(config: Config) -> str | None:
 def _initial_weights(config: Config) -> str | None:
     if config.load_parameters_path and config.load_full_state_path:
         return "load_parameters_path and load_full_state_path are both set. Keep one."
+    return None
+
+
+def later_stage(config: Config) -> str | None:
+    """Checks load_optimizer_state. It is not among the `RULES`, as commands that only read weights ignore that key."""
+    if not config.load_optimizer_state:
+        return None
+    if config.load_full_state_path:
+        return (
+            "load_full_state_path takes the optimizer state already, with the step and the schedule. Set "
+            "load_optimizer_state=false, or to start those anew, give the path as load_parameters_path instead."
+        )
+    if not config.load_parameters_path:
+        return "load_optimizer_state=true needs load_parameters_path: the run to take it from. Set that, or remove it."
+    return optimizer_state_problem(config)
+
+
+def optimizer_state_problem(config: Config) -> str | None:
+    """Returns why this job's optimizer can take over no state at all, if that is so."""
+    if config.opt_type == "sgd" and not config.enable_diloco:
+        return "load_optimizer_state=true: opt_type=sgd has no state to take. Remove one."
+    if config.schedule_free and config.schedule_free_r:
+        return (
+            "load_optimizer_state=true keeps the count of steps, by which schedule_free_r would weigh the new average. "
+            "Set schedule_free_r=0, or load_optimizer_state=false."
+        )
     return None
 
 

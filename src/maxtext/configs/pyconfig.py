@@ -112,7 +112,7 @@ def resolve(
     node, count = in_nodes(config.compile_topology, config.compile_topology_num_slices)
     config = config.updated({"compile_topology": node, "compile_topology_num_slices": count})
     if trains:
-        checks.check(config, data_checks.missing_training_files)
+        checks.check(config, data_checks.missing_training_files, checks.later_stage)
     else:
         checks.check(config)
     return config, unused + unused_plugins + unused_keys.review(config, [key for key in changed if key not in in_use])

@@ -572,6 +572,7 @@ class Checkpointing(Group):
     keep_checkpoint_period: Count | None
     storage_retry_seconds: Annotated[float, Field(ge=0, le=86400)]
     load_parameters_path: str
+    load_optimizer_state: bool
     load_full_state_path: str
 
 

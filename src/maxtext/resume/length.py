@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from maxtext.checkpoint import manifest, record, suitability
+from maxtext.checkpoint import manifest, suitability
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs import budget
@@ -40,8 +40,7 @@ def continued_step(start: StartingPoint) -> Path | None:
 
 def annealed(config: Config, devices: int, start: StartingPoint) -> tuple[Config, int, int]:
     """Returns the settings of the run that an anneal branches from, and the steps and tokens that it has done."""
-    if not (path := record.step_of(config.load_full_state_path)):
-        raise InputError(f"load_full_state_path={config.load_full_state_path} holds no checkpoint. Give a run's.")
+    path = suitability.find("load_full_state_path", config.load_full_state_path)
     if not written_by_maxtext(path):
         saved = start.continued or manifest.read(path, config.plugins)
         return saved.config, steps_done(path), tokens_done(saved)
@@ -124,7 +123,8 @@ def _check_ahead(config: Config, path: Path, saved: Checkpoint | None, own: bool
         amount = f"{tokens - config.total_tokens + (config.anneal_tokens or config.total_tokens):,} tokens"
     if passed or not own:
         key = config.length_key
+        anew = f" Or {suitability.as_new_stage(saved, config)}." if saved and not own else ""
         raise InputError(
             f"{key}={getattr(config, key)} leaves nothing to train: {path} has done {amount}, and they count. "
-            f"Raise {key}, or give an earlier checkpoint to a new run_name as load_full_state_path."
+            f"Raise {key}, or give an earlier checkpoint to a new run_name as load_full_state_path.{anew}"
         )

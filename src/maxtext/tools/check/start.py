@@ -9,7 +9,8 @@ from maxtext.runtime import allocator, per_gpu
 from maxtext.storage.outputs import check_writable
 from maxtext.trainers.pre_train.train import trainable
 
-UNUSED = ("compile_topology", "compiled_trainstep_file", "load_parameters_path", "load_full_state_path", "metrics_file")
+LOADING = ("load_parameters_path", "load_optimizer_state", "load_full_state_path")
+UNUSED = ("compile_topology", "compiled_trainstep_file", *LOADING, "metrics_file")
 
 
 def check(argv: Sequence[Any]) -> None:

@@ -84,7 +84,9 @@ def _resumable(path: Path, config: Config) -> Checkpoint:
 
 def _check_weights(source: str, config: Config) -> None:
     """Refuses a load_parameters_path whose weights do not suit the config's model."""
-    if record.is_hugging_face(source):
+    if config.load_optimizer_state:
+        suitability.for_optimizer_state(config)
+    elif record.is_hugging_face(source):
         suitability.hugging_face_config(source, config)
     elif described := hub.locate(source, PLAIN_CONFIG):
         suitability.plain_config(source, described, config)

@@ -19,7 +19,7 @@ from maxtext.runtime import peers
 from maxtext.specs.conversion import conversions
 from maxtext.specs.model import ModelSpec, model_spec
 from maxtext.storage import buckets, hub
-from maxtext.trainers.pre_train import mtp_depth, schedule
+from maxtext.trainers.pre_train import mtp_depth, optimizer_state, schedule
 from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.state import TrainState
 
@@ -52,13 +52,27 @@ def restore(program: Program, data_identity: dict[str, Any], loader: Loader | No
                 "start anew)"
             )
         return start
-    if config.load_full_state_path:
-        return _resume(
-            program, _find("load_full_state_path", config.load_full_state_path), data_identity, loader, own=False
-        )
-    if source := config.load_parameters_path:
-        return Restored(program.initial_state(load_params(program, source)), {})
+    try:
+        if source := config.load_full_state_path:
+            return _resume(program, _find("load_full_state_path", source), data_identity, loader, own=False)
+        if config.load_optimizer_state:
+            return Restored(_later_stage(program), {})
+        if source := config.load_parameters_path:
+            return Restored(program.initial_state(load_params(program, source)), {})
+    except Damaged as error:
+        key = "load_full_state_path" if config.load_full_state_path else "load_parameters_path"
+        raise Damaged(f"{error} Restore it, or give {key} another step, as in RUN/checkpoints/STEP.") from error
     return None
+
+
+def _later_stage(program: Program) -> State:
+    """Returns a state at step 0 with the weights and the optimizer state of load_parameters_path."""
+    with peers.synchronized_errors():
+        saved = suitability.for_optimizer_state(program.config)
+    optimizer_state.check(program, saved)
+    # The moments belong to the weights that were trained. Schedule-free AdamW starts anew from its average.
+    params = _load_ours(program, saved, averaged=program.config.schedule_free)
+    return optimizer_state.loaded_into(program.initial_state(params), program, saved)
 
 
 def _resume_own_newest(program: Program, data_identity: dict[str, Any], loader: Loader | None) -> Restored | None:
@@ -137,11 +151,16 @@ def load_params(program: Program, source: str) -> Params:
     if from_maxtext.wrote(path):
         return from_maxtext.load_weights(path, program.config, program.weights)
 
-    saved = suitability.for_weights(path, program.config)
+    return _load_ours(program, suitability.for_weights(path, program.config))
+
+
+def _load_ours(program: Program, saved: manifest.Checkpoint, averaged: bool = True) -> Params:
+    """Loads the weights of one of our checkpoints. With `averaged`, they are its average of weights, if it has one."""
+    restore_weights = restoring.restore_weights if averaged else partial(restoring.restore, prefix="params.")
 
     def read(spec: ModelSpec, shapes: dict[str, Any]) -> Params:
         changes = conversions(model_spec(saved.config), spec)
-        return {name: changes[name](weight) for name, weight in restoring.restore_weights(saved.path, shapes).items()}
+        return {name: changes[name](weight) for name, weight in restore_weights(saved.path, shapes).items()}
 
     return mtp_depth.load_with_depth(program, saved.config.mtp_num_layers, read)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import jax
 
 from maxtext import registry
-from maxtext.checkpoint import record
+from maxtext.checkpoint import record, suitability
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.schema import Config
 from maxtext.resume import tokenization
@@ -88,6 +88,8 @@ def _resolve_config(config: Config, devices: int) -> tuple[Config, StartingPoint
     with peers.synchronized_errors():
         if start:
             tokenization.check_training(config, start)
+        if start and start.kind == "load_parameters_path" and config.load_optimizer_state:
+            suitability.for_optimizer_state(config)
     return config, start
 
 

@@ -1,0 +1,42 @@
+"""Tells from two runs' settings what the later one can take from the earlier: its weights, and its optimizer state."""
+
+import math
+from dataclasses import replace
+
+from maxtext.checkpoint import manifest
+from maxtext.configs import checks
+from maxtext.configs.schema import Config
+from maxtext.layers.stacks import all_weights
+from maxtext.specs.groups import frozen_weights
+from maxtext.specs.model import model_spec
+
+REPLICA_KEYS = ("ici_diloco_parallelism", "dcn_diloco_parallelism")
+
+
+def same_shapes(theirs: Config, ours: Config) -> bool:
+    """Returns whether two models have weights of the same names and shapes, apart from any MTP layers."""
+
+    def shapes(config: Config) -> dict[str, tuple[int, ...]]:
+        weights = all_weights(replace(model_spec(config), mtp_depth=0))
+        return {name: (layers, *entry.shape) for name, (entry, layers) in weights.items()}
+
+    return shapes(theirs) == shapes(ours)
+
+
+def keys_in_the_way(theirs: Config, ours: Config) -> str:
+    """Names the settings that keep a job from taking the optimizer state of a run with the same weights, if any."""
+    keys = ["opt_type", "enable_diloco", "mtp_num_layers"]
+    if ours.opt_type == "muon" and ours.num_experts > 1:
+        keys.append("muon_include_routers")
+    # A weight that was frozen has no moments, and the count that corrects their bias is one for all weights.
+    if frozen_weights(theirs, model_spec(theirs)) - frozen_weights(ours, model_spec(ours)):
+        keys.append("trainable_parameters_mask")
+    before, now = ([getattr(config, key) for key in REPLICA_KEYS] for config in (theirs, ours))
+    if -1 not in before + now and math.prod(before) != math.prod(now):
+        keys += REPLICA_KEYS
+    return manifest.differences(keys, theirs, ours)
+
+
+def can_keep_optimizer(theirs: Config, ours: Config) -> bool:
+    """Returns whether load_optimizer_state=true would work between two runs with the same weights."""
+    return not (keys_in_the_way(theirs, ours) or checks.optimizer_state_problem(ours))
