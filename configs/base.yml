@@ -282,6 +282,9 @@ per_device_batch_size: 12           # Sequences per device in each micro-batch, 
 gradient_accumulation_steps: 1      # Micro-batches a step.
 global_batch_size: none             # Sequences per step, in place of the key above. per_device_batch_size is chosen, if not given.
 max_target_length: 2048             # Tokens per sequence.
+batch_phase_sizes: []               # Smaller global batches that come before the full one, in sequences: [512, 1024].
+batch_phase_tokens: []              # Each lasts until the run has trained on this many tokens: [250M, 100B].
+batch_phase_steps: []               # Or until it has done this many steps.
 enable_rampup_batch_size: false     # Grow the batch to per_device_batch_size,
 per_device_batch_size_start: 4      # from this size,
 per_device_batch_size_increment: 2  # by this much at a time,
@@ -368,6 +371,7 @@ reuse_example_batch: false          # Train on the first batch for ever, to time
 
 # ---- Evaluation (docs/evaluation.md) ----
 eval_sets: ""                       # NAME=PATH,...: documents, scored by loss and bits per byte.
+eval_position_bounds: []            # Also give each set's loss between these positions in the sequence: [1024, 8192].
 eval_tasks: ""                      # NAME=PATH,...: multiple choice, as JSONL of context, choices and answer.
 eval_num_fewshot: 0                 # Solved items before each one: the first others of its file.
 eval_every_checkpoint: false        # maxtext eval scores all of a run's checkpoints, into that run's metrics.

@@ -3,9 +3,12 @@ import json
 import pytest
 
 from maxtext import plan
+from maxtext.configs import batch_phases, budget
 from maxtext.configs.budget import sized
+from maxtext.configs.derived import stages
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError
+from maxtext.specs import runnable
 from maxtext.specs.layout import layout
 
 
@@ -41,6 +44,50 @@ def test_devices_can_share_rows():
 def test_a_ramp_up_counts_its_smaller_batches():
     ramp = "enable_rampup_batch_size=true per_device_batch_size_start=2 per_device_batch_size=4 global_rampup_samples=6"
     assert sized(config(f"{ramp} max_target_length=10 total_tokens=140"), 1).steps == 3 + 2  # 3 x 20 + 2 x 40
+
+
+PHASES = "max_target_length=10 global_batch_size=16 batch_phase_sizes=[4,8] batch_phase_tokens=[100,350]"
+
+
+@pytest.mark.parametrize(
+    ("devices", "split"), [(1, ""), (2, "per_device_batch_size=1"), (4, "per_device_batch_size=4")]
+)
+def test_batch_phases_give_the_same_steps_on_any_devices(devices, split):
+    """Three steps of 40 tokens pass 100, and three of 80 then pass 350. Two of 160 take those 360 past 600."""
+    schedule = "total_tokens=600 warmup_tokens=130 lr_schedule_type=wsd wsd_decay_tokens=400"
+    found = sized(config(f"{PHASES} {split} {schedule}"), devices)
+    assert budget.batches(found, devices) == {0: 4, 3: 8, 6: 16}
+    assert (found.steps, found.warmup_steps, found.wsd_decay_steps) == (8, 4, 3)  # 3 x 40 + 80, and 80 + 2 x 160.
+
+
+def test_a_phase_has_no_larger_micro_batch_than_the_full_batch():
+    phases = "batch_phase_sizes=[6,12,16] batch_phase_steps=[1,2,3]"
+    found = config(f"per_device_batch_size=4 gradient_accumulation_steps=4 {phases}")
+    assert stages(found, 2) == [(0, 3, 1), (1, 2, 3), (2, 4, 2), (3, 4, 4)]
+
+
+def test_batch_phases_count_on_from_the_tokens_of_a_checkpoint():
+    """After 2 steps and 200 tokens in other batches, the first phase is over, and two steps of 80 pass 350."""
+    assert budget.batches(sized(batch_phases.with_ends(config(PHASES), (2, 200)), 1), 1) == {0: 4, 2: 8, 4: 16}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("batch_phase_sizes=[4,8] batch_phase_tokens=1M", "2 size.* and batch_phase_tokens has 1"),
+        ("batch_phase_tokens=1M", "batch_phase_sizes has 0"),
+        ("batch_phase_sizes=[8,4] batch_phase_tokens=[1M,2M]", r"batch_phase_sizes=\[8, 4\] must rise"),
+        ("batch_phase_sizes=[4,8] batch_phase_steps=[5,5]", r"batch_phase_steps=\[5, 5\] must rise"),
+        ("batch_phase_sizes=48 batch_phase_tokens=1M", "below the full batch of 48"),
+        ("batch_phase_sizes=6 batch_phase_tokens=1M", "(?s)batch_phase_sizes has 6, which cannot run on 4.*of 48"),
+        (f"{PHASES} batch_phase_steps=[1,2]", "takes the place of batch_phase_steps"),
+        (f"{PHASES} enable_rampup_batch_size=true", "both set the first batches"),
+        (f"{PHASES} compiled_trainstep_file=step.zip", "Remove it, or batch_phase_sizes"),
+    ],
+)
+def test_bad_batch_phases_are_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        runnable.check(config(text), None, 4, 1)
 
 
 def test_a_resume_counts_the_tokens_behind_it():

@@ -1,5 +1,6 @@
 """Named sets, tasks and `maxtext eval`, against the NumPy decoder of tests/reference."""
 
+import itertools
 import json
 import math
 import shutil
@@ -50,7 +51,13 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     named = {"eval_sets": f"web={write_documents(folder / 'web.jsonl', TEXTS)}"}
     named["eval_tasks"] = f"quiz={write_items(folder / 'quiz.jsonl', ITEMS)}"
-    train(folder, **text_settings(folder) | MODEL | named, eval_interval=4, checkpoint_period=2)
+    train(
+        folder,
+        **text_settings(folder) | MODEL | named,
+        eval_interval=4,
+        checkpoint_period=2,
+        eval_position_bounds="[1,16]",
+    )
     config = tiny_config(**MODEL)
     params = load_params(program(config), str(folder / "run"))
     return folder, named, lambda ids: -decoder.token_losses(config, params, np.array(ids))
@@ -111,6 +118,31 @@ def test_the_commands_take_the_model_from_the_checkpoint(run, tmp_path, capsys):
     generate.main([None, f"load_parameters_path={folder / 'run'}", "prompt=the", "max_new_tokens=1"])
     likeliest = max(range(256), key=lambda id: likelihoods([BOS, *b"the", id])[-1])
     assert capsys.readouterr().out == f"the{chr(likeliest)}\n"
+
+
+def losses_by_position(likelihoods, bounds):
+    """Returns the mean loss in each range of positions, for TEXTS cut into windows as in `set_scores`."""
+    found = [[] for _ in range(LENGTH)]
+    for ids in ([BOS, *text.encode()] for text in TEXTS):
+        for start in range(1, len(ids), LENGTH):
+            window = list(enumerate(likelihoods(ids[: start + LENGTH][-LENGTH - 1 :])))
+            for position, likelihood in window[-len(ids[start : start + LENGTH]) :]:
+                found[position].append(-likelihood)
+        found[len(ids[-LENGTH:]) - 1].append(-likelihoods([*ids[-LENGTH:], EOS])[-1])
+    ranges = itertools.pairwise([0, *bounds, LENGTH])
+    return {f"eval/web/loss_at_{low}-{high - 1}": np.mean(np.concatenate(found[low:high])) for low, high in ranges}
+
+
+def test_a_set_is_scored_by_the_position_in_each_packed_document(run, tmp_path, capsys):
+    folder, named, likelihoods = run
+    agree(records(folder)[5], losses_by_position(likelihoods, [1, 16]))
+    found = scored(tmp_path, load_parameters_path=folder / "run", **named, eval_position_bounds="[3,31,64]")
+    wanted = losses_by_position(likelihoods, [3, 31])
+    agree(found, wanted)
+    assert {name for name in found if "loss_at" in name} == set(wanted)
+    assert "without effect here: [64] of eval_position_bounds" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"must rise. Write \[4, 8\]"):
+        scored(tmp_path, load_parameters_path=folder / "run", **named, eval_position_bounds="[8,4]")
 
 
 def test_generate_takes_no_notice_of_the_training_batch(run, four_devices):

@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-from maxtext.configs import balancing, checks
-from maxtext.configs.derived import balanced_sequences, micro_batch_sequences, stages
+from maxtext.configs import balancing, batch_phases, checks
+from maxtext.configs.derived import Stage, balanced_sequences, micro_batch_sequences, phases, stages
 from maxtext.configs.fields import defaults, divisors
 from maxtext.configs.files import EXCLUSIVE_KEYS, Settings, is_set
 from maxtext.configs.schema import Batching, Config
@@ -11,12 +11,13 @@ from maxtext.errors import InputError
 
 B = TypeVar("B", bound=Batching)
 MAX_STEPS = 2**31 - 1
+UNSET = (None, ())
 
 
 def as_loaded(config: Config, given: Settings) -> Config:
     """Refuses exclusive keys that are both set, and derives what needs no devices. `given` includes the model's."""
     for key, other, *_ in EXCLUSIVE_KEYS:
-        if getattr(config, key) is None or not is_set(given, other):
+        if getattr(config, key) in UNSET or not is_set(given, other):
             continue
         # A copy of base.yml has every key, so in a file a default does not count.
         if not (given[other].in_file and given[other].value == defaults()[other].value):
@@ -27,19 +28,21 @@ def as_loaded(config: Config, given: Settings) -> Config:
     if not config.per_device_batch_size:
         value, origin = given["per_device_batch_size"]
         raise InputError(f"per_device_batch_size={value} ({origin}): it should be above 0.")
-    config = balancing.with_recipe(config, given)
+    batch_phases.check(config)
+    config = batch_phases.with_ends(balancing.with_recipe(config, given))
     if not (global_batch := config.global_batch_size):
         return config
     if "per_device_batch_size" not in given:
         config = config.updated({"per_device_batch_size": None})
     if config.enable_rampup_batch_size:
         return config
-    return _with_steps(config, {0: global_batch})
+    batch_phases.check_below(config, global_batch)
+    return _with_steps(config, batch_phases.sizes_by_step(config, global_batch))
 
 
 def derived_keys(config: Config) -> set[str]:
     """Returns the keys whose values follow from an exclusive key, as steps follows from total_tokens."""
-    return {other for key, *others in EXCLUSIVE_KEYS if getattr(config, key) is not None for other in others}
+    return {other for key, *others in EXCLUSIVE_KEYS if getattr(config, key) not in UNSET for other in others}
 
 
 def sized(config: Config, devices: int, since: tuple[int, int] = (0, 0)) -> Config:
@@ -75,16 +78,26 @@ def with_batch(config: B, devices: int) -> B:
     return config.updated(sizes)
 
 
-def at_batch_size(config: Config, per_device: float) -> Config:
-    """Returns the config of one stage of a batch size ramp-up."""
-    fixed = {"per_device_batch_size": per_device, "enable_rampup_batch_size": False, "global_batch_size": None}
-    return config.updated(fixed)
+def at_stage(config: Config, stage: Stage) -> Config:
+    """Returns the config of a job that has the batch size of one stage throughout."""
+    _, per_device, accumulation = stage
+    sizes = {
+        "per_device_batch_size": per_device,
+        "gradient_accumulation_steps": accumulation,
+        "global_batch_size": None,
+    }
+    no_phases = dict.fromkeys(("batch_phase_sizes", "batch_phase_tokens", "batch_phase_steps"), ())
+    return config.updated(sizes | no_phases | {"enable_rampup_batch_size": False})
 
 
 def batches(config: Batching, devices: int) -> dict[int, int]:
     """Returns the global batch size, keyed by the first step that has that size."""
-    count = config.gradient_accumulation_steps
-    return {step: micro_batch_sequences(devices, size) * count for step, size in stages(config, devices)}
+    return {step: micro_batch_sequences(devices, size) * count for step, size, count in stages(config, devices)}
+
+
+def described_batches(batch_sizes: dict[int, int]) -> str:
+    """Lists in words the result of `batches`."""
+    return ", ".join(f"{size:,} sequences from step {step:,}" for step, size in batch_sizes.items())
 
 
 def multiples_near(number: int, unit: int) -> str:
@@ -124,6 +137,19 @@ def _with_steps(config: Config, batch_sizes: dict[int, int], since: tuple[int, i
     if config.warmup_tokens is not None:
         step, tokens_before = since if config.warmup_tokens > since[1] else (0, 0)
         found["warmup_steps"] = step_after(config.warmup_tokens - tokens_before, step)
-    if config.wsd_decay_tokens:
+    if config.wsd_decay_tokens and config.batch_phase_sizes:
+        end = phases(config.updated(found)).total
+        found["wsd_decay_steps"] = _last_steps(-(-config.wsd_decay_tokens // length), end, batch_sizes)
+    elif config.wsd_decay_tokens:
         found["wsd_decay_steps"] = step_after(config.wsd_decay_tokens, max(batch_sizes)) - max(batch_sizes)
     return config.updated(found)
+
+
+def _last_steps(sequences: int, end: int, batch_sizes: dict[int, int]) -> int:
+    """Returns the fewest steps before the step `end` that have this many sequences. It can be more than there are."""
+    step = end
+    for first, size in reversed(batch_sizes.items()):
+        taken = -(-sequences // size)
+        taken = max(min(taken, step - first) if first else taken, 0)
+        step, sequences = step - taken, sequences - taken * size
+    return min(end - step, MAX_STEPS)

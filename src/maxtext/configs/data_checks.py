@@ -53,6 +53,8 @@ def _evaluations(config: Config) -> str | None:
     sets, tasks = (named_files(key, getattr(config, key)) for key in ("eval_sets", "eval_tasks"))
     if shared := sets.keys() & tasks.keys():
         return f"{min(shared)} is a name in both eval_sets and eval_tasks. Rename one."
+    if (bounds := list(config.eval_position_bounds)) != sorted(set(bounds)):
+        return f"eval_position_bounds={bounds} must rise. Write {sorted(set(bounds))}."
     if (
         config.eval_interval <= 0
         or config.has_held_out

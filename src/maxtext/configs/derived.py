@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from maxtext.configs import batch_phases
 from maxtext.configs.schema import Batching, Data, Diloco, ObjectiveKeys, Schedule
 from maxtext.errors import InputError, brief
 
@@ -80,17 +81,37 @@ class Stage(NamedTuple):
 
     first_step: int
     per_device_batch_size: float
+    gradient_accumulation_steps: int
 
 
 def stages(config: Batching, devices: int) -> list[Stage]:
-    """Returns the stages of a ramp-up. As in MaxText, each has an equal share of the samples, in micro-batches."""
+    """Returns the stages of batch_phase_sizes or of a ramp-up. The last has the full batch.
+
+    As in MaxText, each stage of a ramp-up has an equal share of the samples, in micro-batches.
+    """
+    if config.batch_phase_sizes:
+        return _stages_of_phases(config, devices)
     found, step = [], 0
     start, increment = config.per_device_batch_size_start, config.per_device_batch_size_increment
     count = round((config.sequences_per_device - start) / increment) if config.enable_rampup_batch_size else 0
     for size in (start + number * increment for number in range(count)):
-        found.append(Stage(step, size))
+        found.append(Stage(step, size, config.gradient_accumulation_steps))
         step += -(-config.global_rampup_samples // (count * max(micro_batch_sequences(devices, size), 1)))
-    return [*found, Stage(step, config.sequences_per_device)]
+    return [*found, Stage(step, config.sequences_per_device, config.gradient_accumulation_steps)]
+
+
+def _stages_of_phases(config: Batching, devices: int) -> list[Stage]:
+    """Divides each phase's batch into micro-batches no larger than those of the full batch, so that it fits too."""
+    largest = max(micro_batch_sequences(devices, config.sequences_per_device), 1)
+    full_batch = largest * config.gradient_accumulation_steps
+    batch_phases.check_below(config, full_batch)
+    found = []
+    for step, size in batch_phases.sizes_by_step(config, full_batch).items():
+        # A mesh that can split both this batch and the largest micro-batch can split their common divisor.
+        micro_batch = size if size < largest else math.gcd(size, largest)
+        per_device = config.sequences_per_device if micro_batch == largest else micro_batch / devices
+        found.append(Stage(step, per_device, size // micro_batch))
+    return found
 
 
 def skipped_batches(text: str) -> list[range]:

@@ -25,6 +25,7 @@ MAX_PARENTS = 100
 EXCLUSIVE_KEYS = (
     ("total_tokens", "steps"),
     ("global_batch_size", "gradient_accumulation_steps"),
+    ("batch_phase_tokens", "batch_phase_steps"),
     ("warmup_tokens", "warmup_steps", "warmup_steps_fraction"),
     ("wsd_decay_tokens", "wsd_decay_steps", "wsd_decay_steps_fraction"),
 )
@@ -141,7 +142,7 @@ def layered(weaker: Settings, stronger: Settings) -> Settings:
 
 
 def is_set(settings: Settings, key: str) -> bool:
-    return key in settings and str(settings[key].value).strip().lower() not in ("", "none", "null", "~", "auto")
+    return key in settings and str(settings[key].value).strip().lower() not in ("", "none", "null", "~", "auto", "[]")
 
 
 def _plugin_path(file: Path, plugin: Any) -> Any:

@@ -155,6 +155,9 @@ class Batching(Group):
     gradient_accumulation_steps: Count
     global_batch_size: Count | None
     max_target_length: Annotated[Integer, Field(ge=2)]
+    batch_phase_sizes: Annotated[tuple[Count, ...], Field(max_length=256)]
+    batch_phase_tokens: tuple[Tokens, ...]
+    batch_phase_steps: tuple[Count, ...]
     enable_rampup_batch_size: bool
     per_device_batch_size_start: Positive
     per_device_batch_size_increment: Positive
@@ -270,6 +273,7 @@ class Data(Batching, Tokenization, Chat, Plugins):
     eval_steps: Integer
     eval_global_batch_size: Annotated[Count, Field(le=2**20)] | None
     eval_sets: Paths
+    eval_position_bounds: tuple[Count, ...]
     eval_tasks: Paths
     eval_num_fewshot: Natural
     eval_every_checkpoint: bool

@@ -72,6 +72,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("olmo_ppl_eval_interval", sets, "olmo_ppl_eval_files olmo_ppl_eval_on_finish olmo_ppl_eval_boundaries"),
         ("olmo_ppl_eval_interval", sets, "olmo_ppl_eval_drop_last_batch"),
         ("an evaluation", sets or named or config.eval_interval > 0, "eval_per_device_batch_size"),
+        ("eval_sets", bool(config.eval_sets), "eval_position_bounds"),
         ("eval_tasks", bool(config.eval_tasks), "eval_num_fewshot"),
         ("text, EMO's pools or perplexity sets", not tokens or pools or sets or named or config.packed, "eos_token_id"),
         ("text", named or (not tokens and (tokenized or not text)), "add_bos bos_token_id"),

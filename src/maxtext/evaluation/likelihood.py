@@ -11,6 +11,7 @@ from jax import Array
 
 from maxtext.evaluation import fingerprints
 from maxtext.evaluation.execution import compile_step, fetch_results
+from maxtext.evaluation.positions import PositionRanges
 from maxtext.evaluation.requests import SHORTEST_SEQUENCE, PackedRequests, Request, RequestBatch
 from maxtext.evaluation.sets import EvalSet
 from maxtext.evaluation.tasks import EvalTask
@@ -33,6 +34,7 @@ class Scores(NamedTuple):
     totals: np.ndarray  # The log-likelihood of the continuation.
     lasts: np.ndarray  # The log-likelihood of its last token alone.
     greedy: np.ndarray  # Whether each of its tokens was the likeliest.
+    by_position: np.ndarray  # Not by request: the sum of the log-likelihoods that each position gives its targets.
 
 
 class Likelihoods:
@@ -92,12 +94,13 @@ class Likelihoods:
     ) -> Scores:
         """Returns the scores of all requests, summed in float64."""
         count = len(packed.requests)
-        scores = Scores(np.zeros(count), np.zeros(count), np.ones(count, bool))
-        for request_ids, results in fetch_results(self._dispatch(params, packed, before_batch)):
+        scores = Scores(np.zeros(count), np.zeros(count), np.ones(count, bool), np.zeros(packed.length))
+        for request_ids, positions, results in fetch_results(self._dispatch(params, packed, before_batch)):
             is_scored = request_ids >= 0
             requests = request_ids[is_scored]
             likelihoods, greedy = (array.reshape(request_ids.shape)[is_scored] for array in results)
             np.add.at(scores.totals, requests, likelihoods.astype(float))
+            np.add.at(scores.by_position, positions[is_scored], likelihoods.astype(float))
             is_last = np.diff(requests, append=-1) != 0
             scores.lasts[requests[is_last]] = likelihoods[is_last]
             scores.greedy[requests[~greedy]] = False
@@ -105,15 +108,16 @@ class Likelihoods:
 
     def _dispatch(
         self, params: Params, packed: PackedRequests, before_batch: Callable[[], None]
-    ) -> Iterator[tuple[np.ndarray, Any]]:
-        """Starts each batch. Yields the request of each scored position, and the results on the devices."""
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, Any]]:
+        """Starts each batch. Yields each scored token's request and position, and the results on the devices."""
         step, feed, starts = self.compile(packed), self._feed(packed), self.batch_starts(packed)
         if self.program.model.target.cores:
             params = self._replicate(params)  # Once, and not for each batch.
         for start in starts:
             before_batch()
             batch, request_ids = packed.batch(start, starts.step)
-            yield request_ids, step(params, feed.put_all(batch))[1]
+            positions = np.take_along_axis(batch.positions, batch.scored_positions, axis=1)
+            yield request_ids, positions, step(params, feed.put_all(batch))[1]
 
     def _feed(self, packed: PackedRequests) -> Feed:
         cores, usual = self.program.tuning.cores, self.program.feed(self.program.layout.eval_batch, training=False)
@@ -128,6 +132,9 @@ class RequestEvaluation:
         self._packed = likelihoods.pack(source.requests, choices=isinstance(source, EvalTask))
         self.fingerprint = fingerprints.of_requests(source)
         self.batch_count: int | None = len(likelihoods.batch_starts(self._packed))
+        config = likelihoods.program.config
+        by_position = config.eval_position_bounds and isinstance(source, EvalSet)
+        self._ranges = PositionRanges(config, source.name, source.requests) if by_position else None
 
     def compile(self) -> None:
         self._likelihoods.compile(self._packed)
@@ -135,6 +142,8 @@ class RequestEvaluation:
     def evaluate(self, state: TrainState, before_batch: Callable[[], None]) -> Record:
         scores = self._likelihoods(state.params, self._packed, before_batch)
         metrics = self._source.metrics(scores.totals, scores.lasts)
+        if self._ranges:
+            metrics |= self._ranges.metrics(scores.by_position)
         return {f"eval/{self._source.name}/{metric}": float(value) for metric, value in metrics.items()}
 
 

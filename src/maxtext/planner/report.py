@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from maxtext.configs.budget import batches, described_batches
 from maxtext.planner.kernels import own_kernels
 from maxtext.planner.trainer import Plan
 from maxtext.specs.hardware import GIB
@@ -59,10 +60,12 @@ def summary(candidate: Candidate) -> list[tuple[str, str]]:
         verdict = "TOO CLOSE TO TELL. --verify asks the compiler"
     own, factor = own_kernels(plan.job), plan.conditions.speed
     times = sorted(speed.seconds.items(), key=lambda item: -item[1])
+    batch_sizes = batches(plan.config, plan.layout.devices)
     lines = [
         ("Target", f"{cluster.chips:,} x {chip.name}: {plan.layout}"),
         ("Model", f"{analysis.total_params:,} parameters, {analysis.active_params_per_token:,} active"),
         ("Batch", f"{plan.layout.global_batch:,} sequences, {plan.job.tokens_per_step:,} tokens a step"),
+        ("  in phases", len(batch_sizes) > 1 and described_batches(batch_sizes)),
         ("Kernels", str(plan.tuning)),
         ("Peak memory a device", f"{gib(plan.peak_bytes)} of {gib(plan.job.capacity_bytes)}: {verdict}"),
         *((f"  {name}", gib(size)) for name, size in memory_parts(plan).items()),
@@ -158,6 +161,7 @@ def as_json(candidate: Candidate) -> dict[str, Any]:
         "chip_hours": plan.chip_hours,
         "parameters": analysis.total_params,
         "tokens_per_step": plan.job.tokens_per_step,
+        "global_batch_from_step": batches(plan.config, plan.layout.devices),
         "mesh": plan.layout.sizes,
         "memory": asdict(analysis.memory_breakdown),
         "communication": {axis: each._asdict() for axis, each in analysis.communication._asdict().items()},

@@ -6,7 +6,7 @@ from pathlib import Path
 from maxtext.checkpoint import manifest, suitability
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import StartingPoint
-from maxtext.configs import budget
+from maxtext.configs import batch_phases, budget
 from maxtext.configs.derived import mixture_phase, phases
 from maxtext.configs.files import MIXTURE_KEYS
 from maxtext.configs.schema import Config
@@ -17,6 +17,7 @@ from maxtext.resume.maxtext_checkpoints import written_by_maxtext
 def sized(config: Config, devices: int, start: StartingPoint) -> Config:
     """Resolves batch sizes and step counts from the job's `start`, and refuses a length that is already reached."""
     saved = start.continued
+    config = _with_batch_phases(config, devices, start)
     if config.anneal_tokens:
         config = _annealing(config, devices, start)
     elif saved and (config.total_tokens or config.warmup_tokens):
@@ -63,6 +64,19 @@ def tokens_done(saved: Checkpoint) -> int:
     with suppress(Damaged):  # The resume reports it.
         return saved.cursor.get("tokens", estimate)  # `data.cursors` has this name, but loads NumPy.
     return estimate
+
+
+def _with_batch_phases(config: Config, devices: int, start: StartingPoint) -> Config:
+    """Counts batch_phase_tokens on from the tokens that the job's checkpoint has done, whatever its batches were."""
+    if not (config.batch_phase_tokens and (path := continued_step(start))):
+        return config
+    step, saved = steps_done(path), start.continued
+    if not saved:  # MaxText's checkpoints do not count tokens, so their steps are taken to have had the full batch.
+        full_batch = max(budget.batches(budget.with_batch(config, devices), devices).values())
+        return batch_phases.with_ends(config, (step, step * full_batch * config.max_target_length))
+    if manifest.differences(("batch_phase_sizes", "batch_phase_tokens", "max_target_length"), saved.config, config):
+        return batch_phases.with_ends(config, (step, tokens_done(saved)))
+    return config.updated({"batch_phase_steps": saved.config.batch_phase_steps})
 
 
 def _annealing(config: Config, devices: int, start: StartingPoint) -> Config:

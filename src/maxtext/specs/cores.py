@@ -1,5 +1,7 @@
 """Chooses how many of a CPU's cores run micro-batches of their own, instead of sharing each operation."""
 
+import math
+
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
@@ -13,7 +15,8 @@ MOST_BYTES = 2**33  # Each core holds the weights, a micro-batch's gradient and 
 
 def cores(config: Config, model: ModelSpec, layout: Layout, sequences_at_once: int, offered: int) -> int:
     sequences, unit = layout.global_batch, config.rows_per_pass or sequences_at_once
-    even = [count for count in divisors(sequences) if count == 1 or sequences // count % unit == 0]
+    common = math.gcd(sequences, *config.batch_phase_sizes)  # All phases share the state, and so the cores.
+    even = [count for count in divisors(common) if count == 1 or common // count % unit == 0]
     plain = not (config.enable_diloco or config.enable_rampup_batch_size or config.compiled_trainstep_file)
     if (asked := config.cpu_cores or 0) > 1:
         if not plain or offered < asked:

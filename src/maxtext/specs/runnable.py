@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from maxtext.configs import checks
-from maxtext.configs.budget import at_batch_size, sized
-from maxtext.configs.derived import stages
+from maxtext.configs.budget import at_stage, sized
+from maxtext.configs.derived import Stage, micro_batch_sequences, stages
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.layers.stacks import all_weights
@@ -30,18 +30,31 @@ def check(config: Config, chip: Chip | None, devices: int, slices: int) -> None:
     config, model = sized(config, devices), model_spec(config)
     groups_of(config, model)
     _check_step(config, model, chip, layout(config, devices, slices))
-    for _, size in stages(config, devices)[:-1]:
-        with ramping(config, size) as smaller:
-            _check_step(smaller, model, chip, layout(smaller, devices, slices))
+    check_smaller_batches(config, chip, devices, slices)
+
+
+def check_smaller_batches(config: Config, chip: Chip | None, devices: int, slices: int) -> None:
+    """Raises unless each batch size before the full one can run on these devices. The config must be `sized`."""
+    for stage in stages(config, devices)[:-1]:
+        with ramping(config, stage, devices) as smaller:
+            _check_step(smaller, model_spec(config), chip, layout(smaller, devices, slices))
 
 
 @contextmanager
-def ramping(config: Config, size: float) -> Iterator[Config]:
-    """Gives the checked config of one batch size of a ramp-up, and names that size in any refusal."""
+def ramping(config: Config, stage: Stage, devices: int) -> Iterator[Config]:
+    """Gives the checked config of one of the batch sizes before the full one, and names that size in any refusal."""
     try:
-        checks.check(smaller := at_batch_size(config, size))
+        checks.check(smaller := at_stage(config, stage))
         yield smaller
     except InputError as error:
+        size = stage.per_device_batch_size
+        if config.batch_phase_sizes:
+            batch = micro_batch_sequences(devices, size) * stage.gradient_accumulation_steps
+            raise InputError(
+                f"batch_phase_sizes has {batch}, which cannot run on {devices} device(s): {error}\nChange that size, "
+                f"as to a multiple of the micro-batch of {micro_batch_sequences(devices, config.sequences_per_device)}"
+                " sequences. If the run is past that phase, remove the phase and add allow_data_change=true."
+            ) from error
         raise InputError(
             f"per_device_batch_size_start and its increment lead to {size:g} sequences a device. {error}"
         ) from error

@@ -17,6 +17,7 @@ from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import Record as RunRecord
 from maxtext.checkpoint.record import step_of
 from maxtext.checkpoint.weights_source import ARITHMETIC
+from maxtext.configs.derived import named_files
 from maxtext.configs.schema import Config
 from maxtext.convert.huggingface.config_json import MODEL_KEYS
 from maxtext.errors import InputError, note
@@ -98,6 +99,8 @@ def _open_store(evaluator: Evaluator, run: Path, newest: Checkpoint) -> ScoreSto
         )
     settings = _digest(config.model_dump(mode="json", include=MODEL_KEYS | ARITHMETIC | {"quantization"}))
     asked = {name: f"{data} under {settings}" for name, data in fingerprints.items()}
+    for name in named_files("eval_sets", config.eval_sets) if config.eval_position_bounds else ():
+        asked[name] += f" at {list(config.eval_position_bounds)}"
     run_file = newest.metrics_file or newest.config.metrics_file
     return ScoreStore(run, newest.config.run_name, config.metrics_file, run_file, lease.is_held(run), asked)
 

@@ -84,7 +84,7 @@ class MaxTextLM(LM):
             )
         self._note_cut(sum(request.size > self.length for request in asked))
         cut = [Request(context[-(self.length + 1 - len(ids)) :], ids) for context, ids in asked]
-        totals, _, greedy = self._scores(cut, choices=True)
+        totals, _, greedy, _ = self._scores(cut, choices=True)
         return self._cache("loglikelihood", requests, list(zip(totals.tolist(), greedy.tolist(), strict=True)))
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
@@ -155,7 +155,7 @@ class MaxTextLM(LM):
     def _scores(self, asked: Sequence[Request], choices: bool) -> Scores:
         """Scores requests with a progress bar. `choices` says that neighbours can have the same context."""
         if not asked:
-            return Scores(*np.zeros((3, 0)))
+            return Scores(*np.zeros((4, 0)))
         packed = self.likelihoods.pack(asked, choices)
         with tqdm(total=len(self.likelihoods.batch_starts(packed)), desc="Scoring batches") as bar:
             return self.likelihoods(self.params, packed, bar.update)

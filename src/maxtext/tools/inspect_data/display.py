@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from maxtext.configs.budget import described_batches
 from maxtext.data.loader import Read
 from maxtext.data.mixing.usage import OVERLONG
 from maxtext.data.tokenization.tokenizers import Tokenizer
@@ -33,6 +34,7 @@ def summary(preview: Preview, found: Summary) -> str:
     lines = [
         f"{config.steps - first:,} steps of {preview.size:,} sequences of {config.max_target_length:,} tokens{since}, "
         f"on {preview.devices:,} device(s), in {preview.data.shards} stream(s). Weights count {config.mixture_unit}.",
+        *([f"The batch has {described_batches(preview.batches)}."] if len(preview.batches) > 1 else []),
         "",
         *aligned(table),
         "",
@@ -79,6 +81,7 @@ def as_json(preview: Preview, found: Summary) -> dict[str, Any]:
         "estimated": not found.counted,
         "first_step": preview.start.step,
         "global_batch": preview.size,
+        "global_batch_from_step": preview.batches,
         "document_streams": preview.data.shards,
         "bad_records": len(preview.sources.bad_records.problems),
         "sources": by_name,

@@ -84,7 +84,7 @@ def _defining_keys(config: Config, metric: str) -> list[str]:
     if metric.startswith("eval/lm/"):
         return [*PERPLEXITY_KEYS, "max_target_length"]
     if metric.startswith("eval/") and metric.count("/") > 1:
-        tokenizer = TOKENIZER_KEYS if metric.endswith("/loss") else []
+        tokenizer = TOKENIZER_KEYS if metric.rpartition("/")[2].startswith("loss") else []
         return [*tokenizer, "eval_sets", "eval_tasks", "eval_data_columns"]
     added = ["z_loss_multiplier"] if metric in WITH_Z_LOSS else []
     if metric.startswith("eval/"):

@@ -19,7 +19,11 @@ from maxtext.trainers.pre_train import inputs
 from maxtext.trainers.pre_train.inputs import Inputs
 
 RESULT_KEYS = {key for group in (Model, Optimization, Data, Diloco) for key in group.model_fields}
-RESULT_KEYS |= {"gradient_reduce_dtype", "load_optimizer_state", *(key for key in Config.model_fields if "quant" in key)}
+RESULT_KEYS |= {
+    "gradient_reduce_dtype",
+    "load_optimizer_state",
+    *(key for key in Config.model_fields if "quant" in key),
+}
 RESULT_KEYS -= {"plugins", "model_name"}  # launch rewrites these. What they name is compared.
 RESULT_KEYS -= {"num_epoch", "max_bad_records", "grain_worker_count", "data_cache_dir"}  # These change no result.
 CHOSEN_BY_THE_RUN = ("document_streams", "packing_window", "read_repeated_files")  # At auto.

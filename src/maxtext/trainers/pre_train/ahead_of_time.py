@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from maxtext.configs.budget import sized
+from maxtext.configs.budget import batches, described_batches, sized
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief, note
 from maxtext.inspection.collectives import bytes_between_nodes, collectives
@@ -20,7 +20,7 @@ from maxtext.parallel.mesh import slice_of_each_device
 from maxtext.runtime import gpus, hosts
 from maxtext.runtime.memory import peak_bytes
 from maxtext.runtime.topologies import described_devices
-from maxtext.specs import counts, roofline
+from maxtext.specs import counts, roofline, runnable
 from maxtext.specs.hardware import Topology
 from maxtext.storage.paths import user_path
 from maxtext.trainers.pre_train import compiled_file, overlap, remat_fallback
@@ -45,6 +45,10 @@ def compile_and_report(config: Config, topology: Topology | None) -> None:
 
 
 def _compile_and_report(config: Config, program: Program, notes: list[str]) -> None:
+    layout = program.layout
+    runnable.check_smaller_batches(program.config, program.chip, layout.devices, layout.slices)
+    if len(sizes := batches(program.config, layout.devices)) > 1:
+        notes.append(f"The batch has {described_batches(sizes)}. This is the last, whose micro-batch is the largest.")
     note(f"compiling {program}")
     variants = overlap.step_variants(program)  # Under streaming DiLoCo, the report is for one that merges layers.
     program = variants[max(variants, key=lambda transfers: transfers.merge or 0)]

@@ -24,7 +24,7 @@ def inference_program(config: Config, embedded: bool = False) -> Program:
         allocator.advise_huge_pages()
     devices, cpu_cores = start_devices(config, embedded)
     config = config if config.per_device_batch_size else with_batch(config, len(devices))
-    config = config.updated({"global_batch_size": None})
+    config = config.updated({"global_batch_size": None, "batch_phase_sizes": ()})
     if not 0 < config.eval_per_device_batch_size < 1:
         batch_size = config.eval_per_device_batch_size or config.sequences_per_device
         config = config.updated({"per_device_batch_size": batch_size, "gradient_accumulation_steps": 1})

@@ -7,7 +7,8 @@ import jax
 
 from maxtext.checkpoint import suitability
 from maxtext.configs import plugin_keys
-from maxtext.configs.derived import stages
+from maxtext.configs.budget import described_batches
+from maxtext.configs.derived import Stage, stages
 from maxtext.configs.schema import Config
 from maxtext.data.cursors import RAMP_UP
 from maxtext.data.loader import Loader
@@ -41,7 +42,7 @@ HOST_LOCAL_SUFFIXES = (
 class RunSetup(NamedTuple):
     """The parts of a run that follow from its config and devices, before any state is allocated."""
 
-    programs: dict[int, Program]  # By their first step. A batch size ramp-up has one for each size.
+    programs: dict[int, Program]  # By their first step. There is one for each batch size.
     data: Loader
     evaluator: Evaluator
 
@@ -104,9 +105,9 @@ def set_up_run(
     with peers.synchronized_errors():
         if writes and not config.enable_checkpointing and jax.process_index() == 0:
             suitability.check_name_is_free(config)
-        *ramp_up, last = stages(config, len(devices))
+        *smaller, last = stages(config, len(devices))
         program = Program(config, devices, offered=cpu_cores, capacity=capacity)
-        programs = {step: _ramp_up_program(config, size, devices, capacity) for step, size in ramp_up}
+        programs = {stage.first_step: _smaller_program(program, stage, devices, cpu_cores) for stage in smaller}
         programs[last.first_step] = program
     memory_check.for_batches(program)
     with peers.synchronized_errors():
@@ -117,9 +118,13 @@ def set_up_run(
     return setup
 
 
-def _ramp_up_program(config: Config, size: float, devices: Sequence[jax.Device], capacity: int | None) -> Program:
-    with runnable.ramping(config, size) as smaller:
-        return Program(smaller, devices, capacity=capacity)
+def _smaller_program(
+    full: Program, stage: Stage, devices: Sequence[jax.Device], cpu_cores: Sequence[jax.Device]
+) -> Program:
+    """Returns the program of a batch size before the full one. It takes the same state, on the same cores."""
+    with runnable.ramping(full.config, stage, len(devices)) as smaller:
+        on_same_cores = smaller.updated({"cpu_cores": full.tuning.cores})
+        return Program(on_same_cores, devices, offered=cpu_cores, capacity=full.capacity)
 
 
 def _check_hosts_agree(setup: RunSetup) -> None:
@@ -150,8 +155,9 @@ def _describe(setup: RunSetup) -> None:
         factors = (f"{name} {factor:.3g}" for name, factor in sorted(groups.rates.items()) if name not in groups.frozen)
         note(f"factors on the learning rate: {', '.join(factors)}")
     if len(setup.programs) > 1:
-        sizes = (f"{size} sequences from step {step}" for step, size in setup.batch_sizes.items())
-        note(f"the batch has {', '.join(sizes)}")
+        note(f"the batch has {described_batches(setup.batch_sizes)}")
+        if max(setup.programs) >= config.steps:
+            note(f"the run ends after {config.steps:,} steps, before it reaches its full batch")
     if peers.is_multi_process() and config.reads_documents:
         if streams == 1 or program.layout.global_batch % streams:
             note("every host reads all of the documents, as document_streams is 1 or does not divide the batch")
