@@ -104,6 +104,7 @@ def test_schedule_free_adamw_keeps_its_second_moment_and_starts_from_its_average
 
 @pytest.mark.cpu_only
 @pytest.mark.slow
+@pytest.mark.on_request("it compiles for two meshes, and resuming on another mesh reads the arrays in the same way")
 def test_a_stage_has_the_same_losses_on_another_mesh(tmp_path, four_devices):
     settings = STAGE | text_settings(tmp_path) | {"steps": 3, "warmup_steps": 0}
     mesh = {"ici_data_parallelism": 2, "per_device_batch_size": 1, "scan_layers": True}
@@ -154,13 +155,13 @@ def test_a_state_that_cannot_be_taken_is_refused_before_anything_is_written(chan
 @pytest.mark.slow
 def test_maxtexts_checkpoint_a_frozen_weight_and_an_average_have_no_state_to_take(tmp_path):
     other = shutil.copytree(PARENT, tmp_path / "other/2", ignore=shutil.ignore_patterns("manifest"))
-    with pytest.raises(InputError, match="load_optimizer_state=false. If MaxText wrote it, load_full_state_path"):
+    with pytest.raises(InputError, match=r"load_optimizer_state=false\. If MaxText wrote it, load_full_state_path"):
         suitability.for_optimizer_state(tiny_config(**STAGE | {"load_parameters_path": other}))
     train(tmp_path, **SMALL, load_parameters_path=PARENT, steps=2, trainable_parameters_mask="embedding")
     with pytest.raises(InputError, match=r'trainable_parameters_mask=\["embedding"\] \(here \[\]\)'):
         suitability.for_optimizer_state(tiny_config(**STAGE | {"load_parameters_path": tmp_path / "run"}))
     average.main([None, tmp_path / "mean", tmp_path / "run", "--last", "2"])
-    with pytest.raises(InputError, match="made from other weights.*load_optimizer_state=false"):
+    with pytest.raises(InputError, match=r"made from other weights.*load_optimizer_state=false"):
         suitability.for_optimizer_state(tiny_config(**STAGE | {"load_parameters_path": tmp_path / "mean"}))
 
 

@@ -38,7 +38,7 @@ def test_each_phase_reads_on_from_the_last(run):
     assert column(rows, "learning/total_weights") == [*targets[:2], sum(targets[2:4]), sum(targets[4:6])]
 
 
-@pytest.mark.parametrize("kept", [0, 1])
+@pytest.mark.parametrize("kept", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_restart_within_a_phase_or_at_its_end_changes_nothing(kept, run, tmp_path):
     shutil.copytree(run[0], tmp_path, dirs_exist_ok=True)
     for step in range(kept + 1, 4):
