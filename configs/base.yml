@@ -292,7 +292,7 @@ global_rampup_samples: 500          # over this many sequences.
 
 # ---- Data ----
 dataset_type: synthetic             # synthetic, olmo_grain (token files), or for documents grain, hf or tfds.
-grain_train_files: ""               # Paths or globs, separated by commas. A mixture: web/*,0.7;code/*,0.3
+grain_train_files: ""               # Files, folders or globs, separated by commas. A mixture: web/*,0.7;code/*,0.3
 grain_eval_files: ""
 grain_file_type: arrayrecord        # text, jsonl, parquet, arrayrecord, tfrecord, or mmap (Megatron's .bin and .idx).
 grain_train_mixture_config_path: "" # In place of grain_train_files: JSON, {NAME: {"path": ..., "weight": ...}}.
@@ -317,7 +317,7 @@ train_data_columns: [text]          # The field of each record.
 eval_data_columns: [text]
 tokenize_train_data: true           # false: the field has token ids, with their BOS and EOS.
 tokenize_eval_data: true
-tokenizer_type: sentencepiece       # bytes, huggingface, sentencepiece or tiktoken.
+tokenizer_type: sentencepiece       # bytes, huggingface, sentencepiece or tiktoken. Left out: huggingface for a .json file.
 tokenizer_path: ""                  # Its file; for huggingface also a folder or a hub id. A named model sets its own.
 tiktoken_style: auto                # gpt2 or llama3: the split and the special ids. auto goes by the number of ranks.
 add_bos: true                       # If the tokenizer has one. auto: only if its own template adds one.
@@ -325,8 +325,8 @@ add_eos: true
 bos_token_id: auto                  # auto asks the tokenizer.
 eos_token_id: auto                  # Token files need it for EMO and for perplexity sets.
 split_special_tokens: auto          # Text that spells a special token: true keeps it text, false makes it that token.
-allow_tokenizer_change: false       # Load weights that were trained with another tokenizer.
                                     # auto is false for huggingface, and otherwise true.
+allow_tokenizer_change: false       # Load weights that were trained with another tokenizer.
 use_sft: false                      # Records with messages, or with a prompt and a completion, are conversations.
 sft_train_on_completion_only: false # Only the assistant's turns are targets.
 chat_template_path: ""              # A Jinja file, or JSON with a chat_template, in place of the tokenizer's template.
@@ -366,6 +366,10 @@ skip_steps_without_targets: auto    # A step with no target updates nothing. aut
 allow_data_change: false            # Resume on other data, another mixture or another batch size.
 restart_data: false                 # After load_full_state_path or MaxText's checkpoint, read all data from its beginning.
 prepared_data_dir: ""               # Where prepare_data writes. Empty is tokens, in the run's folder.
+tokenizer_special_tokens: []        # train_tokenizer adds these besides BOS and EOS: ["<|im_start|>", "<|im_end|>"].
+tokenizer_added_tokens: []          # It adds these as ordinary text that is always one token, such as "<think>".
+tokenizer_sample_bytes: 250000000   # It learns from at most this much text. 1G is 1e9.
+base_tokenizer_path: ""             # It adds the tokens to this Hugging Face tokenizer, and learns nothing.
 inspect_step: none                  # inspect_data shows the batch of this step, as text.
 reuse_example_batch: false          # Train on the first batch for ever, to time the step alone.
 
@@ -375,7 +379,8 @@ eval_position_bounds: []            # Also give each set's loss between these po
 eval_tasks: ""                      # NAME=PATH,...: multiple choice, as JSONL of context, choices and answer.
 eval_num_fewshot: 0                 # Solved items before each one: the first others of its file.
 eval_every_checkpoint: false        # maxtext eval scores all of a run's checkpoints, into that run's metrics.
-eval_interval: -1                   # Steps between evaluations, besides the last. Not positive: only sets and tasks, there.
+eval_fraction: 0.0                  # The share of the training documents that is held out, by a hash of each, and scored.
+eval_interval: -1                   # Steps between evaluations, besides the last. Not positive: only eval_fraction, sets and tasks, there.
 eval_start_step: 0
 eval_steps: -1                      # Batches of held-out data each time. Not positive: all of the data.
 eval_global_batch_size: auto        # Sequences in each of those batches. auto: 64, or devices x eval_per_device_batch_size

@@ -1,6 +1,7 @@
 """Writes some English that every machine has, from Python's own manual.
 
 FOLDER gets train.jsonl, held_out.jsonl, and a task that asks for the next word of held-out text: next_word.jsonl.
+FOLDER/manual gets the manual's topics as plain text files.
 """
 
 import json
@@ -10,7 +11,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 folder = Path(sys.argv[1])
-folder.mkdir(parents=True, exist_ok=True)
+(folder / "manual").mkdir(parents=True, exist_ok=True)
+for name, topic in topics.items():
+    (folder / "manual" / f"{name}.txt").write_text(topic, encoding="utf-8")
 paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
 lines = [json.dumps({"text": text}) + "\n" for text in dict.fromkeys(paragraphs) if len(text) > 80]
 for name, held_out in (("train", False), ("held_out", True)):

@@ -17,6 +17,7 @@ COMMANDS = {
     "plan": "predict a job's memory, speed and cost, or search for its best layout",
     "launch": "check a job, and submit it to GKE through XPK, or to Slurm",
     "inspect_data": "show what a job would read: each source's share and epochs, or a step's batch",
+    "train_tokenizer": "train a tokenizer on a job's text, or add tokens to one",
     "prepare_data": "tokenize text into token files",
     "eval": "score weights, or each checkpoint of a run, on named sets and tasks",
     "harness": "run lm-evaluation-harness on a run's weights",
@@ -41,7 +42,7 @@ def _without_command(argv: Sequence[str]) -> None:
     """Trains language models with JAX, and plans, launches, evaluates and exports their runs."""
     parser = Parser("", _without_command, takes_config=False)
     parser.usage = "maxtext COMMAND [CONFIG.yml] [key=value ...]"
-    commands = [f"  {command:<15}{summary}" for command, summary in COMMANDS.items()]
+    commands = [f"  {command:<17}{summary}" for command, summary in COMMANDS.items()]
     parser.epilog = "\n".join(["commands:", *commands, "", "Example: maxtext train --help"])
     parser.add_argument("--version", action="store_true", help="print the installed version")
     if len(argv) > 1 and not argv[1].startswith("-"):

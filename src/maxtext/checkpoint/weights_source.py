@@ -21,6 +21,11 @@ MODEL_KEYS = {*Architecture.model_fields, "model_name"}
 LOADED = ("load_parameters_path", "load_full_state_path")
 ARITHMETIC = {"dtype", "weight_dtype", "logits_dot_in_fp32", "matmul_precision", "max_target_length"}
 HELD_OUT = ("grain_eval_files", "olmo_eval_files", "hf_eval_files", "hf_eval_split")
+# The keys that name the training documents, and those that say how they are read. eval_fraction needs both.
+TRAINING_DATA = {"grain_train_files", "grain_train_mixture_config_path", "hf_path", "hf_name", "hf_data_dir"}
+TRAINING_DATA |= {"hf_train_files", "dataset_path", "dataset_name", "train_split", "mixture_phases"}
+TRAINING_FORM = {"dataset_type", "grain_file_type", "train_data_columns", "tokenize_train_data"}
+TRAINING_FORM |= {"max_bad_records", "read_repeated_files"}
 TOKENIZER_FILE, TEMPLATE = {"tokenizer_type", "tokenizer_path"}, {"chat_template", "chat_template_path"}
 
 
@@ -107,9 +112,14 @@ def _tokenizer_keys(run: Config, given: Settings) -> set[str]:
 
 def _held_out_keys(run: Config, given: Settings) -> set[str]:
     """Returns the keys with which the run made sequences, targets and a loss of its held-out data."""
+    keys = {"z_loss_multiplier", "packing", "max_segments_per_seq", "use_truncation"}
+    if pyconfig.peek("eval_fraction", given) and run.reads_documents:
+        if any(pyconfig.peek(key, given) != getattr(run, key) for key in given.keys() & TRAINING_DATA):
+            return keys | (set() if "dataset_type" in given else {"dataset_type", "grain_file_type"})
+        chat = Chat.model_fields.keys() - (TEMPLATE if given.keys() & TEMPLATE else set())
+        return keys | TRAINING_DATA | TRAINING_FORM | chat
     if not any(is_set(given, key) for key in (*HELD_OUT, "eval_interval")):
         return set()
-    keys = {"z_loss_multiplier", "packing", "max_segments_per_seq", "use_truncation"}
     form = ["dataset_type", "grain_file_type"]
     if "dataset_type" not in given and run.dataset_type in ("grain", "olmo_grain") and run.files_key("eval") in given:
         keys |= {*form}

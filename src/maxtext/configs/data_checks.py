@@ -58,13 +58,30 @@ def _evaluations(config: Config) -> str | None:
     if (
         config.eval_interval <= 0
         or config.has_held_out
+        or config.eval_fraction
         or sets
         or tasks
         or config.dataset_type in ("tfds", "synthetic")
     ):
         return None
     keys = "hf_eval_files or hf_eval_split" if config.dataset_type == "hf" else config.files_key("eval")
-    return f"eval_interval={config.eval_interval} needs held-out data in {keys}, or eval_sets or eval_tasks."
+    share = " eval_fraction=0.01 holds out 1% of the training documents." if config.reads_documents else ""
+    return f"eval_interval={config.eval_interval} needs held-out data in {keys}, or eval_sets or eval_tasks.{share}"
+
+
+def _eval_fraction(config: Config) -> str | None:
+    if config.eval_fraction and config.dataset_type == "olmo_grain":
+        return (
+            "eval_fraction holds out documents, and dataset_type=olmo_grain cuts token files into sequences. Set "
+            "eval_fraction=0, and name held-out files in olmo_eval_files."
+        )
+    if config.holds_out_documents and config.has_held_out:
+        key = config.files_key("eval") if getattr(config, config.files_key("eval")) else "hf_eval_split"
+        return (
+            f"eval_fraction and {key} both give the data of eval/avg_loss. Keep one. eval_sets=NAME=PATH scores "
+            "further files."
+        )
+    return None
 
 
 def _phases(config: Config) -> str | None:
@@ -175,6 +192,7 @@ RULES = (
     _pools_in_token_files,
     _data_files,
     _evaluations,
+    _eval_fraction,
     _phases,
     _conversations,
     _documents_in_token_files,

@@ -47,10 +47,14 @@ def named_defaults(file: str, key: str, name: str) -> Settings:
 
 
 def tokenizer_type(given: Settings, model: Settings) -> Settings:
-    """Infers tokenizer_type from the name of a tokenizer_path that replaces the model's own tokenizer."""
-    if "tokenizer_type" not in model or "tokenizer_type" in given or "tokenizer_path" not in given:
+    """Infers tokenizer_type from the name of a tokenizer_path that is JSON, or replaces the model's own tokenizer."""
+    if "tokenizer_type" in given or "tokenizer_path" not in given:
         return {}
     name = str(given["tokenizer_path"].value).rpartition("/")[2].lower()
+    if name.endswith(".json"):
+        return {"tokenizer_type": Setting("huggingface", "from the name of tokenizer_path")}
+    if "tokenizer_type" not in model:
+        return {}
     if name.endswith(".tiktoken"):
         return {"tokenizer_type": Setting("tiktoken", "from the name of tokenizer_path")}
     pieces = re.fullmatch(r"tokenizer\.(?!json$)[\w.-]+|.*\.model", name)

@@ -235,6 +235,10 @@ class Data(Batching, Tokenization, Chat, Plugins):
     train_on_eval_files: bool | None
     skip_steps_without_targets: bool | None
     prepared_data_dir: str
+    tokenizer_special_tokens: tuple[str, ...]
+    tokenizer_added_tokens: tuple[str, ...]
+    tokenizer_sample_bytes: Tokens
+    base_tokenizer_path: str
     train_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
     eval_data_columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
     document_transforms: tuple[Name, ...]
@@ -268,6 +272,7 @@ class Data(Batching, Tokenization, Chat, Plugins):
     data_shuffle_seed: Seed
     token_order: Literal["grain", "olmo_core"]
     reuse_example_batch: bool
+    eval_fraction: Decay
     eval_interval: Integer
     eval_start_step: Natural
     eval_steps: Integer
@@ -289,10 +294,15 @@ class Data(Batching, Tokenization, Chat, Plugins):
         return bool(named) and self.dataset_type not in ("tfds", "synthetic")
 
     @property
+    def holds_out_documents(self) -> bool:
+        """Returns whether the held-out data is the share eval_fraction of the training documents."""
+        return self.eval_fraction > 0 and self.reads_documents
+
+    @property
     def scores_held_out(self) -> bool:
         """Returns whether a run logs eval/avg_loss. With only sets and tasks, eval_interval is just their period."""
         has_data = self.has_held_out or self.dataset_type == "tfds" or not self.has_named_evals
-        return self.eval_interval > 0 and has_data
+        return self.holds_out_documents or (self.eval_interval > 0 and has_data)
 
     @property
     def packed(self) -> bool:

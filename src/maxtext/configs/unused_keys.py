@@ -17,6 +17,8 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
     named = config.has_named_evals  # Evaluation sets can be of any kind too.
     fields, tokenized = fields or mixture_json or bool(config.eval_sets), tokenized or mixture_json or named
     moe, pools = config.num_experts > 1, config.emo_max_document_expert_pool > 0
+    fraction = config.holds_out_documents
+    held_out = fraction or config.eval_interval > 0
     sets = config.olmo_ppl_eval_interval > 0
     strategy = config.decode_sampling_strategy
     schedule_free, muon = config.schedule_free, config.opt_type == "muon"
@@ -47,8 +49,11 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("dataset_type=hf", hf, with_prefix("hf_")),
         ("dataset_type=tfds", tfds, "dataset_path dataset_name eval_dataset_name eval_split"),
         ("dataset_type=tfds or hf", tfds or hf, "train_split"),
-        ("documents", text, "use_truncation document_streams packing_window"),
+        ("documents", text, "use_truncation document_streams packing_window eval_fraction"),
+        ("eval_fraction=0", not fraction, "eval_dataset_name eval_split"),
+        ("eval_fraction=0, or eval_sets", not fraction or named, "eval_data_columns tokenize_eval_data"),
         ("documents", text or bool(config.eval_sets), "max_bad_records"),
+        ("an empty base_tokenizer_path", not config.base_tokenizer_path, "tokenizer_sample_bytes"),
         ("a mixture", mixed, "mixture_unit"),
         ("data from files", text or tokens, "mixture_phases"),
         ("use_sft=true", config.use_sft or mixture_json, "sft_train_on_completion_only chat_version"),
@@ -71,7 +76,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("the n-gram filter or experts", config.filtered or moe, "olmo_data_parallel_ranks"),
         ("olmo_ppl_eval_interval", sets, "olmo_ppl_eval_files olmo_ppl_eval_on_finish olmo_ppl_eval_boundaries"),
         ("olmo_ppl_eval_interval", sets, "olmo_ppl_eval_drop_last_batch"),
-        ("an evaluation", sets or named or config.eval_interval > 0, "eval_per_device_batch_size"),
+        ("an evaluation", sets or named or held_out, "eval_per_device_batch_size"),
         ("eval_sets", bool(config.eval_sets), "eval_position_bounds"),
         ("eval_tasks", bool(config.eval_tasks), "eval_num_fewshot"),
         ("text, EMO's pools or perplexity sets", not tokens or pools or sets or named or config.packed, "eos_token_id"),
@@ -82,11 +87,16 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("data from files", text or tokens, "num_epoch enable_data_shuffling skip_batches restart_data"),
         ("packing=true", config.packing, "max_segments_per_seq"),
         ("another tokenizer_type", config.tokenizer_type != "bytes", "tokenizer_path"),
-        ("eval_interval", config.eval_interval > 0, "eval_steps eval_start_step"),
-        ("eval_steps", config.eval_interval > 0 and config.eval_steps > 0, "eval_global_batch_size"),
+        ("eval_interval", config.eval_interval > 0, "eval_start_step"),
+        ("eval_interval", held_out, "eval_steps"),
+        ("eval_steps", held_out and config.eval_steps > 0, "eval_global_batch_size"),
         ("eval_interval", config.eval_interval > 0, "grain_eval_files olmo_eval_files"),
         ("eval_interval or eval_sets", config.eval_interval > 0 or named, "eval_data_columns"),
-        ("held-out data, as sets and tasks are scored whole", config.has_held_out or tfds or not named, "eval_steps"),
+        (
+            "held-out data, as sets and tasks are scored whole",
+            fraction or config.has_held_out or tfds or not named,
+            "eval_steps",
+        ),
         ("eval_interval", config.eval_interval > 0, "hf_eval_files hf_eval_split eval_dataset_name eval_split"),
         *config.of_all_parts("needs"),
         ("mtp_num_layers", config.mtp_num_layers > 0, "mtp_loss_scaling_factor mtp_norm_main_hidden_state"),

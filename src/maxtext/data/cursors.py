@@ -33,6 +33,7 @@ SEPARATE_PACKING = "mixture_unit or mixture_phases"
 RAMP_UP = "the ramp-up"
 TEMPLATE = "the chat template, or sft_train_on_completion_only"
 TRANSFORMS = "document_transforms, or their keys"
+HASHED_IDS = "whether eval_fraction hashes token ids, as it does of shards without .hashes files"
 PACKING = ("max_target_length", "packing", "max_segments_per_seq", "use_truncation")
 
 # Ends each refusal of a change under which a source cannot keep its place.

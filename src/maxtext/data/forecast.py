@@ -11,7 +11,7 @@ from maxtext.configs.schema import Config, Data
 from maxtext.data import cursors
 from maxtext.data.loader import Loader
 from maxtext.data.mixing import interleaving
-from maxtext.data.mixing.data_source import DataSource, DataSources
+from maxtext.data.mixing.data_source import DataSource, DataSources, HeldOut
 from maxtext.data.mixing.interleaving import Interleaving
 from maxtext.data.mixing.mixture import Mixture
 from maxtext.data.mixing.usage import Meter
@@ -39,6 +39,7 @@ class Size(NamedTuple):
     error: float | None  # The standard error of `tokens`, as a fraction. None: all was counted.
     lengths: Any = (0,)  # The positions that each sampled document fills.
     cuts: Cuts = Cuts()
+    held_out: int = 0  # The number of documents that eval_fraction holds out.
 
 
 class Forecast(NamedTuple):
@@ -73,6 +74,8 @@ def _size(source: DataSource, sources: DataSources, characters: int) -> Size:
     fitted = [source.training_tokens(sample[x], ids, 0, x) for x, ids in zip(indices, tokenized, strict=True)]
     lengths = np.array([len(ids) - 1 for ids, _ in fitted] + [0] * (len(sample) - len(documents)), int)
     size = _size_from_sample(source, lengths.clip(0, length if source.config.use_truncation else None))
+    held_out = sum(isinstance(document, HeldOut) for document in sample.values())
+    size = size._replace(held_out=round(held_out * len(source) / max(len(sample), 1)))
     if not (kept := [share for _, share in fitted if share is not None]):
         return size
     scale, skipped = len(source) / len(sample), kept.count(0)
@@ -88,7 +91,7 @@ def _size_from_sample(source: DataSource, lengths: np.ndarray) -> Size:
         return Size(lengths.sum(), _count_sequences(source.config, lengths, whole=True), None, lengths)
     total, error = lengths.mean() * len(source), lengths.std() / lengths.mean() / math.sqrt(len(lengths))
     stored = [getattr(file, "tokens", 0) for file in getattr(source.items, "sources", [None])]
-    known = all(stored) and not (source.config.use_truncation or source.transforms)
+    known = all(stored) and not (source.config.use_truncation or source.transforms or source.document_split)
     if known:  # Megatron's files state their number of tokens.
         total = sum(stored) - len(source)
     sequences = total / lengths.sum() * _count_sequences(source.config, lengths, whole=False)
@@ -205,7 +208,7 @@ def forecast(
 
 def mostly_lost(sources: DataSources, found: list[Size]) -> str:
     """Returns why not to start, if most of a source's answers do not fit in a sequence with their questions."""
-    for source, (*_, cuts) in zip(sources, found, strict=True):
+    for source, cuts in zip(sources, (size.cuts for size in found), strict=True):
         if cuts.lost > 0.5 and any(source.weights):
             about = "about " if cuts.sampled else ""
             return (

@@ -18,7 +18,7 @@ ALLOW = "train_on_eval_files=true trains on it anyway"
 
 def trainable(config: Data, name: str, files: Sequence[Path], can_leave_out: bool = True) -> list[int]:
     """Returns the indices of the `files` of the training source `name` that it may train on."""
-    held_out = ((key, globs.first_matches(pattern, paths.MEGATRON_SUFFIXES)) for key, pattern in _patterns(config))
+    held_out = ((key, _files_of(pattern)) for key, pattern in _patterns(config))
     keys = {_identity(path): key for key, matches in held_out for path in matches}
     both = {n: key for n, path in enumerate(files) if keys and (key := keys.get(_identity(path)))}
     if not both:
@@ -38,7 +38,7 @@ def trainable(config: Data, name: str, files: Sequence[Path], can_leave_out: boo
 
 def check_splits(config: Data) -> None:
     """Refuses to score a data set's split that the run trains on."""
-    if config.eval_interval <= 0 or config.train_on_eval_files:
+    if config.eval_interval <= 0 or config.train_on_eval_files or config.holds_out_documents:
         return
     if config.dataset_type == "tfds":
         same_name = config.dataset_name.partition(":")[0] == config.eval_dataset_name.partition(":")[0]
@@ -85,6 +85,10 @@ def _patterns(config: Data) -> Iterator[tuple[str, str]]:
         yield from (
             (key, pattern) for pattern in globs.patterns_in(text) if "://" not in pattern or _in_bucket(pattern)
         )
+
+
+def _files_of(pattern: str) -> list[Path]:
+    return globs.first_matches(pattern, paths.MEGATRON_SUFFIXES) or globs.in_folder(pattern)
 
 
 def _in_bucket(pattern: str) -> bool:

@@ -116,6 +116,8 @@ class Loader:
                 batch = filtered(batch, config, whole=len(own) == size)
             pieces = [sequence.pieces for sequence in sequences]
             used = usage.per_sequence(pieces, len(self.sources or ()))
+            if config.holds_out_documents:
+                usage.add_held_out(used, [sequence.held_out for sequence in sequences])
             if self.sources and self.sources.template:
                 used = usage.with_overlong(used, [sequence.overlong for sequence in sequences])
             read = Read(batch, after, pieces, used)

@@ -16,7 +16,7 @@ from maxtext.data import cursors
 from maxtext.data.batch import Segments, without_final_target
 from maxtext.data.cursors import Cursor
 from maxtext.data.mixing import interleaving
-from maxtext.data.mixing.data_source import DataSource, DataSources, Split, size_in_characters
+from maxtext.data.mixing.data_source import DataSource, DataSources, HeldOut, Split, size_in_characters
 from maxtext.data.mixing.epochs import Epochs
 from maxtext.data.mixing.interleaving import Interleaving, WeightedSource
 from maxtext.data.mixing.resharding import Partitioning, SourceEpochs, most_open_blocks
@@ -42,6 +42,7 @@ class PackedSequence(NamedTuple):
     cursor: Cursor  # The stream's position after this sequence.
     pieces: Sequence[Piece] = ()  # Where the tokens come from.
     overlong: Sequence[Overlong] = ()  # The conversations that count as shortened or skipped with this sequence.
+    held_out: Sequence[int] = ()  # The source of each held-out document that counts as passed with this sequence.
 
     def load(self) -> Segments:
         """Returns the segments, and reads them first if necessary."""
@@ -157,6 +158,7 @@ class _Document(NamedTuple):
     characters: int
     conversation: Conversation | None
     unread: Unread | None
+    is_held_out: bool
 
 
 class _Chunk(NamedTuple):
@@ -180,6 +182,7 @@ class DocumentStream(Stream):
                 workers = workers or stack.enter_context(closing(Workers(self.sources.tokenizer, self.processes)))
                 chunks = workers.tokenized(chunks)
             unreported: list[Overlong] = []  # From windows that have no sequence.
+            held_out: list[int] = []
             for epoch, start, window in self._windows(chunks, order, cursor):
                 place: Cursor = {cursors.WINDOW_START: start, cursors.WINDOW_SIZE: window.documents, **order.earlier}
                 if self.split == "train":
@@ -193,10 +196,14 @@ class DocumentStream(Stream):
                     unreported = []
                 else:
                     unreported += window.overlong
+                held_out += window.held_out
+                passed = [held_out[number :: len(sequences)] for number in range(len(sequences))]
+                held_out = [] if sequences else held_out
                 for number in range(first, len(sequences)):
                     pieces = [piece for piece in sequences[number] if piece.start + 1 < len(piece.tokens)]
                     after = place | {cursors.SEQUENCE: number + 1}
-                    yield PackedSequence(epoch, [piece.segment for piece in pieces], after, pieces, overlong[number])
+                    segments = [piece.segment for piece in pieces]
+                    yield PackedSequence(epoch, segments, after, pieces, overlong[number], passed[number])
                 first = 0
 
     def _keep_blocks_open(self, cursor: Cursor) -> None:
@@ -221,7 +228,8 @@ class DocumentStream(Stream):
             content = "" if index is None else source.read(index)
             epoch = items.epoch(place) if source.transforms else 0
             chat = content if isinstance(content, Conversation) else None
-            return _Document(source, index, epoch, size_in_characters(content), chat, items.unread(place)), content
+            size, is_held_out = size_in_characters(content), isinstance(content, HeldOut)
+            return _Document(source, index, epoch, size, chat, items.unread(place), is_held_out), content
 
         most = FIRST_CHUNK
         for epoch, positions in self._spans(order, start):
@@ -256,11 +264,13 @@ class DocumentStream(Stream):
 
         for chunk, tokenized in chunks:
             remaining = iter(tokenized)
-            for source, index, epoch, characters, conversation, unread in chunk.documents:
+            for source, index, epoch, characters, conversation, unread, is_held_out in chunk.documents:
                 tokens = next(remaining) if characters else np.zeros(0)
                 tokens, kept = source.training_tokens(conversation, tokens, epoch, index)
                 if kept is not None:
                     window.overlong.append(Overlong(source.number, index, skipped=not kept))
+                if is_held_out:
+                    window.held_out.append(source.number)
                 saved_length = next(saved_lengths, None) if stated else None
                 window.add(source.number, index, characters, tokens, conversation is not None, saved_length, unread)
                 position = start + window.documents
@@ -282,4 +292,7 @@ class DocumentStream(Stream):
             identity[cursors.TEMPLATE] = self.sources.template.fingerprint
         if self.sources.transforms:
             identity[cursors.TRANSFORMS] = self.sources.transforms.identity
+        if splits := [source.document_split for source in self.sources if source.document_split]:
+            identity["eval_fraction"] = self.config.eval_fraction
+            identity[cursors.HASHED_IDS] = any(split.hashes_ids for split in splits)
         return identity

@@ -18,7 +18,7 @@ def check_held_out(data: Loader) -> None:
     forecast.check_conversations(data.sources)
     with closing(data.batches({})) as batches:
         if not any(batch.loss_mask.any() for batch, _ in batches):
-            key = data.config.files_key("eval")
+            key = "The data of eval_fraction" if data.config.holds_out_documents else data.config.files_key("eval")
             part = f" in its first eval_steps={data.limit} batches" if data.limit else ""
             raise InputError(f"{key} has no token to predict{part}. {advice(data.config, False)}")
 

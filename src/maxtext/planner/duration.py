@@ -66,11 +66,12 @@ def _evaluations(config: Config, layout: Layout) -> tuple[float, list[str]]:
 
     A forward pass counts as a third of a step.
     """
-    times = 0
+    times = int(config.holds_out_documents)
     if config.eval_interval > 0:
         times = len(range(config.eval_start_step, config.steps, config.eval_interval)) + 1
+    has_data = config.has_held_out or config.holds_out_documents
     unknown = {
-        "held-out data without eval_steps": times and config.eval_steps <= 0 and config.has_held_out,
+        "held-out data without eval_steps": times and config.eval_steps <= 0 and has_data,
         "eval_sets and eval_tasks": config.has_named_evals,
         "perplexity sets": config.olmo_ppl_eval_interval > 0,
     }

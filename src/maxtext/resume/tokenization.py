@@ -22,6 +22,11 @@ from maxtext.errors import CommandError, Damaged, InputError, quietly, warn
 from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
 
+MORE_ROWS = (
+    "To give trained weights more rows, export them, call resize_token_embeddings in transformers, and name the saved "
+    "folder in load_parameters_path."
+)
+
 
 class TrainingTokenizer(NamedTuple):
     """Identifies the tokenizer that some weights were trained with."""
@@ -67,6 +72,7 @@ def check_reading(config: Config, source: str, generates: bool = False) -> None:
     """Refuses to score or sample the weights at `source` with the ids of another tokenizer."""
     shards = {} if generates else prepared.in_evaluation(config)
     tokenizes = generates or config.has_named_evals or (config.has_held_out and config.tokenizes("eval"))
+    tokenizes = tokenizes or (config.holds_out_documents and config.tokenizes("train"))
     if tokenizes or shards or config.dataset_type == "tfds":
         run = None if record.is_hugging_face(source) else record.of_weights(source)
         _check(config, shards, trained_with(run) if run else _of_hugging_face(config, source), uses_own=tokenizes)
@@ -85,6 +91,7 @@ def check_training(config: Config, start: StartingPoint) -> None:
             warn(f"{start.source} has another tokenizer than {_name(config)}, so its embeddings must be learned anew.")
         else:
             trained = theirs
+    _check_added_tokens(config, start, trained)
     shards = prepared.in_training(config) | prepared.in_evaluation(config)
     if _began_mismatched(config, start):
         warn(f"this run's shards were not made by {_name(config)}. Give eval and export the tokenizer that made them.")
@@ -173,6 +180,23 @@ def _check(config: Config, shards: dict[Path, str], trained: TrainingTokenizer |
                 "tokenizer_type and tokenizer_path to the one that made them, or run prepare_data again into a new "
                 "prepared_data_dir."
             )
+
+
+def _check_added_tokens(config: Config, start: StartingPoint, trained: TrainingTokenizer | None) -> None:
+    """Refuses a tokenizer that lacks tokens which the job lists, or that has gained more than its weights have rows."""
+    listed = [*config.tokenizer_special_tokens, *config.tokenizer_added_tokens]
+    rows = start.saved.config.vocab_size if start.saved else config.vocab_size
+    if not (listed or rows < config.vocab_size) or not (ours := _try_open(config)):
+        return
+    if lacking := [name for name in listed if name not in ours.specials]:
+        raise InputError(
+            f"{_name(config)} lacks {lacking[0]} of tokenizer_special_tokens or tokenizer_added_tokens. To add it, "
+            "run train_tokenizer with that tokenizer as base_tokenizer_path, and with a new tokenizer_path."
+        )
+    if trained and rows < ours.size <= config.vocab_size and trained.agrees_with(ours):
+        raise InputError(
+            f"{trained.weights} has vocab_size={rows}, and {_name(config)} has grown to {ours.size} tokens. {MORE_ROWS}"
+        )
 
 
 def _began_mismatched(config: Config, start: StartingPoint) -> bool:

@@ -49,6 +49,11 @@ def first_matches(pattern: str, suffixes: Sequence[str], unreadable: list[str] |
     return []
 
 
+def in_folder(name: str, unreadable: list[str] | None = None) -> list[Path]:
+    """Returns the files in a folder and in all folders below it, sorted. Anything but a folder has none."""
+    return matches(f"{glob.escape(name.rstrip('/'))}/**", unreadable) if access.is_folder(user_path(name)) else []
+
+
 def _matches_below(folder: Path, parts: Sequence[str], unreadable: list[str]) -> Iterator[Path]:
     part, *rest = parts
     if rest and not glob.has_magic(part):

@@ -60,8 +60,8 @@ def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def tokenizer_file(source: str) -> tuple[Path, str]:
-    """Returns the tokenizer.json that a tokenizer_path means, and the folder or hub name that holds it."""
+def tokenizer_file(source: str, key: str = "tokenizer_path") -> tuple[Path, str]:
+    """Returns the tokenizer.json that the value of `key` means, and the folder or hub name that holds it."""
     name = source
     if not source.startswith(PREFIX):
         local = user_path(source)
@@ -71,7 +71,7 @@ def tokenizer_file(source: str) -> tuple[Path, str]:
             name = PREFIX + source  # MaxText's form of a hub id.
     if path := locate(name, "tokenizer.json"):
         return path, name
-    raise InputError(f"tokenizer_path={source} has no tokenizer.json. Give that file or its folder.")
+    raise InputError(f"{key}={source} has no tokenizer.json. Give that file or its folder. train_tokenizer makes one.")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -67,10 +67,14 @@ def prepare_data(argv: Sequence[Any]) -> None:
             total, left = len(shards.corpus.documents), sum(len(shards.spans[name]) for name in shards.missing)
             task = bar.add_task(shards.name, total=total, completed=total - left)
             tokens = shards.write(config.grain_worker_count, partial(bar.advance, task))
+            if config.eval_fraction:
+                shards.write_hashes()
             done = f"{shards.name}: wrote {tokens:,} tokens in {len(shards.missing)} of {len(shards.spans)} shard(s)"
             bar.console.print(done, highlight=False)
     if config.grain_train_mixture_config_path or config.mixture_phases:  # The sources keep their names.
         settings |= {"grain_train_files": "", "grain_train_mixture_config_path": str(write_mixture(folder, mixture))}
+    if config.eval_fraction:  # The shards have the held-out documents too.
+        settings["eval_fraction"] = str(config.eval_fraction)
     print(shlex.join(f"{key}={value}" for key, value in settings.items()))
 
 
@@ -86,6 +90,8 @@ def _shard_names(split: str, listed: Sequence[Entry]) -> list[str]:
 
 def _splits(config: Config) -> list[Any]:
     """Returns the splits to tokenize."""
+    if config.eval_fraction:
+        return ["train"]
     held_out = config.eval_interval > 0 if config.dataset_type == "tfds" else config.has_held_out
     if held_out and not config.tokenizes("eval"):
         warn(

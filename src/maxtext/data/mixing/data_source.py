@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from maxtext.configs.schema import Data
-from maxtext.data import held_out
+from maxtext.data import held_out, held_out_documents
 from maxtext.data.batch import MaskedTokens, Tokens
+from maxtext.data.held_out_documents import DocumentSplit
 from maxtext.data.mixing.mixture_config import Entry, entries
 from maxtext.data.mixing.order import BlockOrder, OlmoCoreOrder, Order, grain_order
-from maxtext.data.readers import blocks, paths
+from maxtext.data.readers import blocks, paths, scan
 from maxtext.data.readers.blocks import TOGETHER
 from maxtext.data.readers.conversations import StoredConversation
 from maxtext.data.readers.corpus import File, open_corpus
@@ -25,12 +26,17 @@ from maxtext.data.readers.olmo_index import open_index
 from maxtext.data.readers.token_files import LabelMasks, TokenFiles
 from maxtext.data.tokenization.tokenizers import Conversation, Tokenizer
 from maxtext.data.transforms import DocumentTransforms, check_transformable
-from maxtext.errors import InputError, note
+from maxtext.errors import InputError, note, quietly
+from maxtext.storage.paths import user_path
 
 if TYPE_CHECKING:
     from maxtext.data.chat.targets import Template
 
 Split = Literal["train", "eval"]
+
+
+class HeldOut(str):
+    """The empty text that training reads in place of a document that eval_fraction holds out."""
 
 
 def size_in_characters(item: Any) -> int:
@@ -42,12 +48,15 @@ class DataSources(list["DataSource"]):
     """All data sources of a split, with the tokenizer, chat template and transforms that they share."""
 
     def __init__(self, config: Data, split: Split, batch: int) -> None:
-        self.bad_records, listed = BadRecords(config.max_bad_records), entries(config, split)
+        files: Split = "train" if config.holds_out_documents else split  # The split whose files are read.
+        self.bad_records, listed = BadRecords(config.max_bad_records), entries(config, files)
         configs = [config.updated(entry.own) for entry in listed]
-        if split == "train":
-            for entry, own in zip(listed, configs, strict=True):
+        for entry, own in zip(listed, configs, strict=True):
+            if split == "train":
                 check_transformable(own, entry.name)
-        self.tokenizer = Tokenizer(config) if any(own.tokenizes(split) for own in configs) else None
+            if config.holds_out_documents:
+                held_out_documents.check_documents(own, entry.name)
+        self.tokenizer = Tokenizer(config) if any(own.tokenizes(files) for own in configs) else None
         self.transforms = None
         if split == "train" and config.document_transforms:
             self.transforms = DocumentTransforms(config, self.tokenizer)
@@ -59,6 +68,12 @@ class DataSources(list["DataSource"]):
         chats = config.sft_train_on_completion_only or config.chat_template_path or config.chat_template
         if chats and not self.template and split == "train" and config.grain_train_mixture_config_path:
             note("no source has use_sft, so sft_train_on_completion_only and chat templates are without effect")
+        if files != split:
+            with quietly():  # Training has said what there is to say of these files.
+                pairs = zip(listed, configs, strict=True)
+                training = [DocumentSource(self, entry, own, files, batch) for entry, own in pairs]
+            self.append(HeldOutSource(self, training, config, batch))
+            return
         for entry, own in zip(listed, configs, strict=True):
             kind = DocumentSource if own.reads_documents else SequenceSource
             source = kind(self, entry, own, split, batch)
@@ -78,6 +93,7 @@ class DataSource:
     remote: bool
     template: "Template | None" = None
     blocks: list[int] | None = None  # The bounds of its blocks, if an item can be read only with its block.
+    document_split: DocumentSplit | None = None  # Under eval_fraction.
 
     def __init__(self, others: DataSources, entry: Entry, config: Data, split: Split, batch: int) -> None:
         self.number, self.entry, self.config, self.split, self.batch = len(others), entry, config, split, batch
@@ -150,8 +166,7 @@ class DataSource:
                 return index, self.read(index)
             return None
 
-        stride = next(n for n in itertools.count(int(0.618 * len(self))) if math.gcd(n, len(self)) == 1)
-        indices = (number * stride % len(self) for number in range(min(most, len(self))))
+        indices = itertools.islice(scan.spread(len(self)), most)
         items = self._sample_blocks(most) if self.blocks else filter(None, fetched(item, indices, self.remote))
         for index, content in items:
             yield index, content
@@ -178,17 +193,23 @@ class DocumentSource(DataSource):
 
     def __init__(self, others: DataSources, entry: Entry, config: Data, split: Split, batch: int) -> None:
         super().__init__(others, entry, config, split, batch)
-        self.items, self.remote, self.files = open_corpus(config, split, entry.patterns, others.bad_records)
+        corpus = open_corpus(config, split, entry.patterns, others.bad_records)
+        self.items, self.remote, self.files = corpus
         self.fingerprint, self.bad_records = self.items.fingerprint, others.bad_records
         self.template = others.template if config.use_sft else None
         if isinstance(self.items, blocks.Blocks) and self.items.in_order:
             self.blocks = self.items.starts
+        if config.holds_out_documents:
+            self.document_split = DocumentSplit(config, self.name, corpus)
+            self.document_split.check_some_are_left()
 
     def read(self, index: int) -> Any:
-        return self._rendered(self.items[index], index) if self.template else self.items[index]
+        return self._rendered(self.items[index], index)
 
     def _rendered(self, document: Any, index: int) -> Any:
-        """Renders a conversation with the chat template. Any other document is returned as it is."""
+        """Empties a held-out document, and renders a conversation with the chat template. Any other stays as it is."""
+        if self.document_split and self.document_split.holds_out(index, document):
+            return HeldOut()
         if not (self.template and isinstance(document, StoredConversation)):
             return document
         try:
@@ -196,6 +217,28 @@ class DocumentSource(DataSource):
         except InputError as error:
             self.bad_records.add(f"{self.place(index)}: {error}")
             return ""
+
+
+class HeldOutSource(DocumentSource):
+    """The documents that eval_fraction holds out of all `training` sources, as one source to score."""
+
+    def __init__(self, others: DataSources, training: Sequence[DocumentSource], config: Data, batch: int) -> None:
+        DataSource.__init__(self, others, Entry("eval_fraction", "", (1,), {}), config, "eval", batch)
+        self.origins: list[tuple[DocumentSource, int]] = []  # The source of each document, and its index there.
+
+        def documents() -> Iterator[Any]:
+            splits = [source.document_split for source in training if source.document_split]
+            for number, index, document in held_out_documents.to_score(config, splits, batch):
+                self.origins.append((training[number], index))
+                yield document
+
+        self.items, self.remote, self.files = blocks.Spool(documents(), user_path(config.data_cache_dir)), False, ()
+        self.fingerprint = self.key = self.items.fingerprint
+        self.template, self.bad_records = others.template, others.bad_records
+
+    def place(self, index: int) -> str:
+        source, index_there = self.origins[index]
+        return source.place(index_there)
 
 
 class SequenceSource(DataSource):

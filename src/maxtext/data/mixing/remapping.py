@@ -18,7 +18,7 @@ from maxtext.data.batch import MaskedTokens
 from maxtext.data.cursors import Cursor
 from maxtext.data.loader import Loader
 from maxtext.data.mixing import interleaving
-from maxtext.data.mixing.data_source import DataSource
+from maxtext.data.mixing.data_source import DataSource, HeldOut
 from maxtext.data.mixing.epochs import Remap
 from maxtext.data.mixing.resharding import SourceEpochs
 from maxtext.data.mixing.usage import PARTS
@@ -39,7 +39,9 @@ def described(data: Loader) -> list[dict[str, Any]]:
     for source in data.sources or ():
         most = MARKS_IN_BUCKETS if source.remote else MARKS
         sample = source.sample(most, MARKED_CHARACTERS) if not source.blocks and len(source.files) < most else ()
-        marks = sorted([index, _checksum(source, index, item)] for index, item in sample)
+        marks = sorted(
+            [index, _checksum(source, index, item)] for index, item in sample if not isinstance(item, HeldOut)
+        )
         found.append({"key": source.fingerprint, "files": source.files, "blocks": source.blocks, "marks": marks})
     return found
 

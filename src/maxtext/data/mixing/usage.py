@@ -22,6 +22,13 @@ def per_sequence(sequences: Sequence[Sequence[Piece]], sources: int) -> np.ndarr
     return np.array(found, np.int32).reshape(len(sequences), sources, 2)
 
 
+def add_held_out(usage: np.ndarray, sequences: Sequence[Sequence[int]]) -> None:
+    """Counts each held-out document that a sequence has passed as an item of its source, so that an epoch ends at 1."""
+    for sums, sources in zip(usage, sequences, strict=True):
+        for source in sources:
+            sums[source, 1] += PARTS
+
+
 def with_overlong(usage: np.ndarray, sequences: Sequence[Sequence[Overlong]]) -> np.ndarray:
     """Extends `per_sequence` to [sequence, source, 4], with the shortened and the skipped conversations."""
     usage = np.pad(usage, ((0, 0), (0, 0), (0, 2)))

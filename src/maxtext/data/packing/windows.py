@@ -94,6 +94,7 @@ class Window:
         self.lengths: list[int] = []  # The number of tokens of each document.
         self.unread: dict[str, Unread] = {}  # By the number of the document in this window.
         self.overlong: list[Overlong] = []
+        self.held_out: list[int] = []  # The source of each document that eval_fraction has emptied.
 
     def add(
         self,

@@ -65,7 +65,7 @@ def open_corpus(
         paths.report_empty([file.name for file in files if not len(file)], "no document")
         found = _corpus_of_files([data for _, data in pairs], files, remote)
     else:
-        listed = paths.expand(key, patterns, repeat=config.read_repeated_files)
+        listed = paths.expand(key, patterns, repeat=config.read_repeated_files, folders=True)
         found = _open_files(config, kind, [listed[n] for n in wanted(listed)], column, cache)
     if not len(found.documents):
         raise InputError(f"{key}={patterns} holds no text. Give files with documents in them.")

@@ -29,7 +29,7 @@ def resolve(
     """Returns a file format with the files to read in it, or else the prepared rows. `wanted` picks files by index."""
     key, name = config.files_key(split), config.train_split if split == "train" else config.hf_eval_split
     builder = config.hf_path in ("parquet", "json", "csv", "text", "arrow")
-    files = paths.expand(key, patterns, repeat=config.read_repeated_files) if builder and patterns else []
+    files = paths.expand(key, patterns, repeat=config.read_repeated_files, folders=True) if builder and patterns else []
     files = [files[n] for n in wanted(files)]
     if files and config.hf_path == "parquet":
         return "parquet", files

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from maxtext.data.readers import paths
+from maxtext.data.readers import hashes, paths
 from maxtext.data.readers.documents import MAX_DOCUMENT_BYTES, BadRecords, Column, too_long
 from maxtext.data.readers.files import Ranges, Unchanged
 from maxtext.errors import InputError
@@ -24,6 +24,8 @@ def pairs(key: str, patterns: str, repeat: bool | None = False) -> list[tuple[Pa
     """Returns the .idx and .bin files that patterns name by their common prefix, either suffix, or their folder."""
     found = {}
     for path in paths.expand(key, patterns, paths.MEGATRON_SUFFIXES, repeat, distinct=True):
+        if path.suffix == hashes.SUFFIX:
+            continue
         if path.suffix.lower() not in (".idx", ".bin"):
             raise InputError(f"{key}: {path} is not a .bin or .idx file. Narrow the glob, or correct grain_file_type.")
         index, data = (path.with_suffix(x.upper() if path.suffix.isupper() else x) for x in (".idx", ".bin"))

@@ -17,13 +17,18 @@ MEGATRON_SUFFIXES = ("", ".idx", ".IDX", "/*.idx", "/*.IDX")  # Its files go by 
 
 
 def expand(
-    key: str, patterns: str, suffixes: tuple[str, ...] = ("",), repeat: bool | None = False, distinct: bool = False
+    key: str,
+    patterns: str,
+    suffixes: tuple[str, ...] = ("",),
+    repeat: bool | None = False,
+    distinct: bool = False,
+    folders: bool = False,
 ) -> list[Path]:
     """Returns the files that comma-separated patterns match. Patterns keep their order, and their matches are sorted.
 
     A pattern is tried with each of `suffixes` in turn. A file that several patterns or links lead to is listed once,
     unless `repeat`. The very same pattern twice is no accident, and lists its files twice.
-    With `distinct`, one path is never listed twice.
+    With `distinct`, one path is never listed twice. With `folders`, a folder stands for all files below it.
     """
     files: list[Path] = []
     left_out: list[Path] = []
@@ -32,11 +37,14 @@ def expand(
     for pattern in globs.patterns_in(patterns):
         unreadable: list[str] = []
         matches = globs.first_matches(pattern, suffixes, unreadable)
+        if folders and not matches:
+            matches = globs.in_folder(pattern, unreadable)
         if unreadable:
             raise InputError(f"{key}: {pattern} matches {unreadable[0]}. Fix or remove it, or narrow the pattern.")
         if not matches:
             folder = access.is_folder(user_path(pattern))
             hint = f"For the files in that folder, write {pattern.rstrip('/')}/*." if folder else "Check the path."
+            hint = "That folder has none." if folder and folders else hint
             raise InputError(f"{key}: no file matches {pattern}. {hint}")
         for path in matches if repeat else dict.fromkeys(matches):
             first = owners.setdefault(_real(path), (pattern, path)) == (pattern, path)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from maxtext.data.readers import megatron
+from maxtext.data.readers import hashes, megatron
 from maxtext.data.readers.corpus import Corpus
 from maxtext.data.readers.documents import Document
 from maxtext.data.readers.files import fetched
@@ -68,6 +68,13 @@ class Shards:
                 if not begun and self._recorded() == self.description:
                     self.record.unlink()
             raise
+
+    def write_hashes(self) -> None:
+        """Stores the hash of each document's text beside its shard, so that eval_fraction splits both forms alike."""
+        for shard, span in self.spans.items():
+            if shard in self.missing or not access.is_file(self.folder / f"{shard}{hashes.SUFFIX}"):
+                texts = fetched(self.corpus.documents.__getitem__, span, self.corpus.remote)
+                hashes.write(self.folder / f"{shard}.bin", filter(len, texts))
 
     def _recorded(self) -> dict[str, Any]:
         """Returns the record of what the folder's shards are made from, or an empty dict if we wrote none."""

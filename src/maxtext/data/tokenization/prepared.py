@@ -29,7 +29,7 @@ def in_evaluation(config: Data) -> dict[Path, str]:
         patterns += [entry.patterns for entry in entries(config, "eval") if config.dataset_type != "hf"]
     if config.olmo_ppl_eval_interval > 0:
         patterns.append(re.sub(r"(^|,)\s*[\w.+-]+\s*=", r"\1", config.olmo_ppl_eval_files))
-    return _of_patterns(patterns)
+    return _of_patterns(patterns) | (in_training(config) if config.holds_out_documents else {})
 
 
 def tokenizers(files: Iterable[Path]) -> dict[Path, str]:

@@ -82,9 +82,11 @@ def same_ids(one: Vocabulary, other: Vocabulary) -> bool:
         return all(_letters(one.decode([id])) == _letters(other.decode([id])) for id in ordinary)
     runs = [ordinary[start : start + 64] for start in range(0, len(ordinary), 64)]
     texts = [one.decode(run) for run in runs]
-    return texts == [other.decode(run) for run in runs] and all(
-        map(np.array_equal, *(x.encode(texts) for x in (one, other)))
-    )
+    if texts != [other.decode(run) for run in runs]:
+        return False
+    added = one.specials.keys() ^ other.specials.keys()  # A text that spells one of these is split anew.
+    texts = [text for text in texts if not any(name in text for name in added)]
+    return all(map(np.array_equal, *(x.encode(texts) for x in (one, other))))
 
 
 def _letters(text: str) -> str:

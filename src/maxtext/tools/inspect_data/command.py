@@ -18,7 +18,7 @@ def inspect_data(config: Config) -> None:
         raise InputError("dataset_type=synthetic is one batch of random tokens. Set dataset_type, and name its files.")
     check_json_report("inspect_data", config.report_file)
 
-    from maxtext.data import forecast
+    from maxtext.data import forecast, held_out_documents
     from maxtext.resume import tokenization
     from maxtext.tools.inspect_data import display
     from maxtext.tools.inspect_data.preview import Preview
@@ -29,6 +29,9 @@ def inspect_data(config: Config) -> None:
     print(display.summary(preview, summary))
     if problem := forecast.mostly_lost(preview.sources, summary.sizes):
         warn(f"train refuses this data. {problem}")
+    held_out_documents.warn_of_hashed_ids([x.document_split for x in preview.sources if x.document_split])
+    if config.holds_out_documents and all(size.error is None and not size.held_out for size in summary.sizes):
+        warn(f"train refuses this data. {held_out_documents.none_held_out(config, sum(map(len, preview.sources)))}")
     if summary.shortfall:
         warn(summary.shortfall)
     if config.report_file:

@@ -47,7 +47,10 @@ def summary(preview: Preview, found: Summary) -> str:
         )
     if skipped := len(preview.sources.bad_records.problems):
         lines.append(f"Bad records skipped so far: {skipped:,}")
-    for source, (*_, cuts) in zip(preview.sources, found.sizes, strict=True):
+    for source, size in zip(preview.sources, found.sizes, strict=True):
+        if source.document_split:
+            lines.append(f"Documents held out of {source.name}: {_about(size.error is not None)}{size.held_out:,}")
+        cuts = size.cuts
         if cuts.shortened or cuts.skipped:
             lines.append(
                 f"Conversations too long in an epoch of {source.name}: {_about(cuts.sampled)}{cuts.shortened:,} "
@@ -70,6 +73,7 @@ def as_json(preview: Preview, found: Summary) -> dict[str, Any]:
             "sampled": size.error is not None,
         }
         | (dict(zip(OVERLONG, (size.cuts.shortened, size.cuts.skipped), strict=True)) if source.template else {})
+        | ({"held_out_documents": size.held_out} if source.document_split else {})
         for source, size, share, epochs in zip(
             preview.sources, found.sizes, shares(expected), expected.epochs, strict=True
         )

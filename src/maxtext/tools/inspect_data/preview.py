@@ -20,7 +20,7 @@ from maxtext.data.forecast import Forecast, Size
 from maxtext.data.loader import Loader, Read
 from maxtext.data.mixing.usage import Meter
 from maxtext.errors import InputError, note
-from maxtext.resume import length, position
+from maxtext.resume import held_out, length, position
 from maxtext.resume.position import Position
 from maxtext.storage import access
 
@@ -60,6 +60,7 @@ class Preview:
         self.data = Loader(config, "train", self.size, smaller)
         assert self.data.sources
         self.sources = self.data.sources
+        held_out.check_fraction(config, start, self.sources)
         if not (start.kind == "own" and self.saved and length.steps_done(self.saved.path) >= config.steps):
             self.start = position.at_start(config, start, self.data, self.batches)
         else:  # A finished run has nothing ahead, so it is shown from where it began.

@@ -10,7 +10,7 @@ from maxtext.data.loader import Loader
 from maxtext.data.readers import paths
 from maxtext.evaluation import named, tasks
 from maxtext.evaluation.perplexity_sets import PerplexitySets
-from maxtext.resume import position, tokenization
+from maxtext.resume import held_out, position, tokenization
 from maxtext.tools.preflight import inputs
 from maxtext.tools.preflight.view import VisibleFiles
 
@@ -35,8 +35,11 @@ def check_training_data(config: Config, devices: int, start: StartingPoint, view
     sizes = batches(config, devices)
     *smaller, size = sizes.values()
     data = Loader(config, "train", size, smaller)
+    held_out.check_fraction(config, start, data.sources)
     position.at_start(config, start, data, sizes)
     forecast.check_conversations(data.sources)
+    if config.holds_out_documents:  # One sequence shows that there is something to score.
+        Loader(config.updated({"eval_steps": 1}), "eval", 1)
 
 
 def _evaluation_inputs(config: Config) -> list[inputs.Input]:

@@ -6,8 +6,9 @@ from contextlib import suppress
 from maxtext.configs.derived import named_files
 from maxtext.configs.schema import Chat, Config, ObjectiveKeys, Tokenization
 from maxtext.data.cursors import TOKENS
+from maxtext.data.mixing.mixture_config import entries
 from maxtext.data.tokenization.tokenizers import Tokenizer
-from maxtext.errors import InputError
+from maxtext.errors import InputError, quietly
 from maxtext.trainers.pre_train import inputs
 
 HELD_OUT, TRAINING = "eval/ce_loss", "learning/ce_loss"
@@ -16,7 +17,7 @@ TOKENIZER_KEYS = [key for key in Tokenization.model_fields if key != "vocab_size
 # The keys that decide which targets a loss is the mean of.
 DATA_KEYS = ["dataset_type", "grain_file_type", "hf_path", "hf_name", "hf_data_dir", "dataset_path"]
 DATA_KEYS += ["use_truncation", *Chat.model_fields]
-HELD_OUT_KEYS = ["hf_eval_split", "eval_split", "eval_data_columns", "eval_steps"]
+HELD_OUT_KEYS = ["eval_fraction", "hf_eval_split", "eval_split", "eval_data_columns", "eval_steps"]
 TRAINING_KEYS = [
     "train_split",
     "train_data_columns",
@@ -71,12 +72,24 @@ def _differing(configs: Sequence[Config], metric: str) -> list[str]:
     """Returns the keys that change what a metric measures, and in which the runs differ."""
     keys = dict.fromkeys(key for config in configs for key in _defining_keys(config, metric))
     keys = {key: None for key in keys if any(getattr(x, key) != getattr(configs[0], key) for x in configs)}
+    if metric.startswith("eval/") and metric.count("/") == 1 and len({*map(_sources_held_out_of, configs)}) > 1:
+        keys[_sources_key(configs[0])] = None
     if keys.keys() & TOKENIZER_KEYS:
         with suppress(InputError):  # Two paths can hold one tokenizer.
             distinct = {config.model_dump_json(include={*TOKENIZER_KEYS}): config for config in configs}
             if len({Tokenizer(config, quiet=True).fingerprint for config in distinct.values()}) == 1:
                 return [key for key in keys if key not in TOKENIZER_KEYS]
     return [*keys]
+
+
+@quietly()
+def _sources_held_out_of(config: Config) -> frozenset[str]:
+    """Returns the sources of which eval_fraction takes a share. Their weights do not change what it takes."""
+    return frozenset(entry.patterns for entry in (entries(config, "train") if config.holds_out_documents else ()))
+
+
+def _sources_key(config: Config) -> str:
+    return "grain_train_mixture_config_path" if config.grain_train_mixture_config_path else config.files_key("train")
 
 
 def _defining_keys(config: Config, metric: str) -> list[str]:
@@ -90,6 +103,8 @@ def _defining_keys(config: Config, metric: str) -> list[str]:
     if metric.startswith("eval/"):
         tokenizer = TOKENIZER_KEYS if config.tokenizes("eval") else []
         keys = [*tokenizer, config.files_key("eval"), *DATA_KEYS, *HELD_OUT_KEYS]
+        if config.holds_out_documents:
+            keys += ["train_split", "train_data_columns"]
         if config.eval_steps > 0:
             keys += ["max_target_length", "packing", "max_segments_per_seq", "eval_global_batch_size"]
             if config.eval_per_device_batch_size and not config.eval_global_batch_size:

@@ -26,7 +26,7 @@ SMALLER_STEP = (
 def for_batches(program: Program) -> None:
     """Refuses a training or evaluation batch that does not fit in a host's memory."""
     config, layout = program.config, program.layout
-    evaluates = config.eval_interval > 0 or config.olmo_ppl_eval_interval > 0 or config.has_named_evals
+    evaluates = config.scores_held_out or config.olmo_ppl_eval_interval > 0 or config.has_named_evals
     sequences = max(layout.global_batch, layout.eval_batch if evaluates else 0) // jax.process_count()
     on_host = TOKEN_BYTES * sequences * config.max_target_length
     memory.highest_demand(program.rules.mesh, 0, on_host).check("a batch", SMALLER_BATCH)

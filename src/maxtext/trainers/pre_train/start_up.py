@@ -13,7 +13,7 @@ from maxtext import registry
 from maxtext.checkpoint import record, suitability
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.schema import Config
-from maxtext.resume import tokenization
+from maxtext.resume import held_out, tokenization
 from maxtext.runtime import peers
 from maxtext.runtime.watchdog import Watchdog
 from maxtext.trainers.pre_train import data_checks, kernel_check, memory_check, schedule
@@ -54,6 +54,9 @@ def open_run(config: Config, embedded: bool = False, shared: SharedSteps | None 
         devices, cpu_cores = start_devices(config, embedded)
         config, start = _resolve_config(config, len(devices))
         setup = set_up_run(config, devices, cpu_cores)
+        with peers.synchronized_errors():
+            if start:
+                held_out.check_fraction(config, start, setup.data.sources)
         memory_check.for_state(setup.program)
         setup.program.bootstrap()
         with memory_check.running_out(), ExitStack() as resources:
