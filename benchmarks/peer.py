@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from maxtext.checkpoint.frozen import frozen_sources
 from maxtext.configs.pyconfig import initialize
 from maxtext.convert.huggingface import config_json
 
@@ -63,6 +64,9 @@ def pytorch(python: str, settings: Sequence[str], compiled: bool, cache: str = "
     job = config.model_dump(include={"steps", "max_target_length", "per_device_batch_size", "dtype", "quantization"})
     job |= config.model_dump(include={"gradient_accumulation_steps", "weight_dtype"})
     job |= {"model": config_json.describe(config).fields, "compiled": compiled, "gpu": config.hardware == "gpu"}
+    for teacher in frozen_sources(config):
+        job |= config.model_dump(include={"distill_alpha", "distill_temperature"})
+        job["teacher"] = config_json.describe(teacher.config).fields
     command = [
         str(Path(python).absolute()),
         str(Path(__file__).absolute().with_name("torch_steps.py")),

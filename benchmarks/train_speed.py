@@ -10,6 +10,8 @@ Steps are timed from outside, between log lines, because the seconds that MaxTex
 
 import argparse
 import statistics
+import subprocess
+import sys
 import tempfile
 import timeit
 from collections import defaultdict
@@ -48,11 +50,13 @@ MODELS = {
     "hybrid": f"decoder_block=olmoe3 {EXPERTS} attention_pattern=KKKG first_num_dense_layers=1 shared_experts=1",
     "mamba": "decoder_block=granite_hybrid base_mlp_dim=1024 attention_pattern=MMMG mamba_num_heads=8 "
     "mamba_state_dim=64 mamba_chunk_size=64",
+    "distill": f"{DENSE} distill_temperature=2",
     "text": f"{DENSE} dataset_type=grain grain_file_type=text tokenizer_type=bytes num_epoch=99 "
     f"grain_train_files={Path(__file__).absolute().parents[1]}/docs/*.md",
 }
+TEACHER = "base_num_decoder_layers=8 steps=1 per_device_batch_size=1 max_target_length=8 enable_checkpointing=true"
 OURS_ALONE = ("hybrid", "text")  # Neither peer has OLMoE3. Text is to be held against our own dense row.
-NOT_IN_MAXTEXT = ("mamba",)
+NOT_IN_MAXTEXT = ("mamba", "distill")
 FOR_DENSE = ["remat_policy=full scan_layers=true", "remat_policy=none scan_layers=false"]
 FOR_MOE = [f"remat_policy=none scan_layers=false megablox=false sparse_matmul={on}" for on in ("true", "false")]
 
@@ -71,8 +75,18 @@ def measure(run: Callable[..., peer.Measurement], warm: bool) -> Result:
     return Result(speed, runs[0].peak_mib, runs[0].steps[0], runs[1].steps[0] if warm else float("nan"))
 
 
-def trainers(model: str, options: argparse.Namespace) -> dict[tuple[str, str], Callable[..., peer.Measurement]]:
-    words = f"{COMMON} {MODELS[model]} steps={options.steps}".split()
+def saved_teacher(folder: str) -> str:
+    """Saves the dense model at twice its depth, and returns the setting that names it. Only its sizes matter."""
+    words = f"base.yml {COMMON} {DENSE} {TEACHER} base_output_directory={folder} jax_cache_dir=".split()
+    subprocess.run([sys.executable, "-m", "maxtext.train", *words], check=True, capture_output=True)
+    return f"distill_teacher_path={folder}/benchmark"
+
+
+def trainers(
+    model: str, options: argparse.Namespace, folder: str
+) -> dict[tuple[str, str], Callable[..., peer.Measurement]]:
+    teacher = saved_teacher(folder) if model == "distill" else ""
+    words = f"{COMMON} {MODELS[model]} {teacher} steps={options.steps}".split()
     shared = [*{word.partition("=")[0]: word for word in words}.values()]
     found = {("ours", ""): partial(peer.ours, "train", shared)}
     with_maxtext = options.maxtext_python and model not in NOT_IN_MAXTEXT
@@ -104,8 +118,8 @@ def main() -> None:
     print("| Model | Trainer | Tokens/s | Peak MiB | First step, s | With a cache |\n|---|---|--:|--:|--:|--:|")
     for model in options.model:
         runs = defaultdict(list)
-        for _ in range(options.rounds):
-            for name, run in trainers(model, options).items():
+        with tempfile.TemporaryDirectory() as folder:
+            for name, run in [*trainers(model, options, folder).items()] * options.rounds:
                 runs[name].append(measure(run, options.warm))
         medians = {name: Result(*map(statistics.median, zip(*each, strict=True))) for name, each in runs.items()}
         for name, (speed, memory, cold, warm) in medians.items():

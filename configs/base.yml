@@ -397,6 +397,10 @@ olmo_ppl_eval_drop_last_batch: 0    # Leave out the documents that OLMo-core dro
 # ---- Objective and optimizer ----
 objective: cross_entropy            # What training minimizes: cross_entropy, or a plug-in's objective.
 z_loss_multiplier: 0.0
+distill_teacher_path: ""            # Turns distillation on. It takes whatever load_parameters_path takes.
+distill_alpha: 0.5                  # The weight of the divergence from the teacher. The cross-entropy has the rest.
+distill_temperature: 1.0            # Both models' logits are divided by this in the divergence.
+teacher_overrides: {}               # The teacher's model keys, where its files lack them: {model_name: llama3.1-8b}.
 opt_type: adamw                     # adamw, adam_pax, schedule_free_adamw, muon or sgd: see docs/optimizers.md.
 opt_options: {}                     # The keys of an optimizer that you add. Each can also be given by itself.
 adam_b1: 0.9

@@ -1,5 +1,7 @@
 """The parts of the plug-in contract that no example uses: shared arrays, extra sublayers and objectives."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -149,8 +151,10 @@ def test_an_objective_gets_its_batch_fields_and_a_frozen_model_of_another_shape(
 
     with pytest.raises(InputError, match=f"frozen model teacher must be one step.*{step}"):
         program(tiny_config(**settings, teacher=tmp_path / "teacher/run"))
-    with pytest.raises(InputError, match="plan cannot count the frozen models of objective=distill"):
-        plan.main([None, *arguments(**TINY | settings, teacher=step, compile_topology="h100-1")])
+    report = tmp_path / "plan.json"
+    plan.main([None, *arguments(**TINY | settings, teacher=step, compile_topology="h100-1", report_file=report)])
+    # Two tables, the four projections of attention, three of the MLP, and three norms.
+    assert json.loads(report.read_text())["frozen_parameters"] == 32 * (2 * 264 + 2 * 32 + 2 * 16 + 3 * 16 + 3)
 
 
 BLOCK = '@plugins.feed_forward("x")\nclass X(FeedForward):\n  def forward(self, weights, x, context):\n    return {}\n'

@@ -65,6 +65,7 @@ class Checkpoint:
     tokenizer: str | None = None  # The fingerprint of the one that made the ids, or "" if nothing tells.
     # How the run behaved for keys that its release lacked. They are at auto in `config`.
     implied_settings: dict[str, Any] = field(default_factory=dict)
+    frozen_models: dict[str, int] = field(default_factory=dict)  # The fingerprint of each one's weights, by its name.
 
     @property
     def records_tokenizer(self) -> bool:
@@ -147,6 +148,7 @@ def read(path: Path, plugins: Sequence[str] = ()) -> Checkpoint:
             mean_of=manifest["mean_of"],
             tokenizer=manifest["tokenizer"],
             implied_settings=manifest["implied_settings"],
+            frozen_models=manifest.get("frozen_models", {}),  # Only a run that has some records them.
         )
 
 

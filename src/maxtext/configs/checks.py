@@ -53,6 +53,13 @@ def _multi_token_prediction(config: Config) -> str | None:
 
 
 @rule
+def _distillation(config: Config) -> str | None:
+    if config.distill_teacher_path and config.objective != "cross_entropy":
+        return f"distill_teacher_path is an objective of its own, and so is objective={config.objective}. Remove one."
+    return None
+
+
+@rule
 def _powers_of_two(config: Config) -> str | None:
     for key in ("global_parameter_scale", "kda_chunk_size", "gdn_chunk_size"):
         if (getattr(config, key) or 1).bit_count() != 1:

@@ -133,7 +133,7 @@ def _from_text(key: str, annotation: Any, text: str) -> Any:
         return () if word in NULLS else parse_yaml(text, f"The value of {key}") if word.startswith("[") else (text,)
     if get_origin(annotation) is dict and word in NULLS:
         return {}
-    if key.endswith(("_files", "_options", "_multipliers")) and word[:1] + word[-1:] in ("[]", "{}"):
+    if key.endswith(("_files", "_options", "_multipliers", "_overrides")) and word[:1] + word[-1:] in ("[]", "{}"):
         return parse_yaml(text, f"The value of {key}")
     if annotation is str:
         return "" if word in NULLS[:-1] else text

@@ -116,9 +116,7 @@ no_effect:
     compute_axis_order constant_bound_config conv_chunksize_for_audio conv_stride_for_vit
     convert_checkpoint_if_possible csa_qk_head_chunk_size csa_teacher_two_pass d_model_for_audio data_template_path
     dcn_bandwidth_burst dcn_bandwidth_interface dcn_bandwidth_latency debug_converter deepstack_visual_indexes_for_vit
-    default_prompt distill_alpha distill_alpha_end distill_alpha_schedule distill_beta distill_beta_end
-    distill_beta_schedule distill_feature_loss_type distill_layer_indices distill_student_weights_share_map
-    distill_temperature distill_temperature_end distill_temperature_schedule distill_weights_copy_map
+    default_prompt distill_student_weights_share_map distill_weights_copy_map
     downsample_hidden_size_for_audio ds41_candidate_block_size ds41_candidate_source_layer ds41_candidate_topk_blocks
     ds41_compressed_rope_yarn ds41_engram_compressed_vocab_size ds41_engram_head_dim ds41_engram_max_ngram_size
     ds41_engram_n_heads ds41_engram_pad_id ds41_engram_vocab_size ds41_hc_eps ds41_hc_sinkhorn_iters dtype_mm
@@ -136,7 +134,7 @@ no_effect:
     inference_benchmark_test inference_metadata_file
     inference_microbenchmark_log_file_path inference_microbenchmark_loop_iters inference_microbenchmark_num_samples
     inference_microbenchmark_prefill_lengths inference_microbenchmark_stages inference_server intermediate_size_for_vit
-    kv_cache_buffer kv_quant_axis kv_quant_dtype kv_tp_size learn_to_init_mode lineage_diag_band_skip
+    kv_cache_buffer kv_quant_axis kv_quant_dtype kv_tp_size lineage_diag_band_skip
     lineage_dq_reduction_steps lineage_expert_permutation lineage_quantization load_from_prefill_dir
     local_checkpoint_directory local_checkpoint_period log_required_ragged_buffer_factor log_weight_sync_time
     logits_proj_bwd_quant_calibration_method logits_proj_quant_calibration_method lti_layer_indices
@@ -155,7 +153,7 @@ no_effect:
     multi_tier_checkpointing_backup_interval_minutes multi_tier_checkpointing_backup_interval_steps n_window_for_audio
     n_window_infer_for_audio num_attention_heads_for_vit num_channels_for_vit
     num_conv_layers_for_audio num_hidden_layers_for_vit num_mel_bins_for_audio num_position_embeddings_for_vit
-    offline_data_dir out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit
+    out_hidden_size_for_vit output_dim_for_audio patch_size_for_vit
     pixel_shuffle_ratio_for_vit
     posemb_type_for_vit position_id_per_seconds prefill_cache_axis_order prefill_cache_dir prefill_chunk_size
     prefill_slice prefix_caching_dram_byte prefix_caching_hbm_byte projector_dropout_for_vit projector_input_dim_for_vit
@@ -166,10 +164,10 @@ no_effect:
     spatial_merge_size_for_vit
     stack_prefill_result_cache standalone_checkpointer_drop_page_cache_before_restore
     standalone_checkpointer_enable_restore_in_loop standalone_checkpointer_per_step_interval
-    standalone_checkpointer_start_from_checkpoint stop_strings student_overrides student_params_to_update
+    standalone_checkpointer_start_from_checkpoint stop_strings
     swap_space_vllm_gb synthetic_image_height_range synthetic_image_width_range synthetic_num_images_per_example_range
     system_prompt te_ep_overflow_check_every_n_steps te_mhc te_moe_dispatch_remat_location
-    te_moe_quantize_before_fsdp_all_gather teacher_overrides temporal_patch_size_for_vit tile_size_for_vit
+    te_moe_quantize_before_fsdp_all_gather temporal_patch_size_for_vit tile_size_for_vit
     use_audio_in_video use_chunked_prefill use_csa_streamindex_kernel use_csa_vmap_selection_mask
     use_gather_mosaic_kernel use_lineage use_mhc_pallas_kernel use_ragged_attention use_raiden_ffi
     use_standalone_converter use_te_grouped_gemm use_tunix_gradient_accumulation use_weight_converter use_weight_planner
@@ -260,6 +258,10 @@ refused_with:
     gdn_fp8_projections=false inhomogeneous_layer_cycle_interval=4 use_qk_norm_in_gdn=true
   mtp_num_layers: >
     mtp_eval_target_module=0
+  distill_teacher_path: >
+    distill_alpha_end distill_alpha_schedule=constant distill_beta=0.0 distill_beta_end distill_beta_schedule=constant
+    distill_feature_loss_type=cosine distill_layer_indices distill_temperature_end distill_temperature_schedule=constant
+    learn_to_init_mode=false offline_data_dir student_overrides student_params_to_update
   use_v_norm: >
     v_norm_with_scale=false
   opt_type=muon: >

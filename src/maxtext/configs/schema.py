@@ -372,6 +372,10 @@ class Schedule(Group):
 class ObjectiveKeys(Group):
     objective: Name
     z_loss_multiplier: NonNegative
+    distill_teacher_path: str
+    distill_alpha: Fraction
+    distill_temperature: Annotated[float, Field(ge=0.01, le=100)]
+    teacher_overrides: dict[str, Any]
     mtp_loss_scaling_factor: NonNegative
     balancing_recipe: Annotated[Name, AfterValidator(lambda name: name or "none")]
     load_balance_loss_weight: NonNegative
@@ -535,6 +539,7 @@ class Matmuls(Group):
 
 
 class Speed(Data, RematKeys, Splash, Splitting, Matmuls):
+    distill_teacher_path: str
     gradient_reduce_dtype: Literal["auto", "bfloat16", "float32"]
     optimizer_memory_host_offload: bool
     shard_optimizer_over_data: bool

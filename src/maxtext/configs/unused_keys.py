@@ -100,6 +100,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("eval_interval", config.eval_interval > 0, "hf_eval_files hf_eval_split eval_dataset_name eval_split"),
         *config.of_all_parts("needs"),
         ("mtp_num_layers", config.mtp_num_layers > 0, "mtp_loss_scaling_factor mtp_norm_main_hidden_state"),
+        ("distill_teacher_path", bool(config.distill_teacher_path), f"{with_prefix('distill_')} teacher_overrides"),
         ("use_qk_clip=true", config.use_qk_clip, "qk_clip_threshold"),
         ("num_experts above 1", moe, "megablox sparse_matmul router_z_loss_weight olmoe3_router_metrics"),
         ("dense layers", config.has_dense_layers, "feed_forward_type"),

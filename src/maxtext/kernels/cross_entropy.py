@@ -34,7 +34,7 @@ def cross_entropy(
     `weights` are [batch, token]. `cap` soft-caps the logits.
     """
     rules, tiles = target.rules, target.tuning.loss_tiles
-    axes = _vocabulary_axes(table, rules)
+    axes = vocabulary_axes(table, rules)
     kernel = partial(tiled, tiles=tiles, axes=axes) if tiles else partial(reference, axes=axes)
 
     def per_device(hidden: Array, targets: Array, weights: Array, table: Array) -> Sums:
@@ -56,10 +56,10 @@ def cross_entropy(
 def token_scores(hidden: Array, table: Array, targets: Array, cap: float | None, target: Target) -> tuple[Array, Array]:
     """Returns each target's log-probability, and whether it is the likeliest token. Both are [batch, token]."""
     rules = target.rules
-    axes = _vocabulary_axes(table, rules)
+    axes = vocabulary_axes(table, rules)
 
     def one_tile(table: Array, tile: tuple[Array, Array]) -> tuple[Array, Array]:
-        scores, (rows, is_local) = logits(tile[0], table, cap), _local_targets(tile[1], table)
+        scores, (rows, is_local) = logits(tile[0], table, cap), local_targets(tile[1], table)
         target_logits = jax.lax.psum(
             jnp.where(is_local, jnp.take_along_axis(scores, rows[:, None], axis=1)[:, 0], 0), axes
         )
@@ -72,7 +72,7 @@ def token_scores(hidden: Array, table: Array, targets: Array, cap: float | None,
         first_id = len(table) * jax.lax.axis_index(axes) if axes else 0
         targets -= first_id
         tiles = (
-            _split_into_tiles(jax.lax.collapse(x, 0, 2), -(-targets.size // SCORING_TILE)) for x in (hidden, targets)
+            split_into_tiles(jax.lax.collapse(x, 0, 2), -(-targets.size // SCORING_TILE)) for x in (hidden, targets)
         )
         results = jax.lax.map(partial(one_tile, table), tuple(tiles))
         return jax.tree.map(lambda x: x.ravel()[: targets.size].reshape(targets.shape), results)
@@ -83,7 +83,7 @@ def token_scores(hidden: Array, table: Array, targets: Array, cap: float | None,
     return sharded(hidden, targets, rules.gather(table, hidden.dtype, axes))
 
 
-def _vocabulary_axes(table: Array, rules: Rules) -> Axes:
+def vocabulary_axes(table: Array, rules: Rules) -> Axes:
     """Returns the tensor axes if they divide the vocabulary. Otherwise returns none, and they shard the tokens."""
     return rules.tensor if len(table) % rules.size(rules.tensor) == 0 else ()
 
@@ -99,7 +99,7 @@ def _sums(log_partition: Array, target_logits: Array, weights: Array, z_weight: 
     return Sums(entropy + z_weight * z, *jax.lax.stop_gradient((entropy, z)))
 
 
-def _local_targets(targets: Array, table: Array) -> tuple[Array, Array]:
+def local_targets(targets: Array, table: Array) -> tuple[Array, Array]:
     """Returns each target's row in this shard of the table, clipped, and whether the shard really holds it.
 
     A token's loss is counted on the device that holds its target.
@@ -115,7 +115,7 @@ def reference(
 
     `axes` are the mesh axes that shard the table.
     """
-    scores, (targets, is_local) = logits(hidden, table, cap), _local_targets(targets, table)
+    scores, (targets, is_local) = logits(hidden, table, cap), local_targets(targets, table)
     target_logits = jnp.take_along_axis(scores, targets[:, None], axis=1)[:, 0]
     log_partition = jax.nn.logsumexp(scores, axis=1)
     if axes:
@@ -138,17 +138,17 @@ def tiled(
     Nothing is recomputed: this costs the same three matmuls as the reference implementation.
     """
     return _tiled(
-        _split_into_tiles(hidden, tiles),
+        split_into_tiles(hidden, tiles),
         table,
-        _split_into_tiles(targets, tiles),
-        _split_into_tiles(weights, tiles),
+        split_into_tiles(targets, tiles),
+        split_into_tiles(weights, tiles),
         z_weight,
         cap,
         axes,
     )
 
 
-def _split_into_tiles(x: Array, tiles: int) -> Array:
+def split_into_tiles(x: Array, tiles: int) -> Array:
     """Pads x [token, ...] with zeros, and reshapes it to [tile, token, ...]."""
     x = jnp.pad(x, [(0, -len(x) % tiles)] + [(0, 0)] * (x.ndim - 1))
     return x.reshape(tiles, -1, *x.shape[1:])
@@ -171,7 +171,7 @@ def _forward(
 
     def one_tile(d_table: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         hidden, targets, weights = tile
-        scores, (targets, is_local) = logits(hidden, table, cap), _local_targets(targets, table)
+        scores, (targets, is_local) = logits(hidden, table, cap), local_targets(targets, table)
         target_logits = jnp.take_along_axis(scores, targets[:, None], axis=1, mode="promise_in_bounds")[:, 0]
         guess = jax.lax.psum(jnp.where(is_local, target_logits, 0), axes)
         unscaled, partition, shift = exponentials(scores, guess, weights != 0, cap, hidden.dtype, axes)

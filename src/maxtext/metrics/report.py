@@ -1,12 +1,12 @@
 """Turns the sums that a step returns into records under MaxText's and OLMo-core's names."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError
-from maxtext.specs.counts import flops_per_token
+from maxtext.specs.counts import step_flops_per_token
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import Layout
 from maxtext.specs.model import ModelSpec
@@ -37,14 +37,20 @@ def perplexity(loss: float) -> float:
 
 class Reporter:
     def __init__(
-        self, config: Config, model: ModelSpec, layout: Layout, chip: Chip | None, since: tuple[int, int] = (0, 0)
+        self,
+        config: Config,
+        model: ModelSpec,
+        layout: Layout,
+        chip: Chip | None,
+        since: tuple[int, int] = (0, 0),
+        frozen: Iterable[ModelSpec] = (),
     ) -> None:
         """Reports steps of one batch size. `since` is the first such step, and the number of tokens before it."""
         self.since = since
         self.config, self.devices = config, layout.devices
         self.cross_entropy_weight = objective_of(config).cross_entropy_weight()
         self.tokens = layout.global_batch * config.max_target_length  # Padding included.
-        self.flops = self.tokens * flops_per_token(model, config.max_target_length, config.flops_form).total
+        self.flops = self.tokens * step_flops_per_token(model, frozen, config.max_target_length, config.flops_form)
         self.peak = config.peak_device_tflops or (chip.bf16_tflops if chip and model.dtype == "bfloat16" else None)
 
     def total_tokens(self, step: int) -> int:
@@ -67,6 +73,10 @@ class Reporter:
             "param_norm": stats["param_norm"],
             "current_learning_rate": stats["learning_rate"],
         }
+        if "divergence" in stats:
+            divergence = stats["divergence"] / stats["divisor"]
+            term = self.config.distill_alpha * self.config.distill_temperature**2 * divergence
+            record |= {"loss": record["loss"] + term, "distill_loss": term, "distill_loss_unscaled": divergence}
         if self.config.filtered:
             record["masked_instance_fraction"] = stats["masked_sequences"]
         record = self._with_aux(record, stats.get(AUX, {}))

@@ -33,8 +33,21 @@ class Communication(NamedTuple):
     diloco: Traffic = Traffic()  # The mean over a period.
 
 
+# The share of a step's traffic along each axis that the forward pass sends, if nothing is recomputed.
+FORWARD_SHARE = {"tp": 1 / 2, "pp": 1 / 2, "cp": 1 / 2, "ep": 1 / 2, "fsdp": 1 / 3}
+
+
 def communication(job: Workload) -> Communication:
     """Returns the traffic of a step along each axis, as if nothing overlapped with it."""
+    traffic = _of_training(job)
+    for frozen in map(_of_training, job.frozen):
+        calls = {axis: ((getattr(traffic, axis), 1), (getattr(frozen, axis), x)) for axis, x in FORWARD_SHARE.items()}
+        traffic = traffic._replace(**{axis: _total(*each) for axis, each in calls.items()})
+    return traffic
+
+
+def _of_training(job: Workload) -> Communication:
+    """Returns the traffic of one model's forward and backward passes, and of its update."""
     shape, model, ways, placement, size = job.shape, job.shape.model, job.ways, job.placement, job.activation_bytes
     steps = job.training.grad_accum_steps
     carried = job.tokens * job.shape.carry_width * size

@@ -1,7 +1,7 @@
 """A question to the planner, with the sizes that all of its formulas share."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from maxtext.layers.moe.kernels import EXCHANGE_HEADROOM, node_share
@@ -23,6 +23,16 @@ class Workload:
     @cached_property
     def chip(self) -> Chip:
         return self.cluster.hardware
+
+    @cached_property
+    def frozen(self) -> list["Workload"]:
+        """The same question for each frozen model, which is not quantized and recomputes nothing."""
+        if not self.shape.frozen:
+            return []
+        precision = "fp32" if self.activation_bytes == 4 else "bf16"
+        training = replace(self.training, precision=precision, remat_policy="none", layer_work=1.0, reduce_bytes=0)
+        parallelism = replace(self.parallelism, virtual_stages=1)
+        return [replace(self, shape=shape, training=training, parallelism=parallelism) for shape in self.shape.frozen]
 
     @property
     def jax(self) -> bool:

@@ -86,7 +86,7 @@ COPIES = {
 class Memory:
     """A device's memory at its peak, in units of 1e9 bytes."""
 
-    weights_gb: float = 0.0
+    weights_gb: float = 0.0  # With those of frozen models.
     optimizer_gb: float = 0.0  # With master weights, and DiLoCo's outer state.
     gradients_gb: float = 0.0
     activations_gb: float = 0.0  # Saved for the backward pass.
@@ -134,6 +134,7 @@ def memory(job: Workload) -> Memory:
     weights = (training.weight_bytes if job.jax else job.activation_bytes) * (
         job.sharded(ranks["weights"]) + job.ngram_weights
     )
+    weights += frozen_bytes(job)
     optimizer = optimizer_bytes(job)
     kept, on_host = kept_bytes(job)
     in_flight = _in_flight(job)
@@ -145,6 +146,11 @@ def memory(job: Workload) -> Memory:
     if job.chip.platform == "tpu" and job.jax:
         kind = TpuPipelineMemory if job.ways["pp"] > 1 else TpuMemory
     return kind(*(size / GB for size in (weights, optimizer, *_at_peak(job, kept * in_flight), host)))
+
+
+def frozen_bytes(job: Workload) -> float:
+    """Returns the bytes of a device's shards of the frozen models, which are held in the dtype of activations."""
+    return sum(x.activation_bytes * (x.sharded(x.state_ranks["weights"]) + x.ngram_weights) for x in job.frozen)
 
 
 def optimizer_bytes(job: Workload) -> float:
@@ -254,6 +260,7 @@ def _at_peak(job: Workload, kept: float) -> tuple[float, float, float]:
         (summed, kept, _loss_working_bytes(job, copies)),
         (summed + own, kept, _backward_working_bytes(job, copies)),
         (update, 0, fetched),
+        *((summed, kept, _forward_working_bytes(each, copies)) for each in job.frozen),
         key=sum,
     )
 
@@ -262,7 +269,15 @@ def _loss_working_bytes(job: Workload, copies: Copies) -> float:
     table = _table_bytes(job)
     logits = _logit_bytes(job) * (copies.logits if job.training.loss_tiles else copies.plain_logits)
     accumulated = copies.accumulated_table * table if job.parallelism.pipeline_passes > 1 else 0
-    return max(copies.table * table + logits, copies.scattered_table * table) + accumulated
+    frozen = sum(_table_bytes(each) + _logit_bytes(each) + _stream_bytes(each) for each in job.frozen)
+    return max(copies.table * table + logits + frozen, copies.scattered_table * table) + accumulated
+
+
+def _forward_working_bytes(job: Workload, copies: Copies) -> float:
+    """Returns the working memory of a frozen model's layer, which has no gradients and keeps no activations."""
+    sent = job.headroom * job.ways["tp"] * copies.exchange / 2 if job.ways["ep"] > 1 else 0
+    activations = job.tokens * (_all_activation_bytes(job) + sent * job.shape.dispatched * job.activation_bytes)
+    return max(sum(_layer_bytes(job)) + activations, _table_bytes(job))
 
 
 def _backward_working_bytes(job: Workload, copies: Copies) -> float:

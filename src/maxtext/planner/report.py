@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from maxtext.configs.budget import batches, described_batches
 from maxtext.planner.kernels import own_kernels
+from maxtext.planner.memory import frozen_bytes
 from maxtext.planner.trainer import Plan
 from maxtext.specs.hardware import GIB
 
@@ -64,11 +65,13 @@ def summary(candidate: Candidate) -> list[tuple[str, str]]:
     lines = [
         ("Target", f"{cluster.chips:,} x {chip.name}: {plan.layout}"),
         ("Model", f"{analysis.total_params:,} parameters, {analysis.active_params_per_token:,} active"),
+        *(("Frozen model", f"{each.total:,} parameters, {each.active:,} active") for each in plan.job.shape.frozen),
         ("Batch", f"{plan.layout.global_batch:,} sequences, {plan.job.tokens_per_step:,} tokens a step"),
         ("  in phases", len(batch_sizes) > 1 and described_batches(batch_sizes)),
         ("Kernels", str(plan.tuning)),
         ("Peak memory a device", f"{gib(plan.peak_bytes)} of {gib(plan.job.capacity_bytes)}: {verdict}"),
         *((f"  {name}", gib(size)) for name, size in memory_parts(plan).items()),
+        ("Frozen among the weights", plan.job.frozen and gib(frozen_bytes(plan.job))),
         ("With the margin", gib(1e9 * analysis.memory_breakdown.with_margin_gb)),
         ("The compiler's peak", _compilers_peak(candidate)),
         ("Host memory a device", analysis.memory_breakdown.host_gb and gib(1e9 * analysis.memory_breakdown.host_gb)),
@@ -160,6 +163,7 @@ def as_json(candidate: Candidate) -> dict[str, Any]:
         "best_checkpoint_period": plan.duration.best_period,
         "chip_hours": plan.chip_hours,
         "parameters": analysis.total_params,
+        "frozen_parameters": sum(each.total for each in plan.job.shape.frozen),
         "tokens_per_step": plan.job.tokens_per_step,
         "global_batch_from_step": batches(plan.config, plan.layout.devices),
         "mesh": plan.layout.sizes,

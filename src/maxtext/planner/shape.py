@@ -1,8 +1,8 @@
 """A model as the sums that the planner's formulas need."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from maxtext.layers.moe.keys import HASH_MOE
@@ -37,6 +37,11 @@ class Shape:
     carry_width: float = 0.0  # A token's elements between layers: the residual stream, and what parts share.
     longest_period: int = 1  # The most layers that one scan unrolls.
     ngram_tables: int = 0  # All devices share them, and they are never gathered.
+    frozen: tuple["Shape", ...] = ()  # The models that the objective runs beside this one, such as a teacher.
+
+    def beside(self, frozen: Iterable[ModelSpec]) -> "Shape":
+        """Returns this shape with these frozen models."""
+        return replace(self, frozen=tuple(map(shape_of, frozen)))
 
     @property
     def in_layers(self) -> int:

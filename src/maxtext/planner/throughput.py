@@ -37,6 +37,9 @@ def throughput(job: Workload, traffic: Communication, constants: Constants) -> t
     """Returns the job's speed, and `traffic` with its exposed time filled in."""
     own = own_kernels(job)
     seconds, head = _compute_seconds(job, own, constants)
+    for frozen in job.frozen:  # A forward pass is a third of the work.
+        forward = sum(_compute_seconds(frozen, own_kernels(frozen), constants)[0].values()) / 3
+        seconds["frozen models"] = seconds.get("frozen models", 0) + forward
     busy, steps, pp = sum(seconds.values()), job.training.grad_accum_steps, job.ways["pp"]
 
     def exposed_time(transfer: float, work: float) -> float:
@@ -66,6 +69,7 @@ def throughput(job: Workload, traffic: Communication, constants: Constants) -> t
 
     time, chips = sum(seconds.values()), job.cluster.chips
     rate, flops = job.tokens_per_step / time, flops_per_token(job.shape.model, job.training.seq_length).total
+    flops += sum(flops_per_token(each.model, job.training.seq_length).total / 3 for each in job.shape.frozen)
     mfu = rate * flops / (job.cluster.devices * _peak(job) * 1e12)
     result = Throughput(
         time, rate, rate / chips, mfu, idle / (1 + idle), {k: v for k, v in seconds.items() if v > time * 1e-9}

@@ -6,22 +6,23 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from maxtext import registry
+from maxtext.checkpoint.frozen import frozen_sources
 from maxtext.configs.budget import sized
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError
 from maxtext.planner.analysis import Analysis, analyze
 from maxtext.planner.duration import Conditions, Duration, duration
 from maxtext.planner.inputs import Cluster, Parallelism, Training
 from maxtext.planner.job import Workload
 from maxtext.planner.memory import GB, memory
 from maxtext.planner.placement import Placement, size_of
-from maxtext.planner.shape import Shape
+from maxtext.planner.shape import Shape, shape_of
+from maxtext.specs import runnable
 from maxtext.specs.balancing import balancing
 from maxtext.specs.groups import trained_share
 from maxtext.specs.hardware import Chip, Topology
 from maxtext.specs.kernels import Tuning
 from maxtext.specs.layout import BATCH_AXES, TENSOR, Layout, layout
-from maxtext.specs.objective import objective_of
+from maxtext.specs.model import model_spec
 from maxtext.specs.remat import LADDER, NOTHING_KEPT
 from maxtext.specs.splits import excess_work
 from maxtext.specs.tuning import tune
@@ -98,10 +99,21 @@ def cluster_of(topology: Topology, slices: int) -> Cluster:
     return Cluster(chip, host, count // host * slices, None, None, count // host, "host", "slice", "cluster", slices)
 
 
+def shape_of_job(config: Config) -> Shape:
+    """Returns the sizes of a job's model, with those of its frozen models, which are read from their files."""
+    return shape_of(model_spec(config)).beside(model_spec(source.config) for source in frozen_sources(config))
+
+
+def check_frozen_models(found: Plan) -> None:
+    """Raises unless each frozen model can run on the plan's mesh."""
+    for source in frozen_sources(found.config):
+        config = source.beside(found.config, found.layout, found.tuning)
+        with source.named_in_errors():
+            runnable.check_step(config, model_spec(config), found.job.chip, found.layout)
+
+
 def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
     """Returns the plan of a config on `slices` slices or nodes of a topology."""
-    if objective_of(config).frozen_models():
-        raise InputError(f"plan cannot count the frozen models of objective={config.objective}. Use train_compile.")
     config = sized(config, topology.devices * slices)
     mesh_layout, model = layout(config, topology.devices * slices, slices), shape.model
     at_once = balancing(config, mesh_layout.replica).sequences_at_once if model.moe else 1

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from maxtext.checkpoint import origin, record
+from maxtext.checkpoint.frozen import FrozenSource, frozen_sources
 from maxtext.checkpoint.record import Record, StartingPoint
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Config
@@ -18,7 +19,7 @@ from maxtext.data.mixing.mixture_config import entries
 from maxtext.data.tokenization import prepared
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.data.tokenization.vocabularies import Vocabulary, open_vocabulary, same_ids
-from maxtext.errors import CommandError, Damaged, InputError, quietly, warn
+from maxtext.errors import CommandError, Damaged, InputError, note, quietly, warn
 from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
 
@@ -97,6 +98,51 @@ def check_training(config: Config, start: StartingPoint) -> None:
         warn(f"this run's shards were not made by {_name(config)}. Give eval and export the tokenizer that made them.")
     elif shards or trained:
         _check(config, shards, trained)
+
+
+def check_frozen_models(config: Config, start: StartingPoint) -> None:
+    """Refuses a frozen model, such as a teacher, for which the job's ids have other meanings."""
+    for source in frozen_sources(config):
+        _check_frozen(config, start, source)
+
+
+def _check_frozen(config: Config, start: StartingPoint, source: FrozenSource) -> None:
+    if config.dataset_type == "synthetic":
+        return
+    theirs, ours = _of_weights(config, source.path), _try_open(config)
+    shards = {*map(_vocabulary_fingerprint, prepared.in_training(config).values())}
+    if not ours and (student := _of_start(config, start)):
+        ours = _try_open(student.settings)
+    if theirs and not (theirs.agrees_with(ours) if ours else shards <= {_vocabulary_fingerprint(theirs.fingerprint)}):
+        raise InputError(
+            f"{source} was trained with another tokenizer than this job's, so its ids mean other tokens. Use its "
+            "tokenizer in tokenizer_type and tokenizer_path, or a model that has the job's."
+        )
+    size, known = source.config.vocab_size, bool(theirs and (ours or shards))
+    needed = min(ours.size, config.vocab_size) if ours else config.vocab_size
+    if size < needed or (not known and size >= 2 * config.vocab_size):
+        raise InputError(
+            f"{source} has {size} ids, and this job has {needed}. They need one vocabulary: use its tokenizer and "
+            "vocab_size, or another model. If the rest is padding, name the tokenizer in tokenizer_path."
+        )
+    if not known:
+        lacking = "this job names" if theirs else f"{source} records"
+        note(f"{lacking} no tokenizer, so nothing checks that both models give each id the same meaning")
+
+
+def _of_weights(config: Config, source: str) -> TrainingTokenizer | None:
+    """Returns the tokenizer that comes with any kind of weights, even if they were trained on token files."""
+    run = None if record.is_hugging_face(source) else record.of_weights(source)
+    if not run:
+        return _of_hugging_face(config, source)
+    copy = _vocabulary_in(config, run.files)
+    return trained_with(run) or (TrainingTokenizer(source, copy.fingerprint, run.config) if copy else None)
+
+
+def _of_start(config: Config, start: StartingPoint) -> TrainingTokenizer | None:
+    with suppress(Damaged):  # Loading the checkpoint reports that.
+        return _of_weights(config, str(start.path or start.source)) if start.source else None
+    return None
 
 
 def tokenizer_to_save(config: Config, start: StartingPoint) -> SavedTokenizer:

@@ -1,5 +1,6 @@
 """Counts parameters and FLOPs, from the parts' tables of weights."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from maxtext.layers.part import Part
@@ -55,6 +56,12 @@ def flops_per_token(model: ModelSpec, length: int, form: str = "maxtext") -> Flo
         on_weights, own = each.flops_as_olmo_core(length) if form == "olmo_core" else (0, each.flops(length))
         weights, mixing = weights + layers * on_weights, mixing + layers * own
     return Flops(weights, mixing)
+
+
+def step_flops_per_token(model: ModelSpec, frozen: Iterable[ModelSpec], length: int, form: str = "maxtext") -> float:
+    """Counts a token's FLOPs in the trained model, and in the forward pass of each frozen one."""
+    forward = sum(flops_per_token(each, length, form).total / 3 for each in frozen)
+    return flops_per_token(model, length, form).total + forward
 
 
 def _count(part: Part) -> Parameters:

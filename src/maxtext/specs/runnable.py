@@ -29,7 +29,7 @@ def check(config: Config, chip: Chip | None, devices: int, slices: int) -> None:
         raise InputError(f"num_slices={config.num_slices}, but the devices form {slices}. Set num_slices=-1.")
     config, model = sized(config, devices), model_spec(config)
     groups_of(config, model)
-    _check_step(config, model, chip, layout(config, devices, slices))
+    check_step(config, model, chip, layout(config, devices, slices))
     check_smaller_batches(config, chip, devices, slices)
 
 
@@ -37,7 +37,7 @@ def check_smaller_batches(config: Config, chip: Chip | None, devices: int, slice
     """Raises unless each batch size before the full one can run on these devices. The config must be `sized`."""
     for stage in stages(config, devices)[:-1]:
         with ramping(config, stage, devices) as smaller:
-            _check_step(smaller, model_spec(config), chip, layout(smaller, devices, slices))
+            check_step(smaller, model_spec(config), chip, layout(smaller, devices, slices))
 
 
 @contextmanager
@@ -75,7 +75,8 @@ def check_quantization(config: Config, chip: Chip | None) -> None:
         )
 
 
-def _check_step(config: Config, model: ModelSpec, chip: Chip | None, found: Layout) -> None:
+def check_step(config: Config, model: ModelSpec, chip: Chip | None, found: Layout) -> None:
+    """Raises unless a step of this model can run in this layout."""
     replica = found.replica
     at_once = balancing(config, replica).sequences_at_once if model.moe else 1
     tune(config, model, chip.platform if chip else "cpu", replica.devices, at_once, replica, chip=chip)

@@ -33,7 +33,7 @@ def check(config: Speed, model: ModelSpec, layout: Layout) -> None:
     require(TOKENS, {"max_target_length": config.max_target_length})
     for axes, own in sizes.items():
         require(axes, own)
-    if not model.moe and layout.size("expert") > 1:
+    if not model.moe and layout.size("expert") > 1 and not config.distill_teacher_path:  # Then one model has experts.
         raise InputError("ici_expert_parallelism and dcn_expert_parallelism need num_experts above 1. Use fsdp.")
     if (config.te_overlap or config.use_collective_matmul) and layout.size(*TENSOR) == 1:
         raise InputError("Overlapping transfers with matmuls needs ici_tensor_sequence_parallelism above 1.")

@@ -8,10 +8,8 @@ from pathlib import Path
 from maxtext.errors import InputError, brief
 from maxtext.metrics import records
 from maxtext.planner.duration import Conditions
-from maxtext.planner.shape import shape_of
-from maxtext.planner.trainer import Plan, plan
+from maxtext.planner.trainer import Plan, plan, shape_of_job
 from maxtext.specs.hardware import Topology
-from maxtext.specs.model import model_spec
 from maxtext.storage import access
 from maxtext.storage.paths import user_path
 from maxtext.storage.text import parse_json, read_text
@@ -71,7 +69,7 @@ def _plan_of(run: Path, target: Topology) -> Plan:
         raise InputError(f"--calibrate={run} has no record of its settings and devices. Give its metrics file.")
     _check_chip(run, machine["device_kind"], target)
     chips = max(machine["devices"] // machine["slices"] // target.chip.devices, 1)
-    return plan(config, shape_of(model_spec(config)), Topology(target.chip, (chips,)), machine["slices"])
+    return plan(config, shape_of_job(config), Topology(target.chip, (chips,)), machine["slices"])
 
 
 def _check_chip(source: Path, kind: str, target: Topology) -> None:

@@ -18,11 +18,10 @@ from maxtext.planner.duration import Conditions
 from maxtext.planner.page import page
 from maxtext.planner.report import Candidate
 from maxtext.planner.search import Found, search
-from maxtext.planner.shape import Shape, shape_of
-from maxtext.planner.trainer import plan
+from maxtext.planner.shape import Shape
+from maxtext.planner.trainer import check_frozen_models, plan, shape_of_job
 from maxtext.specs import runnable
 from maxtext.specs.hardware import Topology, own_topology, topology
-from maxtext.specs.model import model_spec
 from maxtext.storage.outputs import check_writable, write_report
 from maxtext.storage.paths import user_path
 from maxtext.tools.calibration import calibrated
@@ -51,7 +50,7 @@ def plan_job(settings: list[str], options: PlanOptions) -> None:
     if has_own_chip and options.verify:
         raise InputError("--verify needs a compile_topology. There is no compiler for a chip of --chip.")
     check_writable("report_file", config.report_file)
-    slices, shape = max(config.compile_topology_num_slices, 1), shape_of(model_spec(config))
+    slices, shape = max(config.compile_topology_num_slices, 1), shape_of_job(config)
     target = topology(config.compile_topology, slices) if options.chip_file is None else own_topology(options.chip_file)
 
     conditions = options.conditions
@@ -71,6 +70,7 @@ def plan_job(settings: list[str], options: PlanOptions) -> None:
     else:
         runnable.check(config, target.chip, target.devices * slices, slices)
         candidates = [Candidate(plan(config, shape, target, slices), _command(settings, {}))]
+        check_frozen_models(candidates[0].plan)
     check_files(candidates[0].plan.config, target.devices * slices, slices, VisibleFiles(), reads_data=False)
     candidates = [candidate._replace(plan=candidate.plan.under(conditions)) for candidate in candidates]
     if options.verify:
@@ -105,6 +105,7 @@ def _best(config: Config, shape: Shape, target: Topology, slices: int) -> list[F
     for found in search(config, shape, target, slices, sys.maxsize):
         try:
             runnable.check(found.plan.config, target.chip, target.devices * slices, slices)
+            check_frozen_models(found.plan)
         except InputError as error:
             refusals.append(error)
             continue

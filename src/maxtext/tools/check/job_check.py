@@ -4,9 +4,12 @@ from collections.abc import Iterable
 
 import jax
 
+from maxtext.checkpoint import frozen
+from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.budget import sized
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, brief, out_of_memory
+from maxtext.resume import tokenization
 from maxtext.runtime import peers
 from maxtext.storage.paths import user_path
 from maxtext.tools.check import collectives, determinism, speed, store
@@ -45,6 +48,10 @@ def check_job(config: Config) -> None:
 
 def _open(config: Config) -> RunSetup:
     devices, offered = start_devices(config)
+    with peers.synchronized_errors():
+        pinned = frozen.pinned_teacher(config)
+        tokenization.check_frozen_models(config, StartingPoint("random"))
+    config = config.updated(peers.from_first_host(pinned))
     job = set_up_run(sized(config, len(devices)), devices, offered, writes=False)
     job.program.bootstrap()
     return job

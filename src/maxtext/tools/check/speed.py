@@ -10,7 +10,6 @@ from typing import Any
 from maxtext.data.loader import Loader
 from maxtext.errors import RunError
 from maxtext.metrics.report import Record, Reporter
-from maxtext.planner.shape import shape_of
 from maxtext.planner.trainer import plan
 from maxtext.runtime import peers
 from maxtext.runtime.watchdog import Watchdog
@@ -55,7 +54,8 @@ def _train(program: Program, step: Any, data: Loader) -> list[Record]:
     """
     config, batch_size, records = program.config, program.layout.global_batch, []
     state, feed = program.initial_state(program.initial_params()), program.feed(batch_size)
-    describe, start = Reporter(config, program.spec, program.layout, program.chip).training, time.perf_counter()
+    describe = Reporter(config, program.spec, program.layout, program.chip, frozen=program.frozen_specs).training
+    start = time.perf_counter()
     with (
         closing(data.batches({}, batch_size, feed.own)) as read,
         closing(StepLog(lambda number, record: records.append(record), describe)) as log,
@@ -85,4 +85,4 @@ def planned_speed(program: Program) -> float | None:
     topology = Topology(chip, (program.layout.devices // slices // chip.devices,))
     if topology.devices * slices != program.layout.devices:  # Some cores of a chip.
         return None
-    return plan(program.config, shape_of(program.spec), topology, slices).analysis.throughput.tokens_per_second_per_chip
+    return plan(program.config, program.shape, topology, slices).analysis.throughput.tokens_per_second_per_chip

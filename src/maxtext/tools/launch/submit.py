@@ -16,7 +16,7 @@ from maxtext.configs.schema import Config
 from maxtext.errors import CommandError, InputError, RunError, note, quietly, warn
 from maxtext.planner.report import memory_needed
 from maxtext.planner.shape import shape_of
-from maxtext.planner.trainer import plan
+from maxtext.planner.trainer import check_frozen_models, plan, shape_of_job
 from maxtext.specs import runnable
 from maxtext.specs.model import model_spec
 from maxtext.tools.launch import containers, environment, gke, mistakes, slurm, workload
@@ -67,7 +67,7 @@ def _for_xpk(config: Config, given: Settings, beside: Path, options: LaunchOptio
     command = gke.prelude(target, options.env) + workload.command(config, given, beside)
     environment.check_pod(config, options.env)
     runnable.check(config, target.topology.chip, target.devices, target.slices)
-    step_seconds = _check_fit(config, target, options.ignore_fit)
+    step_seconds = _check_fit(config, target, options)
     view = VisibleFiles(online=not options.dry_run)
     check_files(config, target.devices, target.slices, view)
     _warn_of_mistakes(config, given, target.devices, view, options)
@@ -89,7 +89,7 @@ def _for_slurm(config: Config, given: Settings, beside: Path, options: LaunchOpt
         raise InputError("skip_jax_distributed_system=true keeps the tasks from joining. Remove it.")
     devices, slices = (target.devices, target.slices) if target else slurm.cpus(config, allocation, options.env)
     runnable.check(config, target.topology.chip if target else None, devices, slices)
-    step_seconds = _check_fit(config, target, options.ignore_fit) if target else 0
+    step_seconds = _check_fit(config, target, options) if target else 0
     site = _site(config, options)
     shared = site.container.shared if site.container else [Path("/")]
     view = VisibleFiles([] if options.ignore_missing else shared, online=not options.dry_run)
@@ -147,14 +147,24 @@ def run_xpk(arguments: list[str], dry_run: bool) -> None:
         raise RunError(f"xpk ended with the code {code}. Its own message is above.")
 
 
-def _check_fit(config: Config, target: Machines, ignored: bool) -> float:
-    """Refuses a job that does not fit unless that is `ignored`, prints its cost, and returns the seconds of a step."""
-    found = plan(config, shape_of(model_spec(config)), target.topology, target.slices)
+def _check_fit(config: Config, target: Machines, options: LaunchOptions) -> float:
+    """Refuses a job that does not fit unless --ignore-fit, prints its cost, and returns the seconds of a step."""
+    teacher, described = config.distill_teacher_path, "model_name" in config.teacher_overrides
+    if teacher and not described and not VisibleFiles(online=not options.dry_run).sees("", teacher):
+        warn(
+            "these figures leave out the teacher, which is not here. teacher_overrides='{model_name: NAME}' counts it."
+        )
+        shape = shape_of(model_spec(config))
+    else:
+        shape = shape_of_job(config)
+    found = plan(config, shape, target.topology, target.slices)
+    if shape.frozen:
+        check_frozen_models(found)
     memory = memory_needed(found)
     usual = found.analysis.memory_breakdown.with_usual_margin_gb * 1e9 <= found.job.capacity_bytes
     if usual and not found.analysis.feasible:
         warn(f"the job needs {memory}, and a TPU's figure is less sure. Ask train_compile whether it fits.")
-    elif not found.analysis.feasible and not ignored:
+    elif not found.analysis.feasible and not options.ignore_fit:
         raise RunError(
             f"The job does not fit, or not surely: it needs {memory}. plan --search finds settings that do. "
             "If train_compile says that it fits, add --ignore-fit."

@@ -30,6 +30,8 @@ def check_training_data(config: Config, devices: int, start: StartingPoint, view
     unscored = {"eval_sets": "", "eval_interval": -1, "olmo_ppl_eval_interval": -1}
     remote = any("://" in each.pattern for each in _evaluation_inputs(config))
     tokenization.check_training(config.updated(unscored if remote else {}), start)
+    if config.distill_teacher_path and view.sees("distill_teacher_path", config.distill_teacher_path):
+        tokenization.check_frozen_models(config, start)
     kept = migrations.preserved_settings(config, start.continued.config) if start.continued else {}
     config = config.updated(kept | auto_keys.resolve(config, start.continued))
     sizes = batches(config, devices)

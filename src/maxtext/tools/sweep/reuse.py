@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from maxtext.checkpoint import auto_keys, manifest, migrations, record
+from maxtext.checkpoint import auto_keys, frozen, manifest, migrations, record
 from maxtext.configs.budget import derived_keys
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Config, Data, Diloco, Model, Optimization, Schedule
@@ -31,7 +31,7 @@ CHOSEN_BY_THE_RUN = ("document_streams", "packing_window", "read_repeated_files"
 
 def pinned(point: Point) -> Point:
     """Returns the point with the step that its path means now, as a parent run can move on while the sweep trains."""
-    steps = inputs.loaded(point.config).pinned
+    steps = inputs.loaded(point.config).pinned | frozen.pinned_teacher(point.config)
     given = point.given | {key: Setting(step, "from sweep") for key, step in steps.items()}
     return point._replace(given=given, config=point.config.updated(steps))
 

@@ -36,7 +36,9 @@ def train_step(
 
     def divided(state: TrainState, batch: Batch, key: Array) -> tuple[TrainState, Sums]:
         state, stats = inner_step(state, batch, key)
-        losses = {name: stats[name] / stats["divisor"] for name in ("cross_entropy", "z")}
+        losses = {
+            name: stats[name] / stats["divisor"] for name in ("cross_entropy", "z", "divergence") if name in stats
+        }
         # The outer step takes the mean over the replicas, so a maximum is taken first.
         losses[AUX] = {name: _largest(each) for name, each in stats[AUX].items()}
         return state, stats | losses | {"divisor": batch.share.any().astype(jnp.float32)}

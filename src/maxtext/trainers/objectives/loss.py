@@ -11,7 +11,7 @@ from jax import Array
 from maxtext import registry
 from maxtext.configs.schema import Config
 from maxtext.data.batch import Batch
-from maxtext.kernels import cross_entropy
+from maxtext.kernels import cross_entropy, distillation
 from maxtext.layers.part import Output
 from maxtext.layers.statistics import StepTotals, TokenLoss
 from maxtext.models.aux import Aux, aux_of
@@ -19,6 +19,7 @@ from maxtext.models.transformer import Transformer
 from maxtext.specs.layout import Layout
 from maxtext.specs.model import ModelSpec
 from maxtext.specs.objective import Objective, objective_of
+from maxtext.trainers.objectives.frozen import Frozen
 from maxtext.trainers.objectives.mtp import MultiTokenPrediction, later
 
 Sums = dict[str, Any]
@@ -52,6 +53,20 @@ class Prediction:
         sums = self.cross_entropy(self.hidden, batch.targets, batch.loss_mask * batch.weight[:, None], z_weight)
         return sums.objective, {"cross_entropy": sums.cross_entropy, "z": sums.z, "tokens": batch.loss_mask.sum()}
 
+    def distillation_loss(
+        self, batch: Batch, teacher: "Prediction", alpha: float, temperature: float, z_weight: float
+    ) -> tuple[Array, Sums]:
+        """Returns the summed objective of distillation, and the sums that are logged."""
+        ours, theirs = (
+            distillation.Head(each.hidden, each.model.output_matrix, each.model.spec.logits_cap)
+            for each in (self, teacher)
+        )
+        weights = batch.loss_mask * batch.weight[:, None]
+        sums = distillation.distillation(
+            ours, theirs, batch.targets, weights, alpha, temperature, z_weight, self.model.target
+        )._asdict()
+        return sums.pop("objective"), sums | {"tokens": batch.loss_mask.sum()}
+
 
 class MicroBatchLoss(NamedTuple):
     sums: Sums
@@ -66,7 +81,7 @@ class StepLoss:
     spec: ModelSpec
     layout: Layout  # Of one DiLoCo replica.
     skips_empty: bool = False  # Whether a batch may have no target, and its step must then update nothing.
-    frozen_models: Mapping[str, Transformer] = field(default_factory=dict)  # With their weights bound.
+    frozen_models: Mapping[str, Frozen] = field(default_factory=dict)
 
     @cached_property
     def objectives(self) -> list[Objective]:
@@ -97,14 +112,12 @@ class StepLoss:
     ) -> tuple[Array, MicroBatchLoss]:
         """Returns one micro-batch's share of the loss, times the step's divisor."""
         later_tokens = [later(batch, batch.inputs, depth) for depth in range(1, self.spec.mtp_depth + 1)]
+        frozen = {name: Prediction(*each.beside(model, batch)) for name, each in self.frozen_models.items()}
         prediction = Prediction(model, batch, keys, later_tokens)
-        total, sums = prediction.next_token_loss(batch, self.config.z_loss_multiplier)
         with registry.plugin_errors():
-            if (weight := self.objectives[0].cross_entropy_weight()) != 1:
-                total *= weight
+            total, sums = self.objectives[0].next_token_loss(prediction, batch, frozen)
 
         aux = dict(prediction.aux)
-        frozen = {name: Prediction(each, batch) for name, each in self.frozen_models.items()}
         for objective, own_fields in zip(self.objectives, fields, strict=True):
             with registry.plugin_errors():
                 output = objective.forward(prediction, batch, own_fields, frozen)

@@ -52,7 +52,8 @@ def _compile_and_report(config: Config, program: Program, notes: list[str]) -> N
     note(f"compiling {program}")
     variants = overlap.step_variants(program)  # Under streaming DiLoCo, the report is for one that merges layers.
     program = variants[max(variants, key=lambda transfers: transfers.merge or 0)]
-    state_bytes, compiled = bytes_per_device(program.shapes) - bytes_per_device(program.shapes.step), None
+    held = program.shapes, program.frozen_weights
+    state_bytes, compiled = bytes_per_device(held) - bytes_per_device(program.shapes.step), None
     if state_bytes > _capacity(program):
         report = _initial_report(program, program.trace_train_step().lower(), notes)
         report.peak_bytes_per_device = state_bytes
@@ -91,16 +92,17 @@ def _build_program(config: Config, topology: Topology | None, stand_ins: ExitSta
     program = Program(config, devices, slices)
     if config.compiled_trainstep_file and config.te_overlap:
         raise InputError("compiled_trainstep_file: collective GEMMs set up their buffers while compiling. Remove it.")
-    if not program.tuning.attention.startswith("cudnn"):
+    attention = {tuning.attention for tuning in program.tunings}
+    if not any(kernel.startswith("cudnn") for kernel in attention):
         return program, []
     if config.compiled_trainstep_file:
         raise InputError(
             "compiled_trainstep_file: cuDNN attention compiles only on a real GPU. Run this there with hardware=gpu "
             "and no compile_topology, or set attention=blocked."
         )
-    if program.tuning.attention == "cudnn":
+    if "cudnn" in attention:
         program.trace_train_step().lower()
-    explanation = CUDNN_STAND_IN if program.tuning.attention == "cudnn" else TE_STAND_IN
+    explanation = CUDNN_STAND_IN if "cudnn" in attention else TE_STAND_IN
     return Program(config, devices, slices, stand_ins=True), [explanation]
 
 
@@ -116,11 +118,11 @@ def _initial_report(program: Program, lowered: jax.stages.Lowered, notes: list[s
         kernels=str(program.tuning),
         capacity_bytes_per_device=_capacity(program),
         peak_bytes_per_device=0,
-        weight_bytes_per_device=bytes_per_device(program.weights),
+        weight_bytes_per_device=bytes_per_device((program.weights, program.frozen_weights)),
         optimizer_bytes_per_device=bytes_per_device(program.shapes)
         - bytes_per_device((program.weights, program.shapes.step)),
         model_flops_per_step=tokens
-        * counts.flops_per_token(program.spec, config.max_target_length, config.flops_form).total,
+        * counts.step_flops_per_token(program.spec, program.frozen_specs, config.max_target_length, config.flops_form),
         matmul_flops_per_step=matmul_flops(lowered.compiler_ir(), layout.devices),
         notes=notes,
         remat_policy=program.tuning.remat_policy,

@@ -56,8 +56,11 @@ class Checkpointer:
         self._stepper, self._progress, self._outputs, self._watchdog = stepper, progress, outputs, watchdog
         self._store: Store | None = None
 
-    def open(self, resources: ExitStack) -> None:
-        """Opens the run's checkpoint store, with the manifest and the files that every checkpoint gets."""
+    def open(self, resources: ExitStack, frozen_models: dict[str, int]) -> None:
+        """Opens the run's checkpoint store, with the manifest and the files that every checkpoint gets.
+
+        `frozen_models` has the fingerprint of each one's weights.
+        """
         config, setup = self._config, self._setup
         if not config.enable_checkpointing:
             return
@@ -71,6 +74,7 @@ class Checkpointer:
                 about_data = {"sources": remapping.described(setup.data), "tokenizer": tokenizer}
         description = manifest.describe(config, setup.identity, setup.program.layout.global_batch, origin_files)
         description |= about_data | {"evaluations": setup.evaluator.fingerprints}
+        description |= {"frozen_models": frozen_models} if frozen_models else {}
         files = {f"{origin.FOLDER}/{name}": content for name, content in origin_files.items()}
         store = Store(config.checkpoint_dir, config, description, self._progress.first_step, files)
         self._store = resources.enter_context(closing(store))

@@ -13,6 +13,7 @@ from jax.experimental import serialize_executable
 from maxtext.configs import plugin_keys
 from maxtext.configs.derived import phases
 from maxtext.configs.schema import Batching, Data, Diloco, Model, Optimization, Speed
+from maxtext.convert.huggingface.config_json import MODEL_KEYS
 from maxtext.data.instance_filter import weighs_ranks
 from maxtext.errors import InputError, accessing, brief, note
 from maxtext.registry import IN_THE_MODEL
@@ -30,6 +31,8 @@ NOT_IN_THE_STEP = {
     "init_std",
     "init_cutoff",
     "eval_per_device_batch_size",
+    "distill_teacher_path",
+    "teacher_overrides",
 }
 # The step depends only on the schedule's length and the batch size, whichever of these keys set them.
 NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps", "total_tokens", "global_batch_size"}
@@ -95,6 +98,10 @@ def _made_for(program: Program) -> dict[str, Any]:
         **{f"{library} version": metadata.version(library) for library in libraries},
         "maxtext-pretrain source": _digest(b"".join(path.read_bytes() for path in sources)),
         "code of plugins": [kind.digest for kind in plugin_keys.in_use(config) if kind.category in IN_THE_STEP],
+        "the frozen models (distill_teacher_path)": [
+            _digest(each.program.config.model_dump_json(include=MODEL_KEYS).encode())
+            for each in program.frozen_models.values()
+        ],
         SEED: config.init_weights_seed if program.spec.moe else None,
         "weights of ranks (loss_divisor, olmo_apply_ngram_filter)": weighs_ranks(config),
         "skipping steps with no target (use_sft, skip_steps_without_targets)": program.loss.skips_empty,

@@ -5,10 +5,9 @@ from typing import Any
 import jax
 
 from maxtext.data.batch import Batch
-from maxtext.errors import note
+from maxtext.trainers.pre_train import frozen_weights
 from maxtext.trainers.pre_train.hyperparameters import takes_hyperparameters
 from maxtext.trainers.pre_train.program import Program
-from maxtext.trainers.pre_train.start import load_params
 
 
 class TrainStep:
@@ -21,11 +20,7 @@ class TrainStep:
         self.compiled, self.hyperparameters = compiled, []
         if takes_hyperparameters(compiled):
             self.hyperparameters = [jax.tree.map(placed, program.hyperparameters)]
-        for name, model in program.frozen_models.items():
-            if model.params is None:
-                note(f"loading the frozen model {name} from {model.source}")
-                loaded = load_params(model.program, model.source)
-                model.params = jax.device_put(loaded, jax.tree.map(lambda shape: shape.sharding, model.shapes))
+        frozen_weights.load(program)
         frozen = {name: model.params for name, model in program.frozen_models.items()}
         self.frozen = {"frozen": frozen} if frozen else {}
 

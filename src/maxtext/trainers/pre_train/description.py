@@ -30,3 +30,8 @@ def lines(config: Config, spec: ModelSpec, layout: Layout, tuning: Tuning, unkno
         yield f"without effect here: {', '.join(given)} (for Splash)"
     if unknown_chip and tuning.platform != "cpu" and config.remat_policy == "auto":
         yield f"hardware.yml lacks the {unknown_chip}, so remat_policy=auto means full. Name another policy if it fits"
+
+
+def of_frozen(name: str, spec: ModelSpec) -> str:
+    """Returns the line on a model that the objective runs and does not train."""
+    return f"the frozen model {name} has {counts.parameters(spec):,} parameters, held in {spec.weight_dtype}"

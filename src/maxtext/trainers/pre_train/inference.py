@@ -29,7 +29,7 @@ def inference_program(config: Config, embedded: bool = False) -> Program:
         batch_size = config.eval_per_device_batch_size or config.sequences_per_device
         config = config.updated({"per_device_batch_size": batch_size, "gradient_accumulation_steps": 1})
     with peers.synchronized_errors():
-        program = Program(_with_divisible_batch(config, devices), devices, offered=cpu_cores)
+        program = Program(_with_divisible_batch(config, devices), devices, offered=cpu_cores, trains=False)
     memory_check.for_weights(program)
     program.bootstrap()
     return program

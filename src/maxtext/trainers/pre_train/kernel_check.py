@@ -1,7 +1,9 @@
 """Compares each kernel that a job uses with its reference, on the job's own devices."""
 
+import itertools
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from maxtext.errors import RunError, note
 from maxtext.kernels import transformer_engine
@@ -30,4 +32,9 @@ def wanted(program: Program) -> bool:
 def outcomes(program: Program) -> Iterator[Outcome]:
     if program.tuning.quantization.by_transformer_engine:
         transformer_engine.check(program.model.target)
-    return (compare(trial, program) for trial in trials(program))
+    on_frozen = (
+        compare(replace(trial, name=f"the {name}'s {trial.name}"), model.program)
+        for name, model in program.frozen_models.items()
+        for trial in trials(model.program)
+    )
+    return itertools.chain((compare(trial, program) for trial in trials(program)), on_frozen)

@@ -34,7 +34,9 @@ def for_batches(program: Program) -> None:
 
 def for_state(program: Program) -> None:
     """Refuses a training state that does not fit."""
-    _demand_of_arrays(program, program.shapes).check("the weights and the optimizer's state", SMALLER_MODEL)
+    _demand_of_arrays(program, (program.shapes, program.frozen_weights)).check(
+        "the weights and the optimizer's state", SMALLER_MODEL
+    )
 
 
 def for_weights(program: Program) -> None:

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maxtext import optimizers, registry
+from maxtext import optimizers
+from maxtext.checkpoint.frozen import FrozenSource, frozen_sources
 from maxtext.configs.budget import with_batch
 from maxtext.configs.schema import Config
 from maxtext.data.batch import Batch, assemble
@@ -20,7 +21,7 @@ from maxtext.data.instance_filter import rank_weights, weighs_ranks
 from maxtext.kernels import transformer_engine
 from maxtext.kernels.target import Target
 from maxtext.models.transformer import Transformer
-from maxtext.models.weights import Params, bind, declared, initial_values
+from maxtext.models.weights import Params, declared, initial_values
 from maxtext.optimizers import ema
 from maxtext.optimizers.amax_history import with_amax_history
 from maxtext.optimizers.schedules import Rates
@@ -28,7 +29,7 @@ from maxtext.parallel.feed import Feed
 from maxtext.parallel.mesh import build_mesh, count_slices
 from maxtext.parallel.rules import Rules
 from maxtext.planner.memory import RESERVED
-from maxtext.planner.shape import shape_of
+from maxtext.planner.shape import Shape, shape_of
 from maxtext.planner.trainer import tunings
 from maxtext.runtime.cores import mesh_of
 from maxtext.specs import mup
@@ -38,13 +39,12 @@ from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import chip_of
 from maxtext.specs.kernels import Tuning
 from maxtext.specs.layout import BATCH_AXES, layout
-from maxtext.specs.model import model_spec
-from maxtext.specs.objective import objective_of
+from maxtext.specs.model import ModelSpec, model_spec
 from maxtext.specs.tuning import tune
 from maxtext.trainers.diloco import replicas
 from maxtext.trainers.diloco import state as diloco_state
 from maxtext.trainers.diloco.sync import PendingSync
-from maxtext.trainers.objectives.frozen import frozen_config
+from maxtext.trainers.objectives.frozen import Frozen
 from maxtext.trainers.objectives.loss import StepLoss
 from maxtext.trainers.pre_train import compiler, description
 from maxtext.trainers.pre_train.driver_stand_ins import described_tpu
@@ -60,7 +60,7 @@ class FrozenModel:
     """A model that the objective runs and does not train."""
 
     program: "Program"
-    source: str
+    source: FrozenSource
     shapes: Params  # Its weights as the training step takes them.
     params: Params | None = None  # Their values, once they are loaded.
 
@@ -76,14 +76,17 @@ class Program:
         stand_ins: bool = False,
         offered: Sequence[jax.Device] = (),
         capacity: int | None = None,
+        trains: bool = True,
     ) -> None:
         """Builds the program for `devices`, each of which has `capacity` bytes of memory.
 
-        `offered` has a device for each core, if `devices` is one CPU.
+        `offered` has a device for each core, if `devices` is one CPU. Only one that `trains` has frozen models.
         """
         self.config = config = with_batch(config, len(devices))
         compiler.check_file(config, devices[0].platform)
         self.spec = model_spec(config)
+        sources = frozen_sources(config) if trains else []
+        self.frozen_specs: list[ModelSpec] = [model_spec(source.config) for source in sources]
         self.pending_sync: PendingSync | None = None  # See `with_pending_sync`.
         self.groups = groups_of(config, self.spec)
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
@@ -113,17 +116,32 @@ class Program:
         self.optimizer = self._optimizer(Rates.of(config))
         self.shardings = self._state_shardings()
         self.shapes = jax.tree.map(_on, jax.eval_shape(self._new_state, self._bare_weights), self.shardings)
-        with registry.plugin_errors():
-            sources = objective_of(config).frozen_models()
-        self.frozen_models = {name: self._frozen_model(name, str(sources[name]), devices, slices) for name in sources}
+        self.frozen_models = {source.name: self._frozen_model(source, devices, slices) for source in sources}
 
     @property
     def target(self) -> Target:
         return self.model.target
 
+    @property
+    def shape(self) -> Shape:
+        """The sizes of the model and of the frozen ones, as the planner takes them."""
+        return shape_of(self.spec).beside(self.frozen_specs)
+
+    @property
+    def frozen_weights(self) -> dict[str, Params]:
+        """The shapes of each frozen model's weights, as the training step takes them."""
+        return {name: each.shapes for name, each in self.frozen_models.items()}
+
+    @property
+    def tunings(self) -> list[Tuning]:
+        """The choices of kernels for the model, and for each frozen one."""
+        return [self.tuning, *(each.program.tuning for each in self.frozen_models.values())]
+
     def __str__(self) -> str:
         unknown = None if self.chip else self.rules.mesh.devices.flat[0].device_kind
-        return "\n".join(description.lines(self.config, self.spec, self.layout, self.tuning, unknown))
+        lines = list(description.lines(self.config, self.spec, self.layout, self.tuning, unknown))
+        lines += [description.of_frozen(name, each.program.spec) for name, each in self.frozen_models.items()]
+        return "\n".join(lines)
 
     @property
     def policy(self) -> str:
@@ -200,7 +218,8 @@ class Program:
         def step(
             state: State, batch: Batch, given: Hyperparameters = self.hyperparameters, frozen: Any = None
         ) -> tuple[State, Any]:
-            bound = {name: bind(each.program._trained_model, frozen[name]) for name, each in self.frozen_models.items()}
+            models = self.frozen_models.items()
+            bound = {name: Frozen.of(each.program._trained_model, frozen[name]) for name, each in models}
             parts = self._trained_model, replace(self.loss, frozen_models=bound), self._optimizer(given.rates)
             inner = partial(train_step, *parts, self.config, frozen=self.groups.frozen, peak_rate=given.rates.peak)
             # The key follows from the seed and the step's number, so a resumed run draws the same.
@@ -214,7 +233,7 @@ class Program:
         arguments = [self.shapes, self._batch_shapes(self.layout.global_batch, training=True)]
         if with_hyperparameters:
             arguments.append(jax.tree.map(lambda value: _on(value, self.rules.sharding()), self.hyperparameters))
-        frozen = {name: each.shapes for name, each in self.frozen_models.items()}
+        frozen = self.frozen_weights
         jitted = jax.jit(step, out_shardings=(self.shardings, self.rules.sharding()), donate_argnums=0)
         with self.tracing():
             return jitted.trace(*arguments, frozen=frozen) if frozen else jitted.trace(*arguments)
@@ -232,7 +251,8 @@ class Program:
         """Sets the precision and the kernels' state. Whatever traces the model must do so inside this."""
         if self.tuning.quantization.by_transformer_engine:
             transformer_engine.check(self.model.target)
-        elsewhere = self.tuning.delta_kernel == "tokamax" and jax.default_backend() != "tpu"  # In train_compile.
+        by_tokamax = any(tuning.delta_kernel == "tokamax" for tuning in self.tunings)
+        elsewhere = by_tokamax and jax.default_backend() != "tpu"  # In train_compile.
         with (
             jax.default_matmul_precision(self.config.matmul_precision),
             transformer_engine.scope(self.model.target),
@@ -285,7 +305,7 @@ class Program:
             return [tuned(self.config)]
         # A driver's own reserve is within the planner's margin, and must not make `train` choose unlike `plan`.
         usual = math.isclose(self.capacity, self.chip.usable_bytes, rel_tol=RESERVED)
-        return tunings(self.config, shape_of(self.spec), self.layout, self.chip, tuned, 0 if usual else self.capacity)
+        return tunings(self.config, self.shape, self.layout, self.chip, tuned, 0 if usual else self.capacity)
 
     @cached_property
     def _eval_params(self) -> Callable[[State], Params]:
@@ -305,9 +325,10 @@ class Program:
         one_sequence = assemble([], 1, self.config.max_target_length, self.config.packed)
         return jax.tree.map(self.feed(sequences, training).shape, one_sequence)
 
-    def _frozen_model(self, name: str, source: str, devices: Sequence[jax.Device], slices: int | None) -> FrozenModel:
-        config = frozen_config(self.config, name, source).updated({"cpu_cores": 1})
-        program = Program(config, devices, slices, self.target.stand_ins)
+    def _frozen_model(self, source: FrozenSource, devices: Sequence[jax.Device], slices: int | None) -> FrozenModel:
+        config = source.beside(self.config, self.layout, self.tuning)
+        with source.named_in_errors():
+            program = Program(config, devices, slices, self.target.stand_ins, trains=False)
         shapes = program.weights
         if self.target.cores:  # Each core runs micro-batches of its own, with all of these weights.
             shapes = jax.tree.map(lambda shape: _on(shape, self.rules.sharding()), shapes)

@@ -64,7 +64,7 @@ class RunOutputs:
     def begin_stage(self, program: Program, step: int) -> None:
         """Reports the steps from `step` on with the batch size of `program`. The log must have been flushed."""
         since = step, self._progress.tokens
-        self._reporter = Reporter(self._config, program.spec, program.layout, program.chip, since)
+        self._reporter = Reporter(self._config, program.spec, program.layout, program.chip, since, program.frozen_specs)
 
     def set_status(self, status: str, message: str = "") -> None:
         if self._keeper:

@@ -16,7 +16,7 @@ from maxtext.configs.schema import Config
 from maxtext.resume import held_out, tokenization
 from maxtext.runtime import peers
 from maxtext.runtime.watchdog import Watchdog
-from maxtext.trainers.pre_train import data_checks, kernel_check, memory_check, schedule
+from maxtext.trainers.pre_train import data_checks, frozen_weights, kernel_check, memory_check, schedule
 from maxtext.trainers.pre_train.checkpointer import Checkpointer, take_lease
 from maxtext.trainers.pre_train.progress import Progress
 from maxtext.trainers.pre_train.run_outputs import RunOutputs
@@ -71,8 +71,11 @@ def prepare_to_train(run: Run) -> None:
     data_checks.check_conversations(setup)
     data_checks.check_first_targets(setup, progress)
     data_checks.announce(setup, progress)
+    frozen_weights.load(setup.program, *setup.programs.values())
+    fingerprints = frozen_weights.fingerprints(setup.program)
+    frozen_weights.check_unchanged(setup.program, fingerprints, progress.resumed_from)
     # The store is first, as it refuses to start below a checkpoint, and the writers drop the records of later steps.
-    run.checkpoints.open(run.resources)
+    run.checkpoints.open(run.resources, fingerprints)
     run.outputs.open(run.resources)
     # Compiling now shows before any training that an evaluation or the full batch does not fit.
     setup.evaluator.compile()
@@ -91,6 +94,7 @@ def _resolve_config(config: Config, devices: int) -> tuple[Config, StartingPoint
     with peers.synchronized_errors():
         if start:
             tokenization.check_training(config, start)
+            tokenization.check_frozen_models(config, start)
         if start and start.kind == "load_parameters_path" and config.load_optimizer_state:
             suitability.for_optimizer_state(config)
     return config, start

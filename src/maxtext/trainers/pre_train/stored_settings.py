@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from maxtext.checkpoint import auto_keys, migrations, record
+from maxtext.checkpoint import auto_keys, frozen, migrations, record
 from maxtext.configs.schema import Config
 from maxtext.convert.maxtext import load as from_maxtext
 from maxtext.errors import note
@@ -20,7 +20,7 @@ def with_stored_settings(config: Config) -> Config:
 
 
 def _changes(config: Config) -> dict[str, Any]:
-    """Returns the stored values of keys at auto and of keys with a new default, and the pinned path to load."""
+    """Returns the stored values of keys at auto and of keys with a new default, and the pinned paths to load."""
     start, kept = record.starting_point(config), {}
     if saved := start.continued:
         kept = migrations.preserved_settings(config, saved.config)
@@ -34,4 +34,4 @@ def _changes(config: Config) -> dict[str, Any]:
     if kept:
         settings = " ".join(f"{key}={'auto' if value is None else value}" for key, value in kept.items())
         note(f"the run goes on as it began, with {settings}. A value that you give wins")
-    return kept | auto_keys.resolve(config, saved) | start.pinned
+    return kept | auto_keys.resolve(config, saved) | start.pinned | frozen.pinned_teacher(config, start)
