@@ -250,6 +250,7 @@ balancing_recipe: none              # A name in balancing.yml, which sets defaul
 load_balance_loss_weight: 0.0       # If you give it, a recipe sets neither the form nor the groups.
 load_balance_form: maxtext          # How the loss is normalised: see docs/moe.md.
 load_balance_group_seqs: auto       # Sequences balanced together. auto is 1, or for huggingface and olmo_* the global batch.
+load_balance_counts: this_step      # previous_step: balance over the global batch by that step's load, with any accumulation.
 router_z_loss_weight: 0.0
 routed_bias_update_rate: 0.0        # Each step moves routed_bias by this much towards an even load.
 olmo_data_parallel_ranks: 1         # The ranks of the OLMo-core run to follow. It has nothing to do with our mesh.

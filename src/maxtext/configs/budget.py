@@ -110,7 +110,7 @@ def _keeps_groups_whole(config: Batching, per_device: int, devices: int, global_
     if not isinstance(config, Config):
         return True
     replicas = max(config.ici_diloco_parallelism, 1) * max(config.dcn_diloco_parallelism, 1)
-    balanced = config.num_experts > 1 and config.load_balance_loss_weight > 0
+    balanced = config.num_experts > 1 and config.load_balance_loss_weight > 0 and not config.balances_by_previous_step
     group = replicas * balanced_sequences(config, global_batch // replicas or 1) if balanced else 1
     return per_device % (config.rows_per_pass or 1) == 0 and per_device * devices % group == 0
 

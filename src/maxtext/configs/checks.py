@@ -12,7 +12,7 @@ from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.layers.attention import keys as attention
 
-NOT_OPTIMIZERS = ("__init__", "ema", "groups", "amax_history", "schedules", "spikes")
+NOT_OPTIMIZERS = ("__init__", "ema", "groups", "amax_history", "load_history", "schedules", "spikes")
 WITH_MUP = ("adamw", "adam_pax", "schedule_free_adamw", "muon")
 RULES: list[Callable[[Config], str | None]] = [*data_checks.RULES]
 
@@ -43,6 +43,16 @@ def _qk_clip(config: Config) -> str | None:
     if config.use_qk_clip and config.use_indexer:
         return "use_qk_clip=true cannot be used with use_indexer=true. Turn one off."
     return "\n".join(attention.clip_problems(config)) if config.use_qk_clip else None
+
+
+@rule
+def _previous_counts(config: Config) -> str | None:
+    if config.num_experts > 1 and config.balances_by_previous_step and config.load_balance_form == "olmo_local":
+        return (
+            "load_balance_counts=previous_step balances the global batch, and load_balance_form=olmo_local each "
+            "rank's part of it. Set load_balance_form=olmo_global."
+        )
+    return None
 
 
 @rule

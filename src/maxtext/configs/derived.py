@@ -72,6 +72,8 @@ def micro_batch_sequences(devices: int, per_device: float) -> int:
 
 def balanced_sequences(config: ObjectiveKeys, global_batch: int) -> int:
     """Returns the number of consecutive sequences over which the routers' balancing loss is taken."""
+    if config.balances_by_previous_step:
+        return global_batch
     by_sequence = config.load_balance_form in ("maxtext", "switch", "deepseek")
     return config.load_balance_group_seqs or (1 if by_sequence else global_batch)
 

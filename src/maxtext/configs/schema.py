@@ -381,10 +381,15 @@ class ObjectiveKeys(Group):
     load_balance_loss_weight: NonNegative
     load_balance_form: Literal["maxtext", "switch", "deepseek", "huggingface", "olmo_local", "olmo_global"]
     load_balance_group_seqs: Count | None
+    load_balance_counts: Literal["this_step", "previous_step"]
     router_z_loss_weight: NonNegative
     olmo_data_parallel_ranks: Count
     olmoe3_router_metrics: bool
     router_metrics_group_seqs: Count | None
+
+    @property
+    def balances_by_previous_step(self) -> bool:
+        return self.load_balance_counts == "previous_step" and self.load_balance_loss_weight > 0
 
 
 class Reporting(ObjectiveKeys, Data):

@@ -105,7 +105,9 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("num_experts above 1", moe, "megablox sparse_matmul router_z_loss_weight olmoe3_router_metrics"),
         ("dense layers", config.has_dense_layers, "feed_forward_type"),
         ("num_experts above 1", moe, "load_balance_loss_weight load_balance_form load_balance_group_seqs"),
-        ("num_experts above 1", moe, "balancing_recipe router_metrics_group_seqs"),
+        ("num_experts above 1", moe, "balancing_recipe router_metrics_group_seqs load_balance_counts"),
+        ("load_balance_loss_weight", config.load_balance_loss_weight > 0, "load_balance_counts"),
+        ("load_balance_counts=this_step", not config.balances_by_previous_step, "load_balance_group_seqs"),
         ("num_experts above 1", moe, "use_tokamax_gmm"),
         ("expert parallelism", asks_for(config, "expert"), "use_ragged_all_to_all"),
         (

@@ -22,6 +22,7 @@ class StepTotals(NamedTuple):
     layout: Layout
     tokens: Any  # [sequence]: the tokens that are not padding, for all sequences of the step.
     divisor: Any  # The divisor of the cross-entropy, which is usually the number of targets.
+    previous_counts: Any = None  # [routed layer, expert]: the previous step's choices, if the balancing loss uses them.
 
 
 @dataclass(frozen=True)

@@ -17,32 +17,34 @@ class Balancing:
     sequences: int  # The consecutive sequences that are balanced together.
     ranks: int  # Local balancing assigns those in turn to this many groups.
     metric_ranks: int
+    previous_step: bool = False  # Whether the experts' shares of the choices are those of the previous step.
 
     @property
     def sequences_at_once(self) -> int:
         """The sequences that a micro-batch must hold together, as a group's gradient needs all of its choices."""
-        return self.sequences if self.weight else 1
+        return self.sequences if self.weight and not self.previous_step else 1
 
 
 def balancing(config: ObjectiveKeys, layout: Layout) -> Balancing:
     form, batch = config.load_balance_form, layout.global_batch
     sequences = balanced_sequences(config, batch)
     ranks = config.olmo_data_parallel_ranks if form == "olmo_local" else 1
-    within = layout.micro_batch if config.load_balance_loss_weight else batch
+    weight, previous_step = config.load_balance_loss_weight, config.balances_by_previous_step
+    within = layout.micro_batch if weight and not previous_step else batch
     if within % sequences:
         raise InputError(
             f"The {form} balancing loss is over groups of {sequences} sequences, and a micro-batch of "
             f"{layout.micro_batch} would split one. "
-            f"Set load_balance_group_seqs to one of {divisors(layout.micro_batch)}."
+            f"Set load_balance_group_seqs to one of {divisors(layout.micro_batch)}, "
+            "or load_balance_counts=previous_step, which balances the global batch with any accumulation."
         )
     if sequences % ranks:
         raise InputError(f"olmo_data_parallel_ranks={ranks} must divide load_balance_group_seqs, which is {sequences}.")
     metric_sequences = config.router_metrics_group_seqs or batch // config.olmo_data_parallel_ranks
     if not metric_sequences or batch % metric_sequences:
         raise InputError(f"router_metrics_group_seqs must divide the global batch. Use one of {divisors(batch)}.")
-    return Balancing(
-        form, config.load_balance_loss_weight, config.router_z_loss_weight, sequences, ranks, batch // metric_sequences
-    )
+    metric_ranks = batch // metric_sequences
+    return Balancing(form, weight, config.router_z_loss_weight, sequences, ranks, metric_ranks, previous_step)
 
 
 def is_unbalanced(config: Config) -> bool:

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from maxtext.configs.budget import batches, with_batch
+from maxtext.configs.derived import balanced_sequences
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief, note
@@ -19,7 +21,7 @@ from maxtext.planner.page import page
 from maxtext.planner.report import Candidate
 from maxtext.planner.search import Found, search
 from maxtext.planner.shape import Shape
-from maxtext.planner.trainer import check_frozen_models, plan, shape_of_job
+from maxtext.planner.trainer import Plan, check_frozen_models, plan, shape_of_job
 from maxtext.specs import runnable
 from maxtext.specs.hardware import Topology, own_topology, topology
 from maxtext.storage.outputs import check_writable, write_report
@@ -29,6 +31,7 @@ from maxtext.tools.preflight.job import check_files
 from maxtext.tools.preflight.view import VisibleFiles
 
 RANKED, VERIFIED = 10, 3  # The number of layouts that --search lists, and that --verify compiles.
+WORTH_NOTING = 0.99  # The share of the best layout's time below which a faster setting is pointed out.
 
 
 class PlanOptions(NamedTuple):
@@ -62,6 +65,7 @@ def plan_job(settings: list[str], options: PlanOptions) -> None:
         candidates = [
             Candidate(found, _command(settings, changes)) for found, changes in _best(config, shape, target, slices)
         ]
+        _note_previous_step(config, shape, target, slices, candidates[0].plan if candidates else None, conditions)
         if not candidates:
             raise RunError(
                 "No layout fits at this global batch. Use a larger compile_topology, or a global batch "
@@ -71,6 +75,8 @@ def plan_job(settings: list[str], options: PlanOptions) -> None:
         runnable.check(config, target.chip, target.devices * slices, slices)
         candidates = [Candidate(plan(config, shape, target, slices), _command(settings, {}))]
         check_frozen_models(candidates[0].plan)
+        if not candidates[0].fits and (whole := _balanced_at_once(config, target, slices)) > 1:
+            note(f"{_holds_groups(whole)} load_balance_counts=previous_step lets you accumulate smaller ones")
     check_files(candidates[0].plan.config, target.devices * slices, slices, VisibleFiles(), reads_data=False)
     candidates = [candidate._replace(plan=candidate.plan.under(conditions)) for candidate in candidates]
     if options.verify:
@@ -115,6 +121,35 @@ def _best(config: Config, shape: Shape, target: Topology, slices: int) -> list[F
     if refusals and not accepted:
         raise refusals[0]
     return accepted
+
+
+def _note_previous_step(
+    config: Config, shape: Shape, target: Topology, slices: int, best: Plan | None, conditions: Conditions
+) -> None:
+    """Says what load_balance_counts=previous_step would gain. It changes the maths, so the search does not set it."""
+    if (whole := _balanced_at_once(config, target, slices)) == 1 or config.load_balance_form == "olmo_local":
+        return
+    found = search(config.updated({"load_balance_counts": "previous_step"}), shape, target, slices, 1)
+    if found and (not best or found[0].plan.days < WORTH_NOTING * best.days):
+        gain = f"{found[0].plan.under(conditions).days:,.1f} days"
+        gain += f" instead of {best.under(conditions).days:,.1f}" if best else ""
+        note(
+            f"{_holds_groups(whole)} load_balance_counts=previous_step balances the global batch with any "
+            f"accumulation, and its best layout takes {gain}"
+        )
+
+
+def _balanced_at_once(config: Config, target: Topology, slices: int) -> int:
+    """Returns the number of sequences that the balancing loss needs in one micro-batch."""
+    if config.num_experts == 1 or not config.load_balance_loss_weight or config.balances_by_previous_step:
+        return 1
+    devices = target.devices * slices
+    replicas = max(config.ici_diloco_parallelism, 1) * max(config.dcn_diloco_parallelism, 1)
+    return balanced_sequences(config, max(batches(with_batch(config, devices), devices).values()) // replicas)
+
+
+def _holds_groups(sequences: int) -> str:
+    return f"the balancing loss needs {sequences} sequences in one micro-batch."
 
 
 def _command(words: list[str], changes: dict[str, Any]) -> str:

@@ -14,11 +14,12 @@ from jax import Array
 from maxtext.configs.schema import Optimization
 from maxtext.data.batch import Batch
 from maxtext.kernels.in_place_scan import with_scans_in_place
+from maxtext.layers.moe.balancing import expert_counts
 from maxtext.metrics.report import AUX
 from maxtext.models.aux import Aux
 from maxtext.models.transformer import Transformer, partitioned_params, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind, declared
-from maxtext.optimizers import Optimizer, amax_history, clipping_factor, ema, global_norm, spikes
+from maxtext.optimizers import Optimizer, amax_history, clipping_factor, ema, global_norm, load_history, spikes
 from maxtext.optimizers.schedules import learning_rate_schedule
 from maxtext.parallel.rules import vmap_over
 from maxtext.runtime import cores
@@ -42,6 +43,7 @@ def train_step(
 ) -> tuple[TrainState, Sums]:
     """Updates the weights from one batch. `peak_rate` is the optimizer's learning rate, if not the config's."""
     recent = amax_history.recent(state.opt_state)
+    loss = replace(loss, previous_counts=load_history.counts(state.opt_state))
     gradients, stats, aux = summed_gradients(model, loss, state.params | recent, batch, key)
     extras: dict[str, Any] = {"amax": {name: gradients.pop(name) for name in recent}} if recent else {}
     totals = loss.totals(batch)
@@ -68,6 +70,8 @@ def train_step(
     for one in aux.values():
         params |= one.reduction.new_weights(one.values, one.layers, totals, state.params, params, skipped)
     stats[AUX] = {name: replace(one, values=one.reduction.summary(one.values, totals)) for name, one in aux.items()}
+    if loss.previous_counts is not None:
+        opt_state = load_history.recorded(opt_state, expert_counts(aux))
     if loss.skips_empty:  # Momentum and weight decay would move the weights, and a loss of 0 widen the spikes' limit.
         params, opt_state = spikes.undone(~batch.loss_mask.any(), (params, opt_state), (state.params, state.opt_state))
     params |= {name: state.params[name] for name in frozen}

@@ -1,7 +1,8 @@
 """The routers' losses and metrics, from the sums that each layer gives for each sequence.
 
 A balancing loss multiplies an expert's share of choices by its share of probability, over a group of sequences. Groups
-are a setting, so neither the mesh nor accumulation changes the loss.
+are a setting, so neither the mesh nor accumulation changes the loss. With the previous step's shares of choices, the
+loss is linear in this step's probabilities, so each micro-batch adds its part of the global batch's loss by itself.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,10 +15,13 @@ from jax import Array
 from maxtext.configs.schema import Config
 from maxtext.layers.moe.keys import MoeSpec
 from maxtext.layers.statistics import Reduction, StepTotals
+from maxtext.models.aux import Aux
 from maxtext.parallel.rules import vmap_all_gather
 from maxtext.specs.balancing import Balancing
 from maxtext.specs.balancing import balancing as balancing_of
 from maxtext.specs.names import ROUTER_BIAS
+
+ROUTERS = "routers"  # The name under which layers report their `RouterSums`.
 
 
 class RouterSums(NamedTuple):
@@ -49,7 +53,10 @@ class RouterLosses(Reduction):
         assert step.model.moe
         if groups.z_weight:
             total += groups.z_weight * RouterSums.split(rows).z.sum()
-        if groups.weight:
+        if groups.weight and groups.previous_step:
+            terms = previous_step_terms(RouterSums.split(rows), step, groups).sum()
+            total += groups.weight * terms * (step.divisor / balance_divisor(step.tokens, step.divisor, groups))
+        elif groups.weight:
             own = len(tokens)
             if own % groups.sequences:  # These are one data replica's sequences, and a group has other replicas' too.
                 rows, tokens = vmap_all_gather("data", rows, 1), vmap_all_gather("data", tokens, 0)
@@ -59,8 +66,12 @@ class RouterLosses(Reduction):
 
     def summary(self, rows: Array, step: StepTotals) -> dict[str, Array]:
         assert step.model.moe
-        groups = balancing_of(step.config, step.layout)
-        return router_stats(RouterSums.split(rows), step.tokens, step.divisor, step.model.moe, groups)
+        groups, sums = balancing_of(step.config, step.layout), RouterSums.split(rows)
+        stats = router_stats(sums, step.tokens, step.divisor, step.model.moe, groups)
+        if groups.previous_step:
+            terms = previous_step_terms(sums, step, groups)
+            stats["balance"] = terms / balance_divisor(step.tokens, step.divisor, groups)
+        return stats
 
     def record(self, name: str, summary: Mapping[str, Any], layers: Sequence[int], config: Config) -> dict[str, float]:
         by_block = {
@@ -96,8 +107,29 @@ class RouterLosses(Reduction):
 def balance_terms(sums: RouterSums, real: Array, moe: MoeSpec, balancing: Balancing) -> Array:
     """Returns each layer's sum over the groups in these sequences. `real` counts each sequence's real tokens."""
     counts, probabilities = (_by_group(x, balancing) for x in (sums.counts, sums.probabilities))
-    tokens = jnp.maximum(_by_group(real[None, :, None], balancing), 1)
-    layers = len(counts)
+    return _terms(counts, probabilities, _by_group(real[None, :, None], balancing), moe, balancing)
+
+
+def previous_step_terms(sums: RouterSums, step: StepTotals, balancing: Balancing) -> Array:
+    """Returns these sequences' part of each layer's term for the global batch, by the previous step's counts.
+
+    Before the first step the load counts as even, which makes the term a constant.
+    """
+    assert step.model.moe
+    moe, tokens, choices = step.model.moe, step.tokens.sum(), step.previous_counts.sum(1, keepdims=True)
+    shares = jnp.where(choices > 0, step.previous_counts / jnp.maximum(choices, 1), 1 / moe.experts)
+    counts = shares[:, None] * moe.top_k * tokens
+    return _terms(counts, sums.probabilities.sum(1, keepdims=True), tokens, moe, balancing)
+
+
+def expert_counts(aux: Aux) -> Array:
+    """Returns how often a whole step chose each expert, as [routed layer, expert]."""
+    return RouterSums.split(aux[ROUTERS].values).counts.sum(1)
+
+
+def _terms(counts: Array, probabilities: Array, tokens: Array, moe: MoeSpec, balancing: Balancing) -> Array:
+    """Returns each layer's sum over the groups, from their sums [layer, group, expert] and their real tokens."""
+    layers, tokens = len(counts), jnp.maximum(tokens, 1)
     if balancing.form == "huggingface":  # All layers are one pool. Each is given its part of the product.
         return moe.experts * (counts.mean(0) / tokens * probabilities / tokens).sum((1, 2)) / layers
     terms = moe.experts / moe.top_k * counts * probabilities / tokens

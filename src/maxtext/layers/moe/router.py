@@ -10,7 +10,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.kernels.split_matmul import split_matmul
-from maxtext.layers.moe.balancing import RouterLosses, RouterSums
+from maxtext.layers.moe.balancing import ROUTERS, RouterLosses, RouterSums
 from maxtext.layers.moe.keys import MoeSpec, RoutingSpec
 from maxtext.layers.moe.spec import router_of
 from maxtext.layers.part import Output, Route
@@ -82,7 +82,7 @@ def route(model: ModelSpec, moe: MoeSpec, weights: Any, x: Array, context: Conte
         dropped=(real & ~used).sum((1, 2), dtype=jnp.float32),
     )
     value = jnp.where(used, choices, moe.experts), shares * moe.scale
-    return output._replace(value=value, losses={**output.losses, "routers": Statistic(sums.joined(), RouterLosses())})
+    return output._replace(value=value, losses={**output.losses, ROUTERS: Statistic(sums.joined(), RouterLosses())})
 
 
 def float32_matmul(x: Array, kernel: Array, context: Context) -> Array:

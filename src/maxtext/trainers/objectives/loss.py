@@ -82,6 +82,7 @@ class StepLoss:
     layout: Layout  # Of one DiLoCo replica.
     skips_empty: bool = False  # Whether a batch may have no target, and its step must then update nothing.
     frozen_models: Mapping[str, Frozen] = field(default_factory=dict)
+    previous_counts: Array | None = None  # See `StepTotals`.
 
     @cached_property
     def objectives(self) -> list[Objective]:
@@ -91,7 +92,7 @@ class StepLoss:
     def totals(self, batch: Batch) -> StepTotals:
         """Returns the totals of a whole step's batch, from which each micro-batch knows its share of the loss."""
         tokens, divisor = batch.padding_mask.sum(-1).ravel(), jnp.maximum(batch.share.sum(), 1)
-        return StepTotals(self.config, self.spec, self.layout, tokens, divisor)
+        return StepTotals(self.config, self.spec, self.layout, tokens, divisor, self.previous_counts)
 
     def fields(self, batch: Batch) -> tuple[Fields, Fields]:
         """Returns the objectives' fields for a step: the scalars, and those that lead with [micro-batch, sequence]."""

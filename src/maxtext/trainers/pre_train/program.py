@@ -24,6 +24,7 @@ from maxtext.models.transformer import Transformer
 from maxtext.models.weights import Params, declared, initial_values
 from maxtext.optimizers import ema
 from maxtext.optimizers.amax_history import with_amax_history
+from maxtext.optimizers.load_history import with_load_history
 from maxtext.optimizers.schedules import Rates
 from maxtext.parallel.feed import Feed
 from maxtext.parallel.mesh import build_mesh, count_slices
@@ -297,6 +298,8 @@ class Program:
 
     def _optimizer(self, rates: Rates) -> optimizers.Optimizer:
         built = optimizers.build(self.config, self.groups.undecayed, _shardings(self.weights), self.groups, rates)
+        if self.spec.moe and self.config.balances_by_previous_step and (routed := self.spec.owners.get("moe")):
+            built = with_load_history(built, len(routed), self.spec.moe.experts)
         ranges = {name: x.shape for name, x in declared(self._trained_model).items() if name not in self.weights}
         return with_amax_history(built, ranges) if ranges else built
 
