@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,10 +25,16 @@ TABLES = ("embedding", "head")  # [vocab, emb]
 ROWS_AT_ONCE = 4096
 MAX_MTP_LAYERS = 99
 Stored = dict[str, AnyTensor]
+Reader = Callable[[Any], np.ndarray]  # From a slice for each of a weight's dimensions to that part of it.
 
 
 def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, jax.Array]:
     """Returns the weights at `source` in our parametrisation, with the dtypes and shardings of `shapes`."""
+    return _on_devices(readers(source, theirs, ours, shapes), shapes)
+
+
+def readers(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, Reader]:
+    """Checks the files at `source` against the model, and returns a function that reads any part of each weight."""
     stored, whole = stored_tensors(source), huggingface.fields_of(source)
     fields = huggingface.text_model(whole)
     for pattern, own in FAMILIES[fields["model_type"]].published_names.items():
@@ -65,7 +71,7 @@ def load(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]
         unused = "|".join(map(str, range(first + ours.mtp_depth, first + declared)))
         fix = f" (mtp_num_layers={saved} loads them)" if saved > ours.mtp_depth else ""
         _leave_out(stored, rf"model\.layers\.({unused})\.|mtp\.", f"for multi-token prediction{fix}")
-    return _arrays(source, stored, grids, theirs, ours, shapes)
+    return _readers(source, stored, grids, theirs, ours, shapes)
 
 
 def mtp_depth(source: str, theirs: ModelSpec) -> int:
@@ -80,9 +86,12 @@ def _depth(stored: Stored, theirs: ModelSpec, fields: dict[str, Any]) -> int:
 
 def load_plain(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, Any]) -> dict[str, jax.Array]:
     """Returns the weights that `export --plain` wrote, with the dtypes and shardings of `shapes`."""
-    return _arrays(
-        source, stored_tensors(source), {name: plain_location(name) for name in shapes}, theirs, ours, shapes
-    )
+    grids = {name: plain_location(name) for name in shapes}
+    return _on_devices(_readers(source, stored_tensors(source), grids, theirs, ours, shapes), shapes)
+
+
+def _on_devices(by_name: dict[str, Reader], shapes: dict[str, Any]) -> dict[str, jax.Array]:
+    return {name: jax.make_array_from_callback(x.shape, x.sharding, by_name[name]) for name, x in shapes.items()}
 
 
 def _stored_locations(stored: Stored, name: str, template: str, model: ModelSpec, model_type: str) -> np.ndarray:
@@ -121,15 +130,15 @@ def _split_convolutions(stored: Stored, grids: dict[str, np.ndarray], shapes: di
                     stored[name] = Rows(parts, start, stop)
 
 
-def _arrays(
+def _readers(
     source: str,
     stored: Stored,
     grids: dict[str, np.ndarray],
     theirs: ModelSpec,
     ours: ModelSpec,
     shapes: dict[str, Any],
-) -> dict[str, jax.Array]:
-    """Checks the stored tensors against the model, and reads each weight onto its devices."""
+) -> dict[str, Reader]:
+    """Checks the stored tensors against the model, and returns each weight's reader."""
     vocab, changes = min(theirs.vocab_size, ours.vocab_size), conversions(theirs, ours)
     dims = {
         name: (vocab, ours.emb_dim) if name in TABLES else shapes[name].shape[grid.ndim :]
@@ -145,15 +154,13 @@ def _arrays(
     if vocab < ours.vocab_size:
         note(f"the vocabulary grows from {vocab} to {ours.vocab_size}. Each new row starts as the mean of the others")
 
-    def array(name: str, shape: Any) -> jax.Array:
+    def reader(name: str, shape: Any) -> Reader:
         read: Any = partial(_read_shard, stored, grids[name], dims[name])
         if name in TABLES and vocab < ours.vocab_size:
             read = partial(_read_grown_table, stored[grids[name].item().tensor], ours.vocab_size)
-        return jax.make_array_from_callback(
-            shape.shape, shape.sharding, partial(_converted, read, changes[name], shape.dtype)
-        )
+        return partial(_converted, read, changes[name], shape.dtype)
 
-    return {name: array(name, shape) for name, shape in shapes.items()}
+    return {name: reader(name, shape) for name, shape in shapes.items()}
 
 
 def _converted(read: Any, change: Affine, dtype: Any, index: Any) -> np.ndarray:
