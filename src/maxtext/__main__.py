@@ -25,6 +25,7 @@ COMMANDS = {
     "sweep": "train every combination of some settings, and rank the results",
     "compare": "compare runs: their settings, who is ahead, and where they part",
     "average": "write the mean of some checkpoints' weights",
+    "grow": "write a model with more experts or layers that computes the same function",
     "export": "write a run's weights as a Hugging Face folder",
     "generate": "sample text from a model's weights",
 }

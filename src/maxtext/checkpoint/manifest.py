@@ -33,7 +33,7 @@ def describe(config: Config, data: dict[str, Any], global_batch: int, origin: Fi
         "origin": {name: zlib.crc32(content) for name, content in (origin or {}).items()},
         "metrics_file": config.metrics_file and str(user_path(config.metrics_file).absolute()),
         "plugins": [kind.record for kind in plugin_keys.in_use(config)],
-        # The trainer fills in the next three, and `maxtext average` the last.
+        # The trainer fills in the next three, and `maxtext average` or `grow` the last.
         "sources": None,
         "evaluations": {},
         "tokenizer": None,
@@ -61,7 +61,7 @@ class Checkpoint:
     sources: list[dict[str, Any]] | None = None  # The files of each source of the data.
     metrics_file: str = ""  # As an absolute path.
     evaluations: dict[str, str] = field(default_factory=dict)  # The fingerprint of each that the run scores.
-    mean_of: list[str] = field(default_factory=list)  # If `maxtext average` wrote it: the checkpoints.
+    mean_of: list[str] = field(default_factory=list)  # If `maxtext average` or `grow` wrote it: their sources.
     tokenizer: str | None = None  # The fingerprint of the one that made the ids, or "" if nothing tells.
     # How the run behaved for keys that its release lacked. They are at auto in `config`.
     implied_settings: dict[str, Any] = field(default_factory=dict)

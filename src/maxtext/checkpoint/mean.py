@@ -1,26 +1,20 @@
 """Writes the mean of checkpoints' weights as a checkpoint, a block at a time."""
 
-import json
 import statistics
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import tensorstore as ts
 
-from maxtext.checkpoint import checksums, manifest, origin
-from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks, kvstore
-from maxtext.checkpoint.manifest import CURSOR, MANIFEST, Checkpoint
+from maxtext.checkpoint import checksums, manifest
+from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks
+from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.restoring import weight_arrays
-from maxtext.checkpoint.steps import COMMIT, Steps
-from maxtext.errors import InputError, RunError, cause, is_retryable
-from maxtext.storage import access
-from maxtext.storage.atomic import write_file
+from maxtext.checkpoint.weights_only import BLOCK_ELEMENTS, ArrayWriter, step_number, write_step
+from maxtext.errors import InputError
 from maxtext.storage.lease import Lease
 
-BLOCK_ELEMENTS = 2**22
 MIN_CORRELATION = 0.2  # Weights from two random starts have about 0, however alike their training was.
 
 
@@ -29,7 +23,6 @@ def write_mean(lease: Lease, sources: Sequence[Checkpoint]) -> Path:
 
     The new checkpoint has the step number and the settings of the latest source.
     """
-    out = lease.run
     arrays = [Arrays(each.path, manifest.checksums(each.path)) for each in sources]
     shapes = [{name: each.open(full).shape for name, full in weight_arrays(each).items()} for each in arrays]
     for each, own in zip(arrays, shapes, strict=True):
@@ -40,34 +33,9 @@ def write_mean(lease: Lease, sources: Sequence[Checkpoint]) -> Path:
                 )
     for other in arrays[1:]:
         _check_related(arrays[0], other)
-    latest = max(sources, key=_step)
-    lease.check()
-    steps = Steps(out / "checkpoints")
-    steps.sweep()
-    if (folder_name := steps.begin(_step(latest))) is None:
-        raise InputError(f"Another job is writing {out}. Stop it, or give another OUT.")
-    temporary, array_checksums = steps.folder / folder_name, {}
-    try:
-        for name in shapes[0]:
-            lease.check()
-            array_checksums[f"params.{name}"] = _mean(arrays, name, temporary / "items" / f"params.{name}")
-        described = manifest.verified(latest.path)
-        described |= {"metrics_file": ""}
-        described |= {"mean_of": [str(each.path) for each in sources], "evaluations": {}}
-        described["settings"] |= {"run_name": out.name, "metrics_file": ""}
-        files = {f"{origin.FOLDER}/{name}": content for name, content in latest.origin.items()}
-        files |= {"items/_METADATA": _orbax_metadata(array_checksums), f"items/{COMMIT}": b"", CURSOR: b"{}"}
-        for name, content in (files | {MANIFEST: manifest.sealed(described, array_checksums, {})}).items():
-            write_file(temporary / name, content)
-        if steps.in_place:  # With no lock, a job that lost the lease can have written here before it noticed.
-            _read_back(Arrays(temporary, array_checksums))
-        lease.check()
-        steps.commit(_step(latest))
-    finally:
-        with suppress(Exception):
-            lease.check()  # Otherwise the temporary folder is now the other job's.
-            steps.sweep()
-    return steps.folder / str(_step(latest))
+    latest, paths = max(sources, key=lambda each: step_number(each.path)), [str(each.path) for each in sources]
+    weights = {name: partial(_mean, arrays, name) for name in shapes[0]}
+    return write_step(lease, step_number(latest.path), manifest.verified(latest.path), latest.origin, paths, weights)
 
 
 def _check_related(first: Arrays, other: Arrays) -> None:
@@ -94,28 +62,13 @@ def _check_related(first: Arrays, other: Arrays) -> None:
         )
 
 
-def _read_back(written: Arrays) -> None:
-    for name, expected in written.checksums.items():
-        store, found = written.open(name), 0
-        for index in blocks(store.shape, block_lengths(store, BLOCK_ELEMENTS, range(store.ndim))):
-            found += checksums.of_block(written.read(store[index])[0], [part.start for part in index], store.shape)
-        if found % checksums.MODULUS != expected:
-            raise RunError(f"Another job has written to {written.path} too. Run one, or give another OUT.")
-
-
-def _step(saved: Checkpoint) -> int:
-    return int(saved.path.name) if saved.path.name.isdecimal() else 0
-
-
 def _mean(sources: Sequence[Arrays], weight: str, folder: Path) -> int:
     """Writes the mean of one weight and returns its checksum. Only one source's block is in memory at a time."""
     names = [weight_arrays(each)[weight] for each in sources]
     stores = [each.open(name) for each, name in zip(sources, names, strict=True)]
-    shape, read, written = stores[0].shape, [0] * len(sources), 0
+    shape, read = stores[0].shape, [0] * len(sources)
     block_shape = block_lengths(stores[0], BLOCK_ELEMENTS, range(len(shape)))
-    metadata = {"shape": shape, "chunks": block_shape, "dtype": "<f4", "compressor": {"id": "zstd", "level": 1}}
-    spec = {"driver": "zarr", "kvstore": kvstore(folder), "metadata": metadata, "store_data_equal_to_fill_value": True}
-    target = _writing(folder, lambda: ts.open(spec, create=True, open=True).result())
+    target = ArrayWriter(folder, shape, block_shape)
     for index in blocks(shape, block_shape):
         starts, total = [part.start for part in index], np.zeros([part.stop - part.start for part in index])
         for number, (source, store) in enumerate(zip(sources, stores, strict=True)):
@@ -123,29 +76,7 @@ def _mean(sources: Sequence[Arrays], weight: str, folder: Path) -> int:
             read[number] += checksums.of_block(block, starts, shape)
             total += block
         total /= len(sources)
-        mean = total.astype(np.float32)
-        written += checksums.of_block(mean, starts, shape)
-        _writing(folder, lambda: target[index].write(mean).result())  # noqa: B023
+        target.write(index, total)
     for source, name, found in zip(sources, names, read, strict=True):
         source.verify(name, found % checksums.MODULUS)
-    return written % checksums.MODULUS
-
-
-def _writing(folder: Path, action: Any) -> Any:
-    def attempt() -> Any:
-        try:
-            return action()
-        except ValueError as error:  # TensorStore's, whatever went wrong.
-            if is_retryable(error):
-                raise
-            raise RunError(f"Writing {folder} failed: {cause(error)}. Nothing was kept.") from error
-
-    return access.with_retries(folder, attempt)
-
-
-def _orbax_metadata(names: Any) -> bytes:
-    """Returns the file in which Orbax lists a checkpoint's arrays."""
-    value = {"value_type": "np.ndarray", "skip_deserialize": False}
-    tree = {str((x,)): {"key_metadata": [{"key": x, "key_type": 2}], "value_metadata": value} for x in names}
-    form = {"use_ocdbt": False, "use_zarr3": False, "store_array_data_equal_to_fill_value": True}
-    return json.dumps({"tree_metadata": tree, **form}).encode()
+    return target.checksum

@@ -83,7 +83,8 @@ def for_resume(path: Path, config: Config) -> Checkpoint:
     saved = manifest.read(path, config.plugins)
     if saved.mean_of:
         raise InputError(
-            f"{path} is an average, with no optimizer's state. Give it to a new run as load_parameters_path instead."
+            f"{path} is an average or a grown model, with no optimizer's state. "
+            "Give it to a new run as load_parameters_path instead."
         )
     saved.check_plugins("optimizer", "schedule")
     _ = saved.origin  # If it is damaged, an earlier step serves.
@@ -152,6 +153,32 @@ def check_branch(own: Checkpoint, config: Config) -> None:
         )
 
 
+def check_start(start: record.StartingPoint, config: Config) -> None:
+    """Refuses weights with other numbers of experts or layers than the job's, before anything is compiled."""
+    if start.kind == "load_parameters_path" and record.is_hugging_face(start.source):
+        hugging_face_config(start.source, config)
+    elif start.kind != "own" and start.saved:
+        _check_same_size(start.saved.path, start.saved.config, config, "Use those values")
+
+
+def _check_same_size(source: object, theirs: Config, ours: Config, fix: str) -> None:
+    """Refuses more experts, or other layers, with the command that makes them. override_model_config cannot."""
+    keys = ("num_experts", "num_experts_per_tok", "base_num_decoder_layers")
+    if theirs.emb_dim != ours.emb_dim or ours.num_experts < theirs.num_experts:
+        return  # That is another model altogether.
+    changed = keys[:2] if ours.num_experts > theirs.num_experts else ()
+    words = [f"{key}={getattr(ours, key)}" for key in changed]
+    if ours.num_decoder_layers > theirs.num_decoder_layers:
+        words.append(f"{keys[2]}={ours.base_num_decoder_layers}")
+    elif ours.num_decoder_layers < theirs.num_decoder_layers:
+        words.append(f"--keep-layers 0-{ours.num_decoder_layers - 1}")
+    if words:
+        raise InputError(
+            f"{source} holds another architecture: {manifest.differences(MODEL_KEYS, theirs, ours)}. {fix}, or run "
+            f"`maxtext grow {source} OUT {' '.join(words)}` and give OUT as load_parameters_path."
+        )
+
+
 def _is_export(source: str) -> bool:
     """Returns whether a path holds a Hugging Face model or a plain export, which have only weights."""
     return record.is_hugging_face(source) or bool(hub.locate(source, PLAIN_CONFIG))
@@ -159,6 +186,7 @@ def _is_export(source: str) -> bool:
 
 def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: str, any_vocab: bool = False) -> None:
     """Refuses weights of another architecture. `any_vocab` says that their reader can resize the vocabulary."""
+    _check_same_size(source, theirs, ours, fix)
     if architecture(model_spec(theirs)) != architecture(model_spec(ours)) and not ours.override_model_config:
         resized = theirs.updated({"vocab_size": ours.vocab_size}) if any_vocab else theirs
         other = ", or add override_model_config=true if the change is meant"

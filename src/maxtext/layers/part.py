@@ -114,6 +114,19 @@ class Part:
         """Returns the `RopeSpec` of each rotation that `forward` reads from `Context.rotations`."""
         return ()
 
+    def neutral_weights(self) -> Mapping[str, float] | None:
+        """Returns the values of some weights with which the part leaves the residual stream as it is, if there are any.
+
+        `maxtext grow` gives them to a new layer. The default is zeros in the projections back to the model's width.
+        """
+        outputs = {
+            name.removesuffix(entry.suffix)
+            for name, entry in self.entries.items()
+            if isinstance(entry, Projection) and entry.role in ("out_proj", "mlpwo") and "embed" in [*entry.sizes][1:]
+        }
+        zeros = {name: 0.0 for name in self.entries if name.rpartition(".")[0] in outputs}
+        return zeros if zeros and self.is_branch else None
+
     # Its kernels.
 
     def tuned(self, tuning: Tuning, request: KernelRequest) -> Tuning:
@@ -245,6 +258,10 @@ class Residual(Part):
     def finish(self, weights: Any, stream: Any, context: Any) -> Any:
         """Reduces the stream to the final norm's input, [sequence, token, emb]."""
         return stream
+
+    def neutral_weights(self) -> Mapping[str, float] | None:
+        """Returns the values with which the scheme leaves the stream as it is if its branch gives zeros, if any."""
+        return None
 
     def stream_width(self) -> float:
         """Returns a token's number of elements in the stream, for the planner."""

@@ -19,7 +19,7 @@ ARCHITECTURE_KEYS = sorted(config_json.MODEL_KEYS - Routing.model_fields.keys())
 
 def average(destination: str, sources: Sequence[str], last: int) -> None:
     """Writes to `destination` the mean of the `last` checkpoints of each source."""
-    out = _empty_folder(destination)
+    out = empty_folder(destination)
     paths = [path for source in sources for path in _steps(source, last)]
     try:
         _average(out, [manifest.read(path) for path in _distinct(paths)])
@@ -43,20 +43,20 @@ def _average(out: Path, sources: Sequence[Checkpoint]) -> None:
 
     writer_lease = lease.Lease(out, remedy="give another OUT")
     try:
-        _empty_folder(str(out))  # Again, as another command can have finished in the meantime.
+        empty_folder(str(out))  # Again, as another command can have finished in the meantime.
         written = write_mean(writer_lease, sources)
     finally:
         writer_lease.remove()
     print(f"Wrote {written}, the mean of:", *(each.path for each in sources), sep="\n  ")
 
 
-def _empty_folder(name: str) -> Path:
+def empty_folder(name: str, order: str = "OUT comes first") -> Path:
     """Returns the output folder, which must be new or empty. The leftovers of a killed attempt do not count."""
     out = resolve_parents(user_path(name)).absolute()
     others = [path for path in access.children(out) if not path.name.startswith(temporary.PREFIX)]
     others = [path for path in others if path.name not in ("checkpoints", lease.LOCK, lease.LEASE)]
     if access.is_file(out) or others or not steps.holds_only_temporary_folders(out / "checkpoints"):
-        raise InputError(f"{name} exists and is not an empty folder. OUT comes first: give a new one.")
+        raise InputError(f"{name} exists and is not an empty folder. {order}: give a new one.")
     return out
 
 

@@ -54,6 +54,9 @@ class GatedResidual(Residual):
 
         return forward.finish(weights, stream, self.sizes.streams, context)
 
+    def neutral_weights(self) -> Mapping[str, float]:
+        return {}
+
     def cache(self, length: int) -> Mapping[str, Buffer]:
         return {}
 

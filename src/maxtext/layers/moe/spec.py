@@ -152,6 +152,13 @@ class MixtureOfExperts(FeedForward):
             return None
         return own_cache(router_of(self.model, self.moe), length)
 
+    def neutral_weights(self) -> Mapping[str, float]:
+        if self.moe.beside_mlp:
+            return {"shared_norm.scale": 0.0, "routed_out_norm.scale": 0.0}
+        # Of two projections in a row only the last is zero, or neither would get a gradient.
+        last = "latent_up." if self.moe.latent_dim else "experts.down_"
+        return {name: 0.0 for name in self.entries if name.startswith((last, "shared.down."))}
+
     def shares(self) -> Mapping[str, Buffer]:
         return router_of(self.model, self.moe).shares()
 

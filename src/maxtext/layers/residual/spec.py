@@ -14,6 +14,9 @@ class PlainResidual(Residual):
     def forward(self, weights: Any, stream: Any, branch: Callable[[Any], Any], context: Any) -> Any:  # type: ignore[override]
         return stream + branch(stream)
 
+    def neutral_weights(self) -> Mapping[str, float]:
+        return {}
+
     def cache(self, length: int) -> Mapping[str, Buffer]:
         return {}
 
@@ -50,6 +53,9 @@ class LayerScalar(Part):
 
         factor = jax.lax.stop_gradient(weights.factor[...])
         return jax.tree.map(lambda stream: (stream * factor).astype(stream.dtype), x)
+
+    def neutral_weights(self) -> Mapping[str, float]:
+        return {"factor": 1.0}
 
     def cache(self, length: int) -> Mapping[str, Buffer]:
         return {}

@@ -93,6 +93,7 @@ def _resolve_config(config: Config, devices: int) -> tuple[Config, StartingPoint
     config = schedule.resolve(config, devices, start)
     with peers.synchronized_errors():
         if start:
+            suitability.check_start(start, config)
             tokenization.check_training(config, start)
             tokenization.check_frozen_models(config, start)
         if start and start.kind == "load_parameters_path" and config.load_optimizer_state:

@@ -1,0 +1,1 @@
+"""`maxtext grow`, which makes a larger model that computes the same function."""
