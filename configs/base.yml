@@ -414,6 +414,9 @@ learning_rate_multipliers: {}       # Such patterns, each with a factor on its w
 trainable_parameters_mask: []       # Such patterns. If there are any, the weights that match none are frozen.
 weight_patterns_version: 2          # How those three keys match. An older run keeps 1: see docs/optimizers.md.
 clip_frozen_gradients: true         # Frozen weights' gradients count in the norm. false does not compute them.
+lora_rank: 0                        # Above 0: the weights are frozen, and only LoRA adapters of this rank train.
+lora_alpha: auto                    # An adapter's product is multiplied by lora_alpha / lora_rank. auto is lora_rank.
+lora_module_path: []                # Patterns as in adamw_mask: the projections and experts to adapt. [] is all.
 ema_decay: 0.0                      # Above 0: evaluations and exports use a bias-corrected moving average of the weights.
 mu_dtype: ""                        # Adam's first moment. Empty is weight_dtype.
 gradient_clipping_threshold: 1.0    # Global L2 norm. 0 is none.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs transformers and llama.cpp, which read our exports, into FOLDER. llama.cpp needs micromamba.
+# Installs transformers, PEFT and llama.cpp, which read our exports, into FOLDER. llama.cpp needs micromamba.
 # Usage: end_to_end/install_readers.sh FOLDER. Then: source FOLDER/readers.env
 set -euo pipefail
 readers=$(realpath -m "${1:?give a folder}")
@@ -13,7 +13,7 @@ if [[ ! -e $torch_python ]]; then
   "$python" -m venv "$readers/torch"
 fi
 install=("$torch_python" -m pip install --quiet --disable-pip-version-check --no-compile)
-"${install[@]}" torch==2.13.0 'transformers==5.27.*' gguf==0.19.0 sentencepiece
+"${install[@]}" torch==2.13.0 'transformers==5.27.*' peft==0.22.0 gguf==0.19.0 sentencepiece
 "${install[@]}" --no-deps ai2-olmo-core==3.0.0
 printf 'export TORCH_PYTHON=%q\n' "$torch_python" > "$readers/readers.env"
 

@@ -39,9 +39,15 @@ def main(argv: Sequence[Any]) -> None:
         action="store_true",
         help="use our own names and config, for a model that no Hugging Face class computes",
     )
+    parser.add_key(
+        "adapters",
+        choices=("merge", "peft", "none"),
+        default="merge",
+        help="merge a LoRA run's adapters (default), write only them for PEFT, or write the model without them",
+    )
     options = parser.parse(argv)
     shard_size = _size_in_bytes(options.shard_size)
-    export(options.source, options.out, options.dtype, shard_size, options.tokenizer, options.plain)
+    export(options.source, options.out, options.dtype, shard_size, options.tokenizer, options.plain, options.adapters)
 
 
 def _size_in_bytes(text: str) -> int:

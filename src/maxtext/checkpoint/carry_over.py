@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from maxtext.checkpoint import manifest
 from maxtext.configs import checks
-from maxtext.configs.schema import Config
+from maxtext.configs.schema import Config, Lora
 from maxtext.layers.stacks import all_weights
 from maxtext.specs.groups import frozen_weights
+from maxtext.specs.lora import same_adapters
 from maxtext.specs.model import model_spec
 
 REPLICA_KEYS = ("ici_diloco_parallelism", "dcn_diloco_parallelism")
@@ -28,8 +29,10 @@ def keys_in_the_way(theirs: Config, ours: Config) -> str:
     keys = ["opt_type", "enable_diloco", "mtp_num_layers"]
     if ours.opt_type == "muon" and ours.num_experts > 1:
         keys.append("muon_include_routers")
+    if not same_adapters(model_spec(theirs), model_spec(ours)):
+        keys += Lora.model_fields
     # A weight that was frozen has no moments, and the count that corrects their bias is one for all weights.
-    if frozen_weights(theirs, model_spec(theirs)) - frozen_weights(ours, model_spec(ours)):
+    elif frozen_weights(theirs, model_spec(theirs)) - frozen_weights(ours, model_spec(ours)):
         keys.append("trainable_parameters_mask")
     before, now = ([getattr(config, key) for key in REPLICA_KEYS] for config in (theirs, ours))
     if -1 not in before + now and math.prod(before) != math.prod(now):

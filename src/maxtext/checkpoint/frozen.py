@@ -30,6 +30,7 @@ ARITHMETIC = ("dtype", "logits_dot_in_fp32", "matmul_precision", "plugins")  # T
 UNTRAINED = {
     "opt_type": "sgd",
     "mtp_num_layers": 0,
+    "lora_rank": 0,  # Any adapters are merged as it loads.
     "indexer_loss_scaling_factor": 0,
     "remat_policy": "none",
     "quantization": "",

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from maxtext.checkpoint import checksums, manifest
+from maxtext.checkpoint.adapters import Adapter
 from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.restoring import weight_arrays
@@ -21,7 +22,7 @@ MIN_CORRELATION = 0.2  # Weights from two random starts have about 0, however al
 def write_mean(lease: Lease, sources: Sequence[Checkpoint]) -> Path:
     """Writes the sources' mean weights in float32 into the leased run, and returns the new step's folder.
 
-    The new checkpoint has the step number and the settings of the latest source.
+    The new checkpoint has the step number and the settings of the latest source. LoRA adapters are merged first.
     """
     arrays = [Arrays(each.path, manifest.checksums(each.path)) for each in sources]
     shapes = [{name: each.open(full).shape for name, full in weight_arrays(each).items()} for each in arrays]
@@ -66,6 +67,7 @@ def _mean(sources: Sequence[Arrays], weight: str, folder: Path) -> int:
     """Writes the mean of one weight and returns its checksum. Only one source's block is in memory at a time."""
     names = [weight_arrays(each)[weight] for each in sources]
     stores = [each.open(name) for each, name in zip(sources, names, strict=True)]
+    adapters = [Adapter(each, name) for each, name in zip(sources, names, strict=True)]
     shape, read = stores[0].shape, [0] * len(sources)
     block_shape = block_lengths(stores[0], BLOCK_ELEMENTS, range(len(shape)))
     target = ArrayWriter(folder, shape, block_shape)
@@ -74,7 +76,7 @@ def _mean(sources: Sequence[Arrays], weight: str, folder: Path) -> int:
         for number, (source, store) in enumerate(zip(sources, stores, strict=True)):
             (block,) = source.read(store[index])
             read[number] += checksums.of_block(block, starts, shape)
-            total += block
+            total += adapters[number].merged(block, index)
         total /= len(sources)
         target.write(index, total)
     for source, name, found in zip(sources, names, read, strict=True):

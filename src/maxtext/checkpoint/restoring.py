@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
-from maxtext.checkpoint import checksums, manifest
+from maxtext.checkpoint import adapters, checksums, manifest
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.errors import InputError
 from maxtext.parallel import broadcast
 from maxtext.runtime import peers
+from maxtext.specs.lora import is_adapter
 
 AVERAGED = "eval_params."  # The weights to evaluate and export, where those are not the `params.`.
 HISTORY = "history."  # Recent statistics, all 0 at first. A run can do without those that a checkpoint lacks.
@@ -47,10 +48,14 @@ def restore_named(path: Path, wanted: dict[str, Any]) -> dict[str, jax.Array]:
 
 
 def restore_weights(path: Path, shapes: dict[str, Any]) -> dict[str, Any]:
-    """Reads the weights to evaluate, export or start a new run from: the averaged ones, if the step has any."""
+    """Reads the weights to evaluate, export or start a new run from: the averaged ones, if the step has any.
+
+    LoRA adapters that `shapes` has no place for are merged into their matrices.
+    """
     with peers.synchronized_errors():
-        prefix = weights_prefix(Arrays(path))
-    return restore(path, shapes, prefix)
+        prefix = weights_prefix(arrays := Arrays(path))
+        to_merge = adapters.shapes_to_merge(arrays, prefix, shapes)
+    return adapters.merged(restore(path, shapes | to_merge, prefix), shapes)
 
 
 def weights_prefix(arrays: Arrays) -> str:
@@ -58,9 +63,12 @@ def weights_prefix(arrays: Arrays) -> str:
 
 
 def weight_arrays(arrays: Arrays) -> dict[str, str]:
-    """Returns the name of the stored array for each weight that `restore_weights` reads."""
-    prefix = weights_prefix(arrays)
-    return {name.removeprefix(prefix): name for name in sorted(arrays.names) if name.startswith(prefix)}
+    """Returns the name of the stored array for each weight that `restore_weights` reads.
+
+    LoRA adapters are not listed. Whoever reads these arrays must add them, with `adapters.Adapter`.
+    """
+    prefix, names = weights_prefix(arrays), (name for name in sorted(arrays.names) if not is_adapter(name))
+    return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
 
 
 def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:

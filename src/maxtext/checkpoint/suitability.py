@@ -8,9 +8,10 @@ from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs import files, huggingface, pyconfig
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import Setting
-from maxtext.configs.schema import Architecture, Config
+from maxtext.configs.schema import Architecture, Config, Lora
 from maxtext.convert.huggingface.config_json import MUP_KEYS, PLAIN_CONFIG
 from maxtext.errors import InputError, accessing
+from maxtext.specs import lora
 from maxtext.specs.conversion import architecture
 from maxtext.specs.groups import frozen_weights
 from maxtext.specs.model import model_spec
@@ -146,6 +147,15 @@ def check_name_is_free(config: Config) -> None:
         )
 
 
+def check_random_start(config: Config) -> None:
+    """Refuses a job that cannot start from random weights."""
+    if config.lora_rank:
+        raise InputError(
+            f"lora_rank={config.lora_rank} freezes the model's weights, and this job would start from random ones. "
+            "Set load_parameters_path to a trained model, or lora_rank=0 to train all weights."
+        )
+
+
 def check_branch(own: Checkpoint, config: Config) -> None:
     if config.anneal_tokens and not own.config.anneal_tokens:
         raise InputError(
@@ -205,7 +215,9 @@ def _check_same_model(saved: Checkpoint, config: Config) -> None:
         stored.append("muon_include_routers")
     if config.schedule_free:
         stored.append("adam_b1")  # The average is computed from the weights with it.
-    if frozen_weights(saved.config, theirs) != frozen_weights(config, ours):
+    if not lora.same_adapters(theirs, ours):
+        stored += Lora.model_fields
+    elif frozen_weights(saved.config, theirs) != frozen_weights(config, ours):
         stored.append("trainable_parameters_mask")
     same = architecture(theirs) == architecture(ours) and theirs.scales == ours.scales
     if not same or manifest.differences(stored, saved.config, config):

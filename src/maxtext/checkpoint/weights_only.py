@@ -14,6 +14,7 @@ from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks, kvstore
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST
 from maxtext.checkpoint.steps import COMMIT, Steps
 from maxtext.errors import InputError, RunError, cause, is_retryable
+from maxtext.specs.lora import WITHOUT_ADAPTERS
 from maxtext.storage import access
 from maxtext.storage.atomic import write_file
 from maxtext.storage.lease import Lease
@@ -60,6 +61,7 @@ def write_step(
     """Writes one checkpoint into the leased run, and returns its folder.
 
     `described` is its manifest. Each function of `weights` writes that weight to a folder, and returns its checksum.
+    They must merge any LoRA adapters, as the new checkpoint has none.
     """
     out = lease.run
     lease.check()
@@ -73,7 +75,7 @@ def write_step(
             lease.check()
             array_checksums[f"params.{name}"] = write(temporary / "items" / f"params.{name}")
         described = described | {"metrics_file": "", "mean_of": list(made_from), "evaluations": {}}
-        described["settings"] = described["settings"] | {"run_name": out.name, "metrics_file": ""}
+        described["settings"] = described["settings"] | {"run_name": out.name, "metrics_file": ""} | WITHOUT_ADAPTERS
         files = {f"{origin.FOLDER}/{name}": content for name, content in origin_files.items()}
         files |= {"items/_METADATA": _orbax_metadata(array_checksums), f"items/{COMMIT}": b"", CURSOR: b"{}"}
         for name, content in (files | {MANIFEST: manifest.sealed(described, array_checksums, {})}).items():

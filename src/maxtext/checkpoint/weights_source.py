@@ -11,7 +11,7 @@ from maxtext.checkpoint import manifest, record
 from maxtext.checkpoint.record import Record
 from maxtext.configs import files, presets, pyconfig
 from maxtext.configs.files import Setting, Settings, is_set
-from maxtext.configs.schema import Architecture, Chat, Config, Tokenization
+from maxtext.configs.schema import Architecture, Chat, Config, Lora, Tokenization
 from maxtext.convert.huggingface import config_json
 from maxtext.errors import InputError, note
 from maxtext.storage import access, hub
@@ -84,6 +84,7 @@ def _inherited(run: Record, given: Settings, beside: Path) -> Settings:
     if not pyconfig.peek("plugins", given):
         run.saved.check_plugins()
     keys = config_json.MODEL_KEYS | ARITHMETIC | _tokenizer_keys(run.config, given) | _held_out_keys(run.config, given)
+    keys |= Lora.model_fields.keys() if run.config.lora_rank and "lora_rank" not in given else set()
     if not any(used["category"] in (*registry.IN_THE_MODEL, "data_format") for used in run.saved.plugins):
         keys -= {"plugin_options"}  # They belong to plug-ins that only training loads, such as a schedule.
     if pyconfig.peek("apply_chat_template", given):

@@ -250,6 +250,22 @@ def _parameter_groups(config: Config) -> str | None:
     return None
 
 
+@rule
+def _lora(config: Config) -> str | None:
+    if not config.lora_rank:
+        return None
+    if config.lora_alpha == 0:
+        return "lora_alpha=0 would leave the adapters without effect. Give a value above 0, or auto for lora_rank."
+    conflicts = {
+        "trainable_parameters_mask. lora_module_path chooses the adapted matrices": config.trainable_parameters_mask,
+        "use_qk_clip=true, which scales the frozen queries and keys": config.use_qk_clip,
+        "enable_diloco=true, whose outer step cannot freeze weights": config.enable_diloco,
+        "parametrization=mup, which has no rules for adapters": config.parametrization == "mup",
+    }
+    found = (conflict for conflict, is_set in conflicts.items() if is_set)
+    return "\n".join(f"lora_rank={config.lora_rank} cannot be used with {each}. Remove one." for each in found)
+
+
 def optimizer_files() -> dict[str, Path]:
     """Returns the optimizer modules by name. A file that is added to optimizers/ can be an opt_type."""
     folder = Path(__file__).parents[1] / "optimizers"  # Listed, not imported: importing it would load JAX.

@@ -207,9 +207,11 @@ refused:
     dcn_autoregressive_parallelism=1 dcn_context_autoregressive_parallelism=1 dcn_context_usp_ulysses_parallelism=1
     dcn_sequence_parallelism=1 ici_autoregressive_parallelism=1 ici_context_autoregressive_parallelism=1
     ici_context_usp_ulysses_parallelism=1 ici_sequence_parallelism=1
+  LoRA has the keys lora_rank, lora_alpha and lora_module_path, and loads adapters only with their run: >
+    hf_lora_adapter_path lora lora_input_adapters_path
   this way of training is not supported: >
-    activations_in_float32=false dense_init_scale=1.0 dpo dropout_rate=0.0 hf_lora_adapter_path lora
-    lora_input_adapters_path model_call_mode param_update_stochastic_rounding=false
+    activations_in_float32=false dense_init_scale=1.0 dpo dropout_rate=0.0
+    model_call_mode param_update_stochastic_rounding=false
     target_eval_loss=0.0 training_objective=causal_lm use_audio=false use_chat_template=false
     use_dpo=false use_grpo use_multimodal=false
   this form of routing or of experts is not supported: >

@@ -129,7 +129,13 @@ class Architecture(
     extra_sublayers: tuple[Name, ...]
 
 
-class Model(Architecture, IndexerLossKeys, Routing, Plugins):
+class Lora(Group):
+    lora_rank: Annotated[Natural, Field(le=2**16)]
+    lora_alpha: NonNegative | None
+    lora_module_path: tuple[str, ...]
+
+
+class Model(Architecture, IndexerLossKeys, Routing, Lora, Plugins):
     model_name: str
     override_model_config: bool
     planning_only: str

@@ -40,6 +40,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("anneal_tokens", annealing, "anneal_final_learning_rate"),
         ("parametrization=mup", config.parametrization == "mup", with_prefix("mup_")),
         ("trainable_parameters_mask", bool(config.trainable_parameters_mask), "clip_frozen_gradients"),
+        ("lora_rank", config.lora_rank > 0, "lora_alpha lora_module_path"),
         ("patterns of weights", bool(patterns), "weight_patterns_version"),
         ("random first weights", not loaded, "init_std init_cutoff"),
         ("warmup_tokens=none", config.warmup_tokens is None, "warmup_steps_fraction"),

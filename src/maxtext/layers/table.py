@@ -17,6 +17,7 @@ TRUNCATED_STD = (
 # The names by which remat policies know the outputs of projections.
 ROLES = ("query_proj", "key_proj", "value_proj", "out_proj", "mlpwi_0", "mlpwi_1", "mlpwo")
 TENSOR_PARALLEL = ("mlp", "heads", "vocab")  # The dimensions of a matrix that the tensor axes split.
+LORA_RANK = "lora_rank"  # The dimension between the two factors of a LoRA adapter.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Init:
     cutoff: float = 0.0  # In units of std, which is the spread before the cut.
     log_of_uniform: tuple[float, float] | None = None
     softplus_between: tuple[float, ...] = ()  # The logarithm of its softplus is uniform between those of two numbers.
+    uniform_within: float = 0.0  # The largest magnitude of a uniform distribution about 0.
 
     def draw(self, key: Any, shape: tuple[int, ...]) -> Any:
         import jax  # Only now, as planning reads this file.
@@ -37,6 +39,8 @@ class Init:
         if self.softplus_between:
             logarithm = jax.random.uniform(key, shape, "float32", *map(math.log, self.softplus_between))
             return jax.numpy.log(jax.numpy.expm1(jax.numpy.exp(logarithm)))
+        if self.uniform_within:
+            return jax.random.uniform(key, shape, "float32", -self.uniform_within, self.uniform_within)
         if not self.std:
             return jax.numpy.full(shape, self.mean)
         if self.cutoff:

@@ -1,11 +1,14 @@
 """A projection, with or without a bias."""
 
+from typing import Any
+
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.kernels.projection import ProjectionWeight, project_all
 from maxtext.layers.table import Init
+from maxtext.models.adapters import Adapted
 from maxtext.models.context import Context
 from maxtext.models.weights import declare
 from maxtext.specs.model import ModelSpec
@@ -15,7 +18,7 @@ class Linear(nnx.Module):
     def __init__(self, spec: ModelSpec, role: str, init: Init, bias: bool = False, **sizes: int) -> None:
         """Declares a matrix of `sizes`, input first. Remat policies know its output by the name `role`."""
         self.role = role
-        self.kernel = declare(spec, init, **sizes)
+        self.kernel: nnx.Param[Any] | Adapted = declare(spec, init, **sizes)
         if bias:
             self.bias = declare(spec, Init(), channel=self.kernel.shape[1])
         if spec.delayed_scaling:
@@ -30,9 +33,12 @@ def project_together(x: Array, context: Context, *linears: Linear) -> list[Array
     projections = []
     for linear in linears:
         amax = linear.amax[...] if hasattr(linear, "amax") else None
-        projections.append(ProjectionWeight(linear.kernel[...], linear.kernel.logical_axes, linear.role, amax))
+        matrix = linear.kernel.frozen if isinstance(linear.kernel, Adapted) else linear.kernel[...]
+        projections.append(ProjectionWeight(matrix, linear.kernel.logical_axes, linear.role, amax))
     outputs = []
     for output, linear in zip(project_all(x, projections, context.target), linears, strict=True):
+        if isinstance(linear.kernel, Adapted):
+            output += linear.kernel.product(x, linear.role, context.target)
         if hasattr(linear, "bias"):
             output = (output + linear.bias[...]).astype(output.dtype)
         outputs.append(checkpoint_name(output, linear.role))

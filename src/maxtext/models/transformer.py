@@ -17,6 +17,7 @@ from maxtext.layers.attention.branches import Branches
 from maxtext.layers.embedding.spec import LATER_TOKENS, Embedding, Head, MtpInput
 from maxtext.layers.part import Residual
 from maxtext.layers.stacks import all_parts, outer_table, residual_of, shared_buffers, stacks
+from maxtext.models.adapters import add_adapters
 from maxtext.models.aux import Aux
 from maxtext.models.block import Carry
 from maxtext.models.context import Context, context_of
@@ -41,6 +42,7 @@ class Transformer(Declared):
         self.layers = nnx.Dict(
             {name: stacked(Declared(spec, part.table), len(spec.owners[name])) for name, part in stacks(spec).items()}
         )
+        add_adapters(self, spec)
 
     def __call__(
         self,
@@ -140,7 +142,7 @@ def partitioned_params(model: Transformer, params: Params) -> Params:
     plan, rules, moved = model.target.tuning.pipeline, model.target.rules, dict(params)
     assert plan
     for name, weight in declared(model).items():
-        if name.startswith("layers."):
+        if name.startswith("layers.") and name in params:
             moved[name] = partition(model.spec, plan, rules, name.split(".")[1], params[name], weight.logical_axes)
     return moved
 

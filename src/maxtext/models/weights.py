@@ -33,7 +33,8 @@ def stacked(module: M, count: int) -> M:
 def declared(model: nnx.Module) -> dict[str, nnx.Param[Any]]:
     """Returns a module's weights by their dotted names."""
     leaves = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Param))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): weight for path, weight in leaves}
+    named = ((jax.tree_util.keystr(path, simple=True, separator="."), weight) for path, weight in leaves)
+    return {name.removesuffix(".lora_base"): weight for name, weight in named}  # A matrix with an adapter.
 
 
 def bind(model: M, params: Params) -> M:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext.configs.fields import divisors
 from maxtext.errors import InputError
-from maxtext.layers.table import TENSOR_PARALLEL
+from maxtext.layers.table import LORA_RANK, TENSOR_PARALLEL
 from maxtext.specs import sharded_table
 from maxtext.specs.layout import BATCH_AXES, TENSOR, TOKENS
 
@@ -238,7 +238,7 @@ class Rules:
         if over_data:
             over += self.axes("data")
         choices = dims(*FSDP_CHOICES) if len(set(axes) - {"expert"}) > 1 else []  # A vector is not worth it.
-        if choices and not split(over, choices):
+        if choices and not split(over, choices) and LORA_RANK not in axes:  # An adapter is small enough to stay whole.
             shards = self.size(over)
             if over_data:
                 raise InputError(

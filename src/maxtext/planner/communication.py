@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from maxtext.planner.adapters import adapts_experts
 from maxtext.planner.job import Workload
 from maxtext.planner.memory import GB
 from maxtext.planner.placement import Digits, size_of, within
@@ -67,12 +68,14 @@ def _of_training(job: Workload) -> Communication:
     if stage >= 2:
         # ZeRO-3 gathers weights twice and scatters gradients. PyTorch's pipelines, like ZeRO-2, keep what they gather.
         calls: float = 3 * steps if stage == 3 and (job.jax or ways["pp"] == 1) else 3
-        calls += calls / 3 * (summed / size - 1)
+        # LoRA scatters only the adapters' gradients, and those of adapted experts, which it merges before they travel.
+        scattered = job.gradient_share, 1 if adapts_experts(model) else job.gradient_share
+        other_calls, routed_calls = (calls + calls / 3 * (share * summed / size - 1) for share in scattered)
         other, routed = (
             _all_gather(job, fsdp_group, size * held, n)
             for held, n in zip(job.held, job.shards(ways["fsdp"]), strict=True)
         )
-        fsdp = _total((other, calls), (routed, calls))
+        fsdp = _total((other, other_calls), (routed, routed_calls))
     replicas = placement["dp"] if stage >= 2 else (*fsdp_group, *placement["dp"])
     part = job.sharded(ways["fsdp"] if stage >= 2 else None)
     if stage < 2 and job.shards(job.dp)[1] == 1:
@@ -81,6 +84,7 @@ def _of_training(job: Workload) -> Communication:
     sums = job.parallelism.pipeline_passes * summed if job.jax else size
     # With repeats, this trainer's weights move to their stages once a step, and their gradients back.
     moved_weights = 4 * part if job.jax and job.parallelism.virtual_stages > 1 else 0
+    gradient = part * job.gradient_share
     return Communication(
         tp=_total((_all_gather(job, placement["tp"], stream * ways["tp"]), visits * tp_calls)),
         pp=_total(
@@ -90,7 +94,7 @@ def _of_training(job: Workload) -> Communication:
         cp=_total((cp, visits * (2 + recomputed["context"]))),
         ep=_total((_expert_exchange(job), visits * _expert_exchanges(job))),
         fsdp=fsdp,
-        dp=_total((_all_gather(job, replicas, part * (4 if job.training.sums_replicas_once else sums)), 2)),
+        dp=_total((_all_gather(job, replicas, gradient * (4 if job.training.sums_replicas_once else sums)), 2)),
         diloco=_total((_all_gather(job, placement["diloco"], outer), 2 / (job.parallelism.diloco_sync_period or 1))),
     )
 

@@ -31,6 +31,7 @@ class Workload:
             return []
         precision = "fp32" if self.activation_bytes == 4 else "bf16"
         training = replace(self.training, precision=precision, remat_policy="none", layer_work=1.0, reduce_bytes=0)
+        training = replace(training, adapters=0, optimized_adapters=0)
         parallelism = replace(self.parallelism, virtual_stages=1)
         return [replace(self, shape=shape, training=training, parallelism=parallelism) for shape in self.shape.frozen]
 
@@ -107,6 +108,11 @@ class Workload:
     def ngram_weights(self) -> float:
         """A device's part of the n-gram tables, which `held` and `sharded` leave out."""
         return self.shape.ngram_tables / math.prod(self.ways[axis] for axis in ("tp", "cp", "fsdp", "dp", "pp"))
+
+    @property
+    def gradient_share(self) -> float:
+        """The gradient's size as a share of the model's, which is small under LoRA."""
+        return self.training.trained_share if self.training.adapters else 1.0
 
     def shards(self, ranks: int) -> tuple[float, float]:
         """Returns into how many shards this many ranks of dp, with their cp, split each of `held`."""

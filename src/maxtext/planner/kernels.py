@@ -60,7 +60,7 @@ def own_kernels(job: Workload) -> Kernels | None:
     moved = layers * job.tokens * job.activation_bytes * _elements(job, delta_share)
     moved += steps * job.tokens * model.vocab_size * LOGIT / job.ways["pp"]
     moved += steps * model.vocab_size * model.emb_dim * OUTPUT_WEIGHT / job.ways["tp"]
-    moved += steps * stored * (WEIGHT[job.ways["fsdp"] > 1] + ACCUMULATION * (steps > 1))
+    moved += steps * stored * (WEIGHT[job.ways["fsdp"] > 1] + ACCUMULATION * (steps > 1) * job.gradient_share)
     moved += steps * job.held[1] * GATHERED_EXPERT
     update = UPDATE * job.sharded(job.state_ranks["optimizer"]) * job.training.trained_share
     launches = layers * (LAYER + ROUTED_LAYER * shape.routed_share + DELTA_RULE_LAYER * delta_share)
@@ -70,6 +70,8 @@ def own_kernels(job: Workload) -> Kernels | None:
 
 def ngram_table_bytes(job: Workload) -> float:
     """Returns a step's traffic for the gradient and the update of the n-gram tables, which cover every row."""
+    if job.training.adapters:  # The tables are frozen.
+        return 0.0
     passes = job.parallelism.pipeline_passes
     return job.ngram_weights * (UPDATE + passes * (ZEROED_GRADIENT + ACCUMULATION * (passes > 1)))
 

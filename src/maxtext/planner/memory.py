@@ -134,7 +134,7 @@ def memory(job: Workload) -> Memory:
     weights = (training.weight_bytes if job.jax else job.activation_bytes) * (
         job.sharded(ranks["weights"]) + job.ngram_weights
     )
-    weights += frozen_bytes(job)
+    weights += frozen_bytes(job) + 4 * training.adapters
     optimizer = optimizer_bytes(job)
     kept, on_host = kept_bytes(job)
     in_flight = _in_flight(job)
@@ -158,9 +158,11 @@ def optimizer_bytes(job: Workload) -> float:
     training = job.training
     first, second = (training.first_moment_bytes, training.weight_bytes) if job.jax else (4, 4)
     tables = job.shape.tables / (job.shape.total - job.shape.ngram_tables)
+    if training.adapters:
+        second, tables = 4, 0
     if training.optimizer_arrays is None:
         by_optimizer = {"muon": first + second * tables, "sgd": 0, "adamw": first + second, "adam_pax": 2 * second}
-        schedule_free = 12 if job.jax and training.weight_bytes < 4 else 8
+        schedule_free = 12 if job.jax and second < 4 else 8
         per_weight = by_optimizer.get(training.optimizer, schedule_free)
     else:
         per_weight = training.optimizer_arrays * second
@@ -168,6 +170,8 @@ def optimizer_bytes(job: Workload) -> float:
         per_weight += 4  # Float32 master weights.
     if training.ema:
         per_weight += 4
+    if training.adapters:
+        return per_weight * training.optimized_adapters
     per_ngram_weight = per_weight + (second * (1 - tables) if training.optimizer == "muon" else 0)  # They take AdamW.
     held = per_weight * job.sharded(job.state_ranks["optimizer"]) + per_ngram_weight * job.ngram_weights
     return held * training.trained_share
@@ -241,6 +245,8 @@ def _at_peak(job: Workload, kept: float) -> tuple[float, float, float]:
     training, parallelism = job.training, job.parallelism
     staged = 2 * job.ways["pp"] if training.ngrams_in_stages else 1  # A stage's copy of the table, and its gradient.
     gradients = 4 * (job.sharded(job.state_ranks["gradients"]) + staged * job.ngram_weights)
+    moved = gradients
+    gradients = 4 * training.adapters or gradients
     if not job.jax:  # FSDP holds this layer, the next and one gradient.
         gathered = 3 * sum(_layer_bytes(job)) if job.zero_stage == 3 else 0
         layer = gathered + job.tokens * _all_activation_bytes(job)
@@ -250,9 +256,9 @@ def _at_peak(job: Workload, kept: float) -> tuple[float, float, float]:
     summed = gradients if parallelism.pipeline_passes > 1 else 0  # Accumulated over earlier micro-batches.
     if pipelined:
         if parallelism.virtual_stages > 1:
-            summed += copies.moved_weights * gradients
+            summed += copies.moved_weights * moved
         kept += 4 * job.microbatches * _stream_bytes(job)  # The queues of its ends.
-    stored = gradients * training.weight_bytes / 4
+    stored = gradients if training.adapters else gradients * training.weight_bytes / 4
     own = stored * (copies.gradients + copies.stage_gradients if pipelined else copies.gradients)
     update = stored * (1 + copies.muon) if training.optimizer == "muon" else stored
     fetched = copies.fetched * optimizer_bytes(job) if training.optimizer_offload else 0

@@ -7,6 +7,7 @@ from maxtext.configs.budget import batches, described_batches
 from maxtext.planner.kernels import own_kernels
 from maxtext.planner.memory import frozen_bytes
 from maxtext.planner.trainer import Plan
+from maxtext.specs import lora
 from maxtext.specs.hardware import GIB
 
 MEMORY_FIELDS = {
@@ -65,6 +66,7 @@ def summary(candidate: Candidate) -> list[tuple[str, str]]:
     lines = [
         ("Target", f"{cluster.chips:,} x {chip.name}: {plan.layout}"),
         ("Model", f"{analysis.total_params:,} parameters, {analysis.active_params_per_token:,} active"),
+        ("LoRA", plan.config.lora_rank and f"only {lora.parameters(plan.job.shape.model):,} more parameters train"),
         *(("Frozen model", f"{each.total:,} parameters, {each.active:,} active") for each in plan.job.shape.frozen),
         ("Batch", f"{plan.layout.global_batch:,} sequences, {plan.job.tokens_per_step:,} tokens a step"),
         ("  in phases", len(batch_sizes) > 1 and described_batches(batch_sizes)),
@@ -77,7 +79,7 @@ def summary(candidate: Candidate) -> list[tuple[str, str]]:
         ("Host memory a device", analysis.memory_breakdown.host_gb and gib(1e9 * analysis.memory_breakdown.host_gb)),
         ("Step", f"{speed.step_time_s:.3g} s"),
         *((f"  {name}", f"{time / speed.step_time_s:.0%}") for name, time in times if time > speed.step_time_s / 200),
-        ("N-gram table", plan.job.shape.ngram_tables and _ngram_table(plan)),
+        ("N-gram table", plan.job.shape.ngram_tables and not plan.config.lora_rank and _ngram_table(plan)),
         ("Speed", f"{speed.tokens_per_second_per_chip:,.0f} tokens/s a chip, {speed.mfu:.1%} MFU"),
         ("Likely range", "{:,.0f} to {:,.0f} tokens/s a chip".format(*_speeds(plan))),
         ("Calibration", factor and f"measured at {factor:.2f} times the planner's own speed"),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from maxtext.planner.adapters import adapts_experts
 from maxtext.planner.communication import Communication
 from maxtext.planner.constants import Constants
 from maxtext.planner.job import Workload
@@ -138,8 +139,12 @@ def _compute_seconds(job: Workload, own: Kernels | None, constants: Constants) -
         casts = cast_passes * sum(shape.widths.values())
         memory_bound = (own.bytes_in_micro_batches + casts * visits * job.activation_bytes) / (HBM_EFFICIENCY * hbm)
         memory_bound += own.launches * constants.launch_seconds / LAYER
+    spared = 0.0  # LoRA computes no gradient of a frozen matrix, but for the experts that it merges.
+    if model.lora:
+        spared = forward - (2 * visits * shape.routed_weights / routed_rate if adapts_experts(model) else 0)
+        head -= head_share * tokens * model.vocab_size * 2 * model.emb_dim / plain
     seconds = {
-        "matmuls": 3 * forward + head,
+        "matmuls": 3 * forward + head - spared,
         "attention": attention,
         "recomputation": again * forward + (attention / 3 if "context" in job.recomputed else 0),
         "memory-bound work": memory_bound,
@@ -148,7 +153,7 @@ def _compute_seconds(job: Workload, own: Kernels | None, constants: Constants) -
 
 
 def _update_seconds(job: Workload, own: Kernels | None, constants: Constants) -> float:
-    weights = job.sharded(job.state_ranks["optimizer"])
+    weights = job.sharded(job.state_ranks["optimizer"]) * job.gradient_share
     # Five Newton-Schulz iterations, of up to three matmuls each.
     orthogonalising = (
         30 * job.shape.model.emb_dim / _rates(job, constants)[0] if job.training.optimizer == "muon" else 0

@@ -9,6 +9,7 @@ from maxtext import registry
 from maxtext.checkpoint.frozen import frozen_sources
 from maxtext.configs.budget import sized
 from maxtext.configs.schema import Config
+from maxtext.planner.adapters import adapters_per_device
 from maxtext.planner.analysis import Analysis, analyze
 from maxtext.planner.duration import Conditions, Duration, duration
 from maxtext.planner.inputs import Cluster, Parallelism, Training
@@ -163,13 +164,15 @@ def _job(config: Config, shape: Shape, mesh_layout: Layout, tuning: Tuning, clus
         optimizer_offload=config.optimizer_memory_host_offload,
         framework="jax",
         weight_bytes=BYTES[config.weight_dtype],
-        first_moment_bytes=BYTES[config.mu_dtype or config.weight_dtype],
+        first_moment_bytes=BYTES[config.mu_dtype or ("float32" if config.lora_rank else config.weight_dtype)],
         loss_tiles=tuning.loss_tiles or 0,
         flash_attention={"dot_product": 0, "blocked": 1}.get(tuning.attention, 2),
         experts=tuning.experts or "",
         exchange=tuning.exchange,
         expert_nodes=tuning.expert_nodes,
         trained_share=trained_share(config, shape.model),
+        adapters=adapters_per_device(shape.model, mesh_layout),
+        optimized_adapters=adapters_per_device(shape.model, mesh_layout, config.shard_optimizer_over_data),
         ema=config.ema_decay > 0,
         reduce_bytes=BYTES.get(config.gradient_reduce_dtype, 0),
         ngrams_in_stages=any(tuning.pipeline and n >= tuning.pipeline.first_layer for n in config.ngram_layers),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from maxtext.layers.attention.spec import Attention
 from maxtext.layers.moe.keys import RoutingSpec
 from maxtext.layers.stacks import stacks
+from maxtext.specs import lora
 from maxtext.specs.model import ModelSpec, Scales
 from maxtext.specs.names import weight_names
 
@@ -42,6 +43,7 @@ def architecture(spec: ModelSpec) -> ModelSpec:
         mtp_depth=0,
         mtp_after_norm=False,
         width_ratio=1,
+        lora=None,
     )
 
 
@@ -58,7 +60,8 @@ def conversions(source: ModelSpec, target: ModelSpec) -> dict[str, Affine]:
     times |= dict.fromkeys(
         ["final_norm.scale", "layers.mtp.final_norm.scale"] if target.final_norm else ["head"], logits
     )
+    times |= {f"{name}.{lora.SCALE}": times[name] for name in lora.adapters(target)}
     return {
         name: Affine(times[name], old.gain_offset * times[name] - new.gain_offset if name.endswith(".scale") else 0.0)
-        for name in weight_names(target)
+        for name in (*weight_names(target), *lora.adapter_weights(target))
     }

@@ -7,7 +7,7 @@ from maxtext.layers.part import Part
 from maxtext.layers.residual.spec import LayerNorm
 from maxtext.layers.stacks import all_parts, outer_table, stacks
 from maxtext.layers.table import Projection, entries
-from maxtext.specs import sharded_table
+from maxtext.specs import lora, sharded_table
 from maxtext.specs.model import ModelSpec
 
 
@@ -49,6 +49,8 @@ def flops_per_token(model: ModelSpec, length: int, form: str = "maxtext") -> Flo
     """Counts a token's FLOPs in a sequence of this length. The olmo_core form also counts the gains of norms."""
     outer = sum(entry.size for _, entry in entries(outer_table(model)) if entry.multiplies)
     weights: float = 6 * (_layers(model).matrices + (1 + model.mtp_depth) * (model.vocab_size * model.emb_dim + outer))
+    if model.lora:  # Of a frozen matrix's three matmuls, its own gradient is not needed.
+        weights = weights * 2 / 3 + 6 * _active_adapter_parameters(model)
     if form == "olmo_core":
         weights += 6 * model.emb_dim
     mixing = 0.0
@@ -62,6 +64,12 @@ def step_flops_per_token(model: ModelSpec, frozen: Iterable[ModelSpec], length: 
     """Counts a token's FLOPs in the trained model, and in the forward pass of each frozen one."""
     forward = sum(flops_per_token(each, length, form).total / 3 for each in frozen)
     return flops_per_token(model, length, form).total + forward
+
+
+def _active_adapter_parameters(model: ModelSpec) -> float:
+    chosen = model.moe.top_k / model.moe.experts if model.moe else 1
+    factors = [(entry, layers) for entry, layers in lora.adapter_weights(model).values() if entry.trained]
+    return sum(layers * entry.size * (chosen if "expert" in entry.sizes else 1) for entry, layers in factors)
 
 
 def _count(part: Part) -> Parameters:

@@ -92,6 +92,19 @@ class Scales:
 
 
 @dataclass(frozen=True)
+class LoraSpec:
+    """The size of LoRA's adapters, and the patterns that choose their matrices. No pattern chooses all."""
+
+    rank: int
+    alpha: float
+    patterns: tuple[str, ...] = ()
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+@dataclass(frozen=True)
 class Counted:
     """Features that the planner counts in other trainers' models, and that this trainer does not build."""
 
@@ -151,6 +164,7 @@ class ModelSpec:
     mtp_after_norm: bool = False  # The first of them reads the final norm's output, and not its input.
     reports_logits: bool = False  # Attention layers report their heads' max logits, for QK-clip.
     width_ratio: float = 1.0  # Under muP, the width over the base width.
+    lora: LoraSpec | None = None
 
     def __hash__(self) -> int:
         return hash((self.emb_dim, self.vocab_size, len(self.layers)))  # Quick, as the planner's caches ask often.
@@ -274,6 +288,7 @@ def model_spec(config: Model) -> ModelSpec:
         mtp_depth=config.mtp_num_layers,
         mtp_after_norm=config.mtp_norm_main_hidden_state and config.mtp_num_layers > 0,
         width_ratio=width_ratio,
+        lora=LoraSpec(rank, config.lora_alpha or rank, config.lora_module_path) if (rank := config.lora_rank) else None,
     )
 
 

@@ -7,6 +7,7 @@ forward pass, and docs/mup.md has the table of all rules.
 from maxtext.configs.schema import Optimization
 from maxtext.layers.delta_rule.spec import DeltaRule
 from maxtext.layers.stacks import all_weights, stacks
+from maxtext.specs.lora import is_factor
 from maxtext.specs.model import ModelSpec
 
 FIXED_DIMENSIONS = ("one", "tap", "choice", "head")  # These have a number for each expert or head, and not a vector.
@@ -50,4 +51,4 @@ def rate_factors(config: Optimization, model: ModelSpec) -> dict[str, float]:
 
 def takes_muon(config: Optimization, name: str) -> bool:
     """Returns whether Muon updates this weight under opt_type=muon. The other weights take AdamW."""
-    return name.endswith("kernel") and (config.muon_include_routers or ".router." not in name)
+    return (name.endswith("kernel") or is_factor(name)) and (config.muon_include_routers or ".router." not in name)

@@ -23,8 +23,8 @@ def complete(config: Config, weights: str) -> str:
             f"prompt has {len(prompt)} tokens. It needs 1 or more, and fewer than "
             f"max_target_length={config.max_target_length}."
         )
-    # One sequence cannot be split over cores, and no batches are counted.
-    program = inference_program(config.updated({"cpu_cores": 1, "eval_steps": 0}))
+    # One sequence cannot be split over cores, and no batches are counted. Any adapters are merged once, on loading.
+    program = inference_program(config.updated({"cpu_cores": 1, "eval_steps": 0, "lora_rank": 0}))
     decoder = Decoder(program, load_params(program, weights), tokenizer.size)
     sampling, seeds = sampling_of(config), [config.init_weights_seed]
     with memory_check.running_out():

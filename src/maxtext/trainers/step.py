@@ -23,6 +23,7 @@ from maxtext.optimizers import Optimizer, amax_history, clipping_factor, ema, gl
 from maxtext.optimizers.schedules import learning_rate_schedule
 from maxtext.parallel.rules import vmap_over
 from maxtext.runtime import cores
+from maxtext.specs import lora
 from maxtext.specs.names import ROUTER_BIAS
 from maxtext.trainers.objectives.loss import Prediction, StepLoss, Sums
 from maxtext.trainers.state import TrainState
@@ -117,10 +118,10 @@ def summed_gradients(
             batch, numbers, fields = inputs
             keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
             fields = [scalars | arrays for scalars, arrays in zip(scalar_fields, fields, strict=True)]
-            gradient = jax.grad(lambda params: loss(bind(model, params), batch, keys, fields, totals), has_aux=True)
+            gradient = jax.grad(lambda own: loss(bind(model, params | own), batch, keys, fields, totals), has_aux=True)
             if model.target.tuning.platform == "gpu":
                 gradient = with_scans_in_place(gradient)
-            gradients, (sums, aux) = gradient(params)
+            gradients, (sums, aux) = gradient(_differentiated(model, params))
             return (jax.tree.map(lambda gradient: gradient.astype(jnp.float32), gradients), sums), aux
 
         arranged, as_stored = _arranged(model, params)
@@ -133,11 +134,19 @@ def summed_gradients(
     return gradients, sums, jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), aux)
 
 
+def _differentiated(model: Transformer, params: Params) -> Params:
+    """Returns the weights that have a gradient, which are all but those that LoRA freezes."""
+    frozen = lora.frozen(model.spec)
+    return {name: weight for name, weight in params.items() if name not in frozen}
+
+
 def _arranged(model: Transformer, params: Params) -> tuple[Params, Callable[[Params], Params]]:
     """Returns the weights in the form that micro-batches use, and a function that gives gradients the stored form."""
     if model.target.tuning.pipeline:
         partition = partial(partitioned_params, model)
-        shapes = {name: jax.ShapeDtypeStruct(x.shape, jnp.float32) for name, x in params.items()}
+        shapes = {
+            name: jax.ShapeDtypeStruct(x.shape, jnp.float32) for name, x in _differentiated(model, params).items()
+        }
         transposed = jax.linear_transpose(partition, shapes)
         return partition(params), lambda gradients: transposed(gradients)[0]
     return params if model.target.tuning.scan_layers else unstack_layers(params), stack_layers

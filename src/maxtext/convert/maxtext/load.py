@@ -72,8 +72,9 @@ def _adam_prefix(arrays: Arrays, config: Config) -> str:
             f"{key} cannot continue {arrays.path}: of MaxText's states, only plain AdamW's is read. "
             f"To start from its weights, {WEIGHTS_ONLY}."
         )
-    if config.trainable_parameters_mask:
-        raise InputError(f"trainable_parameters_mask cannot continue {arrays.path}. Instead, {WEIGHTS_ONLY}.")
+    for key in ("trainable_parameters_mask", "lora_rank"):
+        if getattr(config, key):
+            raise InputError(f"{key} cannot continue {arrays.path}. Instead, {WEIGHTS_ONLY}.")
     for prefix in ADAM:
         if {"step", f"{prefix}count"} <= arrays.names:
             return prefix

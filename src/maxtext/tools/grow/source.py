@@ -10,6 +10,7 @@ from maxtext.configs.files import Setting, Settings
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, accessing
 from maxtext.resume import tokenization
+from maxtext.specs.lora import WITHOUT_ADAPTERS
 from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
 
@@ -42,7 +43,7 @@ def open_source(name: str, given: Settings) -> Source:
         )
     saved = manifest.read(path, plugin_keys.load(pyconfig.peek("plugins", given), pyconfig.peek("opt_type", given)))
     saved.check_plugins()
-    return Source(str(path), saved.config, manifest.verified(path), saved.origin, saved)
+    return Source(str(path), saved.config.updated(WITHOUT_ADAPTERS), manifest.verified(path), saved.origin, saved)
 
 
 def _hugging_face(name: str, given: Settings) -> Source:

@@ -11,6 +11,7 @@ import numpy as np
 
 from maxtext import command
 from maxtext.checkpoint import checksums, manifest
+from maxtext.checkpoint.adapters import Adapter
 from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks
 from maxtext.checkpoint.restoring import weight_arrays
 from maxtext.checkpoint.weights_only import BLOCK_ELEMENTS, ArrayWriter, step_number, write_step
@@ -113,11 +114,11 @@ def _of_checkpoint(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> BlockRe
         lengths[0] = store.shape[0] if stacked else lengths[0]
 
         def verified() -> Iterator[tuple[Index, np.ndarray]]:
-            total = 0
+            total, adapter = 0, Adapter(arrays, names[name])
             for index in blocks(store.shape, lengths):
                 (block,) = arrays.read(store[index])
                 total += checksums.of_block(block, [part.start for part in index], store.shape)
-                yield index, block
+                yield index, adapter.merged(block, index)
             arrays.verify(names[name], total % checksums.MODULUS)
 
         return lengths, verified()

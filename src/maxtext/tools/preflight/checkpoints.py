@@ -36,6 +36,13 @@ def check(config: Config, view: VisibleFiles) -> Checkpoint | None:
     return None
 
 
+def check_start(config: Config, view: VisibleFiles, own: Checkpoint | None) -> None:
+    """Refuses a job that would surely start from random weights, if it cannot. `own` is the result of `check`."""
+    might_resume = own or (config.run_name and config.enable_checkpointing and not _sees_run(config, view))
+    if not might_resume and not any(getattr(config, key) for key in LOADED):
+        suitability.check_random_start(config)
+
+
 def visible(config: Config, view: VisibleFiles) -> record.StartingPoint:
     """Returns the job's starting point, without asking for what this machine does not see."""
     return record.starting_point(as_seen(config, view))

@@ -15,6 +15,8 @@ from maxtext.tools.preflight.view import VisibleFiles
 def check_files(config: Config, devices: int, slices: int, view: VisibleFiles, reads_data: bool = True) -> None:
     """Refuses what `train` would, among the files that `view` sees. Without `reads_data`, data is only looked for."""
     own = checkpoints.check(config, view)
+    if reads_data:  # A plan needs no weights.
+        checkpoints.check_start(config, view, own)
     first = checkpoints.visible(config, view)
     unknown = config.anneal_tokens and not length.continued_step(first)
     config = sized(config, devices) if unknown else length.sized(config, devices, first)

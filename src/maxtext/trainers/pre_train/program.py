@@ -163,6 +163,14 @@ class Program:
         vars(leaner).pop("_trained_model", None)  # It is cached.
         return leaner
 
+    def without_adapters(self) -> "Program":
+        """Returns this program with a model that has no LoRA adapters. It serves only to load that model's weights."""
+        base = copy.copy(self)
+        base.spec = replace(self.spec, lora=None)
+        base.model = Transformer(base.spec, self.target)
+        base.weights = {name: self.weights[name] for name in declared(base.model)}
+        return base
+
     def with_pending_sync(self, sync: PendingSync) -> "Program":
         """Returns this program with a step that also makes these transfers of streaming DiLoCo. See overlap.py."""
         other = copy.copy(self)
@@ -174,12 +182,16 @@ class Program:
         if self.config.te_overlap:
             transformer_engine.bootstrap(self.layout.size("tensor_sequence"))
 
-    def initial_params(self) -> Params:
-        draw = partial(initial_values, self.model, factors=mup.initial_factors(self.spec))
+    def initial_params(self, only: Callable[[str], bool] = lambda name: True) -> Params:
+        """Draws the first weights, or `only` those with some names."""
+        wanted = {name: shape for name, shape in self.weights.items() if only(name)}
+
+        def draw(seed: jax.Array) -> Params:
+            values = initial_values(self.model, seed, mup.initial_factors(self.spec))
+            return {name: values[name] for name in wanted}
+
         quickly = {"xla_backend_optimization_level": 1} if self.tuning.platform == "cpu" else None
-        params = jax.jit(draw, out_shardings=_shardings(self.weights), compiler_options=quickly)(
-            self.hyperparameters.seed
-        )
+        params = jax.jit(draw, out_shardings=_shardings(wanted), compiler_options=quickly)(self.hyperparameters.seed)
         return jax.block_until_ready(params)  # This raises if memory ran out, where reading them would hang.
 
     def initial_state(self, params: Params) -> State:

@@ -16,7 +16,7 @@ from maxtext.errors import note
 from maxtext.evaluation.evaluator import Evaluator
 from maxtext.parallel.feed import Feed
 from maxtext.runtime import cores, gpus, hosts, peers
-from maxtext.specs import runnable
+from maxtext.specs import lora, runnable
 from maxtext.specs.groups import unused_when_frozen
 from maxtext.trainers.pre_train import memory_check
 from maxtext.trainers.pre_train.program import Program
@@ -148,9 +148,13 @@ def _describe(setup: RunSetup) -> None:
             f"gradient_accumulation_steps={config.gradient_accumulation_steps}"
         )
     if groups.frozen:
-        note(f"frozen: {', '.join(sorted(groups.frozen))}")
+        if adapted := lora.adapters(program.spec):
+            note(f"only {lora.parameters(program.spec):,} parameters train, in the adapters of: {', '.join(adapted)}")
+        else:
+            note(f"frozen: {', '.join(sorted(groups.frozen))}")
         if unused := unused_when_frozen(config, program.spec):
-            note(f"without effect here: {', '.join(unused)} (for weights that trainable_parameters_mask freezes)")
+            key = "lora_rank" if adapted else "trainable_parameters_mask"
+            note(f"without effect here: {', '.join(unused)} (for weights that {key} freezes)")
     if config.learning_rate_multipliers:
         factors = (f"{name} {factor:.3g}" for name, factor in sorted(groups.rates.items()) if name not in groups.frozen)
         note(f"factors on the learning rate: {', '.join(factors)}")

@@ -17,6 +17,7 @@ from maxtext.models.weights import Params
 from maxtext.resume import maxtext_checkpoints, position
 from maxtext.runtime import peers
 from maxtext.specs.conversion import conversions
+from maxtext.specs.lora import is_adapter, same_adapters
 from maxtext.specs.model import ModelSpec, model_spec
 from maxtext.storage import buckets, hub
 from maxtext.trainers.pre_train import mtp_depth, optimizer_state, schedule
@@ -130,6 +131,8 @@ def _with_new_average(program: Program, state: State) -> State:
 
 def load_params(program: Program, source: str) -> Params:
     """Loads the weights of one of our checkpoints, one of MaxText's, or a Hugging Face model."""
+    if program.spec.lora and not _has_same_adapters(program, source):
+        return load_params(program.without_adapters(), source) | program.initial_params(only=is_adapter)
     if record.is_hugging_face(source):
         from maxtext.convert.huggingface.weights import load
 
@@ -157,12 +160,24 @@ def load_params(program: Program, source: str) -> Params:
 def _load_ours(program: Program, saved: manifest.Checkpoint, averaged: bool = True) -> Params:
     """Loads the weights of one of our checkpoints. With `averaged`, they are its average of weights, if it has one."""
     restore_weights = restoring.restore_weights if averaged else partial(restoring.restore, prefix="params.")
+    if saved.config.lora_rank:
+        fate = "are loaded with their matrices" if program.spec.lora else "are merged into the weights"
+        note(f"the LoRA adapters of {saved.path} {fate}")
 
     def read(spec: ModelSpec, shapes: dict[str, Any]) -> Params:
         changes = conversions(model_spec(saved.config), spec)
         return {name: changes[name](weight) for name, weight in restore_weights(saved.path, shapes).items()}
 
     return mtp_depth.load_with_depth(program, saved.config.mtp_num_layers, read)
+
+
+def _has_same_adapters(program: Program, source: str) -> bool:
+    """Returns whether `source` is one of our checkpoints, and has adapters with which this job can go on."""
+    with peers.synchronized_errors(), accessing("load_parameters_path"):
+        run = record.of_weights(source)
+    if not run or not run.saved.config.lora_rank:
+        return False
+    return same_adapters(model_spec(suitability.for_weights(run.saved.path, program.config).config), program.spec)
 
 
 def _continue_maxtext(program: Program, path: Path) -> Restored:

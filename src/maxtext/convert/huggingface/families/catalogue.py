@@ -125,6 +125,7 @@ FAMILIES = {
         (*_UNBIASED, windows("sliding_window"), *experts("num_local_experts", "intermediate_size")),
         defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "pattern": "L"},
         tensors={"block_sparse_moe": "mlp", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."},
+        module_names={".block_sparse_moe.": ".mlp."},
         refused=_BIASES,
         routed=True,
     ),

@@ -133,6 +133,7 @@ KIMI_LINEAR = Family(
         "g_b_proj": "g_proj_2",
     },
     in_memory_names={".forget_gate.": ".", ".mlp.shared_experts.": ".block_sparse_moe.shared_experts."},
+    module_names={".block_sparse_moe.": ".mlp.", ".self_attn.f_": ".self_attn.forget_gate.f_"},
     # transformers saves even a dense MLP as block_sparse_moe. The publisher does not, and servers read only its form.
     default_named_stacks=lambda fields: ("mlp",) if "linear_attn_config" in fields else (),
     unit_axes={"delta_attention.log_rate": (2, 1)},

@@ -229,6 +229,17 @@ FAMILY = Family(
         ".ffn_hc.": ".hc_ffn_",
         ".mlp.shared_experts.": ".mlp.shared_expert.",
     },
+    module_names={
+        ".attn.indexer.compressor.": ".attn.compressor.indexer.",
+        ".attn.indexer.weights_proj.": ".attn.compressor.indexer.scorer.weights_proj.",
+        ".attn.indexer.": ".attn.compressor.indexer.",
+        ".attn.": ".self_attn.",
+        ".ffn.": ".mlp.",
+        ".wgate.": ".gate_proj.",
+        ".wkv.": ".kv_proj.",
+        **{f".w{role}_{rank}.": f".{role}_{rank}_proj." for role in "qo" for rank in "ab"},
+        **{f".w{number}.": f".{role}_proj." for number, role in enumerate(("gate", "down", "up"), 1)},
+    },
     routed=True,
     # The class gives a bias to the shared expert only, and takes its balancing loss from scores that it does not use.
     refused=("mlp_bias", "output_router_logits"),

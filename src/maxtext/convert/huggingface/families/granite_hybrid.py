@@ -102,6 +102,7 @@ FAMILY = Family(
         "experts.down_proj": "output_linear.weight",
         "router.weight": "router.layer.weight",
     },
+    module_names={f"moe.{name}_linear": f"moe.experts.{name}" for name in ("input", "output")},
     fused="rows",
     routed=None,
     offered=lambda spec: "mamba" in spec.owners,

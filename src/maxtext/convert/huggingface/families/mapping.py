@@ -51,6 +51,10 @@ class Family:
     left_out: Mapping[str, str] = field(default_factory=dict)
     # Maps parts of the names that transformers uses in memory to those of this class's files.
     in_memory_names: Mapping[str, str] = field(default_factory=dict)
+    # Maps parts of the files' names of projections and experts to those of their modules in memory, which PEFT adapts.
+    module_names: Mapping[str, str] = field(default_factory=dict)
+    # The starts of the names of weights, as STACK.WEIGHT, for which no adapter can be exported to PEFT.
+    without_peft: tuple[str, ...] = ()
     # Maps regular expressions for the names in the publisher's files to those of the files that transformers saves.
     published_names: Mapping[str, str] = field(default_factory=dict)
     # Returns the stacks of weights to which an export does not apply `tensors`.

@@ -27,6 +27,7 @@ FAMILY = Family(
     tensors={"block_sparse_moe": "mlp", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."},
     weights={"moe.router.bias": "block_sparse_moe.e_score_correction_bias"},
     in_memory_names={".mlp.e_score": ".block_sparse_moe.e_score"},
+    module_names={".block_sparse_moe.": ".mlp."},
     refused=("shared_intermediate_size",),
     offered=lambda spec: False,
     routed=True,

@@ -109,6 +109,8 @@ FAMILY = Family(
     },
     joined=lambda spec: mamba.joined("mixer"),
     in_memory_names={"model.": "backbone."},
+    module_names={"backbone.": "model."},
+    without_peft=("mamba.out.",),
     routed=None,
     offered=lambda spec: all(len(layer.sublayers) == 1 for layer in spec.layers),
 )

@@ -113,6 +113,7 @@ FAMILY = Family(
         Link(_read_joint, _write_joint),
     ),
     tensors={"mlp.router.gate.": "mlp.gate.", "pre_attention_layernorm": "input_layernorm"},
+    without_peft=("moe.experts.",),  # The class reads their weights without calling their modules.
     routed=True,
     refused=("attention_bias", "mlp_bias"),
 )

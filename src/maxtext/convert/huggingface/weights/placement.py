@@ -103,15 +103,20 @@ def locations_of(name: str, template: str, model: ModelSpec, family: Family, fus
 
 def _fused(location: TensorLocation, how: str, expert: tuple[int, int], width: int, gated: bool) -> TensorLocation:
     """Moves one expert's location into the tensor that holds all experts, in the layout `how` of FUSED."""
-    half = next((number for number, role in enumerate(("gate", "up")) if f".{role}_proj." in location.tensor), None)
-    whole = ("down_proj" if half is None else "gate_up_proj") + ("" if location.transposed else "_bias")
-    if half is not None and not gated:
-        half, whole = None, whole.removeprefix("gate_")
-    run = 1 if how == "interleaved" else width
-    share = None if half is None else AxisShare(half * run, run, 2 * run)
+    role = next((role for role in ("gate", "up") if f".{role}_proj." in location.tensor), "down")
+    whole, share = experts_tensor(role, how, width, gated)
+    whole += "" if location.transposed else "_bias"
     return TensorLocation(
         re.sub(r"\d+\.\w+_proj\.\w+$", whole, location.tensor), location.transposed and how == "rows", expert, share
     )
+
+
+def experts_tensor(role: str, how: str, width: int, gated: bool) -> tuple[str, AxisShare | None]:
+    """Returns the tensor that holds the gate, up or down matrices of all experts, and their share of its outputs."""
+    if role == "down" or not gated:
+        return f"{role}_proj", None
+    run = 1 if how == "interleaved" else width
+    return "gate_up_proj", AxisShare(run * (role == "up"), run, 2 * run)
 
 
 def plain_location(name: str) -> np.ndarray:

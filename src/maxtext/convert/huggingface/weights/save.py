@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from maxtext.checkpoint import checksums, manifest
+from maxtext.checkpoint.adapters import Adapter
 from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks
 from maxtext.checkpoint.restoring import weight_arrays, weights_prefix
 from maxtext.convert.huggingface.config_json import Description
@@ -29,32 +30,43 @@ from maxtext.specs.names import EXPERT_IDS, weight_names
 Index = tuple[Any, ...]  # Slices.
 
 
-def write(path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype: str, shard_bytes: int) -> Shards:
-    """Writes the weights that `restore_weights` gives for the step folder `path`, in the class's parametrisation."""
+def write(
+    path: Path, ours: ModelSpec, theirs: Description, folder: Path, dtype: str, shard_bytes: int, merges: bool = True
+) -> Shards:
+    """Writes the weights that `restore_weights` gives for the step folder `path`, in the class's parametrisation.
+
+    Unless it `merges` them, LoRA adapters are left out.
+    """
     arrays = Arrays(path, manifest.checksums(path))
     changes = conversions(ours, replace(theirs.spec, mtp_depth=ours.mtp_depth))
-    model_type, names = theirs.fields["model_type"], weight_names(ours)
-    family = FAMILIES[model_type]
-    usual = tuple(f"layers.{stack}." for stack in family.default_named_stacks(theirs.fields))
-    grids = []
-    for name, aliases in names.items():
-        template = aliases.huggingface if name.startswith(usual) else own_name(aliases.huggingface, model_type)
-        grids.append((name, locations_of(name, family.listed_tensor(name) or template, ours, family, family.fused)))
+    family, names = FAMILIES[theirs.fields["model_type"]], weight_names(ours)
+    grids = list(exported_locations(ours, theirs).items())
     for number in ours.owners.get(MTP, ()) if family.mtp == "layers" else ():
         for table, tensor in MTP_COPIES.items():
             location = np.array(TensorLocation(f"model.layers.{number}.{tensor}"), object)
             grids.append((table if table in names else "embedding", location))
     grids, fields = [(name, grid) for name, grid in grids if grid.flat[0]], family.defaults | theirs.fields
     parts = {name: fields[field] for name in names if (field := family.row_parts.get(listed_as(name)))}
-    return _copy(arrays, grids, changes, folder, dtype, shard_bytes, parts, family.constants(ours))
+    return _copy(arrays, grids, changes, folder, dtype, shard_bytes, parts, family.constants(ours), merges)
 
 
-def write_plain(path: Path, folder: Path, dtype: str, shard_bytes: int) -> Shards:
+def exported_locations(ours: ModelSpec, theirs: Description) -> dict[str, np.ndarray]:
+    """Returns the locations of each of our weights in the files of the class."""
+    model_type = theirs.fields["model_type"]
+    family, grids = FAMILIES[model_type], {}
+    usual = tuple(f"layers.{stack}." for stack in family.default_named_stacks(theirs.fields))
+    for name, aliases in weight_names(ours).items():
+        template = aliases.huggingface if name.startswith(usual) else own_name(aliases.huggingface, model_type)
+        grids[name] = locations_of(name, family.listed_tensor(name) or template, ours, family, family.fused)
+    return grids
+
+
+def write_plain(path: Path, folder: Path, dtype: str, shard_bytes: int, merges: bool = True) -> Shards:
     """Writes a step's weights unchanged, under our own names. It needs no model, and so no plug-in."""
     arrays = Arrays(path, manifest.checksums(path))
     names = weight_arrays(arrays)
     grids = [(name, plain_location(name)) for name in names]
-    return _copy(arrays, grids, dict.fromkeys(names, Affine()), folder, dtype, shard_bytes, {}, {})
+    return _copy(arrays, grids, dict.fromkeys(names, Affine()), folder, dtype, shard_bytes, {}, {}, merges)
 
 
 def _copy(
@@ -66,6 +78,7 @@ def _copy(
     shard_bytes: int,
     parts: Mapping[str, int],
     constants: Mapping[str, Sequence[int]],
+    merges: bool,
 ) -> Shards:
     """Copies each weight to its locations in `grids`, and verifies its checksum. A location of None is left out.
 
@@ -87,9 +100,11 @@ def _copy(
         shards.write(name, slice(None), np.array(values, np.int64))
     for name, grid in grids:
         total, store = 0, stores[name]
+        adapter = Adapter(arrays, prefix + name) if merges else None
         for index in _blocks(grid, store, shard_bytes // 4):  # Reading and converting make copies.
             (block,) = arrays.read(store[index])
             total += checksums.of_block(block, [part.start for part in index], store.shape)
+            block = adapter.merged(block, index) if adapter else block
             if name in parts:
                 _write_parts(shards, _divided(grid, store.shape, parts[name]), index, block, changes[name])
             else:
