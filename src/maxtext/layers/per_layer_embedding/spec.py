@@ -70,8 +70,5 @@ class PerLayerEmbedding(Part):
         gate = ops.activation(self.model.activations[0], weights.gate(x, context))
         return weights.out_norm(weights.out(gate * own, context))
 
-    def neutral_weights(self) -> Mapping[str, float]:
-        return {"out_norm.scale": 0.0}
-
     def cache(self, length: int) -> Mapping[str, Buffer]:
         return {}

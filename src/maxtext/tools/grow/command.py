@@ -49,6 +49,8 @@ def grow(name: str, destination: str, words: Sequence[str], keep: Sequence[int] 
 
     before, after = counts.parameters(old), counts.parameters(new)
     print(f"Wrote {written}: {after:,} parameters, from the {before:,} of {source.name}.")
+    if len(keep or old.layers) < len(old.layers):
+        print("It has only some of the source's layers, so it computes another function.")
     if added := [number for number in range(len(new.layers)) if number not in positions]:
         print(f"The new layers are {', '.join(map(str, added))}. They add nothing until they are trained.")
     to_train = [f"load_parameters_path={destination}", *settings.for_training(source.config, config)]

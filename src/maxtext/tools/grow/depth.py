@@ -8,7 +8,8 @@ from maxtext.errors import InputError
 from maxtext.layers.mlp.spec import Mlp
 from maxtext.layers.moe.spec import MixtureOfExperts
 from maxtext.layers.part import Part
-from maxtext.layers.stacks import part_of, parts_of, residual_of
+from maxtext.layers.stacks import outer_table, part_of, parts_of, residual_of
+from maxtext.layers.table import entries
 from maxtext.specs.model import LayerSpec, ModelSpec, Sublayer
 from maxtext.tools.grow.settings import DEPTH, LAYER_KEYS
 
@@ -19,7 +20,10 @@ def positions_of(old: ModelSpec, new: ModelSpec, keep: Sequence[int]) -> dict[in
     The layers keep their order and their kinds. New layers are spread evenly between them, as in LLaMA Pro. They come
     as late as they can if they would otherwise pass their arrays to an old layer, or renumber a plug-in.
     """
-    count = len(new.layers)
+    count, outside = len(new.layers), {name: entry.shape for name, entry in entries(outer_table(old))}
+    for name, entry in entries(outer_table(new)):
+        if outside.get(name) != entry.shape:
+            raise InputError(f"The shape of {name} depends on the layers, so {DEPTH} cannot change.")
     places = [[place for place in range(count) if alike(old, new, number, place)] for number in keep]
     chosen = _rising(keep, places, [index * count // len(keep) for index in range(len(keep))])
     has_plugins = any(part.use and part.use.kind.module for layer in new.layers for part in _parts(new, layer))

@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
-from maxtext.errors import InputError
 from maxtext.layers.stacks import all_weights
 from maxtext.layers.table import Entry, Init, Projection, Weight
 from maxtext.specs import mup
 from maxtext.specs.model import ModelSpec
 from maxtext.tools.grow import depth, experts
 from maxtext.tools.grow.experts import Derivation
-from maxtext.tools.grow.settings import DEPTH
 
 
 class Recipe(NamedTuple):
@@ -58,8 +56,6 @@ def recipes_of(old: ModelSpec, new: ModelSpec, positions: Mapping[int, int]) -> 
     for name, (entry, _) in all_weights(new).items():
         derivation = derivations.get(name, Derivation(name if name in before else ""))
         if not name.startswith("layers."):
-            if before.get(name) != after[name]:
-                raise InputError(f"The shape of {name} depends on the layers, so {DEPTH} cannot change.")
             recipes[name] = Recipe(after[name], derivation)
             continue
         places, source = new.owners[name.split(".")[1]], derivation.source
