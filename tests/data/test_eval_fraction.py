@@ -1,6 +1,5 @@
 """eval_fraction holds out documents by their content: the same ones in any file, source, form and stage."""
 
-import hashlib
 import json
 import shlex
 
@@ -15,16 +14,10 @@ from maxtext.data.loader import Loader
 from maxtext.data.mixing.usage import Meter
 from maxtext.data.readers import blocks
 from maxtext.errors import InputError
-from tests.utils.sources import TEXT, inputs, loader, mixture, read, texts
+from tests.utils.sources import TEXT, inputs, is_held_out, loader, mixture, read, texts
 from tests.utils.test_helpers import TINY, arguments, run_arguments, tiny_config, train, write_documents
 
 DOCUMENTS = [f"text {number}" for number in range(120)]
-
-
-def is_held_out(text, fraction):
-    """The rule that docs/data.md gives."""
-    return int(hashlib.sha256("".join(text.split()).encode()).hexdigest()[:16], 16) < fraction * 2**64
-
 
 HELD_OUT = sorted(text for text in DOCUMENTS if is_held_out(text, 0.2))
 TRAINED = sorted(set(DOCUMENTS) - set(HELD_OUT))

@@ -10,8 +10,7 @@ from tokenizers import Tokenizer
 
 from maxtext import export, generate, inspect_data, train_tokenizer
 from maxtext.errors import InputError
-from tests.data.test_eval_fraction import is_held_out
-from tests.utils.sources import mixture
+from tests.utils.sources import is_held_out, mixture
 from tests.utils.test_helpers import arguments, run_arguments, train, write_documents
 
 ODD_TEXT = "  Tabs\tand\r\nlines, cafe\u0301 or café, 日本語 🙂 \x00 1234567 "

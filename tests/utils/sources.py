@@ -1,5 +1,6 @@
 """Sources whose documents can be told apart in a batch, and ways to read them back."""
 
+import hashlib
 import itertools
 import json
 
@@ -24,6 +25,11 @@ def numbered(path, numbers, width=0):
 def mixture(folder, **sources):
     (folder / "mixture.json").write_text(json.dumps(sources, default=str))
     return {"grain_train_mixture_config_path": folder / "mixture.json"}
+
+
+def is_held_out(text, fraction):
+    """The rule that docs/data.md gives for eval_fraction."""
+    return int(hashlib.sha256("".join(text.split()).encode()).hexdigest()[:16], 16) < fraction * 2**64
 
 
 def loader(size, **settings):

@@ -10,8 +10,11 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from maxtext.configs.schema import Data
 from maxtext.data.readers import hashes, scan
+from maxtext.data.readers.conversations import StoredConversation
 from maxtext.data.readers.corpus import Corpus
 from maxtext.data.readers.documents import Document
 from maxtext.data.readers.files import Ranges
@@ -118,8 +121,9 @@ def to_score(config: Data, splits: Sequence[DocumentSplit], batch: int) -> Itera
     for (_, index, document), number in heapq.merge(*searches, key=lambda found: found[0][0]):
         yield number, index, document
         without.discard(number)
-        size = len(document) * (CHARACTERS_A_TOKEN if hasattr(document, "dtype") else 1)
-        wanted -= min(size, length * CHARACTERS_A_TOKEN)  # A longer one may be cut to a sequence.
+        size = len(document) * (CHARACTERS_A_TOKEN if isinstance(document, np.ndarray) else 1)
+        may_be_cut = config.use_truncation or isinstance(document, StoredConversation)
+        wanted -= min(size, length * CHARACTERS_A_TOKEN) if may_be_cut else size
         if wanted <= 0:
             return
     if len(without) == len(splits):

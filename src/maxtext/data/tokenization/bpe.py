@@ -39,7 +39,8 @@ def add_tokens(tokenizer: Tokenizer, special: Sequence[str], ordinary: Sequence[
             if names is special and tokenizer.token_to_id(name) is not None:
                 raise InputError(f"{key}: {name!r} is an ordinary token already. Choose a spelling such as <|name|>.")
             tokenizer.add_tokens([AddedToken(name, special=names is special, normalized=False)])
-            decoded = tokenizer.decode([tokenizer.token_to_id(name) or 0], skip_special_tokens=False)
+            ids = tokenizer.encode(name, add_special_tokens=False).ids
+            decoded = tokenizer.decode(ids, skip_special_tokens=False)
             if decoded.strip() != name.strip():
                 raise InputError(f"{key}: {name!r} would be decoded as {decoded!r}. Spell it in ASCII.")
 
