@@ -33,6 +33,7 @@ UNTRAINED = {
     "lora_rank": 0,  # Any adapters are merged as it loads.
     "indexer_loss_scaling_factor": 0,
     "remat_policy": "none",
+    "num_vocab_tiling": 1,  # The loss is the trained model's, so this one has no kernel for it to check.
     "quantization": "",
     "use_te_comm_gemm_overlap": False,
     "te_comm_gemm_overlap": "disabled",
