@@ -14,7 +14,7 @@ from text_runs import LENGTH, ROWS, held_out_losses
 
 STUDENT = "base_emb_dim=32 base_mlp_dim=96 head_dim=16 dtype=float32"
 # The steps, the learning rate, and distill_alpha, which is None for a student that trains alone.
-TRIED = ((300, 0.015, None), (300, 0.03, None), (300, 0.015, 0.5), (200, 0.015, 0.5))
+TRIED = ((300, 0.03, None), (300, 0.06, None), (300, 0.12, None), (200, 0.06, 0.9), (150, 0.06, 0.9))
 
 
 def trained_teacher(tokens: Path, folder: Path) -> Path:

@@ -23,6 +23,7 @@ RECOMPUTED = 1.35  # A factor on all of those, and on the launches, where the ML
 
 # Bytes.
 LOGIT = 6
+DISTILLED_LOGIT = 18  # Further, as the loss reads the logits of both models three times.
 WEIGHT = {False: 16, True: 24}  # For its casts and its gradient in a micro-batch, by whether it is sharded.
 OUTPUT_WEIGHT = 12  # For each micro-batch. The whole matrix is gathered.
 GATHERED_EXPERT = 14  # For the transposes of each weight that a device computes with, in each micro-batch.
@@ -58,7 +59,7 @@ def own_kernels(job: Workload) -> Kernels | None:
     layers, stored = steps * job.stage_layers * job.training.layer_work, job.sharded(job.state_ranks["weights"])
 
     moved = layers * job.tokens * job.activation_bytes * _elements(job, delta_share)
-    moved += steps * job.tokens * model.vocab_size * LOGIT / job.ways["pp"]
+    moved += steps * job.tokens * model.vocab_size * (LOGIT + DISTILLED_LOGIT * bool(shape.frozen)) / job.ways["pp"]
     moved += steps * model.vocab_size * model.emb_dim * OUTPUT_WEIGHT / job.ways["tp"]
     moved += steps * stored * (WEIGHT[job.ways["fsdp"] > 1] + ACCUMULATION * (steps > 1) * job.gradient_share)
     moved += steps * job.held[1] * GATHERED_EXPERT
@@ -66,6 +67,17 @@ def own_kernels(job: Workload) -> Kernels | None:
     launches = layers * (LAYER + ROUTED_LAYER * shape.routed_share + DELTA_RULE_LAYER * delta_share)
     launches = STEP + launches * (RECOMPUTED if "mlpwi_1" in job.recomputed else 1)
     return Kernels(moved, update, launches, ngram_table_bytes(job))
+
+
+def step_kernels(job: Workload) -> Kernels | None:
+    """Returns `own_kernels` with the forward pass of each frozen model, which is a third of its training."""
+    if not (own := own_kernels(job)):
+        return None
+    frozen = [kernels for each in job.frozen if (kernels := own_kernels(each))]
+    return own._replace(
+        bytes_in_micro_batches=own.bytes_in_micro_batches + sum(each.bytes_in_micro_batches for each in frozen) / 3,
+        launches=own.launches + sum(each.launches for each in frozen) / 3,
+    )
 
 
 def ngram_table_bytes(job: Workload) -> float:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from maxtext.configs.budget import batches, described_batches
-from maxtext.planner.kernels import own_kernels
+from maxtext.planner.kernels import step_kernels
 from maxtext.planner.memory import frozen_bytes
 from maxtext.planner.trainer import Plan
 from maxtext.specs import lora
@@ -60,7 +60,7 @@ def summary(candidate: Candidate) -> list[tuple[str, str]]:
     verdict = "fits" if analysis.feasible else "DOES NOT FIT"
     if not analysis.feasible and plan.peak_bytes <= plan.job.capacity_bytes:
         verdict = "TOO CLOSE TO TELL. --verify asks the compiler"
-    own, factor = own_kernels(plan.job), plan.conditions.speed
+    own, factor = step_kernels(plan.job), plan.conditions.speed
     times = sorted(speed.seconds.items(), key=lambda item: -item[1])
     batch_sizes = batches(plan.config, plan.layout.devices)
     lines = [
@@ -150,7 +150,7 @@ def text(best: Candidate, ranked: list[Candidate]) -> str:
 
 def as_json(candidate: Candidate) -> dict[str, Any]:
     """Returns a plan's figures for report_file."""
-    plan, analysis, own = candidate.plan, candidate.plan.analysis, own_kernels(candidate.plan.job)
+    plan, analysis, own = candidate.plan, candidate.plan.analysis, step_kernels(candidate.plan.job)
     return {
         "fits": candidate.fits,
         "peak_bytes_per_device": plan.peak_bytes,
