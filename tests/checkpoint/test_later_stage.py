@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from maxtext import average
+from maxtext import average, export
 from maxtext.checkpoint import restoring, suitability
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.configs.pyconfig import initialize
@@ -144,6 +144,7 @@ def test_diloco_keeps_the_outer_momentum_and_each_replicas_moments(tmp_path, fou
         ({"enable_diloco": True}, "enable_diloco=false"),
         ({"rope_max_timescale": 500}, "add override_model_config=true"),
         ({"base_mlp_dim": 16}, r"base_mlp_dim=8 \(here 16\)\. Use those values, as its weights have other shapes"),
+        ({"head_dim": 4, "override_model_config": True}, r"head_dim=2 \(here 4\)\. Use those values, as its"),
     ],
 )
 def test_a_state_that_cannot_be_taken_is_refused_before_anything_is_written(change, message, tmp_path):
@@ -180,6 +181,16 @@ def test_the_cure_for_a_refused_branch_works(change, keys, tmp_path):
     cure = dict(re.findall(r"(\w+)=(\S+)", str(refusal.value).partition("Use those values")[2]))
     assert list(cure) == ["load_parameters_path", *keys]
     assert_taken(first_state(tiny_config(**settings | cure)), stored(PARENT), "params.", *([".nu."] if keys else []))
+
+
+def test_the_cure_for_a_larger_vocabulary_works(tmp_path):
+    settings = SMALL | {"vocab_size": 272, "override_model_config": True, "base_output_directory": tmp_path}
+    with pytest.raises(InputError, match=r"maxtext export \S+ OUT --plain` and give load_parameters_path=OUT"):
+        suitability.for_weights(PARENT, tiny_config(**settings))
+    export.main([None, PARENT, tmp_path / "plain", "--plain"])
+    table = first_state(tiny_config(**settings, load_parameters_path=tmp_path / "plain"))["params.embedding"]
+    assert len(table) == 272
+    np.testing.assert_array_equal(table[:264], stored(PARENT)["params.embedding"])
 
 
 @pytest.mark.parametrize(

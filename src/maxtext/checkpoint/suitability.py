@@ -55,6 +55,8 @@ def for_weights(path: Path, config: Config) -> Checkpoint:
     """Reads the manifest of a step whose weights must suit this job."""
     saved = manifest.read(path, config.plugins)
     saved.check_plugins()
+    _check_same_size(saved.path, saved.config, config, "Use those values")
+    _check_same_shapes(saved, config)
     _check_same_architecture(saved.path, saved.config, config, "Use those values")
     return saved
 
@@ -187,6 +189,21 @@ def _check_same_size(source: object, theirs: Config, ours: Config, fix: str) -> 
             f"{source} holds another architecture: {manifest.differences(MODEL_KEYS, theirs, ours)}. {fix}, or run "
             f"`maxtext grow {source} OUT {' '.join(words)}` and give OUT as load_parameters_path."
         )
+
+
+def _check_same_shapes(saved: Checkpoint, config: Config) -> None:
+    """Refuses our weights of other shapes, which override_model_config cannot load. An export's vocabulary can grow."""
+    if carry_over.same_shapes(saved.config, config):
+        return
+    other = "as its weights have other shapes"
+    if carry_over.same_shapes(saved.config.updated({"vocab_size": config.vocab_size}), config):
+        other = (
+            f"or to resize the vocabulary, run `maxtext export {saved.path} OUT --plain` and give "
+            "load_parameters_path=OUT override_model_config=true"
+        )
+        other += " load_optimizer_state=false" if config.load_optimizer_state else ""
+    changed = manifest.differences(MODEL_KEYS, saved.config, config)
+    raise InputError(f"{saved.path} holds another architecture: {changed}. Use those values, {other}.")
 
 
 def _is_export(source: str) -> bool:
