@@ -166,8 +166,10 @@ def check_branch(own: Checkpoint, config: Config) -> None:
 
 
 def check_start(start: record.StartingPoint, config: Config) -> None:
-    """Refuses weights with other numbers of experts or layers than the job's, before anything is compiled."""
-    if start.kind == "load_parameters_path" and record.is_hugging_face(start.source):
+    """Refuses weights of another size, and an optimizer state that the job cannot take, before anything is compiled."""
+    if start.kind == "load_parameters_path" and config.load_optimizer_state:
+        for_optimizer_state(config)
+    elif start.kind == "load_parameters_path" and record.is_hugging_face(start.source):
         hugging_face_config(start.source, config)
     elif start.kind != "own" and start.saved:
         _check_same_size(start.saved.path, start.saved.config, config, "Use those values")

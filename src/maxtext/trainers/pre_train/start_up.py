@@ -96,8 +96,6 @@ def _resolve_config(config: Config, devices: int) -> tuple[Config, StartingPoint
             suitability.check_start(start, config)
             tokenization.check_training(config, start)
             tokenization.check_frozen_models(config, start)
-        if start and start.kind == "load_parameters_path" and config.load_optimizer_state:
-            suitability.for_optimizer_state(config)
         if start and start.kind == "random":
             suitability.check_random_start(config)
     return config, start
