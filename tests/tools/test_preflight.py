@@ -168,7 +168,8 @@ def test_matrices_are_refused_exactly_where_the_sharding_rules_cannot_split_them
 
 def test_no_jax_is_loaded(tmp_path):
     (tmp_path / "task.jsonl").write_text('{"context": "a", "choices": ["b", "c"], "answer": 0}\n')
-    settings = text_settings(tmp_path) | {"eval_tasks": f"a={tmp_path}/task.jsonl", "override_model_config": True}
+    settings = text_settings(tmp_path) | {"eval_tasks": f"a={tmp_path}/task.jsonl"}
+    settings |= {"base_emb_dim": 8, "base_mlp_dim": 8, "head_dim": 2}
     words = [*run_arguments(tmp_path, **settings, load_parameters_path=OURS), ON_H100S, "--slurm", "--dry-run"]
     code = "import sys; from maxtext import launch; launch.main(sys.argv); assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, *words], check=True)
