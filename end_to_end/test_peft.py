@@ -28,6 +28,8 @@ PATTERNS = {"nemotron_h": {"lora_module_path": "^(?!.*mamba/out/)"}, "olmoe3": R
 PARTIAL = {"phi3": "[key,wi_1]", "mixtral": "moe_block/wi_1", "gpt_oss": "moe_block/wo"}
 EXPORTS = {name: (name, PATTERNS.get(name, {})) for name in CASES}
 EXPORTS |= {f"{name}, partial": (name, {"lora_module_path": chosen}) for name, chosen in PARTIAL.items()}
+GRANITE = {"num_experts": 4, "num_experts_per_tok": 2, "base_moe_mlp_dim": 16}
+EXPORTS["granitemoehybrid, routed"] = "granitemoehybrid, dense with RoPE", GRANITE
 # It has latent attention, a dense layer, and routed and shared experts. The queries carry attention's scale.
 TRAINED = families.FOLDER / "deepseek_v3"
 TRAINING = LORA | {"opt_type": "adamw", "learning_rate": 0.01, "adam_weight_decay": 0.1, "adamw_mask": "[]"}
