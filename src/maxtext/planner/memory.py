@@ -253,6 +253,8 @@ def _at_peak(job: Workload, kept: float) -> tuple[float, float, float]:
         return gradients, kept, max(layer, 1.5 * _logit_bytes(job))
 
     copies, pipelined = COPIES[job.chip.platform], job.ways["pp"] > 1
+    if training.adapters:  # The output matrix is frozen, so no copy of it is a gradient.
+        copies = copies._replace(table=copies.table / 2, table_gradient=0, accumulated_table=0, scattered_table=0)
     summed = gradients if parallelism.pipeline_passes > 1 else 0  # Accumulated over earlier micro-batches.
     if pipelined:
         if parallelism.virtual_stages > 1:

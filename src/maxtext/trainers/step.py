@@ -149,7 +149,9 @@ def _arranged(model: Transformer, params: Params) -> tuple[Params, Callable[[Par
         }
         transposed = jax.linear_transpose(partition, shapes)
         return partition(params), lambda gradients: transposed(gradients)[0]
-    return params if model.target.tuning.scan_layers else unstack_layers(params), stack_layers
+    if model.target.tuning.scan_layers:
+        return params, stack_layers
+    return params | unstack_layers(_differentiated(model, params)), stack_layers  # LoRA's base weights are not copied.
 
 
 def _by_data_replica(accumulate: Callable[..., Any], model: Transformer, inputs: Any) -> Any:
