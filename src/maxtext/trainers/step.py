@@ -44,7 +44,8 @@ def train_step(
 ) -> tuple[TrainState, Sums]:
     """Updates the weights from one batch. `peak_rate` is the optimizer's learning rate, if not the config's."""
     recent = amax_history.recent(state.opt_state)
-    loss = replace(loss, previous_counts=load_history.counts(state.opt_state))
+    if (previous_counts := load_history.counts(state.opt_state)) is not None:
+        loss = replace(loss, previous_counts=previous_counts)
     gradients, stats, aux = summed_gradients(model, loss, state.params | recent, batch, key)
     extras: dict[str, Any] = {"amax": {name: gradients.pop(name) for name in recent}} if recent else {}
     totals = loss.totals(batch)
@@ -71,7 +72,7 @@ def train_step(
     for one in aux.values():
         params |= one.reduction.new_weights(one.values, one.layers, totals, state.params, params, skipped)
     stats[AUX] = {name: replace(one, values=one.reduction.summary(one.values, totals)) for name, one in aux.items()}
-    if loss.previous_counts is not None:
+    if previous_counts is not None:
         opt_state = load_history.recorded(opt_state, expert_counts(aux))
     if loss.skips_empty:  # Momentum and weight decay would move the weights, and a loss of 0 widen the spikes' limit.
         params, opt_state = spikes.undone(~batch.loss_mask.any(), (params, opt_state), (state.params, state.opt_state))
