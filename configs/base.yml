@@ -383,7 +383,7 @@ eval_every_checkpoint: false        # maxtext eval scores all of a run's checkpo
 eval_fraction: 0.0                  # The share of the training documents that is held out, by a hash of each, and scored.
 eval_interval: -1                   # Steps between evaluations, besides the last. Not positive: only eval_fraction, sets and tasks, there.
 eval_start_step: 0
-eval_steps: -1                      # Batches of held-out data each time. Not positive: all of the data.
+eval_steps: -1                      # Batches of held-out data each time. Not positive: all, or under eval_fraction a bounded sample.
 eval_global_batch_size: auto        # Sequences in each of those batches. auto: 64, or devices x eval_per_device_batch_size
                                     # if that is set. A resumed run keeps its number.
 eval_per_device_batch_size: 0       # Sequences that a device scores at a time. 0 is per_device_batch_size.

@@ -10,6 +10,7 @@ from pyarrow import parquet
 
 from maxtext import eval as eval_command
 from maxtext import inspect_data, prepare_data
+from maxtext.data import held_out_documents
 from maxtext.data.loader import Loader
 from maxtext.data.mixing.usage import Meter
 from maxtext.data.readers import blocks
@@ -98,6 +99,16 @@ def test_eval_steps_end_the_search_early_and_reach_every_source(tmp_path):
     data = Loader(config, "eval", 4)
     assert len(data.sources[0]) <= 4 * config.max_target_length * 8 / len("a 10")
     assert {text[0] for text in texts(read(data))} == {"a", "b"}
+
+
+def test_a_large_corpus_is_searched_in_part_unless_eval_steps_ask_for_more(data, monkeypatch, capsys):
+    monkeypatch.setattr(held_out_documents, "SEARCHED_DOCUMENTS", 40)
+    monkeypatch.setattr(held_out_documents, "FEWEST_FOUND", 12)
+    found = scored(**data)
+    assert "among 60 of the 120" in capsys.readouterr().err
+    assert set(found) < set(HELD_OUT) and len(found) == pytest.approx(len(HELD_OUT) / 2, abs=5)
+    assert scored(2, **data, data_shuffle_seed=7) == found
+    assert sorted(scored(**data, eval_steps=1000)) == HELD_OUT
 
 
 def test_inspect_data_counts_what_is_left(data, tmp_path):

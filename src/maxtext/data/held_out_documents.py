@@ -24,7 +24,8 @@ from maxtext.errors import InputError, note, warn
 from maxtext.storage.paths import user_path
 
 CHARACTERS_A_TOKEN = 8  # More than tokenizers reach, so that the documents that are collected fill eval_steps.
-MANY_DOCUMENTS = 10**6  # A pass over so many is announced.
+# Without eval_steps, so many documents are searched, or more if the fraction needs that to find about FEWEST_FOUND.
+SEARCHED_DOCUMENTS, FEWEST_FOUND = 200_000, 1000
 
 
 class DocumentSplit:
@@ -109,22 +110,27 @@ def warn_of_hashed_ids(splits: Sequence[DocumentSplit]) -> None:
 def to_score(config: Data, splits: Sequence[DocumentSplit], batch: int) -> Iterator[tuple[int, int, Document]]:
     """Yields the held-out documents of all sources, each after the number of its source and its index there.
 
-    The sources are searched at the same pace, so eval_steps of `batch` sequences are a fair sample of the whole.
+    The search ends once it can fill eval_steps of `batch` sequences, or without that key, after a bounded number of
+    documents. The sources are searched at the same pace, so either is a fair sample of the whole.
     """
     warn_of_hashed_ids(splits)
     total, length = sum(len(split.corpus.documents) for split in splits), config.max_target_length
     wanted = config.eval_steps * batch * length * CHARACTERS_A_TOKEN if config.eval_steps > 0 else math.inf
-    if total > MANY_DOCUMENTS and config.eval_steps <= 0:
-        note(f"reading all {total:,} documents, to find those of eval_fraction. With eval_steps, fewer are read")
+    searched = max(SEARCHED_DOCUMENTS, FEWEST_FOUND / config.eval_fraction) if config.eval_steps <= 0 else math.inf
+    if searched < total:
+        note(
+            f"eval/avg_loss scores the held-out documents among {searched:,.0f} of the {total:,}. "
+            "eval_steps scores more or fewer"
+        )
     searches = [zip(split.held_out(), itertools.repeat(number)) for number, split in enumerate(splits)]
     without = set(range(len(splits)))
-    for (_, index, document), number in heapq.merge(*searches, key=lambda found: found[0][0]):
+    for (share, index, document), number in heapq.merge(*searches, key=lambda found: found[0][0]):
         yield number, index, document
         without.discard(number)
         size = len(document) * (CHARACTERS_A_TOKEN if isinstance(document, np.ndarray) else 1)
         may_be_cut = config.use_truncation or isinstance(document, StoredConversation)
         wanted -= min(size, length * CHARACTERS_A_TOKEN) if may_be_cut else size
-        if wanted <= 0:
+        if wanted <= 0 or share * total >= searched:
             return
     if len(without) == len(splits):
         raise InputError(none_held_out(config, total, min(split.lowest for split in splits)))
