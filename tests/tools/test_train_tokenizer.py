@@ -87,6 +87,7 @@ def test_added_tokens_follow_the_old_ids_and_the_tokenizers_settings_come_along(
     [
         ({"tokenizer_path": "files/0.txt", "tokenizer_type": "huggingface"}, "exists"),
         ({"tokenizer_path": "files", "tokenizer_type": "huggingface"}, "must be a new file"),
+        ({"tokenizer_path": "files/below/new.json"}, "would train on it"),
         ({"tokenizer_path": ""}, "needs the name of a new file"),
         ({"tokenizer_type": "bytes"}, "Set tokenizer_type=huggingface"),
         ({"vocab_size": 257}, "Set it to 258 or more"),

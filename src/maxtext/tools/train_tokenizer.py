@@ -14,13 +14,14 @@ from maxtext.configs.data_checks import missing_training_files
 from maxtext.configs.files import Settings, is_set
 from maxtext.configs.schema import Config
 from maxtext.convert.huggingface.tokenizer import files as tokenizer_files
+from maxtext.data.mixing.mixture_config import entries
 from maxtext.data.tokenization import bpe, sample
 from maxtext.data.tokenization.sample import SampledSource
 from maxtext.data.tokenization.vocabularies import USUAL_NAMES
-from maxtext.errors import InputError, brief, warn
+from maxtext.errors import InputError, brief, note, quietly, warn
 from maxtext.metrics.tables import aligned
 from maxtext.resume.tokenization import MORE_ROWS
-from maxtext.storage import access, atomic, hub
+from maxtext.storage import access, atomic, globs, hub
 from maxtext.storage.outputs import check_writable
 from maxtext.storage.paths import user_path
 
@@ -36,6 +37,8 @@ def train_tokenizer(argv: Sequence[Any]) -> None:
     config = pyconfig.announced(given, beside, in_use=(), trains=False)
     path = _new_file(config)
     _check_spellings(config)
+    if config.report_file:
+        note("without effect here: report_file")
     if config.base_tokenizer_path:
         tokenizer, companions = _extended(config, given, path)
         report = []
@@ -107,7 +110,20 @@ def _open_sources(config: Config, path: Path) -> list[SampledSource]:
             f"{path.parent / other[0]} belongs to another tokenizer, and would be read with this one. Give a "
             "tokenizer_path in another folder."
         )
+    _check_outside_the_data(config, path)
     return sample.open_sources(config)
+
+
+def _check_outside_the_data(config: Config, path: Path) -> None:
+    """Refuses to write into a folder that stands for all of its files, as the job would train on the tokenizer."""
+    with quietly():
+        listed = entries(config, "train", with_unused=True)
+    for name in (name for entry in listed for name in globs.patterns_in(entry.patterns)):
+        if not access.is_remote(path) and "://" not in name and user_path(name).resolve() in path.resolve().parents:
+            raise InputError(
+                f"tokenizer_path={config.tokenizer_path} is in the folder {name}, so the job would train on it as a "
+                "document. Give a tokenizer_path outside that folder."
+            )
 
 
 def _trained(config: Config, sources: list[SampledSource]) -> Tokenizer:
