@@ -250,6 +250,8 @@ def test_a_published_teacher_with_another_tokenizer_is_refused(tmp_path):
         ({"distill_teacher_path": "nowhere"}, "distill_teacher_path=nowhere holds no checkpoint"),
         ({"distill_teacher_path": QWEN2, "vocab_size": 32000}, "has 128 ids, and this model has vocab_size=32000"),
         ({"distill_teacher_path": QWEN2}, "has 128 ids, and this job has 25"),
+        ({"distill_teacher_path": QWEN2, "dataset_type": "synthetic"}, "has 128 ids, and .* vocab_size=264"),
+        (described(vocab_size=320) | {"distill_teacher_path": QWEN2}, "has 320 ids, and .* vocab_size=264"),
         (described(learning_rate=1), "teacher_overrides takes model_name and the keys of a model"),
         (described() | {"distill_beta": 1}, "distill_beta=1 .*not supported with distill_teacher_path"),
         (described() | {"distill_alpha": 2}, "distill_alpha=2"),

@@ -23,6 +23,7 @@ from maxtext.errors import CommandError, Damaged, InputError, note, quietly, war
 from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
 
+MOST_PADDED_SHARE = 1 / 16  # Padding 32,001 ids to a multiple of 1,024 adds 2%.
 MORE_ROWS = (
     "To give trained weights more rows, export them, call resize_token_embeddings in transformers, and name the saved "
     "folder in load_parameters_path."
@@ -108,6 +109,7 @@ def check_frozen_models(config: Config, start: StartingPoint) -> None:
 
 def _check_frozen(config: Config, start: StartingPoint, source: FrozenSource) -> None:
     if config.dataset_type == "synthetic":
+        _check_teachers_size(config, source)
         return
     theirs, ours = _of_weights(config, source.path), _try_open(config)
     shards = {*map(_vocabulary_fingerprint, prepared.in_training(config).values())}
@@ -120,14 +122,26 @@ def _check_frozen(config: Config, start: StartingPoint, source: FrozenSource) ->
         )
     size, known = source.config.vocab_size, bool(theirs and (ours or shards))
     needed = min(ours.size, config.vocab_size) if ours else config.vocab_size
-    if size < needed or (not known and size >= 2 * config.vocab_size):
+    if size < needed:
         raise InputError(
             f"{source} has {size} ids, and this job has {needed}. They need one vocabulary: use its tokenizer and "
             "vocab_size, or another model. If the rest is padding, name the tokenizer in tokenizer_path."
         )
     if not known:
+        if size > config.vocab_size:
+            _check_teachers_size(config, source)
         lacking = "this job names" if theirs else f"{source} records"
         note(f"{lacking} no tokenizer, so nothing checks that both models give each id the same meaning")
+
+
+def _check_teachers_size(config: Config, source: FrozenSource) -> None:
+    """Refuses a teacher that padding cannot explain, where no tokenizer tells whether its vocabulary is the job's."""
+    size = source.config.vocab_size
+    if config.distill_teacher_path and abs(size - config.vocab_size) > MOST_PADDED_SHARE * config.vocab_size:
+        raise InputError(
+            f"{source} has {size} ids, and this model has vocab_size={config.vocab_size}. They need one vocabulary: "
+            "use its tokenizer and vocab_size, or another model."
+        )
 
 
 def _of_weights(config: Config, source: str) -> TrainingTokenizer | None:
