@@ -11,6 +11,7 @@ import pytest
 
 from maxtext import eval as evaluate
 from maxtext import export, plan
+from maxtext.checkpoint.frozen import check_model_name, frozen_sources
 from maxtext.data.batch import assemble
 from maxtext.errors import InputError
 from maxtext.kernels.distillation import Head, distillation
@@ -251,7 +252,8 @@ def test_a_published_teacher_with_another_tokenizer_is_refused(tmp_path):
         ({"distill_teacher_path": QWEN2, "vocab_size": 32000}, "has 128 ids, and this model has vocab_size=32000"),
         ({"distill_teacher_path": QWEN2}, "has 128 ids, and this job has 25"),
         ({"distill_teacher_path": QWEN2, "dataset_type": "synthetic"}, "has 128 ids, and .* vocab_size=264"),
-        (described(vocab_size=320) | {"distill_teacher_path": QWEN2}, "has 320 ids, and .* vocab_size=264"),
+        ({"distill_teacher_path": QWEN2, "teacher_overrides": "{vocab_size: 320}"}, "has 320 ids, .* vocab_size=264"),
+        (described() | {"distill_teacher_path": QWEN2}, "is not the model that teacher_overrides names, as it has"),
         (described(learning_rate=1), "teacher_overrides takes model_name and the keys of a model"),
         (described() | {"distill_beta": 1}, "distill_beta=1 .*not supported with distill_teacher_path"),
         (described() | {"distill_alpha": 2}, "distill_alpha=2"),
@@ -260,6 +262,13 @@ def test_a_published_teacher_with_another_tokenizer_is_refused(tmp_path):
 def test_bad_settings_are_refused(settings, message, tmp_path):
     with pytest.raises(InputError, match=message):
         train(tmp_path, **text_settings(tmp_path) | settings)
+
+
+def test_a_model_name_that_is_the_teachers_own_is_accepted():
+    config = tiny_config(distill_teacher_path=QWEN2, teacher_overrides=f"{{model_name: {QWEN2}}}", vocab_size=128)
+    (source,) = frozen_sources(config)
+    check_model_name(config, source)
+    assert source.config.emb_dim == json.loads((QWEN2 / "config.json").read_text())["hidden_size"]
 
 
 def test_plan_counts_the_teachers_weights_and_its_forward_pass(tmp_path):

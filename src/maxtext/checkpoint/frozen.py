@@ -13,9 +13,10 @@ from maxtext.checkpoint import manifest, record
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs import files, huggingface, pyconfig, values
 from maxtext.configs.files import Setting
-from maxtext.configs.schema import Config, Model, Optimization
+from maxtext.configs.schema import Architecture, Config, Model, Optimization
 from maxtext.convert.huggingface.config_json import MODEL_KEYS, PLAIN_CONFIG
 from maxtext.errors import InputError, accessing, suggestion
+from maxtext.specs.conversion import architecture
 from maxtext.specs.kernels import Tuning
 from maxtext.specs.layout import Layout
 from maxtext.specs.model import model_spec
@@ -106,6 +107,21 @@ def pinned_teacher(config: Config, start: StartingPoint | None = None) -> dict[s
     return {TEACHER_KEY: chosen}
 
 
+def check_model_name(config: Config, source: FrozenSource) -> None:
+    """Refuses a model_name in teacher_overrides if the teacher's files describe another model, as with a new RoPE."""
+    if not (config.distill_teacher_path and "model_name" in config.teacher_overrides):
+        return
+    if (recorded := _recorded(config, source.key, source.path)) is config:
+        return
+    theirs = _overridden(recorded, _overrides(config))
+    if architecture(model_spec(theirs)) != architecture(model_spec(source.config)):
+        raise InputError(
+            f"{source} is not the model that teacher_overrides names, as it has "
+            f"{manifest.differences(Architecture.model_fields, theirs, source.config)}. Remove model_name there, or "
+            "add those keys."
+        )
+
+
 def _source(config: Config, name: str, path: str) -> FrozenSource:
     is_teacher = bool(config.distill_teacher_path)
     key = TEACHER_KEY if is_teacher else f"the frozen model {name}"
@@ -114,7 +130,7 @@ def _source(config: Config, name: str, path: str) -> FrozenSource:
         given = {"plugins": Setting(config.plugins, "this job's"), "override_model_config": Setting(True, "implied")}
         theirs, _ = pyconfig.resolve(overrides | given)
     else:
-        theirs = _recorded(config, key, path).updated({each: values.typed(each, overrides[each]) for each in overrides})
+        theirs = _overridden(_recorded(config, key, path), overrides)
 
     changes = dict(Optimization.model_validate({})) | {each: getattr(theirs, each) for each in Model.model_fields}
     changes |= {each: getattr(config, each) for each in (*ARITHMETIC, TEACHER_KEY)} | UNTRAINED
@@ -136,6 +152,10 @@ def _overrides(config: Config) -> files.Settings:
         hint = f" Give its weights as {TEACHER_KEY}." if key == "load_parameters_path" else suggestion(key, known)
         raise InputError(f"teacher_overrides takes model_name and the keys of a model, and not {key}.{hint}")
     return {key: Setting(value, "in teacher_overrides") for key, value in config.teacher_overrides.items()}
+
+
+def _overridden(config: Config, overrides: files.Settings) -> Config:
+    return config.updated({key: values.typed(key, setting) for key, setting in overrides.items()})
 
 
 def _recorded(config: Config, key: str, path: str) -> Config:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from maxtext.checkpoint import origin, record
-from maxtext.checkpoint.frozen import FrozenSource, frozen_sources
+from maxtext.checkpoint.frozen import FrozenSource, check_model_name, frozen_sources
 from maxtext.checkpoint.record import Record, StartingPoint
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Config
@@ -102,8 +102,9 @@ def check_training(config: Config, start: StartingPoint) -> None:
 
 
 def check_frozen_models(config: Config, start: StartingPoint) -> None:
-    """Refuses a frozen model, such as a teacher, for which the job's ids have other meanings."""
+    """Refuses a frozen model, such as a teacher, that is misnamed, or for which the job's ids have other meanings."""
     for source in frozen_sources(config):
+        check_model_name(config, source)
         _check_frozen(config, start, source)
 
 
