@@ -11,6 +11,7 @@ from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Record, Reporter, Stats, Timing, Writer
 from maxtext.metrics.writers import all_writers
+from maxtext.monitoring.alerts import Alerts
 from maxtext.runtime import peers
 from maxtext.trainers.pre_train import inputs
 from maxtext.trainers.pre_train.data_checks import TargetCounter
@@ -34,6 +35,7 @@ class RunOutputs:
         self._targets = TargetCounter(self._config)
         self._writer: Writer | None = None
         self._keeper: records.RunRecorder | None = None
+        self._alerts: Alerts | None = None
         self._failure: RunError | None = None
         self.last_record: Record = {}
         with peers.synchronized_errors():
@@ -47,6 +49,7 @@ class RunOutputs:
             self.mirror = resources.enter_context(closing(Mirror(self._config, with_metrics=is_first_host)))
             self.profiler = resources.enter_context(closing(Profiler(self.mirror.config, first_step)))
             if is_first_host:
+                self._alerts = resources.enter_context(closing(Alerts(self._config.run_name)))
                 devices = self._setup.program.layout.devices
                 self._writer = resources.enter_context(all_writers(self.mirror.config, first_step, devices))
                 if self._keeps_records:
@@ -69,6 +72,14 @@ class RunOutputs:
     def set_status(self, status: str, message: str = "") -> None:
         if self._keeper:
             self._keeper.mark(status, message)
+
+    def alert(self, event: str, message: str) -> None:
+        """Tells the person on call of an event, such as "rewind". Every host may call this, and only the first posts.
+
+        It neither waits nor raises, and prints nothing.
+        """
+        if self._alerts:
+            self._alerts.send(event, message)
 
     def check(self) -> None:
         """Raises the first failure of a writer, if there has been one."""
