@@ -20,7 +20,7 @@ def writers(folder, first_step):
 
 def test_a_resumed_runs_events_replace_those_from_its_first_step(tmp_path):
     with writers(tmp_path, 7) as write:
-        write(7, {"perf/seconds": 1.5})
+        write(7, {"time": 1798765432.125, "perf/seconds": 1.5})
     (file,) = (tmp_path / "run/tensorboard").iterdir()
     data, events = file.read_bytes(), []
     while data:  # A TFRecord is 8 bytes of length, a checksum, the message and another checksum.
@@ -30,6 +30,7 @@ def test_a_resumed_runs_events_replace_those_from_its_first_step(tmp_path):
     version, start, scalar = events
     assert (version.file_version, start.step, start.session_log.status) == ("brain.Event:2", 7, SessionLog.START)
     assert [(scalar.step, each.tag, each.simple_value) for each in scalar.summary.value] == [(7, "perf/seconds", 1.5)]
+    assert scalar.wall_time == 1798765432.125
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -43,7 +44,7 @@ def test_a_full_disk_under_tensorboard_is_an_error(steps, tmp_path, monkeypatch)
 
 
 def record(step, name="run"):
-    return json.dumps({"step": step, "run_name": name, "loss": 1.5}) + "\n"
+    return json.dumps({"step": step, "run_name": name, "time": 1798765432.125, "loss": 1.5}) + "\n"
 
 
 def metrics(path, first_step):
@@ -76,7 +77,7 @@ def test_a_resume_cuts_its_own_file_back(tail, start, newline, tmp_path):
     lines = [record(step).replace("\n", newline) for step in range(3)]
     (path := tmp_path / "m").write_bytes((start + "".join(lines) + tail).encode())
     with metrics(path, 2) as write:
-        write(2, {"loss": 1.5})
+        write(2, {"time": 1798765432.125, "loss": 1.5})
     assert path.read_bytes().decode() == start + lines[0] + lines[1] + record(2)
     assert len(os.listdir(tmp_path)) == 1
 
@@ -84,7 +85,7 @@ def test_a_resume_cuts_its_own_file_back(tail, start, newline, tmp_path):
 def test_a_run_that_starts_again_keeps_a_copy_and_a_live_one_is_left_alone(tmp_path):
     (path := tmp_path / "m").write_text(record(0) + record(1))
     with metrics(path, 0) as write:
-        write(0, {"loss": 1.5})
+        write(0, {"time": 1798765432.125, "loss": 1.5})
         with pytest.raises(InputError, match="Another job"), metrics(path, 0):
             pass
     assert [file.read_text() for file in sorted(tmp_path.iterdir())] == [record(0), record(0) + record(1)]
@@ -100,6 +101,7 @@ def test_records_that_a_mount_did_not_take_go_with_later_ones(tmp_path, monkeypa
                 write(step, values)
     found = [json.loads(line) for line in (tmp_path / "m").read_text().splitlines()]
     assert [(row["step"], row["a"], row["b"]) for row in found] == [(0, 1, 2), (1, 3, 4)]
+    assert all(row["time"] > 1e9 for row in found)
     assert capsys.readouterr().err.count("warning") == 1
 
 

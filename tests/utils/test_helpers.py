@@ -79,7 +79,7 @@ def column(rows, name):
 
 def maths(rows):
     """Records without their timings."""
-    return [{name: value for name, value in row.items() if not name.startswith("perf/")} for row in rows]
+    return [{name: value for name, value in row.items() if not re.match("perf/|time$", name)} for row in rows]
 
 
 def wherever(rows):

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
@@ -18,7 +19,7 @@ import filelock
 
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, brief, cause, is_retryable, note, warn
-from maxtext.metrics.report import Record, Writer
+from maxtext.metrics.report import TIME, Record, Writer
 from maxtext.storage import access
 from maxtext.storage.paths import user_path
 
@@ -68,7 +69,7 @@ class MetricsFile:
                 self.start, self.replaced = self.start - len(END), END
             self.unsent = self.unsent.removesuffix(END) + f", {json.dumps(record)[1:]}\n".encode()
         else:
-            self.unsent += f"{json.dumps({'step': step, 'run_name': self.run_name, **record})}\n".encode()
+            self.unsent += f"{json.dumps(_new_record(step, self.run_name) | record)}\n".encode()
         self.last_step = step
         with self._tolerating_transient_errors():
             self._send()
@@ -154,9 +155,14 @@ def with_additions(
     lines = (line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r") for line in content[:end].split(b"\n"))
     records = {step: line for line in lines if (step := _step_and_name(line)[0]) is not None}
     for step, record in additions.items():
-        earlier = json.loads(records[step]) if step in records else {"step": step, "run_name": run_name}
+        earlier = json.loads(records[step]) if step in records else _new_record(step, run_name)
         records[step] = json.dumps(earlier | record).encode()
     return b"".join(records[step] + b"\n" for step in sorted(records))
+
+
+def _new_record(step: int, run_name: str) -> dict[str, object]:
+    """Returns the entries with which every line begins. A training step replaces the time with that of its end."""
+    return {"step": step, "run_name": run_name, TIME: time.time()}
 
 
 def _step_and_name(text: bytes) -> tuple[int | None, str]:

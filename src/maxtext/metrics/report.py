@@ -15,6 +15,7 @@ from maxtext.specs.objective import objective_of
 Record = dict[str, float]
 Writer = Callable[[int, Record], None]  # A second call for a step adds to its record.
 Stats = Mapping[str, Any]
+TIME = "time"  # The entry of a record that says when its step ended, in Unix seconds. It is no metric.
 AUX = "aux"  # The entry of a step's stats that holds the losses and metrics of parts and objectives.
 
 
@@ -29,6 +30,11 @@ def send(writer: Writer, step: int, record: Record) -> None:
         writer(step, record)
     except OSError as error:
         raise RunError(f"Writing the metrics of step {step} failed: {error}.") from error
+
+
+def without_time(record: Record) -> Record:
+    """Returns a record's metrics, for a writer that keeps the time of day by itself and would chart it."""
+    return {name: value for name, value in record.items() if name != TIME}
 
 
 def perplexity(loss: float) -> float:

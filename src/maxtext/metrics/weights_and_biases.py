@@ -9,7 +9,7 @@ from pathlib import Path
 
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, brief, warn
-from maxtext.metrics.report import Writer
+from maxtext.metrics.report import Writer, without_time
 from maxtext.storage import access
 from maxtext.storage.paths import user_path
 
@@ -48,7 +48,7 @@ def writer(config: Run) -> Iterator[Writer]:
             f"wandb/{Path(run.dir).parent.name} in the run's folder."
         )
     with run:
-        yield lambda step, record: run.log(record, step=step)
+        yield lambda step, record: run.log(without_time(record), step=step)
 
 
 def _key() -> str | None:

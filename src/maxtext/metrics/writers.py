@@ -10,7 +10,7 @@ from maxtext import registry
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, RunError, Unavailable, cause, is_retryable, warn
 from maxtext.metrics.console import log_evaluation, log_line, progress_bar
-from maxtext.metrics.report import Record, Writer, send
+from maxtext.metrics.report import TIME, Record, Writer, send, without_time
 from maxtext.storage import access
 
 
@@ -106,8 +106,9 @@ def tensorboard(config: Run, first_step: int) -> Iterator[Writer]:
             if not events and step % config.log_period:
                 return
             events = events or begin(step)
-            for name, value in record.items():
-                events.write_event(Event(wall_time=time.time(), step=step, summary=scalar(name, value)))
+            wall_time = record.get(TIME, time.time())
+            for name, value in without_time(record).items():
+                events.write_event(Event(wall_time=wall_time, step=step, summary=scalar(name, value)))
             if step % config.log_period == 0:
                 events.flush()
 

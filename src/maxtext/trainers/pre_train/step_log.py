@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 
 from maxtext.errors import Diverged
-from maxtext.metrics.report import Record, Stats, Timing, Writer
+from maxtext.metrics.report import TIME, Record, Stats, Timing, Writer
 from maxtext.trainers.objectives.loss import Sums
 
 
@@ -54,4 +54,6 @@ class StepLog:
         """Waits for a step and returns its record. A thread of its own sees exactly when the step ends."""
         values = jax.tree.map(lambda value: value.tolist(), jax.device_get(stats))
         start, self._last_end = max(requested_at, self._last_end), time.perf_counter()
-        return self.make_record(step, values, Timing(self._last_end - start, loaded_at - requested_at))
+        return {TIME: time.time()} | self.make_record(
+            step, values, Timing(self._last_end - start, loaded_at - requested_at)
+        )
