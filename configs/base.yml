@@ -567,6 +567,11 @@ storage_retry_seconds: 90           # How long a disk or bucket that gives no an
 load_parameters_path: ""            # First weights: our checkpoint, MaxText's, a Hugging Face folder or hf://org/name.
 load_optimizer_state: false         # With one of our runs as load_parameters_path: its optimizer state too, for a later stage.
 load_full_state_path: ""            # Our checkpoint or MaxText's, to continue it under another run name.
+rewind_on_spikes: false             # If the loss stays far above its level, or is not finite: go back, and skip those batches.
+max_rewinds: 5                      # At the next spike after this many, the run exits 1.
+spike_min_steps: 3                  # A spike has at least this many high losses in a row.
+spike_min_rise: 0.5                 # A high loss is at least this far above the median of the recent ones,
+spike_scaling_factor: 6.0           # and at least this many standard deviations of their noise.
 
 # ---- generate ----
 prompt: I love to

@@ -70,6 +70,15 @@ def _distillation(config: Config) -> str | None:
 
 
 @rule
+def _rewinds(config: Config) -> str | None:
+    if config.rewind_on_spikes and not config.enable_checkpointing:
+        return "rewind_on_spikes=true goes back to a checkpoint, so it needs enable_checkpointing=true. Change one."
+    if config.rewind_on_spikes and config.reuse_example_batch:
+        return "rewind_on_spikes=true skips batches, and reuse_example_batch=true has only one. Turn one off."
+    return None
+
+
+@rule
 def _powers_of_two(config: Config) -> str | None:
     for key in ("global_parameter_scale", "kda_chunk_size", "gdn_chunk_size"):
         if (getattr(config, key) or 1).bit_count() != 1:

@@ -606,6 +606,14 @@ class Checkpointing(Group):
     load_full_state_path: str
 
 
+class Rewinding(Group):
+    rewind_on_spikes: bool
+    max_rewinds: Natural
+    spike_min_steps: Annotated[Integer, Field(ge=1, le=1000)]
+    spike_min_rise: Positive
+    spike_scaling_factor: NonNegative
+
+
 class Compilation(Group):
     compile_topology: str
     compile_topology_num_slices: Integer
@@ -623,5 +631,5 @@ class Sampling(Group):
     decode_sampling_nucleus_p: Annotated[float, Field(le=1)]
 
 
-class Config(Run, Model, Optimization, Reporting, Parallelism, Speed, Checkpointing, Compilation, Sampling):
+class Config(Run, Model, Optimization, Reporting, Parallelism, Speed, Checkpointing, Rewinding, Compilation, Sampling):
     """Holds every setting of a job."""

@@ -136,6 +136,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("another opt_type", not schedule_free, "learning_rate_final_fraction"),
         ("another opt_type", not schedule_free or config.lr_schedule_type == "constant", "lr_schedule_type"),
         ("skip_step_on_spikes=true", config.skip_step_on_spikes, "skip_step_interval skip_step_scaling_factor"),
+        ("rewind_on_spikes=true", config.rewind_on_spikes, f"max_rewinds {with_prefix('spike_')}"),
         ("context parallelism", asks_for(config, "context"), with_prefix("context_parallel_")),
         (
             "pipeline parallelism",

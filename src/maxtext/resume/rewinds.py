@@ -1,0 +1,105 @@
+"""Reads and writes a run's record of its rewinds, and gives the batches that the run skips because of them.
+
+A rewind is one more range of skip_batches. The run's settings keep the user's own ranges, and each checkpoint's
+manifest has both kinds.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from maxtext.checkpoint.record import StartingPoint
+from maxtext.configs.derived import skipped_batches
+from maxtext.configs.schema import Config
+from maxtext.errors import InputError, note
+from maxtext.storage import access
+from maxtext.storage.atomic import write_file
+
+RECORD = "rewinds.json"
+UNDONE = "undone"  # This folder of a run holds the metrics of the steps that each rewind undid.
+
+
+class Rewind(BaseModel, frozen=True):
+    """One rewind. It replaces every earlier rewind to the same step or a later one."""
+
+    step: int = Field(ge=0)  # The first step that was undone.
+    batches: int = Field(ge=1)  # How many are skipped before that step.
+    spike_first_step: int
+    spike_last_step: int
+    reason: str
+    losses: tuple[float, ...] = ()  # The finite losses of the spike.
+    repeats: int = 0  # How many rewinds this spike has had before.
+    time: float = 0.0
+    inherited: bool = False  # Whether the run that this one branched from made it.
+
+    @property
+    def skipped(self) -> range:
+        """The range of skip_batches that has the same effect."""
+        return range(self.step, self.step + self.batches)
+
+
+def read(run: Path) -> list[Rewind]:
+    """Returns the rewinds that are recorded in a run's folder, the oldest first."""
+    if (content := access.read(run / RECORD)) is None:
+        return []
+    try:
+        return [Rewind.model_validate(entry) for entry in json.loads(content)["rewinds"]]
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{run / RECORD} does not hold a run's rewinds. Restore it.") from error
+
+
+def write(config: Config, rewinds: Sequence[Rewind]) -> None:
+    """Replaces the record of a run's rewinds. It also has the skip_batches with which another run reads the same."""
+    content = {
+        "skip_batches": skip_batches(config.skip_batches, rewinds),
+        "rewinds": [rewind.model_dump() for rewind in rewinds],
+    }
+    write_file(config.run_directory / RECORD, (json.dumps(content, indent=2) + "\n").encode())
+
+
+def in_force(rewinds: Iterable[Rewind]) -> list[Rewind]:
+    """Returns the rewinds that no later one has replaced, in the order of their steps."""
+    found: list[Rewind] = []
+    for rewind in rewinds:
+        found = [*(earlier for earlier in found if earlier.step < rewind.step), rewind]
+    return found
+
+
+def skip_batches(given: str, rewinds: Iterable[Rewind]) -> str:
+    """Returns the `given` skip_batches with the ranges of the rewinds. A range that it has already counts once."""
+    ranges = skipped_batches(given)
+    added = [rewind.skipped for rewind in in_force(rewinds) if rewind.skipped not in ranges]
+    return as_text([*ranges, *added]) if added else given
+
+
+def as_text(ranges: Iterable[range]) -> str:
+    """Returns ranges of steps as a value of skip_batches."""
+    return ",".join(f"{steps[0]}-{steps[-1]}" for steps in ranges)
+
+
+def applied(config: Config, rewinds: Iterable[Rewind]) -> Config:
+    """Returns the config whose skip_batches has all that a run with these rewinds skips."""
+    text = skip_batches(config.skip_batches, rewinds)
+    return config if text == config.skip_batches else config.updated({"skip_batches": text})
+
+
+def of_job(config: Config, start: StartingPoint, same_data: bool) -> list[Rewind]:
+    """Returns the rewinds that decide what a job reads: those of its run, or for a new branch, those of its parent.
+
+    `same_data` says whether the job reads the data of the checkpoint that it starts from.
+    """
+    own = read(config.run_directory) if config.run_name and config.enable_checkpointing else []
+    if own or not (start.kind == "load_full_state_path" and start.path and start.path.name.isdecimal()):
+        return own
+    parent, step = start.path.parent.parent, int(start.path.name)
+    given = skipped_batches(config.skip_batches)
+    ahead = [rewind for rewind in in_force(read(parent)) if rewind.step > step and rewind.skipped not in given]
+    if not ahead or not same_data or config.restart_data:
+        return []
+    if "skip_batches" in config.model_fields_set:
+        ranges = as_text(rewind.skipped for rewind in ahead)
+        note(f"{parent} skipped {ranges} after spikes. This job gives its own skip_batches, so it does not")
+        return []
+    return [rewind.model_copy(update={"inherited": True}) for rewind in ahead]
