@@ -265,6 +265,10 @@ def test_what_would_change_the_function_is_refused_and_leaves_nothing(tmp_path):
     ("settings", "cure"),
     [
         ({"num_experts": 4, "override_model_config": True}, "OUT num_experts=4 num_experts_per_tok=1`"),
+        (
+            EXPERTS | {"norm_topk_prob": False, "routed_scaling_factor": 2.5},
+            "OUT num_experts=4 num_experts_per_tok=2 norm_topk_prob=false routed_scaling_factor=2.5`",
+        ),
         ({"base_num_decoder_layers": 3}, "OUT base_num_decoder_layers=3`"),
         ({"base_num_decoder_layers": 1}, "OUT --keep-layers 0-0`"),
     ],
@@ -273,3 +277,9 @@ def test_weights_of_another_size_name_grow_before_anything_is_built(settings, cu
     monkeypatch.delattr(Program, "__init__")
     with pytest.raises(InputError, match=f"maxtext grow .* {cure}"):
         train(tmp_path, load_parameters_path=saved(tmp_path / "dense"), **settings)
+
+
+def test_a_resume_with_more_experts_names_grow(tmp_path):
+    saved(tmp_path / "run")
+    with pytest.raises(InputError, match=r"Cannot resume .*maxtext grow .* OUT num_experts=4 .*OUT to a new run"):
+        train(tmp_path, **EXPERTS)

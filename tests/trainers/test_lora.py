@@ -118,6 +118,19 @@ def test_an_export_for_peft_has_the_folded_scale_of_the_queries_taken_out(tmp_pa
     assert_close(found, wanted)
     described = json.loads((tmp_path / "out/adapter_config.json").read_text())
     assert (described["r"], described["lora_alpha"], described["peft_type"]) == (3, 6, "LORA")
+    for key in ("load_parameters_path", "model_name", "distill_teacher_path"):
+        with pytest.raises(InputError, match="holds PEFT's adapters without their model"):
+            train(tmp_path, **{key: tmp_path / "out"})
+
+
+def test_weights_that_the_base_lacks_are_not_frozen_in_silence(adapted, tmp_path, capsys):
+    run, _ = adapted
+    with pytest.raises(InputError, match=r"would freeze such layers at random values\. Set mtp_num_layers=0"):
+        load_params(program(tiny_config(**EXPERTS, **LORA, mtp_num_layers=1)), str(run))
+    export.main([None, run, tmp_path / "merged", "--plain"])
+    larger = tiny_config(**EXPERTS, **LORA, vocab_size=272, override_model_config=True)
+    load_params(program(larger), str(tmp_path / "merged"))
+    assert "the ids from 264 on cannot be learned" in capsys.readouterr().err
 
 
 def test_a_later_job_goes_on_with_the_same_adapters_and_merges_any_others(adapted):

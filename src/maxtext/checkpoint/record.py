@@ -11,6 +11,7 @@ from typing import Literal
 
 from maxtext.checkpoint import manifest, migrations, origin
 from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.configs.huggingface import check_not_adapters
 from maxtext.configs.schema import Config
 from maxtext.errors import Damaged, accessing
 from maxtext.storage import access, hub
@@ -99,7 +100,11 @@ def starting_point(config: Config) -> StartingPoint:
 
 def step_of(source: str) -> Path | None:
     """Returns the folder of the step that a path to a run, a step or its items means."""
-    return None if source.startswith(hub.PREFIX) else manifest.find(user_path(source).absolute())
+    if source.startswith(hub.PREFIX):
+        return None
+    if not (step := manifest.find(user_path(source).absolute())):
+        check_not_adapters(source)
+    return step
 
 
 def of_weights(source: str) -> Record | None:

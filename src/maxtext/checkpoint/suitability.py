@@ -1,16 +1,18 @@
 """Checks from its settings whether a job can start from a checkpoint. It reads no array and loads no JAX."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 from maxtext.checkpoint import carry_over, manifest, record
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs import files, huggingface, pyconfig
+from maxtext.configs import files, huggingface, pyconfig, values
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Architecture, Config, Lora
 from maxtext.convert.huggingface.config_json import MUP_KEYS, PLAIN_CONFIG
 from maxtext.errors import InputError, accessing
+from maxtext.layers.moe.keys import EXPERT_KEYS
 from maxtext.specs import lora
 from maxtext.specs.conversion import architecture
 from maxtext.specs.groups import frozen_weights
@@ -177,20 +179,27 @@ def check_start(start: record.StartingPoint, config: Config) -> None:
 
 def _check_same_size(source: object, theirs: Config, ours: Config, fix: str) -> None:
     """Refuses more experts, or other layers, with the command that makes them. override_model_config cannot."""
-    keys = ("num_experts", "num_experts_per_tok", "base_num_decoder_layers")
-    if theirs.emb_dim != ours.emb_dim or ours.num_experts < theirs.num_experts:
-        return  # That is another model altogether.
-    changed = keys[:2] if ours.num_experts > theirs.num_experts else ()
-    words = [f"{key}={getattr(ours, key)}" for key in changed]
-    if ours.num_decoder_layers > theirs.num_decoder_layers:
-        words.append(f"{keys[2]}={ours.base_num_decoder_layers}")
-    elif ours.num_decoder_layers < theirs.num_decoder_layers:
-        words.append(f"--keep-layers 0-{ours.num_decoder_layers - 1}")
-    if words:
+    if command := _grow_command(source, theirs, ours):
         raise InputError(
             f"{source} holds another architecture: {manifest.differences(MODEL_KEYS, theirs, ours)}. {fix}, or run "
-            f"`maxtext grow {source} OUT {' '.join(words)}` and give OUT as load_parameters_path."
+            f"`{command}` and give OUT as load_parameters_path."
         )
+
+
+def _grow_command(source: object, theirs: Config, ours: Config) -> str:
+    """Returns the command that gives a model this job's experts and layers, if it has fewer experts or other layers."""
+    if theirs.emb_dim != ours.emb_dim or ours.num_experts < theirs.num_experts:
+        return ""  # That is another model altogether.
+    words = []
+    if ours.num_experts > theirs.num_experts:  # The copies are scaled for the routing, so grow needs all of its keys.
+        changed = (key for key in (*EXPERT_KEYS, "feed_forward_pattern") if getattr(ours, key) != getattr(theirs, key))
+        keys = dict.fromkeys(("num_experts", "num_experts_per_tok", *changed))
+        words += [values.as_argument(key, getattr(ours, key)) for key in keys]
+    if ours.num_decoder_layers > theirs.num_decoder_layers:
+        words.append(f"base_num_decoder_layers={ours.base_num_decoder_layers}")
+    elif ours.num_decoder_layers < theirs.num_decoder_layers:
+        words += ["--keep-layers", f"0-{ours.num_decoder_layers - 1}"]
+    return shlex.join(["maxtext", "grow", str(source), "OUT", *words]) if words else ""
 
 
 def _check_same_shapes(saved: Checkpoint, config: Config) -> None:
@@ -243,6 +252,8 @@ def _check_same_model(saved: Checkpoint, config: Config) -> None:
         changed = manifest.differences([*MODEL_KEYS, "fold_query_scale", *MUP_KEYS, *stored], saved.config, config)
         if carry_over.same_shapes(saved.config, config):
             other = as_new_stage(saved, config)
+        elif command := _grow_command(saved.path, saved.config, config):
+            other = f"run `{command}` and give OUT to a new run as load_parameters_path"
         elif saved.path.parent == config.checkpoint_dir:
             other = "give another run_name, as its weights have other shapes"
         else:

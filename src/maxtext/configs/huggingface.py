@@ -9,6 +9,7 @@ from maxtext.convert.huggingface.families.mapping import choose
 from maxtext.errors import InputError, brief, note
 from maxtext.storage import hub
 
+PEFT_CONFIG = "adapter_config.json"
 TOKENIZER_FILES = {"sentencepiece": "tokenizer.model", "tiktoken": "tokenizer.tiktoken"}
 READABLE_QUANTIZATIONS = ("mxfp4", "fp8")
 TOP_LEVEL_FIELDS = ("tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id")
@@ -18,6 +19,7 @@ def model_settings(source: str) -> Settings:
     """Returns the architecture and tokenizer settings of the model at `source`, in Hugging Face's parametrisation."""
     path = hub.locate(source, "config.json")
     if path is None:
+        check_not_adapters(source)
         raise InputError(f"{source} has no config.json. Give the folder that save_pretrained wrote.")
     name = f"{source.rstrip('/')}/config.json"
     fields = hub.read_json(path)
@@ -31,6 +33,15 @@ def model_settings(source: str) -> Settings:
         raise InputError(f"{name} has a field of the wrong type ({error}).") from error
     values |= _tokenizer(source) | _balancing(text_model(fields))
     return {key: Setting(value, f"from {name}") for key, value in values.items()}
+
+
+def check_not_adapters(source: str) -> None:
+    """Refuses PEFT's adapters where a model is needed."""
+    if hub.locate(source, PEFT_CONFIG) and not hub.locate(source, "config.json"):
+        raise InputError(
+            f"{source} holds PEFT's adapters without their model. Give the run that trained them, or a folder in "
+            "which they are merged, by `maxtext export RUN OUT` or by PEFT's merge_and_unload."
+        )
 
 
 def _balancing(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Turns the text of a setting into the type that the schema asks for."""
 
+import json
 import re
 from typing import Any
 
@@ -54,6 +55,13 @@ def unquote(key: str, text: str) -> str:
     """Strips the quotes that scripts put around a whole value, as in key='""'."""
     quoted = key not in VERBATIM and len(text) >= 2 and text[0] == text[-1] and text[0] in "'\""
     return text[1:-1] if quoted else text
+
+
+def as_argument(key: str, value: Any) -> str:
+    """Returns the command-line argument that sets a key to a value."""
+    if isinstance(value, bool | list | tuple):
+        value = json.dumps(value, separators=(",", ":"))
+    return f"{key}={'auto' if value is None else value}"
 
 
 def typed(key: str, setting: Setting) -> Any:

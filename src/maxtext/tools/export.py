@@ -7,6 +7,7 @@ from maxtext import registry
 from maxtext.checkpoint import manifest, origin, record
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import Record
+from maxtext.configs.huggingface import PEFT_CONFIG
 from maxtext.configs.schema import Config
 from maxtext.convert.huggingface import config_json
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
@@ -92,7 +93,7 @@ def _export_adapters(trained: Record, out: Path, dtype: str, tokenizer_path: str
 
     from maxtext.convert.huggingface.weights import adapters  # It imports JAX.
 
-    with atomic.staged(out, last=config_json.PEFT_CONFIG) as folder:
+    with atomic.staged(out, last=PEFT_CONFIG) as folder:
         _write_files(folder, files)
         size = adapters.write(saved.path, spec, description, folder, dtype, base) / 1e6
     print(f"Exported {saved.path} to {out}: PEFT's adapters for {architecture}, {size:,.1f} MB.")

@@ -17,7 +17,7 @@ from maxtext.specs.model import ModelSpec, model_spec
 MODEL_KEYS = {*Architecture.model_fields, *Routing.model_fields, "fold_query_scale", "plugin_options"}
 MUP_KEYS = ("parametrization", "mup_base_emb_dim", "mup_base_head_dim")
 MODEL_KEYS |= {"mtp_num_layers", "mtp_norm_main_hidden_state", *MUP_KEYS}
-PLAIN_CONFIG, PEFT_CONFIG = "maxtext.yml", "adapter_config.json"
+PLAIN_CONFIG = "maxtext.yml"
 # These were true of the source's files only.
 SOURCE_ONLY_FIELDS = ("quantization_config", "expert_dtype", "auto_map", "_name_or_path")
 MTP_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")  # Each form's number of such layers.

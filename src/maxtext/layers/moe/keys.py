@@ -79,6 +79,9 @@ class ExpertKeys(MlpKeys):
         return _needs(self)
 
 
+EXPERT_KEYS = [key for key in ExpertKeys.model_fields if key not in MlpKeys.model_fields]
+
+
 class Routing(Group):
     capacity_factor: float
     use_random_routing: bool

@@ -7,8 +7,7 @@ from maxtext.configs import unused_keys, values
 from maxtext.configs.files import Settings
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, brief, note, suggestion
-from maxtext.layers.mlp.keys import MlpKeys
-from maxtext.layers.moe.keys import ExpertKeys
+from maxtext.layers.moe.keys import EXPERT_KEYS
 
 DEPTH = "base_num_decoder_layers"
 # The keys that say which layer is of which kind.
@@ -22,7 +21,6 @@ LAYER_KEYS = (
     "num_kv_shared_layers",
     "ple_layer_id",
 )
-EXPERT_KEYS = [key for key in ExpertKeys.model_fields if key not in MlpKeys.model_fields]
 MODEL_KEYS = (DEPTH, *EXPERT_KEYS, *LAYER_KEYS, "mtp_num_layers")
 
 
@@ -69,13 +67,7 @@ def changes(source: Config, grown: Config) -> dict[str, Any]:
 
 def for_training(source: Config, grown: Config) -> list[str]:
     """Returns the arguments that turn a job of the source's model into one of the grown model."""
-
-    def typed(value: Any) -> str:
-        if isinstance(value, bool | list):
-            return str(value).lower().replace(" ", "")
-        return "auto" if value is None else str(value)
-
-    words = [f"{key}={typed(value)}" for key, value in changes(source, grown).items()]
+    words = [values.as_argument(key, value) for key, value in changes(source, grown).items()]
     if source.model_name != "default":
         words.append("override_model_config=true")
     if grown.num_experts > 1 and source.num_experts == 1:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from maxtext.errors import note
+from maxtext.errors import InputError, note
 from maxtext.models.weights import Params, declared
 from maxtext.specs.model import ModelSpec
 from maxtext.trainers.pre_train.program import Program
@@ -22,6 +22,11 @@ def load_with_depth(program: Program, depth: int, load: Callable[[ModelSpec, dic
         return load(program.spec, program.weights)
     if depth > wanted:
         note(f"{depth - wanted} layer(s) for multi-token prediction are left out. mtp_num_layers={depth} keeps them")
+    elif program.config.lora_rank:
+        raise InputError(
+            f"These weights lack {wanted - depth} of mtp_num_layers={wanted}, and lora_rank would freeze such layers "
+            f"at random values. Set mtp_num_layers={depth}, or train them first without LoRA."
+        )
     else:
         note(f"these weights lack {wanted - depth} of mtp_num_layers={wanted}. Such layers start from random weights")
     model = type(program.model)(replace(program.spec, mtp_depth=depth), program.model.target)

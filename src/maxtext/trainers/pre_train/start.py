@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from maxtext.checkpoint import manifest, record, restoring, suitability
+from maxtext.configs.schema import Config
 from maxtext.convert.huggingface.config_json import PLAIN_CONFIG
 from maxtext.convert.maxtext import load as from_maxtext
 from maxtext.data.cursors import Cursor
@@ -137,6 +138,7 @@ def load_params(program: Program, source: str) -> Params:
         from maxtext.convert.huggingface.weights import load
 
         source_config = suitability.hugging_face_config(source, program.config)
+        _warn_of_frozen_rows(source_config, program.config)
         depth = program.spec.mtp_depth and min(
             load.mtp_depth(source, model_spec(source_config)), program.spec.mtp_depth
         )
@@ -146,6 +148,7 @@ def load_params(program: Program, source: str) -> Params:
         from maxtext.convert.huggingface.weights import load
 
         source_config = suitability.plain_config(source, described, program.config)
+        _warn_of_frozen_rows(source_config, program.config)
         return mtp_depth.load_with_depth(
             program, source_config.mtp_num_layers, partial(load.load_plain, source, model_spec(source_config))
         )
@@ -169,6 +172,14 @@ def _load_ours(program: Program, saved: manifest.Checkpoint, averaged: bool = Tr
         return {name: changes[name](weight) for name, weight in restore_weights(saved.path, shapes).items()}
 
     return mtp_depth.load_with_depth(program, saved.config.mtp_num_layers, read)
+
+
+def _warn_of_frozen_rows(theirs: Config, ours: Config) -> None:
+    if ours.lora_rank and ours.vocab_size > theirs.vocab_size:
+        warn(
+            f"lora_rank freezes the embedding, so the ids from {theirs.vocab_size} on cannot be learned. If they are "
+            "tokens and not padding, train them first, with trainable_parameters_mask in place of LoRA."
+        )
 
 
 def _has_same_adapters(program: Program, source: str) -> bool:

@@ -17,7 +17,8 @@ from maxtext.checkpoint import manifest
 from maxtext.checkpoint.adapters import Adapter
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.checkpoint.restoring import weights_prefix
-from maxtext.convert.huggingface.config_json import PEFT_CONFIG, Description
+from maxtext.configs.huggingface import PEFT_CONFIG
+from maxtext.convert.huggingface.config_json import Description
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
 from maxtext.convert.huggingface.families.mapping import Family
 from maxtext.convert.huggingface.weights.placement import AxisShare, TensorLocation, experts_tensor
