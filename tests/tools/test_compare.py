@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 
 import pytest
 
@@ -132,9 +133,18 @@ def test_runs_are_ranked_at_the_tokens_that_all_have_reached(capsys):
         main([None, "a.jsonl", "a.jsonl", "c.jsonl", "--tolerance", "0"])
 
 
-def test_an_axis_rounds_up_to_the_next_unit():
-    drawn = shapes([[(0, 1.0), (999_936, 2.0)]])
-    assert ">500k<" in drawn and ">1M<" in drawn
+@pytest.mark.parametrize(
+    ("start", "end", "labels"),
+    [
+        ((0, 2.13), (1_000_036, 2.97), "2.2 2.4 2.6 2.8 0 200k 400k 600k 800k 1M"),
+        ((3, 0.37), (5, 11.3), "0.5 1 2 5 10 3 4 5"),
+        ((120_983, 1e-9), (121_017, 1e30), "1e-9 0.01 1e5 1e12 1e19 1e26 120990 121000 121010"),
+        ((7, 1.00001), (7, 1.00003), "1.00001 1.000015 1.00002 1.000025 1.00003 7"),
+        ((0, -0.3), (4e18, -0.3), "-0.3 0 1e18 2e18 3e18 4e18"),
+    ],
+)
+def test_axes_have_round_ticks(start, end, labels):
+    assert re.findall(r">([^<]+)</text>", shapes([[start, end]])) == labels.split()
 
 
 @pytest.mark.parametrize("chunk", [1, 50, 10**6])
@@ -152,4 +162,4 @@ def test_the_result_does_not_depend_on_the_chunks(chunk, tmp_path, monkeypatch, 
     # The means of steps 380 to 399, and of 361 to 379.
     assert {"a.jsonl 4,000 389.5000 370.0000", "b.jsonl 3,800 370.0000 370.0000"} <= set(lines)
     assert any(line.startswith("Only A has values at 20 step(s) from 380 to 399") for line in lines)
-    assert ">1204<" in (tmp_path / "compare.html").read_text()
+    assert ">1000<" in (tmp_path / "compare.html").read_text()
