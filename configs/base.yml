@@ -17,6 +17,7 @@ wandb_run_name: ""                  # Empty is run_name.
 peak_device_tflops: auto            # For perf/mfu. auto is the chip's bfloat16 peak, if it is known and dtype is that.
 flops_form: maxtext                 # How FLOPs are counted: maxtext or olmo_core.
 metric_writers: []                  # The names of plug-ins' writers, which get every record too.
+record_internal_nn_metrics: false   # Log each layer's norms, activations and experts' load, as layers/NN/*.
 log_period: 100                     # Steps between TensorBoard flushes. Every step is logged.
 log_config: false                   # Print every setting at the start.
 jax_cache_dir: ~/jax_cache          # Compiled programs. Empty turns the cache off.

@@ -61,7 +61,7 @@ def test_pytorchs_trajectories(case, other):
     @partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, factor):
         loss, gradients = jax.value_and_grad(lambda params: factor * regression_loss(params))(params)
-        watched = {"loss": loss, "norm": optimizers.global_norm(gradients)} if "skipped" in golden else {}
+        watched = {"loss": loss, "norm": optax.tree.norm(gradients)} if "skipped" in golden else {}
         updates, state = optimizer.transformation.update(gradients, state, params, **watched)
         return optax.apply_updates(params, updates), state, loss
 

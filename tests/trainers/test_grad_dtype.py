@@ -19,6 +19,7 @@ from tests.utils.test_helpers import tiny_config
 def test_the_mean_gradient_is_rounded_before_it_is_clipped(name, dtype, monkeypatch):
     summed = np.random.default_rng(0).normal(0, 9, 50).astype(np.float32)
     monkeypatch.setattr(step, "summed_gradients", lambda *_: ({"w": jnp.array(summed)}, {}, {}))
+    monkeypatch.setattr(step, "health", lambda *_: SimpleNamespace(weight_squares=jnp.zeros(1)))
     loss = SimpleNamespace(totals=lambda batch: SimpleNamespace(divisor=jnp.float32(3)), skips_empty=False)
     batch = SimpleNamespace(padding_mask=np.ones((1, 3), bool), loss_mask=np.ones((1, 3), bool))
     config, sgd = tiny_config(grad_dtype=name, gradient_clipping_threshold=2), optax.scale(-1)

@@ -228,7 +228,7 @@ refused:
     dump_jaxpr=false elastic_enabled=false enable_continuous_checkpointing=false enable_continuous_profiling=false
     enable_emergency_checkpoint=false enable_jax_profiler=false enable_mllog=false enable_multi_tier_checkpointing=false
     enable_single_controller=false internal_compile=false internal_compile_num_devices=-1 jax_debug_log_modules
-    load_checkpoint_only_once=false max_checkify=false parameter_memory_host_offload=false record_internal_nn_metrics=0
+    load_checkpoint_only_once=false max_checkify=false parameter_memory_host_offload=false
     source_checkpoint_layout=orbax subslice_shape use_replicator_service=false write_estimator_result=false
   it is derived; set the base_ or per_device_ key, or base_output_directory, that it comes from: >
     checkpoint_dir dcn_parallelism emb_dim global_batch_size_to_eval_on global_batch_size_to_load

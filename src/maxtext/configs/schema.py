@@ -68,6 +68,7 @@ class Run(Plugins):
     wandb_project_name: str
     wandb_run_name: str
     metric_writers: tuple[Name, ...]
+    record_internal_nn_metrics: bool
     log_period: Count
     log_config: bool
     jax_cache_dir: str

@@ -16,6 +16,7 @@ Record = dict[str, float]
 Writer = Callable[[int, Record], None]  # A second call for a step adds to its record.
 Stats = Mapping[str, Any]
 TIME = "time"  # The entry of a record that says when its step ended, in Unix seconds. It is no metric.
+HEALTH = "health"  # The entry of a step's stats that holds its `Health`.
 AUX = "aux"  # The entry of a step's stats that holds the losses and metrics of parts and objectives.
 
 
@@ -90,7 +91,8 @@ class Reporter:
             record = {name: value for name, value in record.items() if "loss" not in name and "perplexity" not in name}
         speed = {f"perf/{name}": value for name, value in self._speed(step, timing).items()}
         skipped = {"optim/step_skipped": stats["skipped"]} if "skipped" in stats else {}
-        return {f"learning/{name}": value for name, value in record.items()} | skipped | speed
+        layers = stats[HEALTH].record() if HEALTH in stats else {}
+        return {f"learning/{name}": value for name, value in record.items()} | skipped | speed | layers
 
     def _with_aux(self, record: Record, aux: Mapping[str, Any]) -> Record:
         """Adds the losses and metrics of the model's parts and of the objective."""

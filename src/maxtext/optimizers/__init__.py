@@ -95,11 +95,6 @@ def _checked(inner: optax.GradientTransformation, kind: registry.Kind) -> optax.
     return type(inner)(inner.init, update)
 
 
-def global_norm(tree: Any) -> Array:
-    """Returns the L2 norm of all leaves, computed in float32 whatever their dtype."""
-    return jnp.sqrt(sum(jnp.sum(jnp.square(leaf.astype(jnp.float32))) for leaf in jax.tree.leaves(tree)))
-
-
 def clipping_factor(config: Optimization, norm: Array) -> Array:
     """Returns the factor that clips a gradient of this norm."""
     if not config.gradient_clipping_threshold:

@@ -163,6 +163,7 @@ class ModelSpec:
     mtp_depth: int = 0  # Layers for multi-token prediction, after `layers`.
     mtp_after_norm: bool = False  # The first of them reads the final norm's output, and not its input.
     reports_logits: bool = False  # Attention layers report their heads' max logits, for QK-clip.
+    reports_activations: bool = False  # Layers report the size of the residual stream.
     width_ratio: float = 1.0  # Under muP, the width over the base width.
     lora: LoraSpec | None = None
 

@@ -15,16 +15,18 @@ from maxtext.configs.schema import Optimization
 from maxtext.data.batch import Batch
 from maxtext.kernels.in_place_scan import with_scans_in_place
 from maxtext.layers.moe.balancing import expert_counts
-from maxtext.metrics.report import AUX
+from maxtext.metrics.report import AUX, HEALTH
+from maxtext.models.activations import ACTIVATIONS
 from maxtext.models.aux import Aux
 from maxtext.models.transformer import Transformer, partitioned_params, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind, declared
-from maxtext.optimizers import Optimizer, amax_history, clipping_factor, ema, global_norm, load_history, spikes
+from maxtext.optimizers import Optimizer, amax_history, clipping_factor, ema, load_history, spikes
 from maxtext.optimizers.schedules import learning_rate_schedule
 from maxtext.parallel.rules import vmap_over
 from maxtext.runtime import cores
 from maxtext.specs import lora
 from maxtext.specs.names import ROUTER_BIAS
+from maxtext.trainers.health import health, squares
 from maxtext.trainers.objectives.loss import Prediction, StepLoss, Sums
 from maxtext.trainers.state import TrainState
 
@@ -54,10 +56,8 @@ def train_step(
         gradients = {name: jax.lax.reduce_precision(x / divisor, 8, 7) for name, x in gradients.items()}
         scale = jnp.ones_like(divisor)
     # A gradient that is in no norm and no update is never computed.
-    norm = global_norm(
-        [x for name, x in sorted(gradients.items()) if config.clip_frozen_gradients or name not in frozen]
-    )
-    norm /= scale
+    measured = {name: x for name, x in gradients.items() if config.clip_frozen_gradients or name not in frozen}
+    norm = jnp.sqrt(squares(measured).sum()) / scale
     clipping = clipping_factor(config, norm)
     gradients = jax.tree.map(lambda gradient: gradient * (clipping / scale), gradients)
 
@@ -71,7 +71,8 @@ def train_step(
     skipped = stats.get("skipped", 0)
     for one in aux.values():
         params |= one.reduction.new_weights(one.values, one.layers, totals, state.params, params, skipped)
-    stats[AUX] = {name: replace(one, values=one.reduction.summary(one.values, totals)) for name, one in aux.items()}
+    of_parts = {name: one for name, one in aux.items() if name != ACTIVATIONS}
+    stats[AUX] = {name: replace(x, values=x.reduction.summary(x.values, totals)) for name, x in of_parts.items()}
     if previous_counts is not None:
         opt_state = load_history.recorded(opt_state, expert_counts(aux))
     if loss.skips_empty:  # Momentum and weight decay would move the weights, and a loss of 0 widen the spikes' limit.
@@ -81,12 +82,13 @@ def train_step(
         opt_state = ema.moved(opt_state, params, config.ema_decay)
     # Gradients are float32, and would otherwise widen the moments of bfloat16 weights.
     opt_state = jax.tree.map(lambda new, old: new.astype(old.dtype), opt_state, state.opt_state)
+    stats[HEALTH] = health(measured, scale, state.params, params, aux, totals)
     stats |= {
         "divisor": divisor,
         "masked_sequences": (batch.padding_mask.any(-1) & ~batch.loss_mask.any(-1)).mean(),
         "raw_grad_norm": norm,
         "grad_norm": norm * clipping,
-        "param_norm": global_norm(params),
+        "param_norm": jnp.sqrt(stats[HEALTH].weight_squares.sum()),
         "learning_rate": learning_rate_schedule(config, peak_rate)(state.step),
     }
     return TrainState(state.step + 1, params, opt_state), stats

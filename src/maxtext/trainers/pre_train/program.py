@@ -305,7 +305,8 @@ class Program:
     def _trained_model(self) -> Transformer:
         rules = self.rules.within("diloco") if self.config.enable_diloco else self.model.target.rules
         delayed = self.config.quantization == "te_fp8_delayedscaling"
-        spec = replace(self.spec, delayed_scaling=delayed, reports_logits=self.config.use_qk_clip)
+        reports: Any = {"reports_logits": self.config.use_qk_clip, "reports_activations": True}
+        spec = replace(self.spec, delayed_scaling=delayed, **reports)
         return Transformer(spec, replace(self.model.target, rules=rules))
 
     def _optimizer(self, rates: Rates) -> optimizers.Optimizer:
