@@ -81,7 +81,7 @@ def test_a_cell_that_runs_again_takes_over_the_run(tmp_path):
 
 
 def test_a_loop_that_stops_at_the_last_step_finishes_the_run(tmp_path):
-    for count, status in ((5, "started"), (1, "finished")):
+    for count, status in ((5, "stopped"), (1, "finished")):
         with job(tmp_path) as running:
             assert len([*islice(running, count)]) == count
         assert status_of(tmp_path / "run")[0] == status

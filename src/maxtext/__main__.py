@@ -16,6 +16,7 @@ COMMANDS = {
     "check": "try a job on the devices here: its kernels, collectives, store and speed",
     "plan": "predict a job's memory, speed and cost, or search for its best layout",
     "launch": "check a job, and submit it to GKE through XPK, or to Slurm",
+    "control": "ask after a run, or ask it to save or stop",
     "inspect_data": "show what a job would read: each source's share and epochs, or a step's batch",
     "train_tokenizer": "train a tokenizer on a job's text, or add tokens to one",
     "prepare_data": "tokenize text into token files",

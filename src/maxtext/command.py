@@ -25,8 +25,9 @@ def run(main: Callable[[Sequence[str]], object], argv: Sequence[str], takes_conf
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding can lack a character of a user's text.
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(GC_THRESHOLD)
-    # Until training starts there is nothing to save. The loop then installs its own handler.
+    # Until training starts there is nothing to save. The loop then installs its own handlers.
     signal.signal(signal.SIGTERM, _terminate)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     try:
         with registry.plugin_errors():
             main(without_secrets(argv, takes_config))

@@ -81,11 +81,19 @@ class DataRanOut(RunError):
 
 
 class Stopped(CommandError):
-    """Reports that a signal ended the run."""
+    """Reports that a signal or a request ended the run."""
 
     def __init__(self, signal_number: int, message: str) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal_number
+
+
+class StopRequested(Stopped):
+    """Reports that `maxtext control` ended the run. Its exit code is 0, the only one that no launcher restarts."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(0, message)
+        self.exit_code = 0
 
 
 silent = threading.Event()  # Set on every host but the first.

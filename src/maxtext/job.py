@@ -14,6 +14,7 @@ from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError, Stopped, warn
 from maxtext.runtime import allocator, cluster, per_gpu
 from maxtext.runtime.signals import stop_requests
+from maxtext.runtime.watchdog import IDLE
 from maxtext.trainers.pre_train.train import announce, check_installed, trainable
 
 
@@ -51,6 +52,8 @@ class Job:
         self._steps = self._resources.enter_context(closing(train_steps(self._run)))
         self._logits = LogitsFunction(self._run.setup.program)
         self._unsaved = False  # Whether steps have been trained since the last save that this class knows of.
+        self._idle = ExitStack()
+        self._idle.enter_context(self._run.watchdog.pause(IDLE))
         self.config = self._run.config
         self._open[self._folder] = self
         atexit.register(self._close_at_exit)
@@ -140,14 +143,14 @@ class Job:
     @contextmanager
     def _working(self) -> Iterator[None]:
         """Closes the job if the block fails. The watchdog runs only in here, as other time is the caller's."""
-        self._run.watchdog.paused = False
+        self._idle.close()
         try:
             yield
         except BaseException as error:
             self._release(error)
             raise
         finally:
-            self._run.watchdog.paused = True
+            self._idle.enter_context(self._run.watchdog.pause(IDLE))
 
     def _close_at_exit(self) -> None:
         """Releases a job that is open at Python's exit. It cannot save, as threads can no longer start."""

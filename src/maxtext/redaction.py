@@ -1,23 +1,36 @@
-"""Keeps tokens and passwords out of messages, which end up in logs."""
+"""Keeps tokens, passwords and the address of the webhook out of messages, which end up in logs."""
 
+import os
 import re
 from collections.abc import Sequence
 
 HIDDEN = "..."
+WEBHOOK, WEBHOOK_FILE = "MAXTEXT_WEBHOOK_URL", "MAXTEXT_WEBHOOK_URL_FILE"  # Environment variables.
 # Names that stand for nothing but a secret, unlike eos_token or HF_TOKEN_PATH.
-NAME = r"(?:[a-z0-9]+[_-])*(?:(?:hf|hub|huggingface|acc?ess?|auth|api|secret)[_-]?(?:token|key)|password)"
+NAME = r"(?:[a-z0-9]+[_-])*(?:(?:hf|hub|huggingface|acc?ess?|auth|api|secret)[_-]?(?:token|key)|password|webhook(?:[_-]?url)?)"
 OPTION = r"--?(?:[a-z0-9]+[_-])*(?:token|key)"  # No command has such an option.
+KNOWN_WEBHOOKS = r"https://(?:hooks\.slack\.com|discord(?:app)?\.com/api/webhooks)/[^\s'\"]+"
 IN_TEXT = re.compile(
     rf"(?P<name>(?<![\w-])-*{NAME}['\"]?\s*[=:]\s*['\"]?)(?!VALUE\b)[^\s'\"]+"
     r"|(?P<scheme>://)[^/\s:]*:[^/\s]*(?=@)"
+    rf"|{KNOWN_WEBHOOKS}"
     r"|\bhf_[a-z0-9]{30,}",
     re.IGNORECASE,
 )
 UNSET = ("", "none", "null", "~")
+_addresses: set[str] = set()
+
+
+def hide(address: str) -> None:
+    """Keeps an address that was read from a file out of all later messages."""
+    _addresses.add(address)
 
 
 def redacted(text: str) -> str:
-    """Returns the text without the values of secret names, passwords in URLs, and Hugging Face tokens."""
+    """Returns the text without the values of secret names, passwords in URLs, Hugging Face tokens and webhooks."""
+    for address in (os.environ.get(WEBHOOK, "").strip(), *_addresses):
+        if "://" in address:
+            text = text.replace(address, HIDDEN)
     return IN_TEXT.sub(lambda found: (found["name"] or found["scheme"] or "") + HIDDEN, text)
 
 

@@ -9,7 +9,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -54,9 +54,13 @@ class Store:
         manifest: dict[str, Any],
         first: int | None = None,
         files: dict[str, bytes] | None = None,
+        on_end: Callable[[int, BaseException | None], None] = lambda step, failure: None,
     ) -> None:
-        """Opens the folder for a run that starts at step `first`. Each checkpoint gets a copy of the `files`."""
-        self.files = files or {}
+        """Opens the folder for a run that starts at step `first`. Each checkpoint gets a copy of the `files`.
+
+        `on_end` is told of each step that is committed, and of each attempt that fails.
+        """
+        self.files, self.on_end = files or {}, on_end
         self.folder, self.config, self.manifest, self.is_primary = folder, config, manifest, jax.process_index() == 0
         self.timeout = config.async_checkpointing_timeout_secs or TIMEOUT_SECONDS
         self.thread: threading.Thread | None = None
@@ -93,6 +97,7 @@ class Store:
             wait = True
         if step in self.saved:
             self.failure = None
+            self.on_end(step, None)
             return False
         arrays = by_name(state) | {AVERAGED + name: x for name, x in (averaged or {}).items()}
         arrays = {name: x if isinstance(x, jax.Array) else jax.device_put(x) for name, x in arrays.items()}
@@ -161,6 +166,7 @@ class Store:
                     if self.is_primary:
                         self._commit(step, temporary, files)
                 self.saved.add(step)
+                self.on_end(step, None)
                 with peers.synchronized_errors("saving"):
                     if self.is_primary:
                         self._prune()
@@ -168,6 +174,7 @@ class Store:
                 if self.is_primary and not isinstance(error, Unavailable):
                     with suppress(Exception):  # A full disk gets its space back.
                         self.steps.sweep()
+                self.on_end(step, error)
                 self.failure = self.failure or error
 
         self.failure, self.deadline = None, time.monotonic() + self.timeout

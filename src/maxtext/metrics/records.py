@@ -17,7 +17,7 @@ from maxtext.storage import access, buckets
 from maxtext.storage.paths import user_path
 
 METRICS, CONFIG, STATUS = "metrics.jsonl", "resolved_config.yml", "last_status.json"
-STARTED, FINISHED, DIVERGED = "started", "finished", "diverged"
+STARTED, STOPPED, FAILED, FINISHED, DIVERGED = "started", "stopped", "failed", "finished", "diverged"
 # This comments out a key that would clash with the one that it follows from, if the file were run.
 DERIVED = "# follows: "
 
@@ -113,11 +113,11 @@ def read_status(run: Path) -> dict[str, Any]:
     return {}
 
 
-def mark_finished(run: Path) -> None:
-    """Marks a started run as finished, in case it was killed between its last checkpoint and that mark."""
+def mark_ended(run: Path, status: str, message: str = "") -> None:
+    """Records how a run has ended, unless it is marked as finished or diverged."""
     found = read_status(run)
-    if found.get("status") == STARTED:
-        _mark(run, found | {"status": FINISHED})
+    if found.get("status") in (STARTED, STOPPED, FAILED):
+        _mark(run, found | {"status": status, "message": message})
 
 
 def replace(path: Path, content: bytes) -> None:

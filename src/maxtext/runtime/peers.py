@@ -19,7 +19,8 @@ import jax
 from jax._src import distributed
 
 from maxtext import errors
-from maxtext.errors import LOST_PEER, CommandError, InputError, Unavailable, brief, out_of_memory
+from maxtext.errors import CommandError, InputError, Unavailable, brief, out_of_memory
+from maxtext.runtime import exits
 
 BARRIER_TIMEOUT_MS = 2**31 - 1  # Heartbeats notice a peer that has gone, and the watchdog one that hangs.
 PROGRAM_FAULTS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "INTERNAL: Mosaic")  # A restart would meet these again.
@@ -132,9 +133,9 @@ def _from_runtime(error: BaseException | None) -> bool:
 
 def exit_for_lost_peer(reason: str) -> NoReturn:
     """Ends the process at once, with the exit code that asks for a restart."""
-    message = f"error: lost a peer ({reason}). Start all hosts again to resume from the last checkpoint."
-    print(message, file=sys.stderr, flush=True)
-    os._exit(LOST_PEER)
+    message = f"lost a peer ({reason}). Start all hosts again to resume from the last checkpoint."
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    exits.exit_for_restart(exits.LOST_HOST, message)
 
 
 def check_same(values: Mapping[str, object]) -> None:

@@ -53,15 +53,15 @@ def run(command: Sequence[str], membership: Membership | None) -> int:
     children: list[subprocess.Popen[bytes]] = []
 
     def forward(number: int, frame: object) -> None:
-        for child in children:
+        for child in children[:1] if number == signal.SIGUSR1 else children:  # One is enough for all to save.
             child.send_signal(number)
 
     for gpu in range(count):
         own = {"JAX_NUM_PROCESSES": nodes * count, "JAX_PROCESS_ID": node * count + gpu, OWN_GPU: gpu}
         variables = os.environ | shared | {name: str(value) for name, value in own.items()}
         # In a session of its own, so that Ctrl-C reaches it once.
-        children.append(subprocess.Popen(command, env=variables, start_new_session=True, preexec_fn=_die_with_parent))
-    previous = {number: signal.signal(number, forward) for number in (signal.SIGTERM, signal.SIGINT)}
+        children.append(subprocess.Popen(command, env=variables, start_new_session=True, preexec_fn=_prepare_child))
+    previous = {number: signal.signal(number, forward) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
     try:
         codes = []
         with ThreadPoolExecutor(count) as pool:
@@ -91,6 +91,8 @@ def _free_address() -> str:
         return f"127.0.0.1:{server.getsockname()[1]}"
 
 
-def _die_with_parent() -> None:
+def _prepare_child() -> None:
+    """Makes a new process outlive a SIGUSR1 while it starts, and die with its parent."""
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG

@@ -70,6 +70,20 @@ def head(path: Path, limit: int, what: object = None) -> bytes:
     return access.with_retries(what or path, read)
 
 
+def tail(path: Path, limit: int) -> bytes:
+    """Returns the last `limit` bytes of a file."""
+
+    def read() -> bytes:
+        if not is_remote(path):
+            with path.open("rb") as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - limit, 0))
+                return file.read()
+        filesystem, key = cast(Any, path).fs, cast(Any, path).path
+        return filesystem.cat_file(key, start=max(filesystem.info(key)["size"] - limit, 0) or None)
+
+    return access.with_retries(path, read)
+
+
 def local_copy(path: Path, folder: Path | None = None) -> Path:
     """Returns a local copy for libraries that cannot open buckets. It is reused until the original changes."""
     if not is_remote(path):

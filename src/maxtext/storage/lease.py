@@ -31,6 +31,7 @@ class Lease:
         self.remedy = remedy
         self.run, self.file, self.token, self.closed = run, file_of(run), uuid.uuid4().hex, threading.Event()
         self.lock: Any = None
+        self.lost = False
         self.writing = threading.Lock()
         with accessing(place := f"base_output_directory: {run}"):
             try:
@@ -43,6 +44,7 @@ class Lease:
     def check(self) -> None:
         """Raises if another job holds the lease. One can have started in the same second, or while this one hung."""
         if (holder := self._holder()) and holder.get("token") != self.token:
+            self.lost = True
             raise RunError(f"A job on {holder.get('host')} has taken over {self.run}, so this one saves no more.")
 
     def close(self) -> None:
@@ -83,7 +85,7 @@ class Lease:
         # A soft lock, which filelock would fall back to, outlives a job that is killed on another host.
         lock = filelock.FileLock(self.run / LOCK, thread_local=False, fallback_to_soft=False, preserve_lock_file=True)
         try:
-            lock.acquire(blocking=False)
+            lock.acquire(timeout=0.2)  # `maxtext control` can hold it for a moment.
         except filelock.Timeout:
             raise self._taken_error(self._holder()) from None
         except (OSError, NotImplementedError):
@@ -108,7 +110,7 @@ class Lease:
         )
 
     def _holder(self) -> dict[str, Any]:
-        return _holder_of(self.file)
+        return holder_of(self.run)
 
     def _taken_error(self, holder: dict[str, Any]) -> InputError:
         place = f" on {holder['host']}" if "host" in holder else ""
@@ -117,11 +119,12 @@ class Lease:
 
 def is_held(run: Path) -> bool:
     """Returns whether a job has renewed the run's lease recently enough that it has not expired."""
-    return time.time() < _holder_of(file_of(run)).get("time", 0) + EXPIRY_SECONDS
+    return time.time() < holder_of(run).get("time", 0) + EXPIRY_SECONDS
 
 
-def _holder_of(file: Path) -> dict[str, Any]:
-    content = access.read(file)
+def holder_of(run: Path) -> dict[str, Any]:
+    """Returns the lease as it was last renewed. It is empty if no job has one."""
+    content = access.read(file_of(run))
     with suppress(ValueError, TypeError):
         return dict(json.loads(content or b""))
     return {}

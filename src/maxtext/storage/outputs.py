@@ -16,6 +16,7 @@ REPORT = re.compile(
     rb'|\{\s+"padding": [^\n]*\s+"last_step": '  # inspect_data
     rb'|\{\s+"weights": [^\n]*\s+"eval/'  # eval
     rb'|\{\s+"metric": [^\n]*\s+"runs": '  # sweep
+    rb'|\{\s+"status": "\w+",\s+"message": [^\n]*\s+"step": '  # control
     rb'|<!doctype html>\s[^{]*<meta name="generator" content="maxtext-pretrain">'  # Any page.
     rb'|<!doctype html><html lang="en">(<meta [^>]*>)+<title>(train_compile|check|(Two r|R)uns compared)</title><style>'
     rb"|<!doctype html>\s.*\n#ranked td, #summary td:first-child ",  # plan

@@ -39,7 +39,7 @@ def temporary_path(parent: Path, name: str) -> Iterator[Path]:
         with access.with_retries(parent, lambda: (folder / WRITER).open("wb", buffering=0)) as mark:
             with suppress(OSError):  # A mount without locks. Only its age will then tell.
                 fcntl.flock(mark, fcntl.LOCK_EX)
-                mark.write(_machine())
+                mark.write(machine())
             yield folder / name
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -58,10 +58,10 @@ def sweep(parent: Path, name: str) -> None:
 def _abandoned(folder: Path, name: str) -> bool:
     if WRITER in (entries := os.listdir(folder)):
         with (folder / WRITER).open("r+b") as mark:
-            machine = mark.read(1024)  # First, as a writer that has not named its machine has yet to take the lock.
-            if machine:
+            writer = mark.read(1024)  # First, as a writer that has not named its machine has yet to take the lock.
+            if writer:
                 fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)  # This raises while the writer lives.
-        if machine == _machine():
+        if writer == machine():
             return True
     elif entries not in ([], [name]) and not re.fullmatch(rf"\{PREFIX}[0-9a-f]{{8}}", folder.name):
         return False  # Without the mark, only these forms are those of an earlier release.
@@ -69,7 +69,7 @@ def _abandoned(folder: Path, name: str) -> bool:
 
 
 @cache
-def _machine() -> bytes:
+def machine() -> bytes:
     """Identifies this machine. A pod keeps its host name when it moves, so Linux's boot id is added."""
     boot = access.read(Path("/proc/sys/kernel/random/boot_id"))
     return socket.gethostname().encode() + b" " + (boot or b"")

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 from maxtext.data.readers.files import prefetched
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import RunError
+from maxtext.runtime.signals import shielding_children
 
 T = TypeVar("T")
 
@@ -61,7 +62,8 @@ def _start(tokenizer: Tokenizer) -> Any:
     """Starts a worker in a session of its own, so that signals to the trainer's process group miss it."""
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    process = subprocess.Popen([sys.executable, "-m", __name__], env=variables, start_new_session=True, **pipes)
+    with shielding_children():
+        process = subprocess.Popen([sys.executable, "-m", __name__], env=variables, start_new_session=True, **pipes)
     _send(tokenizer.config, process.stdin)
     return process
 

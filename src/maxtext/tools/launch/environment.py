@@ -6,15 +6,16 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError
+from maxtext.errors import InputError, warn
 from maxtext.metrics.weights_and_biases import KEY_FILE
+from maxtext.redaction import WEBHOOK, WEBHOOK_FILE
 
 # With any of these, Weights & Biases has a key or needs none.
 WANDB_VARIABLES = (KEY_FILE, "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "NETRC", "WANDB_MODE")
 
 
 def check_pod(config: Config, variables: Sequence[str]) -> None:
-    """Refuses a job whose pods would have no key for Weights & Biases.
+    """Refuses a job whose pods would have no key for Weights & Biases, and warns if they would have no webhook.
 
     A pod has only the NAME=VALUE `variables`, and nothing of this machine's environment.
     """
@@ -22,6 +23,13 @@ def check_pod(config: Config, variables: Sequence[str]) -> None:
         raise InputError(
             f"enable_wandb=true needs its key in the pods. Keep it in a file in a bucket or on a --storage mount, and "
             f"add --env {KEY_FILE}=PATH. If the image has a key, add --env WANDB_MODE=online."
+        )
+    if (os.environ.get(WEBHOOK) or os.environ.get(WEBHOOK_FILE)) and not any(
+        pair.startswith(f"{WEBHOOK_FILE}=") for pair in variables
+    ):
+        warn(
+            "the pods do not get this shell's webhook, so they will send no alerts. Keep its address in a file in a "
+            f"bucket or on a --storage mount, and add --env {WEBHOOK_FILE}=PATH."
         )
 
 

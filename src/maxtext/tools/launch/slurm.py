@@ -41,6 +41,7 @@ cd {folder}
 {setup}unset "${{!M_@}}"  # Their values are among the settings below.
 {exports}# A cancellation or a preemption signals this shell too. It must stay until the run has saved.
 trap true TERM
+trap 'kill -USR1 $!' USR1  # From scancel --batch or --full. The run saves and goes on.
 srun --cpu-bind=none {python} -m maxtext.train base.yml {settings} &
 while wait $!; code=$?; kill -0 $! 2>/dev/null; do true; done
 

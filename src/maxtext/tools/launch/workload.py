@@ -14,10 +14,11 @@ from maxtext.configs.pyconfig import resolve
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note, warn
 from maxtext.metrics.weights_and_biases import KEY_FILE
+from maxtext.redaction import KNOWN_WEBHOOKS, WEBHOOK_FILE
 
 MAX_NAME = 28  # XPK takes 40 characters, but only this many on a cluster with super-slicing.
 NOT_FOR_THE_POD = ("compile_topology", "compile_topology_num_slices", "report_file")
-SECRET = re.compile(r"((^|_)KEY|TOKEN|SECRET|PASSWORD|APIKEY)(?!\w*_(PATH|FILE)$)(_|$)", re.IGNORECASE)
+SECRET = re.compile(r"((^|_)KEY|TOKEN|SECRET|PASSWORD|APIKEY|WEBHOOK)(?!\w*_(PATH|FILE)$)(_|$)", re.IGNORECASE)
 USER = 1000  # The Dockerfile's. XPK cannot change it, and a mount belongs to root unless it is told otherwise.
 # On accelerators' machines, gcsfuse would cache what it knows of files for ever, and rename a folder file by file.
 GCSFUSE_OPTIONS = (
@@ -96,6 +97,7 @@ def check_variable(pair: str) -> None:
     name, equals, value = pair.partition("=")
     if SECRET.search(name):
         example = f"{KEY_FILE}=/mnt/secrets/wandb" if name.startswith("WANDB") else "HF_TOKEN_PATH=/mnt/secrets/token"
+        example = f"{WEBHOOK_FILE}=/mnt/secrets/webhook" if "WEBHOOK" in name.upper() else example
         raise InputError(
             f"--env {name} would put a secret in the manifest or the batch script. Keep it in a file that the job "
             f"can read, and name that, as in --env {example}."
@@ -104,6 +106,8 @@ def check_variable(pair: str) -> None:
         raise InputError(f"--env {name} would escape the checks. Give it as {name[2:].lower()}=VALUE.")
     if not equals or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or re.search(r'["\\$]|[^ -~]', value):
         raise InputError('--env takes NAME=VALUE, in plain ASCII with no ", \\ or $, which XPK would change.')
+    if name == WEBHOOK_FILE and value.lower().startswith(("http:", "https:")):
+        raise InputError(f"--env {name} takes the path of a file. Keep the address in one that the job can read.")
     check_no_secret(f"--env {name}", value)
 
 
@@ -116,9 +120,10 @@ def _with_source(plugin: str) -> str | dict[str, str]:
 
 
 def check_no_secret(name: str, value: str) -> None:
-    """Refuses a value that holds a token, a password, or the value of one of this shell's secret variables."""
+    """Refuses a value that holds a token, a password, a webhook or the value of one of this shell's secret variables."""
     secrets = [secret for variable, secret in os.environ.items() if SECRET.search(variable) and len(secret) >= 16]
-    if re.search(r"hf_[A-Za-z0-9]{30}|://[^/\s]*:[^/\s]*@", value) or any(secret in value for secret in secrets):
+    pattern = rf"hf_[A-Za-z0-9]{{30}}|://[^/\s]*:[^/\s]*@|{KNOWN_WEBHOOKS}"
+    if re.search(pattern, value) or any(secret in value for secret in secrets):
         raise InputError(f"{name} holds a token or a password, which launch would write down. Remove it.")
 
 

@@ -53,7 +53,7 @@ def _refreshed(result: results.RunResult, failures: dict[str, str]) -> results.R
     if not result.done:
         result = results.result_of(result.point)
     if message := failures.get(result.point.config.run_name):
-        return result._replace(status=results.FAILED, message=message)
+        return result._replace(status=records.FAILED, message=message)
     return result
 
 

@@ -17,7 +17,7 @@ from maxtext.tools.sweep import reuse
 from maxtext.tools.sweep.grid import Point
 from maxtext.tools.sweep.metric import choose_metric
 
-WAITING, FAILED = "not started", "failed"
+WAITING = "not started"
 SCORED = "eval/total_weights"
 ROUNDING = 1e-6  # Values that are relatively so close can differ by the order of a float32 sum alone.
 SEEDS = ("init_weights_seed", "data_shuffle_seed")

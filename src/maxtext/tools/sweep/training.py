@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from maxtext import registry
 from maxtext.configs.budget import sized
-from maxtext.errors import Diverged, RunError, Unavailable, note, warn
+from maxtext.errors import Diverged, RunError, StopRequested, Unavailable, note, warn
 from maxtext.tools.sweep.grid import Point
 from maxtext.trainers.pre_train import loop
 from maxtext.trainers.pre_train.program import Program
@@ -31,6 +31,8 @@ def train_all(points: Sequence[Point]) -> dict[str, str]:
             loop.train(point.config, shared)
         except Diverged as error:
             note(f"it diverged: {error.problem}")
+        except StopRequested:  # The request was for this run alone.
+            note("it was stopped. The same command resumes it")
         except Unavailable:  # The next would fail too, and a restart can cure it.
             raise
         except RunError as error:

@@ -51,9 +51,10 @@ class BatchReader:
         read, self._prefetched = self._prefetched, None
         if not self._alarm or read is None or self._alarm.raised():
             read = self._read_on_all_hosts(step, read)
+            self._stop.agree_on_save(step)
         assert not isinstance(read, CommandError)
         if self._alarm and step + 1 in self._steps:
-            self._alarm.send(self._prefetch_after(step))
+            self._alarm.send(self._prefetch_after(step) or self._stop.wants_save)
         return read
 
     def usage_stats(self, read: Read) -> dict[str, Any]:

@@ -55,6 +55,7 @@ class Checkpointer:
         self._setup, self._config, self._start, self._lease = setup, setup.program.config, start, lease
         self._stepper, self._progress, self._outputs, self._watchdog = stepper, progress, outputs, watchdog
         self._store: Store | None = None
+        self.requested = False  # Whether the hosts have agreed to save after the next step.
 
     def open(self, resources: ExitStack, frozen_models: dict[str, int]) -> None:
         """Opens the run's checkpoint store, with the manifest and the files that every checkpoint gets.
@@ -76,12 +77,19 @@ class Checkpointer:
         description |= about_data | {"evaluations": setup.evaluator.fingerprints}
         description |= {"frozen_models": frozen_models} if frozen_models else {}
         files = {f"{origin.FOLDER}/{name}": content for name, content in origin_files.items()}
-        store = Store(config.checkpoint_dir, config, description, self._progress.first_step, files)
+        store = Store(
+            config.checkpoint_dir,
+            config,
+            description,
+            self._progress.first_step,
+            files,
+            self._outputs.monitor.save_ended,
+        )
         self._store = resources.enter_context(closing(store))
 
     def save_if_due(self, step: int) -> None:
-        """Starts a save in the background, if the config asks for one after this step."""
-        if self._is_due(step):
+        """Starts a save in the background, if the config or a request asks for one after this step."""
+        if self.requested or self._is_due(step):
             self._save(step, wait=False)
 
     def save_now(self) -> None:
@@ -91,7 +99,7 @@ class Checkpointer:
     def wait(self) -> None:
         """Waits for the save that runs in the background, if there is one."""
         if self._store:
-            with self._watchdog.pause():
+            with self._watchdog.pause("saving"):
                 self._store.wait()
 
     def check(self) -> None:
@@ -114,9 +122,10 @@ class Checkpointer:
         self._outputs.log.flush()
         if not self._store or step < self._progress.first_step:
             return
-        began = time.perf_counter()
+        began, self.requested = time.perf_counter(), False
+        self._outputs.monitor.save_began(step)
         self._stepper.finish_pending_sync()
-        with self._watchdog.pause():  # A save has its own time limit.
+        with self._watchdog.pause("saving"):  # A save has its own time limit.
             with peers.synchronized_errors():
                 self._outputs.check()
                 self._outputs.mirror.upload()

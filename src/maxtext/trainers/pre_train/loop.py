@@ -9,8 +9,6 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
 
-import jax
-
 from maxtext.configs.schema import Config
 from maxtext.errors import DataRanOut, Diverged, InputError, SaveFailed, Stopped, Unavailable, note
 from maxtext.metrics import records
@@ -35,8 +33,6 @@ def train_steps(run: Run) -> Generator[int, None, None]:
     config, first_step = run.config, run.progress.first_step
     if first_step >= config.steps and not run.progress.evaluation_pending:
         note(f"this run has done {first_step} steps already. Raise {config.length_key} to go on.")
-        if config.keep_run_records and jax.process_index() == 0:
-            records.mark_finished(config.run_directory)
         return
 
     prepare_to_train(run)

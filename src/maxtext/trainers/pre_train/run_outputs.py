@@ -11,7 +11,7 @@ from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import Record, Reporter, Stats, Timing, Writer
 from maxtext.metrics.writers import all_writers
-from maxtext.monitoring.alerts import Alerts
+from maxtext.monitoring.monitor import Monitor
 from maxtext.runtime import peers
 from maxtext.trainers.pre_train import inputs
 from maxtext.trainers.pre_train.data_checks import TargetCounter
@@ -28,16 +28,20 @@ class RunOutputs:
     profiler: Profiler
     mirror: Mirror
 
-    def __init__(self, setup: RunSetup, progress: Progress) -> None:
+    def __init__(self, setup: RunSetup, progress: Progress, monitor: Monitor) -> None:
         """Fingerprints the weights and plug-ins that the run starts with. Every host must call this."""
         self._setup, self._progress, self._config = setup, progress, setup.program.config
         self._keeps_records = jax.process_index() == 0 and self._config.keep_run_records
         self._targets = TargetCounter(self._config)
         self._writer: Writer | None = None
         self._keeper: records.RunRecorder | None = None
-        self._alerts: Alerts | None = None
         self._failure: RunError | None = None
         self.last_record: Record = {}
+        self.monitor = monitor
+        stages = setup.stages_from(progress.first_step)
+        sequences_left = sum(program.layout.global_batch * len(steps) for program, steps in stages)
+        total_tokens = progress.tokens + sequences_left * self._config.max_target_length
+        monitor.restored(progress.first_step, bool(progress.resumed_from), setup.program.layout.devices, total_tokens)
         with peers.synchronized_errors():
             resumed = progress.resumed_from is not None
             self._start_fingerprints = inputs.of_start(self._config, resumed) if self._keeps_records else {}
@@ -49,7 +53,6 @@ class RunOutputs:
             self.mirror = resources.enter_context(closing(Mirror(self._config, with_metrics=is_first_host)))
             self.profiler = resources.enter_context(closing(Profiler(self.mirror.config, first_step)))
             if is_first_host:
-                self._alerts = resources.enter_context(closing(Alerts(self._config.run_name)))
                 devices = self._setup.program.layout.devices
                 self._writer = resources.enter_context(all_writers(self.mirror.config, first_step, devices))
                 if self._keeps_records:
@@ -78,8 +81,7 @@ class RunOutputs:
 
         It neither waits nor raises, and prints nothing.
         """
-        if self._alerts:
-            self._alerts.send(event, message)
+        self.monitor.alert(event, message)
 
     def check(self) -> None:
         """Raises the first failure of a writer, if there has been one."""
@@ -109,6 +111,7 @@ class RunOutputs:
         """Writes a record. Only the first host can fail here, so `check` raises that when all hosts can hear of it."""
         earlier = self.last_record if self.last_record.get("step") == step else {"step": step}
         self.last_record = earlier | record
+        self.monitor.record(step, record)
         if self._writer:
             try:
                 self._writer(step, record)

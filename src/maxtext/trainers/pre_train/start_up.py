@@ -13,6 +13,7 @@ from maxtext import registry
 from maxtext.checkpoint import record, suitability
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.schema import Config
+from maxtext.monitoring.monitor import Monitor
 from maxtext.resume import held_out, tokenization
 from maxtext.runtime import peers
 from maxtext.runtime.watchdog import Watchdog
@@ -50,8 +51,9 @@ def open_run(config: Config, embedded: bool = False, shared: SharedSteps | None 
 
     `embedded` lets a run inside the user's own program set up JAX as the command does.
     """
-    with peers.ending_on_peer_failure(), registry.plugin_errors():
+    with Monitor(config) as monitor, peers.ending_on_peer_failure(), registry.plugin_errors():
         devices, cpu_cores = start_devices(config, embedded)
+        monitor.joined(jax.process_index(), jax.process_count())
         config, start = _resolve_config(config, len(devices))
         setup = set_up_run(config, devices, cpu_cores)
         with peers.synchronized_errors():
@@ -61,7 +63,7 @@ def open_run(config: Config, embedded: bool = False, shared: SharedSteps | None 
         setup.program.bootstrap()
         with memory_check.running_out(), ExitStack() as resources:
             kernel_check.before_training(setup.program)
-            yield _build_run(setup, start, shared or SharedSteps(), resources)
+            yield _build_run(setup, start, shared or SharedSteps(), monitor, resources)
         peers.gather(None)  # The first host serves the others until all have finished.
 
 
@@ -101,9 +103,12 @@ def _resolve_config(config: Config, devices: int) -> tuple[Config, StartingPoint
     return config, start
 
 
-def _build_run(setup: RunSetup, start: StartingPoint | None, shared: SharedSteps, resources: ExitStack) -> Run:
-    program, config, watchdog = setup.program, setup.program.config, Watchdog()
+def _build_run(
+    setup: RunSetup, start: StartingPoint | None, shared: SharedSteps, monitor: Monitor, resources: ExitStack
+) -> Run:
+    program, config, watchdog = setup.program, setup.program.config, monitor.watchdog
     lease = take_lease(config, resources)
+    resources.enter_context(monitor.publishing(config, lease))
     compiler = StepCompiler(shared, watchdog)
     compiler.before_allocating_state(program)
 
@@ -113,7 +118,7 @@ def _build_run(setup: RunSetup, start: StartingPoint | None, shared: SharedSteps
     if progress.first_step == 0:  # A later change of the batch size can leave the streams as they are.
         data_checks.check_streams(setup)
 
-    outputs = RunOutputs(setup, progress)
+    outputs = RunOutputs(setup, progress, monitor)
     checkpoints = Checkpointer(setup, start, lease, stepper, progress, outputs, watchdog)
     stop = StopConditions(config, outputs, checkpoints, watchdog)
     return Run(config, setup, stepper, progress, outputs, checkpoints, stop, watchdog, resources)

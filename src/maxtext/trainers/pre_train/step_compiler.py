@@ -34,7 +34,7 @@ class StepCompiler:
         return self._compiled[program]
 
     def _compile(self, program: Program) -> TrainStep:
-        with self._watchdog.pause():
+        with self._watchdog.pause("compiling"):
             compiled = self._shared.compiled(program)
         memory_check.for_step(program, compiled)
         return TrainStep(compiled, program)

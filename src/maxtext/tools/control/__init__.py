@@ -1,0 +1,1 @@
+"""What `maxtext control` does. No JAX."""
