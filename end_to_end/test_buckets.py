@@ -77,7 +77,7 @@ class Run:
 
     def files(self, folder=""):
         found = self.store.contents(self.prefix + folder)
-        return {name: data for name, data in found.items() if not name.endswith(".lease")}
+        return {name: data for name, data in found.items() if not re.search(r"\.lease$|\.control/", name)}
 
 
 @pytest.fixture(scope="module", autouse=True)

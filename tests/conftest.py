@@ -12,6 +12,7 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.update(FSSPEC_GS_TOKEN="anon", FSSPEC_GCS_TOKEN="anon", STORAGE_EMULATOR_HOST="http://127.0.0.1:1")
 os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:1", HF_DATASETS_OFFLINE="1")
+os.environ.update(MAXTEXT_WEBHOOK_URL="", MAXTEXT_WEBHOOK_URL_FILE="")  # No test may call the person on call.
 
 
 def pytest_sessionstart(session):

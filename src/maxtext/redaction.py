@@ -7,7 +7,10 @@ from collections.abc import Sequence
 HIDDEN = "..."
 WEBHOOK, WEBHOOK_FILE = "MAXTEXT_WEBHOOK_URL", "MAXTEXT_WEBHOOK_URL_FILE"  # Environment variables.
 # Names that stand for nothing but a secret, unlike eos_token or HF_TOKEN_PATH.
-NAME = r"(?:[a-z0-9]+[_-])*(?:(?:hf|hub|huggingface|acc?ess?|auth|api|secret)[_-]?(?:token|key)|password|webhook(?:[_-]?url)?)"
+NAME = (
+    r"(?:[a-z0-9]+[_-])*"
+    r"(?:(?:hf|hub|huggingface|acc?ess?|auth|api|secret)[_-]?(?:token|key)|password|webhook(?:[_-]?url)?)"
+)
 OPTION = r"--?(?:[a-z0-9]+[_-])*(?:token|key)"  # No command has such an option.
 KNOWN_WEBHOOKS = r"https://(?:hooks\.slack\.com|discord(?:app)?\.com/api/webhooks)/[^\s'\"]+"
 IN_TEXT = re.compile(

@@ -6,6 +6,7 @@ import os
 import re
 import time
 import urllib.request
+from collections.abc import Mapping
 from queue import SimpleQueue
 from threading import Thread
 from urllib.error import HTTPError
@@ -24,12 +25,12 @@ MAX_MESSAGE = 3000  # Characters. Slack splits a longer text.
 ADDRESS = re.compile(r"https?://[^\s/@]+(/[!-~]*)?")
 
 
-def webhook_address() -> str:
+def webhook_address(variables: Mapping[str, str] = os.environ) -> str:
     """Returns the address that the environment gives, or an empty string. No error shows a variable's value.
 
     The file wins, as a Slurm job that is given one also inherits the variables of the shell that launched it.
     """
-    address, file = os.environ.get(WEBHOOK, "").strip(), os.environ.get(WEBHOOK_FILE, "")
+    address, file = variables.get(WEBHOOK, "").strip(), variables.get(WEBHOOK_FILE, "")
     if address and not file and not ADDRESS.fullmatch(address):
         raise InputError(f"{WEBHOOK} must be an address such as https://HOST/PATH, with no user name or spaces.")
     if file:
@@ -51,16 +52,21 @@ class Alerts:
     """Posts alerts in their order. `send` neither waits nor raises."""
 
     def __init__(self) -> None:
-        """Refuses an address that cannot work, but not a store that is out of reach for now."""
         self._queue: SimpleQueue[dict[str, object] | None] = SimpleQueue()
-        self._thread = Thread(target=self._post_all, daemon=True)
-        try:
-            self._address: str | None = webhook_address()
-        except Unavailable:
-            self._address = None
-            warn(f"the store of {WEBHOOK_FILE} gives no answer. The run goes on, and asks again for each alert.")
-        if self._address != "":
+        self._thread, self._address = Thread(target=self._post_all, daemon=True), ""
+        if os.environ.get(WEBHOOK, "").strip() or os.environ.get(WEBHOOK_FILE):
             self._thread.start()
+
+    def check_address(self, resumed: bool) -> None:
+        """Refuses to begin a run with an address that cannot work. A restart only warns, as it must not end the run."""
+        try:
+            self._address = webhook_address()
+        except Unavailable:
+            warn(f"the store of {WEBHOOK_FILE} gives no answer. The run goes on, and asks again for each alert.")
+        except InputError as error:
+            if not resumed:
+                raise
+            warn(f"{error} The run goes on, and sends no alerts until then.")
 
     def send(self, run_name: str, step: int | None, event: str, message: str) -> None:
         """Queues an alert. `event` is a word or two for programs, and `message` a sentence for people."""
@@ -107,12 +113,16 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 def _may_pass(error: BaseException) -> bool:
     """Returns whether another try may work, which it will not once the server has refused the alert."""
-    return not isinstance(error, HTTPError) or error.code == 429 or error.code >= 500
+    if isinstance(error, HTTPError):
+        return error.code == 429 or error.code >= 500
+    return not isinstance(error, InputError)
 
 
 def _reason(error: Exception) -> str:
     """Describes a failure without the library's or the server's own words, which can quote the address."""
     if isinstance(error, HTTPError):
         return f"it answered with the status {error.code}"
+    if isinstance(error, InputError):
+        return "it has no valid address"
     reason = getattr(error, "reason", error)
     return cause(reason) if isinstance(reason, ConnectionError | TimeoutError) else type(reason).__name__

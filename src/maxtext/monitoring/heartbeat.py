@@ -77,20 +77,19 @@ def holding_lock(run: Path) -> Iterator[str]:
             with suppress(OSError):
                 (run / FOLDER).mkdir(parents=True, exist_ok=True)
                 fcntl.flock(stack.enter_context((run / FOLDER / LOCK).open("a+")), fcntl.LOCK_SH)
-                machine = temporary.machine().decode(errors="replace")
+                machine = _this_machine()
         yield machine
 
 
 def has_died(run: Path, heartbeat: Heartbeat) -> bool:
     """Returns whether the lock proves that the job is gone. Locks need not reach other machines."""
-    return heartbeat.machine == temporary.machine().decode(errors="replace") and is_unlocked(run / FOLDER / LOCK)
-
-
-def is_unlocked(file: Path) -> bool:
-    """Returns whether a lock file exists, and no process holds its lock."""
-    if not access.is_remote(file):
+    if heartbeat.machine == _this_machine() and not access.is_remote(run):
         for mode in ("r+b", "rb"):  # NFS locks only a file that is open for writing, which this user may not do.
-            with suppress(OSError), file.open(mode) as opened:
-                fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(OSError), (run / FOLDER / LOCK).open(mode) as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return True
     return False
+
+
+def _this_machine() -> str:
+    return temporary.machine().decode(errors="replace")

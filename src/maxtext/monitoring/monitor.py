@@ -75,6 +75,9 @@ class Monitor:
         """Notes this host's place in the job."""
         self._is_first, self._is_last = rank == 0, rank == hosts - 1
 
+    def check_webhook(self, resumed: bool) -> None:
+        self._alerts.check_address(resumed)
+
     @contextmanager
     def publishing(self, config: Config, lease: Lease | None) -> Iterator[None]:
         """Writes heartbeats and takes requests. The job must have its lease, so that it replaces no other's status."""

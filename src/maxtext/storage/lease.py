@@ -85,7 +85,7 @@ class Lease:
         # A soft lock, which filelock would fall back to, outlives a job that is killed on another host.
         lock = filelock.FileLock(self.run / LOCK, thread_local=False, fallback_to_soft=False, preserve_lock_file=True)
         try:
-            lock.acquire(timeout=0.2)  # `maxtext control` can hold it for a moment.
+            lock.acquire(blocking=False)
         except filelock.Timeout:
             raise self._taken_error(self._holder()) from None
         except (OSError, NotImplementedError):

@@ -1,6 +1,5 @@
 """Shows a run's status, or asks it to save or stop and waits until it has."""
 
-import json
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -38,16 +37,14 @@ def control(folder: str, action: str, wait: bool, report_file: str) -> None:
         print(*map(_printable, _described(found)), sep="\n")
     finally:
         if report_file:
-            write_report(user_path(report_file), json.dumps(found.model_dump(exclude=INTERNAL), indent=2) + "\n")
+            write_report(user_path(report_file), found.model_dump_json(indent=2, exclude=INTERNAL) + "\n")
 
 
 def _check_request(run: Path, action: str, found: Heartbeat) -> None:
     if found.status != RUNNING:
         raise InputError(f"Only a running job can {action}, and {run} is not one. Its status is {_headline(found)}")
     if not found.job:
-        raise InputError(
-            f"The job of {run} is of an earlier release, and takes no requests. SIGTERM saves and ends it."
-        )
+        raise InputError(f"The job of {run} writes no heartbeat, so it takes no requests. SIGTERM saves and ends it.")
     if action == SAVE and not found.saves:
         raise InputError(f"{run} cannot save, as its job has enable_checkpointing=false.")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, warn
 from maxtext.metrics.weights_and_biases import KEY_FILE
+from maxtext.monitoring.alerts import webhook_address
 from maxtext.redaction import WEBHOOK, WEBHOOK_FILE
 
 # With any of these, Weights & Biases has a key or needs none.
@@ -40,6 +41,10 @@ def missing_requirements(config: Config, variables: Sequence[str]) -> Iterator[s
             yield "enable_wandb=true needs Weights & Biases. Run: pip install wandb"
         elif not (_has_key([*variables, *os.environ]) or (Path.home() / ".netrc").exists()):
             yield f"enable_wandb=true has no key. Run wandb login, or add --env {KEY_FILE}=PATH."
+    try:
+        webhook_address(os.environ | dict(pair.split("=", 1) for pair in variables))
+    except InputError as error:
+        yield str(error)
     needs_engine = config.quantization.startswith("te_") or config.attention == "cudnn_flash_te"
     if needs_engine and not find_spec("transformer_engine"):
         yield "quantization=te_ and attention=cudnn_flash_te need Transformer Engine. Install the te extra."

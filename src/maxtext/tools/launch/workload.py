@@ -120,7 +120,7 @@ def _with_source(plugin: str) -> str | dict[str, str]:
 
 
 def check_no_secret(name: str, value: str) -> None:
-    """Refuses a value that holds a token, a password, a webhook or the value of one of this shell's secret variables."""
+    """Refuses a value that holds a token, a password, a webhook or the value of a secret variable of this shell."""
     secrets = [secret for variable, secret in os.environ.items() if SECRET.search(variable) and len(secret) >= 16]
     pattern = rf"hf_[A-Za-z0-9]{{30}}|://[^/\s]*:[^/\s]*@|{KNOWN_WEBHOOKS}"
     if re.search(pattern, value) or any(secret in value for secret in secrets):

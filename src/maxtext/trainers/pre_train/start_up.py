@@ -59,6 +59,7 @@ def open_run(config: Config, embedded: bool = False, shared: SharedSteps | None 
         with peers.synchronized_errors():
             if start:
                 held_out.check_fraction(config, start, setup.data.sources)
+                monitor.check_webhook(resumed=start.kind == "own")
         memory_check.for_state(setup.program)
         setup.program.bootstrap()
         with memory_check.running_out(), ExitStack() as resources:
