@@ -564,6 +564,7 @@ save_checkpoint_on_completion: true
 async_checkpointing_timeout_secs: none  # A save that takes longer fails. none is 1200.
 max_num_checkpoints_to_keep: none   # none keeps all.
 keep_checkpoint_period: none        # Checkpoints at multiples of this stay, whatever the key above says.
+stop_on_replica_mismatch: auto      # Replicas that differ at a save are corrupt. auto is true, except on GPUs that are not deterministic.
 storage_retry_seconds: 90           # How long a disk or bucket that gives no answer is tried again.
 load_parameters_path: ""            # First weights: our checkpoint, MaxText's, a Hugging Face folder or hf://org/name.
 load_optimizer_state: false         # With one of our runs as load_parameters_path: its optimizer state too, for a later stage.

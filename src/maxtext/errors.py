@@ -72,6 +72,10 @@ class SaveFailed(Unavailable):
     """Reports that one attempt to save a checkpoint failed, and that another may work."""
 
 
+class Corrupted(Unavailable):
+    """Reports that replicas of an array differ. That state is never saved, so a restart resumes from a good one."""
+
+
 class Diverged(RunError):
     """Reports that a metric is not finite. A sweep records that as a result."""
 

@@ -19,12 +19,23 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from maxtext.checkpoint import checksums, s3
+from maxtext.checkpoint import s3
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST, sealed
+from maxtext.checkpoint.replicas import ReplicaCheck
 from maxtext.checkpoint.restoring import AVERAGED, by_name
 from maxtext.checkpoint.steps import COMMIT, Steps
 from maxtext.configs.schema import Checkpointing
-from maxtext.errors import START_AGAIN, InputError, RunError, SaveFailed, Unavailable, cause, is_retryable, warn
+from maxtext.errors import (
+    START_AGAIN,
+    Corrupted,
+    InputError,
+    RunError,
+    SaveFailed,
+    Unavailable,
+    cause,
+    is_retryable,
+    warn,
+)
 from maxtext.runtime import peers
 from maxtext.storage import access
 from maxtext.storage.atomic import write_file
@@ -55,12 +66,14 @@ class Store:
         first: int | None = None,
         files: dict[str, bytes] | None = None,
         on_end: Callable[[int, BaseException | None], None] = lambda step, failure: None,
+        exact_replicas: bool = True,
     ) -> None:
         """Opens the folder for a run that starts at step `first`. Each checkpoint gets a copy of the `files`.
 
-        `on_end` is told of each step that is committed, and of each attempt that fails.
+        `on_end` is told of each step that is committed, and of each attempt that fails. With `exact_replicas`, a state
+        whose replicas differ is corrupt, and is not saved.
         """
-        self.files, self.on_end = files or {}, on_end
+        self.files, self.on_end, self.replicas = files or {}, on_end, ReplicaCheck(stops=exact_replicas)
         self.folder, self.config, self.manifest, self.is_primary = folder, config, manifest, jax.process_index() == 0
         self.timeout = config.async_checkpointing_timeout_secs or TIMEOUT_SECONDS
         self.thread: threading.Thread | None = None
@@ -75,8 +88,8 @@ class Store:
                 self.steps.make_way(first or 0)
                 self.steps.sweep()
         self.saved = set(peers.from_first_host(self.steps.committed if self.is_primary else None))
-        # GPUs' replicas can differ in their last bits, so there the first is written whole, as it is checksummed.
-        arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=jax.default_backend() != "gpu")
+        # Where replicas may differ, the first is written whole, as the manifest has its checksum.
+        arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=exact_replicas and jax.default_backend() != "gpu")
         registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
         self.orbax = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
         sys.unraisablehook = _unraisable_hook
@@ -101,7 +114,11 @@ class Store:
             return False
         arrays = by_name(state) | {AVERAGED + name: x for name, x in (averaged or {}).items()}
         arrays = {name: x if isinstance(x, jax.Array) else jax.device_put(x) for name, x in arrays.items()}
-        array_checksums = {name: checksums.on_devices(array)[0] for name, array in arrays.items()}
+        try:
+            array_checksums = self.replicas.checksums(arrays)
+        except Corrupted as error:
+            self.failure = error  # Every later save raises it too.
+            raise
         files = self.files | {
             CURSOR: json.dumps(cursor).encode(),
             MANIFEST: sealed(self.manifest, array_checksums, cursor),

@@ -601,6 +601,7 @@ class Checkpointing(Group):
     async_checkpointing_timeout_secs: Count | None
     max_num_checkpoints_to_keep: Count | None
     keep_checkpoint_period: Count | None
+    stop_on_replica_mismatch: bool | None
     storage_retry_seconds: Annotated[float, Field(ge=0, le=86400)]
     load_parameters_path: str
     load_optimizer_state: bool

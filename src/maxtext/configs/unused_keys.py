@@ -159,6 +159,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("profiler=xplane", bool(config.profiler), "profile_periodically_period"),
         ("enable_checkpointing=true", config.enable_checkpointing, "checkpoint_period max_num_checkpoints_to_keep"),
         ("enable_checkpointing=true", config.enable_checkpointing, "async_checkpointing_timeout_secs"),
+        ("enable_checkpointing=true", config.enable_checkpointing, "stop_on_replica_mismatch"),
         ("max_num_checkpoints_to_keep", bool(config.max_num_checkpoints_to_keep), "keep_checkpoint_period"),
         ("another decode_sampling_strategy", strategy != "greedy", "decode_sampling_temperature"),
         ("decode_sampling_strategy=topk", strategy == "topk", "decode_sampling_top_k"),

@@ -49,3 +49,9 @@ def overridden(flags: str) -> list[str]:
 def autotuning_is_off() -> bool:
     """Returns whether XLA compiles every program without timing kernels, and so without waiting for other processes."""
     return _autotuning_off
+
+
+def holds(compile_xla_flags: str) -> bool:
+    """Returns whether determinism was turned on in this process, and none of the user's settings undoes it."""
+    as_we_set = all(os.environ.get(name) == value for name, value in VARIABLES.items())
+    return _autotuning_off and as_we_set and not overridden(compile_xla_flags)

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import signal
+import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -55,6 +56,11 @@ def gather(value: Any, channel: str = "maxtext") -> list[Any]:
 def from_first_host(value: Any) -> Any:
     """Returns the first process's value on every process. Every process must call this."""
     return gather([value] if jax.process_index() == 0 else None)[0][0]
+
+
+def host_names() -> list[str]:
+    """Returns how a message names each process, in the order of their ranks. Every process must call this."""
+    return gather(f"host {socket.gethostname()} (process {jax.process_index()})")
 
 
 @contextmanager

@@ -12,8 +12,9 @@ from maxtext.configs.schema import Config
 from maxtext.data.mixing import remapping
 from maxtext.errors import InputError
 from maxtext.resume import tokenization
-from maxtext.runtime import peers
+from maxtext.runtime import determinism, peers
 from maxtext.runtime.watchdog import Watchdog
+from maxtext.specs.layout import Layout
 from maxtext.storage import access
 from maxtext.storage.lease import Lease, file_of
 from maxtext.trainers.pre_train.progress import Progress
@@ -36,6 +37,18 @@ def take_lease(config: Config, resources: ExitStack) -> Lease | None:
         if not lease and not access.exists(file_of(folder)):
             raise InputError(f"The hosts do not share {folder}. Set base_output_directory to a bucket or a mount.")
     return lease
+
+
+def has_exact_replicas(config: Config, platform: str, layout: Layout) -> bool:
+    """Returns whether replicas must have the same bits, so that a difference between them is corruption."""
+    if config.stop_on_replica_mismatch is not None:
+        return config.stop_on_replica_mismatch
+    # Each replica computes its own update. NVFP4 rounds with each device's own random bits, also where devices repeat
+    # each other's work.
+    rounds_apart = config.quantization == "te_nvfp4" and layout.size("tensor", "tensor_sequence") > 1
+    return platform != "gpu" or (
+        config.deterministic and determinism.holds(config.compile_xla_flags) and not rounds_apart
+    )
 
 
 class Checkpointer:
@@ -84,6 +97,7 @@ class Checkpointer:
             self._progress.first_step,
             files,
             self._outputs.monitor.save_ended,
+            has_exact_replicas(config, setup.program.tuning.platform, setup.program.layout),
         )
         self._store = resources.enter_context(closing(store))
 
