@@ -12,16 +12,20 @@ import os
 import random
 import re
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
-from maxtext import average, launch
+from maxtext import average, control, launch
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, Unavailable
 from maxtext.metrics import weights_and_biases
 from maxtext.metrics.mirror import Mirror
+from maxtext.monitoring import heartbeat
 from maxtext.storage import access, bucket_clients, lease
+from maxtext.storage.paths import user_path
 from maxtext.trainers.pre_train.train import main
 from tests.utils import emulators, formats, offline, sources
 from tests.utils.bucket_requests import RUNNING, STARTING
@@ -166,6 +170,29 @@ def test_an_offline_log_of_weights_and_biases_reaches_the_bucket(run, monkeypatc
         write(0, {"learning/loss": 1.5})
     (log,) = run.files("run/wandb/").values()
     assert b"learning/loss" in log and b"0123456789" * 4 not in log
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_run_in_a_bucket_saves_and_stops_on_request(run, monkeypatch, capsys):
+    monkeypatch.setattr(heartbeat, "PERIOD_SECONDS", 0.1)
+    folder = f"{run.store.url}/{run.prefix}run"
+
+    def is_training():
+        return (found := heartbeat.read(user_path(folder))) and found.activity == "training"
+
+    control.main([None, folder, "status"])  # The copy has no heartbeat.
+    fault = Fault(503, r"(write|list) .*\.control/", times=4)
+    with run.failing(fault), ThreadPoolExecutor() as pool:
+        training = pool.submit(run.train, steps=10**6, num_epoch=10**6, checkpoint_period=10**6)
+        while not (training.done() or (fault.over() and is_training())):
+            time.sleep(0.05)
+        for action in ("status", "save", "stop"):
+            control.main([None, folder, action])
+        assert training.exception().exit_code == 0
+    saved, last = run.steps()
+    lines = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines() if not line.startswith(" ")]
+    wanted = ["finished", "running", f"Saved step {saved}.", "running", f"Saved step {last}, and stopped.", "stopped"]
+    assert lines == wanted and json.loads(run.files()["run/last_status.json"])["status"] == "stopped"
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if EVERY_FAULT or kind != "stall"])

@@ -12,7 +12,18 @@ from maxtext.errors import DataRanOut
 from maxtext.trainers.pre_train import overlap
 from tests.utils.hosts import Hosts
 from tests.utils.sources import TEXT, lettered, mixture
-from tests.utils.test_helpers import TINY, column, maths, records, run_arguments, saved_steps, text_settings, train
+from tests.utils.test_helpers import (
+    TINY,
+    column,
+    command,
+    maths,
+    records,
+    run_arguments,
+    saved_steps,
+    text_settings,
+    train,
+)
+from tests.utils.webhook import SECRET, webhook
 
 
 @pytest.mark.cpu_only
@@ -94,15 +105,44 @@ def test_two_hosts_read_a_mixture_through_its_phases_to_its_end_as_one_does(tmp_
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
-def test_a_host_whose_peer_dies_or_hangs_exits_42(victim, number, tmp_path):
+def test_a_host_whose_peer_dies_or_hangs_exits_42(victim, number, tmp_path, monkeypatch):
     (np.arange(9999, dtype="<u2") % 200).tofile(tmp_path / "ids")
     settings = {"dataset_type": "olmo_grain", "olmo_train_files": tmp_path / "ids", "num_epoch": 9999, "steps": 10**6}
     settings |= {"hung_step_timeout": 5 if victim else 0, "enable_checkpointing": False, "base_num_decoder_layers": 1}
-    with Hosts(2, run_arguments(tmp_path, **settings), tmp_path) as job:
+    with webhook(monkeypatch) as server, Hosts(2, run_arguments(tmp_path, **settings), tmp_path) as job:
         job.wait_for("completed step: 2,")
         job.processes[victim].send_signal(number)
         assert job.processes[1 - victim].wait(60) == 42, job.outputs()
     assert ('loop.py", line' if victim else "lost a peer") in job.output(1 - victim)
+    assert server.events() == ["hang" if victim else "lost host"] and SECRET not in job.output(1 - victim)
+    # Only the first host writes the heartbeat, so nothing records its own death.
+    assert control(tmp_path, "status").startswith("failed: step" if victim else "silent: its process is gone")
+
+
+def control(folder, action):
+    result = command("maxtext", "control", folder / "run", action)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.cpu_only
+def test_two_hosts_save_and_stop_on_request_after_the_same_step(tmp_path, monkeypatch):
+    settings = {"steps": 10**6, "checkpoint_period": 10**6, "learning_rate_schedule_steps": 10**4}
+    settings |= {"base_num_decoder_layers": 1, "save_checkpoint_on_start": False}
+    with webhook(monkeypatch) as server, Hosts(2, run_arguments(tmp_path, **settings), tmp_path / "logs") as two:
+        two.wait_for("completed step: 2,")
+        two.processes[1].send_signal(signal.SIGUSR1)  # Not the host that reads the requests.
+        two.wait_for("on request")
+        saved, stopped = control(tmp_path, "save"), control(tmp_path, "stop")
+        assert two.codes() == [0, 0] and "Traceback" not in two.outputs(), two.outputs()
+    signalled, requested, last = saved_steps(tmp_path)
+    assert saved.startswith(f"Saved step {requested}.\nrunning") and stopped.startswith(f"Saved step {last}, and stop")
+    assert [(alert["event"], alert["step"]) for alert in server.alerts] == [("stopped", last)]
+    # Each host wrote its half of the weights. Halves of different steps would not give the next step's loss.
+    for step in (signalled, requested):
+        start = {"load_full_state_path": tmp_path / f"run/checkpoints/{step}", "per_device_batch_size": 8}
+        (row,) = train(tmp_path / str(step), **settings | start | {"steps": step + 2})
+        assert row["learning/loss"] == pytest.approx(records(tmp_path)[step + 1]["learning/loss"], rel=1e-5)
 
 
 def test_a_job_that_is_left_open_warns_and_its_run_can_go_on(tmp_path):

@@ -119,6 +119,31 @@ def test_two_tasks_survive_a_preemption_and_the_time_limit_exactly(tmp_path, slu
     assert maths(records(tmp_path)) == maths(records(tmp_path / "whole"))
 
 
+@pytest.mark.on_request("it starts a job twice more, for a minute")
+def test_sigusr1_saves_the_warning_requeues_and_a_stop_is_final(tmp_path, slurm):
+    settings = text_settings(tmp_path, 600) | {"num_epoch": 9999, "steps": 10**7, "hardware": "cpu"}
+    settings |= {"base_num_decoder_layers": 1, "checkpoint_period": 10**7, "grain_worker_count": 1}
+    options = "--slurm --time 30:00 --termination-grace-period-seconds 120 --env JAX_NUM_CPU_DEVICES=1"
+    launched = command("maxtext.launch", *run_arguments(tmp_path, **settings), *options.split())
+    assert launched.returncode == 0, launched.stderr
+    job, output = launched.stdout.split()[-1], tmp_path / "slurm-1.out"
+
+    until(lambda: saved_steps(tmp_path))
+    for saves, whom in enumerate([(), ("--batch",), ("--full",)], 1):  # The tasks, the script, or all.
+        run("scancel", "--signal=USR1", *whom, job)
+        until(lambda saves=saves: len(saved_steps(tmp_path)) > saves)
+    run("scontrol", "update", f"JobId={job}", "TimeLimit=2:00")  # So the warning is due now.
+    until(lambda: run("squeue", "--noheader", "--jobs", job, "--format", "%T") == "PENDING")
+    time.sleep(5)
+    run("scontrol", "update", f"JobId={job}", "StartTime=now", "TimeLimit=30:00")
+
+    until(lambda: "completed step" in "".join(output.read_text().split("note: run ")[2:]))
+    stopped = command("maxtext.control", tmp_path / "run", "stop")
+    assert f"Saved step {records(tmp_path)[-1]['step']}, and stopped." in stopped.stdout, stopped.stderr
+    until(lambda: "JobState=COMPLETED" in run("scontrol", "show", "job", job))
+    assert "Restarts=1 " in run("scontrol", "show", "job", job)
+
+
 if __name__ == "__main__":
     if (code := offline.run("pytest", __file__, *sys.argv[1:])) is None:
         print("warning: Slurm was not tried, as this machine does not allow `unshare --net`.", file=sys.stderr)

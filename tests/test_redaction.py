@@ -20,6 +20,8 @@ SPELLINGS = [
     ["hf_access_token:s3cr3t"],
     ["hf_access_token s3cr3t"],
     ["WANDB_API_KEY=s3cr3t"],
+    ["webhook_url=https://alerts.test/s3cr3t"],
+    ["--webhook", "https://alerts.test/s3cr3t"],
 ]
 
 

@@ -87,10 +87,12 @@ def test_names_are_valid_and_distinct():
         (["base_output_directory=out"], "lost with it"),
         (["ici_tensor_parallelism=3"], "ici_tensor_parallelism"),
         (["--env", "PGPASSWORD=x"], "secret"),
+        (["--env", f"MAXTEXT_WEBHOOK_URL=https://alerts.test/{TOKEN}"], "--env MAXTEXT_WEBHOOK_URL_FILE="),
+        (["--env", f"MAXTEXT_WEBHOOK_URL_FILE=https://alerts.test/{TOKEN}"], "the path of a file"),
         (["--env", "M_STEPS=5"], "steps=VALUE"),
         (["hardware=cpu"], "chips idle"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_mistakes_and_secrets_are_refused(words, message, capsys):
     with pytest.raises(InputError, match=message) as refusal:
@@ -185,6 +187,25 @@ def test_a_batch_script_requeues_what_a_restart_can_cure(
     result = subprocess.run(["/bin/bash", "-c", FAKE_SLURM + script], env=variables, capture_output=True, cwd="/")
     assert (result.returncode, result.stdout) == (code, b"requeue\n" * requeued)
     assert initialize([None, *(folder / "words").read_text().split()[4:]]).run_name == AWKWARD
+
+
+def test_no_workload_holds_the_address_of_the_webhook(capsys, monkeypatch):
+    monkeypatch.setenv("MAXTEXT_WEBHOOK_URL", "https://alerts.test/s3cr3t")
+    gpus = [*JOB, "compile_topology=h100-64", "--dry-run"]
+    for where, warns in (
+        (WHERE, True),
+        ([*WHERE, "--env", "MAXTEXT_WEBHOOK_URL_FILE=/mnt/hook"], False),
+        (["--slurm"], False),
+    ):
+        launch.main([None, *gpus, *where])
+        printed = capsys.readouterr()
+        assert "s3cr3t" not in printed.out + printed.err and ("will send no alerts" in printed.err) == warns
+    for words in (
+        ["--env", "ALERTS=https://alerts.test/s3cr3t"],
+        ["--setup", "export MAXTEXT_WEBHOOK_URL=https://other.test/x"],
+    ):
+        with pytest.raises(InputError, match="would write down"):
+            launch.main([None, *gpus, "--slurm", *words])
 
 
 @pytest.mark.parametrize("nodes", ["--num-nodes=4", "compile_topology_num_slices=4"])

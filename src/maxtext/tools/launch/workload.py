@@ -14,7 +14,7 @@ from maxtext.configs.pyconfig import resolve
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note, warn
 from maxtext.metrics.weights_and_biases import KEY_FILE
-from maxtext.redaction import KNOWN_WEBHOOKS, WEBHOOK_FILE
+from maxtext.redaction import KNOWN_WEBHOOKS, WEBHOOK, WEBHOOK_FILE
 
 MAX_NAME = 28  # XPK takes 40 characters, but only this many on a cluster with super-slicing.
 NOT_FOR_THE_POD = ("compile_topology", "compile_topology_num_slices", "report_file")
@@ -122,7 +122,7 @@ def _with_source(plugin: str) -> str | dict[str, str]:
 def check_no_secret(name: str, value: str) -> None:
     """Refuses a value that holds a token, a password, a webhook or the value of a secret variable of this shell."""
     secrets = [secret for variable, secret in os.environ.items() if SECRET.search(variable) and len(secret) >= 16]
-    pattern = rf"hf_[A-Za-z0-9]{{30}}|://[^/\s]*:[^/\s]*@|{KNOWN_WEBHOOKS}"
+    pattern = rf"hf_[A-Za-z0-9]{{30}}|://[^/\s]*:[^/\s]*@|{KNOWN_WEBHOOKS}|{WEBHOOK}=['\"]?http"
     if re.search(pattern, value) or any(secret in value for secret in secrets):
         raise InputError(f"{name} holds a token or a password, which launch would write down. Remove it.")
 
