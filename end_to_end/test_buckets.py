@@ -172,6 +172,7 @@ def test_an_offline_log_of_weights_and_biases_reaches_the_bucket(run, monkeypatc
     assert b"learning/loss" in log and b"0123456789" * 4 not in log
 
 
+@pytest.mark.on_request("the same code serves both stores", except_for=["gs"])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_run_in_a_bucket_saves_and_stops_on_request(run, monkeypatch, capsys):
     monkeypatch.setattr(heartbeat, "PERIOD_SECONDS", 0.1)
