@@ -18,6 +18,7 @@ from maxtext.storage.paths import user_path
 
 METRICS, CONFIG, STATUS = "metrics.jsonl", "resolved_config.yml", "last_status.json"
 STARTED, STOPPED, FAILED, FINISHED, DIVERGED = "started", "stopped", "failed", "finished", "diverged"
+TAIL_BYTES = 2**19
 # This comments out a key that would clash with the one that it follows from, if the file were run.
 DERIVED = "# follows: "
 
@@ -98,6 +99,16 @@ def config_of(run: Path) -> Config | None:
         return Config.model_validate(known) if known else None
     except ValueError as error:
         raise InputError(f"{run / CONFIG} does not hold a run's settings. Restore or remove it.") from error
+
+
+def last_steps(run: Path) -> list[dict[str, Any]]:
+    """Returns the records of the last training steps in a run's metrics, without reading all of a long file."""
+    file, recent = run / METRICS, []
+    for line in buckets.tail(file, TAIL_BYTES).splitlines() if access.is_file(file) else ():
+        with suppress(ValueError, TypeError):  # The first and the last line can be incomplete.
+            if "perf/total_tokens" in (record := dict(json.loads(line))):
+                recent.append(record)
+    return recent
 
 
 def status_of(run: Path) -> tuple[str, str]:

@@ -17,12 +17,15 @@ Writer = Callable[[int, Record], None]  # A second call for a step adds to its r
 Stats = Mapping[str, Any]
 TIME = "time"  # The entry of a record that says when its step ended, in Unix seconds. It is no metric.
 HEALTH = "health"  # The entry of a step's stats that holds its `Health`.
+STEP_TIME, DATA_WAIT = "perf/step_time_seconds", "perf/data_wait_seconds"
+WAITS = "waits"  # The entry of a step's stats with the seconds for which each host's data held it up.
 AUX = "aux"  # The entry of a step's stats that holds the losses and metrics of parts and objectives.
 
 
 class Timing(NamedTuple):
     step_seconds: float
     loading_seconds: float
+    idle_seconds: float = 0.0  # The part of the loading in which the devices had no earlier step to run.
 
 
 def send(writer: Writer, step: int, record: Record) -> None:
@@ -90,6 +93,7 @@ class Reporter:
         if not stats["tokens"]:  # A mean over no targets has no value.
             record = {name: value for name, value in record.items() if "loss" not in name and "perplexity" not in name}
         speed = {f"perf/{name}": value for name, value in self._speed(step, timing).items()}
+        speed[DATA_WAIT] = min(max([timing.idle_seconds, *stats.get(WAITS, ())]), timing.step_seconds)
         skipped = {"optim/step_skipped": stats["skipped"]} if "skipped" in stats else {}
         layers = stats[HEALTH].record() if HEALTH in stats else {}
         return {f"learning/{name}": value for name, value in record.items()} | skipped | speed | layers

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from maxtext.metrics.records import replace
+from maxtext.monitoring.goodput import Account
 from maxtext.storage import access, temporary
 
 FOLDER, FILE, LOCK = ".control", "heartbeat.json", "lock"
@@ -30,6 +31,8 @@ class Heartbeat(BaseModel):
     step_seconds: float | None = None
     seconds_left: float | None = None
     checkpoint: int | None = None  # The step of the newest.
+    account: Account | None = None  # The next job goes on from it.
+    slow_host: str = ""  # One whose data keeps the others waiting.
     activity: str = ""
     activity_seconds: float = 0.0  # Since the activity began, or last made progress.
     time: float | None = None

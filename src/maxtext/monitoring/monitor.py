@@ -1,6 +1,7 @@
 """Reports on a job from a thread, and takes the requests that are made of it. The loop never waits for either."""
 
 import socket
+import sys
 import threading
 import time
 import uuid
@@ -11,11 +12,11 @@ from types import TracebackType
 from typing import Self
 
 from maxtext.configs.schema import Config
-from maxtext.errors import CommandError, Diverged, Stopped, brief
+from maxtext.errors import CommandError, Diverged, InputError, Stopped, brief, warn
 from maxtext.metrics import records
 from maxtext.metrics.records import FAILED, FINISHED, STOPPED
 from maxtext.metrics.report import Record
-from maxtext.monitoring import heartbeat, requests
+from maxtext.monitoring import goodput, heartbeat, requests
 from maxtext.monitoring.alerts import Alerts
 from maxtext.monitoring.heartbeat import RUNNING, SILENT, Heartbeat
 from maxtext.redaction import redacted
@@ -39,6 +40,7 @@ class Monitor:
 
     def __init__(self, config: Config) -> None:
         self.watchdog, self.stop_requested = Watchdog(), False
+        self.timer, self._slow_host, self._slow_hosts = goodput.Timer(), "", set[str]()
         self._config, self._job, self._alerts = config, uuid.uuid4().hex, Alerts()
         membership = cluster.detect()
         # Until the devices have started, a TPU's host does not know whether it is the first.
@@ -70,6 +72,8 @@ class Monitor:
         self._alerts.close()
         exits.callbacks.remove(self._before_exit)
         self._signals.close()
+        if self._is_first and self._recent and status != FAILED:  # A failure's message must stand out.
+            print(*self.timer.account().lines(), sep="\n", file=sys.stderr, flush=True)
 
     def joined(self, rank: int, hosts: int) -> None:
         """Notes this host's place in the job."""
@@ -82,6 +86,8 @@ class Monitor:
     def publishing(self, config: Config, lease: Lease | None) -> Iterator[None]:
         """Writes heartbeats and takes requests. The job must have its lease, so that it replaces no other's status."""
         self._config, self._lease = config, lease
+        if self._is_first and config.enable_checkpointing:  # Without checkpoints, each job is a new run.
+            self._carry_account_over()
         if self._is_first and (config.enable_checkpointing or config.keep_run_records):
             self._thread = threading.Thread(target=self._publish, daemon=True)
             self._thread.start()
@@ -107,6 +113,22 @@ class Monitor:
     def alert(self, event: str, message: str) -> None:
         if self._is_first:
             self._alerts.send(self._config.run_name, self._step, event, message)
+
+    def report_slow_host(self, slowest: tuple[str, float] | None) -> None:
+        """Notes which host is slow to deliver its data, if any, and by how many seconds. It warns once of each."""
+        if not slowest:
+            self._slow_host = ""
+            return
+        host, seconds = slowest
+        self._slow_host = f"{host} keeps the others waiting for {seconds:.2g} s a step"
+        if host not in self._slow_hosts:
+            self._slow_hosts.add(host)
+            message = (
+                f"{self._slow_host}, as it is persistently the slowest to deliver its data. "
+                "Check its disk, network and CPU load, or replace it."
+            )
+            warn(message)
+            self.alert("slow host", message)
 
     @property
     def wants_save(self) -> bool:
@@ -135,6 +157,16 @@ class Monitor:
         for name, wanted in self._saving.items():
             if wanted == step and self._seen[name] is None:
                 self._seen[name] = step
+
+    def _carry_account_over(self) -> None:
+        """Takes the account of the run's time from the last job's heartbeat, before this job replaces that."""
+        run = self._config.run_directory
+        try:
+            if (last := heartbeat.read(run)) and last.account and last.saves:
+                unaccounted = records.last_steps(run) if last.status in (RUNNING, SILENT) else []
+                self.timer.carry_over(last.account.with_later_steps(unaccounted), was_down=last.status != FINISHED)
+        except InputError as error:
+            warn(f"{error} The run's goodput counts from now on.")
 
     def _outcome(self, error: BaseException | None) -> tuple[str, str]:
         """Returns the status and the message of a job that ends with this error."""
@@ -207,6 +239,8 @@ class Monitor:
             message=message.encode(errors="replace").decode(),
             steps=self._config.steps,
             checkpoint=self._checkpoint,
+            account=self.timer.account(),
+            slow_host=self._slow_host,
             activity="" if self._end else activity,
             activity_seconds=0 if self._end else seconds,
             time=time.time(),

@@ -7,6 +7,7 @@ from pathlib import Path
 from maxtext.errors import InputError, RunError, note
 from maxtext.metrics.records import FINISHED, STOPPED
 from maxtext.monitoring import requests
+from maxtext.monitoring.goodput import duration
 from maxtext.monitoring.heartbeat import RUNNING, Heartbeat
 from maxtext.monitoring.requests import SAVE, Request
 from maxtext.runtime.watchdog import IDLE, TRAINING
@@ -94,7 +95,7 @@ def _described(found: Heartbeat) -> list[str]:
     lines = [_headline(found) if found.message else found.status]
     if found.status == RUNNING and found.activity:
         brief_wait = found.activity == TRAINING and found.activity_seconds < 1 + 2 * (found.step_seconds or 0)
-        lines[0] += f": {found.activity}" + ("" if brief_wait else f", for {_duration(found.activity_seconds)}")
+        lines[0] += f": {found.activity}" + ("" if brief_wait else f", for {duration(found.activity_seconds)}")
     if found.step is not None:
         done = f" ({found.step + 1:,} of {found.steps:,} done)" if found.steps else ""
         lines.append(f"  step        {found.step}{done}")
@@ -103,21 +104,18 @@ def _described(found: Heartbeat) -> list[str]:
     if found.tokens_per_second:
         lines.append(f"  speed       {found.tokens_per_second:,.0f} tokens/s, {found.step_seconds:.3g} s a step")
     if found.seconds_left:
-        lines.append(f"  time left   {_duration(found.seconds_left)}")
+        lines.append(f"  time left   {duration(found.seconds_left)}")
     if found.checkpoint is not None:
         lines.append(f"  checkpoint  {found.checkpoint}")
     if found.time:
         lines.append(
             f"  last heard  {datetime.fromtimestamp(found.time, UTC):%Y-%m-%d %H:%M:%S} UTC, from {found.host}"
         )
+    if found.slow_host:
+        lines.append(f"  slow data   {found.slow_host}")
+    if found.account:
+        lines += [f"  {line}" for line in found.account.lines()]
     return lines
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.1f} {unit}"
-    return f"{seconds:.0f} s"
 
 
 def _printable(text: str) -> str:

@@ -3,10 +3,8 @@
 A job counts as alive only once it is seen to write, as this machine's clock need not agree with the job's.
 """
 
-import json
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +14,10 @@ from maxtext.metrics import records
 from maxtext.metrics.records import DIVERGED, FAILED, FINISHED, STOPPED
 from maxtext.monitoring import heartbeat
 from maxtext.monitoring.heartbeat import RUNNING, SILENT, Heartbeat
-from maxtext.storage import access, buckets, lease
+from maxtext.storage import lease
 
 SILENT_SECONDS = 20.0  # Ten heartbeats.
 POLL_SECONDS, PATIENT_SECONDS = 0.25, 5.0
-TAIL_BYTES = 2**19
 KILLED = "its process is gone, and did not say why. It may have been killed."
 NO_SIGN = "it has given no sign of life for {:.0f} s. Its host may be gone, or cut off from the run's folder."
 
@@ -30,7 +27,10 @@ def status_of(run: Path) -> Heartbeat:
     found = heartbeat.read(run)
     found = after(run, found) if found else _without_heartbeat(run)
     if not found.activity:  # The metrics can say more than the heartbeat of a job that was killed, or took no step.
-        logged = _logged(run, found.steps)
+        recent = records.last_steps(run)
+        if found.account:
+            found = found.model_copy(update={"account": found.account.with_later_steps(recent)})
+        logged = _logged(run, recent, found.steps)
         if logged and (found.step is None or found.loss is None or logged["step"] > found.step):
             found = found.model_copy(update=logged)
     return found
@@ -78,13 +78,8 @@ def _without_heartbeat(run: Path) -> Heartbeat:
     return Heartbeat(status=status, message=message, step=saved, steps=steps, checkpoint=saved)
 
 
-def _logged(run: Path, steps: int | None) -> dict[str, Any]:
+def _logged(run: Path, recent: list[dict[str, Any]], steps: int | None) -> dict[str, Any]:
     """Returns a heartbeat's figures from the last of the run's metrics, if it has any."""
-    file, recent = run / records.METRICS, []
-    for line in buckets.tail(file, TAIL_BYTES).splitlines() if access.is_file(file) else ():
-        with suppress(ValueError, TypeError):  # The first and the last line can be incomplete.
-            if "perf/total_tokens" in (record := dict(json.loads(line))):
-                recent.append(record)
     if not recent:
         return {}
     last, devices = recent[-1], records.read_status(run).get("devices", 1)

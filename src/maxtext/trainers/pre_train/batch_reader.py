@@ -1,7 +1,7 @@
 """Reads a batch for each training step, and stops all hosts at the same step if one of them cannot go on."""
 
+import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,10 +10,12 @@ from maxtext.configs.derived import skipped_batches, skipped_before
 from maxtext.data import positions
 from maxtext.data.loader import Read
 from maxtext.errors import CommandError, DataRanOut, note
+from maxtext.metrics.report import WAITS
 from maxtext.runtime import peers
 from maxtext.runtime.alarm import Alarm
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.progress import Progress
+from maxtext.trainers.pre_train.run_outputs import RunOutputs
 from maxtext.trainers.pre_train.run_setup import RunSetup
 from maxtext.trainers.pre_train.stop_conditions import StopConditions
 
@@ -28,11 +30,10 @@ class BatchReader:
         steps: range,
         progress: Progress,
         stop: StopConditions,
-        positions_dir: Path,
+        outputs: RunOutputs,
     ) -> None:
-        """The cursors that inspect_data reads are written to `positions_dir`."""
         self._data, self._config, self._batch_size = setup.data, setup.program.config, program.layout.global_batch
-        self._steps, self._progress, self._stop, self._positions_dir = steps, progress, stop, positions_dir
+        self._steps, self._progress, self._stop, self._outputs = steps, progress, stop, outputs
         self._alarm = Alarm(program.rules.mesh) if peers.is_multi_process() else None
         self._prefetched: Read | CommandError | None = None  # What the next step will get.
         self._reads_all_streams = False
@@ -54,12 +55,18 @@ class BatchReader:
             self._stop.agree_on_save(step)
         assert not isinstance(read, CommandError)
         if self._alarm and step + 1 in self._steps:
-            self._alarm.send(self._prefetch_after(step) or self._stop.wants_save)
+            began = time.perf_counter()
+            trouble = self._prefetch_after(step) or self._stop.wants_save
+            self._alarm.send(trouble, self._outputs.log.idle_seconds(began))
         return read
 
     def usage_stats(self, read: Read) -> dict[str, Any]:
         """Returns what a batch took from each data source, as an entry for the step's statistics."""
         return {"usage": self.feed.shared(read.usage)} if self._progress.meter else {}
+
+    def wait_stats(self, step: int) -> dict[str, Any]:
+        """Returns how long each host's data held up the step that was read last, as an entry for its statistics."""
+        return {WAITS: self._alarm.waits} if self._alarm and step + 1 in self._steps else {}
 
     def close(self) -> None:
         self._reads.close()
@@ -123,4 +130,4 @@ class BatchReader:
             cursor = self._progress.cursor_before(step)
             if jax.process_index() == 0:
                 with suppress(OSError):  # These files only save time. A full disk shows in the outputs that matter.
-                    positions.write(self._positions_dir, step, cursor, self._stamp)
+                    positions.write(self._outputs.positions_dir, step, cursor, self._stamp)

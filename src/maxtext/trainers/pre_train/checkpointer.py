@@ -11,6 +11,7 @@ from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.schema import Config
 from maxtext.data.mixing import remapping
 from maxtext.errors import InputError
+from maxtext.monitoring.goodput import SAVING
 from maxtext.resume import tokenization
 from maxtext.runtime import determinism, peers
 from maxtext.runtime.watchdog import Watchdog
@@ -113,7 +114,7 @@ class Checkpointer:
     def wait(self) -> None:
         """Waits for the save that runs in the background, if there is one."""
         if self._store:
-            with self._watchdog.pause("saving"):
+            with self._watchdog.pause(SAVING), self._outputs.timer.spending(SAVING):
                 self._store.wait()
 
     def check(self) -> None:
@@ -139,7 +140,7 @@ class Checkpointer:
         began, self.requested = time.perf_counter(), False
         self._outputs.monitor.save_began(step)
         self._stepper.finish_pending_sync()
-        with self._watchdog.pause("saving"):  # A save has its own time limit.
+        with self._watchdog.pause(SAVING), self._outputs.timer.spending(SAVING):  # A save has its own time limit.
             with peers.synchronized_errors():
                 self._outputs.check()
                 self._outputs.mirror.upload()

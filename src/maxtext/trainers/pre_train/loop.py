@@ -12,6 +12,7 @@ from functools import partial
 from maxtext.configs.schema import Config
 from maxtext.errors import DataRanOut, Diverged, InputError, SaveFailed, Stopped, Unavailable, note
 from maxtext.metrics import records
+from maxtext.monitoring import goodput
 from maxtext.runtime import peers
 from maxtext.runtime.signals import stop_requests
 from maxtext.trainers.pre_train.batch_reader import BatchReader
@@ -66,9 +67,10 @@ def _train_to_end(run: Run) -> Iterator[int]:
 
 def _train_stage(run: Run, program: Program, steps: range) -> Iterator[int]:
     """Trains a range of steps that have one batch size."""
-    run.stepper.use(program)
+    with run.outputs.timer.spending(goodput.COMPILING):
+        run.stepper.use(program)
     run.outputs.begin_stage(program, steps.start)
-    with closing(BatchReader(run.setup, program, steps, run.progress, run.stop, run.outputs.positions_dir)) as reader:
+    with closing(BatchReader(run.setup, program, steps, run.progress, run.stop, run.outputs)) as reader:
         for step in steps:
             run.outputs.profiler.before(step, run.stepper.state)
 
@@ -78,7 +80,8 @@ def _train_stage(run: Run, program: Program, steps: range) -> Iterator[int]:
 
             stats = run.stepper.step(step, reader.feed.put_own(read.batch))
             run.progress.advance(program, read.cursor)
-            run.outputs.log.add(step, stats | reader.usage_stats(read), requested_at, loaded_at)
+            stats |= reader.usage_stats(read) | reader.wait_stats(step)
+            run.outputs.log.add(step, stats, requested_at, loaded_at)
 
             if run.setup.evaluator.is_due(step):
                 _evaluate(run, step)
@@ -94,9 +97,10 @@ def _train_stage(run: Run, program: Program, steps: range) -> Iterator[int]:
 def _evaluate(run: Run, step: int) -> None:
     """Runs the evaluations that are due after a step. If they are interrupted, the resumed run repeats them."""
     run.outputs.log.flush()
-    state = run.stepper.state_for_evaluation()
     try:
-        record = run.setup.evaluator.evaluate_due(step, state, partial(run.stop.check_on_all_hosts, step))
+        with run.outputs.timer.spending(goodput.EVALUATING):
+            state = run.stepper.state_for_evaluation()
+            record = run.setup.evaluator.evaluate_due(step, state, partial(run.stop.check_on_all_hosts, step))
         run.outputs.log.amend(step, record)
     except (Stopped, Unavailable):
         run.progress.evaluation_pending = True

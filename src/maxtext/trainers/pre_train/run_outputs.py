@@ -9,9 +9,11 @@ from maxtext.errors import RunError
 from maxtext.metrics import records
 from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
-from maxtext.metrics.report import Record, Reporter, Stats, Timing, Writer
+from maxtext.metrics.report import STEP_TIME, WAITS, Record, Reporter, Stats, Timing, Writer
 from maxtext.metrics.writers import all_writers
+from maxtext.monitoring.goodput import GOODPUT
 from maxtext.monitoring.monitor import Monitor
+from maxtext.monitoring.stragglers import Stragglers
 from maxtext.runtime import peers
 from maxtext.trainers.pre_train import inputs
 from maxtext.trainers.pre_train.data_checks import TargetCounter
@@ -37,7 +39,8 @@ class RunOutputs:
         self._keeper: records.RunRecorder | None = None
         self._failure: RunError | None = None
         self.last_record: Record = {}
-        self.monitor = monitor
+        self.monitor, self.timer = monitor, monitor.timer
+        self._stragglers = Stragglers(peers.host_names())
         stages = setup.stages_from(progress.first_step)
         sequences_left = sum(program.layout.global_batch * len(steps) for program, steps in stages)
         total_tokens = progress.tokens + sequences_left * self._config.max_target_length
@@ -105,10 +108,15 @@ class RunOutputs:
         record = self._reporter.training(step, stats, timing)
         if self._progress.meter:
             record |= self._progress.meter.add(stats["usage"])
+        if WAITS in stats and jax.process_index() == 0:
+            self._stragglers.add(stats[WAITS], timing.step_seconds)
+            self.monitor.report_slow_host(self._stragglers.slowest())
         return record
 
     def _write(self, step: int, record: Record) -> None:
         """Writes a record. Only the first host can fail here, so `check` raises that when all hosts can hear of it."""
+        if STEP_TIME in record:
+            record = record | {GOODPUT: self.timer.add_step(step, record)}
         earlier = self.last_record if self.last_record.get("step") == step else {"step": step}
         self.last_record = earlier | record
         self.monitor.record(step, record)

@@ -13,6 +13,7 @@ from maxtext import registry
 from maxtext.checkpoint import record, suitability
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.schema import Config
+from maxtext.monitoring import goodput
 from maxtext.monitoring.monitor import Monitor
 from maxtext.resume import held_out, tokenization
 from maxtext.runtime import peers
@@ -81,10 +82,12 @@ def prepare_to_train(run: Run) -> None:
     run.checkpoints.open(run.resources, fingerprints)
     run.outputs.open(run.resources)
     # Compiling now shows before any training that an evaluation or the full batch does not fit.
-    setup.evaluator.compile()
-    if len(setup.programs) > 1 or progress.first_step == 0:
-        run.stepper.compiler.variants(setup.program)
+    with run.outputs.timer.spending(goodput.COMPILING):
+        setup.evaluator.compile()
+        if len(setup.programs) > 1 or progress.first_step == 0:
+            run.stepper.compiler.variants(setup.program)
     jax.block_until_ready(run.stepper.state)
+    run.outputs.timer.switch(goodput.OTHER)
     run.resources.enter_context(closing(run.watchdog)).start(run.config.hung_step_timeout)
 
 
@@ -109,9 +112,11 @@ def _build_run(
 ) -> Run:
     program, config, watchdog = setup.program, setup.program.config, monitor.watchdog
     lease = take_lease(config, resources)
-    resources.enter_context(monitor.publishing(config, lease))
+    with peers.synchronized_errors():
+        resources.enter_context(monitor.publishing(config, lease))
     compiler = StepCompiler(shared, watchdog)
-    compiler.before_allocating_state(program)
+    with monitor.timer.spending(goodput.COMPILING):
+        compiler.before_allocating_state(program)
 
     restored = restore(program, setup.identity, setup.data)
     stepper = Stepper(program, compiler, restored, resources)

@@ -47,6 +47,12 @@ class StepLog:
                 )
         self.write(step, record)
 
+    def idle_seconds(self, since: float) -> float:
+        """Returns for how much of the time from `since` until now the devices have had no step to run."""
+        if self._pending and not self._pending[1].done():
+            return 0.0
+        return time.perf_counter() - max(since, self._last_end)
+
     def close(self) -> None:
         self._waiter.shutdown()
 
@@ -54,6 +60,5 @@ class StepLog:
         """Waits for a step and returns its record. A thread of its own sees exactly when the step ends."""
         values = jax.tree.map(lambda value: value.tolist(), jax.device_get(stats))
         start, self._last_end = max(requested_at, self._last_end), time.perf_counter()
-        return {TIME: time.time()} | self.make_record(
-            step, values, Timing(self._last_end - start, loaded_at - requested_at)
-        )
+        timing = Timing(self._last_end - start, loaded_at - requested_at, max(loaded_at - start, 0.0))
+        return {TIME: time.time()} | self.make_record(step, values, timing)
