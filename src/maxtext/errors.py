@@ -77,7 +77,7 @@ class Corrupted(Unavailable):
 
 
 class Diverged(RunError):
-    """Reports that a metric is not finite. A sweep records that as a result."""
+    """Reports a metric that is not finite, or a spike that no rewind has cured. A sweep records that as a result."""
 
 
 class DataRanOut(RunError):

@@ -49,7 +49,7 @@ class Job:
 
         self._resources, self._folder = ExitStack(), config.run_directory
         self._run = self._resources.enter_context(open_run(config, embedded=True))
-        self._steps = self._resources.enter_context(closing(train_steps(self._run)))
+        self._steps = self._resources.enter_context(closing(train_steps(self._run, with_records=True)))
         self._logits = LogitsFunction(self._run.setup.program)
         self._unsaved = False  # Whether steps have been trained since the last save that this class knows of.
         self._idle = ExitStack()
@@ -132,7 +132,6 @@ class Job:
         """Trains one step and returns True. If no step is left, it closes the job and returns False."""
         with self._working():
             if next(self._steps, None) is not None:
-                self._run.outputs.log.flush()
                 self._unsaved = True
                 return True
         if self.config.save_checkpoint_on_completion:

@@ -5,6 +5,7 @@ folder. There a step is written in place, and a last file commits it. While it i
 marks it as our temporary folder. Nothing is removed without such evidence that it is ours.
 """
 
+import bisect
 import re
 import shutil
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from maxtext.storage.atomic import write_file
 TEMPORARY_SUFFIX, COMMIT = ".orbax-checkpoint-tmp", "commit_success.txt"  # Orbax's names.
 IN_PLACE = ".written_in_place"  # This file marks a folder on such a mount.
 MARK = b"Written by maxtext-pretrain.\n"  # The content of each mark, as some uploads leave out empty files.
+UNDONE = "undone"  # This folder of a run holds what rewinds have undone.
 MANIFEST = "manifest/metadata"  # The last file before the commit.
 BEFORE_MANIFEST = {"items", "iter", "origin"}
 CONTENTS = {*BEFORE_MANIFEST, "manifest", COMMIT, "_CHECKPOINT_METADATA"}  # The last is format 1's.
@@ -107,21 +109,34 @@ class Steps:
             self.uncommitted.discard(pending)
         self.committed.append(step)
 
-    def prune(self, newest: int, period: int | None) -> None:
-        """Uncommits all but the `newest` steps and the multiples of `period`. The next sweep deletes their arrays."""
+    def prune(self, newest: int, period: int | None, rewind_targets: range = range(0)) -> None:
+        """Uncommits all but the `newest` steps and the multiples of `period`. The next sweep deletes their arrays.
+
+        It also keeps what a rewind to any of the `rewind_targets` needs.
+        """
+        needed = _needed_by_rewinds(sorted(self.committed), rewind_targets)
         for step in sorted(self.committed)[:-newest]:
-            if (period and step % period == 0) or step in self.spared:
+            if (period and step % period == 0) or step in self.spared or step in needed:
                 continue
-            path, pending = self.folder / str(step), self._temporary_folder(step)
+            path = self.folder / str(step)
             if reason := _reason_to_keep(path):
                 note(f"{path} is not pruned, as {reason}")
                 self.spared.add(step)
                 continue
-            self._mark(pending)
-            access.with_retries(
-                path, partial(_delete, path / COMMIT) if self.in_place else partial(_rename, path, pending)
-            )
-            self.committed.remove(step)
+            self._uncommit(step)
+
+    def discard_from(self, first: int) -> None:
+        """Removes the steps from `first` on, the newest first. One that is not all ours is moved aside instead."""
+        for step in sorted((step for step in self.committed if step >= first), reverse=True):
+            path = self.folder / str(step)
+            if reason := _reason_to_keep(path):
+                aside = self.folder.parent / UNDONE / f"{step}-{datetime.now():%Y-%m-%d-%H%M%S-%f}"
+                buckets.move(path, aside)
+                note(f"{path} is undone. It is now {aside}, as {reason}")
+                self.committed.remove(step)
+            else:
+                self._uncommit(step)
+        self.sweep()
 
     def sweep(self) -> None:
         """Removes what a kill, a failed save or pruning has left."""
@@ -131,6 +146,12 @@ class Steps:
                 access.with_retries(path, partial(_delete, path))
             if path.name.isdecimal():
                 access.with_retries(path, partial(_delete, _temporary_mark(path)))
+
+    def _uncommit(self, step: int) -> None:
+        path, pending = self.folder / str(step), self._temporary_folder(step)
+        self._mark(pending)
+        access.with_retries(path, partial(_delete, path / COMMIT) if self.in_place else partial(_rename, path, pending))
+        self.committed.remove(step)
 
     def _temporary_folder(self, step: int) -> Path:
         return self.folder / (str(step) if self.in_place else f"{step}{TEMPORARY_SUFFIX}")
@@ -150,6 +171,17 @@ class Steps:
         except OSError:  # gcsfuse says "Too many open files". Writing in place works everywhere.
             return False
         return True
+
+
+def _needed_by_rewinds(steps: list[int], targets: range) -> set[int]:
+    """Returns which of the sorted steps to keep, so that one lies shortly before each target of a rewind.
+
+    They are the last before each end of the targets, and the first among them, which serves once they have moved on.
+    """
+    if not targets:
+        return set()
+    first, last = (bisect.bisect_left(steps, end) for end in (targets[0], targets[-1]))
+    return {*steps[:first][-1:], *steps[first:][:1], *steps[:last][-1:]}
 
 
 def _written_in_place(folder: Path) -> bool:

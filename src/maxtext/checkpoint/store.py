@@ -79,6 +79,19 @@ class Store:
         self.thread: threading.Thread | None = None
         self.failure: BaseException | None = None
         self.deadline = 0.0
+        self.rewind_targets = range(0)  # The next save prunes no checkpoint that a rewind to these steps needs.
+        self.start_at(first)
+        # Where replicas may differ, the first is written whole, as the manifest has its checksum.
+        arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=exact_replicas and jax.default_backend() != "gpu")
+        registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+        self.orbax = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+        sys.unraisablehook = _unraisable_hook
+        if access.is_remote(folder):
+            s3.teach_orbax(str(folder).partition("://")[0])
+
+    def start_at(self, first: int | None) -> None:
+        """Lists the folder for a run that goes on from step `first`, and removes what is left of unfinished saves."""
+        folder = self.folder
         with peers.synchronized_errors():
             if self.is_primary:
                 self.steps = Steps(folder)
@@ -88,13 +101,20 @@ class Store:
                 self.steps.make_way(first or 0)
                 self.steps.sweep()
         self.saved = set(peers.from_first_host(self.steps.committed if self.is_primary else None))
-        # Where replicas may differ, the first is written whole, as the manifest has its checksum.
-        arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=exact_replicas and jax.default_backend() != "gpu")
-        registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
-        self.orbax = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
-        sys.unraisablehook = _unraisable_hook
-        if access.is_remote(folder):
-            s3.teach_orbax(str(folder).partition("://")[0])
+
+    def wait_without_retry(self) -> None:
+        """Waits for the save in the background. Its failure is only a warning, for a run that is about to go back."""
+        try:
+            self.wait()
+        except SaveFailed as error:
+            warn(f"{error.problem}. The run goes back to one of them.")
+            self.failure = None
+
+    def discard_from(self, first: int) -> None:
+        """Removes the checkpoints from step `first` on. No save may be under way."""
+        with peers.synchronized_errors():
+            if self.is_primary:
+                self.steps.discard_from(first)
 
     def save(
         self, step: int, state: Any, cursor: dict[str, int], averaged: dict[str, Any] | None = None, wait: bool = False
@@ -169,6 +189,7 @@ class Store:
         """Starts one attempt in a thread. A retry writes the same bytes, so late writes of the last do no harm."""
         copied = threading.Event()
         handed = [arrays]  # The thread pops them, so that it keeps no reference once they are copied.
+        rewind_targets = self.rewind_targets
         chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES))
 
         def work() -> None:
@@ -186,7 +207,7 @@ class Store:
                 self.on_end(step, None)
                 with peers.synchronized_errors("saving"):
                     if self.is_primary:
-                        self._prune()
+                        self._prune(rewind_targets)
             except Exception as error:
                 if self.is_primary and not isinstance(error, Unavailable):
                     with suppress(Exception):  # A full disk gets its space back.
@@ -212,10 +233,10 @@ class Store:
             write_file(temporary / name, content)
         self.steps.commit(step)
 
-    def _prune(self) -> None:
+    def _prune(self, rewind_targets: range) -> None:
         try:
             if newest := self.config.max_num_checkpoints_to_keep:
-                self.steps.prune(newest, self.config.keep_checkpoint_period)
+                self.steps.prune(newest, self.config.keep_checkpoint_period, rewind_targets)
             self.steps.sweep()
         except InputError as error:
             raise RunError(f"Removing an old checkpoint failed: {error}") from error

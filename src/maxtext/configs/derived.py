@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from maxtext.configs import batch_phases
@@ -127,7 +127,7 @@ def skipped_batches(text: str) -> list[range]:
     return found
 
 
-def skipped_before(skipped: list[range], step: int) -> int:
+def skipped_before(skipped: Iterable[range], step: int) -> int:
     """Returns the number of batches that are skipped just before this step."""
     return sum(len(steps) for steps in skipped if steps.start == step)
 

@@ -13,6 +13,7 @@ Cursor = dict[str, Any]  # It fits JSON, and is empty at the start. Checkpoints 
 TOKENS = "tokens"  # The number trained on so far.
 UNEVALUATED = "unevaluated"  # A signal cut an evaluation short, so the resumed run starts with it.
 USED = "used"  # The totals of each data source.
+LOSSES = "losses"  # What rewind_on_spikes compares the next losses with. A change of the data drops it.
 # All data shards share these.
 STREAMS = "streams"  # The number of shards, under packing_window=fitted.
 TURN = "turn"  # The shard that fills the next sequence that is left over.

@@ -64,6 +64,11 @@ class Loader:
         """The number of data shards that hosts can read separately."""
         return self.dataset.shards
 
+    def skip(self, batches: str) -> None:
+        """Takes another value of skip_batches, for the reads that begin from now on."""
+        if batches != self.config.skip_batches:
+            self._open(self.config.updated({"skip_batches": batches}))
+
     def batches(
         self, cursor: Cursor, size: int | None = None, own: Sequence[int] | None = None
     ) -> Generator[tuple[Batch, Cursor]]:

@@ -147,6 +147,17 @@ def records_to_keep(file: BinaryIO, path: Path, first_step: int, run_name: str |
     return kept
 
 
+def lines_from(path: Path, first_step: int) -> bytes:
+    """Returns the records of a local metrics file from `first_step` on."""
+
+    def read() -> bytes:
+        with path.open("rb") as file:
+            file.seek(records_to_keep(file, path, first_step, None).end)
+            return file.read()
+
+    return access.with_retries(path, read)
+
+
 def with_additions(
     content: bytes, path: Path, run_name: str, additions: Mapping[int, Record], in_run: bool = False
 ) -> bytes:

@@ -99,7 +99,8 @@ class Monitor:
         self._publish_end(*self._outcome(None))
 
     def restored(self, first_step: int, resumed: bool, devices: int, total_tokens: int) -> None:
-        """Notes where the job starts, and the tokens that the run will have trained on at its end."""
+        """Notes where the job starts or has gone back to, and the tokens that the run will have at its end."""
+        self._recent.clear()
         self._step = first_step - 1 if first_step else None
         self._checkpoint = self._step if resumed else None
         self._devices, self._total_tokens = devices, total_tokens

@@ -7,18 +7,21 @@ manifest has both kinds.
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, Field
 
-from maxtext.checkpoint.record import StartingPoint
+from maxtext.checkpoint.manifest import Checkpoint, changed_data
+from maxtext.checkpoint.record import StartingPoint, starting_point
+from maxtext.checkpoint.steps import committed_steps
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, note
+from maxtext.errors import Diverged, InputError, note
+from maxtext.resume import length
 from maxtext.storage import access
 from maxtext.storage.atomic import write_file
 
 RECORD = "rewinds.json"
-UNDONE = "undone"  # This folder of a run holds the metrics of the steps that each rewind undid.
 
 
 class Rewind(BaseModel, frozen=True):
@@ -85,18 +88,39 @@ def applied(config: Config, rewinds: Iterable[Rewind]) -> Config:
     return config if text == config.skip_batches else config.updated({"skip_batches": text})
 
 
-def of_job(config: Config, start: StartingPoint, same_data: bool) -> list[Rewind]:
+def check_not_undone(saved: Checkpoint, rewinds: Iterable[Rewind]) -> None:
+    """Refuses a run's checkpoint that has trained on the batches of one of its rewinds, as a copy put back would."""
+    skipped = skipped_batches(saved.config.skip_batches)
+    for rewind in in_force(rewinds):
+        if rewind.step <= int(saved.path.name) and rewind.skipped not in skipped:
+            raise InputError(f"{saved.path} was undone by a rewind to step {rewind.step}. Move it out of the run.")
+
+
+def check_way_back(config: Config, step: int) -> None:
+    """Refuses to go back to before `step` if no checkpoint is left there, unless the run began shortly before it."""
+    if any(int(path.name) < step for path in committed_steps(config.checkpoint_dir)):
+        return
+    source = length.continued_step(starting_point(config.updated({"enable_checkpointing": False})))
+    first = length.steps_done(source) if source else 0
+    if (config.load_full_state_path and not source) or not first <= step <= first + config.checkpoint_period:
+        raise Diverged(
+            f"The run cannot go back to before its spike, as it has no checkpoint before step {step}",
+            "Put one back, or run again with rewind_on_spikes=false to go on from the newest.",
+        )
+
+
+def of_job(config: Config, start: StartingPoint, data: dict[str, Any], global_batch: int) -> list[Rewind]:
     """Returns the rewinds that decide what a job reads: those of its run, or for a new branch, those of its parent.
 
-    `same_data` says whether the job reads the data of the checkpoint that it starts from.
+    `data` is the identity of the job's training data. A branch on other data inherits no rewind.
     """
     own = read(config.run_directory) if config.run_name and config.enable_checkpointing else []
-    if own or not (start.kind == "load_full_state_path" and start.path and start.path.name.isdecimal()):
+    if own or not (start.kind == "load_full_state_path" and start.saved and start.saved.path.name.isdecimal()):
         return own
-    parent, step = start.path.parent.parent, int(start.path.name)
+    parent, step = start.saved.path.parent.parent, int(start.saved.path.name)
     given = skipped_batches(config.skip_batches)
     ahead = [rewind for rewind in in_force(read(parent)) if rewind.step > step and rewind.skipped not in given]
-    if not ahead or not same_data or config.restart_data:
+    if not ahead or config.restart_data or changed_data(start.saved, data, global_batch, config):
         return []
     if "skip_batches" in config.model_fields_set:
         ranges = as_text(rewind.skipped for rewind in ahead)

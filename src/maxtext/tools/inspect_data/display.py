@@ -12,6 +12,7 @@ from maxtext.data.loader import Read
 from maxtext.data.mixing.usage import OVERLONG
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.metrics.tables import aligned
+from maxtext.resume.rewinds import in_force
 from maxtext.tools.inspect_data.preview import Preview, Summary, shares
 
 UNCOUNTED = "⟦{}⟧"  # Around tokens that are no targets.
@@ -45,6 +46,8 @@ def summary(preview: Preview, found: Summary) -> str:
         lines.append(
             f"The data lasts to step {_about(not found.end_counted)}{last:,}, when {ending} reaches its limit."
         )
+    for rewind in in_force(preview.rewinds):
+        lines.append(f"A rewind skips {rewind.batches:,} batch(es) before step {rewind.step:,}, as {rewind.reason}.")
     if skipped := len(preview.sources.bad_records.problems):
         lines.append(f"Bad records skipped so far: {skipped:,}")
     for source, size in zip(preview.sources, found.sizes, strict=True):
@@ -88,6 +91,7 @@ def as_json(preview: Preview, found: Summary) -> dict[str, Any]:
         "global_batch_from_step": preview.batches,
         "document_streams": preview.data.shards,
         "bad_records": len(preview.sources.bad_records.problems),
+        "skip_batches": preview.config.skip_batches,
         "sources": by_name,
     }
 

@@ -20,7 +20,7 @@ from maxtext.data.forecast import Forecast, Size
 from maxtext.data.loader import Loader, Read
 from maxtext.data.mixing.usage import Meter
 from maxtext.errors import InputError, note
-from maxtext.resume import held_out, length, position
+from maxtext.resume import held_out, length, position, rewinds
 from maxtext.resume.position import Position
 from maxtext.storage import access
 
@@ -61,6 +61,11 @@ class Preview:
         assert self.data.sources
         self.sources = self.data.sources
         held_out.check_fraction(config, start, self.sources)
+        identity = position.identity_of(self.data, self.batches)
+        self.rewinds = rewinds.of_job(config, start, identity, self.size)
+        self.stamp = positions.stamp(config, identity, self.size)  # It covers only the user's own skip_batches.
+        self.config = config = rewinds.applied(config, self.rewinds)
+        self.data.skip(config.skip_batches)
         if not (start.kind == "own" and self.saved and length.steps_done(self.saved.path) >= config.steps):
             self.start = position.at_start(config, start, self.data, self.batches)
         else:  # A finished run has nothing ahead, so it is shown from where it began.
@@ -162,8 +167,8 @@ class Preview:
         return _step_and_cursor(start)
 
     def _recorded(self, wanted: int, identity: dict[str, Any]) -> tuple[int, Cursor]:
-        config = self.config
-        found = positions.nearest(config.positions_dir, wanted, positions.stamp(config, identity, self.size))
+        config, rewound = self.config, [rewind.skipped for rewind in rewinds.in_force(self.rewinds)]
+        found = positions.nearest(config.positions_dir, wanted, self.stamp, rewound)
         earlier = (path for path in steps.committed_steps(config.checkpoint_dir) if found[0] <= int(path.name) < wanted)
         if path := next(earlier, None):
             saved = manifest.read(path, config.plugins)

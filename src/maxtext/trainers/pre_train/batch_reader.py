@@ -11,6 +11,7 @@ from maxtext.data import positions
 from maxtext.data.loader import Read
 from maxtext.errors import CommandError, DataRanOut, note
 from maxtext.metrics.report import WAITS
+from maxtext.resume import rewinds
 from maxtext.runtime import peers
 from maxtext.runtime.alarm import Alarm
 from maxtext.trainers.pre_train.program import Program
@@ -37,7 +38,7 @@ class BatchReader:
         self._alarm = Alarm(program.rules.mesh) if peers.is_multi_process() else None
         self._prefetched: Read | CommandError | None = None  # What the next step will get.
         self._reads_all_streams = False
-        self._skipped = skipped_batches(self._config.skip_batches)
+        self._skipped = skipped_batches(self._data.config.skip_batches)  # With those of the rewinds.
         self._stamp = positions.stamp(self._config, setup.identity, setup.program.layout.global_batch)
         self.feed = setup.training_feed(program)
         self._reads = self._data.reads(progress.cursor_before(steps.start), self._batch_size, self.feed.own)
@@ -130,4 +131,5 @@ class BatchReader:
             cursor = self._progress.cursor_before(step)
             if jax.process_index() == 0:
                 with suppress(OSError):  # These files only save time. A full disk shows in the outputs that matter.
-                    positions.write(self._outputs.positions_dir, step, cursor, self._stamp)
+                    rewound = [rewind.skipped for rewind in rewinds.in_force(self._progress.rewinds)]
+                    positions.write(self._outputs.positions_dir, step, cursor, self._stamp, rewound)

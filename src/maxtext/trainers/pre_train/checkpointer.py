@@ -12,7 +12,7 @@ from maxtext.configs.schema import Config
 from maxtext.data.mixing import remapping
 from maxtext.errors import InputError
 from maxtext.monitoring.goodput import SAVING
-from maxtext.resume import tokenization
+from maxtext.resume import rewinds, tokenization
 from maxtext.runtime import determinism, peers
 from maxtext.runtime.watchdog import Watchdog
 from maxtext.specs.layout import Layout
@@ -87,7 +87,8 @@ class Checkpointer:
             if self._start:
                 tokenizer, origin_files = tokenization.tokenizer_to_save(config, self._actual_start(self._start))
                 about_data = {"sources": remapping.described(setup.data), "tokenizer": tokenizer}
-        description = manifest.describe(config, setup.identity, setup.program.layout.global_batch, origin_files)
+        as_read = rewinds.applied(config, self._progress.rewinds)
+        description = manifest.describe(as_read, setup.identity, setup.program.layout.global_batch, origin_files)
         description |= about_data | {"evaluations": setup.evaluator.fingerprints}
         description |= {"frozen_models": frozen_models} if frozen_models else {}
         files = {f"{origin.FOLDER}/{name}": content for name, content in origin_files.items()}
@@ -101,6 +102,22 @@ class Checkpointer:
             has_exact_replicas(config, setup.program.tuning.platform, setup.program.layout),
         )
         self._store = resources.enter_context(closing(store))
+
+    def discard_from(self, step: int) -> None:
+        """Removes the checkpoints that have trained on this step, if the run can go on without them."""
+        assert self._store
+        self._store.wait_without_retry()
+        with peers.synchronized_errors():
+            if self._lease:
+                self._lease.check()
+                rewinds.check_way_back(self._config, step)
+        self._store.discard_from(step)
+
+    def restart(self) -> None:
+        """Goes on after a rewind. The later checkpoints have its batches in their skip_batches."""
+        assert self._store
+        self._store.manifest["settings"]["skip_batches"] = self._setup.data.config.skip_batches
+        self._store.start_at(self._progress.first_step)
 
     def save_if_due(self, step: int) -> None:
         """Starts a save in the background, if the config or a request asks for one after this step."""
@@ -128,9 +145,21 @@ class Checkpointer:
             return False
         if step == config.steps - 1 and config.save_checkpoint_on_completion:
             return True
+        if config.rewind_on_spikes and self._serves_rewinds(step):
+            return True
         if step == 0:
             return config.save_checkpoint_on_start
         return step % config.checkpoint_period == 0
+
+    def _serves_rewinds(self, step: int) -> bool:
+        """Returns whether a rewind may need a checkpoint of this step.
+
+        A branch's parent may prune the one that it began from. A spike may come back, and the steps before it need
+        not be repeated once more.
+        """
+        progress = self._progress
+        begins_branch = 0 < step == progress.first_step and not progress.resumed_from
+        return begins_branch or any(step == last.step - 1 for last in progress.rewinds[-1:])
 
     def _save(self, step: int, wait: bool) -> None:
         # This raises if the step was not finite, and puts the step's record on disk before its checkpoint.
@@ -147,6 +176,8 @@ class Checkpointer:
                 if self._lease:
                     self._lease.check()
             cursor = self._progress.cursor_to_save()
+            if spikes := self._progress.spikes:
+                self._store.rewind_targets = spikes.rewind_targets(step + 1)
             averaged = self._stepper.state_for_evaluation().params if self._setup.program.optimizer.averages else None
             if self._store.save(step, self._stepper.state, cursor, averaged, wait):
                 self._outputs.log.amend(step, {"perf/checkpoint_save_seconds": time.perf_counter() - began})

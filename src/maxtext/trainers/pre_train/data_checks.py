@@ -8,6 +8,7 @@ from maxtext.configs.schema import Config
 from maxtext.data import forecast, targets
 from maxtext.data.mixing.usage import Meter
 from maxtext.errors import InputError, RunError, note, warn
+from maxtext.resume import rewinds
 from maxtext.runtime import peers
 from maxtext.trainers.pre_train.progress import Progress
 from maxtext.trainers.pre_train.run_setup import RunSetup
@@ -30,7 +31,7 @@ def check_conversations(setup: RunSetup) -> None:
 def check_first_targets(setup: RunSetup, progress: Progress) -> None:
     """Refuses a new run whose first batches have no target, before its step is compiled. Every host must call this."""
     config, first_step = setup.program.config, progress.first_step
-    if not config.masks_targets or config.skip_batches or progress.resumed_from:
+    if not config.masks_targets or setup.data.config.skip_batches or progress.resumed_from:
         return
     program = setup.program_at(first_step)
     steps = min(config.steps - first_step, targets.MOST_STEPS_WITHOUT)
@@ -62,7 +63,7 @@ def announce(setup: RunSetup, progress: Progress) -> None:
 
 
 def _announce(setup: RunSetup, progress: Progress, meter: Meter) -> None:
-    config, data, sources = setup.program.config, setup.data, meter.sources
+    config, data, sources = rewinds.applied(setup.program.config, progress.rewinds), setup.data, meter.sources
     sizes = forecast.sizes(sources, forecast.SAMPLED_CHARACTERS)
     if len(sources) > 1:
         advice = ""

@@ -15,6 +15,7 @@ from maxtext.metrics import records
 from maxtext.monitoring import goodput
 from maxtext.runtime import peers
 from maxtext.runtime.signals import stop_requests
+from maxtext.trainers.pre_train import rewinder
 from maxtext.trainers.pre_train.batch_reader import BatchReader
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.sharing import SharedSteps
@@ -29,8 +30,11 @@ def train(config: Config, shared: SharedSteps | None = None) -> None:
             pass
 
 
-def train_steps(run: Run) -> Generator[int, None, None]:
-    """Trains, and yields each step's number once the step, and any evaluation or save after it, is under way."""
+def train_steps(run: Run, with_records: bool = False) -> Generator[int, None, None]:
+    """Trains, and yields each step's number once the step, and any evaluation or save after it, is under way.
+
+    `with_records` waits for each step's record first. After a rewind, the numbers go back.
+    """
     config, first_step = run.config, run.progress.first_step
     if first_step >= config.steps and not run.progress.evaluation_pending:
         note(f"this run has done {first_step} steps already. Raise {config.length_key} to go on.")
@@ -40,20 +44,35 @@ def train_steps(run: Run) -> Generator[int, None, None]:
     try:
         while True:
             try:
-                yield from _train_to_end(run)
+                yield from _train_and_save_on_errors(run, with_records)
                 break
-            except SaveFailed:  # A background save failed, and the state has moved on since. Save that, and go on.
-                run.checkpoints.save_now()
-    except (Stopped, InputError, DataRanOut, Unavailable):  # The state is good in each of these.
-        run.checkpoints.save_now()
-        raise
+            except Diverged as error:
+                rewinder.rewind(run, error)  # It raises if the run may not go back.
     except Diverged as error:
         run.outputs.set_status(records.DIVERGED, str(error))
         raise
     run.outputs.set_status(records.FINISHED)
 
 
-def _train_to_end(run: Run) -> Iterator[int]:
+def _train_and_save_on_errors(run: Run, with_records: bool) -> Iterator[int]:
+    """Trains to the last step. If an error ends the run and leaves its state good, it saves that state first."""
+    try:
+        while True:
+            try:
+                with closing(_train_to_end(run)) as steps:
+                    for step in steps:
+                        if with_records:
+                            run.outputs.log.flush()
+                        yield step
+                return
+            except SaveFailed:  # A background save failed, and the state has moved on since. Save that, and go on.
+                run.checkpoints.save_now()
+    except (Stopped, InputError, DataRanOut, Unavailable):
+        run.checkpoints.save_now()
+        raise
+
+
+def _train_to_end(run: Run) -> Generator[int, None, None]:
     """Trains from the present state to the last step, and waits until all outputs are written."""
     next_step = run.stepper.steps_done
     if run.progress.evaluation_pending:

@@ -7,6 +7,7 @@ import jax
 
 from maxtext.errors import RunError
 from maxtext.metrics import records
+from maxtext.metrics.json_lines import lines_from
 from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import STEP_TIME, WAITS, Record, Reporter, Stats, Timing, Writer
@@ -15,6 +16,7 @@ from maxtext.monitoring.goodput import GOODPUT
 from maxtext.monitoring.monitor import Monitor
 from maxtext.monitoring.stragglers import Stragglers
 from maxtext.runtime import peers
+from maxtext.storage.paths import user_path
 from maxtext.trainers.pre_train import inputs
 from maxtext.trainers.pre_train.data_checks import TargetCounter
 from maxtext.trainers.pre_train.program import Program
@@ -36,15 +38,13 @@ class RunOutputs:
         self._keeps_records = jax.process_index() == 0 and self._config.keep_run_records
         self._targets = TargetCounter(self._config)
         self._writer: Writer | None = None
+        self._writers = ExitStack()  # A rewind closes them early.
         self._keeper: records.RunRecorder | None = None
         self._failure: RunError | None = None
         self.last_record: Record = {}
         self.monitor, self.timer = monitor, monitor.timer
         self._stragglers = Stragglers(peers.host_names())
-        stages = setup.stages_from(progress.first_step)
-        sequences_left = sum(program.layout.global_batch * len(steps) for program, steps in stages)
-        total_tokens = progress.tokens + sequences_left * self._config.max_target_length
-        monitor.restored(progress.first_step, bool(progress.resumed_from), setup.program.layout.devices, total_tokens)
+        self._tell_monitor_of_start()
         with peers.synchronized_errors():
             resumed = progress.resumed_from is not None
             self._start_fingerprints = inputs.of_start(self._config, resumed) if self._keeps_records else {}
@@ -56,14 +56,27 @@ class RunOutputs:
             self.mirror = resources.enter_context(closing(Mirror(self._config, with_metrics=is_first_host)))
             self.profiler = resources.enter_context(closing(Profiler(self.mirror.config, first_step)))
             if is_first_host:
-                devices = self._setup.program.layout.devices
-                self._writer = resources.enter_context(all_writers(self.mirror.config, first_step, devices))
-                if self._keeps_records:
-                    keeper = records.RunRecorder(
-                        self._config, self.mirror.records, first_step, self._writer, self._facts()
-                    )
-                    self._keeper, self._writer = resources.enter_context(closing(keeper)), keeper.write
-        self.log = resources.enter_context(closing(StepLog(self._write, self._make_record)))
+                resources.enter_context(self._writers)
+                self._open_writers()
+        self.log = StepLog(self._write, self._make_record, self._progress.check_for_spike)
+        resources.callback(self.log.close)
+
+    def restart(self) -> None:
+        """Opens the writers again after a rewind, as a resume would. Every host must call this."""
+        self._targets = TargetCounter(self._config)
+        self._tell_monitor_of_start()
+        self.profiler.close()
+        with peers.synchronized_errors():
+            if jax.process_index() == 0:
+                self._writers.close()
+                self._open_writers()
+
+    def records_from(self, step: int) -> bytes:
+        """Returns the lines of the run's metrics from a step on, if this host keeps them."""
+        if not (self._keeper and self._keeper.enabled):
+            return b""
+        own = self._keeper.file  # There is none if metrics_file names the run's own.
+        return lines_from(own.path if own else user_path(self.mirror.config.metrics_file), step)
 
     @property
     def positions_dir(self) -> Path:
@@ -90,6 +103,20 @@ class RunOutputs:
         """Raises the first failure of a writer, if there has been one."""
         if self._failure:
             raise self._failure
+
+    def _tell_monitor_of_start(self) -> None:
+        progress, devices = self._progress, self._setup.program.layout.devices
+        stages = self._setup.stages_from(progress.first_step)
+        sequences_left = sum(program.layout.global_batch * len(steps) for program, steps in stages)
+        total_tokens = progress.tokens + sequences_left * self._config.max_target_length
+        self.monitor.restored(progress.first_step, bool(progress.resumed_from), devices, total_tokens)
+
+    def _open_writers(self) -> None:
+        first_step, devices = self._progress.first_step, self._setup.program.layout.devices
+        self._writer = self._writers.enter_context(all_writers(self.mirror.config, first_step, devices))
+        if self._keeps_records:
+            keeper = records.RunRecorder(self._config, self.mirror.records, first_step, self._writer, self._facts())
+            self._keeper, self._writer = self._writers.enter_context(closing(keeper)), keeper.write
 
     def _facts(self) -> dict[str, object]:
         """Returns what the status file says about the run's devices and inputs."""

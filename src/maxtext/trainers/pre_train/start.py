@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 
 from maxtext.checkpoint import manifest, record, restoring, suitability
-from maxtext.configs.schema import Config
+from maxtext.configs.schema import Config, ObjectiveKeys
 from maxtext.convert.huggingface.config_json import PLAIN_CONFIG
 from maxtext.convert.maxtext import load as from_maxtext
-from maxtext.data.cursors import Cursor
+from maxtext.data.cursors import LOSSES, Cursor
 from maxtext.data.loader import Loader
 from maxtext.errors import Damaged, accessing, note, warn
 from maxtext.models.weights import Params
@@ -24,6 +24,9 @@ from maxtext.storage import buckets, hub
 from maxtext.trainers.pre_train import mtp_depth, optimizer_state, schedule
 from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.state import TrainState
+
+# These can move the level of the loss. A teacher can have another path, but no other weights.
+LOSS_KEYS = {*ObjectiveKeys.model_fields, "loss_divisor", "mixture_phases", "plugin_options"} - {"distill_teacher_path"}
 
 
 class Restored(NamedTuple):
@@ -116,6 +119,9 @@ def _resume(program: Program, path: Path, data_identity: dict[str, Any], loader:
     suitability.check_skipped(saved, config, int(state.step))
     changed = manifest.changed_training(saved, config)
     note(f"resuming from {path}" + (f", which was trained with {changed}" if changed else ""))
+    other_data = manifest.changed_data(saved, data_identity, program.layout.global_batch, config)
+    if other_data or manifest.differences(LOSS_KEYS, saved.config, config):
+        cursor.pop(LOSSES, None)  # The earlier losses are no measure for the next ones.
     schedule.note_jump(saved.config, config, int(state.step))
     if config.init_weights_seed != saved.config.init_weights_seed and not program.spec.moe:
         note("without effect here: init_weights_seed (the weights are the checkpoint's)")

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import jax
 
 from maxtext import registry
-from maxtext.checkpoint import record, suitability
+from maxtext.checkpoint import manifest, record, suitability
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.schema import Config
+from maxtext.errors import note
 from maxtext.monitoring import goodput
 from maxtext.monitoring.monitor import Monitor
-from maxtext.resume import held_out, tokenization
+from maxtext.resume import held_out, rewinds, tokenization
+from maxtext.resume.rewinds import Rewind
 from maxtext.runtime import peers
 from maxtext.runtime.watchdog import Watchdog
 from maxtext.trainers.pre_train import data_checks, frozen_weights, kernel_check, memory_check, schedule
@@ -24,7 +26,7 @@ from maxtext.trainers.pre_train.progress import Progress
 from maxtext.trainers.pre_train.run_outputs import RunOutputs
 from maxtext.trainers.pre_train.run_setup import RunSetup, set_up_run, start_devices
 from maxtext.trainers.pre_train.sharing import SharedSteps
-from maxtext.trainers.pre_train.start import restore
+from maxtext.trainers.pre_train.start import Restored, restore
 from maxtext.trainers.pre_train.step_compiler import StepCompiler
 from maxtext.trainers.pre_train.stepper import Stepper
 from maxtext.trainers.pre_train.stop_conditions import StopConditions
@@ -80,6 +82,7 @@ def prepare_to_train(run: Run) -> None:
     frozen_weights.check_unchanged(setup.program, fingerprints, progress.resumed_from)
     # The store is first, as it refuses to start below a checkpoint, and the writers drop the records of later steps.
     run.checkpoints.open(run.resources, fingerprints)
+    _announce_rewinds(run)
     run.outputs.open(run.resources)
     # Compiling now shows before any training that an evaluation or the full batch does not fit.
     with run.outputs.timer.spending(goodput.COMPILING):
@@ -120,7 +123,7 @@ def _build_run(
 
     restored = restore(program, setup.identity, setup.data)
     stepper = Stepper(program, compiler, restored, resources)
-    progress = Progress(setup, restored)
+    progress = Progress(setup, restored, _earlier_rewinds(setup, start, restored))
     if progress.first_step == 0:  # A later change of the batch size can leave the streams as they are.
         data_checks.check_streams(setup)
 
@@ -128,3 +131,25 @@ def _build_run(
     checkpoints = Checkpointer(setup, start, lease, stepper, progress, outputs, watchdog)
     stop = StopConditions(config, outputs, checkpoints, watchdog)
     return Run(config, setup, stepper, progress, outputs, checkpoints, stop, watchdog, resources)
+
+
+def _earlier_rewinds(setup: RunSetup, start: StartingPoint | None, restored: Restored | None) -> list[Rewind]:
+    """Returns the rewinds that a run starts with. Every host calls this, the first with `start`."""
+    config, found = setup.program.config, []
+    with peers.synchronized_errors():
+        if start:
+            found = rewinds.of_job(config, start, setup.identity, setup.program.layout.global_batch)
+        if found and restored and restored.own_checkpoint:
+            rewinds.check_not_undone(manifest.read(restored.own_checkpoint, config.plugins), found)
+    return [Rewind.model_validate(each) for each in peers.from_first_host([each.model_dump() for each in found])]
+
+
+def _announce_rewinds(run: Run) -> None:
+    """Says which batches the run will skip for earlier rewinds, and records those that a new branch inherits."""
+    config, progress = run.config, run.progress
+    if ahead := [each for each in rewinds.in_force(progress.rewinds) if each.step >= progress.first_step]:
+        whose = "the rewinds of load_full_state_path" if ahead[-1].inherited else config.run_directory / rewinds.RECORD
+        note(f"batches {rewinds.as_text(each.skipped for each in ahead)} will be skipped, because of {whose}")
+    with peers.synchronized_errors():
+        if progress.rewinds and config.enable_checkpointing and jax.process_index() == 0:
+            rewinds.write(config, progress.rewinds)

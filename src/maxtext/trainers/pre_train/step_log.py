@@ -15,9 +15,11 @@ from maxtext.trainers.objectives.loss import Sums
 class StepLog:
     """Turns each step's statistics into a record on a thread, and writes the record one step later."""
 
-    def __init__(self, write: Writer, make_record: Callable[[int, Stats, Timing], Record]) -> None:
-        """`make_record` runs on the log's thread, and `write` on the caller's."""
-        self.write, self.make_record = write, make_record
+    def __init__(
+        self, write: Writer, make_record: Callable[[int, Stats, Timing], Record], check: Writer | None = None
+    ) -> None:
+        """`make_record` runs on the log's thread. `write` runs on the caller's, and then `check`, once for a step."""
+        self.write, self.make_record, self.check = write, make_record, check
         self._waiter = ThreadPoolExecutor(1)
         self._pending: tuple[int, Future[Record]] | None = None
         self._last_end = 0.0
@@ -34,6 +36,18 @@ class StepLog:
             step, record = self._pending
             self.amend(step, record.result())
             self._pending = None
+            if self.check:
+                self.check(step, record.result())
+
+    @property
+    def unwritten_step(self) -> int | None:
+        """The step that waits to be written. After `flush` has found a value that is not finite, it is that step."""
+        return self._pending[0] if self._pending else None
+
+    def discard(self) -> None:
+        """Waits for the steps that were added, and forgets those that are not written."""
+        self._waiter.submit(lambda: None).result()
+        self._pending = None
 
     def amend(self, step: int, record: Record) -> None:
         """Adds metrics to the record of the step that was written last. A value that is not finite raises."""

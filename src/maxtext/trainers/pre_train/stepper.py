@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
+import jax
+
 from maxtext import command
 from maxtext.data.batch import Batch
 from maxtext.runtime import peers
@@ -44,6 +46,16 @@ class Stepper:
     @property
     def steps_done(self) -> int:
         return int(self.state.step)
+
+    def release(self) -> None:
+        """Frees the state's memory on the devices, so that the state for `restart` is no second copy."""
+        for array in jax.tree.leaves(jax.block_until_ready(self.state)):
+            array.delete()
+
+    def restart(self, restored: Restored | None) -> None:
+        """Goes on from the `restored` state, or else from the run's random weights, with the same compiled steps."""
+        self.state = restored.state if restored else random_state(self._program)
+        self._pending_merge = FragmentKind.NONE
 
     def use(self, program: Program) -> None:
         """Switches to the step of another batch size, and compiles it if needed."""
