@@ -1,7 +1,7 @@
 """Renders a plan as a page. The browser draws the cluster from the axes' strides, so the page stays small."""
 
 from maxtext import pages
-from maxtext.planner import report
+from maxtext.planner import report, storage
 from maxtext.planner.report import Candidate, gib
 
 
@@ -13,6 +13,8 @@ def page(best: Candidate, ranked: list[Candidate]) -> str:
     times = {name: time for name, time in speed.seconds.items() if time > speed.step_time_s / 1000}
     memory = report.memory_parts(plan)
     title = f"{plan.config.model_name} on {dict(summary)['Target']}"
+    if too_much := storage.warning(plan.config, plan.storage):
+        summary.append(("Warning", too_much))
     return pages.render(
         "plan.html",
         title,

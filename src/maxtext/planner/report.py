@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from maxtext.configs.budget import batches, described_batches
+from maxtext.planner import storage
 from maxtext.planner.kernels import step_kernels
 from maxtext.planner.memory import frozen_bytes
 from maxtext.planner.trainer import Plan
@@ -91,11 +92,20 @@ def summary(candidate: Candidate) -> list[tuple[str, str]]:
         ("The run", f"{plan.config.steps:,} steps: {plan.days:,.2f} days, {plan.chip_hours:,.0f} chip-hours"),
         *((f"  {name}", f"{time / 86400:,.2f} days") for name, time in plan.duration.seconds.items() if time),
         ("Best checkpoint_period", _best_period(plan)),
+        *_checkpoints(plan),
         *(("Not counted", what) for what in plan.duration.uncounted),
         ("Note", chip.platform == "tpu" and not candidate.compiled and TPU_NOTE),
         ("Note", plan.config.planning_only and "train refuses this model, as it has only its sizes"),
     ]
     return [(label, str(text)) for label, text in lines if text]  # A line with no value does not apply to this plan.
+
+
+def _checkpoints(plan: Plan) -> list[tuple[str, str]]:
+    """Returns the lines that say what the run's checkpoints take."""
+    if not (found := plan.storage).saved:
+        return []
+    parts = ", ".join(f"{name} {storage.size(count)}" for name, count in found.parts.items())
+    return [("Checkpoints", str(found)), ("In a checkpoint", parts)]
 
 
 def _ngram_table(plan: Plan) -> str:
@@ -151,6 +161,7 @@ def text(best: Candidate, ranked: list[Candidate]) -> str:
 def as_json(candidate: Candidate) -> dict[str, Any]:
     """Returns a plan's figures for report_file."""
     plan, analysis, own = candidate.plan, candidate.plan.analysis, step_kernels(candidate.plan.job)
+    stored = plan.storage
     return {
         "fits": candidate.fits,
         "peak_bytes_per_device": plan.peak_bytes,
@@ -163,6 +174,12 @@ def as_json(candidate: Candidate) -> dict[str, Any]:
         "days": plan.days,
         "days_by_cause": {name: time / 86400 for name, time in plan.duration.seconds.items()},
         "best_checkpoint_period": plan.duration.best_period,
+        "checkpoint_bytes": stored.each,
+        "checkpoint_bytes_by_part": stored.parts,
+        "checkpoints_saved": stored.saved,
+        "checkpoints_kept": stored.kept,
+        "checkpoint_bytes_kept": stored.total,
+        "checkpoint_warning": storage.warning(plan.config, stored) or None,
         "chip_hours": plan.chip_hours,
         "parameters": analysis.total_params,
         "frozen_parameters": sum(each.total for each in plan.job.shape.frozen),

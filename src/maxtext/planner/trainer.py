@@ -17,6 +17,7 @@ from maxtext.planner.job import Workload
 from maxtext.planner.memory import GB, memory
 from maxtext.planner.placement import Placement, size_of
 from maxtext.planner.shape import Shape, shape_of
+from maxtext.planner.storage import BYTES, Storage, storage
 from maxtext.specs import runnable
 from maxtext.specs.balancing import balancing
 from maxtext.specs.groups import trained_share
@@ -28,7 +29,6 @@ from maxtext.specs.remat import LADDER, NOTHING_KEPT
 from maxtext.specs.splits import excess_work
 from maxtext.specs.tuning import tune
 
-BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 # Twice the median errors on published runs that were left out of the fit. The last is a judgement.
 DENSE_SPREAD, OTHER_SPREAD, CALIBRATED_SPREAD = 0.14, 0.38, 0.1
 NODES_PER_RACK = 16  # Only for drawing, where no fabric says what a rack is.
@@ -60,6 +60,10 @@ class Plan(NamedTuple):
     @property
     def duration(self) -> Duration:
         return duration(self.config, self.layout, self.analysis, self.job.cluster.chips, self.conditions)
+
+    @property
+    def storage(self) -> Storage:
+        return storage(self.config, self.layout.size("diloco"))
 
     @property
     def days(self) -> float:

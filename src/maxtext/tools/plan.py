@@ -14,8 +14,8 @@ from maxtext.configs.budget import batches, with_batch
 from maxtext.configs.derived import balanced_sequences
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, RunError, brief, note
-from maxtext.planner import report
+from maxtext.errors import InputError, RunError, brief, note, warn
+from maxtext.planner import report, storage
 from maxtext.planner.duration import Conditions
 from maxtext.planner.page import page
 from maxtext.planner.report import Candidate
@@ -86,7 +86,9 @@ def plan_job(settings: list[str], options: PlanOptions) -> None:
     best = next((candidate for candidate in candidates if candidate.fits), candidates[0])
     ranked = candidates if options.search else []
 
-    print(report.text(best, ranked))
+    print(report.text(best, ranked), flush=True)
+    if too_much := storage.warning(best.plan.config, best.plan.storage):
+        warn(too_much)
     if config.report_file:
         as_page = config.report_file.lower().endswith(".html")
         facts = report.as_json(best) | {"ranked": [report.as_json(candidate) for candidate in ranked]}

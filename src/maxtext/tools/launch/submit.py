@@ -24,7 +24,7 @@ from maxtext.tools.launch.machines import Machines, machines, slices_or_nodes
 from maxtext.tools.launch.options import LaunchOptions
 from maxtext.tools.preflight import checkpoints
 from maxtext.tools.preflight.inputs import reads_remotely
-from maxtext.tools.preflight.job import check_files
+from maxtext.tools.preflight.job import check_files, show_storage
 from maxtext.tools.preflight.view import VisibleFiles
 from maxtext.trainers.pre_train.train import trainable
 
@@ -68,6 +68,7 @@ def _for_xpk(config: Config, given: Settings, beside: Path, options: LaunchOptio
     environment.check_pod(config, options.env)
     runnable.check(config, target.topology.chip, target.devices, target.slices)
     step_seconds = _check_fit(config, target, options)
+    show_storage(config, target.devices, target.slices)
     view = VisibleFiles(online=not options.dry_run)
     check_files(config, target.devices, target.slices, view)
     _warn_of_mistakes(config, given, target.devices, view, options)
@@ -90,6 +91,7 @@ def _for_slurm(config: Config, given: Settings, beside: Path, options: LaunchOpt
     devices, slices = (target.devices, target.slices) if target else slurm.cpus(config, allocation, options.env)
     runnable.check(config, target.topology.chip if target else None, devices, slices)
     step_seconds = _check_fit(config, target, options) if target else 0
+    show_storage(config, devices, slices)
     site = _site(config, options)
     shared = site.container.shared if site.container else [Path("/")]
     view = VisibleFiles([] if options.ignore_missing else shared, online=not options.dry_run)

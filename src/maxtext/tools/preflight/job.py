@@ -4,7 +4,8 @@ from maxtext.configs.budget import batches, sized
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError
+from maxtext.errors import InputError, note, warn
+from maxtext.planner import storage
 from maxtext.resume import length, maxtext_checkpoints
 from maxtext.specs.layout import layout
 from maxtext.tools.preflight import checkpoints, inputs
@@ -52,6 +53,15 @@ def check_files(config: Config, devices: int, slices: int, view: VisibleFiles, r
         if config.has_named_evals:
             contents.check_named_evals(config, view, all_here=named)
     view.note_unseen()
+
+
+def show_storage(config: Config, devices: int, slices: int) -> None:
+    """Prints what a job's checkpoints will take, with a warning if that is very much."""
+    config = sized(config, devices)
+    if (found := storage.storage(config, layout(config, devices, slices).size("diloco"))).saved:
+        note(f"its checkpoints take {found}")
+    if too_much := storage.warning(config, found):
+        warn(too_much)
 
 
 def _check_first_steps(config: Config, devices: int) -> None:
