@@ -453,6 +453,8 @@ learning_rate: 3.0e-5               # The peak.
 lr_schedule_type: cosine            # cosine, linear, wsd, constant, or a plug-in's.
 lr_schedule_form: maxtext           # maxtext, olmo_core or huggingface: rounding and end points.
 lr_schedule_first_step: 0           # Step s uses the rate of s plus this.
+lr_schedule_pace: []                # [s, t, r]: step s is at t in the schedule, and each later step moves on by r. A DiLoCo
+                                    # run sets it when its batch changes with its replicas, to follow the tokens.
 learning_rate_schedule_steps: -1    # -1 is steps.
 learning_rate_final_fraction: 0.1
 warmup_steps_fraction: 0.1

@@ -127,8 +127,9 @@ def test_diloco_keeps_the_outer_momentum_and_each_replicas_moments(tmp_path, fou
     assert_taken(found, parent, "outer_momentum.", ".mu.", ".nu.", "0.count")
     np.testing.assert_array_equal(found["inner_state.params.embedding"], [parent["params.embedding"]] * 2)
     assert not any(found[name].any() for name in ("step", "inner_state.step", "inner_state.opt_state.2.count"))
-    with pytest.raises(InputError, match=r"of shape \(4,\).* has \(2,\).*load_optimizer_state=false"):
-        four_devices(diloco_stage, settings | {"ici_diloco_parallelism": -1, "ici_fsdp_parallelism": 1})
+    more = four_devices(diloco_stage, settings | {"ici_diloco_parallelism": -1, "ici_fsdp_parallelism": 1})
+    name = "inner_state.opt_state.0.nu.embedding"
+    np.testing.assert_array_equal(more[name], parent[name][[0, 1, 0, 1]])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import jax
 import pytest
 
 from maxtext import launch, plan
-from maxtext.checkpoint import manifest
 from maxtext.errors import InputError
 from maxtext.layers.stacks import stacks
 from maxtext.parallel.rules import Rules
@@ -102,16 +101,6 @@ def test_a_runs_own_checkpoint_goes_first_and_must_suit_it(tmp_path):
     launched(compile_topology="h100-8", allow_data_change=True)
     assert "has trained on" in refusal(launched, skip_batches="1")
     assert "is a run already" in refusal(launched, anneal_tokens=512, load_full_state_path=OURS, steps=None)
-
-
-def test_diloco_resumes_only_with_as_many_replicas(tmp_path):
-    diloco = {"enable_diloco": True, "ici_diloco_parallelism": 2}
-    step = tmp_path / "run/checkpoints/3"
-    shutil.copytree(OURS / "checkpoints/2", step)
-    (step / manifest.MANIFEST).write_bytes(manifest.sealed(manifest.describe(tiny_config(**diloco), {}, 32), {}, {}))
-    COMMANDS["plan"]([*run_arguments(tmp_path, **diloco), ON_H100S])
-    words = [*run_arguments(tmp_path, **diloco | {"ici_diloco_parallelism": 4}), ON_H100S]
-    assert all("which has 2 replicas" in refusal(command, words) for command in COMMANDS.values())
 
 
 @pytest.mark.parametrize(

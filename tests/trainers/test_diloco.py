@@ -173,8 +173,6 @@ def test_a_run_resumes_in_the_middle_of_a_period(tmp_path, four_devices):
     rows = four_devices(train, tmp_path, **settings)
     for step in (4, 5):
         shutil.rmtree(tmp_path / f"run/checkpoints/{step}")
-    with pytest.raises(InputError, match="has 2 replicas"):
-        four_devices(train, tmp_path, **settings | {"dcn_diloco_parallelism": 4})
     assert maths(four_devices(train, tmp_path, **settings)) == maths(rows)
 
 

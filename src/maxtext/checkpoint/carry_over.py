@@ -34,10 +34,20 @@ def keys_in_the_way(theirs: Config, ours: Config) -> str:
     # A weight that was frozen has no moments, and the count that corrects their bias is one for all weights.
     elif frozen_weights(theirs, model_spec(theirs)) - frozen_weights(ours, model_spec(ours)):
         keys.append("trainable_parameters_mask")
-    before, now = ([getattr(config, key) for key in REPLICA_KEYS] for config in (theirs, ours))
-    if -1 not in before + now and math.prod(before) != math.prod(now):
-        keys += REPLICA_KEYS
     return manifest.differences(keys, theirs, ours)
+
+
+def changes_replicas(saved: manifest.Checkpoint, config: Config, global_batch: int) -> bool:
+    """Returns whether a job has another number of DiLoCo's replicas. A size of -1 changes with the devices."""
+    before, now = ([getattr(each, key) for key in REPLICA_KEYS] for each in (saved.config, config))
+    if -1 in before + now:
+        return device_count(saved.config, saved.global_batch) != device_count(config, global_batch)
+    return math.prod(before) != math.prod(now)
+
+
+def device_count(config: Config, global_batch: int) -> int:
+    """Returns the number of devices on which a config, with its batch resolved, has this global batch."""
+    return math.ceil(global_batch / config.gradient_accumulation_steps / config.sequences_per_device - 1e-4)
 
 
 def can_keep_optimizer(theirs: Config, ours: Config) -> bool:

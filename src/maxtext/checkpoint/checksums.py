@@ -20,8 +20,15 @@ AT_ONCE = 2**18  # The most elements that the host mixes at a time.
 
 def on_devices(array: jax.Array) -> list[int]:
     """Returns the checksum that each local device finds, the first replica's first. Every host must call it."""
-    copies = sorted(_of_array(array).addressable_shards, key=lambda shard: shard.replica_id)
-    return [int(np.asarray(shard.data)) for shard in copies]
+    return _local_copies(_of_array(array))
+
+
+def of_rows(rows: jax.Array, first: int, total: int) -> list[int]:
+    """Returns, as `on_devices` does, what the rows from `first` on add to the checksum of an array of `total` rows.
+
+    Any of `rows` beyond the end of that array add nothing.
+    """
+    return _local_copies(_of_rows(rows, first, total))
 
 
 def of_shards(array: jax.Array) -> np.ndarray:
@@ -60,6 +67,21 @@ def _of_shards(array: jax.Array, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
     each = jax.shard_map(on_device, mesh=mesh, in_specs=spec, out_specs=PartitionSpec(mesh.axis_names), check_vma=False)
     sums = each(jax.device_put(array, jax.memory.Space.Device))
     return jax.lax.with_sharding_constraint(sums, NamedSharding(mesh, PartitionSpec()))
+
+
+@jax.jit
+def _of_rows(rows: jax.Array, first: jax.Array, total: jax.Array) -> jax.Array:
+    def of_row(row: jax.Array, number: jax.Array) -> jax.Array:
+        return _mixed_sum(jnp, row[None], [number, *[0] * row.ndim], rows.shape)
+
+    numbers = first + jnp.arange(len(rows))
+    sums = jax.vmap(of_row)(jax.device_put(rows, jax.memory.Space.Device), numbers)
+    return sums.sum(dtype=np.uint32, where=numbers < total)
+
+
+def _local_copies(checksum: jax.Array) -> list[int]:
+    copies = sorted(checksum.addressable_shards, key=lambda shard: shard.replica_id)
+    return [int(np.asarray(shard.data)) for shard in copies]
 
 
 def _mixed_sum(xp: Any, block: Any, starts: Sequence[Any], shape: Sequence[int]) -> Any:

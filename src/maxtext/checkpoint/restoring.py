@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import keystr
 
 from maxtext.checkpoint import adapters, checksums, manifest
@@ -18,6 +19,7 @@ from maxtext.specs.lora import is_adapter
 
 AVERAGED = "eval_params."  # The weights to evaluate and export, where those are not the `params.`.
 HISTORY = "history."  # Recent statistics, all 0 at first. A run can do without those that a checkpoint lacks.
+OF_REPLICAS = "inner_state."  # These have a row for each of DiLoCo's replicas, whose number can change.
 ARRAYS_AT_ONCE = 16
 
 
@@ -40,7 +42,7 @@ def restore(path: Path, shapes: Any, prefix: str = "") -> Any:
 
 
 def restore_named(path: Path, wanted: dict[str, Any]) -> dict[str, jax.Array]:
-    """Reads some of a step's arrays by name, in the dtypes and shardings of `wanted`, whose shapes they must have."""
+    """Reads some of a step's arrays by name, in the dtypes and shardings of `wanted`, which `fits` must accept."""
     with peers.synchronized_errors():
         source = Arrays(path, manifest.checksums(path))
         stores = _open_all(source)
@@ -75,6 +77,13 @@ def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     return {name: store.shape for name, store in _open_all(Arrays(path)).items()}
 
 
+def fits(name: str, stored: tuple[int, ...] | None, needed: tuple[int, ...] | None) -> bool:
+    """Returns whether a stored array can be read in a shape. None stands for an array that is absent."""
+    if stored and needed and name.startswith(OF_REPLICAS):
+        return stored[1:] == needed[1:]
+    return stored == needed
+
+
 def _open_all(source: Arrays) -> dict[str, Any]:
     names = sorted(source.names)
     with ThreadPoolExecutor(ARRAYS_AT_ONCE) as pool:
@@ -84,7 +93,7 @@ def _open_all(source: Arrays) -> dict[str, Any]:
 def _check_shapes(path: Path, stored: dict[str, tuple[int, ...]], wanted: dict[str, Any]) -> tuple[str, ...]:
     """Refuses arrays of other shapes, and returns the prefixes of the histories that restart from zero."""
     needed = {name: shape.shape for name, shape in wanted.items()}
-    differing = sorted(name for name in stored | needed if stored.get(name) != needed.get(name))
+    differing = sorted(name for name in stored | needed if not fits(name, stored.get(name), needed.get(name)))
     for name in differing:
         if HISTORY not in name and (name in wanted or not name.startswith(AVERAGED)):
             has, needs = stored.get(name, "nothing"), needed.get(name, "nothing")
@@ -97,9 +106,14 @@ def _check_shapes(path: Path, stored: dict[str, tuple[int, ...]], wanted: dict[s
 def _read_as(source: Arrays, stores: dict[str, Any], wanted: dict[str, Any]) -> dict[str, jax.Array]:
     """Reads arrays in the dtypes and shardings of `wanted`."""
     # An array is verified in the type in which it was saved. Those that change it go one by one, to bound the memory.
-    same_dtype = [name for name in wanted if stores[name].dtype.numpy_dtype == wanted[name].dtype]
-    arrays: dict[str, jax.Array] = {}
-    for group in [same_dtype, *([name] for name in wanted if name not in same_dtype)]:
+    arrays = {
+        name: _read_replicas(source, name, stores[name], shape)
+        for name, shape in wanted.items()
+        if name.startswith(OF_REPLICAS) and stores[name].shape != shape.shape
+    }
+    others = [name for name in wanted if name not in arrays]
+    same_dtype = [name for name in others if stores[name].dtype.numpy_dtype == wanted[name].dtype]
+    for group in [same_dtype, *([name] for name in others if name not in same_dtype)]:
         placed = _read_verified(source, {name: (stores[name], wanted[name].sharding) for name in group})
         arrays |= {name: x if name in same_dtype else x.astype(wanted[name].dtype) for name, x in placed.items()}
     return arrays
@@ -107,14 +121,38 @@ def _read_as(source: Arrays, stores: dict[str, Any], wanted: dict[str, Any]) -> 
 
 def _read_verified(source: Arrays, targets: dict[str, tuple[Any, Any]]) -> dict[str, jax.Array]:
     """Reads arrays onto devices and verifies their checksums. `targets` has the store and sharding of each."""
-    with peers.synchronized_errors(), ThreadPoolExecutor(ARRAYS_AT_ONCE) as pool:
-        arrays = dict(zip(targets, pool.map(partial(_read_shards, source), targets.values()), strict=True))
-    arrays = {name: array if isinstance(array, jax.Array) else array() for name, array in arrays.items()}
+    arrays = dict(zip(targets, _read_onto_devices(source, *targets.values()), strict=True))
     found = {name: checksums.on_devices(array) for name, array in arrays.items() if source.checksums}
     with peers.synchronized_errors():
         for name, sums in found.items():
             source.verify(name, *sums)
     return arrays
+
+
+def _read_replicas(source: Arrays, name: str, store: Any, wanted: Any) -> jax.Array:
+    """Reads an array for another number of DiLoCo's replicas. Replica i gets the row i, modulo the saved number.
+
+    The checksum covers the rows that are dropped too. They pass over the devices in groups of the job's own size, so
+    no device or host holds more than twice its share of the array.
+    """
+    saved, count = store.shape[0], wanted.shape[0]
+
+    def rows_from(first: int) -> jax.Array:
+        return _read_onto_devices(source, (store[np.arange(first, first + count) % saved], wanted.sharding))[0]
+
+    kept = rows_from(0)
+    if source.checksums:
+        parts = [checksums.of_rows(rows_from(at) if at else kept, at, saved) for at in range(0, saved, count)]
+        with peers.synchronized_errors():
+            source.verify(name, *(sum(found) % checksums.MODULUS for found in zip(*parts, strict=True)))
+    return kept if kept.dtype == wanted.dtype else kept.astype(wanted.dtype)
+
+
+def _read_onto_devices(source: Arrays, *targets: tuple[Any, Any]) -> list[jax.Array]:
+    """Reads arrays, each given by its store and its sharding, without verifying them."""
+    with peers.synchronized_errors(), ThreadPoolExecutor(ARRAYS_AT_ONCE) as pool:
+        arrays = list(pool.map(partial(_read_shards, source), targets))
+    return [array if isinstance(array, jax.Array) else array() for array in arrays]
 
 
 def _read_shards(source: Arrays, target: tuple[Any, Any]) -> Any:

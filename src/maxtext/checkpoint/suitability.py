@@ -21,6 +21,7 @@ from maxtext.storage import access, hub, lease
 from maxtext.storage.paths import user_path
 
 MODEL_KEYS = (*Architecture.model_fields, "plugin_options")
+RAMP_UP = "the ramp-up"  # In the data's identity. `data.cursors` has this name, but loads NumPy.
 WITHOUT_OPTIMIZER = "To take the weights alone, set load_optimizer_state=false."
 
 
@@ -98,11 +99,17 @@ def for_resume(path: Path, config: Config) -> Checkpoint:
 
 
 def changed_data(saved: Checkpoint, data: dict[str, Any], global_batch: int, config: Config, own: bool) -> str:
-    """Returns what differs from the checkpoint's data. A run's `own` checkpoint needs allow_data_change for that."""
-    other = manifest.changed_data(saved, data, global_batch, config)
-    if other and own and not config.allow_data_change:
+    """Returns what differs from the checkpoint's data. A run's `own` checkpoint needs allow_data_change for that.
+
+    The global batch needs none where it changes together with the number of DiLoCo's replicas.
+    """
+    other = unasked = manifest.changed_data(saved, data, global_batch, config)
+    if global_batch != saved.global_batch and carry_over.changes_replicas(saved, config, global_batch):
+        same_ramp_up = {key: saved.data[key] for key in [RAMP_UP] if key in saved.data and key in data}
+        unasked = manifest.changed_data(saved, data | same_ramp_up, saved.global_batch, config)
+    if unasked and own and not config.allow_data_change:
         raise InputError(
-            f"Cannot resume {saved.path} on other data. These changed: {other}. Change them back, add "
+            f"Cannot resume {saved.path} on other data. These changed: {unasked}. Change them back, add "
             f"allow_data_change=true if it is meant, or {as_new_stage(saved, config)}."
         )
     return other
@@ -131,15 +138,6 @@ def check_skipped(saved: Checkpoint, config: Config, steps_done: int) -> None:
                 f"skip_batches starts at step {skipped.start}, which {saved.path} has trained on. "
                 "Give an earlier checkpoint to a new run_name as load_full_state_path, or remove that range."
             )
-
-
-def check_replicas(path: Path, saved: int, replicas: int) -> None:
-    if saved != replicas:
-        raise InputError(
-            f"Cannot resume {path}, which has {saved} replicas, with ici_diloco_parallelism x dcn_diloco_parallelism = "
-            f"{replicas}. Use {saved}, or give that path to a new run_name as load_parameters_path, with neither "
-            "load_full_state_path nor load_optimizer_state."
-        )
 
 
 def check_name_is_free(config: Config) -> None:

@@ -1,9 +1,18 @@
 """Converts a job's length in tokens and its batch in sequences to steps and micro-batches on some devices."""
 
+import math
 from typing import TypeVar
 
 from maxtext.configs import balancing, batch_phases, checks
-from maxtext.configs.derived import Stage, balanced_sequences, micro_batch_sequences, phases, stages
+from maxtext.configs.derived import (
+    Stage,
+    balanced_sequences,
+    micro_batch_sequences,
+    pace,
+    phases,
+    schedule_steps,
+    stages,
+)
 from maxtext.configs.fields import defaults, divisors
 from maxtext.configs.files import EXCLUSIVE_KEYS, Settings, is_set
 from maxtext.configs.schema import Batching, Config
@@ -117,7 +126,7 @@ def _keeps_groups_whole(config: Batching, per_device: int, devices: int, global_
 
 def _with_steps(config: Config, batch_sizes: dict[int, int], since: tuple[int, int] = (0, 0)) -> Config:
     """Converts the keys in tokens to steps. `batch_sizes` and `since` are as in `batches` and `sized`."""
-    length = config.max_target_length
+    length, (*_, rate) = config.max_target_length, pace(config)
 
     def step_after(tokens: int, step: int) -> int:
         """Returns the first step by which this many more tokens have been trained on."""
@@ -136,12 +145,15 @@ def _with_steps(config: Config, batch_sizes: dict[int, int], since: tuple[int, i
         found["steps"] = since[0] if past else step_after(config.total_tokens - since[1], since[0])
     if config.warmup_tokens is not None:
         step, tokens_before = since if config.warmup_tokens > since[1] else (0, 0)
-        found["warmup_steps"] = step_after(config.warmup_tokens - tokens_before, step)
+        end = step_after(config.warmup_tokens - tokens_before, step)
+        found["warmup_steps"] = schedule_steps(config, end) if step else math.ceil(end * rate)
     if config.wsd_decay_tokens and config.batch_phase_sizes:
-        end = phases(config.updated(found)).total
+        end = found.get("steps", config.steps) if config.lr_schedule_pace else phases(config.updated(found)).total
         found["wsd_decay_steps"] = _last_steps(-(-config.wsd_decay_tokens // length), end, batch_sizes)
     elif config.wsd_decay_tokens:
         found["wsd_decay_steps"] = step_after(config.wsd_decay_tokens, max(batch_sizes)) - max(batch_sizes)
+    if config.wsd_decay_tokens:
+        found["wsd_decay_steps"] = math.ceil(found["wsd_decay_steps"] * rate)
     return config.updated(found)
 
 

@@ -29,6 +29,18 @@ def phases(config: Schedule) -> Phases:
     return Phases(_total_steps(config), _warmup_steps(config), decay)
 
 
+def pace(config: Schedule) -> tuple[int, int, float]:
+    """Returns a step of the run, its place in the schedule, and how far each later step moves on in the schedule."""
+    step, place, rate = config.lr_schedule_pace or (0, 0, 1.0)
+    return int(step), int(place), rate
+
+
+def schedule_steps(config: Schedule, steps: int) -> int:
+    """Returns how many steps of the schedule the run's first `steps` cover."""
+    step, place, rate = pace(config)
+    return max(place + math.ceil((steps - step) * (rate if steps > step else 1) - 1e-6), 0)
+
+
 def steps_after_warmup(config: Schedule) -> int:
     return max(_total_steps(config) - _warmup_steps(config), 0)
 
@@ -42,7 +54,8 @@ def _warmup_steps(config: Schedule) -> int:
 
 
 def _total_steps(config: Schedule) -> int:
-    return config.steps if config.learning_rate_schedule_steps == -1 else config.learning_rate_schedule_steps
+    given = config.learning_rate_schedule_steps
+    return schedule_steps(config, config.steps) if given == -1 else given
 
 
 def _phase_steps(config: Schedule, count: int | None, fraction: float) -> int:

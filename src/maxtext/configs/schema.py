@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic_core import PydanticCustomError
 
 from maxtext.configs.fields import (
     Auto,
@@ -344,6 +345,12 @@ class Data(Batching, Tokenization, Chat, Plugins):
         return f"{self.dataset_type if self.reads_documents else 'olmo'}_{split}_files"
 
 
+def _pace(values: tuple[float, ...]) -> tuple[float, ...]:
+    if values and not (len(values) == 3 and values[2] and max(values) < 2**31 and not values[0] % 1 + values[1] % 1):
+        raise PydanticCustomError("pace", "it should be a step, its place and a pace above 0, as in [900,900,0.75]")
+    return values
+
+
 class Schedule(Group):
     steps: Count
     total_tokens: Tokens | None
@@ -351,6 +358,7 @@ class Schedule(Group):
     lr_schedule_type: Name
     lr_schedule_form: Library
     lr_schedule_first_step: Natural
+    lr_schedule_pace: Annotated[tuple[NonNegative, ...], AfterValidator(_pace)]
     learning_rate_schedule_steps: Annotated[Integer, Field(ge=-1)]
     learning_rate_final_fraction: Fraction
     warmup_steps_fraction: Fraction

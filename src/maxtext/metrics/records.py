@@ -74,7 +74,7 @@ def needs_own_metrics(config: Run) -> bool:
 
 def config_text(config: Config) -> str:
     """Returns the text of a config file with every setting."""
-    derived = derived_keys(config)
+    derived = derived_keys(config) | ({"lr_schedule_pace"} if config.lr_schedule_pace else set())  # A new run has none.
     lines = []
     for key, value in sorted(config.model_dump(mode="json").items()):
         line = yaml.safe_dump({key: value}, default_flow_style=True, width=2**30).strip()[1:-1]  # Without the braces.

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from maxtext import registry
-from maxtext.configs.derived import phases, steps_after_warmup, wsd_decay_steps
+from maxtext.configs.derived import pace, phases, steps_after_warmup, wsd_decay_steps
 from maxtext.configs.schema import Optimization, Schedule
 
 Factor = Callable[[Array], Array]
@@ -37,7 +37,7 @@ def learning_rate_schedule(config: Optimization, peak: Any = None) -> optax.Sche
     peak = config.learning_rate if peak is None else peak
     if config.schedule_free:
         warmup = phases(config).warmup
-        return lambda step: peak * jnp.minimum((jnp.asarray(step) + 1) / max(warmup, 1), 1)
+        return lambda step: peak * jnp.minimum((_place(config, step) + 1) / max(warmup, 1), 1)
 
     kind = registry.get("schedule", config.lr_schedule_type, config.plugins)
     factor_at = kind.call(config, options=kind.parsed(config.plugin_options))
@@ -45,7 +45,7 @@ def learning_rate_schedule(config: Optimization, peak: Any = None) -> optax.Sche
         raise registry.fault(kind.thing, "it must return a function from the step to a factor on the peak rate")
 
     def schedule(step: ArrayLike) -> Array:
-        t = jnp.asarray(step) + config.lr_schedule_first_step
+        t = _place(config, step) + config.lr_schedule_first_step
         with registry.plugin_errors():
             factor = factor_at(t)
         if not isinstance(factor, Array | np.ndarray | np.number | int | float) or jnp.shape(factor) not in (
@@ -77,6 +77,15 @@ def constant(config: Schedule) -> Factor:
     """Warms up, and then stays at the peak."""
     warmup = phases(config).warmup
     return lambda t: _with_warmup(t, warmup, jnp.ones(t.shape))
+
+
+def _place(config: Schedule, step: ArrayLike) -> Array:
+    """Returns the step of the schedule at which a step of the run begins."""
+    if not config.lr_schedule_pace:
+        return jnp.asarray(step)
+    first, place, rate = pace(config)
+    since = jnp.asarray(step) - first
+    return jnp.maximum(place + jnp.where(since > 0, jnp.floor(since * rate).astype(int), since), 0)
 
 
 def _decaying(config: Schedule, decay: int, shape: str) -> Factor:

@@ -1,13 +1,14 @@
 """Counts a job's remaining steps from the checkpoint that it resumes, branches from or anneals."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 
-from maxtext.checkpoint import manifest, suitability
+from maxtext.checkpoint import carry_over, manifest, suitability
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs import batch_phases, budget
-from maxtext.configs.derived import mixture_phase, phases
+from maxtext.configs.derived import mixture_phase, pace, phases, schedule_steps
 from maxtext.configs.files import MIXTURE_KEYS
 from maxtext.configs.schema import Config
 from maxtext.errors import Damaged, InputError, note
@@ -17,7 +18,7 @@ from maxtext.resume.maxtext_checkpoints import written_by_maxtext
 def sized(config: Config, devices: int, start: StartingPoint) -> Config:
     """Resolves batch sizes and step counts from the job's `start`, and refuses a length that is already reached."""
     saved = start.continued
-    config = _with_batch_phases(config, devices, start)
+    config = _with_pace(_with_batch_phases(config, devices, start), devices, start)
     if config.anneal_tokens:
         config = _annealing(config, devices, start)
     elif saved and (config.total_tokens or config.warmup_tokens):
@@ -79,13 +80,35 @@ def _with_batch_phases(config: Config, devices: int, start: StartingPoint) -> Co
     return config.updated({"batch_phase_steps": saved.config.batch_phase_steps})
 
 
+def _with_pace(config: Config, devices: int, start: StartingPoint) -> Config:
+    """Keeps the schedule in step with the tokens where the batch changes with the number of DiLoCo's replicas.
+
+    The steps that are left then change, and a schedule that counted them from step 0 would make the rate jump.
+    """
+    saved = start.continued
+    if not saved or config.lr_schedule_pace or (config.anneal_tokens and start.kind != "own"):
+        return config
+    theirs, config = saved.config, config.updated({"lr_schedule_pace": saved.config.lr_schedule_pace})
+    if config.length_key == "steps" or not config.enable_diloco:
+        return config
+    batched = budget.with_batch(config, devices)
+    batch = max(budget.batches(batched, devices).values())
+    factor = batch * config.max_target_length / (saved.global_batch * theirs.max_target_length)
+    if factor in (0, 1) or not (theirs.lr_schedule_pace or carry_over.changes_replicas(saved, batched, batch)):
+        return config
+    step, (first, place, rate) = steps_done(saved.path), pace(theirs)
+    # The batches of batch_phase_sizes stay as they are, so the pace changes only after them.
+    step = max(step, *config.batch_phase_steps, 0)
+    return config.updated({"lr_schedule_pace": (step, place + math.floor((step - first) * rate), rate * factor)})
+
+
 def _annealing(config: Config, devices: int, start: StartingPoint) -> Config:
     """Rewrites an anneal as a WSD schedule that decays from the checkpoint, so a restart needs no parent run."""
     assert config.anneal_tokens
     if own := start.saved if start.kind == "own" else None:
         suitability.check_branch(own, config)
         theirs, step, done = own.config, steps_done(own.path), tokens_done(own)
-        first = theirs.steps - phases(theirs).decay
+        first = phases(theirs).total - phases(theirs).decay
         before = (theirs.total_tokens or 0) - (theirs.anneal_tokens or 0)
         mixture = _phases_on_resuming(config, theirs, step, done)
     else:
@@ -95,7 +118,8 @@ def _annealing(config: Config, devices: int, start: StartingPoint) -> Config:
     left = before + config.anneal_tokens - done
     found = budget.sized(mixture.updated({"anneal_tokens": max(left, 1)}), devices, (step, 0))
     steps = found.steps if left > 0 else step
-    in_steps = {"steps": steps, "learning_rate_schedule_steps": -1, "warmup_steps": 0, "wsd_decay_steps": steps - first}
+    decay = schedule_steps(config, steps) - first
+    in_steps = {"steps": steps, "learning_rate_schedule_steps": -1, "warmup_steps": 0, "wsd_decay_steps": decay}
     in_tokens = {"total_tokens": before + config.anneal_tokens, "warmup_tokens": None, "wsd_decay_tokens": None}
     form = {"lr_schedule_type": "wsd", "lr_schedule_first_step": 0, "anneal_tokens": config.anneal_tokens}
     return found.updated(in_steps | in_tokens | form)

@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from maxtext.checkpoint import auto_keys, manifest, migrations, record, steps
+from maxtext.checkpoint import auto_keys, carry_over, manifest, migrations, record, steps
 from maxtext.configs import budget
 from maxtext.configs.derived import skipped_batches, skipped_before
 from maxtext.configs.schema import Config
@@ -47,10 +47,7 @@ class Preview:
         kept = migrations.preserved_settings(config, self.saved.config) if self.saved else {}
         config = config.updated(kept | auto_keys.resolve(config, self.saved))
         if self.saved and not devices:
-            theirs = self.saved.config
-            devices = math.ceil(
-                self.saved.global_batch / theirs.gradient_accumulation_steps / theirs.sequences_per_device
-            )
+            devices = _devices_after(self.saved, config)
         self.devices = devices or 1
         self.config = config = length.sized(config, self.devices, start)
         self.batches = budget.batches(config, self.devices)
@@ -178,6 +175,13 @@ class Preview:
                 )
             return int(path.name) + 1, saved.cursor
         return found
+
+
+def _devices_after(saved: manifest.Checkpoint, config: Config) -> int:
+    """Returns the devices of the run that saved a checkpoint, less or plus the slices of DiLoCo's replicas."""
+    devices = carry_over.device_count(saved.config, saved.global_batch)
+    before, now = saved.config.dcn_diloco_parallelism, config.dcn_diloco_parallelism
+    return devices if -1 in (before, now) else devices * now // before
 
 
 def _step_and_cursor(start: Position) -> tuple[int, Cursor]:

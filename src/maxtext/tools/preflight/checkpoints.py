@@ -1,6 +1,5 @@
 """Checks the checkpoint from which a job would start."""
 
-import math
 from pathlib import Path
 
 from maxtext.checkpoint import manifest, record, suitability
@@ -81,9 +80,6 @@ def _own(config: Config, view: VisibleFiles) -> Checkpoint | None:
 def _resumable(path: Path, config: Config) -> Checkpoint:
     """Opens a checkpoint, and refuses it if the config cannot resume from it."""
     saved = suitability.for_resume(path, config)
-    theirs, ours = ((each.ici_diloco_parallelism, each.dcn_diloco_parallelism) for each in (saved.config, config))
-    if config.enable_diloco and -1 not in theirs + ours:
-        suitability.check_replicas(path, math.prod(theirs), math.prod(ours))
     if path.name.isdecimal():
         suitability.check_skipped(saved, config, int(path.name) + 1)
     return saved

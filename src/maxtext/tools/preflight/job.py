@@ -6,7 +6,7 @@ from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note, warn
 from maxtext.planner import storage
-from maxtext.resume import length, maxtext_checkpoints
+from maxtext.resume import length, maxtext_checkpoints, replicas
 from maxtext.specs.layout import layout
 from maxtext.tools.preflight import checkpoints, inputs
 from maxtext.tools.preflight.inputs import Input
@@ -21,6 +21,8 @@ def check_files(config: Config, devices: int, slices: int, view: VisibleFiles, r
     first = checkpoints.visible(config, view)
     unknown = config.anneal_tokens and not length.continued_step(first)
     config = sized(config, devices) if unknown else length.sized(config, devices, first)
+    if config.enable_diloco and (saved := first.continued):
+        replicas.announce(saved, replicas.saved_count(saved), config, layout(config, devices, slices))
     if reads_data and not first.saved and (path := length.continued_step(first)):
         maxtext_checkpoints.check_data_may_restart(config, path)
     if not (own or config.load_full_state_path):

@@ -37,10 +37,10 @@ def check(program: Program, saved: Checkpoint) -> None:
     with peers.synchronized_errors():
         stored = restoring.stored_shapes(saved.path)
     for name, shape in _carried(program).items():
-        if stored.get(name) != shape.shape:
+        if not restoring.fits(name, stored.get(name), shape.shape):
             raise InputError(
                 f"load_optimizer_state=true needs the array {name} of shape {shape.shape}, and {saved.path} has "
-                f"{stored.get(name, 'none')}. Use that run's optimizer, weights and replicas. {WITHOUT_OPTIMIZER}"
+                f"{stored.get(name, 'none')}. Use that run's optimizer and weights. {WITHOUT_OPTIMIZER}"
             )
     _factors(program, saved)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from maxtext.checkpoint import manifest
 from maxtext.checkpoint.record import StartingPoint
-from maxtext.configs.derived import phases, syncs
+from maxtext.configs.derived import phases, schedule_steps, syncs
 from maxtext.configs.schema import Config, Schedule
 from maxtext.errors import InputError, note
 from maxtext.optimizers.schedules import Rates, learning_rate_schedule
@@ -25,7 +25,8 @@ def resolve(config: Config, devices: int, start: StartingPoint | None) -> Config
 
 def note_jump(stored: Config, config: Config, step: int) -> None:
     """Tells the user if the learning rate jumps at `step`, because the checkpoint had another schedule."""
-    anneal_begins = config.anneal_tokens and step == config.steps - phases(config).decay
+    place = schedule_steps(config, step)
+    anneal_begins = config.anneal_tokens and place == phases(config).total - phases(config).decay
     if anneal_begins or step >= config.steps or math.isclose(_rate(stored, step), _rate(config, step), rel_tol=1e-3):
         return
     if config.anneal_tokens:
@@ -34,7 +35,7 @@ def note_jump(stored: Config, config: Config, step: int) -> None:
         note(f"the learning rate goes {rates}, as the anneal began with {changed or 'another form'}")
         return
     warmup = phases(config).warmup
-    again = f" It warms up again until step {warmup}." if phases(stored).warmup <= step < warmup else ""
+    again = f" It warms up again until step {warmup}." if phases(stored).warmup <= place < warmup else ""
     note(
         f"the learning rate goes from {_rate(stored, step - 1):.3g} to {_rate(config, step):.3g} at step {step}, as a "
         f"schedule counts from step 0 and the checkpoint had "
@@ -75,11 +76,11 @@ def _announce(config: Config) -> None:
     total, warmup, decay = phases(config)
     if config.anneal_tokens:
         ends = f"from {config.learning_rate:.3g} to {config.anneal_final_learning_rate:.3g}"
-        note(f"annealing {ends}, over the {decay} step(s) from {total - decay} on")
+        note(f"annealing {ends}, over the {config.steps - (total - decay)} step(s) from {total - decay} on")
     if warmup > total:
         key = "warmup_tokens" if config.warmup_tokens else "warmup_steps"
         note(f"{key} is longer than the schedule, so the peak learning_rate is never reached")
-    if config.steps > total and decay and not config.schedule_free:
+    if schedule_steps(config, config.steps) > total and decay and not config.schedule_free:
         note(
             f"learning_rate_schedule_steps={total} ends before steps={config.steps}, so the learning rate is "
             f"{_rate(config, total):.3g} from step {total} on"

@@ -15,12 +15,13 @@ from maxtext.data.cursors import LOSSES, Cursor
 from maxtext.data.loader import Loader
 from maxtext.errors import Damaged, accessing, note, warn
 from maxtext.models.weights import Params
-from maxtext.resume import maxtext_checkpoints, position
+from maxtext.resume import maxtext_checkpoints, position, replicas
 from maxtext.runtime import peers
 from maxtext.specs.conversion import conversions
 from maxtext.specs.lora import is_adapter, same_adapters
 from maxtext.specs.model import ModelSpec, model_spec
 from maxtext.storage import buckets, hub
+from maxtext.trainers.diloco import joining
 from maxtext.trainers.pre_train import mtp_depth, optimizer_state, schedule
 from maxtext.trainers.pre_train.program import Program, State
 from maxtext.trainers.state import TrainState
@@ -112,8 +113,7 @@ def _resume(program: Program, path: Path, data_identity: dict[str, Any], loader:
         if from_maxtext.wrote(path):
             return _continue_maxtext(program, path)
         saved = suitability.for_resume(path, config)
-        if config.enable_diloco:
-            _check_same_replicas(path, program.layout.size("diloco"))
+        saved_replicas = config.enable_diloco and replicas.saved_count(saved)
         cursor = position.after(saved, config, data_identity, program.layout.global_batch, loader, own)
     state = restoring.restore(path, program.shapes)
     suitability.check_skipped(saved, config, int(state.step))
@@ -122,6 +122,9 @@ def _resume(program: Program, path: Path, data_identity: dict[str, Any], loader:
     other_data = manifest.changed_data(saved, data_identity, program.layout.global_batch, config)
     if other_data or manifest.differences(LOSS_KEYS, saved.config, config):
         cursor.pop(LOSSES, None)  # The earlier losses are no measure for the next ones.
+    if saved_replicas:
+        replicas.announce(saved, saved_replicas, config, program.layout)
+        state = joining.with_new_replicas(state, saved_replicas)
     schedule.note_jump(saved.config, config, int(state.step))
     if config.init_weights_seed != saved.config.init_weights_seed and not program.spec.moe:
         note("without effect here: init_weights_seed (the weights are the checkpoint's)")
@@ -210,8 +213,3 @@ def _continue_maxtext(program: Program, path: Path) -> Restored:
 def _find(key: str, source: str) -> Path:
     with peers.synchronized_errors():
         return suitability.find(key, source)
-
-
-def _check_same_replicas(path: Path, replicas: int) -> None:
-    (saved,) = restoring.stored_shapes(path).get("inner_state.step", (replicas,))
-    suitability.check_replicas(path, saved, replicas)
