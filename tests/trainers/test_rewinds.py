@@ -10,6 +10,7 @@ import maxtext
 from maxtext import inspect_data
 from maxtext.checkpoint import manifest
 from maxtext.errors import Diverged, InputError
+from maxtext.monitoring import heartbeat
 from maxtext.monitoring.alerts import Alerts
 from maxtext.trainers.pre_train.stepper import Stepper
 from tests.utils.sources import TEXT, lettered, mixture
@@ -52,6 +53,13 @@ def test_a_run_ends_as_if_its_data_had_never_had_the_junk(rewound, tmp_path):
     assert "in steps 20 to 23" in message and "skips 4 batch(es) before step 20" in message
     undone = [json.loads(line) for line in (folder / "run/undone/1.jsonl").read_text().splitlines()]
     assert column(undone, "step") == [20, 21, 22, 23, 24] and undone[0]["learning/loss"] > 4
+
+
+def test_the_steps_after_a_rewind_count_as_done_twice_until_the_run_is_back(rewound):
+    """The run had done step 24, and went back to its checkpoint of step 14."""
+    folder, _, rows, _ = rewound
+    seconds = heartbeat.read(folder / "run").account.seconds
+    assert seconds["steps done twice"] == pytest.approx(sum(column(rows[15:25], "perf/step_time_seconds")))
 
 
 def test_inspect_data_shows_the_batches_that_were_trained_on(rewound, tmp_path, capsys):
