@@ -25,6 +25,7 @@ COMMANDS = {
     "write_task": "write one of that harness's tasks as a file for eval_tasks",
     "sweep": "train every combination of some settings, and rank the results",
     "compare": "compare runs: their settings, who is ahead, and where they part",
+    "explain": "replay a step of a run, and say why its loss spiked",
     "average": "write the mean of some checkpoints' weights",
     "grow": "write a model with more experts or layers that computes the same function",
     "export": "write a run's weights as a Hugging Face folder",

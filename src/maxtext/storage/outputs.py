@@ -17,6 +17,7 @@ REPORT = re.compile(
     rb'|\{\s+"weights": [^\n]*\s+"eval/'  # eval
     rb'|\{\s+"metric": [^\n]*\s+"runs": '  # sweep
     rb'|\{\s+"status": "\w+",\s+"message": [^\n]*\s+"step": '  # control
+    rb'|\{\s+"reproduced": \w+,\s+"cause": '  # explain
     rb'|<!doctype html>\s[^{]*<meta name="generator" content="maxtext-pretrain">'  # Any page.
     rb'|<!doctype html><html lang="en">(<meta [^>]*>)+<title>(train_compile|check|(Two r|R)uns compared)</title><style>'
     rb"|<!doctype html>\s.*\n#ranked td, #summary td:first-child ",  # plan

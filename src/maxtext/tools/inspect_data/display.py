@@ -1,18 +1,14 @@
 """Formats inspect_data's output: its table, its JSON, and a batch as text."""
 
 import itertools
-import re
-from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from maxtext.configs.budget import described_batches
 from maxtext.data.loader import Read
 from maxtext.data.mixing.usage import OVERLONG
-from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.metrics.tables import aligned
 from maxtext.resume.rewinds import in_force
+from maxtext.tools.inspect_data.batches import decoder, printable, segments
 from maxtext.tools.inspect_data.preview import Preview, Summary, shares
 
 UNCOUNTED = "⟦{}⟧"  # Around tokens that are no targets.
@@ -98,16 +94,13 @@ def as_json(preview: Preview, found: Summary) -> dict[str, Any]:
 
 def batch(preview: Preview, step: int, read: Read) -> str:
     """Returns a batch as text. Each piece of a document has a line that says where it is from, and then its text."""
-    config, arrays, decode = preview.config, read.batch, _decoder(preview)
+    config, arrays, decode = preview.config, read.batch, decoder(preview.config, preview.data)
     lines = ["", f"Step {step:,}. {UNCOUNTED.format('These')} tokens are read, but are no targets."]
-    for sequence, pieces in enumerate(read.pieces):
+    for sequence in range(len(read.pieces)):
         padding = config.max_target_length - arrays.padding_mask[sequence].sum()
         lines += ["", f"=== Sequence {sequence}: {padding:,} tokens of padding"]
-        segments = (
-            arrays.segments[sequence] if arrays.segments is not None else arrays.padding_mask[sequence].astype(int)
-        )
-        for number in range(1, segments.max() + 1):
-            piece, inside = pieces[min(number, len(pieces)) - 1], np.flatnonzero(segments == number)
+        for number, (piece, inside) in enumerate(segments(read, sequence), start=1):
+            assert piece
             source = preview.sources[piece.source]
             part = f", from token {piece.start:,} of {piece.total + 1:,}" if piece.size < piece.total else ""
             lines.append(f"--- {source.name}: {source.place(piece.item)}{part}")
@@ -121,30 +114,8 @@ def batch(preview: Preview, step: int, read: Read) -> str:
             runs = itertools.groupby(zip(ids, counted, strict=False), key=lambda pair: pair[1])
             texts = [(is_target, decode([id for id, _ in run])) for is_target, run in runs]
             lines.append("".join(text if is_target else UNCOUNTED.format(text) for is_target, text in texts))
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], "\n".join(lines))
+    return printable("\n".join(lines))
 
 
 def _about(is_estimate: bool) -> str:
     return "~" if is_estimate else ""
-
-
-def _decoder(preview: Preview) -> Callable[[Sequence[int]], str]:
-    """Returns a function from ids to text. It shows the ids as numbers if the config has no tokenizer."""
-    config, tokenizer = preview.config, preview.sources.tokenizer
-    if not tokenizer and (config.tokenizer_type == "bytes" or config.tokenizer_path):
-        tokenizer = Tokenizer(config, quiet=True)
-    if not tokenizer:
-        return lambda ids: "".join(f" {id}" for id in ids)
-    vocabulary = tokenizer.vocabulary
-    names = {id: name for name, id in vocabulary.specials.items()}
-
-    def decode(ids: Sequence[int]) -> str:
-        texts = []
-        for is_text, run in itertools.groupby(ids, key=lambda id: id < vocabulary.size and id not in names):
-            if is_text:
-                texts.append(vocabulary.decode([*run]))
-            else:  # A document transform can add ids that the tokenizer does not know.
-                texts += [names.get(id, f"<{id}>") for id in run]
-        return "".join(texts)
-
-    return decode

@@ -12,7 +12,7 @@ from rich.progress import track
 
 from maxtext.checkpoint import auto_keys, carry_over, manifest, migrations, record, steps
 from maxtext.configs import budget
-from maxtext.configs.derived import skipped_batches, skipped_before
+from maxtext.configs.derived import skipped_batches
 from maxtext.configs.schema import Config
 from maxtext.data import cursors, forecast, positions
 from maxtext.data.cursors import Cursor
@@ -23,6 +23,7 @@ from maxtext.errors import InputError, note
 from maxtext.resume import held_out, length, position, rewinds
 from maxtext.resume.position import Position
 from maxtext.storage import access
+from maxtext.tools.inspect_data.batches import by_step
 
 SAMPLED_CHARACTERS = 2**23
 COUNTED_TOKENS, COUNTED_SEQUENCES = 2**21, 2**15  # A run up to this size is read through, and not estimated.
@@ -136,16 +137,7 @@ class Preview:
 
     def _steps(self, first: int, cursor: Cursor) -> Generator[tuple[int, Read]]:
         """Yields each step from `first` on with its batch, as the training loop reads them."""
-        skipped, tokens = skipped_batches(self.config.skip_batches), cursor.get(cursors.TOKENS, 0)
-        for (start, size), end in zip(self.batches.items(), [*self.batches, 2**62][1:], strict=True):
-            if not (stage := range(max(start, first), end)):
-                continue
-            with closing(self.data.reads(cursor | {cursors.STEP: stage.start, cursors.TOKENS: tokens}, size)) as reads:
-                for step in stage:
-                    if not (read := next(itertools.islice(reads, skipped_before(skipped, step), None), None)):
-                        return
-                    cursor, tokens = read.cursor, tokens + size * self.config.max_target_length
-                    yield step, read
+        return by_step(self.data, self.batches, self.config.skip_batches, first, cursor)
 
     def _nearest(self, wanted: int) -> tuple[int, Cursor]:
         """Returns the last step up to `wanted` whose cursor the run has kept, by itself or in a checkpoint."""

@@ -1,0 +1,79 @@
+"""Finds the steps at which a metric stands out from the steps before them."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+FEWEST_STEPS, MOST_STEPS = 4, 32  # A step is compared with this many ordinary ones before it.
+LONGEST_PAUSE = 2  # A spike goes on through this many ordinary steps.
+DEVIATIONS, MAD_TO_DEVIATION = 6, 1.4826
+LEAST_LOSS_RISE = 0.1
+# The least factor by which each of a layer's metrics must rise.
+LAYER_FACTORS = {"weight_norm": 1.1, "activation_rms": 1.5, "update_norm": 2, "grad_norm": 2, "expert_load_max": 1.5}
+
+
+class Point(NamedTuple):
+    """A metric's value at one step, with what the steps before it lead one to expect."""
+
+    value: float
+    usual: float
+    limit: float
+
+    @property
+    def is_high(self) -> bool:
+        return not self.value <= self.limit  # A NaN is high too.
+
+
+Curve = dict[int, Point]  # By step.
+
+
+def of_loss(values: Mapping[int, float]) -> Curve:
+    """Returns each step's loss with its limit. The noise is taken from step to step, as the loss has a trend."""
+
+    def limit(recent: Sequence[float], usual: float) -> float:
+        noise = _deviation(np.diff(recent).tolist()) / math.sqrt(2)
+        usual_peak = sorted(recent)[-3] - usual  # Hard documents can make the noise far from normal.
+        return usual + max(LEAST_LOSS_RISE, DEVIATIONS * noise, 2 * usual_peak)
+
+    return _judged(values, limit)
+
+
+def of_layer(metric: str, values: Mapping[int, float]) -> Curve:
+    """Returns each step's value of one of LAYER_FACTORS with its limit."""
+    return _judged(
+        values, lambda recent, usual: max(LAYER_FACTORS[metric] * usual, usual + DEVIATIONS * _deviation(recent))
+    )
+
+
+def onset(curve: Curve, step: int) -> int | None:
+    """Returns the first step of the spike that `step` is in, or None if that step is ordinary."""
+    if step not in curve or not curve[step].is_high:
+        return None
+    for earlier in sorted((each for each in curve if each < step and curve[each].is_high), reverse=True):
+        if step - earlier > LONGEST_PAUSE + 1:
+            break
+        step = earlier
+    return step
+
+
+def _judged(values: Mapping[int, float], limit: Callable[[Sequence[float], float], float]) -> Curve:
+    """Compares each value with the recent ones that were not high. The first few can only be high if not finite."""
+    curve, ordinary = {}, list[float]()
+    for step, value in sorted(values.items()):
+        # A young run changes fast, so only the later half of it counts.
+        recent = ordinary[-min(max(len(ordinary) // 2, 2 * FEWEST_STEPS), MOST_STEPS) :]
+        usual = statistics.median(recent or [value])
+        highest = limit(recent, usual) if len(recent) >= FEWEST_STEPS else math.inf
+        curve[step] = Point(value if math.isfinite(value) else math.nan, usual, highest)
+        if not curve[step].is_high:
+            ordinary.append(value)
+    return curve
+
+
+def _deviation(values: Sequence[float]) -> float:
+    """Returns an estimate of the standard deviation that a few outliers do not change."""
+    middle = statistics.median(values)
+    return MAD_TO_DEVIATION * statistics.median(abs(value - middle) for value in values)
