@@ -50,7 +50,9 @@ def compare(
             if all(map(math.isfinite, record.values())):
                 return Agreement(largest, Difference(step, LOSS, math.nan, record.get(LOSS, 0), not largest, True))
             continue
-        names = [name for name in dict.fromkeys([*tolerance, *record]) if name in record and step in logged.get(name, ())]
+        names = [
+            name for name in dict.fromkeys([*tolerance, *record]) if name in record and step in logged.get(name, ())
+        ]
         gaps = {name: float(relative_gap(np.array(logged[name][step]), np.array(record[name]))) for name in names}
         strict = exact_values >= EXACT_VALUES and step not in restarts
         beyond = [name for name in names if gaps[name] > (0 if strict else tolerance.get(name, math.inf))]

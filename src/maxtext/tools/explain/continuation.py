@@ -26,7 +26,7 @@ class Continuation(NamedTuple):
 
 
 def continuation(history: History, skipped: range, changes: Mapping[str, Any]) -> Continuation:
-    """Returns a new run that trains as the old one did until `skipped` begins, and then leaves those steps' batches out.
+    """Returns a new run that trains as the old one did up to the `skipped` steps, and leaves their batches out.
 
     `changes` has the settings that the user gave.
     """
@@ -35,9 +35,9 @@ def continuation(history: History, skipped: range, changes: Mapping[str, Any]) -
     names = (f"{run.name}-from-{skipped.start}{f'-{n}' * (n > 1)}" for n in itertools.count(1))
     wanted = stretch.config.model_dump(mode="json", exclude=budget.derived_keys(stretch.config))
     wanted |= {key: value for key, value in changes.items() if key not in settings.COMPUTING and key != "plugins"}
-    new = {"run_name": next(name for name in names if not access.exists(run.parent / name))}
+    new: dict[str, Any] = {"run_name": next(name for name in names if not access.exists(run.parent / name))}
     if checkpoint:  # An anneal's settings have its schedule already, and anneal_tokens would begin another.
-        new |= settings.from_checkpoint(checkpoint) | {"anneal_tokens": None}  # type: ignore[dict-item]
+        new |= settings.from_checkpoint(checkpoint) | {"anneal_tokens": None}
     sizes = budget.batches(stretch.config, stretch.layout.devices)
     new |= {"skip_batches": with_skipped(stretch.config.skip_batches, skipped, sizes)}
     new |= {"metrics_file": "", "wandb_run_name": ""}  # Those belong to the old run.

@@ -38,7 +38,7 @@ class Documents:
     """Finds the worst documents of batches, and their text."""
 
     def __init__(self, data: Loader, usual_loss: float) -> None:
-        self._sources, self._usual, self._decode = data.sources, usual_loss, decoder(data.config, data)
+        self._sources, self._usual, self._decode = data.sources, usual_loss, decoder(data)
         tokenizer = data.sources.tokenizer if data.sources else None
         self._specials: Collection[int] = set(tokenizer.vocabulary.specials.values()) if tokenizer else ()
 

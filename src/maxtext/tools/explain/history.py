@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from maxtext.checkpoint import auto_keys, manifest, steps
+from maxtext.checkpoint import manifest, steps
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
@@ -126,7 +126,7 @@ class History:
         own = rewinds.as_text(each for each in skipped_batches(config.skip_batches) if each not in by_rewinds)
         place = {"base_output_directory": str(self.run.parent), "run_name": self.run.name}  # It may have been moved.
         config = config.updated(place | {"skip_batches": rewinds.skip_batches(own, self._made)})
-        config = config.updated(auto_keys.resolve(config, saved) | {"plugins": self.config.plugins})
+        config = config.updated({"plugins": self.config.plugins})
         first = _number(checkpoint) + 1 if checkpoint else min(self.logged.get(TARGETS, ()), default=last)
         data = {name: read[name] for name in (inputs.TRAINING, inputs.TOKENIZER) if name in read}
         return Stretch(checkpoint, range(first, last + 1), config, layout(config, devices, slices), data)

@@ -89,7 +89,11 @@ class _Investigation:
 
     def _train(self, replay: Replay, stop: int) -> None:
         """Trains the steps below `stop`. It keeps an ordinary batch, and the worst documents of the spike's steps."""
-        documents, losses, errors = Documents(replay.setup.data, self._usual), self._history.losses, Console(stderr=True)
+        documents, losses, errors = (
+            Documents(replay.setup.data, self._usual),
+            self._history.losses,
+            Console(stderr=True),
+        )
         shown: dict[str, Any] = {"console": errors, "transient": True, "disable": not errors.is_terminal}
         with closing(replay.ahead()) as reads:
             for step in track(range(replay.step, stop), "Replaying", **shown):
@@ -115,6 +119,8 @@ class _Investigation:
             for step, read in itertools.islice(reads, end + 1 - self._first):
                 ahead[step] = replay.mean_loss(read.batch)
                 last_high = last_high if ahead[step] <= limit else step
-                if step - last_high > outliers.LONGEST_PAUSE or not Trial(ordinary, ahead).weights_are_good(self._usual):
+                if step - last_high > outliers.LONGEST_PAUSE or not Trial(ordinary, ahead).weights_are_good(
+                    self._usual
+                ):
                     break
         return Trial(ordinary, ahead, last_high, last_high == end)

@@ -29,7 +29,7 @@ class HighLayer(NamedTuple):
 def curves(history: History, replayed: Mapping[int, Record]) -> Curves:
     """Returns each layer's metrics up to the step to explain: as they were logged, or else as they were replayed."""
     steps, found = range(history.step - STEPS_BEFORE, history.step + 1), {}
-    for name in sorted({name for each in (history.logged, *replayed.values()) for name in each}):
+    for name in sorted({*history.logged}.union(*replayed.values())):
         if name.startswith(LAYERS) and (metric := name.split("/")[2]) in outliers.LAYER_FACTORS:
             values = {step: record[name] for step, record in replayed.items() if name in record}
             values = {step: value for step, value in (values | history.logged.get(name, {})).items() if step in steps}

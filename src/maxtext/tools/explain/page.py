@@ -20,7 +20,9 @@ def page(found: Explanation) -> str:
     curves = {}
     for metric in (LOSS, GRADIENT, WEIGHTS, RATE):
         both = history.logged.get(metric, {}), {step: row[metric] for step, row in replayed.items() if metric in row}
-        points = [[(step, x) for step, x in sorted(each.items()) if step >= first and math.isfinite(x)] for each in both]
+        points = [
+            [(step, x) for step, x in sorted(each.items()) if step >= first and math.isfinite(x)] for each in both
+        ]
         curves[metric] = chart.shapes(points, history.step)
     maps = {}
     for metric in outliers.LAYER_FACTORS:

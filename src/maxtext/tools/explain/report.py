@@ -36,7 +36,13 @@ def summary(found: Explanation) -> list[tuple[str, str]]:
 def layer_rows(found: Explanation) -> list[list[str]]:
     """Returns the table of the layers that stood out, with its head."""
     rows = [
-        [f"{each.layer:02} {each.metric}", str(each.began), f"{each.usual:.3g}", f"{each.peak:.3g}", str(each.peak_step)]
+        [
+            f"{each.layer:02} {each.metric}",
+            str(each.began),
+            f"{each.usual:.3g}",
+            f"{each.peak:.3g}",
+            str(each.peak_step),
+        ]
         for each in found.high_layers
     ]
     return [["Layer", "Since step", "Usual", "Peak", "At step"], *rows]
@@ -46,7 +52,9 @@ def about(document: Document) -> tuple[str, str]:
     """Returns a document's figures, and where it is from."""
     figures = f"step {document.step}, loss {document.loss:.3f} over {document.targets:,} targets"
     source = "" if document.source == document.file else f"{document.source}: "
-    return f"{figures}, excess {document.excess:,.1f}", source + ", ".join(filter(None, (document.file, document.place)))
+    return f"{figures}, excess {document.excess:,.1f}", source + ", ".join(
+        filter(None, (document.file, document.place))
+    )
 
 
 def way_on(found: Explanation) -> str:
@@ -127,7 +135,9 @@ def _loss(found: Explanation) -> str:
 def _replay(found: Explanation) -> str:
     evidence = found.evidence
     first, difference = min(evidence.replayed), evidence.difference
-    closely = f"to within rounding (a relative gap of {evidence.largest_gap:.1e})" if evidence.largest_gap else "bit for bit"
+    closely = (
+        f"to within rounding (a relative gap of {evidence.largest_gap:.1e})" if evidence.largest_gap else "bit for bit"
+    )
     agreeing = range(first, difference.step if difference else found.history.step + 1)
     agreed = f"{_steps(agreeing).capitalize()} came out as logged, {closely}. " if agreeing else ""
     if not difference:
@@ -148,7 +158,7 @@ def _cause(found: Explanation) -> str:
         )
     if found.cause == "changed_data":
         changed = " and ".join(sorted(evidence.changed_inputs)) or "count of a batch's targets"
-        return f"The {changed} no longer matches the run's, and neither do the documents below. Restore its files."
+        return f"The {changed} is not what the run had, so the replay read other batches. Restore the run's files."
     if found.cause == "changed_settings":
         return "The run was restarted with another schedule, and no checkpoint of that time is left to tell it."
     if not trial or history.onset is None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from maxtext.checkpoint import auto_keys, manifest
 from maxtext.configs import budget, plugin_keys, pyconfig
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config, Data, Parallelism, Speed
@@ -55,9 +56,10 @@ def given(words: Sequence[str], run: Config) -> dict[str, Any]:
 
 def for_replay(config: Config, checkpoint: Path | None) -> Config:
     """Returns the settings of a job that saves nothing, and starts at the `checkpoint` or else where the run began."""
-    config = config.updated({"enable_checkpointing": False, "compiled_trainstep_file": ""})
-    config = config.updated({"record_internal_nn_metrics": True})
-    return config.updated(from_checkpoint(checkpoint)) if checkpoint else config
+    own = {"enable_checkpointing": False, "record_internal_nn_metrics": True, "compiled_trainstep_file": ""}
+    if checkpoint:
+        own |= from_checkpoint(checkpoint) | auto_keys.resolve(config, manifest.read(checkpoint, config.plugins))
+    return config.updated(own)
 
 
 def from_checkpoint(checkpoint: Path) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from contextlib import closing
 import numpy as np
 
 from maxtext.configs.derived import skipped_batches, skipped_before
-from maxtext.configs.schema import Config
 from maxtext.data import cursors
 from maxtext.data.cursors import Cursor
 from maxtext.data.loader import Loader, Read
@@ -44,9 +43,9 @@ def segments(read: Read, sequence: int) -> Iterator[tuple[Piece | None, np.ndarr
         yield pieces[min(number, len(pieces)) - 1] if pieces else None, np.flatnonzero(numbers == number)
 
 
-def decoder(config: Config, data: Loader) -> Decoder:
+def decoder(data: Loader) -> Decoder:
     """Returns a function from ids to text. It shows the ids as numbers if the data has no tokenizer."""
-    tokenizer = data.sources.tokenizer if data.sources else None
+    config, tokenizer = data.config, data.sources.tokenizer if data.sources else None
     if data.sources and not tokenizer and (config.tokenizer_type == "bytes" or config.tokenizer_path):
         tokenizer = Tokenizer(config, quiet=True)
     if not tokenizer:

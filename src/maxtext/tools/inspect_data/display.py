@@ -94,7 +94,7 @@ def as_json(preview: Preview, found: Summary) -> dict[str, Any]:
 
 def batch(preview: Preview, step: int, read: Read) -> str:
     """Returns a batch as text. Each piece of a document has a line that says where it is from, and then its text."""
-    config, arrays, decode = preview.config, read.batch, decoder(preview.config, preview.data)
+    config, arrays, decode = preview.config, read.batch, decoder(preview.data)
     lines = ["", f"Step {step:,}. {UNCOUNTED.format('These')} tokens are read, but are no targets."]
     for sequence in range(len(read.pieces)):
         padding = config.max_target_length - arrays.padding_mask[sequence].sum()
