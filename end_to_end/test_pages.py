@@ -10,6 +10,7 @@ from html import escape, unescape
 import pytest
 
 from maxtext import compare, pages, plan
+from maxtext.tools.compare import chart
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
@@ -59,3 +60,15 @@ def test_tables_of_long_texts_stay_within_the_screen(tmp_path, width):
     for page in (summary, pages.render("sweep.html", "sweep", text, **ranking)):
         (tmp_path / "page.html").write_text(page)
         assert opened(tmp_path / "page.html", width)["overflow"] == 0
+
+
+def test_an_explanation_shows_its_charts_and_runs_no_documents_script(tmp_path, width):
+    text = "a_long_name_" * 30
+    document = f"</pre><script>document.querySelector('svg[role=img]').remove()</script>{text}"
+    charts = {"curves": {"loss": chart.shapes([[(0, 1), (9, 2)]])}, "maps": {"grad_norm": chart.heat_map({(9, 0): 1})}}
+    texts = {"summary": [("Cause", text)], "way_on": (text, text), "layers": [[text] * 5] * 2}
+    sizes = {"width": chart.WIDTH, "height": chart.HEIGHT, "pens": {"logged": chart.pen(0)}}
+    page = pages.render("explain.html", "explain", text, documents=[(text, text, document)], **charts | texts | sizes)
+    (tmp_path / "page.html").write_text(page)
+    found = opened(tmp_path / "page.html", width)
+    assert found["overflow"] == 0 and len(found["first"]) == 2

@@ -97,8 +97,8 @@ def test_a_rate_that_is_too_high_is_told_from_bad_data(tmp_path):
     assert max(column(gone_on(found, "learning_rate=0.01"), "learning/ce_loss")) < found["logged_loss"] - 1
 
 
-def train_with_a_flipped_bit(folder, bit, **settings):
-    """Trains on four replicas. After step 28, a bit flips in the last device's copy of a gain of layer 1's norms."""
+def train_with_a_flipped_bit(folder, name, bit, **settings):
+    """Trains on four replicas. After step 28, a bit flips in the last device's copy of one of the weights `name`."""
     import jax
 
     from maxtext.trainers.pre_train.stepper import Stepper
@@ -108,13 +108,16 @@ def train_with_a_flipped_bit(folder, bit, **settings):
     def faulty(stepper, number, batch):
         stats = step(stepper, number, batch)
         if number == 28:
-            params = stepper.state.params
-            name = max(name for name in params if name.startswith("layers.") and params[name].ndim == 2)
-            copies = {shard.device: np.array(shard.data) for shard in params[name].addressable_shards}
-            gains = [*copies.values()][-1][1]
-            gains.view(np.uint32)[gains.argmin()] ^= 1 << bit
+            weights = stepper.state.params[name]
+            copies = {shard.device: np.array(shard.data) for shard in weights.addressable_shards}
+            values = [*copies.values()][-1]
+            # An embedding's exponent can grow only from 2 on, and the space is the most frequent token.
+            row = values[ord(" ")] if name == "embedding" else values
+            row.view(np.uint32)[np.abs(row).argmax() if name == "embedding" else row.argmin()] ^= 1 << bit
             placed = [jax.device_put(copy, device) for device, copy in copies.items()]
-            params[name] = jax.make_array_from_single_device_arrays(params[name].shape, params[name].sharding, placed)
+            stepper.state.params[name] = jax.make_array_from_single_device_arrays(
+                values.shape, weights.sharding, placed
+            )
         return stats
 
     mesh = {"ici_data_parallelism": 4, "per_device_batch_size": 1, "save_checkpoint_on_completion": False, "steps": 32}
@@ -125,17 +128,17 @@ def train_with_a_flipped_bit(folder, bit, **settings):
 
 @pytest.mark.slow
 def test_a_flipped_bit_is_found_on_the_jobs_mesh_and_on_a_smaller_one(tmp_path, four_devices):
-    # The sign of a gain near 1 flips, on one of four devices.
-    four_devices(train_with_a_flipped_bit, tmp_path, 31, record_internal_nn_metrics=True)
+    four_devices(train_with_a_flipped_bit, tmp_path, "embedding", 27, record_internal_nn_metrics=True)
     for found in (four_devices(explained, tmp_path, 31), explained(tmp_path, 31)):
         assert (found["reproduced"], found["cause"], found["first_difference"]["step"]) == (False, "hardware", 29)
+        assert {each["began"] for each in found["layers"] if each["metric"] == "activation_rms"} == {29}
         assert found["skipped_steps"] == [] and "checkpoints/24" in found["command"]
     assert explained(tmp_path, 28)["reproduced"]
 
 
 @pytest.mark.on_request("it compiles the step for four devices twice")
 def test_the_jobs_own_mesh_shows_a_flip_that_is_within_rounding(tmp_path, four_devices):
-    four_devices(train_with_a_flipped_bit, tmp_path, 14)
+    four_devices(train_with_a_flipped_bit, tmp_path, "final_norm", 14)
     found = four_devices(explained, tmp_path, 31)
     difference = found["first_difference"]
     assert found["cause"] == "hardware" and difference["logged"] == pytest.approx(difference["replayed"], rel=1e-3)
@@ -144,7 +147,7 @@ def test_the_jobs_own_mesh_shows_a_flip_that_is_within_rounding(tmp_path, four_d
 @pytest.mark.on_request("the planted causes cover most of it")
 def test_a_step_that_was_not_finite_is_explained(tmp_path, four_devices):
     with pytest.raises(Diverged, match="step 29"):
-        four_devices(train_with_a_flipped_bit, tmp_path, 30)
+        four_devices(train_with_a_flipped_bit, tmp_path, "final_norm", 30)
     found = explained(tmp_path, 29)
     assert (found["reproduced"], found["cause"], found["logged_loss"]) == (False, "hardware", None)
 
@@ -215,18 +218,32 @@ def test_a_spike_is_found_in_noise_and_through_a_pause():
 
 
 @pytest.mark.parametrize(
-    ("gaps", "restarts", "expected"),
+    ("gaps", "exact", "expected"),
     [
-        ([0] * 24 + [1e-7], (), (24, True, True)),
-        ([0] * 24 + [1e-7], (24,), None),  # The job may have restarted on other chips.
+        ([0] * 8 + [1e-7], range(9), (8, True, True)),
+        ([0] * 8 + [1e-7], (), None),  # Another mesh can agree for a while by chance.
+        ([0] * 2 + [1e-7], range(9), None),
         ([1e-7, 1e-7, 1e-6, 1e-2], (), (3, False, True)),
         ([1e-7, 1e-6, 1e-5, 5e-4, 1e-2], (), (4, False, False)),
     ],
 )
-def test_a_fault_is_told_from_rounding(gaps, restarts, expected):
+def test_a_fault_is_told_from_rounding(gaps, exact, expected):
     replayed = {step: {"loss": 1 + gap} for step, gap in enumerate(gaps)}
-    found = agreement.compare({"loss": dict.fromkeys(replayed, 1.0)}, replayed, {"loss": 1e-3}, restarts).difference
+    found = agreement.compare({"loss": dict.fromkeys(replayed, 1.0)}, replayed, {"loss": 1e-3}, exact).difference
     assert (found and (found.step, found.after_exact, found.sudden)) == expected
+
+
+@pytest.mark.on_request("it trains another run")
+def test_a_rewound_run_replays_what_it_read_and_what_it_undid(tmp_path):
+    logged = train(tmp_path, **documents(tmp_path), rewind_on_spikes=True, spike_min_steps=2)
+    assert max(column(logged[28:], "learning/ce_loss")) < 1
+    for step in (30, 34):  # The second replay passes a checkpoint that has the skipped batches in its settings.
+        found = explained(tmp_path, step)
+        assert (found["reproduced"], found["cause"]) == (True, "no_spike")
+        assert set(column(found["documents"], "file")) == {f"{tmp_path}/c.jsonl"}
+    found = explained(tmp_path, 30, "--rewind", 1)
+    assert (found["reproduced"], found["cause"], found["skipped_steps"]) == (True, "data", JUNK_STEPS)
+    assert set(column(found["documents"][:2], "text")) == {JUNK[0] % 1, JUNK[1] % 3}
 
 
 RAMP = {"enable_rampup_batch_size": True, "per_device_batch_size_start": 1, "per_device_batch_size_increment": 1}

@@ -12,8 +12,7 @@ from maxtext.tools.compare.gaps import relative_gap
 from maxtext.tools.compare.runs import Run as Metrics
 from maxtext.tools.explain.history import GRADIENT, LOSS, RATE, TARGETS, WEIGHTS
 
-# Once this many measured values have agreed in every bit, the arithmetic is the run's, and any difference counts.
-EXACT_VALUES = 24
+EXACT_STEPS = 8  # Once this many have agreed in every bit on the job's own mesh, any difference counts.
 SUDDEN = 100  # Rounding errors grow by less than this factor in a step.
 
 
@@ -24,7 +23,7 @@ class Difference(NamedTuple):
     metric: str
     logged: float
     replayed: float
-    after_exact: bool  # Whether all steps before it had agreed in every bit.
+    after_exact: bool  # Whether it should have agreed in every bit, as the steps before it did.
     sudden: bool
 
 
@@ -41,20 +40,20 @@ def tolerances(config: Config, on_cpu: bool) -> dict[str, float]:
 
 
 def compare(
-    logged: Metrics, replayed: Mapping[int, Record], tolerance: Mapping[str, float], restarts: Collection[int]
+    logged: Metrics, replayed: Mapping[int, Record], tolerance: Mapping[str, float], exact: Collection[int]
 ) -> Agreement:
-    """Compares steps of one job. It may have restarted on other hardware or software at any of `restarts`."""
-    largest, exact_values = 0.0, 0
+    """Compares steps of one job. `exact` has those that it should have computed just as the replay did."""
+    largest, exact_steps = 0.0, 0
     for step, record in replayed.items():
         if math.isnan(logged.get(LOSS, {}).get(step, 0)):  # The run found some value of this step not finite.
             if all(map(math.isfinite, record.values())):
-                return Agreement(largest, Difference(step, LOSS, math.nan, record.get(LOSS, 0), not largest, True))
+                return Agreement(largest, Difference(step, LOSS, math.nan, record.get(LOSS, 0), False, True))
             continue
         names = [
             name for name in dict.fromkeys([*tolerance, *record]) if name in record and step in logged.get(name, ())
         ]
         gaps = {name: float(relative_gap(np.array(logged[name][step]), np.array(record[name]))) for name in names}
-        strict = exact_values >= EXACT_VALUES and step not in restarts
+        strict = exact_steps >= EXACT_STEPS and step in exact
         beyond = [name for name in names if gaps[name] > (0 if strict else tolerance.get(name, math.inf))]
         if beyond:
             # The count of targets and the rate come first, as they are inputs of the step.
@@ -62,6 +61,5 @@ def compare(
             sudden = gaps[name] > SUDDEN * largest
             return Agreement(largest, Difference(step, name, logged[name][step], record[name], strict, sudden))
         largest = max([largest, *(gaps[name] for name in names if name in tolerance)])
-        exact = not largest and not any(gaps.values())
-        exact_values = exact_values + len(set(names) - {TARGETS, RATE}) if exact else 0
+        exact_steps = 0 if largest or any(gaps.values()) else exact_steps + 1
     return Agreement(largest, None)

@@ -32,7 +32,7 @@ def investigate(history: History, stretches: Sequence[Stretch], changes: Mapping
     with peers.ending_on_peer_failure(), registry.plugin_errors(), memory_check.running_out():
         devices, cpu_cores = start_devices(history.config)
         peers.check_same({"the steps to replay": [str(each.steps) for each in stretches]})
-        investigation = _Investigation(history)
+        investigation = _Investigation(history, changes)
         for stretch in stretches:
             with peers.synchronized_errors():
                 slices = _slices(stretch, devices, changes)
@@ -58,8 +58,8 @@ def _slices(stretch: Stretch, devices: Sequence[jax.Device], changes: Mapping[st
 class _Investigation:
     """Collects the evidence of one stretch of steps after the other."""
 
-    def __init__(self, history: History) -> None:
-        self._history, self.evidence = history, Evidence()
+    def __init__(self, history: History, changes: Mapping[str, Any]) -> None:
+        self._history, self._changes, self.evidence = history, changes, Evidence()
         self._first = history.step if history.onset is None else history.onset  # Documents are scored from here on.
         usual = history.losses[self._first].usual if self._first in history.losses else 0.0
         self._usual = usual if math.isfinite(usual) else 0.0
@@ -81,11 +81,19 @@ class _Investigation:
         now = inputs.of_training(config, replay.setup.data.sources)
         evidence.changed_inputs |= {name for name, then in stretch.inputs.items() if now.get(name, then) != then}
         on_cpu = jax.default_backend() == "cpu" and history.status.get("device_kind") == "cpu"
+        # After any checkpoint, the job may have been restarted on other hardware or software.
         restarts = {int(path.name) + 1 for path in history.checkpoints}
+        exact = set(stretch.steps) - restarts if self._computes_alike(stretch, replay) else set()
         replayed = {step: evidence.replayed[step] for step in stretch.steps}
-        found = agreement.compare(history.logged, replayed, agreement.tolerances(config, on_cpu), restarts)
+        found = agreement.compare(history.logged, replayed, agreement.tolerances(config, on_cpu), exact)
         evidence.largest_gap = max(evidence.largest_gap, found.largest_gap)
         evidence.difference = evidence.difference or found.difference
+
+    def _computes_alike(self, stretch: Stretch, replay: Replay) -> bool:
+        """Returns whether the replay has the job's kind of chips, its mesh and its kernels."""
+        same_chips = jax.devices()[0].device_kind == self._history.status.get("device_kind")
+        same_kernels = not self._changes.keys() & settings.COMPUTING
+        return same_chips and same_kernels and replay.setup.program.layout == stretch.layout
 
     def _train(self, replay: Replay, stop: int) -> None:
         """Trains the steps below `stop`. It keeps an ordinary batch, and the worst documents of the spike's steps."""
@@ -103,12 +111,10 @@ class _Investigation:
                 read = found[1]
                 if step >= self._first:
                     self.evidence.documents += documents.worst(step, read, replay.token_losses(read.batch))
-                elif step in losses and not losses[step].is_high and self._prefers(step):
+                is_ordinary = step < self._first and step in losses and not losses[step].is_high
+                if is_ordinary and (not self._ordinary or step <= self._first - STEPS_BACK):
                     self._ordinary = step, read.batch
                 self.evidence.replayed[step] = replay.train(read)
-
-    def _prefers(self, step: int) -> bool:
-        return not self._ordinary or step <= self._first - STEPS_BACK
 
     def _trial(self, replay: Replay) -> Trial:
         """Scores an ordinary batch and the batches ahead, all with the weights with which the spike began."""

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
+from maxtext.trainers.pre_train import spikes
 
 FEWEST_STEPS, MOST_STEPS = 4, 32  # A step is compared with this many ordinary ones before it.
 LONGEST_PAUSE = 2  # A spike goes on through this many ordinary steps.
@@ -31,21 +31,19 @@ Curve = dict[int, Point]  # By step.
 
 
 def of_loss(values: Mapping[int, float]) -> Curve:
-    """Returns each step's loss with its limit. The noise is taken from step to step, as the loss has a trend."""
-
-    def limit(recent: Sequence[float], usual: float) -> float:
-        noise = _deviation(np.diff(recent).tolist()) / math.sqrt(2)
-        usual_peak = sorted(recent)[-3] - usual  # Hard documents can make the noise far from normal.
-        return usual + max(LEAST_LOSS_RISE, DEVIATIONS * noise, 2 * usual_peak)
-
-    return _judged(values, limit)
+    """Returns each step's loss with its limit, which is found as rewind_on_spikes finds its own."""
+    return _judged(values, lambda recent: spikes.threshold(recent, LEAST_LOSS_RISE, DEVIATIONS))
 
 
 def of_layer(metric: str, values: Mapping[int, float]) -> Curve:
-    """Returns each step's value of one of LAYER_FACTORS with its limit."""
-    return _judged(
-        values, lambda recent, usual: max(LAYER_FACTORS[metric] * usual, usual + DEVIATIONS * _deviation(recent))
-    )
+    """Returns each step's value of one of LAYER_FACTORS with its limit. A steady rise stays below that."""
+
+    def limit(recent: Sequence[float]) -> float:
+        usual = statistics.median(recent)
+        deviation = MAD_TO_DEVIATION * statistics.median(abs(value - usual) for value in recent)
+        return max(LAYER_FACTORS[metric] * usual, usual + DEVIATIONS * deviation)
+
+    return _judged(values, limit)
 
 
 def onset(curve: Curve, step: int) -> int | None:
@@ -59,21 +57,15 @@ def onset(curve: Curve, step: int) -> int | None:
     return step
 
 
-def _judged(values: Mapping[int, float], limit: Callable[[Sequence[float], float], float]) -> Curve:
+def _judged(values: Mapping[int, float], limit: Callable[[Sequence[float]], float]) -> Curve:
     """Compares each value with the recent ones that were not high. The first few can only be high if not finite."""
     curve, ordinary = {}, list[float]()
     for step, value in sorted(values.items()):
         # A young run changes fast, so only the later half of it counts.
         recent = ordinary[-min(max(len(ordinary) // 2, 2 * FEWEST_STEPS), MOST_STEPS) :]
         usual = statistics.median(recent or [value])
-        highest = limit(recent, usual) if len(recent) >= FEWEST_STEPS else math.inf
+        highest = limit(recent) if len(recent) >= FEWEST_STEPS else math.inf
         curve[step] = Point(value if math.isfinite(value) else math.nan, usual, highest)
         if not curve[step].is_high:
             ordinary.append(value)
     return curve
-
-
-def _deviation(values: Sequence[float]) -> float:
-    """Returns an estimate of the standard deviation that a few outliers do not change."""
-    middle = statistics.median(values)
-    return MAD_TO_DEVIATION * statistics.median(abs(value - middle) for value in values)

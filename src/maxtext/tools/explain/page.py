@@ -25,7 +25,7 @@ def page(found: Explanation) -> str:
         ]
         curves[metric] = chart.shapes(points, history.step)
     maps = {}
-    for metric in outliers.LAYER_FACTORS:
+    for metric in dict.fromkeys([*(each.metric for each in found.high_layers), *outliers.LAYER_FACTORS]):
         layers = {layer: curve for (name, layer), curve in found.layer_curves.items() if name == metric}
         cells = {(n, layer): _shade(x) for layer, curve in layers.items() for n, x in curve.items() if n >= first}
         if cells:

@@ -40,6 +40,16 @@ class Spiked(Diverged):
         self.spike = spike
 
 
+def threshold(recent: Sequence[float], min_rise: float, deviations: float) -> float:
+    """Returns the loss above which a step is high. Neither a steady fall nor an outlier or two raises it much."""
+    level = statistics.median(recent)
+    changes = [after - before for before, after in itertools.pairwise(recent)]
+    trend = statistics.median(changes)
+    deviation = MAD_TO_DEVIATION * statistics.median(abs(change - trend) for change in changes)
+    usual_peak = sorted(recent)[-3] - level  # Hard documents can make the noise far from normal.
+    return level + max(min_rise, deviations * deviation, 2 * usual_peak)
+
+
 class SpikeDetector:
     """Compares each step's loss with the recent ones. A checkpoint stores what it has seen."""
 
@@ -119,14 +129,7 @@ class SpikeDetector:
         return self._history[-max(len(self._history) // 2, MIN_HISTORY) :]
 
     def _threshold(self) -> float:
-        """Returns the loss above which a step is high. Neither a steady fall nor an outlier or two raises it much."""
-        recent, config = self._recent(), self._config
-        level = statistics.median(recent)
-        changes = [after - before for before, after in itertools.pairwise(recent)]
-        trend = statistics.median(changes)
-        deviation = MAD_TO_DEVIATION * statistics.median(abs(change - trend) for change in changes)
-        usual_peak = sorted(recent)[-3] - level  # Hard documents can make the noise far from normal.
-        return level + max(config.spike_min_rise, config.spike_scaling_factor * deviation, 2 * usual_peak)
+        return threshold(self._recent(), self._config.spike_min_rise, self._config.spike_scaling_factor)
 
     def _is_spike(self) -> bool:
         """Returns whether the high losses are a spike. Just after a rewind, a single one is the rest of its spike."""
