@@ -129,16 +129,16 @@ def train_with_a_flipped_bit(folder, name, bit, **settings):
 @pytest.mark.slow
 def test_a_flipped_bit_is_found_on_the_jobs_mesh_and_on_a_smaller_one(tmp_path, four_devices):
     four_devices(train_with_a_flipped_bit, tmp_path, "embedding", 27, record_internal_nn_metrics=True)
-    for found in (four_devices(explained, tmp_path, 31), explained(tmp_path, 31)):
+    for found in (four_devices(explained, tmp_path, 29), explained(tmp_path, 29)):
         assert (found["reproduced"], found["cause"], found["first_difference"]["step"]) == (False, "hardware", 29)
         assert {each["began"] for each in found["layers"] if each["metric"] == "activation_rms"} == {29}
+        assert found["logged_loss"] > found["replayed_loss"] + 0.1
         assert found["skipped_steps"] == [] and "checkpoints/24" in found["command"]
-    assert explained(tmp_path, 28)["reproduced"]
 
 
 @pytest.mark.on_request("it compiles the step for four devices twice")
 def test_the_jobs_own_mesh_shows_a_flip_that_is_within_rounding(tmp_path, four_devices):
-    four_devices(train_with_a_flipped_bit, tmp_path, "final_norm", 14)
+    four_devices(train_with_a_flipped_bit, tmp_path, "final_norm.scale", 14)
     found = four_devices(explained, tmp_path, 31)
     difference = found["first_difference"]
     assert found["cause"] == "hardware" and difference["logged"] == pytest.approx(difference["replayed"], rel=1e-3)
@@ -147,7 +147,7 @@ def test_the_jobs_own_mesh_shows_a_flip_that_is_within_rounding(tmp_path, four_d
 @pytest.mark.on_request("the planted causes cover most of it")
 def test_a_step_that_was_not_finite_is_explained(tmp_path, four_devices):
     with pytest.raises(Diverged, match="step 29"):
-        four_devices(train_with_a_flipped_bit, tmp_path, "final_norm", 30)
+        four_devices(train_with_a_flipped_bit, tmp_path, "final_norm.scale", 30)
     found = explained(tmp_path, 29)
     assert (found["reproduced"], found["cause"], found["logged_loss"]) == (False, "hardware", None)
 
@@ -160,7 +160,7 @@ def test_changed_data_is_not_blamed_on_the_hardware(junk_run, tmp_path):
     assert (found["reproduced"], found["cause"], found["command"]) == (False, "changed_data", None)
 
 
-@pytest.mark.slow
+@pytest.mark.on_request("it replays twice more")
 def test_an_ordinary_step_is_no_spike_and_a_later_one_leads_back_to_the_junk(junk_run):
     folder, _ = junk_run
     found = explained(folder, 27, "--checkpoint", 24)

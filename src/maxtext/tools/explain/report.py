@@ -8,7 +8,7 @@ from maxtext.metrics.tables import aligned
 from maxtext.tools.explain.diagnosis import Explanation
 from maxtext.tools.explain.documents import Document
 from maxtext.tools.explain.history import LOSS, RATE, WEIGHTS
-from maxtext.tools.explain.outliers import FEWEST_STEPS
+from maxtext.tools.explain.outliers import FEWEST_STEPS, LEAST_LOSS_RISE
 from maxtext.tools.inspect_data.batches import printable
 
 PRINTED_DOCUMENTS, PRINTED_LAYERS, PRINTED_CHARACTERS = 5, 8, 160
@@ -129,6 +129,9 @@ def _loss(found: Explanation) -> str:
         return f"{value}. It takes {FEWEST_STEPS} steps before it to tell a spike."
     high = [step for step, other in history.losses.items() if other.is_high]
     nearest = f" The nearest that does is step {min(high, key=lambda n: abs(n - history.step))}." if high else ""
+    lowest, then = min((other.usual, step) for step, other in history.losses.items() if step <= history.step)
+    if point.usual > lowest + LEAST_LOSS_RISE:
+        nearest += f" But the loss has crept up from {lowest:.3f} at step {then}. Check the rate and the mixture."
     return f"{value}, after about {point.usual:.3f}. It does not stand out.{nearest}"
 
 
