@@ -9,14 +9,16 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 
 import pytest
 
 import maxtext
 from maxtext import control
-from maxtext.errors import Diverged, InputError, RunError, Stopped
+from maxtext.errors import Diverged, InputError, RunError, Stopped, Unavailable
 from maxtext.monitoring import alerts, heartbeat, monitor, requests
 from maxtext.monitoring.heartbeat import Heartbeat
+from maxtext.storage.lease import Lease
 from maxtext.tools.control import status
 from tests.utils.storage_faults import fail_saves
 from tests.utils.test_helpers import TINY, maths, records, saved_steps, tiny_config, train
@@ -106,7 +108,9 @@ def test_neither_a_store_nor_a_webhook_that_never_answers_holds_up_a_step(tmp_pa
             until(lambda: len(server.answers) == 1)
             monkeypatch.setattr(alerts, "TIMEOUT_SECONDS", 0.05)
             assert [record["step"] for record in job] == [0, 1, 2, 3, 4, 5]
-    assert saved_steps(tmp_path) == [0, 5] and "has not taken the run's last alert" in capsys.readouterr().err
+    assert (
+        saved_steps(tmp_path) == [0, 5] and "last alert within 0.05 s (it gives no answer)" in capsys.readouterr().err
+    )
 
 
 def test_a_failed_save_is_reported_once_and_the_run_goes_on(tmp_path, monkeypatch):
@@ -114,6 +118,21 @@ def test_a_failed_save_is_reported_once_and_the_run_goes_on(tmp_path, monkeypatc
     with webhook(monkeypatch) as server:
         train(tmp_path, **SMALL)
     assert server.events() == ["failed save", "finished"] and "Saving step 0" in server.alerts[0]["text"]
+
+
+def test_a_job_takes_a_stop_at_its_next_step_and_reports_a_store_that_is_gone(tmp_path, monkeypatch):
+    def check(lease):
+        raise Unavailable("The store is gone.")
+
+    with webhook(monkeypatch) as server:
+        job = maxtext.Job(**TINY | SMALL, base_output_directory=tmp_path, run_name="run")
+        assert [record["step"] for record in islice(job, 2)] == [0, 1]
+        assert ask(tmp_path, "stop", "--no-wait")["status"] == "running"
+        until(lambda: heartbeat.read(tmp_path / "run").requests)
+        monkeypatch.setattr(Lease, "check", check)
+        with pytest.raises(Unavailable):  # Not Stopped, as the step is not saved.
+            next(iter(job))
+    assert job.step == 2 and server.events() == ["failed save", "failed"]
 
 
 @pytest.mark.parametrize(("error", "event"), [(Diverged("nan <!here>"), "divergence"), (KeyError("x"), "failed")])
@@ -206,6 +225,17 @@ def test_an_alert_is_tried_again_while_that_may_help(answers, taken, tmp_path, m
     printed = capsys.readouterr().err
     assert server.events() == taken and (f"status {answers[0]}" in printed) == ("a" not in taken)
     assert SECRET not in printed + json.dumps(server.alerts)
+
+
+def test_the_end_of_a_run_says_why_its_alert_is_still_waiting(monkeypatch, capsys):
+    monkeypatch.setattr(alerts, "FIRST_PAUSE", 10**4)
+    with webhook(monkeypatch, 503):
+        sender = alerts.Alerts()
+        sender.send("run", 1, "finished", "done")
+        until(lambda: sender._trouble != alerts.NO_ANSWER)
+        monkeypatch.setattr(alerts, "TIMEOUT_SECONDS", 0)
+        sender.close()
+    assert "(it answered with the status 503)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["MAXTEXT_WEBHOOK_URL", "MAXTEXT_WEBHOOK_URL_FILE"])

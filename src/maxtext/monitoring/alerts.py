@@ -22,6 +22,7 @@ from maxtext.storage.paths import user_path
 TIMEOUT_SECONDS = 5.0  # For each request, and for all that is left to post when the run ends.
 TRIES, FIRST_PAUSE = 5, 0.5
 MAX_MESSAGE = 3000  # Characters. Slack splits a longer text.
+NO_ANSWER = "it gives no answer"
 ADDRESS = re.compile(r"https?://[^\s/@]+(/[!-~]*)?")
 
 
@@ -54,6 +55,7 @@ class Alerts:
     def __init__(self) -> None:
         self._queue: SimpleQueue[dict[str, object] | None] = SimpleQueue()
         self._thread, self._address = Thread(target=self._post_all, daemon=True), ""
+        self._trouble = NO_ANSWER  # What is wrong with the alert that is being posted.
         if os.environ.get(WEBHOOK, "").strip() or os.environ.get(WEBHOOK_FILE):
             self._thread.start()
 
@@ -83,20 +85,26 @@ class Alerts:
             self._queue.put(None)
             self._thread.join(TIMEOUT_SECONDS)
         if self._thread.is_alive():
-            warn(f"the webhook has not taken the run's last alert within {TIMEOUT_SECONDS:g} s.")
+            warn(f"the webhook has not taken the run's last alert within {TIMEOUT_SECONDS:g} s ({self._trouble}).")
 
     def _post_all(self) -> None:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
             wait=tenacity.wait_exponential(FIRST_PAUSE),
             stop=tenacity.stop_after_attempt(TRIES),
+            before_sleep=self._note_trouble,
             reraise=True,
         )
         while alert := self._queue.get():
+            self._trouble = NO_ANSWER
             try:
                 retrying(self._post, json.dumps(alert).encode())
             except Exception as error:  # None may end the thread.
                 warn(f"the alert '{alert['event']}' did not reach the webhook ({_reason(error)}).")
+
+    def _note_trouble(self, state: tenacity.RetryCallState) -> None:
+        if error := state.outcome and state.outcome.exception():
+            self._trouble = _reason(error)
 
     def _post(self, body: bytes) -> None:
         self._address = self._address or webhook_address()
@@ -118,7 +126,7 @@ def _may_pass(error: BaseException) -> bool:
     return not isinstance(error, InputError)
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
     """Describes a failure without the library's or the server's own words, which can quote the address."""
     if isinstance(error, HTTPError):
         return f"it answered with the status {error.code}"

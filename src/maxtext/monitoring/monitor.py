@@ -142,10 +142,16 @@ class Monitor:
         self._taken_saves += taken
         return self._signals.take() or bool(taken)
 
-    def save_began(self, step: int) -> None:
-        """Notes that the present state is being saved. This also answers the requests of a save that failed."""
+    @contextmanager
+    def saving(self, step: int) -> Iterator[None]:
+        """Surrounds the start of a save, which answers the requests so far, and those of a save that failed."""
         self._saving = dict.fromkeys([*self._saving, *self._taken_saves], step)
         self._taken_saves = []
+        try:
+            yield
+        except CommandError as error:  # A store that is out of reach fails a save before any array is written.
+            self.save_ended(step, error)
+            raise
 
     def save_ended(self, step: int, failure: BaseException | None) -> None:
         """Notes that a step's checkpoint is committed, or that an attempt failed. Any thread may call this."""

@@ -167,9 +167,12 @@ class Checkpointer:
         if not self._store or step < self._progress.first_step:
             return
         began, self.requested = time.perf_counter(), False
-        self._outputs.monitor.save_began(step)
         self._stepper.finish_pending_sync()
-        with self._watchdog.pause(SAVING), self._outputs.timer.spending(SAVING):  # A save has its own time limit.
+        with (
+            self._watchdog.pause(SAVING),  # A save has its own time limit.
+            self._outputs.timer.spending(SAVING),
+            self._outputs.monitor.saving(step),
+        ):
             with peers.synchronized_errors():
                 self._outputs.check()
                 self._outputs.mirror.upload()
