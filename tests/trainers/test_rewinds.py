@@ -9,6 +9,7 @@ import pytest
 import maxtext
 from maxtext import inspect_data
 from maxtext.checkpoint import manifest
+from maxtext.checkpoint.steps import IN_PLACE
 from maxtext.errors import Diverged, InputError
 from maxtext.monitoring import heartbeat
 from maxtext.monitoring.alerts import Alerts
@@ -18,6 +19,7 @@ from tests.utils.spikes import batches, results, rewinds_of, token_settings
 from tests.utils.test_helpers import TINY, column, maths, run_arguments, saved_steps, train
 
 JUNK = range(20, 24)
+LONG = pytest.mark.on_request("it trains several runs")
 
 
 def with_junk(folder, junk=JUNK, **more):
@@ -75,7 +77,7 @@ def test_inspect_data_shows_the_batches_that_were_trained_on(rewound, tmp_path, 
     assert json.loads((tmp_path / "report.json").read_text())["skip_batches"] == "20-23"
 
 
-@pytest.mark.parametrize("first_step", [pytest.param(0, marks=pytest.mark.slow), 15])
+@pytest.mark.parametrize("first_step", [pytest.param(0, marks=LONG), 15])
 def test_a_replay_follows_the_record_even_with_rewinds_off(first_step, rewound, tmp_path):
     folder, settings, rows, _ = rewound
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
@@ -99,7 +101,7 @@ def test_a_resume_within_a_spike_makes_the_same_rewind(rewound, tmp_path):
     assert rewinds_of(tmp_path) == ("20-23", [(20, 4)]) and final_bits(tmp_path) == final_bits(folder)
 
 
-@pytest.mark.slow
+@LONG
 def test_a_branch_skips_what_its_parent_did_unless_it_gives_skip_batches(rewound, tmp_path):
     folder, settings, rows, _ = rewound
     settings = settings | {"load_full_state_path": folder / "run/checkpoints/14", "rewind_on_spikes": False}
@@ -122,7 +124,8 @@ def poison(monkeypatch, tokens):
     monkeypatch.setattr(Stepper, "step", poisoned)
 
 
-@pytest.mark.parametrize("step", [pytest.param(0, marks=pytest.mark.slow), 16])
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [pytest.param(0, marks=LONG), 16])
 def test_a_step_that_is_not_finite_loses_its_batch(step, tmp_path, monkeypatch):
     """A checkpoint is due after both steps, and step 0 has none before it."""
     poison(monkeypatch, batches()[step])
@@ -142,7 +145,7 @@ def test_max_rewinds_holds_across_restarts_and_leaves_a_run_that_can_go_on(tmp_p
     assert rewinds_of(tmp_path)[0] == "20-23,30-33"
 
 
-@pytest.mark.slow
+@LONG
 def test_a_burst_that_outlasts_the_watch_is_skipped_by_a_second_rewind(tmp_path):
     junk = range(20, 38)
     assert results(train(tmp_path, **with_junk(tmp_path, junk, steps=40))) == results(without(tmp_path, junk, steps=40))
@@ -161,13 +164,60 @@ def test_the_last_checkpoint_stays_if_the_user_has_removed_those_before_the_spik
     assert saved_steps(tmp_path) == [21]
 
 
-@pytest.mark.slow
+@LONG
 def test_a_checkpoint_that_was_undone_is_refused(rewound, tmp_path):
     folder, settings, *_ = rewound
     train(tmp_path, **settings | {"rewind_on_spikes": False, "steps": 22})
     shutil.copy(folder / "run/rewinds.json", tmp_path / "run")
     with pytest.raises(InputError, match="21 was undone by a rewind to step 20"):
         train(tmp_path, **settings)
+
+
+FEATURES = {
+    "streaming_diloco": {
+        "enable_diloco": True,
+        "ici_diloco_parallelism": 2,
+        "enable_streaming_diloco": True,
+        "num_diloco_fragments": 2,
+        "diloco_sync_period": 4,
+    },
+    "ema_and_ramp_up": {
+        "ema_decay": 0.9,
+        "batch_phase_sizes": "[2]",
+        "batch_phase_steps": "[10]",
+        "ici_tensor_parallelism": 2,
+    },
+}
+
+
+@LONG
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_rewind_restores_all_of_the_state(feature, tmp_path, four_devices):
+    settings = FEATURES[feature] | {"per_device_batch_size": 1, "enable_tensorboard": True}
+    rows = four_devices(train, tmp_path, **with_junk(tmp_path, **settings))
+    assert results(rows) == results(four_devices(without, tmp_path, JUNK, **settings))
+    assert final_bits(tmp_path) == final_bits(tmp_path / "clean")
+
+
+@LONG
+def test_a_lora_run_goes_back_to_its_loaded_weights(rewound, tmp_path, monkeypatch):
+    settings = {"lora_rank": 2, "load_parameters_path": rewound[0] / "run", "steps": 4}
+    poison(monkeypatch, batches()[0])
+    assert results(train(tmp_path, **with_junk(tmp_path, **settings))) == results(without(tmp_path, [0], **settings))
+
+
+@LONG
+def test_a_branch_can_go_back_after_its_parent_is_gone_and_where_folders_cannot_be_renamed(rewound, tmp_path):
+    folder = rewound[0]
+    shutil.copytree(folder / "run/checkpoints/14", tmp_path / "parent/checkpoints/14")
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
+    (tmp_path / "run/checkpoints" / IN_PLACE).touch()
+    settings = with_junk(tmp_path, load_full_state_path=tmp_path / "parent", checkpoint_period=21)
+    with maxtext.Job(**TINY | settings, base_output_directory=tmp_path, run_name="run") as job:
+        next(iter(job))
+        shutil.rmtree(tmp_path / "parent")
+        assert [record["step"] for record in job] == [*range(16, 24), *range(16, 30)]
+    assert final_bits(tmp_path) == final_bits(folder) and saved_steps(tmp_path) == [15, 19, 21, 29]
 
 
 @pytest.mark.on_request("it compiles four steps, and test_spikes.py has the rule")
