@@ -49,3 +49,10 @@ def test_the_step_keeps_to_its_budget_and_the_plan_agrees(model, tmp_path):
     for figure in ("bytes_outside_matmuls", "kernel_launches", "bytes_between_nodes"):
         assert planned[figure] == pytest.approx(report[figure], rel=0.2), figure
     assert planned["mfu"] < report["mfu_ceiling"]
+
+
+@pytest.mark.on_request("it compiles a full model twice")
+def test_the_layers_metrics_add_under_a_hundredth_to_the_traffic(tmp_path):
+    job = f"model_name=llama3.1-8b {ONE_SEQUENCE} record_internal_nn_metrics="
+    off, on = (compiled(tmp_path, job + key)[0]["bytes_outside_matmuls"] for key in "01")
+    assert on < 1.01 * off

@@ -101,6 +101,9 @@ def test_two_hosts_read_a_mixture_through_its_phases_to_its_end_as_one_does(tmp_
     assert 20 < len(ours) < 99 and ours[-1]["data/web/epochs"] > 0.9
     for name in ("learning/loss", "learning/total_weights", "data/web/tokens", "data/code/tokens", "data/code/epochs"):
         np.testing.assert_allclose(column(ours, name), column(alone, name), rtol=1e-5)
+    for name in ("data/web/loss", "data/code/loss"):  # A step has them only if it has some of that source.
+        found, wanted = ([row.get(name, 0) for row in rows] for rows in (ours, alone))
+        assert any(wanted) and found == pytest.approx(wanted, rel=1e-5)
 
 
 @pytest.mark.cpu_only

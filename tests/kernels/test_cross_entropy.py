@@ -18,7 +18,7 @@ KERNELS = {"reference": reference, "tiled": partial(tiled, tiles=3)}
 def test_zero_logits_give_the_logarithm_of_the_vocabulary_for_each_token(kernel, tokens):
     hidden, table = np.zeros((20, 5), np.float32), np.ones((8, 5), np.float32)
     sums = KERNELS[kernel](hidden, table, np.zeros(20, np.int32), np.arange(20) < tokens, 0.5, None)
-    np.testing.assert_allclose(np.array(sums) / tokens, [2.0794 + 4.3241 / 2, 2.0794, 4.3241], rtol=1e-4)
+    np.testing.assert_allclose(np.array(sums[:3]) / tokens, [2.0794 + 4.3241 / 2, 2.0794, 4.3241], rtol=1e-4)
 
 
 @pytest.mark.parametrize(("z_weight", "cap"), [(0.0, None), (0.1, 3.0)])

@@ -131,16 +131,20 @@ def test_fragments_and_rounding_against_numpy(fragments, sequential, delay, alph
 
 def traffic(settings):
     built = program(tiny_config(**settings))
-    text = built.compile(built.trace_train_step().lower()).as_text()
-    return collectives(Module(text), built.layout.sizes, ""), len(re.findall(r" conditional\(.*diloco_sync", text))
+    traced = built.trace_train_step()
+    text = built.compile(traced.lower()).as_text()
+    conditionals = len(re.findall(r" conditional\(.*diloco_sync", text))
+    health = sum(4 * each.size for each in jax.tree.leaves(traced.out_info[1]["health"]))  # Two numbers a tensor.
+    return collectives(Module(text), built.layout.sizes, ""), conditionals, health
 
 
 def test_only_metrics_cross_replicas_outside_a_sync(four_devices):
     settings = REPLICAS | MOE | {"gradient_accumulation_steps": 2, "scan_layers": True, "base_emb_dim": 64}
     settings |= {"enable_streaming_diloco": True, "num_diloco_fragments": 3, "diloco_sync_period": 6}
-    found, conditionals = four_devices(traffic, settings)
+    found, conditionals, health = four_devices(traffic, settings)
     assert conditionals == 2
-    assert 0 < sum(each.bytes for each in found if each.axes.startswith("diloco") and "sync" not in each.axes) < 200
+    metrics = sum(each.bytes for each in found if each.axes.startswith("diloco") and "sync" not in each.axes)
+    assert 0 < metrics - health < 200 and health < 250
     assert sum(each.bytes for each in found if each.axes == "diloco, in a sync") > 10**5
 
 

@@ -99,7 +99,7 @@ def test_main_needs_no_run_name_and_runs_twice(tmp_path, monkeypatch):
 
 
 def test_a_state_that_is_not_finite_is_never_saved(tmp_path):
-    with pytest.raises(RunError, match="at step 1"):
+    with pytest.raises(RunError, match=r"at step 1\. The first to go wrong is the update of embedding"):
         train(tmp_path, learning_rate=1e30, warmup_steps=1, checkpoint_period=1)
     assert saved_steps(tmp_path) == [0]
     assert np.isfinite(column(train(tmp_path), "learning/loss")).all()

@@ -328,6 +328,13 @@ class Data(Batching, Tokenization, Chat, Plugins):
         return self.reads_documents and not megatron and getattr(self, f"tokenize_{split}_data")
 
     @property
+    def mixes_sources(self) -> bool:
+        """Returns whether the training data can have several sources. No file is read."""
+        if self.dataset_type == "synthetic":
+            return False
+        return bool(self.grain_train_mixture_config_path) or ";" in getattr(self, self.files_key("train"))
+
+    @property
     def filtered(self) -> bool:
         return self.dataset_type == "olmo_grain" and self.olmo_apply_ngram_filter
 

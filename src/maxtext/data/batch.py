@@ -37,6 +37,7 @@ class Batch(NamedTuple):
     share: Any  # [sequence]: what the sequence adds to the divisor of the loss, usually its number of targets.
     positions: Any = None  # None when each sequence is one document, whose positions are 0, 1, 2, ...
     segments: Any = None  # Documents are numbered from 1, and padding is 0. None along with `positions`.
+    sources: Any = None  # The number of each token's data source. None except in training on a mixture.
 
 
 def without_final_target(tokens: Tokens) -> MaskedTokens:
@@ -72,6 +73,15 @@ def assemble(sequences: Sequence[Segments], size: int, length: int, packed: bool
     loss_mask &= padding_mask
     batch = Batch(inputs, targets, padding_mask, loss_mask, np.ones(size, np.float32), loss_mask.sum(1, dtype=np.int32))
     return batch._replace(positions=positions, segments=segments) if packed else batch
+
+
+def with_sources(batch: Batch, sequences: Sequence[Segments], sources: Sequence[Sequence[int]]) -> Batch:
+    """Adds the tokens' data sources to the batch of `sequences`. Each has a source for each segment, or one for all."""
+    by_token = np.zeros(batch.inputs.shape, np.int32)
+    for index, (segments, numbers) in enumerate(zip(sequences, sources, strict=True)):
+        own = np.repeat(np.broadcast_to(numbers, len(segments)), [len(tokens) - 1 for tokens in segments])
+        by_token[index, : len(own)] = own
+    return batch._replace(sources=by_token)
 
 
 def rebatched(batches: Iterable[Batch], size: int) -> Iterator[Batch]:

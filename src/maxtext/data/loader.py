@@ -12,7 +12,7 @@ import numpy as np
 
 from maxtext.configs.schema import Data
 from maxtext.data import cursors, data_shards, transforms
-from maxtext.data.batch import Batch, assemble
+from maxtext.data.batch import Batch, assemble, with_sources
 from maxtext.data.cursors import Cursor
 from maxtext.data.instance_filter import filtered
 from maxtext.data.mixing import usage
@@ -120,6 +120,8 @@ class Loader:
             if self.filter:
                 batch = filtered(batch, config, whole=len(own) == size)
             pieces = [sequence.pieces for sequence in sequences]
+            if self.split == "train" and config.mixes_sources:
+                batch = with_sources(batch, segments, [[piece.source for piece in each] for each in pieces])
             used = usage.per_sequence(pieces, len(self.sources or ()))
             if config.holds_out_documents:
                 usage.add_held_out(used, [sequence.held_out for sequence in sequences])

@@ -22,6 +22,7 @@ class Sums(NamedTuple):
     objective: Array  # cross_entropy + z_weight * z
     cross_entropy: Array
     z: Array  # The squared log-partition.
+    by_token: Array  # Each token's term of `cross_entropy`.
 
 
 @jax.named_scope("<loss>")
@@ -38,6 +39,7 @@ def cross_entropy(
     kernel = partial(tiled, tiles=tiles, axes=axes) if tiles else partial(reference, axes=axes)
 
     def per_device(hidden: Array, targets: Array, weights: Array, table: Array) -> Sums:
+        shape = targets.shape
         if axes:
             hidden, targets, weights = jax.lax.all_gather((hidden, targets, weights), axes, axis=1, tiled=True)
             targets -= len(table) * jax.lax.axis_index(axes)
@@ -45,12 +47,28 @@ def cross_entropy(
             hidden, targets, weights = (x.swapaxes(0, 1) for x in (hidden, targets, weights))
         table = widened(table) if target.tuning.platform == "cpu" else table
         sums = kernel(hidden.reshape(-1, hidden.shape[-1]), table, targets.ravel(), weights.ravel(), z_weight, cap)
-        return jax.tree.map(jnp.atleast_2d, sums)
+        return jax.tree.map(jnp.atleast_2d, sums._replace(by_token=own_tokens(sums.by_token, shape, axes, target)))
 
     sharded = rules.with_weights(
         per_device, [rules.stream] * 3, rules.stream, [(table, ("vocab", "embed"))], hidden.dtype
     )
-    return jax.tree.map(jnp.sum, sharded(hidden, targets, weights))
+    return summed(sharded(hidden, targets, weights))
+
+
+def summed(parts: Any) -> Any:
+    """Adds up the sums of tiles or of devices, and leaves `by_token` as it is."""
+    return jax.tree.map(jnp.sum, parts._replace(by_token=None))._replace(by_token=parts.by_token)
+
+
+def own_tokens(values: Array, shape: tuple[int, ...], axes: Axes, target: Target) -> Array:
+    """Returns a value for each of a device's tokens, in their `shape`, from the values of its tiles of tokens.
+
+    The tiles have the tokens of all devices along `axes`, with zeros for those whose target another device holds.
+    """
+    rows, columns = shape[0], shape[1] * target.rules.size(axes)
+    values = jax.lax.stop_gradient(values).ravel()[: rows * columns]
+    values = values.reshape(columns, rows).T if target.tuning.tiles_span_sequences else values.reshape(rows, columns)
+    return jax.lax.psum_scatter(values, axes, scatter_dimension=1, tiled=True) if axes else values
 
 
 def token_scores(hidden: Array, table: Array, targets: Array, cap: float | None, target: Target) -> tuple[Array, Array]:
@@ -95,8 +113,9 @@ def logits(hidden: Array, table: Array, cap: float | None) -> Array:
 
 
 def _sums(log_partition: Array, target_logits: Array, weights: Array, z_weight: float) -> Sums:
-    entropy, z = (jnp.sum(weights * x, where=weights != 0) for x in (log_partition - target_logits, log_partition**2))
-    return Sums(entropy + z_weight * z, *jax.lax.stop_gradient((entropy, z)))
+    losses, z = (jnp.where(weights != 0, weights * x, 0) for x in (log_partition - target_logits, log_partition**2))
+    entropy, z = losses.sum(), z.sum()
+    return Sums(entropy + z_weight * z, *jax.lax.stop_gradient((entropy, z, losses)))
 
 
 def local_targets(targets: Array, table: Array) -> tuple[Array, Array]:
@@ -161,7 +180,7 @@ def _tiled(
     sums = jax.lax.map(
         lambda tile: reference(tile[0], table, tile[1], tile[2], z_weight, cap, axes), (hidden, targets, weights)
     )
-    return jax.tree.map(jnp.sum, sums)
+    return summed(sums)
 
 
 def _forward(
@@ -189,7 +208,7 @@ def _forward(
         return d_table, (_sums(log_partition, target_logits, weights * is_local, z_weight), d_hidden)
 
     d_table, (sums, d_hidden) = jax.lax.scan(one_tile, jnp.zeros(table.shape), (hidden, targets, weights))
-    return jax.tree.map(jnp.sum, sums), (d_hidden, d_table.astype(table.dtype))
+    return summed(sums), (d_hidden, d_table.astype(table.dtype))
 
 
 def _set_one_per_row(matrix: Array, columns: Array, values: Array) -> Array:

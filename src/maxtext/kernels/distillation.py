@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxtext.kernels.cross_entropy import local_targets, logits, split_into_tiles, vocabulary_axes
+from maxtext.kernels.cross_entropy import local_targets, logits, own_tokens, split_into_tiles, summed, vocabulary_axes
 from maxtext.kernels.matmul import nn, tn, widened
 from maxtext.kernels.softmax import cap_slope
 from maxtext.kernels.target import Target
@@ -34,6 +34,7 @@ class Sums(NamedTuple):
     cross_entropy: Array
     z: Array  # The squared log-partition.
     divergence: Array  # KL(teacher, student), with both at the temperature.
+    by_token: Array  # Each token's term of `cross_entropy`.
 
 
 class Constants(NamedTuple):
@@ -77,12 +78,14 @@ def distillation(
             tokens = jax.tree.map(lambda x: x.swapaxes(0, 1), tokens)
         tiles = (split_into_tiles(jax.lax.collapse(x, 0, 2), tuning.loss_tiles or 1) for x in tokens)
         table, teacher_table = (widened(x) if tuning.platform == "cpu" else x for x in tables)
-        return jax.tree.map(jnp.atleast_2d, _tiled(constants, table, teacher_table, *tiles))
+        sums = _tiled(constants, table, teacher_table, *tiles)
+        by_token = own_tokens(sums.by_token, targets.shape, axes, target)
+        return jax.tree.map(jnp.atleast_2d, sums._replace(by_token=by_token))
 
     teacher_table = jnp.pad(teacher.table[:vocab], [(0, missing), (0, 0)])
     tables = [(table, ("vocab", "embed")) for table in (student.table, teacher_table)]
     sharded = rules.with_weights(per_device, [rules.stream] * 4, rules.stream, tables, student.hidden.dtype)
-    return jax.tree.map(jnp.sum, sharded(student.hidden, teacher.hidden, targets, weights))
+    return summed(sharded(student.hidden, teacher.hidden, targets, weights))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -100,7 +103,7 @@ def _forward(constants: Constants, table: Array, teacher_table: Array, *tiles: A
         return d_table + tn(d_logits, hidden), (sums, nn(d_logits, table).astype(hidden.dtype))
 
     d_table, (sums, d_hidden) = jax.lax.scan(one_tile, jnp.zeros(table.shape), tiles)
-    return jax.tree.map(jnp.sum, sums), (d_table.astype(table.dtype), d_hidden)
+    return summed(sums), (d_table.astype(table.dtype), d_hidden)
 
 
 def _backward(constants: Constants, gradients: tuple[Array, Array], d_sums: Sums) -> tuple[Any, ...]:
@@ -140,10 +143,11 @@ def _losses(
     # A token's losses are counted on the device that holds its target.
     rows, is_local = local_targets(targets - first_id, table)
     target_logits = jnp.take_along_axis(ours, rows[:, None], axis=1, mode="promise_in_bounds")[:, 0]
-    entropy, z, divergence = (
-        jnp.sum(weights * x, where=is_local & (weights != 0))
+    terms_of_tokens = [
+        jnp.where(is_local & (weights != 0), weights * x, 0)
         for x in (log_partition - target_logits, log_partition**2, divergence)
-    )
+    ]
+    entropy, z, divergence = map(jnp.sum, terms_of_tokens)
     objective = (1 - alpha) * (entropy + z_weight * z) + alpha * temperature**2 * divergence
 
     on_entropy, on_divergence = (1 - alpha) * weights, alpha * temperature * weights
@@ -153,4 +157,5 @@ def _losses(
         + soft * (on_divergence / soft_partition)[:, None]
         - teacher_soft * (on_divergence / teacher_partition)[:, None]
     )
-    return Sums(objective, entropy, z, divergence), jnp.where(weights[:, None] != 0, d_logits * cap_slope(ours, cap), 0)
+    sums = Sums(objective, entropy, z, divergence, terms_of_tokens[0])
+    return sums, jnp.where(weights[:, None] != 0, d_logits * cap_slope(ours, cap), 0)

@@ -35,7 +35,7 @@ def run_layer(
 ) -> tuple[Carry, Aux]:
     """Returns the carry after the layer that `context` names, with the losses and metrics of its parts."""
     carry = carry._replace(stream=jax.tree.map(lambda x: checkpoint_name(x, "decoder_layer_input"), carry.stream))
-    reports, streams = [], {}
+    reports = []
     for role in [role for role in spec.roles if any(role in layer.by_role for layer in context.layers.values())]:
         # There is one group, except where the stages of a pipeline have layers with different outlines.
         groups: dict[Hashable, dict[int, LayerSpec]] = {}
@@ -45,9 +45,8 @@ def run_layer(
         cases = [(own, *_run_role(spec, role, weights, carry, own, caches)) for own in contexts]
         carry, aux = cases[0][1:] if len(cases) == 1 else selected(cases)
         reports.append(aux)
-        streams[role] = carry.stream
     if spec.reports_activations:
-        reports.append(measured(spec.roles, streams, context.real))
+        reports.append(measured(carry.stream, context.real))
     return carry, merged(reports)
 
 

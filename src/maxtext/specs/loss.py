@@ -6,6 +6,7 @@ CPU_LOGITS_PER_TILE = 2**24
 CPU_TOKENS_PER_TILE = 512  # At most, so that a tile stays in cache.
 LOGITS_PER_TILE = 2**28  # On an accelerator, to the nearest power of two in tokens.
 MIN_TOKENS_PER_TILE = 256  # Every tile reads and writes the whole gradient of the output matrix.
+MOST_SOURCES = 64**2  # A step sums the loss for so many data sources, so that it compiles without reading a mixture.
 
 
 def loss_tiles(tokens: int, vocab_size: int, platform: str) -> int:

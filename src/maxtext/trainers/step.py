@@ -57,7 +57,8 @@ def train_step(
         scale = jnp.ones_like(divisor)
     # A gradient that is in no norm and no update is never computed.
     measured = {name: x for name, x in gradients.items() if config.clip_frozen_gradients or name not in frozen}
-    norm = jnp.sqrt(squares(measured).sum()) / scale
+    gradient_squares = squares(measured)
+    norm = jnp.sqrt(gradient_squares.sum()) / scale
     clipping = clipping_factor(config, norm)
     gradients = jax.tree.map(lambda gradient: gradient * (clipping / scale), gradients)
 
@@ -77,12 +78,14 @@ def train_step(
         opt_state = load_history.recorded(opt_state, expert_counts(aux))
     if loss.skips_empty:  # Momentum and weight decay would move the weights, and a loss of 0 widen the spikes' limit.
         params, opt_state = spikes.undone(~batch.loss_mask.any(), (params, opt_state), (state.params, state.opt_state))
+    # A gradient that is not finite ends the run. The weights stay, so that one which was the cause can be named.
+    params = spikes.undone(~jnp.isfinite(norm), params, state.params)
     params |= {name: state.params[name] for name in frozen}
     if config.ema_decay:
         opt_state = ema.moved(opt_state, params, config.ema_decay)
     # Gradients are float32, and would otherwise widen the moments of bfloat16 weights.
     opt_state = jax.tree.map(lambda new, old: new.astype(old.dtype), opt_state, state.opt_state)
-    stats[HEALTH] = health(measured, scale, state.params, params, aux, totals)
+    stats[HEALTH] = health(measured, gradient_squares / scale**2, state.params, params, aux, totals)
     stats |= {
         "divisor": divisor,
         "masked_sequences": (batch.padding_mask.any(-1) & ~batch.loss_mask.any(-1)).mean(),

@@ -27,6 +27,7 @@ from maxtext.data.readers.token_files import LabelMasks, TokenFiles
 from maxtext.data.tokenization.tokenizers import Conversation, Tokenizer
 from maxtext.data.transforms import DocumentTransforms, check_transformable
 from maxtext.errors import InputError, note, quietly
+from maxtext.specs.loss import MOST_SOURCES
 from maxtext.storage.paths import user_path
 
 if TYPE_CHECKING:
@@ -50,6 +51,10 @@ class DataSources(list["DataSource"]):
     def __init__(self, config: Data, split: Split, batch: int) -> None:
         files: Split = "train" if config.holds_out_documents else split  # The split whose files are read.
         self.bad_records, listed = BadRecords(config.max_bad_records), entries(config, files)
+        if len(listed) > MOST_SOURCES:
+            raise InputError(
+                f"The mixture has {len(listed)} sources, and {MOST_SOURCES} is the most. Give some of them one entry."
+            )
         configs = [config.updated(entry.own) for entry in listed]
         for entry, own in zip(listed, configs, strict=True):
             if split == "train":

@@ -75,14 +75,15 @@ def route(model: ModelSpec, moe: MoeSpec, weights: Any, x: Array, context: Conte
     if moe.hashed:
         shares, is_first = _merged_repeats(choices, shares)
         return output._replace(value=(jnp.where(used & is_first, choices, moe.experts), shares * moe.scale))
-    sums = RouterSums(
-        counts=(chosen & real[..., None]).sum((1, 2), dtype=jnp.float32),
-        probabilities=jnp.where(real, probabilities, 0).sum(1),
-        z=jnp.where(real, (top + jnp.log(partition)) ** 2, 0).sum((1, 2)),
-        dropped=(real & ~used).sum((1, 2), dtype=jnp.float32),
+    by_token = RouterSums(
+        counts=chosen.sum(2, dtype=jnp.float32),
+        probabilities=probabilities,
+        z=((top + jnp.log(partition)) ** 2)[..., 0],
+        dropped=(~used).sum(2, dtype=jnp.float32),
     )
+    sums = jnp.where(real, by_token.joined(), 0).sum(1)  # One sum takes fewer kernel launches than four.
     value = jnp.where(used, choices, moe.experts), shares * moe.scale
-    return output._replace(value=value, losses={**output.losses, ROUTERS: Statistic(sums.joined(), RouterLosses())})
+    return output._replace(value=value, losses={**output.losses, ROUTERS: Statistic(sums, RouterLosses())})
 
 
 def float32_matmul(x: Array, kernel: Array, context: Context) -> Array:

@@ -77,7 +77,7 @@ def _gap(metric: str, a: Series, b: Series, tolerance: float) -> Gap | None:
 def _causal_order(gap: Gap) -> tuple[int, int, str]:
     """Returns a sort key: a step's inputs, its layers in order, its losses, its norms, then evaluations."""
     if (
-        re.search("^data/|learning_rate|total_weights|total_tokens|masked_instance", gap.metric)
+        re.search("^data/(?!.*/loss$)|learning_rate|total_weights|total_tokens|masked_instance", gap.metric)
         and "eval" not in gap.metric
     ):
         stage = 0

@@ -14,6 +14,7 @@ from maxtext.data.batch import Batch
 from maxtext.kernels import cross_entropy, distillation
 from maxtext.layers.part import Output
 from maxtext.layers.statistics import StepTotals, TokenLoss
+from maxtext.metrics.sources import SOURCES, by_source
 from maxtext.models.aux import Aux, aux_of
 from maxtext.models.transformer import Transformer
 from maxtext.specs.layout import Layout
@@ -51,7 +52,7 @@ class Prediction:
     def next_token_loss(self, batch: Batch, z_weight: float) -> tuple[Array, Sums]:
         """Returns the summed cross-entropy plus z-loss, and the sums that are logged."""
         sums = self.cross_entropy(self.hidden, batch.targets, batch.loss_mask * batch.weight[:, None], z_weight)
-        return sums.objective, {"cross_entropy": sums.cross_entropy, "z": sums.z, "tokens": batch.loss_mask.sum()}
+        return _objective_and_logged(sums._asdict(), batch)
 
     def distillation_loss(
         self, batch: Batch, teacher: "Prediction", alpha: float, temperature: float, z_weight: float
@@ -64,8 +65,16 @@ class Prediction:
         weights = batch.loss_mask * batch.weight[:, None]
         sums = distillation.distillation(
             ours, theirs, batch.targets, weights, alpha, temperature, z_weight, self.model.target
-        )._asdict()
-        return sums.pop("objective"), sums | {"tokens": batch.loss_mask.sum()}
+        )
+        return _objective_and_logged(sums._asdict(), batch)
+
+
+def _objective_and_logged(sums: Sums, batch: Batch) -> tuple[Array, Sums]:
+    """Divides what a loss kernel gives into the objective and the sums that are logged."""
+    objective, by_token = sums.pop("objective"), sums.pop("by_token")
+    if batch.sources is not None:
+        sums[SOURCES] = by_source(by_token, batch.loss_mask * batch.weight[:, None], batch.sources)
+    return objective, sums | {"tokens": batch.loss_mask.sum()}
 
 
 class MicroBatchLoss(NamedTuple):

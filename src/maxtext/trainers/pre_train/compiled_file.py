@@ -106,6 +106,7 @@ def _made_for(program: Program) -> dict[str, Any]:
         "weights of ranks (loss_divisor, olmo_apply_ngram_filter)": weighs_ranks(config),
         "skipping steps with no target (use_sft, skip_steps_without_targets)": program.loss.skips_empty,
         "record_internal_nn_metrics": config.record_internal_nn_metrics,
+        "a mixture of sources (grain_train_files, grain_train_mixture_config_path)": config.mixes_sources,
         "packed rows (dataset_type, packing)": config.packed,
         **config.model_dump(mode="json", include=keys - NOT_IN_THE_STEP),
         "max_segments_per_seq": config.max_segments_per_seq if config.attention == "cudnn_flash_te" else None,

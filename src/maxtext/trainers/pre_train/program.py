@@ -16,7 +16,7 @@ from maxtext import optimizers
 from maxtext.checkpoint.frozen import FrozenSource, frozen_sources
 from maxtext.configs.budget import with_batch
 from maxtext.configs.schema import Config
-from maxtext.data.batch import Batch, assemble
+from maxtext.data.batch import Batch, assemble, with_sources
 from maxtext.data.instance_filter import rank_weights, weighs_ranks
 from maxtext.kernels import transformer_engine
 from maxtext.kernels.target import Target
@@ -339,6 +339,8 @@ class Program:
 
     def _batch_shapes(self, sequences: int, training: bool) -> Batch:
         one_sequence = assemble([], 1, self.config.max_target_length, self.config.packed)
+        if training and self.config.mixes_sources:
+            one_sequence = with_sources(one_sequence, [], [])
         return jax.tree.map(self.feed(sequences, training).shape, one_sequence)
 
     def _frozen_model(self, source: FrozenSource, devices: Sequence[jax.Device], slices: int | None) -> FrozenModel:

@@ -11,6 +11,7 @@ from maxtext.metrics.json_lines import lines_from
 from maxtext.metrics.mirror import Mirror
 from maxtext.metrics.profiler import Profiler
 from maxtext.metrics.report import STEP_TIME, WAITS, Record, Reporter, Stats, Timing, Writer
+from maxtext.metrics.sources import source_losses
 from maxtext.metrics.writers import all_writers
 from maxtext.monitoring.goodput import GOODPUT
 from maxtext.monitoring.monitor import Monitor
@@ -135,6 +136,7 @@ class RunOutputs:
         record = self._reporter.training(step, stats, timing)
         if self._progress.meter:
             record |= self._progress.meter.add(stats["usage"])
+            record |= source_losses([source.name for source in self._progress.meter.sources], stats)
         if WAITS in stats and jax.process_index() == 0:
             self._stragglers.add(stats[WAITS], timing.step_seconds)
             self.monitor.report_slow_host(self._stragglers.slowest())

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 
 from maxtext.errors import Diverged
-from maxtext.metrics.report import TIME, Record, Stats, Timing, Writer
+from maxtext.metrics.report import HEALTH, TIME, Record, Stats, Timing, Writer
 from maxtext.trainers.objectives.loss import Sums
 
 
@@ -23,6 +23,7 @@ class StepLog:
         self._waiter = ThreadPoolExecutor(1)
         self._pending: tuple[int, Future[Record]] | None = None
         self._last_end = 0.0
+        self._faults: dict[int, str | None] = {}  # For a step that is not finite, the first tensor that went wrong.
 
     def add(self, step: int, stats: Sums, requested_at: float, loaded_at: float) -> None:
         """Takes a dispatched step, with when its batch was requested and loaded, and writes the step before it."""
@@ -54,8 +55,9 @@ class StepLog:
         # The loss is checked first, so that the message names it if it is among the values that diverged.
         for name, value in sorted(record.items(), key=lambda item: item[0] != "learning/loss"):
             if not math.isfinite(value):
+                fault = self._faults.get(step)
                 raise Diverged(
-                    f"{name} is {value} at step {step}",
+                    f"{name} is {value} at step {step}" + (f". The first to go wrong is {fault}" if fault else ""),
                     "That state was not saved. "
                     "Lower learning_rate or check the data, and run again to resume from the last checkpoint.",
                 )
@@ -75,4 +77,7 @@ class StepLog:
         values = jax.tree.map(lambda value: value.tolist(), jax.device_get(stats))
         start, self._last_end = max(requested_at, self._last_end), time.perf_counter()
         timing = Timing(self._last_end - start, loaded_at - requested_at, max(loaded_at - start, 0.0))
-        return {TIME: time.time()} | self.make_record(step, values, timing)
+        record = {TIME: time.time()} | self.make_record(step, values, timing)
+        if HEALTH in values and not all(map(math.isfinite, record.values())):
+            self._faults[step] = values[HEALTH].first_fault(record.get("learning/loss", 0), values["raw_grad_norm"])
+        return record
