@@ -212,9 +212,16 @@ def test_the_skipped_batches_join_those_of_the_run(given, steps, sizes, expected
 def test_a_spike_is_found_in_noise_and_through_a_pause():
     noise = np.random.default_rng(0).normal(0, 0.03, 250)
     losses = {step: 3 + 4 / (1 + step / 10) + x for step, x in enumerate(noise)}
-    assert not any(point.is_high for point in outliers.of_loss(losses).values())
-    curve = outliers.of_loss(losses | {190: 5.0, 200: 4.0, 203: 4.0, 204: math.inf})
+    assert not any(point.is_high for point in outliers.of_loss(losses, 249).values())
+    curve = outliers.of_loss(losses | {190: 5.0, 200: 4.0, 203: 4.0, 204: math.inf}, 204)
     assert [outliers.onset(curve, step) for step in (190, 201, 204)] == [190, None, 200]
+
+
+def test_a_lasting_rise_hides_no_later_spike():
+    values = {step: 2.0 if step < 50 else 5.0 for step in range(150)} | {140: 15.0}
+    assert [outliers.onset(outliers.of_loss(values, step), step) for step in (120, 140)] == [50, 140]
+    curve = outliers.of_layer("grad_norm", values)
+    assert [outliers.onset(curve, step) for step in (60, 120, 140)] == [50, None, 140]
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,8 @@ class History:
             raise InputError(f"--step {step}: {run} begins at step {first}. Explain the run that it branched from.")
         if hint:
             note(f"this is the step that the run kept. {hint}")
-        self.losses = outliers.of_loss({n: x for n, x in self.logged.get(LOSS, {}).items() if n >= step - STEPS_BEFORE})
+        recent = {n: x for n, x in self.logged.get(LOSS, {}).items() if n >= step - STEPS_BEFORE}
+        self.losses = outliers.of_loss(recent, step)
         self.onset = outliers.onset(self.losses, step)  # The first step of its spike, if it is in one.
 
     def stretches(self, chosen: int | None) -> list[Stretch]:

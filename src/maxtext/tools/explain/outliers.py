@@ -30,9 +30,17 @@ class Point(NamedTuple):
 Curve = dict[int, Point]  # By step.
 
 
-def of_loss(values: Mapping[int, float]) -> Curve:
-    """Returns each step's loss with its limit, which is found as rewind_on_spikes finds its own."""
-    return _judged(values, lambda recent: spikes.threshold(recent, LEAST_LOSS_RISE, DEVIATIONS))
+def of_loss(values: Mapping[int, float], step: int) -> Curve:
+    """Returns each step's loss with its limit, which is found as rewind_on_spikes finds its own.
+
+    A lasting rise becomes the usual level only if `step` stands out from that too. Otherwise it is one long spike.
+    """
+
+    def limit(recent: Sequence[float]) -> float:
+        return spikes.threshold(recent, LEAST_LOSS_RISE, DEVIATIONS)
+
+    curve = _judged(values, limit, MOST_STEPS)
+    return curve if onset(curve, step) is not None else _judged(values, limit, len(values))
 
 
 def of_layer(metric: str, values: Mapping[int, float]) -> Curve:
@@ -43,7 +51,7 @@ def of_layer(metric: str, values: Mapping[int, float]) -> Curve:
         deviation = MAD_TO_DEVIATION * statistics.median(abs(value - usual) for value in recent)
         return max(LAYER_FACTORS[metric] * usual, usual + DEVIATIONS * deviation)
 
-    return _judged(values, limit)
+    return _judged(values, limit, MOST_STEPS)
 
 
 def onset(curve: Curve, step: int) -> int | None:
@@ -57,15 +65,19 @@ def onset(curve: Curve, step: int) -> int | None:
     return step
 
 
-def _judged(values: Mapping[int, float], limit: Callable[[Sequence[float]], float]) -> Curve:
-    """Compares each value with the recent ones that were not high. The first few can only be high if not finite."""
-    curve, ordinary = {}, list[float]()
+def _judged(values: Mapping[int, float], limit: Callable[[Sequence[float]], float], lasting: int) -> Curve:
+    """Compares each value with the recent ordinary ones. `lasting` high values in a row count as such from then on.
+
+    The first few values are high only if they are not finite.
+    """
+    curve, ordinary, high = {}, list[float](), list[float]()
     for step, value in sorted(values.items()):
         # A young run changes fast, so only the later half of it counts.
         recent = ordinary[-min(max(len(ordinary) // 2, 2 * FEWEST_STEPS), MOST_STEPS) :]
         usual = statistics.median(recent or [value])
         highest = limit(recent) if len(recent) >= FEWEST_STEPS else math.inf
         curve[step] = Point(value if math.isfinite(value) else math.nan, usual, highest)
-        if not curve[step].is_high:
-            ordinary.append(value)
+        high = [*high, value] if curve[step].is_high else []
+        if not high or len(high) == lasting:
+            ordinary, high = [*ordinary, *filter(math.isfinite, high or [value])], []
     return curve
