@@ -21,8 +21,10 @@ from maxtext.configs import budget
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.loader import Loader
 from maxtext.errors import Damaged, InputError
+from maxtext.metrics.records import config_of
 from maxtext.optimizers.schedules import learning_rate_schedule
 from maxtext.resume import length, position, rewinds
+from maxtext.tools.explain.history import History
 from maxtext.trainers.pre_train.batch_reader import BatchReader
 from tests.checkpoint.test_later_stage import stored
 from tests.utils.hosts import Hosts
@@ -315,6 +317,10 @@ def test_a_run_shrinks_to_one_replica_and_grows_again_between_syncs(tmp_path, fo
     seen = [number for numbers in (taken | more).values() for number in numbers]
     assert len(set(seen)) == 18 and set(seen) <= {int(text) for text in texts(read(data, 5))}
     assert column(records(tmp_path), "perf/total_tokens") == [128, 256, 384, 416, 448, 576]
+
+    history = History(tmp_path / "run", config_of(tmp_path / "run"), 4, None)
+    for chosen, expected in [(None, {1}), (0, {4, 1})]:  # So one device can explain a step of one replica.
+        assert {stretch.layout.size("diloco") for stretch in history.stretches(chosen)} == expected
 
 
 @pytest.mark.slow

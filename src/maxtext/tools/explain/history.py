@@ -83,6 +83,8 @@ class History:
             stretch = self.stretch(checkpoint, last)
             if found and (dict(found[-1].config), found[-1].layout) == (dict(stretch.config), stretch.layout):
                 found[-1] = found[-1]._replace(steps=range(found[-1].steps.start, last + 1))
+            elif found and chosen is None and found[-1].layout.size("diloco") != stretch.layout.size("diloco"):
+                found = [stretch]  # The devices of this step may not hold the earlier number of replicas.
             else:
                 found.append(stretch)
         return found
