@@ -99,7 +99,8 @@ def test_a_metrics_file_in_a_bucket_is_replaced_only_by_its_own_run(bucket):
     again = mirror.Mirror(tiny_config(run_name="first", metrics_file=file), True)
     with closing(again), json_lines(again.config, 0) as write:
         write(0, {"a": 2})
-    assert [path.read_text() for path in access.children(file.parent)] == [earlier.replace("1", "2"), earlier]
+    new, kept = (path.read_text() for path in access.children(file.parent))
+    assert maths([json.loads(new)]) == [{"step": 0, "run_name": "first", "a": 2}] and kept == earlier
 
 
 def test_an_upload_that_fails_or_stalls_holds_nothing_up(bucket, monkeypatch, capsys):
