@@ -96,6 +96,7 @@ def test_plan_warns_in_the_terminal_the_json_and_the_page(tmp_path, capsys):
     ("setting", "kept", "advice"),
     [
         ("max_num_checkpoints_to_keep=3", 3, None),
+        ("max_num_checkpoints_to_keep=3 rewind_on_spikes=true", 6, None),
         ("max_num_checkpoints_to_keep=99", 99, "Lower max_num_checkpoints_to_keep"),
         ("max_num_checkpoints_to_keep=2 keep_checkpoint_period=5000", 52, "Raise keep_checkpoint_period"),
         ("enable_checkpointing=false", 0, None),

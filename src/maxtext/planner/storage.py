@@ -15,6 +15,7 @@ from maxtext.specs.mup import takes_muon
 BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 # More than both of these gets a warning. A few checkpoints of a huge model are large, and nothing can be done about it.
 VERY_LARGE_BYTES, MANY_CHECKPOINTS = 10e12, 10
+KEPT_FOR_REWINDS = 3  # At most so many more escape pruning under rewind_on_spikes.
 
 
 class Storage(NamedTuple):
@@ -71,7 +72,8 @@ def _counts(config: Config) -> tuple[int, int]:
     regular = range(0 if config.save_checkpoint_on_start else period, last + 1, period)
     final = int(config.save_checkpoint_on_completion and last not in regular)
     saved = len(regular) + final
-    newest = min(config.max_num_checkpoints_to_keep or saved, saved)
+    for_rewinds = KEPT_FOR_REWINDS if config.rewind_on_spikes else 0
+    newest = min((config.max_num_checkpoints_to_keep or saved) + for_rewinds, saved)
     older = regular[: saved - newest]
     if not (older and config.keep_checkpoint_period):
         return saved, newest
