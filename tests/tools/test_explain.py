@@ -253,6 +253,22 @@ def test_a_rewound_run_replays_what_it_read_and_what_it_undid(tmp_path):
     assert set(column(found["documents"][:2], "text")) == {JUNK[0] % 1, JUNK[1] % 3}
 
 
+@pytest.mark.on_request("it trains another run")
+def test_junk_that_a_phase_brings_is_named_by_its_source_and_loses_that_phase(tmp_path):
+    settings = documents(tmp_path, junk=False)
+    junk = write_documents(tmp_path / "junk.jsonl", [JUNK[0] % (n % 10) for n in range(99)])
+    sources = {
+        "web": {"path": str(settings.pop("grain_train_files")), "weight": 1},
+        "crawl": {"path": str(junk), "weight": 0},
+    }
+    (tmp_path / "mixture.json").write_text(json.dumps(sources))
+    settings |= {"mixture_phases": "[{step: 30, weights: {crawl: 1}}, {step: 32, weights: {web: 1}}]"}
+    train(tmp_path, **settings, grain_train_mixture_config_path=tmp_path / "mixture.json")
+    found = explained(tmp_path, 30)
+    assert (found["reproduced"], found["cause"], found["documents"][0]["source"]) == (True, "data", "crawl")
+    assert max(column(gone_on(found), "learning/ce_loss")) < found["logged_loss"] - 1
+
+
 RAMP = {"enable_rampup_batch_size": True, "per_device_batch_size_start": 1, "per_device_batch_size_increment": 1}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "base_moe_mlp_dim": 16, "decoder_block": "mixtral"}
 JOBS = {

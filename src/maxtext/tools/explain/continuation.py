@@ -23,12 +23,13 @@ class Continuation(NamedTuple):
     command: str
     checkpoint: Path | None  # Without one, the new run begins where the old one did.
     skipped: range  # The steps whose batches it leaves out.
+    phase: int | None
 
 
-def continuation(history: History, skipped: range, changes: Mapping[str, Any]) -> Continuation:
+def continuation(history: History, skipped: range, phase: int | None, changes: Mapping[str, Any]) -> Continuation:
     """Returns a new run that trains as the old one did up to the `skipped` steps, and leaves their batches out.
 
-    `changes` has the settings that the user gave.
+    It also leaves out the one of mixture_phases whose index is `phase`. `changes` has the settings that the user gave.
     """
     run, checkpoint = history.run, history.checkpoint_before(skipped.start)
     stretch = history.stretch(checkpoint, skipped.start)
@@ -40,6 +41,9 @@ def continuation(history: History, skipped: range, changes: Mapping[str, Any]) -
         new |= settings.from_checkpoint(checkpoint) | {"anneal_tokens": None}
     sizes = budget.batches(stretch.config, stretch.layout.devices)
     new |= {"skip_batches": with_skipped(stretch.config.skip_batches, skipped, sizes)}
+    if phase is not None:
+        phases = [each.model_dump(exclude_none=True) for each in stretch.config.mixture_phases]
+        new["mixture_phases"] = phases[:phase] + phases[phase + 1 :]
     new |= {"metrics_file": "", "wandb_run_name": ""}  # Those belong to the old run.
 
     in_file = settings.of_run(run).model_dump(mode="json")
@@ -48,7 +52,7 @@ def continuation(history: History, skipped: range, changes: Mapping[str, Any]) -
         for key, value in ({key: wanted[key] for key in wanted if key not in new} | new).items()
         if value != in_file[key] and key != "plugins"
     ]
-    return Continuation(shlex.join(["maxtext", "train", str(run / records.CONFIG), *words]), checkpoint, skipped)
+    return Continuation(shlex.join(["maxtext", "train", str(run / records.CONFIG), *words]), checkpoint, skipped, phase)
 
 
 def with_skipped(skip_batches: str, steps: range, batch_sizes: Mapping[int, int]) -> str:

@@ -24,6 +24,7 @@ class Trial(NamedTuple):
     ahead: dict[int, float]  # By step, from the spike's first on.
     last_high: int = 0
     endless: bool = False  # Whether the last batch that was tried still had a high loss.
+    phase: int | None = None  # The index of the one of mixture_phases that began with the spike.
 
     def weights_are_good(self, usual: float) -> bool:
         """Returns whether the ordinary batch kept its loss."""
@@ -60,8 +61,11 @@ def explanation(history: History, evidence: Evidence, changes: Mapping[str, Any]
     curves = layers.curves(history, evidence.replayed)
     high, shown = layers.high_in(spike, curves), range(step, step + 1)
     skipped: range | None = spike
+    phase = None
     if cause == "data" and trial:
-        skipped = shown = range(spike.start, trial.last_high + 1)
+        shown, phase = range(spike.start, trial.last_high + 1), trial.phase
+        # A phase keeps its steps whatever is skipped, so the phase itself must go.
+        skipped = shown if phase is None else range(spike.start, spike.start)
     elif cause == "optimization":  # The damage was done by the updates before the first high loss.
         skipped = range(min([spike.start - 1, *(each.began for each in high)]), spike.stop)
     elif cause == "hardware" and difference:
@@ -69,7 +73,7 @@ def explanation(history: History, evidence: Evidence, changes: Mapping[str, Any]
     elif cause in ("changed_data", "changed_settings"):
         skipped = None
     documents = worst_first(each for each in evidence.documents if each.step in shown)
-    onward = None if skipped is None else continuation(history, skipped, changes)
+    onward = None if skipped is None else continuation(history, skipped, phase, changes)
     return Explanation(history, evidence, cause, documents, curves, high, onward)
 
 

@@ -125,8 +125,7 @@ class _Investigation:
             for step, read in itertools.islice(reads, end + 1 - self._first):
                 ahead[step] = replay.mean_loss(read.batch)
                 last_high = last_high if ahead[step] <= limit else step
-                if step - last_high > outliers.LONGEST_PAUSE or not Trial(ordinary, ahead).weights_are_good(
-                    self._usual
-                ):
+                has_ended = step - last_high > outliers.LONGEST_PAUSE
+                if has_ended or not Trial(ordinary, ahead).weights_are_good(self._usual):
                     break
-        return Trial(ordinary, ahead, last_high, last_high == end)
+        return Trial(ordinary, ahead, last_high, last_high == end, replay.beginning_phase)

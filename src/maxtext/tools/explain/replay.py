@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from maxtext.configs.derived import mixture_phase
 from maxtext.configs.schema import Config
 from maxtext.data.batch import Batch
 from maxtext.data.cursors import TOKENS, Cursor
@@ -55,6 +56,14 @@ class Replay:
             lambda params, replica: jax.tree.map(lambda weight: weight[replica], params),
             out_shardings=jax.tree.map(lambda shape: shape.sharding, program.weights),
         )
+
+    @property
+    def beginning_phase(self) -> int | None:
+        """The index of the one of mixture_phases that begins with the next step, if any does."""
+        program, tokens = self.setup.program_at(max(self.step - 1, 0)), self._cursor[TOKENS]
+        earlier = tokens - program.layout.global_batch * program.config.max_target_length
+        begun = mixture_phase(program.config, self.step, tokens)
+        return begun - 1 if begun > mixture_phase(program.config, self.step - 1, earlier) else None
 
     def ahead(self) -> Generator[tuple[int, Read]]:
         """Yields the next steps with their batches. Only `train` moves the position on."""

@@ -60,9 +60,10 @@ def about(document: Document) -> tuple[str, str]:
 def way_on(found: Explanation) -> str:
     """Says what the command that goes on does."""
     assert found.continuation
-    _, checkpoint, skipped = found.continuation
+    _, checkpoint, skipped, phase = found.continuation
     start = f"checkpoint {checkpoint.name}" if checkpoint else "the run's start, as no checkpoint is early enough"
-    return f"To go on as a new run{f' without the batches of {_steps(skipped)}' if skipped else ''}, from {start}"
+    without = f" without the batches of {_steps(skipped)}" if skipped else " without that phase" * (phase is not None)
+    return f"To go on as a new run{without}, from {start}"
 
 
 def text(found: Explanation) -> str:
@@ -172,6 +173,8 @@ def _cause(found: Explanation) -> str:
         f"With the weights before step {history.onset}, its batch has a loss of {trial.ahead[history.onset]:.3f}, and "
         f"the ordinary batch of step {trial.ordinary[0]} has {trial.ordinary[1]:.3f}."
     )
+    if found.cause == "data" and trial.phase is not None:
+        return f"{tried} One of mixture_phases began at that step. If its data is meant to be harder, nothing is wrong."
     if found.cause == "data" and trial.endless:
         return f"{tried} All batches that were tried are as hard, so the data has changed for good. Check its mixture."
     if found.cause == "data":
