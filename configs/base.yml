@@ -410,6 +410,7 @@ adam_b2: 0.95
 adam_eps: 1.0e-8
 adam_eps_root: 0.0
 adam_weight_decay: 0.1
+cautious_weight_decay: false        # Decay only the elements that the update shrinks, under AdamW and Muon.
 adamw_mask: []                      # Regular expressions. Weights whose MaxText path matches one get no decay.
 learning_rate_multipliers: {}       # Such patterns, each with a factor on its weights' rate: {embedding: 4, norm: 0.5}.
 trainable_parameters_mask: []       # Such patterns. If there are any, the weights that match none are frozen.
@@ -420,6 +421,7 @@ lora_alpha: auto                    # An adapter's product is multiplied by lora
 lora_module_path: []                # Patterns as in adamw_mask: the projections and experts to adapt. [] is all.
 ema_decay: 0.0                      # Above 0: evaluations and exports use a bias-corrected moving average of the weights.
 mu_dtype: ""                        # Adam's first moment. Empty is weight_dtype.
+param_update_stochastic_rounding: true  # Round bfloat16 weights and moments stochastically, so that small updates count.
 gradient_clipping_threshold: 1.0    # Global L2 norm. 0 is none.
 gradient_clipping_epsilon: 0.0      # Added to the norm in the clipping factor. PyTorch adds 1e-6.
 schedule_free_variant: reference    # reference (the schedulefree package) or algoperf.
@@ -430,6 +432,9 @@ muon_beta: 0.95
 muon_weight_decay: 0.0              # Of Muon's matrices. The other weights take the adam_ keys.
 muon_consistent_rms: none           # 0.2 makes updates as large as AdamW's. none scales them by sqrt(max(1, out / in)).
 muon_include_routers: true          # false gives the routers to AdamW.
+use_normuon: false                  # NorMuon: divide each neuron's update by the root of its mean square,
+normuon_beta2: 0.95                 # a moving average with this decay.
+use_muonh: false                    # MuonH: each matrix keeps its norm, and a step moves it by the rate times that.
 use_qk_clip: false                  # After each step, scale back the heads whose largest attention logit
 qk_clip_threshold: 100.0            # was above this.
 skip_step_on_spikes: false          # Skip the update of a step whose cross-entropy or gradient norm stands out

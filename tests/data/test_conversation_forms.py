@@ -215,6 +215,6 @@ def test_a_run_that_began_under_version_1_reads_its_records_as_they_are(tmp_path
         ({}, {}),
     ):
         assert (
-            migrations.preserved_settings(config, config.model_copy(update=migrations.format_2_defaults(identity)))
+            migrations.preserved_settings(config, config.model_copy(update=migrations.format_2_defaults(identity, {})))
             == kept
         )

@@ -56,14 +56,6 @@ def test_a_resume_says_what_the_rate_will_do(tmp_path, capsys):
     assert "to 0.00175 at step 7" in said and "warms up again until step 40" in said
 
 
-def test_narrow_weights_get_a_notice(capsys):
-    from maxtext.trainers.pre_train.train import announce
-    from tests.utils.test_helpers import tiny_config
-
-    announce(tiny_config(weight_dtype="bfloat16"))
-    assert "weight_dtype=bfloat16 rounds away" in capsys.readouterr().err
-
-
 def test_an_anneal_counts_its_tokens_through_changes_of_the_batch(tmp_path, capsys):
     from maxtext.checkpoint.record import starting_point
     from maxtext.trainers.pre_train import schedule

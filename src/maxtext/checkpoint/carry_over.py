@@ -27,6 +27,8 @@ def same_shapes(theirs: Config, ours: Config) -> bool:
 def keys_in_the_way(theirs: Config, ours: Config) -> str:
     """Names the settings that keep a job from taking the optimizer state of a run with the same weights, if any."""
     keys = ["opt_type", "enable_diloco", "mtp_num_layers"]
+    if ours.opt_type == "muon":
+        keys.append("use_normuon")
     if ours.opt_type == "muon" and ours.num_experts > 1:
         keys.append("muon_include_routers")
     if not same_adapters(model_spec(theirs), model_spec(ours)):

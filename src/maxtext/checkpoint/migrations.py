@@ -45,7 +45,7 @@ def _from_format_2(manifest: Manifest) -> Manifest:
     """
     absent: Manifest = {"plugins": [], "origin": {}, "metrics_file": "", "mean_of": []}
     absent |= {"sources": None, "evaluations": {}, "tokenizer": None}
-    settings = format_2_defaults(dict(manifest["data"])) | dict(manifest["settings"])
+    settings = format_2_defaults(dict(manifest["data"]), manifest["settings"]) | dict(manifest["settings"])
     implied = {key: value for key, value in FORMAT_2_DATA_RULES.items() if settings.get(key) is None}
     return absent | manifest | {"settings": settings, "implied_settings": implied}
 
@@ -53,12 +53,14 @@ def _from_format_2(manifest: Manifest) -> Manifest:
 MIGRATIONS: dict[int, Callable[[Manifest], Manifest]] = {1: _from_format_1, 2: _from_format_2}
 
 
-def format_2_defaults(data: dict[str, Any]) -> dict[str, Any]:
-    """Returns what a format 2 run had for keys that its settings lack, given the identity of its training `data`.
+def format_2_defaults(data: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns what a format 2 run had for keys that its `settings` lack, given the identity of its training `data`.
 
     A key that is not returned had its present default.
     """
     defaults = {"weight_patterns_version": 1}
+    if settings.get("weight_dtype") == "bfloat16":
+        defaults["param_update_stochastic_rounding"] = False
     if any(key.startswith("the chat template") for key in data):
         defaults["chat_version"] = 1
     return defaults
@@ -99,6 +101,8 @@ def preserved_settings(config: Config, saved: Config) -> dict[str, Any]:
         keys.append("weight_patterns_version")
     if saved.chat_version == 1 and (config.use_sft or config.grain_train_mixture_config_path):
         keys.append("chat_version")
+    if config.weight_dtype == saved.weight_dtype == "bfloat16":
+        keys.append("param_update_stochastic_rounding")
     unstated = (key for key in keys if key not in config.model_fields_set)
     return {key: getattr(saved, key) for key in unstated if getattr(saved, key) != getattr(config, key)}
 

@@ -237,6 +237,8 @@ def _check_same_model(saved: Checkpoint, config: Config) -> None:
     stored = ["weight_dtype", "mu_dtype", "opt_type", "enable_diloco", "mtp_num_layers"]
     if ours.mtp_depth:
         stored.append("mtp_norm_main_hidden_state")
+    if config.opt_type == "muon":
+        stored.append("use_normuon")
     if config.opt_type == "muon" and ours.moe:
         stored.append("muon_include_routers")
     if config.schedule_free:

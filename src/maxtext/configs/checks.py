@@ -249,6 +249,17 @@ def _mup(config: Config) -> str | None:
 
 
 @rule
+def _muonh(config: Config) -> str | None:
+    if config.opt_type != "muon" or not config.use_muonh:
+        return None
+    if config.lora_rank:
+        return "use_muonh=true keeps each matrix's norm, and half of LoRA's start at zero. Remove it, or lora_rank."
+    if config.parametrization == "mup":
+        return "parametrization=mup has no rules for use_muonh=true. Remove one."
+    return None
+
+
+@rule
 def _parameter_groups(config: Config) -> str | None:
     if config.trainable_parameters_mask and config.enable_diloco:
         return "trainable_parameters_mask cannot freeze weights in the outer step of enable_diloco=true. Remove one."

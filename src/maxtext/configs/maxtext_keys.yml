@@ -211,7 +211,7 @@ refused:
     hf_lora_adapter_path lora lora_input_adapters_path
   this way of training is not supported: >
     activations_in_float32=false dense_init_scale=1.0 dpo dropout_rate=0.0
-    model_call_mode param_update_stochastic_rounding=false
+    model_call_mode
     target_eval_loss=0.0 training_objective=causal_lm use_audio=false use_chat_template=false
     use_dpo=false use_grpo use_multimodal=false
   this form of routing or of experts is not supported: >

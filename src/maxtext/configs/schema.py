@@ -419,7 +419,11 @@ class Reporting(ObjectiveKeys, Data):
     flops_form: Literal["maxtext", "olmo_core"]
 
 
-class Optimization(Schedule, ObjectiveKeys, Plugins):
+class Rounding(Group):
+    param_update_stochastic_rounding: bool
+
+
+class Optimization(Schedule, ObjectiveKeys, Plugins, Rounding):
     routed_bias_update_rate: NonNegative
     opt_type: str
     adam_b1: Decay
@@ -427,6 +431,7 @@ class Optimization(Schedule, ObjectiveKeys, Plugins):
     adam_eps: NonNegative
     adam_eps_root: NonNegative
     adam_weight_decay: NonNegative
+    cautious_weight_decay: bool
     adamw_mask: tuple[str, ...]
     learning_rate_multipliers: dict[str, NonNegative]
     trainable_parameters_mask: tuple[str, ...]
@@ -446,6 +451,9 @@ class Optimization(Schedule, ObjectiveKeys, Plugins):
     muon_weight_decay: NonNegative
     muon_consistent_rms: Positive | None
     muon_include_routers: bool
+    use_normuon: bool
+    normuon_beta2: Decay
+    use_muonh: bool
     use_qk_clip: bool
     qk_clip_threshold: Positive
     skip_step_on_spikes: bool
@@ -457,7 +465,7 @@ class Optimization(Schedule, ObjectiveKeys, Plugins):
         return self.opt_type.startswith("schedule_free")
 
 
-class Diloco(Group):
+class Diloco(Rounding):
     enable_diloco: bool
     ici_diloco_parallelism: Integer
     dcn_diloco_parallelism: Integer

@@ -20,7 +20,7 @@ from maxtext.models.activations import ACTIVATIONS
 from maxtext.models.aux import Aux
 from maxtext.models.transformer import Transformer, partitioned_params, stack_layers, unstack_layers
 from maxtext.models.weights import Params, bind, declared
-from maxtext.optimizers import Optimizer, amax_history, clipping_factor, ema, load_history, spikes
+from maxtext.optimizers import Optimizer, amax_history, clipping_factor, ema, load_history, rounding, spikes
 from maxtext.optimizers.schedules import learning_rate_schedule
 from maxtext.parallel.rules import vmap_over
 from maxtext.runtime import cores
@@ -64,14 +64,20 @@ def train_step(
 
     if config.skip_step_on_spikes:
         extras |= {"loss": stats["cross_entropy"] / divisor, "norm": norm}
+    # Schedule-free AdamW keeps its rounding errors in its state instead.
+    stochastic = model.spec.weight_dtype == "bfloat16" and config.param_update_stochastic_rounding
+    stochastic &= not config.schedule_free
+    before = rounding.widened(state) if stochastic else state
     with jax.named_scope("<optimizer>"):
-        updates, opt_state = optimizer.transformation.update(gradients, state.opt_state, state.params, **extras)
+        updates, opt_state = optimizer.transformation.update(gradients, before.opt_state, before.params, **extras)
     if config.skip_step_on_spikes:
         stats["skipped"] = optax.tree.get(opt_state, "skipped").astype(jnp.float32)
-    params = optax.apply_updates(state.params, updates)
+    params = optax.apply_updates(before.params, updates)
     skipped = stats.get("skipped", 0)
     for one in aux.values():
-        params |= one.reduction.new_weights(one.values, one.layers, totals, state.params, params, skipped)
+        params |= one.reduction.new_weights(one.values, one.layers, totals, before.params, params, skipped)
+    if stochastic:
+        params, opt_state = rounding.rounded_like((params, opt_state), (state.params, state.opt_state), key)
     of_parts = {name: one for name, one in aux.items() if name != ACTIVATIONS}
     stats[AUX] = {name: replace(x, values=x.reduction.summary(x.values, totals)) for name, x in of_parts.items()}
     if previous_counts is not None:

@@ -16,9 +16,11 @@ from maxtext.configs.derived import syncs
 from maxtext.configs.schema import Diloco
 from maxtext.errors import InputError
 from maxtext.inspection.collectives import SYNC_SCOPE
+from maxtext.optimizers import rounding
 from maxtext.trainers.diloco.state import DiLoCoTrainState, WeightLayout
 
 Constrain = Callable[[Array, PartitionSpec], Array]  # Constrains an array's sharding on the state's mesh.
+Narrow = Callable[[Array, Any], Array]  # Rounds a float32 array to a dtype.
 
 
 class FragmentKind(IntEnum):
@@ -65,12 +67,17 @@ def apply_sync(
             for weight, arrays in zip(state.weights, copies, strict=True)
         ]
 
+    def narrowed(weight: Array, dtype: Any) -> Array:
+        if dtype == jnp.bfloat16 and config.param_update_stochastic_rounding:
+            return rounding.to_bfloat16(weight, jax.random.bits(jax.random.key(state.step, impl="threefry2x32")))
+        return weight.astype(dtype)
+
     trees = state.params, state.outer_momentum, state.inner_state.params
     copies = [Copies(*arrays) for arrays in zip(*map(jax.tree.leaves, trees), strict=True)]
     delay = config.num_communication_overlapping_steps if config.enable_streaming_diloco else 0
     with jax.named_scope(SYNC_SCOPE):
         for known, action, step in (
-            (pending.merge, _merge, state.step),
+            (pending.merge, partial(_merge, narrowed), state.step),
             (pending.restart, _restart, state.step - delay),
         ):
             index, branches = _branches(config, step, partial(action, config, constrain), state.weights)
@@ -82,7 +89,7 @@ def apply_sync(
     return state.replace(params=shared, outer_momentum=momentum, inner_state=inner)  # type: ignore[attr-defined]
 
 
-def _merge(config: Diloco, constrain: Constrain, weight: WeightLayout, copies: Copies) -> Copies:
+def _merge(narrowed: Narrow, config: Diloco, constrain: Constrain, weight: WeightLayout, copies: Copies) -> Copies:
     """Updates a global weight with Nesterov momentum, using its difference from the replicas' mean as the gradient."""
     shared, local, dtype = copies.shared.astype(jnp.float32), copies.local, config.diloco_communication_dtype
     if dtype == "float32":
@@ -94,7 +101,7 @@ def _merge(config: Diloco, constrain: Constrain, weight: WeightLayout, copies: C
     update, after = outer.update(gradient, optax.tree.set(outer.init(gradient), trace=copies.momentum))
     if dtype != "float32":
         update = _transfer(update, dtype, constrain, weight.spread, weight.own)
-    return copies._replace(shared=(shared + update).astype(local.dtype), momentum=optax.tree.get(after, "trace"))
+    return copies._replace(shared=narrowed(shared + update, local.dtype), momentum=optax.tree.get(after, "trace"))
 
 
 def _restart(config: Diloco, constrain: Constrain, weight: WeightLayout, copies: Copies) -> Copies:

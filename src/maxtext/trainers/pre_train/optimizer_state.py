@@ -23,7 +23,7 @@ OF_THE_OPTIMIZER = ("opt_state.", "inner_state.opt_state.", "outer_momentum.")
 # Schedule-free AdamW's average takes the place of a schedule, so it starts anew too.
 SCHEDULE_FREE_AVERAGE = ("total_weight", "z", "remainder")
 # If a weight is multiplied by a, each of these is multiplied by a to this power.
-POWERS = {"mu": -1, "trace": -1, "nu": -2, "outer_momentum": 1}
+POWERS = {"mu": -1, "trace": -1, "nu": -2, "neuron_nu": 0, "outer_momentum": 1}
 
 
 def check(program: Program, saved: Checkpoint) -> None:

@@ -22,7 +22,7 @@ from maxtext.kernels import transformer_engine
 from maxtext.kernels.target import Target
 from maxtext.models.transformer import Transformer
 from maxtext.models.weights import Params, declared, initial_values
-from maxtext.optimizers import ema
+from maxtext.optimizers import ema, muon
 from maxtext.optimizers.amax_history import with_amax_history
 from maxtext.optimizers.load_history import with_load_history
 from maxtext.optimizers.schedules import Rates
@@ -195,6 +195,8 @@ class Program:
         return jax.block_until_ready(params)  # This raises if memory ran out, where reading them would hang.
 
     def initial_state(self, params: Params) -> State:
+        if self.config.opt_type == "muon" and self.config.use_muonh:
+            muon.check_norms(self.config, {name: x for name, x in params.items() if name not in self.groups.frozen})
         donated = () if self.config.enable_diloco else 0  # There the state has no array of a weight's shape and place.
         build = jax.jit(self._new_state, out_shardings=self.shardings, donate_argnums=donated)
         return jax.block_until_ready(build(params))
@@ -367,10 +369,13 @@ class Program:
     def _placed(self, name: str, array: jax.ShapeDtypeStruct, of_optimizer: bool = False) -> jax.ShapeDtypeStruct:
         """Adds the sharding of the weight `name` to a shape. An array that is like no weight is on every device."""
         weight = declared(self.model).get(name)
-        if weight is None or weight.shape != array.shape:
+        if weight is None or not (array.shape == weight.shape or _is_per_output(array.shape, weight.shape)):
             return _on(array, self.rules.sharding())
         over_data = of_optimizer and self.config.shard_optimizer_over_data
-        sharding = self.rules.weight(name, array.shape, weight.logical_axes, over_data)
+        sharding = self.rules.weight(name, weight.shape, weight.logical_axes, over_data)
+        if array.shape != weight.shape:
+            *stack, _, outputs = [*sharding.spec, *[None] * array.ndim][: array.ndim]
+            sharding = self.rules.sharding(*stack, None, outputs)
         offloaded = of_optimizer and self.config.optimizer_memory_host_offload
         return _on(array, sharding.with_memory_kind("pinned_host") if offloaded else sharding)
 
@@ -383,6 +388,11 @@ class Program:
             return _shardings(replica)
         layers = {name: self.spec.owners[name.split(".")[1]] for name in self.weights if name.startswith("layers.")}
         return diloco_state.shardings(self.config, self.rules.mesh, replica, layers)
+
+
+def _is_per_output(shape: tuple[int, ...], matrices: tuple[int, ...]) -> bool:
+    """Returns whether an array has one value for each output of a stack of matrices, as NorMuon's state does."""
+    return len(matrices) > 1 and shape == (*matrices[:-2], 1, matrices[-1])
 
 
 def _on(array: jax.ShapeDtypeStruct, sharding: Any) -> jax.ShapeDtypeStruct:

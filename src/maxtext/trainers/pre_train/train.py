@@ -53,11 +53,6 @@ def announce(config: Config) -> None:
         note("without effect here: eval_every_checkpoint (for eval)")
     if config.has_named_evals and config.dataset_type == "synthetic":
         note("dataset_type=synthetic teaches nothing, so eval_sets and eval_tasks will not improve")
-    if config.weight_dtype == "bfloat16" and not config.schedule_free and not config.lora_rank:
-        note(
-            "weight_dtype=bfloat16 rounds away any update below about 1/256 of its weight, so small rates can leave "
-            "weights such as the norms' unchanged. weight_dtype=float32 keeps them"
-        )
     if (kept := config.keep_checkpoint_period) and kept % config.checkpoint_period:
         every = math.lcm(kept, config.checkpoint_period)
         note(f"keep_checkpoint_period={kept} is no multiple of checkpoint_period, so it keeps one step in {every}")
