@@ -16,7 +16,7 @@ def main(argv: Sequence[Any]) -> None:
     """Compares runs: the settings that differ, who is ahead at equal tokens, and a page of their curves.
 
     RUN is a run's folder, our metrics_file, MaxText's, or OLMo-core's metrics as JSON lines or a Weights & Biases CSV
-    export. Two runs are also compared metric by metric, to find where they first differ.
+    export. Unless their settings differ, two runs are also compared metric by metric, to find where they part.
 
     Examples:
       python -m maxtext.compare maxtext_output/rates/*

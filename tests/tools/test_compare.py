@@ -6,6 +6,7 @@ import pytest
 
 from maxtext.compare import main
 from maxtext.errors import InputError, RunError
+from maxtext.metrics import records
 from maxtext.tools.compare import runs
 from maxtext.tools.compare.chart import shapes
 from tests.utils.test_helpers import GOLDENS, command
@@ -114,6 +115,27 @@ def test_bad_files(name, content, message, tmp_path):
         main([None, name, "ours.jsonl"])
 
 
+@pytest.mark.parametrize(
+    ("rate", "options", "heading"),
+    [
+        (0.2, [], "At 3 steps, b is ahead"),
+        (0.1, [], "The runs part at step 0, in learning/total_weights"),
+        (0.2, ["--tolerance", "1"], "The runs agree to 1"),
+    ],
+)
+def test_the_losses_lead_and_only_runs_that_should_agree_are_said_to_part(rate, options, heading, tmp_path, capsys):
+    for name, own_rate, value in (("a", 0.1, 2), ("b", rate, 1)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / records.CONFIG).write_text(f"run_name: {name}\nlearning_rate: {own_rate}\n")
+        metrics = ("learning/total_weights", "learning/loss", "eval/avg_loss")
+        write(f"{name}/{records.METRICS}", [{"step": step} | dict.fromkeys(metrics, value) for step in range(3)])
+    main([None, "a", "b", *options])
+    assert capsys.readouterr().out.splitlines()[-1].startswith(heading)
+    page = (tmp_path / "compare.html").read_text()
+    assert f"<h1>{heading}" in page
+    assert re.findall("<figcaption><b>(.*?)</b>", page) == list(reversed(metrics))
+
+
 def test_runs_are_ranked_at_the_tokens_that_all_have_reached(capsys):
     for name, size, losses in (("a", 10, [5, 4, 3, 2]), ("b", 20, [4.5, 2.5, 1]), ("c", 30, [3.4, 3])):
         rows = [
@@ -161,5 +183,5 @@ def test_the_result_does_not_depend_on_the_chunks(chunk, tmp_path, monkeypatch, 
     assert lines[1] == "learning/loss 380 7.5e-01 301 201"
     # The means of steps 380 to 399, and of 361 to 379.
     assert {"a.jsonl 4,000 389.5000 370.0000", "b.jsonl 3,800 370.0000 370.0000"} <= set(lines)
-    assert any(line.startswith("Only A has values at 20 step(s) from 380 to 399") for line in lines)
     assert ">1000<" in (tmp_path / "compare.html").read_text()
+    assert any(line.startswith("Only a.jsonl has values at 20 step(s) from 380 to 399") for line in lines)

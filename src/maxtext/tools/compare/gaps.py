@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -102,10 +103,10 @@ def verdict(found: list[Gap], tolerance: float) -> str:
     return f"The runs part at step {first.first_beyond}{block}, in {first.metric}, by more than {tolerance:g}."
 
 
-def coverage(a: Metrics, b: Metrics, found: list[Gap]) -> list[str]:
-    """Returns sentences about the metrics and steps that only one run has, and that were not compared."""
+def coverage(names: Sequence[str], runs: Sequence[Metrics], found: list[Gap]) -> list[str]:
+    """Returns sentences about the metrics and steps that only one of two runs has, and that were not compared."""
     lines = []
-    for label, run, other in (("A", a, b), ("B", b, a)):
+    for label, run, other in zip(names, runs, reversed(runs), strict=True):
         if alone := sorted(comparable(run) - {gap.metric for gap in found}):
             more = f" and {len(alone) - 8} more" if len(alone) > 8 else ""
             lines.append(f"Only in {label}, or at other steps: {', '.join(alone[:8])}{more}.")

@@ -33,10 +33,12 @@ def page(
     notes: Sequence[str],
     table: Ranking,
 ) -> str:
-    """Returns the HTML. It shows the metrics of the gaps `found` in their order, or else all, with the losses first."""
+    """Returns the HTML. The losses come first, then the metrics of the gaps `found` in their order, or else all."""
     axes = [axis for axis, counter in AXES.items() if all(counter is None or counter in run for run in runs if run)]
     if found:
-        figures = [_figure(gap.metric, gap, runs, axes) for gap in found]
+        losses = [table.metric, *TRAINING]
+        ordered = sorted(found, key=lambda gap: [*losses, gap.metric].index(gap.metric))
+        figures = [_figure(gap.metric, gap, runs, axes) for gap in ordered]
         notes = ["Steps count from 0. A red line marks the first step at which a metric parts.", *notes]
     else:
         leading = [table.metric, *LEADING]

@@ -12,7 +12,7 @@ from maxtext.storage.outputs import check_replaceable, write_report
 from maxtext.storage.paths import user_path
 from maxtext.tools.compare.gaps import Gap, coverage, gaps, is_comparable, verdict, why_inconclusive
 from maxtext.tools.compare.page import page
-from maxtext.tools.compare.ranking import rank
+from maxtext.tools.compare.ranking import differing_keys, rank, short_names
 from maxtext.tools.compare.runs import Metrics, read_metrics
 
 REPORTING_TOLERANCE = 1e-4
@@ -25,6 +25,8 @@ def compare(names: Sequence[str], first_steps: Sequence[int | None], tolerance: 
     settings = [records.settings_of(path) if access.is_folder(path) else {} for path in paths]
     diverged = [index for index, path in enumerate(paths) if _has_diverged(path)]
     checking = tolerance is not None
+    # Runs of other settings are meant to differ. A file of metrics does not tell its settings.
+    are_experiments = all(settings) and bool(differing_keys(settings))
     if tolerance is None:
         tolerance = REPORTING_TOLERANCE
 
@@ -36,17 +38,22 @@ def compare(names: Sequence[str], first_steps: Sequence[int | None], tolerance: 
             else:
                 runs.append(read_metrics(path, scratch, first_steps[index], is_comparable))
         table = rank(names, runs, settings, diverged)
-        pairs = [gaps(runs[0], other, tolerance) for other in runs[1:]] if checking or len(runs) == 2 else []
+        by_metric = checking or (len(runs) == 2 and not are_experiments)
+        pairs = [gaps(runs[0], other, tolerance) for other in runs[1:] if by_metric]
         for name, found in zip(names[1:], pairs, strict=False):
             if not found and (checking or not all(settings)):  # Run folders can be a run and its branch.
                 raise InputError(
                     f"{names[0]} and {name} share no metric at any step. Check the files and --first-steps."
                 )
 
-        found = pairs[0] if len(runs) == 2 else []
+        found = pairs[0] if len(pairs) == 1 else []
         summary = verdict(found, tolerance) if found else table.summary
-        notes = coverage(runs[0], runs[1], found) if found else []
-        write_report(user_path(report_file), page(names, runs, found, summary, notes, table))
+        notes = coverage(short_names(names), runs, found) if found else []
+        if found and table.metric and not (checking or all(settings)):  # These can be experiments too.
+            html = page(names, runs, found, table.summary, [summary, *notes], table)
+        else:
+            html = page(names, runs, found, summary, notes, table)
+        write_report(user_path(report_file), html)
         if found:
             print(*_gap_table(found), "", sep="\n")
             notes = [table.summary, *notes]
