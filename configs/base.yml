@@ -182,7 +182,7 @@ mamba_projection_bias: false        # Biases in the input and output projections
 mamba_min_step: 0.0                 # Limits on the time step, after its softplus.
 mamba_max_step: auto                # auto is no limit.
 
-# ---- Architecture: compressed attention and hyper-connections (docs/deepseek_v4.md) ----
+# ---- Architecture: compressed attention and hyper-connections (docs/sparse_attention.md) ----
 compress_ratios: []                 # Repeated over the layers: the tokens that make one entry. 0 is only the window.
 sparse_compress_ratio: 4            # Layers with this ratio have overlapping entries, among which an indexer chooses.
 compressed_rope_max_timescale: 160000  # Theta of the layers with entries.
@@ -268,7 +268,7 @@ init_weights_seed: 0
 init_std: auto                      # auto: MaxText's fan-in scaling. A number: every matrix is normal with that spread.
 init_cutoff: 0                      # With init_std: draw again beyond this many spreads. 0 is never.
 fold_query_scale: true              # Put the attention scale in the query weights. Not where use_qk_norm undoes it.
-parametrization: standard           # mup: a learning rate tuned at one width holds at others (docs/mup.md).
+parametrization: standard           # mup: a learning rate tuned at one width holds at others (docs/experiments.md).
 mup_base_emb_dim: none              # The width at which mup and standard are the same.
 mup_base_head_dim: auto             # The head size at that width. auto is this model's, as when heads grow in number.
 dtype: bfloat16                     # Activations and matmul inputs: bfloat16 or float32.

@@ -29,7 +29,7 @@ def layouts(case):
     return [(case, layout) for layout in LAYOUTS if layout not in unfit]
 
 
-# The replay with KDA is slow, and sensitive to rounding (docs/training.md), so it is compiled as users compile it.
+# The replay with KDA is slow, and sensitive to rounding (docs/olmo_replay.md), so it is compiled as users do.
 @pytest.mark.optimized
 @pytest.mark.on_request(
     "there are over 150", except_for=["olmoe3_hybrid_ranks-as it was-scanned", "llama3-pipeline-scanned"]

@@ -1,7 +1,7 @@
 """The maximal update parametrisation (muP, arXiv 2203.03466): how first values and rates follow the width.
 
 Every size but the head's and the vocabulary's is taken to grow with the width. `model_spec` has the factors of the
-forward pass, and docs/mup.md has the table of all rules.
+forward pass, and docs/experiments.md has the table of all rules.
 """
 
 from maxtext.configs.schema import Optimization
