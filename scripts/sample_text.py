@@ -19,12 +19,16 @@ lines = [json.dumps({"text": text}) + "\n" for text in dict.fromkeys(paragraphs)
 for name, held_out in (("train", False), ("held_out", True)):
     (folder / f"{name}.jsonl").write_text("".join(x for n, x in enumerate(lines) if (n % 20 == 0) == held_out))
 
+# The wrong choices are held-out words of the same length, drawn as often as they occur. So only the context helps.
+held_out_words = [json.loads(line)["text"].split() for line in lines[::20]]
+known = [word for words in held_out_words for word in words if word.isalpha() and word.islower()]
 draw, items = random.Random(0), []
-for words in (json.loads(line)["text"].split() for line in lines[::20]):
-    for cut in range(4, len(words), 12):
-        choices = [words[cut], *("".join(draw.sample(words[cut], len(words[cut]))) for _ in range(3))]
-        if words[cut].isalpha() and len(set(choices)) == 4:  # The others are its letters, shuffled.
-            draw.shuffle(choices)
+for words in held_out_words:
+    for cut in range(4, len(words), 4):
+        others = [word for word in known if len(word) == len(words[cut]) and word != words[cut]]
+        if words[cut] in known and len(set(others)) >= 3:
+            wrong = list(dict.fromkeys(draw.sample(others, len(others))))[:3]
+            choices = draw.sample([words[cut], *wrong], 4)
             context = " ".join(words[cut - 4 : cut]).encode()[-60:].decode(errors="ignore")
             items.append({"context": context, "choices": choices, "answer": choices.index(words[cut])})
-(folder / "next_word.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items[:100]))
+(folder / "next_word.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items[:300]))
