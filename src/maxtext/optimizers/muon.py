@@ -50,7 +50,11 @@ def build(
         optax.scale_by_learning_rate(lambda step: factor * schedule(step)),
     )
     parts = {"muon": muon, "adamw": adamw.build(config, schedule, decayed).transformation}
-    optimizer = Optimizer(optax.partition(parts, lambda params: {x: "muon" if is_muons(x) else "adamw" for x in params}))
+
+    def labels(params: Matrices) -> dict[str, str]:
+        return {name: "muon" if is_muons(name) else "adamw" for name in params}
+
+    optimizer = Optimizer(optax.partition(parts, labels))
     if groups and groups.rates:  # Before the projection, which must have the last word on each norm.
         optimizer = scaling(optimizer, groups)
     return _keeping_norms(optimizer, is_muons) if config.use_muonh else optimizer
