@@ -120,7 +120,7 @@ def test_an_export_for_peft_has_the_folded_scale_of_the_queries_taken_out(tmp_pa
     assert (described["r"], described["lora_alpha"], described["peft_type"]) == (3, 6, "LORA")
     for key in ("load_parameters_path", "model_name", "distill_teacher_path"):
         with pytest.raises(InputError, match="holds PEFT's adapters without their model"):
-            train(tmp_path, **{key: tmp_path / "out"})
+            train(tmp_path / "next", **{key: tmp_path / "out"})
 
 
 def test_weights_that_the_base_lacks_are_not_frozen_in_silence(adapted, tmp_path, capsys):

@@ -92,7 +92,7 @@ def test_an_accelerator_holds_its_share_and_the_host_what_is_offloaded(monkeypat
     def on_two_gpus(offers):
         device = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": offers})
         mesh = SimpleNamespace(local_devices=[device] * 2)
-        return SimpleNamespace(rules=SimpleNamespace(mesh=mesh), shapes=shapes)
+        return SimpleNamespace(rules=SimpleNamespace(mesh=mesh), shapes=shapes, frozen_weights={})
 
     shapes = program(tiny_config(optimizer_memory_host_offload=True)).shapes
     limit(monkeypatch, 2 * 2 * WEIGHTS + COUNTERS)

@@ -171,7 +171,8 @@ def check_start(start: record.StartingPoint, config: Config) -> None:
         for_optimizer_state(config)
     elif start.kind == "load_parameters_path" and record.is_hugging_face(start.source):
         hugging_face_config(start.source, config)
-    elif start.kind != "own" and start.saved:
+    elif start.kind != "own" and start.saved and _grow_command(start.source, start.saved.config, config):
+        start.saved.check_plugins()  # Without them, neither cure would work.
         _check_same_size(start.saved.path, start.saved.config, config, "Use those values")
 
 
