@@ -110,11 +110,15 @@ class Store:
             warn(f"{error.problem}. The run goes back to one of them.")
             self.failure = None
 
-    def discard_from(self, first: int) -> None:
-        """Removes the checkpoints from step `first` on. No save may be under way."""
+    def discard_from(self, first: int) -> int | None:
+        """Removes the checkpoints from step `first` on. No save may be under way.
+
+        On the first host, it returns the newest step that is left, if any.
+        """
         with peers.synchronized_errors():
             if self.is_primary:
                 self.steps.discard_from(first)
+        return max(self.steps.committed, default=None) if self.is_primary else None
 
     def save(
         self, step: int, state: Any, cursor: dict[str, int], averaged: dict[str, Any] | None = None, wait: bool = False

@@ -165,6 +165,10 @@ class Monitor:
             if wanted == step and self._seen[name] is None:
                 self._seen[name] = step
 
+    def discarded(self, newest: int | None) -> None:
+        """Notes the newest checkpoint that is left, after those of a spike were removed."""
+        self._checkpoint = newest
+
     def _carry_account_over(self) -> None:
         """Takes the account of the run's time from the last job's heartbeat, before this job replaces that."""
         run = self._config.run_directory

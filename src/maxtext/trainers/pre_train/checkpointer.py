@@ -111,7 +111,7 @@ class Checkpointer:
             if self._lease:
                 self._lease.check()
                 rewinds.check_way_back(self._config, step)
-        self._store.discard_from(step)
+        self._outputs.monitor.discarded(newest=self._store.discard_from(step))
 
     def restart(self) -> None:
         """Goes on after a rewind. The later checkpoints have its batches in their skip_batches."""
