@@ -141,6 +141,7 @@ def test_max_rewinds_holds_across_restarts_and_leaves_a_run_that_can_go_on(tmp_p
         with pytest.raises(Diverged, match=r"in steps 30 to 33, and the run has used its max_rewinds=1"):
             train(tmp_path, **settings)
         assert rewinds_of(tmp_path)[1] == [(20, 4)] and saved_steps(tmp_path)[-1] == 24
+        assert heartbeat.read(tmp_path / "run").checkpoint == 24  # That of step 32 is gone.
     assert results(train(tmp_path, **settings | {"max_rewinds": 2})) == results(without(tmp_path, junk, steps=40))
     assert rewinds_of(tmp_path)[0] == "20-23,30-33"
 
@@ -241,9 +242,11 @@ def test_settings_under_which_no_rewind_can_work_are_refused(key, tmp_path):
         train(tmp_path, **with_junk(tmp_path) | dict([key.split("=")]))
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"rewinds": [{"step": -1}]}'])
-def test_a_damaged_record_is_refused_by_name(content, tmp_path):
+@pytest.mark.parametrize(
+    ("content", "cause"), [("", "line 1"), ("[]", "no JSON object"), ('{"rewinds": [{"step": -1}]}', "rewinds.0.step")]
+)
+def test_a_damaged_record_is_refused_by_name(content, cause, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/rewinds.json").write_text(content)
-    with pytest.raises(InputError, match=r"rewinds\.json does not hold"):
+    with pytest.raises(InputError, match=rf"rewinds\.json does not hold.*{cause}"):
         inspect_data.main([None, *run_arguments(tmp_path, **with_junk(tmp_path))])

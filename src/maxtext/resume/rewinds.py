@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from maxtext.checkpoint.manifest import Checkpoint, changed_data
 from maxtext.checkpoint.record import StartingPoint, starting_point
@@ -43,14 +43,22 @@ class Rewind(BaseModel, frozen=True):
         return range(self.step, self.step + self.batches)
 
 
+class _Record(BaseModel):
+    rewinds: list[Rewind]
+
+
 def read(run: Path) -> list[Rewind]:
     """Returns the rewinds that are recorded in a run's folder, the oldest first."""
     if (content := access.read(run / RECORD)) is None:
         return []
     try:
-        return [Rewind.model_validate(entry) for entry in json.loads(content)["rewinds"]]
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{run / RECORD} does not hold a run's rewinds. Restore it.") from error
+        return _Record.model_validate(json.loads(content)).rewinds
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}" if first["loc"] else "it is no JSON object"
+    except ValueError as error:
+        problem = str(error)
+    raise InputError(f"{run / RECORD} does not hold a run's rewinds ({problem}). Mend or restore it.")
 
 
 def write(config: Config, rewinds: Sequence[Rewind]) -> None:
