@@ -9,6 +9,7 @@ import pytest
 from maxtext import launch
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError
+from maxtext.tools.launch import environment
 from maxtext.tools.launch.workload import name_of
 from tests.utils.test_helpers import text_settings
 
@@ -206,6 +207,14 @@ def test_no_workload_holds_the_address_of_the_webhook(capsys, monkeypatch):
     ):
         with pytest.raises(InputError, match="would write down"):
             launch.main([None, *gpus, "--slurm", *words])
+
+
+def test_a_dry_run_checks_a_webhooks_file_on_a_disk_and_asks_no_bucket(monkeypatch):
+    asked = []
+    monkeypatch.setattr(environment, "webhook_address", lambda given: asked.append(given["MAXTEXT_WEBHOOK_URL_FILE"]))
+    for file in ("gs://secrets/hook", "/mnt/hook"):
+        launch.main([None, "hardware=cpu", "--slurm", "--dry-run", "--env", f"MAXTEXT_WEBHOOK_URL_FILE={file}"])
+    assert asked == ["/mnt/hook"]
 
 
 @pytest.mark.parametrize("nodes", ["--num-nodes=4", "compile_topology_num_slices=4"])

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, warn
+from maxtext.errors import InputError, Unavailable, warn
 from maxtext.metrics.weights_and_biases import KEY_FILE
 from maxtext.monitoring.alerts import webhook_address
 from maxtext.redaction import WEBHOOK, WEBHOOK_FILE
@@ -34,15 +34,19 @@ def check_pod(config: Config, variables: Sequence[str]) -> None:
         )
 
 
-def missing_requirements(config: Config, variables: Sequence[str]) -> Iterator[str]:
-    """Yields a message for each package or key that a Slurm job would miss in this environment."""
+def missing_requirements(config: Config, variables: Sequence[str], online: bool) -> Iterator[str]:
+    """Yields a message for each package or key that a Slurm job would miss here. It asks a bucket only if `online`."""
     if _uses_wandb(config):
         if not find_spec("wandb"):
             yield "enable_wandb=true needs Weights & Biases. Run: pip install wandb"
         elif not (_has_key([*variables, *os.environ]) or (Path.home() / ".netrc").exists()):
             yield f"enable_wandb=true has no key. Run wandb login, or add --env {KEY_FILE}=PATH."
+    of_job = os.environ | dict(pair.split("=", 1) for pair in variables)
     try:
-        webhook_address(os.environ | dict(pair.split("=", 1) for pair in variables))
+        if online or "://" not in of_job.get(WEBHOOK_FILE, ""):
+            webhook_address(of_job)
+    except Unavailable:
+        warn(f"the store of {WEBHOOK_FILE} gives no answer, so that file was not checked.")
     except InputError as error:
         yield str(error)
     needs_engine = config.quantization.startswith("te_") or config.attention == "cudnn_flash_te"

@@ -122,7 +122,7 @@ def _site(config: Config, options: LaunchOptions) -> slurm.Site:
         for mistake in mistakes.of_mounts(config, container):
             warn(mistake)
     elif not options.setup:
-        for missing in environment.missing_requirements(config, options.env):
+        for missing in environment.missing_requirements(config, options.env, online=not options.dry_run):
             if not options.dry_run:  # A script may be written for another machine.
                 raise InputError(missing)
             warn(missing)
