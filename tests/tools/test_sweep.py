@@ -10,6 +10,7 @@ from maxtext.configs.pyconfig import initialize
 from maxtext.data.cursors import TOKENS
 from maxtext.errors import InputError
 from maxtext.metrics import records
+from maxtext.tools.sweep.results import RunResult, cost
 from maxtext.trainers.pre_train import inputs, loop, remat_fallback
 from maxtext.trainers.pre_train.run_setup import set_up_run
 from maxtext.trainers.pre_train.stored_settings import with_stored_settings
@@ -218,3 +219,8 @@ def test_a_stored_loss_of_a_step_with_no_target_is_not_ranked(tmp_path, monkeypa
 
     monkeypatch.setattr(loop, "train", finish)
     assert [run["value"] for run in swept(tmp_path, "--over", "learning_rate=2,1")["runs"]] == [1, 2]
+
+
+def test_a_higher_goodput_ranks_first():
+    low, high = (cost([RunResult(None, records.FINISHED, value=value)], "perf/goodput") for value in (0.2, 0.9))
+    assert high < low

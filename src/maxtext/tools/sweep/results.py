@@ -85,10 +85,10 @@ def ranked(results: Sequence[RunResult], metric: str | None) -> tuple[str | None
 def cost(results: Sequence[RunResult], metric: str) -> float:
     """Returns the mean value of some runs as a sort key, for which lower is better.
 
-    Accuracies and speeds are negated, and a run with no value makes it infinite.
+    Accuracies, speeds and the goodput are negated, and a run with no value makes it infinite.
     """
     values = [result.value for result in results if result.value is not None]
-    sign = -1 if metric.endswith(("/acc", "/acc_norm", "_per_sec", "/mfu")) else 1
+    sign = -1 if metric.endswith(("/acc", "/acc_norm", "_per_sec", "/mfu", "/goodput")) else 1
     return sign * statistics.fmean(values) if len(values) == len(results) else math.inf
 
 
