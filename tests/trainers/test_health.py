@@ -10,9 +10,10 @@ import pytest
 
 from maxtext.data.batch import assemble, with_sources
 from maxtext.data.loader import Loader
-from maxtext.errors import Diverged, InputError
+from maxtext.data.mixing import data_source
+from maxtext.errors import Diverged
 from maxtext.metrics.report import Reporter
-from maxtext.metrics.sources import source_losses
+from maxtext.metrics.sources import by_source, source_losses
 from maxtext.trainers import health
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.step_log import StepLog
@@ -191,7 +192,14 @@ def test_a_gpus_two_sums_in_one_are_numpys(monkeypatch):
     np.testing.assert_allclose(health._both_summed("layers.w", *arrays), arrays.sum((2, 3)), rtol=1e-6)
 
 
-def test_a_mixture_of_too_many_sources_is_refused():
-    config = tiny_config(**MIXTURE | {"grain_train_files": ";".join(f"{number}.jsonl,1" for number in range(4097))})
-    with pytest.raises(InputError, match="4097 sources, and 4096 is the most"):
-        Loader(config, "train", ROWS)
+def test_sources_beyond_the_table_are_read_and_only_their_loss_is_left_out(tmp_path, monkeypatch, capsys):
+    sums = by_source(np.array([[1.0, 2, 4, 8]]), np.ones((1, 4)), np.array([[0, 4095, 4096, 4160]]))
+    assert source_losses(range(5000), {"tokens": 4, "sources": sums.tolist()}) == {
+        "data/0/loss": 1,
+        "data/4095/loss": 2,
+    }
+
+    monkeypatch.setattr(data_source, "MOST_SOURCES", 1)
+    files = ";".join(f"{write_documents(tmp_path / name, [name] * 9)},1" for name in "ab")
+    assert len(Loader(tiny_config(**MIXTURE | {"grain_train_files": files}), "train", ROWS).sources) == 2
+    assert "only the first 1 of the mixture's 2 sources log" in capsys.readouterr().err

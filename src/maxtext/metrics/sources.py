@@ -18,6 +18,7 @@ def by_source(losses: Array, weights: Array, sources: Array) -> Array:
     """Returns [2, MOST_SOURCES]: each source's sum of losses, and of weights. All three arrays are [sequence, token].
 
     A matmul fills a square table of them, as a scatter would add in another order each time on a GPU.
+    Sources beyond the table are left out.
     """
     rows, columns = (jax.nn.one_hot(digit, SIDE) for digit in jnp.divmod(sources, SIDE))
     values = jnp.stack([losses, weights], -1)[..., None] * rows[..., None, :]
@@ -25,8 +26,8 @@ def by_source(losses: Array, weights: Array, sources: Array) -> Array:
 
 
 def source_losses(names: Sequence[str], stats: Mapping[str, Any]) -> dict[str, float]:
-    """Returns the metric `data/NAME/loss` of each source that has a target in the step."""
+    """Returns the metric `data/NAME/loss` of each of the first MOST_SOURCES that has a target in the step."""
     if not stats["tokens"]:
         return {}
     losses, weights = stats.get(SOURCES) or ([stats["cross_entropy"]], [stats["divisor"]])
-    return {f"data/{name}/loss": losses[n] / weights[n] for n, name in enumerate(names) if weights[n]}
+    return {f"data/{name}/loss": losses[n] / weights[n] for n, name in enumerate(names[:MOST_SOURCES]) if weights[n]}

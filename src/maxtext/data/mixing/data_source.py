@@ -51,10 +51,8 @@ class DataSources(list["DataSource"]):
     def __init__(self, config: Data, split: Split, batch: int) -> None:
         files: Split = "train" if config.holds_out_documents else split  # The split whose files are read.
         self.bad_records, listed = BadRecords(config.max_bad_records), entries(config, files)
-        if len(listed) > MOST_SOURCES:
-            raise InputError(
-                f"The mixture has {len(listed)} sources, and {MOST_SOURCES} is the most. Give some of them one entry."
-            )
+        if split == "train" and len(listed) > MOST_SOURCES:
+            note(f"only the first {MOST_SOURCES:,} of the mixture's {len(listed):,} sources log data/NAME/loss")
         configs = [config.updated(entry.own) for entry in listed]
         for entry, own in zip(listed, configs, strict=True):
             if split == "train":
