@@ -75,6 +75,32 @@ def test_one_blocks_halved_loss_is_pinned_and_fails_the_check(tmp_path):
     assert "http" not in page
 
 
+CAUSES_FIRST = [
+    "data/web/tokens",
+    "layers/00/activation_rms",
+    "layers/01/activation_rms",
+    "learning/ce_loss",
+    "data/web/loss",
+    "layers/01/grad_norm",
+    "layers/00/grad_norm",
+    "layers/00/update_norm",
+    "layers/01/weight_norm",
+    "learning/param_norm",
+]
+
+
+@pytest.mark.parametrize("first", range(len(CAUSES_FIRST)))
+def test_a_layer_or_a_source_is_named_before_its_effects(first, tmp_path, capsys):
+    row, cause = dict.fromkeys(CAUSES_FIRST, 1), CAUSES_FIRST[first]
+    write("a.jsonl", [row | {"step": 0}, row | {"step": 1}])
+    write("b.jsonl", [row | {"step": 0}, row | {"step": 1} | dict.fromkeys(CAUSES_FIRST[first:], 2)])
+    main([None, "a.jsonl", "b.jsonl"])
+    printed = capsys.readouterr().out
+    assert re.search(f"part at step 1, (block ., )?in {cause},", printed)
+    for output in (printed, (tmp_path / "compare.html").read_text()):
+        assert set(re.findall(r"layers/\d+/\w+", output)) == ({cause} if cause.startswith("layers/") else set())
+
+
 def test_a_check_allows_sparse_logs_but_not_a_run_that_stops_early():
     write("sparse.jsonl", STEPS[4::5])
     main([None, "sparse.jsonl", "olmo.jsonl", "--tolerance", "0"])

@@ -11,6 +11,7 @@ from maxtext.tools.compare.runs import Metrics
 from maxtext.tools.compare.series import Series, windows
 
 COUNTERS = ("perf/total_tokens", "perf/total_petaflops")  # Other perf/ metrics are timings, which always differ.
+LAYERS = "layers/"  # These metrics are too many to show, so they only serve to name the layer in which runs part.
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Gap:
     @property
     def block(self) -> int | None:
         """The index of the layer that the metric belongs to, if any."""
-        number = re.search(r"block_(\d+)/", self.metric)
+        number = re.search(r"(?:block_|^layers/)(\d+)/", self.metric)
         return int(number[1]) if number else None
 
 
@@ -39,7 +40,7 @@ def relative_gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def is_comparable(name: str) -> bool:
     """Returns whether two runs of the same job should agree in this metric."""
-    return name in COUNTERS or name.startswith(("learning/", "eval/", "data/"))
+    return name in COUNTERS or name.startswith(("learning/", "eval/", "data/", LAYERS))
 
 
 def comparable(run: Metrics) -> set[str]:
@@ -76,7 +77,13 @@ def _gap(metric: str, a: Series, b: Series, tolerance: float) -> Gap | None:
 
 
 def _causal_order(gap: Gap) -> tuple[int, int, str]:
-    """Returns a sort key: a step's inputs, its layers in order, its losses, its norms, then evaluations."""
+    """Returns a sort key: a step's inputs, its layers in order, its losses, its norms, then evaluations.
+
+    The layers' gradients come from the last layer to the first, as in the backward pass, and then their updates.
+    """
+    if gap.metric.startswith(LAYERS) and gap.metric.endswith("_norm"):
+        number = gap.block or 0
+        return (4, -number, gap.metric) if gap.metric.endswith("/grad_norm") else (5, number, gap.metric)
     if (
         re.search("^data/(?!.*/loss$)|learning_rate|total_weights|total_tokens|masked_instance", gap.metric)
         and "eval" not in gap.metric
@@ -85,12 +92,21 @@ def _causal_order(gap: Gap) -> tuple[int, int, str]:
     elif gap.block is not None:
         stage = 1
     elif gap.metric.startswith("eval/"):
-        stage = 4
-    elif re.search("_norm$|/loss$", gap.metric):
+        stage = 7
+    elif gap.metric.endswith("_norm"):
+        stage = 6
+    elif gap.metric.endswith("/loss"):
         stage = 3
     else:
         stage = 2
     return stage, gap.block or 0, gap.metric
+
+
+def shown(found: Sequence[Gap]) -> list[Gap]:
+    """Returns the gaps to list and draw. A layer's metric is among them only if the runs part in it."""
+    return [
+        gap for gap in found if not gap.metric.startswith(LAYERS) or (gap is found[0] and gap.first_beyond is not None)
+    ]
 
 
 def verdict(found: list[Gap], tolerance: float) -> str:

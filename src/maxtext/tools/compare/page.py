@@ -7,7 +7,7 @@ import numpy as np
 
 from maxtext import pages
 from maxtext.tools.compare.chart import BUCKETS, HEIGHT, WIDTH, Curve, pen, shapes
-from maxtext.tools.compare.gaps import Gap, comparable
+from maxtext.tools.compare.gaps import LAYERS, Gap, comparable
 from maxtext.tools.compare.ranking import PETAFLOPS, TOKENS, TRAINING, Ranking
 from maxtext.tools.compare.runs import Metrics
 from maxtext.tools.compare.series import Block, Series
@@ -43,7 +43,7 @@ def page(
     else:
         leading = [table.metric, *LEADING]
         metrics = sorted(
-            set().union(*map(comparable, runs)) - {TOKENS, PETAFLOPS},
+            {name for run in runs for name in comparable(run) if not name.startswith(LAYERS)} - {TOKENS, PETAFLOPS},
             key=lambda name: ([*leading, name].index(name), not name.startswith("eval/"), name),
         )
         figures = [_figure(metric, None, runs, axes) for metric in metrics]

@@ -10,7 +10,7 @@ from maxtext.metrics.tables import aligned
 from maxtext.storage import access, buckets
 from maxtext.storage.outputs import check_replaceable, write_report
 from maxtext.storage.paths import user_path
-from maxtext.tools.compare.gaps import Gap, coverage, gaps, is_comparable, verdict, why_inconclusive
+from maxtext.tools.compare.gaps import Gap, coverage, gaps, is_comparable, shown, verdict, why_inconclusive
 from maxtext.tools.compare.page import page
 from maxtext.tools.compare.ranking import differing_keys, rank, short_names
 from maxtext.tools.compare.runs import Metrics, read_metrics
@@ -49,6 +49,7 @@ def compare(names: Sequence[str], first_steps: Sequence[int | None], tolerance: 
         found = pairs[0] if len(pairs) == 1 else []
         summary = verdict(found, tolerance) if found else table.summary
         notes = coverage(short_names(names), runs, found) if found else []
+        found = shown(found)
         if found and table.metric and not (checking or all(settings)):  # These can be experiments too.
             html = page(names, runs, found, table.summary, [summary, *notes], table)
         else:
