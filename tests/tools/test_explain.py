@@ -160,6 +160,40 @@ def test_changed_data_is_not_blamed_on_the_hardware(junk_run, tmp_path):
     assert (found["reproduced"], found["cause"], found["command"]) == (False, "changed_data", None)
 
 
+@pytest.mark.slow
+def test_a_damaged_checkpoint_is_named_with_the_argument_that_avoids_it(junk_run, tmp_path):
+    shutil.copytree(junk_run[0] / "run", tmp_path / "run")
+    for file in filter(Path.is_file, (tmp_path / "run/checkpoints/24/items").rglob("d/*")):
+        file.write_bytes(bytes(file.stat().st_size))
+    with pytest.raises(InputError, match=r"checkpoints/24.* Restore it, or give another --checkpoint\.$"):
+        explained(tmp_path, 30, "--checkpoint", 24)
+
+
+@pytest.mark.on_request("it trains another run, and replays it seven times")
+def test_a_changed_mixture_plug_in_or_teacher_is_not_blamed_on_the_hardware(junk_run, tmp_path, capsys):
+    mixture, plugin = tmp_path / "mixture.json", tmp_path / "plugin.py"
+    sources = {name: {"path": str(junk_run[0] / f"{name}.jsonl"), "weight": 0.5} for name in "ac"}
+    mixture.write_text(json.dumps(sources))
+    shutil.copy(Path(__file__).parents[2] / "examples/activation_penalty/plugin.py", plugin)
+    settings = {"dataset_type": "grain", "grain_file_type": "jsonl", "tokenizer_type": "bytes", "steps": 7}
+    settings |= {"grain_train_mixture_config_path": mixture, "distill_teacher_path": junk_run[0] / "run"}
+    settings |= {"plugins": f"[{plugin}]", "feed_forward_type": "penalized"}
+    train(tmp_path, **settings, checkpoint_period=4, save_checkpoint_on_completion=False)
+
+    def check(cause, changed, *words):
+        for step, checkpoint in ((3, 0), (6, 4)):  # Only the first has a checkpoint after it.
+            found = explained(tmp_path, step, "--checkpoint", checkpoint, f"plugins=[{plugin}]", *words)
+            assert (found["reproduced"], found["cause"]) == (False, cause)
+            assert f"differs from the run in the {changed}." in capsys.readouterr().out
+
+    assert explained(tmp_path, 6, f"plugins=[{plugin}]")["reproduced"]
+    check("changed_settings", "frozen model", f"distill_teacher_path={junk_run[0]}/run/checkpoints/0")
+    (tmp_path / "other.json").write_text(json.dumps(sources | {"a": sources["a"] | {"weight": 0.1}}))
+    check("changed_data", "mixture weights", f"grain_train_mixture_config_path={tmp_path}/other.json")
+    plugin.write_text(plugin.read_text().replace("jax.nn.relu(", "2 * jax.nn.relu("))
+    check("changed_settings", "plug-in code")
+
+
 @pytest.mark.on_request("it replays twice more")
 def test_an_ordinary_step_is_no_spike_and_a_later_one_leads_back_to_the_junk(junk_run):
     folder, _ = junk_run

@@ -11,10 +11,12 @@ from maxtext.tools.explain.agreement import Difference
 from maxtext.tools.explain.continuation import Continuation, continuation
 from maxtext.tools.explain.documents import Document, worst_first
 from maxtext.tools.explain.history import LOSS, RATE, TARGETS, History
+from maxtext.trainers.pre_train.inputs import PLUGINS
 
 Cause = Literal["data", "optimization", "hardware", "changed_data", "changed_settings", "no_spike", "unknown"]
 SHARED_RISE = 1 / 3  # The weights are at fault if an ordinary batch shows this much of the loss's rise too.
 UNSEEN_STEPS = 2  # A fault in the optimizer's state takes up to this many steps to reach the loss.
+FROZEN = "frozen model"  # The input that a teacher is, or a plug-in's other model.
 
 
 class Trial(NamedTuple):
@@ -83,9 +85,9 @@ def _cause(history: History, evidence: Evidence) -> Cause:
     record = evidence.replayed.get(-1 if onset is None else onset, {})
     high_again = bool(point and not record.get(LOSS, 0) <= point.limit)
     if difference:
-        if evidence.changed_inputs or difference.metric == TARGETS:
+        if evidence.changed_inputs - {PLUGINS, FROZEN} or difference.metric == TARGETS:
             return "changed_data"
-        if difference.metric == RATE:
+        if evidence.changed_inputs or difference.metric == RATE:
             return "changed_settings"
         # Within a spike that the replay has too, rounding errors can grow at any speed.
         within_spike = high_again and onset is not None and difference.step >= onset

@@ -35,6 +35,7 @@ class Stretch(NamedTuple):
     config: Config
     layout: Layout
     inputs: inputs.Inputs
+    saved: manifest.Checkpoint | None  # The one after the steps, or else the one before them.
 
 
 class History:
@@ -131,8 +132,10 @@ class History:
         config = config.updated(place | {"skip_batches": rewinds.skip_batches(own, self._made)})
         config = config.updated({"plugins": self.config.plugins})
         first = _number(checkpoint) + 1 if checkpoint else min(self.logged.get(TARGETS, ()), default=last)
-        data = {name: read[name] for name in (inputs.TRAINING, inputs.TOKENIZER) if name in read}
-        return Stretch(checkpoint, range(first, last + 1), config, layout(config, devices, slices), data)
+        if checkpoint and not saved:  # The status has the plug-ins of the run's first start.
+            saved = manifest.read(checkpoint, self.config.plugins)
+            read = inputs.of_checkpoint(saved) | {name: x for name, x in read.items() if name != inputs.PLUGINS}
+        return Stretch(checkpoint, range(first, last + 1), config, layout(config, devices, slices), read, saved)
 
     def _read(self, file: Path, first: int) -> int:
         """Replaces the logged metrics from the step `first` on by those of a file, and returns the last step."""

@@ -11,16 +11,17 @@ from rich.console import Console
 from rich.progress import track
 
 from maxtext import registry
+from maxtext.data import cursors
 from maxtext.data.batch import Batch
-from maxtext.errors import InputError, note
+from maxtext.errors import Damaged, InputError, note
 from maxtext.parallel.mesh import count_slices
 from maxtext.runtime import peers
 from maxtext.tools.explain import agreement, outliers, settings
-from maxtext.tools.explain.diagnosis import Evidence, Explanation, Trial, explanation
+from maxtext.tools.explain.diagnosis import FROZEN, Evidence, Explanation, Trial, explanation
 from maxtext.tools.explain.documents import Documents
 from maxtext.tools.explain.history import History, Stretch
 from maxtext.tools.explain.replay import Replay
-from maxtext.trainers.pre_train import inputs, memory_check
+from maxtext.trainers.pre_train import frozen_weights, inputs, memory_check
 from maxtext.trainers.pre_train.run_setup import start_devices
 
 STEPS_BACK = 8  # The ordinary batch is from up to this many steps before the spike, so that it is not fresh in memory.
@@ -41,7 +42,13 @@ def investigate(history: History, stretches: Sequence[Stretch], changes: Mapping
             note(f"replaying steps {steps[0]:,} to {steps[-1]:,} from {origin}, on {len(devices)} device(s)")
             with ExitStack() as resources:
                 config = settings.for_replay(config, stretch.checkpoint)
-                investigation.add(stretch, Replay(config, devices, cpu_cores, resources))
+                try:
+                    replay = Replay(config, devices, cpu_cores, resources)
+                except Damaged as error:
+                    if not (stretch.checkpoint and "load_full_state_path" in str(error)):
+                        raise
+                    raise Damaged(f"{error.__cause__} Restore it, or give another --checkpoint.") from error
+                investigation.add(stretch, replay)
         peers.gather(None)
     return explanation(history, investigation.evidence, changes) if jax.process_index() == 0 else None
 
@@ -53,6 +60,23 @@ def _slices(stretch: Stretch, devices: Sequence[jax.Device], changes: Mapping[st
         return stretch.layout.slices
     asked = stretch.config if as_run and devices[0].platform == "gpu" else stretch.config.updated(settings.DEFAULT_MESH)
     return count_slices(asked.updated(changes), devices)
+
+
+def _changed_inputs(stretch: Stretch, replay: Replay) -> set[str]:
+    """Names what the replay has read that is not what the run had. Every host must call this."""
+    program, data, saved = replay.setup.program, replay.setup.data, stretch.saved
+    now = inputs.of_training(program.config, data.sources) | inputs.of_plugins(program.config)
+    changed = {name for name, then in stretch.inputs.items() if now.get(name, then) != then}
+    if not saved:
+        return changed
+    if inputs.MIXTURE not in stretch.inputs and inputs.TRAINING not in changed:  # A checkpoint lists the weights.
+        keys = cursors.sources_key(saved.data) or "", cursors.SEPARATE_PACKING
+        if any(saved.data.get(key) != data.identity.get(key) for key in keys):
+            changed.add(inputs.MIXTURE)
+    frozen = frozen_weights.fingerprints(program)
+    if any(frozen.get(name, then) != then for name, then in saved.frozen_models.items()):
+        changed.add(FROZEN)
+    return changed
 
 
 class _Investigation:
@@ -78,8 +102,7 @@ class _Investigation:
             evidence.trial = self._trial(replay)
         self._train(replay, stretch.steps.stop)
 
-        now = inputs.of_training(config, replay.setup.data.sources)
-        evidence.changed_inputs |= {name for name, then in stretch.inputs.items() if now.get(name, then) != then}
+        evidence.changed_inputs |= _changed_inputs(stretch, replay)
         on_cpu = jax.default_backend() == "cpu" and history.status.get("device_kind") == "cpu"
         # After any checkpoint, the job may have been restarted on other hardware or software.
         restarts = {int(path.name) + 1 for path in history.checkpoints}

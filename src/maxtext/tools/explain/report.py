@@ -160,11 +160,17 @@ def _cause(found: Explanation) -> str:
             "The settings and the data's fingerprints are as they were, so a device has probably gone wrong, or else "
             "a file's contents have changed. Test the hosts, and go on from before the fault."
         )
-    if found.cause == "changed_data":
-        changed = " and ".join(sorted(evidence.changed_inputs)) or "count of a batch's targets"
-        return f"The {changed} is not what the run had, so the replay read other batches. Restore the run's files."
-    if found.cause == "changed_settings":
-        return "The run was restarted with another schedule, and no checkpoint of that time is left to tell it."
+    if found.cause == "changed_settings" and not evidence.changed_inputs:
+        return (
+            "The run was restarted with another schedule, and no checkpoint of that time is left to tell it. "
+            "Only a replay from a --checkpoint after that restart can agree."
+        )
+    if found.cause in ("changed_data", "changed_settings"):
+        changed = " and the ".join(sorted(evidence.changed_inputs)) or "count of a batch's targets"
+        return (
+            f"The replay differs from the run in the {changed}. Restore the run's files. If the run itself went on "
+            "with the new ones, give a --checkpoint from then on."
+        )
     if not trial or history.onset is None:
         return ""
     if not trial.ordinary:
