@@ -16,7 +16,7 @@ SMALL = {"per_device_batch_size": 2, "base_num_decoder_layers": 1, "num_epoch": 
 WEIGHT = "params.head"
 
 
-@pytest.mark.on_request("each starts two hosts", except_for=["go on"])
+@pytest.mark.on_request("each starts two hosts", except_for=["go on-2"])
 @pytest.mark.parametrize(("ending", "period"), [("go on", 2), ("stop", 99)])
 def test_two_hosts_name_the_corrupt_one_save_nothing_and_exit_42(ending, period, tmp_path):
     """With `stop`, the save is the one that SIGTERM asks for."""

@@ -12,7 +12,17 @@ from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.layers.attention import keys as attention
 
-NOT_OPTIMIZERS = ("__init__", "ema", "groups", "amax_history", "load_history", "schedules", "spikes")
+NOT_OPTIMIZERS = (
+    "__init__",
+    "amax_history",
+    "ema",
+    "groups",
+    "load_history",
+    "rounding",
+    "schedules",
+    "spikes",
+    "weight_decay",
+)
 WITH_MUP = ("adamw", "adam_pax", "schedule_free_adamw", "muon")
 RULES: list[Callable[[Config], str | None]] = [*data_checks.RULES]
 
