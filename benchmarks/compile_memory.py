@@ -30,13 +30,15 @@ CASES = {
 
 
 def ours(settings: list[str], folder: Path) -> tuple[float, float, float]:
-    run = peer.ours("train_compile", [*settings, f"report_file={folder}/report.json"])
+    run = peer.ours("train_compile", [*settings, f"report_file={folder}/report.json"]).run()
     report = json.loads((folder / "report.json").read_text())
     return report["peak_bytes_per_device"] / 2**30, run.cpu_seconds, report["matmul_flops_per_step"]
 
 
 def maxtext(python: str, settings: list[str], folder: Path) -> tuple[float, float, float]:
-    run = peer.maxtext(python, "train_compile", settings, JAX_DUMP_IR_TO=str(folder), JAX_DUMP_IR_MODES="stablehlo")
+    run = peer.maxtext(
+        python, "train_compile", settings, JAX_DUMP_IR_TO=str(folder), JAX_DUMP_IR_MODES="stablehlo"
+    ).run()
     peaks = [float(match[1]) for _, line in run.lines if (match := re.search(r"(?i)peak[^:=]*: ([\d.]+) GiB", line))]
     given = dict(setting.split("=") for setting in settings)
     devices = topology(given["compile_topology"]).devices * int(given["compile_topology_num_slices"])

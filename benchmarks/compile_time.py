@@ -21,7 +21,7 @@ def main() -> None:
     runs: dict[str, list[float]] = {model: [] for model in (BASELINE, *options.model)}
     for _ in range(options.rounds):
         for model, seconds in runs.items():
-            seconds.append(peer.ours("train_compile", [f"model_name={model}", *JOB]).lines[-1][0])
+            seconds.append(peer.ours("train_compile", [f"model_name={model}", *JOB]).run().lines[-1][0])
     medians = {model: statistics.median(seconds) for model, seconds in runs.items()}
     print("| Model | Seconds | Times Llama's |\n|---|--:|--:|")
     for model, seconds in medians.items():

@@ -51,9 +51,9 @@ def speed_of(settings: list[str], torch_python: str | None = None) -> str:
     config = initialize([None, *settings])
     peak = config.peak_device_tflops or peak_tflops()
     if torch_python:
-        run = peer.pytorch(torch_python, settings, compiled=True)
+        run = peer.pytorch(torch_python, settings, compiled=True).run()
     else:
-        run = peer.ours("train", settings, JAX_PLATFORMS="cuda,cpu" if config.hardware == "gpu" else "cpu")
+        run = peer.ours("train", settings, JAX_PLATFORMS="cuda,cpu" if config.hardware == "gpu" else "cpu").run()
     tokens = config.per_device_batch_size * config.gradient_accumulation_steps * config.max_target_length
     speed = tokens / run.step_seconds
     flops = flops_per_token(model_spec(config), config.max_target_length).total

@@ -1,4 +1,4 @@
-"""Trains the same models here, in MaxText 0.2.7 and in PyTorch, in turn, on this machine's CPU.
+"""Trains the same models here, in MaxText 0.2.7 and in PyTorch, in short turns, on this machine's CPU.
 
     python -m venv ../peer && ../peer/bin/pip install 'maxtext[tpu]==0.2.7' jax==0.12.1
     python -m venv ../torch && ../torch/bin/pip install torch transformers
@@ -9,19 +9,19 @@ Steps are timed from outside, between log lines, because the seconds that MaxTex
 """
 
 import argparse
+import math
 import statistics
 import subprocess
 import sys
 import tempfile
 import timeit
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import peer
+import turns
 
 TOKENS = 4096  # In a step of every model.
 COMMON = (
@@ -55,24 +55,11 @@ MODELS = {
     f"grain_train_files={Path(__file__).absolute().parents[1]}/docs/*.md",
 }
 TEACHER = "base_num_decoder_layers=8 steps=1 per_device_batch_size=1 max_target_length=8 enable_checkpointing=true"
+OURS = ("ours", "")
 OURS_ALONE = ("hybrid", "text")  # Neither peer has OLMoE3. Text is to be held against our own dense row.
 NOT_IN_MAXTEXT = ("mamba", "distill")
 FOR_DENSE = ["remat_policy=full scan_layers=true", "remat_policy=none scan_layers=false"]
 FOR_MOE = [f"remat_policy=none scan_layers=false megablox=false sparse_matmul={on}" for on in ("true", "false")]
-
-
-class Result(NamedTuple):
-    tokens_per_second: float
-    peak_mib: float
-    cold_seconds: float  # To the first step.
-    warm_seconds: float  # The same, with the compilation cache of the run before.
-
-
-def measure(run: Callable[..., peer.Measurement], warm: bool) -> Result:
-    with tempfile.TemporaryDirectory() as cache:
-        runs = [run(cache=cache) for _ in range(1 + warm)]
-    speed = TOKENS / statistics.median(each.step_seconds for each in runs)
-    return Result(speed, runs[0].peak_mib, runs[0].steps[0], runs[1].steps[0] if warm else float("nan"))
 
 
 def saved_teacher(folder: str) -> str:
@@ -84,11 +71,11 @@ def saved_teacher(folder: str) -> str:
 
 def trainers(
     model: str, options: argparse.Namespace, folder: str
-) -> dict[tuple[str, str], Callable[..., peer.Measurement]]:
+) -> dict[tuple[str, str], Callable[..., peer.Command]]:
     teacher = saved_teacher(folder) if model == "distill" else ""
-    words = f"{COMMON} {MODELS[model]} {teacher} steps={options.steps}".split()
+    words = f"{COMMON} {MODELS[model]} {teacher} steps={turns.steps_needed(options.rounds)}".split()
     shared = [*{word.partition("=")[0]: word for word in words}.values()]
-    found = {("ours", ""): partial(peer.ours, "train", shared)}
+    found = {OURS: partial(peer.ours, "train", [*shared, "hung_step_timeout=0"])}  # A pause is no hang.
     with_maxtext = options.maxtext_python and model not in NOT_IN_MAXTEXT
     for settings in (FOR_MOE if EXPERTS in MODELS[model] else FOR_DENSE) if with_maxtext else ():
         theirs = [*shared, "attention=dot_product", *settings.split()]
@@ -104,35 +91,48 @@ def matmul_gflops(size: int = 2048) -> float:
     return 2 * size**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=30)) / 1e9
 
 
+def report(model: str, options: argparse.Namespace) -> None:
+    """Prints a row for each trainer of a model, and one with our ratios to each peer."""
+    with tempfile.TemporaryDirectory() as folder:
+        found = enumerate(trainers(model, options, folder).items())
+        commands = {name: command(cache=f"{folder}/cache-{number}") for number, (name, command) in found}
+        timings = turns.in_turns(commands, options.rounds)
+        again = turns.in_turns(commands, rounds=0) if options.warm else {}
+    speeds = {name: TOKENS / statistics.median(timing.step_seconds) for name, timing in timings.items()}
+    costs = {
+        name: (timing.peak_mib, timing.first_step_seconds, again[name].first_step_seconds if again else math.nan)
+        for name, timing in timings.items()
+    }
+
+    def row(*cells: str) -> None:
+        print(f"| {model} |", *(f"{'' if cell == 'nan' else cell} |" for cell in cells), flush=True)
+
+    for name, (memory, cold, warm) in costs.items():
+        row(" ".join(name), f"{speeds[name]:,.0f}", f"{memory:,.0f}", f"{cold:.1f}", f"{warm:.1f}")
+    for other in dict.fromkeys(name for name, _ in timings if name != "ours"):
+        names = [name for name in timings if name[0] == other]
+        least = map(min, zip(*(costs[name] for name in names), strict=True))
+        ratios = (f"{a / b:.2f}" for a, b in zip(costs[OURS], least, strict=True))
+        row(
+            f"ours / {other}'s best", turns.speedup(timings[OURS], timings[max(names, key=speeds.__getitem__)]), *ratios
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--maxtext-python")
     parser.add_argument("--torch-python")
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of this many runs")
-    parser.add_argument("--steps", type=int, default=12, help="5 or more")
-    parser.add_argument("--warm", action="store_true", help="run each again, with its compilation cache")
+    parser.add_argument("--rounds", type=int, default=9, help="in each, every trainer has a turn of three steps")
+    parser.add_argument("--warm", action="store_true", help="start each again, with its compilation cache")
     options = parser.parse_args()
+    if options.rounds < turns.FEWEST_ROUNDS:
+        parser.error(f"--rounds must be {turns.FEWEST_ROUNDS} or more, for a 95% interval")
 
     print(f"A bare float32 matmul reaches {matmul_gflops():.0f} GFLOP/s.\n")
     print("| Model | Trainer | Tokens/s | Peak MiB | First step, s | With a cache |\n|---|---|--:|--:|--:|--:|")
     for model in options.model:
-        runs = defaultdict(list)
-        with tempfile.TemporaryDirectory() as folder:
-            for name, run in [*trainers(model, options, folder).items()] * options.rounds:
-                runs[name].append(measure(run, options.warm))
-        medians = {name: Result(*map(statistics.median, zip(*each, strict=True))) for name, each in runs.items()}
-        for name, (speed, memory, cold, warm) in medians.items():
-            print(
-                f"| {model} | {' '.join(name)} | {speed:,.0f} | {memory:,.0f} | {cold:.1f} | {warm:.1f} |".replace(
-                    "nan", ""
-                )
-            )
-        for other in dict.fromkeys(name for name, _ in medians if name != "ours"):
-            speeds, *costs = zip(*(medians[name] for name in medians if name[0] == other), strict=True)
-            ratios = (a / b for a, b in zip(medians["ours", ""], (max(speeds), *map(min, costs)), strict=True))
-            print(f"| {model} | ours / {other}'s best |", *(f"{ratio:.2f} |".replace("nan", "") for ratio in ratios))
-        print(end="", flush=True)
+        report(model, options)
 
 
 if __name__ == "__main__":
