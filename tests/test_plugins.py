@@ -116,6 +116,7 @@ def test_a_plug_in_is_counted_and_planned_without_jax(tmp_path):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_a_mesh_does_not_change_a_plug_ins_gradients(eight_devices):
     """end_to_end/test_many_layouts.py tries every axis."""
     settings = PACKED | ALL | {"attention_pattern": "C", "base_num_decoder_layers": 1}

@@ -159,6 +159,7 @@ def test_prepared_data_gives_the_texts_rows_and_survives_an_interruption(tmp_pat
         prepare_data.main([*words, "add_bos=false"])
 
 
+@pytest.mark.slow
 def test_a_ramp_up_has_maxtexts_sizes_and_resumes_exactly(tmp_path):
     ramp = {"per_device_batch_size_start": 2, "per_device_batch_size_increment": 2, "global_rampup_samples": 5}
     settings = text_settings(tmp_path) | ramp | {"enable_rampup_batch_size": True, "learning_rate_schedule_steps": 6}

@@ -83,6 +83,7 @@ def branches_in_a_pipeline():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_stages_with_different_mixers_each_compute_their_own(eight_devices):
     """A branch that is mapped over the stages would be gone from the program, and both of its cases there."""
     assert eight_devices(branches_in_a_pipeline)

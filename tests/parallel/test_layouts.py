@@ -133,6 +133,7 @@ def test_data_replicas_that_accumulate_their_own_micro_batches(name, settings, e
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_stages_that_divide_only_the_layers_trade_them(eight_devices):
     job = MODELS["dense"] | {"base_num_decoder_layers": 6, "attention_pattern": "G", "base_mlp_dim": 40}
     staged = {"ici_pipeline_parallelism": 3, "num_pipeline_repeats": 2, "per_device_batch_size": 3}
@@ -141,6 +142,7 @@ def test_stages_that_divide_only_the_layers_trade_them(eight_devices):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_gradients_can_be_summed_in_float32(eight_devices):
     wide = {"gradient_reduce_dtype": "float32"}
     job = MODELS["moe"] | {"dtype": "bfloat16", "ici_fsdp_parallelism": 2, "ici_tensor_parallelism": 2}

@@ -56,6 +56,7 @@ def test_neither_accumulation_nor_the_mesh_changes_losses_gradients_or_sampled_p
     assert 0.9 < whole[0]["learning/moe_lb_loss"] < 1.5
 
 
+@pytest.mark.slow
 def test_the_bias_steps_towards_balance_and_resumes_with_the_pools(tmp_path, capsys):
     settings = MOE | {"routed_bias": True, "routed_bias_update_rate": 0.25, "learning_rate_schedule_steps": 6}
     settings |= {"emo_min_document_expert_pool": 2, "emo_max_document_expert_pool": 4, "base_num_decoder_layers": 1}

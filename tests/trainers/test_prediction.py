@@ -59,6 +59,7 @@ def test_a_layer_costs_its_own_weights_and_the_output_matrix_again():
     assert plain.layers == ahead.layers
 
 
+@pytest.mark.slow
 def test_a_run_logs_it_apart_and_clips(tmp_path):
     keys = {"mtp_num_layers": 1, "use_qk_clip": True, "qk_clip_threshold": 0.5, "learning_rate": 0, "steps": 2}
     first, second = train(tmp_path, **LATENT | keys, base_num_decoder_layers=1, enable_checkpointing=False)

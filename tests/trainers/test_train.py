@@ -128,6 +128,7 @@ def test_bad_settings_stop_the_run_before_it_starts(settings, message, tmp_path)
         train(tmp_path, **settings)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     words = [sys.executable, "-m", "maxtext.train", *run_arguments(tmp_path, enable_checkpointing=False)]
