@@ -11,6 +11,7 @@ from typing import Any
 from maxtext import registry
 from maxtext.checkpoint import manifest, record
 from maxtext.checkpoint.record import StartingPoint
+from maxtext.checkpoint.steps import written_by_maxtext
 from maxtext.configs import files, huggingface, pyconfig, values
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Architecture, Config, Model, Optimization
@@ -161,7 +162,7 @@ def _overridden(config: Config, overrides: files.Settings) -> Config:
 def _recorded(config: Config, key: str, path: str) -> Config:
     """Returns the settings that come with the weights at a path. MaxText's have none, and get the job's."""
     if record.is_hugging_face(path):
-        folder = path if path.startswith(hub.PREFIX) else str(user_path(path).absolute())
+        folder = hub.absolute(path)
         huggingface.check_quantization(folder)
         return pyconfig.resolve({"model_name": Setting(folder, f"from {key}")})[0]
     if described := hub.locate(path, PLAIN_CONFIG):
@@ -177,7 +178,7 @@ def _recorded(config: Config, key: str, path: str) -> Config:
         raise InputError(
             f"{key.capitalize()} must be one step, so that a resumed run gets the same weights. Give {step}."
         )
-    if not access.exists(step / "manifest") and access.exists(step / "items" / "_METADATA"):
+    if written_by_maxtext(step):
         return config
     saved = manifest.read(step, config.plugins)
     saved.check_plugins()

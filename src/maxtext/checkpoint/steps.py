@@ -54,6 +54,11 @@ def holds_only_temporary_folders(folder: Path) -> bool:
     return _names(folder) <= names and not any(committed_steps(folder))
 
 
+def written_by_maxtext(path: Path) -> bool:
+    """Returns whether a step's folder has arrays and no manifest, as those that MaxText writes do."""
+    return not access.exists(path / "manifest") and access.exists(path / "items" / "_METADATA")
+
+
 def unreadable(step: Path, problem: str) -> InputError:
     """Returns the error for a step that cannot be read. A step that was pruned meanwhile is not damaged."""
     withdrawn = access.exists(_temporary_mark(step)) and not access.exists(step / COMMIT)

@@ -6,6 +6,7 @@ from typing import Any
 
 from maxtext.checkpoint import carry_over, manifest, record
 from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.checkpoint.steps import written_by_maxtext
 from maxtext.configs import files, huggingface, pyconfig, values
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.files import Setting
@@ -17,8 +18,7 @@ from maxtext.specs import lora
 from maxtext.specs.conversion import architecture
 from maxtext.specs.groups import frozen_weights
 from maxtext.specs.model import model_spec
-from maxtext.storage import access, hub, lease
-from maxtext.storage.paths import user_path
+from maxtext.storage import hub, lease
 
 MODEL_KEYS = (*Architecture.model_fields, "plugin_options")
 RAMP_UP = "the ramp-up"  # In the data's identity. `data.cursors` has this name, but loads NumPy.
@@ -39,7 +39,7 @@ def find(key: str, source: str) -> Path:
 
 def hugging_face_config(source: str, ours: Config) -> Config:
     """Returns the settings of a Hugging Face model, whose weights must suit this job."""
-    folder = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
+    folder = hub.absolute(source)
     theirs, _ = pyconfig.resolve({"model_name": Setting(folder, "from load_parameters_path")})
     huggingface.check_quantization(folder)
     _check_same_architecture(source, theirs, ours, f"Set model_name={source}", any_vocab=True)
@@ -70,7 +70,7 @@ def for_optimizer_state(config: Config) -> Checkpoint:
     if _is_export(source):
         raise InputError(f"{needs} a run of this trainer, and {source} holds only weights. {WITHOUT_OPTIMIZER}")
     path = find("load_parameters_path", source)
-    if not access.exists(path / "manifest") and access.exists(path / "items" / "_METADATA"):
+    if written_by_maxtext(path):
         raise InputError(
             f"{needs} a run of this trainer, and {path} has no manifest. {WITHOUT_OPTIMIZER} If MaxText wrote it, "
             "load_full_state_path goes on from its AdamW state and its step."

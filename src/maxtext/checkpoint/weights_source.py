@@ -38,7 +38,7 @@ def configured(argv: Sequence[Any], run_first: bool, in_use: Sequence[str] = ())
     given, beside = pyconfig.given_by(argv)
     source, own = _source(given, run_first), {}
     if record.is_hugging_face(source):
-        name = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
+        name = hub.absolute(source)
         given = {"model_name": Setting(name, "from the weights")} | given
     elif run := record.of_weights(source):
         given = _without_copied(given, run)

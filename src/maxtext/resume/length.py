@@ -7,12 +7,12 @@ from pathlib import Path
 from maxtext.checkpoint import carry_over, manifest, suitability
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import StartingPoint
+from maxtext.checkpoint.steps import written_by_maxtext
 from maxtext.configs import batch_phases, budget
 from maxtext.configs.derived import mixture_phase, pace, phases, schedule_steps
 from maxtext.configs.files import MIXTURE_KEYS
 from maxtext.configs.schema import Config
 from maxtext.errors import Damaged, InputError, note
-from maxtext.resume.maxtext_checkpoints import written_by_maxtext
 
 
 def sized(config: Config, devices: int, start: StartingPoint) -> Config:

@@ -4,11 +4,6 @@ from pathlib import Path
 
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
-from maxtext.storage import access
-
-
-def written_by_maxtext(path: Path) -> bool:
-    return not access.exists(path / "manifest") and access.exists(path / "items" / "_METADATA")
 
 
 def check_data_may_restart(config: Config, path: Path) -> None:

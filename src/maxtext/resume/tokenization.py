@@ -278,7 +278,7 @@ def _of_hugging_face(config: Config, source: str) -> TrainingTokenizer | None:
     """Returns the tokenizer of a Hugging Face model or of a plain export, if it has one."""
     if not (record.is_hugging_face(source) or hub.locate(source, PLAIN_CONFIG)):
         return None
-    path = source if source.startswith(hub.PREFIX) else str(user_path(source).absolute())
+    path = hub.absolute(source)
     settings = config.updated({"tokenizer_type": "huggingface", "tokenizer_path": path})
     theirs = _try_open(settings)
     return TrainingTokenizer(source, theirs.fingerprint, settings) if theirs else None

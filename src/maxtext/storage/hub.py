@@ -18,6 +18,11 @@ def names_a_model(source: str) -> bool:
     return "://" in source or access.is_folder(user_path(source))
 
 
+def absolute(source: str) -> str:
+    """Returns a model's name on the hub as it is, and its folder as an absolute path."""
+    return source if source.startswith(PREFIX) else str(user_path(source).absolute())
+
+
 def locate(source: str, name: str) -> Path | None:
     """Returns the model's file `name`, downloaded if necessary, or None if the model has no such file."""
     if not source.startswith(PREFIX):

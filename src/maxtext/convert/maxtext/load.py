@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from maxtext.checkpoint.arrays import Arrays
+from maxtext.checkpoint.steps import written_by_maxtext
 from maxtext.configs.schema import Config, Model
 from maxtext.convert.maxtext import layout
 from maxtext.convert.maxtext.reader import TreeReader
 from maxtext.errors import InputError, note
 from maxtext.specs.conversion import Affine, conversions
 from maxtext.specs.model import model_spec
-from maxtext.storage import access
 
 WEIGHTS = "params.params."
 # Where AdamW's state is, and what leads the names of a moment's arrays. The second is under skip_step_on_spikes.
@@ -25,9 +25,7 @@ THEIR_THETAS = {"qwen3-30b-a3b": 10_000_000, "qwen3-235b-a22b": 5_000_000}
 
 def wrote(path: Path) -> bool:
     """Returns whether MaxText wrote a step's folder. Ours has a manifest, and its weights are one level higher."""
-    if access.exists(path / "manifest") or not access.exists(path / "items" / "_METADATA"):
-        return False
-    return any(name.startswith(WEIGHTS) for name in Arrays(path).names)
+    return written_by_maxtext(path) and any(name.startswith(WEIGHTS) for name in Arrays(path).names)
 
 
 def load_weights(path: Path, config: Model, shapes: dict[str, Any]) -> dict[str, jax.Array]:

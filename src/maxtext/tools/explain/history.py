@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from maxtext.checkpoint import manifest, steps
+from maxtext.checkpoint import carry_over, manifest, steps
 from maxtext.configs.derived import skipped_batches
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
@@ -14,6 +14,7 @@ from maxtext.metrics import records
 from maxtext.resume import rewinds
 from maxtext.specs.layout import Layout, layout
 from maxtext.storage import access, buckets
+from maxtext.tools.compare.gaps import LAYERS
 from maxtext.tools.compare.runs import Run as Metrics
 from maxtext.tools.compare.runs import read_metrics
 from maxtext.tools.explain import outliers
@@ -21,7 +22,6 @@ from maxtext.trainers.pre_train import inputs
 
 LOSS, GRADIENT, WEIGHTS = "learning/ce_loss", "learning/raw_grad_norm", "learning/param_norm"
 RATE, TARGETS = "learning/current_learning_rate", "learning/total_weights"
-LAYERS = "layers/"
 STEPS_BEFORE, STEPS_AFTER = 256, 32  # The steps around the one to explain in which a spike is looked for, and drawn.
 # A replay should have this many steps before a spike, and is made longer by up to so many steps for that.
 LEAD, MOST_ADDED = 12, 200
@@ -120,8 +120,7 @@ class History:
         saved = manifest.read(following, self.config.plugins) if following else None
         if saved:
             config, read = saved.config, inputs.of_checkpoint(saved)
-            micro_batch = saved.global_batch // config.gradient_accumulation_steps
-            devices = math.ceil(micro_batch / config.sequences_per_device - 1e-3)
+            devices = carry_over.device_count(config, saved.global_batch)
         else:
             config, read = records.config_of(self.run) or self.config, self.status.get(inputs.KEY, {})
             devices = self.status.get("devices", 1)

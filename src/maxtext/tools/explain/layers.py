@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from maxtext.metrics.report import Record
+from maxtext.tools.compare.gaps import LAYERS
 from maxtext.tools.explain import outliers
-from maxtext.tools.explain.history import LAYERS, STEPS_BEFORE, History
+from maxtext.tools.explain.history import STEPS_BEFORE, History
 
 Curves = dict[tuple[str, int], outliers.Curve]  # By metric and layer.
 

@@ -12,7 +12,6 @@ from maxtext.errors import InputError, accessing
 from maxtext.resume import tokenization
 from maxtext.specs.lora import WITHOUT_ADAPTERS
 from maxtext.storage import access, hub
-from maxtext.storage.paths import user_path
 
 
 class Source(NamedTuple):
@@ -28,7 +27,7 @@ class Source(NamedTuple):
 def open_source(name: str, given: Settings) -> Source:
     """Reads the settings of the model at `name`. Those `given` can name its plug-ins."""
     if record.is_hugging_face(name):
-        return _hugging_face(name if name.startswith(hub.PREFIX) else str(user_path(name).absolute()), given)
+        return _hugging_face(hub.absolute(name), given)
     with accessing(name):
         path = record.step_of(name)
     if path is None:

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from maxtext.checkpoint import manifest, record, suitability
 from maxtext.checkpoint.manifest import Checkpoint
+from maxtext.checkpoint.steps import written_by_maxtext
 from maxtext.checkpoint.weights_source import LOADED
 from maxtext.configs.schema import Config
 from maxtext.convert.huggingface.config_json import PLAIN_CONFIG
 from maxtext.convert.maxtext import layout as maxtext_layout
 from maxtext.errors import Damaged
-from maxtext.resume.maxtext_checkpoints import written_by_maxtext
 from maxtext.storage import hub
 from maxtext.tools.preflight.view import VisibleFiles
 

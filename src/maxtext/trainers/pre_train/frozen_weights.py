@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtext.checkpoint import manifest, record
+from maxtext.checkpoint.steps import written_by_maxtext
 from maxtext.errors import InputError, note, quietly
 from maxtext.models.weights import Params
-from maxtext.resume.maxtext_checkpoints import written_by_maxtext
 from maxtext.runtime import peers
 from maxtext.trainers.pre_train.program import FrozenModel, Program
 from maxtext.trainers.pre_train.start import load_params
