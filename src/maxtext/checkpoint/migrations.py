@@ -13,7 +13,7 @@ from typing import Any
 
 from maxtext.checkpoint import origin
 from maxtext.configs import balancing, presets, values
-from maxtext.configs.derived import shares
+from maxtext.configs.data_settings import shares
 from maxtext.configs.files import CONFIGS
 from maxtext.configs.schema import Config, Optimization
 from maxtext.convert.huggingface.tokenizer import files as tokenizer_files

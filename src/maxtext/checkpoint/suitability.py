@@ -8,7 +8,7 @@ from maxtext.checkpoint import carry_over, manifest, record
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.steps import written_by_maxtext
 from maxtext.configs import files, huggingface, pyconfig, values
-from maxtext.configs.derived import skipped_batches
+from maxtext.configs.data_settings import skipped_batches
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Architecture, Config, Lora
 from maxtext.convert.huggingface.config_json import MUP_KEYS, PLAIN_CONFIG

@@ -1,6 +1,6 @@
 """Checks the keys of data, tokenizers and evaluations. Each rule returns what is wrong with a config, if anything."""
 
-from maxtext.configs.derived import named_files, shares, skipped_batches
+from maxtext.configs.data_settings import named_files, shares, skipped_batches
 from maxtext.configs.schema import Config
 
 MAX_SEQUENCES, MAX_STREAMS = 2**24, 2**12  # The limits of one step's batch and of document_streams.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxtext.configs.derived import mixture_phase, skipped_batches, skipped_before
+from maxtext.configs.data_settings import mixture_phase, skipped_batches, skipped_before
 from maxtext.configs.schema import Config, Data
 from maxtext.data import cursors
 from maxtext.data.loader import Loader

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from maxtext.configs.derived import named_files, shares
+from maxtext.configs.data_settings import named_files, shares
 from maxtext.configs.schema import Data
 from maxtext.data.readers import paths
 from maxtext.errors import InputError, note, warn

@@ -1,7 +1,7 @@
 """Opens and checks a job's eval_sets and eval_tasks. This needs no JAX."""
 
 from maxtext.configs.data_checks import tokenizer_problem
-from maxtext.configs.derived import named_files
+from maxtext.configs.data_settings import named_files
 from maxtext.configs.schema import Config
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError

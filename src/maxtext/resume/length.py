@@ -9,7 +9,8 @@ from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.checkpoint.steps import written_by_maxtext
 from maxtext.configs import batch_phases, budget
-from maxtext.configs.derived import mixture_phase, pace, phases, schedule_steps
+from maxtext.configs.data_settings import mixture_phase
+from maxtext.configs.derived import pace, phases, schedule_steps
 from maxtext.configs.files import MIXTURE_KEYS
 from maxtext.configs.schema import Config
 from maxtext.errors import Damaged, InputError, note

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from maxtext.checkpoint import migrations, suitability
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import StartingPoint
-from maxtext.configs.derived import mixture_phase
+from maxtext.configs.data_settings import mixture_phase
 from maxtext.configs.schema import Config
 from maxtext.data import cursors
 from maxtext.data.cursors import RESTART, Cursor

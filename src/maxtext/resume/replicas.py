@@ -4,7 +4,8 @@ import math
 
 from maxtext.checkpoint.carry_over import REPLICA_KEYS
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs.derived import pace, skipped_batches, syncs
+from maxtext.configs.data_settings import skipped_batches
+from maxtext.configs.derived import pace, syncs
 from maxtext.configs.schema import Config
 from maxtext.errors import note, warn
 from maxtext.resume import rewinds

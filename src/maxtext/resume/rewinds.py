@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from maxtext.checkpoint.manifest import Checkpoint, changed_data
 from maxtext.checkpoint.record import StartingPoint, starting_point
 from maxtext.checkpoint.steps import committed_steps
-from maxtext.configs.derived import skipped_batches
+from maxtext.configs.data_settings import skipped_batches
 from maxtext.configs.schema import Config
 from maxtext.errors import Diverged, InputError, note
 from maxtext.resume import length

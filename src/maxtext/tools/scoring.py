@@ -17,7 +17,7 @@ from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.record import Record as RunRecord
 from maxtext.checkpoint.record import step_of
 from maxtext.checkpoint.weights_source import ARITHMETIC
-from maxtext.configs.derived import named_files
+from maxtext.configs.data_settings import named_files
 from maxtext.configs.schema import Config
 from maxtext.convert.huggingface.config_json import MODEL_KEYS
 from maxtext.errors import InputError, note

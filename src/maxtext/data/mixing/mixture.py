@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from maxtext.configs.derived import mixture_phase, skipped_batches, skipped_before
+from maxtext.configs.data_settings import mixture_phase, skipped_batches, skipped_before
 from maxtext.configs.schema import Data
 from maxtext.data import cursors, data_shards
 from maxtext.data.cursors import Cursor

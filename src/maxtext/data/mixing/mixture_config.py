@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from maxtext.configs.derived import normalized_shares, shares
+from maxtext.configs.data_settings import normalized_shares, shares
 from maxtext.configs.fields import parsed
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Data

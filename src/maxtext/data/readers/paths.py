@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.derived import Share
+from maxtext.configs.data_settings import Share
 from maxtext.configs.schema import Data
 from maxtext.data.mixing.mixture_config import entries
 from maxtext.errors import InputError, note, warn

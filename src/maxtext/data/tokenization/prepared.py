@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.derived import named_files
+from maxtext.configs.data_settings import named_files
 from maxtext.configs.schema import Data
 from maxtext.data.mixing.mixture_config import entries
 from maxtext.errors import quietly

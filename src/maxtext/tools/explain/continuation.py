@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from maxtext.configs import budget
-from maxtext.configs.derived import skipped_batches
+from maxtext.configs.data_settings import skipped_batches
 from maxtext.configs.values import as_argument
 from maxtext.metrics import records
 from maxtext.resume.rewinds import as_text

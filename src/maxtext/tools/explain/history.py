@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from maxtext.checkpoint import carry_over, manifest, steps
-from maxtext.configs.derived import skipped_batches
+from maxtext.configs.data_settings import skipped_batches
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, note
 from maxtext.metrics import records

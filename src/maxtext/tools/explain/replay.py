@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxtext.configs.derived import mixture_phase
+from maxtext.configs.data_settings import mixture_phase
 from maxtext.configs.schema import Config
 from maxtext.data.batch import Batch
 from maxtext.data.cursors import TOKENS, Cursor

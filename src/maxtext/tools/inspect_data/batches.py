@@ -7,7 +7,7 @@ from contextlib import closing
 
 import numpy as np
 
-from maxtext.configs.derived import skipped_batches, skipped_before
+from maxtext.configs.data_settings import skipped_batches, skipped_before
 from maxtext.data import cursors
 from maxtext.data.cursors import Cursor
 from maxtext.data.loader import Loader, Read

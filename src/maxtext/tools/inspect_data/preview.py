@@ -12,7 +12,7 @@ from rich.progress import track
 
 from maxtext.checkpoint import auto_keys, carry_over, manifest, migrations, record, steps
 from maxtext.configs import budget
-from maxtext.configs.derived import skipped_batches
+from maxtext.configs.data_settings import skipped_batches
 from maxtext.configs.schema import Config
 from maxtext.data import cursors, forecast, positions
 from maxtext.data.cursors import Cursor

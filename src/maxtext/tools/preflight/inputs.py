@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from maxtext.configs.derived import named_files, shares
+from maxtext.configs.data_settings import named_files, shares
 from maxtext.configs.schema import Config, Data
 from maxtext.errors import InputError
 from maxtext.storage import access, globs, hub

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from maxtext.configs.derived import named_files
+from maxtext.configs.data_settings import named_files
 from maxtext.configs.schema import Chat, Config, ObjectiveKeys, Tokenization
 from maxtext.data.cursors import TOKENS
 from maxtext.data.mixing.mixture_config import entries

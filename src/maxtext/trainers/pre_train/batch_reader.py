@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from maxtext.configs.derived import skipped_batches, skipped_before
+from maxtext.configs.data_settings import skipped_batches, skipped_before
 from maxtext.data import positions
 from maxtext.data.loader import Read
 from maxtext.errors import CommandError, DataRanOut, note

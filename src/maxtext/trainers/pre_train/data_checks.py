@@ -2,7 +2,7 @@
 
 import jax
 
-from maxtext.configs.derived import mixture_phase
+from maxtext.configs.data_settings import mixture_phase
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
 from maxtext.data import forecast, targets

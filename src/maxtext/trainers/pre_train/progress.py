@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from maxtext.configs.derived import mixture_phase
+from maxtext.configs.data_settings import mixture_phase
 from maxtext.data.cursors import LOSSES, STEP, TOKENS, UNEVALUATED, USED, Cursor
 from maxtext.data.mixing.usage import Meter
 from maxtext.errors import note

@@ -9,7 +9,7 @@ import time
 import jax
 
 from maxtext.checkpoint.steps import UNDONE
-from maxtext.configs.derived import skipped_batches, skipped_before
+from maxtext.configs.data_settings import skipped_batches, skipped_before
 from maxtext.errors import Diverged, warn
 from maxtext.monitoring import goodput
 from maxtext.resume import rewinds

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from maxtext.configs.derived import skipped_before
+from maxtext.configs.data_settings import skipped_before
 from maxtext.configs.schema import Rewinding
 from maxtext.errors import Diverged
 from maxtext.resume.rewinds import Rewind
