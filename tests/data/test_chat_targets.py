@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 from maxtext import inspect_data
-from maxtext.data import forecast
+from maxtext.data import source_sizes
 from maxtext.data.chat import templates
 from maxtext.data.chat.targets import Template
 from maxtext.data.chat.turns import _marker
@@ -292,14 +292,14 @@ def test_shortened_and_skipped_conversations_are_counted_also_over_a_resume(tmp_
     (source,) = json.loads((tmp_path / "report.json").read_text())["sources"].values()
     assert (source["shortened_conversations"], source["skipped_conversations"]) == (3, 2)
     assert "3 shortened to whole turns, 2 skipped" in capsys.readouterr().out
-    forecast.check_conversations(data.sources)
+    source_sizes.check_conversations(data.sources)
 
 
 def test_a_source_that_is_mostly_too_long_is_refused_before_training(tmp_path):
     settings = TEXT | overlong(tmp_path) | {"max_target_length": 16}
     with pytest.raises(InputError, match=re.escape(f"max_target_length=16 loses 100% of {tmp_path / 'chat'}")):
         train(tmp_path / "run", **settings, steps=1, base_num_decoder_layers=1)
-    forecast.check_conversations(loader(1, **settings, use_truncation=True).sources)
+    source_sizes.check_conversations(loader(1, **settings, use_truncation=True).sources)
 
 
 def test_a_run_that_began_with_version_1_keeps_its_masks_and_its_splitting(targets, tmp_path):

@@ -11,7 +11,7 @@ from grain.experimental import index_shuffle
 from maxtext.checkpoint import auto_keys, manifest
 from maxtext.configs.pyconfig import initialize
 from maxtext.data.loader import Loader
-from maxtext.data.mixing.order import grain_order
+from maxtext.data.mixing.order import GrainOrder
 from maxtext.data.readers import megatron
 from maxtext.data.readers.files import Ranges
 from tests.utils import released_batches as released
@@ -79,7 +79,7 @@ def test_long_rows_are_full_and_every_pair_of_tokens_is_there_once(length, lengt
 @pytest.mark.parametrize(("items", "seed"), [(2, 0), (3, 9), (40, 5), (257, 2**32 - 1), (4096, 77)])
 def test_the_order_of_a_few_items_is_grains(items, seed):
     wanted = [index_shuffle(index, items - 1, (seed + epoch) % 2**32, 4) for epoch in (0, 1) for index in range(items)]
-    assert list(grain_order(items, 2, seed)) == wanted
+    assert list(GrainOrder(items, 2, seed)) == wanted
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from maxtext import prepare_data
 from maxtext.data import cursors, instance_filter, streams
 from maxtext.data.loader import Loader
 from maxtext.data.mixing.interleaving import Interleaving, WeightedSource
-from maxtext.data.mixing.order import grain_order
+from maxtext.data.mixing.order import GrainOrder
 from maxtext.data.tokenization import prepare
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
@@ -35,7 +35,7 @@ def numbered(tmp_path):
 
 
 def test_the_order_is_grains():
-    assert list(grain_order(37, 3, 5)) == list(grain.MapDataset.range(37).shuffle(5).repeat(3))
+    assert list(GrainOrder(37, 3, 5)) == list(grain.MapDataset.range(37).shuffle(5).repeat(3))
 
 
 @pytest.mark.parametrize("seed", range(5))

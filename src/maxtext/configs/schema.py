@@ -208,6 +208,9 @@ class MixturePhase(BaseModel):
     weights: dict[str, NonNegative]
 
 
+Split = Literal["train", "eval"]
+
+
 class Data(Batching, Tokenization, Chat, Plugins):
     dataset_type: Literal["synthetic", "grain", "hf", "tfds", "olmo_grain"]
     grain_train_files: Paths
@@ -323,7 +326,7 @@ class Data(Batching, Tokenization, Chat, Plugins):
     def reads_documents(self) -> bool:
         return self.dataset_type in ("grain", "hf", "tfds")
 
-    def tokenizes(self, split: Literal["train", "eval"]) -> bool:
+    def tokenizes(self, split: Split) -> bool:
         megatron = self.dataset_type == "grain" and self.grain_file_type.lower() == "mmap"
         return self.reads_documents and not megatron and getattr(self, f"tokenize_{split}_data")
 
@@ -346,7 +349,7 @@ class Data(Batching, Tokenization, Chat, Plugins):
         # Any data source in a mixture's JSON file can have masks.
         return bool(self.use_sft or self.filtered or self.olmo_label_mask_files or self.grain_train_mixture_config_path)
 
-    def files_key(self, split: Literal["train", "eval"]) -> str:
+    def files_key(self, split: Split) -> str:
         if self.dataset_type == "tfds":
             return "dataset_name" if split == "train" else "eval_dataset_name"
         return f"{self.dataset_type if self.reads_documents else 'olmo'}_{split}_files"

@@ -19,7 +19,7 @@ def is_repetitive(tokens: np.ndarray, shortest: int, longest: int, count: int) -
     return False
 
 
-def filtered(batch: Batch, config: Data, whole: bool = True) -> Batch:
+def filtered(batch: Batch, config: Data, whole: bool) -> Batch:
     """Masks the loss of a batch's repetitive sequences.
 
     If the batch is not `whole`, its `rank_weights` cannot be known here, and the step computes them.
@@ -60,7 +60,7 @@ def _suspects(sequences: np.ndarray, shortest: int, longest: int, count: int) ->
     found = np.zeros(len(sequences), bool)
     for period in range(shortest, min(longest, sequences.shape[1] // 3) + 1):
         if not (stride := (count - 1) * period // 4):
-            return ~np.zeros_like(found)
+            return np.ones_like(found)
         same = sequences[:, period::stride] == sequences[:, :-period:stride]
         pairs = same[:, 1:] & same[:, :-1]
         found |= (pairs[:, 2:] & pairs[:, :-2]).any(1)

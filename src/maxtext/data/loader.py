@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxtext.configs.schema import Data
+from maxtext.configs.schema import Data, Split
 from maxtext.data import cursors, data_shards, transforms
 from maxtext.data.batch import Batch, assemble, with_sources
 from maxtext.data.cursors import Cursor
 from maxtext.data.instance_filter import filtered
 from maxtext.data.mixing import usage
-from maxtext.data.mixing.data_source import DataSources, Split
+from maxtext.data.mixing.data_source import DataSources
 from maxtext.data.mixing.mixture import Mixture
 from maxtext.data.packing.windows import Piece
 from maxtext.data.readers.files import fetched

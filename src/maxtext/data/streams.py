@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxtext.configs.schema import Data
+from maxtext.configs.schema import Data, Split
 from maxtext.data import cursors
 from maxtext.data.batch import Segments, without_final_target
 from maxtext.data.cursors import Cursor
 from maxtext.data.mixing import interleaving
-from maxtext.data.mixing.data_source import DataSource, DataSources, HeldOut, Split, size_in_characters
+from maxtext.data.mixing.data_source import DataSource, DataSources, HeldOut, size_in_characters
 from maxtext.data.mixing.epochs import Epochs
 from maxtext.data.mixing.interleaving import Interleaving, WeightedSource
 from maxtext.data.mixing.resharding import Partitioning, SourceEpochs, most_open_blocks

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from maxtext.configs.schema import Data
+from maxtext.configs.schema import Data, Split
 from maxtext.data.cursors import Cursor
-from maxtext.data.mixing.data_source import Split
 from maxtext.data.streams import PackedSequence
 
 

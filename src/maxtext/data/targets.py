@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from maxtext.configs.schema import Data
-from maxtext.data import forecast
+from maxtext.data import source_sizes
 from maxtext.data.cursors import Cursor
 from maxtext.data.loader import Loader
 from maxtext.errors import CommandError, InputError
@@ -15,7 +15,7 @@ MOST_STEPS_WITHOUT = 100  # After so many steps in a row with no target, a run f
 
 def check_held_out(data: Loader) -> None:
     """Refuses held-out data that has no target in the part that is scored, or whose answers mostly do not fit."""
-    forecast.check_conversations(data.sources)
+    source_sizes.check_conversations(data.sources)
     with closing(data.batches({})) as batches:
         if not any(batch.loss_mask.any() for batch, _ in batches):
             key = "The data of eval_fraction" if data.config.holds_out_documents else data.config.files_key("eval")

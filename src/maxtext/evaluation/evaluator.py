@@ -1,4 +1,4 @@
-"""The evaluator that training, `Job` and `maxtext eval` share."""
+"""Defines the evaluator that training, `Job` and `maxtext eval` share."""
 
 from collections.abc import Callable
 from typing import Protocol

@@ -51,7 +51,7 @@ class Decoder:
         self.start = jax.jit(self._start, out_shardings=by_sequence)
         self.layer = jax.jit(self._layer, static_argnums=0, donate_argnums=1, out_shardings=by_sequence)
         self.finish = jax.jit(self._finish, out_shardings=by_sequence)
-        self.whole = jax.jit(self._whole, out_shardings=by_sequence)
+        self.forward_uncached = jax.jit(self._forward_uncached, out_shardings=by_sequence)
         self.pick = jax.jit(self._pick, static_argnums=0, out_shardings=program.rules.sharding())
 
     def __call__(
@@ -81,7 +81,9 @@ class Decoder:
             chunk = Chunk(tokens, read[:, None] + np.arange(width, dtype=np.int32), np.arange(width) < counts[:, None])
             read = read + counts
             with program.tracing():
-                hidden = self._through(chunk, caches) if self.cached else self.whole(self.params, chunk)
+                hidden = (
+                    self._forward_cached(chunk, caches) if self.cached else self.forward_uncached(self.params, chunk)
+                )
                 chosen, finite = jax.device_get(self.pick(sampling, self.params, hidden, counts - 1, all_seeds, read))
             for sequence in [sequence for sequence in live if read[sequence] == len(texts[sequence])]:
                 if not finite[sequence]:
@@ -92,7 +94,7 @@ class Decoder:
                     live.remove(sequence)
         return new
 
-    def _through(self, chunk: Chunk, caches: list[Caches]) -> Array:
+    def _forward_cached(self, chunk: Chunk, caches: list[Caches]) -> Array:
         chunk = jax.tree.map(self._placed, chunk)
         carry = self.start(self.params, chunk)
         for number, (kind, indices) in enumerate(zip(self.kinds, self.stack_indices, strict=True)):
@@ -130,7 +132,7 @@ class Decoder:
     def _finish(self, params: Params, carry: Carry, chunk: Chunk) -> Array:
         return bind(self.program.model, params).finish(carry, self._context(chunk))
 
-    def _whole(self, params: Params, chunk: Chunk) -> Array:
+    def _forward_uncached(self, params: Params, chunk: Chunk) -> Array:
         return bind(self.program.model, params)(chunk.tokens, real=chunk.real).hidden
 
     def _pick(
@@ -149,6 +151,7 @@ def sampling_of(config: Sampling) -> Sampling:
 
 
 def choose(logits: Array, config: Sampling, key: Array) -> Array:
+    """Returns the next token of one sequence, by decode_sampling_strategy."""
     if config.decode_sampling_strategy == "greedy":
         return logits.argmax()
     logits /= config.decode_sampling_temperature

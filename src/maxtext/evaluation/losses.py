@@ -24,7 +24,7 @@ from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.state import TrainState
 
 CACHED_TOKENS = 2**24  # This many held-out tokens stay in memory. More go to a temporary file.
-TOKEN_BYTES = 18
+TOKEN_BYTES = 18  # What a position takes in the arrays of a packed batch.
 
 
 class LossStep:

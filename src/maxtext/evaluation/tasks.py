@@ -10,6 +10,7 @@ import numpy as np
 
 from maxtext.configs.schema import Data
 from maxtext.data.readers import paths
+from maxtext.data.readers.documents import json_problem
 from maxtext.data.readers.files import opened
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, brief, warn
@@ -108,7 +109,7 @@ def _parse_item(line: str, where: str) -> TaskItem:
     try:
         fields = parse_json(line)
     except ValueError as error:
-        problem = getattr(error, "msg", brief(error))
+        problem = json_problem(error)
         raise InputError(f"{where} is not valid JSON ({problem}). Each line must be like {EXAMPLE}.") from error
     for name in ("context", "choices", "answer"):
         if not isinstance(fields, dict) or name not in fields:

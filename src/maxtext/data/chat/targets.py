@@ -14,9 +14,10 @@ from maxtext.configs.schema import Data
 from maxtext.data.batch import Tokens
 from maxtext.data.chat import turns
 from maxtext.data.chat.stop_tokens import StopTokens
-from maxtext.data.chat.templates import PROBE_TOOLS, Message, Messages, Renderer, Unwritable, template_of
+from maxtext.data.chat.templates import PROBE_TOOLS, Messages, Renderer, Unwritable, template_of
 from maxtext.data.chat.turns_v1 import ProbedTurns
 from maxtext.data.readers.conversations import StoredConversation
+from maxtext.data.readers.messages import Message
 from maxtext.data.tokenization.tokenizers import Conversation, Tokenizer
 from maxtext.errors import InputError, brief
 
@@ -59,14 +60,14 @@ class Template:
         specials = self.tokenizer.vocabulary.specials
         return [specials[token] for token in dict.fromkeys(tokens) if token in specials]
 
-    def prompt_text(self, messages: Messages, tools: Any = None) -> str:
+    def prompt_text(self, messages: Messages) -> str:
         """Returns the messages and the generation prompt, as the template writes them."""
         with self._error_context("The prompt"):
-            return self._renderer(tools).render(messages, tools, prompting=True)
+            return self._renderer(None).render(messages, None, prompting=True)
 
-    def prompt_ids(self, messages: Messages, tools: Any = None) -> list[int]:
+    def prompt_ids(self, messages: Messages) -> list[int]:
         """Returns the ids of the messages and the generation prompt."""
-        return np.asarray(self._ids(Conversation(self.prompt_text(messages, tools), None))).tolist()
+        return np.asarray(self._ids(Conversation(self.prompt_text(messages), None))).tolist()
 
     def render(self, stored: StoredConversation, where: str) -> Conversation:
         """Returns a conversation's text and target spans. `where` names the conversation in errors."""

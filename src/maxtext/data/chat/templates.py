@@ -13,13 +13,13 @@ from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from maxtext.configs.schema import Data
+from maxtext.data.readers.messages import Message
 from maxtext.data.readers.tool_calls import SPELLINGS
 from maxtext.errors import InputError, brief
 from maxtext.storage import hub
 from maxtext.storage.paths import user_path
 from maxtext.storage.text import read_text
 
-Message = dict[str, Any]
 Messages = list[Message]
 TOOL_USE = "additional_chat_templates/tool_use.jinja"  # Where transformers saves the template for tools.
 PROBE_TOOLS = [

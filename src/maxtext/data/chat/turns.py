@@ -13,7 +13,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from maxtext.data.chat.stop_tokens import ANSWER, NEXT, StopTokens
-from maxtext.data.chat.templates import Message, Messages, Unwritable, function_of
+from maxtext.data.chat.templates import Messages, Unwritable, function_of
+from maxtext.data.readers.messages import Message
 
 # Digits pass through escaping and changes of letter case.
 MARKER_START, MARKER_DIGITS = "9071825364418206", 8

@@ -14,6 +14,8 @@ PROBE = "\U0010fffd"  # A character for private use.
 
 
 class ProbedTurns:
+    """Locates the assistant's turns under one template."""
+
     def __init__(self, renderer: Renderer, specials: list[str]) -> None:
         self.write = renderer.verbatim
         messages = [{"role": role, "content": PROBE} for role in ("user", "assistant") * 2]

@@ -6,16 +6,16 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from maxtext.configs.schema import Data
+from maxtext.configs.schema import Data, Split
 from maxtext.data import held_out, held_out_documents
 from maxtext.data.batch import MaskedTokens, Tokens
 from maxtext.data.held_out_documents import DocumentSplit
 from maxtext.data.mixing.mixture_config import Entry, entries
-from maxtext.data.mixing.order import BlockOrder, OlmoCoreOrder, Order, grain_order
+from maxtext.data.mixing.order import BlockOrder, GrainOrder, OlmoCoreOrder, Order
 from maxtext.data.readers import blocks, paths, scan
 from maxtext.data.readers.blocks import TOGETHER
 from maxtext.data.readers.conversations import StoredConversation
@@ -32,8 +32,6 @@ from maxtext.storage.paths import user_path
 
 if TYPE_CHECKING:
     from maxtext.data.chat.targets import Template
-
-Split = Literal["train", "eval"]
 
 
 class HeldOut(str):
@@ -138,7 +136,7 @@ class DataSource:
         """
         if starts and self.seed is not None:
             return BlockOrder(starts, together, self.epochs, self.seed)
-        return grain_order(count, self.epochs, self.seed)
+        return GrainOrder(count, self.epochs, self.seed)
 
     @cached_property
     def per_epoch(self) -> int:
@@ -151,6 +149,7 @@ class DataSource:
             self.items = blocks.Blocks(self.items.blocks, self.items.cache, max(count, TOGETHER))
 
     def has_conversations(self) -> bool:
+        """Returns whether a sample of the items has a conversation."""
         return any(isinstance(item, Conversation) for _, item in self.sample(256, math.inf))
 
     def place(self, index: int) -> str:
@@ -179,12 +178,10 @@ class DataSource:
 
     def _sample_blocks(self, most: int) -> Iterator[tuple[int, Any]]:
         """Yields the first documents of a few blocks, taking the blocks in turn."""
-        every = self.items.blocks
-        chosen = range(0, len(every), -(-len(every) // blocks.SAMPLED_BLOCKS))
-        readers = [enumerate(every[number].read(), self.items.starts[number]) for number in chosen]
-        in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*readers)))
+        count = len(self.items.blocks)
+        chosen = range(0, count, -(-count // blocks.SAMPLED_BLOCKS))
         with suppress(InputError):
-            for index, document in itertools.islice(in_turn, most):
+            for index, document in itertools.islice(self.items.in_turn(chosen), most):
                 yield index, self._rendered(document, index)
 
     def _rendered(self, document: Any, index: int) -> Any:

@@ -7,7 +7,7 @@ items that are gone leave holes, and new ones follow the rest. Later epochs shuf
 import bisect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from maxtext.data.mixing.order import Order
 from maxtext.data.packing.windows import Unread
@@ -60,23 +60,21 @@ class Epochs:
         order_of: OrderOf,
         limit: int,
         now: tuple[int, Sequence[int] | None],
-        remaps: Sequence[Any] = (),
-        shard: tuple[int, int] = (0, 1),
-        round_robin: bool = False,
-        remainders: Mapping[int, UnreadItems] | None = None,
+        remaps: Sequence[Remap],
+        shard: tuple[int, int],
+        round_robin: bool,
+        remainders: Mapping[int, UnreadItems],
     ) -> None:
         """Lays out the orders of `limit` epochs.
 
         `now` is the present number of items with their blocks, and `shard` is a shard's number with the count of
         shards. `remainders` take the place of the first epochs, and are older than the `remaps`.
         """
-        remaps = [Remap(*remap) for remap in remaps]
         items, blocks = (remaps[0].items, remaps[0].blocks) if remaps else now
         number, shards = shard
         self.offset, self.stride = 0, 1
-        if (
-            round_robin and not blocks and items < FEWEST_ITEMS * shards
-        ):  # The shards take turns in one undivided order.
+        if round_robin and not blocks and items < FEWEST_ITEMS * shards:
+            # The shards take turns in one undivided order.
             self.offset, self.stride = shard
             number, shards = 0, 1
         self.spans: list[_Span] = []
@@ -89,7 +87,7 @@ class Epochs:
                 self.spans.append(_Span(place, first, own, lambda epoch, at: find(order[epoch * size + at]), later))
                 place += len(own) * (last + 1 - first)
 
-        for begun, left in (remainders or {}).items():
+        for begun, left in remainders.items():
             if own := range(len(left) * number // shards, len(left) * (number + 1) // shards):
                 self.spans.append(_Span(place, begun, own, _entry_of(left), remaps, left))
             place, epoch = place + len(own), begun + 1
@@ -140,6 +138,8 @@ def _entry_of(left: UnreadItems) -> Callable[[int, int], int | None]:
 
 
 def _within(runs: Sequence[Sequence[int]], starts: Sequence[int]) -> Callable[[int], int]:
+    """Returns a function from a number among the items of these `runs` to that item's index in its source."""
+
     def find(number: int) -> int:
         run = bisect.bisect_right(starts, number) - 1
         return runs[run][0] + number - starts[run]

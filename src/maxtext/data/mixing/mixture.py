@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from maxtext.configs.data_settings import mixture_phase, skipped_batches, skipped_before
-from maxtext.configs.schema import Data
+from maxtext.configs.schema import Data, Split
 from maxtext.data import cursors, data_shards
 from maxtext.data.cursors import Cursor
-from maxtext.data.mixing.data_source import DataSource, DataSources, Split
+from maxtext.data.mixing.data_source import DataSource, DataSources
 from maxtext.data.mixing.interleaving import Interleaving, WeightedSource
 from maxtext.data.streams import PADDING, DocumentStream, PackedSequence, Stream, TokenFileStream
 from maxtext.data.tokenization.workers import Workers

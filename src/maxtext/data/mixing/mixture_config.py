@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from maxtext.configs.data_settings import normalized_shares, shares
 from maxtext.configs.fields import parsed
 from maxtext.configs.files import Setting
-from maxtext.configs.schema import Data
+from maxtext.configs.schema import Data, Split
 from maxtext.errors import InputError, brief, note, suggestion
 from maxtext.storage import hub
 from maxtext.storage.paths import user_path
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     own: dict[str, Any]  # Its values of OWN_KEYS.
 
 
-def entries(config: Data, split: Any, with_unused: bool = False) -> list[Entry]:
+def entries(config: Data, split: Split, with_unused: bool = False) -> list[Entry]:
     """Returns the sources that any phase uses, or all of them. Held-out data is one source, as all of it is scored."""
     key = config.files_key(split)
     if split == "eval":
@@ -40,10 +40,8 @@ def entries(config: Data, split: Any, with_unused: bool = False) -> list[Entry]:
             note(f"the weights in {key} are without effect: all held-out data is scored once")
         patterns = ",".join(share.patterns for share in found)
         return [Entry(patterns, patterns, (1,), {})]
-    listed = (
-        _entries_of_json(config) if config.dataset_type == "grain" and config.grain_train_mixture_config_path else None
-    )
-    listed, names = listed or _entries_of_key(config, key), set()
+    has_json = config.dataset_type == "grain" and config.grain_train_mixture_config_path
+    listed, names = _entries_of_json(config) if has_json else _entries_of_key(config, key), set()
     for number, entry in enumerate(listed):
         listed[number] = entry._replace(name=f"{entry.name} ({number + 1})") if entry.name in names else entry
         names.add(entry.name)
@@ -115,4 +113,5 @@ def _check_own(own: dict[str, Any], config: Data, origin: str) -> None:
 
 
 def _patterns(path: Any) -> str:
-    return ",".join(path) if isinstance(path, list) else ",".join([path])
+    """Returns a path or a list of paths as comma-separated patterns. Anything else raises TypeError."""
+    return ",".join(path if isinstance(path, list) else [path])

@@ -11,18 +11,18 @@ from maxtext.data.mixing import small_shuffle
 
 
 class Order(Protocol):
+    """Maps each position in all epochs of a source to the index of an item."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, position: int) -> int: ...
 
 
-def grain_order(items: int, epochs: int, seed: int | None) -> Order:
-    """Returns an order with a new permutation for each epoch, computed an entry at a time. No seed means no shuffle."""
-    return _GrainOrder(items, epochs, seed)
+class GrainOrder:
+    """A new permutation for each epoch, computed an entry at a time. No seed means no shuffle.
 
-
-class _GrainOrder:
-    """The order of Grain's `MapDataset.shuffle`, without the data set around it, which takes most of the time."""
+    It is the order of Grain's `MapDataset.shuffle`, without the data set around it, which takes most of the time.
+    """
 
     def __init__(self, items: int, epochs: int, seed: int | None) -> None:
         self.items, self.epochs, self.seed = items, epochs, seed
@@ -65,7 +65,7 @@ class BlockOrder:
         blocks, starts = self.arrangement(epoch)
         first = (bisect.bisect_right(starts, index) - 1) // self.together * self.together
         low, high = starts[first], starts[min(first + self.together, len(blocks))]
-        index = low + grain_order(high - low, 1, self.seed + epoch + first)[index - low]
+        index = low + GrainOrder(high - low, 1, self.seed + epoch + first)[index - low]
         place = bisect.bisect_right(starts, index) - 1
         return self.starts[blocks[place]] + index - starts[place]
 

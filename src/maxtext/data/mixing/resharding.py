@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from maxtext.data.mixing.data_source import DataSource
 from maxtext.data.mixing.epochs import Epochs, Remap
-from maxtext.data.mixing.order import grain_order
+from maxtext.data.mixing.order import GrainOrder
 from maxtext.data.packing.windows import Unread, decode_lengths, encode_lengths
 from maxtext.data.readers.blocks import TOGETHER
 
@@ -71,7 +71,7 @@ class Remainder:
 
     def __init__(self, runs: Sequence[_Run], seed: int | None) -> None:
         self.runs, self.starts = runs, [0, *itertools.accumulate(len(run.places) for run in runs)]
-        self.order = grain_order(len(self), 1, seed)
+        self.order = GrainOrder(len(self), 1, seed)
 
     def __len__(self) -> int:
         return self.starts[-1]

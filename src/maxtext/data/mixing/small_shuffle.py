@@ -20,10 +20,10 @@ def permutation(items: int, seed: int) -> np.ndarray:
     """Returns `index_shuffle(index, items - 1, seed, 4)` for every index."""
     byte = np.arange(256)
 
-    def turned(bits: int) -> np.ndarray:
+    def rotated(bits: int) -> np.ndarray:
         return (byte << bits | byte >> 8 - bits) & 255
 
-    mixed = (turned(1) & byte) ^ turned(2)  # The round function of Simon, on halves of 8 bits.
+    mixed = (rotated(1) & byte) ^ rotated(2)  # The round function of Simon, on halves of 8 bits.
     left, right = byte[:, None], byte[None, :]
     for key in _keys(seed):
         left, right = right, left ^ mixed[right] ^ key & 255

@@ -8,7 +8,8 @@ import numpy as np
 from maxtext.data.mixing.data_source import DataSources
 from maxtext.data.packing.windows import Overlong, Piece
 
-PARTS = 2**10  # An item has this many, so that a part of a document counts, and sums are the same in any order.
+# Items are counted in whole parts, so that a piece of a document counts, and sums are the same in any order.
+PARTS = 2**10
 OVERLONG = ("shortened_conversations", "skipped_conversations")
 
 

@@ -14,7 +14,7 @@ from maxtext.data.packing.sequences import FirstFit
 
 # These decide the sequences of packing_window=fitted, so they are part of the checkpoint format.
 FULL = 0.99  # A window that has reached its size ends once its sequences are this full,
-MOST_SEQUENCES = 64  # or else with from this many sequences to twice as many.
+MOST_SEQUENCES = 64  # or else when it has between this many and twice as many.
 # Where sequences of this length or more are still less full than this, their gaps get parts of other documents.
 LONG_SEQUENCE, CUT_BELOW, SHORTEST_CUT = 2**13, 0.982, 2**7
 # Describes a partly read document: its number of tokens, then the start and the end of each unread range.
@@ -130,15 +130,14 @@ class Window:
         sequences, tokens = len(self.fit.sequences), self.fit.tokens
         if sequences >= 2 * MOST_SEQUENCES or self.fit.max_segments == 1 or tokens >= FULL * sequences * self.length:
             return True
-        return (
-            sequences >= MOST_SEQUENCES and -tokens % self.length <= (1 - FULL) * tokens / 2
-        )  # A new packing may fill them.
+        # Packing them again may fill them.
+        return sequences >= MOST_SEQUENCES and -tokens % self.length <= (1 - FULL) * tokens / 2
 
     def sequences(self, tighten: bool, seed: Sequence[int] | None) -> Sequence[Sequence[Piece]]:
         """Returns the packed sequences, shuffled if there is a seed. `tighten` packs them again to reduce padding."""
-        sequences = (
-            self._tightened(self.fit.sequences) if tighten and self.fit.max_segments <= 0 else self.fit.sequences
-        )
+        sequences = self.fit.sequences
+        if tighten and self.fit.max_segments <= 0:
+            sequences = self._tightened(sequences)
         if seed is None:
             return sequences
         # RandomState, because NumPy promises never to change its numbers.
@@ -178,10 +177,10 @@ class Window:
             sequences,
             key=lambda sequence: (any(piece.whole for piece in sequence), sum(piece.size for piece in sequence)),
         )
-        poured, rest = rest[0], [list(sequence) for sequence in rest[1:]]
+        emptiest, rest = rest[0], [list(sequence) for sequence in rest[1:]]
         gaps = [(sum(piece.size for piece in sequence) - self.length, number) for number, sequence in enumerate(rest)]
         heapq.heapify(gaps)
-        for piece in poured:
+        for piece in emptiest:
             while piece.size:
                 least = piece.size if piece.whole else min(SHORTEST_CUT, piece.size)
                 if (size := min(-gaps[0][0], piece.size)) < least:

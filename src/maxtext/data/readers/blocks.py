@@ -104,3 +104,8 @@ class Blocks:
     def __getitem__(self, index: int) -> Document:
         number = bisect.bisect_right(self.starts, index) - 1
         return (self.blocks[number].item or self.spool(number).__getitem__)(index - self.starts[number])
+
+    def in_turn(self, numbers: Iterable[int]) -> Iterator[tuple[int, Document]]:
+        """Yields the documents of these blocks with their indices, taking one from each block in turn."""
+        readers = [enumerate(self.blocks[number].read(), self.starts[number]) for number in numbers]
+        return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*readers)))

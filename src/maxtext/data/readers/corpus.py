@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from maxtext.configs.schema import Data
+from maxtext.configs.schema import Data, Split
 from maxtext.data import held_out
 from maxtext.data.readers import arrayrecord, blocks, formats, hf, megatron, paths, tfds
 from maxtext.data.readers.documents import BadRecords, Column, Documents, Source
@@ -17,6 +17,8 @@ from maxtext.storage.paths import user_path
 
 
 class File(NamedTuple):
+    """One file of a data source, as a checkpoint describes it."""
+
     name: str
     documents: int
     fingerprint: str
@@ -27,11 +29,11 @@ class Corpus(NamedTuple):
 
     documents: Source
     remote: bool  # Whether each document is a request to a bucket.
-    files: Sequence[File] = ()  # In the order of their documents.
+    files: Sequence[File]  # In the order of their documents.
 
 
 def open_corpus(
-    config: Data, split: Any, patterns: str, bad_records: BadRecords | None = None, key: str = ""
+    config: Data, split: Split, patterns: str, bad_records: BadRecords | None = None, key: str = ""
 ) -> Corpus:
     """Opens the `patterns` of one data source. Messages call them `key`, if that is not the split's usual key."""
     key, cache = key or config.files_key(split), user_path(config.data_cache_dir)

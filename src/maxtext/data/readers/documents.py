@@ -181,3 +181,8 @@ def too_long(where: object) -> InputError:
         f"{where} is a document of over {MAX_DOCUMENT_BYTES >> 20} MiB, the limit. "
         "Split it into several files or records."
     )
+
+
+def json_problem(error: Exception) -> str:
+    """Returns what is wrong with some JSON, without the parser's own count of lines and columns."""
+    return getattr(error, "msg", brief(error)).removesuffix(" at").removesuffix(" starting")

@@ -23,17 +23,17 @@ def read(config: Data, name: str, path: Path, column: Column, cache: Path, **mor
         return found
     if isinstance(found, str | bytes) or not hasattr(found, "__len__") or not hasattr(found, "__getitem__"):
         raise registry.fault(kind.thing, "it must return a list of documents, or an object with len() and [index]")
-    return Checked(found, path, column)
+    return PluginFile(found, path, column)
 
 
-class Checked:
+class PluginFile:
     """Wraps a plug-in's documents, and checks them as those of any other format are checked."""
 
     def __init__(self, documents: Any, path: Path, column: Column) -> None:
         self.documents, self.path, self.column, self.unchanged = documents, path, column, Unchanged(path)
         with registry.plugin_errors():
             self.count = len(documents)
-        self.fingerprint = getattr(documents, "fingerprint", None) or self._of_all()
+        self.fingerprint = getattr(documents, "fingerprint", None) or self._hash_of_documents()
 
     def __len__(self) -> int:
         return self.count
@@ -47,7 +47,7 @@ class Checked:
             value, where = self.documents[index], f"{self.path}, document {index + 1},"
         return self.column.unless_bad(self.column.of if isinstance(value, dict) else self.column.document, value, where)
 
-    def _of_all(self) -> str:
+    def _hash_of_documents(self) -> str:
         digest = hashlib.sha256()
         for index in range(self.count):
             digest.update(hashlib.sha256(to_bytes(self._document(index))).digest())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.schema import Data
+from maxtext.configs.schema import Data, Split
 from maxtext.data.readers import paths
 from maxtext.data.readers.blocks import Block
 from maxtext.data.readers.documents import Column, Document
@@ -20,11 +20,11 @@ JSON_ON_DISK = re.compile(r"/.*\.jsonl?(\.(gz|zst|xz|bz2))?")
 
 def resolve(
     config: Data,
-    split: Any,
+    split: Split,
     patterns: str,
     column: Column,
     cache: Path,
-    wanted: Callable[[Sequence[Path]], Sequence[int]] = lambda files: range(len(files)),
+    wanted: Callable[[Sequence[Path]], Sequence[int]],
 ) -> tuple[str, list[Path]] | Block:
     """Returns a file format with the files to read in it, or else the prepared rows. `wanted` picks files by index."""
     key, name = config.files_key(split), config.train_split if split == "train" else config.hf_eval_split
@@ -40,7 +40,7 @@ def resolve(
     datasets = optional("datasets", "hf", f"hf_path={config.hf_path}")
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report each use, of local files too.
     given = [*map(str, files)] or [*filter(None, map(str.strip, patterns.split(",")))]
-    name = name or "train" if given else name
+    name = (name or "train") if given else name
     path = os.path.expanduser(config.hf_path)
 
     def load() -> tuple[str, list[Path]] | Block:

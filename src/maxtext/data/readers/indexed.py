@@ -24,7 +24,7 @@ class IndexedFile:
     """A file with a cached index of its records. A subclass defines `records` and `parse`."""
 
     def __init__(self, path: Path, column: Column, cache: Path) -> None:
-        self.path, self.field = path, column
+        self.path, self.column = path, column
         original = Unchanged(path)
         place = str(path) if original.remote else (os.path.realpath(path), access.with_retries(path, path.stat).st_ino)
         identity = repr((type(self).__name__, place, original.stamp, column.name, column.vocab_size))
@@ -74,7 +74,7 @@ class IndexedFile:
             staging.mkdir()
             with (staging / "records").open("wb") as copy, (staging / "spans").open("wb") as spans:
                 for offset, record, where in self._records():
-                    if len(document := self.field.unless_bad(parse, record, where)):
+                    if len(document := self.column.unless_bad(parse, record, where)):
                         spans.write(SPAN.pack(copy.tell() if copied else offset, len(record)))
                         digest.update(hashlib.sha256(to_bytes(document)).digest())
                         copy.write(record if copied else b"")

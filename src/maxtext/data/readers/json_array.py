@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from maxtext.data.readers.documents import MAX_DOCUMENT_BYTES
-from maxtext.errors import InputError, brief
+from maxtext.data.readers.documents import MAX_DOCUMENT_BYTES, json_problem
+from maxtext.errors import InputError
 
 CHUNK = 2**20
 SPACE = re.compile(r"[ \t\r\n]*")
@@ -68,8 +68,7 @@ class _Text:
                 if len(self.window) - self.at <= MAX_DOCUMENT_BYTES and self._extend():
                     continue
                 self._advance(getattr(error, "pos", self.at))
-                problem = getattr(error, "msg", brief(error)).removesuffix(" at").removesuffix(" starting")
-                raise self.invalid(problem) from error
+                raise self.invalid(json_problem(error)) from error
             if end < len(self.window) or not self._extend():  # A number may go on.
                 return self._advance(end).encode("latin-1")
 

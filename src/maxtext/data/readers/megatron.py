@@ -20,7 +20,7 @@ TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 SAMPLES = 64  # Documents that are checked at the start. Each is checked again when it is used.
 
 
-def pairs(key: str, patterns: str, repeat: bool | None = False) -> list[tuple[Path, Path]]:
+def pairs(key: str, patterns: str, repeat: bool | None) -> list[tuple[Path, Path]]:
     """Returns the .idx and .bin files that patterns name by their common prefix, either suffix, or their folder."""
     found = {}
     for path in paths.expand(key, patterns, paths.MEGATRON_SUFFIXES, repeat, distinct=True):
@@ -34,9 +34,9 @@ def pairs(key: str, patterns: str, repeat: bool | None = False) -> list[tuple[Pa
 
 
 class MegatronFile:
-    def __init__(
-        self, index: Path, data: Path, vocab_size: int, cache: Path, bad_records: BadRecords | None = None
-    ) -> None:
+    """The documents of a .bin file, as its .idx file lists them."""
+
+    def __init__(self, index: Path, data: Path, vocab_size: int, cache: Path, bad_records: BadRecords | None) -> None:
         self.index, self.data = Ranges(buckets.local_copy(index, cache)), Ranges(data)
         self.change_checks = Unchanged(self.index.path), Unchanged(data)
         self.name, self.column = str(data), Column("ids", vocab_size=vocab_size, bad_records=bad_records)

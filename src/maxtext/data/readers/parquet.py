@@ -16,6 +16,7 @@ ROWS = 32  # Decoded at once.
 
 
 def blocks(path: Path, column: Column) -> list[Block]:
+    """Returns a block for each row group, from the file's metadata alone."""
     found, first, unchanged = [], 1, Unchanged(path)
     with _opened(path) as file:
         names = column.fields(file.schema_arrow.names, str(path))

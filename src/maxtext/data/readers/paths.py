@@ -4,11 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from maxtext.configs.data_settings import Share
-from maxtext.configs.schema import Data
-from maxtext.data.mixing.mixture_config import entries
 from maxtext.errors import InputError, note, warn
 from maxtext.storage import access, globs
 from maxtext.storage.paths import user_path
@@ -79,8 +75,3 @@ def _real(path: Path) -> str:
     if access.is_remote(path):
         return str(path)
     return os.path.realpath(path.with_suffix(".bin")) + ".idx" if path.suffix == ".idx" else os.path.realpath(path)
-
-
-def mixture(config: Data, split: Any) -> list[Share]:
-    """Returns the patterns of a split's data sources, with their first weights."""
-    return [Share(entry.patterns, entry.weights[0]) for entry in entries(config, split)]

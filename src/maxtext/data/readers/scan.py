@@ -24,6 +24,5 @@ def documents(corpus: Corpus, skips: Callable[[int], bool] = lambda index: False
         return
     numbers = spread(len(items.blocks))
     while together := list(itertools.islice(numbers, blocks.SAMPLED_BLOCKS)):
-        readers = [enumerate(items.blocks[number].read(), items.starts[number]) for number in together]
-        for index, document in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*readers))):
+        for index, document in items.in_turn(together):
             yield index, "" if skips(index) else document

@@ -9,6 +9,8 @@ from maxtext.errors import InputError
 
 
 class TextFile:
+    """A file that is one document, or none if it is blank."""
+
     def __init__(self, path: Path, column: Column) -> None:
         self.path, self.unchanged = path, Unchanged(path)
         text = str(column.unless_bad(self.__getitem__, 0))

@@ -20,6 +20,7 @@ MESSAGES = {
 
 
 def document(record: bytes, column: Column, where: str) -> Document:
+    """Returns the document in a serialized Example."""
     from google.protobuf.message import DecodeError
 
     try:

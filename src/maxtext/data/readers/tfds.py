@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from maxtext.configs.schema import Data
+from maxtext.configs.schema import Data, Split
 from maxtext.data.readers import arrayrecord, paths, tf_example, tfrecord
 from maxtext.data.readers.blocks import Block
 from maxtext.data.readers.documents import Column, Document
@@ -16,7 +15,8 @@ from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
 
 
-def blocks(config: Data, split: Any, column: Column, cache: Path) -> list[Block]:
+def blocks(config: Data, split: Split, column: Column, cache: Path) -> list[Block]:
+    """Returns a block for each shard of a split."""
     key, name = config.files_key(split), getattr(config, f"{split}_split")
     folder = _folder(config.dataset_path, getattr(config, key), key)
     info = hub.read_json(folder / "dataset_info.json")

@@ -15,14 +15,17 @@ from maxtext.errors import InputError
 
 
 class TfRecordFile(IndexedFile):
+    """The documents of one TFRecord file of tf.Example messages."""
+
     def records(self, file: BinaryIO) -> Iterator[tuple[int, bytes, str]]:
         return records(self.path, file)
 
     def parse(self, record: bytes, where: str) -> Document:
-        return tf_example.document(record, self.field, where)
+        return tf_example.document(record, self.column, where)
 
 
 def records(path: Path, file: BinaryIO) -> Iterator[tuple[int, bytes, str]]:
+    """Yields each record's offset, its checked bytes, and its place for messages."""
     offset = 0
     for number in itertools.count(1):
         if not (header := file.read(12)):

@@ -26,6 +26,8 @@ class Conversation:
 
 
 class Tokenizer:
+    """A run's vocabulary, with the BOS and EOS that its documents get."""
+
     def __init__(self, config: Tokenization, quiet: bool = False) -> None:
         self.config = config
         self.vocabulary = vocabulary = open_vocabulary(config)

@@ -33,6 +33,7 @@ SPLITS = {
 }
 TIKTOKEN_SPECIALS = {"gpt2": ["<|endoftext|>"], "llama3": ["<|begin_of_text|>", "<|end_of_text|>"]}
 RANKS = {50256: "gpt2", 128000: "llama3"}
+LONGEST_BLANK = 25_000  # In characters.
 
 
 @dataclass(frozen=True)
@@ -195,10 +196,10 @@ def _tiktoken(config: Tokenization) -> Vocabulary:
     )
 
 
-def _without_long_blanks(text: str, longest: int = 25_000) -> list[str]:
+def _without_long_blanks(text: str) -> list[str]:
     """Cuts a text within very long runs of white space, on which tiktoken's stack overflows."""
-    runs = re.finditer(rf"(?<!\s)\s{{{longest},}}", text) if len(text) > longest else ()
-    cuts = [cut for run in runs for cut in range(run.start() + longest, run.end(), longest)]
+    runs = re.finditer(rf"(?<!\s)\s{{{LONGEST_BLANK},}}", text) if len(text) > LONGEST_BLANK else ()
+    cuts = [cut for run in runs for cut in range(run.start() + LONGEST_BLANK, run.end(), LONGEST_BLANK)]
     return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
 
 

@@ -18,7 +18,7 @@ def inspect_data(config: Config) -> None:
         raise InputError("dataset_type=synthetic is one batch of random tokens. Set dataset_type, and name its files.")
     check_json_report("inspect_data", config.report_file)
 
-    from maxtext.data import forecast, held_out_documents
+    from maxtext.data import held_out_documents, source_sizes
     from maxtext.resume import tokenization
     from maxtext.tools.inspect_data import display
     from maxtext.tools.inspect_data.preview import Preview
@@ -27,7 +27,7 @@ def inspect_data(config: Config) -> None:
     preview = Preview(config, _devices(config))
     summary = preview.summary()
     print(display.summary(preview, summary))
-    if problem := forecast.mostly_lost(preview.sources, summary.sizes):
+    if problem := source_sizes.mostly_lost(preview.sources, summary.sizes):
         warn(f"train refuses this data. {problem}")
     held_out_documents.warn_of_hashed_ids([x.document_split for x in preview.sources if x.document_split])
     if config.holds_out_documents and all(size.error is None and not size.held_out for size in summary.sizes):

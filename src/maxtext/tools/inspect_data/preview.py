@@ -14,11 +14,12 @@ from maxtext.checkpoint import auto_keys, carry_over, manifest, migrations, reco
 from maxtext.configs import budget
 from maxtext.configs.data_settings import skipped_batches
 from maxtext.configs.schema import Config
-from maxtext.data import cursors, forecast, positions
+from maxtext.data import cursors, forecast, positions, source_sizes
 from maxtext.data.cursors import Cursor
-from maxtext.data.forecast import Forecast, Size
+from maxtext.data.forecast import Forecast
 from maxtext.data.loader import Loader, Read
 from maxtext.data.mixing.usage import Meter
+from maxtext.data.source_sizes import Size
 from maxtext.errors import InputError, note
 from maxtext.resume import held_out, length, position, rewinds
 from maxtext.resume.position import Position
@@ -71,7 +72,7 @@ class Preview:
 
     def summary(self) -> Summary:
         """Returns what the job would read. A small job is read through, and a large one is estimated."""
-        config, sizes = self.config, forecast.sizes(self.sources, SAMPLED_CHARACTERS)
+        config, sizes = self.config, source_sizes.estimate(self.sources, SAMPLED_CHARACTERS)
         first, tokens, cursor = self.start
         epochs = forecast.epochs_read(self.data, Meter(self.sources, cursor.get(cursors.USED, {})), cursor)
         expected = forecast.forecast(config, self.data, sizes, self.batches, (first, tokens, epochs))

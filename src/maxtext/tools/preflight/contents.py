@@ -5,9 +5,9 @@ from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs.budget import batches
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Config
-from maxtext.data import forecast
+from maxtext.data import source_sizes
 from maxtext.data.loader import Loader
-from maxtext.data.readers import paths
+from maxtext.data.mixing.mixture_config import entries
 from maxtext.evaluation import named, tasks
 from maxtext.evaluation.perplexity_sets import PerplexitySets
 from maxtext.resume import held_out, position, tokenization
@@ -20,7 +20,7 @@ def check_training_data(config: Config, devices: int, start: StartingPoint, view
     if config.dataset_type == "olmo_grain" and config.olmo_index_path and not view.shares("/"):
         return  # The files that an index lists can be anywhere.
     if config.dataset_type == "grain" and config.grain_train_mixture_config_path:
-        sources = (share.patterns for share in paths.mixture(config, "train"))
+        sources = (entry.patterns for entry in entries(config, "train"))
         listed = [each for patterns in sources for each in inputs.listed("grain_train_mixture_config_path", patterns)]
         if not inputs.check_present(listed, view):
             return
@@ -39,7 +39,7 @@ def check_training_data(config: Config, devices: int, start: StartingPoint, view
     data = Loader(config, "train", size, smaller)
     held_out.check_fraction(config, start, data.sources)
     position.at_start(config, start, data, sizes)
-    forecast.check_conversations(data.sources)
+    source_sizes.check_conversations(data.sources)
     if config.holds_out_documents:  # One sequence shows that there is something to score.
         Loader(config.updated({"eval_steps": 1}), "eval", 1)
 
@@ -49,7 +49,7 @@ def _evaluation_inputs(config: Config) -> list[inputs.Input]:
 
 
 def check_held_out(config: Config, batch_size: int) -> None:
-    forecast.check_conversations(Loader(config, "eval", batch_size).sources)
+    source_sizes.check_conversations(Loader(config, "eval", batch_size).sources)
 
 
 def check_perplexity_sets(config: Config, batch_size: int) -> None:

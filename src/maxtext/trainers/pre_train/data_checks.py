@@ -5,7 +5,7 @@ import jax
 from maxtext.configs.data_settings import mixture_phase
 from maxtext.configs.fields import divisors
 from maxtext.configs.schema import Config
-from maxtext.data import forecast, targets
+from maxtext.data import forecast, source_sizes, targets
 from maxtext.data.mixing.usage import Meter
 from maxtext.errors import InputError, RunError, note, warn
 from maxtext.resume import rewinds
@@ -25,7 +25,7 @@ def check_conversations(setup: RunSetup) -> None:
     """Refuses a data source whose conversations are mostly too long. Every host must call this."""
     with peers.synchronized_errors():
         if jax.process_index() == 0:
-            forecast.check_conversations(setup.data.sources)
+            source_sizes.check_conversations(setup.data.sources)
 
 
 def check_first_targets(setup: RunSetup, progress: Progress) -> None:
@@ -64,7 +64,7 @@ def announce(setup: RunSetup, progress: Progress) -> None:
 
 def _announce(setup: RunSetup, progress: Progress, meter: Meter) -> None:
     config, data, sources = rewinds.applied(setup.program.config, progress.rewinds), setup.data, meter.sources
-    sizes = forecast.sizes(sources, forecast.SAMPLED_CHARACTERS)
+    sizes = source_sizes.estimate(sources)
     if len(sources) > 1:
         advice = ""
         if config.mixture_unit == "documents" and config.reads_documents:
