@@ -23,6 +23,7 @@ from maxtext.specs import counts, splits
 from maxtext.specs.layout import layout
 from maxtext.specs.model import model_spec
 from tests.parallel.test_layouts import PACKED, assert_same, loss_and_gradients
+from tests.utils.sources import loader
 from tests.utils.test_helpers import TINY, arguments, column, command, maths, program, tiny_config, train
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -184,6 +185,13 @@ def test_a_format_a_writer_and_a_feed_forward_part(tmp_path):
     assert column(rows, "learning/total_weights") == [9, 9]  # Each byte predicts the next, or the end.
     assert list(map(float, (tmp_path / "run/losses.txt").read_text().split())) == column(rows, "learning/loss")
     assert counts.part("squared", model_spec(tiny_config(**settings))) == (2 * 32 * 8, 0, 0)
+
+
+def test_a_fingerprint_that_is_no_text_is_refused(tmp_path):
+    text = 'class Lines(list):\n  fingerprint = b"0"\n@plugins.data_format("lines")\ndef lines(path): return Lines("a")'
+    plugin = written(tmp_path, text)
+    with pytest.raises(InputError, match="fingerprint of its documents must be a str"):
+        loader(1, plugins=plugin, grain_file_type="lines", grain_train_files=plugin)
 
 
 PART = '@plugins.mixer("X")\nclass Broken(plugins.Mixer):\n  def forward(self, weights, x, context):\n    return {}\n'

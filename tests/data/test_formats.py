@@ -89,6 +89,14 @@ def test_tfds_and_hugging_face_data_sets_give_them_too(tmp_path):
         assert rows(dataset_type="hf", hf_path=path, hf_train_files=files) == wanted
     with pytest.raises(InputError, match=r"hf_path=.*split test"):
         rows(dataset_type="hf", hf_path=tmp_path / "set", train_split="test")
+    for problem, settings in [
+        ("takes a slice", {"hf_path": "parquet", "hf_train_files": tmp_path / "set/*", "train_split": "train[:50%]"}),
+        ("takes a slice", {"train_split": "train[:5]"}),
+        ("hf_train_files cannot choose", {"hf_train_files": "data-0*"}),
+        ("single split", {"hf_eval_split": "test", "eval_interval": 1}),
+    ]:
+        with pytest.raises(InputError, match=problem):
+            rows(**{"dataset_type": "hf", "hf_path": tmp_path / "saved"} | settings)
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.array_record", "grouped.array_record"])

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 from maxtext.checkpoint import auto_keys, manifest, migrations
+from maxtext.configs.data_settings import perplexity_files
 from maxtext.data.loader import Loader
 from maxtext.data.readers import megatron
 from maxtext.errors import InputError
 from maxtext.evaluation.evaluator import Evaluator
+from maxtext.evaluation.named import open_sets_and_tasks
 from tests.utils.test_helpers import program, text_settings, tiny_config, write_documents
 
 TEXT = {"dataset_type": "grain", "grain_file_type": "jsonl", "tokenizer_type": "bytes"}
@@ -71,6 +73,18 @@ def test_a_token_file_is_left_out_with_its_mask(texts, held_out):
         np.save(f"data/{name}", np.ones(count, bool))
     files = {"olmo_train_files": "*.npy", "olmo_label_mask_files": "data/*.npy"}
     assert trained_on(dataset_type="olmo_grain", **files, **held_out) == [["b.npy"]]
+
+
+def test_a_set_of_text_is_tokenized_although_other_held_out_data_has_ids(texts):
+    Path("web.txt").write_text("abc")
+    settings = TEXT | {"grain_train_files": "data/*", "tokenize_eval_data": False, "eval_sets": "web=web.txt"}
+    (request,) = open_sets_and_tasks(tiny_config(**settings))["web"].requests
+    assert request.continuation.tolist() == [*b"abc", 257]
+
+
+def test_a_perplexity_set_is_found_under_any_name_that_it_can_have():
+    found = perplexity_files("my web = a.npy, data/year=2024/*,")
+    assert found == [("my web", "a.npy"), ("", "data/year=2024/*")]
 
 
 def scored(**settings):

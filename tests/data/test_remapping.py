@@ -150,3 +150,14 @@ def test_an_edit_inside_the_open_window_moves_no_other_document(streams, length,
     run.read(30)
     write_documents(path, [*documents[:100], "100".ljust(length), *documents[101:]])
     assert sorted(run.read()) == [*range(600)]
+
+
+def test_documents_that_got_shorter_in_the_open_window_get_a_warning(tmp_path, capsys):
+    path = numbered(tmp_path / "a", range(40), width=15)  # With BOS and EOS, each fills a sequence.
+    run = Run(4, grain_train_files=path, max_target_length=16)
+    run.read(1)
+    run.read(1)
+    assert "changed in length" not in capsys.readouterr().err
+    write_documents(path, [str(number).ljust(3 if number in (20, 30) else 15) for number in range(40)])
+    assert sorted(run.read()) == [*range(40)]
+    assert re.search(r"2 document\(s\) have changed in length.* next 32 sequence", capsys.readouterr().err)

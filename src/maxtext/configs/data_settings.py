@@ -68,6 +68,15 @@ def named_files(key: str, text: str) -> dict[str, str]:
     return {name: ",".join(patterns) for name, patterns in found.items()}
 
 
+def perplexity_files(text: str) -> list[tuple[str, str]]:
+    """Parses olmo_ppl_eval_files into pairs of a set's name and a pattern. A bare pattern has an empty name."""
+    found = []
+    for entry in filter(None, map(str.strip, text.split(","))):
+        name, equals, pattern = map(str.strip, entry.partition("="))
+        found.append((name, pattern) if equals and name and "/" not in name else ("", entry))
+    return found
+
+
 def mixture_phase(config: Data, step: int, tokens: int) -> int:
     """Returns how many mixture_phases have begun by a step that has `tokens` before it."""
     begun = 0

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from maxtext.configs.data_settings import named_files, shares
+from maxtext.configs.data_settings import named_files, perplexity_files, shares
 from maxtext.configs.schema import Data
 from maxtext.data.readers import paths
 from maxtext.errors import InputError, note, warn
@@ -78,9 +78,7 @@ def _patterns(config: Data) -> Iterator[tuple[str, str]]:
     ]
     for key in ("grain_eval_files", "olmo_eval_files", "hf_eval_files"):
         settings += [(key, share.patterns) for share in shares(key, getattr(config, key), with_unused=True)]
-    for entry in config.olmo_ppl_eval_files.split(","):
-        name, equals, pattern = entry.partition("=")
-        settings.append(("olmo_ppl_eval_files", pattern if equals and "/" not in name else entry))
+    settings += [("olmo_ppl_eval_files", pattern) for _, pattern in perplexity_files(config.olmo_ppl_eval_files)]
     for key, text in settings:
         yield from (
             (key, pattern) for pattern in globs.patterns_in(text) if "://" not in pattern or _in_bucket(pattern)

@@ -25,7 +25,7 @@ from maxtext.data.packing.windows import Overlong, Piece, Unread, Window
 from maxtext.data.readers.files import fetched
 from maxtext.data.tokenization.tokenizers import Conversation
 from maxtext.data.tokenization.workers import Workers
-from maxtext.errors import InputError
+from maxtext.errors import InputError, warn
 
 # Documents are packed a window at a time. These decide the order of sequences, so they are part of the checkpoint
 # format.
@@ -190,6 +190,12 @@ class DocumentStream(Stream):
                 if window.unread:
                     place[cursors.UNREAD] = window.unread
                 sequences = window.sequences_in_shard(start, shard, *self.partitioning)
+                if window.resized and first < len(sequences):
+                    warn(
+                        f"{window.resized:,} document(s) have changed in length since the checkpoint packed them, and "
+                        f"are cut or padded to their old length. The next {len(sequences) - first:,} sequence(s) of "
+                        "their stream can have few targets or none."
+                    )
                 overlong = windows.overlong_by_sequence(sequences, window.overlong)
                 if sequences:
                     overlong[0] += unreported

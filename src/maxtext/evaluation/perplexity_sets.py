@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maxtext.configs.data_settings import perplexity_files
 from maxtext.configs.schema import Data
 from maxtext.data.batch import Batch, assemble, without_final_target
 from maxtext.data.mixing.order import OlmoCoreOrder
@@ -71,11 +72,10 @@ def _named_files(setting: str) -> Iterator[tuple[str, Path]]:
     NAME=PATTERN is one set. Each match of a bare pattern is named after its file, or as in OLMo's NAME/val/part.
     """
     unnamed: dict[str, Path] = {}
-    for entry in filter(None, map(str.strip, setting.split(","))):
-        name, equals, pattern = entry.partition("=")
-        named = bool(equals and name.strip()) and "/" not in name
-        for path in paths.expand(KEY, pattern if named else entry):
-            if not named:
+    for given, pattern in perplexity_files(setting):
+        for path in paths.expand(KEY, pattern):
+            name = given
+            if not given:
                 folder = path.parent.parent if path.parent.name == "val" else path.with_suffix("")
                 name = folder.name
                 if unnamed.setdefault(name, folder) != folder:

@@ -72,7 +72,10 @@ class EvalSet:
         if has_eos:
             self.eos_requests.append(len(self.requests) - 1)
         self.bytes, self.tokens = self.bytes + size, self.tokens + len(ids) - 1
-        if self.tokens > MAX_TOKENS:
+        self._check_size(self.tokens)
+
+    def _check_size(self, tokens: int) -> None:
+        if tokens > MAX_TOKENS:
             raise InputError(f"{self.where} has over {MAX_TOKENS:,} tokens, the limit. Give a part of it.")
 
     def _documents(self, config: Data, patterns: str) -> Iterator[tuple[np.ndarray, int]]:
@@ -115,8 +118,7 @@ class EvalSet:
 
     def _token_file_documents(self, config: Data, patterns: str) -> Iterator[np.ndarray]:
         files = TokenFiles(paths.expand("eval_sets", patterns), config.olmo_token_dtype, config)
-        if sum(files.counts) > MAX_TOKENS:
-            raise InputError(f"{self.where} has over {MAX_TOKENS:,} tokens, the limit. Give a part of it.")
+        self._check_size(sum(files.counts))
         for path, count in zip(files.paths, files.counts, strict=True):
             ids = files.read(path, 0, count)
             yield from filter(len, np.split(ids, np.flatnonzero(ids == self.eos) + 1))
@@ -143,4 +145,6 @@ def _as_held_out(config: Data, where: str, patterns: str) -> Data:
         changes["dataset_type"] = "olmo_grain"
     elif kind:
         changes |= {"dataset_type": "grain", "grain_file_type": kind}
+    if kind == "text":  # It cannot hold ids, whatever the run's other held-out data has.
+        changes["tokenize_eval_data"] = True
     return config.updated(changes)

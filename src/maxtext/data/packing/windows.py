@@ -93,6 +93,7 @@ class Window:
         self.documents = self.characters = 0
         self.lengths: list[int] = []  # The number of tokens of each document.
         self.unread: dict[str, Unread] = {}  # By the number of the document in this window.
+        self.resized = 0  # The number of documents that are cut or padded to their `saved_length`.
         self.overlong: list[Overlong] = []
         self.held_out: list[int] = []  # The source of each document that eval_fraction has emptied.
 
@@ -113,6 +114,7 @@ class Window:
         """
         count = len(tokens) if saved_length is None else saved_length
         self.lengths.append(count)
+        self.resized += count != len(tokens)
         length, ranges = self.length, [(0, count)]
         if unread and unread[0] == count:
             self.unread[str(self.documents)] = unread

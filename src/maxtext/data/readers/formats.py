@@ -23,6 +23,8 @@ def read(config: Data, name: str, path: Path, column: Column, cache: Path, **mor
         return found
     if isinstance(found, str | bytes) or not hasattr(found, "__len__") or not hasattr(found, "__getitem__"):
         raise registry.fault(kind.thing, "it must return a list of documents, or an object with len() and [index]")
+    if not isinstance(getattr(found, "fingerprint", None), str | None):
+        raise registry.fault(kind.thing, "the fingerprint of its documents must be a str, such as a hash's hexdigest()")
     return PluginFile(found, path, column)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maxtext.configs.schema import Data, Split
+from maxtext.data import held_out
 from maxtext.data.readers import paths
 from maxtext.data.readers.blocks import Block
 from maxtext.data.readers.documents import Column, Document
@@ -16,6 +17,7 @@ from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
 
 JSON_ON_DISK = re.compile(r"/.*\.jsonl?(\.(gz|zst|xz|bz2))?")
+SPLIT_KEYS = {"train": "train_split", "eval": "hf_eval_split"}
 
 
 def resolve(
@@ -27,15 +29,15 @@ def resolve(
     wanted: Callable[[Sequence[Path]], Sequence[int]],
 ) -> tuple[str, list[Path]] | Block:
     """Returns a file format with the files to read in it, or else the prepared rows. `wanted` picks files by index."""
-    key, name = config.files_key(split), config.train_split if split == "train" else config.hf_eval_split
+    key, name = config.files_key(split), getattr(config, SPLIT_KEYS[split])
     builder = config.hf_path in ("parquet", "json", "csv", "text", "arrow")
     files = paths.expand(key, patterns, repeat=config.read_repeated_files, folders=True) if builder and patterns else []
     files = [files[n] for n in wanted(files)]
-    if files and config.hf_path == "parquet":
-        return "parquet", files
-    has_json = any(path.suffix.lower() == ".json" for path in files)
-    if files and config.hf_path == "json" and (column.normalizes or not has_json):
-        return "jsonl", files  # The library would make tables of conversations, which reorders and retypes their JSON.
+    # The library would make tables of conversations, which reorders and retypes their JSON.
+    as_jsonl = config.hf_path == "json" and (column.normalizes or all(x.suffix.lower() != ".json" for x in files))
+    if files and (as_jsonl or config.hf_path == "parquet"):
+        _check_not_sliced(config, split)
+        return "jsonl" if as_jsonl else "parquet", files
 
     datasets = optional("datasets", "hf", f"hf_path={config.hf_path}")
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report each use, of local files too.
@@ -45,8 +47,7 @@ def resolve(
 
     def load() -> tuple[str, list[Path]] | Block:
         if any(access.is_file(Path(path, file)) for file in ("dataset_dict.json", "state.json") if "://" not in path):
-            saved = datasets.load_from_disk(path)
-            return _rows(saved[name] if isinstance(saved, dict) else saved, column, config.hf_path)
+            return _rows(_saved_split(config, split, datasets.load_from_disk(path)), column, config.hf_path)
         chosen = {name.partition("[")[0]: given} if given else None
         options = {"data_dir": config.hf_data_dir or None, "data_files": chosen, "cache_dir": str(cache / "datasets")}
         found = datasets.load_dataset_builder(path, config.hf_name or None, **options)
@@ -83,6 +84,30 @@ def resolve(
             ) from error
 
     return access.with_retries(f"hf_path={config.hf_path}", attempt)
+
+
+def _check_not_sliced(config: Data, split: Split) -> None:
+    """Refuses a split such as train[:90%] for data that is read whole."""
+    if "[" in (name := getattr(config, key := SPLIT_KEYS[split])):
+        raise InputError(
+            f"{key}={name} takes a slice, and hf_path={config.hf_path} is read whole. Remove the slice. "
+            "eval_fraction holds out a share of the documents, and eval_steps limits what is scored."
+        )
+
+
+def _saved_split(config: Data, split: Split, saved: Any) -> Any:
+    """Returns a split of what `save_to_disk` wrote, which is a dict of splits or a single one."""
+    if getattr(config, key := config.files_key(split)):
+        raise InputError(f"{key} cannot choose among the files of the saved data set {config.hf_path}. Remove it.")
+    _check_not_sliced(config, split)
+    if isinstance(saved, dict):
+        return saved[getattr(config, SPLIT_KEYS[split])]
+    if split == "train" and config.eval_interval > 0 and config.hf_eval_split and not config.train_on_eval_files:
+        raise InputError(
+            f"hf_path={config.hf_path} has a single split, so hf_eval_split={config.hf_eval_split} is not held out. "
+            f"Save a DatasetDict, or use eval_fraction in its place. {held_out.ALLOW}."
+        )
+    return saved
 
 
 def _check_held_out(config: Data, training: Any, builder_of: Callable[[list[str]], Any]) -> None:

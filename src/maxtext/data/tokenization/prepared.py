@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs.data_settings import named_files
+from maxtext.configs.data_settings import named_files, perplexity_files
 from maxtext.configs.schema import Data
 from maxtext.data.mixing.mixture_config import entries
 from maxtext.errors import quietly
@@ -28,7 +28,7 @@ def in_evaluation(config: Data) -> dict[Path, str]:
     if config.eval_interval > 0 and config.has_held_out and not config.tokenizes("eval"):
         patterns += [entry.patterns for entry in entries(config, "eval") if config.dataset_type != "hf"]
     if config.olmo_ppl_eval_interval > 0:
-        patterns.append(re.sub(r"(^|,)\s*[\w.+-]+\s*=", r"\1", config.olmo_ppl_eval_files))
+        patterns += [pattern for _, pattern in perplexity_files(config.olmo_ppl_eval_files)]
     return _of_patterns(patterns) | (in_training(config) if config.holds_out_documents else {})
 
 

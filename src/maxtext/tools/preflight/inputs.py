@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from maxtext.configs.data_settings import named_files, shares
+from maxtext.configs.data_settings import named_files, perplexity_files, shares
 from maxtext.configs.schema import Config, Data
 from maxtext.errors import InputError
 from maxtext.storage import access, globs, hub
@@ -56,7 +56,7 @@ def of_named_evals(config: Config) -> list[Input]:
 
 def of_perplexity_sets(config: Config) -> list[Input]:
     """Returns the files of OLMo-core's perplexity evaluation, if that is on."""
-    unnamed = re.sub(r"(^|,)\s*[\w.+-]+\s*=", r"\1", config.olmo_ppl_eval_files)
+    unnamed = ",".join(pattern for _, pattern in perplexity_files(config.olmo_ppl_eval_files))
     return listed("olmo_ppl_eval_files", unnamed) if config.olmo_ppl_eval_interval > 0 else []
 
 
