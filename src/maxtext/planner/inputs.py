@@ -36,13 +36,13 @@ class Training:
     exchange: str = ""
     optimizer_arrays: float | None = None  # For each weight, in an optimizer that is none of OPTIMIZERS.
     trained_share: float = 1.0  # The share of the parameters that is trained. The others have no optimizer state.
-    # Under LoRA, a device's float32 parameters of adapters, and those whose optimizer state it holds. They alone train.
-    adapters: float = 0.0
-    optimized_adapters: float = 0.0
     ema: bool = False  # Keeps a float32 moving average of the trained parameters.
     reduce_bytes: int = 0  # Bytes per gradient entry in reductions. 0: the same as an activation's.
     sums_replicas_once: bool = False  # All-reduces gradients once, in float32, after the last micro-batch.
     overlaps_syncs: bool = False  # Whether DiLoCo's syncs overlap with steps.
+    # Under LoRA, a device's float32 parameters of adapters, and those whose optimizer state it holds. They alone train.
+    adapters: float = 0.0
+    optimized_adapters: float = 0.0
     own_step: bool = False  # The step is this trainer's, whose GPU kernels are known from its compiled programs.
     layer_work: float = 1.0  # A factor on the layers' work, where a pipeline's stages compute each other's parts.
     ngrams_in_stages: bool = False  # Whether a pipeline has a layer with n-grams, whose table each stage then copies.
