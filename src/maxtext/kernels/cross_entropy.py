@@ -11,7 +11,8 @@ from jax.sharding import PartitionSpec
 from maxtext.kernels.matmul import nn, nt, tn, widened
 from maxtext.kernels.softmax import cap_slope, exponentials
 from maxtext.kernels.target import Target
-from maxtext.parallel.rules import Axes, Rules
+from maxtext.parallel.rules import Rules
+from maxtext.specs.sharding import Axes
 
 SCORING_TILE = 512
 

@@ -14,7 +14,7 @@ from maxtext.kernels.cross_entropy import local_targets, logits, own_tokens, spl
 from maxtext.kernels.matmul import nn, tn, widened
 from maxtext.kernels.softmax import cap_slope
 from maxtext.kernels.target import Target
-from maxtext.parallel.rules import Axes
+from maxtext.specs.sharding import Axes
 
 IMPOSSIBLE = -1e30  # The teacher's logit for an id that it lacks. Unlike -inf, it gives 0 when multiplied by 0.
 

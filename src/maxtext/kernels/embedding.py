@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from maxtext.parallel.rules import Axes, Rules
+from maxtext.parallel.rules import Rules
 from maxtext.specs.layout import TOKENS
+from maxtext.specs.sharding import Axes
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 8, 128  # The number of sorted tokens whose gradients one matmul adds up.
 

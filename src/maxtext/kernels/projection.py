@@ -11,7 +11,7 @@ from maxtext.kernels.matmul import matmul, project
 from maxtext.kernels.target import Target
 from maxtext.layers.table import TENSOR_PARALLEL
 from maxtext.parallel.collective_matmul import gather_and_multiply, multiply_and_scatter
-from maxtext.parallel.rules import Axes
+from maxtext.specs.sharding import Axes
 
 
 class ProjectionWeight(NamedTuple):

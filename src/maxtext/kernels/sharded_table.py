@@ -16,8 +16,9 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from maxtext.kernels.embedding import added_to_rows, lookup, segment_sum
-from maxtext.parallel.rules import Axes, Rules
+from maxtext.parallel.rules import Rules
 from maxtext.specs.layout import TOKENS
+from maxtext.specs.sharding import Axes
 
 HEADROOM = 1.5  # A buffer's size, as a multiple of an even share of the requests.
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from maxtext.configs.fields import divisors
-from maxtext.parallel.rules import Axes
+from maxtext.specs.sharding import Axes
 
 LARGEST_EXPONENT = 60.0  # Leaves float32 and bfloat16 room for the sum over a vocabulary, and for its reciprocal.
 WIDEST_BLOCK = 4096

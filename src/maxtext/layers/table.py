@@ -1,7 +1,7 @@
 """The table in which a part lists its weights. No JAX.
 
 Modules, counts, the planner's bytes, shardings, the decay mask and checkpoints all follow from it. A weight's
-dimensions have logical names, which `parallel/rules.py` maps to the mesh.
+dimensions have logical names, which `specs/sharding.py` maps to the mesh.
 """
 
 import math

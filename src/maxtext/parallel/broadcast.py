@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-Axes = tuple[str, ...]
+from maxtext.specs.sharding import Axes
 
 
 def replica_axes(sharding: Any) -> Axes:

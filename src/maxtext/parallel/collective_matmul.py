@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxtext.parallel.rules import Axes
+from maxtext.specs.sharding import Axes
 
 Matmul = Callable[[Array, Array], Array]
 

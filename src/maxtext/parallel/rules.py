@@ -1,4 +1,4 @@
-"""Maps the logical axes that arrays declare to the axes of the mesh."""
+"""Shards weights and activations on a mesh, and runs code on their shards."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,15 +12,11 @@ from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxtext.configs.fields import divisors
-from maxtext.errors import InputError
-from maxtext.layers.table import LORA_RANK, TENSOR_PARALLEL
 from maxtext.specs import sharded_table
 from maxtext.specs.layout import BATCH_AXES, TENSOR, TOKENS
+from maxtext.specs.sharding import Axes, weight_axes
 
 BATCH = ("data", "fsdp", "expert")  # The axes that shard the batch in every mesh.
-FSDP_CHOICES = ("embed", *TENSOR_PARALLEL)  # A matrix is split along the first of these that divides evenly.
-Axes = tuple[str, ...]
 
 
 def vmap_over(axis: str, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
@@ -105,8 +101,7 @@ class Rules:
 
     def table_axes(self, shape: Sequence[int]) -> tuple[Axes, Axes]:
         """Returns the mesh axes that shard the rows and the columns of a table that is never gathered."""
-        axes = (axis for axis in self.axes(*self.mesh.axis_names) if axis != "diloco")
-        return sharded_table.table_axes(shape, {axis: self.mesh.shape[axis] for axis in axes})
+        return sharded_table.table_axes(shape, self._replica_sizes)
 
     def place(self, x: Array, *axes: str | Axes | None) -> Array:
         """Constrains x to be sharded over these axes, one entry for each dimension."""
@@ -207,51 +202,13 @@ class Rules:
         # A GPU gathers along the first dimension in memory. For any other, XLA holds all layers transposed as well.
         return jax.lax.collapse(jnp.moveaxis(jax.lax.all_gather(part, over), 0, dim), dim, dim + 2)
 
+    @property
+    def _replica_sizes(self) -> dict[str, int]:
+        """The sizes of the mesh axes that can shard a weight here."""
+        return {axis: self.mesh.shape[axis] for axis in self.axes(*self.mesh.axis_names) if axis != "diloco"}
+
     def _shard_axes(self, name: str, shape: Sequence[int], axes: Sequence[str], over_data: bool = False) -> list[Axes]:
-        """Returns the mesh axes that shard each dimension of a weight, or raises if they cannot divide it."""
-        stacked = len(shape) - len(axes)
-        shard_axes: list[Axes] = [()] * len(shape)
-        if tuple(axes) == sharded_table.AXES:
-            return [*shard_axes[:stacked], *self.table_axes(shape[stacked:])]
-
-        def dims(*logical: str) -> list[int]:
-            return [stacked + axes.index(axis) for axis in logical if axis in axes]
-
-        def split(over: Axes, choices: list[int]) -> bool:
-            """Shards the first of the dimensions `choices` that `over` divides, and returns whether there was one."""
-            for dim in choices:
-                if shape[dim] % self.size(shard_axes[dim] + over) == 0:
-                    shard_axes[dim] += over
-                    return True
-            return False
-
-        if "expert" in axes and not split(("expert",), dims("expert")):
-            count = shape[dims("expert")[0]]
-            raise InputError(
-                f"ici_expert_parallelism x dcn_expert_parallelism is {self.mesh.shape['expert']}, which must divide "
-                f"num_experts={count}. Use one of {divisors(count)}."
-            )
-        split(self.tensor, dims(*TENSOR_PARALLEL))
-        over = self.axes("fsdp", "context")
-        if "expert" not in axes:  # The expert axis partitions the experts. For all other weights, it is more FSDP.
-            over += self.axes("expert")
-        if over_data:
-            over += self.axes("data")
-        choices = dims(*FSDP_CHOICES) if len(set(axes) - {"expert"}) > 1 else []  # A vector is not worth it.
-        if choices and not split(over, choices) and LORA_RANK not in axes:  # An adapter is small enough to stay whole.
-            shards = self.size(over)
-            if over_data:
-                raise InputError(
-                    f"shard_optimizer_over_data cannot split {name} {tuple(shape)} {shards} ways. Turn it off."
-                )
-            raise InputError(
-                f"{name} of shape {tuple(shape)} cannot be split {shards} ways. Choose an ici_fsdp_parallelism (times "
-                "dcn_fsdp_parallelism) that divides base_emb_dim, and give the other devices to ici_data_parallelism."
-            )
-        split(self.axes("fsdp_transpose", "core"), dims(*TENSOR_PARALLEL, "embed"))
-        layers = [0] * stacked
-        split(self.axes("stage"), layers + choices if self.stages_hold_runs else choices + layers)
-        return shard_axes
+        return weight_axes(name, shape, axes, self._replica_sizes, over_data, self.stages_hold_runs)
 
 
 def _with_float32_gradient(gather: Callable[[Array], Array], dtype: Any) -> Callable[[Array], Array]:

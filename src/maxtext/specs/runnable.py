@@ -9,13 +9,12 @@ from maxtext.configs.derived import Stage, micro_batch_sequences, stages
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.layers.stacks import all_weights
-from maxtext.layers.table import TENSOR_PARALLEL
-from maxtext.specs import sharded_table
 from maxtext.specs.balancing import balancing
 from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import Chip
-from maxtext.specs.layout import TENSOR, Layout, layout
+from maxtext.specs.layout import Layout, layout
 from maxtext.specs.model import ModelSpec, model_spec
+from maxtext.specs.sharding import weight_axes
 from maxtext.specs.tuning import tune
 
 # The compute capability that each of Transformer Engine's recipes needs.
@@ -81,29 +80,6 @@ def check_step(config: Config, model: ModelSpec, chip: Chip | None, found: Layou
     at_once = balancing(config, replica).sequences_at_once if model.moe else 1
     tune(config, model, chip.platform if chip else "cpu", replica.devices, at_once, replica, chip=chip)
     for name, (entry, _) in all_weights(model).items():
-        _check_shards(name, entry.sizes, found, config.shard_optimizer_over_data)
-
-
-def _check_shards(name: str, sizes: dict[str, int], found: Layout, over_data: bool) -> None:
-    """Raises unless FSDP can split one dimension of a matrix evenly, in the way of parallel/rules.py."""
-    if tuple(sizes) == sharded_table.AXES:
-        sharded_table.table_axes(list(sizes.values()), found.replica.sizes)
-    if len(sizes.keys() - {"expert"}) < 2:
-        return
-    shardable = {axis: sizes[axis] for axis in ("embed", *TENSOR_PARALLEL) if axis in sizes}
-    tensor = found.size(*TENSOR)
-    if wide := next((axis for axis in TENSOR_PARALLEL if axis in shardable and shardable[axis] % tensor == 0), None):
-        shardable[wide] //= tensor
-
-    def splits(ways: int) -> bool:
-        return not shardable or any(size % ways == 0 for size in shardable.values())
-
-    other_axes = [] if "expert" in sizes else ["expert"]  # For weights that have no experts, that axis is more FSDP.
-    ways, shape = found.size("fsdp", "context", *other_axes), tuple(sizes.values())
-    if not splits(ways):
-        raise InputError(
-            f"{name} of shape {shape} cannot be split {ways} ways. Choose an ici_fsdp_parallelism (times "
-            "dcn_fsdp_parallelism) that divides base_emb_dim, and give the other devices to ici_data_parallelism."
-        )
-    if over_data and not splits(ways := ways * found.size("data")):
-        raise InputError(f"shard_optimizer_over_data cannot split {name} {shape} {ways} ways. Turn it off.")
+        weight_axes(name, entry.shape, tuple(entry.sizes), replica.sizes)
+        if config.shard_optimizer_over_data:
+            weight_axes(name, entry.shape, tuple(entry.sizes), replica.sizes, over_data=True)
