@@ -12,11 +12,11 @@ from maxtext.errors import InputError
 from maxtext.planner.communication import Communication, communication
 from maxtext.planner.constants import Constants
 from maxtext.planner.inputs import Cluster, Parallelism, Training, invalid_inputs
-from maxtext.planner.job import Workload
 from maxtext.planner.memory import GB, Memory, memory
 from maxtext.planner.placement import DeviceMap, DeviceRanks, usual_placement
 from maxtext.planner.shape import shape_of
 from maxtext.planner.throughput import Throughput, throughput
+from maxtext.planner.workload import Workload
 from maxtext.specs.model import ModelSpec, model_spec
 
 FITTED = Constants()
@@ -108,9 +108,10 @@ def _preset(name: str) -> ModelSpec:
 def _layout_problems(job: Workload) -> Iterator[str]:
     """Yields a sentence for each degree of parallelism that does not suit the model or the cluster."""
     given, model, devices = job.parallelism, job.shape.model, job.cluster.devices
-    replica = max(devices // (given.tp * given.pp * given.cp * given.diloco_replicas), 1)
+    ways = given.tp * given.pp * given.cp * given.diloco_replicas
+    replica = max(devices // ways, 1)
     divisions = [
-        ("tp x pp x cp x diloco_replicas", given.tp * given.pp * given.cp * given.diloco_replicas, devices, "devices"),
+        ("tp x pp x cp x diloco_replicas", ways, devices, "devices"),
         ("tp", given.tp, model.query_heads, "heads"),
         ("cp", given.cp, job.training.seq_length, "tokens of a sequence"),
         ("ep", given.ep, model.moe.experts if model.moe else 1, "experts" if model.moe else "MLP of a dense model"),

@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from maxtext.planner.adapters import adapts_experts
-from maxtext.planner.job import Workload
 from maxtext.planner.memory import GB
 from maxtext.planner.placement import Digits, size_of, within
+from maxtext.planner.workload import Workload
 
 NVLINK_EFFICIENCY = 0.8  # The share of the nominal rate that NCCL's rings reach. TPU figures are already effective.
 HOP_SECONDS = 1e-6
@@ -80,7 +80,7 @@ def _of_training(job: Workload) -> Communication:
     part = job.sharded(ways["fsdp"] if stage >= 2 else None)
     if stage < 2 and job.shards(job.dp)[1] == 1:
         part = job.held[0]  # No other device has the same experts.
-    outer = job.parallelism.diloco_bytes * (job.sharded(job.state_ranks["weights"]) + job.ngram_weights)
+    outer = job.parallelism.diloco_bytes * job.stored_weights
     sums = job.parallelism.pipeline_passes * summed if job.jax else size
     # With repeats, this trainer's weights move to their stages once a step, and their gradients back.
     moved_weights = 4 * part if job.jax and job.parallelism.virtual_stages > 1 else 0

@@ -12,6 +12,7 @@ from maxtext.specs.layout import Layout, eval_global_batch
 
 SAVE_SECONDS = 2  # What a save holds the loop up for, whatever its size.
 STORE_BYTES_PER_SECOND = 0.2e9  # From each device to a bucket.
+MOST_FAILURES = 20  # Expected in one checkpoint period or restart. With more the run never ends, and exp overflows.
 
 
 class Conditions(NamedTuple):
@@ -50,10 +51,8 @@ def duration(config: Config, layout: Layout, analysis: Analysis, chips: int, con
     if config.enable_checkpointing:
         stretches = max(config.steps / config.checkpoint_period, 1)
         seconds["checkpoints"] = stretches * save
-        risk = min(
-            sum(seconds.values()) / stretches / seconds_between_failures, 20
-        )  # Beyond that, the run would never end.
-        restart = min(60 * conditions.restart_minutes / seconds_between_failures, 20)
+        risk = min(sum(seconds.values()) / stretches / seconds_between_failures, MOST_FAILURES)
+        restart = min(60 * conditions.restart_minutes / seconds_between_failures, MOST_FAILURES)
         seconds["failures"] = sum(seconds.values()) * (math.exp(restart) * math.expm1(risk) / risk - 1 if risk else 0)
     else:
         uncounted.append("failures, each of which starts the run again, as enable_checkpointing=false")
@@ -76,8 +75,8 @@ def _evaluations(config: Config, layout: Layout) -> tuple[float, list[str]]:
         "perplexity sets": config.olmo_ppl_eval_interval > 0,
     }
     names = [name for name, used in unknown.items() if used]
-    batches = -(-max(config.eval_steps, 0) * eval_global_batch(config, layout) // layout.eval_batch)
-    steps = times * batches * layout.eval_batch / layout.global_batch / 3
+    eval_batches = -(-max(config.eval_steps, 0) * eval_global_batch(config, layout) // layout.eval_batch)
+    steps = times * eval_batches * layout.eval_batch / layout.global_batch / 3
     if not names:
         return steps, []
     return steps, [f"evaluations on {', '.join(names)}, as no data is read here"]

@@ -6,7 +6,7 @@ The terms are those that `train_compile` reports. The counts were read from prog
 from typing import NamedTuple
 
 from maxtext.layers.stacks import part_of
-from maxtext.planner.job import Workload
+from maxtext.planner.workload import Workload
 from maxtext.specs.model import MIXER
 
 # Times that a token's activations are read or written in a layer, forward and backward.

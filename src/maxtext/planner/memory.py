@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from maxtext.planner.job import Workload
+from maxtext.planner.workload import Workload
 from maxtext.specs.remat import ROUTES
 
 GB = 1e9
@@ -130,10 +130,8 @@ class TpuPipelineMemory(TpuMemory):
 
 def memory(job: Workload) -> Memory:
     """Returns the peak memory of the fullest device."""
-    training, ranks = job.training, job.state_ranks
-    weights = (training.weight_bytes if job.jax else job.activation_bytes) * (
-        job.sharded(ranks["weights"]) + job.ngram_weights
-    )
+    training = job.training
+    weights = (training.weight_bytes if job.jax else job.activation_bytes) * job.stored_weights
     weights += frozen_bytes(job) + 4 * training.adapters
     optimizer = optimizer_bytes(job)
     kept, on_host = kept_bytes(job)
@@ -150,30 +148,37 @@ def memory(job: Workload) -> Memory:
 
 def frozen_bytes(job: Workload) -> float:
     """Returns the bytes of a device's shards of the frozen models, which are held in the dtype of activations."""
-    return sum(x.activation_bytes * (x.sharded(x.state_ranks["weights"]) + x.ngram_weights) for x in job.frozen)
+    return sum(each.activation_bytes * each.stored_weights for each in job.frozen)
+
+
+def state_bytes(optimizer: str, first: float, second: float, arrays: float | None = None) -> float:
+    """Returns the bytes that an optimizer keeps for one weight, whose first and second moments would take so many.
+
+    `arrays` is the number of arrays that a plug-in's optimizer states. Muon's figure is for the weights that it takes.
+    """
+    if arrays is not None:
+        return arrays * second
+    if optimizer.startswith("schedule_free"):  # Its state is float32, and has what rounding took from narrow weights.
+        return 12 if second < 4 else 8
+    return {"sgd": 0, "muon": first, "adam_pax": 2 * second}.get(optimizer, first + second)
 
 
 def optimizer_bytes(job: Workload) -> float:
     """Returns the bytes of a device's optimizer state, with master weights and the moving average."""
     training = job.training
-    first, second = (training.first_moment_bytes, training.weight_bytes) if job.jax else (4, 4)
-    tables = job.shape.tables / (job.shape.total - job.shape.ngram_tables)
-    if training.adapters:
-        second, tables = 4, 0
-    if training.optimizer_arrays is None:
-        by_optimizer = {"muon": first + second * tables, "sgd": 0, "adamw": first + second, "adam_pax": 2 * second}
-        schedule_free = 12 if job.jax and second < 4 else 8
-        per_weight = by_optimizer.get(training.optimizer, schedule_free)
-    else:
-        per_weight = training.optimizer_arrays * second
+    first = training.first_moment_bytes if job.jax else 4
+    second = training.weight_bytes if job.jax and not training.adapters else 4
+    per_weight = state_bytes(training.optimizer, first, second, training.optimizer_arrays)
     if not job.jax and job.activation_bytes == 2:
         per_weight += 4  # Float32 master weights.
     if training.ema:
         per_weight += 4
     if training.adapters:
         return per_weight * training.optimized_adapters
-    per_ngram_weight = per_weight + (second * (1 - tables) if training.optimizer == "muon" else 0)  # They take AdamW.
-    held = per_weight * job.sharded(job.state_ranks["optimizer"]) + per_ngram_weight * job.ngram_weights
+    weights = job.sharded(job.state_ranks["optimizer"])
+    held = per_weight * (weights + job.ngram_weights)
+    if training.optimizer == "muon":  # Tables take AdamW, and so have a second moment too.
+        held += second * (weights * job.shape.tables / (job.shape.total - job.shape.ngram_tables) + job.ngram_weights)
     return held * training.trained_share
 
 
@@ -185,10 +190,9 @@ def kept_bytes(job: Workload) -> tuple[float, float]:
         if widths[name]:
             widths[name] += (job.headroom - 1) * shape.routed_hidden
     if job.remat is None:
-        gathered = job.stage_layers * sum(_layer_bytes(job))
-        return token_layers * _residual_bytes(job) + gathered if job.jax else token_layers * _all_activation_bytes(
-            job
-        ), 0.0
+        if not job.jax:
+            return token_layers * _all_activation_bytes(job), 0.0
+        return token_layers * _residual_bytes(job) + job.stage_layers * sum(_layer_bytes(job)), 0.0
     unread = () if job.shape.model.post_mlp_norm else ("mlpwo",)
     device = {"decoder_layer_input", ROUTES, *job.remat.device}.difference(job.remat.host, unread)
     on_device, on_host = (sum(widths[name] for name in names) for names in (device, job.remat.host))
@@ -200,8 +204,7 @@ def _outer_bytes(job: Workload) -> float:
     if not job.parallelism.diloco_sync_period:
         return 0.0
     spread = job.sharded(job.dp) + job.ngram_weights / job.ways["diloco"]
-    own = job.sharded(job.state_ranks["weights"]) + job.ngram_weights
-    return 4 * spread + 4 * (spread if job.parallelism.diloco_bytes == 4 else own)
+    return 4 * spread + 4 * (spread if job.parallelism.diloco_bytes == 4 else job.stored_weights)
 
 
 def _in_flight(job: Workload) -> float:
@@ -244,9 +247,8 @@ def _at_peak(job: Workload, kept: float) -> tuple[float, float, float]:
     """Returns the bytes of gradients, saved activations and working memory, in the step's fullest phase."""
     training, parallelism = job.training, job.parallelism
     staged = 2 * job.ways["pp"] if training.ngrams_in_stages else 1  # A stage's copy of the table, and its gradient.
-    gradients = 4 * (job.sharded(job.state_ranks["gradients"]) + staged * job.ngram_weights)
-    moved = gradients
-    gradients = 4 * training.adapters or gradients
+    all_weights = 4 * (job.sharded(job.state_ranks["gradients"]) + staged * job.ngram_weights)  # In float32.
+    gradients = 4 * training.adapters or all_weights
     if not job.jax:  # FSDP holds this layer, the next and one gradient.
         gathered = 3 * sum(_layer_bytes(job)) if job.zero_stage == 3 else 0
         layer = gathered + job.tokens * _all_activation_bytes(job)
@@ -258,7 +260,7 @@ def _at_peak(job: Workload, kept: float) -> tuple[float, float, float]:
     summed = gradients if parallelism.pipeline_passes > 1 else 0  # Accumulated over earlier micro-batches.
     if pipelined:
         if parallelism.virtual_stages > 1:
-            summed += copies.moved_weights * moved
+            summed += copies.moved_weights * all_weights
         kept += 4 * job.microbatches * _stream_bytes(job)  # The queues of its ends.
     stored = gradients if training.adapters else gradients * training.weight_bytes / 4
     own = stored * (copies.gradients + copies.stage_gradients if pipelined else copies.gradients)

@@ -104,7 +104,7 @@ def _checkpoints(plan: Plan) -> list[tuple[str, str]]:
     """Returns the lines that say what the run's checkpoints take."""
     if not (found := plan.storage).saved:
         return []
-    parts = ", ".join(f"{name} {storage.size(count)}" for name, count in found.parts.items())
+    parts = ", ".join(f"{name} {storage.decimal_size(count)}" for name, count in found.parts.items())
     return [("Checkpoints", str(found)), ("In a checkpoint", parts)]
 
 

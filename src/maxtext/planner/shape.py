@@ -106,4 +106,6 @@ def _scratch_bytes(part: Part) -> float:
     return part.scratch_bytes() + (residual_of(part.model, part.sublayer).scratch_bytes() if is_inside else 0)
 
 
+# A search asks for these thousands of times.
 flops_per_token = lru_cache(maxsize=64)(counts.flops_per_token)
+step_flops_per_token = lru_cache(maxsize=64)(counts.step_flops_per_token)

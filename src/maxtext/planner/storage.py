@@ -6,7 +6,8 @@ from typing import NamedTuple
 from maxtext import registry
 from maxtext.configs.schema import Config
 from maxtext.layers.stacks import all_weights
-from maxtext.layers.table import Projection, Weight
+from maxtext.layers.table import Weight
+from maxtext.planner.memory import state_bytes
 from maxtext.specs import lora
 from maxtext.specs.groups import frozen_weights
 from maxtext.specs.model import model_spec
@@ -34,7 +35,7 @@ class Storage(NamedTuple):
         return self.each * self.kept
 
     def __str__(self) -> str:
-        return f"{size(self.each)} each, {self.kept:,} kept of {self.saved:,} saved: {size(self.total)}"
+        return f"{decimal_size(self.each)} each, {self.kept:,} kept of {self.saved:,} saved: {decimal_size(self.total)}"
 
 
 def storage(config: Config, replicas: int) -> Storage:
@@ -52,13 +53,13 @@ def warning(config: Config, found: Storage) -> str:
         lower = newest >= found.kept / 2
         fix = "Lower max_num_checkpoints_to_keep" if lower else "Raise keep_checkpoint_period"
     return (
-        f"the run will keep {size(found.total)} of checkpoints: {found.kept:,} of {size(found.each)}, with "
-        f"checkpoint_period={config.checkpoint_period} max_num_checkpoints_to_keep={newest or 'none'} "
+        f"the run will keep {decimal_size(found.total)} of checkpoints: {found.kept:,} of {decimal_size(found.each)}, "
+        f"with checkpoint_period={config.checkpoint_period} max_num_checkpoints_to_keep={newest or 'none'} "
         f"keep_checkpoint_period={period or 'none'}. {fix}."
     )
 
 
-def size(count: float) -> str:
+def decimal_size(count: float) -> str:
     """Formats bytes in the decimal units in which storage is sold."""
     power = min(int(math.log10(max(count, 1))) // 3, 5)
     return f"{count / 1000**power:,.1f} {['B', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"
@@ -86,13 +87,11 @@ def _parts(config: Config, replicas: int) -> dict[str, int]:
     weights, frozen = _weights(config), frozen_weights(config, model_spec(config))
     trained = {name: each for name, each in weights.items() if name not in frozen}
     of_weights = sum(count * width for count, width in weights.values())
-    narrow = any(width < 4 for _, width in trained.values())
-    state = sum(count * _state_bytes(config, name, width, narrow) for name, (count, width) in trained.items())
     moving = 4 * sum(count for count, _ in trained.values()) if config.ema_decay else 0
     averages = config.ema_decay or config.schedule_free
     parts = {
         "weights": of_weights,
-        "optimizer state": round(replicas * state),
+        "optimizer state": round(replicas * _optimizer_bytes(config, trained)),
         "averaged weights": replicas * moving + of_weights if averages else 0,
     }
     if config.enable_diloco:
@@ -107,18 +106,16 @@ def _weights(config: Config) -> dict[str, tuple[int, int]]:
     for name, (entry, layers) in (all_weights(model) | lora.adapter_weights(model)).items():
         width = BYTES[(isinstance(entry, Weight) and entry.dtype) or config.weight_dtype]
         found[name] = layers * entry.size, width
-        if isinstance(entry, Projection) and entry.bias:
-            found[name.removesuffix("kernel") + "bias"] = layers * entry.shape[1], width
     return found
 
 
-def _state_bytes(config: Config, name: str, width: int, any_narrow: bool) -> float:
-    """Returns the optimizer's bytes for an element of a trained weight, which itself has `width` bytes."""
+def _optimizer_bytes(config: Config, trained: dict[str, tuple[int, int]]) -> float:
+    """Returns the bytes of one replica's optimizer state, for these entries of `_weights`."""
     arrays = registry.get("optimizer", config.opt_type, config.plugins).state_arrays
-    if arrays is not None:
-        return arrays * width
-    if config.schedule_free:
-        return 12 if any_narrow else 8
-    first = BYTES.get(config.mu_dtype, width)
-    by_muon = first if takes_muon(config, name) else first + width
-    return {"sgd": 0, "adam_pax": 2 * width, "muon": by_muon}.get(config.opt_type, first + width)
+    narrowest, total = min((width for _, width in trained.values()), default=4), 0.0
+    for name, (count, width) in trained.items():
+        optimizer = "adamw" if config.opt_type == "muon" and not takes_muon(config, name) else config.opt_type
+        if config.schedule_free and arrays is None:  # One narrow weight gives every weight a remainder.
+            width = narrowest
+        total += count * state_bytes(optimizer, BYTES.get(config.mu_dtype, width), width, arrays)
+    return total

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from maxtext.planner.adapters import adapts_experts
 from maxtext.planner.communication import Communication
 from maxtext.planner.constants import Constants
-from maxtext.planner.job import Workload
 from maxtext.planner.kernels import LAYER, Kernels, ngram_table_bytes, own_kernels
 from maxtext.planner.memory import GB, kept_bytes, optimizer_bytes
-from maxtext.planner.shape import flops_per_token
+from maxtext.planner.shape import flops_per_token, step_flops_per_token
+from maxtext.planner.workload import Workload
 
 HOST_BYTES_PER_SECOND = 25e9  # PCIe 4, in each direction.
 WEIGHT_BYTES_PER_MICRO_BATCH = 8  # A micro-batch reads each weight twice, and adds to its gradient.
@@ -68,19 +68,23 @@ def throughput(job: Workload, traffic: Communication, constants: Constants) -> t
     seconds["optimizer"] = _update_seconds(job, own, constants)
     seconds["n-gram table"] = ngram_table_bytes(job) / (HBM_EFFICIENCY * job.chip.hbm_gb_per_s * GB)
 
-    time, chips = sum(seconds.values()), job.cluster.chips
-    rate, flops = job.tokens_per_step / time, flops_per_token(job.shape.model, job.training.seq_length).total
-    flops += sum(flops_per_token(each.model, job.training.seq_length).total / 3 for each in job.shape.frozen)
-    mfu = rate * flops / (job.cluster.devices * _peak(job) * 1e12)
+    time = sum(seconds.values())
+    rate, frozen_models = job.tokens_per_step / time, tuple(each.model for each in job.shape.frozen)
+    flops = step_flops_per_token(job.shape.model, frozen_models, job.training.seq_length)
     result = Throughput(
-        time, rate, rate / chips, mfu, idle / (1 + idle), {k: v for k, v in seconds.items() if v > time * 1e-9}
+        step_time_s=time,
+        tokens_per_second=rate,
+        tokens_per_second_per_chip=rate / job.cluster.chips,
+        mfu=rate * flops / (job.cluster.devices * _peak(job) * 1e12),
+        pipeline_bubble=idle / (1 + idle),
+        seconds={cause: part for cause, part in seconds.items() if part > time * 1e-9},
     )
-    return result, Communication(
-        **{axis: getattr(traffic, axis)._replace(exposed_seconds=exposed[axis]) for axis in exposed}
-    )
+    by_axis = {axis: getattr(traffic, axis)._replace(exposed_seconds=exposed[axis]) for axis in exposed}
+    return result, Communication(**by_axis)
 
 
 def _peak(job: Workload) -> float:
+    """Returns a device's peak TFLOP/s in the job's precision."""
     chip = job.chip
     return {"fp8": chip.fp8_tflops, "int8": chip.int8_tflops}.get(job.training.precision) or chip.bf16_tflops
 

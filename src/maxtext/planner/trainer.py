@@ -13,11 +13,11 @@ from maxtext.planner.adapters import adapters_per_device
 from maxtext.planner.analysis import Analysis, analyze
 from maxtext.planner.duration import Conditions, Duration, duration
 from maxtext.planner.inputs import Cluster, Parallelism, Training
-from maxtext.planner.job import Workload
 from maxtext.planner.memory import GB, memory
 from maxtext.planner.placement import Placement, size_of
 from maxtext.planner.shape import Shape, shape_of
 from maxtext.planner.storage import BYTES, Storage, storage
+from maxtext.planner.workload import Workload
 from maxtext.specs import runnable
 from maxtext.specs.balancing import balancing
 from maxtext.specs.groups import trained_share
@@ -128,7 +128,7 @@ def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
         return tune(config, model, chip.platform, mesh_layout.replica.devices, at_once, mesh_layout.replica, chip=chip)
 
     tuning = tunings(config, shape, mesh_layout, chip, tuned)[0]
-    job = _job(config, shape, mesh_layout, tuning, cluster_of(topology, slices))
+    job = _workload(config, shape, mesh_layout, tuning, cluster_of(topology, slices))
     return Plan(config, mesh_layout, tuning, job, analyze(job))
 
 
@@ -146,14 +146,13 @@ def tunings(
     chips = max(mesh_layout.devices // chip.devices, 1)  # A run may use one core of a chip.
     cluster = Cluster(chip, chips, 1)  # Memory does not depend on the network.
     for index, tuning in enumerate(ladder):
-        if GB * memory(_job(config, shape, mesh_layout, tuning, cluster)).with_margin_gb <= (
-            capacity or chip.usable_bytes
-        ):
+        needed = GB * memory(_workload(config, shape, mesh_layout, tuning, cluster)).with_margin_gb
+        if needed <= (capacity or chip.usable_bytes):
             return ladder[index:]
     return ladder[-1:]
 
 
-def _job(config: Config, shape: Shape, mesh_layout: Layout, tuning: Tuning, cluster: Cluster) -> Workload:
+def _workload(config: Config, shape: Shape, mesh_layout: Layout, tuning: Tuning, cluster: Cluster) -> Workload:
     accumulation_steps = mesh_layout.global_batch // mesh_layout.size(*BATCH_AXES) // tuning.rows_per_pass
     microbatches, repeats = (tuning.pipeline.microbatches, tuning.pipeline.repeats) if tuning.pipeline else (1, 1)
     arrays = registry.get("optimizer", config.opt_type, config.plugins).state_arrays

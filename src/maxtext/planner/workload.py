@@ -1,4 +1,4 @@
-"""A question to the planner, with the sizes that all of its formulas share."""
+"""The planner's inputs for one job, with the sizes that all of its formulas share."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ from maxtext.specs.remat import RematPolicy
 
 @dataclass(frozen=True)
 class Workload:
+    """A model that trains on a cluster, with its parallelism and the placement of its axes."""
+
     shape: Shape
     training: Training
     cluster: Cluster
@@ -26,7 +28,7 @@ class Workload:
 
     @cached_property
     def frozen(self) -> list["Workload"]:
-        """The same question for each frozen model, which is not quantized and recomputes nothing."""
+        """The workload of each frozen model, which is not quantized and recomputes nothing."""
         if not self.shape.frozen:
             return []
         precision = "fp32" if self.activation_bytes == 4 else "bf16"
@@ -120,9 +122,13 @@ class Workload:
 
     def sharded(self, ranks: int | None) -> float:
         """Returns the weights whose state a device keeps, if it is split over `ranks`, or with None not split."""
-        return (
-            sum(self.held) if ranks is None else sum(a / b for a, b in zip(self.held, self.shards(ranks), strict=True))
-        )
+        shards = (1, 1) if ranks is None else self.shards(ranks)
+        return sum(weights / count for weights, count in zip(self.held, shards, strict=True))
+
+    @property
+    def stored_weights(self) -> float:
+        """The weights that a device stores, with its part of the n-gram tables."""
+        return self.sharded(self.state_ranks["weights"]) + self.ngram_weights
 
     @cached_property
     def state_ranks(self) -> dict[str, int | None]:
