@@ -10,7 +10,7 @@ import pytest
 
 from maxtext import optimizers
 from maxtext.checkpoint import restoring
-from maxtext.configs import checks
+from maxtext.configs import plugin_keys
 from maxtext.errors import InputError
 from maxtext.optimizers.muon import orthogonalised
 from maxtext.trainers.pre_train.start import load_params
@@ -147,13 +147,15 @@ def state_facts(settings):
     return unlike, [leaf.dtype for leaf in jax.tree.leaves(before)] == [leaf.dtype for leaf in jax.tree.leaves(after)]
 
 
-@pytest.mark.parametrize("name", checks.optimizer_files())
+@pytest.mark.parametrize("name", plugin_keys.optimizer_files())
 def test_every_optimizers_state_is_sharded_like_the_weights_and_keeps_its_types(name, four_devices):
     settings = {"opt_type": name, "weight_dtype": "bfloat16", "gradient_accumulation_steps": 2}
     assert four_devices(state_facts, settings | {"base_num_decoder_layers": 1}) == ([], True)
 
 
-@pytest.mark.parametrize("name", [name for name in checks.optimizer_files() if "adam" not in name or "free" in name])
+@pytest.mark.parametrize(
+    "name", [name for name in plugin_keys.optimizer_files() if "adam" not in name or "free" in name]
+)
 def test_descent_and_exact_resume(name, tmp_path):
     settings = {"opt_type": name, "base_num_decoder_layers": 1, "checkpoint_period": 3, "skip_step_on_spikes": True}
     rows = train(tmp_path, **settings)
@@ -191,7 +193,7 @@ def test_an_optimizer_with_keys_of_its_own_is_one_file(tmp_path, monkeypatch):
         "def build(config, schedule, decayed, options):\n"
         "    return Optimizer(optax.chain(optax.sign_sgd(schedule), optax.scale(options.sign_size)))\n"
     )
-    monkeypatch.setattr(checks, "optimizer_files", lambda: {"sign": tmp_path / "sign.py"})
+    monkeypatch.setattr(plugin_keys, "optimizer_files", lambda: {"sign": tmp_path / "sign.py"})
     monkeypatch.setattr(optimizers, "__path__", [*optimizers.__path__, str(tmp_path)])
     assert run(build(opt_type="sign", learning_rate=0.1, sign_size=2), [7])[0] == pytest.approx([0.8])
     with pytest.raises(InputError, match="Did you mean sign_size"):

@@ -6,11 +6,11 @@ from typing import TypeVar
 from maxtext.configs import balancing, batch_phases, checks
 from maxtext.configs.derived import (
     Stage,
-    balanced_sequences,
     micro_batch_sequences,
     pace,
     phases,
     schedule_steps,
+    sequences_balanced_at_once,
     stages,
 )
 from maxtext.configs.fields import defaults, divisors
@@ -118,9 +118,7 @@ def _keeps_groups_whole(config: Batching, per_device: int, devices: int, global_
     """Returns whether this per-device batch is a multiple of rows_per_pass and splits no balancing group."""
     if not isinstance(config, Config):
         return True
-    replicas = max(config.ici_diloco_parallelism, 1) * max(config.dcn_diloco_parallelism, 1)
-    balanced = config.num_experts > 1 and config.load_balance_loss_weight > 0 and not config.balances_by_previous_step
-    group = replicas * balanced_sequences(config, global_batch // replicas or 1) if balanced else 1
+    group = (config.diloco_replicas or 1) * sequences_balanced_at_once(config, global_batch)
     return per_device % (config.rows_per_pass or 1) == 0 and per_device * devices % group == 0
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from maxtext import registry
 from maxtext.configs import data_checks
@@ -12,17 +12,6 @@ from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.layers.attention import keys as attention
 
-NOT_OPTIMIZERS = (
-    "__init__",
-    "amax_history",
-    "ema",
-    "groups",
-    "load_history",
-    "rounding",
-    "schedules",
-    "spikes",
-    "weight_decay",
-)
 WITH_MUP = ("adamw", "adam_pax", "schedule_free_adamw", "muon")
 RULES: list[Callable[[Config], str | None]] = [*data_checks.RULES]
 
@@ -96,14 +85,9 @@ def _powers_of_two(config: Config) -> str | None:
     return None
 
 
-def asks_for(config: Config, *axes: str) -> bool:
-    """Returns whether any of these mesh axes may be above 1. A size of -1 is resolved only with the devices."""
-    return any(getattr(config, f"{group}_{axis}_parallelism") != 1 for group in ("ici", "dcn") for axis in axes)
-
-
 @rule
 def _whole_sequences(config: Config) -> str | None:
-    if config.compile_topology or asks_for(config, "context", "tensor", "tensor_sequence", "pipeline"):
+    if config.compile_topology or config.asks_for("context", "tensor", "tensor_sequence", "pipeline"):
         return None  # The layout checks these.
     if not config.per_device_batch_size:
         return None  # `budget.with_batch` chooses one that suits.
@@ -134,8 +118,8 @@ def _calibration(config: Config) -> str | None:
 
 @rule
 def _transformer_engine(config: Config) -> str | None:
-    recipe = config.quantization.startswith("te_")
-    mapped = config.enable_diloco or asks_for(config, "pipeline")
+    recipe = config.has_te_recipe
+    mapped = config.enable_diloco or config.asks_for("pipeline")
     if not config.te_overlap:
         if recipe and mapped:
             return (
@@ -146,12 +130,12 @@ def _transformer_engine(config: Config) -> str | None:
     compiling = config.hardware == "auto" and bool(config.compile_topology)
     needs = {
         "hardware=gpu_multiprocess, with one process a GPU": config.hardware == "gpu_multiprocess" or compiling,
-        "ici_tensor_sequence_parallelism above 1": asks_for(config, "tensor_sequence"),
+        "ici_tensor_sequence_parallelism above 1": config.asks_for("tensor_sequence"),
         "quantization=te_no_quant, te_fp8_delayedscaling, te_fp8_currentscaling or te_mxfp8": recipe
         and config.quantization != "te_nvfp4",
         "dtype=bfloat16": config.dtype == "bfloat16",
-        "ici_tensor_parallelism and dcn_tensor_parallelism at 1": not asks_for(config, "tensor"),
-        "ici_context_parallelism and dcn_context_parallelism at 1": not asks_for(config, "context"),
+        "ici_tensor_parallelism and dcn_tensor_parallelism at 1": not config.asks_for("tensor"),
+        "ici_context_parallelism and dcn_context_parallelism at 1": not config.asks_for("context"),
         "enable_diloco=false, and ici_pipeline_parallelism and dcn_pipeline_parallelism at 1": not mapped,
         "use_collective_matmul=false": not config.use_collective_matmul,
     }
@@ -168,8 +152,8 @@ def _gradient_reduce_dtype(config: Config) -> str | None:
         return None
     if config.dtype == "float32":
         return "gradient_reduce_dtype=bfloat16 needs dtype=bfloat16. Set that, or gradient_reduce_dtype=auto."
-    if config.quantization.startswith("te_") or (config.num_experts > 1 and not config.sparse_matmul):
-        key = f"quantization={config.quantization}" if config.quantization.startswith("te_") else "sparse_matmul=false"
+    if config.has_te_recipe or (config.num_experts > 1 and not config.sparse_matmul):
+        key = f"quantization={config.quantization}" if config.has_te_recipe else "sparse_matmul=false"
         return f"gradient_reduce_dtype=float32 cannot reach the gradients of {key}. Remove one."
     return None
 
@@ -178,9 +162,9 @@ def _gradient_reduce_dtype(config: Config) -> str | None:
 def _collective_matmul(config: Config) -> str | None:
     if not config.use_collective_matmul or config.te_overlap:
         return None
-    if config.quantization.startswith("te_"):
+    if config.has_te_recipe:
         return f"use_collective_matmul: with quantization={config.quantization}, use use_te_comm_gemm_overlap instead."
-    if not asks_for(config, "tensor", "tensor_sequence"):
+    if not config.asks_for("tensor", "tensor_sequence"):
         return "use_collective_matmul needs ici_tensor_parallelism or ici_tensor_sequence_parallelism above 1."
     return None
 
@@ -294,12 +278,6 @@ def _lora(config: Config) -> str | None:
     }
     found = (conflict for conflict, is_set in conflicts.items() if is_set)
     return "\n".join(f"lora_rank={config.lora_rank} cannot be used with {each}. Remove one." for each in found)
-
-
-def optimizer_files() -> dict[str, Path]:
-    """Returns the optimizer modules by name. A file that is added to optimizers/ can be an opt_type."""
-    folder = Path(__file__).parents[1] / "optimizers"  # Listed, not imported: importing it would load JAX.
-    return {path.stem: path for path in sorted(folder.glob("*.py")) if path.stem not in NOT_OPTIMIZERS}
 
 
 @rule

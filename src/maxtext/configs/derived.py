@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from maxtext.configs import batch_phases
-from maxtext.configs.schema import Batching, Diloco, ObjectiveKeys, Schedule
+from maxtext.configs.schema import Batching, Config, Diloco, ObjectiveKeys, Schedule
 
 # How each library turns a fraction of the schedule into steps.
 ROUNDING: dict[str, Callable[[float], int]] = {"maxtext": math.floor, "olmo_core": round, "huggingface": math.ceil}
@@ -87,6 +87,13 @@ def balanced_sequences(config: ObjectiveKeys, global_batch: int) -> int:
         return global_batch
     by_sequence = config.load_balance_form in ("maxtext", "switch", "deepseek")
     return config.load_balance_group_seqs or (1 if by_sequence else global_batch)
+
+
+def sequences_balanced_at_once(config: Config, global_batch: int) -> int:
+    """Returns the sequences that the balancing loss needs in one micro-batch of a replica. Without it, that is 1."""
+    if config.num_experts == 1 or not config.load_balance_loss_weight or config.balances_by_previous_step:
+        return 1
+    return balanced_sequences(config, global_batch // (config.diloco_replicas or 1) or 1)
 
 
 class Stage(NamedTuple):

@@ -5,10 +5,11 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from maxtext import registry
-from maxtext.configs import checks, fields
+from maxtext.configs import fields
 from maxtext.configs.files import MAX_BYTES, Settings, parse_yaml
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, brief, suggestion
@@ -43,8 +44,24 @@ RESERVED_STACKS = (
     "mtp",
 )
 # Built-in kinds that other keys turn on.
-BY_OTHER_KEYS = {"moe": "num_experts", "json_lines": "metrics_file", "tensorboard": "enable_tensorboard"}
-BY_OTHER_KEYS |= {"wandb": "enable_wandb"}
+BY_OTHER_KEYS = {
+    "moe": "num_experts",
+    "json_lines": "metrics_file",
+    "tensorboard": "enable_tensorboard",
+    "wandb": "enable_wandb",
+}
+# The files of optimizers/ that are no opt_type.
+NOT_OPTIMIZERS = (
+    "__init__",
+    "amax_history",
+    "ema",
+    "groups",
+    "load_history",
+    "rounding",
+    "schedules",
+    "spikes",
+    "weight_decay",
+)
 
 
 def is_file(plugin: str) -> bool:
@@ -60,6 +77,12 @@ def text_of(path: str) -> bytes:
     return text
 
 
+def optimizer_files() -> dict[str, Path]:
+    """Returns the optimizer modules by name. A file that is added to optimizers/ can be an opt_type."""
+    folder = Path(__file__).parents[1] / "optimizers"  # Listed, not imported: importing it would load JAX.
+    return {path.stem: path for path in sorted(folder.glob("*.py")) if path.stem not in NOT_OPTIMIZERS}
+
+
 def load(plugins: Sequence[str], opt_type: str) -> tuple[str, ...]:
     """Imports the plug-ins, and returns their names with absolute paths."""
     names = (os.path.abspath(user_path(name)) if is_file(name) and "://" not in name else name for name in plugins)
@@ -70,7 +93,7 @@ def load(plugins: Sequence[str], opt_type: str) -> tuple[str, ...]:
             registry.load_module(name)
         else:
             raise InputError(f"plugins: {brief(name)} is no .py file and no module. Write plugins=[a.py,b.py].")
-    if not registry.find("optimizer", opt_type, found) and opt_type in checks.optimizer_files():
+    if not registry.find("optimizer", opt_type, found) and opt_type in optimizer_files():
         module = registry.load_module(f"maxtext.optimizers.{opt_type}")  # A file that was added beside our own.
         if not hasattr(module, "build"):
             raise InputError(f"opt_type={opt_type}: {module.__file__} needs a function build. See docs/optimizers.md.")
@@ -96,9 +119,8 @@ def in_use(config: Config) -> list[Kind]:
 
 def completed(config: Config, given: Settings) -> tuple[Config, list[str]]:
     """Returns the config with all keys of the kinds in use, and phrases for the plug-ins and keys that do nothing."""
-    for letter in dict.fromkeys(
-        config.attention_pattern.replace(ABSENT, "")
-    ):  # A shallow model may not reach them all.
+    letters = config.attention_pattern.replace(ABSENT, "")
+    for letter in dict.fromkeys(letters):  # A shallow model may not reach them all.
         _found("mixer", letter, config)
     kinds = in_use(config)
     _check_stacks(kinds)

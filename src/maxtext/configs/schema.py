@@ -482,6 +482,12 @@ class Diloco(Rounding):
     num_communication_overlapping_steps: Natural
     communication_overlapping_alpha: Fraction
 
+    @property
+    def diloco_replicas(self) -> int | None:
+        """Returns the number of replicas, or None if a size of -1 leaves it to the devices."""
+        sizes = self.ici_diloco_parallelism, self.dcn_diloco_parallelism
+        return None if -1 in sizes else sizes[0] * sizes[1]
+
 
 class Parallelism(Batching, Diloco):
     ici_data_parallelism: Integer
@@ -503,6 +509,10 @@ class Parallelism(Batching, Diloco):
     num_slices: Integer
     allow_split_physical_axes: bool
     olmo_data_parallel_ranks: Count
+
+    def asks_for(self, *axes: str) -> bool:
+        """Returns whether any of these mesh axes may be above 1. A size of -1 is resolved only with the devices."""
+        return any(getattr(self, f"{group}_{axis}_parallelism") != 1 for group in ("ici", "dcn") for axis in axes)
 
 
 class RematKeys(Group):
@@ -567,6 +577,11 @@ class Matmuls(Group):
     use_collective_matmul: bool
     use_te_comm_gemm_overlap: bool
     te_comm_gemm_overlap: Literal["disabled", "mlp", "full"]
+
+    @property
+    def has_te_recipe(self) -> bool:
+        """Returns whether quantization names one of Transformer Engine's recipes, which te_no_quant is too."""
+        return self.quantization.startswith("te_")
 
     @property
     def te_overlap(self) -> str:

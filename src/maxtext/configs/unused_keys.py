@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from maxtext.configs.checks import asks_for
 from maxtext.configs.schema import Config, RematKeys
 
 
@@ -22,7 +21,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
     sets = config.olmo_ppl_eval_interval > 0
     strategy = config.decode_sampling_strategy
     schedule_free, muon = config.schedule_free, config.opt_type == "muon"
-    replicas = config.enable_diloco or (config.ici_diloco_parallelism, config.dcn_diloco_parallelism) != (1, 1)
+    replicas = config.enable_diloco or config.asks_for("diloco")
     calibrations = " ".join(key for key, _ in config if key.endswith("calibration_method"))
     patterns = config.adamw_mask or config.learning_rate_multipliers or config.trainable_parameters_mask
     streaming = config.enable_streaming_diloco
@@ -110,7 +109,7 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("load_balance_loss_weight", config.load_balance_loss_weight > 0, "load_balance_counts"),
         ("load_balance_counts=this_step", not config.balances_by_previous_step, "load_balance_group_seqs"),
         ("num_experts above 1", moe, "use_tokamax_gmm"),
-        ("expert parallelism", asks_for(config, "expert"), "use_ragged_all_to_all"),
+        ("expert parallelism", config.asks_for("expert"), "use_ragged_all_to_all"),
         (
             "a routed_bias on the choice",
             config.routed_bias and config.routed_bias_form == "choice",
@@ -142,13 +141,13 @@ def review(config: Config, changed: Iterable[str]) -> list[str]:
         ("another opt_type", not schedule_free or config.lr_schedule_type == "constant", "lr_schedule_type"),
         ("skip_step_on_spikes=true", config.skip_step_on_spikes, "skip_step_interval skip_step_scaling_factor"),
         ("rewind_on_spikes=true", config.rewind_on_spikes, f"max_rewinds {with_prefix('spike_')}"),
-        ("context parallelism", asks_for(config, "context"), with_prefix("context_parallel_")),
+        ("context parallelism", config.asks_for("context"), with_prefix("context_parallel_")),
         (
             "pipeline parallelism",
-            asks_for(config, "pipeline"),
+            config.asks_for("pipeline"),
             f"{with_prefix('num_pipeline_')} pipeline_parallel_layers",
         ),
-        ("pipeline parallelism", asks_for(config, "pipeline"), "num_layers_per_pipeline_stage"),
+        ("pipeline parallelism", config.asks_for("pipeline"), "num_layers_per_pipeline_stage"),
         ("quantization=int8, fp8 or fp8_full", config.quantization in ("int8", "fp8", "fp8_full"), calibrations),
         ("enable_diloco=true", replicas, with_prefix("diloco_")),
         ("enable_streaming_diloco=true", streaming, "num_diloco_fragments use_sequential_layers"),

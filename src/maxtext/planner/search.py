@@ -84,8 +84,8 @@ def _is_valid(config: Config) -> bool:
 
 def _layouts(config: Config, shape: Shape, topology: Topology, slices: int) -> Iterator[dict[str, int]]:
     """Yields each valid layout as sizes by axis, the axes with the most traffic first. DiLoCo's replicas are kept."""
-    model, replicas = shape.model, config.ici_diloco_parallelism * config.dcn_diloco_parallelism
-    if -1 in (config.ici_diloco_parallelism, config.dcn_diloco_parallelism):
+    model, replicas = shape.model, config.diloco_replicas
+    if replicas is None:
         raise InputError("--search keeps DiLoCo's replicas. Give ici_ and dcn_diloco_parallelism a size, and not -1.")
     devices, unused = divmod(topology.devices * slices, replicas)
     if unused:

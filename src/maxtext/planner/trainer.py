@@ -19,7 +19,7 @@ from maxtext.planner.shape import Shape, shape_of
 from maxtext.planner.storage import BYTES, Storage, storage
 from maxtext.planner.workload import Workload
 from maxtext.specs import runnable
-from maxtext.specs.balancing import balancing
+from maxtext.specs.balancing import sequences_at_once
 from maxtext.specs.groups import trained_share
 from maxtext.specs.hardware import Chip, Topology
 from maxtext.specs.kernels import Tuning
@@ -121,11 +121,10 @@ def plan(config: Config, shape: Shape, topology: Topology, slices: int) -> Plan:
     """Returns the plan of a config on `slices` slices or nodes of a topology."""
     config = sized(config, topology.devices * slices)
     mesh_layout, model = layout(config, topology.devices * slices, slices), shape.model
-    at_once = balancing(config, mesh_layout.replica).sequences_at_once if model.moe else 1
-    chip = topology.chip
+    at_once, chip = sequences_at_once(config, mesh_layout.replica), topology.chip
 
     def tuned(config: Config) -> Tuning:
-        return tune(config, model, chip.platform, mesh_layout.replica.devices, at_once, mesh_layout.replica, chip=chip)
+        return tune(config, model, chip.platform, at_once, mesh_layout.replica, chip=chip)
 
     tuning = tunings(config, shape, mesh_layout, chip, tuned)[0]
     job = _workload(config, shape, mesh_layout, tuning, cluster_of(topology, slices))

@@ -26,6 +26,7 @@ class Balancing:
 
 
 def balancing(config: ObjectiveKeys, layout: Layout) -> Balancing:
+    """Returns the groups of a job with this layout, or raises if its batches would split one."""
     form, batch = config.load_balance_form, layout.global_batch
     sequences = balanced_sequences(config, batch)
     ranks = config.olmo_data_parallel_ranks if form == "olmo_local" else 1
@@ -45,6 +46,11 @@ def balancing(config: ObjectiveKeys, layout: Layout) -> Balancing:
         raise InputError(f"router_metrics_group_seqs must divide the global batch. Use one of {divisors(batch)}.")
     metric_ranks = batch // metric_sequences
     return Balancing(form, weight, config.router_z_loss_weight, sequences, ranks, metric_ranks, previous_step)
+
+
+def sequences_at_once(config: Config, replica: Layout) -> int:
+    """Returns the sequences that a micro-batch must hold together, after checking the groups against the layout."""
+    return balancing(config, replica).sequences_at_once if config.num_experts > 1 else 1
 
 
 def is_unbalanced(config: Config) -> bool:

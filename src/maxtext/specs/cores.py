@@ -14,6 +14,7 @@ MOST_BYTES = 2**33  # Each core holds the weights, a micro-batch's gradient and 
 
 
 def cores(config: Config, model: ModelSpec, layout: Layout, sequences_at_once: int, offered: int) -> int:
+    """Returns how many of the `offered` cores take micro-batches of their own."""
     sequences, unit = layout.global_batch, config.rows_per_pass or sequences_at_once
     common = math.gcd(sequences, *config.batch_phase_sizes)  # All phases share the state, and so the cores.
     even = [count for count in divisors(common) if count == 1 or common // count % unit == 0]

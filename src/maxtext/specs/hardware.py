@@ -132,6 +132,7 @@ def named_topologies() -> dict[str, Topology]:
 
 
 def topology(name: str, slices: int = 1) -> Topology:
+    """Returns one slice or node of the compile_topology `name`, of which the job has `slices`."""
     known, wanted = named_topologies(), ALIASES.get(name.lower(), name.lower())
     family, _, size = wanted.partition("-")
     found = known.get(wanted)

@@ -18,6 +18,7 @@ EVAL_GLOBAL_BATCH = 64  # The default of eval_global_batch_size. Scores stay com
 
 
 def key_of(group: str, axis: str) -> str:
+    """Returns the key that sets a mesh axis's size in the group ici or dcn."""
     return f"{group}_{'pipeline' if axis == 'stage' else axis}_parallelism"
 
 
@@ -71,12 +72,14 @@ class Layout:
 
 
 def layout(config: Parallelism, devices: int, slices: int) -> Layout:
+    """Returns the job's mesh and batches on these devices, or raises if they do not divide."""
     if devices % slices:
         raise InputError(f"num_slices={slices} must divide the {devices} devices. Use one of {divisors(devices)}.")
     config = with_batch(config, devices)
     micro_batch = micro_batch_sequences(devices, config.sequences_per_device)
     global_batch = micro_batch * config.gradient_accumulation_steps
-    if max(global_batch, devices * config.eval_per_device_batch_size) * config.max_target_length >= 2**31:
+    eval_sequences = devices * config.eval_per_device_batch_size
+    if max(global_batch, eval_sequences) * config.max_target_length >= 2**31:
         key = "global_batch_size" if config.global_batch_size else "per_device_batch_size x gradient_accumulation_steps"
         raise InputError(f"A batch is over the limit of 2^31 tokens. Lower max_target_length, or {key}.")
     ici, dcn = _sizes(config, "ici", devices // slices, "devices of a slice"), _sizes(config, "dcn", slices, "slices")
@@ -89,9 +92,7 @@ def layout(config: Parallelism, devices: int, slices: int) -> Layout:
         dcn=tuple(dcn[axis] for axis in axes),
         micro_batch=micro_batch,
         global_batch=global_batch,
-        eval_batch=max(int(devices * config.eval_per_device_batch_size), 1)
-        if config.eval_per_device_batch_size
-        else micro_batch,
+        eval_batch=max(int(eval_sequences), 1) if eval_sequences else micro_batch,
         axes=axes,
     )
     ways = found.size(*BATCH_AXES, "stage")

@@ -93,7 +93,7 @@ class Scales:
 
 @dataclass(frozen=True)
 class LoraSpec:
-    """The size of LoRA's adapters, and the patterns that choose their matrices. No pattern chooses all."""
+    """The size of LoRA's adapters, and the patterns that choose their matrices. Without any, all are chosen."""
 
     rank: int
     alpha: float
@@ -230,6 +230,7 @@ class ModelSpec:
 
 
 def model_spec(config: Model) -> ModelSpec:
+    """Returns the model that a config's keys describe."""
     attention_scale, epsilon = config.attention_scale, config.normalization_layer_epsilon
     # muP keeps the factors of the base model, and divides logits and attention's scores by how much each sum grew.
     mup = config.parametrization == "mup"

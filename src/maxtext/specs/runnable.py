@@ -9,7 +9,7 @@ from maxtext.configs.derived import Stage, micro_batch_sequences, stages
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError
 from maxtext.layers.stacks import all_weights
-from maxtext.specs.balancing import balancing
+from maxtext.specs.balancing import sequences_at_once
 from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import Chip
 from maxtext.specs.layout import Layout, layout
@@ -62,7 +62,7 @@ def ramping(config: Config, stage: Stage, devices: int) -> Iterator[Config]:
 def check_quantization(config: Config, chip: Chip | None) -> None:
     """Refuses a recipe of Transformer Engine that the chip lacks."""
     name = config.quantization
-    if not name.startswith("te_"):
+    if not config.has_te_recipe:
         return
     if not chip or chip.platform != "gpu":
         raise InputError(f"quantization={name} needs NVIDIA GPUs. Use fp8_full, which runs on any device.")
@@ -77,8 +77,7 @@ def check_quantization(config: Config, chip: Chip | None) -> None:
 def check_step(config: Config, model: ModelSpec, chip: Chip | None, found: Layout) -> None:
     """Raises unless a step of this model can run in this layout."""
     replica = found.replica
-    at_once = balancing(config, replica).sequences_at_once if model.moe else 1
-    tune(config, model, chip.platform if chip else "cpu", replica.devices, at_once, replica, chip=chip)
+    tune(config, model, chip.platform if chip else "cpu", sequences_at_once(config, replica), replica, chip=chip)
     for name, (entry, _) in all_weights(model).items():
         weight_axes(name, entry.shape, tuple(entry.sizes), replica.sizes)
         if config.shard_optimizer_over_data:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from maxtext.configs.fields import divisors
-from maxtext.configs.schema import Speed, Splitting
+from maxtext.configs.schema import Config, Speed
 from maxtext.errors import InputError
 from maxtext.layers.stacks import stacks
 from maxtext.specs import counts
@@ -18,6 +18,8 @@ BUBBLE = 0.08  # What the automatic choices aim to stay under.
 
 
 def check(config: Speed, model: ModelSpec, layout: Layout) -> None:
+    """Refuses a layout whose axes do not divide the sizes that they split."""
+
     def require(axes: tuple[str, ...], sizes: dict[str, int]) -> None:
         if uneven := [f"{key}={size}" for key, size in sizes.items() if size % layout.size(*axes)]:
             raise InputError(
@@ -63,7 +65,7 @@ def context_strategy(config: Speed, model: ModelSpec, layout: Layout) -> str:
 
 
 def best_pipeline(
-    config: Speed, model: ModelSpec, layout: Layout, sizes: Sequence[int], micro_batch_limit: int
+    config: Config, model: ModelSpec, layout: Layout, sizes: Sequence[int], micro_batch_limit: int
 ) -> tuple[int, Pipeline]:
     """Returns the sequences between two flushes of the pipeline, out of `sizes`, and the pipeline for them.
 
@@ -105,7 +107,7 @@ def best_pipeline(
     return sequences, best
 
 
-def pipeline(config: Splitting, model: ModelSpec, layout: Layout, sequences: int) -> Pipeline | None:
+def pipeline(config: Config, model: ModelSpec, layout: Layout, sequences: int) -> Pipeline | None:
     """Returns the pipeline that the settings ask for, with so many sequences between flushes, or None."""
     stages, alike = layout.size("stage"), model.repeating_layers
     if stages == 1:
@@ -133,9 +135,9 @@ def pipeline(config: Splitting, model: ModelSpec, layout: Layout, sequences: int
             "or raise per_device_batch_size."
         )
     # A mixer's collectives cannot be inside a branch, and quantization finds its ranges over all devices.
-    branches = layout.size(*TOKENS) == 1 and not getattr(config, "quantization", "")
+    branches = layout.size(*TOKENS) == 1 and not config.quantization
     plan = Pipeline(stages, repeats, own // repeats, count, len(model.layers) - layers, branches)
-    is_regular = getattr(config, "interleave_moe_layer_step", 1) > 1 or getattr(config, "delta_pre_norm", False)
+    is_regular = config.interleave_moe_layer_step > 1 or config.delta_pre_norm
     if is_regular and plan.differ([layer.outline for layer in model.layers]):
         raise InputError(
             f"A stage's {plan.layers_per_stage} consecutive layer(s) must be a multiple of interleave_moe_layer_step, "
@@ -162,6 +164,7 @@ def excess_work(plan: Pipeline | None, model: ModelSpec) -> float:
 
 
 def remarks(plan: Pipeline | None, model: ModelSpec) -> tuple[str, ...]:
+    """Returns what the user should know about the work that a pipeline's stages waste."""
     if plan and (excess := excess_work(plan, model)) > 1:
         return (
             f"stages that differ in more than their mixers compute each other's parts too, which is {excess:.2f} "

@@ -2,7 +2,7 @@
 
 from maxtext import registry
 from maxtext.configs.fields import divisors
-from maxtext.configs.schema import Speed
+from maxtext.configs.schema import Config, Speed
 from maxtext.errors import InputError
 from maxtext.layers.stacks import residual_of, stacks
 from maxtext.specs import remat, splits
@@ -20,10 +20,9 @@ CPU_UNROLLED_LAYERS = 8  # Unrolled layers run faster, but compile in time propo
 
 
 def tune(
-    config: Speed,
+    config: Config,
     model: ModelSpec,
     platform: str,
-    devices: int = 1,
     sequences_at_once: int = 1,
     layout: Layout | None = None,
     cores: int = 1,
@@ -32,12 +31,12 @@ def tune(
 ) -> Tuning:
     """Chooses the micro-batch, the remat policy and each part's kernels for a job on this platform.
 
-    A micro-batch holds a multiple of `sequences_at_once`. Without a `layout`, the `devices` only split the batch.
+    A micro-batch holds a multiple of `sequences_at_once`. Without a `layout`, the job has one device.
     Tokamax's kernels are chosen only for a known `chip`.
     """
     if layout is None:
-        batch = devices * int(config.sequences_per_device)
-        layout = Layout((devices, 1, 1), (1, 1, 1), batch, batch, batch)
+        batch = int(config.sequences_per_device)
+        layout = Layout((1, 1, 1), (1, 1, 1), batch, batch, batch)
     splits.check(config, model, layout)
     on_cpu, length = platform == "cpu", config.max_target_length // layout.size(*TOKENS)
     sizes = _micro_batch_sizes(config, layout, sequences_at_once)
@@ -49,7 +48,7 @@ def tune(
     repeated = layout.size("data") > 1 and (
         bool(pipeline) or sequences * layout.size(*BATCH_AXES) < layout.global_batch
     )
-    mappable = not config.quantization.startswith("te_") and config.attention != "cudnn_flash_te"
+    mappable = not config.has_te_recipe and config.attention != "cudnn_flash_te"
 
     policy: str = config.remat_policy
     if policy == "auto":

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from maxtext.configs.budget import batches, with_batch
-from maxtext.configs.derived import balanced_sequences
+from maxtext.configs.derived import sequences_balanced_at_once
 from maxtext.configs.pyconfig import initialize
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, RunError, brief, note, warn
@@ -143,11 +143,8 @@ def _note_previous_step(
 
 def _balanced_at_once(config: Config, target: Topology, slices: int) -> int:
     """Returns the number of sequences that the balancing loss needs in one micro-batch."""
-    if config.num_experts == 1 or not config.load_balance_loss_weight or config.balances_by_previous_step:
-        return 1
     devices = target.devices * slices
-    replicas = max(config.ici_diloco_parallelism, 1) * max(config.dcn_diloco_parallelism, 1)
-    return balanced_sequences(config, max(batches(with_batch(config, devices), devices).values()) // replicas)
+    return sequences_balanced_at_once(config, max(batches(with_batch(config, devices), devices).values()))
 
 
 def _holds_groups(sequences: int) -> str:

@@ -26,8 +26,8 @@ Step = Callable[[Any, Any, PRNGKey], tuple[Any, Any]]  # It maps (state, batch, 
 def build_diloco_state(config: Diloco, make_train_state: Callable[[], Any]) -> tuple[DiLoCoTrainState, Any]:
     """Returns the state of all replicas on the mesh that the caller has entered, and the outer state's shardings."""
     mesh, inner = _entered_mesh(), make_train_state()
-    asked, replicas = config.ici_diloco_parallelism * config.dcn_diloco_parallelism, mesh.shape["diloco"]
-    if asked > 0 and asked != replicas:
+    asked, replicas = config.diloco_replicas, mesh.shape["diloco"]
+    if asked not in (None, replicas):
         raise InputError(
             f"ici_diloco_parallelism x dcn_diloco_parallelism is {asked}, and the mesh's diloco axis has {replicas}. "
             "Make them equal."

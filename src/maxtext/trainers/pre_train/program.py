@@ -34,7 +34,7 @@ from maxtext.planner.shape import Shape, shape_of
 from maxtext.planner.trainer import tunings
 from maxtext.runtime.cores import mesh_of
 from maxtext.specs import mup
-from maxtext.specs.balancing import balancing
+from maxtext.specs.balancing import sequences_at_once
 from maxtext.specs.cores import cores
 from maxtext.specs.groups import groups_of
 from maxtext.specs.hardware import chip_of
@@ -92,14 +92,13 @@ class Program:
         self.groups = groups_of(config, self.spec)
         self.layout = layout(config, len(devices), slices or count_slices(config, devices))
         self.chip, replica = chip_of(devices[0].device_kind), self.layout.replica
-        groups = balancing(config, replica) if self.spec.moe else None
+        at_once = sequences_at_once(config, replica)
         # The last batch of an epoch can leave one of DiLoCo's replicas with nothing but padding.
         can_be_empty = config.masks_targets or (config.enable_diloco and config.dataset_type != "synthetic")
         skips = can_be_empty and config.skip_steps_without_targets is not False
         self.loss = StepLoss(config, self.spec, replica, skips)
-        at_once = groups.sequences_at_once if groups else 1
         count = cores(config, self.spec, replica, at_once, len(offered))
-        on = devices[0].platform, replica.devices, at_once, replica, count, self.chip, bool(find_spec("tokamax"))
+        on = devices[0].platform, at_once, replica, count, self.chip, bool(find_spec("tokamax"))
         self.capacity = capacity or (self.chip.usable_bytes if self.chip else None)
         self.tuning, *self._leaner = self._tunings(lambda config: tune(config, self.spec, *on))
         apart = tuple(axis for axis, size in zip(self.layout.axes, self.layout.ici, strict=True) if size == 1)
