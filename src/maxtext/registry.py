@@ -95,11 +95,10 @@ class Kind:
 
     def call(self, *arguments: Any, **offered: Any) -> Any:
         """Calls the kind's function, with those of the `offered` arguments that it has a parameter for."""
-        asked = inspect.signature(self.thing).parameters
+        signature = inspect.signature(self.thing)
+        named = {name: value for name, value in offered.items() if name in signature.parameters}
         try:
-            inspect.signature(self.thing).bind(
-                *arguments, **(named := {k: v for k, v in offered.items() if k in asked})
-            )
+            signature.bind(*arguments, **named)
         except TypeError as error:
             raise fault(self.thing, f"it cannot be called ({error}). docs/plugins.md has its arguments") from error
         with plugin_errors():

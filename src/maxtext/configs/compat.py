@@ -4,8 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from maxtext.configs.fields import NULLS
-from maxtext.configs.files import Settings, read_table
+from maxtext.configs.files import NULLS, Settings, read_table
 from maxtext.errors import InputError, brief
 
 

@@ -9,10 +9,9 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from maxtext.configs.files import CONFIGS, Setting, Settings, parse_yaml, read_yaml
+from maxtext.configs.files import CONFIGS, NULLS, Setting, Settings, parse_yaml, read_yaml
 from maxtext.errors import InputError, brief, suggestion
 
-NULLS = ("", "none", "null", "~")
 VERBATIM = ("prompt", "chat_template")  # Users' own text: never a null, a quoted string or a reference.
 UNPARSED_TYPES = {"int_parsing": "integer", "float_parsing": "number", "bool_parsing": "boolean"}  # By pydantic's code.
 # Each item is a condition in words, whether it holds, and the keys (separated by spaces) that are unused without it.
@@ -136,7 +135,7 @@ def _from_text(key: str, annotation: Any, text: str) -> Any:
     if key.endswith(("_files", "_options", "_multipliers", "_overrides")) and word[:1] + word[-1:] in ("[]", "{}"):
         return parse_yaml(text, f"The value of {key}")
     if annotation is str:
-        return "" if word in NULLS[:-1] else text
+        return "" if word in NULLS and word != "~" else text  # As a path, ~ is the home folder.
     return None if type(None) in get_args(annotation) and word in (*NULLS, "auto") else word
 
 

@@ -29,6 +29,7 @@ EXCLUSIVE_KEYS = (
     ("warmup_tokens", "warmup_steps", "warmup_steps_fraction"),
     ("wsd_decay_tokens", "wsd_decay_steps", "wsd_decay_steps_fraction"),
 )
+NULLS = ("", "none", "null", "~")
 MIXTURE_KEYS = ("grain_train_files", "grain_train_mixture_config_path", "olmo_train_files", "hf_train_files")
 
 
@@ -142,7 +143,7 @@ def layered(weaker: Settings, stronger: Settings) -> Settings:
 
 
 def is_set(settings: Settings, key: str) -> bool:
-    return key in settings and str(settings[key].value).strip().lower() not in ("", "none", "null", "~", "auto", "[]")
+    return key in settings and str(settings[key].value).strip().lower() not in (*NULLS, "auto", "[]")
 
 
 def _plugin_path(file: Path, plugin: Any) -> Any:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from maxtext import registry
-from maxtext.configs import fields
-from maxtext.configs.files import MAX_BYTES, Settings, parse_yaml
+from maxtext.configs.files import MAX_BYTES, NULLS, Settings, parse_yaml
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, brief, suggestion
 from maxtext.layers.sizes import ABSENT
@@ -224,6 +223,6 @@ def _spelled(key: str, kind: Kind, value: Any) -> Any:
     choices = {str(choice): choice for each in literals for choice in get_args(each)}
     if value in choices:
         return choices[value]
-    if type(None) in get_args(annotation) and value.lower() in (*fields.NULLS, "auto"):
+    if type(None) in get_args(annotation) and value.lower() in (*NULLS, "auto"):
         return None
     return parse_yaml(value, f"The value of {key}") if value[:1] + value[-1:] in ("[]", "{}") else value

@@ -59,9 +59,8 @@ def given_by(argv: Sequence[Any], **overrides: Any) -> tuple[Settings, Path]:
     name = ""
     if arguments and arguments[0].lower().endswith((".yml", ".yaml")) and not re.match(r"\w+=", arguments[0]):
         name = arguments.pop(0)
-    direct = {key: Setting(value, "from launch") for key, value in serialized_overrides.items()} | _from_arguments(
-        arguments
-    )
+    direct = {key: Setting(value, "from launch") for key, value in serialized_overrides.items()}
+    direct |= _from_arguments(arguments)
     direct = _with_environment(direct | {key: Setting(value, "an argument") for key, value in overrides.items()})
     _set_retry_limit(direct)
     path = files.find(name) if name else CONFIGS / "base.yml"

@@ -189,7 +189,7 @@ class Part:
     def splits_by_hand(self, config: Speed) -> bool:
         """Returns whether projections are sharded by a shard_map, which unlike the compiler needs equal shards."""
         float32_sums = config.gradient_reduce_dtype == "float32" and self.model.dtype != "float32"
-        return config.use_collective_matmul or float32_sums or config.quantization.startswith("te_")
+        return config.use_collective_matmul or float32_sums or config.has_te_recipe
 
     def maxtext_path(self, weight: str) -> str:
         """Returns MaxText's path of a weight within a layer, which adamw_mask is matched against."""

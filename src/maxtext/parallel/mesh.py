@@ -16,15 +16,15 @@ from maxtext.specs.layout import Layout
 def count_slices(config: Parallelism, devices: Sequence[jax.Device]) -> int:
     """Returns the number of slices or nodes, which on CPUs and GPUs the config may choose."""
     sizes = {key: size for key, size in config if key.startswith("dcn_") and size > 1}
+    asked = config.num_slices if config.num_slices > 0 else math.prod(sizes.values())
     if devices[0].platform == "cpu":
-        if config.num_slices == -1 and len(devices) % math.prod(sizes.values()):
+        if config.num_slices == -1 and len(devices) % asked:
             raise InputError(
                 f"{' x '.join(f'{key}={size}' for key, size in sizes.items())} must divide the {len(devices)} CPU "
                 "device(s). JAX_NUM_CPU_DEVICES asks for more."
             )
-        return config.num_slices if config.num_slices > 0 else math.prod(sizes.values())
+        return asked
     found = len({getattr(device, "slice_index", 0) for device in devices})
-    asked = config.num_slices if config.num_slices > 0 else math.prod(sizes.values())
     if devices[0].platform == "gpu" and asked % found == 0 and len(devices) % asked == 0:
         return asked  # XLA makes one slice of all nodes that NVLink joins, and a job may still count them.
     if config.num_slices not in (-1, found):

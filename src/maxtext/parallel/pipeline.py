@@ -79,6 +79,5 @@ def pipelined(
     waiting = jax.tree.map(lambda array: queued(jnp.broadcast_to(array, (stages, *array.shape))), inputs)
     arrived = jax.tree.map(lambda array: jnp.zeros((stages, *array.shape[1:]), array.dtype), inputs)
     (waiting, _), aux = lax.scan(one_tick, (waiting, arrived), jnp.arange(turns + stages - 1))
-    return jax.tree.map(lambda array: rules.place_stream(inner.place_stream(join(array[0]))), waiting), jax.tree.map(
-        by_layer, aux
-    )
+    outputs = jax.tree.map(lambda array: rules.place_stream(inner.place_stream(join(array[0]))), waiting)
+    return outputs, jax.tree.map(by_layer, aux)

@@ -13,8 +13,6 @@ def adapters_per_device(model: ModelSpec, layout: Layout, over_data: bool = Fals
 
     A factor has only one of its matrix's dimensions, so it is whole along the axes that split only the other.
     """
-    if not model.lora:
-        return 0.0
     within_stage = {axis: size for axis, size in layout.replica.sizes.items() if axis != "stage"}
     total = 0.0
     for name, (entry, layers) in lora.adapter_weights(model).items():

@@ -46,12 +46,12 @@ def overridden(flags: str) -> list[str]:
     return [name for name, value in given if name in FLAGS and (value.lower() or "true") != FLAGS[name]]
 
 
-def autotuning_is_off() -> bool:
+def autotuning_is_off(compile_xla_flags: str) -> bool:
     """Returns whether XLA compiles every program without timing kernels, and so without waiting for other processes."""
-    return _autotuning_off
+    return _autotuning_off and not overridden(compile_xla_flags)
 
 
 def holds(compile_xla_flags: str) -> bool:
     """Returns whether determinism was turned on in this process, and none of the user's settings undoes it."""
     as_we_set = all(os.environ.get(name) == value for name, value in VARIABLES.items())
-    return _autotuning_off and as_we_set and not overridden(compile_xla_flags)
+    return as_we_set and autotuning_is_off(compile_xla_flags)

@@ -63,7 +63,7 @@ def start(config: Config) -> list[jax.Device]:
         raise InputError(f"Each process sees only its own {devices[0].platform} devices, and would train alone.")
     if jax.process_index():
         silent.set()
-    if devices[0].platform == "gpu" and config.deterministic != _autotuning_is_off(config):
+    if devices[0].platform == "gpu" and config.deterministic != determinism.autotuning_is_off(config.compile_xla_flags):
         note(
             f"deterministic={str(config.deterministic).lower()} does not reach every program: XLA_FLAGS or "
             "compile_xla_flags overrides it, or JAX had started in this process before the job"
@@ -74,10 +74,6 @@ def start(config: Config) -> list[jax.Device]:
     return devices
 
 
-def _autotuning_is_off(config: Config) -> bool:
-    return determinism.autotuning_is_off() and not determinism.overridden(config.compile_xla_flags)
-
-
 def _cache_folder(config: Config, platform: str) -> str:
     """Returns the compilation cache's folder, or an empty string if a cache could make processes wait forever.
 
@@ -85,8 +81,8 @@ def _cache_folder(config: Config, platform: str) -> str:
     the others waiting. A shared folder does not help, as each process looks for itself and takes a failed read for a
     miss. A TPU's compiler works alone.
     """
-    no_autotuning = platform == "gpu" and config.deterministic and _autotuning_is_off(config)
-    if no_autotuning or platform == "tpu" or not peers.is_multi_process():
+    no_autotuning = config.deterministic and determinism.autotuning_is_off(config.compile_xla_flags)
+    if (platform == "gpu" and no_autotuning) or platform == "tpu" or not peers.is_multi_process():
         return config.jax_cache_dir
     if config.jax_cache_dir:
         note("without effect here: jax_cache_dir (not for several processes on CPUs, or on GPUs with autotuning)")

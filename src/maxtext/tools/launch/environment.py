@@ -49,7 +49,7 @@ def missing_requirements(config: Config, variables: Sequence[str], online: bool)
         warn(f"the store of {WEBHOOK_FILE} gives no answer, so that file was not checked.")
     except InputError as error:
         yield str(error)
-    needs_engine = config.quantization.startswith("te_") or config.attention == "cudnn_flash_te"
+    needs_engine = config.has_te_recipe or config.attention == "cudnn_flash_te"
     if needs_engine and not find_spec("transformer_engine"):
         yield "quantization=te_ and attention=cudnn_flash_te need Transformer Engine. Install the te extra."
 

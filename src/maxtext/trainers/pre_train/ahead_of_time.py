@@ -83,7 +83,7 @@ def _build_program(config: Config, topology: Topology | None, stand_ins: ExitSta
         return Program(sized(config, len(devices)), devices, capacity=gpus.offered_bytes(devices)), []
     hosts.use_cache("")  # A cached program can be read only with real devices.
     slices = max(config.compile_topology_num_slices, 1)
-    if topology.chip.compute_capability and config.quantization.startswith("te_"):
+    if topology.chip.compute_capability and config.has_te_recipe:
         stand_ins.enter_context(described_driver(topology.chip.compute_capability))
     devices = described_devices(topology, slices)
     if topology.chip.platform == "gpu":
