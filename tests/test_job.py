@@ -1,6 +1,7 @@
 import os
 import signal
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -91,3 +92,10 @@ def test_a_loop_that_stops_at_the_last_step_finishes_the_run(tmp_path):
 def test_a_mistake_names_its_key():
     with pytest.raises(InputError, match="Did you mean learning_rate"):
         maxtext.Job(learning_rat=0.1)
+
+
+def test_none_leaves_a_template_unset(tmp_path):
+    with mock.patch("maxtext.job.announce", side_effect=InterruptedError) as announce, pytest.raises(InterruptedError):
+        job(tmp_path, chat_template=None, prompt=None)  # It ends before anything compiles.
+    (config,) = announce.call_args.args
+    assert (config.chat_template, config.prompt) == ("", "")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from maxtext.command import GC_THRESHOLD
+from maxtext.configs.fields import VERBATIM
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError, Stopped, warn
 from maxtext.runtime import allocator, cluster, per_gpu
@@ -32,7 +33,8 @@ class Job:
 
     def __init__(self, config_file: str | os.PathLike[str] | None = None, /, **settings: Any) -> None:
         file = [] if config_file is None else [os.fspath(config_file)]
-        config = trainable(initialize([None, *file], **{key: _as_setting(value) for key, value in settings.items()}))
+        typed = {key: _as_setting(key, value) for key, value in settings.items()}
+        config = trainable(initialize([None, *file], **typed))
         if per_gpu.wanted(config.hardware, cluster.detect()):
             raise InputError("A Job cannot start a process for each GPU. Start them yourself, or set hardware=gpu.")
         check_installed(config)
@@ -164,10 +166,12 @@ class Job:
         self._resources.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
 
 
-def _as_setting(value: Any) -> Any:
+def _as_setting(key: str, value: Any) -> Any:
     """Converts a Python value to what a YAML file would give."""
     if isinstance(value, list | tuple):
-        return [_as_setting(item) for item in value]
+        return [_as_setting(key, item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return "none" if value is None else value
+    if value is None:
+        return "" if key in VERBATIM else "none"  # In a template or a prompt, the word would be the user's text.
+    return value

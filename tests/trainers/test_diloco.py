@@ -210,3 +210,17 @@ def test_every_pending_merge_has_a_step_variant():
 def test_refusals(settings, message):
     with pytest.raises(InputError, match=message):
         layout(tiny_config(**REPLICAS | settings), devices=4, slices=2)
+
+
+def shape_with_both_sizes_left_open():
+    config = configured(
+        ici_diloco_parallelism=-1, dcn_diloco_parallelism=-1, ici_fsdp_parallelism=1, dcn_data_parallelism=1
+    )
+    first = TrainState.create(apply_fn=None, params={"weight": jnp.ones(3)}, tx=optax.sgd(0.1))
+    with jax.set_mesh(Mesh(np.array(jax.devices()[:2]), ("diloco",))):
+        state, _ = diloco.build_diloco_state(config, lambda: first)
+    return state.inner_state.params["weight"].shape
+
+
+def test_the_mesh_decides_the_replicas_when_both_sizes_are_left_open(four_devices):
+    assert four_devices(shape_with_both_sizes_left_open) == (2, 3)
