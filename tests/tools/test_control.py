@@ -192,6 +192,15 @@ def test_a_killed_job_is_silent_whatever_its_clock_said(same_machine, tmp_path, 
         ask(tmp_path, "stop")
 
 
+@pytest.mark.parametrize(("key", "value"), [("status", ["failed"]), ("message", 7), ("devices", "8"), ("devices", 0)])
+def test_a_status_file_that_was_edited_wrongly_is_named(key, value, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    (run / "last_status.json").write_text(json.dumps({"status": "failed", key: value}))
+    (run / "metrics.jsonl").write_text(json.dumps(timed(0, 2)) + "\n")
+    with pytest.raises(InputError, match=rf"last_status\.json has an invalid {key}"):
+        ask(tmp_path, "status")
+
+
 def test_requests_that_cannot_be_met_are_errors(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="No run has started"):
         ask(tmp_path, "stop")

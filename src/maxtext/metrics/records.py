@@ -10,7 +10,7 @@ import yaml
 
 from maxtext.configs.budget import derived_keys
 from maxtext.configs.schema import Config, Run
-from maxtext.errors import CommandError, InputError, warn
+from maxtext.errors import CommandError, InputError, brief, warn
 from maxtext.metrics.json_lines import MetricsFile
 from maxtext.metrics.report import Record, Writer, send
 from maxtext.storage import access, buckets
@@ -18,6 +18,7 @@ from maxtext.storage.paths import user_path
 
 METRICS, CONFIG, STATUS = "metrics.jsonl", "resolved_config.yml", "last_status.json"
 STARTED, STOPPED, FAILED, FINISHED, DIVERGED = "started", "stopped", "failed", "finished", "diverged"
+STATUS_TYPES = {"status": str, "message": str, "device_kind": str, "devices": int, "slices": int, "inputs": dict}
 TAIL_BYTES = 2**19
 # This comments out a key that would clash with the one that it follows from, if the file were run.
 DERIVED = "# follows: "
@@ -118,10 +119,14 @@ def status_of(run: Path) -> tuple[str, str]:
 
 
 def read_status(run: Path) -> dict[str, Any]:
-    """Returns a run's status file: its status, message, device_kind, devices and slices, where they are known."""
+    """Returns a run's status file, which can lack any of `STATUS_TYPES`. One that is absent or cut short is empty."""
+    found: dict[str, Any] = {}
     with suppress(ValueError, TypeError):
-        return dict(json.loads(access.read(run / STATUS) or b""))
-    return {}
+        found = dict(json.loads(access.read(run / STATUS) or b""))
+    for key, value in found.items():
+        if key in STATUS_TYPES and (type(value) is not STATUS_TYPES[key] or (type(value) is int and value < 1)):
+            raise InputError(f"{run / STATUS} has an invalid {key}: {brief(json.dumps(value))}. Restore or remove it.")
+    return found
 
 
 def mark_ended(run: Path, status: str, message: str = "") -> None:
