@@ -13,7 +13,7 @@ from maxtext.kernels.grouped_matmul import grouped_matmul
 from maxtext.specs.hardware import topology
 from maxtext.specs.model import model_spec
 from maxtext.specs.tuning import tune
-from maxtext.trainers.pre_train import ahead_of_time, compiled_file
+from maxtext.trainers.pre_train import ahead_of_time
 from maxtext.trainers.pre_train.program import Program
 from maxtext.trainers.pre_train.train_compile import main
 from tests.utils.test_helpers import TINY, arguments, maths, tiny_config, train
@@ -163,11 +163,6 @@ def test_train_loads_the_compiled_step_and_refuses_another(tmp_path, compiled_pr
             archive.writestr("executable", executable)
         with pytest.raises(InputError, match=f"{key}={value}"):
             train(tmp_path, **local)
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("made_for.json", json.dumps(made_for | {compiled_file.TAKES_HYPERPARAMETERS: False}))
-        archive.writestr("executable", executable)
-    with pytest.raises(InputError, match=r"learning_rate=0.01 \(here 0.02\)"):
-        train(tmp_path, **local)
     file.write_bytes(file.read_bytes()[:999])
     with pytest.raises(InputError, match="damaged"):
         train(tmp_path, **local)

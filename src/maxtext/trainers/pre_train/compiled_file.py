@@ -20,7 +20,7 @@ from maxtext.registry import IN_THE_MODEL
 from maxtext.specs.hardware import chip_of
 from maxtext.storage import buckets, outputs
 from maxtext.trainers.pre_train.compiled_step import TrainStep
-from maxtext.trainers.pre_train.hyperparameters import runtime_rates, takes_hyperparameters
+from maxtext.trainers.pre_train.hyperparameters import runtime_rates
 from maxtext.trainers.pre_train.program import Program
 
 NOT_IN_THE_STEP = {
@@ -38,7 +38,6 @@ NOT_IN_THE_STEP = {
 NOT_IN_THE_STEP |= {"steps", "learning_rate_schedule_steps", "total_tokens", "global_batch_size"}
 IN_THE_STEP = (*IN_THE_MODEL, "objective", "optimizer", "schedule")
 POLICY = "policy in use"  # It is not compared, as remat_policy=auto may have stepped down.
-TAKES_HYPERPARAMETERS = "takes the rates and the seed"
 SEED = "seed of the routers (init_weights_seed)"
 
 
@@ -46,9 +45,8 @@ def write(path: Path, program: Program, compiled: jax.stages.Compiled) -> None:
     """Writes a compiled step, with a description of the job that it was compiled for."""
     key = f"compiled_trainstep_file={path}"
     outputs.check_replaceable("compiled_trainstep_file", path)
-    facts = {POLICY: program.policy, TAKES_HYPERPARAMETERS: takes_hyperparameters(compiled)}
     with accessing(key), buckets.atomic_write(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
-        archive.writestr("made_for.json", json.dumps(_made_for(program) | facts, indent=1))
+        archive.writestr("made_for.json", json.dumps(_made_for(program) | {POLICY: program.policy}, indent=1))
         archive.writestr("executable", serialize_executable.serialize(compiled)[0])
 
 
@@ -65,7 +63,7 @@ def load(path: Path, program: Program) -> TrainStep:
         raise InputError(
             f"compiled_trainstep_file={path} is damaged, or not from our train_compile. {advice}"
         ) from error
-    arguments = {SEED, *runtime_rates(program.config)} if stored.get(TAKES_HYPERPARAMETERS) else set()
+    arguments = {SEED, *runtime_rates(program.config)}
     constants = {key: value for key, value in _made_for(program).items() if key not in arguments}
     changed = [
         f"{key}={stored.get(key)} (here {value})" for key, value in constants.items() if stored.get(key) != value
@@ -74,7 +72,7 @@ def load(path: Path, program: Program) -> TrainStep:
         raise InputError(f"compiled_trainstep_file={path} was made for {brief(', '.join(changed), 400)}. {advice}")
     if stored.get(POLICY) != program.policy:
         note(f"compiled_trainstep_file={path} has remat_policy={stored.get(POLICY)}, and that is what runs")
-    traced = program.trace_train_step(with_hyperparameters=stored[TAKES_HYPERPARAMETERS])
+    traced = program.trace_train_step(with_hyperparameters=True)
     trees = jax.tree.structure(traced.args_info), jax.tree.structure(traced.out_info)
     devices = list(program.rules.mesh.devices.flat)
     compiled = serialize_executable.deserialize_and_load(executable, *trees, devices[0].client, devices)

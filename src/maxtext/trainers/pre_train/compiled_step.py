@@ -6,7 +6,6 @@ import jax
 
 from maxtext.data.batch import Batch
 from maxtext.trainers.pre_train import frozen_weights
-from maxtext.trainers.pre_train.hyperparameters import takes_hyperparameters
 from maxtext.trainers.pre_train.program import Program
 
 
@@ -17,12 +16,10 @@ class TrainStep:
         def placed(value: Any) -> jax.Array:
             return jax.make_array_from_callback((), program.rules.sharding(), lambda _: value)
 
-        self.compiled, self.hyperparameters = compiled, []
-        if takes_hyperparameters(compiled):
-            self.hyperparameters = [jax.tree.map(placed, program.hyperparameters)]
+        self.compiled, self.hyperparameters = compiled, jax.tree.map(placed, program.hyperparameters)
         frozen_weights.load(program)
         frozen = {name: model.params for name, model in program.frozen_models.items()}
         self.frozen = {"frozen": frozen} if frozen else {}
 
     def __call__(self, state: Any, batch: Batch) -> tuple[Any, Any]:
-        return self.compiled(state, batch, *self.hyperparameters, **self.frozen)
+        return self.compiled(state, batch, self.hyperparameters, **self.frozen)

@@ -5,7 +5,6 @@ Jobs that differ only in these share one compiled step, in a sweep and in the co
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from maxtext import registry
@@ -28,7 +27,3 @@ def runtime_rates(config: Config) -> set[str]:
     chosen = {"optimizer": config.opt_type, "schedule": config.lr_schedule_type, "objective": config.objective}
     has_plugin = any(registry.get(category, name, config.plugins).module for category, name in chosen.items())
     return set() if has_plugin else {"learning_rate", "muon_learning_rate"}
-
-
-def takes_hyperparameters(compiled: jax.stages.Compiled) -> bool:
-    return len(compiled.args_info[0]) > 2
