@@ -24,13 +24,19 @@ def same_shapes(theirs: Config, ours: Config) -> bool:
     return shapes(theirs) == shapes(ours)
 
 
-def keys_in_the_way(theirs: Config, ours: Config) -> str:
-    """Names the settings that keep a job from taking the optimizer state of a run with the same weights, if any."""
+def state_keys(config: Config) -> list[str]:
+    """Returns the keys that decide which arrays a job's optimizer state has, apart from those that freeze weights."""
     keys = ["opt_type", "enable_diloco", "mtp_num_layers"]
-    if ours.opt_type == "muon":
+    if config.opt_type == "muon":
         keys.append("use_normuon")
-    if ours.opt_type == "muon" and ours.num_experts > 1:
+    if config.opt_type == "muon" and model_spec(config).moe:
         keys.append("muon_include_routers")
+    return keys
+
+
+def conflicting_settings(theirs: Config, ours: Config) -> str:
+    """Names the settings that keep a job from taking the optimizer state of a run with the same weights, if any."""
+    keys = state_keys(ours)
     if not same_adapters(model_spec(theirs), model_spec(ours)):
         keys += Lora.model_fields
     # A weight that was frozen has no moments, and the count that corrects their bias is one for all weights.
@@ -54,4 +60,4 @@ def device_count(config: Config, global_batch: int) -> int:
 
 def can_keep_optimizer(theirs: Config, ours: Config) -> bool:
     """Returns whether load_optimizer_state=true would work between two runs with the same weights."""
-    return not (keys_in_the_way(theirs, ours) or checks.optimizer_state_problem(ours))
+    return not (conflicting_settings(theirs, ours) or checks.optimizer_state_problem(ours))

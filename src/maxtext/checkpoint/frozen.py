@@ -12,7 +12,7 @@ from maxtext import registry
 from maxtext.checkpoint import manifest, record
 from maxtext.checkpoint.record import StartingPoint
 from maxtext.checkpoint.steps import written_by_maxtext
-from maxtext.configs import files, huggingface, pyconfig, values
+from maxtext.configs import files, pyconfig, values
 from maxtext.configs.files import Setting
 from maxtext.configs.schema import Architecture, Config, Model, Optimization
 from maxtext.convert.huggingface.config_json import MODEL_KEYS, PLAIN_CONFIG
@@ -97,9 +97,8 @@ def pinned_teacher(config: Config, start: StartingPoint | None = None) -> dict[s
     path = config.distill_teacher_path
     with accessing(TEACHER_KEY):
         step = record.step_of(path) if path else None
-    if not step or not (pinned := StartingPoint("load_parameters_path", path, step).pinned):
+    if not step or not (chosen := record.pinned_path(path, step)):
         return {}
-    chosen = pinned["load_parameters_path"]
     if start and start.continued and (before := start.continued.config.distill_teacher_path):
         taught = user_path(before.rstrip("/").removesuffix("/items")).absolute()
         same_run = start.kind == "own" or taught.parent == step.parent
@@ -162,11 +161,9 @@ def _overridden(config: Config, overrides: files.Settings) -> Config:
 def _recorded(config: Config, key: str, path: str) -> Config:
     """Returns the settings that come with the weights at a path. MaxText's have none, and get the job's."""
     if record.is_hugging_face(path):
-        folder = hub.absolute(path)
-        huggingface.check_quantization(folder)
-        return pyconfig.resolve({"model_name": Setting(folder, f"from {key}")})[0]
+        return record.hugging_face_settings(key, path)
     if described := hub.locate(path, PLAIN_CONFIG):
-        return pyconfig.resolve(files.load(described) | {"plugins": Setting(config.plugins, "this job's")})[0]
+        return record.plain_settings(described, config.plugins)
     with accessing(key):
         step = record.step_of(path)
     if not step:
@@ -174,7 +171,7 @@ def _recorded(config: Config, key: str, path: str) -> Config:
             f"{key}={path} holds no checkpoint. Give a run, RUN/checkpoints/STEP, a folder with a config.json, or "
             "hf://org/name."
         )
-    if key != TEACHER_KEY and StartingPoint("load_parameters_path", path, step).pinned:
+    if key != TEACHER_KEY and record.pinned_path(path, step):
         raise InputError(
             f"{key.capitalize()} must be one step, so that a resumed run gets the same weights. Give {step}."
         )

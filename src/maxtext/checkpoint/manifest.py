@@ -12,14 +12,14 @@ from maxtext import registry
 from maxtext.checkpoint import migrations
 from maxtext.checkpoint.migrations import FORMAT_VERSION
 from maxtext.checkpoint.origin import FOLDER, Files, is_name
-from maxtext.checkpoint.steps import committed_steps, unreadable
+from maxtext.checkpoint.steps import MANIFEST, committed_steps, unreadable
 from maxtext.configs import plugin_keys
 from maxtext.configs.schema import Batching, Config, Data, Diloco, Model, Optimization, Routing, Schedule
 from maxtext.errors import Damaged, InputError, note
 from maxtext.storage import access
 from maxtext.storage.paths import resolve_parents, user_path
 
-MANIFEST, CURSOR = "manifest/metadata", "iter/metadata"
+CURSOR = "iter/metadata"
 
 
 def describe(config: Config, data: dict[str, Any], global_batch: int, origin: Files | None = None) -> dict[str, Any]:

@@ -3,19 +3,25 @@
 Nothing here reads an array or loads JAX.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Final, Literal
 
 from maxtext.checkpoint import manifest, migrations, origin
 from maxtext.checkpoint.manifest import Checkpoint
-from maxtext.configs.huggingface import check_not_adapters
+from maxtext.configs import files, pyconfig
+from maxtext.configs.files import Setting
+from maxtext.configs.huggingface import check_not_adapters, check_quantization
 from maxtext.configs.schema import Config
+from maxtext.convert.huggingface.config_json import PLAIN_CONFIG
 from maxtext.errors import Damaged, accessing
 from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
+
+LOAD_KEYS: Final = ("load_full_state_path", "load_parameters_path")  # A job can set only one.
 
 
 @dataclass(frozen=True)
@@ -69,12 +75,8 @@ class StartingPoint:
     @property
     def pinned(self) -> dict[str, str]:
         """Returns the setting that names this exact step if the job names a run, whose newest step can change."""
-        if self.kind == "own" or not self.path:
-            return {}
-        named = user_path(self.source).absolute()
-        if self.path == named or not self.path.is_relative_to(named):
-            return {}
-        return {self.kind: f"{self.source.rstrip('/')}/{str(self.path).removeprefix(str(named)).strip('/')}"}
+        path = pinned_path(self.source, self.path) if self.path and self.kind != "own" else ""
+        return {self.kind: path} if path else {}
 
 
 def starting_point(config: Config) -> StartingPoint:
@@ -82,20 +84,32 @@ def starting_point(config: Config) -> StartingPoint:
 
     Whether it exists and suits the job is left to `suitability`.
     """
-    steps = (
-        [*manifest.committed_steps(config.checkpoint_dir)] if config.run_name and config.enable_checkpointing else []
-    )
+    can_resume = config.run_name and config.enable_checkpointing
+    steps = [*manifest.committed_steps(config.checkpoint_dir)] if can_resume else []
     for path in steps:
         if saved := _readable(path, config):
             return StartingPoint("own", str(config.checkpoint_dir), path, saved)
     if steps:
         return StartingPoint("own", str(config.checkpoint_dir), steps[0])
-    for key in ("load_full_state_path", "load_parameters_path"):
+    return first_starting_point(config)
+
+
+def first_starting_point(config: Config) -> StartingPoint:
+    """Returns where a new run with these settings starts, whatever checkpoints the run has of its own."""
+    for key in LOAD_KEYS:
         if source := getattr(config, key):
             with accessing(key):
                 step = step_of(source)
             return StartingPoint(key, source, step, _readable(step, config) if step else None)
     return StartingPoint("random")
+
+
+def pinned_path(source: str, step: Path) -> str:
+    """Returns `source` extended to the `step` that was found below it, or an empty string if it names that step."""
+    named = user_path(source).absolute()
+    if step == named or not step.is_relative_to(named):
+        return ""
+    return f"{source.rstrip('/')}/{str(step).removeprefix(str(named)).strip('/')}"
 
 
 def step_of(source: str) -> Path | None:
@@ -115,6 +129,24 @@ def of_weights(source: str) -> Record | None:
 
 def is_hugging_face(source: str) -> bool:
     return bool(source) and (source.startswith(hub.PREFIX) or bool(hub.locate(source, origin.CONFIG)))
+
+
+def is_export(source: str) -> bool:
+    """Returns whether a path holds a Hugging Face model or a plain export, which have only weights."""
+    return is_hugging_face(source) or bool(hub.locate(source, PLAIN_CONFIG))
+
+
+def hugging_face_settings(key: str, source: str) -> Config:
+    """Returns the settings of the Hugging Face model that `key` names, and refuses weights that cannot be read."""
+    folder = hub.absolute(source)
+    config, _ = pyconfig.resolve({"model_name": Setting(folder, f"from {key}")})
+    check_quantization(folder)
+    return config
+
+
+def plain_settings(described: Path, plugins: Sequence[str]) -> Config:
+    """Returns the settings in a plain export's file, with the job's `plugins`, as weights must not choose what runs."""
+    return pyconfig.resolve(files.load(described) | {"plugins": Setting(plugins, "this job's")})[0]
 
 
 def _readable(path: Path, config: Config) -> Checkpoint | None:

@@ -7,13 +7,10 @@ marks it as our temporary folder. Nothing is removed without such evidence that 
 
 import bisect
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
 from maxtext.errors import Damaged, InputError, note
 from maxtext.storage import access, buckets, temporary
@@ -22,6 +19,7 @@ from maxtext.storage.atomic import write_file
 TEMPORARY_SUFFIX, COMMIT = ".orbax-checkpoint-tmp", "commit_success.txt"  # Orbax's names.
 IN_PLACE = ".written_in_place"  # This file marks a folder on such a mount.
 MARK = b"Written by maxtext-pretrain.\n"  # The content of each mark, as some uploads leave out empty files.
+DAMAGED = "damaged"  # This folder of a run holds the steps that cannot be read.
 UNDONE = "undone"  # This folder of a run holds what rewinds have undone.
 MANIFEST = "manifest/metadata"  # The last file before the commit.
 BEFORE_MANIFEST = {"items", "iter", "origin"}
@@ -69,6 +67,13 @@ def unreadable(step: Path, problem: str) -> InputError:
     return Damaged(problem)
 
 
+def move_aside(step: Path, folder_name: str) -> Path:
+    """Moves a step out of the checkpoints into another folder of its run, and returns its new path."""
+    aside = step.parent.parent / folder_name / f"{step.name}-{datetime.now():%Y-%m-%d-%H%M%S-%f}"
+    buckets.move(step, aside)
+    return aside
+
+
 class Steps:
     """Changes a checkpoints folder, on one host only. It prunes only steps that it found at first or committed."""
 
@@ -93,8 +98,7 @@ class Steps:
                     f"{path} is not a checkpoint that this trainer wrote. Move it, or use another run_name."
                 )
         for path in later:  # Earlier releases did not mark temporary folders, so these may be theirs.
-            aside = self.folder.parent / "damaged" / f"{path.name}-{datetime.now():%Y-%m-%d-%H%M%S-%f}"
-            buckets.move(path, aside)
+            aside = move_aside(path, DAMAGED)
             note(f"{path} was never completed, and is now {aside}")
 
     def begin(self, step: int) -> str | None:
@@ -135,8 +139,7 @@ class Steps:
         for step in sorted((step for step in self.committed if step >= first), reverse=True):
             path = self.folder / str(step)
             if reason := _reason_to_keep(path):
-                aside = self.folder.parent / UNDONE / f"{step}-{datetime.now():%Y-%m-%d-%H%M%S-%f}"
-                buckets.move(path, aside)
+                aside = move_aside(path, UNDONE)
                 note(f"{path} is undone. It is now {aside}, as {reason}")
                 self.committed.remove(step)
             else:
@@ -148,14 +151,16 @@ class Steps:
         while self.uncommitted:
             path = self.uncommitted.pop()
             if not (path.name.isdecimal() and access.exists(path / COMMIT)):
-                access.with_retries(path, partial(_delete, path))
+                access.with_retries(path, partial(buckets.delete, path))
             if path.name.isdecimal():
-                access.with_retries(path, partial(_delete, _temporary_mark(path)))
+                access.with_retries(path, partial(buckets.delete, _temporary_mark(path)))
 
     def _uncommit(self, step: int) -> None:
         path, pending = self.folder / str(step), self._temporary_folder(step)
         self._mark(pending)
-        access.with_retries(path, partial(_delete, path / COMMIT) if self.in_place else partial(_rename, path, pending))
+        access.with_retries(
+            path, partial(buckets.delete, path / COMMIT) if self.in_place else partial(_rename, path, pending)
+        )
         self.committed.remove(step)
 
     def _temporary_folder(self, step: int) -> Path:
@@ -169,7 +174,7 @@ class Steps:
     def _can_rename(self) -> bool:
         old, new = (self.folder / f"{name}{TEMPORARY_SUFFIX}" for name in ("old", "new"))
         self.uncommitted |= {old, new}
-        _delete(new)
+        buckets.delete(new)
         write_file(old / COMMIT, b"")
         try:
             old.rename(new)
@@ -234,20 +239,3 @@ def _reason_to_keep(step: Path) -> str:
 def _rename(old: Path, new: Path) -> None:
     if access.exists(old):  # An attempt that gave no answer may have worked.
         old.rename(new)
-
-
-def _delete(path: Path) -> None:
-    kind = access.kind(path)
-    if kind and access.is_remote(path):
-        filesystem, key = cast(Any, path).fs, cast(Any, path).path
-        with suppress(FileNotFoundError):  # A client that lost the answer has sent the request again.
-            if kind == "folder":
-                filesystem.rm(key, recursive=True)
-            else:
-                filesystem.rm_file(key)
-        if kind == "folder" and any(not file.endswith("/") for file in filesystem.find(key)):
-            raise ConnectionError("some files were not deleted")  # S3 can refuse some, and report success.
-    elif kind == "folder":
-        shutil.rmtree(path)
-    elif kind:
-        path.unlink()

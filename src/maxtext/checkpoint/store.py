@@ -19,7 +19,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from maxtext.checkpoint import s3
+from maxtext.checkpoint import orbax_buckets
 from maxtext.checkpoint.manifest import CURSOR, MANIFEST, sealed
 from maxtext.checkpoint.replicas import ReplicaCheck
 from maxtext.checkpoint.restoring import AVERAGED, by_name
@@ -87,7 +87,7 @@ class Store:
         self.orbax = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
         sys.unraisablehook = _unraisable_hook
         if access.is_remote(folder):
-            s3.teach_orbax(str(folder).partition("://")[0])
+            orbax_buckets.configure(str(folder).partition("://")[0])
 
     def start_at(self, first: int | None) -> None:
         """Lists the folder for a run that goes on from step `first`, and removes what is left of unfinished saves."""

@@ -7,18 +7,17 @@ from typing import Any
 from maxtext.checkpoint import carry_over, manifest, record
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.steps import written_by_maxtext
-from maxtext.configs import files, huggingface, pyconfig, values
+from maxtext.configs import values
 from maxtext.configs.data_settings import skipped_batches
-from maxtext.configs.files import Setting
 from maxtext.configs.schema import Architecture, Config, Lora
-from maxtext.convert.huggingface.config_json import MUP_KEYS, PLAIN_CONFIG
+from maxtext.convert.huggingface.config_json import MUP_KEYS
 from maxtext.errors import InputError, accessing
 from maxtext.layers.moe.keys import EXPERT_KEYS
 from maxtext.specs import lora
 from maxtext.specs.conversion import architecture
 from maxtext.specs.groups import frozen_weights
 from maxtext.specs.model import model_spec
-from maxtext.storage import hub, lease
+from maxtext.storage import lease
 
 MODEL_KEYS = (*Architecture.model_fields, "plugin_options")
 RAMP_UP = "the ramp-up"  # In the data's identity. `data.cursors` has this name, but loads NumPy.
@@ -29,7 +28,7 @@ def find(key: str, source: str) -> Path:
     """Returns the folder of the step that a setting names."""
     with accessing(key):
         path = record.step_of(source)
-    if path is None and key == "load_full_state_path" and _is_export(source):
+    if path is None and key == "load_full_state_path" and record.is_export(source):
         raise InputError(f"{key}={source} holds only weights. Give it as load_parameters_path instead.")
     if path is None:
         other = ", a folder with a config.json, or hf://org/name" if key == "load_parameters_path" else ""
@@ -39,17 +38,14 @@ def find(key: str, source: str) -> Path:
 
 def hugging_face_config(source: str, ours: Config) -> Config:
     """Returns the settings of a Hugging Face model, whose weights must suit this job."""
-    folder = hub.absolute(source)
-    theirs, _ = pyconfig.resolve({"model_name": Setting(folder, "from load_parameters_path")})
-    huggingface.check_quantization(folder)
+    theirs = record.hugging_face_settings("load_parameters_path", source)
     _check_same_architecture(source, theirs, ours, f"Set model_name={source}", any_vocab=True)
     return theirs
 
 
 def plain_config(source: str, described: Path, ours: Config) -> Config:
     """Returns the settings in the file `described` of a plain export, whose weights must suit this job."""
-    # Its own plugins key is not obeyed, as weights must not choose what code runs.
-    theirs, _ = pyconfig.resolve(files.load(described) | {"plugins": Setting(ours.plugins, "this job's")})
+    theirs = record.plain_settings(described, ours.plugins)
     _check_same_architecture(source, theirs, ours, f"Give {described} as the config file", any_vocab=True)
     return theirs
 
@@ -67,7 +63,7 @@ def for_weights(path: Path, config: Config) -> Checkpoint:
 def for_optimizer_state(config: Config) -> Checkpoint:
     """Reads the manifest of load_parameters_path, whose weights and optimizer state must suit this job."""
     source, needs = config.load_parameters_path, "load_optimizer_state=true needs"
-    if _is_export(source):
+    if record.is_export(source):
         raise InputError(f"{needs} a run of this trainer, and {source} holds only weights. {WITHOUT_OPTIMIZER}")
     path = find("load_parameters_path", source)
     if written_by_maxtext(path):
@@ -78,7 +74,7 @@ def for_optimizer_state(config: Config) -> Checkpoint:
     saved = for_weights(path, config)
     if saved.mean_of:
         raise InputError(f"{needs} a run that trained, and {path} was made from other weights. {WITHOUT_OPTIMIZER}")
-    if changed := carry_over.keys_in_the_way(saved.config, config):
+    if changed := carry_over.conflicting_settings(saved.config, config):
         raise InputError(f"{needs} the optimizer of {path}, which has {changed}. Use those values. {WITHOUT_OPTIMIZER}")
     saved.check_plugins("optimizer")
     return saved
@@ -216,11 +212,6 @@ def _check_same_shapes(saved: Checkpoint, config: Config) -> None:
     raise InputError(f"{saved.path} holds another architecture: {changed}. Use those values, {other}.")
 
 
-def _is_export(source: str) -> bool:
-    """Returns whether a path holds a Hugging Face model or a plain export, which have only weights."""
-    return record.is_hugging_face(source) or bool(hub.locate(source, PLAIN_CONFIG))
-
-
 def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: str, any_vocab: bool = False) -> None:
     """Refuses weights of another architecture. `any_vocab` says that their reader can resize the vocabulary."""
     _check_same_size(source, theirs, ours, fix)
@@ -235,13 +226,9 @@ def _check_same_architecture(source: object, theirs: Config, ours: Config, fix: 
 
 def _check_same_model(saved: Checkpoint, config: Config) -> None:
     theirs, ours = model_spec(saved.config), model_spec(config)
-    stored = ["weight_dtype", "mu_dtype", "opt_type", "enable_diloco", "mtp_num_layers"]
+    stored = ["weight_dtype", "mu_dtype", *carry_over.state_keys(config)]
     if ours.mtp_depth:
         stored.append("mtp_norm_main_hidden_state")
-    if config.opt_type == "muon":
-        stored.append("use_normuon")
-    if config.opt_type == "muon" and ours.moe:
-        stored.append("muon_include_routers")
     if config.schedule_free:
         stored.append("adam_b1")  # The average is computed from the weights with it.
     if not lora.same_adapters(theirs, ours):

@@ -18,7 +18,6 @@ from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
 
 MODEL_KEYS = {*Architecture.model_fields, "model_name"}
-LOADED = ("load_parameters_path", "load_full_state_path")
 ARITHMETIC = {"dtype", "weight_dtype", "logits_dot_in_fp32", "matmul_precision", "max_target_length"}
 HELD_OUT = ("grain_eval_files", "olmo_eval_files", "hf_eval_files", "hf_eval_split")
 # The keys that name the training documents, and those that say how they are read. eval_fraction needs both.
@@ -43,14 +42,14 @@ def configured(argv: Sequence[Any], run_first: bool, in_use: Sequence[str] = ())
     elif run := record.of_weights(source):
         given = _without_copied(given, run)
         own = _inherited(run, given, beside)
-    elif not (record.step_of(source) or given.keys() & MODEL_KEYS or hub.locate(source, config_json.PLAIN_CONFIG)):
+    elif not (record.step_of(source) or given.keys() & MODEL_KEYS or record.is_export(source)):
         raise InputError(f"{source} holds no checkpoint. Give a run, RUN/checkpoints/STEP or a Hugging Face model.")
     return pyconfig.announced(given, beside, in_use, own, trains=False), source
 
 
 def _source(given: Settings, run_first: bool) -> str:
     run, base, model = (pyconfig.peek(key, given) for key in ("run_name", "base_output_directory", "model_name"))
-    key = next((key for key in LOADED if pyconfig.peek(key, given)), None)
+    key = next((key for key in record.LOAD_KEYS if pyconfig.peek(key, given)), None)
     loaded = pyconfig.peek(key, given) if key else ""
     folder = Config.model_construct(run_name=run, base_output_directory=base).checkpoint_dir
     typed = {name for name in (key, "run_name") if name in given and not given[name].in_file}

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from maxtext.checkpoint.manifest import Checkpoint, changed_data
-from maxtext.checkpoint.record import StartingPoint, starting_point
+from maxtext.checkpoint.record import StartingPoint, first_starting_point
 from maxtext.checkpoint.steps import committed_steps
 from maxtext.configs.data_settings import skipped_batches
 from maxtext.configs.schema import Config
@@ -78,10 +78,15 @@ def in_force(rewinds: Iterable[Rewind]) -> list[Rewind]:
     return found
 
 
+def skipped_ranges(rewinds: Iterable[Rewind]) -> list[range]:
+    """Returns the ranges of skip_batches that have the same effect as these rewinds."""
+    return [rewind.skipped for rewind in in_force(rewinds)]
+
+
 def skip_batches(given: str, rewinds: Iterable[Rewind]) -> str:
     """Returns the `given` skip_batches with the ranges of the rewinds. A range that it has already counts once."""
     ranges = skipped_batches(given)
-    added = [rewind.skipped for rewind in in_force(rewinds) if rewind.skipped not in ranges]
+    added = [skipped for skipped in skipped_ranges(rewinds) if skipped not in ranges]
     return as_text([*ranges, *added]) if added else given
 
 
@@ -108,7 +113,7 @@ def check_way_back(config: Config, step: int) -> None:
     """Refuses to go back to before `step` if no checkpoint is left there, unless the run began shortly before it."""
     if any(int(path.name) < step for path in committed_steps(config.checkpoint_dir)):
         return
-    source = length.continued_step(starting_point(config.updated({"enable_checkpointing": False})))
+    source = length.continued_step(first_starting_point(config))
     first = length.steps_done(source) if source else 0
     if (config.load_full_state_path and not source) or not first <= step <= first + config.checkpoint_period:
         raise Diverged(

@@ -13,7 +13,6 @@ from maxtext.checkpoint.frozen import FrozenSource, check_model_name, frozen_sou
 from maxtext.checkpoint.record import Record, StartingPoint
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Config
-from maxtext.convert.huggingface.config_json import PLAIN_CONFIG
 from maxtext.convert.huggingface.tokenizer import files as tokenizer_files
 from maxtext.data.mixing.mixture_config import entries
 from maxtext.data.tokenization import prepared
@@ -276,7 +275,7 @@ def _began_mismatched(config: Config, start: StartingPoint) -> bool:
 
 def _of_hugging_face(config: Config, source: str) -> TrainingTokenizer | None:
     """Returns the tokenizer of a Hugging Face model or of a plain export, if it has one."""
-    if not (record.is_hugging_face(source) or hub.locate(source, PLAIN_CONFIG)):
+    if not record.is_export(source):
         return None
     path = hub.absolute(source)
     settings = config.updated({"tokenizer_type": "huggingface", "tokenizer_path": path})

@@ -26,6 +26,11 @@ def is_remote(path: Path) -> bool:
     return "://" in str(path)
 
 
+def client(path: Any) -> tuple[Any, str]:
+    """Returns the fsspec client of a bucket's path, and the path as that client takes it."""
+    return path.fs, path.path
+
+
 def retry_limit() -> float:
     """Returns the seconds for which the calling thread retries a storage operation."""
     return retry_seconds if _retries_allowed.get() else 0.0
@@ -89,7 +94,8 @@ def kind(path: Path) -> Literal["file", "folder"] | None:
 
     def is_directory() -> bool:
         if is_remote(path):
-            return _filesystem(path).info(_key(path))["type"] == "directory"
+            filesystem, key = client(path)
+            return filesystem.info(key)["type"] == "directory"
         return stat.S_ISDIR(os.stat(path).st_mode)
 
     folder = _unless_absent(path, is_directory)
@@ -116,19 +122,23 @@ def children(folder: Path) -> list[Path]:
     def names() -> list[str]:
         if not is_remote(folder):
             return os.listdir(folder)
-        prefix = _key(folder).rstrip("/") + "/"
-        return [
-            name[len(prefix) :].strip("/") for name in _filesystem(folder).ls(prefix, False) if name.startswith(prefix)
-        ]
+        filesystem, key = client(folder)
+        prefix = key.rstrip("/") + "/"
+        return [name[len(prefix) :].strip("/") for name in filesystem.ls(prefix, False) if name.startswith(prefix)]
 
     return [folder / name for name in sorted(set(_unless_absent(folder, names) or ())) if name]
 
 
 def read(path: Path) -> bytes | None:
     """Returns a file's bytes, or None if it is absent. It makes one request, so no writer can interleave."""
-    return _unless_absent(
-        path, lambda: _filesystem(path).cat_file(_key(path)) if is_remote(path) else path.read_bytes()
-    )
+
+    def content() -> bytes:
+        if not is_remote(path):
+            return path.read_bytes()
+        filesystem, key = client(path)
+        return filesystem.cat_file(key)
+
+    return _unless_absent(path, content)
 
 
 def _unless_absent(path: Path, action: Callable[[], T]) -> T | None:
@@ -139,11 +149,3 @@ def _unless_absent(path: Path, action: Callable[[], T]) -> T | None:
             return None
 
     return with_retries(path, attempt)
-
-
-def _filesystem(path: Any) -> Any:
-    return path.fs
-
-
-def _key(path: Any) -> str:
-    return path.path

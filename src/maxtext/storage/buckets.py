@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from maxtext.errors import InputError, brief, optional
 from maxtext.storage import access, temporary
-from maxtext.storage.access import is_remote
+from maxtext.storage.access import client, is_remote
 from maxtext.storage.bucket_clients import fsspec_options
 
 CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}
@@ -38,8 +38,9 @@ def stamp(path: Path) -> tuple[int, Any]:
 
     def read_stamp() -> tuple[int, Any]:
         if is_remote(path):
-            info = cast(Any, path).fs.info(cast(Any, path).path)
-            return info["size"], next((str(info[key]) for key in VERSIONS if info.get(key)), None)
+            filesystem, key = client(path)
+            info = filesystem.info(key)
+            return info["size"], next((str(info[field]) for field in VERSIONS if info.get(field)), None)
         found = os.stat(path)
         return found.st_size, (found.st_mtime_ns, found.st_ctime_ns)
 
@@ -60,12 +61,9 @@ def head(path: Path, limit: int, what: object = None) -> bytes:
         if not is_remote(path):
             with path.open("rb") as file:
                 return file.read(limit)
-        filesystem, key = cast(Any, path).fs, cast(Any, path).path
-        return (
-            filesystem.cat_file(key, start=0, end=limit)
-            if filesystem.info(key)["size"] > limit
-            else filesystem.cat_file(key)
-        )
+        filesystem, key = client(path)
+        is_longer = filesystem.info(key)["size"] > limit
+        return filesystem.cat_file(key, start=0, end=limit) if is_longer else filesystem.cat_file(key)
 
     return access.with_retries(what or path, read)
 
@@ -78,7 +76,7 @@ def tail(path: Path, limit: int) -> bytes:
             with path.open("rb") as file:
                 file.seek(max(file.seek(0, os.SEEK_END) - limit, 0))
                 return file.read()
-        filesystem, key = cast(Any, path).fs, cast(Any, path).path
+        filesystem, key = client(path)
         return filesystem.cat_file(key, start=max(filesystem.info(key)["size"] - limit, 0) or None)
 
     return access.with_retries(path, read)
@@ -94,7 +92,8 @@ def local_copy(path: Path, folder: Path | None = None) -> Path:
 
     def download() -> None:
         with atomic_write(copy) as temporary_file:
-            cast(Any, path).fs.get_file(cast(Any, path).path, str(temporary_file))
+            filesystem, key = client(path)
+            filesystem.get_file(key, str(temporary_file))
             if (size := temporary_file.stat().st_size) < found[0]:
                 raise ConnectionError(f"only {size} of {found[0]} bytes came")
 
@@ -104,21 +103,24 @@ def local_copy(path: Path, folder: Path | None = None) -> Path:
 
 
 def upload(file: Path, path: Path) -> None:
-    access.with_retries(path, lambda: cast(Any, path).fs.put_file(str(file), cast(Any, path).path))
+    def put() -> None:
+        filesystem, key = client(path)
+        filesystem.put_file(str(file), key)
+
+    access.with_retries(path, put)
 
 
 def move(folder: Path, target: Path) -> None:
     """Moves a folder, and can be repeated after a failure. In a bucket, it deletes only after copying everything."""
 
     def copy_and_delete() -> None:
-        filesystem, old, new = cast(Any, folder).fs, cast(Any, folder).path, cast(Any, target).path
+        (filesystem, old), (_, new) = client(folder), client(target)
         if files := filesystem.find(old):  # With no maxdepth, this is one flat listing, which hides no failure.
             for file in files:
                 filesystem.cp_file(file, new + file.removeprefix(old))
             with suppress(FileNotFoundError):  # The client has sent it twice.
                 filesystem.rm(files)
-            if any(not file.endswith("/") for file in filesystem.find(old)):  # S3 can refuse some, and report success.
-                raise ConnectionError("some files were not deleted")
+            _check_deleted(folder)
 
     def on_a_disk() -> None:
         try:
@@ -130,6 +132,31 @@ def move(folder: Path, target: Path) -> None:
             shutil.rmtree(folder)
 
     access.with_retries(folder, copy_and_delete if is_remote(folder) else on_a_disk)
+
+
+def delete(path: Path) -> None:
+    """Makes one attempt to delete a file or a folder, if it is there."""
+    kind = access.kind(path)
+    if kind and is_remote(path):
+        filesystem, key = client(path)
+        with suppress(FileNotFoundError):  # A client that lost the answer has sent the request again.
+            if kind == "folder":
+                filesystem.rm(key, recursive=True)
+            else:
+                filesystem.rm_file(key)
+        if kind == "folder":
+            _check_deleted(path)
+    elif kind == "folder":
+        shutil.rmtree(path)
+    elif kind:
+        path.unlink()
+
+
+def _check_deleted(folder: Path) -> None:
+    """Raises if a bucket's folder still has files, as S3 can refuse to delete some and report success."""
+    filesystem, key = client(folder)
+    if any(not file.endswith("/") for file in filesystem.find(key)):
+        raise ConnectionError("some files were not deleted")
 
 
 def rename(old: Path, new: Path) -> None:

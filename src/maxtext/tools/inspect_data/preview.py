@@ -130,7 +130,7 @@ class Preview:
 
     def _first(self) -> Position | None:
         """Returns the position at which the run began, unless it is a branch whose parent is gone."""
-        start = record.starting_point(self.config.updated({"enable_checkpointing": False}))
+        start = record.first_starting_point(self.config)
         path = length.continued_step(start)
         if self.config.load_full_state_path and not (path and length.steps_done(path) < self.config.steps):
             return None
@@ -157,7 +157,7 @@ class Preview:
         return _step_and_cursor(start)
 
     def _recorded(self, wanted: int, identity: dict[str, Any]) -> tuple[int, Cursor]:
-        config, rewound = self.config, [rewind.skipped for rewind in rewinds.in_force(self.rewinds)]
+        config, rewound = self.config, rewinds.skipped_ranges(self.rewinds)
         found = positions.nearest(config.positions_dir, wanted, self.stamp, rewound)
         earlier = (path for path in steps.committed_steps(config.checkpoint_dir) if found[0] <= int(path.name) < wanted)
         if path := next(earlier, None):

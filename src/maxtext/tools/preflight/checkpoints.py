@@ -5,7 +5,6 @@ from pathlib import Path
 from maxtext.checkpoint import manifest, record, suitability
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.steps import written_by_maxtext
-from maxtext.checkpoint.weights_source import LOADED
 from maxtext.configs.schema import Config
 from maxtext.convert.huggingface.config_json import PLAIN_CONFIG
 from maxtext.convert.maxtext import layout as maxtext_layout
@@ -38,7 +37,7 @@ def check(config: Config, view: VisibleFiles) -> Checkpoint | None:
 def check_start(config: Config, view: VisibleFiles, own: Checkpoint | None) -> None:
     """Refuses a job that would surely start from random weights, if it cannot. `own` is the result of `check`."""
     might_resume = own or (config.run_name and config.enable_checkpointing and not _sees_run(config, view))
-    if not might_resume and not any(getattr(config, key) for key in LOADED):
+    if not might_resume and not any(getattr(config, key) for key in record.LOAD_KEYS):
         suitability.check_random_start(config)
 
 
@@ -50,7 +49,7 @@ def visible(config: Config, view: VisibleFiles) -> record.StartingPoint:
 def as_seen(config: Config, view: VisibleFiles) -> Config:
     """Returns the config without the checkpoints that this machine does not see."""
     own = config.run_name and config.enable_checkpointing and _sees_run(config, view)
-    unseen = {key: "" for key in LOADED if (source := getattr(config, key)) and not view.sees("", source)}
+    unseen = {key: "" for key in record.LOAD_KEYS if (source := getattr(config, key)) and not view.sees("", source)}
     return config.updated(unseen | {"enable_checkpointing": bool(own)})
 
 

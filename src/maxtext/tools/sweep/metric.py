@@ -3,13 +3,13 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
+from maxtext.checkpoint.record import first_starting_point
 from maxtext.configs.data_settings import named_files
 from maxtext.configs.schema import Chat, Config, ObjectiveKeys, Tokenization
 from maxtext.data.cursors import TOKENS
 from maxtext.data.mixing.mixture_config import entries
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, quietly
-from maxtext.trainers.pre_train import inputs
 
 HELD_OUT, TRAINING = "eval/ce_loss", "learning/ce_loss"
 WITH_Z_LOSS = ("eval/avg_loss", "eval/avg_perplexity", "eval/total_loss", "learning/lm_loss", "learning/perplexity")
@@ -126,7 +126,7 @@ def _check_anneals(configs: Sequence[Config]) -> None:
     anneals = {(x.load_full_state_path, x.anneal_tokens): x for x in configs if x.anneal_tokens}
     steps, ends = set(), set()
     for config in anneals.values():
-        if (start := inputs.loaded(config)).path:
+        if (start := first_starting_point(config)).path:
             steps.add(start.path.name)
             before = start.saved and start.saved.cursor.get(TOKENS)
             ends.add(before + config.anneal_tokens if before else start.path.name)

@@ -31,7 +31,7 @@ CHOSEN_BY_THE_RUN = ("document_streams", "packing_window", "read_repeated_files"
 
 def pinned(point: Point) -> Point:
     """Returns the point with the step that its path means now, as a parent run can move on while the sweep trains."""
-    steps = inputs.loaded(point.config).pinned | frozen.pinned_teacher(point.config)
+    steps = record.first_starting_point(point.config).pinned | frozen.pinned_teacher(point.config)
     given = point.given | {key: Setting(step, "from sweep") for key, step in steps.items()}
     return point._replace(given=given, config=point.config.updated(steps))
 
@@ -73,7 +73,7 @@ class CurrentInputs:
         if not done and not _own_checkpoint(config):
             return
         theirs = recorded(config)
-        weights = self._cached(config, inputs.LOADED, inputs.of_weights, can_be_gone=True)
+        weights = self._cached(config, record.LOAD_KEYS, inputs.of_weights, can_be_gone=True)
         parts = [weights, inputs.of_plugins(config)]
         if done:
             config = _as_scored(config)
@@ -109,7 +109,7 @@ def check_alike(configs: Collection[Config]) -> None:
     first: dict[tuple[str, str], tuple[Config, str]] = {}
     for config in configs:
         for name, value in recorded(config).items():
-            keys = {*inputs.LOADED} if name == inputs.WEIGHTS else {*Data.model_fields}
+            keys = {*record.LOAD_KEYS} if name == inputs.WEIGHTS else {*Data.model_fields}
             if name != inputs.HELD_OUT:
                 keys -= {"data_shuffle_seed", "per_device_batch_size"}
             other, theirs = first.setdefault((name, config.model_dump_json(include=keys)), (config, value))
@@ -134,7 +134,7 @@ def _difference(run: Path, name: str, theirs: str | None, ours: str | None) -> s
 
 def _own_checkpoint(config: Config) -> manifest.Checkpoint | None:
     """Returns the run's own newest checkpoint, if it has one."""
-    start = record.starting_point(config.updated(dict.fromkeys(inputs.LOADED, "")))
+    start = record.starting_point(config.updated(dict.fromkeys(record.LOAD_KEYS, "")))
     return start.saved
 
 

@@ -131,5 +131,5 @@ class BatchReader:
             cursor = self._progress.cursor_before(step)
             if jax.process_index() == 0:
                 with suppress(OSError):  # These files only save time. A full disk shows in the outputs that matter.
-                    rewound = [rewind.skipped for rewind in rewinds.in_force(self._progress.rewinds)]
+                    rewound = rewinds.skipped_ranges(self._progress.rewinds)
                     positions.write(self._outputs.positions_dir, step, cursor, self._stamp, rewound)

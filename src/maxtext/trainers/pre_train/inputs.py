@@ -25,7 +25,6 @@ KEY = "inputs"  # The run's status file stores them under this key.
 TRAINING, MIXTURE, WEIGHTS, PLUGINS = "training data", "mixture weights", "starting weights", "plug-in code"
 TOKENIZER, TEMPLATE = "tokenizer", "chat template"
 HELD_OUT = fingerprints.HELD_OUT
-LOADED = ("load_full_state_path", "load_parameters_path")
 
 
 def of_start(config: Config, resumed: bool) -> Inputs:
@@ -84,7 +83,7 @@ def of_plugins(config: Config) -> Inputs:
 
 def of_weights(config: Config) -> Inputs:
     """Returns the fingerprint of what the settings say to load, whatever checkpoints the run has of its own."""
-    start = loaded(config)
+    start = record.first_starting_point(config)
     if start.kind == "random":
         return {}
     if start.source.startswith(hub.PREFIX):
@@ -100,11 +99,6 @@ def of_weights(config: Config) -> Inputs:
         contents = [(name, size, write if access.is_remote(folder) else write[0]) for name, size, write in stamps]
     step = f"step {folder.name}, " if start.path and folder.name.isdecimal() else ""
     return {WEIGHTS: step + digest([start.kind, contents])}
-
-
-def loaded(config: Config) -> record.StartingPoint:
-    """Returns where a new run with these settings starts."""
-    return record.starting_point(config.updated({"enable_checkpointing": False}))
 
 
 def _of_code(kinds: list[dict[str, str]]) -> Inputs:

@@ -10,11 +10,11 @@ from maxtext.configs import plugin_keys
 from maxtext.configs.budget import described_batches
 from maxtext.configs.derived import Stage, stages
 from maxtext.configs.schema import Config
-from maxtext.data.cursors import RAMP_UP
 from maxtext.data.loader import Loader
 from maxtext.errors import note
 from maxtext.evaluation.evaluator import Evaluator
 from maxtext.parallel.feed import Feed
+from maxtext.resume import position
 from maxtext.runtime import cores, gpus, hosts, peers
 from maxtext.specs import lora, runnable
 from maxtext.specs.groups import unused_when_frozen
@@ -59,9 +59,7 @@ class RunSetup(NamedTuple):
     @property
     def identity(self) -> dict[str, Any]:
         """Everything that decides which batch each step gets, as checkpoints store it."""
-        if len(self.programs) == 1:
-            return self.data.identity
-        return self.data.identity | {RAMP_UP: [[step, size] for step, size in self.batch_sizes.items()]}
+        return position.identity_of(self.data, self.batch_sizes)
 
     def program_at(self, step: int) -> Program:
         """Returns the program that trains a given step."""

@@ -1,6 +1,5 @@
 """Loads the state that a run starts from: its own newest checkpoint, else what the config says to load."""
 
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from maxtext.checkpoint import manifest, record, restoring, suitability
+from maxtext.checkpoint.steps import DAMAGED, move_aside
 from maxtext.configs.schema import Config, ObjectiveKeys
 from maxtext.convert.huggingface.config_json import PLAIN_CONFIG
 from maxtext.convert.maxtext import load as from_maxtext
@@ -20,7 +20,7 @@ from maxtext.runtime import peers
 from maxtext.specs.conversion import conversions
 from maxtext.specs.lora import is_adapter, same_adapters
 from maxtext.specs.model import ModelSpec, model_spec
-from maxtext.storage import buckets, hub
+from maxtext.storage import hub
 from maxtext.trainers.diloco import joining
 from maxtext.trainers.pre_train import mtp_depth, optimizer_state, schedule
 from maxtext.trainers.pre_train.program import Program, State
@@ -51,7 +51,7 @@ def restore(program: Program, data_identity: dict[str, Any], loader: Loader | No
     """
     config = program.config
     if config.enable_checkpointing and (start := _resume_own_newest(program, data_identity, loader)):
-        unused = [key for key in ("load_parameters_path", "load_full_state_path") if getattr(config, key)]
+        unused = [key for key in record.LOAD_KEYS if getattr(config, key)]
         if unused:
             note(
                 f"without effect here: {unused[0]} (the run has its own checkpoint, and another run_name would "
@@ -95,8 +95,7 @@ def _resume_own_newest(program: Program, data_identity: dict[str, Any], loader: 
         with peers.synchronized_errors(), accessing(folder):
             if jax.process_index() == 0:
                 for later, problem in damaged.items():
-                    aside = folder.parent / "damaged" / f"{later}-{datetime.now():%Y-%m-%d-%H%M%S-%f}"
-                    buckets.move(folder / later, aside)
+                    aside = move_aside(folder / later, DAMAGED)
                     warn(f"{problem} Using step {step}. The damaged one is now {aside}.")
         return start._replace(own_checkpoint=folder / step)
     if damaged:

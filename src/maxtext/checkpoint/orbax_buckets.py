@@ -19,7 +19,8 @@ _orbax_spec = tensorstore_utils.build_kvstore_tspec
 
 
 @cache
-def teach_orbax(scheme: str = "s3") -> None:
+def configure(scheme: str) -> None:
+    """Prepares Orbax to write to buckets of this scheme."""
     # Orbax lists the hosts' parts and writes its list of arrays with a client of its own, which takes these defaults.
     fsspec.config.conf.setdefault(scheme, {}).update(fsspec_options(scheme))
     tensorstore_utils.build_kvstore_tspec = _spec
