@@ -15,7 +15,7 @@ from maxtext.data.chat.targets import Template
 from maxtext.data.chat.templates import template_of
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError
-from maxtext.resume import tokenization
+from maxtext.resume.saved_tokenizer import tokenizer_to_save
 from maxtext.tools import sample
 from tests.checkpoint.test_record import write_tokenizer
 from tests.utils.test_helpers import tiny_config, train
@@ -78,7 +78,7 @@ def test_the_export_has_the_templates_of_training_and_stops_where_its_turns_ende
 def checkpoint_of(folder, with_copies=True, **settings):
     """Writes the manifest and the files of a run on conversations, with no weights."""
     config = tiny_config(dataset_type="grain", grain_file_type="jsonl", grain_train_files="a", use_sft=True, **settings)
-    fingerprint, files = tokenization.tokenizer_to_save(config, record.StartingPoint("random"))
+    fingerprint, files = tokenizer_to_save(config, record.StartingPoint("random"))
     identity = {cursors.TEMPLATE: Template(config, Tokenizer(config)).fingerprint, "the tokenizer": fingerprint}
     described = manifest.describe(config, identity, 1, files if with_copies else {})
     described |= {"tokenizer": fingerprint} if with_copies else {}

@@ -15,6 +15,7 @@ from maxtext.convert.huggingface import config_json
 from maxtext.convert.huggingface.tokenizer import files as hf_tokenizer
 from maxtext.errors import InputError
 from maxtext.resume import tokenization
+from maxtext.resume.saved_tokenizer import tokenizer_to_save
 from maxtext.tools.preflight.job import check_files
 from maxtext.tools.preflight.view import VisibleFiles
 from tests.utils.test_helpers import GOLDENS, arguments, records, text_settings, tiny_config, train
@@ -83,7 +84,7 @@ def on_shards(run, tmp_path):
     def write(released=False, **settings):
         shards = {"dataset_type": "grain", "grain_file_type": "mmap", "grain_train_files": run / "tokens/train-*.idx"}
         config = tiny_config(**shards | settings, base_output_directory=tmp_path, run_name="run")
-        fingerprint, files = tokenization.tokenizer_to_save(config, record.StartingPoint("random"))
+        fingerprint, files = tokenizer_to_save(config, record.StartingPoint("random"))
         if released:
             files = {name: (run / "source" / name).read_bytes() for name in ("config.json", "tokenizer.json")}
         described = manifest.describe(config, {}, 4, files) | {"tokenizer": fingerprint}
@@ -133,7 +134,7 @@ def test_a_run_on_shards_has_their_tokenizer_and_their_bos(released, on_shards, 
 @pytest.mark.parametrize("data", [{}, {"dataset_type": "olmo_grain", "olmo_train_files": "unread.npy"}])
 def test_a_run_that_reads_no_text_keeps_the_tokenizer_that_it_names(data, run):
     config = tiny_config(model_name=run / "source", override_model_config=True, tokenizer_path=run / "moved", **data)
-    _, files = tokenization.tokenizer_to_save(config, record.StartingPoint("random"))
+    _, files = tokenizer_to_save(config, record.StartingPoint("random"))
     assert files["tokenizer.json"] == (run / "moved/tokenizer.json").read_bytes()
 
 
@@ -148,7 +149,7 @@ def test_a_run_that_named_no_tokenizer_still_knows_that_of_its_shards(on_shards,
 def test_a_stored_run_on_another_tokenizers_shards_resumes_and_is_not_exported_with_it(on_shards, run, tmp_path):
     config = on_shards(released=True, model_name=run / "source", override_model_config=True)
     tokenization.check_training(config, start := record.starting_point(config))
-    assert start.kind == "own" and tokenization.tokenizer_to_save(config, start).fingerprint is None
+    assert start.kind == "own" and tokenizer_to_save(config, start).fingerprint is None
     with pytest.raises(InputError, match="trained with another tokenizer"):
         export.main([None, tmp_path / "run", tmp_path / "out"])
 

@@ -13,12 +13,9 @@ from maxtext.checkpoint.frozen import FrozenSource, check_model_name, frozen_sou
 from maxtext.checkpoint.record import Record, StartingPoint
 from maxtext.configs.data_checks import tokenizer_problem
 from maxtext.configs.schema import Config
-from maxtext.convert.huggingface.tokenizer import files as tokenizer_files
-from maxtext.data.mixing.mixture_config import entries
 from maxtext.data.tokenization import prepared
-from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.data.tokenization.vocabularies import Vocabulary, open_vocabulary, same_ids
-from maxtext.errors import CommandError, Damaged, InputError, note, quietly, warn
+from maxtext.errors import CommandError, Damaged, InputError, note, warn
 from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
 
@@ -40,7 +37,7 @@ class TrainingTokenizer(NamedTuple):
         """Returns whether `vocabulary` comes from the same file, or from another that gives the same ids."""
         if vocabulary.fingerprint == _vocabulary_fingerprint(self.fingerprint):
             return True
-        theirs = _try_open(self.settings)
+        theirs = try_open(self.settings)
         return bool(
             theirs and theirs.fingerprint == _vocabulary_fingerprint(self.fingerprint) and same_ids(theirs, vocabulary)
         )
@@ -50,13 +47,6 @@ class TrainingTokenizer(NamedTuple):
         """Returns the ids that training put before and after each document."""
         found = re.search(r"with (\[\d*\]) and (\[\d*\])", self.fingerprint)
         return (json.loads(found[1]), json.loads(found[2])) if found else None
-
-
-class SavedTokenizer(NamedTuple):
-    """Holds the tokenizer's fingerprint and files that a run's checkpoints store."""
-
-    fingerprint: str | None
-    files: origin.Files
 
 
 def trained_with(run: Record) -> TrainingTokenizer | None:
@@ -87,14 +77,14 @@ def check_training(config: Config, start: StartingPoint) -> None:
     with suppress(Damaged):  # Loading the checkpoint reports that.
         trained = trained_with(Record(start.saved)) if start.saved else None
     if start.kind == "load_parameters_path" and (theirs := _of_hugging_face(config, start.source)):
-        ours = _try_open(config)
+        ours = try_open(config)
         if ours and not theirs.agrees_with(ours):  # Naming a tokenizer is how a published model gets a new one.
             warn(f"{start.source} has another tokenizer than {_name(config)}, so its embeddings must be learned anew.")
         else:
             trained = theirs
     _check_added_tokens(config, start, trained)
     shards = prepared.in_training(config) | prepared.in_evaluation(config)
-    if _began_mismatched(config, start):
+    if began_mismatched(config, start):
         warn(f"this run's shards were not made by {_name(config)}. Give eval and export the tokenizer that made them.")
     elif shards or trained:
         _check(config, shards, trained)
@@ -111,10 +101,10 @@ def _check_frozen(config: Config, start: StartingPoint, source: FrozenSource) ->
     if config.dataset_type == "synthetic":
         _check_teachers_size(config, source)
         return
-    theirs, ours = _of_weights(config, source.path), _try_open(config)
+    theirs, ours = _of_weights(config, source.path), try_open(config)
     shards = {*map(_vocabulary_fingerprint, prepared.in_training(config).values())}
     if not ours and (student := _of_start(config, start)):
-        ours = _try_open(student.settings)
+        ours = try_open(student.settings)
     if theirs and not (theirs.agrees_with(ours) if ours else shards <= {_vocabulary_fingerprint(theirs.fingerprint)}):
         raise InputError(
             f"{source} was trained with another tokenizer than this job's, so its ids mean other tokens. Use its "
@@ -149,7 +139,7 @@ def _of_weights(config: Config, source: str) -> TrainingTokenizer | None:
     run = None if record.is_hugging_face(source) else record.of_weights(source)
     if not run:
         return _of_hugging_face(config, source)
-    copy = _vocabulary_in(config, run.files)
+    copy = vocabulary_in(config, run.files)
     return trained_with(run) or (TrainingTokenizer(source, copy.fingerprint, run.config) if copy else None)
 
 
@@ -159,70 +149,8 @@ def _of_start(config: Config, start: StartingPoint) -> TrainingTokenizer | None:
     return None
 
 
-def tokenizer_to_save(config: Config, start: StartingPoint) -> SavedTokenizer:
-    """Returns the fingerprint and the files that the checkpoints of this job keep."""
-    run = Record(start.saved) if start.saved else None
-    if run and _began_mismatched(config, start):
-        return SavedTokenizer(None, run.saved.origin)
-    trained, files = run and trained_with(run), run.files if run else {}
-    if origin.CONFIG not in files:
-        source = origin.of_source(config)
-        files = (origin.without_tokenizer(source) if trained or files else source) | files
-    fingerprint = trained.fingerprint if trained else ""
-    reads_no_ids = config.dataset_type == "synthetic" and not config.has_named_evals
-    if reads_no_ids and not (start.kind == "random" and _is_local(config)):
-        return SavedTokenizer(fingerprint, files)
-
-    with quietly():
-        sources = [config.updated(entry.own) for entry in entries(config, "train") if config.reads_documents]
-    shards, tokenizes = prepared.in_training(config), any(source.tokenizes("train") for source in sources)
-    needed = tokenizes or config.has_named_evals or shards or files or _is_local(config)
-    if ours := _try_open(config) if needed else None:
-        files = _with_tokenizer(files, config, ours)
-    elif shards and (before := _vocabulary_in(config, files)):
-        made_them = TrainingTokenizer("", next(iter(shards.values())), run.config if run else config).agrees_with(
-            before
-        )
-        files = files if made_them else origin.without_ids(files)
-    if (config.use_sft or any(source.use_sft for source in sources)) and (own := template(config)):
-        files = origin.without_templates(files) | own
-
-    if tokenizes:
-        return SavedTokenizer(Tokenizer(config, quiet=True).fingerprint, files)
-    changed = ours and trained and not trained.agrees_with(ours)
-    return SavedTokenizer(next(iter(shards.values()), "" if changed else fingerprint), files)
-
-
-def template(config: Config) -> origin.Files:
-    """Returns the files of a chat template that the settings give in place of the tokenizer's."""
-    if not (config.chat_template or config.chat_template_path):
-        return {}
-    from maxtext.data.chat.templates import template_of  # Only conversations need Jinja.
-
-    named = {"default": template_of(config)[1], "tool_use": template_of(config, for_tools=True)[1]}
-    files = {origin.TEMPLATE: named["default"].encode()}
-    if named["tool_use"] != named["default"]:
-        files[origin.TOOL_TEMPLATE] = named["tool_use"].encode()
-        files[origin.OWN_TEMPLATES] = json.dumps({"chat_template": named}).encode()
-    return files
-
-
-def _with_tokenizer(files: origin.Files, config: Config, ours: Vocabulary) -> origin.Files:
-    """Returns the inherited `files` with the job's tokenizer in place of theirs."""
-    own, before = tokenizer_files.copied(config), _vocabulary_in(config, files)
-    same = same_ids(before, ours) if before else config.tokenizer_type != "bytes"
-    if not same and before and origin.TOKENIZER in own.keys() & files.keys():  # Its ids hold if it has only grown.
-        same = tokenizer_files.extends(own[origin.TOKENIZER], files[origin.TOKENIZER])
-    if not same:
-        return origin.without_ids(files) | own
-    alone = own == {origin.TOKENIZER: files.get(origin.TOKENIZER)}
-    if alone and before and (before.bos, before.eos) == (ours.bos, ours.eos):  # It keeps the files that it came with.
-        return files
-    return origin.without_tokenizer(files) | own
-
-
 def _check(config: Config, shards: dict[Path, str], trained: TrainingTokenizer | None, uses_own: bool = True) -> None:
-    ours = _try_open(config) if uses_own else None
+    ours = try_open(config) if uses_own else None
     agrees = bool(ours and trained and trained.agrees_with(ours))
     if ours and trained and not agrees and not config.allow_tokenizer_change:
         raise InputError(
@@ -246,7 +174,7 @@ def _check_added_tokens(config: Config, start: StartingPoint, trained: TrainingT
     """Refuses a tokenizer that lacks tokens which the job lists, or that has gained more than its weights have rows."""
     listed = [*config.tokenizer_special_tokens, *config.tokenizer_added_tokens]
     rows = start.saved.config.vocab_size if start.saved else config.vocab_size
-    if not (listed or rows < config.vocab_size) or not (ours := _try_open(config)):
+    if not (listed or rows < config.vocab_size) or not (ours := try_open(config)):
         return
     if lacking := [name for name in listed if name not in ours.specials]:
         raise InputError(
@@ -259,17 +187,16 @@ def _check_added_tokens(config: Config, start: StartingPoint, trained: TrainingT
         )
 
 
-def _began_mismatched(config: Config, start: StartingPoint) -> bool:
+def began_mismatched(config: Config, start: StartingPoint) -> bool:
     """Returns whether this resumes an old run whose shards were never checked, and do not match its tokenizer."""
     saved = start.saved
     if start.kind != "own" or not saved or saved.records_tokenizer:
         return False
     if (saved.config.tokenizer_type, saved.config.tokenizer_path) != (config.tokenizer_type, config.tokenizer_path):
         return False
-    made_by = set(
-        map(_vocabulary_fingerprint, (prepared.in_training(config) | prepared.in_evaluation(config)).values())
-    )
-    ours = _try_open(config) if made_by else None
+    shards = prepared.in_training(config) | prepared.in_evaluation(config)
+    made_by = set(map(_vocabulary_fingerprint, shards.values()))
+    ours = try_open(config) if made_by else None
     return len(made_by | ({ours.fingerprint} if ours else set())) > 1
 
 
@@ -279,24 +206,25 @@ def _of_hugging_face(config: Config, source: str) -> TrainingTokenizer | None:
         return None
     path = hub.absolute(source)
     settings = config.updated({"tokenizer_type": "huggingface", "tokenizer_path": path})
-    theirs = _try_open(settings)
+    theirs = try_open(settings)
     return TrainingTokenizer(source, theirs.fingerprint, settings) if theirs else None
 
 
-def _vocabulary_in(config: Config, files: origin.Files) -> Vocabulary | None:
+def vocabulary_in(config: Config, files: origin.Files) -> Vocabulary | None:
+    """Opens the vocabulary among a checkpoint's origin files, if they have one."""
     for kind, name in origin.TOKENIZERS.items():
         if name in files:
             with tempfile.TemporaryDirectory() as folder:
                 for each in origin.without_templates(files).keys() - {origin.CONFIG}:
                     Path(folder, each).write_bytes(files[each])
-                return _try_open(config.updated({"tokenizer_type": kind, "tokenizer_path": f"{folder}/{name}"}))
+                return try_open(config.updated({"tokenizer_type": kind, "tokenizer_path": f"{folder}/{name}"}))
     return None
 
 
-def _try_open(config: Config) -> Vocabulary | None:
+def try_open(config: Config) -> Vocabulary | None:
     """Opens the job's vocabulary, or returns None. A job that needs it reports the failure when it reads text."""
     if not tokenizer_problem(config):
-        worth_retrying = config.tokenizes("train") or _is_local(config)
+        worth_retrying = config.tokenizes("train") or is_local(config)
         with suppress(InputError) if worth_retrying else _best_effort():
             return open_vocabulary(config)
     return None
@@ -309,7 +237,7 @@ def _best_effort() -> Iterator[None]:
         yield
 
 
-def _is_local(config: Config) -> bool:
+def is_local(config: Config) -> bool:
     """Returns whether the job names a tokenizer that needs no download."""
     path = config.tokenizer_path
     on_disk = path and not path.startswith(hub.PREFIX) and access.exists(user_path(path))

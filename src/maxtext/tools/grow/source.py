@@ -9,7 +9,7 @@ from maxtext.configs import huggingface, plugin_keys, pyconfig
 from maxtext.configs.files import Setting, Settings
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, accessing
-from maxtext.resume import tokenization
+from maxtext.resume.saved_tokenizer import tokenizer_to_save
 from maxtext.specs.lora import WITHOUT_ADAPTERS
 from maxtext.storage import access, hub
 
@@ -51,5 +51,5 @@ def _hugging_face(name: str, given: Settings) -> Source:
     settings = {key: Setting(value, "from SOURCE") for key, value in own.items()}
     config, _ = pyconfig.resolve(settings | {key: given[key] for key in given.keys() & {"mtp_num_layers"}})
     huggingface.check_quantization(name)
-    tokenizer, files = tokenization.tokenizer_to_save(config, StartingPoint("load_parameters_path", name))
+    tokenizer, files = tokenizer_to_save(config, StartingPoint("load_parameters_path", name))
     return Source(name, config, manifest.describe(config, {}, 1, files) | {"tokenizer": tokenizer}, files)

@@ -12,7 +12,8 @@ from maxtext.configs.schema import Config
 from maxtext.data.mixing import remapping
 from maxtext.errors import InputError
 from maxtext.monitoring.goodput import SAVING
-from maxtext.resume import rewinds, tokenization
+from maxtext.resume import rewinds
+from maxtext.resume.saved_tokenizer import tokenizer_to_save
 from maxtext.runtime import determinism, peers
 from maxtext.runtime.watchdog import Watchdog
 from maxtext.specs.layout import Layout
@@ -85,7 +86,7 @@ class Checkpointer:
         about_data = {}
         with peers.synchronized_errors():
             if self._start:
-                tokenizer, origin_files = tokenization.tokenizer_to_save(config, self._actual_start(self._start))
+                tokenizer, origin_files = tokenizer_to_save(config, self._actual_start(self._start))
                 about_data = {"sources": remapping.described(setup.data), "tokenizer": tokenizer}
         as_read = rewinds.applied(config, self._progress.rewinds)
         description = manifest.describe(as_read, setup.identity, setup.program.layout.global_batch, origin_files)

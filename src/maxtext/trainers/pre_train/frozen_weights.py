@@ -14,6 +14,7 @@ from maxtext.errors import InputError, note, quietly
 from maxtext.models.weights import Params
 from maxtext.runtime import peers
 from maxtext.trainers.pre_train.program import FrozenModel, Program
+from maxtext.trainers.pre_train.shardings import shardings_of
 from maxtext.trainers.pre_train.start import load_params
 
 
@@ -75,4 +76,4 @@ def _read(model: FrozenModel) -> Params:
 
 
 def _placed(params: Params, model: FrozenModel) -> Params:
-    return jax.device_put(params, {name: shape.sharding for name, shape in model.shapes.items()})
+    return jax.device_put(params, shardings_of(model.shapes))

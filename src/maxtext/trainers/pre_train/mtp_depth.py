@@ -7,9 +7,10 @@ from typing import Any
 import jax
 
 from maxtext.errors import InputError, note
-from maxtext.models.weights import Params, declared
+from maxtext.models.weights import Params
 from maxtext.specs.model import ModelSpec
 from maxtext.trainers.pre_train.program import Program
+from maxtext.trainers.pre_train.shardings import shardings_of, weight_shapes
 
 
 def load_with_depth(program: Program, depth: int, load: Callable[[ModelSpec, dict[str, Any]], Params]) -> Params:
@@ -30,10 +31,6 @@ def load_with_depth(program: Program, depth: int, load: Callable[[ModelSpec, dic
     else:
         note(f"these weights lack {wanted - depth} of mtp_num_layers={wanted}. Such layers start from random weights")
     model = type(program.model)(replace(program.spec, mtp_depth=depth), program.model.target)
-    shapes = {
-        name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=program.rules.weight(name, x.shape, x.logical_axes))
-        for name, x in declared(model).items()
-    }
 
     def resize(stored: Params, initial: Params) -> Params:
         resized = {}
@@ -46,7 +43,6 @@ def load_with_depth(program: Program, depth: int, load: Callable[[ModelSpec, dic
                 resized[name] = initial[name].at[: len(stored[name])].set(stored[name])
         return resized
 
-    stored = load(model.spec, shapes)
+    stored = load(model.spec, weight_shapes(model, program.rules))
     initial = program.initial_params() if depth < wanted else {}
-    shardings = {name: shape.sharding for name, shape in program.weights.items()}
-    return jax.jit(resize, out_shardings=shardings)(stored, initial)
+    return jax.jit(resize, out_shardings=shardings_of(program.weights))(stored, initial)

@@ -1,4 +1,4 @@
-"""From a config and some devices to the model, the shapes of its state, and the steps that run on them."""
+"""Builds a job's model, the shapes of its state, and the steps that run on its devices."""
 
 import copy
 import math
@@ -50,6 +50,7 @@ from maxtext.trainers.objectives.loss import StepLoss
 from maxtext.trainers.pre_train import compiler, description
 from maxtext.trainers.pre_train.driver_stand_ins import described_tpu
 from maxtext.trainers.pre_train.hyperparameters import Hyperparameters
+from maxtext.trainers.pre_train.shardings import on_device, shardings_of, state_shardings, weight_shapes, with_sharding
 from maxtext.trainers.state import TrainState
 from maxtext.trainers.step import eval_params, eval_step, train_step
 
@@ -112,10 +113,11 @@ class Program:
         self.rules = Rules(by_core) if by_core else rules  # For the state and the batch.
         self.model = Transformer(self.spec, Target(self.tuning, rules, stand_ins, by_core))
         # The shapes of one copy of the weights, as they are loaded and evaluated.
-        self.weights = {name: self._placed(name, weight.get_value()) for name, weight in declared(self.model).items()}
+        self.weights = weight_shapes(self.model, self.rules)
         self.optimizer = self._optimizer(Rates.of(config))
-        self.shardings = self._state_shardings()
-        self.shapes = jax.tree.map(_on, jax.eval_shape(self._new_state, self._bare_weights), self.shardings)
+        unsharded = {name: weight.get_value() for name, weight in declared(self.model).items()}
+        self.shardings = state_shardings(config, self.model, self.rules, jax.eval_shape(self._new_replica, unsharded))
+        self.shapes = jax.tree.map(with_sharding, jax.eval_shape(self._new_state, unsharded), self.shardings)
         self.frozen_models = {source.name: self._frozen_model(source, devices, slices) for source in sources}
 
     @property
@@ -190,7 +192,7 @@ class Program:
             return {name: values[name] for name in wanted}
 
         quickly = {"xla_backend_optimization_level": 1} if self.tuning.platform == "cpu" else None
-        params = jax.jit(draw, out_shardings=_shardings(wanted), compiler_options=quickly)(self.hyperparameters.seed)
+        params = jax.jit(draw, out_shardings=shardings_of(wanted), compiler_options=quickly)(self.hyperparameters.seed)
         return jax.block_until_ready(params)  # This raises if memory ran out, where reading them would hang.
 
     def initial_state(self, params: Params) -> State:
@@ -208,7 +210,9 @@ class Program:
             own = own.replace(opt_state=ema.restarted(own.opt_state, own.params))
             return state.replace(inner_state=own) if self.config.enable_diloco else own
 
-        return jax.jit(lambda x: restarted(self._on_device(x)), out_shardings=self.shardings, donate_argnums=0)(state)
+        return jax.jit(
+            lambda x: restarted(on_device(x, self.shardings)), out_shardings=self.shardings, donate_argnums=0
+        )(state)
 
     @property
     def evaluates_other_weights(self) -> bool:
@@ -240,13 +244,16 @@ class Program:
             key = jax.random.fold_in(jax.random.key(given.seed, impl="threefry2x32"), state.step)
             if weighs_ranks(self.config):
                 batch = batch._replace(weight=rank_weights(batch.share, self.config))
+            state = on_device(state, self.shardings)
             if self.config.enable_diloco:
-                return replicas.train_step(self.config, inner, self._on_device(state), batch, key, self.pending_sync)
-            return inner(self._on_device(state), batch, key)
+                return replicas.train_step(self.config, inner, state, batch, key, self.pending_sync)
+            return inner(state, batch, key)
 
         arguments = [self.shapes, self._batch_shapes(self.layout.global_batch, training=True)]
         if with_hyperparameters:
-            arguments.append(jax.tree.map(lambda value: _on(value, self.rules.sharding()), self.hyperparameters))
+            arguments.append(
+                jax.tree.map(lambda value: with_sharding(value, self.rules.sharding()), self.hyperparameters)
+            )
         frozen = self.frozen_weights
         jitted = jax.jit(step, out_shardings=(self.shardings, self.rules.sharding()), donate_argnums=0)
         with self.tracing():
@@ -311,7 +318,7 @@ class Program:
         return Transformer(spec, replace(self.model.target, rules=rules))
 
     def _optimizer(self, rates: Rates) -> optimizers.Optimizer:
-        built = optimizers.build(self.config, self.groups.undecayed, _shardings(self.weights), self.groups, rates)
+        built = optimizers.build(self.config, self.groups.undecayed, shardings_of(self.weights), self.groups, rates)
         if self.spec.moe and self.config.balances_by_previous_step and (routed := self.spec.owners.get("moe")):
             built = with_load_history(built, len(routed), self.spec.moe.experts)
         ranges = {name: x.shape for name, x in declared(self._trained_model).items() if name not in self.weights}
@@ -328,15 +335,9 @@ class Program:
     def _eval_params(self) -> Callable[[State], Params]:
         find: Any = replicas.global_eval_params if self.config.enable_diloco else eval_params
         return jax.jit(
-            lambda state: find(self.optimizer, self._on_device(state)), out_shardings=_shardings(self.weights)
+            lambda state: find(self.optimizer, on_device(state, self.shardings)),
+            out_shardings=shardings_of(self.weights),
         )
-
-    def _on_device(self, state: State) -> State:
-        def fetched(array: jax.Array, sharding: Any) -> jax.Array:
-            offloaded = sharding.memory_kind == "pinned_host"
-            return jax.device_put(array, sharding.with_memory_kind("device")) if offloaded else array
-
-        return jax.tree.map(fetched, state, self.shardings)
 
     def _batch_shapes(self, sequences: int, training: bool) -> Batch:
         one_sequence = assemble([], 1, self.config.max_target_length, self.config.packed)
@@ -350,12 +351,8 @@ class Program:
             program = Program(config, devices, slices, self.target.stand_ins, trains=False)
         shapes = program.weights
         if self.target.cores:  # Each core runs micro-batches of its own, with all of these weights.
-            shapes = jax.tree.map(lambda shape: _on(shape, self.rules.sharding()), shapes)
+            shapes = jax.tree.map(lambda shape: with_sharding(shape, self.rules.sharding()), shapes)
         return FrozenModel(program, source, shapes)
-
-    @property
-    def _bare_weights(self) -> Params:
-        return {name: weight.get_value() for name, weight in declared(self.model).items()}
 
     def _new_replica(self, params: Params) -> TrainState:
         return TrainState(jnp.zeros((), jnp.int32), params, self.optimizer.transformation.init(params))
@@ -364,39 +361,3 @@ class Program:
         if not self.config.enable_diloco:
             return self._new_replica(params)
         return diloco_state.initial(self.shardings, self.layout.size("diloco"), self._new_replica(params))
-
-    def _placed(self, name: str, array: jax.ShapeDtypeStruct, of_optimizer: bool = False) -> jax.ShapeDtypeStruct:
-        """Adds the sharding of the weight `name` to a shape. An array that is like no weight is on every device."""
-        weight = declared(self.model).get(name)
-        if weight is None or not (array.shape == weight.shape or _is_per_output(array.shape, weight.shape)):
-            return _on(array, self.rules.sharding())
-        over_data = of_optimizer and self.config.shard_optimizer_over_data
-        sharding = self.rules.weight(name, weight.shape, weight.logical_axes, over_data)
-        if array.shape != weight.shape:
-            *stack, _, outputs = [*sharding.spec, *[None] * array.ndim][: array.ndim]
-            sharding = self.rules.sharding(*stack, None, outputs)
-        offloaded = of_optimizer and self.config.optimizer_memory_host_offload
-        return _on(array, sharding.with_memory_kind("pinned_host") if offloaded else sharding)
-
-    def _state_shardings(self) -> State:
-        replica = jax.tree.map_with_path(
-            lambda path, array: self._placed(getattr(path[-1], "key", ""), array, path[0].name == "opt_state"),
-            jax.eval_shape(self._new_replica, self._bare_weights),
-        )
-        if not self.config.enable_diloco:
-            return _shardings(replica)
-        layers = {name: self.spec.owners[name.split(".")[1]] for name in self.weights if name.startswith("layers.")}
-        return diloco_state.shardings(self.config, self.rules.mesh, replica, layers)
-
-
-def _is_per_output(shape: tuple[int, ...], matrices: tuple[int, ...]) -> bool:
-    """Returns whether an array has one value for each output of a stack of matrices, as NorMuon's state does."""
-    return len(matrices) > 1 and shape == (*matrices[:-2], 1, matrices[-1])
-
-
-def _on(array: jax.ShapeDtypeStruct, sharding: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-
-
-def _shardings(shapes: Any) -> Any:
-    return jax.tree.map(lambda shape: shape.sharding, shapes)
