@@ -87,8 +87,8 @@ class Steps:
             write_file(folder / IN_PLACE, MARK)
             self.in_place = True
 
-    def make_way(self, first: int) -> None:
-        """Refuses another program's folder that has the number of a step which is still to be saved."""
+    def check_unknown_folders(self, first: int) -> None:
+        """Refuses another program's folder with the number of a step from `first` on. A partial save is moved aside."""
         numbered = (path for path in access.children(self.folder) if path.name.isdecimal())
         unknown = (path for path in numbered if int(path.name) not in self.committed and path not in self.uncommitted)
         later = [path for path in unknown if int(path.name) >= first]
@@ -158,9 +158,8 @@ class Steps:
     def _uncommit(self, step: int) -> None:
         path, pending = self.folder / str(step), self._temporary_folder(step)
         self._mark(pending)
-        access.with_retries(
-            path, partial(buckets.delete, path / COMMIT) if self.in_place else partial(_rename, path, pending)
-        )
+        withdraw = partial(buckets.delete, path / COMMIT) if self.in_place else partial(_rename, path, pending)
+        access.with_retries(path, withdraw)
         self.committed.remove(step)
 
     def _temporary_folder(self, step: int) -> Path:

@@ -98,7 +98,7 @@ class Store:
                 newest = max(self.steps.committed, default=-1)
                 if first is not None and newest >= first:
                     raise Unavailable(f"{folder} has step {newest}, which it did not list a moment ago", START_AGAIN)
-                self.steps.make_way(first or 0)
+                self.steps.check_unknown_folders(first or 0)
                 self.steps.sweep()
         self.saved = set(peers.from_first_host(self.steps.committed if self.is_primary else None))
 

@@ -53,14 +53,14 @@ class ArrayWriter:
 def write_step(
     lease: Lease,
     step: int,
-    described: dict[str, Any],
+    description: dict[str, Any],
     origin_files: origin.Files,
     made_from: Sequence[str],
     weights: Mapping[str, Callable[[Path], int]],
 ) -> Path:
     """Writes one checkpoint into the leased run, and returns its folder.
 
-    `described` is its manifest. Each function of `weights` writes that weight to a folder, and returns its checksum.
+    `description` is its manifest. Each function of `weights` writes that weight to a folder, and returns its checksum.
     They must merge any LoRA adapters, as the new checkpoint has none.
     """
     out = lease.run
@@ -74,11 +74,11 @@ def write_step(
         for name, write in weights.items():
             lease.check()
             array_checksums[f"params.{name}"] = write(temporary / "items" / f"params.{name}")
-        described = described | {"metrics_file": "", "mean_of": list(made_from), "evaluations": {}}
-        described["settings"] = described["settings"] | {"run_name": out.name, "metrics_file": ""} | WITHOUT_ADAPTERS
+        settings = description["settings"] | {"run_name": out.name, "metrics_file": ""} | WITHOUT_ADAPTERS
+        changed = {"settings": settings, "metrics_file": "", "mean_of": list(made_from), "evaluations": {}}
         files = {f"{origin.FOLDER}/{name}": content for name, content in origin_files.items()}
         files |= {"items/_METADATA": _orbax_metadata(array_checksums), f"items/{COMMIT}": b"", CURSOR: b"{}"}
-        for name, content in (files | {MANIFEST: manifest.sealed(described, array_checksums, {})}).items():
+        for name, content in (files | {MANIFEST: manifest.sealed(description | changed, array_checksums, {})}).items():
             write_file(temporary / name, content)
         if steps.in_place:  # With no lock, a job that lost the lease can have written here before it noticed.
             _read_back(Arrays(temporary, array_checksums))

@@ -62,9 +62,8 @@ class MetricsFile:
             raise
 
     def write(self, step: int, record: Record) -> None:
-        if (
-            step == self.last_step and self.on_disk
-        ):  # One write continues the last line, so the line is always complete.
+        if step == self.last_step and self.on_disk:
+            # One write continues the last line, so the line is always complete.
             if not self.unsent:
                 self.start, self.replaced = self.start - len(END), END
             self.unsent = self.unsent.removesuffix(END) + f", {json.dumps(record)[1:]}\n".encode()

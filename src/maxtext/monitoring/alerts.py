@@ -89,7 +89,7 @@ class Alerts:
 
     def _post_all(self) -> None:
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
+            retry=tenacity.retry_if_exception(_is_retryable),
             wait=tenacity.wait_exponential(FIRST_PAUSE),
             stop=tenacity.stop_after_attempt(TRIES),
             before_sleep=self._note_trouble,
@@ -119,7 +119,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_retryable(error: BaseException) -> bool:
     """Returns whether another try may work, which it will not once the server has refused the alert."""
     if isinstance(error, HTTPError):
         return error.code == 429 or error.code >= 500

@@ -1,4 +1,4 @@
-"""Recognizes MaxText's checkpoints, whose position in the data cannot be used here."""
+"""Checks a job that continues one of MaxText's checkpoints, whose position in the data cannot be used here."""
 
 from pathlib import Path
 

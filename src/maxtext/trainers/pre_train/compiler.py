@@ -30,9 +30,8 @@ def options(
         # Merging the query, key and value matmuls costs copies of their weights, results and gradients.
         defaults["xla_gpu_dot_merger_threshold_mb"] = "0"
     if tuning.platform == "gpu" and jax.__version_info__ >= (0, 12, 1):
-        defaults["xla_gpu_enable_dus_accumulator_zero_init_elimination"] = (
-            "true"  # A scan's stacks need no zeros first.
-        )
+        # A scan's stacks need no zeros first.
+        defaults["xla_gpu_enable_dus_accumulator_zero_init_elimination"] = "true"
         # The gradients of all layers' norms are then summed over devices once, after the scan.
         defaults["xla_while_loop_all_reduce_dus_code_motion_max_size_bytes"] = str(2**20)
     if tuning.platform == "gpu" and deterministic:

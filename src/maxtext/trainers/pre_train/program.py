@@ -206,13 +206,12 @@ class Program:
         """Starts the average of ema_decay anew, at the present weights."""
 
         def restarted(state: State) -> State:
+            state = on_device(state, self.shardings)
             own = state.inner_state if self.config.enable_diloco else state
             own = own.replace(opt_state=ema.restarted(own.opt_state, own.params))
             return state.replace(inner_state=own) if self.config.enable_diloco else own
 
-        return jax.jit(
-            lambda x: restarted(on_device(x, self.shardings)), out_shardings=self.shardings, donate_argnums=0
-        )(state)
+        return jax.jit(restarted, out_shardings=self.shardings, donate_argnums=0)(state)
 
     @property
     def evaluates_other_weights(self) -> bool:
@@ -251,9 +250,7 @@ class Program:
 
         arguments = [self.shapes, self._batch_shapes(self.layout.global_batch, training=True)]
         if with_hyperparameters:
-            arguments.append(
-                jax.tree.map(lambda value: with_sharding(value, self.rules.sharding()), self.hyperparameters)
-            )
+            arguments.append(self._replicated(self.hyperparameters))
         frozen = self.frozen_weights
         jitted = jax.jit(step, out_shardings=(self.shardings, self.rules.sharding()), donate_argnums=0)
         with self.tracing():
@@ -349,10 +346,11 @@ class Program:
         config = source.beside(self.config, self.layout, self.tuning)
         with source.named_in_errors():
             program = Program(config, devices, slices, self.target.stand_ins, trains=False)
-        shapes = program.weights
-        if self.target.cores:  # Each core runs micro-batches of its own, with all of these weights.
-            shapes = jax.tree.map(lambda shape: with_sharding(shape, self.rules.sharding()), shapes)
-        return FrozenModel(program, source, shapes)
+        # Each core runs micro-batches of its own, with all of these weights.
+        return FrozenModel(program, source, self._replicated(program.weights) if self.target.cores else program.weights)
+
+    def _replicated(self, shapes: Any) -> Any:
+        return jax.tree.map(lambda shape: with_sharding(shape, self.rules.sharding()), shapes)
 
     def _new_replica(self, params: Params) -> TrainState:
         return TrainState(jnp.zeros((), jnp.int32), params, self.optimizer.transformation.init(params))

@@ -40,7 +40,7 @@ class RunOutputs:
         self._targets = TargetCounter(self._config)
         self._writer: Writer | None = None
         self._writers = ExitStack()  # A rewind closes them early.
-        self._keeper: records.RunRecorder | None = None
+        self._recorder: records.RunRecorder | None = None
         self._failure: RunError | None = None
         self.last_record: Record = {}
         self.monitor, self.timer = monitor, monitor.timer
@@ -74,9 +74,9 @@ class RunOutputs:
 
     def records_from(self, step: int) -> bytes:
         """Returns the lines of the run's metrics from a step on, if this host keeps them."""
-        if not (self._keeper and self._keeper.enabled):
+        if not (self._recorder and self._recorder.enabled):
             return b""
-        own = self._keeper.file  # There is none if metrics_file names the run's own.
+        own = self._recorder.file  # There is none if metrics_file names the run's own.
         return lines_from(own.path if own else user_path(self.mirror.config.metrics_file), step)
 
     @property
@@ -90,8 +90,8 @@ class RunOutputs:
         self._reporter = Reporter(self._config, program.spec, program.layout, program.chip, since, program.frozen_specs)
 
     def set_status(self, status: str, message: str = "") -> None:
-        if self._keeper:
-            self._keeper.mark(status, message)
+        if self._recorder:
+            self._recorder.mark(status, message)
 
     def alert(self, event: str, message: str) -> None:
         """Tells the person on call of an event, such as "rewind". Every host may call this, and only the first posts.
@@ -116,8 +116,8 @@ class RunOutputs:
         first_step, devices = self._progress.first_step, self._setup.program.layout.devices
         self._writer = self._writers.enter_context(all_writers(self.mirror.config, first_step, devices))
         if self._keeps_records:
-            keeper = records.RunRecorder(self._config, self.mirror.records, first_step, self._writer, self._facts())
-            self._keeper, self._writer = self._writers.enter_context(closing(keeper)), keeper.write
+            recorder = records.RunRecorder(self._config, self.mirror.records, first_step, self._writer, self._facts())
+            self._recorder, self._writer = self._writers.enter_context(closing(recorder)), recorder.write
 
     def _facts(self) -> dict[str, object]:
         """Returns what the status file says about the run's devices and inputs."""

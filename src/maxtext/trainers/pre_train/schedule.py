@@ -40,8 +40,8 @@ def note_jump(stored: Config, config: Config, step: int) -> None:
         f"the learning rate goes from {_rate(stored, step - 1):.3g} to {_rate(config, step):.3g} at step {step}, as a "
         f"schedule counts from step 0 and the checkpoint had "
         f"{manifest.differences([*Schedule.model_fields, 'plugin_options'], stored, config)}.{again} "
-        "learning_rate_schedule_steps and "
-        "warmup_steps keep a schedule in place, and anneal_tokens decays from a checkpoint's own rate"
+        "learning_rate_schedule_steps and warmup_steps keep a schedule in place, and anneal_tokens decays from a "
+        "checkpoint's own rate"
     )
 
 

@@ -147,19 +147,17 @@ def load_params(program: Program, source: str) -> Params:
 
         source_config = suitability.hugging_face_config(source, program.config)
         _warn_of_frozen_rows(source_config, program.config)
-        depth = program.spec.mtp_depth and min(
-            load.mtp_depth(source, model_spec(source_config)), program.spec.mtp_depth
-        )
-        return mtp_depth.load_with_depth(program, depth, partial(load.load, source, model_spec(source_config)))
+        theirs, wanted = model_spec(source_config), program.spec.mtp_depth
+        depth = wanted and min(load.mtp_depth(source, theirs), wanted)
+        return mtp_depth.load_with_depth(program, depth, partial(load.load, source, theirs))
 
     if described := hub.locate(source, PLAIN_CONFIG):
         from maxtext.convert.huggingface.weights import load
 
         source_config = suitability.plain_config(source, described, program.config)
         _warn_of_frozen_rows(source_config, program.config)
-        return mtp_depth.load_with_depth(
-            program, source_config.mtp_num_layers, partial(load.load_plain, source, model_spec(source_config))
-        )
+        read = partial(load.load_plain, source, model_spec(source_config))
+        return mtp_depth.load_with_depth(program, source_config.mtp_num_layers, read)
 
     path = _find("load_parameters_path", source)
     if from_maxtext.wrote(path):
