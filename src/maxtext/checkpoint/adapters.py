@@ -1,14 +1,12 @@
-"""Merges a checkpoint's LoRA adapters into its matrices: on the devices, or on the host a block at a time."""
+"""Merges a checkpoint's LoRA adapters into its matrices, on the devices."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from maxtext.checkpoint import checksums
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.specs.lora import ARRAYS, SCALE, A, B
 
@@ -41,7 +39,7 @@ def merged(weights: dict[str, jax.Array], wanted: Mapping[str, Any]) -> dict[str
 
 
 def _merged(matrix: jax.Array, a: jax.Array, b: jax.Array, scale: jax.Array) -> jax.Array:
-    return (matrix + jnp.matmul(a, b * _over(scale, b), precision="highest")).astype(matrix.dtype)
+    return (matrix + jnp.matmul(a, scaled(b, scale), precision="highest")).astype(matrix.dtype)
 
 
 def _merged_by_layer(stack: jax.Array, *adapter: jax.Array) -> jax.Array:
@@ -51,32 +49,6 @@ def _merged_by_layer(stack: jax.Array, *adapter: jax.Array) -> jax.Array:
     return jax.lax.fori_loop(0, len(stack), merge, stack)
 
 
-def _over(scale: Any, factor: Any) -> Any:
-    """Reshapes a scale, which is [1] or [layer, 1], so that it multiplies an adapter's A or B."""
-    return scale.reshape(-1, *[1] * (factor.ndim - 1))
-
-
-class Adapter:
-    """The adapter of one stored matrix, if it has one. It is read whole and verified."""
-
-    def __init__(self, arrays: Arrays, matrix: str) -> None:
-        """`matrix` is the name of a stored array."""
-        self.factors: tuple[np.ndarray, np.ndarray] | None = None  # A, and B times the scale.
-        if f"{matrix}.{A}" in arrays.names:
-            a, b, scale = (_verified(arrays, f"{matrix}.{array}") for array in ARRAYS)
-            self.factors = a, b * _over(scale, b)
-
-    def merged(self, block: np.ndarray, index: tuple[slice, ...]) -> np.ndarray:
-        """Returns the block at `index` of the matrix with the adapter's part of it added, in float32."""
-        if not self.factors:
-            return block
-        (a, b), (*outer, rows, columns) = self.factors, index
-        total = a[(*outer, rows)] @ b[(*outer, slice(None), columns)]
-        total += block
-        return total
-
-
-def _verified(arrays: Arrays, name: str) -> np.ndarray:
-    (whole,) = arrays.read(arrays.open(name))
-    arrays.verify(name, checksums.of_block(whole, [0] * whole.ndim, whole.shape) % checksums.MODULUS)
-    return whole
+def scaled(b: Any, scale: Any) -> Any:
+    """Returns an adapter's B times its scale, which is [1] or [layer, 1]."""
+    return b * scale.reshape(-1, *[1] * (b.ndim - 1))

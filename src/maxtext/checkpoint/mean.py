@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from maxtext.checkpoint import checksums, manifest
-from maxtext.checkpoint.adapters import Adapter
+from maxtext.checkpoint import manifest
 from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks
 from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.checkpoint.restoring import weight_arrays
+from maxtext.checkpoint.weight_reader import WeightReader
 from maxtext.checkpoint.weights_only import BLOCK_ELEMENTS, ArrayWriter, step_number, write_step
 from maxtext.errors import InputError
 from maxtext.storage.lease import Lease
@@ -65,20 +65,16 @@ def _check_related(first: Arrays, other: Arrays) -> None:
 
 def _mean(sources: Sequence[Arrays], weight: str, folder: Path) -> int:
     """Writes the mean of one weight and returns its checksum. Only one source's block is in memory at a time."""
-    names = [weight_arrays(each)[weight] for each in sources]
-    stores = [each.open(name) for each, name in zip(sources, names, strict=True)]
-    adapters = [Adapter(each, name) for each, name in zip(sources, names, strict=True)]
-    shape, read = stores[0].shape, [0] * len(sources)
-    block_shape = block_lengths(stores[0], BLOCK_ELEMENTS, range(len(shape)))
-    target = ArrayWriter(folder, shape, block_shape)
-    for index in blocks(shape, block_shape):
-        starts, total = [part.start for part in index], np.zeros([part.stop - part.start for part in index])
-        for number, (source, store) in enumerate(zip(sources, stores, strict=True)):
-            (block,) = source.read(store[index])
-            read[number] += checksums.of_block(block, starts, shape)
-            total += adapters[number].merged(block, index)
+    readers = [WeightReader(each, weight_arrays(each)[weight]) for each in sources]
+    shape = readers[0].store.shape
+    lengths = block_lengths(readers[0].store, BLOCK_ELEMENTS, range(len(shape)))
+    target = ArrayWriter(folder, shape, lengths)
+    for index in blocks(shape, lengths):
+        total = np.zeros([part.stop - part.start for part in index])
+        for reader in readers:
+            total += reader.read(index)
         total /= len(sources)
         target.write(index, total)
-    for source, name, found in zip(sources, names, read, strict=True):
-        source.verify(name, found % checksums.MODULUS)
+    for reader in readers:
+        reader.verify()
     return target.checksum

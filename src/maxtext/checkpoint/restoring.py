@@ -67,7 +67,7 @@ def weights_prefix(arrays: Arrays) -> str:
 def weight_arrays(arrays: Arrays) -> dict[str, str]:
     """Returns the name of the stored array for each weight that `restore_weights` reads.
 
-    LoRA adapters are not listed. Whoever reads these arrays must add them, with `adapters.Adapter`.
+    LoRA adapters are not listed. `WeightReader` adds them to these arrays.
     """
     prefix, names = weights_prefix(arrays), (name for name in sorted(arrays.names) if not is_adapter(name))
     return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}

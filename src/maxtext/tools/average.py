@@ -10,16 +10,18 @@ from maxtext.checkpoint.manifest import Checkpoint
 from maxtext.configs.schema import Routing
 from maxtext.convert.huggingface import config_json
 from maxtext.errors import Damaged, InputError, accessing, note, warn
-from maxtext.storage import access, lease, temporary
-from maxtext.storage.paths import resolve_parents, user_path
+from maxtext.storage import access
+from maxtext.storage.paths import user_path
+from maxtext.tools.checkpoint_folders import empty_folder, leased
 
+ORDER = "OUT comes first"
 # The keys that say what a weight means. Those of routing can change within a run.
 ARCHITECTURE_KEYS = sorted(config_json.MODEL_KEYS - Routing.model_fields.keys())
 
 
 def average(destination: str, sources: Sequence[str], last: int) -> None:
     """Writes to `destination` the mean of the `last` checkpoints of each source."""
-    out = empty_folder(destination)
+    out = empty_folder(destination, ORDER)
     paths = [path for source in sources for path in _steps(source, last)]
     try:
         _average(out, [manifest.read(path) for path in _distinct(paths)])
@@ -41,23 +43,9 @@ def _average(out: Path, sources: Sequence[Checkpoint]) -> None:
 
     from maxtext.checkpoint.mean import write_mean  # It imports JAX.
 
-    writer_lease = lease.Lease(out, remedy="give another OUT")
-    try:
-        empty_folder(str(out))  # Again, as another command can have finished in the meantime.
-        written = write_mean(writer_lease, sources)
-    finally:
-        writer_lease.remove()
+    with leased(out, ORDER) as lease:
+        written = write_mean(lease, sources)
     print(f"Wrote {written}, the mean of:", *(each.path for each in sources), sep="\n  ")
-
-
-def empty_folder(name: str, order: str = "OUT comes first") -> Path:
-    """Returns the output folder, which must be new or empty. The leftovers of a killed attempt do not count."""
-    out = resolve_parents(user_path(name)).absolute()
-    others = [path for path in access.children(out) if not path.name.startswith(temporary.PREFIX)]
-    others = [path for path in others if path.name not in ("checkpoints", lease.LOCK, lease.LEASE)]
-    if access.is_file(out) or others or not steps.holds_only_temporary_folders(out / "checkpoints"):
-        raise InputError(f"{name} exists and is not an empty folder. {order}: give a new one.")
-    return out
 
 
 def _steps(source: str, count: int) -> list[Path]:

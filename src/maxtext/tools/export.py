@@ -14,12 +14,13 @@ from maxtext.convert.huggingface.families.catalogue import FAMILIES
 from maxtext.convert.huggingface.families.mapping import listed_as
 from maxtext.convert.huggingface.tokenizer import export as tokenizer_export
 from maxtext.convert.huggingface.tokenizer import stop_ids
-from maxtext.errors import InputError, accessing, note
+from maxtext.errors import InputError, note
 from maxtext.specs import lora
 from maxtext.specs.model import model_spec
 from maxtext.specs.names import weight_names
-from maxtext.storage import access, atomic, hub
+from maxtext.storage import atomic, hub
 from maxtext.storage.paths import user_path
+from maxtext.tools.checkpoint_folders import source_step
 
 
 def export(
@@ -29,14 +30,14 @@ def export(
     shard_size: int,
     tokenizer_path: str | None,
     plain: bool,
-    adapters: str = "merge",
+    adapters: str,
 ) -> None:
     """Writes the weights, the config and the tokenizer. With `plain`, they keep this trainer's own names.
 
     `adapters` is the value of --adapters.
     """
-    trained, out = _open_checkpoint(source), atomic.empty_output_folder(destination)
-    saved = trained.saved
+    saved = manifest.read(source_step(source, "export", "Give a run's folder, or RUN/checkpoints/STEP."))
+    trained, out = Record(saved), atomic.empty_output_folder(destination)
     if adapters != "merge" and not saved.config.lora_rank:
         raise InputError(f"--adapters {adapters}: {saved.path} has no LoRA adapters. Remove that option.")
     if adapters == "peft":
@@ -145,17 +146,3 @@ def _describe(saved: Checkpoint, source_files: origin.Files) -> config_json.Desc
             f"emo_eval_document_expert_pool={spec.moe.experts}, and not this run's {spec.routing.pools.evaluation}"
         )
     return description
-
-
-def _open_checkpoint(source: str) -> Record:
-    """Opens the checkpoint that `source` names, or a run's newest."""
-    with accessing(source):
-        path = record.step_of(source)
-    if path is None:
-        raise InputError(f"{source} holds no checkpoint. Give a run's folder, or RUN/checkpoints/STEP.")
-    if not access.exists(path / "manifest"):
-        raise InputError(
-            f"{path} has no manifest of its settings. If MaxText wrote it, train from it with its settings and "
-            "load_parameters_path, learning_rate=0 steps=1, and export that run."
-        )
-    return Record(manifest.read(path))

@@ -9,8 +9,7 @@ from maxtext.configs.schema import Config
 from maxtext.errors import Damaged, InputError, note
 from maxtext.specs import counts
 from maxtext.specs.model import model_spec
-from maxtext.storage import lease
-from maxtext.tools.average import empty_folder
+from maxtext.tools.checkpoint_folders import empty_folder, leased
 from maxtext.tools.grow import settings
 from maxtext.tools.grow.depth import positions_of
 from maxtext.tools.grow.recipes import recipes_of
@@ -38,14 +37,11 @@ def grow(name: str, destination: str, words: Sequence[str], keep: Sequence[int] 
 
     from maxtext.tools.grow.writing import write_grown  # It imports JAX.
 
-    writer_lease = lease.Lease(out, remedy="give another OUT")
     try:
-        empty_folder(str(out), ORDER)  # Again, as another command can have finished in the meantime.
-        written = write_grown(writer_lease, source, config, recipes)
+        with leased(out, ORDER) as lease:
+            written = write_grown(lease, source, config, recipes)
     except Damaged as error:  # A checkpoint can be unreadable for another reason than damage, which is then reported.
         raise (steps.unreadable(source.saved.path, str(error)) if source.saved else error) from None
-    finally:
-        writer_lease.remove()
 
     before, after = counts.parameters(old), counts.parameters(new)
     print(f"Wrote {written}: {after:,} parameters, from the {before:,} of {source.name}.")

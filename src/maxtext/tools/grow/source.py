@@ -8,10 +8,10 @@ from maxtext.checkpoint.record import StartingPoint
 from maxtext.configs import huggingface, plugin_keys, pyconfig
 from maxtext.configs.files import Setting, Settings
 from maxtext.configs.schema import Config
-from maxtext.errors import InputError, accessing
 from maxtext.resume.saved_tokenizer import tokenizer_to_save
 from maxtext.specs.lora import WITHOUT_ADAPTERS
-from maxtext.storage import access, hub
+from maxtext.storage import hub
+from maxtext.tools.checkpoint_folders import source_step
 
 
 class Source(NamedTuple):
@@ -28,18 +28,8 @@ def open_source(name: str, given: Settings) -> Source:
     """Reads the settings of the model at `name`. Those `given` can name its plug-ins."""
     if record.is_hugging_face(name):
         return _hugging_face(hub.absolute(name), given)
-    with accessing(name):
-        path = record.step_of(name)
-    if path is None:
-        raise InputError(
-            f"{name} holds no checkpoint. SOURCE comes first: give a run's folder, RUN/checkpoints/STEP or a Hugging "
-            "Face model."
-        )
-    if not access.exists(path / "manifest"):
-        raise InputError(
-            f"{path} has no manifest of its settings. If MaxText wrote it, train from it with its settings and "
-            "load_parameters_path, learning_rate=0 steps=1, and grow that run."
-        )
+    fix = "SOURCE comes first: give a run's folder, RUN/checkpoints/STEP or a Hugging Face model."
+    path = source_step(name, "grow", fix)
     saved = manifest.read(path, plugin_keys.load(pyconfig.peek("plugins", given), pyconfig.peek("opt_type", given)))
     saved.check_plugins()
     return Source(str(path), saved.config.updated(WITHOUT_ADAPTERS), manifest.verified(path), saved.origin, saved)

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from maxtext import command
-from maxtext.checkpoint import checksums, manifest
-from maxtext.checkpoint.adapters import Adapter
+from maxtext.checkpoint import manifest
 from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks
 from maxtext.checkpoint.restoring import weight_arrays
+from maxtext.checkpoint.weight_reader import Index, WeightReader
 from maxtext.checkpoint.weights_only import BLOCK_ELEMENTS, ArrayWriter, step_number, write_step
 from maxtext.configs.schema import Config
 from maxtext.convert.huggingface.weights import load
@@ -25,7 +25,6 @@ from maxtext.tools.grow.recipes import Recipe, shapes_of
 from maxtext.tools.grow.source import Source
 
 UNEVENNESS = 0.1  # The largest relative difference between an element of an expert and that of an uneven copy.
-Index = tuple[slice, ...]
 # Returns, for the name of a weight, the shape of its blocks and the blocks. Each has all of the weight's layers.
 BlockReader = Callable[[str], tuple[list[int], Iterator[tuple[Index, np.ndarray]]]]
 
@@ -112,16 +111,7 @@ def _of_checkpoint(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> BlockRe
         chunks_deep = -(-store.shape[0] // block_lengths(store, 1, ())[0]) if stacked else 1
         lengths = block_lengths(store, BLOCK_ELEMENTS // chunks_deep, range(stacked, store.ndim))
         lengths[0] = store.shape[0] if stacked else lengths[0]
-
-        def verified() -> Iterator[tuple[Index, np.ndarray]]:
-            total, adapter = 0, Adapter(arrays, names[name])
-            for index in blocks(store.shape, lengths):
-                (block,) = arrays.read(store[index])
-                total += checksums.of_block(block, [part.start for part in index], store.shape)
-                yield index, adapter.merged(block, index)
-            arrays.verify(names[name], total % checksums.MODULUS)
-
-        return lengths, verified()
+        return lengths, WeightReader(arrays, names[name]).blocks(lengths)
 
     return read
 

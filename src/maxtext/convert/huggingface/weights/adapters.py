@@ -14,9 +14,9 @@ import numpy as np
 from safetensors.numpy import save as serialized
 
 from maxtext.checkpoint import manifest
-from maxtext.checkpoint.adapters import Adapter
 from maxtext.checkpoint.arrays import Arrays
 from maxtext.checkpoint.restoring import weights_prefix
+from maxtext.checkpoint.weight_reader import adapter_factors
 from maxtext.configs.huggingface import PEFT_CONFIG
 from maxtext.convert.huggingface.config_json import Description
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
@@ -86,7 +86,7 @@ def _collected(path: Path, ours: ModelSpec, theirs: Description) -> tuple[dict[s
     changes, grids = conversions(ours, replace(theirs.spec, mtp_depth=ours.mtp_depth)), exported_locations(ours, theirs)
     projections, experts = defaultdict(list), defaultdict(list)
     for name, table in lora.adapters(ours).items():
-        factors = Adapter(arrays, weights_prefix(arrays) + name).factors
+        factors = adapter_factors(arrays, weights_prefix(arrays) + name)
         if factors is None:
             raise InputError(f"{path} lacks the adapter of {name}, so it is damaged. Use another step.")
         a, b = factors[0], factors[1] * (changes[name].times / ours.lora.scale)

@@ -4,17 +4,17 @@ A stored chunk spans many layers, and a file holds whole layers. So each chunk i
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from maxtext.checkpoint import checksums, manifest
-from maxtext.checkpoint.adapters import Adapter
-from maxtext.checkpoint.arrays import Arrays, block_lengths, blocks
+from maxtext.checkpoint import manifest
+from maxtext.checkpoint.arrays import Arrays, block_lengths
 from maxtext.checkpoint.restoring import weight_arrays, weights_prefix
+from maxtext.checkpoint.weight_reader import Index, WeightReader
 from maxtext.convert.huggingface.config_json import Description
 from maxtext.convert.huggingface.families.catalogue import FAMILIES
 from maxtext.convert.huggingface.families.mapping import listed_as
@@ -26,8 +26,6 @@ from maxtext.errors import InputError
 from maxtext.specs.conversion import Affine, conversions
 from maxtext.specs.model import MTP, ModelSpec
 from maxtext.specs.names import EXPERT_IDS, weight_names
-
-Index = tuple[Any, ...]  # Slices.
 
 
 def write(
@@ -99,18 +97,14 @@ def _copy(
     for name, values in constants.items():
         shards.write(name, slice(None), np.array(values, np.int64))
     for name, grid in grids:
-        total, store = 0, stores[name]
-        adapter = Adapter(arrays, prefix + name) if merges else None
-        for index in _blocks(grid, store, shard_bytes // 4):  # Reading and converting make copies.
-            (block,) = arrays.read(store[index])
-            total += checksums.of_block(block, [part.start for part in index], store.shape)
-            block = adapter.merged(block, index) if adapter else block
+        store, reader = stores[name], WeightReader(arrays, prefix + name, merges)
+        lengths = _block_lengths(grid, store, shard_bytes // 4)  # Reading and converting make copies.
+        for index, block in reader.blocks(lengths):
             if name in parts:
                 _write_parts(shards, _divided(grid, store.shape, parts[name]), index, block, changes[name])
             else:
                 _write_block(shards, grid, store.shape, index, block, changes[name])
             del block
-        arrays.verify(prefix + name, total % checksums.MODULUS)
     shards.sync()
     return shards
 
@@ -126,10 +120,10 @@ def _by_layer(tensor: str) -> list[str]:
     return [part.zfill(9) for part in re.split(r"(\d+)", tensor)]
 
 
-def _blocks(grid: np.ndarray, store: Any, budget: int) -> Iterator[Index]:
-    """Returns the indices of blocks of up to `budget` bytes, grown first along the axes contiguous in the files."""
+def _block_lengths(grid: np.ndarray, store: Any, budget: int) -> list[int]:
+    """Returns the shape of a block of up to `budget` bytes, grown first along the axes contiguous in the files."""
     axes = [*range(grid.ndim), *grid.flat[0].ordered(tuple(range(grid.ndim, store.ndim)))]
-    return blocks(store.shape, block_lengths(store, budget // store.dtype.numpy_dtype.itemsize, axes))
+    return block_lengths(store, budget // store.dtype.numpy_dtype.itemsize, axes)
 
 
 def _divided(grid: np.ndarray, shape: tuple[int, ...], parts: int | None) -> list[tuple[np.ndarray, tuple[int, ...]]]:
