@@ -195,6 +195,12 @@ def test_axes_have_round_ticks(start, end, labels):
     assert re.findall(r">([^<]+)</text>", shapes([[start, end]])) == labels.split()
 
 
+@pytest.mark.parametrize(("low", "high"), [(-1.234e-4, -1.234e-4), (2.999e-4, 3e-4), (34641, 34641.04)])
+def test_long_labels_are_not_cut_off(low, high):
+    labels = re.findall(r'<text x="(\d+)" y="\d+" text-anchor="end">([^<]+)<', shapes([[(0, low), (9, high)]]))
+    assert labels and all(int(end) >= 7 * len(label) for end, label in labels)  # DejaVu Sans has digits of 7 pixels.
+
+
 @pytest.mark.parametrize("chunk", [1, 50, 10**6])
 def test_the_result_does_not_depend_on_the_chunks(chunk, tmp_path, monkeypatch, capsys):
     def row(step, loss):

@@ -15,6 +15,7 @@ COLOURS = ("#1565c0", "#d45d00", "#2e7d32", "#6a1b9a", "#c62828", "#00838f", "#8
 DASHES = ("none", "5 4", "1.5 3")
 RED = "#c62828"
 MOST_TICKS = 6
+DIGIT_WIDTH = 7  # At the labels' size, in the widest of the usual fonts.
 Curve = Sequence[tuple[float, float]]
 
 
@@ -32,11 +33,13 @@ def shapes(curves: Sequence[Curve], mark: float | None = None) -> str:
     xs, ys = zip(*([point for curve in curves for point in curve] or [(0, 0.0)]), strict=True)
     xs += () if mark is None else (mark,)
     logarithmic = 0 < 2 * min(ys) < max(ys)  # A loss spends most of its range on its first steps.
-    x = _scale(min(xs), max(xs), LEFT, WIDTH - MARGIN, False)
     y = _scale(min(ys), max(ys), BASE - MARGIN, MARGIN, logarithmic)
     heights = _logarithmic_ticks(min(ys), max(ys)) if logarithmic else _ticks(min(ys), max(ys))
-    drawn = [f'<path d="M{LEFT} {y(value):.0f}H{WIDTH}" stroke="#eaeef2"/>' for value in heights]
-    drawn.append(_axes(x, min(xs), max(xs), {y(value): label for value, label in _labels(heights).items()}))
+    labels = _labels(heights)
+    left = max([LEFT, *(DIGIT_WIDTH * len(label) + 4 for label in labels.values())])
+    x = _scale(min(xs), max(xs), left, WIDTH - MARGIN, False)
+    drawn = [f'<path d="M{left} {y(value):.0f}H{WIDTH}" stroke="#eaeef2"/>' for value in heights]
+    drawn.append(_axes(x, min(xs), max(xs), {y(value): label for value, label in labels.items()}, left))
     drawn.append('<g stroke-width="1.8">')
     if mark is not None:
         drawn.append(f'<path d="M{x(mark):.1f} 0V{BASE}" stroke="{RED}" stroke-width="1"/>')
@@ -65,15 +68,15 @@ def heat_map(cells: Mapping[tuple[int, int], float]) -> str:
     drawn.append(f'<g fill="{RED}" shape-rendering="crispEdges">')
     drawn += [f'<path {box(a, a, b, b)} opacity="{shade:.2f}"/>' for (a, b), shade in cells.items() if shade >= 0.05]
     rows = {y(row): f"{row:.0f}" for row in _ticks(min(ys), max(ys), least=1)}
-    return "".join(drawn) + "</g>" + _axes(x, min(xs), max(xs), rows)
+    return "".join(drawn) + "</g>" + _axes(x, min(xs), max(xs), rows, LEFT)
 
 
-def _axes(x: Callable[[float], float], low: float, high: float, heights: Mapping[float, str]) -> str:
-    """Returns both axes. The x axis counts from `low` to `high`, and `heights` has the y axis' labels."""
-    drawn = [f'<path d="M{LEFT} 0V{BASE}H{WIDTH}" fill="none" stroke="#d0d7de"/><g font-size="11" fill="#57606a">']
-    drawn += [f'<text x="{LEFT - 4}" y="{y + 4:.0f}" text-anchor="end">{label}</text>' for y, label in heights.items()]
+def _axes(x: Callable[[float], float], low: float, high: float, heights: Mapping[float, str], left: int) -> str:
+    """Returns both axes. x counts from `low` to `high`. The y axis stands at `left`, with the labels `heights`."""
+    drawn = [f'<path d="M{left} 0V{BASE}H{WIDTH}" fill="none" stroke="#d0d7de"/><g font-size="11" fill="#57606a">']
+    drawn += [f'<text x="{left - 4}" y="{y + 4:.0f}" text-anchor="end">{label}</text>' for y, label in heights.items()]
     for value, label in _amounts(_ticks(low, high, least=1)).items():
-        anchor = "end" if x(value) + 3.5 * len(label) > WIDTH else "middle"
+        anchor = "end" if x(value) + DIGIT_WIDTH * len(label) / 2 > WIDTH else "middle"
         drawn.append(f'<path d="M{x(value):.0f} {BASE}v4" stroke="#d0d7de"/>')
         drawn.append(f'<text x="{x(value):.0f}" y="{HEIGHT - 4}" text-anchor="{anchor}">{label}</text>')
     return "".join(drawn) + "</g>"
@@ -115,7 +118,7 @@ def _logarithmic_ticks(low: float, high: float) -> list[float]:
 def _labels(values: Sequence[float]) -> dict[float, str]:
     """Formats the values of an axis with as many digits as tell them apart."""
     digits = next(n for n in range(4, 18) if len({f"{value:.{n}g}" for value in values}) == len(values))
-    # 4.896e+04 would not fit in the margin.
+    # 4.896e+04 becomes 4.896e4.
     return {value: re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}") for value in values}
 
 
