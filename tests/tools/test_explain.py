@@ -11,7 +11,7 @@ import pytest
 
 from maxtext import explain
 from maxtext.errors import Diverged, InputError
-from maxtext.tools.explain import agreement, outliers
+from maxtext.tools.explain import agreement, outliers, page
 from maxtext.tools.explain.continuation import with_skipped
 from maxtext.trainers.pre_train import train as train_command
 from tests.utils.hosts import Hosts
@@ -249,6 +249,11 @@ def test_a_spike_is_found_in_noise_and_through_a_pause():
     assert not any(point.is_high for point in outliers.of_loss(losses, 249).values())
     curve = outliers.of_loss(losses | {190: 5.0, 200: 4.0, 203: 4.0, 204: math.inf}, 204)
     assert [outliers.onset(curve, step) for step in (190, 201, 204)] == [190, None, 200]
+
+
+def test_a_layer_that_is_not_finite_has_the_darkest_cell():
+    curve = outliers.of_layer("grad_norm", dict(enumerate([1, 1, 1, 1, 1, 3, math.inf, math.nan])))
+    assert [page._shade(curve[step]) for step in range(4, 8)] == [0, 0.5, 1, 1]
 
 
 def test_a_lasting_rise_hides_no_later_spike():

@@ -51,4 +51,6 @@ def _shade(point: outliers.Point) -> float:
     if not point.is_high:
         return 0
     room = point.limit - point.usual
-    return min((1 + math.log2((point.value - point.usual) / room)) / 4, 1) if room > 0 else 1
+    if math.isnan(point.value) or not room > 0:
+        return 1
+    return min((1 + math.log2((point.value - point.usual) / room)) / 4, 1)
