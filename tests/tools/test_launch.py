@@ -9,7 +9,7 @@ import pytest
 from maxtext import launch
 from maxtext.configs.pyconfig import initialize
 from maxtext.errors import InputError, RunError
-from maxtext.tools.launch import environment
+from maxtext.tools.launch import environment, mistakes
 from maxtext.tools.launch.workload import name_of
 from tests.utils.test_helpers import text_settings
 
@@ -246,3 +246,17 @@ def test_a_dry_run_asks_no_bucket(key, tmp_path, capsys):
     data = text_settings(tmp_path) | {"use_sft": True, key: "gs://bucket/file"}
     launch.main([None, *JOB, *(f"{x}={data[x]}" for x in data), "compile_topology=h100-8", *WHERE, "--dry-run"])
     assert "it is not on this machine" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "keys"),
+    [
+        ("dataset_type=hf hf_path=json hf_train_files=web.jsonl", ["hf_train_files"]),
+        ("dataset_type=hf hf_path=someone/corpus", []),
+        ("dataset_type=grain grain_train_files=gs://bucket/web*,0.5;code/*,0.5", ["grain_train_files"]),
+        ("dataset_type=grain grain_train_files=gs://bucket/web*,0.5;/mnt/code/*,0.5", []),
+    ],
+)
+def test_any_relative_path_of_training_data_is_named_for_a_pod(words, keys):
+    found = mistakes.likely(initialize([None, *words.split(), "tokenizer_type=bytes"]), {}, in_pod=True)
+    assert [warning.split()[0] for warning in found if "relative path" in warning] == keys

@@ -7,6 +7,7 @@ from maxtext.configs.files import Settings, is_set
 from maxtext.configs.schema import Config
 from maxtext.planner.trainer import Plan
 from maxtext.tools.launch.containers import Container
+from maxtext.tools.preflight import inputs
 
 WASTED = 0.1  # The share of a run's days that a poor checkpoint_period may cost without a warning.
 
@@ -26,9 +27,9 @@ def likely(config: Config, given: Settings, in_pod: bool) -> Iterator[str]:
         yield f"the schedule has its default {' and '.join(untouched)}. Set what you mean."
     if not in_pod:
         return
-    for key, paths in _data(config).items():
-        if paths and "://" not in paths and not paths.startswith("/"):
-            yield f"{key} is a relative path, and launch carries no data. Use a bucket or a --storage mount."
+    local = (each for each in inputs.of_data(config, "train") if not each.on_hub and "://" not in each.pattern)
+    for key in dict.fromkeys(each.key for each in local if not each.pattern.startswith("/")):
+        yield f"{key} is a relative path, and launch carries no data. Use a bucket or a --storage mount."
 
 
 def of_mounts(config: Config, container: Container) -> Iterator[str]:
@@ -49,13 +50,3 @@ def of_checkpoints(plan: Plan) -> str:
         f"with checkpoint_period={plan.config.checkpoint_period}, saves and failures make it {plan.days:.3g} days. "
         f"With {best.config.checkpoint_period} it would take {best.days:.3g}."
     )
-
-
-def _data(config: Config) -> dict[str, str]:
-    """Returns the settings that say where the training data is."""
-    keys = {
-        "grain": ("grain_train_files", "grain_train_mixture_config_path"),
-        "olmo_grain": ("olmo_train_files", "olmo_index_path"),
-        "tfds": ("dataset_path",),
-    }
-    return {key: getattr(config, key) for key in keys.get(config.dataset_type, ())}
