@@ -14,6 +14,7 @@ from maxtext.configs.data_checks import missing_training_files
 from maxtext.configs.files import Settings, is_set
 from maxtext.configs.schema import Config
 from maxtext.convert.huggingface.tokenizer import files as tokenizer_files
+from maxtext.convert.huggingface.tokenizer.files import DEFINITION, SETTINGS
 from maxtext.data.mixing.mixture_config import entries
 from maxtext.data.tokenization import bpe, sample
 from maxtext.data.tokenization.sample import SampledSource
@@ -26,7 +27,6 @@ from maxtext.storage.outputs import check_writable
 from maxtext.storage.paths import user_path
 
 DEFAULT_NAMES = {"bos": "<|begin_of_text|>", "eos": "<|end_of_text|>"}
-DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 
 
 def train_tokenizer(argv: Sequence[Any]) -> None:

@@ -8,14 +8,15 @@ from maxtext.convert.huggingface.families.links import (
     HEADLESS_SIZES,
     ONLY_SILU,
     activation,
-    by_layer,
     experts,
     grouped_routing,
     layers,
+    read_mlp_layer_types,
     routed_layers,
     windows,
+    write_mlp_layer_types,
 )
-from maxtext.convert.huggingface.families.mapping import Family, Fields, Keys, Link, choose, only_written, same
+from maxtext.convert.huggingface.families.mapping import Family, Fields, Keys, Link, only_written, same
 from maxtext.convert.huggingface.families.ropes import rope
 from maxtext.errors import InputError
 
@@ -92,8 +93,7 @@ def _read_kimi_layers(fields: Fields) -> Keys:
     keys = _BY_LAYER.read(fields | {"pattern": "".join("G" if number in full else "K" for number in numbers)})
     routed = [number >= fields.get("first_k_dense_replace", 1) for number in numbers]
     if fields.get("mlp_layer_types"):
-        kinds = by_layer(fields, "mlp_layer_types")
-        routed = [choose("mlp_layer_types", kind, {"dense": False, "sparse": True}) for kind in kinds]
+        routed = read_mlp_layer_types(fields)
     keys |= routed_layers("mlp_layer_types", [number for number in numbers if routed[number]], len(numbers))
     keys |= {key: older[name] for name, key in _PUBLISHED.items() if name in older}
     size = keys.get("kda_key_dim") or fields.get("linear_head_dim", 128)
@@ -101,7 +101,7 @@ def _read_kimi_layers(fields: Fields) -> Keys:
 
 
 def _write_kimi_layers(config: Any, spec: Any) -> Fields:
-    fields = {"mlp_layer_types": ["sparse" if "moe" in layer.stacks else "dense" for layer in spec.layers]}
+    fields = write_mlp_layer_types(config, spec)
     return fields | _BY_LAYER.write(config, spec) | {"linear_head_dim": config.kda_key_dim or config.head_dim}
 
 

@@ -4,7 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from maxtext.convert.huggingface.families.deepseek import DEEPSEEK_V3
-from maxtext.convert.huggingface.families.links import by_layer, layers, routed_layers
+from maxtext.convert.huggingface.families.links import (
+    by_layer,
+    layers,
+    read_mlp_layer_types,
+    routed_layers,
+    write_mlp_layer_types,
+)
 from maxtext.convert.huggingface.families.mapping import Fields, Keys, Link, choose, only_written, same
 from maxtext.layers.sparse_attention.keys import FULL, SHARED, SparseSpec
 
@@ -35,12 +41,8 @@ def _read_routed_layers(fields: Fields) -> Keys:
     """Returns the keys for the layers with experts, where mlp_layer_types overrides first_k_dense_replace."""
     if not fields.get("mlp_layer_types"):
         return {}
-    kinds = [choose("mlp_layer_types", kind, {"dense": 0, "sparse": 1}) for kind in by_layer(fields, "mlp_layer_types")]
+    kinds = read_mlp_layer_types(fields)
     return routed_layers("mlp_layer_types", [number for number, routed in enumerate(kinds) if routed], len(kinds))
-
-
-def _write_routed_layers(config: Any, spec: Any) -> Fields:
-    return {"mlp_layer_types": ["sparse" if "moe" in layer.stacks else "dense" for layer in spec.layers]}
 
 
 def _read_sharing(fields: Fields) -> Keys:
@@ -66,7 +68,7 @@ DEEPSEEK_V32 = replace(
     fixed=DEEPSEEK_V3.fixed | {"use_indexer": True, "rope_pair_layout": "neighbours", "indexer_rope_interleave": False},
     links=(
         *DEEPSEEK_V3.links,
-        Link(_read_routed_layers, _write_routed_layers),
+        Link(_read_routed_layers, write_mlp_layer_types),
         same("index_n_heads", "indexer_n_heads"),
         same("index_head_dim", "indexer_head_dim"),
         same("index_topk", "indexer_topk"),

@@ -16,6 +16,12 @@ from maxtext.convert.huggingface.families.mapping import Family, Fields, Joined,
 from maxtext.convert.huggingface.families.ropes import rope
 from maxtext.errors import InputError
 
+
+def _olmo_key_dim(fields: Fields) -> int:
+    heads = fields.get("linear_num_key_heads") or fields["num_attention_heads"]
+    return fields.get("linear_key_head_dim") or int(0.75 * fields["hidden_size"] / heads)
+
+
 _BY_LAYER = windows("layer_types", letters="GK")
 _LINKS = (
     *SIZES,
@@ -24,15 +30,10 @@ _LINKS = (
     _BY_LAYER,
     same("linear_num_key_heads", "gdn_num_key_heads", lambda fields: fields["num_attention_heads"]),
     same("linear_num_value_heads", "gdn_num_value_heads", lambda fields: fields["num_attention_heads"]),
-    same("linear_key_head_dim", "gdn_key_head_dim", lambda fields: _olmo_key_dim(fields)),
+    same("linear_key_head_dim", "gdn_key_head_dim", _olmo_key_dim),
     same("linear_value_head_dim", "gdn_value_head_dim", lambda fields: 2 * _olmo_key_dim(fields)),
     same("linear_conv_kernel_dim", "gdn_conv_kernel_dim", 4),
 )
-
-
-def _olmo_key_dim(fields: Fields) -> int:
-    heads = fields.get("linear_num_key_heads") or fields["num_attention_heads"]
-    return fields.get("linear_key_head_dim") or int(0.75 * fields["hidden_size"] / heads)
 
 
 def _joined_delta_tensor(tensor: str, weights: str, groups: int = 1) -> Joined:

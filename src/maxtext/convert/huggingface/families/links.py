@@ -169,6 +169,16 @@ def routed_layers(name: str, routed: list[int], count: int) -> Keys:
     raise InputError(f"dense layers ({name}) must come before routed ones, or evenly between them.")
 
 
+def read_mlp_layer_types(fields: Fields) -> list[bool]:
+    """Returns whether each layer has experts."""
+    known = {"dense": False, "sparse": True}
+    return [choose("mlp_layer_types", kind, known) for kind in by_layer(fields, "mlp_layer_types")]
+
+
+def write_mlp_layer_types(config: Any, spec: Any) -> Fields:
+    return {"mlp_layer_types": ["sparse" if "moe" in layer.stacks else "dense" for layer in spec.layers]}
+
+
 def dense_layers(name: str) -> Link:
     """Returns the link for the field `name`, which lists the layers without experts."""
 

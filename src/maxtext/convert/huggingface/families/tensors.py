@@ -105,8 +105,6 @@ _USUAL |= {
 MTP_COPIES = {"embedding": "embed_tokens.weight", "head": "shared_head.head.weight"}
 _MTP_MODULE = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc"}
 _MTP_MODULE["shared_head.norm"] = "norm"
-# Tensors that one Hugging Face model_type names differently from the rest.
-OWN_NAMES = {name: family.tensors for name, family in FAMILIES.items() if family.tensors}
 
 
 def tensor_name(weight: str, post_attention_norm: bool) -> str | None:
@@ -122,7 +120,7 @@ def tensor_name(weight: str, post_attention_norm: bool) -> str | None:
 
 def own_name(tensor: str, model_type: str) -> str:
     """Returns the name that `model_type` gives to the tensor with this usual name."""
-    for own, usual in OWN_NAMES.get(model_type, {}).items():
+    for own, usual in FAMILIES[model_type].tensors.items():
         tensor = tensor.replace(usual, own)
     return tensor
 

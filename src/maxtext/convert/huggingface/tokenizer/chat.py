@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 from maxtext.checkpoint import origin
 from maxtext.checkpoint.record import Record
 from maxtext.configs.schema import Config
+from maxtext.convert.huggingface.tokenizer.files import SETTINGS
 from maxtext.data import cursors
 from maxtext.data.chat.targets import Template
 from maxtext.data.chat.templates import template_of
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, warn
-
-SETTINGS = "tokenizer_config.json"
 
 
 class Chat(NamedTuple):

@@ -6,7 +6,7 @@ from maxtext.configs.schema import Config
 from maxtext.convert.huggingface.tokenizer import chat
 from maxtext.convert.huggingface.tokenizer import files as tokenizer_files
 from maxtext.convert.huggingface.tokenizer.conversion import converted
-from maxtext.convert.huggingface.tokenizer.files import Specials
+from maxtext.convert.huggingface.tokenizer.files import SETTINGS, Specials
 from maxtext.data import cursors
 from maxtext.data.tokenization.tokenizers import Tokenizer
 from maxtext.errors import InputError, note
@@ -59,7 +59,7 @@ def exported(run: Record, moved: str | None) -> tuple[Specials, dict[str, bytes]
 
 def check_class(forced: str, files: dict[str, bytes]) -> None:
     """Prints a note if `forced`, the class that AutoTokenizer always takes for the model, is not the files' class."""
-    if forced and origin.TOKENIZER in files and forced.encode() not in files.get("tokenizer_config.json", b""):
+    if forced and origin.TOKENIZER in files and forced.encode() not in files.get(SETTINGS, b""):
         note(
             f"for this class of model, AutoTokenizer splits text as {forced} does, whatever the files say. "
             "PreTrainedTokenizerFast.from_pretrained gives the ids of training"

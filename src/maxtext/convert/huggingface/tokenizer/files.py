@@ -13,7 +13,8 @@ from maxtext.errors import InputError, accessing
 from maxtext.storage import access, hub
 from maxtext.storage.paths import user_path
 
-COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
+DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+COMPANIONS = (SETTINGS, "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
 NAMED_TEMPLATES = "additional_chat_templates"  # The folder in which transformers saves all but the default one.
 TOOL_TEMPLATE = f"{NAMED_TEMPLATES}/tool_use.jinja"
 BYTES_SPECIALS = {256: "<|begin_of_text|>", 257: "<|end_of_text|>"}
@@ -34,10 +35,10 @@ def build(config: Tokenization, specials: Specials, converted: tokenizers.Tokeni
         found = copied(config)
         if converted is None:
             return found
-        found["tokenizer.json"] = _with_bos(converted, specials)
+        found[DEFINITION] = _with_bos(converted, specials)
     else:
-        found = {"tokenizer.json": _bytes(config, specials)} if config.tokenizer_type == "bytes" else copied(config)
-    return {"tokenizer_config.json": _settings(found["tokenizer.json"], specials)} | found
+        found = {DEFINITION: _bytes(config, specials)} if config.tokenizer_type == "bytes" else copied(config)
+    return {SETTINGS: _settings(found[DEFINITION], specials)} | found
 
 
 def _read(path: Path) -> bytes:
@@ -52,7 +53,7 @@ def copied(config: Tokenization) -> dict[str, bytes]:
     if config.tokenizer_type in TOKENIZER_FILES:
         return {TOKENIZER_FILES[config.tokenizer_type]: _read(user_path(config.tokenizer_path))}
     main, source = hub.tokenizer_file(config.tokenizer_path)
-    found = {"tokenizer.json": _read(main)}
+    found = {DEFINITION: _read(main)}
     for name in companions(source):
         with suppress(InputError):  # Offline or through a mirror, a file that does not exist is a failure to fetch.
             if path := hub.locate(source, name):
@@ -96,7 +97,7 @@ def byte_spellings() -> list[str]:
 def of_bytes_in_chat(config: Tokenization, specials: Specials, spellings: dict[int, str]) -> dict[str, bytes]:
     """Returns the files of tokenizer_type=bytes, with its special tokens as a chat template spells them."""
     definition = _bytes(config, specials, spellings)
-    return {"tokenizer_config.json": _settings(definition, specials), "tokenizer.json": definition}
+    return {SETTINGS: _settings(definition, specials), DEFINITION: definition}
 
 
 def _bytes(config: Tokenization, specials: Specials, spellings: dict[int, str] = BYTES_SPECIALS) -> bytes:
@@ -112,11 +113,11 @@ def _bytes(config: Tokenization, specials: Specials, spellings: dict[int, str] =
 
 def with_own_bos(found: dict[str, bytes], specials: Specials) -> dict[str, bytes]:
     """Returns a Hugging Face tokenizer's files, changed to begin a text with BOS exactly if training did."""
-    tokenizer = tokenizers.Tokenizer.from_str(found["tokenizer.json"].decode("utf-8-sig"))
+    tokenizer = tokenizers.Tokenizer.from_str(found[DEFINITION].decode("utf-8-sig"))
     tokenizer.post_processor = None
-    settings = json.loads(found["tokenizer_config.json"]) | {"add_bos_token": specials.adds_bos}
-    changed = {"tokenizer.json": _with_bos(tokenizer, specials)}
-    return found | changed | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+    settings = json.loads(found[SETTINGS]) | {"add_bos_token": specials.adds_bos}
+    changed = {DEFINITION: _with_bos(tokenizer, specials)}
+    return found | changed | {SETTINGS: json.dumps(settings, indent=2).encode()}
 
 
 def _with_bos(tokenizer: tokenizers.Tokenizer, specials: Specials) -> bytes:

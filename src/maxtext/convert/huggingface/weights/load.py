@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import jax
@@ -37,18 +38,16 @@ def readers(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, A
     """Checks the files at `source` against the model, and returns a function that reads any part of each weight."""
     stored, whole = stored_tensors(source), huggingface.fields_of(source)
     fields = huggingface.text_model(whole)
-    for pattern, own in FAMILIES[fields["model_type"]].published_names.items():
-        renamed = {name: re.sub(pattern, own, name) for name in stored}
-        stored = {name if new in stored else new: stored[name] for name, new in renamed.items()}
-    for held, own in FAMILIES[fields["model_type"]].in_memory_names.items():
-        renamed = {name: name.replace(held, own) for name in stored}
-        stored = {name if new in stored else new: stored[name] for name, new in renamed.items()}
+    family = FAMILIES[fields["model_type"]]
+    for pattern, own in family.published_names.items():
+        stored = _renamed(stored, partial(re.sub, pattern, own))
+    for held, own in family.in_memory_names.items():
+        stored = _renamed(stored, methodcaller("replace", held, own))
     grids = {
         name: _stored_locations(stored, name, names.huggingface or name, ours, fields["model_type"])
         for name, names in weight_names(ours).items()
     }
     _split_convolutions(stored, grids, shapes)
-    family = FAMILIES[fields["model_type"]]
     for name in (name for name in grids if listed_as(name) in family.row_parts):
         for location in grids[name].flat:
             join_parts(stored, location.tensor)
@@ -72,6 +71,11 @@ def readers(source: str, theirs: ModelSpec, ours: ModelSpec, shapes: dict[str, A
         fix = f" (mtp_num_layers={saved} loads them)" if saved > ours.mtp_depth else ""
         _leave_out(stored, rf"model\.layers\.({unused})\.|mtp\.", f"for multi-token prediction{fix}")
     return _readers(source, stored, grids, theirs, ours, shapes)
+
+
+def _renamed(stored: Stored, rename: Callable[[str], str]) -> Stored:
+    """Renames the tensors. One whose new name is taken keeps its old one, so that neither is lost."""
+    return {name if rename(name) in stored else rename(name): tensor for name, tensor in stored.items()}
 
 
 def mtp_depth(source: str, theirs: ModelSpec) -> int:

@@ -97,8 +97,13 @@ class PackedFp4(NamedTuple):
     def read(self, index: tuple[Any, ...]) -> np.ndarray:
         rows, *columns = index
         pairs, scales = self.values.mapped(np.uint8)[rows], _read_scales(self.scales, (rows,))
-        values = FP4[np.stack([pairs & 15, pairs >> 4], -1)].reshape(*scales.shape, FP4_BLOCK)
+        values = _unpacked(pairs).reshape(*scales.shape, FP4_BLOCK)
         return (values * scales[..., None]).reshape(len(pairs), -1)[(slice(None), *columns)]
+
+
+def _unpacked(pairs: np.ndarray) -> np.ndarray:
+    """Returns the two 4-bit floats of each byte along a new last axis, the low bits first."""
+    return FP4[np.stack([pairs & 15, pairs >> 4], -1)]
 
 
 def _read_scales(scales: Tensor, index: tuple[Any, ...]) -> np.ndarray:
@@ -132,7 +137,7 @@ class Mxfp4(NamedTuple):
     def read(self, index: tuple[Any, ...]) -> np.ndarray:
         expert, inputs, outputs = index
         blocks, scales = self.blocks.read((expert, outputs)), self.scales.read((expert, outputs))
-        values = FP4[np.stack([blocks & 15, blocks >> 4], -1)].reshape(*scales.shape, -1)
+        values = _unpacked(blocks).reshape(*scales.shape, -1)
         return np.ldexp(values, scales[..., None].astype(np.int32) - 127).reshape(len(blocks), -1).T[inputs]
 
 

@@ -37,7 +37,7 @@ class Shards:
 
         The tensors that `integers` names are int64, and all others have `dtype`.
         """
-        self.dtype, self.shapes = dtype, shapes
+        self.shapes = shapes
         self.dtypes = {name: np.dtype("int64") if name in integers else dtype for name in shapes}
         self.sizes = {name: math.prod(shape) * self.dtypes[name].itemsize for name, shape in shapes.items()}
         self.slots: dict[str, Slot] = {}
