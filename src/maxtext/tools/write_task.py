@@ -6,8 +6,8 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from maxtext.errors import InputError, accessing, brief, optional, suggestion
-from maxtext.storage import access, buckets
+from maxtext.errors import InputError, brief, optional, suggestion
+from maxtext.storage import access, atomic
 from maxtext.storage.paths import user_path
 
 SEED, FEWSHOT_SEED = 0, 1234  # The harness's defaults, so that it draws the same examples.
@@ -20,8 +20,7 @@ def write_task(name: str, path: str, num_fewshot: int | None, limit: int | None,
     items = [*_items(name, _load_task(name, num_fewshot, limit, include_path))]
     if access.exists(out):
         raise InputError(f"{out} has been written in the meantime. Give another path.")
-    with accessing(out), buckets.atomic_write(out) as temporary:
-        temporary.write_bytes("".join(json.dumps(item) + "\n" for item in items).encode())
+    atomic.write_file(out, "".join(json.dumps(item) + "\n" for item in items).encode())
     print(f"Wrote {len(items):,} items. Score them with eval_tasks={name}={out}")
 
 

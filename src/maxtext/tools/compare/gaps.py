@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from maxtext.tools.compare.ranking import PETAFLOPS, TOKENS
 from maxtext.tools.compare.runs import Metrics
 from maxtext.tools.compare.series import Series, windows
 
-COUNTERS = ("perf/total_tokens", "perf/total_petaflops")  # Other perf/ metrics are timings, which always differ.
+COUNTERS = (TOKENS, PETAFLOPS)  # Other perf/ metrics are timings, which always differ.
 LAYERS = "layers/"  # These metrics are too many to show, so they only serve to name the layer in which runs part.
 
 

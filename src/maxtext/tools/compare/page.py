@@ -8,13 +8,12 @@ import numpy as np
 from maxtext import pages
 from maxtext.tools.compare.chart import BUCKETS, HEIGHT, WIDTH, Curve, pen, shapes
 from maxtext.tools.compare.gaps import LAYERS, Gap, comparable
-from maxtext.tools.compare.ranking import PETAFLOPS, TOKENS, TRAINING, Ranking
+from maxtext.tools.compare.ranking import FLOPS_PER_PETAFLOP, PETAFLOPS, TOKENS, TRAINING, Ranking
 from maxtext.tools.compare.runs import Metrics
 from maxtext.tools.compare.series import Block, Series
 
 AXES = {"step": None, "tokens": TOKENS, "FLOPs": PETAFLOPS}
 LEADING = (*TRAINING, "learning/current_learning_rate", "learning/raw_grad_norm")
-FLOPS_PER_PETAFLOP = 1e15
 
 
 class Figure(NamedTuple):

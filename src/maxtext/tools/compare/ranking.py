@@ -12,6 +12,7 @@ from maxtext.tools.compare.runs import Metrics, Run
 from maxtext.tools.compare.series import Block, interpolated
 
 TOKENS, PETAFLOPS = "perf/total_tokens", "perf/total_petaflops"
+FLOPS_PER_PETAFLOP = 1e15
 TRAINING = ("learning/ce_loss", "learning/loss")
 SMOOTHED = 0.05  # One batch's loss is noisy, so it is averaged over this share of the steps before it.
 NAMING_KEYS = ("run_name", "wandb_run_name", "base_output_directory", "metrics_file", "report_file")
@@ -71,9 +72,9 @@ def rank(
     return Ranking(rows, f"At {common:,.0f} {unit}, {leader} {lead}, with {metric} {best:.4f}.", metric)
 
 
-def ranking_metric(runs: Sequence[Run | Metrics]) -> str | None:
+def ranking_metric(runs: Sequence[Metrics]) -> str | None:
     """Returns a held-out loss that all runs have, or else their training loss."""
-    shared = [name for name in runs[0] if all(run.get(name) for run in runs)]
+    shared = [name for name in runs[0] if all(name in run for run in runs)]
     named = [name for name in shared if name.startswith("eval/") and name.endswith(("/loss", "/CE loss"))]
     return next((name for name in ("eval/ce_loss", "eval/avg_loss", *named, *TRAINING) if name in shared), None)
 

@@ -1,22 +1,19 @@
 """Reads a run's metrics, ours, MaxText's or OLMo-core's, into our names and our 0-based steps."""
 
-import csv
-import itertools
-import json
 import math
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from pydantic_core import from_json
 
-from maxtext.errors import InputError, brief, note
+from maxtext.errors import InputError, brief
 from maxtext.metrics.records import METRICS
 from maxtext.storage import access
+from maxtext.tools.compare.formats import STEP_NAMES, numbered_records
 from maxtext.tools.compare.series import Series
 
 Run = dict[str, dict[int, float]]  # Metric to step to value.
@@ -26,7 +23,6 @@ Records = dict[tuple[str, ...], list[tuple[Any, ...]]]
 CHUNK_VALUES = 2**17
 LARGEST_STEP = 2**53
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # Weights & Biases writes numbers that JSON lacks as text.
-STEP_NAMES = ("step", "_step", "global_step")
 OLMO_NAMES = {
     "train/CE loss": "learning/ce_loss",
     "train/PPL": "learning/ce_perplexity",
@@ -39,14 +35,14 @@ OLMO_NAMES = {
 OLMO_PREFIXES = ("train/", "optim/", "throughput/")
 
 
-def read_run(path: Path, first_step: int | None = None) -> Run:
-    """Returns all of a run's metrics in memory. `first_step` is the number that the file gives to the first update."""
+def read_run(path: Path) -> Run:
+    """Returns all of a run's metrics in memory."""
     with tempfile.TemporaryFile() as scratch:
         return {
             name: {
                 step: x for steps, xs in series.blocks() for step, x in zip(steps.tolist(), xs.tolist(), strict=True)
             }
-            for name, series in read_metrics(path, scratch, first_step).items()
+            for name, series in read_metrics(path, scratch).items()
         }
 
 
@@ -55,7 +51,8 @@ def read_metrics(
 ) -> Metrics:
     """Returns the `wanted` metrics, and keeps their values in the file `scratch`.
 
-    Without a `first_step`, the metrics' names tell which trainer numbered the steps.
+    `first_step` is the number that the file gives to the first update. Without it, the metrics' names tell which
+    trainer numbered the steps.
     """
     if access.is_folder(path):
         files = [file for file in access.children(path) if file.suffix == ".jsonl"]
@@ -79,7 +76,7 @@ class _Reader:
         with path.open(encoding="utf-8-sig", newline="") as file:
             chunk: Records = {}
             size = 0
-            for line, record in (_csv_records if path.suffix.lower() == ".csv" else _json_records)(path, file):
+            for line, record in numbered_records(path, file):
                 if record.get("learning/total_weights") == 0:  # MaxText, and stored runs, log 0 for no target.
                     record = {
                         name: x for name, x in record.items() if not re.match("learning/.*(loss|perplexity)", name)
@@ -167,70 +164,3 @@ def _our_name(name: str) -> str:
     if name in OLMO_NAMES or not name.startswith("train/"):
         return OLMO_NAMES.get(name, name)
     return "learning/" + name.removeprefix("train/").lower().replace(" ", "_")
-
-
-def _json_records(path: Path, file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields the line number and the object of each line of a JSONL file."""
-    for number, line in enumerate(file, start=1):
-        if line.isspace():
-            continue
-        if not isinstance(record := _parsed(line), dict):
-            if number > 1 and not line.endswith(("\n", "\r")):
-                note(f"the last line of {path} is cut short, and is left out")
-                return
-            raise InputError(f"{path}, line {number}, is not a JSON object. A CSV file's name ends in .csv.")
-        yield number, record
-
-
-def _parsed(line: str) -> Any:
-    """Returns a line's JSON value, or None if it has none.
-
-    Pydantic's parser is faster, and Python's accepts more, such as a lone surrogate.
-    """
-    try:
-        return from_json(line)
-    except ValueError:
-        with suppress(ValueError, RecursionError):
-            return json.loads(line, parse_int=float)
-    return None
-
-
-def _csv_rows(path: Path, file: IO[str]) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(file)
-    try:
-        yield from ((reader.line_num, row) for row in reader if "".join(row).strip())
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}, is not CSV: {error}.") from error
-
-
-def _csv_records(path: Path, file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields the line number and the values of each row of a Weights & Biases export.
-
-    A chart's export calls its columns "RUN - METRIC", and adds __MIN and __MAX of each.
-    """
-    rows = _csv_rows(path, file)
-    header = [cell.strip() for _, row in itertools.islice(rows, 1) for cell in row]
-    if header and not any(name.lower() in STEP_NAMES for name in header):
-        raise InputError(
-            f"{path} needs a first row with a Step column, and commas between cells. It has {brief(header)}."
-        )
-    run_names = {name.rpartition(" - ")[0] for name in header if " - " in name}
-    if len(run_names) > 1:
-        raise InputError(f"{path} holds several runs ({brief(', '.join(sorted(run_names)))}). Export one.")
-    names = [re.sub(r".* - ", "", name) for name in header]
-    if twice := [name for name in names if "/" in name and names.count(name) > 1]:
-        raise InputError(f"{path} has two columns for {twice[0]}. Keep one.")
-    read = [("/" in name or name.lower() in STEP_NAMES) and not name.endswith(("__MIN", "__MAX")) for name in names]
-    for line, row in rows:
-        if "".join(row[len(names) :]).strip():
-            raise InputError(f"{path}, line {line}, has more cells than the first row. Write decimals with a point.")
-        record = {}
-        for name, cell in itertools.compress(zip(names, row, strict=False), read):
-            if cell.strip():
-                try:
-                    record[name] = float(cell)
-                except ValueError as error:
-                    raise InputError(
-                        f"{path}, line {line}: {name} is {brief(cell, 40)!r}, not a plain number."
-                    ) from error
-        yield line, record

@@ -1,1 +1,1 @@
-"""What `maxtext control` does. No JAX."""
+"""Shows a run's status, and makes it save or stop. Nothing here imports JAX."""

@@ -18,8 +18,8 @@ from maxtext.tools.control import status
 
 STATUS = "status"
 IDLE_SECONDS = 10.0  # A Job's program can take any time to go on, so the command waits no longer for it.
-UNSEEN_SECONDS = 60.0
-INTERNAL = {"machine", "job", "saves", "requests"}
+UNSEEN_SECONDS = 60.0  # A request that the job has not seen by then is withdrawn.
+INTERNAL = {"machine", "job", "saves", "requests"}  # A heartbeat's fields that report_file leaves out.
 
 
 def control(folder: str, action: str, wait: bool, report_file: str) -> None:

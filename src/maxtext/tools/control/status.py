@@ -17,7 +17,7 @@ from maxtext.monitoring.heartbeat import RUNNING, SILENT, Heartbeat
 from maxtext.storage import lease
 
 SILENT_SECONDS = 20.0  # Ten heartbeats.
-POLL_SECONDS, PATIENT_SECONDS = 0.25, 5.0
+POLL_SECONDS, QUIET_SECONDS = 0.25, 5.0  # A wait that is longer than the second gets a note.
 KILLED = "its process is gone, and did not say why. It may have been killed."
 NO_SIGN = "it has given no sign of life for {:.0f} s. Its host may be gone, or cut off from the run's folder."
 
@@ -54,7 +54,7 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     while not condition():
         if (waited := time.monotonic() - began) > seconds:
             return False
-        if waited > PATIENT_SECONDS and not noted:
+        if waited > QUIET_SECONDS and not noted:
             note(f"waiting up to {seconds:.0f} s for a sign of life")
             noted = True
         time.sleep(POLL_SECONDS)

@@ -9,7 +9,7 @@ import numpy as np
 from maxtext.configs.schema import Config
 from maxtext.metrics.report import Record
 from maxtext.tools.compare.gaps import relative_gap
-from maxtext.tools.compare.runs import Run as Metrics
+from maxtext.tools.compare.runs import Run
 from maxtext.tools.explain.history import GRADIENT, LOSS, RATE, TARGETS, WEIGHTS
 
 EXACT_STEPS = 8  # Once this many have agreed in every bit on the job's own mesh, any difference counts.
@@ -40,7 +40,7 @@ def tolerances(config: Config, on_cpu: bool) -> dict[str, float]:
 
 
 def compare(
-    logged: Metrics, replayed: Mapping[int, Record], tolerance: Mapping[str, float], exact: Collection[int]
+    logged: Run, replayed: Mapping[int, Record], tolerance: Mapping[str, float], exact: Collection[int]
 ) -> Agreement:
     """Compares steps of one job. `exact` has those that it should have computed just as the replay did."""
     largest, exact_steps = 0.0, 0

@@ -15,8 +15,7 @@ from maxtext.resume import rewinds
 from maxtext.specs.layout import Layout, layout
 from maxtext.storage import access, buckets
 from maxtext.tools.compare.gaps import LAYERS
-from maxtext.tools.compare.runs import Run as Metrics
-from maxtext.tools.compare.runs import read_metrics
+from maxtext.tools.compare.runs import Run, read_metrics
 from maxtext.tools.explain import outliers
 from maxtext.trainers.pre_train import inputs
 
@@ -55,7 +54,7 @@ class History:
         self._committed = sorted(steps.committed_steps(run / "checkpoints"), key=_number)
         self.checkpoints = [path for path in self._committed if _number(path) < self._undone_from]
 
-        self.logged: Metrics = {}
+        self.logged: Run = {}
         last = self._read(run / records.METRICS, 0)
         for number, rewind in reversed(later.items()):
             last = self._read(run / steps.UNDONE / f"{number}.jsonl", rewind.step)

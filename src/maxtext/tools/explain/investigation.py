@@ -7,8 +7,6 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 import jax
-from rich.console import Console
-from rich.progress import track
 
 from maxtext import registry
 from maxtext.data import cursors
@@ -21,6 +19,7 @@ from maxtext.tools.explain.diagnosis import FROZEN, Evidence, Explanation, Trial
 from maxtext.tools.explain.documents import Documents
 from maxtext.tools.explain.history import History, Stretch
 from maxtext.tools.explain.replay import Replay
+from maxtext.tools.inspect_data.batches import with_progress
 from maxtext.trainers.pre_train import frozen_weights, inputs, memory_check
 from maxtext.trainers.pre_train.run_setup import start_devices
 
@@ -120,14 +119,9 @@ class _Investigation:
 
     def _train(self, replay: Replay, stop: int) -> None:
         """Trains the steps below `stop`. It keeps an ordinary batch, and the worst documents of the spike's steps."""
-        documents, losses, errors = (
-            Documents(replay.setup.data, self._usual),
-            self._history.losses,
-            Console(stderr=True),
-        )
-        shown: dict[str, Any] = {"console": errors, "transient": True, "disable": not errors.is_terminal}
+        documents, losses = Documents(replay.setup.data, self._usual), self._history.losses
         with closing(replay.ahead()) as reads:
-            for step in track(range(replay.step, stop), "Replaying", **shown):
+            for step in with_progress(range(replay.step, stop), "Replaying"):
                 with peers.synchronized_errors():
                     if not (found := next(reads, None)):
                         raise InputError(f"The data now ends before step {step}. Restore the files that the run read.")

@@ -2,10 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from typing import TypeVar
 
 import numpy as np
+from rich.console import Console
+from rich.progress import track
 
 from maxtext.configs.data_settings import skipped_batches, skipped_before
 from maxtext.data import cursors
@@ -14,6 +17,7 @@ from maxtext.data.loader import Loader, Read
 from maxtext.data.packing.windows import Piece
 from maxtext.data.tokenization.tokenizers import Tokenizer
 
+T = TypeVar("T")
 Decoder = Callable[[Sequence[int]], str]
 # Control characters but the tab and the newline, and those that reverse the direction of the text after them.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -33,6 +37,12 @@ def by_step(
                     return
                 cursor, tokens = read.cursor, tokens + size * data.config.max_target_length
                 yield step, read
+
+
+def with_progress(steps: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    """Yields the steps, and shows a progress bar meanwhile if stderr is a terminal."""
+    console = Console(stderr=True)
+    return track(steps, description, total, console=console, transient=True, disable=not console.is_terminal)
 
 
 def segments(read: Read, sequence: int) -> Iterator[tuple[Piece | None, np.ndarray]]:

@@ -104,10 +104,8 @@ def batch(preview: Preview, step: int, read: Read) -> str:
             source = preview.sources[piece.source]
             part = f", from token {piece.start:,} of {piece.total + 1:,}" if piece.size < piece.total else ""
             lines.append(f"--- {source.name}: {source.place(piece.item)}{part}")
-            ids, counted = (
-                arrays.inputs[sequence, inside].tolist(),
-                [False, *arrays.loss_mask[sequence, inside].tolist()],
-            )
+            ids = arrays.inputs[sequence, inside].tolist()
+            counted = [False, *arrays.loss_mask[sequence, inside].tolist()]
             if piece.tokens is not None:  # In a sequence of a token file, the last target starts the next piece.
                 ids.append(int(arrays.targets[sequence, inside[-1]]))
             counted[0] = piece.tokens is None and number > 1 and bool(arrays.loss_mask[sequence, inside[0] - 1])

@@ -7,8 +7,6 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from maxtext.checkpoint import auto_keys, carry_over, manifest, migrations, record, steps
 from maxtext.configs import budget
@@ -24,7 +22,7 @@ from maxtext.errors import InputError, note
 from maxtext.resume import held_out, length, position, rewinds
 from maxtext.resume.position import Position
 from maxtext.storage import access
-from maxtext.tools.inspect_data.batches import by_step
+from maxtext.tools.inspect_data.batches import by_step, with_progress
 
 SAMPLED_CHARACTERS = 2**23
 COUNTED_TOKENS, COUNTED_SEQUENCES = 2**21, 2**15  # A run up to this size is read through, and not estimated.
@@ -102,12 +100,10 @@ class Preview:
                 f"{PASSED_SEQUENCES:,} sequences or {PASSED_TOKENS:,} tokens. "
                 "Lower it, or name a run that has come near it."
             )
-        errors = Console(stderr=True)
         with closing(self._steps(first, cursor)) as reads:
             way = itertools.islice(reads, wanted - first + 1)
-            shown = {"console": errors, "transient": True, "disable": not errors.is_terminal}
             step = first - 1
-            for step, read in track(way, f"Reading from step {first}", wanted - first + 1, **shown):  # type: ignore[arg-type]
+            for step, read in with_progress(way, f"Reading from step {first}", wanted - first + 1):
                 if step == wanted:
                     return read
         raise InputError(f"inspect_step={wanted} is beyond the data, whose last step is {step}. Lower it.")

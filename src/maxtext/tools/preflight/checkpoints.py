@@ -48,20 +48,23 @@ def visible(config: Config, view: VisibleFiles) -> record.StartingPoint:
 
 def as_seen(config: Config, view: VisibleFiles) -> Config:
     """Returns the config without the checkpoints that this machine does not see."""
-    own = config.run_name and config.enable_checkpointing and _sees_run(config, view)
+    own = _sees_checkpoints(config, view)
     unseen = {key: "" for key in record.LOAD_KEYS if (source := getattr(config, key)) and not view.sees("", source)}
-    return config.updated(unseen | {"enable_checkpointing": bool(own)})
+    return config.updated(unseen | {"enable_checkpointing": own})
 
 
 def _sees_run(config: Config, view: VisibleFiles) -> bool:
     return view.sees("", config.base_output_directory or str(config.run_directory))
 
 
+def _sees_checkpoints(config: Config, view: VisibleFiles) -> bool:
+    """Returns whether the run keeps checkpoints in a folder that this machine sees."""
+    return bool(config.run_name) and config.enable_checkpointing and _sees_run(config, view)
+
+
 def _own(config: Config, view: VisibleFiles) -> Checkpoint | None:
     """Returns the run's newest checkpoint that can be read, if this machine sees one."""
-    if not (config.run_name and config.enable_checkpointing):
-        return None
-    if not _sees_run(config, view):
+    if not _sees_checkpoints(config, view):
         return None
     damaged = []
     for path in manifest.committed_steps(config.checkpoint_dir):

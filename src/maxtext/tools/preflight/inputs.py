@@ -15,7 +15,7 @@ class Input(NamedTuple):
     """A path or a glob, with the key that names it."""
 
     key: str
-    pattern: str  # A path or a glob.
+    pattern: str
 
     @property
     def on_hub(self) -> bool:

@@ -54,9 +54,7 @@ class VisibleFiles:
             note(f"not checked, as this machine does not see their files: {', '.join(self.unseen)}")
 
     def _answers(self, url: str) -> bool:
-        """Returns whether a bucket or a model on the hub can be read with this machine's credentials, which may not be
-        the job's.
-        """
+        """Returns whether a bucket or a model on the hub can be read here. The job may have other credentials."""
         store = url if url.startswith(hub.PREFIX) else re.sub(r"(://[^/]*).*", r"\1", url, flags=re.DOTALL)
 
         def ask() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from maxtext import pages
 from maxtext.metrics.tables import aligned
-from maxtext.tools.compare.ranking import PETAFLOPS, TOKENS
+from maxtext.tools.compare.ranking import FLOPS_PER_PETAFLOP, PETAFLOPS, TOKENS
 from maxtext.tools.sweep.results import SEEDS, RunResult, all_equal, cost, grouped, grouped_over_seeds, settings_without
 
 
@@ -105,4 +105,4 @@ def _scaling(results: Sequence[RunResult], metric: str) -> dict[str, Any] | None
 
 
 def _flops(result: RunResult) -> float:
-    return 1e15 * (result.total(PETAFLOPS) or 0)
+    return FLOPS_PER_PETAFLOP * (result.total(PETAFLOPS) or 0)

@@ -112,8 +112,9 @@ def settings_without(result: RunResult, keys: Collection[str]) -> dict[str, Any]
 
 
 def edge_warnings(results: Sequence[RunResult], metric: str, linked: Collection[str]) -> list[str]:
-    """Returns a warning for each number whose best value is its lowest or highest, for each model, length and other
-    choice.
+    """Returns a warning for each numeric setting whose best value is the lowest or the highest that was tried.
+
+    Each model, length and choice of the other settings is judged by itself. `linked` keys change together.
     """
     settings = [result.point.settings for result in results]
     numbers = [key for key in settings[0] if all(type(each[key]) in (int, float) for each in settings)]
