@@ -11,8 +11,9 @@ import pytest
 
 from maxtext import explain
 from maxtext.errors import Diverged, InputError
-from maxtext.tools.explain import agreement, outliers, page
+from maxtext.tools.explain import agreement, outliers
 from maxtext.tools.explain.continuation import with_skipped
+from maxtext.tools.explain.page import _shade
 from maxtext.trainers.pre_train import train as train_command
 from tests.utils.hosts import Hosts
 from tests.utils.test_helpers import column, records, text_settings, train, write_documents
@@ -253,7 +254,7 @@ def test_a_spike_is_found_in_noise_and_through_a_pause():
 
 def test_a_layer_that_is_not_finite_has_the_darkest_cell():
     curve = outliers.of_layer("grad_norm", dict(enumerate([1, 1, 1, 1, 1, 3, math.inf, math.nan])))
-    assert [page._shade(curve[step]) for step in range(4, 8)] == [0, 0.5, 1, 1]
+    assert [_shade(curve[step]) for step in range(4, 8)] == [0, 0.5, 1, 1]
 
 
 def test_a_lasting_rise_hides_no_later_spike():
