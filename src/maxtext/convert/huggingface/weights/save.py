@@ -148,7 +148,8 @@ def _write_block(
     shards: Shards, grid: np.ndarray, shape: tuple[int, ...], index: Index, block: np.ndarray, change: Affine
 ) -> None:
     """Converts one block of a stacked weight, and writes each of its matrices or vectors to its tensor."""
-    for at, location in np.ndenumerate(grid[(*index[: grid.ndim], ...)]):
+    stacked: Any = (*index[: grid.ndim], ...)
+    for at, location in np.ndenumerate(grid[stacked]):
         if not location:
             continue
         part = block[at] if change == Affine() else change(block[at].astype(np.float32, copy=False))
