@@ -72,7 +72,7 @@ def draw_plan() -> None:
     words += ["--disable-sync", "--hide-scrollbars", "--user-data-dir=profile"]
     if os.geteuid() == 0:
         words.append("--no-sandbox")
-    words += ["--window-size=1100,900", f"--screenshot={OUT}/plan.png", Path("plan.html").absolute().as_uri()]
+    words += ["--window-size=1100,1045", f"--screenshot={OUT}/plan.png", Path("plan.html").absolute().as_uri()]
     subprocess.run(words, check=True, capture_output=True)
 
 
