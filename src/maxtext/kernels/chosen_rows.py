@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from maxtext.kernels.embedding import on_gpus
+from maxtext.kernels.segment_sum import on_gpus
 from maxtext.parallel.rules import Rules
 
 SUMMED_TOGETHER = 32  # The number of sorted gradients that one small matmul adds up.

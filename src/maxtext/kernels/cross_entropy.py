@@ -79,13 +79,12 @@ def token_scores(hidden: Array, table: Array, targets: Array, cap: float | None,
 
     def one_tile(table: Array, tile: tuple[Array, Array]) -> tuple[Array, Array]:
         scores, (rows, is_local) = logits(tile[0], table, cap), local_targets(tile[1], table)
-        target_logits = jax.lax.psum(
-            jnp.where(is_local, jnp.take_along_axis(scores, rows[:, None], axis=1)[:, 0], 0), axes
-        )
+        picked = jnp.take_along_axis(scores, rows[:, None], axis=1)[:, 0]
+        target_logits = jax.lax.psum(jnp.where(is_local, picked, 0), axes)
         max_logit = jax.lax.pmax(scores.max(1), axes)
-        return target_logits - max_logit - jnp.log(
-            jax.lax.psum(jnp.exp(scores - max_logit[:, None]).sum(1), axes)
-        ), target_logits >= max_logit
+        shifted = target_logits - max_logit
+        partition = jax.lax.psum(jnp.exp(scores - max_logit[:, None]).sum(1), axes)
+        return shifted - jnp.log(partition), target_logits >= max_logit
 
     def per_device(hidden: Array, targets: Array, table: Array) -> Any:
         first_id = len(table) * jax.lax.axis_index(axes) if axes else 0
@@ -157,15 +156,8 @@ def tiled(
 
     Nothing is recomputed: this costs the same three matmuls as the reference implementation.
     """
-    return _tiled(
-        split_into_tiles(hidden, tiles),
-        table,
-        split_into_tiles(targets, tiles),
-        split_into_tiles(weights, tiles),
-        z_weight,
-        cap,
-        axes,
-    )
+    hidden, targets, weights = (split_into_tiles(x, tiles) for x in (hidden, targets, weights))
+    return _tiled(hidden, table, targets, weights, z_weight, cap, axes)
 
 
 def split_into_tiles(x: Array, tiles: int) -> Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxtext.kernels.delta_chunks import exact_matmul
+from maxtext.kernels.matmul import exact_matmul
 
 FORGET = -1e4  # A log decay that leaves nothing of the state.
 UNDERFLOW = 128  # In float32, exp(-x) is 0 from here on.

@@ -7,7 +7,6 @@
 The state and the triangular inverse are computed in float32, and rounded only as operands of a matmul.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,9 +16,8 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxtext.kernels.matmul import nn, nt, tn
+from maxtext.kernels.matmul import exact_matmul, nn, nt, rounded, tn
 
-SUBSCRIPTS: dict[Any, str] = {nn: "...ik,...kj->...ij", nt: "...ik,...jk->...ij", tn: "...ki,...kj->...ij"}
 SMALL_BLOCK = 16  # A matmul of smaller blocks than this takes no less time.
 
 
@@ -114,15 +112,6 @@ def _empty_state(keys: Array, values: Array) -> Array:
     return jnp.zeros((*keys.shape[1:3], keys.shape[-1], values.shape[-1]), jnp.float32)
 
 
-def rounded(matmul: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
-    """Applies `nn`, `nt` or `tn`, and returns the result in the operands' dtype.
-
-    An accelerator rounds as it stores the result, but a CPU's fast matmul gives only float32.
-    """
-    directly = partial(jnp.einsum, SUBSCRIPTS[matmul])
-    return jax.lax.platform_dependent(a, b, cpu=lambda a, b: matmul(a, b).astype(a.dtype), default=directly)
-
-
 def levels(size: int) -> np.ndarray:
     """Returns masks [level, i, j] that partition the strict lower triangle, for blocks of 2, 4, 8, ... tokens.
 
@@ -130,10 +119,6 @@ def levels(size: int) -> np.ndarray:
     """
     i, j = np.indices((size, size))
     return (i > j) & ((i ^ j) >> np.arange(size.bit_length() - 1)[:, None, None] == 1)
-
-
-def exact_matmul(a: Array | np.ndarray, b: Array | np.ndarray) -> Array:
-    return jnp.matmul(a, b, precision="highest")
 
 
 def _inverse(lower: Array) -> Array:

@@ -15,8 +15,8 @@ from jax import Array
 
 from maxtext.kernels.barrier import materialize
 from maxtext.kernels.decays import document_starts, forgetting, scalar_decays
-from maxtext.kernels.delta_chunks import Chunks, across_chunks, exact_matmul, levels, rounded
-from maxtext.kernels.matmul import nn, nt, tn
+from maxtext.kernels.delta_chunks import Chunks, across_chunks, levels
+from maxtext.kernels.matmul import exact_matmul, nn, nt, rounded, tn
 from maxtext.kernels.tokamax_delta_rule import tokamax_delta_rule
 from maxtext.layers.delta_rule.kernels import MOSAIC_TILE
 from maxtext.specs.kernels import Tuning
@@ -93,11 +93,9 @@ def chunked(
         return x.reshape(batch, -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
 
     query, key = (materialize(to_chunks(x)) for x in (query, key))  # Or XLA stores them in both orders.
-    value, log_decay, beta = (
-        to_chunks(value),
-        to_chunks(log_decay, 1) if scalar_decay else to_chunks(log_decay),
-        to_chunks(beta, 1),
-    )
+    value = to_chunks(value)
+    log_decay = to_chunks(log_decay, 1) if scalar_decay else to_chunks(log_decay)
+    beta = to_chunks(beta, 1)
     operands = query, key, log_decay, beta
     if groups == 1:
         chunks = _inside_chunks(*operands)

@@ -225,14 +225,10 @@ class _PaddedExchange(_Exchange):
     ) -> Array:
         devices, owners, first = self.peers.count, choices // self.local_experts, round_index * self.pair_capacity
         starts, exchange = loads.cumsum() - loads, self.peers.all_to_all
-        queue_position = (
-            by_expert.place - starts[jnp.minimum(owners, devices - 1)] - first
-        )  # In the queue for the choice's device.
-        places = jnp.where(
-            (owners < devices) & (queue_position >= 0) & (queue_position < self.pair_capacity),
-            owners * self.pair_capacity + queue_position,
-            self.capacity,
-        )
+        # Each choice's position in this round's part of the queue for its expert's device.
+        position = by_expert.place - starts[jnp.minimum(owners, devices - 1)] - first
+        in_round = (owners < devices) & (position >= 0) & (position < self.pair_capacity)
+        places = jnp.where(in_round, owners * self.pair_capacity + position, self.capacity)
         queue = first + jnp.arange(self.pair_capacity)
         sources = by_expert.order.at[starts[:, None] + queue].get(mode="clip")
         wanted = jnp.where(

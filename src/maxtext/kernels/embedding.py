@@ -5,13 +5,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
+from maxtext.kernels.segment_sum import on_gpus, segment_sum
 from maxtext.parallel.rules import Rules
 from maxtext.specs.layout import TOKENS
 from maxtext.specs.sharding import Axes
-
-SMALLEST_BLOCK, LARGEST_BLOCK = 8, 128  # The number of sorted tokens whose gradients one matmul adds up.
 
 
 def embed_tokens(table: Array, tokens: Array, rules: Rules) -> Array:
@@ -22,9 +21,8 @@ def embed_tokens(table: Array, tokens: Array, rules: Rules) -> Array:
     """
     deterministic = on_gpus(rules)
     if not rules.tensor and "data" not in rules.mapped:
-        uneven = tokens.shape[0] % rules.size(rules.batch) or tokens.shape[1] % rules.size(rules.axes(*TOKENS))
-        if not deterministic or uneven:
-            return table[tokens]  # Tokens split unevenly only in generation, which takes no gradient.
+        if not deterministic or not splits_evenly(tokens, rules):
+            return table[tokens]
         if rules.mesh.size == 1 or rules.on_device:
             return lookup(table, tokens)
     stored = rules.weight("the embedding", table.shape, ("vocab", "embed")).spec
@@ -45,14 +43,15 @@ def embed_tokens(table: Array, tokens: Array, rules: Rules) -> Array:
     return rules.shard_map(per_device, [rules.stream, stored], rules.stream)(tokens, table)
 
 
+def splits_evenly(tokens: Array, rules: Rules) -> bool:
+    """Returns whether all devices get equal shares of [sequence, token, ...]. Only in generation may they not."""
+    return not (tokens.shape[0] % rules.size(rules.batch) or tokens.shape[1] % rules.size(rules.axes(*TOKENS)))
+
+
 def _mesh_axes(spec: PartitionSpec, dim: int) -> Axes:
     """Returns the mesh axes that shard one dimension of an array."""
     axes = spec[dim] if dim < len(spec) else None
     return (axes,) if isinstance(axes, str) else axes or ()
-
-
-def on_gpus(rules: Rules) -> bool:
-    return isinstance(rules.mesh, Mesh) and rules.mesh.devices.flat[0].platform == "gpu"
 
 
 def _rows_or_zeros(table: Array, rows: Array) -> Array:
@@ -70,39 +69,6 @@ def lookup(table: Array, rows: Array) -> Array:
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _lookup(count: int, table: Array, rows: Array) -> Array:
     return _rows_or_zeros(table, rows)
-
-
-def segment_sum(values: Array, rows: Array, count: int) -> Array:
-    """Computes `jax.ops.segment_sum` of vectors as [count, width], adding them in a fixed order."""
-    return added_to_rows(jnp.zeros((count, values.shape[-1]), values.dtype), values, rows)
-
-
-def added_to_rows(table: Array, values: Array, rows: Array) -> Array:
-    """Adds vectors to their rows of table [count, width] in a fixed order. Those of rows out of range are dropped.
-
-    Sorting makes a run of each row's values. The last of a run gets its sum, and is the only one that is scattered.
-    """
-    count, width = table.shape
-    rows, order = lax.sort_key_val(jnp.where(rows < 0, count, rows).ravel(), jnp.arange(rows.size))
-    sums = _running_sums(values.reshape(-1, width).at[order].get(mode="clip").astype(jnp.float32), rows)
-    last = (rows != jnp.append(rows[1:], count)) & (rows < count)
-    places = jnp.where(last, rows, count + jnp.arange(len(rows)))
-    return table.at[places].add(sums.astype(table.dtype), unique_indices=True, mode="drop")
-
-
-def _running_sums(values: Array, rows: Array) -> Array:
-    """Returns cumulative sums of vectors, which start again wherever the sorted `rows` change."""
-    length, width = values.shape
-    size = min(max(width, SMALLEST_BLOCK), LARGEST_BLOCK)  # So that the masks take no more memory than the values.
-    blocks = jnp.pad(rows, (0, -length % size), mode="edge").reshape(-1, size)
-    values = jnp.pad(values, ((0, -length % size), (0, 0))).reshape(-1, size, width)
-    masks = jnp.tril(blocks[:, :, None] == blocks[:, None, :]).astype(jnp.float32)
-    sums = jnp.matmul(masks, values, precision=lax.Precision.HIGHEST)
-    if len(blocks) > 1:  # A block's first run may have begun in earlier blocks.
-        ends = blocks[:-1, -1]
-        earlier = jnp.pad(_running_sums(sums[:-1, -1], ends), ((1, 0), (0, 0)))
-        sums += jnp.where((blocks == jnp.pad(ends, (1, 0))[:, None])[..., None], earlier[:, None], 0)
-    return sums.reshape(-1, width)[:length]
 
 
 _lookup.defvjp(

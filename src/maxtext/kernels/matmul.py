@@ -1,10 +1,13 @@
 """Dense matmuls. `nn`, `nt` and `tn` say which operand is transposed, and all three accumulate in float32."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from maxtext.kernels.target import Target
@@ -35,6 +38,23 @@ def tn(a: Array, b: Array) -> Array:
         return nn(jax.lax.optimization_barrier(widened(b).mT), a).mT
 
     return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=plain)
+
+
+SUBSCRIPTS: dict[Any, str] = {nn: "...ik,...kj->...ij", nt: "...ik,...jk->...ij", tn: "...ki,...kj->...ij"}
+
+
+def rounded(matmul: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """Applies `nn`, `nt` or `tn`, and returns the result in the operands' dtype.
+
+    An accelerator rounds as it stores the result, but a CPU's fast matmul gives only float32.
+    """
+    directly = partial(jnp.einsum, SUBSCRIPTS[matmul])
+    return jax.lax.platform_dependent(a, b, cpu=lambda a, b: matmul(a, b).astype(a.dtype), default=directly)
+
+
+def exact_matmul(a: Array | np.ndarray, b: Array | np.ndarray) -> Array:
+    """Returns a @ b at the full precision of float32, which an accelerator does not use by default."""
+    return jnp.matmul(a, b, precision="highest")
 
 
 def widened(x: Array) -> Array:

@@ -55,6 +55,12 @@ def spread(values: Array, chosen: Array, entries: int) -> Array:
     return jax.vmap(jax.vmap(row))(values, places)
 
 
+def split_tokens(x: Array, size: int) -> Array:
+    """Splits x [sequence, token, ...] into [sequence, block, token, ...]. Copies of the last token fill its block."""
+    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2), mode="edge")
+    return x.reshape(len(x), -1, size, *x.shape[2:])
+
+
 def by_query_blocks(
     function: Callable[..., Any], per_query: Sequence[Any], elements: int, target: Target, keeps: bool = False
 ) -> Any:
@@ -69,12 +75,8 @@ def by_query_blocks(
     block = function if keeps else jax.checkpoint(function, prevent_cse=length <= size)
     if length <= size:
         return block(*per_query)
-
-    def split(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2), mode="edge")
-        return x.reshape(sequences, -1, size, *x.shape[2:]).swapaxes(0, 1)
-
-    results = jax.lax.map(lambda arrays: block(*arrays), jax.tree.map(split, tuple(per_query)))
+    blocks = jax.tree.map(lambda x: split_tokens(x, size).swapaxes(0, 1), tuple(per_query))
+    results = jax.lax.map(lambda arrays: block(*arrays), blocks)
     return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length], results)
 
 

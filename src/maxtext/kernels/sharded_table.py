@@ -15,9 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from maxtext.kernels.embedding import added_to_rows, lookup, segment_sum
+from maxtext.kernels.embedding import lookup, splits_evenly
+from maxtext.kernels.segment_sum import added_to_rows, segment_sum
 from maxtext.parallel.rules import Rules
-from maxtext.specs.layout import TOKENS
 from maxtext.specs.sharding import Axes
 
 HEADROOM = 1.5  # A buffer's size, as a multiple of an even share of the requests.
@@ -66,9 +66,7 @@ def look_up(table: Array, offsets: Sequence[int], rows: Array, dtype: Any, rules
             vectors = _fetched(exchange, shard, requests).reshape(*rows.shape, -1)
         return lax.all_to_all(vectors, column_axes, 0, 4, tiled=True)[0] if column_axes else vectors
 
-    # Tokens split unevenly only in generation. Every device then asks for all of them.
-    uneven = len(rows) % rules.size(rules.batch) or rows.shape[1] % rules.size(rules.axes(*TOKENS))
-    tokens = PartitionSpec() if uneven else rules.stream
+    tokens = rules.stream if splits_evenly(rows, rules) else PartitionSpec()  # Or every device asks for all of them.
     return rules.shard_map(per_device, [PartitionSpec(row_axes, column_axes), tokens], tokens)(table, rows)
 
 

@@ -15,8 +15,7 @@ from jax import Array
 
 from maxtext.kernels.barrier import materialize
 from maxtext.kernels.decays import document_starts, forgetting, scalar_decays
-from maxtext.kernels.delta_chunks import rounded
-from maxtext.kernels.matmul import nn, nt, tn
+from maxtext.kernels.matmul import nn, nt, rounded, tn
 
 CHUNKS_AT_ONCE = 1024  # The work of one matmul across chunks grows with the square of their number.
 

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from maxtext.kernels.blocked_attention import MASKED
 from maxtext.kernels.chosen_rows import gatherer
-from maxtext.kernels.query_blocks import Visible, as_mask, by_query_blocks, dividing
+from maxtext.kernels.query_blocks import Visible, as_mask, by_query_blocks, dividing, split_tokens
 from maxtext.kernels.sparse_attention import Attended, over_head_shards
 from maxtext.kernels.target import Target
 from maxtext.specs.sparse import gathers_entries
@@ -68,7 +68,7 @@ def attend(
             summed = summed if gathers else jnp.take_along_axis(summed, seen.clip(min=0), axis=3)
             return Attended(output, jnp.where(seen < 0, 0, summed))
 
-        query, positions, seen = jax.tree.map(lambda x: _tiles(x, tile), (query, positions, seen))
+        query, positions, seen = jax.tree.map(lambda x: split_tokens(x, tile), (query, positions, seen))
         elements = tile * (heads * max(window + tile, dim) + (chosen * max(heads, dim) if gathers else count * heads))
         result = by_query_blocks(block, (query, _bands(tokens, window, tile), positions, seen), elements, target)
         output, probabilities = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3)[:, :own], result)
@@ -101,9 +101,8 @@ def _joint_softmax(
     shift: Any = sink
     for each in logits:
         shift = jax.lax.stop_gradient(jnp.maximum(shift, each.max(4, keepdims=True)))
-    exponentials = [
-        jnp.exp(each - shift) for each in logits
-    ]  # A query always sees its own token, so masked ones are 0.
+    # A query always sees its own token, so the masked logits give 0.
+    exponentials = [jnp.exp(each - shift) for each in logits]
     total = sum((each.sum(4, keepdims=True) for each in exponentials), jnp.exp(sink - shift))
     weights = [each / total for each in exponentials]
     outputs = [
@@ -111,12 +110,6 @@ def _joint_softmax(
         for each, (axes, keys, _) in zip(weights, parts, strict=True)
     ]
     return sum(outputs[1:], outputs[0]), weights
-
-
-def _tiles(x: Array, tile: int) -> Array:
-    """Pads x [sequence, token, ...] and splits it into [sequence, tile, token, ...]."""
-    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % tile)] + [(0, 0)] * (x.ndim - 2), mode="edge")
-    return x.reshape(len(x), -1, tile, *x.shape[2:])
 
 
 def _bands(tokens: Array, window: int, tile: int) -> Array:

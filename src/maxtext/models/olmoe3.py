@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxtext.kernels import embedding
+from maxtext.kernels.segment_sum import on_gpus, segment_sum
 from maxtext.layers.moe.keys import PoolSpec
 from maxtext.models.context import Context
 
@@ -27,10 +27,10 @@ def in_pool(scores: Array, pools: PoolSpec, keys: Array | None, context: Context
     if low == experts:
         return jnp.ones(scores.shape, bool)
 
-    segment_sum: Any = embedding.segment_sum if embedding.on_gpus(context.target.rules) else jax.ops.segment_sum
+    sum_by_document: Any = segment_sum if on_gpus(context.target.rules) else jax.ops.segment_sum
 
     def one_sequence(scores: Array, documents: Array, key: Array | None) -> Array:
-        totals = segment_sum(scores, documents, length + 1)
+        totals = sum_by_document(scores, documents, length + 1)
         sizes = jnp.full(length + 1, low) if key is None else jax.random.randint(key, (length + 1,), low, high + 1)
         last = jnp.take_along_axis(jnp.argsort(-totals, axis=1, stable=True), sizes[:, None] - 1, axis=1)
         least = jnp.take_along_axis(totals, last, axis=1)
