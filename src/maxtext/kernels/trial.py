@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from maxtext.configs.schema import Config
 from maxtext.kernels.target import Target
@@ -72,6 +73,27 @@ def documents(length: int, most: int) -> np.ndarray:
     segments = np.array([1 + np.searchsorted(sorted({*row[kept]} - {0}), range(length), "right") for row in starts])
     segments[0, length - short // 3 :] = 0
     return segments.astype(np.int32)
+
+
+def segments_for(job: TrialJob, length: int) -> np.ndarray | None:
+    """Returns the segment ids of `documents` if the job packs its sequences, and otherwise None."""
+    return documents(length, job.config.max_segments_per_seq) if job.config.packed else None
+
+
+def over_all_devices(job: TrialJob) -> PartitionSpec:
+    """Returns the sharding that gives each device its own part of an array's first dimension."""
+    return PartitionSpec(job.target.rules.mesh.axis_names)
+
+
+def run_recurrence(job: TrialJob, kernel: Callable[..., Array], setting: Any, *operands: Array) -> Array:
+    """Calls `kernel(*operands, segments, setting)` on each device's own sequences, and zeroes its output on padding."""
+    packed, spec = segments_for(job, operands[0].shape[1]), over_all_devices(job)
+
+    def on_device(*operands: Array) -> Array:
+        output = kernel(*operands, None if packed is None else jnp.asarray(packed), setting)
+        return output if packed is None else output * (packed != 0)[:, :, None, None]
+
+    return job.target.rules.shard_map(on_device, [spec] * len(operands), spec)(*operands)
 
 
 def powers_of_two(key: Array, shape: tuple[int, ...]) -> Array:

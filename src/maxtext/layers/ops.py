@@ -1,6 +1,5 @@
 """Operations that a part's `forward` can call. Each works on any mesh, and keeps packed documents apart."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,11 +7,11 @@ from jax import Array
 
 from maxtext.kernels.convolution import silu_convolution as convolution_kernel
 from maxtext.kernels.embedding import embed_tokens
+from maxtext.kernels.split_matmul import split_matmul
 from maxtext.layers.attention.keys import RopeSpec
 from maxtext.layers.attention.rope import rotation
 from maxtext.layers.mlp.forward import ACTIVATIONS
 from maxtext.models.context import Context
-from maxtext.models.norm import unit_rms as unit_rms
 
 
 def embed(table: Array, ids: Array, context: Context, scale: float = 1.0, dtype: Any = None) -> Array:
@@ -25,6 +24,14 @@ def embed(table: Array, ids: Array, context: Context, scale: float = 1.0, dtype:
 def activation(name: str, x: Array) -> Array:
     """Applies one of the functions that mlp_activations can name."""
     return ACTIVATIONS[name](x)
+
+
+def float32_matmul(x: Array, kernel: Array, context: Context) -> Array:
+    """Multiplies x by a narrow weight, such as a router's, at float32 precision."""
+    kernel = context.target.rules.gather(kernel, jnp.float32)
+    if x.dtype == jnp.bfloat16 and context.target.tuning.platform == "gpu":
+        return split_matmul(x, kernel)
+    return jnp.matmul(x.astype(jnp.float32), kernel, precision="highest")
 
 
 def rope(x: Array, context: Context, theta: float = 10_000.0) -> Array:
@@ -53,13 +60,8 @@ def silu_convolution(x: Array, taps: Array, context: Context, name: str, bias: A
     """
     if context.cache is None:
         return convolution_kernel(x, taps, context.positions, bias)
-    return with_cached(name, lambda joined: convolution_kernel(joined, taps, None, bias), x, context)
-
-
-def with_cached(name: str, function: Callable[[Array], Array], x: Array, context: Context) -> Array:
-    """Applies a causal function to x during generation, after the latest tokens in the cache's entry `name`."""
     joined = after_cached(name, x, context)
-    return function(joined)[:, joined.shape[1] - x.shape[1] :]
+    return convolution_kernel(joined, taps, None, bias)[:, joined.shape[1] - x.shape[1] :]
 
 
 def appended(name: str, x: Array, context: Context) -> Array:

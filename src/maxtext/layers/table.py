@@ -11,9 +11,8 @@ from typing import Any, TypeAlias
 
 from maxtext.specs.model import ModelSpec
 
-TRUNCATED_STD = (
-    0.87962566103423978  # The standard deviation of a standard normal that is cut off at two standard deviations.
-)
+# The standard deviation of a standard normal that is cut off at two standard deviations.
+TRUNCATED_STD = 0.87962566103423978
 # The names by which remat policies know the outputs of projections.
 ROLES = ("query_proj", "key_proj", "value_proj", "out_proj", "mlpwi_0", "mlpwi_1", "mlpwo")
 TENSOR_PARALLEL = ("mlp", "heads", "vocab")  # The dimensions of a matrix that the tensor axes split.

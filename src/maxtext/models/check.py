@@ -10,16 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxtext.kernels import cross_entropy, projection
-from maxtext.kernels.trial import (
-    Arrays,
-    Trial,
-    TrialJob,
-    batch_shape,
-    for_matmuls,
-    narrow_width,
-    noise,
-    stored,
-)
+from maxtext.kernels.trial import Arrays, Trial, TrialJob, batch_shape, for_matmuls, narrow_width, noise, stored
 from maxtext.layers.stacks import all_parts
 from maxtext.specs.layout import TENSOR
 

@@ -19,6 +19,8 @@ from maxtext.specs.model import LayerSpec, ModelSpec
 
 @dataclass(frozen=True)
 class Context:
+    """The batch and the layer that a part is running on."""
+
     target: Target
     tokens: Array  # [sequence, token]
     real: Array  # The padding mask, which is False on padding.
@@ -34,6 +36,11 @@ class Context:
     shared: Mapping[str, Array] = field(default_factory=dict)  # What earlier parts have passed on.
     cache: dict[str, Array] | None = None  # In generation, the part's own cache, whose entries it replaces.
     branches: Branches | None = None  # In scoring, where several answers share one question.
+
+    @property
+    def training(self) -> bool:
+        """Whether this is a training step. Only those have random keys."""
+        return self.keys is not None
 
     def switch(self, feature: Callable[[LayerSpec], Hashable], function: Callable[..., Any], *operands: Any) -> Any:
         """Returns `function(feature(layer), *operands)` for this layer. Layers whose feature is None never get here.

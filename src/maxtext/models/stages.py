@@ -48,10 +48,8 @@ def through_stages(
         def of_repeat(table: Any) -> Any:
             return table if plan.repeats == 1 else jnp.asarray(table).reshape(-1, size)[repeat]
 
-        scan, span = (
-            LayerScan(spec, weights),
-            LayerRange(layers, *jax.tree.map(of_repeat, (numbers, indices | constant))),
-        )
+        scan = LayerScan(spec, weights)
+        span = LayerRange(layers, *jax.tree.map(of_repeat, (numbers, indices | constant)))
         return scan.through(span, carry, context_of(spec, target, *batch)), scan.aux()
 
     positions = context.positions if len(context.positions) == len(context.tokens) else None
@@ -67,9 +65,8 @@ def stack_part(spec: ModelSpec, plan: Pipeline, rules: Rules, name: str, stack: 
 
     def one(weight: nnx.Param[Any]) -> Any:
         value = weight.get_value()
-        value = (
-            value if isinstance(value, Partitioned) else partition(spec, plan, rules, name, value, weight.logical_axes)
-        )
+        if not isinstance(value, Partitioned):
+            value = partition(spec, plan, rules, name, value, weight.logical_axes)
         return weight.replace(value.inside if inside else value.outside)
 
     return jax.tree.map(one, stack, is_leaf=lambda node: isinstance(node, nnx.Param))

@@ -1,1 +1,1 @@
-"""Self-attention, grouped-query or latent, over the whole row (G) or a sliding window (L)."""
+"""Self-attention, grouped-query or latent, over the whole sequence (G) or a sliding window (L)."""

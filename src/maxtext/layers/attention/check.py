@@ -9,14 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxtext.kernels import attention
-from maxtext.kernels.trial import (
-    SEQUENCES,
-    Arrays,
-    Trial,
-    TrialJob,
-    documents,
-    noise,
-)
+from maxtext.kernels.trial import SEQUENCES, Arrays, Trial, TrialJob, noise, segments_for
 from maxtext.specs.layout import TOKENS
 from maxtext.specs.model import ModelSpec
 
@@ -36,7 +29,7 @@ def attention_trial(job: TrialJob, window: int | None, spec: ModelSpec) -> Trial
     rules, cap, length = target.rules, spec.attention_cap, _attention_length(job, window)
     group, sequences = spec.query_heads // spec.kv_heads, SEQUENCES * rules.size(rules.batch)
     kv_heads = math.gcd(spec.kv_heads, 2 * layout.size(*TOKENS))  # They split over devices as all of them do.
-    packed = documents(length, job.config.max_segments_per_seq) if job.config.packed else None
+    packed = segments_for(job, length)
 
     def operands(keys: Iterator[Array]) -> Arrays:
         query, key, value = (

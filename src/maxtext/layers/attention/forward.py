@@ -18,7 +18,7 @@ from maxtext.layers.part import Output
 from maxtext.layers.statistics import Statistic
 from maxtext.models.context import Context
 from maxtext.models.linear import project_together
-from maxtext.models.norm import unit_rms
+from maxtext.models.norm import RMSNorm, unit_rms
 from maxtext.specs.model import LayerSpec, ModelSpec
 
 
@@ -42,28 +42,38 @@ class Latents(NamedTuple):
 
 
 def project(part: Attention, weights: Any, x: Array, context: Context) -> Projected:
+    """Projects x into heads, and applies their norms and clipping."""
     model, options = part.sized, part.model.attention_options
     if model.latent:
         projected = expanded(model, weights, latents(model, weights, x, context), context)
-        return projected._replace(gate=weights.gate(x, context) if model.attention_gate else None)
+        return projected._replace(gate=gate_logits(model, weights, x, context))
     names = [name for name in ("query", "key", "value", "gate") if name in part.table]
     flat = dict(zip(names, project_together(x, context, *(getattr(weights, name) for name in names)), strict=True))
-
-    def heads(flat: Array, norm: str | None = None) -> Array:
-        shape = (*x.shape[:2], -1, model.head_dim)
-        if norm is None or norm not in part.table:
-            return flat.reshape(shape)
-        if model.qk_norm == "projection":
-            return getattr(weights, norm)(flat).reshape(shape)
-        return getattr(weights, norm)(flat.reshape(shape))
-
-    query, key = heads(flat["query"], "query_norm"), heads(flat["key"], "key_norm")
-    value = heads(flat.get("value", flat["key"]))
+    query, key = (in_heads(model, flat[name], getattr(weights, f"{name}_norm", None)) for name in ("query", "key"))
+    value = in_heads(model, flat.get("value", flat["key"]))
     if options.value_norm:
         value = unit_rms(value, model.norm_epsilon).astype(x.dtype)
     if options.clip:
         query, key, value = (each.clip(-options.clip, options.clip) for each in (query, key, value))
     return Projected(query, key, value, flat.get("gate"))
+
+
+def in_heads(model: ModelSpec, flat: Array, norm: RMSNorm | None = None) -> Array:
+    """Splits a projection's output into heads. A QK-norm covers the whole output or each head, as the model says."""
+    shape = (*flat.shape[:2], -1, model.head_dim)
+    if norm is None:
+        return flat.reshape(shape)
+    return norm(flat).reshape(shape) if model.qk_norm == "projection" else norm(flat.reshape(shape))
+
+
+def gate_logits(model: ModelSpec, weights: Any, x: Array, context: Context) -> Array | None:
+    """Returns the logits of the output gate, if the model has one."""
+    return weights.gate(x, context) if model.attention_gate else None
+
+
+def sink_logits(model: ModelSpec, weights: Any) -> Array | None:
+    """Returns the logit of each head's attention sink in float32, if the model has sinks."""
+    return weights.sinks[...].astype(jnp.float32) if model.attention_options.sinks else None
 
 
 def attend(part: Attention, weights: Any, projected: Projected, context: Context) -> Output:
@@ -123,7 +133,7 @@ def _mix(
 ) -> tuple[Array, Array | None]:
     """Returns the heads' results and, if the model reports them, the max logit of each [sequence, head]."""
     (query, key), value = positioned(model, weights, context, layer, projected), projected.value
-    sinks = weights.sinks[...].astype(jnp.float32) if model.attention_options.sinks else None
+    sinks = sink_logits(model, weights)
     if context.cache is not None:
         key, value = ops.appended("keys", key, context), ops.appended("values", value, context)
         mask = in_reach(context.positions[:, :, None], jnp.arange(key.shape[1]), layer)

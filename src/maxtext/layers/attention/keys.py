@@ -85,8 +85,13 @@ class AttentionKeys(LatentKeys):
         return "".join(letters)
 
     @property
+    def has_attention(self) -> bool:
+        """Whether any layer has softmax attention."""
+        return not set(self.layer_pattern).isdisjoint("GL")
+
+    @property
     def is_latent(self) -> bool:
-        return self.attention_type == "mla" and not set(self.layer_pattern).isdisjoint("GL")
+        return self.attention_type == "mla" and self.has_attention
 
     @property
     def query_dim(self) -> int:
@@ -150,7 +155,7 @@ def _problems(config: AttentionKeys) -> Iterator[str]:
 
 def clip_problems(config: AttentionKeys) -> Iterator[str]:
     """Yields the reasons for which this model cannot have use_qk_clip."""
-    if set(config.layer_pattern).isdisjoint("GL"):
+    if not config.has_attention:
         yield "use_qk_clip=true needs attention layers: a G or an L in attention_pattern."
     for key in filter(lambda key: getattr(config, key), ("use_qk_norm", "clip_qkv", "attn_logits_soft_cap")):
         yield f"use_qk_clip=true scales logits through the weights, which {key} undoes. Turn one off."
@@ -181,12 +186,8 @@ def _needs(config: AttentionKeys) -> Needs:
     yield "another attention_type", not config.is_latent or "K" in config.layer_pattern, "head_dim"
     yield "attention_type=global or mla", config.attention_type in ("global", "mla"), "attention_pattern"
     own = AttentionKeys.model_fields.keys() - Sizes.model_fields.keys() - {"attention_pattern"}
-    attends = not set(config.layer_pattern).isdisjoint("GL")
-    yield (
-        "a G or an L in attention_pattern",
-        attends,
-        " ".join([*own, "base_num_kv_heads", "fold_query_scale", "attention"]),
-    )
+    own |= {"base_num_kv_heads", "fold_query_scale", "attention"}
+    yield "a G or an L in attention_pattern", config.has_attention, " ".join(own)
     yield "an L in attention_pattern", "L" in config.layer_pattern, "local_rope_scaling chunk_attn_window_size"
     yield from _rope_needs(config)
 
@@ -226,9 +227,9 @@ class RopeSpec:
     scaling: Llama3Scaling | YarnScaling | None = None
     amplitude: float = 1.0
     dim: int | None = None  # Where it is not the model's head_dim.
-    slowdown: float = 1.0  # Of every wave.
+    slowdown: float = 1.0  # Linear scaling: every frequency is divided by this.
     partial: float = 1.0  # The share of a head that is turned, as if it were a head of that size.
-    proportion: float = 1.0  # The share of a head's pairs that turn. They keep the waves of a whole head.
+    proportion: float = 1.0  # The share of a head's pairs that turn. They keep a whole head's frequencies.
     neighbours: bool = False  # Whether a pair is elements 2i and 2i + 1.
 
 
@@ -238,7 +239,7 @@ class Heads:
 
     kv_heads: int
     head_dim: int
-    query_scale: float  # Over the model's.
+    query_scale: float  # A factor on the model's scale of queries.
     keys_as_values: bool = False
 
 

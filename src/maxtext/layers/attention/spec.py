@@ -24,6 +24,12 @@ def with_heads(model: ModelSpec, attention: AttentionSpec | None) -> ModelSpec:
     return replace(model, kv_heads=heads.kv_heads, head_dim=heads.head_dim, scales=scales)
 
 
+def mean_seen(most: int, total: int) -> float:
+    """Returns how many of `total` earlier keys a query sees on average, if it sees at most `most`."""
+    most = min(most, total)
+    return most - most**2 / (2 * total) if total else 0.0
+
+
 class Attention(Mixer):
     """Causal softmax attention: multi-head, grouped-query or latent, and global or within a window."""
 
@@ -120,7 +126,7 @@ class Attention(Mixer):
         per_score, seen = self._scores(length)
         if self.attention and self.attention.chunked:
             return per_score * (length // seen * seen**2 + (length % seen) ** 2) / (2 * length)
-        return per_score * (seen - seen**2 / (2 * length))
+        return per_score * mean_seen(seen, length)
 
     def flops_as_olmo_core(self, length: int) -> tuple[float, float]:
         """Counts as OLMo-core does: with the norms' gains, and with the whole diagonal of the mask."""
@@ -141,9 +147,8 @@ class Attention(Mixer):
     def named_splits(self, config: Speed) -> Splits:
         sizes = {"base_num_query_heads": self.sized.query_heads}
         if self.splits_by_hand(config):
-            keys = (
-                "base_num_kv_heads x head_dim" if self.sized is self.model else "global_num_kv_heads x global_head_dim"
-            )
+            has_own_heads = self.sized is not self.model
+            keys = "global_num_kv_heads x global_head_dim" if has_own_heads else "base_num_kv_heads x head_dim"
             sizes[keys] = self.sized.kv_heads * self.sized.head_dim
         return {TENSOR: sizes}
 

@@ -10,14 +10,14 @@ from jax import Array
 from maxtext.kernels.sparse_attention import sparse_attention
 from maxtext.kernels.trial import SEQUENCES, Arrays, Trial, TrialJob, noise
 from maxtext.layers.block_sparse_attention.blocks import of_sequences
-from maxtext.layers.block_sparse_attention.keys import BlockSparseSpec
+from maxtext.layers.indexer.keys import IndexedSpec
 from maxtext.specs.layout import TOKENS
 from maxtext.specs.sparse import gathers_entries
 
 LENGTH, BLOCK_SIZE, GROUP = 512, 4, 2
 
 
-def block_attention_trial(job: TrialJob, layer: BlockSparseSpec, head_dim: int) -> Trial:
+def block_attention_trial(job: TrialJob, layer: IndexedSpec, head_dim: int) -> Trial:
     """Returns a trial on short sequences, which gathers or masks as the job does."""
     target, rules, shards = job.target, job.target.rules, job.layout.size(*TOKENS)
     gathers = gathers_entries(job.config.max_target_length, layer.most_seen, target.tuning.platform)

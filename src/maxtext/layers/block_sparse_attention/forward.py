@@ -11,7 +11,7 @@ from maxtext.kernels.attention import attend as attend_densely
 from maxtext.kernels.indexer import Indexer, choose, dense_loss, sparse_loss
 from maxtext.kernels.sparse_attention import sparse_attention
 from maxtext.layers import ops
-from maxtext.layers.attention.forward import output, positioned
+from maxtext.layers.attention.forward import output, positioned, sink_logits
 from maxtext.layers.attention.rope import rotation
 from maxtext.layers.block_sparse_attention.blocks import Blocks, of_cache, of_sequences
 from maxtext.layers.block_sparse_attention.spec import BlockSparseAttention
@@ -23,10 +23,10 @@ from maxtext.models.linear import project_together
 
 def forward(part: BlockSparseAttention, weights: Any, x: Array, context: Context) -> Output:
     model, layer, target = part.sized, part.sparse, context.target
-    loss = model.indexer_loss if context.keys is not None else None  # Only training has random keys.
+    loss = model.indexer_loss if context.training else None
     projected = part.project(weights, x, context)
     (query, key), value = positioned(model, weights, context, layer, projected), projected.value
-    sinks = weights.sinks[...].astype(jnp.float32) if model.attention_options.sinks else None
+    sinks = sink_logits(model, weights)
 
     positions = jnp.broadcast_to(context.positions, x.shape[:2])
     if context.cache is None:

@@ -1,10 +1,10 @@
 """The keys of attention on chosen blocks, under MaxText's names, and their checks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from maxtext.configs.fields import Count, Natural, Needs
-from maxtext.layers.attention.keys import AttentionKeys, AttentionSpec, attention_of
+from maxtext.layers.attention.keys import AttentionKeys, attention_of
+from maxtext.layers.indexer.keys import IndexedSpec
 
 
 class BlockSparseKeys(AttentionKeys):
@@ -45,24 +45,9 @@ def _problems(config: BlockSparseKeys) -> Iterator[str]:
             yield f"index_select_budget cannot be used with {key}. Turn one off."
 
 
-@dataclass(frozen=True, kw_only=True)
-class BlockSparseSpec(AttentionSpec):
-    """The settings of one layer of attention on chosen blocks."""
-
-    indexer_heads: int
-    indexer_dim: int
-    block_size: int
-    top_k: int  # In blocks.
-
-    @property
-    def most_seen(self) -> int:
-        """The tokens of a query's chosen blocks and of its unfinished one. No shorter document has any left out."""
-        return (self.top_k + 1) * self.block_size - 1
-
-
-def block_sparse_of(config: BlockSparseKeys, number: int) -> BlockSparseSpec:
+def block_sparse_of(config: BlockSparseKeys, number: int) -> IndexedSpec:
     attention = attention_of(config, "G", number)
-    return BlockSparseSpec(
+    return IndexedSpec(
         None,
         attention.rope,
         attention.heads,

@@ -5,20 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from maxtext.configs.schema import Model
-from maxtext.layers.attention.spec import Attention
-from maxtext.layers.block_sparse_attention.keys import BlockSparseSpec, block_sparse_of
+from maxtext.layers.block_sparse_attention.keys import block_sparse_of
+from maxtext.layers.indexer.spec import IndexedAttention, indexer_weights
 from maxtext.layers.part import Buffer
 from maxtext.layers.table import Norm, Projection, Table
-from maxtext.specs.kernels import KernelRequest, Tuning
 from maxtext.specs.model import Sublayer
 from maxtext.specs.remat import ROUTES
 
 
-class BlockSparseAttention(Attention):
+class BlockSparseAttention(IndexedAttention):
     """Attention in which a query sees the blocks of tokens that an indexer scores highest, and its unfinished block."""
 
     name = "block_sparse_attention"
-    switches_settings = takes_branches = False
 
     @classmethod
     def in_layer(cls, config: Model, number: int) -> bool:
@@ -28,26 +26,15 @@ class BlockSparseAttention(Attention):
     def placed(cls, config: Model, number: int, sublayer: Sublayer) -> Sublayer:
         return replace(sublayer, settings=block_sparse_of(config, number))
 
-    @property
-    def sparse(self) -> BlockSparseSpec:
-        return self.settings
-
-    def is_dense(self, length: int) -> bool:
-        """Returns whether training attends to every earlier token in sequences of this length."""
-        loss = self.model.indexer_loss
-        return length <= self.sparse.most_seen or bool(loss and not loss.sparse)
-
     def weights(self) -> Table:
         width, heads, dim = self.model.emb_dim, self.sparse.indexer_heads, self.sparse.indexer_dim
-        indexer = {
+        indexer: Table = {
             "query": Projection("query_proj", embed=width, indexer=heads * dim),
             "key": Projection("key_proj", embed=width, head=dim),
             "query_norm": Norm(dim),
             "key_norm": Norm(dim),
         }
-        for entry in indexer.values():
-            entry.trained = self.model.indexer_loss is not None  # So that an indexer without a loss does not decay.
-        return {**super().weights(), "indexer": indexer}
+        return {**super().weights(), "indexer": indexer_weights(self.model, indexer)}
 
     def forward(self, weights: Any, x: Any, context: Any) -> Any:
         from maxtext.layers.block_sparse_attention import forward
@@ -57,20 +44,6 @@ class BlockSparseAttention(Attention):
     def cache(self, length: int) -> Mapping[str, Buffer] | None:
         return {**(super().cache(length) or {}), "indexer_keys": Buffer(length, self.sparse.indexer_dim)}
 
-    def tuned(self, tuning: Tuning, request: KernelRequest) -> Tuning:
-        tuning, loss = super().tuned(tuning, request), self.model.indexer_loss
-        if not loss:
-            return tuning.with_remark(
-                "the indexer is not trained. To train it, set indexer_loss_scaling_factor=1 "
-                "indexer_sparse_training=true"
-            )
-        if not loss.sparse:
-            return tuning.with_remark(
-                "indexer_sparse_training=false is the indexer's warm-up, in which attention is dense. The other "
-                "weights train too, unless trainable_parameters_mask=[indexer] freezes them"
-            )
-        return tuning
-
     def trials(self, job: Any) -> Iterable[Any]:
         from maxtext.layers.block_sparse_attention import check
 
@@ -78,18 +51,6 @@ class BlockSparseAttention(Attention):
             yield from super().trials(job)
         else:
             yield check.block_attention_trial(job, self.sparse, self.sized.head_dim)
-
-    def flops(self, length: int) -> float:
-        """Counts attention on the chosen blocks and the indexer's scores, as if the sequence were one document."""
-        per_token = 2 * self.sparse.indexer_heads * self.sparse.indexer_dim / self.sparse.block_size
-        seen = self._scores(length)[1]
-        choosing = 0 if self.is_dense(length) else length / 2
-        learning = 3 * (seen - seen**2 / (2 * length)) if self.model.indexer_loss else 0
-        return super().flops(length) + per_token * (choosing + learning)
-
-    def flops_as_olmo_core(self, length: int) -> tuple[float, float]:
-        gains, attention = super().flops_as_olmo_core(length)
-        return gains, attention + self.flops(length) - super().flops(length)
 
     def kept_widths(self) -> dict[str, float]:
         """Adds the choice, the indexer's operands, and the target of its loss."""
@@ -104,6 +65,3 @@ class BlockSparseAttention(Attention):
     def scratch_bytes(self) -> float:
         """Counts the indices of the tokens that a query sees, and their probabilities."""
         return 8 * self.sparse.most_seen
-
-    def _scores(self, length: int) -> tuple[int, int]:
-        return super()._scores(length)[0], length if self.is_dense(length) else self.sparse.most_seen

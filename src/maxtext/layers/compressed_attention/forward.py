@@ -10,6 +10,7 @@ from maxtext.kernels.indexer import Indexer, choose, dense_loss, sparse_loss
 from maxtext.kernels.query_blocks import Visible, dividing
 from maxtext.kernels.window_and_entries import attend
 from maxtext.layers import ops
+from maxtext.layers.attention.forward import sink_logits
 from maxtext.layers.attention.rope import Rotation
 from maxtext.layers.compressed_attention.compression import compress, rotate_end, visible_entries
 from maxtext.layers.compressed_attention.keys import SPARSE, CompressedSpec, IndexerSpec
@@ -29,11 +30,11 @@ def forward(part: CompressedAttention, weights: Any, x: Array, context: Context)
     query = weights.query_up(narrow_query, context).reshape(*x.shape[:2], model.query_heads, model.head_dim)
     query = rotate_end((unit_rms(query, model.norm_epsilon) * layer.scale).astype(x.dtype), rotation)
     key = rotate_end(weights.key_value_norm(key)[:, :, None], rotation)[:, :, 0]
-    sinks = weights.sinks[...].astype(jnp.float32) if "sinks" in part.table else None
+    sinks = sink_logits(model, weights)
 
     entries = compress(layer, weights.compressor, x, context, "compressor") if layer.ratio else None
     seen: Any = visible_entries(layer.ratio, context) if layer.ratio else None
-    loss = model.indexer_loss if layer.indexer and context.keys is not None else None  # Only training has random keys.
+    loss = model.indexer_loss if layer.indexer and context.training else None
     if layer.indexer:
         indexer = _indexer(layer, layer.indexer, weights.indexer, x, narrow_query, context)
         if not loss or loss.sparse:

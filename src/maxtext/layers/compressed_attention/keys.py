@@ -12,8 +12,12 @@ from maxtext.layers.sparse_attention.keys import IndexerKeys
 
 # The kinds of layer, which are also the names of their stacks.
 SLIDING, SPARSE, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
-NOT_COMPRESSED = [*NOT_LATENT, "attention_bias", "attention_out_bias", "use_attention_gate", "use_scalable_softmax"]
-NOT_COMPRESSED += [
+NOT_COMPRESSED = [  # The keys that must be off with compressed attention.
+    *NOT_LATENT,
+    "attention_bias",
+    "attention_out_bias",
+    "use_attention_gate",
+    "use_scalable_softmax",
     "attn_logits_soft_cap",
     "chunk_attn_window_size",
     "nope_layers",

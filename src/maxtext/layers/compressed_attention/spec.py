@@ -6,9 +6,11 @@ from typing import Any
 
 from maxtext.configs.schema import Model, Speed
 from maxtext.errors import InputError
+from maxtext.layers.attention.spec import mean_seen
 from maxtext.layers.compressed_attention.keys import CompressedSpec, IndexerSpec, compressed_of
+from maxtext.layers.indexer.spec import in_warm_up, indexer_weights, with_indexer_remark
 from maxtext.layers.part import Buffer, Mixer, Splits
-from maxtext.layers.table import Init, Norm, Projection, Table, Weight, entries, matrix_init
+from maxtext.layers.table import Init, Norm, Projection, Table, Weight, matrix_init
 from maxtext.specs.kernels import KernelRequest, Tuning
 from maxtext.specs.layout import TENSOR
 from maxtext.specs.model import Sublayer
@@ -85,18 +87,7 @@ class CompressedAttention(Mixer):
         tuning = replace(tuning, context=tuning.context and "all_gather").with_kernel("attention", "compressed")
         if tuning.quantization.name:
             tuning = tuning.with_remark("the first matmul of the grouped output projection is not quantized")
-        loss = self.model.indexer_loss
-        if self.layer.indexer and not loss:
-            return tuning.with_remark(
-                "the indexer is not trained. To train it, set indexer_loss_scaling_factor=1 "
-                "indexer_sparse_training=true"
-            )
-        if self.layer.indexer and loss and not loss.sparse:
-            return tuning.with_remark(
-                "indexer_sparse_training=false is the indexer's warm-up, in which attention sees every entry. The "
-                "other weights train too, unless trainable_parameters_mask=[indexer] freezes them"
-            )
-        return tuning
+        return with_indexer_remark(tuning, self.model) if self.layer.indexer else tuning
 
     def trials(self, job: Any) -> Iterable[Any]:
         from maxtext.layers.compressed_attention import check
@@ -107,9 +98,9 @@ class CompressedAttention(Mixer):
         """Counts attention on what a query sees and the indexer's scores, as if the sequence were one document."""
         layer, loss = self.layer, self.model.indexer_loss
         count = length // layer.ratio if layer.ratio else 0
-        chooses = layer.indexer and not (loss and not loss.sparse)
-        seen = _mean_seen(min(layer.indexer.top_k, count) if layer.indexer and chooses else count, count)
-        flops = 12 * self.model.query_heads * self.model.head_dim * (_mean_seen(layer.window, length) + seen)
+        chooses = layer.indexer and not in_warm_up(self.model)
+        seen = mean_seen(min(layer.indexer.top_k, count) if layer.indexer and chooses else count, count)
+        flops = 12 * self.model.query_heads * self.model.head_dim * (mean_seen(layer.window, length) + seen)
         if layer.indexer:
             scored = (count / 2 if chooses else 0) + (3 * seen if loss else 0)
             flops += 2 * layer.indexer.heads * layer.indexer.dim * scored
@@ -153,12 +144,4 @@ class CompressedAttention(Mixer):
             "query": Projection("query_proj", rank=self.layer.query_rank, heads=indexer.heads * indexer.dim),
             "head_weights": Projection("query_proj", embed=self.model.emb_dim, head=indexer.heads),
         }
-        for _, entry in entries(table):
-            entry.trained = self.model.indexer_loss is not None  # So that an indexer without a loss does not decay.
-        return table
-
-
-def _mean_seen(most: int, total: int) -> float:
-    """Returns how many of `total` earlier keys a query sees on average, if it sees at most `most`."""
-    most = min(most, total)
-    return most - most**2 / (2 * total) if total else 0.0
+        return indexer_weights(self.model, table)

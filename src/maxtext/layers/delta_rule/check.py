@@ -9,14 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxtext.kernels import delta_rule
-from maxtext.kernels.trial import (
-    SEQUENCES,
-    Arrays,
-    Trial,
-    TrialJob,
-    documents,
-    noise,
-)
+from maxtext.kernels.trial import SEQUENCES, Arrays, Trial, TrialJob, noise, over_all_devices, run_recurrence
 from maxtext.layers.delta_rule.keys import DeltaSpec
 from maxtext.specs.kernels import Tuning
 from maxtext.specs.layout import TOKENS
@@ -25,8 +18,7 @@ from maxtext.specs.layout import TOKENS
 def delta_rule_trial(job: TrialJob, delta: DeltaSpec) -> Trial:
     rules, tuning, dtype = job.target.rules, job.tuning, job.spec.dtype
     length = min(job.config.max_target_length, 4 * max(tuning.delta_chunk, 64))
-    heads, everywhere = min(delta.heads // job.layout.size(*TOKENS), 2), rules.sharding(rules.mesh.axis_names).spec
-    packed = documents(length, job.config.max_segments_per_seq) if job.config.packed else None
+    heads, everywhere = min(delta.heads // job.layout.size(*TOKENS), 2), over_all_devices(job)
 
     def operands(keys: Iterator[Array]) -> Arrays:
         decays = 1 if delta.scalar_decay else delta.key_dim
@@ -46,12 +38,7 @@ def delta_rule_trial(job: TrialJob, delta: DeltaSpec) -> Trial:
         }
 
     def mixed(chosen: Tuning, query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
-        def on_device(query: Array, key: Array, value: Array, log_decay: Array, beta: Array) -> Array:
-            segments = None if packed is None else jnp.asarray(packed)
-            output = delta_rule.delta_rule(query, key, value, log_decay, beta, segments, chosen)
-            return output if packed is None else output * (packed != 0)[:, :, None, None]
-
-        return rules.shard_map(on_device, [everywhere] * 5, everywhere)(query, key, value, log_decay, beta)
+        return run_recurrence(job, delta_rule.delta_rule, chosen, query, key, value, log_decay, beta)
 
     plain = replace(tuning, delta_chunk=1, delta_kernel="chunked")
     size = f"{'gdn' if delta.scalar_decay else 'kda'}_chunk_size"

@@ -11,11 +11,6 @@ from maxtext.models.context import Context
 from maxtext.models.norm import RMSNorm, rms_norm
 
 
-def start(x: Array, count: int) -> Array:
-    """Returns `count` streams, each a copy of x [sequence, token, emb]."""
-    return jnp.tile(x, count)
-
-
 def around(branch: Callable[[Array], Array], weights: Any, streams: Array, count: int, context: Context) -> Array:
     """Returns the streams after the sublayer `branch`."""
     normed = norm_each(weights.norm, streams, count)

@@ -40,9 +40,9 @@ class GatedResidual(Residual):
         return {**self.model_weights(), "write": write}
 
     def start(self, weights: Any, x: Any, context: Any) -> Any:
-        from maxtext.layers.gated_residual import forward
+        import jax.numpy as jnp
 
-        return forward.start(x, self.sizes.streams)
+        return jnp.tile(x, self.sizes.streams)
 
     def forward(self, weights: Any, stream: Any, branch: Callable[[Any], Any], context: Any) -> Any:  # type: ignore[override]
         from maxtext.layers.gated_residual import forward

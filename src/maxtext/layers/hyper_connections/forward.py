@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxtext.layers.hyper_connections.keys import MhcSpec
-from maxtext.layers.moe.router import float32_matmul
+from maxtext.layers.ops import float32_matmul
 from maxtext.models.context import Context
 
 

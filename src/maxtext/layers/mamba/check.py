@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxtext.kernels import state_space
-from maxtext.kernels.trial import SEQUENCES, Arrays, Trial, TrialJob, documents, noise
+from maxtext.kernels.trial import SEQUENCES, Arrays, Trial, TrialJob, noise, over_all_devices, run_recurrence
 from maxtext.layers.mamba.kernels import chunk_size
 from maxtext.layers.mamba.keys import MambaSpec
 
@@ -18,8 +18,7 @@ HEADS, GROUPS, CHUNKS = 4, 2, 4
 def state_space_trial(job: TrialJob, mamba: MambaSpec) -> Trial:
     rules, chunk, dtype = job.target.rules, chunk_size(job.tuning), job.spec.dtype
     length = min(job.config.max_target_length, CHUNKS * max(chunk, 64))
-    everywhere = rules.sharding(rules.mesh.axis_names).spec
-    packed = documents(length, job.config.max_segments_per_seq) if job.config.packed else None
+    everywhere = over_all_devices(job)
 
     def operands(keys: Iterator[Array]) -> Arrays:
         query, key, value, steps = (
@@ -35,11 +34,6 @@ def state_space_trial(job: TrialJob, mamba: MambaSpec) -> Trial:
         }
 
     def mixed(size: int, query: Array, key: Array, value: Array, log_decay: Array) -> Array:
-        def on_device(query: Array, key: Array, value: Array, log_decay: Array) -> Array:
-            segments = None if packed is None else jnp.asarray(packed)
-            output = state_space.state_space(query, key, value, log_decay, segments, size)
-            return output if packed is None else output * (packed != 0)[:, :, None, None]
-
-        return rules.shard_map(on_device, [everywhere] * 4, everywhere)(query, key, value, log_decay)
+        return run_recurrence(job, state_space.state_space, size, query, key, value, log_decay)
 
     return Trial("chunked Mamba-2", "mamba_chunk_size=1", operands, partial(mixed, chunk), partial(mixed, 1))

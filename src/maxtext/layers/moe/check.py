@@ -12,7 +12,17 @@ from jax import Array
 
 from maxtext.kernels import grouped_matmul
 from maxtext.kernels.target import Target
-from maxtext.kernels.trial import Arrays, Trial, TrialJob, batch_shape, for_matmuls, narrow_width, noise, stored
+from maxtext.kernels.trial import (
+    Arrays,
+    Trial,
+    TrialJob,
+    batch_shape,
+    for_matmuls,
+    narrow_width,
+    noise,
+    over_all_devices,
+    stored,
+)
 from maxtext.layers.moe.forward import Experts
 from maxtext.layers.moe.keys import MoeSpec
 from maxtext.layers.moe.spec import expert_weights
@@ -30,7 +40,7 @@ GROUPED_ROWS = 1024  # Some belong to no expert.
 def grouped_matmul_trial(job: TrialJob, moe: MoeSpec) -> Trial:
     """Returns a trial that runs on each device alone, with matrices of the job's two shapes."""
     target, draw, tolerance = for_matmuls(job)
-    rules, tuning, everywhere = target.rules, target.tuning, target.rules.sharding(target.rules.mesh.axis_names).spec
+    rules, tuning, everywhere = target.rules, target.tuning, over_all_devices(job)
     width, hidden = moe.latent_dim or job.spec.emb_dim, moe.mlp_dim // job.layout.size(*TENSOR)
     used = np.arange(GROUPED_ROWS)[:, None] < sum(RUNS)
 
@@ -59,7 +69,7 @@ def grouped_matmul_trial(job: TrialJob, moe: MoeSpec) -> Trial:
         return on_devices(x, up), on_devices(hidden, down)
 
     name = f"{tuning.quantization.name} grouped matmul by {tuning.experts}".strip()
-    avoid = _avoid_grouped_matmul(job)
+    avoid = AVOID_GROUPED_MATMUL.get(tuning.experts or "", PLAIN_EXPERTS)
     if tuning.quantization.name:
         avoid += ' or quantization=""'
     return Trial(name, avoid, operands, partial(both, grouped), partial(both, masked), (), draw, tolerance)
@@ -98,7 +108,3 @@ def routing_trial(job: TrialJob, moe: MoeSpec) -> Trial:
         name += f" on {target.tuning.expert_nodes} nodes"
     avoid = "use_ragged_all_to_all=false" if ways > 1 and target.tuning.exchange == "ragged" else PLAIN_EXPERTS
     return Trial(name, avoid, operands, partial(layer, target), partial(layer, plain), tuple(declared(experts)))
-
-
-def _avoid_grouped_matmul(job: TrialJob) -> str:
-    return AVOID_GROUPED_MATMUL.get(job.tuning.experts or "", PLAIN_EXPERTS)

@@ -131,12 +131,8 @@ class Experts:
         compute = partial(self._weighted_outputs, tuning, arrays)
         tokens, choices, weights = (array.reshape(-1, array.shape[-1]) for array in (x, choices, weights))
         if len(arrays[0]) < self.count:
-            how = (
-                target.rules.lockstep_axes,
-                tuning.exchange,
-                tuning.expert_nodes,
-                node_share(self.moe, tuning.expert_nodes),
-            )
+            nodes = tuning.expert_nodes
+            how = target.rules.lockstep_axes, tuning.exchange, nodes, node_share(self.moe, nodes)
             output = dispatch.across_devices(compute, self.count, tokens, choices, weights, *how)
         else:
             output = dispatch.on_device(compute, self.count, tokens, choices, weights)

@@ -143,7 +143,7 @@ def _pool_problems(config: ExpertKeys, routing: Routing) -> Iterator[str]:
 
 
 def _needs(config: ExpertKeys) -> Needs:
-    own = ExpertKeys.model_fields.keys() - MlpKeys.model_fields.keys() - {"num_experts", "num_experts_per_tok"}
+    own = set(EXPERT_KEYS) - {"num_experts", "num_experts_per_tok"}
     yield "num_experts above 1", config.num_experts > 1, " ".join([*own, "capacity_factor", "use_random_routing"])
     yield 'feed_forward_pattern=""', not config.feed_forward_pattern, "first_num_dense_layers interleave_moe_layer_step"
     blocks = "mlp_bias mlp_activations mlp_activations_limit use_post_ffw_norm"

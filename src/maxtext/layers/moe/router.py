@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxtext.kernels.split_matmul import split_matmul
 from maxtext.layers.moe.balancing import ROUTERS, RouterLosses, RouterSums
 from maxtext.layers.moe.keys import MoeSpec, RoutingSpec
 from maxtext.layers.moe.spec import router_of
@@ -70,7 +69,7 @@ def route(model: ModelSpec, moe: MoeSpec, weights: Any, x: Array, context: Conte
         shares *= (chosen * gains[:, :, None]).sum(-1)
 
     used = real
-    if context.keys is not None:
+    if context.training:
         used &= _within_capacity(chosen.any(2) & real, choices, model.routing)
     if moe.hashed:
         shares, is_first = _merged_repeats(choices, shares)
@@ -84,14 +83,6 @@ def route(model: ModelSpec, moe: MoeSpec, weights: Any, x: Array, context: Conte
     sums = jnp.where(real, by_token.joined(), 0).sum(1)  # One sum takes fewer kernel launches than four.
     value = jnp.where(used, choices, moe.experts), shares * moe.scale
     return output._replace(value=value, losses={**output.losses, ROUTERS: Statistic(sums, RouterLosses())})
-
-
-def float32_matmul(x: Array, kernel: Array, context: Context) -> Array:
-    """Multiplies by a router's matrix at float32 precision."""
-    kernel = context.target.rules.gather(kernel, jnp.float32)
-    if x.dtype == jnp.bfloat16 and context.target.tuning.platform == "gpu":
-        return split_matmul(x, kernel)
-    return jnp.matmul(x.astype(jnp.float32), kernel, precision="highest")
 
 
 def _choose(moe: MoeSpec, routing: RoutingSpec, scores: Array, ranking: Array, context: Context) -> Array:

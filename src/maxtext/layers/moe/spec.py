@@ -23,14 +23,13 @@ class LinearRouter(Router):
         assert self.model.moe
         width, experts = self.model.emb_dim, self.model.moe.experts
         kernel = Weight(matrix_init(self.model, width), multiplies=True, embed=width, choice=experts)
-        return {"kernel": kernel} | (
-            {"logit_bias": Weight(Init(), choice=experts)} if self.model.moe.logit_bias else {}
-        )
+        bias = {"logit_bias": Weight(Init(), choice=experts)} if self.model.moe.logit_bias else {}
+        return {"kernel": kernel} | bias
 
     def forward(self, weights: Any, x: Any, context: Any) -> Any:
-        from maxtext.layers.moe.router import float32_matmul
+        from maxtext.layers import ops
 
-        logits = float32_matmul(x, weights.kernel[...], context)
+        logits = ops.float32_matmul(x, weights.kernel[...], context)
         return logits + weights.logit_bias[...] if "logit_bias" in self.table else logits
 
     def cache(self, length: int) -> Mapping[str, Buffer] | None:
@@ -101,10 +100,8 @@ def expert_weights(model: ModelSpec, moe: MoeSpec) -> Table:
         del matrices["gate"]
     table = {f"{name}_kernel": matrix for name, matrix in matrices.items()}
     if moe.expert_biases:
-        widened, narrowed = (
-            Weight(Init(), expert=moe.experts, mlp=hidden),
-            Weight(Init(), expert=moe.experts, channel=width),
-        )
+        widened = Weight(Init(), expert=moe.experts, mlp=hidden)
+        narrowed = Weight(Init(), expert=moe.experts, channel=width)
         table |= {f"{name}_bias": narrowed if name == "down" else widened for name in matrices}
     return table
 

@@ -11,7 +11,16 @@ from maxtext.kernels.indexer import Indexer, choose, dense_loss, sparse_loss
 from maxtext.kernels.query_blocks import Visible, dividing
 from maxtext.kernels.sparse_attention import Attended, sparse_attention
 from maxtext.layers import ops
-from maxtext.layers.attention.forward import Latents, Projected, expanded, latents, output, positioned
+from maxtext.layers.attention.forward import (
+    Latents,
+    Projected,
+    expanded,
+    gate_logits,
+    latents,
+    output,
+    positioned,
+    sink_logits,
+)
 from maxtext.layers.part import Output
 from maxtext.layers.sparse_attention.spec import CHOSEN, SHARED_OPERANDS, SparseAttention
 from maxtext.layers.statistics import Loss
@@ -25,9 +34,9 @@ KEY_NORM_EPSILON = 1e-6
 
 def forward(part: SparseAttention, weights: Any, x: Array, context: Context) -> Output:
     model, layer, target = part.model, part.sparse, context.target
-    loss = model.indexer_loss if context.keys is not None else None  # Only training has random keys.
+    loss = model.indexer_loss if context.training else None
     narrow, visible = latents(model, weights, x, context), _visible(context)
-    sinks = weights.sinks[...].astype(jnp.float32) if model.attention_options.sinks else None
+    sinks = sink_logits(model, weights)
 
     shared = dict(context.shared)
     if layer.has_indexer:
@@ -53,7 +62,7 @@ def forward(part: SparseAttention, weights: Any, x: Array, context: Context) -> 
         assert probabilities is not None
         divergence = sparse_loss(indexer, chosen, probabilities, target, causal=True) if loss else None
 
-    value = output(weights, mixed, weights.gate(x, context) if model.attention_gate else None, context)
+    value = output(weights, mixed, gate_logits(model, weights, x, context), context)
     losses = {}
     if loss and divergence is not None:
         losses["indexer_loss"] = Loss(divergence * jnp.array(part.loss_shares)[context.number], loss.weight)

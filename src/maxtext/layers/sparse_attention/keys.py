@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 from maxtext.configs.fields import Count, Needs, NonNegative
 from maxtext.layers.attention.keys import AttentionKeys, AttentionSpec
 from maxtext.layers.block_sparse_attention.keys import BlockSparseKeys
+from maxtext.layers.indexer.keys import IndexedSpec
 
 FULL, SHARED = "F", "S"  # In index_share_pattern: a layer with an indexer, and one that reuses the latest choice.
 WITHOUT_INDEXER = ("global", "local_sliding", "chunk")  # Values of attention_type.
@@ -55,8 +56,7 @@ class IndexerKeys(AttentionKeys):
 
     def needs(self) -> Needs:
         yield "use_indexer=true", self.use_indexer, "indexer_n_heads indexer_head_dim indexer_topk"
-        attends = not set(self.layer_pattern).isdisjoint("GL")
-        yield "a G in attention_pattern", attends, "use_indexer indexer_loss_scaling_factor"
+        yield "a G in attention_pattern", self.has_attention, "use_indexer indexer_loss_scaling_factor"
         latent = "indexer_rope_interleave use_index_share"
         yield "use_indexer=true and attention_type=mla", self.has_sparse_latent_attention, latent
         yield "use_index_share=true", self.use_index_share, "index_share_pattern"
@@ -87,14 +87,10 @@ class IndexerLoss:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SparseSpec(AttentionSpec):
-    """The settings of one layer of sparse attention."""
+class SparseSpec(IndexedSpec):
+    """The settings of one layer of sparse latent attention, whose blocks are single tokens."""
 
-    indexer_heads: int
-    indexer_dim: int
-    top_k: int
     indexer_neighbours: bool  # Whether the indexer's RoPE pairs elements 2i and 2i + 1.
-    has_indexer: bool  # If false, the layer reuses the choice of the latest layer that has one.
 
 
 def indexer_loss_of(config: IndexerLossKeys) -> IndexerLoss | None:

@@ -9,9 +9,10 @@ from maxtext.configs.schema import Model
 from maxtext.layers.attention.keys import attention_of
 from maxtext.layers.attention.latent_keys import LatentSpec
 from maxtext.layers.attention.spec import Attention
+from maxtext.layers.indexer.spec import IndexedAttention, in_warm_up, indexer_weights
 from maxtext.layers.part import Buffer
 from maxtext.layers.sparse_attention.keys import SparseSpec, sparse_of
-from maxtext.layers.table import Init, Projection, Table, Weight, entries
+from maxtext.layers.table import Init, Projection, Table, Weight
 from maxtext.specs.kernels import KernelRequest, Tuning
 from maxtext.specs.model import Sublayer
 from maxtext.specs.remat import ROUTES
@@ -28,14 +29,13 @@ MAXTEXT_NAMES = {
 }
 
 
-class SparseAttention(Attention):
+class SparseAttention(IndexedAttention):
     """Latent attention in which each query sees only the indexer_topk earlier tokens that an indexer scores highest.
 
     A layer that reuses an earlier layer's choice has no indexer, so its weights are in plain attention's stack.
     """
 
     name = "sparse_attention"
-    switches_settings = takes_branches = False
 
     @classmethod
     def in_layer(cls, config: Model, number: int) -> bool:
@@ -75,16 +75,14 @@ class SparseAttention(Attention):
         if not self.sparse.has_indexer:
             return super().weights()
         width, heads, dim = self.model.emb_dim, self.sparse.indexer_heads, self.sparse.indexer_dim
-        indexer = {
+        indexer: Table = {
             "query": Projection("query_proj", rank=self.latent.query_rank, heads=heads * dim),
             "key": Projection("key_proj", embed=width, head=dim),
             "key_gain": Weight(Init(mean=1), norm=dim),
             "key_bias": Weight(Init(), norm=dim),
             "weights": Projection("query_proj", embed=width, head=heads),
         }
-        for _, entry in entries(indexer):
-            entry.trained = self.model.indexer_loss is not None  # So that an indexer without a loss does not decay.
-        return {**super().weights(), "indexer": indexer}
+        return {**super().weights(), "indexer": indexer_weights(self.model, indexer)}
 
     def forward(self, weights: Any, x: Any, context: Any) -> Any:
         from maxtext.layers.sparse_attention import forward
@@ -105,39 +103,19 @@ class SparseAttention(Attention):
         return {CHOSEN: Buffer(self.sparse.top_k, dtype="int32")} | trained
 
     def tuned(self, tuning: Tuning, request: KernelRequest) -> Tuning:
-        tuning, loss, length = super().tuned(tuning, request), self.model.indexer_loss, request.config.max_target_length
-        if not loss:
-            tuning = tuning.with_remark(
-                "the indexer is not trained, unless you set indexer_loss_scaling_factor=1 indexer_sparse_training=true"
-            )
-        elif not loss.sparse:
-            return tuning.with_remark(
-                "indexer_sparse_training=false is the indexer's warm-up, in which attention is dense. The other "
-                "weights train too, unless trainable_parameters_mask=[indexer] freezes them"
-            )
-        if tuning.quantization.name and gathers_entries(length, self.sparse.top_k, tuning.platform):
+        tuning = super().tuned(tuning, request)
+        gathers = gathers_entries(request.config.max_target_length, self.sparse.top_k, tuning.platform)
+        if tuning.quantization.name and gathers and not in_warm_up(self.model):
             return tuning.with_remark("sparse attention applies key_value_up to each head apart, without quantization")
         return tuning
 
     def trials(self, job: Any) -> Iterable[Any]:
         from maxtext.layers.sparse_attention import check
 
-        if self._is_dense(job.config.max_target_length):
+        if self.is_dense(job.config.max_target_length):
             yield from super().trials(job)
         else:
             yield check.sparse_attention_trial(job, self.sparse, self.latent)
-
-    def flops(self, length: int) -> float:
-        """Counts attention on the chosen tokens and the indexer's scores, as if the sequence were one document."""
-        per_score, loss = 2 * self.sparse.indexer_heads * self.sparse.indexer_dim, self.model.indexer_loss
-        seen = self._scores(length)[1]
-        choosing = length / 2 if self.sparse.has_indexer and not self._is_dense(length) else 0
-        learning = 3 * (seen - seen**2 / (2 * length)) if loss else 0
-        return super().flops(length) + per_score * (choosing + learning)
-
-    def flops_as_olmo_core(self, length: int) -> tuple[float, float]:
-        gains, attention = super().flops_as_olmo_core(length)
-        return gains, attention + self.flops(length) - super().flops(length)
 
     def kept_widths(self) -> dict[str, float]:
         """Adds the choice, the indexer's queries, and the target of its loss."""
@@ -155,11 +133,3 @@ class SparseAttention(Attention):
     def maxtext_path(self, weight: str) -> str:
         own = MAXTEXT_NAMES.get(weight.removeprefix("indexer.")) if weight.startswith("indexer.") else None
         return f"self_attention/indexer/{own}" if own else super().maxtext_path(weight)
-
-    def _is_dense(self, length: int) -> bool:
-        """Returns whether training attends to every earlier token in sequences of this length."""
-        loss = self.model.indexer_loss
-        return length <= self.sparse.top_k or bool(loss and not loss.sparse)
-
-    def _scores(self, length: int) -> tuple[int, int]:
-        return super()._scores(length)[0], length if self._is_dense(length) else self.sparse.top_k
