@@ -25,17 +25,17 @@ def tuned(experts, quantization=""):
     )
 
 
-def results(kernel, loads, inputs=12, outputs=7, dtype="float32"):
+def results(kernel, loads, inputs=12, outputs=7, dtype="float32", rows=300):
     """Yields, for each load, each row's group, the operands, and the three matmuls' results. Unused rows hold NaN."""
     random = np.random.default_rng(0)
-    shapes = (300, inputs), (5, inputs, outputs), (300, outputs)
+    shapes = (rows, inputs), (5, inputs, outputs), (rows, outputs)
     x, weights, d_output = (random.normal(size=shape).astype(jnp.dtype(dtype)) for shape in shapes)
 
     @jax.jit
     def run(sizes):
-        rows, d_rows = (jnp.where(jnp.arange(300)[:, None] < sizes.sum(), array, jnp.nan) for array in (x, d_output))
-        output, pull_back = jax.vjp(lambda *both: kernel(*both, sizes), rows, jnp.array(weights))
-        return output, *pull_back(d_rows)
+        given, d_given = (jnp.where(jnp.arange(rows)[:, None] < sizes.sum(), array, jnp.nan) for array in (x, d_output))
+        output, pull_back = jax.vjp(lambda *both: kernel(*both, sizes), given, jnp.array(weights))
+        return output, *pull_back(d_given)
 
     for sizes in loads:
         with jax.default_matmul_precision("highest"):
@@ -53,9 +53,12 @@ def by_numpy(groups, x, weights, d_output, near=lambda array, role, summed: arra
     )
 
 
-@pytest.mark.parametrize("kernel", ["looped tiles", "batched tiles", "megablox"])
-def test_grouped_matmuls_match_numpy_for_uneven_empty_and_unused_groups(kernel):
-    for *operands, found in results(tuned(kernel), LOADS):
+@pytest.mark.parametrize(
+    ("kernel", "rows"), [("small tiles", 300), ("small tiles", 320), ("large tiles", 300), ("megablox", 300)]
+)
+def test_grouped_matmuls_match_numpy_for_uneven_empty_and_unused_groups(kernel, rows):
+    """From 64 rows for each group, small tiles start with a batched matmul too."""
+    for *operands, found in results(tuned(kernel), [*LOADS, [64, 65, 63, 0, rows - 192]], rows=rows):
         for ours, wanted in zip(found, by_numpy(*operands), strict=True):
             np.testing.assert_allclose(ours, wanted, atol=2e-4)
 
@@ -84,7 +87,7 @@ def test_tokamax_is_given_no_nan_in_a_tile_that_it_reads(widths, monkeypatch):
 
 
 @pytest.mark.gpu_only
-@pytest.mark.parametrize("experts", ["tokamax", "batched tiles"])
+@pytest.mark.parametrize("experts", ["tokamax", "large tiles"])
 def test_a_gpus_grouped_matmuls_match_numpy(experts):
     for *operands, found in results(tuned(experts), LOADS, 192, 320, "bfloat16"):
         for ours, wanted in zip(found, by_numpy(*operands), strict=True):
@@ -94,8 +97,8 @@ def test_a_gpus_grouped_matmuls_match_numpy(experts):
 @pytest.mark.parametrize(
     ("experts", "name", "forward", "backward"),
     [
-        ("looped tiles", "int8", "int8", "int8"),
-        ("batched tiles", "te_fp8_currentscaling", "e4m3", "e5m2"),
+        ("small tiles", "int8", "int8", "int8"),
+        ("large tiles", "te_fp8_currentscaling", "e4m3", "e5m2"),
         ("megablox", "fp8", "e4m3", "e4m3"),
     ],
 )
@@ -113,6 +116,6 @@ def test_quantized_matmuls_match_numpy(experts, name, forward, backward):
 @pytest.mark.parametrize("groups", [8, 128])
 def test_the_batched_matmul_costs_what_its_rows_do_for_any_number_of_groups(groups):
     shapes = (jax.ShapeDtypeStruct(shape, "f4") for shape in ((8192, 256), (groups, 256, 256)))
-    lowered = jax.jit(tuned("batched tiles")).lower(*shapes, np.zeros(groups, np.int32))
+    lowered = jax.jit(tuned("large tiles")).lower(*shapes, np.zeros(groups, np.int32))
     assert lowered.cost_analysis()["flops"] < 1.6 * 2 * 8192 * 256 * 256
     assert "x256x256x" not in lowered.as_text().replace(f"<{groups}x256x256x", "").replace("<1x256x256x", "")

@@ -37,14 +37,14 @@ def test_every_preset_has_fused_kernels(chip):
     ("chip", "settings", "chosen"),
     [
         ("h100", MOE, ("tokamax", "tokamax", "ragged")),
-        ("h100", f"{MOE} quantization=fp8_full", ("tokamax", "batched tiles", "ragged")),
-        ("h100", f"{MOE} dtype=float32 use_ragged_all_to_all=false", ("blocked", "batched tiles", "padded")),
-        ("h100", f"{MOE} attention=cudnn_flash_jax use_tokamax_gmm=false", ("cudnn", "batched tiles", "ragged")),
-        ("a100-80gb", MOE, ("cudnn", "batched tiles", "ragged")),
+        ("h100", f"{MOE} quantization=fp8_full", ("tokamax", "large tiles", "ragged")),
+        ("h100", f"{MOE} dtype=float32 use_ragged_all_to_all=false", ("blocked", "large tiles", "padded")),
+        ("h100", f"{MOE} attention=cudnn_flash_jax use_tokamax_gmm=false", ("cudnn", "large tiles", "ragged")),
+        ("a100-80gb", MOE, ("cudnn", "large tiles", "ragged")),
         ("gpu", f"{MOE} attention=tokamax use_tokamax_gmm=true", ("tokamax", "tokamax", "ragged")),
         ("v5p", MOE, ("splash", "megablox", "ragged")),
         ("v4", MOE, ("splash", "megablox", "padded")),
-        ("cpu", MOE, ("blocked", "looped tiles", "padded")),
+        ("cpu", MOE, ("blocked", "small tiles", "padded")),
     ],
 )
 def test_the_choice_follows_the_device_and_the_settings(chip, settings, chosen):

@@ -37,8 +37,8 @@ def grouped_matmul(x: Array, weights: Array, sizes: Array, tuning: Tuning) -> Ar
     kernel = {
         "megablox": _megablox(interpret=tuning.platform != "tpu"),
         "tokamax": Kernel(_tokamax_matmul, _tokamax_weight_gradient, _tokamax_prepared),
-        "looped tiles": _tiles(batched=False),
-    }.get(tuning.experts or "", _tiles(batched=True))
+        "small tiles": _tiles(small=True),
+    }.get(tuning.experts or "", _tiles(small=False))
     return _matmul(kernel, tuning.quantization.of_experts, x, weights, sizes)
 
 
@@ -102,9 +102,9 @@ def _sequential_under_vmap(function: Callable[..., Array], **options: Any) -> Ca
     return sequential_vmap(lambda *operands: function(*operands, **options))
 
 
-def _tiles(batched: bool) -> Kernel:
-    """Returns the kernels in plain JAX: batched tiles for accelerators, or a loop over small tiles for CPUs."""
-    return Kernel(partial(tiles.matmul, batched=batched), partial(tiles.weight_gradient, batched=batched))
+def _tiles(small: bool) -> Kernel:
+    """Returns the kernels in plain JAX, with small tiles for CPUs or large ones for accelerators."""
+    return Kernel(partial(tiles.matmul, small=small), partial(tiles.weight_gradient, small=small))
 
 
 def _cast_and_pad(x: Array, dtype: DTypeLike, multiple: int = 1) -> Array:
@@ -123,7 +123,7 @@ def _tokamax_weight_gradient(x: Array, y: Array, sizes: Array, dtype: DTypeLike)
     from maxtext.kernels import tokamax_experts
 
     if not tokamax_experts.has_weight_gradient():
-        return tiles.weight_gradient(x, y, sizes, dtype, batched=True)
+        return tiles.weight_gradient(x, y, sizes, dtype, small=False)
     # The kernel transposes its left operand, so that is the narrower one. Masking it costs nothing more.
     swapped = y.shape[1] < x.shape[1]
     narrow, wide = (y, x) if swapped else (x, y)

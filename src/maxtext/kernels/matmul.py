@@ -35,7 +35,8 @@ def tn(a: Array, b: Array) -> Array:
             return plain(a, b)  # After a barrier, XLA would multiply in float32, at half the speed.
         if a.shape[-1] <= b.shape[-1]:
             return nn(jax.lax.optimization_barrier(widened(a).mT), b)
-        return nn(jax.lax.optimization_barrier(widened(b).mT), a).mT
+        # Without this barrier, XLA would swap the operands again, to spare transposing the result.
+        return jax.lax.optimization_barrier(on_cpu(b, a)).mT
 
     return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=plain)
 

@@ -1,6 +1,8 @@
-"""The grouped matmul and its weight gradient in plain JAX, by tiles of rows. No tile copies its group's matrix.
+"""The grouped matmul and its weight gradient in plain JAX, by tiles of rows.
 
-Operands may have 8 bits. `grouped_matmul.py` explains the arguments.
+One batched matmul takes the first tile of every group, and a loop takes the rows left over. Tiles are `small` on a
+CPU, which pays for each row of padding, and large on an accelerator, which pays for each turn of the loop. Operands
+may have 8 bits. `grouped_matmul.py` explains the other arguments.
 """
 
 import math
@@ -12,49 +14,57 @@ from jax.typing import DTypeLike
 
 from maxtext.kernels.matmul import tn
 
-HEADROOM = 1.25  # Each group's tile in the batched matmul holds this many times an even share of the rows.
+SMALL_SHARE, LARGE_SHARE = 0.875, 1.25  # A group's first tile holds this many times an even share of the rows.
+FEWEST_BATCHED_ROWS = 64  # On a CPU, smaller groups have no first tile, so an unused matrix is never read.
 
 
-def matmul(x: Array, weights: Array, sizes: Array, dtype: DTypeLike, transposed: bool, batched: bool) -> Array:
-    """Returns the grouped matmul [row, out], by a loop over the tiles that are in use.
-
-    With `batched`, one batched matmul first takes a large tile of every group, and the loop takes the rows left over.
-    """
+def matmul(x: Array, weights: Array, sizes: Array, dtype: DTypeLike, transposed: bool, small: bool) -> Array:
+    """Returns the grouped matmul [row, out]."""
     starts, ends = sizes.cumsum() - sizes, sizes.cumsum()
-    first = _first_tile_size(len(x), len(sizes)) if batched else 0
+    first, size = _tile_sizes(len(x), len(sizes), small)
     output = jnp.zeros((len(x), weights.shape[1 if transposed else 2]), dtype)
-    if batched:
+    if first:
         first_tiles = _dot(_first_rows(x, starts, sizes, first), weights, (-1, -1 if transposed else -2))
         rows = jnp.arange(len(x))
         groups = jnp.minimum((rows[:, None] >= ends).sum(1), len(sizes) - 1)
         output = first_tiles.astype(dtype)[groups, jnp.minimum(rows - starts[groups], first - 1)]
 
     def one_tile(output: Array, group: Array, start: Array, inside: Array) -> Array:
-        result = _dot(lax.dynamic_slice_in_dim(x, start, len(inside)), weights[group], (-1, -1 if transposed else -2))
-        result = jnp.where(inside, result.astype(dtype), lax.dynamic_slice_in_dim(output, start, len(inside)))
+        result = _dot(lax.dynamic_slice_in_dim(x, start, size), weights[group], (-1, -1 if transposed else -2))
+        result = jnp.where(inside, result.astype(dtype), lax.dynamic_slice_in_dim(output, start, size))
         return lax.dynamic_update_slice_in_dim(output, result, start, 0)
 
-    return _over_tiles(one_tile, output, len(x), starts + first, ends, batched)
+    return _over_tiles(one_tile, output, len(x), starts + first, ends, size)
 
 
-def weight_gradient(x: Array, y: Array, sizes: Array, dtype: DTypeLike, batched: bool) -> Array:
+def weight_gradient(x: Array, y: Array, sizes: Array, dtype: DTypeLike, small: bool) -> Array:
     """Returns each group's x.T @ y as [group, in, out], for x [row, in] and y [row, out]."""
     starts, ends = sizes.cumsum() - sizes, sizes.cumsum()
-    first = _first_tile_size(len(x), len(sizes)) if batched else 0
+    first, size = _tile_sizes(len(x), len(sizes), small)
+
+    def over_rows(left: Array, right: Array) -> Array:
+        return _dot(left, right, (-2, -2)) if x.itemsize == 1 else tn(left, right)
+
     totals = jnp.zeros((len(sizes), x.shape[1], y.shape[1]))
-    if batched:
-        totals = _dot(_first_rows(x, starts, sizes, first), _first_rows(y, starts, sizes, first), (-2, -2))
+    if first:
+        totals = over_rows(_first_rows(x, starts, sizes, first), _first_rows(y, starts, sizes, first))
 
     def one_tile(totals: Array, group: Array, start: Array, inside: Array) -> Array:
-        left, right = (jnp.where(inside, lax.dynamic_slice_in_dim(array, start, len(inside)), 0) for array in (x, y))
-        result = _dot(left, right, (-2, -2)) if x.itemsize == 1 else tn(left, right)
-        return lax.dynamic_update_index_in_dim(totals, totals[group] + result, group, 0)
+        left, right = (jnp.where(inside, lax.dynamic_slice_in_dim(array, start, size), 0) for array in (x, y))
+        return lax.dynamic_update_index_in_dim(totals, totals[group] + over_rows(left, right), group, 0)
 
-    return _over_tiles(one_tile, totals, len(x), starts + first, ends, batched).astype(dtype)
+    return _over_tiles(one_tile, totals, len(x), starts + first, ends, size).astype(dtype)
 
 
-def _first_tile_size(rows: int, groups: int) -> int:
-    return min(16 * math.ceil(HEADROOM * rows / groups / 16), rows)
+def _tile_sizes(rows: int, groups: int, small: bool) -> tuple[int, int]:
+    """Returns the rows of each group's first tile, which are 0 if it has none, and those of a tile in the loop."""
+    mean = (1 << (rows // groups).bit_length()) >> 1  # The mean group size, rounded down to a power of two.
+    first = min(16 * math.ceil((SMALL_SHARE if small else LARGE_SHARE) * rows / groups / 16), rows)
+    if not small:
+        return first, min(max(mean // 2, 128), rows)
+    if mean < FEWEST_BATCHED_ROWS:
+        return 0, min(max(mean, 16), rows)
+    return first, min(max(mean // 8, 48), 256)  # Below 48 rows, fetching a tile's matrix costs more than padding.
 
 
 def _first_rows(x: Array, starts: Array, sizes: Array, count: int) -> Array:
@@ -63,12 +73,8 @@ def _first_rows(x: Array, starts: Array, sizes: Array, count: int) -> Array:
     return x.at[rows].get(mode="fill", fill_value=0)
 
 
-def _over_tiles(step: Callable[..., Array], state: Array, rows: int, starts: Array, ends: Array, large: bool) -> Array:
+def _over_tiles(step: Callable[..., Array], state: Array, rows: int, starts: Array, ends: Array, size: int) -> Array:
     """Runs `state = step(state, group, first row, mask of the tile's rows)` over tiles that cover every group."""
-    run = (1 << (rows // len(starts)).bit_length()) >> 1  # The mean group size, rounded down to a power of two.
-    # On a CPU, below 64 rows, fetching a tile's matrix takes longer than its padding would. A GPU pays for each turn.
-    size = max(run // 2, 128) if large else min(max(run // 4, min(run, 64), 16), 256)
-    size = min(size, rows)
     counts = -(-jnp.maximum(ends - starts, 0) // size)
     used, tiles = counts.cumsum(), jnp.arange(rows // size + len(starts))
     groups = jnp.minimum((tiles[:, None] >= used).sum(1), len(starts) - 1)

@@ -100,7 +100,7 @@ class Tuning:
     # The parts set the rest, in `Part.tuned`.
     attention: str = ""  # "dot_product", "blocked", "splash", "tokamax", "cudnn" or "cudnn_te"
     splash: SplashTiles | None = None
-    experts: str | None = None  # "plain", "looped tiles", "batched tiles", "tokamax" or "megablox"
+    experts: str | None = None  # "plain", "small tiles", "large tiles", "tokamax" or "megablox"
     exchange: str = "padded"  # How expert parallelism sends tokens within a node: "padded" or "ragged".
     expert_nodes: int = 1  # The nodes or slices that the expert axis spans.
     delta_chunk: int = 0

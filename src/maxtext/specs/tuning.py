@@ -14,7 +14,7 @@ from maxtext.specs.model import ModelSpec
 
 CPU_MICRO_BATCH_TOKENS = 512  # Their activations stay in cache.
 PIPELINE_TOKENS = 2**14  # In a micro-batch: enough work to hide the gathering of FSDP's weights.
-CPU_TOKENS_PER_EXPERT = 128  # Enough to fill its tiles.
+CPU_TOKENS_PER_EXPERT = 256  # Enough to fill its tiles.
 CPU_ACTIVATION_BYTES = 2**31  # Above this, a CPU recomputes layers as accelerators do.
 CPU_UNROLLED_LAYERS = 8  # Unrolled layers run faster, but compile in time proportional to their number.
 

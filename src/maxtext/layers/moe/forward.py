@@ -90,11 +90,14 @@ class Experts:
         many = choices.size / (self.count * copies) >= 2 * self.moe.mlp_dim / rules.size(rules.tensor)
         return self.gated and many and tuning.platform == "gpu" and not self._weights_come_last(tuning)
 
-    def _hidden(self, project: Callable[..., Array], x: Array, arrays: Sequence[Array]) -> Array:
-        """Returns the hidden units. `project` takes x, a kernel and any bias."""
+    def _up_and_gate(self, project: Callable[..., Array], x: Array, arrays: Sequence[Array]) -> list[Array]:
+        """Returns the up projection, and any gate. `project` takes x, a kernel and any bias."""
         *gate, up = (project(x, *arrays[first :: self.matrices]) for first in range(self.matrices - 1))
         gate = [checkpoint_name(each, "mlpwi_0") for each in gate]
-        return activated(self.activations, self.options, checkpoint_name(up, "mlpwi_1"), *gate)
+        return [checkpoint_name(up, "mlpwi_1"), *gate]
+
+    def _hidden(self, up_and_gate: Sequence[Array]) -> Array:
+        return activated(self.activations, self.options, *up_and_gate)
 
     def _down(self, arrays: Sequence[Array]) -> Sequence[Array]:
         """Returns the down projection's kernel, and any bias."""
@@ -115,7 +118,7 @@ class Experts:
             return matmul(x, kernel) if bias is None else matmul(x, kernel) + bias
 
         def one_expert(arrays: Sequence[Array]) -> Array:
-            return project(self._hidden(project, x, arrays), *self._down(arrays))
+            return project(self._hidden(self._up_and_gate(project, x, arrays)), *self._down(arrays))
 
         shares = (jax.nn.one_hot(choices, self.count) * weights[..., None]).sum(2)
         return (jax.vmap(one_expert, out_axes=2)(arrays) * shares[..., None]).sum(2)
@@ -151,10 +154,16 @@ class Experts:
         if arrays[0].ndim == 4:
             both = project(rows, jax.lax.collapse(arrays[0], 2)).reshape(len(rows), 2, -1)
             return project(gated_units(self._activation, both, weights, sizes.sum()), arrays[1])
-        hidden = self._hidden(project, rows, arrays)
+        up_and_gate = self._up_and_gate(project, rows, arrays)
         if self._weights_come_last(tuning):
-            return (project(hidden, *self._down(arrays)) * weights).astype(rows.dtype)
-        return project((hidden * weights).astype(rows.dtype), *self._down(arrays))
+            return (project(self._hidden(up_and_gate), *self._down(arrays)) * weights).astype(rows.dtype)
+
+        def weighted(up_and_gate: Sequence[Array], weights: Array) -> Array:
+            return (self._hidden(up_and_gate) * weights).astype(rows.dtype)
+
+        # A CPU keeps all activations by default, but recomputes these as fast as it would read them.
+        hidden = (jax.checkpoint(weighted) if tuning.platform == "cpu" else weighted)(up_and_gate, weights)
+        return project(hidden, *self._down(arrays))
 
     def _weights_come_last(self, tuning: Tuning) -> bool:
         """Returns whether the routing weights scale the experts' outputs, and not their hidden units.

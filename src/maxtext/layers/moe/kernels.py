@@ -37,7 +37,7 @@ def _grouped_matmul(model: ModelSpec, moe: MoeSpec, request: KernelRequest) -> s
             raise InputError("megablox=true is a TPU kernel. Set megablox=auto.")
         return "megablox"
     if request.platform != "gpu":
-        return "looped tiles" if request.platform == "cpu" else "batched tiles"
+        return "small tiles" if request.platform == "cpu" else "large tiles"
     widths = moe.latent_dim or model.emb_dim, moe.mlp_dim / layout.size(*TENSOR)
     needs = request.tokamax_needs(model)
     needs["experts whose widths on a device are multiples of 64"] = not any(width % 64 for width in widths)
@@ -46,7 +46,7 @@ def _grouped_matmul(model: ModelSpec, moe: MoeSpec, request: KernelRequest) -> s
         return "tokamax"
     # Tokamax's kernel would widen 8-bit operands again, where XLA multiplies them as they are.
     suits = request.suits_tokamax and config.quantization in ("", "te_no_quant") and all(needs.values())
-    return "tokamax" if suits and config.use_tokamax_gmm is None else "batched tiles"
+    return "tokamax" if suits and config.use_tokamax_gmm is None else "large tiles"
 
 
 def _exchange(request: KernelRequest, nodes: int) -> str:
