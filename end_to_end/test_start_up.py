@@ -20,7 +20,7 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 import jax
 from jax._src import compiler, distributed
 from maxtext.configs.pyconfig import initialize
-from maxtext.runtime import gpus, hosts, peers
+from maxtext.runtime import gpus, hosts, peers, retries
 
 platform, home, rank = sys.argv[1], sys.argv[2], os.environ["JAX_PROCESS_ID"]
 compile_alone, real_devices, faults = compiler.backend_compile_and_load, jax.devices, ["busy"] if rank == "1" else []
@@ -42,7 +42,7 @@ def devices(backend=None):
         raise RuntimeError(faults.pop())
     return [types.SimpleNamespace(platform=platform, process_index=each.process_index) for each in found]
 
-compiler.backend_compile_and_load, jax.devices, hosts.PAUSE_SECONDS = compile_together, devices, 0
+compiler.backend_compile_and_load, jax.devices, retries.PAUSE_SECONDS = compile_together, devices, 0
 gpus.expected = lambda hardware: platform == "gpu"
 settings = [f"jax_cache_dir={home}/{rank}", "jax_distributed_heartbeat_timeout=20", *sys.argv[3:]]
 hosts.start(initialize([None, *settings]))

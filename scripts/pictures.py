@@ -67,7 +67,7 @@ def draw_sweep() -> None:
 
 
 def draw_plan() -> None:
-    maxtext(f"plan {PLAN} checkpoint_period=100 report_file=plan.html --search")
+    maxtext(f"plan {PLAN} checkpoint_period=100 max_num_checkpoints_to_keep=5 report_file=plan.html --search")
     words = [shutil.which("chromium") or sys.exit("Chromium is not on the PATH."), "--headless", *QUIET.split()]
     words += ["--disable-sync", "--hide-scrollbars", "--user-data-dir=profile"]
     if os.geteuid() == 0:

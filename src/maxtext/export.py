@@ -28,7 +28,6 @@ def main(argv: Sequence[Any]) -> None:
     parser.add_key(
         "shard_size",
         metavar="SIZE",
-        default="5GB",
         help="the most tensor data in one file, and about what is held in memory (default: 5GB)",
     )
     parser.add_key(
@@ -46,7 +45,9 @@ def main(argv: Sequence[Any]) -> None:
         help="merge a LoRA run's adapters (default), write only them for PEFT, or write the model without them",
     )
     options = parser.parse(argv)
-    shard_size = _size_in_bytes(options.shard_size)
+    if options.shard_size is not None and options.adapters == "peft":
+        raise InputError("--adapters peft writes one file, as PEFT reads no shards. Remove --shard-size.")
+    shard_size = _size_in_bytes("5GB" if options.shard_size is None else options.shard_size)
     export(options.source, options.out, options.dtype, shard_size, options.tokenizer, options.plain, options.adapters)
 
 

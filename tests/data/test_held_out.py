@@ -60,8 +60,9 @@ def test_megatron_and_hugging_face_files_are_left_out(texts):
 
 
 @pytest.mark.parametrize("splits", ["train train", "train train[:9]", "train[:90%] train[80%:]", "a+b b[-5:]"])
-def test_a_split_that_is_trained_on_is_refused(splits):
-    settings = dict(zip(("train_split", "hf_eval_split"), splits.split(), strict=True))
+@pytest.mark.parametrize("files", ["", "en/*.parquet"])
+def test_a_split_that_is_trained_on_is_refused(splits, files):
+    settings = dict(zip(("train_split", "hf_eval_split"), splits.split(), strict=True), hf_train_files=files)
     with pytest.raises(InputError, match="is not held out"):
         trained_on(dataset_type="hf", hf_path="absent", tokenizer_type="bytes", eval_interval=1, **settings)
 

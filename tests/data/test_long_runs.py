@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from maxtext import prepare_data
-from maxtext.data import cursors, instance_filter, streams
+from maxtext.data import instance_filter, streams
+from maxtext.data.data_change import after_change
 from maxtext.data.loader import Loader
 from maxtext.data.mixing.interleaving import Interleaving, WeightedSource
 from maxtext.data.mixing.order import GrainOrder
@@ -85,7 +86,7 @@ def test_after_a_change_of_mixture_each_source_goes_on(numbered, tmp_path):
     for files in stages:
         settings = numbered | {"olmo_train_files": files.format(tmp_path)}
         new = Loader(tiny_config(**settings), "train", 1).identity
-        cursor = cursors.after_change(identity, cursor, new) if identity else {}
+        cursor = after_change(identity, cursor, new) if identity else {}
         whole = read(cursor=cursor, **settings)
         assert read(cursor=whole[2][1], **settings) == whole[3:]
         seen, identity, cursor = seen + [rows[0][0] for rows, _ in whole[:8]], new, whole[7][1]

@@ -10,6 +10,7 @@ import pytest
 
 from maxtext import prepare_data
 from maxtext.data import cursors, data_shards
+from maxtext.data.data_change import after_change
 from maxtext.errors import DataRanOut, InputError
 from tests.utils import formats
 from tests.utils.sources import BOS, EOS, TEXT, inputs, lettered, loader, mixture, numbered, read, texts
@@ -92,9 +93,9 @@ def test_a_phase_that_is_added_later_neither_repeats_nor_skips_a_document(tmp_pa
     before = read(first, 3)
     phases = f"[{{step: 5, weights: {{{a}: 1, {b}: 1}}}}]"
     second = loader(4, grain_train_files=f"{a},1;{b},0", mixture_phases=phases, mixture_unit="tokens")
-    cursor = cursors.after_change(first.identity, before[-1][1], second.identity) | {cursors.STEP: 3}
+    cursor = after_change(first.identity, before[-1][1], second.identity) | {cursors.STEP: 3}
     middle = read(second, 4, cursor)
-    after = read(first, None, cursors.after_change(second.identity, middle[-1][1], first.identity))
+    after = read(first, None, after_change(second.identity, middle[-1][1], first.identity))
     assert [text for text in texts(before + middle + after) if text[0] == "1"] == texts(read(first))
 
 

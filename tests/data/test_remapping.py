@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from maxtext.data import cursors
+from maxtext.data.data_change import after_change
 from maxtext.data.mixing import remapping
 from maxtext.data.readers import blocks
 from maxtext.data.readers.files import zstd
@@ -28,7 +28,7 @@ class Run:
         data = loader(self.size, **self.settings)
         if self.saved:
             identity, cursor = remapping.carried_over(*self.saved, self.cursor, data)
-            self.cursor = cursors.after_change(identity, cursor, data.identity)
+            self.cursor = after_change(identity, cursor, data.identity)
         self.saved = json.loads(json.dumps([data.identity, remapping.described(data)]))
         batches = read(data, count, self.cursor)
         self.cursor, self.seen = batches[-1][1], self.seen + [int(text) for text in texts(batches)]

@@ -11,6 +11,7 @@ import pytest
 from maxtext import inspect_data
 from maxtext.configs.pyconfig import initialize
 from maxtext.data import cursors
+from maxtext.data.data_change import after_change
 from maxtext.data.loader import Loader
 from maxtext.errors import InputError
 from tests.utils.sources import BOS, EOS, TEXT, inputs, loader, mixture, read
@@ -107,7 +108,7 @@ def test_adding_a_transform_with_allow_data_change_loses_no_document(files):
     plain, transformed = loader(4, **files), loader(4, **files, **FIM)
     assert transformed.identity.keys() - plain.identity.keys() == {cursors.TRANSFORMS}
     before = read(plain, 5)
-    after = read(transformed, None, cursors.after_change(plain.identity, before[-1][1], transformed.identity))
+    after = read(transformed, None, after_change(plain.identity, before[-1][1], transformed.identity))
     assert sorted(map(restored, documents(before + after))) == TEXTS
 
 

@@ -11,7 +11,7 @@ import pytest
 from maxtext.configs.pyconfig import initialize
 from maxtext.convert.huggingface import config_json
 from maxtext.errors import InputError
-from maxtext.layers.moe.spec import BalancedChoices
+from maxtext.layers.router.spec import BalancedChoices
 from maxtext.specs import counts
 from maxtext.specs.conversion import architecture
 from maxtext.specs.model import model_spec

@@ -128,3 +128,12 @@ def test_maxtexts_command_lines_mean_what_they_do_there():
     deepseek = config("model_name=deepseek3-671b", *keys.split(), "n_routing_groups=8", "topk_routing_group=4")
     assert deepseek.attention_scale == pytest.approx(0.1352, abs=1e-4)  # 1.3689 squared, over the root of 192.
     assert tiny_config(decoder_block="llama4", nope_layer_interval=2, chunk_attn_window_size=8).layer_pattern == "LG"
+
+
+def test_the_gate_of_a_per_layer_embedding_takes_swiglu_alpha():
+    """x * sigmoid(1 * x) is SiLU."""
+    batch, found = assemble([[np.arange(9)]], 1, 8, packed=True), []
+    for settings in ({"mlp_activations": "[silu,linear]"}, {"mlp_activations": "[sigmoid,linear]", "swiglu_alpha": 1}):
+        built = program(tiny_config(hidden_size_per_layer_input=4, base_num_decoder_layers=1, **settings))
+        found.append(logits(built, built.initial_params(), batch.inputs, batch.positions, batch.segments))
+    np.testing.assert_allclose(*found, atol=1e-5)

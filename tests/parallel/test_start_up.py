@@ -8,7 +8,7 @@ import pytest
 import tenacity
 
 from maxtext.errors import InputError, Unavailable
-from maxtext.runtime import cluster, gpus, hosts, peers
+from maxtext.runtime import cluster, compilation_cache, gpus, hosts, joining, peers
 from tests.utils.test_helpers import tiny_config
 
 TPU = "Unable to initialize backend 'tpu': {} (set JAX_PLATFORMS='' to automatically choose an available backend)"
@@ -49,7 +49,7 @@ def join(monkeypatch, errors, rank=1, port=1):
 
 
 def open_devices(monkeypatch, messages):
-    monkeypatch.setattr(hosts, "_join", lambda config: None)
+    monkeypatch.setattr(joining, "join", lambda config: None)
     monkeypatch.setattr(hosts, "has_tpu", lambda: "'tpu'" in messages[0])
     monkeypatch.setattr(gpus, "expected", lambda hardware: "'cuda'" in messages[0])
     with monkeypatch.context() as patch:
@@ -152,6 +152,6 @@ def test_processes_that_compile_together_use_no_cache(platform, several, cached,
     devices, folders = [SimpleNamespace(platform=platform, process_index=host) for host in (0, 1)], []
     monkeypatch.setattr(hosts, "_devices", lambda config: devices)
     monkeypatch.setattr(peers, "is_multi_process", lambda: several)
-    monkeypatch.setattr(hosts, "use_cache", folders.append)
+    monkeypatch.setattr(compilation_cache, "use", folders.append)
     start()
     assert folders == ["~/jax_cache" if cached else ""]

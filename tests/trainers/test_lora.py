@@ -105,7 +105,10 @@ def test_export_merges_the_adapters_or_leaves_them_out(adapted, tmp_path):
 def test_an_export_for_peft_has_the_folded_scale_of_the_queries_taken_out(tmp_path):
     config = tiny_config(**LORA, tokenizer_type="bytes", lora_module_path="[query,wi_1]")
     params = random_weights(config)
-    export.main([None, save(tmp_path / "run", config, params), tmp_path / "out", "--adapters=peft"])
+    words = [None, save(tmp_path / "run", config, params), tmp_path / "out", "--adapters=peft"]
+    with pytest.raises(InputError, match="Remove --shard-size"):
+        export.main([*words, "--shard-size=1MB"])
+    export.main(words)
     found = load_file(tmp_path / "out/adapter_model.safetensors")
     wanted = {
         f"base_model.model.model.layers.{layer}.{module}.lora_{part.upper()}.weight": params[f"{name}.lora_{part}"][

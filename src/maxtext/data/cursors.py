@@ -1,12 +1,10 @@
-"""Defines a cursor, which is a run's position in its data, and carries one over a deliberate change of the data."""
+"""Defines a cursor, which is a run's position in its data."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from maxtext.configs.schema import Data
 from maxtext.data.mixing import interleaving
-from maxtext.data.mixing.resharding import Partitioning, Stop, history_entry
-from maxtext.data.packing.windows import Unread, Window, decode_lengths, unread_after
+from maxtext.data.mixing.resharding import Partitioning
 
 Cursor = dict[str, Any]  # It fits JSON, and is empty at the start. Checkpoints store the keys below as they are.
 # The training loop saves these beside the loader's own entries.
@@ -109,81 +107,24 @@ def places(identity: Mapping[str, Any], cursor: Cursor, with_window: bool = Fals
     if SEPARATE_PACKING not in identity:
         return read(identity[sources_key(identity) or ""], cursor)
     counts = {key: count for key, count in cursor.items() if key.startswith(interleaving.READ)}
-    for stream in _streams(identity, cursor):
+    for stream in streams(identity, cursor):
         counts |= read(stream.sources, stream.cursor)
     return counts
 
 
-def after_change(saved: dict[str, Any], cursor: Cursor, data: dict[str, Any]) -> Cursor:
-    """Returns the cursor from which each source goes on, if the data's identity changes from `saved` to `data`.
-
-    Both must read files, and number the sequences of a token file alike.
-    """
-    changed = {key for key in {*saved, *data} if saved.get(key) != data.get(key)} - {RAMP_UP}
-    if not changed:
-        return cursor
-    before, now = sources_key(saved) or "", sources_key(data) or ""
-    old, new = partitioning_of(saved), partitioning_of(data)
-    other_settings = (changed & saved.keys() & data.keys()) - {before, SEPARATE_PACKING}
-    same_sequences = old == new and not other_settings and TRANSFORMS not in changed
-    shards: list[Cursor] = []
-    stops: dict[str, dict[int, Stop]] = {}
-    for number, shard in enumerate(split_shards(cursor, old.shards)):
-        shards.append(places(saved, shard))
-        for key, sources, own in _streams(saved, shard):
-            # A source that is packed by itself before and after goes on from its next sequence.
-            if same_sequences and key and SEPARATE_PACKING in data:
-                shards[-1] |= {SOURCE + key: own}
-            elif same_sequences and key and key == data[now]:
-                shards[-1] |= {interleaving.READ + key: 0} | own
-            else:
-                for fingerprint, stop in _window_stops(saved, sources, own, number).items():
-                    stops.setdefault(fingerprint, {})[number] = stop
-        if old != new:
-            stops = {key.removeprefix(interleaving.READ): {} for key in shards[-1]} | stops
-
-    histories = dict(cursor.get(HISTORY, {}))
-    for fingerprint, found in stops.items():
-        unopened = [Stop(shard.pop(interleaving.READ + fingerprint, 0), {}) for shard in shards]
-        entry = history_entry(old, [found.get(number, stop) for number, stop in enumerate(unopened)])
-        histories[fingerprint] = [*history(cursor, fingerprint), entry]
-    shared = ({HISTORY: histories} if histories else {}) | ({STREAMS: new.shards} if new.fitted else {})
-    if old != new:
-        return shared
-    shared |= {key: cursor[key] for key in [TURN] if key in cursor}
-    return join_shards(dict(enumerate(shards)), len(shards)) | shared
-
-
-class _SavedStream(NamedTuple):
+class SavedStream(NamedTuple):
     key: str | None  # That of its source, if it has only one.
     sources: Any  # As `interleaving.identity` gives them.
     cursor: Cursor
 
 
-def _streams(identity: Mapping[str, Any], shard: Cursor) -> list[_SavedStream]:
+def streams(identity: Mapping[str, Any], shard: Cursor) -> list[SavedStream]:
     """Returns the streams that one shard's cursor describes."""
     if SEPARATE_PACKING in identity:
         keys = (key.removeprefix(SOURCE) for key in shard if key.startswith(SOURCE))
-        return [_SavedStream(key, key.rstrip("+"), shard[SOURCE + key]) for key in keys]
+        return [SavedStream(key, key.rstrip("+"), shard[SOURCE + key]) for key in keys]
     sources = identity[sources_key(identity) or ""]
     if not isinstance(sources, str):
-        return [_SavedStream(None, sources, shard)]
+        return [SavedStream(None, sources, shard)]
     own = (WINDOW_START, WINDOW_SIZE, SEQUENCE, LENGTHS, UNREAD, interleaving.READ + sources)
-    return [_SavedStream(sources, sources, {key: shard[key] for key in own if key in shard})]
-
-
-def _window_stops(identity: Mapping[str, Any], sources: Any, cursor: Cursor, shard: int) -> dict[str, Stop]:
-    """Packs a stream's open window again from its documents' lengths, to find what its later sequences hold."""
-    if LENGTHS not in cursor:  # Token files have no window, and the first release did not describe it.
-        return {}
-    window, start = Window(Data.model_construct(**{key: identity[key] for key in PACKING})), cursor[WINDOW_START]
-    for number, length in enumerate(decode_lengths(cursor[LENGTHS])):
-        window.add(0, number, 0, range(length), TEMPLATE in identity, unread=cursor.get(UNREAD, {}).get(str(number)))
-    order = interleaving.from_identity(sources, cursor)
-    sequences = window.sequences_in_shard(start, shard, *partitioning_of(identity))
-    behind: list[dict[int, Unread | None]] = [{} for _ in order.sources]
-    for number, unread in unread_after(sequences, cursor[SEQUENCE]).items():
-        source, place = order[start + number]
-        behind[source][place] = unread
-    ends = order.read(start + window.documents)
-    return {source.fingerprint: Stop(end, own) for source, end, own in zip(order.sources, ends, behind, strict=True)}
+    return [SavedStream(sources, sources, {key: shard[key] for key in own if key in shard})]

@@ -44,7 +44,7 @@ def check_splits(config: Data) -> None:
         same_name = config.dataset_name.partition(":")[0] == config.eval_dataset_name.partition(":")[0]
         key, overlap = "eval_split", same_name and config.train_split == config.eval_split
     else:
-        whole = config.dataset_type == "hf" and not (config.hf_train_files or config.hf_eval_files)
+        whole = config.dataset_type == "hf" and not config.hf_eval_files
         key, overlap = "hf_eval_split", whole and _overlap(config.train_split, config.hf_eval_split)
     if overlap:
         raise InputError(

@@ -11,6 +11,7 @@ from maxtext.configs.data_settings import mixture_phase
 from maxtext.configs.schema import Config
 from maxtext.data import cursors
 from maxtext.data.cursors import RESTART, Cursor
+from maxtext.data.data_change import after_change
 from maxtext.data.loader import Loader
 from maxtext.data.mixing import interleaving, remapping
 from maxtext.data.mixing.data_source import DataSource
@@ -74,7 +75,7 @@ def after(
     _check_weights_count(saved, config, theirs, ours)
     note(f"each source goes on from where it was. These differ from the checkpoint's: {other or 'document_streams'}")
     used = {key: cursor[key] for key in [cursors.USED] if key in cursor}
-    return cursors.after_change(theirs, cursor, ours) | totals | used
+    return after_change(theirs, cursor, ours) | totals | used
 
 
 def _with_shards(identity: dict[str, Any], config: Config, shards: int) -> dict[str, Any]:

@@ -144,3 +144,10 @@ def _number(given: Mapping[str, str], name: str, default: int = 1) -> int:
     if name in given and not re.fullmatch(r"[0-9]{1,12}", given[name]):
         raise InputError(f"The variable {name}={brief(given[name])} must be a whole number.")
     return int(given.get(name, default))
+
+
+def cpu_devices(variables: Mapping[str, str]) -> int | None:
+    """Returns the number of CPU devices that these environment variables give a process, if they give any."""
+    flag = re.search(r"host_platform_device_count=(\d+)", variables.get("XLA_FLAGS", ""))
+    counts = variables.get("JAX_NUM_CPU_DEVICES", ""), flag[1] if flag else ""
+    return next((int(count) for count in counts if count.isdecimal()), None)

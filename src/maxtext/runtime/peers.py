@@ -102,7 +102,10 @@ def ending_on_peer_failure() -> Iterator[None]:
         yield
     except (SystemExit, KeyboardInterrupt) as error:  # A signal, before there is anything to save.
         if is_multi_process():
-            os._exit(getattr(error, "code", 128 + signal.SIGINT))
+            code = getattr(error, "code", 128 + signal.SIGINT) or 0
+            if not isinstance(code, int):  # A plug-in has called sys.exit with a message.
+                print(code, file=sys.stderr, flush=True)
+            os._exit(code if isinstance(code, int) else 1)
         raise
     except CommandError as error:
         if is_multi_process() and _from_runtime(error.__cause__):

@@ -126,7 +126,8 @@ def holder_of(run: Path) -> dict[str, Any]:
     """Returns the lease as it was last renewed. It is empty if no job has one."""
     content = access.read(file_of(run))
     with suppress(ValueError, TypeError):
-        return dict(json.loads(content or b""))
+        holder = dict(json.loads(content or b""))
+        return holder | {"time": float(holder["time"])} if "time" in holder else holder
     return {}
 
 

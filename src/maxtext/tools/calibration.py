@@ -65,7 +65,7 @@ def _from_check(path: Path, target: Topology) -> float:
 def _plan_of(run: Path, target: Topology) -> Plan:
     """Returns the plan for the settings and devices that a run's folder records."""
     config, machine = records.config_of(run), records.read_status(run)
-    if not config or "devices" not in machine:
+    if not config or not {"devices", "device_kind", "slices"} <= machine.keys():
         raise InputError(f"--calibrate={run} has no record of its settings and devices. Give its metrics file.")
     _check_chip(run, machine["device_kind"], target)
     chips = max(machine["devices"] // machine["slices"] // target.chip.devices, 1)

@@ -21,17 +21,17 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def activation(name: str, options: MlpOptions, x: Array) -> Array:
+    return x * jax.nn.sigmoid(options.alpha * x) if name == "sigmoid" and options.alpha else ACTIVATIONS[name](x)
+
+
 def activated(names: tuple[str, ...], options: MlpOptions, up: Array, gate: Array | None = None) -> Array:
     """Returns the hidden units. `names` are the gate's activation, if there is one, and the other's."""
-
-    def one(name: str, x: Array) -> Array:
-        return x * jax.nn.sigmoid(options.alpha * x) if name == "sigmoid" and options.alpha else ACTIVATIONS[name](x)
-
-    hidden = one(names[-1], up.clip(-options.limit, options.limit) if options.limit else up)
+    hidden = activation(names[-1], options, up.clip(-options.limit, options.limit) if options.limit else up)
     if gate is None:
         return hidden
     hidden = hidden + options.offset if options.offset else hidden
-    return hidden * one(names[0], gate.clip(max=options.limit) if options.limit else gate)
+    return hidden * activation(names[0], options, gate.clip(max=options.limit) if options.limit else gate)
 
 
 def mlp(model: ModelSpec, weights: Any, x: Array, context: Context) -> Array:

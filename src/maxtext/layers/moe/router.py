@@ -11,8 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.layers.moe.balancing import ROUTERS, RouterLosses, RouterSums
 from maxtext.layers.moe.keys import MoeSpec, RoutingSpec
-from maxtext.layers.moe.spec import router_of
 from maxtext.layers.part import Output, Route
+from maxtext.layers.router.spec import router_of
 from maxtext.layers.statistics import Statistic
 from maxtext.models.context import Context
 from maxtext.models.declared import check_shape, run_forward

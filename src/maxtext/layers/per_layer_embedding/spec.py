@@ -64,10 +64,10 @@ class PerLayerEmbedding(Part):
     def forward(self, weights: Any, x: Any, context: Any) -> Any:
         import jax
 
-        from maxtext.layers import ops
+        from maxtext.layers.mlp.forward import activation
 
         own = jax.lax.dynamic_index_in_dim(context.shared[INPUTS], context.number, axis=2, keepdims=False)
-        gate = ops.activation(self.model.activations[0], weights.gate(x, context))
+        gate = activation(self.model.activations[0], self.model.mlp_options, weights.gate(x, context))
         return weights.out_norm(weights.out(gate * own, context))
 
     def cache(self, length: int) -> Mapping[str, Buffer]:

@@ -2,11 +2,11 @@
 
 import json
 import os
-import re
 
 from maxtext.checkpoint import record
 from maxtext.configs.schema import Config
 from maxtext.errors import InputError, warn
+from maxtext.runtime.cluster import cpu_devices
 from maxtext.specs.hardware import topology
 from maxtext.storage.outputs import check_json_report, write_report
 from maxtext.storage.paths import user_path
@@ -45,6 +45,5 @@ def _devices(config: Config) -> int | None:
     if config.compile_topology:
         slices = max(config.compile_topology_num_slices, 1)
         return topology(config.compile_topology, slices).devices * slices
-    flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    count = os.environ.get("JAX_NUM_CPU_DEVICES", "") or (flag[1] if flag else "")
-    return int(count) if count.isdecimal() and int(count) > 1 else None
+    count = cpu_devices(os.environ) or 1
+    return count if count > 1 else None

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from maxtext.configs.schema import Config
 from maxtext.errors import LOST_PEER, InputError, RunError, note
 from maxtext.metrics.records import replace
+from maxtext.runtime.cluster import cpu_devices
 from maxtext.storage import access
 from maxtext.tools.launch.containers import Container
 from maxtext.tools.launch.machines import Machines
@@ -77,10 +78,8 @@ def allocation(target: Machines | None, nodes: int, tasks: int | None) -> Alloca
 def cpus(config: Config, size: Allocation, variables: Sequence[str]) -> tuple[int, int]:
     """Returns the devices and the slices of a job on CPUs, whose tasks inherit this process's environment."""
     given = os.environ | dict(pair.split("=", 1) for pair in variables)
-    counts = re.findall(r"^\d+$", given.get("JAX_NUM_CPU_DEVICES", ""))
-    counts += re.findall(r"host_platform_device_count=(\d+)", given.get("XLA_FLAGS", ""))
     asked = math.prod(size for key, size in config if key.startswith("dcn_") and size > 1)
-    devices = size.nodes * size.tasks * (int(counts[0]) if counts else 1)
+    devices = size.nodes * size.tasks * (cpu_devices(given) or 1)
     return devices, config.num_slices if config.num_slices > 0 else asked
 
 

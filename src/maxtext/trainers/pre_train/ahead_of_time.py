@@ -17,7 +17,7 @@ from maxtext.inspection.hlo import Module
 from maxtext.inspection.report import CompileReport, size
 from maxtext.inspection.traffic import traffic
 from maxtext.parallel.mesh import slice_of_each_device
-from maxtext.runtime import gpus, hosts
+from maxtext.runtime import compilation_cache, gpus, hosts
 from maxtext.runtime.memory import peak_bytes
 from maxtext.runtime.topologies import described_devices
 from maxtext.specs import counts, roofline, runnable
@@ -81,7 +81,7 @@ def _build_program(config: Config, topology: Topology | None, stand_ins: ExitSta
         # The cache is off, as a CPU program that was read from it cannot be written out again.
         devices = hosts.start(config.updated({"jax_cache_dir": ""}))
         return Program(sized(config, len(devices)), devices, capacity=gpus.offered_bytes(devices)), []
-    hosts.use_cache("")  # A cached program can be read only with real devices.
+    compilation_cache.use("")  # A cached program can be read only with real devices.
     slices = max(config.compile_topology_num_slices, 1)
     if topology.chip.compute_capability and config.has_te_recipe:
         stand_ins.enter_context(described_driver(topology.chip.compute_capability))

@@ -1,7 +1,6 @@
 """Reads and builds the tokenizer files of a Hugging Face folder."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,9 +54,12 @@ def copied(config: Tokenization) -> dict[str, bytes]:
     main, source = hub.tokenizer_file(config.tokenizer_path)
     found = {DEFINITION: _read(main)}
     for name in companions(source):
-        with suppress(InputError):  # Offline or through a mirror, a file that does not exist is a failure to fetch.
-            if path := hub.locate(source, name):
-                found[name] = _read(path)
+        try:
+            path = hub.locate(source, name)
+        except InputError:  # Offline or through a mirror, a file that does not exist is a failure to fetch.
+            continue
+        if path:
+            found[name] = _read(path)
     return found
 
 

@@ -1,0 +1,1 @@
+"""The routers, which score the experts of a mixture."""
