@@ -153,6 +153,8 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.hookimpl(tryfirst=True)  # So it sees every case, before -k or -m removes some.
 def pytest_collection_modifyitems(config, items):
     if config.option.group is None:
+        for item in filter(_is_on_request, items):  # What is too long for CI is too long for scripts/test.sh.
+            item.add_marker("slow")
         return
     _check_on_request_markers(items)
     selected, deselected = [], []

@@ -126,6 +126,7 @@ class Distill(Objective):
 """
 
 
+@pytest.mark.slow
 def test_an_objective_gets_its_batch_fields_and_a_frozen_model_of_another_shape(tmp_path):
     from maxtext.trainers.pre_train.start import load_params
 

@@ -38,11 +38,20 @@ def test_ci_runs_every_group():
     assert sorted(subprocess.check_output([ROOT / ".ci/run", "--list"], text=True).split()) == sorted(["lint", *GROUPS])
 
 
-def run_group(folder, source, *options):
-    """Runs a test file as CI runs the group end_to_end, and returns pytest's output."""
+def run_group(folder, source, *options, group="end_to_end"):
+    """Runs a test file as CI runs a group, and returns pytest's output."""
     (folder / "test_sample.py").write_text(source)
     variables = {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    words = [sys.executable, "-m", "pytest", "-p", "tests.markers", "--group=end_to_end", "-v", *options]
+    words = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-p",
+        "tests.markers",
+        *([f"--group={group}"] if group else []),
+        "-v",
+        *options,
+    ]
     result = subprocess.run(words, cwd=folder, env=variables, capture_output=True, text=True)
     return result.stdout + result.stderr
 
@@ -60,3 +69,8 @@ def test_a_group_runs_its_own_tests_and_fails_on_an_unexpected_skip(tmp_path):
 def test_neither_a_skipped_file_nor_a_misspelt_case_goes_unnoticed(tmp_path):
     assert "Unexpected skip" in run_group(tmp_path, "import pytest\npytest.importorskip('no_such_module')")
     assert "no case has such an id" in run_group(tmp_path, SAMPLE.replace('["2"]', '["two"]'))
+
+
+def test_the_readmes_test_command_leaves_out_what_is_on_request(tmp_path):
+    output = run_group(tmp_path, SAMPLE, "-m", "not slow", "-k", "sampled", group=None)
+    assert "test_sampled[2] PASSED" in output and "test_sampled[1]" not in output

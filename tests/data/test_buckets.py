@@ -60,6 +60,7 @@ def test_every_format_is_read_from_a_bucket(bucket, tmp_path):
         rows(grain_train_files="s3://tests/other/*")
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_resumes_falls_back_and_exports(bucket, tmp_path):
     settings = text_settings(tmp_path) | {"learning_rate_schedule_steps": 6, "checkpoint_period": 2}
     whole = train(tmp_path, **settings)

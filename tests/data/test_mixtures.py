@@ -75,6 +75,7 @@ def test_each_source_goes_on_from_phase_to_phase_and_from_any_cursor(unit, start
         assert inputs(read(loader(4, **settings), 30 - done, whole[done - 1][1])) == inputs(whole[done:])
 
 
+@pytest.mark.slow
 def test_a_run_with_phases_a_ramp_up_and_skipped_batches_resumes_exactly(tmp_path):
     a, b = (lettered(tmp_path, letter, [31] * 99) for letter in "ab")
     settings = TEXT | {"grain_train_files": f"{a},1;{b},0", "mixture_phases": f"[{{step: 4, weights: {{{b}: 1}}}}]"}

@@ -36,6 +36,7 @@ class Run:
 
 
 @pytest.mark.parametrize("deleted", [39_000, 70])
+@pytest.mark.slow
 def test_a_file_that_lost_a_line_goes_on_from_where_it_was(deleted, tmp_path):
     run = Run(1024, grain_train_files=numbered(tmp_path / "a", range(40_000)), packing=False, max_target_length=8)
     before = set(run.read(33))

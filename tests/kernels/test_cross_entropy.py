@@ -68,6 +68,7 @@ def test_a_weights_gradient_is_multiplied_in_bfloat16_wherever_a_bare_matmul_is(
     assert widens_an_operand(matmul.tn, (512, width)) == widens_an_operand(matmul.nn, (width, 512))
 
 
+@pytest.mark.slow
 def test_the_step_never_holds_all_logits():
     built = program(tiny_config(vocab_size=2**17, max_target_length=2048, per_device_batch_size=1, scan_layers=True))
     all_logits = 4 * 2048 * 2**17

@@ -62,6 +62,7 @@ def test_depth_adds_no_operation_and_no_layer_makes_an_array_as_large_as_a_stack
     assert "dynamic_update_slice" in makers and not makers & {"add", "add_any", "broadcast_in_dim", "pad"}
 
 
+@pytest.mark.slow
 def test_layers_of_several_shapes_have_the_same_gradients_scanned_and_unrolled():
     settings = PACKED | HYBRID | IN_TURN | {"base_num_decoder_layers": 5, "attention": "dot_product"}
     settings |= {"sparse_matmul": False}

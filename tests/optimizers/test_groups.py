@@ -105,6 +105,7 @@ def test_the_first_weights_have_no_share_in_the_average(decays):
     assert state.ema_history["w"] == pytest.approx(wanted, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_freezes_averages_and_resumes(tmp_path, capsys):
     job = CONSTANT | {"trainable_parameters_mask": "[mlp]", "checkpoint_period": 1, "clip_frozen_gradients": False}
     with Job(**TINY | job, base_output_directory=tmp_path, run_name="unused", enable_checkpointing=False) as untrained:

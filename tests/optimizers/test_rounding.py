@@ -38,6 +38,7 @@ def norm_scales(folder, step, **settings):
     return np.concatenate([np.asarray(x, "f").ravel() for name, x in state.params.items() if name.endswith("scale")])
 
 
+@pytest.mark.slow
 def test_updates_below_the_resolution_count_and_a_resume_gives_the_same_bits(tmp_path):
     # Decay alone takes 0.05% a step from the norms' scales of 1, which is an eighth of the way to the next bfloat16.
     settings = NARROW | {"learning_rate": 1e-7, "adam_weight_decay": 5000, "steps": 41, "checkpoint_period": 20}

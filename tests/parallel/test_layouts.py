@@ -77,7 +77,7 @@ def on_one_device():
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("seed", [pytest.param(1, marks=pytest.mark.slow), 2, 3, 6])
+@pytest.mark.parametrize("seed", [*(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3)), 6])
 def test_drawn_layouts(seed, on_one_device, eight_devices):
     name, settings = drawn(seed)
     assert_same(eight_devices(loss_and_gradients, MODELS[name] | settings, 8), on_one_device(name))
@@ -126,6 +126,7 @@ def test_the_compiler_may_split_a_shared_expert_unevenly():
         ("dense", {"dcn_data_parallelism": 2, "ici_pipeline_parallelism": 2, "per_device_batch_size": 1}),
     ],
 )
+@pytest.mark.slow
 def test_data_replicas_that_accumulate_their_own_micro_batches(name, settings, eight_devices):
     job = MODELS[name] | {"gradient_accumulation_steps": 2, "load_balance_group_seqs": 4}
     alone = loss_and_gradients(job | {"per_device_batch_size": 4}, 1)

@@ -55,6 +55,7 @@ def test_a_sweep_shares_its_step_ranks_goes_on_and_compares(tmp_path, monkeypatc
     assert all(f'<svg class="{axis}"' in (tmp_path / "page.html").read_text() for axis in ("step", "tokens", "FLOPs"))
 
 
+@pytest.mark.slow
 def test_sizes_give_a_fit_from_the_best_of_each(tmp_path, monkeypatch):
     def finish(config, shared):
         flops = config.base_mlp_dim**2 * 1e12

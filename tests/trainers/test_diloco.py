@@ -138,6 +138,7 @@ def traffic(settings):
     return collectives(Module(text), built.layout.sizes, ""), conditionals, health
 
 
+@pytest.mark.slow
 def test_only_metrics_cross_replicas_outside_a_sync(four_devices):
     settings = REPLICAS | MOE | {"gradient_accumulation_steps": 2, "scan_layers": True, "base_emb_dim": 64}
     settings |= {"enable_streaming_diloco": True, "num_diloco_fragments": 3, "diloco_sync_period": 6}

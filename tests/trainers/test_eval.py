@@ -226,6 +226,7 @@ def test_scores_do_not_depend_on_the_mesh(run, tmp_path, four_devices):
 
 
 @pytest.mark.parametrize("family", ["kimi_linear", "llama4_text"])
+@pytest.mark.slow
 def test_prefixes_are_shared_and_cached_as_transformers_computes_them(family):
     check_prefixes(family)
 

@@ -76,6 +76,7 @@ def test_a_host_steps_down_when_another_must(monkeypatch, capsys):
     assert "too large there" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_each_batch_size_of_a_ramp_up_steps_down(tmp_path, monkeypatch, capsys):
     ramp = {"per_device_batch_size_start": 2, "per_device_batch_size_increment": 2, "global_rampup_samples": 2}
     settings = ONE_LAYER | ramp | {"enable_rampup_batch_size": True}

@@ -1,6 +1,7 @@
 """PyTorch's runs, replayed through the real command."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from tests.utils.test_helpers import GOLDENS, column, train
 
 ON_FOUR = {"per_device_batch_size": 2}
 SPLIT_ROWS = {"ici_context_parallelism": 2, "ici_tensor_sequence_parallelism": 2, "use_collective_matmul": True}
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def assert_replays(case, rows):
@@ -53,13 +56,13 @@ def test_on_one_device(case, settings, tmp_path):
     ("case", "settings"),
     [
         ("llama3", {"per_device_batch_size": 1, "gradient_accumulation_steps": 2, "scan_layers": True}),
-        ("llama3_schedule_free", SPLIT_ROWS | {"per_device_batch_size": 0.5, "gradient_accumulation_steps": 4}),
+        slow("llama3_schedule_free", SPLIT_ROWS | {"per_device_batch_size": 0.5, "gradient_accumulation_steps": 4}),
         ("qwen3", ON_FOUR | {"num_slices": 2, "scan_layers": True, "shard_optimizer_over_data": True}),
-        ("olmo3", ON_FOUR | {"attention": "splash", "remat_policy": "minimal_offloaded", "scan_layers": True}),
-        ("mixtral", ON_FOUR | {"ici_expert_parallelism": 4, "scan_layers": True, "remat_policy": "full"}),
-        ("qwen3_moe", ON_FOUR | {"ici_tensor_parallelism": 2, "ici_pipeline_parallelism": 2}),
+        slow("olmo3", ON_FOUR | {"attention": "splash", "remat_policy": "minimal_offloaded", "scan_layers": True}),
+        slow("mixtral", ON_FOUR | {"ici_expert_parallelism": 4, "scan_layers": True, "remat_policy": "full"}),
+        slow("qwen3_moe", ON_FOUR | {"ici_tensor_parallelism": 2, "ici_pipeline_parallelism": 2}),
         ("llama3_diloco", {"per_device_batch_size": 1, "gradient_accumulation_steps": 2, "scan_layers": True}),
-        ("olmoe3_emo_ranks", ON_FOUR | {"gradient_accumulation_steps": 1} | {"ici_expert_parallelism": 2}),
+        slow("olmoe3_emo_ranks", ON_FOUR | {"gradient_accumulation_steps": 1} | {"ici_expert_parallelism": 2}),
     ],
 )
 def test_on_four_devices(case, settings, tmp_path, four_devices):

@@ -56,6 +56,7 @@ def test_a_resume_says_what_the_rate_will_do(tmp_path, capsys):
     assert "to 0.00175 at step 7" in said and "warms up again until step 40" in said
 
 
+@pytest.mark.slow
 def test_an_anneal_counts_its_tokens_through_changes_of_the_batch(tmp_path, capsys):
     from maxtext.checkpoint.record import starting_point
     from maxtext.trainers.pre_train import schedule

@@ -61,6 +61,7 @@ def test_tokens_weigh_the_same_in_any_micro_batch_and_in_any_eval_batch(tmp_path
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_accumulation_takes_the_memory_of_one_micro_batch():
     def scratch(steps):
         config = tiny_config(
