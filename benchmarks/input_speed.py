@@ -29,7 +29,7 @@ def measure(settings: list[str]) -> None:
     config = initialize([None, "num_epoch=9999", "vocab_size=262144", *settings])
     batches = Loader(config, "train", ROWS).batches({})
     next(batches)
-    start, tokens = time.perf_counter(), 0
+    start = time.perf_counter()
     for limit in (2, 2 + SECONDS):  # The first part takes what was made ahead.
         since, tokens = time.perf_counter(), 0
         while time.perf_counter() < start + limit:
@@ -70,8 +70,8 @@ def grain_alone(documents: list[np.ndarray], length: int = 2048) -> float:
 def tokenizer_alone(file: str, texts: list[str]) -> float:
     import tokenizers
 
-    tokenizer, began = tokenizers.Tokenizer.from_file(file), None
-    for part in (texts[:300], texts):
+    tokenizer = tokenizers.Tokenizer.from_file(file)
+    for part in (texts[:300], texts):  # The first part warms it up.
         began = time.perf_counter()
         tokens = sum(len(item.ids) for item in tokenizer.encode_batch_fast(part, add_special_tokens=False))
     return tokens / (time.perf_counter() - began) / 1e6

@@ -78,9 +78,8 @@ def kept_of(run: Run) -> str | RematPolicy:
         return RematPolicy(host=names) if "host" in detail else RematPolicy(names)
     if "megatron" in run["framework"].lower():
         return RematPolicy((*PROJECTIONS, *(() if "attention" in detail else ("context",))))
-    return RematPolicy(
-        (*PROJECTIONS[::2], "context")
-    )  # PyTorch's selective policy keeps attention and every second product.
+    # PyTorch's selective policy keeps attention and every second product.
+    return RematPolicy((*PROJECTIONS[::2], "context"))
 
 
 def question(run: Run, spec: ModelSpec) -> tuple[ModelSpec, Training, Cluster, Parallelism]:

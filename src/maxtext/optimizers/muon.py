@@ -161,6 +161,5 @@ def _on_whole_matrices(function: Callable[[Array], Array], stack: Array, shardin
 
     if sharding is None:
         return local(stack)
-    return jax.shard_map(local, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False)(
-        stack
-    )
+    spec = sharding.spec
+    return jax.shard_map(local, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)(stack)

@@ -48,10 +48,8 @@ def learning_rate_schedule(config: Optimization, peak: Any = None) -> optax.Sche
         t = _place(config, step) + config.lr_schedule_first_step
         with registry.plugin_errors():
             factor = factor_at(t)
-        if not isinstance(factor, Array | np.ndarray | np.number | int | float) or jnp.shape(factor) not in (
-            (),
-            t.shape,
-        ):
+        is_numeric = isinstance(factor, Array | np.ndarray | np.number | int | float)
+        if not is_numeric or jnp.shape(factor) not in ((), t.shape):
             raise registry.fault(kind.thing, "the function that it returns must give one number for a step")
         return peak * jnp.asarray(factor, float)
 

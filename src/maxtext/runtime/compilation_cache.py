@@ -4,7 +4,6 @@ import os
 from functools import partial
 
 import jax
-import jax.extend
 
 from maxtext.configs.schema import Config
 from maxtext.errors import note

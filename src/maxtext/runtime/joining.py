@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.extend
 
 from maxtext.configs.schema import Run
 from maxtext.errors import InputError, Unavailable, brief, cause, note
