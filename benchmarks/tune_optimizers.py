@@ -3,14 +3,14 @@
     python benchmarks/tune_optimizers.py DOCUMENTS.jsonl FOLDER
 
 The documents need a `text` field, and about 5 MB in all. Every loss is that of a whole run with its own schedule.
-FOLDER keeps the losses, so the command goes on where it stopped. It takes about an hour on one core.
+FOLDER keeps the losses, so the command goes on where it stopped. Take a new one for other documents or other code.
+It takes about 70 minutes on one core.
 """
 
 import argparse
 import contextlib
 import hashlib
 import json
-import math
 import random
 import statistics
 import subprocess
@@ -120,7 +120,7 @@ def tuned(settings: Settings, keys: Sequence[str], steps: int) -> Settings:
         values, start = VALUES[key], settings
         for direction in (1, -1):
             while 0 <= (index := values.index(settings[key]) + direction) < len(values):
-                if loss(candidate := settings | {key: values[index]}, steps) >= loss(settings, steps):
+                if not loss(candidate := settings | {key: values[index]}, steps) < loss(settings, steps):
                     break
                 settings = candidate
             if settings != start:
@@ -156,7 +156,7 @@ def steps_needed(settings: Settings, target: float, seed: int) -> float:
         near_gap, far_gap = (loss(settings, steps, seed) - target for steps in (near, far))
         if near_gap * far_gap <= 0:
             return float(near * (far / near) ** (near_gap / (near_gap - far_gap)))
-    return math.nan
+    sys.exit(f"No two of {BUDGETS} steps have the loss {target:.3f} between them, with {settings}.")
 
 
 def main() -> None:
