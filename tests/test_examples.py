@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from maxtext.configs.pyconfig import initialize
 from maxtext.data.batch import assemble
 from maxtext.evaluation.generation import Decoder, sampling_of
 from maxtext.specs import counts
@@ -106,3 +107,9 @@ def test_generation_with_the_cache_picks_the_tokens_that_numpy_picks(name):
     for text, new in zip(prompts, generate(prompts, 5, sampling_of(config), lambda _: False, [0, 0]), strict=True):
         hidden = getattr(examples, name)(config, exact(params), np.array(text + new[:-1]))
         assert new == decoder.head(config, exact(params), hidden).argmax(1)[-5:].tolist()
+
+
+def test_the_recipe_for_fewer_tokens_can_be_a_jobs_base(tmp_path):
+    (tmp_path / "job.yml").write_text(f"base_config: {EXAMPLES / 'fewer_tokens.yml'}\nbase_num_decoder_layers: 2\n")
+    weights = program(initialize([None, tmp_path / "job.yml"])).weights
+    assert {"taps", "table"} <= {name.rpartition(".")[2] for name in weights}

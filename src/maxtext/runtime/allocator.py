@@ -23,6 +23,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def release_freed_memory() -> None:
+    """Returns the heap's holes to the system. The compiler leaves many, and a step's buffers are too large for them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(sys.maxsize))  # The heap's end stays, with its huge pages.
+
+
 def use_huge_pages() -> None:
     """Restarts the command in this process with huge pages, which make steps up to 30% shorter.
 

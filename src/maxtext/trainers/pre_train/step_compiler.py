@@ -1,5 +1,6 @@
 """Compiles each training step of a run once, and checks that it fits in memory."""
 
+from maxtext.runtime import allocator
 from maxtext.runtime.watchdog import Watchdog
 from maxtext.storage import buckets
 from maxtext.storage.paths import user_path
@@ -36,5 +37,6 @@ class StepCompiler:
     def _compile(self, program: Program) -> TrainStep:
         with self._watchdog.pause("compiling"):
             compiled = self._shared.compiled(program)
+        allocator.release_freed_memory()
         memory_check.for_step(program, compiled)
         return TrainStep(compiled, program)
