@@ -1,4 +1,4 @@
-# The optimizer that needed the fewest tokens in docs/optimizers.md. Name it as your job's base_config.
+# Muon, with one rate for all weights. docs/optimizers.md compares the optimizers. Name it as your job's base_config.
 opt_type: muon
 muon_consistent_rms: 0.2
 muon_weight_decay: 0.1
