@@ -1,8 +1,12 @@
 """Wrong kernels, to plant in place of right ones. Each function takes the right kernel, and gives a wrong one."""
 
+import importlib
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 
+from maxtext import layers
 from maxtext.kernels import attention, cross_entropy, delta_rule, grouped_matmul, projection
 
 PLACES = {
@@ -15,6 +19,9 @@ PLACES = {
 
 
 def plant(set_attribute, place, fault):
+    # The layers load on first use. One that loaded now would keep the wrong kernel for every later test.
+    for path in Path(layers.__file__).parent.glob("*/forward.py"):
+        importlib.import_module(f"maxtext.layers.{path.parent.name}.forward")
     module, name = PLACES[place]
     set_attribute(module, name, fault(getattr(module, name)))
 
