@@ -101,6 +101,14 @@ def test_days_count_evaluations_saves_and_failures(tmp_path):
     assert lower > at < higher
 
 
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_a_save_takes_the_time_to_write_the_state_wherever_it_is_kept(tmp_path, offloaded):
+    job = [*JOB, "compile_topology=h100-8", "async_checkpointing=false", "checkpoint_period=1000"]
+    facts = planned(tmp_path, *job, f"optimizer_memory_host_offload={offloaded}")
+    written = 8_030_261_248 * 12 / 8  # Each GPU's share of the float32 weights and both moments.
+    assert 86400 * facts["days_by_cause"]["checkpoints"] == pytest.approx(2 + written / 0.2e9, rel=1e-3)
+
+
 def test_a_measurement_calibrates_the_speed(tmp_path):
     job = [*JOB, "compile_topology=h100-16"]
     usual, kind = planned(tmp_path, *job), "NVIDIA H100 80GB HBM3"

@@ -283,6 +283,7 @@ def test_plan_counts_the_teachers_weights_and_its_forward_pass(tmp_path):
     assert taught["frozen_parameters"] == parameters
     assert taught["memory"]["weights_gb"] - alone["memory"]["weights_gb"] == pytest.approx(2 * parameters / 8e9)
     assert taught["memory"]["optimizer_gb"] == alone["memory"]["optimizer_gb"]
+    assert taught["days_by_cause"]["checkpoints"] == alone["days_by_cause"]["checkpoints"] > 0  # It is not saved.
     flops = [each["mfu"] * 989e12 / each["tokens_per_second_per_chip"] for each in (alone, taught)]
     assert flops[1] - flops[0] == pytest.approx(2 * (parameters - embedding) + 32 * 2 * 2048 * 4096, rel=0.002)
     assert taught["seconds"]["frozen models"] > (flops[1] - flops[0]) * 2 * 2048 / 989e12

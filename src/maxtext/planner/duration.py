@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from maxtext.configs.budget import batches
 from maxtext.configs.schema import Config
-from maxtext.planner.analysis import Analysis
-from maxtext.planner.memory import GB
+from maxtext.planner.memory import checkpoint_bytes
 from maxtext.planner.throughput import HOST_BYTES_PER_SECOND
+from maxtext.planner.workload import Workload
 from maxtext.specs.layout import Layout, eval_global_batch
 
 SAVE_SECONDS = 2  # What a save holds the loop up for, whatever its size.
@@ -35,12 +35,14 @@ class Duration(NamedTuple):
         return sum(self.seconds.values())
 
 
-def duration(config: Config, layout: Layout, analysis: Analysis, chips: int, conditions: Conditions) -> Duration:
-    """Estimates a run's duration, where failures come at random and each goes back to a checkpoint (Daly, 2006)."""
-    memory, step = analysis.memory_breakdown, analysis.throughput.step_time_s
+def duration(config: Config, layout: Layout, job: Workload, step: float, conditions: Conditions) -> Duration:
+    """Estimates a run's duration, where failures come at random and each goes back to a checkpoint (Daly, 2006).
+
+    `step` is the seconds of one training step.
+    """
     rate = HOST_BYTES_PER_SECOND if config.async_checkpointing else STORE_BYTES_PER_SECOND
-    save = SAVE_SECONDS + GB * (memory.weights_gb + memory.optimizer_gb) / rate
-    seconds_between_failures = 3600 * conditions.chip_hours_per_failure / chips
+    save = SAVE_SECONDS + checkpoint_bytes(job) / rate
+    seconds_between_failures = 3600 * conditions.chip_hours_per_failure / job.cluster.chips
     evaluating, uncounted = _evaluations(config, layout)
     batch_sizes = batches(config, layout.devices)  # The steps of a ramp-up are shorter.
     spans = zip(batch_sizes.items(), [*batch_sizes, config.steps][1:], strict=True)

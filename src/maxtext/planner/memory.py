@@ -131,8 +131,7 @@ class TpuPipelineMemory(TpuMemory):
 def memory(job: Workload) -> Memory:
     """Returns the peak memory of the fullest device."""
     training = job.training
-    weights = (training.weight_bytes if job.jax else job.activation_bytes) * job.stored_weights
-    weights += frozen_bytes(job) + 4 * training.adapters
+    weights = _weight_bytes(job) + frozen_bytes(job)
     optimizer = optimizer_bytes(job)
     kept, on_host = kept_bytes(job)
     in_flight = _in_flight(job)
@@ -144,6 +143,11 @@ def memory(job: Workload) -> Memory:
     if job.chip.platform == "tpu" and job.jax:
         kind = TpuPipelineMemory if job.ways["pp"] > 1 else TpuMemory
     return kind(*(size / GB for size in (weights, optimizer, *_at_peak(job, kept * in_flight), host)))
+
+
+def checkpoint_bytes(job: Workload) -> float:
+    """Returns the bytes of state that a device saves in a checkpoint, with any that it keeps on its host."""
+    return _weight_bytes(job) + optimizer_bytes(job) + _outer_bytes(job)
 
 
 def frozen_bytes(job: Workload) -> float:
@@ -197,6 +201,12 @@ def kept_bytes(job: Workload) -> tuple[float, float]:
     device = {"decoder_layer_input", ROUTES, *job.remat.device}.difference(job.remat.host, unread)
     on_device, on_host = (sum(widths[name] for name in names) for names in (device, job.remat.host))
     return token_layers * job.activation_bytes * on_device, token_layers * job.activation_bytes * on_host
+
+
+def _weight_bytes(job: Workload) -> float:
+    """Returns the bytes of a device's shards of the trained model and its adapters."""
+    width = job.training.weight_bytes if job.jax else job.activation_bytes
+    return width * job.stored_weights + 4 * job.training.adapters
 
 
 def _outer_bytes(job: Workload) -> float:

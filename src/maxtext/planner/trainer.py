@@ -59,7 +59,7 @@ class Plan(NamedTuple):
 
     @property
     def duration(self) -> Duration:
-        return duration(self.config, self.layout, self.analysis, self.job.cluster.chips, self.conditions)
+        return duration(self.config, self.layout, self.job, self.analysis.throughput.step_time_s, self.conditions)
 
     @property
     def storage(self) -> Storage:
